@@ -1,0 +1,29 @@
+"""Every failure that clinfer reports. Each class stands for one gRPC status."""
+
+
+class Error(Exception):
+    """The base of all clinfer failures; the message names the cause and what to do."""
+
+
+class InvalidArgumentError(Error):
+    """A request does not fit the network: a wrong name, type, shape, size or index."""
+
+
+class InvalidModelError(InvalidArgumentError):
+    """A model is damaged, inconsistent, or not a model."""
+
+
+class UnsupportedError(Error):
+    """A valid model needs something that none of the chosen backends can do."""
+
+
+class NotFoundError(Error):
+    """No such network, import or device."""
+
+
+class ResourceExhaustedError(Error):
+    """A stated limit or the device's memory would be exceeded."""
+
+
+class DeviceError(Error):
+    """The OpenCL driver failed."""

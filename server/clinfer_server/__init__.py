@@ -1,0 +1,1 @@
+"""The clinfer server, and its runtime for use in process."""

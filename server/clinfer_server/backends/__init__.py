@@ -1,0 +1,1 @@
+"""What runs nodes. Each backend implements `protocol.Backend`."""

@@ -1,0 +1,132 @@
+"""What the runtime asks of a backend: Backend -> Executable (a subgraph) -> Plan (one set of shapes)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from clinfer.errors import UnsupportedError
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.graph import Graph, Node
+
+Progress = Callable[[int, int], None]
+"""Told how many kernels are compiled, and how many there are."""
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    precision: Literal["fp32", "fp16"] = "fp32"
+    fusion: bool = True
+    winograd: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """One unit of work in a run. `flops` and `bytes` count what it must compute and move; 0 is unknown."""
+
+    name: str
+    backend: str
+    nodes: tuple[str, ...]
+    method: str = ""
+    flops: int = 0
+    bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a plan would do and need, found without compiling or allocating."""
+
+    workloads: Sequence[Workload]
+    outputs: Sequence[TensorInfo] | None
+    weight_bytes: int
+    arena_bytes: int
+
+
+class NodeRefusedError(UnsupportedError):
+    """Planning met a node that the backend cannot run after all; the next backend may."""
+
+    def __init__(self, node: str, reason: str) -> None:
+        super().__init__(f"node {node!r}: {reason}")
+        self.node = node
+        self.reason = reason
+
+
+class ImportedMemory(Protocol):
+    """Host memory that a device uses in place."""
+
+    def close(self) -> None: ...
+
+
+class HostTensor(NamedTuple):
+    """A C-contiguous array in native byte order, and this backend's import of it if there is one."""
+
+    array: Array
+    imported: ImportedMemory | None = None
+
+
+class Span(NamedTuple):
+    """When a workload ran, in nanoseconds from the start of its plan's run."""
+
+    start: int
+    end: int
+
+
+class Result(NamedTuple):
+    """`spans` has one entry for each of the plan's workloads when the run was timed, else none."""
+
+    outputs: Sequence[Array]
+    spans: Sequence[Span] = ()
+
+
+class Plan(Protocol):
+    @property
+    def outline(self) -> Outline:
+        """`outline.outputs` is None if only running tells the outputs' shapes."""
+
+    def can_share(self, input_index: int, output_index: int) -> bool:
+        """Whether that input and that output may be the very same memory."""
+
+    def run(
+        self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], *, timed: bool = False
+    ) -> Result:
+        """Run and wait. Thread-safe.
+
+        An output that is given has the type and shape in `outline.outputs`, and is filled; for None, a
+        new array is returned. An output that is not imported is written after every input was read.
+        """
+
+
+class Executable(Protocol):
+    @property
+    def concurrency(self) -> int:
+        """How many runs can usefully be in flight at once."""
+
+    @property
+    def device_bytes(self) -> int:
+        """The device memory that it holds now."""
+
+    def outline(self, inputs: Sequence[Array]) -> Outline: ...
+
+    def plan(
+        self, inputs: Sequence[Array], *, specialise: bool = False, progress: Progress | None = None
+    ) -> Plan:
+        """The plan for these inputs' shapes, and for their values where those decide a shape or a branch.
+
+        Thread-safe, and a dictionary look-up for shapes met before. Other shapes reuse the compiled
+        kernels if they can. `specialise` compiles kernels for exactly these shapes, which later calls
+        get. Raises InvalidArgumentError if the graph cannot take the inputs, and NodeRefusedError.
+        """
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        """Why the backend cannot run this node, as far as can be told without shapes."""
+
+    def prepare(self, graph: Graph, options: CompileOptions) -> Executable: ...
+
+    def import_memory(self, array: Array) -> ImportedMemory | str:
+        """Use the array's memory in place, or say why it has to be copied."""
