@@ -27,3 +27,15 @@ class ResourceExhaustedError(Error):
 
 class DeviceError(Error):
     """The OpenCL driver failed."""
+
+
+class DeadlineExceededError(Error):
+    """A request's deadline passed before it was answered."""
+
+
+class CancelledError(Error):
+    """The caller gave a request up before it ran."""
+
+
+class PermissionDeniedError(Error):
+    """The server's settings do not allow this."""

@@ -1,0 +1,60 @@
+"""Plain values that pass between a program and a runtime, in process or over the wire."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from clinfer.tensor_info import TensorInfo
+
+Shape: TypeAlias = tuple[int, ...]
+Direction: TypeAlias = Literal["input", "output"]
+Precision: TypeAlias = Literal["fp32", "fp16"]
+
+
+@dataclass(frozen=True)
+class NetworkOptions:
+    """How to load a network. `backends` and `precision` default to the runtime's."""
+
+    backends: Sequence[str] = ()
+    hints: Mapping[str, str] = field(default_factory=dict)
+    """Node name -> the backend to try first."""
+    precision: Precision | None = None
+    fusion: bool = True
+    winograd: bool = True
+    shapes: Sequence[Mapping[str, Shape]] = ()
+    """Sets of input shapes to compile kernels for before the network is ready."""
+    max_batch: int = 0
+    """Above 1, waiting requests are joined along their first dimension, up to this many rows."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One unit of work in a run. `flops` and `bytes` count what it must compute and move; 0 is unknown."""
+
+    name: str
+    backend: str
+    nodes: tuple[str, ...]
+    method: str = ""
+    flops: int = 0
+    bytes: int = 0
+
+
+@dataclass(frozen=True)
+class NetworkInfo:
+    name: str
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    placement: Sequence[Workload]
+    fallbacks: Mapping[str, str]
+    """Node name -> why it does not run on the first backend that was asked for."""
+    weight_bytes: int
+    arena_bytes: int
+
+
+@dataclass(frozen=True)
+class Import:
+    """Memory bound to one input or output. Unless it is `zero_copy`, `reason` says why it is copied."""
+
+    id: str
+    zero_copy: bool
+    reason: str = ""
