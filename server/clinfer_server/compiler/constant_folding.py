@@ -1,0 +1,105 @@
+"""Computes at load what depends on constants alone, and picks the branch of an If on a constant."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx
+
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.compiler.editor import Editor
+from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.from_onnx import tensor_info
+from clinfer_server.graph.onnx_proto import schema_of, to_node, to_tensor, to_type
+
+_SMALL = 1 << 16
+"""A result with no more elements than this is always worth keeping."""
+
+# Operators whose cost is in step with their result's size. None is random, and none loops.
+_FOLDABLE = {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Clip", "Where"),
+    *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Log", "Sin", "Cos"),
+    *("Relu", "Sigmoid", "Tanh", "And", "Or", "Xor", "Not"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    *("Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"),
+    *("ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
+    *("Shape", "Size", "ConstantOfShape", "Range", "Expand", "Tile", "Trilu"),
+    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
+    *("Concat", "Split", "Slice", "Gather"),
+}
+
+
+def fold_constants(editor: Editor) -> None:
+    ceiling = sum(value.size for value in editor.constants.values())
+    for node in editor.nodes():
+        _fold(editor, node, ceiling)
+
+
+def _fold(editor: Editor, node: Node, ceiling: int) -> None:
+    if not all(name in editor.constants for name in node.inputs if name):
+        return
+    inputs = {name: editor.constants[name] for name in node.inputs if name}
+    if node.op == "If" and (condition := inputs[node.inputs[0]]).size == 1:
+        branch: Graph = node.attributes["then_branch" if condition.item() else "else_branch"]
+        ceiling += sum(value.size for value in branch.constants.values())
+        for inner in _inline(editor, node, branch):
+            if editor.producer(inner.outputs[0]) is inner:
+                _fold(editor, inner, ceiling)
+        return
+    # Quantised weights stay small on the device.
+    if node.op not in _FOLDABLE or (node.op == "DequantizeLinear" and inputs[node.inputs[0]].itemsize == 1):
+        return
+    # A result may be as large as its inputs together, but repeated doubling stops at the model's own size.
+    largest = max(_SMALL, min(ceiling, sum(value.size for value in inputs.values())))
+    if results := _evaluate(node, inputs, editor.opsets, largest):
+        for name, value in results.items():
+            editor.set_constant(name, value)
+        editor.replace(node)
+
+
+def _inline(editor: Editor, node: Node, branch: Graph) -> Iterable[Node]:
+    editor.constants.update(branch.constants)
+    editor.tensors.update(branch.tensors)
+    results = zip(branch.outputs, node.outputs, strict=False)
+    nodes = [
+        *branch.nodes,
+        *(editor.new_node(node, "Identity", [source], name) for source, name in results if name),
+    ]
+    editor.replace(node, *nodes)
+    return nodes
+
+
+def _evaluate(
+    node: Node, inputs: Mapping[str, Array], opsets: Mapping[str, int], largest: int
+) -> dict[str, Array] | None:
+    """The node's results, or None if they would be too large or cannot be had here."""
+    schema = schema_of(node, opsets)
+    if schema is None:
+        return None
+    # Importing the evaluator takes a good part of a second, which many models never need.
+    from onnx.reference import ReferenceEvaluator
+
+    proto = to_node(node, opsets)
+    types = {name: to_type(TensorInfo(name, value.dtype, value.shape)) for name, value in inputs.items()}
+    data = {name: to_tensor(name, value, weights=False) for name, value in inputs.items()}
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
+        expected = [tensor_info(name, inferred[name]) for name in node.outputs]
+        if not all(_size(info) <= largest for info in expected):
+            return None
+        with np.errstate(all="ignore"):
+            values = ReferenceEvaluator(proto, opsets=dict(opsets)).run(None, dict(inputs))
+    except Exception:
+        # The node stays, and the backend that gets it says what is wrong with it.
+        return None
+    results = {}
+    for info, value in zip(expected, values, strict=False):
+        if info and info.shape == np.shape(value):
+            results[info.name] = np.asarray(value, info.dtype, order="C")
+    return results if len(results) == len(node.outputs) else None
+
+
+def _size(info: TensorInfo | None) -> float:
+    if info is None or info.shape is None:
+        return math.inf
+    return math.prod(size if isinstance(size, int) else math.inf for size in info.shape)

@@ -1,0 +1,29 @@
+"""The order of the passes."""
+
+from collections.abc import Collection
+
+from clinfer_server.compiler.channel_affine import fold_channel_affine
+from clinfer_server.compiler.constant_folding import fold_constants
+from clinfer_server.compiler.editor import Editor
+from clinfer_server.compiler.identities import remove_identities
+from clinfer_server.compiler.padding import fold_padding
+from clinfer_server.graph import Graph
+from clinfer_server.graph.inference import infer_tensors
+from clinfer_server.graph.structure import prune, with_subgraphs
+
+_PASSES = (fold_constants, remove_identities, fold_padding, fold_channel_affine)
+
+
+def simplify(graph: Graph, keep: Collection[str] = ()) -> Graph:
+    """An equivalent graph that does less work. The nodes named in `keep` stay, unless nothing uses them."""
+    return infer_tensors(_simplified(graph, frozenset(keep), None))
+
+
+def _simplified(graph: Graph, keep: Collection[str], outer: Editor | None) -> Graph:
+    editor = Editor(prune(graph), keep, outer)
+    for run_pass in _PASSES:
+        run_pass(editor)
+    for node in editor.all_nodes():
+        if any(node.subgraphs):
+            editor.replace(node, with_subgraphs(node, lambda inner: _simplified(inner, keep, editor)))
+    return editor.finish()

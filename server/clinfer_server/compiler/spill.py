@@ -1,0 +1,54 @@
+"""Moves a graph's weights out of the process, so that the device's copy is the only resident one."""
+
+import mmap
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from clinfer.errors import ResourceExhaustedError
+from clinfer.tensor_info import Array
+from clinfer_server.graph import Graph
+from clinfer_server.graph.structure import walk, with_subgraphs
+
+_LARGE = 4096
+_ALIGNMENT = 128
+
+
+def spill_constants(graph: Graph, folder: Path | None = None) -> Graph:
+    """The graph with its large constants in one nameless file in `folder`, mapped read-only.
+
+    The result shares no array with `graph`, whose constants may be views that keep a whole model file in
+    memory. The file goes when the last of its arrays does.
+    """
+    constants = (value for each in walk(graph) for value in each.constants.values())
+    large = {id(value): value for value in constants if value.nbytes >= _LARGE and not value.dtype.hasobject}
+    try:
+        spilled = _mapped(large, folder) if large else {}
+    except OSError as error:
+        raise ResourceExhaustedError(
+            f"cannot write the model's weights to {folder or tempfile.gettempdir()}: {error.strerror}"
+        ) from None
+
+    def moved(graph: Graph) -> Graph:
+        constants = {
+            name: spilled[id(value)] if id(value) in spilled else value.copy()
+            for name, value in graph.constants.items()
+        }
+        nodes = tuple(with_subgraphs(node, moved) for node in graph.nodes)
+        return replace(graph, nodes=nodes, constants=constants)
+
+    return moved(graph)
+
+
+def _mapped(arrays: dict[int, Array], folder: Path | None) -> dict[int, Array]:
+    offsets = {}
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for key, value in arrays.items():
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            offsets[key] = file.tell()
+            file.write(value.ravel().view(np.uint8).data)
+        file.flush()
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return {key: np.ndarray(value.shape, value.dtype, mapping, offsets[key]) for key, value in arrays.items()}

@@ -1,0 +1,103 @@
+"""ONNX files: where each tensor's bytes are, and which opsets are taken."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from clinfer.errors import InvalidModelError, UnsupportedError
+from clinfer.tensor_info import Array
+from clinfer_server.formats.onnx_wire import NOT_A_MODEL, parse_model
+from clinfer_server.graph import Graph, limits
+from clinfer_server.graph.from_onnx import element_type, from_model
+
+
+def read_onnx(data: memoryview, folder: Path | None) -> Graph:
+    """`folder` is where external weight files may be; with None they are refused."""
+    try:
+        model, weights = parse_model(data)
+    except DecodeError:
+        raise InvalidModelError(NOT_A_MODEL) from None
+    return convert_onnx(model, weights, folder)
+
+
+def convert_onnx(
+    model: onnx.ModelProto, weights: Mapping[str, memoryview] | None = None, folder: Path | None = None
+) -> Graph:
+    if not model.graph.output:
+        raise InvalidModelError(NOT_A_MODEL if not model.graph.node else "the model has no outputs")
+    if not model.opset_import:
+        raise InvalidModelError("the ONNX file names no opset, so it is probably truncated; copy it again")
+    for value in (*model.graph.input, *model.graph.output):
+        kind = value.type.WhichOneof("value")
+        if kind not in ("tensor_type", None):
+            raise UnsupportedError(
+                f"{value.name!r} has the type {kind.removesuffix('_type')}, but a network's inputs and "
+                "outputs must be tensors; export the model with plain tensors (in skl2onnx, zipmap=False)"
+            )
+    graph = from_model(model, partial(_read_tensor, weights=weights or {}, folder=folder))
+    newest = onnx.defs.onnx_opset_version()
+    if not all(0 < version < 1 << 31 for version in graph.opsets.values()):
+        raise InvalidModelError(f"the model is damaged: it names the opsets {dict(graph.opsets)}")
+    if graph.opsets.get("", newest) > newest:
+        raise UnsupportedError(
+            f"the model uses ONNX opset {graph.opsets['']}, and the newest known here is {newest}; "
+            "export it with an older opset, or upgrade the onnx package"
+        )
+    return graph
+
+
+def _read_tensor(proto: onnx.TensorProto, weights: Mapping[str, memoryview], folder: Path | None) -> Array:
+    shape = tuple(proto.dims)
+    limits.check_shape(proto.name, shape)
+    dtype = element_type(proto.name, proto.data_type)
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        data: memoryview | None = _external_data(proto, folder, math.prod(shape) * dtype.itemsize)
+    else:
+        data = None if proto.HasField("raw_data") else weights.get(proto.name)
+    try:
+        if data is None:
+            return numpy_helper.to_array(proto)
+        if dtype.isbuiltin == 1:
+            return np.frombuffer(data, dtype).reshape(shape)
+        # ONNX knows how the types that NumPy lacks are packed.
+        return numpy_helper.to_array(
+            onnx.TensorProto(dims=shape, data_type=proto.data_type, raw_data=bytes(data))
+        )
+    except (ValueError, TypeError):
+        raise InvalidModelError(
+            f"the model is damaged: the data of tensor {proto.name!r} does not fit {dtype} {list(shape)}"
+        ) from None
+
+
+def _external_data(proto: onnx.TensorProto, folder: Path | None, most: int) -> memoryview:
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    location = entries.get("location", "")
+    about = f"tensor {proto.name!r} is stored in the external file {location!r}"
+    if folder is None:
+        raise InvalidModelError(
+            f"{about}, which an uploaded model cannot use; save the model as one file, "
+            "or give its path to `clinfer serve`"
+        )
+    try:
+        path = (folder / location).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise InvalidModelError(f"{about}, which is outside the model's folder; copy it beside the model")
+        if not path.is_file():
+            raise InvalidModelError(f"{about}, which is missing; put the weights file beside the model")
+        size, offset = path.stat().st_size, int(entries.get("offset", 0))
+        length = int(entries.get("length", min(most, max(size - offset, 0))))
+        if offset < 0 or not 0 <= length <= most:
+            raise ValueError("its offset or length does not fit the tensor")
+        if offset + length > size:
+            raise InvalidModelError(
+                f"{about}, which is truncated: it has {size:,} bytes of at least {offset + length:,}"
+            )
+        return np.fromfile(path, np.uint8, length, offset=offset).data.toreadonly()
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidModelError(f"{about}, which cannot be read: {error}") from None

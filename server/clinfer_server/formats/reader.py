@@ -1,0 +1,33 @@
+"""Tells a model's format from its content, and reads it."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from clinfer.errors import InvalidModelError, NotFoundError
+from clinfer_server.formats.look_alikes import refuse_look_alike
+from clinfer_server.formats.onnx_file import convert_onnx, read_onnx
+from clinfer_server.formats.validation import validated
+from clinfer_server.graph import Graph
+
+
+def read_model(source: Path | bytes | onnx.ModelProto) -> Graph:
+    """Read an ONNX or TFLite model. Only a model given by its path may name external weight files."""
+    if isinstance(source, onnx.ModelProto):
+        return validated(convert_onnx(source))
+    data, folder = (
+        (_contents(source), source.parent) if isinstance(source, Path) else (memoryview(source), None)
+    )
+    refuse_look_alike(bytes(data[:512]))
+    return validated(read_onnx(data, folder))
+
+
+def _contents(path: Path) -> memoryview:
+    # Read rather than mapped: a mapped file that someone replaces in place would crash the server.
+    try:
+        if not path.is_file():
+            raise NotFoundError(f"there is no model file at {str(path)!r}")
+        return np.fromfile(path, np.uint8).data.toreadonly()
+    except OSError as error:
+        raise InvalidModelError(f"cannot read {str(path)!r}: {error.strerror}") from None

@@ -1,0 +1,63 @@
+"""What every graph must satisfy before the compiler sees it, whatever file it came from."""
+
+from collections.abc import Mapping
+
+import onnx
+
+from clinfer.errors import InvalidModelError, UnsupportedError
+from clinfer_server.graph import Graph, Node, limits
+from clinfer_server.graph.inference import infer_tensors
+from clinfer_server.graph.onnx_proto import schema_of, to_node
+from clinfer_server.graph.structure import walk, with_subgraphs
+
+_OLDEST_OPSET = 7
+
+
+def validated(graph: Graph) -> Graph:
+    """The graph with its tensors' types inferred. An unknown operator passes: a backend may know it."""
+    _check_ends(graph, graph.inputs, "input")
+    for each in walk(graph):
+        for node in each.nodes:
+            _check_node(node, graph.opsets)
+    graph = infer_tensors(graph)
+    _check_ends(graph, graph.outputs, "output")
+    for info in graph.tensors.values():
+        limits.check_shape(info.name, info.shape or ())
+    return graph
+
+
+def _check_ends(graph: Graph, names: tuple[str, ...], role: str) -> None:
+    for name in names:
+        if name not in graph.tensors:
+            raise InvalidModelError(
+                f"{role} {name!r} has no element type; declare one when exporting the model"
+            )
+        limits.check_shape(name, graph.tensors[name].shape or ())
+
+
+def _check_node(node: Node, opsets: Mapping[str, int]) -> None:
+    if node.domain not in opsets:
+        raise InvalidModelError(
+            f"{node} is in the domain {node.domain!r}, for which the model names no opset"
+        )
+    schema = schema_of(node, opsets)
+    if schema is None:
+        return
+    # An older opset is fine for an operator that has not changed since.
+    oldest = schema_of(node, {**opsets, "": _OLDEST_OPSET})
+    if oldest and oldest.since_version > schema.since_version:
+        raise UnsupportedError(
+            f"{node} is from ONNX opset {opsets['']}, and the oldest supported is {_OLDEST_OPSET}; "
+            "upgrade the model with onnx.version_converter"
+        )
+    if schema.deprecated:
+        return
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = dict(opsets)
+    # Subgraphs have their own turn, and ONNX would not know the tensors that they capture.
+    alone = with_subgraphs(node, lambda _: Graph((), (), (), {}, {}, opsets))
+    try:
+        onnx.checker.check_node(to_node(alone, opsets), context)
+    except onnx.checker.ValidationError as error:
+        raise InvalidModelError(f"{node} is not valid: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,83 @@
+"""Walking, ordering and naming: what every reader and pass needs."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+
+from clinfer.errors import InvalidModelError
+from clinfer_server.graph.graph import Graph, Node
+
+
+class Names:
+    """Hands out names that are not in use yet."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = {"", *taken}
+        self._suffixes: Counter[str] = Counter()
+
+    def fresh(self, wish: str) -> str:
+        name = wish
+        while name in self._taken:
+            self._suffixes[wish] += 1
+            name = f"{wish}_{self._suffixes[wish]}"
+        self._taken.add(name)
+        return name
+
+
+def walk(graph: Graph) -> Iterator[Graph]:
+    """The graph and all the subgraphs inside it."""
+    yield graph
+    for node in graph.nodes:
+        for subgraph in node.subgraphs:
+            yield from walk(subgraph)
+
+
+def with_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Node:
+    """The node with `change` applied to each of its subgraphs."""
+    changed = {key: change(value) for key, value in node.attributes.items() if isinstance(value, Graph)}
+    return replace(node, attributes={**node.attributes, **changed}) if changed else node
+
+
+def in_running_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """The nodes with each after those that it reads from, and otherwise in the order given."""
+    producer = {name: index for index, node in enumerate(nodes) for name in node.outputs}
+    sources = {
+        index: [producer[name] for name in node.reads if name in producer] for index, node in enumerate(nodes)
+    }
+    if all(source < index for index, before in sources.items() for source in before):
+        return tuple(nodes)
+
+    sorter = TopologicalSorter(sources)
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        cycle = " -> ".join(repr(nodes[index].name) for index in error.args[1][:10])
+        raise InvalidModelError(f"the graph has a cycle, so no order can run it: {cycle}") from None
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        first = heapq.heappop(ready)
+        ordered.append(nodes[first])
+        sorter.done(first)
+    return tuple(ordered)
+
+
+def prune(graph: Graph) -> Graph:
+    """The graph without the nodes and constants that no output depends on."""
+    needed = set(graph.outputs)
+    nodes = []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.reads)
+            nodes.append(node)
+    needed.update(graph.inputs, (name for node in nodes for name in node.outputs))
+    return replace(
+        graph,
+        nodes=tuple(reversed(nodes)),
+        constants={name: value for name, value in graph.constants.items() if name in needed},
+        tensors={name: info for name, info in graph.tensors.items() if name in needed},
+    )
