@@ -39,3 +39,15 @@ class CancelledError(Error):
 
 class PermissionDeniedError(Error):
     """The server's settings do not allow this."""
+
+
+class UnauthenticatedError(Error):
+    """The server asks for a token, and got none or another."""
+
+
+class UnavailableError(Error):
+    """The server cannot be reached, or the client can no longer be used."""
+
+
+class InternalError(Error):
+    """A fault in clinfer itself. The server's log has the details."""
