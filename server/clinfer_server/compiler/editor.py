@@ -43,6 +43,9 @@ class Editor:
         node = self._producers.get(name)
         return node if node and self._is_open(node, ops) else None
 
+    def any_producer(self, name: str) -> Node | None:
+        return self._producers.get(name)
+
     def readers(self, name: str) -> Collection[Node]:
         return self._readers[name].keys()
 

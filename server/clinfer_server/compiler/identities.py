@@ -16,7 +16,7 @@ def remove_identities(editor: Editor) -> None:
         if result not in editor.outputs:
             editor.redirect(result, source)
             editor.replace(node)
-        elif source not in editor.outputs and (producer := editor.producer(source)):
+        elif source not in editor.outputs and (producer := editor.any_producer(source)):
             # An output keeps its name, so the producer takes that name instead.
             outputs = tuple(result if name == source else name for name in producer.outputs)
             editor.replace(node)

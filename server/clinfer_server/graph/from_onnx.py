@@ -39,8 +39,7 @@ def from_function(
         converter.define(formal, scope) if actual else ""
         for formal, actual in zip(function.input, call.input, strict=False)
     ]
-    results = converter.call(function, inputs, [*defaults, *call.attribute], scope)
-    outputs = [result for result, actual in zip(results, call.output, strict=False) if actual]
+    outputs = converter.call(function, inputs, call.output, [*defaults, *call.attribute], scope)
     return converter.finish(scope, filter(None, inputs), outputs)
 
 
@@ -154,15 +153,17 @@ class _Converter:
         self,
         function: onnx.FunctionProto,
         inputs: Sequence[str],
+        outputs: Sequence[str],
         attributes: Iterable[AttributeProto],
         scope: _Scope,
     ) -> list[str]:
-        """Add the function's nodes to the scope's graph, and return the names of its results."""
+        """Add the function's nodes to the scope's graph, and name the results that are not left out."""
         names = dict.fromkeys(("", *function.input), "") | dict(zip(function.input, inputs, strict=False))
         arguments = self._attributes([*function.attribute_proto, *attributes], scope)
         inner = replace(scope, names=ChainMap(names), arguments=arguments, depth=scope.depth + 1)
         self._add_nodes(function.node, inner)
-        return [inner.resolve(name, f"function {function.name!r}") for name in function.output]
+        wanted = (formal for formal, actual in zip(function.output, outputs, strict=False) if actual)
+        return [inner.resolve(name, f"function {function.name!r}") for name in wanted]
 
     def _add_nodes(self, protos: Sequence[onnx.NodeProto], scope: _Scope) -> None:
         self._node_count += len(protos)
@@ -174,12 +175,9 @@ class _Converter:
             name = self._node_name(_text(proto.name), op, scope)
             inputs = tuple(scope.resolve(each, f"node {name!r} ({op})") for each in proto.input)
             if function := self._functions.get((proto.domain, op, proto.overload)):
-                returned = self.call(function, inputs, proto.attribute, scope)
-                for source, output in zip(returned, outputs, strict=False):
-                    if output:
-                        scope.nodes.append(
-                            Node(self._node_names.fresh(name), "Identity", (source,), (output,))
-                        )
+                returned = self.call(function, inputs, outputs, proto.attribute, scope)
+                for source, output in zip(returned, filter(None, outputs), strict=False):
+                    scope.nodes.append(Node(self._node_names.fresh(name), "Identity", (source,), (output,)))
                 continue
             node = Node(name, op, inputs, outputs, self._attributes(proto.attribute, scope), domain)
             if (domain, op) == ("", "Constant"):
