@@ -1,0 +1,147 @@
+"""The client for asyncio: the same objects, whose waiting is done off the event loop.
+
+async with clinfer.aio.connect("127.0.0.1:8001") as client:
+    net = await client.network("resnet50")
+    logits = (await net.run({"pixel_values": image}))["logits"]
+"""
+
+from asyncio import to_thread, wrap_future
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from clinfer import binding, client, network
+from clinfer.connection import Outputs, Progress
+from clinfer.descriptions import Import, NetworkInfo
+from clinfer.profile import Profile
+from clinfer.remote import connection
+from clinfer.shared_memory import SharedTensor
+
+P = ParamSpec("P")
+T = TypeVar("T", bound=AbstractAsyncContextManager[Any])
+
+
+class Opening(Generic[T]):
+    """Either `await` it, or use it in `async with`, which also closes what it opens."""
+
+    def __init__(self, opened: Awaitable[T]) -> None:
+        self._opened = opened
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._opened.__await__()
+
+    async def __aenter__(self) -> T:
+        self._value = await self._opened
+        return self._value
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._value.__aexit__(None, None, None)
+
+
+def _opening(open_blocking: Callable[P, Any], wrap: Callable[[Any], T]) -> Callable[P, Opening[T]]:
+    async def open_and_wrap(*args: P.args, **kwargs: P.kwargs) -> T:
+        return wrap(await to_thread(open_blocking, *args, **kwargs))
+
+    return lambda *args, **kwargs: Opening(open_and_wrap(*args, **kwargs))
+
+
+class Binding:
+    def __init__(self, blocking: binding.Binding) -> None:
+        self._blocking = blocking
+        self.inputs, self.input_imports = blocking.inputs, blocking.input_imports
+        self.outputs, self.output_imports = blocking.outputs, blocking.output_imports
+
+    async def run(self, *, timeout: float | None = None) -> Outputs:
+        return await wrap_future(self._blocking.submit(timeout=timeout))
+
+    async def close(self) -> None:
+        await to_thread(self._blocking.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Network(network.Described):
+    def __init__(self, blocking: network.Network) -> None:
+        super().__init__(blocking.info)
+        self._blocking = blocking
+
+    async def run(
+        self,
+        inputs: network.Inputs,
+        outputs: network.Destinations | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Outputs:
+        """Cancelling the task cancels the request."""
+        return await wrap_future(self._blocking.submit(inputs, outputs, timeout=timeout))
+
+    def bind(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Opening[Binding]:
+        return _opening(self._blocking.bind, Binding)(shapes)
+
+    async def import_inputs(self, tensors: Mapping[str, SharedTensor]) -> dict[str, Import]:
+        return await to_thread(self._blocking.import_inputs, tensors)
+
+    async def import_outputs(self, tensors: Mapping[str, SharedTensor]) -> dict[str, Import]:
+        return await to_thread(self._blocking.import_outputs, tensors)
+
+    async def clear_imported(self, *imports: Import | Mapping[str, Import]) -> None:
+        await to_thread(self._blocking.clear_imported, *imports)
+
+    @asynccontextmanager
+    async def profile(self) -> AsyncIterator[Profile]:
+        stack = ExitStack()
+        profile = await to_thread(stack.enter_context, self._blocking.profile())
+        try:
+            yield profile
+        finally:
+            await to_thread(stack.close)
+
+    async def unload(self) -> None:
+        await to_thread(self._blocking.unload)
+
+
+class Client:
+    """Wraps any blocking client, also a `clinfer_server.Runtime`."""
+
+    shared_tensor = staticmethod(client.Client.shared_tensor)
+    shared_memory = staticmethod(client.Client.shared_memory)
+
+    def __init__(self, blocking: client.Client) -> None:
+        self._blocking = blocking
+
+    async def load_network(
+        self,
+        model: client.Model,
+        *,
+        name: str | None = None,
+        progress: Progress | bool = False,
+        **options: Unpack[client.Options],
+    ) -> Network:
+        load = self._blocking.load_network
+        return Network(await to_thread(load, model, name=name, progress=progress, **options))
+
+    async def validate_network(self, model: client.Model, **options: Unpack[client.Options]) -> NetworkInfo:
+        return await to_thread(self._blocking.validate_network, model, **options)
+
+    async def network(self, name: str) -> Network:
+        return Network(await to_thread(self._blocking.network, name))
+
+    async def networks(self) -> list[Network]:
+        return [Network(blocking) for blocking in await to_thread(self._blocking.networks)]
+
+    async def close(self) -> None:
+        await to_thread(self._blocking.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+connect = _opening(connection.connect, Client)
+"""Takes the arguments of `clinfer.connect`."""

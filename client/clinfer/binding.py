@@ -1,0 +1,90 @@
+"""A network's inputs and outputs in shared memory: the quickest way to run it again and again."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Self, cast
+
+from clinfer.connection import Outputs
+from clinfer.descriptions import Import, NetworkInfo, Shape
+from clinfer.errors import InvalidArgumentError
+from clinfer.session import Session
+from clinfer.shared_memory import allocate
+from clinfer.tensor_info import TensorInfo
+
+
+class Binding:
+    """Write to `inputs`, run, and read `outputs`. Leave both alone while a run is in flight."""
+
+    def __init__(self, session: Session, network: NetworkInfo, shapes: Mapping[str, Shape]) -> None:
+        session.clear_abandoned()
+        connection = session.connection
+        shapes = {tensor.name: _shape(tensor, shapes) for tensor in network.inputs} | dict(shapes)
+        exact_outputs = connection.output_infos(network.name, shapes)
+        layouts = [(shapes[tensor.name], tensor.dtype) for tensor in network.inputs]
+        layouts += [(cast(Shape, tensor.shape), tensor.dtype) for tensor in exact_outputs]
+        memory = iter(allocate(layouts))
+        inputs = {tensor.name: next(memory) for tensor in network.inputs}
+        outputs = {tensor.name: next(memory) for tensor in exact_outputs}
+
+        owned: list[str] = []
+        self._abandon = weakref.finalize(self, session.abandoned.append, owned)
+        self.input_imports = connection.import_tensors(network.name, "input", inputs)
+        owned += _ids(self.input_imports).values()
+        self.output_imports = connection.import_tensors(network.name, "output", outputs)
+        owned += _ids(self.output_imports).values()
+
+        self.inputs = _Views({name: tensor.array for name, tensor in inputs.items()})
+        self.outputs = _Views({name: tensor.array for name, tensor in outputs.items()})
+        self._session = session
+        self._call = connection.prepare(network.name, _ids(self.input_imports), _ids(self.output_imports))
+
+    def run(self, *, timeout: float | None = None) -> Outputs:
+        """Run once, and return `outputs`."""
+        self._call(timeout, None)
+        return self.outputs
+
+    def submit(self, *, timeout: float | None = None) -> Future[Outputs]:
+        """Start a run. The future's result is `outputs`."""
+
+        def call(timeout: float | None, future: Future[Outputs] | None) -> Outputs:
+            self._call(timeout, future)
+            return self.outputs
+
+        return self._session.submit(call, timeout)
+
+    def close(self) -> None:
+        """Clear the imports. The arrays stay readable."""
+        self._abandon()
+        self._session.clear_abandoned()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Views(Outputs):
+    """Replacing a view would leave the shared memory as it was, and the next run would use stale data."""
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if value is not self.get(name):  # `views[name] += 1` stores the same array back
+            raise InvalidArgumentError(
+                f"a binding's arrays are written in place: use [{name!r}][...] = value"
+            )
+
+
+def _ids(imports: Mapping[str, Import]) -> dict[str, str]:
+    return {name: imported.id for name, imported in imports.items()}
+
+
+def _shape(tensor: TensorInfo, given: Mapping[str, Sequence[int]]) -> Shape:
+    if tensor.name in given:
+        return tuple(given[tensor.name])
+    if tensor.shape is None or not all(isinstance(size, int) for size in tensor.shape):
+        raise InvalidArgumentError(
+            f"input {tensor.name!r} has the open shape {tensor.shape}, so bind() needs its sizes; "
+            f"it got shapes for {list(given)}"
+        )
+    return cast(Shape, tensor.shape)

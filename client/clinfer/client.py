@@ -1,0 +1,113 @@
+"""The object that programs hold: it loads networks and makes shared memory."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, TypeAlias, TypedDict, Unpack
+
+from numpy.typing import DTypeLike
+
+from clinfer.connection import Connection, Progress
+from clinfer.descriptions import NetworkInfo, NetworkOptions, Precision, Shape
+from clinfer.errors import InvalidArgumentError
+from clinfer.network import Network
+from clinfer.progress import progress_bar
+from clinfer.session import Session
+from clinfer.shared_memory import SharedMemory, SharedTensor, allocate
+
+if TYPE_CHECKING:
+    from clinfer.graph import Graph
+
+Model: TypeAlias = "str | os.PathLike[str] | bytes | Graph"
+
+
+class Options(TypedDict, total=False):
+    """The fields of `NetworkOptions`, as keywords."""
+
+    backends: Sequence[str]
+    hints: Mapping[str, str]
+    precision: Precision | None
+    fusion: bool
+    winograd: bool
+    shapes: Sequence[Mapping[str, Shape]]
+    max_batch: int
+
+
+class Client:
+    """Made by `clinfer.connect`. Threads can share it. Closing it releases its imports."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._session = Session(connection)
+
+    def load_network(
+        self,
+        model: Model,
+        *,
+        name: str | None = None,
+        progress: Progress | bool = False,
+        **options: Unpack[Options],
+    ) -> Network:
+        """Load a file, its bytes or a `Graph`, replacing any network of that name.
+
+        The name defaults to the file's stem, or else follows from the model and the options.
+        `progress` is a function to call, or True for a bar on the terminal.
+        """
+        request = _describe_load(model, name, options)
+        with progress_bar() if progress is True else nullcontext(progress or None) as report:
+            return Network(self._session, self._session.connection.load(*request, report))
+
+    def validate_network(self, model: Model, **options: Unpack[Options]) -> NetworkInfo:
+        """What `load_network` would do: placement, reasons for fallback and memory. Loads nothing."""
+        return self._session.connection.validate(*_describe_load(model, None, options))
+
+    def network(self, name: str) -> Network:
+        """A network that is already loaded."""
+        return Network(self._session, self._session.connection.describe(name))
+
+    def networks(self) -> list[Network]:
+        return [Network(self._session, info) for info in self._session.connection.networks()]
+
+    @staticmethod
+    def shared_tensor(shape: Sequence[int], dtype: DTypeLike) -> SharedTensor:
+        """A zero-filled tensor that can be imported."""
+        return allocate([(shape, dtype)])[0]
+
+    @staticmethod
+    def shared_memory(size: int) -> SharedMemory:
+        """A block of bytes from which to cut several tensors, such as the slots of a ring."""
+        return SharedMemory(size)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _describe_load(
+    model: Model, name: str | None, given: Options
+) -> tuple[str, Path | bytes, NetworkOptions]:
+    if unknown := given.keys() - Options.__optional_keys__:
+        raise InvalidArgumentError(
+            f"unknown options {sorted(unknown)}; there are {[*Options.__annotations__]}"
+        )
+    if isinstance(given.get("backends"), str):
+        raise InvalidArgumentError(f"backends is a list: write backends=[{given['backends']!r}]")
+    if isinstance(model, str | os.PathLike):
+        return Path(model).stem if name is None else name, Path(model), NetworkOptions(**given)
+    if not isinstance(model, bytes):
+        if not hasattr(model, "to_onnx"):
+            raise InvalidArgumentError(f"a model is a path, bytes or a clinfer.Graph, got {type(model)}")
+        given["hints"] = {**model.hints, **given.get("hints", {})}
+        model = model.to_onnx()
+    options = NetworkOptions(**given)
+    if name is None:
+        digest = hashlib.sha256(model)
+        digest.update(repr(options).encode())
+        name = f"network-{digest.hexdigest()[:12]}"
+    return name, model, options

@@ -1,0 +1,62 @@
+"""All that `Client` and `Network` need from a runtime, be it a server's or one in this process."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Literal, Protocol, TypeAlias
+
+from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
+from clinfer.profile import Profile
+from clinfer.shared_memory import SharedTensor
+from clinfer.tensor_info import Array, TensorInfo
+
+Outputs: TypeAlias = dict[str, Array]
+
+Operand: TypeAlias = Array | SharedTensor | str
+"""An array, shared memory to import for one call, or the id of an import."""
+
+Progress: TypeAlias = Callable[[Literal["upload", "compile"], int, int], None]
+"""Told the stage of a load, how many of its bytes or kernels are done, and how many there are."""
+
+
+class Call(Protocol):
+    def __call__(self, timeout: float | None, future: Future[Outputs] | None, /) -> Outputs:
+        """Run once, wait, and return the outputs that were not bound. Thread-safe.
+
+        If `future` is cancelled, nobody waits for the result any more.
+        """
+
+
+class Connection(Protocol):
+    def load(
+        self, name: str, model: Path | bytes, options: NetworkOptions, progress: Progress | None
+    ) -> NetworkInfo: ...
+
+    def validate(self, name: str, model: Path | bytes, options: NetworkOptions) -> NetworkInfo: ...
+
+    def unload(self, network: str) -> None: ...
+
+    def networks(self) -> Sequence[NetworkInfo]: ...
+
+    def describe(self, network: str) -> NetworkInfo: ...
+
+    def output_infos(self, network: str, shapes: Mapping[str, Shape]) -> Sequence[TensorInfo]:
+        """The exact outputs for these input shapes."""
+
+    def import_tensors(
+        self, network: str, direction: Direction, tensors: Mapping[str, SharedTensor | Array]
+    ) -> dict[str, Import]: ...
+
+    def clear_imported(self, ids: Sequence[str]) -> None: ...
+
+    def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
+        """Input arrays are C-contiguous and in native byte order. Output arrays are filled."""
+
+    def set_profiling(self, network: str, enabled: bool) -> None: ...
+
+    def profile(self, network: str) -> Profile: ...
+
+    def check_usable(self) -> None:
+        """Raise UnavailableError if the connection is closed, or was made before a fork."""
+
+    def close(self) -> None: ...

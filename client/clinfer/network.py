@@ -1,0 +1,125 @@
+"""A loaded network."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clinfer.binding import Binding
+from clinfer.connection import Call, Operand, Outputs
+from clinfer.descriptions import Import, NetworkInfo
+from clinfer.errors import InvalidArgumentError
+from clinfer.profile import Profile
+from clinfer.session import Session
+from clinfer.shared_memory import SharedTensor
+from clinfer.tensor_info import Array
+
+Inputs: TypeAlias = Mapping[str, ArrayLike | SharedTensor | Import]
+Destinations: TypeAlias = Mapping[str, Array | SharedTensor | Import]
+
+
+class Described:
+    """What a network says about itself."""
+
+    def __init__(self, info: NetworkInfo) -> None:
+        self.info = info
+        self.name = info.name
+        self.inputs = list(info.inputs)
+        self.outputs = list(info.outputs)
+        self.placement = list(info.placement)
+
+    def __repr__(self) -> str:
+        return f"<clinfer network {self.name!r}>"
+
+
+class Network(Described):
+    """Made by `Client.load_network` and `Client.network`. Threads can share it."""
+
+    def __init__(self, session: Session, info: NetworkInfo) -> None:
+        super().__init__(info)
+        self._session = session
+        self._connection = session.connection
+        self._input_types = {tensor.name: tensor.dtype for tensor in info.inputs}
+
+    def run(
+        self, inputs: Inputs, outputs: Destinations | None = None, *, timeout: float | None = None
+    ) -> Outputs:
+        """Run once. Outputs named in `outputs` are written there, and the others are returned."""
+        return self._prepare(inputs, outputs)(timeout, None)
+
+    def submit(
+        self, inputs: Inputs, outputs: Destinations | None = None, *, timeout: float | None = None
+    ) -> Future[Outputs]:
+        """Start a run. Leave its arrays alone until the future is done."""
+        return self._session.submit(self._prepare(inputs, outputs), timeout)
+
+    def bind(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Binding:
+        """Allocate and import every input and output. `shapes` fills in what the model leaves open."""
+        return Binding(self._session, self.info, {name: tuple(s) for name, s in (shapes or {}).items()})
+
+    def import_inputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
+        return self._connection.import_tensors(self.name, "input", tensors)
+
+    def import_outputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
+        return self._connection.import_tensors(self.name, "output", tensors)
+
+    def clear_imported(self, *imports: Import | Mapping[str, Import]) -> None:
+        """Release single imports, or whatever `import_inputs` and `import_outputs` returned."""
+        groups = ([group] if isinstance(group, Import) else group.values() for group in imports)
+        self._connection.clear_imported([imported.id for group in groups for imported in group])
+
+    @contextmanager
+    def profile(self) -> Iterator[Profile]:
+        """Record every client's runs of this network. The profile is filled when the block ends."""
+        profile = Profile()
+        self._connection.set_profiling(self.name, True)
+        try:
+            yield profile
+            recorded = self._connection.profile(self.name)
+            profile.events, profile.dropped = recorded.events, recorded.dropped
+        finally:
+            self._connection.set_profiling(self.name, False)
+
+    def unload(self) -> None:
+        self._connection.unload(self.name)
+
+    def _prepare(self, inputs: Inputs, outputs: Destinations | None) -> Call:
+        try:
+            given, bound = inputs.items(), () if outputs is None else outputs.items()
+        except AttributeError:
+            raise InvalidArgumentError(
+                f"inputs and outputs are given by name, in a dict; the inputs are {list(self._input_types)}"
+            ) from None
+        return self._connection.prepare(
+            self.name,
+            {name: self._input(name, value) for name, value in given},
+            {name: _destination(name, value) for name, value in bound},
+        )
+
+    def _input(self, name: str, value: ArrayLike | SharedTensor | Import) -> Operand:
+        if isinstance(value, Import):
+            return value.id
+        if isinstance(value, SharedTensor):
+            return value
+        try:
+            array = np.asarray(value, order="C")
+            if type(value) in (list, tuple, int, float):  # Python's numbers have no width of their own
+                declared = self._input_types.get(name, array.dtype)
+                if array.dtype.kind == "i" or array.dtype.kind == declared.kind:
+                    array = np.asarray(value, declared)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InvalidArgumentError(f"input {name!r} cannot be made into an array: {error}") from None
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _destination(name: str, value: object) -> Operand:
+    if isinstance(value, Import):
+        return value.id
+    if isinstance(value, SharedTensor) or (isinstance(value, np.ndarray) and value.flags.writeable):
+        return value
+    raise InvalidArgumentError(
+        f"output {name!r} needs an import, a shared tensor or a writable array, got {type(value).__name__}"
+    )

@@ -1,0 +1,15 @@
+"""A load's progress on the terminal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from clinfer.connection import Progress
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    from rich import console, progress  # slow to import, and seldom needed
+
+    with progress.Progress(console=console.Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("load", total=None)
+        yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total)

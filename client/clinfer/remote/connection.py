@@ -1,0 +1,205 @@
+"""`Connection` to a server."""
+
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import grpc
+
+from clinfer.client import Client
+from clinfer.connection import Call, Operand, Outputs, Progress
+from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
+from clinfer.errors import (
+    Error,
+    InternalError,
+    InvalidArgumentError,
+    InvalidModelError,
+    UnsupportedError,
+)
+from clinfer.profile import Profile
+from clinfer.remote.calls import prepare_call
+from clinfer.remote.link import Link, Transport
+from clinfer.shared_memory import SharedTensor
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer.v1 import runtime_pb2 as pb
+from clinfer.wire import frames, messages, workloads
+
+DEFAULT_ADDRESS = "127.0.0.1:8001"
+CHUNK_BYTES = 1 << 20
+
+
+def connect(
+    address: str = DEFAULT_ADDRESS,
+    *,
+    transport: Transport = "auto",
+    token: str | None = None,
+    tls: grpc.ChannelCredentials | None = None,
+    wait: float = 0,
+) -> Client:
+    """Connect to a server, waiting up to `wait` seconds for it to start.
+
+    Workloads take its local socket if that can be reached, unless `transport` is "grpc".
+    `token` defaults to $CLINFER_TOKEN.
+    """
+    if transport not in ("auto", "grpc"):
+        raise InvalidArgumentError(f"transport is 'auto' or 'grpc', got {transport!r}")
+    link = Link(address, transport, token or os.environ.get("CLINFER_TOKEN"), tls)
+    try:
+        link.connect(wait)
+    except Error:
+        link.close()
+        raise
+    return Client(RemoteConnection(link))
+
+
+class RemoteConnection:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._metadata = link.metadata
+
+    def load(
+        self, name: str, model: Path | bytes, options: NetworkOptions, progress: Progress | None
+    ) -> NetworkInfo:
+        with self._link.calling() as stub, _upload(name, model, options, progress) as parts:
+            for reply in stub.LoadNetwork(parts, metadata=self._metadata):
+                if reply.HasField("network"):
+                    return messages.network_from_proto(reply.network)
+                if progress:
+                    progress("compile", reply.progress.compiled, reply.progress.total)
+        raise InternalError("the server ended the load without describing the network")
+
+    def validate(self, name: str, model: Path | bytes, options: NetworkOptions) -> NetworkInfo:
+        with self._link.calling() as stub, _upload(name, model, options, None) as parts:
+            return messages.network_from_proto(stub.ValidateNetwork(parts, metadata=self._metadata))
+
+    def unload(self, network: str) -> None:
+        with self._link.calling() as stub:
+            stub.UnloadNetwork(pb.UnloadNetworkRequest(network=network), metadata=self._metadata)
+
+    def networks(self) -> Sequence[NetworkInfo]:
+        with self._link.calling() as stub:
+            reply = stub.ListNetworks(pb.ListNetworksRequest(), metadata=self._metadata)
+        return [messages.network_from_proto(network) for network in reply.networks]
+
+    def describe(self, network: str, shapes: Mapping[str, Shape] | None = None) -> NetworkInfo:
+        with self._link.calling() as stub:
+            wanted = None if shapes is None else messages.shapes_to_proto(shapes)
+            request = pb.GetNetworkRequest(network=network, shapes=wanted)
+            return messages.network_from_proto(stub.GetNetwork(request, metadata=self._metadata))
+
+    def output_infos(self, network: str, shapes: Mapping[str, Shape]) -> Sequence[TensorInfo]:
+        return self.describe(network, shapes).outputs
+
+    def import_tensors(
+        self, network: str, direction: Direction, tensors: Mapping[str, SharedTensor | Array]
+    ) -> dict[str, Import]:
+        request = pb.ImportRequest(network=network)
+        descriptors: dict[int, int] = {}
+        for name, tensor in tensors.items():
+            if not isinstance(tensor, SharedTensor):
+                raise InvalidArgumentError(
+                    f"a server imports what client.shared_tensor() makes; {name!r} is {type(tensor).__name__}"
+                )
+            request.tensors.add(
+                name=name,
+                dtype=messages.dtype_to_proto(name, tensor.array.dtype),
+                shape=tensor.array.shape,
+                offset=tensor.offset,
+                descriptor=descriptors.setdefault(tensor.memory.fileno(), len(descriptors)),
+            )
+        method = frames.IMPORT_INPUTS if direction == "input" else frames.IMPORT_OUTPUTS
+        reply = self._link.exchange_as_owner(method, request.SerializeToString(), list(descriptors))
+        imports = workloads.parse(pb.ImportResponse, reply).imports
+        return {
+            name: Import(imports[name].id, imports[name].zero_copy, imports[name].reason) for name in tensors
+        }
+
+    def clear_imported(self, ids: Sequence[str]) -> None:
+        with self._link.calling() as stub:
+            stub.ClearImported(pb.ClearImportedRequest(ids=ids), metadata=self._metadata)
+
+    def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
+        if SharedTensor in map(type, (*inputs.values(), *outputs.values())):
+            return partial(self._run_importing, network, inputs, outputs)
+        return prepare_call(self._link.pool, network, inputs, outputs)  # type: ignore[arg-type]
+
+    def set_profiling(self, network: str, enabled: bool) -> None:
+        with self._link.calling() as stub:
+            stub.SetProfiling(
+                pb.SetProfilingRequest(network=network, enabled=enabled), metadata=self._metadata
+            )
+
+    def profile(self, network: str) -> Profile:
+        with self._link.calling() as stub:
+            reply = stub.GetProfile(pb.GetProfileRequest(network=network), metadata=self._metadata)
+        return messages.profile_from_proto(reply)
+
+    def check_usable(self) -> None:
+        self._link.check_usable()
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _run_importing(
+        self,
+        network: str,
+        inputs: Mapping[str, Operand],
+        outputs: Mapping[str, Operand],
+        timeout: float | None,
+        future: Future[Outputs] | None,
+    ) -> Outputs:
+        with ExitStack() as stack:
+            given = stack.enter_context(self._imported(network, "input", inputs))
+            bound = stack.enter_context(self._imported(network, "output", outputs))
+            return prepare_call(self._link.pool, network, given, bound)(timeout, future)
+
+    @contextmanager
+    def _imported(
+        self, network: str, direction: Direction, operands: Mapping[str, Operand]
+    ) -> Iterator[dict[str, Array | str]]:
+        """The operands with their shared tensors imported, or as plain arrays if the server is remote."""
+        shared = {name: value for name, value in operands.items() if isinstance(value, SharedTensor)}
+        plain = {name: v.array if isinstance(v, SharedTensor) else v for name, v in operands.items()}
+        ids: dict[str, str] = {}
+        if shared:
+            with suppress(UnsupportedError):
+                ids = {
+                    name: made.id for name, made in self.import_tensors(network, direction, shared).items()
+                }
+        try:
+            yield plain | ids
+        finally:
+            if ids:
+                request = pb.ClearImportedRequest(ids=ids.values()).SerializeToString()
+                with suppress(Error):  # they went with their network or their server
+                    self._link.exchange_as_owner(frames.CLEAR_IMPORTED, request, ())
+
+
+@contextmanager
+def _upload(
+    name: str, model: Path | bytes, options: NetworkOptions, progress: Progress | None
+) -> Iterator[Iterator[pb.ModelUpload]]:
+    """All that can be wrong is tried first: gRPC reads the parts on its own thread, and hides its errors."""
+    header = pb.ModelUpload.Header(name=name, options=messages.options_to_proto(options))
+    try:
+        size = len(model) if isinstance(model, bytes) else model.stat().st_size
+        file: BinaryIO = io.BytesIO(model) if isinstance(model, bytes) else model.open("rb")
+    except OSError as error:
+        raise InvalidModelError(f"cannot read {error.filename}: {error.strerror}") from None
+
+    def parts() -> Iterator[pb.ModelUpload]:
+        yield pb.ModelUpload(header=header)
+        sent = 0
+        while not file.closed and (chunk := file.read(CHUNK_BYTES)):
+            yield pb.ModelUpload(chunk=chunk)
+            sent += len(chunk)
+            if progress:
+                progress("upload", sent, size)
+
+    with file:
+        yield parts()

@@ -1,0 +1,178 @@
+"""The channels to one server, and how they end: by closing, or by a fork."""
+
+import math
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import monotonic
+from typing import Literal, TypeAlias
+
+import grpc
+
+from clinfer.errors import (
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+    UnavailableError,
+    UnsupportedError,
+)
+from clinfer.remote.lanes import Lane, SocketLane, StreamLane
+from clinfer.remote.pool import LanePool
+from clinfer.v1 import runtime_pb2 as pb
+from clinfer.v1.runtime_pb2_grpc import RuntimeStub
+from clinfer.wire import frames, status
+from clinfer.wire.workloads import MAX_MESSAGE_BYTES, Buffer
+
+Transport: TypeAlias = Literal["auto", "grpc"]
+
+CONNECT_SECONDS = 10.0
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    # Otherwise a new client inherits the back-off of an earlier one that found no server.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # gRPC would keep a copy of every request in case it retries. The lanes retry by themselves.
+    ("grpc.enable_retries", 0),
+]
+
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+
+
+class Link:
+    def __init__(
+        self, address: str, transport: Transport, token: str | None, tls: grpc.ChannelCredentials | None
+    ) -> None:
+        self.address = address
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._transport = transport
+        self._token = token
+        self._refusal: str | None = None
+        self._lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
+        self._lanes_lock = threading.Lock()
+        self._owner: SocketLane | None = None
+        self._owner_lock = threading.Lock()
+        if tls is None:
+            self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        else:
+            self._channel = grpc.secure_channel(address, tls, _CHANNEL_OPTIONS)
+        self._stub = RuntimeStub(self._channel)
+        self.pool = LanePool(address, self._open_lane)
+        _links.add(self)
+
+    def connect(self, wait: float) -> None:
+        """Find the server and open the first lane, so that the first request is as quick as the rest."""
+        try:
+            if wait > 0:
+                self.server_info(monotonic() + wait, wait=True)
+            self.pool.idle.append(self._open_lane(math.inf))
+        except DeadlineExceededError:
+            raise UnavailableError(f"no server answered at {self.address} within {wait} s") from None
+
+    def check_usable(self) -> None:
+        if self._refusal:
+            raise UnavailableError(self._refusal)
+
+    @contextmanager
+    def calling(self) -> Iterator[RuntimeStub]:
+        """The stub, with failures turned into clinfer's errors."""
+        self.check_usable()
+        try:
+            yield self._stub
+        except grpc.RpcError as error:
+            raise status.from_rpc_error(error, self.address) from None
+        except (TypeError, ValueError) as error:  # from protobuf, or from a channel that was just closed
+            self.check_usable()
+            raise InvalidArgumentError(f"an argument has the wrong type or range: {error}") from error
+
+    def server_info(self, deadline: float = math.inf, *, wait: bool = False) -> pb.ServerInfo:
+        timeout = CONNECT_SECONDS if deadline == math.inf else deadline - monotonic()
+        with self.calling() as stub:
+            return stub.GetServerInfo(
+                pb.GetServerInfoRequest(), timeout=timeout, metadata=self.metadata, wait_for_ready=wait
+            )
+
+    def exchange_as_owner(self, method: int, request: bytes, descriptors: Sequence[int]) -> Buffer:
+        """Imports last as long as the connection that made them, so they have one that is never given up."""
+        self.check_usable()
+        if len(descriptors) > frames.MAX_DESCRIPTORS:
+            raise InvalidArgumentError(
+                f"one call imports from at most {frames.MAX_DESCRIPTORS} blocks of shared memory, "
+                f"got {len(descriptors)}; split it"
+            )
+        with self._owner_lock:
+            for _ in range(2):  # the server may have been restarted since the last import
+                lane, self._owner = self._owner or self._open_socket(math.inf), None
+                try:
+                    reply = lane.exchange([request], method, descriptors)
+                except OSError:
+                    continue
+                except Error:
+                    self._owner = lane
+                    raise
+                self._owner = lane
+                return reply
+        raise UnavailableError(f"lost the connection to the local socket of {self.address}")
+
+    def close(self) -> None:
+        if self._refusal:
+            return
+        self._refusal = "the client is closed; connect again"
+        with self._lanes_lock:
+            lanes = list(self._lanes)
+        for lane in lanes:
+            lane.interrupt()
+        self.pool.close_idle()
+        self._owner = None
+        self._channel.close()
+
+    def abandon_after_fork(self) -> None:
+        """The child's copies of the sockets would keep the parent's imports alive after it died."""
+        self._refusal = (
+            "a client cannot be used after a fork; connect in each process, "
+            "and start processes with multiprocessing's 'spawn' or 'forkserver' method"
+        )
+        for lane in self._lanes:
+            if isinstance(lane, SocketLane):
+                lane.close()
+        self._inherited, self.pool.idle = self.pool.idle, []  # gRPC's objects must not be touched here
+
+    def _open_lane(self, deadline: float) -> Lane:
+        if self._transport == "auto":
+            try:
+                return self._open_socket(deadline)
+            except UnsupportedError:
+                pass
+        else:
+            self.server_info(deadline)  # a clearer failure than a stream's, if there is no server
+        with self.calling():
+            lane = StreamLane(self._channel, self.metadata, self.address)
+        with self._lanes_lock:
+            self._lanes.add(lane)
+        return lane
+
+    def _open_socket(self, deadline: float) -> SocketLane:
+        server = self.server_info(deadline)
+        try:
+            lane = SocketLane(server, self._token, min(max(deadline - monotonic(), 1e-3), CONNECT_SECONDS))
+        except OSError as error:
+            raise UnsupportedError(
+                f"shared memory needs the server's local socket, {server.socket_path}, which cannot be used "
+                f"from here ({error}). Run on the server's machine as its user; between containers, "
+                "mount the socket's folder at the same path in both. Inline tensors work without it"
+            ) from None
+        with self._lanes_lock:
+            self._lanes.add(lane)
+        return lane
+
+
+def _abandon_links() -> None:
+    for link in _links:
+        link.abandon_after_fork()
+
+
+os.register_at_fork(after_in_child=_abandon_links)

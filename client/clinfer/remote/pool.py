@@ -1,0 +1,100 @@
+"""As many lanes as there are requests in flight, with deadlines, cancellation and reconnection."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from time import monotonic
+
+from clinfer.connection import Outputs
+from clinfer.errors import CancelledError, DeadlineExceededError, Error, UnavailableError
+from clinfer.remote.lanes import Lane
+from clinfer.remote.watchdog import Watchdog
+from clinfer.v1 import runtime_pb2 as pb
+from clinfer.wire.workloads import Buffer
+
+_LONGEST_TIMEOUT = 1e9
+
+
+class LanePool:
+    def __init__(self, address: str, open_lane: Callable[[float], Lane]) -> None:
+        """`open_lane` takes a deadline."""
+        self._address = address
+        self._open_lane = open_lane
+        self._watchdog = Watchdog()
+        self.idle: list[Lane] = []
+
+    def exchange(
+        self,
+        request: Sequence[Buffer],
+        timeout: float | None,
+        future: Future[Outputs] | None,
+        repeatable: bool,
+    ) -> Buffer:
+        """If its lane is lost, a request that is `repeatable`, or that never left, gets one more try."""
+        deadline = math.inf if timeout is None else monotonic() + min(timeout, _LONGEST_TIMEOUT)
+        try:
+            return self._attempt(request, deadline, future)
+        except OSError as error:
+            self.close_idle()  # they lead to the same server
+            if not repeatable and not isinstance(error, BrokenPipeError):
+                raise self._lost(error) from None
+        try:
+            return self._attempt(request, deadline, future)
+        except OSError as error:
+            raise self._lost(error) from None
+
+    def close_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self.idle.pop().close()
+
+    def _attempt(self, request: Sequence[Buffer], deadline: float, future: Future[Outputs] | None) -> Buffer:
+        try:
+            lane = self.idle.pop()
+        except IndexError:
+            lane = self._open_lane(deadline)
+        try:
+            if deadline == math.inf and future is None:
+                reply = lane.exchange(request)
+            else:
+                reply = self._watched_exchange(lane, request, deadline, future)
+        except Error:
+            self.idle.append(lane)  # one that was interrupted fails its next send, and is replaced then
+            raise
+        except BaseException:
+            lane.close()  # a reply may still be on its way
+            raise
+        self.idle.append(lane)
+        return reply
+
+    def _watched_exchange(
+        self, lane: Lane, request: Sequence[Buffer], deadline: float, future: Future[Outputs] | None
+    ) -> Buffer:
+        if deadline != math.inf:
+            remaining = deadline - monotonic()
+            if not remaining > 0:
+                raise DeadlineExceededError("the deadline passed before the request was sent")
+            request = [
+                *request,
+                pb.WorkloadRequest(timeout_us=math.ceil(remaining * 1e6)).SerializeToString(),
+            ]
+        ticket = self._watchdog.arm(deadline, lane.interrupt)
+        try:
+            if future is not None:
+                future.add_done_callback(lambda _: self._watchdog.fire(ticket))
+            return lane.exchange(request)
+        except OSError:
+            if future is not None and future.cancelled():
+                raise CancelledError("the request was cancelled") from None
+            if monotonic() >= deadline:
+                raise DeadlineExceededError(f"{self._address} did not answer before the deadline") from None
+            raise
+        finally:
+            self._watchdog.disarm(ticket)
+
+    def _lost(self, error: OSError) -> UnavailableError:
+        return UnavailableError(
+            f"lost the connection to {self._address} ({error}); if the server was restarted, "
+            "its networks and imports must be made again"
+        )

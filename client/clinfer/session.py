@@ -1,0 +1,53 @@
+"""What a client shares with its networks and bindings."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from time import monotonic
+
+from clinfer.connection import Call, Connection, Outputs
+from clinfer.errors import DeadlineExceededError, NotFoundError, UnavailableError
+
+MAX_IN_FLIGHT = 64
+"""Further futures wait in the client."""
+
+
+class Session:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.abandoned: list[list[str]] = []
+        """The import ids of dropped bindings. A finaliser must not do I/O, so they are cleared later."""
+        self._workers = ThreadPoolExecutor(MAX_IN_FLIGHT, "clinfer-future")
+
+    def submit(self, call: Call, timeout: float | None) -> Future[Outputs]:
+        self.connection.check_usable()
+        future: Future[Outputs] = Future()
+        try:
+            self._workers.submit(_resolve, future, call, None if timeout is None else monotonic() + timeout)
+        except RuntimeError as error:
+            raise UnavailableError(f"the client takes no more requests: {error}") from None
+        return future
+
+    def clear_abandoned(self) -> None:
+        with suppress(IndexError):
+            while True:
+                with suppress(NotFoundError):  # they went with their network or their server
+                    self.connection.clear_imported(self.abandoned.pop())
+
+    def close(self) -> None:
+        self._workers.shutdown(wait=False)
+        self.connection.close()
+
+
+def _resolve(future: Future[Outputs], call: Call, deadline: float | None) -> None:
+    """The future stays pending until it has a result, so that it can be cancelled all the way."""
+    try:
+        timeout = None if deadline is None else deadline - monotonic()
+        if timeout is not None and timeout <= 0:
+            raise DeadlineExceededError("the deadline passed before the request was sent")
+        outputs = {} if future.cancelled() else call(timeout, future)
+    except Exception as error:
+        if future.set_running_or_notify_cancel():
+            future.set_exception(error)
+    else:
+        if future.set_running_or_notify_cancel():
+            future.set_result(outputs)

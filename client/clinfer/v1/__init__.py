@@ -1,0 +1,1 @@
+"""The stubs that proto/generate.py makes from proto/clinfer/v1."""

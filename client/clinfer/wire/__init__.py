@@ -1,0 +1,1 @@
+"""How values look on the wire. The client and the server both use this."""

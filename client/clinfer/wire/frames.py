@@ -1,0 +1,66 @@
+"""The local socket's framing, as docs/protocol.md describes it."""
+
+import socket
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from clinfer.wire.workloads import MAX_MESSAGE_BYTES, Buffer
+
+MAGIC = b"clinfer1"
+"""The server's greeting is this, then its 16-byte instance."""
+
+# A request's code is one of these. A reply's code is a gRPC status.
+AUTHENTICATE, IMPORT_INPUTS, IMPORT_OUTPUTS, CLEAR_IMPORTED, ENQUEUE_WORKLOAD = range(1, 6)
+OK = 0
+
+HEADER = struct.Struct("<II")
+"""The body's length, then the code."""
+
+FIRST_READ = 4096
+"""A frame up to this size arrives in one system call."""
+
+MAX_DESCRIPTORS = 253
+"""Linux's limit for one message."""
+
+SEND_BUFFER_BYTES = 1 << 20
+"""Lets an image go out in one system call, where the system allows so large a buffer."""
+
+
+def send(sock: socket.socket, code: int, parts: Sequence[Buffer], descriptors: Sequence[int] = ()) -> None:
+    size = sum(map(len, parts))
+    header = HEADER.pack(size, code)
+    if descriptors:
+        socket.send_fds(sock, [header], descriptors)
+        header = b""
+    if size <= 8 * FIRST_READ:
+        sock.sendall(b"".join((header, *parts)), socket.MSG_NOSIGNAL)
+        return
+    for part in (header, *parts):  # joining them would copy the tensors
+        sock.sendall(part, socket.MSG_NOSIGNAL)
+
+
+def finish_receiving(sock: socket.socket, start: bytes) -> tuple[int, Buffer]:
+    """The code and body of the frame whose first bytes were just read."""
+    while len(start) < HEADER.size:
+        more = sock.recv(HEADER.size - len(start))
+        if not more:
+            raise ConnectionResetError("the connection was closed")
+        start += more
+    size, code = HEADER.unpack_from(start)
+    received = len(start) - HEADER.size
+    if received == size:
+        return code, start[HEADER.size :]
+    if received > size:
+        raise ConnectionAbortedError("a frame was sent before the last one was answered")
+    if size > MAX_MESSAGE_BYTES:
+        raise ConnectionAbortedError(f"a frame may hold {MAX_MESSAGE_BYTES} bytes, got {size}")
+    body = np.empty(size, np.uint8).data  # unlike a bytearray, it is not zeroed first
+    body[:received] = start[HEADER.size :]
+    while received < size:
+        count = sock.recv_into(body[received:], 0, socket.MSG_WAITALL)
+        if not count:
+            raise ConnectionResetError("the connection was closed in the middle of a frame")
+        received += count
+    return code, body

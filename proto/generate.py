@@ -1,0 +1,48 @@
+"""Generate the Python stubs in client/ from the .proto files here. With --check, only compare them.
+
+Stubs refuse a runtime that is older than their generator, so the generator is held at the oldest
+grpcio that clinfer supports.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+GENERATOR_VERSION = "1.84.0"
+PROTO = Path(__file__).resolve().parent
+CLIENT = PROTO.parent / "client"
+
+
+def generate() -> dict[Path, str]:
+    """Each stub's place in the checkout, and its text."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [f"--{plugin}_out={folder}" for plugin in ("python", "grpc_python", "mypy", "mypy_grpc")]
+        sources = sorted((PROTO / "clinfer").rglob("*.proto"))
+        subprocess.run(
+            [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}", *outputs, *sources],
+            env=os.environ | {"PATH": sysconfig.get_path("scripts")},  # where the typing plugins are
+            check=True,
+        )
+        return {CLIENT / stub.relative_to(folder): stub.read_text() for stub in Path(folder).rglob("*.py*")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="fail if a committed stub is out of date")
+    check = parser.parse_args().check
+    if version("grpcio-tools") != GENERATOR_VERSION:
+        sys.exit(f"install grpcio-tools=={GENERATOR_VERSION}; this is {version('grpcio-tools')}")
+    stale = {path: text for path, text in generate().items() if not path.exists() or path.read_text() != text}
+    if check and stale:
+        sys.exit(f"out of date: {', '.join(path.name for path in stale)}; run python proto/generate.py")
+    for path, text in stale.items():
+        path.write_text(text)
+
+
+if __name__ == "__main__":
+    main()

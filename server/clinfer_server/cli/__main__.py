@@ -1,0 +1,3 @@
+from clinfer_server.cli import main
+
+main()

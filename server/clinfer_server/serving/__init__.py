@@ -1,0 +1,1 @@
+"""The transports in front of the runtime. They translate and delegate."""

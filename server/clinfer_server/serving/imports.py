@@ -1,0 +1,53 @@
+"""Import requests, from gRPC or from the local socket."""
+
+from collections.abc import Hashable, Sequence
+
+from clinfer.descriptions import Direction
+from clinfer.errors import InvalidArgumentError, PermissionDeniedError
+from clinfer.v1 import runtime_pb2 as pb
+from clinfer.wire.messages import dtype_from_proto
+from clinfer_server.runtime import Engine, Region, Window, map_memfd, open_segment
+from clinfer_server.runtime.regions import NamedMode
+
+
+class Importer:
+    def __init__(self, engine: Engine, named_shm: NamedMode) -> None:
+        self._engine = engine
+        self._named_shm: NamedMode = named_shm
+
+    def import_tensors(
+        self,
+        request: pb.ImportRequest,
+        direction: Direction,
+        *,
+        local: bool,
+        descriptors: Sequence[int] = (),
+        owner: Hashable = None,
+    ) -> pb.ImportResponse:
+        windows: dict[str, Window] = {}
+        for tensor in request.tensors:
+            if tensor.name in windows:
+                raise InvalidArgumentError(f"tensor {tensor.name!r} is given twice")
+            dtype = dtype_from_proto(tensor.name, tensor.dtype)
+            region = self._region(tensor, local, descriptors)
+            windows[tensor.name] = Window(region, tensor.offset, dtype, tuple(tensor.shape))
+        imports = self._engine.import_tensors(request.network, direction, windows, owner)
+        return pb.ImportResponse(
+            imports={
+                k: pb.Import(id=v.id, zero_copy=v.zero_copy, reason=v.reason) for k, v in imports.items()
+            }
+        )
+
+    def _region(self, tensor: pb.SharedTensor, local: bool, descriptors: Sequence[int]) -> Region:
+        if tensor.HasField("segment"):
+            if not local:
+                raise PermissionDeniedError("only callers on the server's machine may name a segment")
+            return open_segment(tensor.segment, self._named_shm)
+        if not tensor.HasField("descriptor"):
+            raise InvalidArgumentError(f"tensor {tensor.name!r} needs a descriptor or a segment, got neither")
+        if tensor.descriptor >= len(descriptors):
+            raise InvalidArgumentError(
+                f"tensor {tensor.name!r} uses descriptor {tensor.descriptor}, but {len(descriptors)} came "
+                "with the request; descriptors travel only on the local socket"
+            )
+        return map_memfd(descriptors[tensor.descriptor])

@@ -1,0 +1,145 @@
+"""clinfer.v1.Runtime."""
+
+import io
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from time import monotonic
+from typing import TypeAlias
+
+import grpc
+
+from clinfer.descriptions import NetworkOptions
+from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
+from clinfer.v1 import runtime_pb2 as pb
+from clinfer.wire import messages
+from clinfer_server.runtime import Engine
+from clinfer_server.serving.access import is_local
+from clinfer_server.serving.imports import Importer
+from clinfer_server.serving.request_log import RequestLog
+from clinfer_server.serving.streams import WorkloadStream, deadline_of
+from clinfer_server.serving.workloads import WorkloadHandler
+
+Context: TypeAlias = grpc.ServicerContext
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Runtime"]
+RAW_METHODS = ("EnqueueWorkload", "StreamWorkloads")
+MAX_MODEL_BYTES = 2**31 - 1
+"""The most that an ONNX or TFLite file can hold."""
+
+
+class RuntimeService:
+    def __init__(
+        self,
+        engine: Engine,
+        info: pb.ServerInfo,
+        workloads: WorkloadHandler,
+        importer: Importer,
+        log: RequestLog,
+    ) -> None:
+        self._engine = engine
+        self._info = info
+        self._workloads = workloads
+        self._importer = importer
+        self._log = log
+        self._streams: set[WorkloadStream] = set()
+        self.started = threading.Event()
+        """Set once the networks given at start are loaded."""
+
+    def GetServerInfo(self, _: pb.GetServerInfoRequest, context: Context) -> pb.ServerInfo:
+        return self._info
+
+    def LoadNetwork(
+        self,
+        parts: Iterator[pb.ModelUpload],
+        context: Context,
+        send: Callable[[pb.LoadNetworkResponse | None], None],
+    ) -> None:
+        sending = threading.Lock()  # kernels may be compiled on several threads
+
+        def report(compiled: int, total: int) -> None:
+            progress = pb.LoadNetworkResponse.Progress(compiled=compiled, total=total)
+            with sending:
+                send(pb.LoadNetworkResponse(progress=progress))
+
+        info = self._engine.load(*_receive_model(parts), report)
+        send(pb.LoadNetworkResponse(network=messages.network_to_proto(info)))
+        send(None)
+
+    def ValidateNetwork(self, parts: Iterator[pb.ModelUpload], context: Context) -> pb.NetworkInfo:
+        return messages.network_to_proto(self._engine.validate(*_receive_model(parts)))
+
+    def UnloadNetwork(self, request: pb.UnloadNetworkRequest, context: Context) -> pb.UnloadNetworkResponse:
+        self._engine.unload(request.network)
+        self._log.keep_only({info.name for info in self._engine.networks()})
+        return pb.UnloadNetworkResponse()
+
+    def ListNetworks(self, _: pb.ListNetworksRequest, context: Context) -> pb.ListNetworksResponse:
+        self.started.wait()
+        return pb.ListNetworksResponse(networks=map(messages.network_to_proto, self._engine.networks()))
+
+    def GetNetwork(self, request: pb.GetNetworkRequest, context: Context) -> pb.NetworkInfo:
+        self.started.wait()
+        info = self._engine.describe(request.network)
+        if request.HasField("shapes"):
+            shapes = messages.shapes_from_proto(request.shapes)
+            info = replace(info, outputs=self._engine.output_infos(request.network, shapes))
+        return messages.network_to_proto(info)
+
+    def ImportInputs(self, request: pb.ImportRequest, context: Context) -> pb.ImportResponse:
+        return self._importer.import_tensors(request, "input", local=is_local(context))
+
+    def ImportOutputs(self, request: pb.ImportRequest, context: Context) -> pb.ImportResponse:
+        return self._importer.import_tensors(request, "output", local=is_local(context))
+
+    def ClearImported(self, request: pb.ClearImportedRequest, context: Context) -> pb.ClearImportedResponse:
+        self._engine.clear_imported(list(request.ids))
+        return pb.ClearImportedResponse()
+
+    def EnqueueWorkload(self, request: bytes, context: Context) -> bytes:
+        def cancelled() -> bool:
+            return not context.is_active()
+
+        return b"".join(
+            self._workloads.handle(request, "unary", monotonic(), deadline_of(context), cancelled)
+        )
+
+    def StreamWorkloads(
+        self, requests: Iterator[bytes], context: Context, send: Callable[[bytes | None], None]
+    ) -> None:
+        stream = WorkloadStream(self._workloads, context, send)
+        self._streams.add(stream)
+        try:
+            stream.serve(requests)
+        finally:
+            self._streams.remove(stream)
+
+    def SetProfiling(self, request: pb.SetProfilingRequest, context: Context) -> pb.SetProfilingResponse:
+        self._engine.set_profiling(request.network, request.enabled)
+        return pb.SetProfilingResponse()
+
+    def GetProfile(self, request: pb.GetProfileRequest, context: Context) -> pb.Profile:
+        return messages.profile_to_proto(self._engine.profile(request.network))
+
+    def drain(self) -> None:
+        """Let go of the calls that would wait for ever."""
+        self.started.set()
+        for stream in list(self._streams):
+            stream.end(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
+
+
+def _receive_model(parts: Iterator[pb.ModelUpload]) -> tuple[str, bytes, NetworkOptions]:
+    """As bytes, never as a file: only a model that the operator names may refer to other files."""
+    first = next(parts, None)
+    if first is None or not first.HasField("header"):
+        raise InvalidArgumentError("an upload starts with a header")
+    model = io.BytesIO()
+    for part in parts:
+        if not part.HasField("chunk"):
+            raise InvalidArgumentError("after its header, an upload holds only chunks")
+        model.write(part.chunk)
+        if model.tell() > MAX_MODEL_BYTES:
+            raise ResourceExhaustedError(
+                f"an uploaded model may have {MAX_MODEL_BYTES} bytes; give a larger one to `clinfer serve`"
+            )
+    return first.header.name, model.getvalue(), messages.options_from_proto(first.header.options)

@@ -1,0 +1,84 @@
+"""StreamWorkloads: many requests on one call, each with its own reply or error."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+
+import grpc
+
+from clinfer.errors import Error
+from clinfer.v1 import runtime_pb2 as pb
+from clinfer.wire import status
+from clinfer.wire.workloads import request_id
+from clinfer_server.serving.workloads import WorkloadHandler
+
+MAX_IN_FLIGHT = 64
+"""Past this, a stream is not read until a reply has gone out."""
+
+
+def deadline_of(context: grpc.ServicerContext) -> float:
+    remaining = context.time_remaining()
+    return monotonic() + remaining if remaining < 1e9 else math.inf  # gRPC's "none" is centuries away
+
+
+class WorkloadStream:
+    def __init__(
+        self, handler: WorkloadHandler, context: grpc.ServicerContext, send: Callable[[bytes | None], None]
+    ) -> None:
+        self._handler = handler
+        self._context = context
+        self._send = send
+        self._deadline = deadline_of(context)
+        self._room = threading.Semaphore(MAX_IN_FLIGHT)
+        self._sending = threading.Lock()
+        self._state = threading.Lock()
+        self._unanswered = 0
+        self._ending = False
+
+    def serve(self, messages: Iterator[bytes]) -> None:
+        with ThreadPoolExecutor(MAX_IN_FLIGHT, "clinfer-stream") as workers:
+            for message in messages:
+                number = request_id(message)
+                with self._state:
+                    if self._ending:
+                        return
+                    self._unanswered += 1
+                if number:
+                    arrived = monotonic()
+                    self._room.acquire()
+                    answered = workers.submit(self._answer, message, number, arrived)
+                    answered.add_done_callback(lambda _: self._room.release())
+                else:
+                    self._answer(message, number, monotonic())
+                del message  # an idle stream holds no tensors
+        self.end()
+
+    def end(self, code: grpc.StatusCode = grpc.StatusCode.OK, details: str = "") -> None:
+        """Take no more requests, and end the call once those that were taken are answered."""
+        with self._state:
+            if self._ending:
+                return
+            self._ending = True
+            self._context.set_code(code)
+            self._context.set_details(details)
+            if not self._unanswered:
+                self._send(None)
+
+    def _answer(self, message: bytes, number: int, arrived: float) -> None:
+        try:
+            reply = b"".join(
+                self._handler.handle(message, "stream", arrived, self._deadline, self._cancelled)
+            )
+        except Error as error:
+            reply = pb.WorkloadResponse(id=number, error=status.to_proto(error)).SerializeToString()
+        with self._sending:
+            self._send(reply)
+        with self._state:
+            self._unanswered -= 1
+            if self._ending and not self._unanswered:
+                self._send(None)
+
+    def _cancelled(self) -> bool:
+        return not self._context.is_active()
