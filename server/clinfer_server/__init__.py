@@ -1,1 +1,18 @@
 """The clinfer server, and its runtime for use in process."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from clinfer_server.runtime.in_process import Runtime
+
+__all__ = ["Runtime"]
+
+_HOMES = {"Runtime": "runtime.in_process"}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that `clinfer --help` does not wait for ONNX and OpenCL."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

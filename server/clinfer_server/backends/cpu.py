@@ -1,0 +1,175 @@
+"""The `cpu` backend: ONNX Runtime, so that a rare operator never stops a model from loading."""
+
+import os
+import re
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from clinfer.errors import DeadlineExceededError, Error, InvalidArgumentError, ResourceExhaustedError
+from clinfer.tensor_info import Array
+from clinfer_server.backends.host import HostExecutable, alone, import_host_memory, loop_seconds
+from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
+from clinfer_server.compiler.division import guard_division
+from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.onnx_proto import schema_of, to_model
+from clinfer_server.graph.structure import walk
+
+_FATAL_ONLY = 4
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[.*?\])? (?=\w)|\w+ )?"
+)
+
+
+class CpuBackend:
+    name = "cpu"
+    import_memory = staticmethod(import_host_memory)
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        probe = alone(node, graph)
+        if reason := _too_new(probe) or _foreign_type(node, graph):
+            return reason
+        if probe.tensors.keys() != set(probe.inputs):
+            return None  # It cannot be tried without its neighbours.
+        model = to_model(_relabelled(probe))
+        model.graph.node[0].name = ""
+        if not any(node.subgraphs):
+            _anonymise(model)
+        return _trial(model.SerializeToString())
+
+    def prepare(self, graph: Graph, options: CompileOptions) -> HostExecutable:
+        return HostExecutable(self.name, "ONNX Runtime", graph, _Session)
+
+
+@cache
+def _ort() -> ModuleType:
+    """Imported late: it takes time and memory that a network wholly on OpenCL never needs."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+    module: ModuleType = onnxruntime
+    return module
+
+
+@cache
+def _newest_opset() -> int:
+    kernels = _ort().capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+    return max(int(kernel.version_range[0]) for kernel in kernels if not kernel.domain)
+
+
+def _too_new(graph: Graph) -> str | None:
+    for node in (node for each in walk(graph) for node in each.nodes if not node.domain):
+        schema = schema_of(node, graph.opsets)
+        if schema and schema.since_version > _newest_opset():
+            return f"{node.op} changed in opset {schema.since_version}; ONNX Runtime has {_newest_opset()}"
+    return None
+
+
+def _foreign_type(node: Node, graph: Graph) -> str | None:
+    for name in (*node.reads, *node.outputs):
+        if name in graph.tensors and name not in graph.constants and graph.tensors[name].dtype.isbuiltin == 2:
+            return f"ONNX Runtime cannot exchange {graph.tensors[name].dtype} with NumPy"
+    return None
+
+
+def _relabelled(graph: Graph) -> Graph:
+    """The graph with an opset that ONNX Runtime knows; `_too_new` has shown that this changes nothing."""
+    return replace(graph, opsets={**graph.opsets, "": min(graph.opsets.get("", 1), _newest_opset())})
+
+
+def _anonymise(model: Any) -> None:
+    """Number the tensors of a one-node model, so that like nodes share one trial."""
+    values = (*model.graph.input, *model.graph.output)
+    numbers = {"": ""} | {value.name: str(index) for index, value in enumerate(values)}
+    for value in values:
+        value.name = numbers[value.name]
+    for names in (model.graph.node[0].input, model.graph.node[0].output):
+        names[:] = [numbers[name] for name in names]
+
+
+@lru_cache(maxsize=256)
+def _trial(model: bytes) -> str | None:
+    try:
+        _open(model, threads=1)
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+        return _message(error)
+    return None
+
+
+def _open(model: bytes, threads: int) -> Any:
+    options = _ort().SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return _ort().InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def _message(error: Exception) -> str:
+    """The error's text without ONNX Runtime's source lines and C++ signatures."""
+    return _NOISE.sub("", str(error)).strip()
+
+
+class _Session:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        try:
+            model = to_model(_relabelled(guard_division(graph))).SerializeToString()
+            self._session = _open(model, threads=len(os.sched_getaffinity(0)))
+        except Exception as error:
+            raise self._refusal(error) from None
+
+    def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> Sequence[Array]:
+        seconds = loop_seconds.get()
+        if seconds is None:
+            return self._run(inputs, outputs, None)
+        options = _ort().RunOptions()
+        watchdog = threading.Timer(seconds, setattr, (options, "terminate", True))
+        watchdog.start()
+        try:
+            return self._run(inputs, outputs, options)
+        except Error:
+            if options.terminate:
+                raise DeadlineExceededError(f"a Loop was stopped after {seconds:.3g} s") from None
+            raise
+        finally:
+            watchdog.cancel()
+
+    def _run(self, inputs: Sequence[Array], outputs: Sequence[Array | None], options: Any) -> Sequence[Array]:
+        feeds = dict(zip(self._graph.inputs, inputs, strict=True))
+        try:
+            if all(output is None for output in outputs):
+                return list(self._session.run(self._graph.outputs, feeds, options))
+            return self._run_in_place(feeds, outputs, options)
+        except Exception as error:
+            if "NOT_IMPLEMENTED" in str(error):
+                raise self._refusal(error) from None
+            if isinstance(error, MemoryError) or re.search("bad_alloc|Failed to allocate", str(error)):
+                raise ResourceExhaustedError(f"the host is out of memory: {_message(error)}") from None
+            raise InvalidArgumentError(f"the network cannot take these inputs: {_message(error)}") from None
+
+    def _run_in_place(
+        self, feeds: dict[str, Array], outputs: Sequence[Array | None], options: Any
+    ) -> list[Array]:
+        binding = self._session.io_binding()
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        for name, given in zip(self._graph.outputs, outputs, strict=True):
+            if given is None:
+                binding.bind_output(name)
+            else:
+                binding.bind_output(name, "cpu", 0, given.dtype.type, given.shape, given.ctypes.data)
+        self._session.run_with_iobinding(binding, options)
+        made = zip(binding.get_outputs(), outputs, strict=True)
+        return [np.array(value.numpy()) if given is None else given for value, given in made]
+
+    def _refusal(self, error: Exception) -> NodeRefusedError:
+        """Blames the node that the error names, or else the first."""
+        text = _message(error)
+        named = (node for node in self._graph.nodes if f"'{node.name}'" in text or f"({node.name})" in text)
+        return NodeRefusedError(next(named, self._graph.nodes[0]).name, text)

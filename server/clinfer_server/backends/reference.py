@@ -1,0 +1,84 @@
+"""The `reference` backend: ONNX's own NumPy evaluator. The last resort, and an oracle for tests."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from clinfer.errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
+from clinfer.tensor_info import Array
+from clinfer_server.backends.host import HostExecutable, alone, import_host_memory, loop_seconds
+from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
+from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.onnx_proto import schema_of, to_model
+
+_deadline = ContextVar("deadline", default=math.inf)
+
+
+class ReferenceBackend:
+    name = "reference"
+    import_memory = staticmethod(import_host_memory)
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        if schema_of(node, graph.opsets) is None:
+            return f"ONNX defines no operator {node.op} in domain {node.domain or 'ai.onnx'}"
+        try:
+            _evaluator_type()(to_model(alone(node, graph)))
+        except Exception as error:
+            return _first_line(error)
+        return None
+
+    def prepare(self, graph: Graph, options: CompileOptions) -> HostExecutable:
+        return HostExecutable(self.name, "NumPy", graph, _Evaluation)
+
+
+@cache
+def _evaluator_type() -> Any:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+
+    class Evaluator(ReferenceEvaluator):
+        """Subgraphs get an evaluator of the same class, so each turn of a Loop looks at the clock."""
+
+        def run(self, *args: Any, **keywords: Any) -> Any:
+            if time.monotonic() > _deadline.get():
+                raise DeadlineExceededError(f"a Loop was stopped after {loop_seconds.get():.3g} s")
+            return super().run(*args, **keywords)
+
+    return Evaluator
+
+
+def _first_line(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).partition("\n")[0][:300] or type(error).__name__
+
+
+class _Evaluation:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._evaluator = _evaluator_type()(to_model(graph))
+        self._types = [graph.tensors[name].dtype if name in graph.tensors else None for name in graph.outputs]
+
+    def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> Sequence[Array]:
+        seconds = loop_seconds.get()
+        _deadline.set(math.inf if seconds is None else time.monotonic() + seconds)
+        feeds = {name: array.copy() for name, array in zip(self._graph.inputs, inputs, strict=True)}
+        try:
+            with np.errstate(all="ignore"):
+                values = self._evaluator.run(None, feeds)
+            results = [np.array(*typed, order="C") for typed in zip(values, self._types, strict=True)]
+        except DeadlineExceededError:
+            raise
+        except NotImplementedError as error:
+            raise NodeRefusedError(self._graph.nodes[0].name, _first_line(error)) from None
+        except MemoryError as error:
+            raise ResourceExhaustedError(f"the host is out of memory: {error}") from None
+        except Exception as error:
+            raise InvalidArgumentError(
+                f"the network cannot take these inputs: {_first_line(error)}"
+            ) from None
+        return results

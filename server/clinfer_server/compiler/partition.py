@@ -1,0 +1,199 @@
+"""Splits a graph into a few large parts, each for one backend."""
+
+import heapq
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from clinfer.errors import UnsupportedError
+from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.structure import prune
+
+Refusal = Callable[[str, Node], str | None]
+"""Why the named backend cannot run the node, or None if it can."""
+
+
+@dataclass(frozen=True)
+class Part:
+    backend: str
+    graph: Graph
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Parts in running order, and why each node that missed its first choice of backend did."""
+
+    parts: Sequence[Part]
+    fallbacks: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class _Group:
+    backend: str
+    nodes: set[Node]
+
+
+def partition(graph: Graph, backends: Sequence[str], hints: Mapping[str, str], refusal: Refusal) -> Partition:
+    """Give each node to its hinted backend, or else to the first in `backends` that takes it.
+
+    Shape arithmetic is the exception: it is cheap anywhere, so it joins its neighbours.
+    """
+    graph = prune(graph)
+    refusal = cache(refusal)
+    chosen, fallbacks = _choose(graph, backends, hints, refusal)
+    floating = {node for node in _shape_arithmetic(graph) if node.name not in hints}
+
+    def fits(node: Node, backend: str) -> bool:
+        return chosen[node] == backend or (node in floating and refusal(backend, node) is None)
+
+    starts = [backend for backend in backends if backend in chosen.values()]
+    groups = min((_grow(graph, first, chosen, fits) for first in starts), key=len, default=[])
+    _sink(graph, groups, floating, fits)
+    while span := _untyped_border(graph, groups):
+        groups[span] = [_merge(groups[span], backends, refusal, fallbacks)]
+    return Partition(_parts(graph, groups), fallbacks)
+
+
+def _choose(
+    graph: Graph, backends: Sequence[str], hints: Mapping[str, str], refusal: Refusal
+) -> tuple[dict[Node, str], dict[str, str]]:
+    chosen, fallbacks = {}, {}
+    for node in graph.nodes:
+        reasons = []
+        for backend in dict.fromkeys((hints.get(node.name, backends[0]), *backends)):
+            reason = refusal(backend, node) if backend in backends else "not in this network's backends"
+            if reason is None:
+                chosen[node] = backend
+                break
+            reasons.append(f"{backend}: {reason}")
+        else:
+            raise UnsupportedError(f"none of the backends can run {node}. {'; '.join(reasons)}")
+        if reasons:
+            fallbacks[node.name] = "; ".join(reasons)
+    return chosen, fallbacks
+
+
+def _measures(node: Node) -> bool:
+    return not node.domain and node.op in ("Shape", "Size")
+
+
+def _shape_arithmetic(graph: Graph) -> list[Node]:
+    """The nodes whose results follow from shapes and constants alone."""
+    known = set(graph.constants)
+    nodes = []
+    for node in graph.nodes:
+        if _measures(node) or known.issuperset(node.reads):
+            known.update(node.outputs)
+            nodes.append(node)
+    return nodes
+
+
+def _grow(
+    graph: Graph, backend: str, chosen: Mapping[Node, str], fits: Callable[[Node, str], bool]
+) -> list[_Group]:
+    """Stay on a backend for as long as it has a node that is ready, then follow the oldest ready node."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    missing = {node: sum(name in graph.producers for name in node.reads) for node in graph.nodes}
+    ready = [position[node] for node in graph.nodes if not missing[node]]
+    groups = []
+    while ready:
+        group, passed = _Group(backend, set()), []
+        while ready:
+            node = graph.nodes[heapq.heappop(ready)]
+            if not fits(node, backend):
+                passed.append(position[node])
+                continue
+            group.nodes.add(node)
+            for reader in _readers(graph, node):
+                missing[reader] -= 1
+                if not missing[reader]:
+                    heapq.heappush(ready, position[reader])
+        if group.nodes:
+            groups.append(group)
+        if ready := sorted(passed):
+            backend = chosen[graph.nodes[ready[0]]]
+    return groups
+
+
+def _readers(graph: Graph, node: Node) -> list[Node]:
+    return [reader for name in node.outputs for reader in graph.consumers.get(name, ())]
+
+
+def _sink(
+    graph: Graph, groups: list[_Group], floating: Collection[Node], fits: Callable[[Node, str], bool]
+) -> None:
+    """Move floating nodes down to their first reader, so that at most a shape crosses the border."""
+    home = _homes(groups)
+    for node in reversed(graph.nodes):
+        if node not in floating:
+            continue
+        target = min((home[reader] for reader in _readers(graph, node)), default=home[node])
+        sources = graph.consumers[node.inputs[0]] if _measures(node) else None
+        adds_copy = sources is not None and groups[target].nodes.isdisjoint(sources)
+        if not adds_copy and fits(node, groups[target].backend):
+            groups[home[node]].nodes.remove(node)
+            groups[target].nodes.add(node)
+            home[node] = target
+
+    joined: list[_Group] = []
+    for group in groups:
+        if joined and joined[-1].backend == group.backend:
+            joined[-1].nodes.update(group.nodes)
+        elif group.nodes:
+            joined.append(group)
+    groups[:] = joined
+
+
+def _homes(groups: Sequence[_Group]) -> dict[Node, int]:
+    return {node: index for index, group in enumerate(groups) for node in group.nodes}
+
+
+def _untyped_border(graph: Graph, groups: Sequence[_Group]) -> slice | None:
+    """Groups that must become one, because what passes between them is not a tensor of a known type."""
+    home = _homes(groups)
+    for name, producer in graph.producers.items():
+        last = max((home[reader] for reader in graph.consumers.get(name, ())), default=0)
+        if name not in graph.tensors and last > home[producer]:
+            return slice(home[producer], last + 1)
+    return None
+
+
+def _merge(
+    groups: Sequence[_Group], backends: Sequence[str], refusal: Refusal, fallbacks: dict[str, str]
+) -> _Group:
+    nodes = {node for group in groups for node in group.nodes}
+    backend = next((name for name in backends if not any(refusal(name, node) for node in nodes)), None)
+    reason = "it lies between the two ends of a value that is not a tensor of a known type"
+    if backend is None:
+        stuck = min((node for node in nodes if refusal(groups[0].backend, node)), key=str)
+        raise UnsupportedError(f"none of the backends can run {stuck} with its neighbours: {reason}")
+    for group in groups:
+        if group.backend != backend:
+            fallbacks.update({node.name: f"{group.backend}: {reason}" for node in group.nodes})
+    return _Group(backend, nodes)
+
+
+def _parts(graph: Graph, groups: Sequence[_Group]) -> list[Part]:
+    home = _homes(groups)
+    members: list[list[Node]] = [[] for _ in groups]
+    for node in graph.nodes:
+        members[home[node]].append(node)
+    results = set(graph.outputs)
+    parts = []
+    for group, nodes in zip(groups, members, strict=True):
+        made = dict.fromkeys(name for node in nodes for name in node.outputs if name)
+        read = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
+        part = replace(
+            graph,
+            nodes=tuple(nodes),
+            inputs=tuple(name for name in read if name not in graph.constants),
+            outputs=tuple(
+                name
+                for name in made
+                if name in results or not group.nodes.issuperset(graph.consumers.get(name, ()))
+            ),
+            constants={name: graph.constants[name] for name in read if name in graph.constants},
+            tensors={name: graph.tensors[name] for name in (*read, *made) if name in graph.tensors},
+        )
+        parts.append(Part(group.backend, part))
+    return parts

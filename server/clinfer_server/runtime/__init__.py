@@ -1,0 +1,20 @@
+"""Networks, imported memory, scheduling and the profiler. It knows no transport."""
+
+from clinfer_server.runtime.counters import NetworkStatistics, Statistics
+from clinfer_server.runtime.engine import Engine
+from clinfer_server.runtime.regions import NamedMode, Region, map_memfd, open_segment
+from clinfer_server.runtime.settings import Settings
+from clinfer_server.runtime.windows import Window, window_over
+
+__all__ = [
+    "Engine",
+    "NamedMode",
+    "NetworkStatistics",
+    "Region",
+    "Settings",
+    "Statistics",
+    "Window",
+    "map_memfd",
+    "open_segment",
+    "window_over",
+]

@@ -1,0 +1,105 @@
+"""Joins waiting requests along their first dimension. Nothing ever waits for a batch to fill."""
+
+from collections.abc import Callable, Sequence
+from time import perf_counter_ns
+
+import numpy as np
+
+from clinfer.errors import Error, InvalidArgumentError
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.runtime.pipeline import Pipeline
+from clinfer_server.runtime.profiler import Profiler, Trace
+from clinfer_server.runtime.request import Request
+from clinfer_server.runtime.windows import Scratch
+
+Execute = Callable[[Request, Trace | None], dict[str, Array]]
+
+
+def check_batchable(tensors: Sequence[TensorInfo]) -> None:
+    for info in tensors:
+        if info.dtype.hasobject or (
+            info.shape is not None and (not info.shape or type(info.shape[0]) is int)
+        ):
+            raise InvalidArgumentError(
+                "batching needs numbers with an open first dimension in every input and output, "
+                f"but {info.name!r} is {info.dtype} {list(info.shape or ())}; leave max_batch out"
+            )
+
+
+class RowBatcher:
+    def __init__(self, max_rows: int, pipeline: Pipeline, execute: Execute, profiler: Profiler) -> None:
+        self._max_rows = max_rows
+        self._pipeline = pipeline
+        self._execute = execute
+        self._profiler = profiler
+        self._spare = [Scratch() for _ in range(pipeline.concurrency)]
+
+    def choose(self, first: Request, waiting: Sequence[Request]) -> list[int]:
+        rows, chosen = _rows(first), []
+        for place, request in enumerate(waiting if rows else ()):
+            more = _rows(request)
+            alike = all(v.shape[1:] == first.values[name].shape[1:] for name, v in request.values.items())
+            if more and alike and rows + more <= self._max_rows:
+                rows += more
+                chosen.append(place)
+        return chosen
+
+    def run(self, requests: Sequence[Request]) -> Sequence[dict[str, Array] | Error]:
+        trace = self._profiler.begin()
+        joined = self._run_joined(requests, trace)
+        if joined is None:  # Running each alone finds the one at fault.
+            outcomes = [_outcome(self._execute, request, trace) for request in requests]
+        else:
+            outcomes, first = [], 0
+            for request in requests:
+                rows = slice(first, first := first + _rows(request))
+                outcomes.append(
+                    _outcome(self._hand_out, request, {n: a[rows] for n, a in joined.items()}, trace)
+                )
+            self._pipeline.recipe.counters.batches += 1
+            self._pipeline.recipe.counters.batched_requests += len(requests)
+        if trace is not None:
+            self._profiler.record(trace)
+        return outcomes
+
+    def _run_joined(self, requests: Sequence[Request], trace: Trace | None) -> dict[str, Array] | None:
+        rows = sum(map(_rows, requests))
+        inputs = [request.arrays() for request in requests]
+        batch = Request({}, {})
+        scratch = self._spare.pop()
+        try:
+            for name, array in inputs[0].items():
+                start = perf_counter_ns()
+                joined = batch.values[name] = scratch.take(name, array.dtype, (rows, *array.shape[1:]))
+                np.concatenate([each[name] for each in inputs], out=joined.array)
+                self._pipeline.note_copy(name, "into a batch", joined.nbytes, start, trace)
+            results = self._execute(batch, trace)
+        except Error:
+            return None
+        finally:
+            self._spare.append(scratch)
+        return results if all(array.shape[:1] == (rows,) for array in results.values()) else None
+
+    def _hand_out(self, request: Request, rows: dict[str, Array], trace: Trace | None) -> dict[str, Array]:
+        request.overlaps()
+        results = {}
+        for name, array in rows.items():
+            start = perf_counter_ns()
+            # A view would lead its holder to the other requests' rows.
+            results[name] = request.deliver(name, array) if name in request.targets else array.copy()
+            self._pipeline.note_copy(name, "out of a batch", array.nbytes, start, trace)
+        return results
+
+
+def _rows(request: Request) -> int:
+    """0 if its inputs disagree, or have no first dimension."""
+    sizes = {value.shape[0] if value.shape else 0 for value in request.values.values()}
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
+def _outcome(action: Callable[..., dict[str, Array]], *arguments: object) -> dict[str, Array] | Error:
+    try:
+        return action(*arguments)
+    except Error as error:
+        error.__context__ = None
+        return error.with_traceback(None)  # Its frames hold the memory of the whole batch.

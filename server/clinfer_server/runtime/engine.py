@@ -1,0 +1,258 @@
+"""The runtime's front door: networks by name, imports, and requests. Every method is thread-safe."""
+
+import contextlib
+import logging
+import re
+import threading
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+import platformdirs
+
+from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Precision, Shape
+from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError, UnavailableError
+from clinfer.profile import Profile
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.backends.cpu import CpuBackend
+from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
+from clinfer_server.backends.reference import ReferenceBackend
+from clinfer_server.compiler import simplify, spill_constants
+from clinfer_server.formats import read_model
+from clinfer_server.graph import Graph
+from clinfer_server.runtime.counters import Counters, Statistics
+from clinfer_server.runtime.imports import Imported, ImportTable
+from clinfer_server.runtime.network import Blueprint, Network
+from clinfer_server.runtime.pipeline import Recipe
+from clinfer_server.runtime.profiler import Profiler
+from clinfer_server.runtime.request import Operand, check_request
+from clinfer_server.runtime.scheduler import Cancelled, RetiredError
+from clinfer_server.runtime.settings import BACKENDS, Settings
+from clinfer_server.runtime.windows import Attachment, Window
+
+if TYPE_CHECKING:
+    from clinfer_server.backends.opencl import OpenCLBackend
+
+log = logging.getLogger(__name__)
+
+_NETWORK_NAME = re.compile(r"[^\x00-\x1f\x7f]{1,200}")
+_DEFAULT_OPTIONS = NetworkOptions()
+
+
+class Engine:
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings = settings or Settings()
+        _check_backends(settings.backends)
+        self._opencl = _open_device(settings)
+        self.device = self._opencl.device if self._opencl else None
+        every: dict[str, Backend | None] = {
+            "opencl": self._opencl,
+            "cpu": CpuBackend(),
+            "reference": ReferenceBackend(),
+        }
+        self._available = {name: backend for name, backend in every.items() if backend}
+        self.backends = tuple(name for name in settings.backends if name in self._available)
+        self._networks: dict[str, Network] = {}
+        self._imports = ImportTable(settings.max_imports)
+        self._worker = ThreadPoolExecutor(1, "clinfer-specialise")
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def load(
+        self,
+        name: str,
+        source: Path | bytes,
+        options: NetworkOptions = _DEFAULT_OPTIONS,
+        progress: Progress | None = None,
+    ) -> NetworkInfo:
+        """Compile and warm a network, then put it in the place of any other of that name.
+
+        Until then the old one serves. Its imports, counters and profile carry over.
+        """
+        self._check_room(name)
+        old = self._networks.get(name)
+        counters = old.counters if old else Counters()
+        blueprint = self._blueprint(name, _spilled(_read(source, options), self.settings), options, counters)
+        network = Network(blueprint, self.settings, old.profiler if old else Profiler(counters), progress)
+        retired: Network | None = network
+        try:
+            with self._lock:
+                self._check_room(name)
+                retired, self._networks[name] = self._networks.get(name), network
+        finally:
+            if retired:
+                retired.close()
+        return network.info
+
+    def validate(
+        self, name: str, source: Path | bytes, options: NetworkOptions = _DEFAULT_OPTIONS
+    ) -> NetworkInfo:
+        """What `load` would return, with nothing compiled or kept."""
+        return self._blueprint(name, _read(source, options), options, Counters()).validate()
+
+    def unload(self, name: str) -> None:
+        """Clears the network's imports too. Requests that were admitted finish first."""
+        with self._lock:
+            network = self._find(name)
+            del self._networks[name]
+            self._imports.clear_network(name)
+        network.close()
+
+    def describe(self, name: str) -> NetworkInfo:
+        return self._find(name).info
+
+    def networks(self) -> list[NetworkInfo]:
+        return [network.info for _, network in sorted(self._networks.copy().items())]
+
+    def output_infos(self, name: str, shapes: Mapping[str, Shape]) -> list[TensorInfo]:
+        """The exact outputs for these input shapes. If the model leaves them open, it is run on ones."""
+        while True:
+            with contextlib.suppress(RetiredError):
+                return self._find(name).output_infos(shapes)
+
+    def import_tensors(
+        self, name: str, direction: Direction, windows: Mapping[str, Window], owner: Hashable = None
+    ) -> dict[str, Import]:
+        """Bind memory to inputs or outputs until it is cleared, or its owner released. All or nothing."""
+        network = self._find(name)
+        imports, reasons = [], []
+        for tensor, window in windows.items():
+            port = network.ports[direction == "output"][tensor]
+            port.check(window.dtype, window.shape)
+            attachment = Attachment(window)
+            if direction == "output" and attachment.mapped and not attachment.array.flags.writeable:
+                raise InvalidArgumentError(f"output {tensor!r} needs writable memory, got a read-only array")
+            imports.append(Imported(port.binding, attachment, owner))
+            reasons.append(network.copy_reason(direction, tensor, attachment))
+        with self._lock:
+            self._find(name)
+            ids = self._imports.add(imports, owner)
+        made = zip(windows, ids, reasons, strict=True)
+        return {tensor: Import(import_id, not reason, reason) for tensor, import_id, reason in made}
+
+    def clear_imported(self, ids: Iterable[str]) -> None:
+        self._imports.clear(ids)
+
+    def release(self, owner: Hashable) -> None:
+        """Clear all that a client imported."""
+        self._imports.release(owner)
+
+    def enqueue(
+        self,
+        name: str,
+        inputs: Mapping[str, Operand],
+        outputs: Mapping[str, Window | str | None] | None = None,
+        deadline: float | None = None,
+        cancelled: Cancelled | None = None,
+    ) -> dict[str, Array]:
+        """Run on the calling thread, and return every output; one that was bound is a view of its memory.
+
+        `deadline` is by `time.monotonic`. `cancelled` is only asked if the request has to wait.
+        """
+        while True:
+            network = self._find(name)
+            request = check_request(network.ports, self._imports, inputs, outputs)
+            request.deadline = deadline
+            try:
+                return network.scheduler.submit(request, network.run, cancelled)
+            except RetiredError:
+                continue
+
+    def set_profiling(self, name: str, enabled: bool) -> None:
+        self._find(name).profiler.switch(enabled)
+
+    def profile(self, name: str) -> Profile:
+        return self._find(name).profiler.profile()
+
+    def statistics(self) -> Statistics:
+        networks = self._networks.copy().values()
+        sizes = self._imports.sizes()
+        compiler = self._opencl.statistics if self._opencl else None
+        return Statistics(
+            networks=[network.statistics() for network in networks],
+            imports=len(sizes),
+            imported_bytes=sum(sizes),
+            compile_seconds=compiler.compile_seconds if compiler else 0.0,
+            cache_hits=compiler.cache_hits if compiler else 0,
+            cache_misses=compiler.cache_misses if compiler else 0,
+            specialising=sum(network.specialising for network in networks),
+        )
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for name in self._networks.copy():
+            with contextlib.suppress(NotFoundError):
+                self.unload(name)
+        self._worker.shutdown(wait=False)
+
+    def _find(self, name: str) -> Network:
+        try:
+            return self._networks[name]
+        except KeyError:
+            loaded = sorted(self._networks.copy())
+            raise NotFoundError(f"there is no network {name[:200]!r}; loaded are {loaded}") from None
+
+    def _check_room(self, name: str) -> None:
+        if self._closed:
+            raise UnavailableError("the runtime is closed")
+        if not _NETWORK_NAME.fullmatch(name):
+            raise InvalidArgumentError(
+                f"a network's name is 1 to 200 printable characters, got {name[:200]!r}"
+            )
+        if name not in self._networks and len(self._networks) >= self.settings.max_networks:
+            raise ResourceExhaustedError(f"{len(self._networks)} networks are loaded, the limit; unload one")
+
+    def _blueprint(self, name: str, graph: Graph, options: NetworkOptions, counters: Counters) -> Blueprint:
+        wanted = options.backends or self.backends
+        _check_backends(wanted)
+        backends = {each: self._available[each] for each in wanted if each in self._available}
+        if not backends:
+            raise NotFoundError("this runtime has no OpenCL device; add 'cpu' to the network's backends")
+        precision = options.precision or self.settings.precision
+        if precision not in get_args(Precision):
+            raise InvalidArgumentError(f"expected a precision in {get_args(Precision)}, got {precision!r}")
+        compile_options = CompileOptions(precision, options.fusion, options.winograd)
+        limit = self.settings.max_tensor_bytes
+        recipe = Recipe(graph, backends, dict(options.hints), compile_options, counters, self._worker, limit)
+        return Blueprint(name, recipe, options)
+
+
+def _check_backends(names: Sequence[str]) -> None:
+    if not names or not set(names) <= set(BACKENDS):
+        raise InvalidArgumentError(f"expected backends among {list(BACKENDS)}, got {list(names)}")
+
+
+def _open_device(settings: Settings) -> "OpenCLBackend | None":
+    if "opencl" not in settings.backends:
+        return None
+    from clinfer_server.backends.opencl import OpenCLBackend  # Loading the drivers is slow.
+
+    try:
+        return OpenCLBackend(settings.device, settings.cache_dir)
+    except NotFoundError as error:
+        others = [name for name in settings.backends if name != "opencl"]
+        if settings.device is not None or not others:
+            raise
+        log.warning("serving on %s, without OpenCL: %s", " and ".join(others), error)
+        return None
+
+
+def _read(source: Path | bytes, options: NetworkOptions) -> Graph:
+    graph = read_model(source)
+    names = [node.name for node in graph.nodes]
+    if unknown := sorted(options.hints.keys() - names):
+        raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
+    return simplify(graph, keep=options.hints)
+
+
+def _spilled(graph: Graph, settings: Settings) -> Graph:
+    """The weights go to the cache's disk, since /tmp is often memory. If that fails, they stay resident."""
+    folder = settings.cache_dir or platformdirs.user_cache_path("clinfer")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return spill_constants(graph, folder)
+    except (OSError, ResourceExhaustedError) as error:
+        log.warning("the weights stay in host memory too: %s", error)
+        return graph

@@ -1,0 +1,76 @@
+"""The imports that are alive, by id."""
+
+import secrets
+import threading
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from clinfer.descriptions import Direction
+from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from clinfer_server.runtime.windows import Attachment
+
+
+class Imported(NamedTuple):
+    binding: tuple[str, Direction, str]
+    """The network, and its input or output."""
+    attachment: Attachment
+    owner: Hashable
+
+
+class ImportTable:
+    """Removing an import only forgets it: a request that is using it keeps its memory until it ends."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._imports: dict[str, Imported] = {}
+        self._owned: dict[Hashable, set[str]] = {}
+        self._lock = threading.Lock()
+
+    def add(self, imports: Sequence[Imported], owner: Hashable) -> list[str]:
+        ids = [secrets.token_hex(16) for _ in imports]
+        with self._lock:
+            if len(self._owned.get(owner, ())) + len(ids) > self._limit:
+                raise ResourceExhaustedError(f"a client may hold {self._limit} imports; clear some first")
+            self._imports.update(zip(ids, imports, strict=True))
+            self._owned.setdefault(owner, set()).update(ids)
+        return ids
+
+    def find(self, import_id: str, binding: tuple[str, Direction, str]) -> Attachment:
+        imported = self._imports.get(import_id)
+        if imported is None:
+            raise _unknown(f"the import given for {binding[1]} {binding[2]!r}")
+        if imported.binding != binding:
+            expected, given = ("{1} {2!r} of network {0!r}".format(*b) for b in (binding, imported.binding))
+            raise InvalidArgumentError(f"expected an import for {expected}, got one for {given}")
+        return imported.attachment
+
+    def clear(self, ids: Iterable[str]) -> None:
+        """Clears every id that is known, even if it then raises for one that is not."""
+        ids = set(ids)
+        if missing := len(ids) - self._remove(ids):
+            raise _unknown(f"{missing} of the {len(ids)} imports to clear")
+
+    def release(self, owner: Hashable) -> None:
+        with self._lock:
+            ids = self._owned.pop(owner, set())
+        self._remove(ids)
+
+    def clear_network(self, network: str) -> None:
+        self._remove(key for key, imported in self._imports.copy().items() if imported.binding[0] == network)
+
+    def sizes(self) -> list[int]:
+        return [imported.attachment.nbytes for imported in self._imports.copy().values()]
+
+    def _remove(self, ids: Iterable[str]) -> int:
+        with self._lock:
+            removed = {key: self._imports.pop(key) for key in ids if key in self._imports}
+            for key, imported in removed.items():
+                self._owned.get(imported.owner, set()).discard(key)
+        return len(removed)
+
+
+def _unknown(what: str) -> NotFoundError:
+    return NotFoundError(
+        f"{what} is unknown: it was cleared, its network was unloaded, or the server restarted; "
+        "import the memory again"
+    )

@@ -1,0 +1,133 @@
+"""The client's interface over an engine in the same process."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from clinfer.client import Client
+from clinfer.connection import Call, Operand, Outputs, Progress
+from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
+from clinfer.errors import InvalidArgumentError, UnavailableError
+from clinfer.profile import Profile
+from clinfer.shared_memory import SharedTensor
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.runtime.counters import Statistics
+from clinfer_server.runtime.engine import Engine
+from clinfer_server.runtime.settings import Settings
+from clinfer_server.runtime.windows import Window, window_over
+
+
+class Runtime(Client):
+    """What `clinfer.connect` returns, with no server. The keywords are the fields of `Settings`.
+
+    Besides shared tensors, it imports any C-contiguous NumPy array.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        if settings.get("cache_dir") is not None:
+            settings["cache_dir"] = Path(settings["cache_dir"])
+        self._engine = Engine(Settings(**settings))
+        super().__init__(_Connection(self._engine))
+
+    def statistics(self) -> Statistics:
+        """The counts that a server would give to Prometheus."""
+        return self._engine.statistics()
+
+
+class _Connection:
+    def __init__(self, engine: Engine) -> None:
+        self._open_engine = engine
+        self._process: int | None = os.getpid()
+
+    @property
+    def _engine(self) -> Engine:
+        self.check_usable()
+        return self._open_engine
+
+    def load(
+        self, name: str, model: Path | bytes, options: NetworkOptions, progress: Progress | None
+    ) -> NetworkInfo:
+        return self._engine.load(name, model, options, partial(progress, "compile") if progress else None)
+
+    def validate(self, name: str, model: Path | bytes, options: NetworkOptions) -> NetworkInfo:
+        return self._engine.validate(name, model, options)
+
+    def unload(self, network: str) -> None:
+        self._engine.unload(network)
+
+    def networks(self) -> Sequence[NetworkInfo]:
+        return self._engine.networks()
+
+    def describe(self, network: str) -> NetworkInfo:
+        return self._engine.describe(network)
+
+    def output_infos(self, network: str, shapes: Mapping[str, Shape]) -> Sequence[TensorInfo]:
+        return self._engine.output_infos(network, shapes)
+
+    def import_tensors(
+        self, network: str, direction: Direction, tensors: Mapping[str, SharedTensor | Array]
+    ) -> dict[str, Import]:
+        windows = {name: _window(tensor) for name, tensor in tensors.items()}
+        return self._engine.import_tensors(network, direction, windows)
+
+    def clear_imported(self, ids: Sequence[str]) -> None:
+        self._engine.clear_imported(ids)
+
+    def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
+        operands = {name: _window(v) if isinstance(v, SharedTensor) else v for name, v in inputs.items()}
+        filled = {name: v for name, v in outputs.items() if isinstance(v, np.ndarray)}
+        targets = {
+            name: None if name in filled else v if isinstance(v, str) else _window(v)
+            for name, v in outputs.items()
+        }
+
+        def call(timeout: float | None, future: Future[Outputs] | None) -> Outputs:
+            deadline = None if timeout is None else monotonic() + timeout
+            cancelled = future.cancelled if future else None
+            results = self._engine.enqueue(network, operands, targets, deadline, cancelled)
+            for name in targets:
+                result = results.pop(name)
+                if name in filled:
+                    _fill(name, filled[name], result)
+            return results
+
+        return call
+
+    def set_profiling(self, network: str, enabled: bool) -> None:
+        self._engine.set_profiling(network, enabled)
+
+    def profile(self, network: str) -> Profile:
+        return self._engine.profile(network)
+
+    def check_usable(self) -> None:
+        if self._process is None:
+            raise UnavailableError("the runtime is closed")
+        if self._process != os.getpid():
+            raise UnavailableError("a runtime cannot be used after a fork; start processes with 'spawn'")
+
+    def close(self) -> None:
+        if self._process == os.getpid():
+            self._open_engine.close()
+        self._process = None
+
+
+def _window(tensor: object) -> Window:
+    array = tensor.array if isinstance(tensor, SharedTensor) else tensor
+    if not isinstance(array, np.ndarray):
+        raise InvalidArgumentError(f"expected a shared tensor or an array, got {type(tensor).__name__}")
+    return window_over(array)
+
+
+def _fill(name: str, destination: Array, result: Array) -> None:
+    if (destination.dtype.type, destination.shape) != (result.dtype.type, result.shape):
+        raise InvalidArgumentError(
+            f"output {name!r}: expected {result.dtype} {list(result.shape)}, "
+            f"got an array of {destination.dtype} {list(destination.shape)}"
+        )
+    destination[...] = result

@@ -1,0 +1,170 @@
+"""One loaded version of a network."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from time import monotonic
+
+from clinfer.descriptions import Direction, NetworkInfo, NetworkOptions, Shape
+from clinfer.errors import InvalidArgumentError
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.backends.host import loop_seconds
+from clinfer_server.backends.protocol import NodeRefusedError, Progress
+from clinfer_server.graph import Graph
+from clinfer_server.graph.pages import release_pages
+from clinfer_server.runtime.batching import RowBatcher, check_batchable
+from clinfer_server.runtime.counters import NetworkStatistics
+from clinfer_server.runtime.pipeline import Pipeline, Recipe
+from clinfer_server.runtime.profiler import Profiler, Trace
+from clinfer_server.runtime.request import Request
+from clinfer_server.runtime.samples import guess_shape, is_fixed
+from clinfer_server.runtime.scheduler import Scheduler
+from clinfer_server.runtime.settings import Settings
+from clinfer_server.runtime.signature import Ports, check_size
+from clinfer_server.runtime.warm_up import Survey, has_loop, preview, rehearse, settle, warm_up
+from clinfer_server.runtime.windows import Attachment
+
+_MOST_PIPELINES = 4
+
+
+class Blueprint:
+    """A network that has been checked, but not compiled."""
+
+    def __init__(self, name: str, recipe: Recipe, options: NetworkOptions) -> None:
+        self.name = name
+        self.recipe = recipe
+        self.max_batch = options.max_batch
+        graph, limit = recipe.graph, recipe.max_tensor_bytes
+        self.inputs, self.outputs = _infos(graph, graph.inputs), _infos(graph, graph.outputs)
+        self.ports = (Ports(name, "input", self.inputs, limit), Ports(name, "output", self.outputs, limit))
+        for info in graph.tensors.values():
+            check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
+        if options.max_batch > 1:
+            check_batchable([*self.inputs, *self.outputs])
+        self.shapes = [self.complete(shapes) for shapes in options.shapes]
+
+    def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+        """Checked shapes for every input. Those that the model fixes need not be given."""
+        complete = {info.name: guess_shape(info) for info in self.inputs if is_fixed(info)}
+        for name, shape in shapes.items():
+            port = self.ports[0][name]
+            port.check(port.dtype, tuple(shape))
+            complete[name] = tuple(shape)
+        self.ports[0].require_all(complete)
+        return complete
+
+    def validate(self) -> NetworkInfo:
+        pipeline, survey = settle(self.recipe, lambda each: preview(each, self.shapes))
+        pipeline.close()
+        return self.describe(pipeline, survey)
+
+    def describe(self, pipeline: Pipeline, survey: Survey) -> NetworkInfo:
+        return NetworkInfo(
+            self.name,
+            self.inputs,
+            self.outputs,
+            survey.placement,
+            pipeline.fallbacks,
+            survey.weight_bytes,
+            survey.arena_bytes,
+        )
+
+
+def _infos(graph: Graph, names: Sequence[str]) -> list[TensorInfo]:
+    if untyped := [name for name in names if name not in graph.tensors]:
+        raise InvalidArgumentError(f"{untyped[0]!r} is not a tensor of a known type, so it cannot be sent")
+    return [graph.tensors[name] for name in names]
+
+
+class Network:
+    def __init__(
+        self, blueprint: Blueprint, settings: Settings, profiler: Profiler, progress: Progress | None
+    ) -> None:
+        pipeline, survey = settle(blueprint.recipe, lambda each: warm_up(each, blueprint.shapes, progress))
+        release_pages(blueprint.recipe.graph)
+        self.info = blueprint.describe(pipeline, survey)
+        self.ports = blueprint.ports
+        self.profiler = profiler
+        self.counters = blueprint.recipe.counters
+        self._blueprint = blueprint
+        self._pipelines = [pipeline]
+        """The first serves. Each other one takes the shapes that a backend refused in the one before it."""
+        self._extending = threading.Lock()
+        self._loop_seconds = settings.loop_seconds if has_loop(pipeline) else None
+        batcher = None
+        if blueprint.max_batch > 1:
+            batcher = RowBatcher(blueprint.max_batch, pipeline, self._execute, profiler)
+        self.scheduler = Scheduler(pipeline.concurrency, settings.queue_depth, self.counters, batcher)
+
+    def run(self, request: Request) -> dict[str, Array]:
+        trace = self.profiler.begin()
+        results = self._execute(request, trace)
+        if trace is not None:
+            self.profiler.record(trace)
+        return results
+
+    def output_infos(self, shapes: Mapping[str, Shape]) -> list[TensorInfo]:
+        shapes = self._blueprint.complete(shapes)
+        if all(map(is_fixed, self.info.outputs)):
+            return list(self.info.outputs)
+        pipeline = self._pipelines[0]
+
+        def find(_: Request) -> dict[str, Array]:
+            nonlocal pipeline
+            while True:
+                try:
+                    return {**pipeline.recipe.graph.constants, **rehearse(pipeline, shapes).values}
+                except NodeRefusedError as refusal:
+                    pipeline = self._after(pipeline, refusal)
+
+        values = self.scheduler.submit(Request({}, {}), find, None)
+        return [replace(info, shape=values[info.name].shape) for info in self.info.outputs]
+
+    def copy_reason(self, direction: Direction, name: str, attachment: Attachment) -> str:
+        """Why this memory is copied when it is that input or output, or "" if it is not."""
+        stages = self._pipelines[0].stages
+        users = [s for s in stages if name in (s.graph.inputs if direction == "input" else s.graph.outputs)]
+        if direction == "output" and not users:
+            return "the output is a constant or an input, so no workload writes it"
+        return next(filter(None, (attachment.copy_reason(stage.backend) for stage in users)), "")
+
+    @property
+    def specialising(self) -> int:
+        return sum(stage.specialiser.pending for pipeline in self._pipelines for stage in pipeline.stages)
+
+    def statistics(self) -> NetworkStatistics:
+        device_bytes = sum(pipeline.device_bytes for pipeline in self._pipelines)
+        return self.counters.snapshot(
+            self.info.name, self.scheduler.queued, self.scheduler.running, device_bytes
+        )
+
+    def close(self) -> None:
+        """Let the requests that were admitted finish, then free the device's memory."""
+        self.scheduler.retire()
+        for pipeline in self._pipelines:
+            pipeline.close()
+
+    def _execute(self, request: Request, trace: Trace | None) -> dict[str, Array]:
+        if self._loop_seconds is not None:
+            left = self._loop_seconds if request.deadline is None else request.deadline - monotonic()
+            loops = loop_seconds.set(max(min(left, self._loop_seconds), 0))
+        pipeline = self._pipelines[0]
+        try:
+            while True:
+                try:
+                    return pipeline.run(request, trace)
+                except NodeRefusedError as refusal:
+                    pipeline = self._after(pipeline, refusal)
+        finally:
+            if self._loop_seconds is not None:
+                loop_seconds.reset(loops)
+
+    def _after(self, pipeline: Pipeline, refusal: NodeRefusedError) -> Pipeline:
+        """One odd request must not move a node to a slower backend for all the others."""
+        with self._extending:
+            place = self._pipelines.index(pipeline) + 1
+            if place == _MOST_PIPELINES:
+                raise refusal
+            if place == len(self._pipelines):
+                self._pipelines.append(pipeline.avoiding(refusal))
+            return self._pipelines[place]

@@ -1,0 +1,149 @@
+"""Memory that a caller shares with the runtime: sealed memfds and named POSIX segments."""
+
+import errno
+import fcntl
+import mmap
+import os
+import re
+import stat
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from clinfer.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, ResourceExhaustedError
+from clinfer.tensor_info import Array
+
+NamedMode = Literal["off", "copy", "map"]
+
+_LARGEST_REGION = 64 << 30
+_SEGMENT_NAME = re.compile(r"/?(?!\.\.?$)([^/\0]{1,255})")
+
+
+class Segment:
+    """An open named segment. Its owner can shrink it at any time, which only its descriptor survives."""
+
+    def __init__(self, name: str, descriptor: int) -> None:
+        self.name = name
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+    def check(self, end: int) -> None:
+        """Raise unless the segment still exists, and reaches to byte `end`."""
+        status = os.fstat(self._descriptor)
+        if not status.st_nlink:
+            raise InvalidArgumentError(f"segment {self.name!r} was unlinked; make a new one and import that")
+        if status.st_size < end:
+            raise InvalidArgumentError(
+                f"segment {self.name!r} has shrunk: expected at least {end} bytes, found {status.st_size}"
+            )
+
+    def read(self, offset: int, into: Array) -> None:
+        self._transfer(offset, into, reading=True)
+
+    def write(self, offset: int, source: Array) -> None:
+        self._transfer(offset, source, reading=False)
+
+    def _transfer(self, offset: int, array: Array, *, reading: bool) -> None:
+        end = offset + array.nbytes
+        rest = array.reshape(-1).view(np.uint8).data
+        while rest:
+            self.check(end)
+            with _translated(f"{'read' if reading else 'write'} segment {self.name!r}"):
+                done = (os.preadv if reading else os.pwritev)(self._descriptor, [rest], end - len(rest))
+            rest = rest[done:]
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A block of bytes. It is unmapped once nothing refers to it, so a running request keeps it alive.
+
+    Two regions with the same `file` are views of one address space, in which this one begins at `start`.
+    """
+
+    size: int
+    file: tuple[int, int]
+    start: int = 0
+    memory: Array | None = None
+    """The bytes, or None if they must go through `segment`."""
+    segment: Segment | None = None
+
+
+def region_over(array: Array) -> Region:
+    """The memory of a contiguous array in this process."""
+    memory = array.reshape(-1).view(np.uint8)
+    return Region(array.nbytes, (0, 0), memory.ctypes.data, memory)
+
+
+def allocate_region(size: int) -> Region:
+    """Private memory that starts on a page, which suits every device."""
+    with _translated(f"allocate {size} bytes"):
+        return region_over(np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8))
+
+
+def map_memfd(descriptor: int) -> Region:
+    """Map a memfd that no one can shrink, so that touching it never faults. The caller keeps `descriptor`."""
+    with _translated("use the descriptor"):
+        # Huge-page memfds lie on another device. They can fault although they are sealed.
+        if os.fstat(descriptor).st_dev != _memfd_device():
+            raise InvalidArgumentError("the descriptor is not a plain memfd; make one with memfd_create")
+        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            raise InvalidArgumentError(
+                "the memfd is not sealed against shrinking; make it with MFD_ALLOW_SEALING, "
+                "and add F_SEAL_SHRINK"
+            )
+        status = os.fstat(descriptor)  # Only a size that is read after the seal is final.
+        return Region(status.st_size, (status.st_dev, status.st_ino), memory=_map(descriptor, status.st_size))
+
+
+def open_segment(name: str, mode: NamedMode) -> Region:
+    """Open a segment that `shm_open` made. It is never created, resized or unlinked here."""
+    if mode == "off":
+        raise PermissionDeniedError(
+            "named shared memory is off; start the server with --named-shm copy, "
+            "or with --named-shm map if every local client is trusted"
+        )
+    if not (match := _SEGMENT_NAME.fullmatch(name)):
+        raise InvalidArgumentError(f"a segment's name is one word such as '/frames', got {name[:300]!r}")
+    with _translated(f"open segment {name!r}"):
+        try:
+            descriptor = os.open(f"/dev/shm/{match[1]}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except FileNotFoundError:
+            raise NotFoundError(
+                f"there is no segment {name!r} in the server's /dev/shm; a client in another container "
+                "must share that folder, or its IPC namespace, with the server"
+            ) from None
+        segment = Segment(name, descriptor)
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise InvalidArgumentError(f"{name!r} is not a shared-memory segment")
+        memory = None
+        if mode == "map":
+            memory = _map(descriptor, status.st_size)
+        return Region(status.st_size, (status.st_dev, status.st_ino), memory=memory, segment=segment)
+
+
+@cache
+def _memfd_device() -> int:
+    with os.fdopen(os.memfd_create("probe")) as probe:
+        return os.fstat(probe.fileno()).st_dev
+
+
+def _map(descriptor: int, size: int) -> Array:
+    if size > _LARGEST_REGION:
+        raise ResourceExhaustedError(f"shared memory may have {_LARGEST_REGION} bytes, got {size}")
+    return np.frombuffer(mmap.mmap(descriptor, size) if size else bytearray(), np.uint8)
+
+
+@contextmanager
+def _translated(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        exhausted = error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
+        kind = ResourceExhaustedError if exhausted else InvalidArgumentError
+        raise kind(f"cannot {action}: {error.strerror}") from None

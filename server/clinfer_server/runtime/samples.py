@@ -1,0 +1,61 @@
+"""Made-up inputs, for warming a network and for finding its shapes."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from clinfer.descriptions import Shape
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.graph import Graph
+
+_LIKELY_SIZES = (128, 224, 512, 1)
+_LARGEST_GUESS = 1 << 24
+"""In elements."""
+
+
+def is_fixed(info: TensorInfo) -> bool:
+    return info.shape is not None and all(isinstance(size, int) for size in info.shape)
+
+
+def guess_shapes(graph: Graph) -> Iterator[dict[str, Shape]]:
+    """Shapes for the inputs, the likeliest first. A graph with no open size has just one."""
+    infos = [graph.tensors[name] for name in graph.inputs]
+    tried = []
+    for size in _LIKELY_SIZES:
+        for last_only in (False, True):
+            guess = {info.name: guess_shape(info, size, last_only) for info in infos}
+            modest = all(is_fixed(i) or math.prod(guess[i.name]) <= _LARGEST_GUESS for i in infos)
+            if (modest or size == 1) and guess not in tried:
+                tried.append(guess)
+                yield guess
+
+
+def guess_shape(info: TensorInfo, size: int = 1, last_only: bool = False) -> Shape:
+    """An open first axis is taken for a batch of 1, and other open axes get `size`."""
+    shape = (None,) if info.shape is None else info.shape
+    first_sized = max(len(shape) - 1 if last_only else 1, 1)
+    return tuple(
+        fixed if isinstance(fixed, int) else size if axis >= first_sized else 1
+        for axis, fixed in enumerate(shape)
+    )
+
+
+def sample_inputs(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, Array]:
+    return {
+        name: np.full(shape, _sample_value(graph, name), graph.tensors[name].dtype)
+        for name, shape in shapes.items()
+    }
+
+
+def _sample_value(graph: Graph, name: str) -> object:
+    """Ones, which unlike zeros are valid as a size, a step, a scale and a divisor.
+
+    An input that is compared with a constant gets that constant, which selects the branch meant for it.
+    """
+    for node in graph.consumers.get(name, ()):
+        if node.op == "Equal":
+            for other in node.inputs:
+                if other in graph.constants and graph.constants[other].size == 1:
+                    return graph.constants[other].item()
+    return "" if graph.tensors[name].dtype.hasobject else 1

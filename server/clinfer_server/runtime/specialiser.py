@@ -1,0 +1,57 @@
+"""Compiles kernels for hot shapes in the background, while the general kernels keep serving."""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
+
+import numpy as np
+
+from clinfer.tensor_info import Array
+from clinfer_server.backends.protocol import Executable
+
+log = logging.getLogger(__name__)
+
+_MOST_SHAPES = 16
+_SHAPE_DATA_SIZE = 1024
+
+
+class Specialiser:
+    """Works for one executable. All share one worker, so that compiling takes one core at most."""
+
+    def __init__(self, executable: Executable, worker: Executor) -> None:
+        self._executable = executable
+        self._worker = worker
+        self._shapes: set[object] = set()
+        self._jobs: list[Future[None]] = []
+
+    @property
+    def pending(self) -> int:
+        return sum(not job.done() for job in self._jobs)
+
+    def claim(self, inputs: Sequence[Array]) -> bool:
+        """Note that these shapes get their own kernels. False if they have them, or if too many do."""
+        shapes = tuple(array.shape for array in inputs)
+        if shapes in self._shapes or len(self._shapes) >= _MOST_SHAPES:
+            return False
+        self._shapes.add(shapes)
+        return True
+
+    def offer(self, inputs: Sequence[Array]) -> None:
+        if self.claim(inputs):
+            # The caller's memory may change or go. Only small tensors have values that select a plan.
+            kept = [a.copy() if a.size <= _SHAPE_DATA_SIZE else np.zeros(a.shape, a.dtype) for a in inputs]
+            self._jobs.append(self._worker.submit(self._compile, kept))
+
+    def stop(self, then: Callable[[], None]) -> None:
+        """Drop the jobs that wait, and call `then` as soon as none is running."""
+        started = [job for job in self._jobs if not job.cancel()]
+        if started:
+            started[-1].add_done_callback(lambda _: then())
+        else:
+            then()
+
+    def _compile(self, inputs: Sequence[Array]) -> None:
+        try:
+            self._executable.plan(inputs, specialise=True)
+        except Exception as error:
+            log.warning("shapes %s keep the general kernels: %s", [a.shape for a in inputs], error)

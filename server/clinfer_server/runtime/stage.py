@@ -1,0 +1,204 @@
+"""One part of a network on its backend. `Stage.run` is the middle of the request path."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from time import perf_counter_ns
+from typing import cast
+
+from clinfer.descriptions import Shape, Workload
+from clinfer.tensor_info import TensorInfo
+from clinfer_server.backends.names import COPY, SYNC
+from clinfer_server.backends.protocol import Backend, Executable, HostTensor, Outline, Plan, Result
+from clinfer_server.graph import Graph
+from clinfer_server.runtime.counters import Counters, Tally
+from clinfer_server.runtime.profiler import Trace
+from clinfer_server.runtime.request import Request, Value
+from clinfer_server.runtime.signature import check_size
+from clinfer_server.runtime.specialiser import Specialiser
+from clinfer_server.runtime.windows import Attachment, Scratch
+
+_HOT_RUNS = 32
+_SMALLEST_SHARED_BORDER = 64 << 10
+"""Below this many bytes, a copy is quicker than a device's map and unmap."""
+
+
+class Stage:
+    def __init__(
+        self,
+        backend: Backend,
+        executable: Executable,
+        graph: Graph,
+        borders: Mapping[str, Workload],
+        results: Iterable[str],
+        counters: Counters,
+        worker: Executor,
+        max_tensor_bytes: int,
+    ) -> None:
+        """`borders` has the copy of each input that an earlier stage makes. `results` leave the network."""
+        self.backend = backend
+        self.executable = executable
+        self.graph = graph
+        self.borders = borders
+        self.specialiser = Specialiser(executable, worker)
+        self.unbound = [None] * len(graph.outputs)
+        self._results = frozenset(results)
+        self._counters = counters
+        self._traffic = counters.traffic[backend.name]
+        self._max_tensor_bytes = max_tensor_bytes
+
+    def run(
+        self,
+        request: Request,
+        values: dict[str, Value],
+        overlaps: Mapping[str, Sequence[str]],
+        scratch: Scratch | None,
+        trace: Trace | None,
+    ) -> None:
+        """Add this stage's outputs to `values`: as attachments, if they were written to one."""
+        backend, traffic = self.backend, self._traffic
+        inputs, arrays = [], []
+        for name in self.graph.inputs:
+            value = values[name]
+            tensor = value.on(backend) if isinstance(value, Attachment) else HostTensor(value)
+            inputs.append(tensor)
+            arrays.append(tensor.array)
+        plan = self.executable.plan(arrays)
+        outline = plan.outline
+        tally = self._counters.tallies.get(id(outline)) or self._meet(outline)
+
+        outputs: Sequence[HostTensor | None] = self.unbound
+        if (request.targets or scratch) and outline.outputs:
+            outputs = self._bind(plan, outline.outputs, request, values, overlaps, scratch)
+        start = 0 if trace is None else perf_counter_ns()
+        result = plan.run(inputs, outputs, timed=trace is not None)
+        if trace is not None:
+            trace += self._timeline(outline, inputs, outputs, result, start, perf_counter_ns())
+
+        for name, (array, imported) in zip(self.graph.inputs, inputs):  # noqa: B905 (strict is slow)
+            if imported is None:
+                traffic.copies += 1
+                traffic.copied_bytes += array.nbytes
+            else:
+                traffic.syncs += name in self.borders
+                traffic.shared_bytes += array.nbytes
+        for name, given, array in zip(self.graph.outputs, outputs, result.outputs):  # noqa: B905
+            if given is None:
+                values[name] = array
+            if name not in self._results:
+                continue
+            if given is None or given.imported is None:
+                traffic.copies += 1
+                traffic.copied_bytes += array.nbytes
+            else:
+                traffic.syncs += 1
+                traffic.shared_bytes += array.nbytes
+        tally.runs += 1
+        if tally.cold and (request.hot or tally.runs >= _HOT_RUNS):
+            tally.cold = False
+            self.specialiser.offer(arrays)
+
+    def check_outline(self, outline: Outline) -> None:
+        for info in outline.outputs or ():
+            check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), self._max_tensor_bytes)
+
+    def close(self) -> None:
+        self.specialiser.stop(then=self.executable.close)
+
+    def _meet(self, outline: Outline) -> Tally:
+        self.check_outline(outline)
+        return self._counters.new_tally(outline)
+
+    def _bind(
+        self,
+        plan: Plan,
+        infos: Sequence[TensorInfo],
+        request: Request,
+        values: dict[str, Value],
+        overlaps: Mapping[str, Sequence[str]],
+        scratch: Scratch | None,
+    ) -> list[HostTensor | None]:
+        """The memory for each output that can be written where it is wanted."""
+        outputs: list[HostTensor | None] = []
+        for name, info in zip(self.graph.outputs, infos):  # noqa: B905
+            attachment = None
+            if target := request.targets.get(name):
+                attachment = target.fit(name, info.shape)
+                if attachment.segment:
+                    attachment = attachment.checked() if attachment.mapped else None
+                # With several stages, a later one may still need the input.
+                if name in overlaps and (
+                    scratch or not self._in_place(plan, name, attachment, values, overlaps)
+                ):
+                    attachment = None
+            elif scratch and name not in self._results:
+                attachment = self._border_memory(scratch, name, info)
+            if attachment:
+                values[name] = attachment
+            outputs.append(attachment.on(self.backend) if attachment else None)
+        return outputs
+
+    def _in_place(
+        self,
+        plan: Plan,
+        output: str,
+        attachment: Attachment | None,
+        values: Mapping[str, Value],
+        overlaps: Mapping[str, Sequence[str]],
+    ) -> bool:
+        return attachment is not None and all(
+            isinstance(value := values[name], Attachment)
+            and value.extent == attachment.extent
+            and name in self.graph.inputs
+            and plan.can_share(self.graph.inputs.index(name), self.graph.outputs.index(output))
+            for name in overlaps[output]
+        )
+
+    def _border_memory(self, scratch: Scratch, name: str, info: TensorInfo) -> Attachment | None:
+        shape = cast(Shape, info.shape)
+        if info.dtype.hasobject or math.prod(shape) * info.dtype.itemsize < _SMALLEST_SHARED_BORDER:
+            return None
+        attachment = scratch.take(name, info.dtype, shape)
+        return None if attachment.copy_reason(self.backend) else attachment
+
+    def _timeline(
+        self,
+        outline: Outline,
+        inputs: Sequence[HostTensor],
+        outputs: Sequence[HostTensor | None],
+        result: Result,
+        start: int,
+        end: int,
+    ) -> Trace:
+        """Transfers have no clock of their own: they get the time before and after the computing."""
+        computing = [
+            (workload, start + span.start, start + span.end)
+            for workload, span in zip(outline.workloads, result.spans, strict=True)
+        ]
+        before = [
+            self._transfer(name, "input", array.nbytes, imported is not None)
+            for name, (array, imported) in zip(self.graph.inputs, inputs, strict=True)
+            if imported is None or name in self.borders
+        ]
+        after = [
+            self._transfer(name, "output", array.nbytes, given is not None and given.imported is not None)
+            for name, given, array in zip(self.graph.outputs, outputs, result.outputs, strict=True)
+            if name in self._results
+        ]
+        middle = (start + end) // 2
+        first, last = (computing[0][1], computing[-1][2]) if computing else (middle, middle)
+        return [*spread(before, start, first), *computing, *spread(after, last, max(last, end))]
+
+    def _transfer(self, tensor: str, direction: str, size: int, shared: bool) -> Workload:
+        plain = Workload(COPY, self.backend.name, (tensor,), direction)
+        return replace(self.borders.get(tensor, plain), name=SYNC if shared else COPY, bytes=size)
+
+
+def spread(workloads: Sequence[Workload], start: int, end: int) -> Trace:
+    """The workloads one after another, each with a share of the time that follows its bytes."""
+    trace, total = [], sum(workload.bytes + 1 for workload in workloads)
+    step = (end - start) / (total or 1)
+    for workload in workloads:
+        trace.append((workload, start, start := start + int(step * (workload.bytes + 1))))
+    return trace

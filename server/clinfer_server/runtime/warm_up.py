@@ -1,0 +1,133 @@
+"""Takes a pipeline through made-up inputs: to compile it, or only to see what it would do."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from clinfer.descriptions import Shape, Workload
+from clinfer.errors import DeadlineExceededError, InvalidArgumentError
+from clinfer.tensor_info import Array
+from clinfer_server.backends.host import loop_seconds
+from clinfer_server.backends.names import workload_name
+from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress
+from clinfer_server.graph.structure import walk
+from clinfer_server.runtime.pipeline import Pipeline, Recipe
+from clinfer_server.runtime.samples import guess_shape, guess_shapes, is_fixed, sample_inputs
+from clinfer_server.runtime.stage import Stage
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_REHEARSAL_LOOP_SECONDS = 1.0
+
+
+@dataclass
+class Survey:
+    """What one run does and needs."""
+
+    values: dict[str, Array]
+    placement: list[Workload] = field(default_factory=list)
+    weight_bytes: int = 0
+    arena_bytes: int = 0
+
+    def add(self, stage: Stage, outline: Outline) -> None:
+        self.placement += (
+            replace(copy, bytes=self.values[name].nbytes) for name, copy in stage.borders.items()
+        )
+        self.placement += outline.workloads
+        self.weight_bytes += outline.weight_bytes
+        self.arena_bytes += outline.arena_bytes
+
+
+def settle(recipe: Recipe, attempt: Callable[[Pipeline], T]) -> tuple[Pipeline, T]:
+    """Move refused nodes to their next backend until `attempt` gets through."""
+    pipeline = Pipeline(recipe)
+    while True:
+        try:
+            return pipeline, attempt(pipeline)
+        except NodeRefusedError as refusal:
+            pipeline.close()
+            pipeline = pipeline.avoiding(refusal)
+        except BaseException:
+            pipeline.close()
+            raise
+
+
+def warm_up(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], progress: Progress | None) -> Survey:
+    """Compile and run for the `wanted` shapes, or else for the first guess that the graph takes.
+
+    Made-up values can be wrong for a graph that is right, so its rejecting them fails nothing.
+    """
+    surveys = []
+    for shapes in wanted or guess_shapes(pipeline.recipe.graph):
+        try:
+            surveys.append(rehearse(pipeline, shapes, specialise=bool(wanted), progress=progress))
+        except InvalidArgumentError as error:
+            log.log(logging.WARNING if wanted else logging.DEBUG, "no warm-up with %s: %s", shapes, error)
+        except DeadlineExceededError:
+            break
+        if surveys and not wanted:
+            break
+    return surveys[0] if surveys else preview(pipeline, wanted)
+
+
+def rehearse(
+    pipeline: Pipeline,
+    shapes: Mapping[str, Shape],
+    *,
+    specialise: bool = False,
+    progress: Progress | None = None,
+) -> Survey:
+    """One run that no counter sees."""
+    survey = Survey(sample_inputs(pipeline.recipe.graph, shapes))
+    loops = loop_seconds.set(_REHEARSAL_LOOP_SECONDS if has_loop(pipeline) else None)
+    try:
+        for stage in pipeline.stages:
+            graph = stage.graph
+            arrays = [survey.values[name] for name in graph.inputs]
+            exact = specialise or all(is_fixed(graph.tensors[name]) for name in graph.inputs)
+            if exact:
+                stage.specialiser.claim(arrays)
+            plan = stage.executable.plan(arrays, specialise=exact, progress=progress)
+            stage.check_outline(plan.outline)
+            result = plan.run([HostTensor(array) for array in arrays], stage.unbound)
+            survey.add(stage, plan.outline)
+            survey.values.update(zip(graph.outputs, result.outputs, strict=True))
+    finally:
+        loop_seconds.reset(loops)
+    return survey
+
+
+def preview(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]]) -> Survey:
+    """What a run would do, with nothing compiled or run. A stage that takes no guess lists its nodes."""
+    best, fewest = Survey({}), len(pipeline.stages) + 1
+    for shapes in wanted[:1] or guess_shapes(pipeline.recipe.graph):
+        survey, rejections = Survey(sample_inputs(pipeline.recipe.graph, shapes)), 0
+        for stage in pipeline.stages:
+            graph = stage.graph
+            try:
+                outline = stage.executable.outline([survey.values[name] for name in graph.inputs])
+            except InvalidArgumentError:
+                outline = _node_by_node(stage)
+                rejections += 1
+            stage.check_outline(outline)
+            survey.add(stage, outline)
+            infos = outline.outputs or [graph.tensors[name] for name in graph.outputs]
+            made = dict(zip(graph.outputs, map(guess_shape, infos), strict=True))
+            survey.values.update(sample_inputs(graph, made))
+        if not rejections:
+            return survey
+        if rejections < fewest:
+            best, fewest = survey, rejections
+    return best
+
+
+def has_loop(pipeline: Pipeline) -> bool:
+    return any(node.op == "Loop" for graph in walk(pipeline.recipe.graph) for node in graph.nodes)
+
+
+def _node_by_node(stage: Stage) -> Outline:
+    workloads = [Workload(workload_name(n.op), stage.backend.name, (n.name,)) for n in stage.graph.nodes]
+    return Outline(workloads, None, sum(value.nbytes for value in stage.graph.constants.values()), 0)

@@ -1,0 +1,169 @@
+"""Tensors inside regions, and the backends' imports of them."""
+
+import math
+import threading
+import weakref
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from clinfer.descriptions import Shape
+from clinfer.errors import InvalidArgumentError
+from clinfer.tensor_info import Array, DType
+from clinfer_server.backends.protocol import Backend, HostTensor
+from clinfer_server.runtime.regions import Region, allocate_region, region_over
+
+Extent = tuple[tuple[int, int], int, int]
+"""A file, and the first byte and the end of a range in it."""
+
+_KEPT_ATTACHMENTS = 32
+_HIGHEST_RANK = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """A tensor at a byte offset in a region. With no shape, it is room for an output of `size` bytes."""
+
+    region: Region
+    offset: int
+    dtype: DType
+    shape: Shape | None
+    size: int | None = None
+    extent: Extent = field(init=False)
+
+    def __post_init__(self) -> None:
+        if self.dtype.hasobject:
+            raise InvalidArgumentError("shared memory holds numbers; send strings inline")
+        size = self.size or 0
+        if self.shape is not None:
+            size = _byte_size(self.dtype, self.shape)
+            if self.size is not None and self.size < size:
+                raise InvalidArgumentError(
+                    f"{self.dtype} {list(self.shape)} needs {size} bytes, got a window of {self.size}"
+                )
+        if self.offset < 0 or size < 0 or self.offset + max(size, self.size or 0) > self.region.size:
+            raise InvalidArgumentError(
+                f"{self.size or size} bytes at offset {self.offset} do not fit in shared memory "
+                f"of {self.region.size} bytes"
+            )
+        start = self.region.start + self.offset
+        object.__setattr__(self, "extent", (self.region.file, start, start + size))
+
+    def attach(self) -> "Attachment":
+        """For one call. The last few are kept with the region, since a device is slow to pin memory."""
+        key = (self.offset, self.dtype, self.shape)
+        with _recent_lock:
+            recent = _recent.setdefault(self.region, {})
+            attachment = recent[key] = recent.pop(key) if key in recent else Attachment(self)
+            if len(recent) > _KEPT_ATTACHMENTS:
+                del recent[next(iter(recent))]
+        return attachment
+
+    def fit(self, name: str, shape: object) -> "Attachment":
+        """The start of this room, as the output `name` now that its shape is known."""
+        assert isinstance(shape, tuple)
+        if (needed := _byte_size(self.dtype, shape)) > (self.size or 0):
+            raise InvalidArgumentError(
+                f"output {name!r} has shape {list(shape)}: expected room for {needed} bytes, got {self.size}"
+            )
+        return Window(self.region, self.offset, self.dtype, shape).attach()
+
+
+class Attachment:
+    """A window that is ready for runs. The backends' imports close when the last reference goes."""
+
+    def __init__(self, window: Window) -> None:
+        if window.shape is None:
+            raise InvalidArgumentError("a tensor in shared memory needs a shape")
+        self.dtype = window.dtype
+        self.shape = window.shape
+        self.extent = window.extent
+        self.nbytes = self.extent[2] - self.extent[1]
+        self.segment = window.region.segment
+        self.mapped = window.region.memory is not None
+        self._offset = window.offset
+        self._tensors: dict[Backend, HostTensor] = {}
+        self._reasons: dict[Backend, str] = {}
+        if window.region.memory is not None:
+            self.array: Array = np.ndarray(self.shape, self.dtype, window.region.memory, window.offset)
+
+    def on(self, backend: Backend) -> HostTensor:
+        """The mapped memory, imported by the backend if it can be."""
+        return self._tensors.get(backend) or self._import(backend)
+
+    def copy_reason(self, backend: Backend) -> str:
+        """Why the backend has to copy this memory, or "" if it does not."""
+        if not self.mapped:
+            return "named segments are read and written through a copy (--named-shm copy)"
+        self.on(backend)
+        return self._reasons.get(backend, "")
+
+    def fit(self, name: str, shape: object) -> "Attachment":
+        if shape != self.shape:
+            raise InvalidArgumentError(
+                f"output {name!r}: expected shape {shape} for these inputs, got memory of shape {self.shape}"
+            )
+        return self
+
+    def checked(self) -> "Attachment":
+        """Itself, if its named segment is still whole."""
+        if self.segment:
+            self.segment.check(self._offset + self.nbytes)
+        return self
+
+    def read(self) -> Array:
+        if self.mapped:
+            return self.array
+        assert self.segment
+        array = np.empty(self.shape, self.dtype)
+        self.segment.read(self._offset, array)
+        return array
+
+    def write(self, result: Array) -> Array:
+        if self.mapped:
+            self.array[...] = result
+            return self.array
+        assert self.segment
+        self.segment.write(self._offset, result)
+        return result
+
+    def _import(self, backend: Backend) -> HostTensor:
+        imported = backend.import_memory(self.array) if self.nbytes else "it is empty"
+        if isinstance(imported, str):
+            self._reasons[backend] = imported
+            return self._tensors.setdefault(backend, HostTensor(self.array))
+        weakref.finalize(self, imported.close).atexit = False
+        return self._tensors.setdefault(backend, HostTensor(self.array, imported))
+
+
+_recent: weakref.WeakKeyDictionary[Region, dict[object, Attachment]] = weakref.WeakKeyDictionary()
+_recent_lock = threading.Lock()
+
+
+class Scratch:
+    """The runtime's own importable memory, kept from run to run. One run uses it at a time."""
+
+    def __init__(self) -> None:
+        self._regions: dict[str, Region] = {}
+
+    def take(self, name: str, dtype: DType, shape: Shape) -> Attachment:
+        size = _byte_size(dtype, shape)
+        if name not in self._regions or self._regions[name].size < size:
+            self._regions[name] = allocate_region(1 << size.bit_length())
+        return Window(self._regions[name], 0, dtype, shape).attach()
+
+
+def window_over(array: Array) -> Window:
+    """An array of this process as a window. It is used in place, so it cannot be rearranged first."""
+    if not array.flags.c_contiguous or not array.dtype.isnative or array.dtype.hasobject:
+        raise InvalidArgumentError(
+            "an imported array must hold numbers in C order and native byte order, "
+            f"got {array.dtype.str} with strides {array.strides}; pass it to run() instead"
+        )
+    return Window(region_over(array), 0, array.dtype, array.shape)
+
+
+def _byte_size(dtype: DType, shape: Shape) -> int:
+    if len(shape) > _HIGHEST_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 56:
+        raise InvalidArgumentError(f"{list(shape[:_HIGHEST_RANK])} is not the shape of a tensor")
+    return math.prod(shape) * dtype.itemsize
