@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import DeadlineExceededError, Error, InvalidArgumentError, ResourceExhaustedError
-from clinfer.tensor_info import Array
+from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.host import HostExecutable, alone, import_host_memory, loop_seconds
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
 from clinfer_server.compiler.division import guard_division
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model
-from clinfer_server.graph.structure import walk
+from clinfer_server.graph.structure import walk, with_subgraphs
 
 _FATAL_ONLY = 4
+_LACKING = re.compile("NOT_IMPLEMENTED|not supported|Unsupported|is not defined for")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[.*?\])? (?=\w)|\w+ )?"
 )
@@ -32,7 +33,7 @@ class CpuBackend:
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         probe = alone(node, graph)
-        if reason := _too_new(probe) or _foreign_type(node, graph):
+        if reason := _too_new(probe) or _foreign_type(node, graph) or _departure(node):
             return reason
         if probe.tensors.keys() != set(probe.inputs):
             return None  # It cannot be tried without its neighbours.
@@ -78,6 +79,29 @@ def _foreign_type(node: Node, graph: Graph) -> str | None:
     return None
 
 
+def _departure(node: Node) -> str | None:
+    """Where ONNX Runtime gives an answer that differs from the specification's."""
+    dilated = max(node.attributes.get("dilations", ()), default=1) > 1
+    if dilated and node.op.endswith("Pool") and node.attributes.get("auto_pad", "").startswith("SAME"):
+        return "ONNX Runtime leaves the dilation out of automatic padding"
+    if dilated and node.attributes.get("ceil_mode") and node.attributes.get("count_include_pad"):
+        return "ONNX Runtime miscounts the last dilated window"
+    return None
+
+
+def _with_scalar_counters(graph: Graph) -> Graph:
+    """ONNX Runtime must be told the rank of a Loop's counter and condition."""
+
+    def body(inner: Graph) -> Graph:
+        counters = zip(inner.inputs, (np.int64, np.bool_), strict=False)
+        scalars = {name: TensorInfo(name, np.dtype(dtype), ()) for name, dtype in counters}
+        ranked = {name: info for name, info in inner.tensors.items() if info.shape is not None}
+        return replace(inner, tensors={**inner.tensors, **scalars, **ranked})
+
+    nodes = (with_subgraphs(node, _with_scalar_counters) for node in graph.nodes)
+    return replace(graph, nodes=tuple(with_subgraphs(n, body) if n.op == "Loop" else n for n in nodes))
+
+
 def _relabelled(graph: Graph) -> Graph:
     """The graph with an opset that ONNX Runtime knows; `_too_new` has shown that this changes nothing."""
     return replace(graph, opsets={**graph.opsets, "": min(graph.opsets.get("", 1), _newest_opset())})
@@ -119,7 +143,7 @@ class _Session:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         try:
-            model = to_model(_relabelled(guard_division(graph))).SerializeToString()
+            model = to_model(_relabelled(_with_scalar_counters(guard_division(graph)))).SerializeToString()
             self._session = _open(model, threads=len(os.sched_getaffinity(0)))
         except Exception as error:
             raise self._refusal(error) from None
@@ -147,7 +171,7 @@ class _Session:
                 return list(self._session.run(self._graph.outputs, feeds, options))
             return self._run_in_place(feeds, outputs, options)
         except Exception as error:
-            if "NOT_IMPLEMENTED" in str(error):
+            if _LACKING.search(str(error)):
                 raise self._refusal(error) from None
             if isinstance(error, MemoryError) or re.search("bad_alloc|Failed to allocate", str(error)):
                 raise ResourceExhaustedError(f"the host is out of memory: {_message(error)}") from None
