@@ -100,6 +100,10 @@ class Editor:
             if not self.is_used(name):
                 self.constants.maps[0].pop(name, None)
 
+    def drop_if_unused(self, node: Node) -> None:
+        if not any(map(self.is_used, node.outputs)):
+            self.replace(node)
+
     def redirect(self, name: str, source: str) -> None:
         """Make every node that reads `name` read `source`."""
         for node in tuple(self._readers[name]):

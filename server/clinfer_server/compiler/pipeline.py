@@ -7,11 +7,12 @@ from clinfer_server.compiler.constant_folding import fold_constants
 from clinfer_server.compiler.editor import Editor
 from clinfer_server.compiler.identities import remove_identities
 from clinfer_server.compiler.padding import fold_padding
+from clinfer_server.compiler.transposes import merge_transposes
 from clinfer_server.graph import Graph
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.structure import prune, with_subgraphs
 
-_PASSES = (fold_constants, remove_identities, fold_padding, fold_channel_affine)
+_PASSES = (fold_constants, merge_transposes, remove_identities, fold_padding, fold_channel_affine)
 
 
 def simplify(graph: Graph, keep: Collection[str] = ()) -> Graph:

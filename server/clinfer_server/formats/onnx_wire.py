@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx
 
-from clinfer.errors import InvalidModelError, ResourceExhaustedError
+from clinfer.errors import InvalidModelError
 from clinfer_server.graph import limits
 
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
@@ -20,7 +20,6 @@ _NODE = onnx.GraphProto.NODE_FIELD_NUMBER << 3 | _DELIMITED
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER << 3 | _DELIMITED
 
 _LARGE = 1 << 16
-_MAX_FIELDS = 8 * limits.MAX_NODES
 _MAX_TENSOR_FIELDS = 2 * limits.MAX_RANK
 
 NOT_A_MODEL = "the file is not an ONNX or TFLite model, or it is damaged; download or export it again"
@@ -37,8 +36,7 @@ def parse_model(data: memoryview) -> tuple[onnx.ModelProto, dict[str, memoryview
     model = onnx.ModelProto()
     weights: dict[str, memoryview] = {}
     for index, field in enumerate(_fields(data)):
-        if index > _MAX_FIELDS:
-            raise InvalidModelError(NOT_A_MODEL)
+        limits.check_entry_count(index)
         if field.tag == _GRAPH:
             _parse_graph(field.payload, model.graph, weights)
         else:
@@ -49,8 +47,7 @@ def parse_model(data: memoryview) -> tuple[onnx.ModelProto, dict[str, memoryview
 def _parse_graph(data: memoryview, graph: onnx.GraphProto, weights: dict[str, memoryview]) -> None:
     nodes = count(1)
     for index, field in enumerate(_fields(data)):
-        if index > _MAX_FIELDS:
-            raise ResourceExhaustedError(f"the graph has more than the limit of {_MAX_FIELDS:,} entries")
+        limits.check_entry_count(index)
         if field.tag == _NODE:
             limits.check_node_count(next(nodes))
         if field.tag == _INITIALIZER and len(field.payload) > _LARGE and (parts := _split(field.payload)):

@@ -19,7 +19,13 @@ def read_model(source: Path | bytes | onnx.ModelProto) -> Graph:
     data, folder = (
         (_contents(source), source.parent) if isinstance(source, Path) else (memoryview(source), None)
     )
-    refuse_look_alike(bytes(data[:512]))
+    head = bytes(data[:512])
+    if head[4:8] == b"TFL3":
+        # The schema's several hundred modules are imported only by those who need them.
+        from clinfer_server.formats.tflite import read_tflite
+
+        return validated(read_tflite(data))
+    refuse_look_alike(head)
     return validated(read_onnx(data, folder))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
-from clinfer.errors import InvalidModelError, ResourceExhaustedError, UnsupportedError
+from clinfer.errors import InvalidModelError, UnsupportedError
 from clinfer.tensor_info import Array, Dimension, DType, TensorInfo
 from clinfer_server.graph import limits
 from clinfer_server.graph.graph import Graph, Node
@@ -92,10 +92,7 @@ class _Scope:
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.depth > limits.MAX_NESTING:
-            raise ResourceExhaustedError(
-                f"the model nests subgraphs or function calls deeper than the limit of {limits.MAX_NESTING}"
-            )
+        limits.check_nesting(self.depth)
 
     def resolve(self, name: str, reader: str) -> str:
         if name not in self.names:
@@ -226,7 +223,7 @@ class _Converter:
         name, shape = sparse.values.name, tuple(sparse.dims)
         limits.check_shape(name, shape)
         self._sparse_elements += math.prod(shape)
-        limits.check_sparse_elements(self._sparse_elements)
+        limits.check_expansion(self._sparse_elements)
         values, indices = self._read_tensor(sparse.values), self._read_tensor(sparse.indices)
         dense = np.zeros(shape, values.dtype)
         try:

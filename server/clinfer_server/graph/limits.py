@@ -15,8 +15,11 @@ MAX_NESTING = 16
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 32
 
-MAX_SPARSE_ELEMENTS = 1 << 28
-"""In all of a model's sparse tensors, once they are dense."""
+MAX_EXPANSION = 1 << 28
+"""The elements that constants may gain while a file is read, as sparse weights do."""
+
+MAX_ENTRIES = 8 * MAX_NODES
+"""Nodes, tensors and other records in a file."""
 
 
 def check_node_count(count: int) -> None:
@@ -26,11 +29,23 @@ def check_node_count(count: int) -> None:
         )
 
 
-def check_sparse_elements(count: int) -> None:
-    if count > MAX_SPARSE_ELEMENTS:
+def check_entry_count(count: int) -> None:
+    if count > MAX_ENTRIES:
+        raise ResourceExhaustedError(f"the file has more than the limit of {MAX_ENTRIES:,} nodes and tensors")
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
         raise ResourceExhaustedError(
-            f"the model's sparse tensors expand to more than the limit of {MAX_SPARSE_ELEMENTS:,} elements; "
-            "export it with dense weights"
+            f"the model nests subgraphs or function calls deeper than the limit of {MAX_NESTING}"
+        )
+
+
+def check_expansion(elements: int) -> None:
+    if elements > MAX_EXPANSION:
+        raise ResourceExhaustedError(
+            f"the model's sparse or shared constants expand by more than the limit of {MAX_EXPANSION:,} "
+            "elements; export it with dense weights"
         )
 
 

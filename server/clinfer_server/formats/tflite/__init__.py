@@ -1,0 +1,5 @@
+"""TFLite files, translated to ONNX's operators."""
+
+from clinfer_server.formats.tflite.translation import read_tflite
+
+__all__ = ["read_tflite"]

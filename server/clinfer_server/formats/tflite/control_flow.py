@@ -1,0 +1,68 @@
+"""Operators that run other subgraphs. Values cross a subgraph's border as they are stored."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from clinfer.tensor_info import TensorInfo
+from clinfer_server.formats.tflite.builder import Builder, Value
+from clinfer_server.formats.tflite.call import Call, Translation
+from clinfer_server.formats.tflite.file import Subgraph
+from clinfer_server.graph import Graph
+
+_BOOL = np.dtype(bool)
+
+
+def _subgraph(call: Call, option: str) -> Subgraph:
+    return dict(enumerate(call.subgraphs))[call.options[f"{option}SubgraphIndex"]]
+
+
+def _nested(
+    call: Call,
+    inputs: Sequence[TensorInfo],
+    outputs: Sequence[TensorInfo],
+    build: Callable[[Builder, list[Value]], Sequence[Value]],
+) -> Graph:
+    def renamed(infos: Sequence[TensorInfo]) -> list[TensorInfo]:
+        return [TensorInfo(call.b.totals.names.fresh(each.name), each.dtype, each.shape) for each in infos]
+
+    inner, inputs = Builder(call.b.totals), renamed(inputs)
+    results = build(inner, [info.name for info in inputs])
+    return inner.finish(inputs, list(zip(renamed(outputs), results, strict=True)))
+
+
+def _results(call: Call) -> list[TensorInfo]:
+    return [TensorInfo(each.name, each.dtype, (None,) * len(each.shape)) for each in call.operator.outputs]
+
+
+def _if(call: Call) -> list[Value]:
+    def branch(option: str) -> Graph:
+        subgraph = _subgraph(call, option)
+        return _nested(call, [], _results(call), lambda b, _: call.inline(b, subgraph, call.values[1:]))
+
+    count = len(call.operator.outputs)
+    return call.b.multi_op(
+        "If", call[0], outputs=count, then_branch=branch("Then"), else_branch=branch("Else")
+    )
+
+
+def _while(call: Call) -> list[Value]:
+    def goes_on(b: Builder, state: Sequence[Value]) -> Value:
+        return b.reshape(call.inline(b, _subgraph(call, "Cond"), state)[0], [])
+
+    def step(b: Builder, inputs: list[Value]) -> list[Value]:
+        state = call.inline(b, _subgraph(call, "Body"), inputs[2:])
+        return [goes_on(b, state), *state]
+
+    carried = [TensorInfo("condition", _BOOL, ()), *_results(call)]
+    body = _nested(call, [TensorInfo("iteration", np.dtype(np.int64), ()), *carried], carried, step)
+    return call.b.multi_op(
+        "Loop", None, goes_on(call.b, call.values), *call.values, outputs=len(carried) - 1, body=body
+    )
+
+
+CONTROL_FLOW: dict[str, Translation] = {
+    "IF": _if,
+    "STABLEHLO_COMPOSITE": lambda call: call.inline(call.b, _subgraph(call, "Decomposition"), call.values),
+    "WHILE": _while,
+}

@@ -1,0 +1,205 @@
+"""A TFLite flatbuffer as plain tensors, operators and subgraphs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import tflite
+
+from clinfer.errors import InvalidModelError, UnsupportedError
+from clinfer.tensor_info import Array, DType, Quantization
+from clinfer_server.formats.tflite.sparse import densify
+from clinfer_server.graph import limits
+
+
+def _names(enumeration: type) -> dict[int, str]:
+    return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
+
+
+_OPERATORS = _names(tflite.BuiltinOperator)
+_TYPES = _names(tflite.TensorType)
+_OPTIONS, _MORE_OPTIONS = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOptions2)
+
+_DTYPES = {
+    name: np.dtype(name.lower())
+    for name in _TYPES.values()
+    if name.lower() in np.sctypeDict and name != "BFLOAT16"
+} | {
+    "INT4": np.dtype(np.int8),
+    "BFLOAT16": onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """None in `shape` is an open size. A variable is state that an operator keeps."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | None, ...]
+    quantization: Quantization | None
+    data: Array | None
+    is_variable: bool
+
+
+class Options:
+    """An operator's options by their names in the schema. With no table, every option is 0."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._table, name)() if self._table else 0
+
+    def vector(self, name: str) -> list[int]:
+        return list(_vector(self[f"{name}AsNumpy"])[: limits.MAX_RANK + 1].tolist())
+
+
+@dataclass(frozen=True)
+class Operator:
+    """None in `inputs` is an optional one that is left out."""
+
+    code: str
+    inputs: tuple[Tensor | None, ...]
+    outputs: tuple[Tensor, ...]
+    options: Options
+    custom_options: memoryview
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    operators: tuple[Operator, ...]
+
+
+def parse(data: memoryview) -> list[Subgraph]:
+    """The model's subgraphs, the main one first."""
+    parser = _Parser(data)
+    return [parser.subgraph(table) for table in parser.tables(parser.model, "Subgraphs")]
+
+
+def _vector(value: Array | int) -> Array:
+    """The generated accessors give 0 for a vector that is absent."""
+    return value if isinstance(value, np.ndarray) else np.zeros(0, np.uint8)
+
+
+class _Parser:
+    def __init__(self, data: memoryview) -> None:
+        self.model = tflite.Model.GetRootAs(data)
+        self._data = data
+        # Tables can share their parts, so a small file could describe an endless model.
+        self._allowance = 4 * len(data)
+        self._entries = 0
+        self._dense_elements = 0
+        self._buffers = self.tables(self.model, "Buffers")
+        self._codes = [self._code(table) for table in self.tables(self.model, "OperatorCodes")]
+
+    def tables(self, owner: Any, field: str) -> list[Any]:
+        count = getattr(owner, f"{field}Length")()
+        self._spend(count)
+        self._entries += count
+        limits.check_entry_count(self._entries)
+        return [getattr(owner, field)(index) for index in range(count)]
+
+    def subgraph(self, table: Any) -> Subgraph:
+        tensors = dict(enumerate(map(self._tensor, self.tables(table, "Tensors"))))
+        operators = tuple(self._operator(each, tensors) for each in self.tables(table, "Operators"))
+        inputs = tuple(tensors[index] for index in self._numbers(table.InputsAsNumpy()))
+        outputs = tuple(tensors[index] for index in self._numbers(table.OutputsAsNumpy()))
+        return Subgraph(inputs, outputs, operators)
+
+    def _spend(self, count: int) -> None:
+        self._allowance -= count
+        if self._allowance < 0:
+            raise ValueError("it describes more than its size allows")
+
+    def _numbers(self, vector: Array | int) -> tuple[Any, ...]:
+        self._spend(len(_vector(vector)))
+        return tuple(_vector(vector).tolist())
+
+    def _text(self, value: bytes | None) -> str:
+        self._spend(len(value or b""))
+        return (value or b"").decode(errors="replace")
+
+    def _code(self, table: Any) -> str:
+        code = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())
+        if code == tflite.BuiltinOperator.CUSTOM:
+            return f"custom {self._text(table.CustomCode())}"
+        return _OPERATORS.get(code, f"builtin {code}")
+
+    def _operator(self, table: Any, tensors: dict[int, Tensor]) -> Operator:
+        if table.BuiltinOptions2Type():
+            kind, stored = _MORE_OPTIONS.get(table.BuiltinOptions2Type()), table.BuiltinOptions2()
+        else:
+            kind, stored = _OPTIONS.get(table.BuiltinOptionsType()), table.BuiltinOptions()
+        options = None
+        if stored and kind not in (None, "NONE"):
+            options = getattr(tflite, str(kind))()
+            options.Init(stored.Bytes, stored.Pos)
+        return Operator(
+            self._codes[table.OpcodeIndex()],
+            tuple(None if index == -1 else tensors[index] for index in self._numbers(table.InputsAsNumpy())),
+            tuple(tensors[index] for index in self._numbers(table.OutputsAsNumpy())),
+            Options(options),
+            _vector(table.CustomOptionsAsNumpy()).data,
+        )
+
+    def _tensor(self, table: Any) -> Tensor:
+        name, kind = self._text(table.Name()), _TYPES.get(table.Type(), str(table.Type()))
+        if kind not in _DTYPES:
+            advice = "; export it with its state as inputs and outputs" if kind == "RESOURCE" else ""
+            raise UnsupportedError(
+                f"tensor {name!r} has the TFLite type {kind}, which is not supported{advice}"
+            )
+        sizes = self._numbers(table.ShapeAsNumpy())
+        signature = self._numbers(table.ShapeSignatureAsNumpy()) or sizes
+        shape = tuple(None if size < 0 else size for size in signature)
+        limits.check_shape(name, shape)
+        data = self._constant(table, name, kind, sizes)
+        quantization = self._quantization(table.Quantization(), sizes) if "INT" in kind else None
+        return Tensor(
+            name, _DTYPES[kind], shape if data is None else sizes, quantization, data, table.IsVariable()
+        )
+
+    def _constant(self, table: Any, name: str, kind: str, shape: tuple[int, ...]) -> Array | None:
+        buffer = self._buffers[table.Buffer()]
+        # A model over 2 GB keeps its buffers after the flatbuffer.
+        if buffer.Offset() > 1:
+            raw = np.frombuffer(self._data, np.uint8, buffer.Size(), buffer.Offset())
+        else:
+            raw = _vector(buffer.DataAsNumpy())
+        if not raw.size and 0 not in shape:
+            return None
+        limits.check_shape(name, shape)
+        if kind == "INT4" or table.Sparsity():
+            self._dense_elements += math.prod(shape)
+            limits.check_expansion(self._dense_elements - 2 * len(self._data))
+        if kind == "INT4":
+            pairs = raw[: (math.prod(shape) + 1) // 2].view(np.int8)
+            raw = np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).ravel()[: math.prod(shape)]
+        values = raw.view(_DTYPES[kind])
+        if table.Sparsity():
+            return densify(values, shape, table.Sparsity())
+        if values.size != math.prod(shape):
+            raise InvalidModelError(
+                f"the model is damaged: tensor {name!r} has {values.size} values for the shape {list(shape)}"
+            )
+        return values.reshape(shape)
+
+    def _quantization(self, table: Any, shape: tuple[int, ...]) -> Quantization | None:
+        if table and table.DetailsType():
+            raise UnsupportedError("the model uses blockwise or custom quantisation, which is not supported")
+        scale = self._numbers(table.ScaleAsNumpy()) if table else ()
+        if not any(scale):
+            return None
+        zero_point = self._numbers(table.ZeroPointAsNumpy()) or (0,)
+        if len(scale) == 1:
+            return Quantization(scale, zero_point[:1])
+        # Older converters give a bias the axis of its weights.
+        axis = 0 if len(shape) == 1 else table.QuantizedDimension()
+        if axis < 0 or shape[axis] != len(scale) or len(zero_point) not in (1, len(scale)):
+            raise ValueError("a tensor's scales do not fit its shape")
+        return Quantization(scale, zero_point * (len(scale) // len(zero_point)), axis)

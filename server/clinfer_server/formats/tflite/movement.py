@@ -1,0 +1,202 @@
+"""Operators that move elements or make tensors, and compute nothing."""
+
+import numpy as np
+import tflite
+
+from clinfer_server.formats.tflite.builder import Quantized, Value, int64
+from clinfer_server.formats.tflite.call import Call, Translation
+
+_END = np.iinfo(np.int32).max
+"""Past the end of any dimension. Negated, it is before the start."""
+
+
+def _reshape(call: Call) -> Value:
+    if call.has(1) and call.rank(1) == 1:
+        return call.b.reshape(call[0], call.indices(1))
+    shape = call.options.vector("NewShape")
+    # The oldest files write a scalar's shape as [0].
+    return call.b.reshape(call[0], [] if shape == [0] else shape)
+
+
+def _squeeze(call: Call) -> Value:
+    axes = sorted({axis % call.rank(0) for axis in call.options.vector("SqueezeDims")})
+    return call.b.op("Squeeze", call[0], *([int64(axes)] if axes else []))
+
+
+def _pack(call: Call) -> Value:
+    axis = call.options["Axis"]
+    return call.b.op("Concat", *(call.b.op("Unsqueeze", x, int64([axis])) for x in call.values), axis=axis)
+
+
+def _unpack(call: Call) -> list[Value]:
+    axis, count = call.options["Axis"], len(call.operator.outputs)
+    parts = call.b.multi_op("Split", call[0], outputs=count, axis=axis, num_outputs=count)
+    return [call.b.op("Squeeze", part, int64([axis])) for part in parts]
+
+
+def _split(call: Call) -> list[Value]:
+    count = len(call.operator.outputs)
+    return call.b.multi_op("Split", call[1], outputs=count, axis=call.ints(0)[0], num_outputs=count)
+
+
+def _split_by_sizes(call: Call) -> list[Value]:
+    sizes, [axis] = call.ints(1), call.ints(2)
+    total = call.b.vector([call.sizes(0)[axis]])
+    rest = call.b.op("Sub", total, int64([sum(size for size in sizes if size != -1)]))
+    split = call.b.vector(rest if size == -1 else size for size in sizes)
+    return call.b.multi_op("Split", call[0], split, outputs=len(sizes), axis=axis)
+
+
+def _slice(call: Call) -> Value:
+    b, starts, sizes = call.b, call.indices(1), call.indices(2)
+    ends = b.op("Where", b.op("Equal", sizes, int64(-1)), int64(_END), b.op("Add", starts, sizes))
+    return b.op("Slice", call[0], starts, ends)
+
+
+def _strided_slice(call: Call) -> Value:
+    b, x, steps = call.b, call[0], int64(call.ints(3))
+    ellipsis, new, shrink, from_start, to_end = (
+        np.array([call.options[f"{name}Mask"] >> index & 1 for index in range(len(steps))], bool)
+        for name in ("Ellipsis", "NewAxis", "ShrinkAxis", "Begin", "End")
+    )
+    new &= ~ellipsis
+    shrink &= ~(ellipsis | new)
+    # Each entry has one axis, once the new ones are there; those after an ellipsis count from the end.
+    axes = np.arange(len(steps))
+    axes[np.cumsum(ellipsis) > 0] += call.rank(0) + new.sum() - len(steps)
+    if new.any():
+        x = b.op("Unsqueeze", x, axes[new])
+
+    starts, ends = call.indices(1), call.indices(2)
+    if call.options["Offset"]:
+        ends = b.op("Add", starts, ends)
+    steps = np.where(shrink, 1, steps)
+    starts = b.op("Where", from_start, np.where(steps > 0, 0, _END), starts)
+    ends = b.op("Where", to_end, np.where(steps > 0, _END, -_END), ends)
+    after = b.op("Where", b.op("Equal", starts, int64(-1)), int64(_END), b.op("Add", starts, int64(1)))
+    ends = b.op("Where", shrink, after, ends)
+    [sliced] = np.nonzero(~(ellipsis | new))
+    if sliced.size:
+        x = b.op("Slice", x, *(b.op("Gather", each, sliced) for each in (starts, ends, axes, steps)))
+    return b.op("Squeeze", x, axes[shrink]) if shrink.any() else x
+
+
+def _reverse(call: Call) -> Value:
+    axes = call.ints(1)
+    starts, ends, steps = (int64([each] * len(axes)) for each in (-1, -_END, -1))
+    return call.b.op("Slice", call[0], starts, ends, int64(axes), steps)
+
+
+def _mirror_pad(call: Call) -> Value:
+    b, x, pairs = call.b, call[0], int64(call.ints(1)).reshape(-1, 2)
+    if call.options["Mode"] == tflite.MirrorPadMode.REFLECT:
+        return b.op("Pad", x, pairs.T.ravel(), mode="reflect")
+    for axis, (before, after) in enumerate(pairs.tolist()):
+        head = [b.slice(x, axis, before - 1, -_END, -1)] if before else []
+        tail = [b.slice(x, axis, -1, -1 - after, -1)] if after else []
+        if head or tail:
+            x = b.op("Concat", *head, x, *tail, axis=axis)
+    return x
+
+
+def _space_to_batch(call: Call) -> Value:
+    b, blocks, sizes = call.b, call.ints(1), call.sizes(0)
+    pairs = np.zeros((len(sizes), 2), np.int64)
+    pairs[1 : 1 + len(blocks)] = int64(call.ints(2)).reshape(-1, 2)
+    counts = [
+        (size + extra) // block
+        if isinstance(size, int)
+        else b.op("Div", b.op("Add", size, int64(extra)), int64(block))
+        for size, extra, block in zip(sizes[1:], pairs.sum(1).tolist()[1:], blocks, strict=False)
+    ]
+    rest, end = sizes[1 + len(blocks) :], 1 + 2 * len(blocks)
+    split = [each for pair in zip(counts, blocks, strict=True) for each in pair]
+    x = b.reshape(b.op("Pad", call[0], pairs.T.ravel()), b.vector([-1, *split, *rest]))
+    x = b.transpose(x, (*range(2, end, 2), 0, *range(1, end, 2), *range(end, end + len(rest))))
+    return b.reshape(x, b.vector([-1, *counts, *rest]))
+
+
+def _batch_to_space(call: Call) -> Value:
+    b, blocks, sizes = call.b, call.ints(1), call.sizes(0)[1:]
+    count, crops = len(blocks), int64(call.ints(2)).reshape(-1, 2)
+    x = b.reshape(call[0], b.vector([*blocks, -1, *sizes]))
+    interleaved = (each for axis in range(count) for each in (count + 1 + axis, axis))
+    x = b.transpose(x, (count, *interleaved, *range(2 * count + 1, count + 1 + len(sizes))))
+    grown = b.op("Mul", b.vector(sizes), int64(blocks + [1] * (len(sizes) - count)))
+    x = b.reshape(x, b.vector([-1, grown]))
+    return b.op(
+        "Slice", x, crops[:, 0], np.where(crops[:, 1], -crops[:, 1], _END), int64(range(1, count + 1))
+    )
+
+
+def _looked_up(call: Call, table: Value, indices: Value, axis: int) -> Value:
+    if isinstance(table, Quantized) and table.quantization.axis is None:
+        # Only the rows that are picked are dequantised.
+        rows = call.b.name(call.b.op("Gather", call.b.name(table.stored), indices, axis=axis))
+        return Quantized(rows, table.dtype, table.quantization)
+    return call.b.op("Gather", table, indices, axis=axis)
+
+
+def _gather(call: Call) -> Value:
+    axis, batch = call.options["Axis"] % call.rank(0), call.options["BatchDims"]
+    if batch == 0:
+        return _looked_up(call, call[0], call.indices(1), axis)
+    if (batch + call.rank(1) if batch < 0 else batch) != axis:
+        call.refuse("an axis other than the first after its batch dimensions")
+    return call.b.op(
+        "GatherND", call[0], call.b.op("Unsqueeze", call.indices(1), int64([-1])), batch_dims=axis
+    )
+
+
+def _zeros(call: Call, shape: Value, like: int) -> Value:
+    return call.b.op("Expand", call.number(0, like), shape)
+
+
+def _scatter(call: Call) -> Value:
+    return call.b.op("ScatterND", _zeros(call, call.indices(2), 1), call.indices(0), call[1], reduction="add")
+
+
+def _one_hot(call: Call) -> Value:
+    b, rank = call.b, call.rank(0) + 1
+    axis = call.options["Axis"] % rank
+    classes = b.op("Range", int64(0), b.reshape(call.indices(1), []), int64(1))
+    classes = b.reshape(classes, [-1] + [1] * (rank - 1 - axis))
+    return b.op(
+        "Where", b.op("Equal", b.op("Unsqueeze", call.indices(0), int64([axis])), classes), call[2], call[3]
+    )
+
+
+MOVES: dict[str, Translation] = {
+    "BATCH_TO_SPACE_ND": _batch_to_space,
+    "BROADCAST_TO": lambda call: call.b.op("Expand", call[0], call.indices(1)),
+    "CONCATENATION": lambda call: call.b.op("Concat", *call.values, axis=call.options["Axis"]),
+    "EXPAND_DIMS": lambda call: call.b.op("Unsqueeze", call[0], call.vector(1)),
+    "GATHER": _gather,
+    "GATHER_ND": lambda call: call.b.op("GatherND", call[0], call.indices(1)),
+    "MIRROR_PAD": _mirror_pad,
+    "PACK": _pack,
+    "RESHAPE": _reshape,
+    "REVERSE_V2": _reverse,
+    "SLICE": _slice,
+    "SPLIT": _split,
+    "SPLIT_V": _split_by_sizes,
+    "SQUEEZE": _squeeze,
+    "STRIDED_SLICE": _strided_slice,
+    "TILE": lambda call: call.b.op("Tile", call[0], call.indices(1)),
+    "TRANSPOSE": lambda call: call.b.transpose(call[0], [axis % call.rank(0) for axis in call.ints(1)]),
+    "UNPACK": _unpack,
+}
+"""These never look at a value, so they can move quantised integers or the parts of complex numbers."""
+
+MAKERS: dict[str, Translation] = {
+    "EMBEDDING_LOOKUP": lambda call: _looked_up(call, call[1], call.indices(0), 0),
+    "FILL": lambda call: call.b.op("Expand", call[1], call.indices(0)),
+    "ONE_HOT": _one_hot,
+    "RANGE": lambda call: call.b.op("Range", *(call.b.reshape(value, []) for value in call.values)),
+    "RANK": lambda call: np.array(call.rank(0), np.int32),
+    "SCATTER_ND": _scatter,
+    "SHAPE": lambda call: call.b.cast(call.b.op("Shape", call.stored(0)), call.result.dtype),
+    "SPACE_TO_BATCH_ND": _space_to_batch,
+    "WHERE": lambda call: call.b.transpose(call.b.op("NonZero", call[0]), (1, 0)),
+    "ZEROS_LIKE": lambda call: _zeros(call, call.b.op("Shape", call.stored(0)), 0),
+}

@@ -1,0 +1,163 @@
+"""Walks a TFLite model's operators, and puts quantisation around the translation of each."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from clinfer.errors import InvalidModelError, UnsupportedError
+from clinfer.tensor_info import TensorInfo
+from clinfer_server.formats.tflite.arithmetic import ARITHMETIC
+from clinfer_server.formats.tflite.audio import AUDIO
+from clinfer_server.formats.tflite.builder import Builder, Complex, Quantized, Totals, Value
+from clinfer_server.formats.tflite.call import Call, Translation
+from clinfer_server.formats.tflite.control_flow import CONTROL_FLOW
+from clinfer_server.formats.tflite.detection import DETECTION
+from clinfer_server.formats.tflite.file import Operator, Subgraph, Tensor, parse
+from clinfer_server.formats.tflite.movement import MAKERS, MOVES
+from clinfer_server.formats.tflite.spatial import SPATIAL
+from clinfer_server.graph import Graph, limits
+
+_ON_STORED_VALUES: dict[str, Translation] = {
+    **CONTROL_FLOW,
+    "CAST": lambda call: call.b.cast(call[0], call.result.dtype),
+}
+TRANSLATIONS = {**ARITHMETIC, **AUDIO, **DETECTION, **MAKERS, **MOVES, **SPATIAL, **_ON_STORED_VALUES}
+
+# What reading a field, an operand or an option that is not there, or not sensible, comes to.
+_MALFORMED = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def read_tflite(data: memoryview) -> Graph:
+    try:
+        subgraphs = parse(data)
+        main = subgraphs[0]
+    except _MALFORMED:
+        raise InvalidModelError(
+            "the TFLite file is truncated or damaged; download or copy it again"
+        ) from None
+    _check_operators(subgraphs)
+    if not main.outputs:
+        raise InvalidModelError("the model has no outputs")
+
+    totals = Totals(len(data))
+    infos = {}
+    for tensor in dict.fromkeys((*main.inputs, *main.outputs)):
+        if tensor.dtype.kind == "c":
+            raise UnsupportedError(
+                f"{tensor.name!r} is complex, which a network's inputs and outputs cannot be"
+            )
+        name = totals.names.fresh(tensor.name or "tensor")
+        infos[tensor] = TensorInfo(name, tensor.dtype, tensor.shape, tensor.quantization)
+    builder = Builder(totals)
+    results = _Translator(subgraphs).inline(builder, main, [infos[tensor].name for tensor in main.inputs])
+    outputs = {infos[tensor]: result for tensor, result in zip(main.outputs, results, strict=True)}
+    return builder.finish([infos[tensor] for tensor in dict.fromkeys(main.inputs)], list(outputs.items()))
+
+
+def _check_operators(subgraphs: Sequence[Subgraph]) -> None:
+    missing = {operator.code for each in subgraphs for operator in each.operators} - TRANSLATIONS.keys()
+    if "custom edgetpu-custom-op" in missing:
+        raise UnsupportedError(
+            "the model is compiled for the Edge TPU, and only that device can run it; "
+            "use the file that it was compiled from, usually named without `_edgetpu`"
+        )
+    if missing:
+        listed = ", ".join(sorted(missing))[:500]
+        raise UnsupportedError(
+            f"the model uses TFLite operators that are not supported: {listed}; "
+            "convert it with other operators, or to ONNX"
+        )
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    """Wider integers with a scale are biases, which the operators that take one convert."""
+    return tensor.quantization is not None and tensor.dtype.itemsize <= 2
+
+
+def _real(tensor: Tensor, stored: Any) -> Any:
+    if tensor.quantization and _is_quantized(tensor):
+        return Quantized(stored, tensor.dtype, tensor.quantization)
+    return stored
+
+
+def _stored(b: Builder, tensor: Tensor, real: Any) -> Any:
+    if tensor.quantization and _is_quantized(tensor):
+        if not (
+            isinstance(real, Quantized)
+            and (real.dtype, real.quantization) == (tensor.dtype, tensor.quantization)
+        ):
+            real = b.quantize(real, tensor.dtype, tensor.quantization)
+        return real.stored
+    return real
+
+
+class _Translator:
+    def __init__(self, subgraphs: Sequence[Subgraph]) -> None:
+        self._subgraphs = subgraphs
+        self._depth = 0
+
+    def inline(self, b: Builder, subgraph: Subgraph, arguments: Sequence[Value]) -> list[Value]:
+        """Add the subgraph's nodes to the builder. Arguments and results are as stored."""
+        limits.check_nesting(self._depth)
+        self._depth += 1
+        stored: dict[Tensor, Any] = dict(zip(subgraph.inputs, arguments, strict=True))
+        for operator in subgraph.operators:
+            b.totals.count_node()
+            try:
+                b.prefix = operator.outputs[0].name or operator.code
+                inputs = [tensor and _value(b, tensor, stored) for tensor in operator.inputs]
+                results = self._translate(Call(b, operator, inputs, self._subgraphs, self.inline))
+                stored.update(zip(operator.outputs, results, strict=True))
+            except _MALFORMED as error:
+                raise InvalidModelError(
+                    f"the TFLite operator {operator.code} that makes {b.prefix!r} is malformed: {error}"
+                ) from None
+        self._depth -= 1
+        return [_value(b, tensor, stored) for tensor in subgraph.outputs]
+
+    def _translate(self, call: Call) -> list[Any]:
+        code, inputs, outputs = call.operator.code, call.operator.inputs, call.operator.outputs
+        if code in MOVES and any(isinstance(value, Complex) for value in call.values):
+            real, imaginary = (
+                _results(
+                    replace(call, values=[x[part] if isinstance(x, Complex) else x for x in call.values])
+                )
+                for part in (0, 1)
+            )
+            return list(map(Complex, real, imaginary))
+        if code in _ON_STORED_VALUES or (code in MOVES and _keeps_quantization(call.operator)):
+            return _results(call)
+        values = [tensor and _real(tensor, value) for tensor, value in zip(inputs, call.values, strict=True)]
+        results = _results(replace(call, values=values))
+        return [_stored(call.b, tensor, value) for tensor, value in zip(outputs, results, strict=True)]
+
+
+def _results(call: Call) -> list[Any]:
+    results = TRANSLATIONS[call.operator.code](call)
+    return results if isinstance(results, list) else [results]
+
+
+def _keeps_quantization(operator: Operator) -> bool:
+    quantized = [
+        tensor for tensor in (*operator.inputs, *operator.outputs) if tensor and _is_quantized(tensor)
+    ]
+    kinds = {(tensor.dtype, tensor.quantization) for tensor in quantized}
+    return len(kinds) == 1 and operator.outputs[0] in quantized
+
+
+def _value(b: Builder, tensor: Tensor, stored: dict[Tensor, Any]) -> Any:
+    if tensor in stored:
+        return stored[tensor]
+    if tensor.data is not None:
+        return tensor.data
+    if not tensor.is_variable:
+        raise InvalidModelError(
+            f"tensor {tensor.name!r} is read before it is made: the graph has a cycle or is damaged"
+        )
+    # Requests share nothing, so state starts at zero in each.
+    shape = [size or 1 for size in tensor.shape]
+    b.totals.count_constant(int(np.prod(shape)))
+    return np.zeros(shape, tensor.dtype)
