@@ -67,6 +67,9 @@ def _fold_followers(editor: Editor, node: Node, weights: Array, channels: _Chann
         if not followers or (node.op == "MatMul" and not is_scaled):
             return
         if is_scaled:
+            # Weights that several nodes share would have to be copied for each.
+            if not editor.is_private(node.inputs[1]):
+                return
             weights = _scaled(node, weights, scale)
     if not np.isfinite(shift).all() or (is_scaled and not np.isfinite(weights).all()):
         return

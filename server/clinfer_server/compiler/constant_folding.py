@@ -13,7 +13,10 @@ from clinfer_server.graph.from_onnx import tensor_info
 from clinfer_server.graph.onnx_proto import schema_of, to_node, to_tensor, to_type
 
 _SMALL = 1 << 16
-"""A result with no more elements than this is always worth keeping."""
+"""A result with no more elements than this may be larger than its inputs."""
+
+_ALLOWANCE = 1 << 24
+"""The elements that folding may compute in a graph with no weights."""
 
 # Operators whose cost is in step with their result's size. None is random, and none loops.
 _FOLDABLE = {
@@ -21,7 +24,7 @@ _FOLDABLE = {
     *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Log", "Sin", "Cos"),
     *("Relu", "Sigmoid", "Tanh", "And", "Or", "Xor", "Not"),
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-    *("Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"),
+    *("Cast", "CastLike", "QuantizeLinear"),
     *("ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
     *("Shape", "Size", "ConstantOfShape", "Range", "Expand", "Tile", "Trilu"),
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
@@ -30,34 +33,39 @@ _FOLDABLE = {
 
 
 def fold_constants(editor: Editor) -> None:
-    ceiling = sum(value.size for value in editor.constants.values())
-    for node in editor.nodes():
-        _fold(editor, node, ceiling)
+    allowance = _ALLOWANCE + _allowance_for(editor.own_constants.values())
+    pending = list(editor.nodes())[::-1]
+    while pending:
+        node = pending.pop()
+        if not all(name in editor.constants for name in node.inputs if name):
+            continue
+        inputs = {name: editor.constants[name] for name in node.inputs if name}
+        if node.op == "If" and (condition := inputs[node.inputs[0]]).size == 1:
+            branch: Graph = node.attributes["then_branch" if condition.item() else "else_branch"]
+            allowance += _allowance_for(branch.constants.values())
+            pending += filter(editor.is_open, reversed(_inline(editor, node, branch)))
+        elif _is_foldable(node, inputs):
+            largest = min(allowance, max(_SMALL, sum(value.size for value in inputs.values())))
+            if results := _evaluate(node, inputs, editor.opsets, largest):
+                for name, value in results.items():
+                    editor.set_constant(name, value)
+                    allowance -= value.size
+                editor.replace(node)
 
 
-def _fold(editor: Editor, node: Node, ceiling: int) -> None:
-    if not all(name in editor.constants for name in node.inputs if name):
-        return
-    inputs = {name: editor.constants[name] for name in node.inputs if name}
-    if node.op == "If" and (condition := inputs[node.inputs[0]]).size == 1:
-        branch: Graph = node.attributes["then_branch" if condition.item() else "else_branch"]
-        ceiling += sum(value.size for value in branch.constants.values())
-        for inner in _inline(editor, node, branch):
-            if editor.producer(inner.outputs[0]) is inner:
-                _fold(editor, inner, ceiling)
-        return
-    # Quantised weights stay small on the device.
-    if node.op not in _FOLDABLE or (node.op == "DequantizeLinear" and inputs[node.inputs[0]].itemsize == 1):
-        return
-    # A result may be as large as its inputs together, but repeated doubling stops at the model's own size.
-    largest = max(_SMALL, min(ceiling, sum(value.size for value in inputs.values())))
-    if results := _evaluate(node, inputs, editor.opsets, largest):
-        for name, value in results.items():
-            editor.set_constant(name, value)
-        editor.replace(node)
+def _allowance_for(constants: Iterable[Array]) -> int:
+    """Enough for every weight to go through a few operators."""
+    return 4 * sum(value.size for value in constants)
 
 
-def _inline(editor: Editor, node: Node, branch: Graph) -> Iterable[Node]:
+def _is_foldable(node: Node, inputs: Mapping[str, Array]) -> bool:
+    if node.op == "DequantizeLinear":
+        # Quantised weights stay small on the device.
+        return inputs[node.inputs[0]].itemsize > 1
+    return node.op in _FOLDABLE
+
+
+def _inline(editor: Editor, node: Node, branch: Graph) -> list[Node]:
     editor.constants.update(branch.constants)
     editor.tensors.update(branch.tensors)
     results = zip(branch.outputs, node.outputs, strict=False)

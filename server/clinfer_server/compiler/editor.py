@@ -3,11 +3,14 @@
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.structure import Names, in_running_order, prune, walk, with_subgraphs
+
+_Place: TypeAlias = list["Node | _Place"]
+"""A spot in the running order: one node, none, or the places of the nodes that replaced it."""
 
 
 class Editor:
@@ -16,7 +19,8 @@ class Editor:
     def __init__(self, graph: Graph, keep: Collection[str], outer: "Editor | None" = None) -> None:
         self.opsets = graph.opsets
         self.outputs = frozenset(graph.outputs)
-        self.constants: ChainMap[str, Array] = ChainMap(dict(graph.constants))
+        self.own_constants = dict(graph.constants)
+        self.constants: ChainMap[str, Array] = ChainMap(self.own_constants)
         self.tensors: ChainMap[str, TensorInfo] = ChainMap(dict(graph.tensors))
         if outer:
             self.constants.maps += outer.constants.maps
@@ -26,22 +30,23 @@ class Editor:
         self._keep = keep
         self._producers: dict[str, Node] = {}
         self._readers: defaultdict[str, dict[Node, None]] = defaultdict(dict)
-        # Whatever replaces a node takes its place in the order.
-        self._places: list[list[Node]] = [[] for _ in graph.nodes]
-        self._place_of: dict[Node, list[Node]] = {}
-        for node, place in zip(graph.nodes, self._places, strict=True):
-            self._link(node, place)
+        self._order: _Place = []
+        self._place_of: dict[Node, _Place] = {}
+        self._fill(self._order, graph.nodes)
+
+    def is_open(self, node: Node, ops: Collection[str] = ()) -> bool:
+        return (not ops or node.op in ops) and not node.domain and node.name not in self._keep
 
     def nodes(self, *ops: str) -> Iterator[Node]:
         """The nodes with one of these operators, or all. Each is as earlier changes have left it."""
-        return (node for node in self.all_nodes() if self._is_open(node, ops))
+        return (node for node in self.all_nodes() if self.is_open(node, ops))
 
     def all_nodes(self) -> Iterator[Node]:
-        return (node for place in self._places for node in tuple(place) if node in self._place_of)
+        return _nodes_in(self._order)
 
     def producer(self, name: str, *ops: str) -> Node | None:
         node = self._producers.get(name)
-        return node if node and self._is_open(node, ops) else None
+        return node if node and self.is_open(node, ops) else None
 
     def any_producer(self, name: str) -> Node | None:
         return self._producers.get(name)
@@ -60,7 +65,7 @@ class Editor:
         if not self.is_private(name):
             return None
         [node] = self._readers[name]
-        return node if self._is_open(node, ops) else None
+        return node if self.is_open(node, ops) else None
 
     def rank(self, name: str) -> int | None:
         info = self.tensors.get(name)
@@ -87,18 +92,17 @@ class Editor:
     def replace(self, old: Node, *new: Node) -> None:
         """Put any number of nodes in the place of one."""
         place = self._place_of.pop(old)
-        place.remove(old)
+        place.clear()
         for name in old.reads:
             del self._readers[name][old]
         for name in old.outputs:
             if self._producers.get(name) is old:
                 del self._producers[name]
-        for node in new:
-            self._link(node, place)
+        self._fill(place, new)
         for name in old.reads:
             # Weights that were folded into others are freed at once, which keeps a load's peak low.
             if not self.is_used(name):
-                self.constants.maps[0].pop(name, None)
+                self.own_constants.pop(name, None)
 
     def drop_if_unused(self, node: Node) -> None:
         if not any(map(self.is_used, node.outputs)):
@@ -112,18 +116,27 @@ class Editor:
     def finish(self) -> Graph:
         nodes = in_running_order(list(self.all_nodes()))
         return prune(
-            replace(self._graph, nodes=nodes, constants=self.constants.maps[0], tensors=self.tensors.maps[0])
+            replace(self._graph, nodes=nodes, constants=self.own_constants, tensors=self.tensors.maps[0])
         )
 
-    def _is_open(self, node: Node, ops: Collection[str]) -> bool:
-        return (not ops or node.op in ops) and not node.domain and node.name not in self._keep
+    def _fill(self, place: _Place, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            own = place if len(nodes) == 1 else []
+            if own is not place:
+                place.append(own)
+            self._link(node, own)
 
-    def _link(self, node: Node, place: list[Node]) -> None:
+    def _link(self, node: Node, place: _Place) -> None:
         place.append(node)
         self._place_of[node] = place
         for name in node.reads:
             self._readers[name][node] = None
         self._producers.update((name, node) for name in node.outputs if name)
+
+
+def _nodes_in(place: _Place) -> Iterator[Node]:
+    for item in tuple(place):
+        yield from [item] if isinstance(item, Node) else _nodes_in(item)
 
 
 def _all_names(graph: Graph) -> Iterator[str]:
@@ -136,5 +149,7 @@ def _reading(node: Node, sources: Mapping[str, str]) -> Node:
         nodes = tuple(_reading(inner, sources) for inner in graph.nodes)
         return replace(graph, nodes=nodes, outputs=tuple(sources.get(name, name) for name in graph.outputs))
 
+    if sources.keys().isdisjoint(node.reads):
+        return node
     inputs = tuple(sources.get(name, name) for name in node.inputs)
     return with_subgraphs(replace(node, inputs=inputs), redirected)

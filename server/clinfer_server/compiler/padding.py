@@ -21,6 +21,7 @@ def fold_padding(editor: Editor) -> None:
             editor.replace(
                 conv, replace(conv, inputs=(pad.inputs[0], *conv.inputs[1:]), attributes=attributes)
             )
+            editor.drop_if_unused(pad)
 
 
 def _spatial_zeros(editor: Editor, pad: Node) -> list[int]:

@@ -4,15 +4,28 @@ from collections.abc import Collection
 
 from clinfer_server.compiler.channel_affine import fold_channel_affine
 from clinfer_server.compiler.constant_folding import fold_constants
+from clinfer_server.compiler.duplicates import merge_duplicates
 from clinfer_server.compiler.editor import Editor
 from clinfer_server.compiler.identities import remove_identities
 from clinfer_server.compiler.padding import fold_padding
+from clinfer_server.compiler.product_scales import move_product_scales
+from clinfer_server.compiler.sibling_products import merge_sibling_products
 from clinfer_server.compiler.transposes import merge_transposes
 from clinfer_server.graph import Graph
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.structure import prune, with_subgraphs
 
-_PASSES = (fold_constants, merge_transposes, remove_identities, fold_padding, fold_channel_affine)
+_PASSES = (
+    remove_identities,
+    fold_constants,
+    merge_transposes,
+    remove_identities,
+    merge_duplicates,
+    fold_padding,
+    fold_channel_affine,
+    move_product_scales,
+    merge_sibling_products,
+)
 
 
 def simplify(graph: Graph, keep: Collection[str] = ()) -> Graph:

@@ -17,17 +17,17 @@ from clinfer_server.graph import Graph, limits
 from clinfer_server.graph.from_onnx import element_type, from_model
 
 
-def read_onnx(data: memoryview, folder: Path | None) -> Graph:
-    """`folder` is where external weight files may be; with None they are refused."""
+def read_onnx(data: memoryview, source: Path | None) -> Graph:
+    """External weight files are looked for beside `source`, the model's path; with None they are refused."""
     try:
         model, weights = parse_model(data)
     except DecodeError:
         raise InvalidModelError(NOT_A_MODEL) from None
-    return convert_onnx(model, weights, folder)
+    return convert_onnx(model, weights, source)
 
 
 def convert_onnx(
-    model: onnx.ModelProto, weights: Mapping[str, memoryview] | None = None, folder: Path | None = None
+    model: onnx.ModelProto, weights: Mapping[str, memoryview] | None = None, source: Path | None = None
 ) -> Graph:
     if not model.graph.output:
         raise InvalidModelError(NOT_A_MODEL if not model.graph.node else "the model has no outputs")
@@ -40,7 +40,7 @@ def convert_onnx(
                 f"{value.name!r} has the type {kind.removesuffix('_type')}, but a network's inputs and "
                 "outputs must be tensors; export the model with plain tensors (in skl2onnx, zipmap=False)"
             )
-    graph = from_model(model, partial(_read_tensor, weights=weights or {}, folder=folder))
+    graph = from_model(model, partial(_read_tensor, weights=weights or {}, source=source))
     newest = onnx.defs.onnx_opset_version()
     if not all(0 < version < 1 << 31 for version in graph.opsets.values()):
         raise InvalidModelError(f"the model is damaged: it names the opsets {dict(graph.opsets)}")
@@ -52,12 +52,12 @@ def convert_onnx(
     return graph
 
 
-def _read_tensor(proto: onnx.TensorProto, weights: Mapping[str, memoryview], folder: Path | None) -> Array:
+def _read_tensor(proto: onnx.TensorProto, weights: Mapping[str, memoryview], source: Path | None) -> Array:
     shape = tuple(proto.dims)
     limits.check_shape(proto.name, shape)
     dtype = element_type(proto.name, proto.data_type)
     if proto.data_location == onnx.TensorProto.EXTERNAL:
-        data: memoryview | None = _external_data(proto, folder, math.prod(shape) * dtype.itemsize)
+        data: memoryview | None = _external_data(proto, source, math.prod(shape) * dtype.itemsize)
     else:
         data = None if proto.HasField("raw_data") else weights.get(proto.name)
     try:
@@ -75,18 +75,20 @@ def _read_tensor(proto: onnx.TensorProto, weights: Mapping[str, memoryview], fol
         ) from None
 
 
-def _external_data(proto: onnx.TensorProto, folder: Path | None, most: int) -> memoryview:
+def _external_data(proto: onnx.TensorProto, source: Path | None, most: int) -> memoryview:
     entries = {entry.key: entry.value for entry in proto.external_data}
     location = entries.get("location", "")
     about = f"tensor {proto.name!r} is stored in the external file {location!r}"
-    if folder is None:
+    if source is None:
         raise InvalidModelError(
             f"{about}, which an uploaded model cannot use; save the model as one file, "
             "or give its path to `clinfer serve`"
         )
     try:
-        path = (folder / location).resolve()
-        if not path.is_relative_to(folder.resolve()):
+        path = (source.parent / location).resolve()
+        # In a download cache, the model and its weights are both links into one store.
+        is_linked_alike = path.parent == source.resolve().parent and Path(location).name == location
+        if not (path.is_relative_to(source.parent.resolve()) or is_linked_alike):
             raise InvalidModelError(f"{about}, which is outside the model's folder; copy it beside the model")
         if not path.is_file():
             raise InvalidModelError(f"{about}, which is missing; put the weights file beside the model")

@@ -16,9 +16,7 @@ def read_model(source: Path | bytes | onnx.ModelProto) -> Graph:
     """Read an ONNX or TFLite model. Only a model given by its path may name external weight files."""
     if isinstance(source, onnx.ModelProto):
         return validated(convert_onnx(source))
-    data, folder = (
-        (_contents(source), source.parent) if isinstance(source, Path) else (memoryview(source), None)
-    )
+    data, path = (_contents(source), source) if isinstance(source, Path) else (memoryview(source), None)
     head = bytes(data[:512])
     if head[4:8] == b"TFL3":
         # The schema's several hundred modules are imported only by those who need them.
@@ -26,7 +24,7 @@ def read_model(source: Path | bytes | onnx.ModelProto) -> Graph:
 
         return validated(read_tflite(data))
     refuse_look_alike(head)
-    return validated(read_onnx(data, folder))
+    return validated(read_onnx(data, path))
 
 
 def _contents(path: Path) -> memoryview:

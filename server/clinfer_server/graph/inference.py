@@ -50,8 +50,15 @@ def _undeclared(graph: Graph, inputs: Collection[str] = ()) -> Graph:
         for name in (*graph.inputs, *opaque)
         if name in graph.tensors
     }
-    nodes = tuple(with_subgraphs(node, _undeclared) for node in graph.nodes)
-    return replace(graph, nodes=nodes, tensors=tensors)
+    nodes = (
+        with_subgraphs(node, _undeclared_body if node.op == "Loop" else _undeclared) for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes), tensors=tensors)
+
+
+def _undeclared_body(body: Graph) -> Graph:
+    """Only the file can say whether a Loop's counter and condition are scalars or one-element vectors."""
+    return _undeclared(body, inputs=body.inputs[:2])
 
 
 def _modernise_reshapes(model: onnx.ModelProto) -> None:
