@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from types import ModuleType
@@ -17,10 +17,11 @@ from clinfer_server.backends.host import HostExecutable, alone, import_host_memo
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
 from clinfer_server.compiler.division import guard_division
 from clinfer_server.graph import Graph, Node
-from clinfer_server.graph.onnx_proto import schema_of, to_model
+from clinfer_server.graph.onnx_proto import schema_of, to_model, to_tensor
 from clinfer_server.graph.structure import walk, with_subgraphs
 
 _FATAL_ONLY = 4
+_LARGE_WEIGHT = 16 << 10
 _LACKING = re.compile("NOT_IMPLEMENTED|not supported|Unsupported|is not defined for")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[.*?\])? (?=\w)|\w+ )?"
@@ -120,18 +121,37 @@ def _anonymise(model: Any) -> None:
 @lru_cache(maxsize=256)
 def _trial(model: bytes) -> str | None:
     try:
-        _open(model, threads=1)
+        _open(model, threads=1, weights={})
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         return _message(error)
     return None
 
 
-def _open(model: bytes, threads: int) -> Any:
+def _open(model: bytes, threads: int, weights: Mapping[str, Any]) -> Any:
     options = _ort().SessionOptions()
+    if weights:
+        options.add_external_initializers(list(weights), list(weights.values()))
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return _ort().InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def _serialised(graph: Graph) -> tuple[bytes, dict[str, Any]]:
+    """The model, and its large weights apart: protobuf would copy them twice with every thread stopped."""
+    large = {
+        name: value
+        for name, value in graph.constants.items()
+        if value.nbytes >= _LARGE_WEIGHT and value.dtype.kind in "fiu" and value.dtype.isbuiltin != 2
+    }
+    model = to_model(replace(graph, constants={n: v for n, v in graph.constants.items() if n not in large}))
+    for name, value in large.items():
+        stub = model.graph.initializer.add()
+        stub.CopyFrom(to_tensor(name, value, weights=False))
+        stub.data_location = stub.EXTERNAL
+        stub.external_data.add(key="location", value="memory")
+    weights = {name: _ort().OrtValue.ortvalue_from_numpy(value) for name, value in large.items()}
+    return model.SerializeToString(), weights
 
 
 def _message(error: Exception) -> str:
@@ -143,8 +163,8 @@ class _Session:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         try:
-            model = to_model(_relabelled(_with_scalar_counters(guard_division(graph)))).SerializeToString()
-            self._session = _open(model, threads=len(os.sched_getaffinity(0)))
+            model, self._weights = _serialised(_relabelled(_with_scalar_counters(guard_division(graph))))
+            self._session = _open(model, len(os.sched_getaffinity(0)), self._weights)
         except Exception as error:
             raise self._refusal(error) from None
 

@@ -35,7 +35,7 @@ class _InPlace:
 
 def import_host_memory(array: Array) -> ImportedMemory | str:
     if not array.flags.aligned:
-        return f"the address is not a multiple of the element size, {array.itemsize} bytes"
+        return f"the address is not aligned to the element size, {array.itemsize} bytes"
     if array.dtype in (np.int32, np.int64, np.bool_):
         return "it may hold indices, which must not change between being checked and being used"
     return _InPlace()
@@ -99,7 +99,7 @@ class HostExecutable:
         return self._plans(*[array.shape for array in inputs])
 
     def close(self) -> None:
-        self._plans.cache_clear()
+        del self._plans  # It refers back to this object, which would leave the weights to the collector.
         self._compute = None
 
     def _new_plan(self, *shapes: Shape) -> HostPlan:

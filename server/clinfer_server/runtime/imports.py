@@ -27,6 +27,8 @@ class ImportTable:
         self._lock = threading.Lock()
 
     def add(self, imports: Sequence[Imported], owner: Hashable) -> list[str]:
+        if any(imported.attachment.segment for imported in imports):
+            self._drop_unlinked()
         ids = [secrets.token_hex(16) for _ in imports]
         with self._lock:
             if len(self._owned.get(owner, ())) + len(ids) > self._limit:
@@ -60,6 +62,11 @@ class ImportTable:
 
     def sizes(self) -> list[int]:
         return [imported.attachment.nbytes for imported in self._imports.copy().values()]
+
+    def _drop_unlinked(self) -> None:
+        """A client that names segments has no socket whose closing would tell that it is gone."""
+        segments = ((key, imported.attachment.segment) for key, imported in self._imports.copy().items())
+        self._remove([key for key, segment in segments if segment and segment.unlinked])
 
     def _remove(self, ids: Iterable[str]) -> int:
         with self._lock:

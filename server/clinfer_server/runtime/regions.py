@@ -32,6 +32,10 @@ class Segment:
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
 
+    @property
+    def unlinked(self) -> bool:
+        return not os.fstat(self._descriptor).st_nlink
+
     def check(self, end: int) -> None:
         """Raise unless the segment still exists, and reaches to byte `end`."""
         status = os.fstat(self._descriptor)

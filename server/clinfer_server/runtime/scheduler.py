@@ -105,8 +105,9 @@ class Scheduler:
         with self._lock:
             self._retired = True
             if not self.running:
-                return
+                self._drained.set()
         self._drained.wait()
+        self._batcher = None  # It refers back to the network.
 
     def _await_turn(self, ticket: _Ticket) -> bool:
         """True if the ticket has a slot now; False if it has an outcome."""

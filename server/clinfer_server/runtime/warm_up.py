@@ -70,7 +70,10 @@ def warm_up(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], progress:
             break
         if surveys and not wanted:
             break
-    return surveys[0] if surveys else preview(pipeline, wanted)
+    if surveys:
+        return surveys[0]
+    log.warning("the network took no made-up input, so its first request may wait for the compiler")
+    return preview(pipeline, wanted)
 
 
 def rehearse(

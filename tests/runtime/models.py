@@ -1,0 +1,59 @@
+"""Tiny networks that the runtime's tests share, so that few kernels are compiled."""
+
+import numpy as np
+import onnx.parser
+
+import clinfer
+
+IMAGE = np.float32([1, 5, 2, 3, 8, 7, 3, 6, 3, 3, 9, 1]).reshape(1, 3, 4, 1)
+FILTERED = np.float32([23, 41, 33, 21, 44, 65, 76, 52, 82, 85, 79, 42]).reshape(1, 3, 4, 1)
+
+
+def convolution():
+    graph = clinfer.Graph()
+    weights = np.float32([[4, 5, 6], [0, 0, 0], [3, 2, 1]]).reshape(1, 3, 3, 1)
+    graph.output(
+        "y", graph.conv(graph.input("x", IMAGE.shape), weights, padding=1, layout="NHWC", name="conv")
+    )
+    return graph
+
+
+def scale(factor=2):
+    """y = x * factor, with open sizes."""
+    graph = clinfer.Graph()
+    graph.output("y", graph.mul(graph.input("x", ("rows", "columns")), factor, name="scale"))
+    return graph
+
+
+def parse(text, opset=21):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 1]>'
+    return onnx.parser.parse_model(header + text).SerializeToString()
+
+
+LOOK_UP = parse(
+    """g (int64[N] index) => (float[N] y) <float[4] table = {10, 20, 30, 40}> {
+        [gather] y = Gather(table, index)
+    }"""
+)
+
+COUNT = parse(
+    """g (int64 turns, float x) => (float y) <float one = {1}, bool yes = {1}> {
+        y = Loop(turns, yes, x) <body = turn (int64 i, bool go, float before) => (bool on, float after) {
+            on = Identity(go)
+            after = Add(before, one)
+        }>
+    }"""
+)
+
+
+def shared(runtime, values, offset=0):
+    values = np.asarray(values)
+    tensor = runtime.shared_memory(offset + values.nbytes).tensor(values.shape, values.dtype, offset)
+    tensor.array[...] = values
+    return tensor
+
+
+def event_names(network, run):
+    with network.profile() as profile:
+        run()
+    return [event.name for event in profile.events]

@@ -1,0 +1,103 @@
+"""Memory, descriptors and mappings level off, and nothing stays in use."""
+
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import clinfer
+from tests.runtime.models import FILTERED, IMAGE, convolution, scale, shared
+from tests.servers import ServerProcess, wait_until
+
+CLIENT = """
+import sys, clinfer
+io = clinfer.connect(sys.argv[1]).network("leaks").bind({"x": (1000, 1000)})
+print(flush=True)
+for _ in range(100_000):
+    io.run()
+"""
+
+
+@pytest.fixture(scope="module")
+def server():
+    """Not the shared one, whose other clients and background work would blur the counts."""
+    with ServerProcess() as process:
+        yield process
+
+
+def mapped_memfds(server):
+    return Path(f"/proc/{server.process.pid}/maps").read_text().count("memfd:clinfer")
+
+
+def assert_levels_off(server, cycle, times):
+    def usage():
+        wait_until(lambda: not server.metric("clinfer_specialising"))
+        process = psutil.Process(server.process.pid)
+        return np.array([process.memory_info().rss >> 20, process.num_fds(), len(process.memory_maps(False))])
+
+    for step in range(times // 2):
+        cycle(step)
+    before = usage()
+    for step in range(times // 2, times):
+        cycle(step)
+    megabytes, descriptors, mappings = usage() - before
+    assert megabytes <= 16
+    assert descriptors <= 2
+    assert mappings <= 20
+
+
+def test_loads_and_unloads(server, client):
+    graph = clinfer.Graph()
+    graph.output("y", graph.input("x", (300, 300)) * np.ones((300, 300), "float32"))
+    model = graph.to_onnx()
+    assert_levels_off(server, lambda _: client.load_network(model, name="leaks").unload(), 200)
+
+
+def test_import_cycles(server, client):
+    network, tensor = client.load_network(convolution(), name="leaks"), shared(client, IMAGE)
+
+    def cycle(step):
+        imports = network.import_inputs({"x": tensor})
+        if step % 10 == 0:
+            assert (network.run(imports)["y"] == FILTERED).all()
+        network.clear_imported(imports)
+
+    assert_levels_off(server, cycle, 10_000)
+
+
+def test_distinct_shapes(server, client):
+    network = client.load_network(scale(), name="leaks")
+    assert_levels_off(server, lambda step: network.run({"x": np.ones((step + 1, 64), "float32")}), 1000)
+
+
+def test_failed_requests_leave_nothing_mapped(server, client):
+    network = client.load_network(scale(), name="leaks")
+    wait_until(lambda: not mapped_memfds(server))
+    ins = network.import_inputs({"x": client.shared_tensor((2, 2), "float32")})
+    outs = network.import_outputs({"y": client.shared_tensor((1, 2), "float32")})
+    with pytest.raises(clinfer.InvalidArgumentError):
+        network.run(ins, outs)
+    with suppress(clinfer.DeadlineExceededError):
+        network.run(ins, timeout=1e-6)
+    assert mapped_memfds(server) == 2
+    network.clear_imported(ins, outs)
+    wait_until(lambda: not mapped_memfds(server))
+
+
+def test_a_killed_client_leaves_nothing_behind(server, client):
+    network = client.load_network(scale(), name="leaks")
+    wait_until(lambda: not mapped_memfds(server))
+    with subprocess.Popen([sys.executable, "-c", CLIENT, server.address], stdout=subprocess.PIPE) as victim:
+        try:
+            victim.stdout.readline()
+            runs = server.metric("clinfer_workloads_total", network="leaks")
+            wait_until(lambda: server.metric("clinfer_workloads_total", network="leaks") > runs)
+            assert mapped_memfds(server)
+        finally:
+            victim.kill()
+    wait_until(lambda: not mapped_memfds(server) and not server.metric("clinfer_imports"))
+    assert network.run({"x": [[21]]})["y"] == 42

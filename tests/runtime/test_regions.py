@@ -1,0 +1,136 @@
+"""Descriptors, named segments and windows."""
+
+import fcntl
+import math
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import clinfer
+from clinfer_server.runtime import Window, map_memfd, open_segment, window_over
+from tests.runtime.models import scale
+
+FLOAT = np.dtype("float32")
+
+
+@pytest.fixture
+def segment():
+    """An input of 1 and 2 at the start, and guard bytes after it."""
+    path = Path("/dev/shm", f"clinfer-test-{secrets.token_hex(8)}")
+    path.write_bytes(np.float32([1, 2]).tobytes().ljust(8192, b"\xa5"))
+    yield path
+    path.unlink(missing_ok=True)
+
+
+def bind(engine, region, owner=None):
+    engine.load("n", scale().to_onnx())
+    x = engine.import_tensors("n", "input", {"x": Window(region, 0, FLOAT, (1, 2))}, owner)["x"]
+    y = engine.import_tensors("n", "output", {"y": Window(region, 4096, FLOAT, (1, 2))}, owner)["y"]
+    return y, lambda: engine.enqueue("n", {"x": x.id}, {"y": y.id})
+
+
+def test_only_a_sealed_memfd_is_mapped(segment):
+    with os.fdopen(os.memfd_create("test", os.MFD_ALLOW_SEALING)) as memfd:
+        os.ftruncate(memfd.fileno(), 64)
+        with pytest.raises(clinfer.InvalidArgumentError, match="F_SEAL_SHRINK"):
+            map_memfd(memfd.fileno())
+        fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        assert map_memfd(memfd.fileno()).size == 64
+        os.ftruncate(memfd.fileno(), 1 << 40)
+        with pytest.raises(clinfer.ResourceExhaustedError):
+            map_memfd(memfd.fileno())
+    with segment.open("r+b") as file, pytest.raises(clinfer.InvalidArgumentError, match="memfd"):
+        map_memfd(file.fileno())
+
+
+numbers = st.integers(-3, 70) | st.sampled_from([2**31, 2**32, 2**62, 2**63, 2**64 - 4, -(2**63)])
+
+
+@given(numbers, st.lists(numbers, max_size=3).map(tuple))
+def test_a_window_lies_inside_its_region_or_is_refused(offset, shape):
+    memory = np.zeros(64, "uint8")
+    try:
+        array = Window(window_over(memory).region, offset, FLOAT, shape).attach().array
+    except clinfer.InvalidArgumentError:
+        assert min(offset, *shape, 0) < 0 or max(shape, default=0) > 70 or offset + 4 * math.prod(shape) > 64
+    else:
+        array.reshape(-1).view("uint8")[...] = 1
+        assert np.flatnonzero(memory).tolist() == list(range(offset, offset + array.nbytes))
+
+
+def test_named_segments_are_off_by_default_and_never_a_path(segment):
+    with pytest.raises(clinfer.PermissionDeniedError, match="--named-shm"):
+        open_segment(segment.name, "off")
+    for name in ("", "..", "a/b", f"../shm/{segment.name}", "a\0"):
+        with pytest.raises(clinfer.InvalidArgumentError, match="one word"):
+            open_segment(name, "copy")
+    with pytest.raises(clinfer.NotFoundError, match="another container"):
+        open_segment(f"{segment.name}-absent", "copy")
+
+
+def test_a_link_is_not_followed(segment, tmp_path):
+    (target := tmp_path / "file").write_bytes(bytes(8))
+    segment.unlink()
+    segment.symlink_to(target)
+    with pytest.raises(clinfer.InvalidArgumentError, match="cannot open"):
+        open_segment(segment.name, "copy")
+
+
+@pytest.mark.parametrize("mode", ["copy", "map"])
+def test_a_named_segment_is_read_and_written(engine, segment, mode):
+    before = segment.read_bytes()
+    imported, run = bind(engine, open_segment(f"/{segment.name}", mode))
+    assert imported.zero_copy == (mode == "map")
+    run()
+    engine.unload("n")
+    assert segment.read_bytes() == before[:4096] + np.float32([2, 4]).tobytes() + before[4104:]
+
+
+@pytest.mark.parametrize("mode", ["copy", "map"])
+@pytest.mark.parametrize("size", [0, 4096])
+def test_a_segment_that_shrinks_is_an_error(engine, segment, mode, size):
+    _, run = bind(engine, open_segment(segment.name, mode))
+    os.truncate(segment, size)
+    with pytest.raises(clinfer.InvalidArgumentError, match=f"has shrunk.* found {size}"):
+        run()
+    assert segment.stat().st_size == size
+
+
+def test_an_unlinked_segment_is_an_error_and_is_let_go(engine, segment):
+    _, run = bind(engine, open_segment(segment.name, "copy"))
+    content = segment.read_bytes()
+    segment.unlink()
+    with pytest.raises(clinfer.InvalidArgumentError, match="unlinked"):
+        run()
+    segment.write_bytes(content)
+    _, run = bind(engine, open_segment(segment.name, "copy"))
+    assert run()["y"].tolist() == [[2, 4]]
+    assert engine.statistics().imports == 2
+
+
+@pytest.mark.parametrize("mode", ["copy", "map"])
+def test_room_for_an_output_of_any_shape(engine, segment, mode):
+    engine.load("n", scale().to_onnx())
+    room = {"y": Window(open_segment(segment.name, mode), 64, FLOAT, None, size=12)}
+    assert engine.enqueue("n", {"x": np.ones((1, 3), FLOAT)}, room)["y"].shape == (1, 3)
+    with pytest.raises(clinfer.InvalidArgumentError, match="expected room for 16 bytes, got 12"):
+        engine.enqueue("n", {"x": np.zeros((2, 2), FLOAT)}, room)
+    assert segment.read_bytes()[63:77] == b"\xa5" + np.float32([2, 2, 2]).tobytes() + b"\xa5"
+
+
+def test_each_owner_has_its_own_limit_and_release(engine, segment):
+    region = open_segment(segment.name, "map")
+    _, bystander = bind(engine, region, "bystander")
+    with suppress(clinfer.ResourceExhaustedError):
+        for _ in range(20):
+            engine.import_tensors("n", "input", {"x": Window(region, 0, FLOAT, (1, 2))}, "greedy")
+    assert engine.statistics().imports == 2 + engine.settings.max_imports
+    engine.release("greedy")
+    assert engine.statistics().imports == 2
+    assert bystander()["y"].tolist() == [[2, 4]]
