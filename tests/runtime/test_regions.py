@@ -1,6 +1,7 @@
 """Descriptors, named segments and windows."""
 
 import fcntl
+import itertools
 import math
 import os
 import secrets
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 import clinfer
 from clinfer_server.runtime import Window, map_memfd, open_segment, window_over
+from clinfer_server.runtime.request import Request
 from tests.runtime.models import scale
 
 FLOAT = np.dtype("float32")
@@ -134,3 +136,26 @@ def test_each_owner_has_its_own_limit_and_release(engine, segment):
     engine.release("greedy")
     assert engine.statistics().imports == 2
     assert bystander()["y"].tolist() == [[2, 4]]
+
+
+spans = st.tuples(st.integers(0, 12), st.integers(0, 4))
+
+
+@given(st.lists(spans, max_size=4), st.lists(spans, min_size=1, max_size=3), st.booleans())
+def test_every_overlap_is_found(inputs, outputs, inline):
+    memory = np.zeros(16, "uint8")
+
+    def views(spans):
+        return {str(n): memory[start : start + size] for n, (start, size) in enumerate(spans)}
+
+    def attached(arrays):
+        return {name: window_over(array).attach() for name, array in arrays.items()}
+
+    inputs, outputs = views(inputs), views(outputs)
+    request = Request(inputs if inline else attached(inputs), attached(outputs))
+    if any(np.shares_memory(a, b) for a, b in itertools.combinations(outputs.values(), 2)):
+        with pytest.raises(clinfer.InvalidArgumentError, match="overlap"):
+            request.overlaps()
+    else:
+        found = {(output, name) for output, names in request.overlaps().items() for name in names}
+        assert found == {(o, i) for o in outputs for i in inputs if np.shares_memory(outputs[o], inputs[i])}

@@ -145,19 +145,16 @@ class Network:
             pipeline.close()
 
     def _execute(self, request: Request, trace: Trace | None) -> dict[str, Array]:
-        if self._loop_seconds is not None:
-            left = self._loop_seconds if request.deadline is None else request.deadline - monotonic()
-            loops = loop_seconds.set(max(min(left, self._loop_seconds), 0))
+        seconds = self._loop_seconds
+        if seconds is not None and request.deadline is not None:
+            seconds = max(min(seconds, request.deadline - monotonic()), 0)
+        loop_seconds.set(seconds)
         pipeline = self._pipelines[0]
-        try:
-            while True:
-                try:
-                    return pipeline.run(request, trace)
-                except NodeRefusedError as refusal:
-                    pipeline = self._after(pipeline, refusal)
-        finally:
-            if self._loop_seconds is not None:
-                loop_seconds.reset(loops)
+        while True:
+            try:
+                return pipeline.run(request, trace)
+            except NodeRefusedError as refusal:
+                pipeline = self._after(pipeline, refusal)
 
     def _after(self, pipeline: Pipeline, refusal: NodeRefusedError) -> Pipeline:
         """One odd request must not move a node to a slower backend for all the others."""

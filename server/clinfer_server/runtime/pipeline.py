@@ -82,7 +82,7 @@ class Pipeline:
         return sum(stage.executable.device_bytes for stage in self.stages)
 
     def run(self, request: Request, trace: Trace | None) -> dict[str, Array]:
-        overlaps = request.overlaps() if request.targets else {}
+        overlaps = request.overlaps()
         values = request.values.copy()
         passed = self._pass_through(request, trace) if self._unmade else None
         if len(self.stages) == 1:

@@ -9,9 +9,9 @@ import stat
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from clinfer.errors import InvalidArgumentError, NotFoundError, PermissionDenied
 from clinfer.tensor_info import Array
 
 NamedMode = Literal["off", "copy", "map"]
+
+THIS_PROCESS = (0, 0)
+"""In the place of a file's device and inode, for memory that is known by its address."""
 
 _LARGEST_REGION = 64 << 30
 _SEGMENT_NAME = re.compile(r"/?(?!\.\.?$)([^/\0]{1,255})")
@@ -75,12 +78,14 @@ class Region:
     memory: Array | None = None
     """The bytes, or None if they must go through `segment`."""
     segment: Segment | None = None
+    recent: dict[object, Any] = field(default_factory=dict)
+    """Windows that were imported for one call, kept because a device is slow to pin memory."""
 
 
 def region_over(array: Array) -> Region:
     """The memory of a contiguous array in this process."""
     memory = array.reshape(-1).view(np.uint8)
-    return Region(array.nbytes, (0, 0), memory.ctypes.data, memory)
+    return Region(array.nbytes, THIS_PROCESS, memory.ctypes.data, memory)
 
 
 def allocate_region(size: int) -> Region:
@@ -125,9 +130,7 @@ def open_segment(name: str, mode: NamedMode) -> Region:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise InvalidArgumentError(f"{name!r} is not a shared-memory segment")
-        memory = None
-        if mode == "map":
-            memory = _map(descriptor, status.st_size)
+        memory = _map(descriptor, status.st_size) if mode == "map" else None
         return Region(status.st_size, (status.st_dev, status.st_ino), memory=memory, segment=segment)
 
 

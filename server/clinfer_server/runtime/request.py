@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array
 from clinfer_server.runtime.imports import ImportTable
+from clinfer_server.runtime.regions import THIS_PROCESS
 from clinfer_server.runtime.signature import Ports
 from clinfer_server.runtime.windows import Attachment, Window
 
@@ -38,24 +39,29 @@ class Request:
 
     def overlaps(self) -> dict[str, list[str]]:
         """For each output that shares memory with inputs, their names. Raises if two outputs do."""
+        if not self.targets:
+            return {}
+        ranges = [(target.extent, name, True) for name, target in self.targets.items()]
+        in_process = ranges[0][0][0] == THIS_PROCESS
+        for name, value in self.values.items():
+            if isinstance(value, Attachment):
+                ranges.append((value.extent, name, False))
+            elif in_process:
+                ranges.append(((THIS_PROCESS, *byte_bounds(value)), name, False))
+        ranges.sort()
         found: dict[str, list[str]] = {}
-        for name, target in self.targets.items():
-            file, start, end = target.extent
-            for other, second in self.targets.items():
-                if other is name:
-                    break
-                if (e := second.extent)[0] == file and e[1] < end and start < e[2]:
+        for place, ((file, _, end), name, is_output) in enumerate(ranges, 1):
+            while place < len(ranges) and ranges[place][0] < (file, end):
+                (_, other_start, other_end), other, also_output = ranges[place]
+                place += 1
+                if other_start == other_end:
+                    continue
+                if is_output and also_output:
                     raise InvalidArgumentError(
-                        f"outputs {other!r} and {name!r} overlap; give each its own memory"
+                        f"outputs {name!r} and {other!r} overlap; give each its own memory"
                     )
-            for other, value in self.values.items():
-                if isinstance(value, Attachment):
-                    shared = (e := value.extent)[0] == file and e[1] < end and start < e[2]
-                else:
-                    shared = isinstance(target, Attachment) and target.mapped
-                    shared = shared and np.may_share_memory(value, target.array)  # type: ignore[union-attr]
-                if shared:
-                    found.setdefault(name, []).append(other)
+                if is_output or also_output:
+                    found.setdefault(name if is_output else other, []).append(other if is_output else name)
         return found
 
 

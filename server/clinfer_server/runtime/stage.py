@@ -8,7 +8,7 @@ from time import perf_counter_ns
 from typing import cast
 
 from clinfer.descriptions import Shape, Workload
-from clinfer.tensor_info import TensorInfo
+from clinfer.tensor_info import DType, TensorInfo
 from clinfer_server.backends.names import COPY, SYNC
 from clinfer_server.backends.protocol import Backend, Executable, HostTensor, Outline, Plan, Result
 from clinfer_server.graph import Graph
@@ -21,7 +21,7 @@ from clinfer_server.runtime.windows import Attachment, Scratch
 
 _HOT_RUNS = 32
 _SMALLEST_SHARED_BORDER = 64 << 10
-"""Below this many bytes, a copy is quicker than a device's map and unmap."""
+"""A smaller tensor is copied: that costs less than keeping imported memory for it."""
 
 
 class Stage:
@@ -122,9 +122,9 @@ class Stage:
         """The memory for each output that can be written where it is wanted."""
         outputs: list[HostTensor | None] = []
         for name, info in zip(self.graph.outputs, infos):  # noqa: B905
-            attachment = None
+            attachment, shape = None, cast(Shape, info.shape)
             if target := request.targets.get(name):
-                attachment = target.fit(name, info.shape)
+                attachment = target.fit(name, shape)
                 if attachment.segment:
                     attachment = attachment.checked() if attachment.mapped else None
                 # With several stages, a later one may still need the input.
@@ -133,7 +133,7 @@ class Stage:
                 ):
                     attachment = None
             elif scratch and name not in self._results:
-                attachment = self._border_memory(scratch, name, info)
+                attachment = self._border_memory(scratch, name, info.dtype, shape)
             if attachment:
                 values[name] = attachment
             outputs.append(attachment.on(self.backend) if attachment else None)
@@ -155,11 +155,10 @@ class Stage:
             for name in overlaps[output]
         )
 
-    def _border_memory(self, scratch: Scratch, name: str, info: TensorInfo) -> Attachment | None:
-        shape = cast(Shape, info.shape)
-        if info.dtype.hasobject or math.prod(shape) * info.dtype.itemsize < _SMALLEST_SHARED_BORDER:
+    def _border_memory(self, scratch: Scratch, name: str, dtype: DType, shape: Shape) -> Attachment | None:
+        if dtype.hasobject or math.prod(shape) * dtype.itemsize < _SMALLEST_SHARED_BORDER:
             return None
-        attachment = scratch.take(name, info.dtype, shape)
+        attachment = scratch.take(name, dtype, shape)
         return None if attachment.copy_reason(self.backend) else attachment
 
     def _timeline(
@@ -188,14 +187,14 @@ class Stage:
         ]
         middle = (start + end) // 2
         first, last = (computing[0][1], computing[-1][2]) if computing else (middle, middle)
-        return [*spread(before, start, first), *computing, *spread(after, last, max(last, end))]
+        return [*_spread(before, start, first), *computing, *_spread(after, last, max(last, end))]
 
     def _transfer(self, tensor: str, direction: str, size: int, shared: bool) -> Workload:
         plain = Workload(COPY, self.backend.name, (tensor,), direction)
         return replace(self.borders.get(tensor, plain), name=SYNC if shared else COPY, bytes=size)
 
 
-def spread(workloads: Sequence[Workload], start: int, end: int) -> Trace:
+def _spread(workloads: Sequence[Workload], start: int, end: int) -> Trace:
     """The workloads one after another, each with a share of the time that follows its bytes."""
     trace, total = [], sum(workload.bytes + 1 for workload in workloads)
     step = (end - start) / (total or 1)

@@ -85,21 +85,18 @@ def rehearse(
 ) -> Survey:
     """One run that no counter sees."""
     survey = Survey(sample_inputs(pipeline.recipe.graph, shapes))
-    loops = loop_seconds.set(_REHEARSAL_LOOP_SECONDS if has_loop(pipeline) else None)
-    try:
-        for stage in pipeline.stages:
-            graph = stage.graph
-            arrays = [survey.values[name] for name in graph.inputs]
-            exact = specialise or all(is_fixed(graph.tensors[name]) for name in graph.inputs)
-            if exact:
-                stage.specialiser.claim(arrays)
-            plan = stage.executable.plan(arrays, specialise=exact, progress=progress)
-            stage.check_outline(plan.outline)
-            result = plan.run([HostTensor(array) for array in arrays], stage.unbound)
-            survey.add(stage, plan.outline)
-            survey.values.update(zip(graph.outputs, result.outputs, strict=True))
-    finally:
-        loop_seconds.reset(loops)
+    loop_seconds.set(_REHEARSAL_LOOP_SECONDS if has_loop(pipeline) else None)
+    for stage in pipeline.stages:
+        graph = stage.graph
+        arrays = [survey.values[name] for name in graph.inputs]
+        exact = specialise or all(is_fixed(graph.tensors[name]) for name in graph.inputs)
+        if exact:
+            stage.specialiser.claim(arrays)
+        plan = stage.executable.plan(arrays, specialise=exact, progress=progress)
+        stage.check_outline(plan.outline)
+        result = plan.run([HostTensor(array) for array in arrays], stage.unbound)
+        survey.add(stage, plan.outline)
+        survey.values.update(zip(graph.outputs, result.outputs, strict=True))
     return survey
 
 

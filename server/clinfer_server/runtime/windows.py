@@ -1,7 +1,6 @@
 """Tensors inside regions, and the backends' imports of them."""
 
 import math
-import threading
 import weakref
 from dataclasses import dataclass, field
 
@@ -50,18 +49,17 @@ class Window:
         object.__setattr__(self, "extent", (self.region.file, start, start + size))
 
     def attach(self) -> "Attachment":
-        """For one call. The last few are kept with the region, since a device is slow to pin memory."""
-        key = (self.offset, self.dtype, self.shape)
-        with _recent_lock:
-            recent = _recent.setdefault(self.region, {})
-            attachment = recent[key] = recent.pop(key) if key in recent else Attachment(self)
-            if len(recent) > _KEPT_ATTACHMENTS:
-                del recent[next(iter(recent))]
+        """For one call."""
+        key, recent = (self.offset, self.dtype, self.shape), self.region.recent
+        attachment = recent.get(key)
+        if attachment is None:
+            if len(recent) >= _KEPT_ATTACHMENTS:
+                recent.clear()
+            attachment = recent[key] = Attachment(self)
         return attachment
 
-    def fit(self, name: str, shape: object) -> "Attachment":
+    def fit(self, name: str, shape: Shape) -> "Attachment":
         """The start of this room, as the output `name` now that its shape is known."""
-        assert isinstance(shape, tuple)
         if (needed := _byte_size(self.dtype, shape)) > (self.size or 0):
             raise InvalidArgumentError(
                 f"output {name!r} has shape {list(shape)}: expected room for {needed} bytes, got {self.size}"
@@ -98,7 +96,7 @@ class Attachment:
         self.on(backend)
         return self._reasons.get(backend, "")
 
-    def fit(self, name: str, shape: object) -> "Attachment":
+    def fit(self, name: str, shape: Shape) -> "Attachment":
         if shape != self.shape:
             raise InvalidArgumentError(
                 f"output {name!r}: expected shape {shape} for these inputs, got memory of shape {self.shape}"
@@ -134,10 +132,6 @@ class Attachment:
             return self._tensors.setdefault(backend, HostTensor(self.array))
         weakref.finalize(self, imported.close).atexit = False
         return self._tensors.setdefault(backend, HostTensor(self.array, imported))
-
-
-_recent: weakref.WeakKeyDictionary[Region, dict[object, Attachment]] = weakref.WeakKeyDictionary()
-_recent_lock = threading.Lock()
 
 
 class Scratch:
