@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from clinfer.descriptions import Workload
 from clinfer.errors import UnsupportedError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph import Graph, Node
@@ -17,18 +18,6 @@ class CompileOptions:
     precision: Literal["fp32", "fp16"] = "fp32"
     fusion: bool = True
     winograd: bool = True
-
-
-@dataclass(frozen=True, eq=False)
-class Workload:
-    """One unit of work in a run. `flops` and `bytes` count what it must compute and move; 0 is unknown."""
-
-    name: str
-    backend: str
-    nodes: tuple[str, ...]
-    method: str = ""
-    flops: int = 0
-    bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,48 @@
+"""The `opencl` backend."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import platformdirs
+import pyopencl as cl
+
+from clinfer.tensor_info import Array
+from clinfer_server.backends.opencl import lowering
+from clinfer_server.backends.opencl.context import Context
+from clinfer_server.backends.opencl.device import select_device
+from clinfer_server.backends.opencl.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.proxy import Imported
+from clinfer_server.backends.protocol import CompileOptions
+from clinfer_server.graph import Graph, Node
+
+
+class OpenCLBackend:
+    name = "opencl"
+
+    def __init__(
+        self, device: str | None = None, cache_dir: Path | None = None, *, portable: bool = False
+    ) -> None:
+        self.device = select_device(device)
+        self.context = Context(self.device, cache_dir or platformdirs.user_cache_path("clinfer"))
+        self.statistics = self.context.statistics
+        self.target = self.device.target(portable=portable)
+
+    def refusal(self, node: Node, graph: Graph) -> str | None:
+        return lowering.refusal(node, graph, self.target)
+
+    def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable:
+        half_precision = options.precision == "fp16" and not self.target.is_cpu
+        target = replace(self.target, half_precision=half_precision, winograd=options.winograd)
+        return OpenCLExecutable(self.context, graph, target, fusion=options.fusion)
+
+    def import_memory(self, array: Array) -> Imported | str:
+        if not array.size:
+            return "the tensor is empty"
+        if past := array.ctypes.data % self.device.alignment:
+            return f"the device needs memory aligned to {self.device.alignment} bytes; this starts {past} bytes past that"
+        try:
+            return Imported(self.context, array)
+        except cl.Error as error:
+            return (
+                f"the device would not take the memory ({cl.status_code.to_string(error.code, 'error %d')})"
+            )

@@ -1,0 +1,156 @@
+"""Running a template on a CPU as a few launches of many kernels each.
+
+Between two launches a driver's threads go to sleep, and waking them takes longer than a small layer.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from clinfer.descriptions import Workload
+from clinfer_server.backends.opencl import driver
+from clinfer_server.backends.opencl.context import Context, Program
+from clinfer_server.backends.opencl.kernels.kernel import Kernel
+from clinfer_server.backends.opencl.launches import PREAMBLE, Launchers, enqueue_all, enqueue_with_event, uint
+from clinfer_server.backends.opencl.template import UNIT, Call
+from clinfer_server.backends.protocol import Progress
+
+MAX_BUFFERS = 120
+"""What fits in the 1,024 bytes of arguments that OpenCL promises."""
+
+_KERNELS_PER_PROGRAM = 24
+_MOST_STEPS = 1 << 15
+_CHUNKS_PER_WORKER = 16
+# Costs count a byte moved as 8 operations; a core does about 100 of them in a nanosecond.
+_COST_OF_WAKING = 4_000_000
+_COST_OF_A_TURN = 400_000_000
+"""For each worker. A launch ends after about this much, so that other networks get the cores too."""
+_FIXED_ARGUMENTS = 4
+
+
+class Link(NamedTuple):
+    """Consecutive steps whose kernels are in one program."""
+
+    first: int
+    last: int
+    kernels: dict[str, int]
+
+
+def build_chain(
+    context: Context, kernels: Sequence[Kernel], slots: int, progress: Progress | None
+) -> Launchers:
+    buffers = next(count for count in (12, 40, MAX_BUFFERS) if slots <= count)
+    links = list(_links(kernels))
+    sources = [_source({k.name: k for k in kernels[link.first : link.last]}, buffers) for link in links]
+    numbers = [link.kernels[kernel.name] for link in links for kernel in kernels[link.first : link.last]]
+    return partial(
+        Chain, context, list(zip(links, context.build(sources, progress), strict=True)), numbers, buffers
+    )
+
+
+def _links(kernels: Sequence[Kernel]) -> Iterator[Link]:
+    link = Link(0, 0, {})
+    for step, kernel in enumerate(kernels):
+        if kernel.name not in link.kernels and len(link.kernels) == _KERNELS_PER_PROGRAM:
+            yield link._replace(last=step)
+            link = Link(step, step, {})
+        link.kernels.setdefault(kernel.name, len(link.kernels))
+    yield link._replace(last=len(kernels))
+
+
+def _source(kernels: dict[str, Kernel], buffers: int) -> str:
+    text = [PREAMBLE]
+    cases = []
+    for number, (name, kernel) in enumerate(kernels.items()):
+        parameters = ",\n    ".join(["const uint group", *kernel.declarations])
+        text.append(
+            f"__attribute__((noinline, min_vector_width(512)))\nstatic void {name}(\n    {parameters})"
+        )
+        text.append(f"{{\n{kernel.body}\n}}\n")
+        count = len(kernel.tensors)
+        arguments = [f"TENSOR({2 * i})" for i in range(count)] + [
+            f"at[{2 * count + i}]" for i in range(len(kernel.sizes))
+        ]
+        cases.append(f"    case {number}: {name}(task, {', '.join(arguments)}); break;")
+    text += [
+        f"#define TENSOR(i) (global void*)(buffers[at[i]] + (size_t)at[i + 1] * {UNIT})",
+        "static void run_task(uint number, uint task, global const uint* at, global char** buffers)",
+        "{\n    switch (number) {",
+        *cases,
+        "    }\n}",
+        "#define BUFFERS " + ", ".join(f"buffer{i}" for i in range(buffers)),
+        "#define BUFFER_PARAMETERS " + ", ".join(f"global char* buffer{i}" for i in range(buffers)),
+        files(__package__).joinpath("chain.cl").read_text(),
+    ]
+    return "\n".join(text)
+
+
+class Chain:
+    def __init__(
+        self,
+        context: Context,
+        links: Sequence[tuple[Link, Program]],
+        numbers: Sequence[int],
+        buffers: int,
+        queue: cl.CommandQueue,
+    ) -> None:
+        self._context, self._numbers, self._queue, self._buffers = context, numbers, queue, buffers
+        self._workers = context.device.handle.max_compute_units
+        self._counters = context.allocate((2 + self._workers) * UNIT)
+        self._kernels = [(link, cl.Kernel(program, "chain")) for link, program in links]
+        for _, kernel in self._kernels:
+            kernel.set_arg(1, self._counters)
+            for slot in range(buffers):
+                kernel.set_arg(_FIXED_ARGUMENTS + slot, None)
+        self._costs: list[int] = []
+        self._turns: list[tuple[cl.Kernel, bytes, bytes, tuple[Any, ...]]] = []
+
+    def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
+        rows: list[int] = []
+        arguments: list[int] = []
+        for number, call in zip(self._numbers, calls, strict=True):
+            chunks = min(call.groups, self._workers * _CHUNKS_PER_WORKER)
+            rows += [number, call.groups, chunks, 4 * len(calls) + len(arguments)]
+            arguments += [*(part for location in call.locations for part in location), *call.sizes]
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        self._table = cl.Buffer(
+            self._context.handle, flags, hostbuf=np.array([*rows, *arguments, 0], np.uint32)
+        )
+        self._costs = [workload.flops + 8 * workload.bytes for workload in workloads]
+        self._turns = []
+        for link, kernel in self._kernels:
+            kernel.set_arg(0, self._table)
+            first, cost = link.first, 0
+            for step in range(link.first, link.last):
+                cost += self._costs[step]
+                if step + 1 in (link.last, first + _MOST_STEPS) or cost > _COST_OF_A_TURN * self._workers:
+                    launch = (*self._arguments(self._queue, kernel, sum(self._costs)), None)
+                    self._turns.append((kernel, uint(first), uint(step + 1), launch))
+                    first, cost = step + 1, 0
+
+    def point(self, slot: int, buffer: cl.Buffer) -> None:
+        if slot < self._buffers:
+            for _, kernel in self._kernels:
+                kernel.set_arg(_FIXED_ARGUMENTS + slot, buffer)
+
+    def enqueue(self) -> None:
+        for kernel, first, last, launch in self._turns:
+            kernel.set_arg(2, first)
+            kernel.set_arg(3, last)
+            enqueue_all((launch,))
+
+    def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
+        events = []
+        for link, kernel in self._kernels:
+            for step in range(link.first, link.last):
+                kernel.set_arg(2, uint(step))
+                kernel.set_arg(3, uint(step + 1))
+                events.append(enqueue_with_event(self._arguments(queue, kernel, self._costs[step])))
+        return events
+
+    def _arguments(self, queue: cl.CommandQueue, kernel: cl.Kernel, cost: int) -> tuple[Any, ...]:
+        return driver.launch_arguments(queue, kernel, min(self._workers, 1 + cost // _COST_OF_WAKING), 1)

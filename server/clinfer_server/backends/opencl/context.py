@@ -1,0 +1,118 @@
+"""One open device: its memory, and its programs, compiled once and kept on disk."""
+
+import contextlib
+import logging
+import mmap
+import os
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import pyopencl as cl
+
+from clinfer.errors import DeviceError, ResourceExhaustedError
+from clinfer_server.backends.opencl import driver
+from clinfer_server.backends.opencl.cache import DiskCache
+from clinfer_server.backends.opencl.device import Device
+from clinfer_server.backends.protocol import Progress
+
+log = logging.getLogger(__name__)
+
+Program: TypeAlias = cl.Program
+
+
+@dataclass
+class Statistics:
+    compile_seconds: float = 0.0
+    cache_hits: int = 0
+    cache_misses: int = 0
+
+
+class Context:
+    def __init__(self, device: Device, cache_dir: Path) -> None:
+        self.device = device
+        with driver.reporting(f"open {device.name}"):
+            self.handle = cl.Context([device.handle])
+        self.statistics = Statistics()
+        self._options = "-cl-std=CL1.2 -w"
+        if device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
+        scope = f"{device.handle.platform.version}|{device.name}|{device.driver}|{self._options}"
+        self._binaries = DiskCache(cache_dir / "programs", scope)
+        self.tunings = DiskCache(cache_dir / "tunings", scope)
+        self._programs: WeakValueDictionary[str, Program] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def queue(self, *, timed: bool = False) -> cl.CommandQueue:
+        properties = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
+        with driver.reporting("make a queue"):
+            return cl.CommandQueue(self.handle, self.device.handle, properties)  # type: ignore[arg-type]
+
+    def allocate(self, size: int) -> cl.Buffer:
+        if size > (limit := self.device.handle.max_mem_alloc_size):
+            raise ResourceExhaustedError(f"a buffer of {size:,} bytes is needed; the device allows {limit:,}")
+        with driver.reporting(f"allocate {size:,} bytes"):
+            if self.device.kind != "cpu":
+                return cl.Buffer(self.handle, cl.mem_flags.READ_WRITE, max(size, 1))
+            # Our own mapping can use huge pages, and goes back to the system when it is dropped.
+            memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            return self.wrap(memory, writable=True)
+
+    def wrap(self, memory: Any, *, writable: bool) -> cl.Buffer:
+        access = cl.mem_flags.READ_WRITE if writable else cl.mem_flags.READ_ONLY
+        return cl.Buffer(self.handle, access | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+
+    def build(self, sources: Sequence[str], progress: Progress | None = None) -> list[Program]:
+        distinct = list(dict.fromkeys(sources))
+        programs: dict[str, Program] = {}
+        with ThreadPoolExecutor(1 if self.device.kind == "cpu" else len(os.sched_getaffinity(0))) as pool:
+            if progress:
+                progress(0, len(distinct))
+            for source, program in zip(distinct, pool.map(self._program, distinct), strict=True):
+                programs[source] = program
+                if progress:
+                    progress(len(programs), len(distinct))
+        return [programs[source] for source in sources]
+
+    def _program(self, source: str) -> Program:
+        program = self._programs.get(source)
+        if program is None and (binary := self._binaries.get(source)):
+            with contextlib.suppress(DeviceError):
+                program = self._built([self.device.handle], [binary])
+        is_hit, started = program is not None, time.perf_counter()
+        if program is None:
+            program = self._compile(source)
+        with self._lock:
+            self._programs[source] = program
+            self.statistics.cache_hits += is_hit
+            self.statistics.cache_misses += not is_hit
+            self.statistics.compile_seconds += 0 if is_hit else time.perf_counter() - started
+        return program
+
+    def _compile(self, source: str) -> Program:
+        program = self._built(source)
+        binary = driver.binary_of(program)
+        self._binaries.put(source, binary)
+        # From source, PoCL compiles again at the first launch, in the threads that run every network.
+        return self._built([self.device.handle], [binary]) if self.device.kind == "cpu" else program
+
+    def _built(self, *origin: Any) -> Program:
+        """pyopencl's own cache is passed by: it is not checksummed, and it takes a lock on its folder."""
+        with driver.reporting("take a program"):
+            program = cl._cl._Program(self.handle, *origin)
+        try:
+            program._build(self._options.encode(), None)
+        except cl.Error as error:
+            message = program.get_build_info(self.device.handle, cl.program_build_info.LOG)
+            log.error("a kernel did not compile: %s", message)
+            raise DeviceError(
+                "the OpenCL compiler failed on a kernel; the server's log has its message"
+            ) from error
+        return cl.Program(program)

@@ -1,0 +1,91 @@
+"""Finding OpenCL devices, choosing one, and reading what it can do."""
+
+import os
+from dataclasses import dataclass, field
+
+import pyopencl as cl
+
+from clinfer.errors import NotFoundError
+from clinfer_server.backends.opencl.target import Target
+
+_KINDS = {"gpu": cl.device_type.GPU, "accelerator": cl.device_type.ACCELERATOR, "cpu": cl.device_type.CPU}
+_NO_DRIVER = (
+    "no OpenCL device was found. Install your GPU's OpenCL driver, or PoCL to use the CPU"
+    " (Debian and Ubuntu: apt install pocl-opencl-icd)"
+)
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    name: str
+    kind: str
+    platform: str
+    driver: str
+    memory_bytes: int
+    alignment: int
+    """Memory that starts on a multiple of this can be imported."""
+    handle: cl.Device = field(repr=False)
+
+    def matches(self, selector: str) -> bool:
+        if selector in _KINDS or selector.isdecimal():
+            return selector in (self.kind, str(self.index))
+        return selector in f"{self.platform} {self.name}".lower()
+
+    def target(self, *, portable: bool = False) -> Target:
+        """`portable` asks for the kernels that any GPU runs, whatever this device could do better."""
+        handle, extensions = self.handle, self.handle.extensions.split()
+        is_cpu = self.kind == "cpu" and not portable
+        is_nvidia = "cl_nv_device_attribute_query" in extensions
+        return Target(
+            is_cpu=is_cpu,
+            vector_width=max(4, handle.native_vector_width_float) if is_cpu else 4,
+            compute_units=handle.max_compute_units,
+            max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+            local_memory=handle.local_mem_size,
+            has_float64="cl_khr_fp64" in extensions,
+            has_tensor_cores=is_nvidia and not portable and handle.compute_capability_major_nv >= 8,
+        )
+
+
+def list_devices() -> list[Device]:
+    _configure_pocl()
+    try:
+        platforms = cl.get_platforms()
+    except cl.LogicError:  # how the loader says that no driver is installed
+        return []
+    handles = [handle for platform in platforms for handle in platform.get_devices()]
+    return [
+        Device(
+            index=index,
+            name=handle.name.strip(),
+            kind=next((kind for kind, bit in _KINDS.items() if handle.type & bit), "accelerator"),
+            platform=handle.platform.name,
+            driver=handle.driver_version,
+            memory_bytes=handle.global_mem_size,
+            alignment=handle.mem_base_addr_align // 8,
+            handle=handle,
+        )
+        for index, handle in enumerate(handles)
+    ]
+
+
+def select_device(selector: str | None) -> Device:
+    """By kind, by index, or by part of its name. Of several, a GPU comes first, then the most memory."""
+    devices = list_devices()
+    if not devices:
+        raise NotFoundError(_NO_DRIVER)
+    matching = [device for device in devices if not selector or device.matches(selector.lower())]
+    if not matching:
+        found = "; ".join(f"{device.index}: {device.name} ({device.kind})" for device in devices)
+        raise NotFoundError(f"no OpenCL device matches {selector!r}. The devices are {found}")
+    order = list(_KINDS)
+    return min(matching, key=lambda d: (order.index(d.kind), d.handle.host_unified_memory, -d.memory_bytes))
+
+
+def _configure_pocl() -> None:
+    """PoCL starts a thread for each of the machine's cores, and is steadier with them pinned."""
+    allowed = os.sched_getaffinity(0)
+    os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(len(allowed)))
+    if allowed == set(range(len(allowed))):
+        os.environ.setdefault("POCL_AFFINITY", "1")

@@ -1,0 +1,64 @@
+"""The few OpenCL calls that are made directly, through the loader that pyopencl has opened.
+
+pyopencl makes an event for every command, which doubles the gap between kernels on some GPUs, and it
+holds the interpreter's lock while a driver finishes a binary.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_size_t, c_uint, c_void_p
+from typing import Any
+
+import pyopencl as cl
+
+from clinfer.errors import DeviceError, Error, ResourceExhaustedError
+
+_library = ctypes.CDLL(cl._cl.__file__)
+_SHORT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+
+# Arguments are ctypes values made once, at load: declared argument types would convert them on each call.
+enqueue_kernel = _library.clEnqueueNDRangeKernel
+enqueue_write = _library.clEnqueueWriteBuffer
+enqueue_read = _library.clEnqueueReadBuffer
+finish = _library.clFinish
+ZERO = c_size_t(0)
+
+
+def handle(owner: Any) -> c_void_p:
+    return c_void_p(owner.int_ptr)
+
+
+def launch_arguments(
+    queue: cl.CommandQueue, kernel: cl.Kernel, groups: int, group_size: int
+) -> tuple[Any, ...]:
+    """For `enqueue_kernel`, all but the last: where to put an event."""
+    sizes = (ctypes.pointer(c_size_t(size)) for size in (groups * group_size, group_size))
+    return (handle(queue), handle(kernel), 1, None, *sizes, 0, None)
+
+
+def failure(status: int, action: str) -> Error:
+    name = cl.status_code.to_string(status, "error %d")
+    if status in _SHORT_OF_MEMORY:
+        return ResourceExhaustedError(f"the device has too little memory to {action} ({name})")
+    return DeviceError(f"the OpenCL driver could not {action} ({name})")
+
+
+@contextmanager
+def reporting(action: str) -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        raise failure(error.code, action) from error
+
+
+def binary_of(program: Any) -> bytes:
+    def query(name: int, into: Any) -> None:
+        size = c_size_t(ctypes.sizeof(into))
+        if status := _library.clGetProgramInfo(handle(program), c_uint(name), size, ctypes.byref(into), None):
+            raise failure(status, "return a compiled program")
+
+    query(cl.program_info.BINARY_SIZES, size := c_size_t())
+    binary = ctypes.create_string_buffer(size.value)
+    query(cl.program_info.BINARIES, ctypes.cast(binary, c_void_p))
+    return binary.raw

@@ -1,0 +1,181 @@
+"""A graph on the device: its weights, the kernels compiled for it so far, and a plan for each shape met."""
+
+import contextlib
+import threading
+from collections.abc import Hashable, Sequence
+from typing import cast
+
+import numpy as np
+
+from clinfer.errors import InvalidArgumentError
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.backends.opencl.chain import MAX_BUFFERS, build_chain
+from clinfer_server.backends.opencl.context import Context
+from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
+from clinfer_server.backends.opencl.ir.tensor import Constant
+from clinfer_server.backends.opencl.kernels.kernel import Kernel
+from clinfer_server.backends.opencl.lane import Compiled, Lane, Sized
+from clinfer_server.backends.opencl.launches import build_separately
+from clinfer_server.backends.opencl.schedule import Schedule, schedule
+from clinfer_server.backends.opencl.target import Target
+from clinfer_server.backends.opencl.template import FIRST_PORT, Template
+from clinfer_server.backends.opencl.tuning import best_known
+from clinfer_server.backends.opencl.weights import Weights
+from clinfer_server.backends.protocol import HostTensor, Outline, Progress, Result
+from clinfer_server.graph import Graph, release_pages
+
+MAX_PLANS = 256
+MAX_TEMPLATES = 64
+
+
+class OpenCLPlan:
+    def __init__(self, owner: "OpenCLExecutable", sized: Sized) -> None:
+        self._owner, self.sized = owner, sized
+        self.outline = sized.outline
+        self._outputs = [
+            (cast(tuple[int, ...], info.shape), info.dtype) for info in sized.outline.outputs or ()
+        ]
+
+    def can_share(self, input_index: int, output_index: int) -> bool:
+        return (input_index, output_index) in self.sized.compiled.template.in_place
+
+    def run(
+        self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], *, timed: bool = False
+    ) -> Result:
+        filled = [given or HostTensor(np.empty(*kind)) for given, kind in zip(outputs, self._outputs)]  # noqa: B905
+        lane = self._owner.take_lane()
+        try:
+            spans = lane.run(self.sized, [*inputs, *filled], len(inputs), timed)
+        finally:
+            self._owner.give_back(lane)
+        return Result([tensor.array for tensor in filled], spans)
+
+
+class OpenCLExecutable:
+    def __init__(self, context: Context, graph: Graph, target: Target, *, fusion: bool) -> None:
+        self.context, self.graph, self._target, self._fusion = context, graph, target, fusion
+        # A second lane lets one run's transfers overlap another's kernels.
+        self.concurrency = 1 if context.device.handle.host_unified_memory else 2
+        self._weights = Weights(context, FIRST_PORT + len(graph.inputs) + len(graph.outputs))
+        self._compiled: list[Compiled] = []
+        self._deciding: list[int] = []
+        self._plans: dict[Hashable, OpenCLPlan] = {}
+        self.lanes: list[Lane] = []
+        self._idle: list[Lane] = []
+        self._lane_permits = threading.Semaphore(self.concurrency)
+        self._lock = threading.Lock()
+        self._compiling = {exact: threading.Lock() for exact in (False, True)}
+        self._uploading = threading.Lock()
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(slab.size for slab in self._weights.slabs) + sum(lane.device_bytes for lane in self.lanes)
+
+    def outline(self, inputs: Sequence[Array]) -> Outline:
+        scheduled = self.schedule(inputs, exact=True)
+        return Template(scheduled, best_known(self.context, scheduled.jobs)).lay_out({}).outline
+
+    def plan(
+        self, inputs: Sequence[Array], *, specialise: bool = False, progress: Progress | None = None
+    ) -> OpenCLPlan:
+        if not specialise and (plan := self._plans.get(self._key(inputs))):
+            return plan
+        # Shared memory can change under us, and a plan must be filed under the values that it was made for.
+        inputs = [array.copy() if array.size <= MAX_ELEMENTS else array for array in inputs]
+        if plan := self._existing(inputs, exact=specialise):
+            return plan
+        with self._compiling[specialise]:
+            return self._existing(inputs, exact=specialise) or self._compile(inputs, specialise, progress)
+
+    def schedule(self, inputs: Sequence[Array], *, exact: bool) -> Schedule:
+        return schedule(self.graph, inputs, self._target, exact=exact, fusion=self._fusion)
+
+    def build(
+        self, scheduled: Schedule, kernels: Sequence[Kernel], progress: Progress | None = None
+    ) -> Compiled:
+        template = Template(scheduled, kernels)
+        with self._uploading:
+            self._weights.upload(t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant))
+            release_pages(self.graph)
+        slots = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs) + len(self._weights.slabs)
+        if self._target.is_cpu and self.context.device.kind == "cpu" and slots <= MAX_BUFFERS:
+            return Compiled(template, build_chain(self.context, kernels, slots, progress))
+        return Compiled(template, build_separately(self.context, kernels, template.steps, progress))
+
+    def sized(self, compiled: Compiled, inputs: Sequence[Array]) -> OpenCLPlan | None:
+        if (values := compiled.template.match(inputs)) is None:
+            return None
+        layout = compiled.template.lay_out(values)
+        return OpenCLPlan(
+            self, Sized(compiled, layout.outline, compiled.template.calls(layout, self._weights.locations))
+        )
+
+    def take_lane(self) -> Lane:
+        self._lane_permits.acquire()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._new_lane()
+
+    def give_back(self, lane: Lane) -> None:
+        self._idle.append(lane)
+        self._lane_permits.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self._plans, self._compiled, self.lanes, self._idle = {}, [], [], []
+            self._weights.slabs.clear()
+
+    def _new_lane(self) -> Lane:
+        try:
+            unknown = TensorInfo("", np.dtype(np.void), None)
+            ports = [
+                self.graph.tensors.get(name, unknown) for name in (*self.graph.inputs, *self.graph.outputs)
+            ]
+            self.lanes.append(lane := Lane(self.context, ports, self._weights))
+        except BaseException:
+            self._lane_permits.release()
+            raise
+        return lane
+
+    def _key(self, inputs: Sequence[Array]) -> Hashable:
+        return (*[array.shape for array in inputs], *[inputs[i].tobytes() for i in self._deciding])
+
+    def _existing(self, inputs: Sequence[Array], *, exact: bool) -> OpenCLPlan | None:
+        for compiled in reversed(self._compiled):
+            if (compiled.template.is_exact or not exact) and (plan := self.sized(compiled, inputs)):
+                return self._remember(inputs, plan)
+        return None
+
+    def _compile(self, inputs: Sequence[Array], exact: bool, progress: Progress | None) -> OpenCLPlan:
+        scheduled = self.schedule(inputs, exact=exact)
+        compiled = self.build(scheduled, best_known(self.context, scheduled.jobs), progress)
+        plan = self.sized(compiled, inputs)
+        assert plan is not None
+        if exact:
+            _warm(plan, inputs)
+        with self._lock:
+            # Exact ones go last, where they are looked for first; the first generic one is never dropped.
+            templates = sorted([*self._compiled, compiled], key=lambda each: each.template.is_exact)
+            if len(templates) > MAX_TEMPLATES:
+                templates.remove(next(each for each in self._compiled[1:]))
+            self._compiled = templates
+            self._deciding = sorted({*self._deciding, *compiled.template.deciding})
+        return self._remember(inputs, plan)
+
+    def _remember(self, inputs: Sequence[Array], plan: OpenCLPlan) -> OpenCLPlan:
+        with self._lock:
+            key = self._key(inputs)
+            if (known := self._plans.get(key)) and known.sized.compiled is plan.sized.compiled:
+                return known
+            if len(self._plans) >= MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+        return plan
+
+
+def _warm(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:
+    """Drivers finish a kernel at its first launch, whatever it then makes of the values."""
+    blank = [HostTensor(np.zeros(array.shape, array.dtype)) for array in inputs]
+    with contextlib.suppress(InvalidArgumentError):
+        plan.run(blank, [None] * len(plan.outline.outputs or ()))

@@ -1,0 +1,102 @@
+"""The values that decide a shape or a branch, worked out while the plan is made.
+
+Operators are not implemented a second time for this: their element expressions are folded.
+"""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Size
+from clinfer_server.backends.opencl.ir.tensor import Constant, Input, Map, Reduce, Refusal, Tensor
+
+MAX_ELEMENTS = 256
+
+Given: TypeAlias = Tensor | Sequence[Any] | float
+"""An argument that is an attribute in some opsets and an input in others."""
+
+_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+
+
+def sizes(given: Given) -> list[Size]:
+    """Integers, which stay open if they come from open sizes."""
+    return [ex.as_index(e) if isinstance(e, Expr) else int(e) for e in _elements(given)]
+
+
+def ints(given: Given) -> list[int]:
+    return [int(size) for size in sizes(given)]
+
+
+def floats(given: Given) -> list[float]:
+    """Real numbers. If they come from open sizes, the plan holds for the example's sizes alone."""
+    return [float(ex.rewrite(e, sizes=int).value if isinstance(e, Expr) else e) for e in _elements(given)]
+
+
+def _elements(given: Given) -> list[Any]:
+    if isinstance(given, Constant):
+        return list(given.make().reshape(-1))
+    if not isinstance(given, Tensor):
+        return list(given) if isinstance(given, Sequence) else [given]
+    fold = _Folder()
+    return [fold(given[index]) for index in _positions(given.shape)]
+
+
+def _positions(shape: Sequence[Size]) -> list[tuple[int, ...]]:
+    if ix.evaluate(ix.product(shape)) > MAX_ELEMENTS:
+        raise Refusal(f"a shape or a branch depends on the values of more than {MAX_ELEMENTS} elements")
+    return list(itertools.product(*(range(int(size)) for size in shape)))
+
+
+class _Folder(ex.Rewriter):
+    """Leaves literals, sizes, and expressions of sizes."""
+
+    def replace(self, expr: Expr) -> Expr:
+        if expr.op == "load":
+            return self._element(expr.args[0], [int(i) for i in expr.args[2:]])
+        if expr.op == "literal":
+            return expr
+        if expr.dtype == ex.BOOL:
+            return ex.literal(ex.as_index(ex.cast(expr, ex.INT32)) > 0, ex.BOOL)
+        if expr.op == "checked":
+            return ex.checked(ex.rewrite(expr.args[0], sizes=int), expr.args[1])
+        return self._as_polynomial(expr) if expr.dtype in (ex.INT32, ex.INT64) else expr
+
+    @staticmethod
+    def _as_polynomial(expr: Expr) -> Expr:
+        """Integer arithmetic on sizes stays in the index algebra, where equal sizes look equal."""
+        if not all(isinstance(a, Expr) and a.op in ("size", "literal") for a in expr.args):
+            return expr
+        parts = [ex.as_index(arg) for arg in expr.args]
+        if expr.op == "cast":
+            size = parts[0]
+        elif expr.op in _ARITHMETIC:
+            size = _ARITHMETIC[expr.op](*parts)
+        elif expr.op == "div" and parts[0] >= 0 and parts[1] > 0:
+            size = parts[0] // parts[1]
+        else:
+            return expr
+        return ex.literal(size, expr.dtype) if isinstance(size, int) else Expr("size", expr.dtype, size)
+
+    def _element(self, tensor: Tensor, index: list[int]) -> Expr:
+        if isinstance(tensor, Input):
+            _positions(tensor.shape)
+            tensor.decides_plan = True
+            return ex.literal(np.asarray(tensor.example)[tuple(index)], tensor.dtype)
+        if isinstance(tensor, Constant):
+            return tensor[index]
+        if isinstance(tensor, Map):
+            return self(tensor.at(index))
+        if isinstance(tensor, Reduce):
+            steps = _positions([axis.extent for axis in tensor.reduced])
+            terms = (
+                ex.substitute(tensor.at(index), dict(zip(tensor.reduced, s, strict=True))) for s in steps
+            )
+            return self(reduce(tensor.combiner.combine, terms))
+        raise Refusal("a shape or a branch depends on values that are computed on the device")

@@ -1,0 +1,82 @@
+"""Building matrix products, with their operands in the form that the device's kernel reads best."""
+
+from collections.abc import Callable, Iterable
+
+from numpy.typing import DTypeLike
+
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Shape, Size
+from clinfer_server.backends.opencl.ir.packing import can_pack, pack, position
+from clinfer_server.backends.opencl.ir.reductions import reduction
+from clinfer_server.backends.opencl.ir.tensor import Axes, Map, Product, Tensor, axes_of, index_of, is_fixed
+from clinfer_server.backends.opencl.target import Target
+
+Operand = Callable[[Shape, Shape], Expr]
+
+
+def panel_width(columns: Size, target: Target) -> int:
+    """How many columns a CPU's register tile spans."""
+    return target.vector_width * (1 if isinstance(columns, int) and columns <= target.vector_width else 2)
+
+
+def contract(
+    shape: Iterable[Size],
+    depth: Iterable[Size],
+    left: Operand,
+    right: Operand,
+    dtype: DTypeLike,
+    target: Target,
+    method: str = "direct",
+) -> Tensor:
+    """For each index of `shape`, the sum of `left(index, step) * right(index, step)` over `depth`."""
+    axes, steps = axes_of(shape), axes_of(depth)
+    a, b = (operand(index_of(axes), index_of(steps)) for operand in (left, right))
+    if a.dtype not in (ex.FLOAT32, ex.INT32) or any(step.extent == 0 for step in steps):
+        extents = [[axis.extent for axis in part] for part in (axes, steps)]
+        return reduction("sum", *extents, lambda i, k: left(i, k) * right(i, k), dtype)  # type: ignore[call-arg, arg-type]
+    steps = tuple(step for step in steps if step.extent != 1)
+    if is_fixed(a) and not is_fixed(b):
+        a, b = b, a
+    (a, a_factor), (b, b_factor) = _factored(a, steps), _factored(b, steps)
+    columns = tuple(axis for axis in axes if axis in b.variables - a.variables)
+    batch = tuple(axis for axis in axes if axis in b.variables & a.variables)
+    if target.is_cpu:
+        b = _in_panels(b, batch, columns, steps, target)
+    elif can_pack(b):
+        b = pack(b, batch, columns, steps, 1, ex.FLOAT16 if target.half_precision else None)
+    product = Product(axes, steps, columns, a, b, method=method)
+    result = product[index_of(axes)] * (a_factor * b_factor)
+    return product if result.op == "load" and product.dtype == dtype else Map(axes, result, dtype)
+
+
+def auxiliary(tensor: Tensor) -> Tensor:
+    tensor.is_auxiliary = True
+    return tensor
+
+
+def _factored(operand: Expr, steps: Axes) -> tuple[Expr, Expr]:
+    """Split off a factor that is the same at every step, such as the scale of quantised weights."""
+    if operand.op == "mul":
+        for varying, factor in (operand.args, operand.args[::-1]):
+            if factor.variables.isdisjoint(steps):
+                return varying, factor
+    return operand, ex.literal(1, operand.dtype)
+
+
+def _in_panels(b: Expr, batch: Axes, columns: Axes, steps: Axes, target: Target) -> Expr:
+    """`b`, such that whole panels of columns can be read as vectors."""
+    count = ix.product(axis.extent for axis in columns)
+    width = panel_width(count, target)
+    if can_pack(b):
+        return pack(b, batch, columns, steps, width)
+    if b.op == "load" and b.args[1] is ex.TRUE and len(columns) == 1 and ix.is_multiple(count, width):
+        if ix.stride_of(b.args[0].address(b.args[2:]), columns[0]) == 1:
+            return b
+    panel, lane = axes_of([ix.ceil_div(count, width), width])
+    column = panel.index * width + lane.index
+    element = ex.guarded(ex.within(column, count), ex.substitute(b, ix.spread_over(column, columns)))
+    own = (*batch, panel, *steps, lane)
+    panels = auxiliary(Map(own, element, order=tuple(range(len(own))), method="pack"))
+    return panels[(*index_of(batch), position(columns) // width, *index_of(steps), position(columns) % width)]

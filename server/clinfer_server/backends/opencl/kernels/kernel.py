@@ -1,0 +1,59 @@
+"""What goes into a kernel generator, and what comes out."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.fusion import KernelSketch
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Shape, Size
+from clinfer_server.backends.opencl.ir.tensor import Tensor
+from clinfer_server.backends.opencl.target import Target
+
+
+class Store(NamedTuple):
+    tensor: Tensor
+    place: Shape
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Job:
+    """A sketch, which of its tensors go to memory, and the type that each tensor is stored as."""
+
+    sketch: KernelSketch
+    stores: Sequence[Store]
+    stored_as: Callable[[Tensor], DType]
+    target: Target
+
+
+class Grid(NamedTuple):
+    """How a kernel is launched. `variants` counts the ways that its generator could have written it."""
+
+    groups: Size
+    group_size: int
+    method: str = ""
+    variants: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A kernel takes a buffer and an offset for each of `tensors`, then each of `sizes`."""
+
+    declarations: Sequence[str]
+    body: str
+    tensors: Sequence[Tensor]
+    written: frozenset[Tensor]
+    sizes: Sequence[Size]
+    grid: Grid
+    fault: Tensor | None
+    """The flag that it raises when an index is out of range."""
+
+    @cached_property
+    def name(self) -> str:
+        """Equal kernels have one name, and are compiled once."""
+        text = f"{self.declarations}{self.grid.group_size}{self.body}"
+        return "k" + hashlib.blake2b(text.encode(), digest_size=10).hexdigest()

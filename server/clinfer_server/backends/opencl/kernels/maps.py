@@ -1,0 +1,86 @@
+"""Kernels with no reduction loop: elementwise chains, copies, gathers and unrolled windows."""
+
+import itertools
+from collections.abc import Sequence
+
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.index import Size, Variable
+from clinfer_server.backends.opencl.ir.tensor import Map, Update
+from clinfer_server.backends.opencl.kernels.grid import count, over_device
+from clinfer_server.backends.opencl.kernels.kernel import Grid, Store
+from clinfer_server.backends.opencl.kernels.memory import KernelWriter
+from clinfer_server.backends.opencl.kernels.nest import Nest, vector_width
+
+_ITEMS_PER_UNIT = 1024
+"""With fewer work-items than this to each compute unit, a GPU prefers more of them to longer ones."""
+
+
+def write_map(writer: KernelWriter, variant: int) -> Grid:
+    job, anchor = writer.job, writer.job.sketch.anchor
+    assert isinstance(anchor, Map)
+    tile = {anchor.axes[axis]: length for axis, length in anchor.tile.items() if anchor.shape[axis] != 1}
+    items = ix.evaluate(anchor.size // job.target.vector_width // ix.product(tile.values()))
+    is_optional = bool(tile) and not job.target.is_cpu and anchor.method == "window"
+    if is_optional and (items < job.target.compute_units * _ITEMS_PER_UNIT) != bool(variant):
+        tile = {}
+    nest = Nest(job, apart=tile)
+    across = next((axis for axis in reversed(nest.axes) if axis not in tile), Variable(1))
+    width = vector_width(across.extent, job.target)
+    steps = {**dict.fromkeys(nest.axes, 1), **tile, across: width}
+    loops = {axis: Variable(ix.extent(ix.ceil_div(axis.extent, step))) for axis, step in steps.items()}
+    origin = {axis: loop.index * steps[axis] for axis, loop in loops.items()}
+
+    def write_lanes(lane: Size) -> None:
+        start = origin | {across: origin[across] + lane}
+        offsets = itertools.product(*map(range, tile.values()))
+        places = {
+            o: nest.at(start | {a: start[a] + i for a, i in zip(tile, o, strict=True)}) for o in offsets
+        }
+        values = [at(job.sketch.values[anchor]) for at in places.values()] if tile else []
+        if all(map(_is_always_inside, ex.loads_in(*values))):
+            for value in values:
+                writer.value(value)
+        write_tile(places, start, ())
+
+    def write_tile(
+        places: dict[tuple[int, ...], ex.Substituter], start: dict[Variable, Size], at: tuple[int, ...]
+    ) -> None:
+        """Each step past the tile's first nests in the one before, so that it sees what that computed."""
+        if len(at) == len(tile):
+            return write_stores(writer, job.stores, places[at])
+        axis = list(tile)[len(at)]
+
+        def write_from(offset: int) -> None:
+            write_tile(places, start, (*at, offset))
+            if offset + 1 < tile[axis]:
+                inside = ex.within(start[axis] + offset + 1, axis.extent)
+                if inside is not ex.FALSE:
+                    with writer.when(inside):
+                        write_from(offset + 1)
+
+        return write_from(0)
+
+    with over_device(writer, list(loops.values()), nest.work * int(ix.product(tile.values()))) as grid:
+        writer.each_lane(origin[across], across.extent, width, write_lanes)
+    return grid._replace(method=anchor.method, variants=1 + is_optional)
+
+
+def write_stores(writer: KernelWriter, stores: Sequence[Store], at: ex.Rewriter) -> None:
+    for store in stores:
+        writer.store(store, at)
+
+
+def _is_always_inside(load: ex.Expr) -> bool:
+    return all(map(ix.is_within, load.args[2:], load.args[0].shape))
+
+
+def write_update(writer: KernelWriter, variant: int) -> Grid:
+    update = writer.job.sketch.anchor
+    assert isinstance(update, Update)
+    step, position = update.step, Variable(count(update.steps))
+    at = ex.Substituter(ix.spread_over(position.index, update.steps))
+    with over_device(writer, update.parallel, 10 * ix.evaluate(position.extent)) as grid:
+        with writer.loop(position), writer.when(at(step.condition)):
+            writer.store(Store(update, step.index, step.value), at)
+    return grid._replace(method="serial")

@@ -1,0 +1,165 @@
+"""The writer's loads and stores, and the kernel arguments that they bring."""
+
+import numpy as np
+
+from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Size, Variable
+from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor
+from clinfer_server.backends.opencl.kernels.kernel import Grid, Job, Kernel, Store
+from clinfer_server.backends.opencl.kernels.writer import Writer, c_type
+
+# What C calls the stored form. A half is moved as 16 bits, which needs no extension.
+_RAW: dict[DType, DType] = {ex.BOOL: np.dtype(np.uint8), ex.FLOAT16: np.dtype(np.uint16)}
+
+
+def address_of(load: Expr) -> Size:
+    tensor: Tensor = load.args[0]
+    return tensor.address(load.args[2:])
+
+
+class KernelWriter(Writer):
+    """Writes a kernel's body, in which `group` is the work-group's number and `item` the place in it."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(approximates=job.target.is_cpu)
+        self.job = job
+        self._tensors: dict[Tensor, str] = {}
+        self._written: set[Tensor] = set()
+        self._streams: dict[Expr, str] = {}
+        self._fault: Tensor | None = None
+
+    def finish(self, grid: Grid) -> Kernel:
+        declarations = [
+            f"global {'const ' * (tensor not in self._written)}{self._raw_type(tensor)}* restrict {name}"
+            for tensor, name in self._tensors.items()
+        ]
+        declarations += [f"const uint {name}" for name in self.sizes.values()]
+        body = "\n".join(self.lines)
+        written = frozenset(self._written)
+        return Kernel(declarations, body, list(self._tensors), written, list(self.sizes), grid, self._fault)
+
+    def _raw_type(self, tensor: Tensor, width: int = 1) -> str:
+        dtype = self.job.stored_as(tensor)
+        return c_type(_RAW.get(dtype, dtype), width)
+
+    def _argument(self, tensor: Tensor) -> str:
+        return self._tensors.setdefault(tensor, f"p{len(self._tensors)}")
+
+    def first_lane(self, size: Size) -> Size:
+        return ix.substitute(size, {self.lane: 0}) if self.lane else size
+
+    def lane_stride(self, size: Size) -> Size | None:
+        return ix.stride_of(size, self.lane) if self.lane else 0
+
+    def pointer(self, tensor: Tensor, address: Size) -> str:
+        """The constant part stays outside the wrapping arithmetic, where it can be an instruction's offset."""
+        offset = ix.terms(address).get((), 0)
+        moving = [f"(int){self.size(address - offset)}"] if isinstance(address, ix.Index) else []
+        return f"({' + '.join([self._argument(tensor), *moving, *([str(offset)] if offset else [])])})"
+
+    def stream(self, load: Expr, step: Variable) -> None:
+        """Before the loop over `step`, work out once where the load starts. A masked one reads zeros."""
+        tensor, mask, address = load.args[0], load.args[1], address_of(load)
+        stride = ix.stride_of(address, step)
+        if stride in (None, 0) or self.lane_stride(address) not in (0, 1) or load in self._streams:
+            return
+        start = self.pointer(tensor, ix.substitute(self.first_lane(address), {step: 0}))
+        if mask is not ex.TRUE:
+            if stride != 1 or self.varies(load) or step in mask.variables or not isinstance(step.extent, int):
+                return
+            zeros = Constant.of(np.zeros(step.extent, self.job.stored_as(tensor)))
+            zeros = next((t for t in self._tensors if isinstance(t, Constant) and t.key == zeros.key), zeros)
+            start = f"{self.value(mask)} ? {start} : {self._argument(zeros)}"
+        name = self.let(f"global const {self._raw_type(tensor)}*", start, "s")
+        self._streams[load] = f"({name} + (size_t){{}} * (int){self.size(stride or 0)})"
+        self._step = step
+
+    def streamed(self, load: Expr) -> str | None:
+        """The pointer to a streamed load's element, inside its loop."""
+        return self._streams[load].format(self.size(self._step.index)) if load in self._streams else None
+
+    def _expansion(self, expr: Expr) -> Expr | None:
+        if expr.op != "checked":
+            return super()._expansion(expr)
+        index, limit = expr.args
+        is_valid = (index >= 0) & (index < ex.number(limit, ex.INT64))
+        self._fault = self._fault or Tensor((), ex.INT32)
+        self._written.add(self._fault)
+        valid = f"all({self.value(is_valid)})" if self.varies(is_valid) else self.value(is_valid)
+        self.line(f"if (!{valid}) *{self._argument(self._fault)} = 1;")
+        return ex.cast(ex.where(is_valid, index, 0), ex.INT32)
+
+    def _text(self, expr: Expr) -> str:
+        width = self.width_of(expr)
+        if expr.op == "to_half":
+            return self._from_raw(self.to_raw(self.value(expr.args[0]), ex.FLOAT16, width), ex.FLOAT16, width)
+        if expr.op == "load":
+            return self._from_raw(self._read(expr), self.job.stored_as(expr.args[0]), width)
+        return super()._text(expr)
+
+    def _from_raw(self, raw: str, dtype: DType, width: int) -> str:
+        if dtype == ex.FLOAT16:
+            name = self.let(f"const {c_type(_RAW[dtype], width)}", raw)
+            return f"vload_half{width if width > 1 else ''}(0, (const half*)&{name})"
+        if dtype == ex.BOOL:
+            return f"convert_{c_type(dtype, width)}({raw}) != 0"
+        return raw
+
+    def to_raw(self, value: str, dtype: DType, width: int) -> str:
+        if dtype == ex.FLOAT16:
+            self.line(f"{c_type(_RAW[dtype], width)} {(name := self.fresh('h'))};")
+            self.line(f"vstore_half{width if width > 1 else ''}({value}, 0, (half*)&{name});")
+            return name
+        return f"convert_{c_type(_RAW[dtype], width)}({value} & 1)" if dtype == ex.BOOL else value
+
+    def is_aligned_vector(self, address: Size) -> bool:
+        return self.lane_stride(address) == 1 and ix.is_multiple(self.first_lane(address), self.width)
+
+    def _read(self, load: Expr) -> str:
+        tensor, mask, address = load.args[0], load.args[1], address_of(load)
+        width = self.width_of(load)
+        raw_type = self._raw_type(tensor, width)
+        if pointer := self.streamed(load):
+            return f"*{pointer}" if width == 1 else f"vload{width}(0, {pointer})"
+        if width == 1 or (self.lane_stride(address) == 1 and not self.varies(mask)):
+            pointer = self.pointer(tensor, self.first_lane(address))
+            if width == 1:
+                text = f"*{pointer}"
+            elif self.is_aligned_vector(address) and not self.job.target.is_cpu:
+                text = f"*(global const {raw_type}*){pointer}"
+            else:
+                text = f"vload{width}(0, {pointer})"
+            return text if mask is ex.TRUE else f"({raw_type})({self.value(mask)} ? {text} : ({raw_type})(0))"
+        elements = self._components(tensor, address)
+        if mask is not ex.TRUE:
+            masks = [self.value(mask) + (f".s{lane:x}" if self.varies(mask) else "") for lane in range(width)]
+            elements = [f"{m} ? {element} : 0" for m, element in zip(masks, elements, strict=True)]
+        return f"({raw_type})({', '.join(elements)})"
+
+    def _components(self, tensor: Tensor, address: Size) -> list[str]:
+        """Each component's element, where they do not lie side by side."""
+        if (stride := self.lane_stride(address)) is None:
+            return [f"{self._argument(tensor)}[{self.size(address)}.s{lane:x}]" for lane in range(self.width)]
+        return [
+            f"*{self.pointer(tensor, self.first_lane(address) + stride * lane)}" for lane in range(self.width)
+        ]
+
+    def store(self, store: Store, substituter: ex.Rewriter) -> None:
+        tensor, address = store.tensor, substituter.size(store.tensor.address(store.place))
+        width = self.width_of(address)
+        self._written.add(tensor)
+        raw = self.to_raw(self.vector(substituter(store.value), width), self.job.stored_as(tensor), width)
+        if width == 1:
+            self.line(f"*{self.pointer(tensor, address)} = {raw};")
+        elif self.lane_stride(address) != 1:
+            raw = self.let(f"const {self._raw_type(tensor, width)}", raw)
+            for lane, element in enumerate(self._components(tensor, address)):
+                self.line(f"{element} = {raw}.s{lane:x};")
+        elif self.is_aligned_vector(address) and not self.job.target.is_cpu:
+            pointer = self.pointer(tensor, self.first_lane(address))
+            self.line(f"*(global {self._raw_type(tensor, width)}*){pointer} = {raw};")
+        else:
+            self.line(f"vstore{width}({raw}, 0, {self.pointer(tensor, self.first_lane(address))});")

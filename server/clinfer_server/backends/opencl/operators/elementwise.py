@@ -1,0 +1,182 @@
+"""Elementwise operators: each is one row, its expression. Keyword parameters are its attributes."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce, wraps
+from typing import Any
+
+import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir.expr import Expr, apply, clamp, equal, maximum, minimum, where
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor
+from clinfer_server.backends.opencl.ir.views import elementwise
+from clinfer_server.backends.opencl.operators.table import operator
+
+exp, expm1, tanh, erf = (partial(apply, name) for name in ("exp", "expm1", "tanh", "erf"))
+
+
+def absolute(x: Expr) -> Expr:
+    return apply("fabs", x) if x.dtype.kind == "f" else where(x < 0, -x, x)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + exp(-x))
+
+
+def softplus(x: Expr) -> Expr:
+    return maximum(x, 0) + apply("log1p", exp(-absolute(x)))
+
+
+def gelu(x: Expr, *, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+    return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+def _divide_integers(op: str, a: Expr, b: Expr) -> Expr:
+    """Processors trap on a divisor of 0, and of -1 for the least integer, so neither is ever used."""
+    minus_one = equal(b, -1) if b.dtype.kind == "i" else ex.FALSE
+    result = apply(op, a, where(equal(b, 0) | minus_one, 1, b))
+    return where(equal(b, 0), 0, where(minus_one, -result, result))
+
+
+def divide(a: Expr, b: Expr) -> Expr:
+    return a / b if a.dtype.kind == "f" else _divide_integers("div", a, b)
+
+
+def modulo(a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
+    rest = apply("fmod", a, b) if a.dtype.kind == "f" else _divide_integers("rem", a, b)
+    return rest if fmod else where(~equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+def power(x: Expr, y: Expr) -> Expr:
+    if y.value in (1, 2, 3, 4):
+        return reduce(Expr.__mul__, [x] * int(y.value))
+    if x.dtype.kind == "f":
+        return apply("pow", x, ex.cast(y, x.dtype))
+    if y.dtype.kind == "f":
+        return ex.cast(apply("rint", apply("pow", ex.cast(x, y.dtype), y) * 1024) / 1024, x.dtype)
+    result = ex.literal(1, x.dtype)
+    for bit in range(6):
+        result, x = where(equal(y & (1 << bit), 0), result, result * x), x * x
+    return result
+
+
+def shift(x: Expr, count: Expr, *, direction: str) -> Expr:
+    """OpenCL wraps the count around, where ONNX shifts every bit out."""
+    shifted = apply("shift_left" if direction == "LEFT" else "shift_right", x, count)
+    filling = where(x < 0, ex.literal(-1, x.dtype), 0) if direction == "RIGHT" else 0
+    return where((count >= 0) & (count < 8 * x.dtype.itemsize), shifted, filling)
+
+
+def is_infinite(x: Expr, *, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    above = equal(x, math.inf) if detect_positive else ex.FALSE
+    return above | (equal(x, -math.inf) if detect_negative else ex.FALSE)
+
+
+def _function(name: str) -> Callable[[Expr], Expr]:
+    return lambda x: apply(name, x if x.dtype.kind == "f" else _refuse(f"{name} of {x.dtype}"))
+
+
+def _refuse(what: str) -> Expr:
+    raise Refusal(f"there is no OpenCL kernel for {what}")
+
+
+_FUNCTIONS = "Exp Log Sqrt Floor Ceil Erf Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh"
+
+_EXPRESSIONS: dict[str, Callable[..., Expr]] = {
+    "Relu": lambda x: maximum(x, 0),
+    "LeakyRelu": lambda x, *, alpha=0.01: where(x < 0, x * alpha, x),
+    "ThresholdedRelu": lambda x, *, alpha=1.0: where(x <= alpha, 0, x),
+    "Elu": lambda x, *, alpha=1.0: where(x < 0, expm1(x) * alpha, x),
+    "Celu": lambda x, *, alpha=1.0: maximum(x, 0) + minimum(expm1(x / alpha) * alpha, 0),
+    "Selu": lambda x, *, alpha=1.6732632, gamma=1.050701: where(x < 0, expm1(x) * alpha, x) * gamma,
+    "Sigmoid": sigmoid,
+    "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: clamp(x * alpha + beta, 0, 1),
+    "HardSwish": lambda x: x * clamp(x * (1 / 6) + 0.5, 0, 1),
+    "Swish": lambda x, *, alpha=1.0: x * sigmoid(x * alpha),
+    "Tanh": tanh,
+    "Softplus": softplus,
+    "Softsign": lambda x: x / (1 + absolute(x)),
+    "Mish": lambda x: x * tanh(softplus(x)),
+    "Gelu": gelu,
+    "Shrink": lambda x, *, bias=0.0, lambd=0.5: where(
+        absolute(x) <= lambd, 0, where(x < 0, x + bias, x - bias)
+    ),
+    **{op: _function(op.lower()) for op in _FUNCTIONS.split()},
+    "Round": _function("rint"),
+    "Abs": absolute,
+    "Neg": lambda x: -x,
+    "Sign": lambda x: where(x > 0, 1, where(x < 0, -1, x)),
+    "Reciprocal": lambda x: 1 / x,
+    "PRelu": lambda x, slope: where(x < 0, x * slope, x),
+    "Add": lambda a, b: a + b,
+    "Sub": lambda a, b: a - b,
+    "Mul": lambda a, b: a * b,
+    "Div": divide,
+    "Mod": modulo,
+    "Pow": power,
+    "Sum": lambda *xs: reduce(Expr.__add__, xs),
+    "Mean": lambda *xs: reduce(Expr.__add__, xs) / len(xs),
+    "Max": lambda *xs: reduce(maximum, xs),
+    "Min": lambda *xs: reduce(minimum, xs),
+    "Equal": equal,
+    "Less": lambda a, b: a < b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "Greater": lambda a, b: a > b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    "IsNaN": ex.is_nan,
+    "IsInf": is_infinite,
+    "And": lambda a, b: a & b,
+    "Or": lambda a, b: a | b,
+    "Xor": lambda a, b: a ^ b,
+    "Not": lambda x: ~x,
+    "BitwiseAnd": lambda a, b: a & b,
+    "BitwiseOr": lambda a, b: a | b,
+    "BitwiseXor": lambda a, b: a ^ b,
+    "BitwiseNot": lambda x: ~x,
+    "BitShift": shift,
+    "Where": where,
+}
+
+
+def _register(op: str, expression: Callable[..., Expr]) -> None:
+    @operator(op)
+    @wraps(expression)
+    def lower(*operands: Tensor, **attributes: Any) -> Tensor:
+        like_first = operands[0].dtype if op == "Pow" else None
+        return elementwise(partial(expression, **attributes), *operands, dtype=like_first)
+
+
+for _op, _expression in _EXPRESSIONS.items():
+    _register(_op, _expression)
+
+
+@operator("Clip")
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    def limited(value: Expr) -> Expr:
+        for limit, bound in ((maximum, min), (minimum, max)):
+            if bound is not None:
+                value = limit(value, bound[(0,) * bound.rank] if isinstance(bound, Tensor) else bound)
+        return value
+
+    return elementwise(limited, x)
+
+
+def convert(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    if dtype.kind not in "biuf" or dtype.isbuiltin != 1:
+        raise Refusal(f"there are no OpenCL kernels for {dtype} tensors")
+    return x if x.dtype == dtype else elementwise(partial(ex.cast, dtype=dtype), x, dtype=dtype)
+
+
+# `saturate` and `round_mode` concern 8-bit floats alone, which are refused by type.
+@operator("Cast")
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return convert(x, np.dtype(tensor_dtype_to_np_dtype(to)))
+
+
+@operator("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return convert(x, like.dtype)

@@ -1,0 +1,56 @@
+"""Matrix products."""
+
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir import views
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Shape
+from clinfer_server.backends.opencl.ir.products import contract
+from clinfer_server.backends.opencl.ir.tensor import Tensor, compute
+from clinfer_server.backends.opencl.operators.table import Call, operator
+from clinfer_server.backends.opencl.target import Target
+
+
+def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
+    """As NumPy's."""
+    if min(a.rank, b.rank) == 0 or not ix.same(a.shape[-1], b.shape[max(b.rank - 2, 0)]):
+        raise ValueError(f"cannot multiply {views.describe(a.shape)} by {views.describe(b.shape)}")
+    batch = views.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
+    split = len(batch) + len(rows)
+
+    def left(i: Shape, k: Shape) -> Expr:
+        return views.broadcast_at(a, (*i[:split], *k), (*batch, *rows, a.shape[-1]))
+
+    def right(i: Shape, k: Shape) -> Expr:
+        return views.broadcast_at(b, (*i[: len(batch)], *k, *i[split:]), (*batch, *b.shape[-2:]))
+
+    return contract((*batch, *rows, *columns), a.shape[-1:], left, right, a.dtype, target)
+
+
+@operator("MatMul")
+def matmul_operator(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
+    return matmul(a, b, call.target)
+
+
+@operator("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    call: Call,
+) -> Tensor:
+    left, right = (
+        views.transpose(x, (1, 0) if flipped else (0, 1)) for x, flipped in ((a, transA), (b, transB))
+    )
+    product = matmul(left, right, call.target)
+
+    def element(i: Shape) -> Expr:
+        scaled = product[i] * alpha
+        return scaled + views.broadcast_at(c, i, product.shape) * beta if c and beta else scaled
+
+    return compute(product.shape, element, a.dtype)

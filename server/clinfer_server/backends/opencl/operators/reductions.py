@@ -1,0 +1,100 @@
+"""Reductions along axes, and softmax. Those over the same rows end up in one kernel."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import host, views
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.host import Given
+from clinfer_server.backends.opencl.ir.reductions import reduce_axes
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor
+from clinfer_server.backends.opencl.ir.views import axis_of, elementwise
+from clinfer_server.backends.opencl.operators.elementwise import absolute, divide
+from clinfer_server.backends.opencl.operators.table import Call, operator
+
+Reduction = Callable[[Tensor, Sequence[int]], Tensor]
+
+total = partial(reduce_axes, "sum")
+
+
+def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    count = ex.number(ix.product(x.shape[axis] for axis in axes), x.dtype)
+    return elementwise(
+        lambda value: divide(value, count), total(x, axes, ex.working_type(x.dtype)), dtype=x.dtype
+    )
+
+
+def _of_floats(op: str, x: Tensor) -> Tensor:
+    if x.dtype.kind != "f":
+        raise Refusal(f"there is no OpenCL kernel for this reduction of {x.dtype}")
+    return elementwise(partial(ex.apply, op), x)
+
+
+def sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return total(elementwise(lambda value: value * value, x), axes)
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    peak = reduce_axes("max", x, axes)
+    shift = elementwise(lambda value: ex.where(absolute(value) < float("inf"), value, 0), peak)
+    shifted = _of_floats("exp", elementwise(Expr.__sub__, x, shift))
+    return elementwise(Expr.__add__, _of_floats("log", total(shifted, axes)), shift)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceSum": total,
+    "ReduceMean": mean,
+    "ReduceProd": partial(reduce_axes, "product"),
+    "ReduceMax": partial(reduce_axes, "max"),
+    "ReduceMin": partial(reduce_axes, "min"),
+    "ReduceSumSquare": sum_of_squares,
+    "ReduceL1": lambda x, axes: total(elementwise(absolute, x), axes),
+    "ReduceL2": lambda x, axes: _of_floats("sqrt", sum_of_squares(x, axes)),
+    "ReduceLogSum": lambda x, axes: _of_floats("log", total(x, axes)),
+    "ReduceLogSumExp": log_sum_exp,
+}
+
+
+def without(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return views.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def _register(op: str, reduction: Reduction) -> None:
+    @operator(op)
+    def lower(
+        x: Tensor, axes: Given | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        chosen = sorted({axis_of(axis, x.rank) for axis in host.ints(() if axes is None else axes)})
+        if not chosen and not noop_with_empty_axes:
+            chosen = list(range(x.rank))
+        result = reduction(x, chosen)
+        return result if keepdims else without(result, chosen)
+
+
+for _op, _reduction in _REDUCTIONS.items():
+    _register(_op, _reduction)
+
+
+def softmax(x: Tensor, axis: int, *, logarithm: bool = False) -> Tensor:
+    shifted = elementwise(Expr.__sub__, x, reduce_axes("max", x, [axis]))
+    powers = _of_floats("exp", shifted)
+    sums = total(powers, [axis])
+    if logarithm:
+        return elementwise(Expr.__sub__, shifted, _of_floats("log", sums))
+    return elementwise(Expr.__mul__, powers, elementwise(lambda value: 1 / value, sums))
+
+
+def along_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int | None, opset: int) -> Tensor:
+    """Before opset 13, a row is everything from `axis` on."""
+    if opset >= 13:
+        return function(x, axis_of(-1 if axis is None else axis, x.rank))
+    axis = axis_of(1 if axis is None else axis, x.rank)
+    rows = views.reshape(x, (*x.shape[:axis], ix.product(x.shape[axis:])))
+    return views.reshape(function(rows, axis), x.shape)
+
+
+@operator("Softmax", "LogSoftmax")
+def softmax_operator(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
+    return along_rows(partial(softmax, logarithm=call.node.op == "LogSoftmax"), x, axis, call.opset)

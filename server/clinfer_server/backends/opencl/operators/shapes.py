@@ -1,0 +1,147 @@
+"""Operators that only rearrange elements, or make them from sizes. All but Concat are views."""
+
+import itertools
+import math
+
+import numpy as np
+
+from clinfer.tensor_info import Array
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import host, views
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.host import Given
+from clinfer_server.backends.opencl.ir.index import Size
+from clinfer_server.backends.opencl.ir.tensor import Tensor, view
+from clinfer_server.backends.opencl.ir.views import axis_of, describe
+from clinfer_server.backends.opencl.operators.table import Call, operator
+
+
+def shape_from(given: Given) -> list[Size]:
+    shape = host.sizes(given)
+    if any(size < 0 for size in shape):
+        raise ValueError(f"{describe(shape)} is not a shape")
+    return shape
+
+
+@operator("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Shape")
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    sizes = [ex.number(size, ex.INT64) for size in x.shape[start:end]]
+    return view([len(sizes)], lambda i: ex.choose(i[0], sizes or [ex.literal(0, ex.INT64)]))
+
+
+@operator("Size")
+def size_of(x: Tensor) -> Tensor:
+    return view([], lambda _: ex.number(x.size, ex.INT64))
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
+    element = np.float32(0) if value is None else value.reshape(())[()]
+    return views.full(shape_from(shape), element, element.dtype)  # type: ignore[arg-type]
+
+
+@operator("Range")
+def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+    if host.floats(delta) == [0]:
+        raise ValueError("the step is 0")
+    if start.dtype.kind == "f":
+        (first,), (last,), (stride,) = map(host.floats, (start, limit, delta))
+        count: Size = math.ceil((last - first) / stride)
+    else:
+        (low,), (high,), (step,) = map(host.sizes, (start, limit, delta))
+        count = ix.ceil_div(high - low, step) if step > 0 else ix.ceil_div(low - high, -step)
+    origin, spacing = start[(0,) * start.rank], delta[(0,) * delta.rank]
+    return view([max(count, 0)], lambda i: origin + ex.number(i[0], start.dtype) * spacing, start.dtype)
+
+
+@operator("Reshape")
+def reshape(x: Tensor, shape: Given, *, allowzero: int = 0) -> Tensor:
+    sizes = [ix.extent(size) for size in host.sizes(shape)]
+    if sizes.count(-1) > 1 or any(size < -1 for size in sizes) or (0 in sizes[x.rank :] and not allowzero):
+        raise ValueError(f"cannot reshape {describe(x.shape)} to {describe(sizes)}")
+    sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)]
+    known = ix.product(size for size in sizes if size != -1)
+    return views.reshape(x, [(known and x.size // known) if size == -1 else size for size in sizes])
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return views.reshape(x, (ix.product(x.shape[:axis]), ix.product(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def squeeze(x: Tensor, axes: Given | None = None) -> Tensor:
+    if axes is None:
+        return views.reshape(x, [size for size in x.shape if not ix.same(size, 1)])
+    dropped = {axis_of(axis, x.rank) for axis in host.ints(axes)}
+    return views.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+@operator("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Given) -> Tensor:
+    added = host.ints(axes)
+    shape = list(x.shape)
+    for axis in sorted(axis_of(axis, x.rank + len(added)) for axis in added):
+        shape.insert(axis, 1)
+    return views.reshape(x, shape)
+
+
+@operator("Transpose")
+def transpose(x: Tensor, *, perm: tuple[int, ...] | None = None) -> Tensor:
+    return views.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@operator("Expand")
+def expand(x: Tensor, shape: Tensor) -> Tensor:
+    expanded = views.broadcast_shapes(x.shape, tuple(map(ix.extent, shape_from(shape))))
+    return view(expanded, lambda i: views.broadcast_at(x, i, expanded), x.dtype)
+
+
+@operator("Slice")
+def slice_(
+    x: Tensor, starts: Given, ends: Given, axes: Given | None = None, steps: Given | None = None
+) -> Tensor:
+    firsts, lasts = host.sizes(starts), host.sizes(ends)
+    positions = range(len(firsts)) if axes is None else host.ints(axes)
+    strides = [1] * len(firsts) if steps is None else host.ints(steps)
+    for axis, first, last, step in zip(positions, firsts, lasts, strides, strict=True):
+        if step == 0:
+            raise ValueError("a step is 0")
+        size = x.shape[axis_of(axis, x.rank)]
+        first, last = (end + size if end < 0 else end for end in (first, last))
+        if step > 0:
+            first, last = min(max(first, 0), size), min(size, max(last, 0))
+        else:
+            first, last = min(max(first, 0), size - 1), min(max(last, -1), size - 1)
+        length = ix.ceil_div(last - first if step > 0 else first - last, abs(step))
+        x = views.narrow(x, axis % x.rank, first, max(length, 0), step)
+    return x
+
+
+@operator("Split")
+def split(
+    x: Tensor, split: Given | None = None, *, axis: int = 0, num_outputs: int = 0, call: Call
+) -> list[Tensor]:
+    axis, count = axis_of(axis, x.rank), len(call.node.outputs)
+    size = x.shape[axis]
+    if split is None:
+        even = ix.ceil_div(size, count)
+        lengths = [max(min(even, size - part * even), 0) for part in range(count)]
+    else:
+        lengths = shape_from(split)
+    if len(lengths) != count or not ix.same(sum(lengths), size):
+        raise ValueError(
+            f"cannot split a size of {ix.evaluate(size)} into {count} parts of {describe(lengths)}"
+        )
+    starts = itertools.accumulate(lengths[:-1], initial=0)
+    return [views.narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=True)]
+
+
+@operator("Concat")
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    return views.concatenate(parts, axis_of(axis, parts[0].rank))

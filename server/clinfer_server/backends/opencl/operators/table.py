@@ -1,0 +1,44 @@
+"""The table of operators.
+
+An operator is a function. It takes the node's inputs by position (None for one that is left out) and its
+attributes by name, so a parameter that moved from attribute to input between opsets needs no conversion.
+An attribute that the function does not name refuses the node. A parameter called `call` gets a `Call`.
+It raises ValueError for inputs that ONNX forbids, and Refusal for those that it has no kernel for.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from clinfer_server.backends.opencl.ir.tensor import Tensor
+from clinfer_server.backends.opencl.target import Target
+from clinfer_server.graph import Graph, Node
+
+Lower = Callable[..., Tensor | Sequence[Tensor | None]]
+F = TypeVar("F", bound=Lower)
+
+
+@dataclass(frozen=True)
+class Call:
+    node: Node
+    opset: int
+    target: Target
+    run_subgraph: Callable[[Graph, Sequence[Tensor]], list[Tensor]]
+
+
+class Operator(NamedTuple):
+    lower: Lower
+    parameters: Mapping[str, inspect.Parameter]
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*ops: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        for op in ops:
+            OPERATORS[op] = Operator(function, inspect.signature(function).parameters)
+        return function
+
+    return register

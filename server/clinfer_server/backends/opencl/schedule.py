@@ -1,0 +1,108 @@
+"""From a graph and example inputs to kernels in running order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from clinfer.errors import ResourceExhaustedError
+from clinfer.tensor_info import Array, DType
+from clinfer_server.backends.opencl.fusion import KernelSketch, fuse
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
+from clinfer_server.backends.opencl.ir.index import Guards, Size, Symbol
+from clinfer_server.backends.opencl.ir.tensor import Constant, Input, Map, Product, Tensor, Update, copy
+from clinfer_server.backends.opencl.kernels.kernel import Job, Store
+from clinfer_server.backends.opencl.lowering import lower
+from clinfer_server.backends.opencl.target import Target
+from clinfer_server.graph import Graph
+
+MAX_TENSOR_ELEMENTS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """It holds for every shape that satisfies `guards`, given the same values of inputs that decide it."""
+
+    graph: Graph
+    inputs: Sequence[Input]
+    outputs: Sequence[Tensor]
+    jobs: Sequence[Job]
+    guards: Guards
+    stored_as: Callable[[Tensor], DType]
+
+
+def check_elements(count: int) -> None:
+    if count > MAX_TENSOR_ELEMENTS:
+        raise ResourceExhaustedError(
+            f"the network needs a tensor of {count:,} elements for these inputs; the limit is {MAX_TENSOR_ELEMENTS:,}"
+        )
+
+
+def schedule(
+    graph: Graph, examples: Sequence[Array], target: Target, *, exact: bool, fusion: bool
+) -> Schedule:
+    """Unless `exact`, the sizes that the graph leaves open stay open."""
+    guards: Guards = {}
+    inputs = _inputs(graph, examples, None if exact else guards)
+    outputs = [_output(tensor) for tensor in lower(graph, inputs, target)]
+    sketches = fuse(outputs, enabled=fusion)
+    needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
+    for tensor in (tensor for sketch in sketches for tensor in sketch.values):
+        check_elements(ix.evaluate(tensor.size))
+    halves = _operands(sketches) - {*inputs, *outputs} if target.half_precision else set()
+
+    def stored_as(tensor: Tensor) -> DType:
+        return ex.FLOAT16 if tensor in halves else tensor.dtype
+
+    jobs = [Job(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]
+    return Schedule(graph, inputs, outputs, jobs, guards, stored_as)
+
+
+def _inputs(graph: Graph, examples: Sequence[Array], guards: Guards | None) -> list[Input]:
+    symbols: dict[object, Size] = {}
+    inputs = []
+    for name, example in zip(graph.inputs, examples, strict=True):
+        info = graph.tensors.get(name)
+        declared = (
+            info.shape if info and info.shape and len(info.shape) == example.ndim else (None,) * example.ndim
+        )
+        shape: list[Size] = list(example.shape)
+        for axis, (size, dimension) in enumerate(zip(example.shape, declared, strict=True)):
+            if guards is not None and size and not isinstance(dimension, int):
+                shape[axis] = symbols.setdefault(
+                    (dimension or (name, axis), size), Symbol(size, guards).index
+                )
+        # The example may be a client's memory, which can change and must not be kept.
+        inputs.append(
+            Input(shape, example.copy() if example.size <= MAX_ELEMENTS else np.empty(0, example.dtype))
+        )
+    return inputs
+
+
+def _output(tensor: Tensor) -> Tensor:
+    output = copy(tensor, order=tuple(range(tensor.rank)))
+    output.node = tensor.node
+    return output
+
+
+def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
+    """What products and windows read. With `fp16`, that alone is stored as float16.
+
+    Sums along a residual path, scores before a softmax and the like keep their range and precision.
+    """
+    anchors = (s.anchor for s in sketches if isinstance(s.anchor, Product) or getattr(s.anchor, "method", ""))
+    sources = (source for anchor in anchors for source in anchor.sources)
+    return {s for s in sources if s.dtype == ex.FLOAT32 and not isinstance(s, Constant | Update)}
+
+
+def _stores(sketch: KernelSketch, needed: set[Tensor]) -> list[Store]:
+    stores = []
+    for tensor, value in sketch.values.items():
+        if isinstance(tensor, Map) and tensor.home:
+            place = zip(sketch.places[tensor], tensor.home.offsets, strict=True)
+            stores.append(Store(tensor.home.tensor, tuple(i + offset for i, offset in place), value))
+        elif tensor in needed and tensor in sketch.places:
+            stores.append(Store(tensor, sketch.places[tensor], value))
+    return stores

@@ -1,0 +1,18 @@
+"""What the kernel generator knows about the device and the user's choices."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """`is_cpu` chooses work-items that loop over wide vectors; otherwise many small ones share tiles."""
+
+    is_cpu: bool
+    vector_width: int
+    compute_units: int
+    max_group_size: int
+    local_memory: int
+    has_float64: bool = False
+    has_tensor_cores: bool = False
+    half_precision: bool = False
+    winograd: bool = True

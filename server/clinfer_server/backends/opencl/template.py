@@ -1,0 +1,178 @@
+"""What is kept of a schedule: enough to lay out a run for any shape that it holds for, and no IR."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.expr import loads_in
+from clinfer_server.backends.opencl.ir.index import Size, Values
+from clinfer_server.backends.opencl.ir.tensor import Constant, Map, Tensor
+from clinfer_server.backends.opencl.kernels.kernel import Kernel
+from clinfer_server.backends.opencl.schedule import Schedule, check_elements
+from clinfer_server.backends.opencl.workloads import describe
+from clinfer_server.backends.protocol import Outline
+from clinfer_server.compiler.memory_plan import Block, plan_arena
+
+UNIT = 128
+"""Tensors start on multiples of this many bytes, and offsets count in it."""
+
+ARENA, FAULTS, FIRST_PORT = 0, 1, 2
+"""A run's buffers by slot: these two, one for each input and output, then those of the weights."""
+
+
+class Location(NamedTuple):
+    slot: int
+    offset: int
+
+
+class Intermediate(NamedTuple):
+    elements: Size
+    itemsize: int
+    first: int
+    last: int
+
+
+class WeightKey(NamedTuple):
+    key: Hashable
+
+
+class Call(NamedTuple):
+    """One kernel's arguments and grid, for one shape."""
+
+    locations: Sequence[Location]
+    sizes: Sequence[int]
+    groups: int
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: str
+    group_size: int
+    groups: Size
+    tensors: Sequence[Location | WeightKey | int]
+    """An int is a position among the template's intermediates."""
+    sizes: Sequence[Size]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A template for one set of shapes."""
+
+    outline: Outline
+    offsets: Sequence[int]
+    values: Values
+
+
+def units(size: int) -> int:
+    return -(-size // UNIT)
+
+
+class Template:
+    def __init__(self, schedule: Schedule, kernels: Sequence[Kernel]) -> None:
+        self._shapes = [tensor.shape for tensor in schedule.inputs]
+        self.is_exact = all(isinstance(size, int) for shape in self._shapes for size in shape)
+        self._dtypes = [tensor.dtype for tensor in schedule.inputs]
+        self.deciding = {i: x.example.tobytes() for i, x in enumerate(schedule.inputs) if x.decides_plan}
+        self._outputs = [
+            (n, t.dtype, t.shape) for n, t in zip(schedule.graph.outputs, schedule.outputs, strict=True)
+        ]
+        self._descriptions = list(describe(schedule, kernels))
+        self.in_place = set(_in_place(schedule))
+        self.faults = [
+            d.workload for d, kernel in zip(self._descriptions, kernels, strict=True) if kernel.fault
+        ]
+
+        ports = (*schedule.inputs, *schedule.outputs)
+        places: dict[Tensor, Location | WeightKey | int] = {
+            t: Location(FIRST_PORT + i, 0) for i, t in enumerate(ports)
+        }
+        places |= {fault: Location(FAULTS, i) for i, fault in enumerate(k.fault for k in kernels if k.fault)}
+        self._intermediates: list[Intermediate] = []
+        weights = {}
+        for step, kernel in enumerate(kernels):
+            for tensor in kernel.tensors:
+                if isinstance(tensor, Constant):
+                    places[tensor] = WeightKey(tensor.key)
+                    weights[tensor.key] = int(tensor.size) * tensor.dtype.itemsize
+                elif tensor not in places:
+                    places[tensor] = len(self._intermediates)
+                    self._intermediates.append(
+                        Intermediate(tensor.size, schedule.stored_as(tensor).itemsize, step, step)
+                    )
+                elif isinstance(position := places[tensor], int):
+                    self._intermediates[position] = self._intermediates[position]._replace(last=step)
+        self._weight_bytes = sum(weights.values())
+        self.steps = [
+            Step(k.name, k.grid.group_size, k.grid.groups, [places[t] for t in k.tensors], k.sizes)
+            for k in kernels
+        ]
+        self._guards = dict(schedule.guards)
+
+    def match(self, inputs: Sequence[Array]) -> Values | None:
+        """The values of the open sizes, if the template holds for these inputs."""
+        values: Values = {}
+        for shape, dtype, array in zip(self._shapes, self._dtypes, inputs, strict=True):
+            if (len(shape), dtype) != (array.ndim, array.dtype):
+                return None
+            for size, given in zip(shape, array.shape, strict=True):
+                expected = (
+                    size if isinstance(size, int) else values.setdefault(min(size.atoms), max(given, 1))
+                )
+                if expected != given:
+                    return None
+        if any(inputs[position].tobytes() != value for position, value in self.deciding.items()):
+            return None
+        holds = all((ix.evaluate(size, values) < 0) == negative for size, negative in self._guards.items())
+        return values if holds else None
+
+    def lay_out(self, values: Values) -> Layout:
+        shapes = [tuple(ix.evaluate(size, values) for size in shape) for _, _, shape in self._outputs]
+        counts = [ix.evaluate(each.elements, values) for each in self._intermediates]
+        check_elements(max((*counts, *(int(ix.product(shape)) for shape in shapes)), default=0))
+        pairs = zip(counts, self._intermediates, strict=True)
+        offsets, size = plan_arena(
+            [Block(units(n * each.itemsize), each.first, each.last) for n, each in pairs]
+        )
+        outline = Outline(
+            workloads=[description.for_sizes(values) for description in self._descriptions],
+            outputs=[
+                TensorInfo(n, dtype, shape)
+                for (n, dtype, _), shape in zip(self._outputs, shapes, strict=True)
+            ],
+            weight_bytes=self._weight_bytes,
+            arena_bytes=size * UNIT,
+        )
+        return Layout(outline, offsets, values)
+
+    def calls(self, layout: Layout, weights: dict[Hashable, Location]) -> list[Call]:
+        def locate(place: Location | WeightKey | int) -> Location:
+            if isinstance(place, int):
+                return Location(ARENA, layout.offsets[place])
+            return weights[place.key] if isinstance(place, WeightKey) else place
+
+        return [
+            Call(
+                [locate(place) for place in step.tensors],
+                [ix.evaluate(size, layout.values) % 2**32 for size in step.sizes],
+                ix.evaluate(step.groups, layout.values),
+            )
+            for step in self.steps
+        ]
+
+
+def _in_place(schedule: Schedule) -> Iterator[tuple[int, int]]:
+    """The inputs and outputs that can be one memory: a lone kernel writes each element where it read it."""
+    if len(schedule.jobs) != 1 or len(schedule.jobs[0].stores) != 1:
+        return
+    (job,) = schedule.jobs
+    (store,) = job.stores
+    if not isinstance(job.sketch.anchor, Map) or job.sketch.accumulations:
+        return
+    for position, tensor in enumerate(schedule.inputs):
+        loads = (load for load in loads_in(store.value) if load.args[0] is tensor)
+        if tensor.dtype.itemsize == store.tensor.dtype.itemsize and all(
+            tensor.address(load.args[2:]) == store.tensor.address(store.place) for load in loads
+        ):
+            yield position, schedule.outputs.index(store.tensor)
