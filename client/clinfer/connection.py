@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
+from clinfer.errors import InvalidArgumentError
 from clinfer.profile import Profile
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
@@ -60,3 +61,17 @@ class Connection(Protocol):
         """Raise UnavailableError if the connection is closed, or was made before a fork."""
 
     def close(self) -> None: ...
+
+
+def deliver(results: Outputs, destinations: Mapping[str, Array]) -> None:
+    """Move results into the caller's own arrays."""
+    for name, destination in destinations.items():
+        if name not in results:
+            raise InvalidArgumentError(f"the network has no output {name!r}; it has {list(results)}")
+        result = results.pop(name)
+        if (destination.dtype.newbyteorder("="), destination.shape) != (result.dtype, result.shape):
+            raise InvalidArgumentError(
+                f"output {name!r}: expected {result.dtype} {list(result.shape)}, "
+                f"got an array of {destination.dtype} {list(destination.shape)}"
+            )
+        destination[...] = result

@@ -1,57 +1,69 @@
 """Workloads on their way to a server."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from functools import lru_cache
-from typing import cast
+from functools import lru_cache, partial
 
-import numpy as np
-
-from clinfer.connection import Call, Outputs
+from clinfer.connection import Call, Outputs, deliver
 from clinfer.errors import InvalidArgumentError
 from clinfer.remote.pool import LanePool
 from clinfer.tensor_info import Array
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import status, workloads
+from clinfer.wire.fields import Buffer, parse
 
 
-def prepare_call(
-    pool: LanePool, network: str, inputs: Mapping[str, Array | str], outputs: Mapping[str, Array | str]
-) -> Call:
-    """The request is encoded here, once. An output is an import id, or an array to fill."""
-    imported = tuple((name, value) for name, value in outputs.items() if isinstance(value, str))
-    arrays = {name: array for name, array in outputs.items() if not isinstance(array, str)}
-    try:
-        request = workloads.encode(_head(network, imported), inputs)
-    except (TypeError, ValueError):
-        raise InvalidArgumentError(f"tensors' names must be text, got {[*inputs, *outputs]}") from None
-    repeatable = not imported  # an imported output may be an input too
+class Caller:
+    def __init__(self, pool: LanePool) -> None:
+        self._pool = pool
+        self._reader = workloads.Reader(_read_error)
 
-    def call(timeout: float | None, future: Future[Outputs] | None) -> Outputs:
-        reply = pool.exchange(request, timeout, future, repeatable)
-        return _read_reply(reply, arrays) if reply or arrays else {}
+    def prepare(
+        self, network: str, inputs: Mapping[str, Array | str], outputs: Mapping[str, Array | str]
+    ) -> Call:
+        """The request is encoded here, once. An output is an import id, or an array to fill."""
+        imported: list[tuple[str, str]] = []
+        arrays: Outputs = {}
+        for name, output in outputs.items():
+            if isinstance(output, str):
+                imported.append((name, output))
+            else:
+                arrays[name] = output
+        try:
+            request = workloads.encode(_head(network, *imported), inputs)
+        except (TypeError, ValueError):
+            raise InvalidArgumentError(f"tensors' names must be text, got {[*inputs, *outputs]}") from None
+        # An imported output may be an input too, so such a request must not run twice.
+        return partial(self._call, request, not imported, arrays)
 
-    return call
+    def _call(
+        self,
+        request: Sequence[Buffer],
+        repeatable: bool,
+        destinations: Outputs,
+        timeout: float | None,
+        future: Future[Outputs] | None,
+    ) -> Outputs:
+        reply = self._pool.exchange(request, timeout, future, repeatable)
+        results: Outputs = {}
+        if reply:
+            layout = self._reader.layout(reply)
+            if layout.head:
+                raise status.from_proto(layout.head)
+            read_only = isinstance(reply, bytes)
+            for name, array in layout.tensors(reply).items():
+                assert not isinstance(array, str)
+                results[name] = array.copy() if read_only else array
+        if destinations:
+            deliver(results, destinations)
+        return results
 
 
 @lru_cache(1024)
-def _head(network: str, imported_outputs: tuple[tuple[str, str], ...]) -> bytes:
+def _head(network: str, *imported_outputs: tuple[str, str]) -> bytes:
     return pb.WorkloadRequest(network=network, outputs=dict(imported_outputs)).SerializeToString()
 
 
-def _read_reply(reply: workloads.Buffer, destinations: Mapping[str, Array]) -> Outputs:
-    response, tensors = workloads.decode(pb.WorkloadResponse, reply)
-    if response.HasField("error"):
-        raise status.from_proto(response.error)
-    results = cast(Outputs, tensors)
-    for name, destination in destinations.items():
-        if name not in results:
-            raise InvalidArgumentError(f"the network has no output {name!r}; it has {list(results)}")
-        result = results.pop(name)
-        if (destination.dtype, destination.shape) != (result.dtype, result.shape):
-            raise InvalidArgumentError(
-                f"output {name!r} is {result.dtype} {list(result.shape)}, "
-                f"got an array of {destination.dtype} {list(destination.shape)}"
-            )
-        np.copyto(destination, result)
-    return {name: array if array.flags.writeable else array.copy() for name, array in results.items()}
+def _read_error(head: bytes) -> pb.Error | None:
+    response = parse(pb.WorkloadResponse, head)
+    return response.error if response.HasField("error") else None

@@ -22,12 +22,13 @@ from clinfer.errors import (
     UnsupportedError,
 )
 from clinfer.profile import Profile
-from clinfer.remote.calls import prepare_call
+from clinfer.remote.calls import Caller
 from clinfer.remote.link import Link, Transport
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.wire import frames, messages, workloads
+from clinfer.wire import frames, messages
+from clinfer.wire.fields import parse
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 CHUNK_BYTES = 1 << 20
@@ -61,6 +62,7 @@ class RemoteConnection:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._metadata = link.metadata
+        self._caller = Caller(link.pool)
 
     def load(
         self, name: str, model: Path | bytes, options: NetworkOptions, progress: Progress | None
@@ -114,7 +116,7 @@ class RemoteConnection:
             )
         method = frames.IMPORT_INPUTS if direction == "input" else frames.IMPORT_OUTPUTS
         reply = self._link.exchange_as_owner(method, request.SerializeToString(), list(descriptors))
-        imports = workloads.parse(pb.ImportResponse, reply).imports
+        imports = parse(pb.ImportResponse, reply).imports
         return {
             name: Import(imports[name].id, imports[name].zero_copy, imports[name].reason) for name in tensors
         }
@@ -126,7 +128,7 @@ class RemoteConnection:
     def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
         if SharedTensor in map(type, (*inputs.values(), *outputs.values())):
             return partial(self._run_importing, network, inputs, outputs)
-        return prepare_call(self._link.pool, network, inputs, outputs)  # type: ignore[arg-type]
+        return self._caller.prepare(network, inputs, outputs)  # type: ignore[arg-type]
 
     def set_profiling(self, network: str, enabled: bool) -> None:
         with self._link.calling() as stub:
@@ -156,7 +158,7 @@ class RemoteConnection:
         with ExitStack() as stack:
             given = stack.enter_context(self._imported(network, "input", inputs))
             bound = stack.enter_context(self._imported(network, "output", outputs))
-            return prepare_call(self._link.pool, network, given, bound)(timeout, future)
+            return self._caller.prepare(network, given, bound)(timeout, future)
 
     @contextmanager
     def _imported(

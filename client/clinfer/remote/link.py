@@ -18,12 +18,13 @@ from clinfer.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from clinfer.remote.lanes import Lane, SocketLane, StreamLane
-from clinfer.remote.pool import LanePool
+from clinfer.remote.pool import Lane, LanePool
+from clinfer.remote.socket_lane import SocketLane
+from clinfer.remote.stream_lane import StreamLane
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer.wire import frames, status
-from clinfer.wire.workloads import MAX_MESSAGE_BYTES, Buffer
+from clinfer.wire.fields import MAX_MESSAGE_BYTES, Buffer
 
 Transport: TypeAlias = Literal["auto", "grpc"]
 
@@ -51,6 +52,7 @@ class Link:
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._transport = transport
         self._token = token
+        self._instance = b""
         self._refusal: str | None = None
         self._lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
         self._lanes_lock = threading.Lock()
@@ -92,9 +94,13 @@ class Link:
     def server_info(self, deadline: float = math.inf, *, wait: bool = False) -> pb.ServerInfo:
         timeout = CONNECT_SECONDS if deadline == math.inf else deadline - monotonic()
         with self.calling() as stub:
-            return stub.GetServerInfo(
+            server = stub.GetServerInfo(
                 pb.GetServerInfoRequest(), timeout=timeout, metadata=self.metadata, wait_for_ready=wait
             )
+        if server.instance != self._instance:  # it was restarted
+            self._instance = server.instance
+            self.pool.close_idle()
+        return server
 
     def exchange_as_owner(self, method: int, request: bytes, descriptors: Sequence[int]) -> Buffer:
         """Imports last as long as the connection that made them, so they have one that is never given up."""
@@ -150,7 +156,7 @@ class Link:
         else:
             self.server_info(deadline)  # a clearer failure than a stream's, if there is no server
         with self.calling():
-            lane = StreamLane(self._channel, self.metadata, self.address)
+            lane = StreamLane(self._channel, self.metadata)
         with self._lanes_lock:
             self._lanes.add(lane)
         return lane

@@ -1,19 +1,34 @@
-"""As many lanes as there are requests in flight, with deadlines, cancellation and reconnection."""
+"""As many lanes as there are requests in flight, with deadlines, cancellation and reconnection.
+
+A lane is an open connection that carries one request at a time. A thread takes an idle lane, and sends and
+receives on it by itself. So nothing is handed between threads, and giving a request up is interrupting its
+lane, which the server sees.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic
+from typing import Protocol
 
 from clinfer.connection import Outputs
 from clinfer.errors import CancelledError, DeadlineExceededError, Error, UnavailableError
-from clinfer.remote.lanes import Lane
 from clinfer.remote.watchdog import Watchdog
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.wire.workloads import Buffer
+from clinfer.wire.fields import Buffer
 
 _LONGEST_TIMEOUT = 1e9
+
+
+class Lane(Protocol):
+    def exchange(self, request: Sequence[Buffer]) -> Buffer:
+        """Raises OSError if the lane is lost: BrokenPipeError if the request never left."""
+
+    def interrupt(self) -> None:
+        """From another thread: make `exchange` fail."""
+
+    def close(self) -> None: ...
 
 
 class LanePool:
@@ -75,10 +90,9 @@ class LanePool:
             remaining = deadline - monotonic()
             if not remaining > 0:
                 raise DeadlineExceededError("the deadline passed before the request was sent")
-            request = [
-                *request,
-                pb.WorkloadRequest(timeout_us=math.ceil(remaining * 1e6)).SerializeToString(),
-            ]
+            # Whole milliseconds mostly repeat, and the server reads a repeated request faster.
+            limit = pb.WorkloadRequest(timeout_us=math.ceil(remaining * 1e3) * 1000)
+            request = [*request, limit.SerializeToString()]
         ticket = self._watchdog.arm(deadline, lane.interrupt)
         try:
             if future is not None:

@@ -932,6 +932,8 @@ class WorkloadRequest(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     TIMEOUT_US_FIELD_NUMBER: _builtins.int
+    WHOLE_SIZE_FIELD_NUMBER: _builtins.int
+    FRAGMENT_FIELD_NUMBER: _builtins.int
     network: _builtins.str
     id: _builtins.int
     """Repeated in the reply. On a stream, requests with an id run side by side, and are answered as they
@@ -942,6 +944,11 @@ class WorkloadRequest(_message.Message):
     """If the request is still waiting this many microseconds after it arrived, it fails with
     DEADLINE_EXCEEDED and never runs. 0 is no limit. A gRPC deadline has the same effect.
     """
+    whole_size: _builtins.int
+    """Optional, and only on a stream: a large serialised request is quicker when cut into pieces of about
+    1 MiB. Send them one after another, each in a message that has only these two fields, in this order.
+    """
+    fragment: _builtins.bytes
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
         """Every input of the network."""
@@ -958,10 +965,12 @@ class WorkloadRequest(_message.Message):
         outputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         id: _builtins.int = ...,
         timeout_us: _builtins.int = ...,
+        whole_size: _builtins.int = ...,
+        fragment: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "inputs", b"inputs", "network", b"network", "outputs", b"outputs", "timeout_us", b"timeout_us"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fragment", b"fragment", "id", b"id", "inputs", b"inputs", "network", b"network", "outputs", b"outputs", "timeout_us", b"timeout_us", "whole_size", b"whole_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -974,7 +983,12 @@ class WorkloadResponse(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    WHOLE_SIZE_FIELD_NUMBER: _builtins.int
+    FRAGMENT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
+    whole_size: _builtins.int
+    """As in WorkloadRequest, but only on a stream that was opened with the metadata "clinfer-fragments: 1"."""
+    fragment: _builtins.bytes
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
         """Those that are not imported, in the network's order."""
@@ -989,10 +1003,12 @@ class WorkloadResponse(_message.Message):
         id: _builtins.int = ...,
         outputs: _abc.Iterable[Global___Tensor] | None = ...,
         error: Global___Error | None = ...,
+        whole_size: _builtins.int = ...,
+        fragment: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "id", b"id", "outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "fragment", b"fragment", "id", b"id", "outputs", b"outputs", "whole_size", b"whole_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clinfer.wire.workloads import MAX_MESSAGE_BYTES, Buffer
+from clinfer.wire.fields import MAX_MESSAGE_BYTES, Buffer
 
 MAGIC = b"clinfer1"
 """The server's greeting is this, then its 16-byte instance."""

@@ -12,12 +12,12 @@ from clinfer.descriptions import Direction
 from clinfer.errors import InvalidArgumentError, UnauthenticatedError
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames, status
-from clinfer.wire.workloads import Buffer, parse
+from clinfer.wire.fields import Buffer, parse
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.access import REFUSAL, Token
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.imports import Importer
-from clinfer_server.serving.workloads import WorkloadHandler
+from clinfer_server.serving.workloads import Handlers, WorkloadHandler
 
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(frames.MAX_DESCRIPTORS * array.array("i").itemsize)
 _DIRECTIONS: dict[int, Direction] = {frames.IMPORT_INPUTS: "input", frames.IMPORT_OUTPUTS: "output"}
@@ -28,13 +28,13 @@ class LocalService:
         self,
         engine: Engine,
         instance: bytes,
-        workloads: WorkloadHandler,
+        handlers: Handlers,
         importer: Importer,
         token: Token | None,
     ) -> None:
         self._engine = engine
         self._greeting = frames.MAGIC + instance
-        self._workloads = workloads
+        self._handlers = handlers
         self._importer = importer
         self._token = token
         self.draining = False
@@ -45,6 +45,7 @@ class LocalService:
         sock.sendall(self._greeting)
         if self._token and not _authenticate(sock, self._token):
             return
+        handler = self._handlers("local")
         hangup = select.poll()
         hangup.register(sock, select.POLLHUP)
 
@@ -53,19 +54,21 @@ class LocalService:
 
         try:
             while True:
-                self._answer_one(sock, cancelled)
+                self._answer_one(sock, handler, cancelled)
         finally:
             if not self.draining:  # requests on the client's other connections may still need them
                 self._engine.release(sock)
 
-    def _answer_one(self, sock: socket.socket, cancelled: Callable[[], bool]) -> None:
+    def _answer_one(
+        self, sock: socket.socket, handler: WorkloadHandler, cancelled: Callable[[], bool]
+    ) -> None:
         start, ancillary, _, _ = sock.recvmsg(frames.FIRST_READ, _DESCRIPTOR_SPACE, socket.MSG_CMSG_CLOEXEC)
         descriptors = array.array("i", b"".join(data for _, _, data in ancillary)) if ancillary else ()
         try:
             method, body = frames.finish_receiving(sock, start)
             try:
                 if method == frames.ENQUEUE_WORKLOAD:
-                    reply = self._workloads.handle(body, "local", monotonic(), math.inf, cancelled)
+                    reply = handler.handle(body, monotonic(), math.inf, cancelled)
                 else:
                     reply = [self._control(sock, method, body, descriptors)]
             except Exception as exception:

@@ -19,6 +19,7 @@ from clinfer_server.serving.request_log import LATENCY_BOUNDS, RequestLog
 _OF_THE_SERVER = (
     (Gauge, "imports", "Live imports.", "imports"),
     (Gauge, "import_memory_bytes", "Memory of the live imports.", "imported_bytes"),
+    (Gauge, "specialising", "Hot shapes that wait for kernels of their own.", "specialising"),
     (Counter, "compile_seconds", "Time spent compiling OpenCL programs.", "compile_seconds"),
     (Counter, "program_cache_hits", "Programs read from the cache.", "cache_hits"),
     (Counter, "program_cache_misses", "Programs that had to be compiled.", "cache_misses"),

@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
-from clinfer.wire.workloads import parse
+from clinfer.wire.fields import parse
 from clinfer_server.serving.failures import abort
 
 

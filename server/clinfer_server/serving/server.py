@@ -3,6 +3,7 @@
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from importlib.metadata import version
 from time import monotonic
 
@@ -12,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 
 from clinfer.errors import InvalidArgumentError, UnavailableError
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.wire.workloads import MAX_MESSAGE_BYTES
+from clinfer.wire.fields import MAX_MESSAGE_BYTES
 from clinfer_server.runtime import Engine
 from clinfer_server.serving import access, local_listener, service
 from clinfer_server.serving.imports import Importer
@@ -62,10 +63,10 @@ class Server:
         )
 
         log = RequestLog()
-        workloads = WorkloadHandler(engine, log)
+        handlers = partial(WorkloadHandler, engine, log)
         importer = Importer(engine, settings.named_shm)
-        self._service = service.RuntimeService(engine, info, workloads, importer, log)
-        self._local_service = LocalService(engine, info.instance, workloads, importer, token)
+        self._service = service.RuntimeService(engine, info, handlers, importer, log)
+        self._local_service = LocalService(engine, info.instance, handlers, importer, token)
         self._health = health.HealthServicer()
         self._set_health(serving=False)
         add_service(self._grpc, service.DESCRIPTOR, self._service, service.RAW_METHODS)

@@ -18,7 +18,7 @@ from clinfer_server.serving.access import is_local
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.request_log import RequestLog
 from clinfer_server.serving.streams import WorkloadStream, deadline_of
-from clinfer_server.serving.workloads import WorkloadHandler
+from clinfer_server.serving.workloads import Handlers
 
 Context: TypeAlias = grpc.ServicerContext
 
@@ -33,13 +33,14 @@ class RuntimeService:
         self,
         engine: Engine,
         info: pb.ServerInfo,
-        workloads: WorkloadHandler,
+        handlers: Handlers,
         importer: Importer,
         log: RequestLog,
     ) -> None:
         self._engine = engine
         self._info = info
-        self._workloads = workloads
+        self._handlers = handlers
+        self._unary = handlers("unary")
         self._importer = importer
         self._log = log
         self._streams: set[WorkloadStream] = set()
@@ -100,14 +101,12 @@ class RuntimeService:
         def cancelled() -> bool:
             return not context.is_active()
 
-        return b"".join(
-            self._workloads.handle(request, "unary", monotonic(), deadline_of(context), cancelled)
-        )
+        return b"".join(self._unary.handle(request, monotonic(), deadline_of(context), cancelled))
 
     def StreamWorkloads(
         self, requests: Iterator[bytes], context: Context, send: Callable[[bytes | None], None]
     ) -> None:
-        stream = WorkloadStream(self._workloads, context, send)
+        stream = WorkloadStream(self._handlers("stream"), context, send)
         self._streams.add(stream)
         try:
             stream.serve(requests)

@@ -10,8 +10,8 @@ import grpc
 
 from clinfer.errors import Error
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.wire import status
-from clinfer.wire.workloads import request_id
+from clinfer.wire import fragments, status
+from clinfer.wire.fields import Buffer
 from clinfer_server.serving.workloads import WorkloadHandler
 
 MAX_IN_FLIGHT = 64
@@ -31,6 +31,7 @@ class WorkloadStream:
         self._context = context
         self._send = send
         self._deadline = deadline_of(context)
+        self._fragmented = fragments.METADATA in context.invocation_metadata()
         self._room = threading.Semaphore(MAX_IN_FLIGHT)
         self._sending = threading.Lock()
         self._state = threading.Lock()
@@ -39,8 +40,9 @@ class WorkloadStream:
 
     def serve(self, messages: Iterator[bytes]) -> None:
         with ThreadPoolExecutor(MAX_IN_FLIGHT, "clinfer-stream") as workers:
-            for message in messages:
-                number = request_id(message)
+            for first in messages:
+                message = fragments.join(first, messages)
+                number = self._handler.request_id(message)
                 with self._state:
                     if self._ending:
                         return
@@ -52,7 +54,7 @@ class WorkloadStream:
                     answered.add_done_callback(lambda _: self._room.release())
                 else:
                     self._answer(message, number, monotonic())
-                del message  # an idle stream holds no tensors
+                del first, message  # an idle stream holds no tensors
         self.end()
 
     def end(self, code: grpc.StatusCode = grpc.StatusCode.OK, details: str = "") -> None:
@@ -66,15 +68,14 @@ class WorkloadStream:
             if not self._unanswered:
                 self._send(None)
 
-    def _answer(self, message: bytes, number: int, arrived: float) -> None:
+    def _answer(self, message: Buffer, number: int, arrived: float) -> None:
         try:
-            reply = b"".join(
-                self._handler.handle(message, "stream", arrived, self._deadline, self._cancelled)
-            )
+            reply = self._handler.handle(message, arrived, self._deadline, self._cancelled)
         except Error as error:
-            reply = pb.WorkloadResponse(id=number, error=status.to_proto(error)).SerializeToString()
+            reply = [pb.WorkloadResponse(id=number, error=status.to_proto(error)).SerializeToString()]
         with self._sending:
-            self._send(reply)
+            for piece in fragments.cut(reply) if self._fragmented else (b"".join(reply),):
+                self._send(piece)
         with self._state:
             self._unanswered -= 1
             if self._ending and not self._unanswered:

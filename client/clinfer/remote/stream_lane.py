@@ -1,0 +1,87 @@
+"""A lane over gRPC: one StreamWorkloads call.
+
+grpcio's public streams pass each request to a sending thread and each reply from a receiving thread, which
+nearly doubles a small round trip. Its blocking unary calls do without them, through a "segregated call"
+that the calling thread drives. This file, and no other, uses that private layer for a stream.
+"""
+
+import weakref
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import grpc
+
+from clinfer.wire import fragments
+from clinfer.wire.fields import Buffer
+
+core: Any = import_module("grpc._cython.cygrpc")
+
+_METHOD = b"/clinfer.v1.Runtime/StreamWorkloads"
+_NO_FLAGS = 0
+
+
+class StreamLane:
+    def __init__(self, channel: grpc.Channel, metadata: tuple[tuple[str, str], ...]) -> None:
+        metadata = (*metadata, fragments.METADATA)
+        # Each batch of operations ends in one event, which carries the batch's tag.
+        batches = (
+            ((core.SendInitialMetadataOperation(metadata, _NO_FLAGS),), "opened"),
+            ((core.ReceiveInitialMetadataOperation(_NO_FLAGS),), "accepted"),
+            ((core.ReceiveStatusOnClientOperation(_NO_FLAGS),), "ended"),
+        )
+        self._due = {tag for _, tag in batches}
+        self._interrupted = False
+        self._call = channel._channel.segregated_call(  # type: ignore[attr-defined]
+            _NO_FLAGS, _METHOD, None, None, metadata, None, batches, core.build_census_context()
+        )
+        self._close = weakref.finalize(self, _end, self._call, self._due)
+        self._close.atexit = False
+
+    def exchange(self, request: Sequence[Buffer]) -> Buffer:
+        if self._interrupted or "ended" not in self._due:
+            raise BrokenPipeError("the stream has ended")
+        messages = iter(fragments.cut(request))
+        message = next(messages)
+        for following in messages:
+            self._operate(core.SendMessageOperation(message, _NO_FLAGS))
+            message = following
+        first = self._receive(core.SendMessageOperation(message, _NO_FLAGS))
+        return fragments.join(first, iter(self._receive, None))
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+        self._call.cancel(core.StatusCode.cancelled, "")
+
+    def close(self) -> None:
+        self._close()
+
+    def _receive(self, *alongside: object) -> bytes:
+        receive = core.ReceiveMessageOperation(_NO_FLAGS)
+        self._operate(*alongside, receive)
+        message: bytes | None = receive.message()
+        if message is None:
+            raise ConnectionResetError("the stream ended before the reply")
+        return message
+
+    def _operate(self, *operations: object) -> None:
+        if "ended" not in self._due or not self._call.operate(operations, "done"):
+            raise ConnectionResetError("the stream ended in the middle of a request")
+        self._due.add("done")
+        _await(self._call, self._due, "done")
+
+
+def _await(call: Any, due: set[str], tag: str) -> None:
+    try:
+        while tag in due:
+            due.remove(call.next_event().tag)
+    except BaseException:  # after Ctrl-C, grpcio has freed the call, and it must not be asked again
+        due.clear()
+        raise
+
+
+def _end(call: Any, due: set[str]) -> None:
+    """A call is freed when its last event has been taken."""
+    call.cancel(core.StatusCode.cancelled, "")
+    for tag in list(due):
+        _await(call, due, tag)
