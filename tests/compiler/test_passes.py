@@ -1,6 +1,5 @@
 """Each pass: what it leaves of a graph, and that the results stay the same."""
 
-import gc
 import mmap
 
 import numpy as np
@@ -264,10 +263,21 @@ def test_spilled_weights_are_equal_nameless_and_can_leave_memory(tmp_path):
     assert resident() == [0]
     np.testing.assert_array_equal(graph.constants["w"], weights)
     del graph
-    gc.collect()
     assert resident() == []
 
 
 def test_spilling_to_a_missing_folder_names_it(tmp_path):
     with pytest.raises(ResourceExhaustedError, match="missing"):
         spill_constants(read_model(parse("", "y = Neg(w)", w=w(9999))), tmp_path / "missing")
+
+
+def test_a_large_file_is_copied_once_and_may_then_be_overwritten(tmp_path):
+    weights, path = w(2048, 2048), tmp_path / "model.onnx"
+    onnx.save(parse("float[1,2048] x", "y = MatMul(x, w)", w=weights), path)
+    read = read_model(path, scratch=tmp_path)
+    without_scratch = read_model(path, scratch=tmp_path / "missing")
+    graph = spill_constants(read, tmp_path)
+    path.write_bytes(b"")
+    assert graph.constants["w"] is read.constants["w"]
+    np.testing.assert_array_equal(graph.constants["w"], weights)
+    np.testing.assert_array_equal(without_scratch.constants["w"], weights)

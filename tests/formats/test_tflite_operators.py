@@ -2,6 +2,7 @@
 
 import struct
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -376,3 +377,8 @@ def test_detection_post_process(regular, per_box, threshold, is_quantized):
     for mine, expected in zip(ours[:3], theirs, strict=False):
         np.testing.assert_allclose(mine[0, :found], expected[0, :found], atol=1e-5)
         assert not mine[0, found:].any()
+
+
+def test_the_manual_lists_every_operator():
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    assert [code for code in TRANSLATIONS if f"`{code.removeprefix('custom ')}`" not in manual] == []

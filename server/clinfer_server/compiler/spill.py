@@ -1,8 +1,9 @@
 """Moves a graph's weights out of the process, so that the device's copy is the only resident one."""
 
-import mmap
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.graph import Graph
+from clinfer_server.graph.pages import map_file, mapping_of, release_pages
 from clinfer_server.graph.structure import walk, with_subgraphs
 
 _LARGE = 4096
@@ -17,38 +19,40 @@ _ALIGNMENT = 128
 
 
 def spill_constants(graph: Graph, folder: Path | None = None) -> Graph:
-    """The graph with its large constants in one nameless file in `folder`, mapped read-only.
+    """The graph with its large constants in nameless files in `folder`, mapped read-only.
 
-    The result shares no array with `graph`, whose constants may be views that keep a whole model file in
-    memory. The file goes when the last of its arrays does.
+    The result shares no heap memory with `graph`, whose constants may be views that keep a whole model
+    file in memory. A file goes when the last of its arrays does.
     """
     constants = (value for each in walk(graph) for value in each.constants.values())
     large = {id(value): value for value in constants if value.nbytes >= _LARGE and not value.dtype.hasobject}
-    try:
-        spilled = _mapped(large, folder) if large else {}
-    except OSError as error:
-        raise ResourceExhaustedError(
-            f"cannot write the model's weights to {folder or tempfile.gettempdir()}: {error.strerror}"
-        ) from None
-
-    def moved(graph: Graph) -> Graph:
-        constants = {
-            name: spilled[id(value)] if id(value) in spilled else value.copy()
-            for name, value in graph.constants.items()
-        }
-        nodes = tuple(with_subgraphs(node, moved) for node in graph.nodes)
-        return replace(graph, nodes=nodes, constants=constants)
-
-    return moved(graph)
+    if resident := {key: value for key, value in large.items() if mapping_of(value) is None}:
+        try:
+            large |= _written(resident, folder)
+        except OSError as error:
+            raise ResourceExhaustedError(
+                f"cannot write the model's weights to {folder or tempfile.gettempdir()}: {error.strerror}"
+            ) from None
+    graph = _with_constants(large, graph)
+    release_pages(graph)
+    return graph
 
 
-def _mapped(arrays: dict[int, Array], folder: Path | None) -> dict[int, Array]:
+def _written(arrays: Mapping[int, Array], folder: Path | None) -> dict[int, Array]:
     offsets = {}
     with tempfile.TemporaryFile(dir=folder) as file:
         for key, value in arrays.items():
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offsets[key] = file.tell()
             file.write(value.ravel().view(np.uint8).data)
-        file.flush()
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping = map_file(file)
     return {key: np.ndarray(value.shape, value.dtype, mapping, offsets[key]) for key, value in arrays.items()}
+
+
+def _with_constants(spilled: Mapping[int, Array], graph: Graph) -> Graph:
+    constants = {
+        name: spilled[id(value)] if id(value) in spilled else value.copy()
+        for name, value in graph.constants.items()
+    }
+    nodes = tuple(with_subgraphs(node, partial(_with_constants, spilled)) for node in graph.nodes)
+    return replace(graph, nodes=nodes, constants=constants)

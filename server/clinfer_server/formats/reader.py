@@ -1,6 +1,10 @@
 """Tells a model's format from its content, and reads it."""
 
+import os
+import tempfile
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import onnx
@@ -10,13 +14,22 @@ from clinfer_server.formats.look_alikes import refuse_look_alike
 from clinfer_server.formats.onnx_file import convert_onnx, read_onnx
 from clinfer_server.formats.validation import validated
 from clinfer_server.graph import Graph
+from clinfer_server.graph.pages import map_file
+
+_LARGE_FILE = 1 << 24
+_CHUNK = 1 << 30
 
 
-def read_model(source: Path | bytes | onnx.ModelProto) -> Graph:
-    """Read an ONNX or TFLite model. Only a model given by its path may name external weight files."""
+def read_model(source: Path | bytes | onnx.ModelProto, scratch: Path | None = None) -> Graph:
+    """Read an ONNX or TFLite model. Only a model given by its path may name external weight files.
+
+    With a `scratch` folder, a large file's weights stay in a nameless copy there instead of in memory.
+    """
     if isinstance(source, onnx.ModelProto):
         return validated(convert_onnx(source))
-    data, path = (_contents(source), source) if isinstance(source, Path) else (memoryview(source), None)
+    data, path = (
+        (_contents(source, scratch), source) if isinstance(source, Path) else (memoryview(source), None)
+    )
     head = bytes(data[:512])
     if head[4:8] == b"TFL3":
         # The schema's several hundred modules are imported only by those who need them.
@@ -27,11 +40,22 @@ def read_model(source: Path | bytes | onnx.ModelProto) -> Graph:
     return validated(read_onnx(data, path))
 
 
-def _contents(path: Path) -> memoryview:
-    # Read rather than mapped: a mapped file that someone replaces in place would crash the server.
+def _contents(path: Path, scratch: Path | None) -> memoryview:
+    # The file itself is never mapped: someone who overwrote it would change the weights or crash the server.
     try:
         if not path.is_file():
             raise NotFoundError(f"there is no model file at {str(path)!r}")
+        if scratch and path.stat().st_size >= _LARGE_FILE:
+            # A folder that is read-only or full only costs memory.
+            with suppress(OSError), path.open("rb") as file:
+                return _mapped_copy(file, scratch)
         return np.fromfile(path, np.uint8).data.toreadonly()
     except OSError as error:
         raise InvalidModelError(f"cannot read {str(path)!r}: {error.strerror}") from None
+
+
+def _mapped_copy(file: IO[bytes], folder: Path) -> memoryview:
+    with tempfile.TemporaryFile(dir=folder) as copy:
+        while os.sendfile(copy.fileno(), file.fileno(), None, _CHUNK):
+            pass
+        return memoryview(map_file(copy))

@@ -47,7 +47,8 @@ def to_node(node: Node, opsets: Mapping[str, int], *, weights: bool = True) -> o
         if isinstance(value, Graph):
             _fill_graph(proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, value, weights)
         elif isinstance(value, tuple) and not value:
-            kind = declared[name].type.value if name in declared else onnx.AttributeProto.INTS
+            is_list = name in declared and declared[name].type.name.endswith("S")
+            kind = declared[name].type.value if is_list else onnx.AttributeProto.INTS
             proto.attribute.add(name=name, type=kind)
         else:
             proto.attribute.append(helper.make_attribute(name, _attribute_value(value)))

@@ -1,6 +1,7 @@
-"""Giving back the memory of constants that live in a mapped file."""
+"""Constants that live in a nameless file of the server's own, and need not be resident."""
 
 import mmap
+from typing import IO
 
 import numpy as np
 
@@ -8,15 +9,24 @@ from clinfer_server.graph.graph import Graph
 from clinfer_server.graph.structure import walk
 
 
+class _FileMapping(mmap.mmap):
+    """Tells our mappings from other memory, whose pages could not be read back once dropped."""
+
+
+def map_file(file: IO[bytes]) -> mmap.mmap:
+    file.flush()
+    return _FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def mapping_of(value: object) -> mmap.mmap | None:
+    """The result of `map_file` that an array is a view of."""
+    while isinstance(value, np.ndarray | memoryview):
+        value = value.base if isinstance(value, np.ndarray) else value.obj
+    return value if isinstance(value, _FileMapping) else None
+
+
 def release_pages(graph: Graph) -> None:
     """Drop the graph's spilled constants from resident memory. They are read back if they are used again."""
-    mappings = {_owner(value) for each in walk(graph) for value in each.constants.values()}
-    for mapping in mappings:
+    for mapping in {mapping_of(value) for each in walk(graph) for value in each.constants.values()}:
         if mapping is not None:
             mapping.madvise(mmap.MADV_DONTNEED)
-
-
-def _owner(value: object) -> mmap.mmap | None:
-    while isinstance(value, np.ndarray):
-        value = value.base
-    return value if isinstance(value, mmap.mmap) else None

@@ -159,7 +159,9 @@ class _Parser:
         shape = tuple(None if size < 0 else size for size in signature)
         limits.check_shape(name, shape)
         data = self._constant(table, name, kind, sizes)
-        quantization = self._quantization(table.Quantization(), sizes) if "INT" in kind else None
+        quantization = (
+            self._quantization(table.Quantization(), _DTYPES[kind], sizes) if "INT" in kind else None
+        )
         return Tensor(
             name, _DTYPES[kind], shape if data is None else sizes, quantization, data, table.IsVariable()
         )
@@ -189,13 +191,15 @@ class _Parser:
             )
         return values.reshape(shape)
 
-    def _quantization(self, table: Any, shape: tuple[int, ...]) -> Quantization | None:
+    def _quantization(self, table: Any, dtype: DType, shape: tuple[int, ...]) -> Quantization | None:
         if table and table.DetailsType():
             raise UnsupportedError("the model uses blockwise or custom quantisation, which is not supported")
         scale = self._numbers(table.ScaleAsNumpy()) if table else ()
         if not any(scale):
             return None
         zero_point = self._numbers(table.ZeroPointAsNumpy()) or (0,)
+        if dtype.itemsize <= 2 and np.array(zero_point).astype(dtype).tolist() != list(zero_point):
+            raise ValueError("a tensor's zero point does not fit its type")
         if len(scale) == 1:
             return Quantization(scale, zero_point[:1])
         # Older converters give a bias the axis of its weights.
