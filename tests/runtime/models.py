@@ -1,5 +1,7 @@
 """Tiny networks that the runtime's tests share, so that few kernels are compiled."""
 
+from itertools import groupby
+
 import numpy as np
 import onnx.parser
 
@@ -54,6 +56,7 @@ def shared(runtime, values, offset=0):
 
 
 def event_names(network, run):
+    """A device may take several kernels for one operator, so a name that repeats counts once."""
     with network.profile() as profile:
         run()
-    return [event.name for event in profile.events]
+    return [name for name, _ in groupby(event.name for event in profile.events)]

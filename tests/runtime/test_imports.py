@@ -30,11 +30,12 @@ def test_import_then_copy(runtime, conv):
     ins, outs = conv.import_inputs({"x": shared(runtime, IMAGE)}), conv.import_outputs({"y": result})
     assert (ins["x"].zero_copy, ins["x"].reason, outs["y"].zero_copy) == (True, "", True)
 
-    with conv.profile() as profile:
+    def imported_then_plain():
         assert conv.run(ins, outs) == {}
+        assert_array_equal(result.array, FILTERED)
         assert_array_equal(conv.run({"x": IMAGE})["y"], FILTERED)
-    assert_array_equal(result.array, FILTERED)
-    assert [event.name for event in profile.events] == IMPORTED_RUN + COPIED_RUN
+
+    assert event_names(conv, imported_then_plain) == IMPORTED_RUN + COPIED_RUN
 
 
 def test_copy_then_import(conv):

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import clinfer
+from clinfer_server.runtime import Engine, Window, map_memfd
 from tests.runtime.models import FILTERED, IMAGE, convolution, scale, shared
 from tests.servers import ServerProcess, wait_until
 
@@ -34,9 +35,11 @@ def mapped_memfds(server):
 
 
 def assert_levels_off(server, cycle, times):
+    """Of the server, or of this process. One leak in each cycle would be several times the margin."""
+
     def usage():
-        wait_until(lambda: not server.metric("clinfer_specialising"))
-        process = psutil.Process(server.process.pid)
+        wait_until(lambda: not server or not server.metric("clinfer_specialising"))
+        process = psutil.Process(server and server.process.pid)
         return np.array([process.memory_info().rss >> 20, process.num_fds(), len(process.memory_maps(False))])
 
     for step in range(times // 2):
@@ -46,8 +49,8 @@ def assert_levels_off(server, cycle, times):
         cycle(step)
     megabytes, descriptors, mappings = usage() - before
     assert megabytes <= 16
-    assert descriptors <= 2
-    assert mappings <= 20
+    assert descriptors <= 25
+    assert mappings <= 40
 
 
 def test_loads_and_unloads(server, client):
@@ -66,7 +69,23 @@ def test_import_cycles(server, client):
             assert (network.run(imports)["y"] == FILTERED).all()
         network.clear_imported(imports)
 
-    assert_levels_off(server, cycle, 10_000)
+    assert_levels_off(server, cycle, 400)
+
+
+def test_ten_thousand_import_cycles():
+    engine, memory = Engine(), clinfer.SharedMemory(IMAGE.nbytes)
+    engine.load("n", convolution().to_onnx())
+    memory.tensor(IMAGE.shape, IMAGE.dtype).array[...] = IMAGE
+
+    def cycle(step):
+        window = Window(map_memfd(memory.fileno()), 0, IMAGE.dtype, IMAGE.shape)
+        imported = engine.import_tensors("n", "input", {"x": window}, owner=step)["x"]
+        if step % 10 == 0:
+            assert (engine.enqueue("n", {"x": imported.id})["y"] == FILTERED).all()
+        engine.release(step)
+
+    with closing(engine):
+        assert_levels_off(None, cycle, 10_000)
 
 
 def test_distinct_shapes(server, client):

@@ -12,8 +12,11 @@ def test_events_describe_each_workload(runtime):
     with network.profile() as profile:
         for _ in range(3):
             network.run({"x": IMAGE})
-    copy_in, conv, copy_out = profile.events[:3]
-    assert [event.run for event in profile.events] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    count = len(network.placement) + 2
+    assert [event.run for event in profile.events] == [0] * count + [1] * count + [2] * count
+    copy_in, *kernels, copy_out = profile.events[:count]
+    conv = max(kernels, key=lambda event: event.flops)
+    place = profile.events.index(conv)
     assert (copy_in.nodes, copy_in.bytes, copy_out.nodes, copy_out.bytes) == (("x",), 48, ("y",), 48)
     assert (conv.backend, conv.flops) == ("opencl", 2 * 12 * 9)
     assert "conv" in conv.nodes
@@ -25,10 +28,10 @@ def test_events_describe_each_workload(runtime):
 
     header, *rows = profile.table().splitlines()
     assert "GFLOP/s" in header
-    assert [row.split()[0] for row in rows] == ["CopyMemGeneric", "Convolution2dWorkload", "CopyMemGeneric"]
-    assert json.loads(profile.to_json())["events"][1]["duration"] == conv.duration
+    assert [row.split()[0] for row in rows] == [event.name for event in profile.events[:count]]
+    assert json.loads(profile.to_json())["events"][place]["duration"] == conv.duration
     slices = [each for each in json.loads(profile.to_trace())["traceEvents"] if each["ph"] == "X"]
-    assert (slices[1]["name"], slices[1]["ts"], slices[1]["dur"]) == (
+    assert (slices[place]["name"], slices[place]["ts"], slices[place]["dur"]) == (
         conv.name,
         conv.start * 1e6,
         conv.duration * 1e6,
