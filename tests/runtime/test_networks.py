@@ -177,3 +177,11 @@ def test_a_loop_with_no_deadline_is_limited_and_a_closed_runtime_says_so():
             network.run({"turns": 2**62, "x": 0})
     with pytest.raises(clinfer.UnavailableError, match="closed"):
         network.run({"turns": 1, "x": 0})
+
+
+def test_a_cache_folder_that_cannot_be_made_does_not_stop_a_load(tmp_path):
+    (tmp_path / "file").touch()
+    graph, weights = clinfer.Graph(), np.arange(5000, dtype="float32")
+    graph.output("y", graph.input("x", [5000]) + weights)
+    with Runtime(cache_dir=tmp_path / "file" / "cache") as runtime:
+        assert_array_equal(runtime.load_network(graph).run({"x": weights})["y"], weights * 2)

@@ -18,12 +18,10 @@ from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.cpu import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
-from clinfer_server.compiler import simplify, spill_constants
-from clinfer_server.formats import read_model
-from clinfer_server.graph import Graph
+from clinfer_server.runtime.blueprint import Blueprint, read_graph
 from clinfer_server.runtime.counters import Counters, Statistics
 from clinfer_server.runtime.imports import Imported, ImportTable
-from clinfer_server.runtime.network import Blueprint, Network
+from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.pipeline import Recipe
 from clinfer_server.runtime.profiler import Profiler
 from clinfer_server.runtime.request import Operand, check_request
@@ -73,7 +71,7 @@ class Engine:
         self._check_room(name)
         old = self._networks.get(name)
         counters = old.counters if old else Counters()
-        blueprint = self._blueprint(name, _spilled(_read(source, options), self.settings), options, counters)
+        blueprint = self._blueprint(name, source, options, counters)
         network = Network(blueprint, self.settings, old.profiler if old else Profiler(counters), progress)
         retired: Network | None = network
         try:
@@ -89,7 +87,7 @@ class Engine:
         self, name: str, source: Path | bytes, options: NetworkOptions = _DEFAULT_OPTIONS
     ) -> NetworkInfo:
         """What `load` would return, with nothing compiled or kept."""
-        return self._blueprint(name, _read(source, options), options, Counters()).validate()
+        return self._blueprint(name, source, options, Counters()).validate()
 
     def unload(self, name: str) -> None:
         """Clears the network's imports too. Requests that were admitted finish first."""
@@ -204,7 +202,9 @@ class Engine:
         if name not in self._networks and len(self._networks) >= self.settings.max_networks:
             raise ResourceExhaustedError(f"{len(self._networks)} networks are loaded, the limit; unload one")
 
-    def _blueprint(self, name: str, graph: Graph, options: NetworkOptions, counters: Counters) -> Blueprint:
+    def _blueprint(
+        self, name: str, source: Path | bytes, options: NetworkOptions, counters: Counters
+    ) -> Blueprint:
         wanted = options.backends or self.backends
         _check_backends(wanted)
         backends = {each: self._available[each] for each in wanted if each in self._available}
@@ -214,6 +214,9 @@ class Engine:
         if precision not in get_args(Precision):
             raise InvalidArgumentError(f"expected a precision in {get_args(Precision)}, got {precision!r}")
         compile_options = CompileOptions(precision, options.fusion, options.winograd)
+        # The cache is on a disk, where the folder for temporary files is often in memory.
+        folder = self.settings.cache_dir or platformdirs.user_cache_path("clinfer")
+        graph = read_graph(source, options.hints, folder)
         limit = self.settings.max_tensor_bytes
         recipe = Recipe(graph, backends, dict(options.hints), compile_options, counters, self._worker, limit)
         return Blueprint(name, recipe, options)
@@ -237,22 +240,3 @@ def _open_device(settings: Settings) -> "OpenCLBackend | None":
             raise
         log.warning("serving on %s, without OpenCL: %s", " and ".join(others), error)
         return None
-
-
-def _read(source: Path | bytes, options: NetworkOptions) -> Graph:
-    graph = read_model(source)
-    names = [node.name for node in graph.nodes]
-    if unknown := sorted(options.hints.keys() - names):
-        raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
-    return simplify(graph, keep=options.hints)
-
-
-def _spilled(graph: Graph, settings: Settings) -> Graph:
-    """The weights go to the cache's disk, since /tmp is often memory. If that fails, they stay resident."""
-    folder = settings.cache_dir or platformdirs.user_cache_path("clinfer")
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return spill_constants(graph, folder)
-    except (OSError, ResourceExhaustedError) as error:
-        log.warning("the weights stay in host memory too: %s", error)
-        return graph

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.client import Client
-from clinfer.connection import Call, Operand, Outputs, Progress
+from clinfer.connection import Call, Operand, Outputs, Progress, deliver
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import InvalidArgumentError, UnavailableError
 from clinfer.profile import Profile
@@ -82,19 +82,15 @@ class _Connection:
     def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
         operands = {name: _window(v) if isinstance(v, SharedTensor) else v for name, v in inputs.items()}
         filled = {name: v for name, v in outputs.items() if isinstance(v, np.ndarray)}
-        targets = {
-            name: None if name in filled else v if isinstance(v, str) else _window(v)
-            for name, v in outputs.items()
-        }
+        targets = {k: v if isinstance(v, str) else _window(v) for k, v in outputs.items() if k not in filled}
 
         def call(timeout: float | None, future: Future[Outputs] | None) -> Outputs:
             deadline = None if timeout is None else monotonic() + timeout
             cancelled = future.cancelled if future else None
             results = self._engine.enqueue(network, operands, targets, deadline, cancelled)
             for name in targets:
-                result = results.pop(name)
-                if name in filled:
-                    _fill(name, filled[name], result)
+                del results[name]
+            deliver(results, filled)
             return results
 
         return call
@@ -122,12 +118,3 @@ def _window(tensor: object) -> Window:
     if not isinstance(array, np.ndarray):
         raise InvalidArgumentError(f"expected a shared tensor or an array, got {type(tensor).__name__}")
     return window_over(array)
-
-
-def _fill(name: str, destination: Array, result: Array) -> None:
-    if (destination.dtype.type, destination.shape) != (result.dtype.type, result.shape):
-        raise InvalidArgumentError(
-            f"output {name!r}: expected {result.dtype} {list(result.shape)}, "
-            f"got an array of {destination.dtype} {list(destination.shape)}"
-        )
-    destination[...] = result

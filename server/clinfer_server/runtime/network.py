@@ -1,79 +1,28 @@
 """One loaded version of a network."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from time import monotonic
 
-from clinfer.descriptions import Direction, NetworkInfo, NetworkOptions, Shape
-from clinfer.errors import InvalidArgumentError
+from clinfer.descriptions import Direction, Shape
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.host import loop_seconds
 from clinfer_server.backends.protocol import NodeRefusedError, Progress
-from clinfer_server.graph import Graph
 from clinfer_server.graph.pages import release_pages
-from clinfer_server.runtime.batching import RowBatcher, check_batchable
+from clinfer_server.runtime.batching import RowBatcher
+from clinfer_server.runtime.blueprint import Blueprint
 from clinfer_server.runtime.counters import NetworkStatistics
-from clinfer_server.runtime.pipeline import Pipeline, Recipe
+from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
 from clinfer_server.runtime.request import Request
-from clinfer_server.runtime.samples import guess_shape, is_fixed
+from clinfer_server.runtime.samples import is_fixed
 from clinfer_server.runtime.scheduler import Scheduler
 from clinfer_server.runtime.settings import Settings
-from clinfer_server.runtime.signature import Ports, check_size
-from clinfer_server.runtime.warm_up import Survey, has_loop, preview, rehearse, settle, warm_up
+from clinfer_server.runtime.warm_up import has_loop, rehearse, settle, warm_up
 from clinfer_server.runtime.windows import Attachment
 
 _MOST_PIPELINES = 4
-
-
-class Blueprint:
-    """A network that has been checked, but not compiled."""
-
-    def __init__(self, name: str, recipe: Recipe, options: NetworkOptions) -> None:
-        self.name = name
-        self.recipe = recipe
-        self.max_batch = options.max_batch
-        graph, limit = recipe.graph, recipe.max_tensor_bytes
-        self.inputs, self.outputs = _infos(graph, graph.inputs), _infos(graph, graph.outputs)
-        self.ports = (Ports(name, "input", self.inputs, limit), Ports(name, "output", self.outputs, limit))
-        for info in graph.tensors.values():
-            check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
-        if options.max_batch > 1:
-            check_batchable([*self.inputs, *self.outputs])
-        self.shapes = [self.complete(shapes) for shapes in options.shapes]
-
-    def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
-        """Checked shapes for every input. Those that the model fixes need not be given."""
-        complete = {info.name: guess_shape(info) for info in self.inputs if is_fixed(info)}
-        for name, shape in shapes.items():
-            port = self.ports[0][name]
-            port.check(port.dtype, tuple(shape))
-            complete[name] = tuple(shape)
-        self.ports[0].require_all(complete)
-        return complete
-
-    def validate(self) -> NetworkInfo:
-        pipeline, survey = settle(self.recipe, lambda each: preview(each, self.shapes))
-        pipeline.close()
-        return self.describe(pipeline, survey)
-
-    def describe(self, pipeline: Pipeline, survey: Survey) -> NetworkInfo:
-        return NetworkInfo(
-            self.name,
-            self.inputs,
-            self.outputs,
-            survey.placement,
-            pipeline.fallbacks,
-            survey.weight_bytes,
-            survey.arena_bytes,
-        )
-
-
-def _infos(graph: Graph, names: Sequence[str]) -> list[TensorInfo]:
-    if untyped := [name for name in names if name not in graph.tensors]:
-        raise InvalidArgumentError(f"{untyped[0]!r} is not a tensor of a known type, so it cannot be sent")
-    return [graph.tensors[name] for name in names]
 
 
 class Network:

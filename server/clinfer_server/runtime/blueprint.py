@@ -1,0 +1,83 @@
+"""From a model file to a network that has been checked, but not compiled."""
+
+import contextlib
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from clinfer.descriptions import NetworkInfo, NetworkOptions, Shape
+from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
+from clinfer.tensor_info import TensorInfo
+from clinfer_server.compiler import simplify, spill_constants
+from clinfer_server.formats import read_model
+from clinfer_server.graph import Graph
+from clinfer_server.runtime.batching import check_batchable
+from clinfer_server.runtime.pipeline import Pipeline, Recipe
+from clinfer_server.runtime.samples import guess_shape, is_fixed
+from clinfer_server.runtime.signature import Ports, check_size
+from clinfer_server.runtime.warm_up import Survey, preview, settle
+
+log = logging.getLogger(__name__)
+
+
+def read_graph(source: Path | bytes, hinted: Mapping[str, str], folder: Path) -> Graph:
+    """The simplified graph, with its weights in a nameless file in `folder` if that can be written."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    graph = read_model(source, scratch=folder)
+    names = [node.name for node in graph.nodes]
+    if unknown := sorted(hinted.keys() - names):
+        raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
+    graph = simplify(graph, keep=hinted)
+    try:
+        return spill_constants(graph, folder)
+    except ResourceExhaustedError as error:
+        log.warning("the weights stay in host memory too: %s", error)
+        return graph
+
+
+class Blueprint:
+    def __init__(self, name: str, recipe: Recipe, options: NetworkOptions) -> None:
+        self.name = name
+        self.recipe = recipe
+        self.max_batch = options.max_batch
+        graph, limit = recipe.graph, recipe.max_tensor_bytes
+        self.inputs, self.outputs = _infos(graph, graph.inputs), _infos(graph, graph.outputs)
+        self.ports = (Ports(name, "input", self.inputs, limit), Ports(name, "output", self.outputs, limit))
+        for info in graph.tensors.values():
+            check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
+        if options.max_batch > 1:
+            check_batchable([*self.inputs, *self.outputs])
+        self.shapes = [self.complete(shapes) for shapes in options.shapes]
+
+    def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+        """Checked shapes for every input. Those that the model fixes need not be given."""
+        complete = {info.name: guess_shape(info) for info in self.inputs if is_fixed(info)}
+        for name, shape in shapes.items():
+            port = self.ports[0][name]
+            port.check(port.dtype, tuple(shape))
+            complete[name] = tuple(shape)
+        self.ports[0].require_all(complete)
+        return complete
+
+    def validate(self) -> NetworkInfo:
+        pipeline, survey = settle(self.recipe, lambda each: preview(each, self.shapes))
+        pipeline.close()
+        return self.describe(pipeline, survey)
+
+    def describe(self, pipeline: Pipeline, survey: Survey) -> NetworkInfo:
+        return NetworkInfo(
+            self.name,
+            self.inputs,
+            self.outputs,
+            survey.placement,
+            pipeline.fallbacks,
+            survey.weight_bytes,
+            survey.arena_bytes,
+        )
+
+
+def _infos(graph: Graph, names: Sequence[str]) -> list[TensorInfo]:
+    if untyped := [name for name in names if name not in graph.tensors]:
+        raise InvalidArgumentError(f"{untyped[0]!r} is not a tensor of a known type, so it cannot be sent")
+    return [graph.tensors[name] for name in names]
