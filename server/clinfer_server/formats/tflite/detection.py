@@ -9,7 +9,7 @@ from clinfer_server.formats.tflite.builder import Builder, Value, int64
 from clinfer_server.formats.tflite.call import Call, Translation
 
 _LARGEST_OPTIONS = 4096
-_FEWEST = np.float32(-np.inf)
+_LOWEST = np.float32(-np.inf)
 
 
 def _detection_post_process(call: Call) -> list[Value]:
@@ -21,7 +21,7 @@ def _detection_post_process(call: Call) -> list[Value]:
 
     def suppress(class_scores: Value, most: int) -> Value:
         # TFLite keeps a score that equals the threshold, and ONNX does not.
-        threshold = np.nextafter(np.array([options["nms_score_threshold"]], np.float32), _FEWEST)
+        threshold = np.nextafter(np.array([options["nms_score_threshold"]], np.float32), _LOWEST)
         overlap = np.array([options["nms_iou_threshold"]], np.float32)
         return _survivors(b, boxes, b.transpose(class_scores, (1, 0)), int64([most]), overlap, threshold)
 
@@ -29,7 +29,9 @@ def _detection_post_process(call: Call) -> list[Value]:
         pairs = suppress(scores, int(options.get("detections_per_class", 100)))
         found_scores = b.op("GatherND", b.transpose(scores, (1, 0)), pairs)
         count = b.op("Min", b.op("Shape", found_scores), int64([limit]))
-        found_scores, best = b.multi_op("TopK", found_scores, count, outputs=2)
+        # ONNX Runtime 1.30 crashes on a TopK of nothing, so there is always one score that cannot win.
+        candidates = b.op("Concat", found_scores, np.array([_LOWEST]), axis=0)
+        found_scores, best = b.multi_op("TopK", candidates, count, outputs=2)
         labels, anchors = (b.op("Gather", _column(b, pairs, index), best) for index in (0, 1))
         found_boxes = b.op("Gather", boxes, anchors)
         rows = limit * int(options["max_classes_per_detection"])
@@ -38,11 +40,10 @@ def _detection_post_process(call: Call) -> list[Value]:
         per_box = int(options["max_classes_per_detection"])
         if per_box > classes:
             call.refuse("more classes for each detection than there are classes")
-        best_scores = b.op("ReduceMax", scores, int64([1]))
-        anchors = _column(b, suppress(best_scores, limit), 1)
+        top = b.multi_op("TopK", scores, int64([per_box]), outputs=2)
+        anchors = _column(b, suppress(b.slice(top[0], 1, 0, 1), limit), 1)
         count, rows = b.op("Shape", anchors), limit * per_box
-        top = b.multi_op("TopK", b.op("Gather", scores, anchors), int64([per_box]), outputs=2)
-        found_scores, labels = top
+        found_scores, labels = (b.op("Gather", each, anchors) for each in top)
         found_boxes = b.op("Tile", b.op("Gather", boxes, anchors), int64([1, per_box]))
     return [
         _filled(b, found_boxes, int64([1, rows, 4])),
