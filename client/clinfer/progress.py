@@ -10,6 +10,7 @@ from clinfer.connection import Progress
 def progress_bar() -> Iterator[Progress]:
     from rich import console, progress  # slow to import, and seldom needed
 
-    with progress.Progress(console=console.Console(stderr=True), transient=True) as bar:
+    screen = console.Console(stderr=True)
+    with progress.Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
         task = bar.add_task("load", total=None)
         yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total)

@@ -30,7 +30,7 @@ class Session:
     def clear_abandoned(self) -> None:
         with suppress(IndexError):
             while True:
-                with suppress(NotFoundError):  # they went with their network or their server
+                with suppress(NotFoundError, UnavailableError):  # they went with their network or connection
                     self.connection.clear_imported(self.abandoned.pop())
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ nearly doubles a small round trip. Its blocking unary calls do without them, thr
 that the calling thread drives. This file, and no other, uses that private layer for a stream.
 """
 
+import threading
 import weakref
 from collections.abc import Sequence
 from importlib import import_module
@@ -68,13 +69,16 @@ class StreamLane:
         if "ended" not in self._due or not self._call.operate(operations, "done"):
             raise ConnectionResetError("the stream ended in the middle of a request")
         self._due.add("done")
-        _await(self._call, self._due, "done")
+        while "done" in self._due:
+            _take_event(self._call, self._due)
+            # A send that is stuck in the network stays due even after the call is cancelled.
+            if self._interrupted and "ended" not in self._due:
+                raise ConnectionAbortedError("the stream was interrupted")
 
 
-def _await(call: Any, due: set[str], tag: str) -> None:
+def _take_event(call: Any, due: set[str]) -> None:
     try:
-        while tag in due:
-            due.remove(call.next_event().tag)
+        due.remove(call.next_event().tag)
     except BaseException:  # after Ctrl-C, grpcio has freed the call, and it must not be asked again
         due.clear()
         raise
@@ -82,6 +86,13 @@ def _await(call: Any, due: set[str], tag: str) -> None:
 
 def _end(call: Any, due: set[str]) -> None:
     """A call is freed when its last event has been taken."""
+
+    def take_the_rest() -> None:
+        while due:
+            _take_event(call, due)
+
     call.cancel(core.StatusCode.cancelled, "")
-    for tag in list(due):
-        _await(call, due, tag)
+    if "done" in due:
+        threading.Thread(target=take_the_rest, name="clinfer-stream-end", daemon=True).start()
+    else:
+        take_the_rest()

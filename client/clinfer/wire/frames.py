@@ -42,7 +42,10 @@ def send(sock: socket.socket, code: int, parts: Sequence[Buffer], descriptors: S
 
 
 def finish_receiving(sock: socket.socket, start: bytes) -> tuple[int, Buffer]:
-    """The code and body of the frame whose first bytes were just read."""
+    """The code and body of the frame whose first bytes were just read.
+
+    Raises ConnectionAbortedError if the sender broke the rules of framing.
+    """
     while len(start) < HEADER.size:
         more = sock.recv(HEADER.size - len(start))
         if not more:

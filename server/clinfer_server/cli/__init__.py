@@ -1,5 +1,6 @@
 """The `clinfer` command. A command imports what it needs when it runs, so that --help is quick."""
 
+import logging
 import os
 import sys
 
@@ -7,6 +8,11 @@ import typer
 
 from clinfer.errors import Error
 from clinfer_server.cli.bench import bench
+from clinfer_server.cli.demo import demo
+from clinfer_server.cli.devices import devices
+from clinfer_server.cli.inspect import inspect
+from clinfer_server.cli.networks import list_networks, load, unload
+from clinfer_server.cli.run import profile, run
 from clinfer_server.cli.serve import serve
 
 app = typer.Typer(
@@ -15,13 +21,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, bench):
+for command in (serve, demo, devices, inspect, run, profile, bench, load, unload):
     app.command()(command)
+app.command("list")(list_networks)
 
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log repeats, less clearly, what is reported here
     try:
         app(prog_name="clinfer")
-    except Error as error:
-        sys.exit(f"error: {error}")
+    except (Error, OSError) as error:
+        logging.getLogger(__name__).error("error: %s", error)  # in the server's log format, if there is one
+        sys.exit(1)

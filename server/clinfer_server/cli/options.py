@@ -7,6 +7,7 @@ import typer
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 DEFAULT_BACKENDS = "opencl,cpu,reference"
+MODEL_SUFFIXES = (".onnx", ".tflite")
 
 
 def option(name: str, help: str, **settings: Any) -> Any:

@@ -12,16 +12,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from clinfer.errors import Error, InvalidArgumentError
-from clinfer_server.cli import options
-from clinfer_server.cli.options import option
+from clinfer_server.cli import logs, options
+from clinfer_server.cli.options import MODEL_SUFFIXES, option
 
 if TYPE_CHECKING:
     from clinfer.descriptions import NetworkOptions
     from clinfer_server.runtime import Engine
 
 log = logging.getLogger(__name__)
-
-MODEL_SUFFIXES = (".onnx", ".tflite")
 
 
 def serve(
@@ -46,6 +44,7 @@ def serve(
     token: options.Token = None,
     insecure: Annotated[bool, option("insecure", "Listen on any address without a token.")] = False,
     drain_seconds: Annotated[float, option("drain-seconds", "Time to finish requests at exit.", min=0)] = 25,
+    log_format: Annotated[logs.LogFormat, option("log-format", "json writes one object a line.")] = "text",
 ) -> None:
     """Serve models. A network's name is its file's stem."""
     from clinfer.descriptions import NetworkOptions
@@ -53,6 +52,7 @@ def serve(
     from clinfer_server.serving.server import Server
     from clinfer_server.serving.settings import ServerSettings
 
+    logs.configure(log_format)
     models = _find_models(paths or [])
     _prepare_process()
     engine = Engine(Settings(device=device, backends=options.comma_separated(backends), precision=precision))
@@ -83,8 +83,6 @@ def serve(
 
 
 def _prepare_process() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("clinfer_server").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # connections and imports each hold descriptors

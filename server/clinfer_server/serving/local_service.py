@@ -55,6 +55,8 @@ class LocalService:
         try:
             while True:
                 self._answer_one(sock, handler, cancelled)
+        except ConnectionAbortedError as error:
+            _send_error(sock, InvalidArgumentError(str(error)))
         finally:
             if not self.draining:  # requests on the client's other connections may still need them
                 self._engine.release(sock)

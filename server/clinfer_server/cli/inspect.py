@@ -1,0 +1,67 @@
+"""clinfer inspect."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from clinfer_server.cli import options, output, targets
+
+if TYPE_CHECKING:
+    from clinfer.descriptions import NetworkInfo
+
+_NODES_SHOWN = 6
+
+
+def inspect(
+    target: targets.Target,
+    as_json: options.Json = False,
+    device: options.Device = None,
+    backends: options.Backends = options.DEFAULT_BACKENDS,
+    precision: options.Precision = "fp32",
+    address: options.Address = options.DEFAULT_ADDRESS,
+    token: options.Token = None,
+) -> None:
+    """Show a network's inputs and outputs, placement, fusion, memory, and reasons for fallback."""
+    with targets.open_client(target, address, token, device, backends, precision) as client:
+        if targets.is_file(target):
+            info = replace(client.validate_network(target), name=Path(target).stem)
+        else:
+            info = client.network(target).info
+    if as_json:
+        output.print_json(asdict(info))
+        return
+    tensors = [("input", tensor) for tensor in info.inputs] + [("output", tensor) for tensor in info.outputs]
+    output.print_table(
+        ("", "name", "type", "shape"), ((role, t.name, t.dtype, output.shape(t)) for role, t in tensors)
+    )
+    print()
+    output.print_table(
+        ("workload", "backend", "method", "nodes"),
+        ((step.name, step.backend, step.method, _some(step.nodes)) for step in info.placement),
+    )
+    if info.fallbacks:
+        nodes_by_reason = defaultdict(list)
+        for node, reason in info.fallbacks.items():
+            nodes_by_reason[reason].append(node)
+        print()
+        output.print_table(
+            ("reason for fallback", "nodes"), ((why, _some(nodes)) for why, nodes in nodes_by_reason.items())
+        )
+    print(f"\n{summary(info)}")
+
+
+def summary(info: "NetworkInfo") -> str:
+    nodes = {node for step in info.placement for node in step.nodes}
+    backends = Counter(step.backend for step in info.placement)
+    workloads = ", ".join(f"{count} on {backend}" for backend, count in backends.items())
+    return (
+        f"nodes: {len(nodes)}; workloads: {workloads or 'none'}; "
+        f"weights: {output.size(info.weight_bytes)}; intermediates: {output.size(info.arena_bytes)}"
+    )
+
+
+def _some(nodes: Sequence[str]) -> str:
+    more = f" and {len(nodes) - _NODES_SHOWN} more" if len(nodes) > _NODES_SHOWN else ""
+    return ", ".join(nodes[:_NODES_SHOWN]) + more

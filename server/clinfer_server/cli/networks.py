@@ -1,0 +1,89 @@
+"""clinfer load, unload and list: the networks of a running server."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+import clinfer
+from clinfer_server.cli import options, output
+from clinfer_server.cli.inspect import summary
+from clinfer_server.cli.options import option
+
+if TYPE_CHECKING:
+    from clinfer.tensor_info import TensorInfo
+
+
+def load(
+    model: Annotated[Path, typer.Argument(help="An ONNX or TFLite file.", exists=True, dir_okay=False)],
+    name: Annotated[str | None, option("name", "The network's name. By default the file's stem.")] = None,
+    backends: Annotated[
+        str | None, option("backends", "In order of preference. By default the server's.", metavar="LIST")
+    ] = None,
+    precision: Annotated[
+        Literal["fp32", "fp16"] | None, option("precision", "By default the server's.")
+    ] = None,
+    shape: options.Shapes = None,
+    max_batch: Annotated[int, option("max-batch", "Batch requests up to so many rows.", min=0)] = 0,
+    as_json: options.Json = False,
+    address: options.Address = options.DEFAULT_ADDRESS,
+    token: options.Token = None,
+) -> None:
+    """Upload a model to a running server. It replaces a network of the same name once it is ready."""
+    shapes = [options.parse_shapes(shape)] if shape else []
+    with clinfer.connect(address, token=token) as client:
+        network = client.load_network(
+            model,
+            name=name,
+            progress=True,
+            backends=options.comma_separated(backends) if backends else (),
+            precision=precision,
+            shapes=shapes,
+            max_batch=max_batch,
+        )
+    if as_json:
+        output.print_json(asdict(network.info))
+    else:
+        print(f"loaded {network.name!r} ({summary(network.info)})")
+
+
+def unload(
+    names: Annotated[list[str], typer.Argument(help="Loaded networks.", metavar="NAME...")],
+    as_json: options.Json = False,
+    address: options.Address = options.DEFAULT_ADDRESS,
+    token: options.Token = None,
+) -> None:
+    """Unload networks from a running server. If one is unknown, none is unloaded."""
+    with clinfer.connect(address, token=token) as client:
+        networks = {name: client.network(name) for name in names}
+        for network in networks.values():
+            network.unload()
+    if as_json:
+        output.print_json(list(networks))
+    else:
+        print(f"unloaded {', '.join(map(repr, networks))}")
+
+
+def list_networks(
+    as_json: options.Json = False,
+    address: options.Address = options.DEFAULT_ADDRESS,
+    token: options.Token = None,
+) -> None:
+    """List the networks of a running server."""
+    with clinfer.connect(address, token=token) as client:
+        networks = client.networks()
+    if as_json:
+        output.print_json([asdict(network.info) for network in networks])
+    else:
+        output.print_table(("name", "inputs", "outputs", "backends", ">weights"), map(_row, networks))
+
+
+def _row(network: "clinfer.Network") -> tuple[str, ...]:
+    backends = ", ".join(dict.fromkeys(step.backend for step in network.placement))
+    weights = output.size(network.info.weight_bytes)
+    return network.name, _tensors(network.inputs), _tensors(network.outputs), backends, weights
+
+
+def _tensors(tensors: "list[TensorInfo]") -> str:
+    return ", ".join(f"{tensor.name} {tensor.dtype}{output.shape(tensor)}" for tensor in tensors)

@@ -1,0 +1,48 @@
+"""Tables for people, and JSON for programs."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from clinfer.tensor_info import TensorInfo
+
+
+def print_json(value: object) -> None:
+    """JSON has no NaN or Infinity, so those are written as strings."""
+    print(json.dumps(json.loads(json.dumps(value, default=str), parse_constant=str), indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A title that starts with ">" is for a column of numbers."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = (
+        Column(title.lstrip(">"), justify="right" if title.startswith(">") else "left", overflow="fold")
+        for title in header
+    )
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 10_000  # one row is one line, for grep
+    console.print(table)
+
+
+def printable(text: str) -> str:
+    """Names come from models, and must not steer the terminal."""
+    return text if text.isprintable() else repr(text)
+
+
+def size(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)
+
+
+def shape(tensor: "TensorInfo") -> str:
+    if tensor.shape is None:
+        return "any shape"
+    return f"[{', '.join('?' if size is None else str(size) for size in tensor.shape)}]"

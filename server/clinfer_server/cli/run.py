@@ -1,0 +1,82 @@
+"""clinfer run, and clinfer profile."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clinfer_server.cli import options, output, targets
+from clinfer_server.cli.options import option
+
+Inputs = Annotated[
+    list[str] | None, typer.Argument(help="Inputs, in .npy or .npz files.", metavar="[[NAME=]FILE]...")
+]
+
+
+def run(
+    target: targets.Target,
+    files: Inputs = None,
+    destination: Annotated[
+        Path | None, option("output", "Save the outputs in this .npz or .npy file.")
+    ] = None,
+    as_json: options.Json = False,
+    device: options.Device = None,
+    backends: options.Backends = options.DEFAULT_BACKENDS,
+    precision: options.Precision = "fp32",
+    address: options.Address = options.DEFAULT_ADDRESS,
+    token: options.Token = None,
+) -> None:
+    """Run a network once, on inputs from files."""
+    import numpy as np
+
+    from clinfer_server.cli.tensor_files import read_inputs, write_outputs
+
+    if destination and destination.suffix not in (".npy", ".npz"):
+        raise typer.BadParameter(f"name a .npz or .npy file, got {destination}", param_hint="--output")
+    with targets.open_client(target, address, token, device, backends, precision) as client:
+        network = targets.open_network(client, target)
+        outputs = network.run(read_inputs(files or (), [tensor.name for tensor in network.inputs]))
+    if destination:
+        write_outputs(destination, outputs)
+    if as_json:
+        output.print_json(
+            {name: {"dtype": a.dtype, "shape": a.shape, "data": a.tolist()} for name, a in outputs.items()}
+        )
+        return
+    for name, array in outputs.items():
+        print(output.printable(name), array.dtype, list(array.shape))
+        if not destination:
+            print(np.array2string(array, precision=5, suppress_small=True, threshold=100))
+
+
+def profile(
+    target: targets.Target,
+    files: Inputs = None,
+    shape: options.Shapes = None,
+    runs: Annotated[int, option("runs", "How many runs to record.", min=1)] = 20,
+    trace: Annotated[Path | None, option("trace", "Also write a trace that Perfetto opens.")] = None,
+    as_json: options.Json = False,
+    device: options.Device = None,
+    backends: options.Backends = options.DEFAULT_BACKENDS,
+    precision: options.Precision = "fp32",
+    address: options.Address = options.DEFAULT_ADDRESS,
+    token: options.Token = None,
+) -> None:
+    """Time each workload of a network. Inputs that are not given are made up."""
+    from clinfer.progress import progress_bar
+    from clinfer_server.cli.samples import made_up
+    from clinfer_server.cli.tensor_files import read_inputs
+
+    shapes = options.parse_shapes(shape)
+    with targets.open_client(target, address, token, device, backends, precision) as client:
+        network = targets.open_network(client, target)
+        given = read_inputs(files or (), [tensor.name for tensor in network.inputs])
+        inputs = made_up(network.inputs, shapes) | given
+        network.run(inputs)
+        with network.profile() as recorded, progress_bar() as report:
+            for done in range(runs):
+                report("run", done, runs)
+                network.run(inputs)
+    print(recorded.to_json() if as_json else "\n".join(map(output.printable, recorded.table().split("\n"))))
+    if trace:
+        trace.write_text(recorded.to_trace())

@@ -1,0 +1,45 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import clinfer
+from tests.serving import models
+from tests.serving.models import X
+
+
+def test_requests_workloads_and_bytes_are_counted(private):
+    with private.connect() as client:
+        name = 'odd "name" \\ {é}'
+        net = client.load_network(models.relu(), name=name)
+        io = net.bind({"x": (4,)})
+        for _ in range(3):
+            io.run()
+        net.run({"x": X})
+        with pytest.raises(clinfer.InvalidArgumentError):
+            net.run({})
+
+        def metric(suffix, **labels):
+            return private.metric(f"clinfer_{suffix}", network=name, **labels)
+
+        assert metric("workloads_total", backend="cpu", workload="ActivationWorkload") == 4
+        assert metric("workloads_total", workload="SyncMemGeneric") == 3
+        assert metric("workloads_total", workload="CopyMemGeneric") == 2
+        assert (metric("copied_bytes_total"), metric("imported_bytes_total")) == (32, 96)
+        assert metric("requests_total", status="OK") == 4
+        assert metric("requests_total", status="INVALID_ARGUMENT") == 1
+        assert metric("request_seconds_count") == metric("request_seconds_bucket", le="50.0") == 5
+        assert metric("request_seconds_sum") > 0
+        assert metric("queue_seconds_count") >= 4
+
+        net.unload()
+        with pytest.raises(clinfer.NotFoundError):
+            net.run({"x": X})
+        assert "odd" not in private.scrape()
+        assert private.metric("clinfer_requests_total", network="", status="NOT_FOUND") == 1
+
+
+def test_the_manual_lists_every_metric(private):
+    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    served = set(re.findall(r"^# TYPE (clinfer_\w+)", private.scrape(), re.MULTILINE))
+    assert served == set(re.findall(r"^\| `(clinfer_\w+)`", manual, re.MULTILINE))
