@@ -1,6 +1,7 @@
 """Networks that are split between backends."""
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -200,3 +201,18 @@ def test_with_no_driver_the_server_says_so_once_and_serves(start_server, tmp_pat
 def test_a_missing_device_is_an_error():
     with pytest.raises(clinfer.NotFoundError, match="no-such-device"):
         Runtime(device="no-such-device")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_loop_with_no_condition_takes_all_its_turns(in_process, backend):
+    model = onnx.load_from_string(COUNT)
+    model.graph.node[0].input[1] = ""
+    network = in_process.load_network(model.SerializeToString(), name="count", backends=[backend])
+    assert network.run({"turns": 3, "x": 1})["y"] == 4
+
+
+def test_the_top_of_an_empty_tensor_is_empty(client):
+    model = parse("g (float[N] x, int64[1] k) => (float[K] y, int64[K] i) { y, i = TopK(x, k) }")
+    network = client.load_network(model, name="top", backends=["cpu", "reference"])
+    assert network.run({"x": [1, 3, 2], "k": [2]})["i"].tolist() == [1, 2]
+    assert network.run({"x": np.float32([]), "k": [0]})["y"].shape == (0,)

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import DeadlineExceededError, Error, InvalidArgumentError, ResourceExhaustedError
-from clinfer.tensor_info import Array, TensorInfo
+from clinfer.tensor_info import Array
 from clinfer_server.backends.host import HostExecutable, alone, import_host_memory, loop_seconds
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
 from clinfer_server.compiler.division import guard_division
+from clinfer_server.compiler.loops import explicit_loops
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model, to_tensor
-from clinfer_server.graph.structure import walk, with_subgraphs
+from clinfer_server.graph.structure import walk
 
 _FATAL_ONLY = 4
 _LARGE_WEIGHT = 16 << 10
@@ -33,9 +34,10 @@ class CpuBackend:
     import_memory = staticmethod(import_host_memory)
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
-        probe = alone(node, graph)
-        if reason := _too_new(probe) or _foreign_type(node, graph) or _departure(node):
+        only = replace(graph, nodes=(node,))
+        if reason := _too_new(only) or _foreign_type(node, graph) or _departure(node) or _may_crash(only):
             return reason
+        probe = alone(node, graph)
         if probe.tensors.keys() != set(probe.inputs):
             return None  # It cannot be tried without its neighbours.
         model = to_model(_relabelled(probe))
@@ -90,17 +92,16 @@ def _departure(node: Node) -> str | None:
     return None
 
 
-def _with_scalar_counters(graph: Graph) -> Graph:
-    """ONNX Runtime must be told the rank of a Loop's counter and condition."""
-
-    def body(inner: Graph) -> Graph:
-        counters = zip(inner.inputs, (np.int64, np.bool_), strict=False)
-        scalars = {name: TensorInfo(name, np.dtype(dtype), ()) for name, dtype in counters}
-        ranked = {name: info for name, info in inner.tensors.items() if info.shape is not None}
-        return replace(inner, tensors={**inner.tensors, **scalars, **ranked})
-
-    nodes = (with_subgraphs(node, _with_scalar_counters) for node in graph.nodes)
-    return replace(graph, nodes=tuple(with_subgraphs(n, body) if n.op == "Loop" else n for n in nodes))
+def _may_crash(graph: Graph) -> str | None:
+    """Before 1.32, a TopK of an empty tensor kills the process."""
+    if tuple(map(int, _ort().__version__.split(".")[:2])) >= (1, 32):
+        return None
+    for each in walk(graph):
+        for name in (node.inputs[0] for node in each.nodes if node.op == "TopK"):
+            shape = each.tensors[name].shape if name in each.tensors else None
+            if shape is None or not all(isinstance(size, int) and size for size in shape):
+                return "this ONNX Runtime cannot take the top of a tensor that may be empty; 1.32 can"
+    return None
 
 
 def _relabelled(graph: Graph) -> Graph:
@@ -163,7 +164,7 @@ class _Session:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         try:
-            model, self._weights = _serialised(_relabelled(_with_scalar_counters(guard_division(graph))))
+            model, self._weights = _serialised(_relabelled(explicit_loops(guard_division(graph))))
             self._session = _open(model, len(os.sched_getaffinity(0)), self._weights)
         except Exception as error:
             raise self._refusal(error) from None

@@ -13,6 +13,7 @@ from clinfer.errors import DeadlineExceededError, InvalidArgumentError, Resource
 from clinfer.tensor_info import Array
 from clinfer_server.backends.host import HostExecutable, alone, import_host_memory, loop_seconds
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
+from clinfer_server.compiler.loops import explicit_loops
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model
 
@@ -60,7 +61,7 @@ def _first_line(error: BaseException) -> str:
 class _Evaluation:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._evaluator = _evaluator_type()(to_model(graph))
+        self._evaluator = _evaluator_type()(to_model(explicit_loops(graph)))
         self._types = [graph.tensors[name].dtype if name in graph.tensors else None for name in graph.outputs]
 
     def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> Sequence[Array]:

@@ -7,14 +7,12 @@ from onnx import helper
 
 from clinfer.tensor_info import Array
 from clinfer_server.graph import Graph, Node
-from clinfer_server.graph.structure import Names, walk, with_subgraphs
+from clinfer_server.graph.structure import Names, names_in_use, with_subgraphs
 
 
 def guard_division(graph: Graph) -> Graph:
     """The graph with each risky `a / b` as `a / (b * s) * s`, where `s` is -1 if `b` is, and else 1."""
-    graphs = list(walk(graph))
-    tensors = [name for each in graphs for name in (*each.inputs, *each.constants, *each.producers)]
-    return _guarded(graph, Names([*tensors, *(node.name for each in graphs for node in each.nodes)]))
+    return _guarded(graph, names_in_use(graph))
 
 
 def _guarded(graph: Graph, names: Names) -> Graph:

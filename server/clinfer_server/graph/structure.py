@@ -34,6 +34,12 @@ def walk(graph: Graph) -> Iterator[Graph]:
             yield from walk(subgraph)
 
 
+def names_in_use(graph: Graph) -> Names:
+    """For making names that no tensor or node has, in the graph or in its subgraphs."""
+    groups = ((*g.inputs, *g.constants, *g.producers, *(node.name for node in g.nodes)) for g in walk(graph))
+    return Names(name for group in groups for name in group)
+
+
 def with_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Node:
     """The node with `change` applied to each of its subgraphs."""
     changed = {key: change(value) for key, value in node.attributes.items() if isinstance(value, Graph)}
