@@ -23,7 +23,7 @@ def refusal(node: Node, graph: Graph, target: Target) -> str | None:
     if reason := _type_refusal((tensor.dtype for tensor in known if tensor is not None), target):
         return reason
     if not node.domain and node.op in OPERATORS:
-        if unknown := node.attributes.keys() - OPERATORS[node.op].parameters.keys():
+        if unknown := node.attributes.keys() - OPERATORS[node.op].parameters:
             return f"the OpenCL kernel for {node.op} does not take the attribute {min(unknown)!r}"
         inner = ((each, refusal(each, body, target)) for body in node.subgraphs for each in body.nodes)
         return next((f"{each}: {reason}" for each, reason in inner if reason), None)

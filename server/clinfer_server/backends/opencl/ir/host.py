@@ -27,7 +27,7 @@ _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 def sizes(given: Given) -> list[Size]:
     """Integers, which stay open if they come from open sizes."""
-    return [ex.as_index(e) if isinstance(e, Expr) else int(e) for e in _elements(given)]
+    return [_as_size(e) if isinstance(e, Expr) else int(e) for e in _elements(given)]
 
 
 def ints(given: Given) -> list[int]:
@@ -37,6 +37,21 @@ def ints(given: Given) -> list[int]:
 def floats(given: Given) -> list[float]:
     """Real numbers. If they come from open sizes, the plan holds for the example's sizes alone."""
     return [float(ex.rewrite(e, sizes=int).value if isinstance(e, Expr) else e) for e in _elements(given)]
+
+
+def reals(given: Given) -> list[Expr]:
+    """Real numbers, which stay open if they come from open sizes."""
+    return [
+        ex.cast(e, ex.FLOAT32) if isinstance(e, Expr) else ex.literal(e, ex.FLOAT32) for e in _elements(given)
+    ]
+
+
+def _is_size(expr: Expr) -> bool:
+    return expr.op in ("size", "literal") or (expr.op == "cast" and expr.args[0].op == "size")
+
+
+def _as_size(expr: Expr) -> Size:
+    return ex.as_index(expr.args[0] if expr.op == "cast" and _is_size(expr) else expr)
 
 
 def _elements(given: Given) -> list[Any]:
@@ -71,9 +86,9 @@ class _Folder(ex.Rewriter):
     @staticmethod
     def _as_polynomial(expr: Expr) -> Expr:
         """Integer arithmetic on sizes stays in the index algebra, where equal sizes look equal."""
-        if not all(isinstance(a, Expr) and a.op in ("size", "literal") for a in expr.args):
+        if not all(isinstance(a, Expr) and _is_size(a) for a in expr.args):
             return expr
-        parts = [ex.as_index(arg) for arg in expr.args]
+        parts = [_as_size(arg) for arg in expr.args]
         if expr.op == "cast":
             size = parts[0]
         elif expr.op in _ARITHMETIC:
@@ -82,7 +97,7 @@ class _Folder(ex.Rewriter):
             size = parts[0] // parts[1]
         else:
             return expr
-        return ex.literal(size, expr.dtype) if isinstance(size, int) else Expr("size", expr.dtype, size)
+        return ex.number(size, expr.dtype)
 
     def _element(self, tensor: Tensor, index: list[int]) -> Expr:
         if isinstance(tensor, Input):

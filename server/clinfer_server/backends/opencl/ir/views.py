@@ -31,6 +31,17 @@ def full(shape: Iterable[Size], value: float, dtype: DTypeLike) -> Tensor:
     return view(shape, lambda _: ex.literal(value, dtype), dtype)
 
 
+def scalar(x: Tensor) -> Expr:
+    if not ix.same(x.size, 1):
+        raise ValueError(f"it needs one value, not a tensor of {describe(x.shape)}")
+    return x[(0,) * x.rank]
+
+
+def stored_like(x: Tensor, model: Tensor) -> Tensor:
+    """`x` computed once, with its axes in the order that those of `model` have in memory."""
+    return copy(x, order=copy(model).order)
+
+
 def reshape(x: Tensor, shape: Iterable[Size]) -> Tensor:
     new = tuple(map(ix.extent, shape))
     if not ix.same(x.size, ix.product(new)):

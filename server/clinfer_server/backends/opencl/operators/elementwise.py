@@ -6,15 +6,30 @@ from functools import partial, reduce, wraps
 from typing import Any
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
+from numpy.typing import DTypeLike
+from onnx.helper import get_all_tensor_dtypes, tensor_dtype_to_np_dtype
 
+from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir.expr import Expr, apply, clamp, equal, maximum, minimum, where
+from clinfer_server.backends.opencl.ir.index import Size
 from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor
-from clinfer_server.backends.opencl.ir.views import elementwise
+from clinfer_server.backends.opencl.ir.views import elementwise, scalar
 from clinfer_server.backends.opencl.operators.table import operator
 
 exp, expm1, tanh, erf = (partial(apply, name) for name in ("exp", "expm1", "tanh", "erf"))
+floor, ceil = partial(apply, "floor"), partial(apply, "ceil")
+
+
+def real(size: Size) -> Expr:
+    return ex.number(size, ex.FLOAT32)
+
+
+def saturated(x: Expr, dtype: DTypeLike, offset: Expr | None = None) -> Expr:
+    """The nearest value of an integer type, with ties to even, moved by `offset`."""
+    limits = np.iinfo(np.dtype(dtype))
+    rounded = apply("rint", x) if offset is None else apply("rint", x) + ex.cast(offset, x.dtype)
+    return ex.cast(clamp(rounded, limits.min, limits.max), dtype)
 
 
 def absolute(x: Expr) -> Expr:
@@ -159,22 +174,30 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
     def limited(value: Expr) -> Expr:
         for limit, bound in ((maximum, min), (minimum, max)):
             if bound is not None:
-                value = limit(value, bound[(0,) * bound.rank] if isinstance(bound, Tensor) else bound)
+                value = limit(value, scalar(bound) if isinstance(bound, Tensor) else bound)
         return value
 
     return elementwise(limited, x)
 
 
-def convert(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+def element_type(code: int) -> DType:
+    """The type that an attribute names."""
+    if code not in get_all_tensor_dtypes():
+        raise ValueError(f"{code} is not an element type")
+    dtype = np.dtype(tensor_dtype_to_np_dtype(code))
     if dtype.kind not in "biuf" or dtype.isbuiltin != 1:
         raise Refusal(f"there are no OpenCL kernels for {dtype} tensors")
+    return dtype
+
+
+def convert(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype == dtype else elementwise(partial(ex.cast, dtype=dtype), x, dtype=dtype)
 
 
 # `saturate` and `round_mode` concern 8-bit floats alone, which are refused by type.
 @operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return convert(x, np.dtype(tensor_dtype_to_np_dtype(to)))
+    return convert(x, element_type(to))
 
 
 @operator("CastLike")

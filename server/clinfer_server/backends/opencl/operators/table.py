@@ -17,6 +17,7 @@ from clinfer_server.graph import Graph, Node
 
 Lower = Callable[..., Tensor | Sequence[Tensor | None]]
 F = TypeVar("F", bound=Lower)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,24 @@ class Call:
 
 class Operator(NamedTuple):
     lower: Lower
-    parameters: Mapping[str, inspect.Parameter]
+    parameters: frozenset[str]
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*ops: str) -> Callable[[F], F]:
+def operator(*ops: str, attributes_of: Callable[..., object] | None = None) -> Callable[[F], F]:
+    """`attributes_of` is the function that this one hands its other attributes to."""
+
     def register(function: F) -> F:
-        for op in ops:
-            OPERATORS[op] = Operator(function, inspect.signature(function).parameters)
+        names = (inspect.signature(each).parameters for each in (function, attributes_of) if each)
+        OPERATORS.update(dict.fromkeys(ops, Operator(function, frozenset().union(*names))))
         return function
 
     return register
+
+
+def chosen(attribute: str, value: str, options: Mapping[str, T]) -> T:
+    if value not in options:
+        raise ValueError(f"its {attribute} is {value!r}, which is none of {', '.join(options)}")
+    return options[value]

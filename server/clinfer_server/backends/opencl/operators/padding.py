@@ -1,0 +1,73 @@
+"""Padding."""
+
+from collections.abc import Callable
+
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import host, views
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.host import Given
+from clinfer_server.backends.opencl.ir.index import Size
+from clinfer_server.backends.opencl.ir.tensor import Tensor, view
+from clinfer_server.backends.opencl.ir.views import axis_of, replaced
+from clinfer_server.backends.opencl.operators.table import chosen, operator
+
+
+def nearest_inside(position: Expr, size: Size) -> Size:
+    return ex.as_index(ex.clamp(position, 0, ex.number(size - 1)))
+
+
+def _reflected(position: Size, size: Size) -> Size:
+    if size < 2:
+        return 0
+    offset = ex.number(position % (2 * size - 2) - (size - 1))
+    return size - 1 - ex.as_index(ex.maximum(offset, -offset))
+
+
+_SOURCES: dict[str, Callable[[Size, Size], Size]] = {
+    "constant": lambda position, size: position,
+    "edge": lambda position, size: nearest_inside(ex.number(position), size),
+    "wrap": lambda position, size: position % size,
+    "reflect": _reflected,
+}
+
+
+def padded(x: Tensor, axis: int, before: Size, after: Size, mode: str, filling: ex.Operand = 0) -> Tensor:
+    """A view with more along one axis. A negative amount crops, which is done first."""
+    source = chosen("mode", mode, _SOURCES)
+    length, start = x.shape[axis] + before + after, max(-before, 0)
+    kept = max(x.shape[axis] - start - max(-after, 0), 0)
+    if length < 0 or (kept < 1 and length > 0 and mode != "constant"):
+        raise ValueError(f"pads of {views.describe([before, after])} leave nothing of axis {axis}")
+    x, before = views.narrow(x, axis, start, kept), before + start
+    if length == kept:
+        return x
+
+    def element(i: tuple[Size, ...]) -> Expr:
+        value = x[replaced(i, axis, source(i[axis] - before, x.shape[axis]))]
+        inside = ex.within(i[axis] - before, x.shape[axis]) if mode == "constant" else ex.TRUE
+        return ex.guarded(inside, value, filling)
+
+    return view(replaced(x.shape, axis, length), element, x.dtype)
+
+
+@operator("Pad")
+def pad(
+    x: Tensor,
+    pads: Given,
+    value: Tensor | float | None = None,
+    axes: Given | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    amounts = host.sizes(pads)
+    positions = range(x.rank) if axes is None else [axis_of(axis, x.rank) for axis in host.ints(axes)]
+    if len(amounts) != 2 * len(positions):
+        raise ValueError(f"{len(positions)} axes need {2 * len(positions)} pads, not {len(amounts)}")
+    filling = views.scalar(value) if isinstance(value, Tensor) and value.size != 0 else value
+    result = x
+    for axis, before, after in zip(positions, amounts, amounts[len(positions) :], strict=False):
+        result = padded(
+            result, axis, before, after, mode, filling if isinstance(filling, Expr | float) else 0
+        )
+    # A convolution would work out a reflected position once for each of its taps and filters.
+    return result if mode == "constant" else views.stored_like(result, x)

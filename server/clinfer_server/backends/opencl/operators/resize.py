@@ -1,0 +1,240 @@
+"""Resizing. Each axis is resampled in turn, and one kernel does them all."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import host, views
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.host import Given
+from clinfer_server.backends.opencl.ir.index import Shape, Size
+from clinfer_server.backends.opencl.ir.reductions import reduction
+from clinfer_server.backends.opencl.ir.tensor import Tensor, view
+from clinfer_server.backends.opencl.ir.views import axis_of, replaced
+from clinfer_server.backends.opencl.operators.elementwise import absolute, ceil, floor, real, saturated
+from clinfer_server.backends.opencl.operators.padding import nearest_inside
+from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
+
+_MAX_EXACT_DENOMINATOR = 64
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """One axis going from `size` to `length`. `start` and `end` crop it, as fractions."""
+
+    axis: int
+    size: Size
+    length: Size
+    scale: Expr
+    start: Expr
+    end: Expr
+
+    @property
+    def whole_factor(self) -> int | None:
+        factor = self.scale.value
+        return int(factor) if factor is not None and factor.is_integer() else None
+
+    def half_pixel(self, place: Expr) -> Expr:
+        return (place + 0.5) / self.scale - 0.5
+
+    def symmetric(self, place: Expr) -> Expr:
+        return (real(self.size) - real(self.length) / self.scale) / 2 + self.half_pixel(place)
+
+    def corners(self, place: Expr) -> Expr:
+        return place * real(self.size - 1) / ex.maximum(real(self.length - 1), 1)
+
+    def cropped(self, place: Expr) -> Expr:
+        last = real(self.size - 1)
+        spread = self.start * last + self.corners(place * (self.end - self.start))
+        return ex.where(real(self.length) > 1, spread, (self.start + self.end) * 0.5 * last)
+
+
+_Coordinate = Callable[[_Stretch, Expr], Expr]
+
+_COORDINATES: dict[str, _Coordinate] = {
+    "half_pixel": _Stretch.half_pixel,
+    "half_pixel_symmetric": _Stretch.symmetric,
+    "pytorch_half_pixel": lambda s, place: ex.where(real(s.length) > 1, s.half_pixel(place), 0),
+    "align_corners": _Stretch.corners,
+    "asymmetric": lambda s, place: place / s.scale,
+    "tf_half_pixel_for_nn": lambda s, place: (place + 0.5) / s.scale,
+    "tf_crop_and_resize": _Stretch.cropped,
+}
+
+_ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
+    "round_prefer_floor": lambda x: ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: floor(x + 0.5),
+    "floor": floor,
+    "ceil": ceil,
+}
+
+
+def linear_weight(distance: Expr) -> Expr:
+    return ex.maximum(1 - absolute(distance), 0)
+
+
+def cubic_weight(distance: Expr, a: float = -0.75) -> Expr:
+    d = absolute(distance)
+    far = ex.where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0)
+    return ex.where(d <= 1, (d * (a + 2) - (a + 3)) * d * d + 1, far)
+
+
+def _nearest(x: Tensor, stretch: _Stretch, source: Callable[[Size], Size]) -> Tensor:
+    axis = stretch.axis
+    return view(
+        replaced(x.shape, axis, stretch.length), lambda i: x[replaced(i, axis, source(i[axis]))], x.dtype
+    )
+
+
+def _repeats(stretch: _Stretch, transformation: str, rounding: str) -> int | None:
+    """How many times each element is repeated, if that is all that happens."""
+    is_centred = "half_pixel" in transformation and "tf" not in transformation and "round" in rounding
+    is_floored = transformation in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor"
+    return stretch.whole_factor if is_centred or is_floored else None
+
+
+def _interpolated(
+    x: Tensor,
+    stretch: _Stretch,
+    coordinate: _Coordinate,
+    weight: Callable[[Expr], Expr],
+    radius: int,
+    *,
+    antialias: bool,
+    exclude_outside: bool,
+) -> Tensor:
+    axis, dtype = stretch.axis, ex.FLOAT64 if x.dtype == ex.FLOAT64 else ex.FLOAT32
+    narrowing = ex.minimum(stretch.scale, 1) if antialias else real(1)
+    reach = ix.extent(_whole(ceil(radius / narrowing)))
+
+    def source(place: Size, tap: Size) -> Expr:
+        return floor(coordinate(stretch, real(place))) + real(tap + 1 - reach)
+
+    def share(place: Size, tap: Size) -> Expr:
+        at = source(place, tap)
+        inside = (at >= 0) & (at < real(stretch.size)) if exclude_outside else ex.TRUE
+        return ex.cast(
+            ex.where(inside, weight((at - coordinate(stretch, real(place))) * narrowing), 0), dtype
+        )
+
+    def term(i: Shape, tap: Size) -> Expr:
+        position = nearest_inside(ex.cast(source(i[axis], tap), ex.INT32), stretch.size)
+        return ex.cast(x[replaced(i, axis, position)], dtype) * share(i[axis], tap)
+
+    shape = replaced(x.shape, axis, stretch.length)
+    if reach == radius and not exclude_outside:
+        return view(shape, lambda i: reduce(Expr.__add__, (term(i, tap) for tap in range(2 * radius))))
+    shares = reduction("sum", [stretch.length], [2 * reach], lambda i, tap: share(*i, *tap))
+    sums = reduction("sum", shape, [2 * reach], lambda i, tap: term(i, *tap))
+    return view(shape, lambda i: sums[i] / shares[(i[axis],)])
+
+
+def _whole(value: Expr) -> Size:
+    return ex.as_index(ex.cast(value, ex.INT32))
+
+
+def _scaled(size: Size, scale: Expr) -> Size:
+    """Halves and doubles stay in the index algebra, where `2 * n // 2` is known to be `n`."""
+    if scale.value is not None:
+        if not 0 < scale.value < 2**31:
+            raise ValueError(f"a scale must be above 0 and below 2**31, not {scale.value}")
+        numerator, denominator = float(scale.value).as_integer_ratio()
+        if denominator <= _MAX_EXACT_DENOMINATOR:
+            return size * numerator // denominator
+    return _whole(floor(real(size) * scale))
+
+
+def _targets(
+    sizes: Shape, scales: Given | None, lengths: Tensor | None, policy: str
+) -> tuple[list[Size], list[Expr]]:
+    """The new length and the scale of each axis, from whichever of the two is given."""
+    given = host.sizes(lengths) if lengths else []
+    ratios = [] if given or scales is None else host.reals(scales)
+    if len(given or ratios) != len(sizes):
+        raise ValueError(f"{len(sizes)} axes need as many scales or sizes, not {len(given or ratios)}")
+    if ratios:
+        return list(map(_scaled, sizes, ratios)), ratios
+    if any(new < 0 or (size == 0 and new > 0) for size, new in zip(sizes, given, strict=True)):
+        raise ValueError(f"cannot resize {views.describe(sizes)} to {views.describe(given)}")
+    ratios = [_ratio(ix.extent(new), size) for size, new in zip(sizes, given, strict=True)]
+    choices = {"stretch": None, "not_larger": ex.minimum, "not_smaller": ex.maximum}
+    if pick := chosen("keep_aspect_ratio_policy", policy, choices):
+        scale = reduce(pick, ratios)
+        return [_whole(floor(real(size) * scale + 0.5)) for size in sizes], [scale] * len(sizes)
+    return given, ratios
+
+
+def _ratio(length: Size, size: Size) -> Expr:
+    factor = ix.evaluate(length) // ix.evaluate(size) if size != 0 else 1
+    return real(factor) if length == size * factor else real(length) / real(size)
+
+
+@operator("Resize", "Upsample")
+def resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Given | None = None,
+    sizes: Tensor | None = None,
+    *,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    axes: Sequence[int] | None = None,
+    keep_aspect_ratio_policy: str = "stretch",
+    antialias: int = 0,
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    call: Call,
+) -> Tensor:
+    transformation = coordinate_transformation_mode
+    if call.opset < 11:
+        scales, transformation, nearest_mode = roi or scales, "asymmetric", "floor"
+    coordinate = chosen("coordinate_transformation_mode", transformation, _COORDINATES)
+    rounding = chosen("nearest_mode", nearest_mode, _ROUNDINGS)
+    filters = {"linear": (linear_weight, 1), "cubic": (partial(cubic_weight, a=cubic_coeff_a), 2)}
+    smoothing = chosen("mode", mode, {"nearest": None, **filters})
+    crops = transformation == "tf_crop_and_resize"
+    positions = range(x.rank) if axes is None else [axis_of(axis, x.rank) for axis in axes]
+    old = tuple(x.shape[axis] for axis in positions)
+    box = host.reals(roi) if crops and roi and roi.size != 0 else [real(0)] * len(old) + [real(1)] * len(old)
+    new = _targets(old, scales, sizes, keep_aspect_ratio_policy)
+    stretches = [
+        _Stretch(*each) for each in zip(positions, old, *new, box[: len(old)], box[len(old) :], strict=True)
+    ]
+    stretches = [s for s in stretches if (s.whole_factor, s.start.value, s.end.value) != (1, 0, 1)]
+
+    def rounded(stretch: _Stretch, place: Size) -> Size:
+        if repeats := _repeats(stretch, transformation, nearest_mode):
+            return place // repeats
+        # Opset 10 leaves the rounding open, and ONNX Runtime rounds up when it shrinks.
+        at = coordinate(stretch, real(place))
+        at = ex.where(stretch.scale < 1, ceil(at), floor(at)) if call.opset < 11 else rounding(at)
+        return nearest_inside(ex.cast(at, ex.INT32), stretch.size)
+
+    result = x
+    for stretch in stretches:
+        if smoothing:
+            result = _interpolated(
+                result,
+                stretch,
+                coordinate,
+                *smoothing,
+                antialias=bool(antialias),
+                exclude_outside=bool(exclude_outside),
+            )
+        else:
+            result = _nearest(result, stretch, partial(rounded, stretch))
+    if not smoothing and all(_repeats(stretch, transformation, nearest_mode) for stretch in stretches):
+        return result
+
+    def element(i: Shape) -> Expr:
+        value = result[i]
+        for stretch in stretches if crops else ():
+            at = coordinate(stretch, real(i[stretch.axis]))
+            value = ex.where((at < 0) | (at > real(stretch.size - 1)), extrapolation_value, value)
+        return value if result.dtype == x.dtype or x.dtype.kind == "f" else saturated(value, x.dtype)
+
+    return views.stored_like(view(result.shape, element, x.dtype), x)

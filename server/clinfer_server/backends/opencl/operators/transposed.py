@@ -1,0 +1,131 @@
+"""Windows that spread their values out: each place of the input adds to the outputs under its window."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import host, views
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Shape, Size
+from clinfer_server.backends.opencl.ir.products import contract
+from clinfer_server.backends.opencl.ir.reductions import reduction
+from clinfer_server.backends.opencl.ir.tensor import Tensor, view
+from clinfer_server.backends.opencl.operators.convolution import with_bias
+from clinfer_server.backends.opencl.operators.table import Call, operator
+from clinfer_server.backends.opencl.operators.windows import Slide, slides
+
+
+def _overlaps(slide: Slide) -> int:
+    """How many windows may cover one position."""
+    return -(-slide.taps // slide.stride) if slide.dilation == 1 else slide.taps
+
+
+def _covering(slide: Slide, position: Size, nth: Size) -> tuple[Size, Size, Expr]:
+    """The place of the nth window that may cover a position, its tap there, and whether it exists."""
+    position += slide.before
+    tap = position % slide.stride + nth * slide.stride if slide.dilation == 1 else nth
+    start = position - tap * slide.dilation
+    place = start // slide.stride
+    if slide.stride == slide.taps and slide.dilation == 1 and slide.before >= 0 and slide.after >= 0:
+        return place, tap, ex.within(position, slide.outputs * slide.stride)
+    exists = ex.within(place, slide.outputs) & ex.within(start % slide.stride, 1)
+    return place, tap, exists if slide.taps % slide.stride == 0 else exists & ex.within(tap, slide.taps)
+
+
+def overlap_add(
+    leading: Shape, window: Sequence[Slide], value: Callable[[Shape, Shape, Shape], Expr], like: Tensor
+) -> Tensor:
+    """For each position under the windows, the sum of `value(leading index, places, taps)` that lie on it."""
+
+    def term(i: Shape, nth: Shape) -> Expr:
+        places, taps, exists = zip(*map(_covering, window, i[2:], nth), strict=True)
+        return ex.guarded(reduce(Expr.__and__, exists), value(i[:2], places, taps))
+
+    shape, overlaps = (*leading, *(slide.size for slide in window)), list(map(_overlaps, window))
+    if max(overlaps) == 1:
+        return view(shape, lambda i: term(i, (0,) * len(window)), like.dtype)
+    return reduction("sum", shape, overlaps, term, like.dtype)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    call: Call,
+) -> Tensor:
+    """One product gives every tap of every place, so no inserted zero is ever multiplied."""
+    if (
+        x.rank < 3
+        or x.rank != w.rank
+        or not ix.same(x.shape[1], w.shape[0])
+        or group < 1
+        or int(w.shape[0]) % group
+    ):
+        raise ValueError(
+            f"{views.describe(x.shape)} does not suit weights of {views.describe(w.shape)} in {group} groups"
+        )
+    rank, channels, filters = x.rank - 2, w.shape[0] // group, w.shape[1]
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads, extra = pads or [0] * 2 * rank, output_padding or [0] * rank
+    if (
+        {len(strides), len(dilations), len(pads) / 2, len(extra)} != {rank}
+        or min(*strides, *dilations) < 1
+        or 0 < len(output_shape) < rank
+    ):
+        raise ValueError(f"its strides, dilations, pads or output shape do not suit {rank} spatial axes")
+    window = []
+    for axis, (places, taps) in enumerate(zip(x.shape[2:], map(int, w.shape[2:]), strict=True)):
+        whole = (places - 1) * strides[axis] + (taps - 1) * dilations[axis] + 1 + extra[axis]
+        before: Size = 0 if auto_pad == "VALID" else pads[axis]
+        size = whole if auto_pad == "VALID" else whole - before - pads[rank + axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            size = output_shape[axis - rank] if output_shape else min(places * strides[axis], whole)
+            before = (max(whole - size, 0) + (auto_pad != "SAME_UPPER")) // 2
+        if size < 1:
+            raise ValueError(f"its pads leave nothing of axis {axis + 2}")
+        after = whole - extra[axis] - before - size
+        window.append(Slide(ix.extent(size), taps, strides[axis], dilations[axis], before, after, places))
+    spread = contract(
+        (x.shape[0], *x.shape[2:], group, *w.shape[2:], filters),
+        [channels],
+        lambda i, k: x[(i[0], i[rank + 1] * channels + k[0], *i[1 : rank + 1])],
+        lambda i, k: w[(i[rank + 1] * channels + k[0], i[-1], *i[rank + 2 : -1])],
+        ex.working_type(x.dtype),
+        call.target,
+    )
+
+    def value(i: Shape, places: Shape, taps: Shape) -> Expr:
+        return spread[(i[0], *places, i[1] // filters, *taps, i[1] % filters)]
+
+    return with_bias(overlap_add((x.shape[0], group * filters), window, value, x), bias)
+
+
+@operator("Col2Im")
+def columns_to_image(
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    pads: Sequence[int] = (),
+) -> Tensor:
+    block = host.ints(block_shape)
+    image = tuple(map(ix.extent, host.sizes(image_shape)))
+    window = slides(image, block, strides=strides, dilations=dilations, pads=pads)
+    batch, rows, _ = x.shape
+    leading = (batch, rows // math.prod(block))
+    blocks = views.reshape(x, (*leading, *block, *(slide.outputs for slide in window)))
+    return overlap_add(leading, window, lambda i, places, taps: blocks[(*i, *taps, *places)], x)
