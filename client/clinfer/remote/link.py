@@ -63,7 +63,7 @@ class Link:
         else:
             self._channel = grpc.secure_channel(address, tls, _CHANNEL_OPTIONS)
         self._stub = RuntimeStub(self._channel)
-        self.pool = LanePool(address, self._open_lane)
+        self.pool = LanePool(address, self._open_lane, self.check_usable)
         _links.add(self)
 
     def connect(self, wait: float) -> None:
@@ -73,7 +73,9 @@ class Link:
                 self.server_info(monotonic() + wait, wait=True)
             self.pool.idle.append(self._open_lane(math.inf))
         except DeadlineExceededError:
-            raise UnavailableError(f"no server answered at {self.address} within {wait} s") from None
+            raise UnavailableError(
+                f"no server answered at {self.address} within {wait or CONNECT_SECONDS} s"
+            ) from None
 
     def check_usable(self) -> None:
         if self._refusal:
@@ -94,9 +96,14 @@ class Link:
     def server_info(self, deadline: float = math.inf, *, wait: bool = False) -> pb.ServerInfo:
         timeout = CONNECT_SECONDS if deadline == math.inf else deadline - monotonic()
         with self.calling() as stub:
-            server = stub.GetServerInfo(
+            # A blocking call would outlast its deadline if an earlier send is stuck in the network.
+            answer = stub.GetServerInfo.future(
                 pb.GetServerInfoRequest(), timeout=timeout, metadata=self.metadata, wait_for_ready=wait
             )
+            try:
+                server: pb.ServerInfo = answer.result(max(timeout, 0))
+            except grpc.FutureTimeoutError:
+                raise DeadlineExceededError(f"{self.address} did not answer in time") from None
         if server.instance != self._instance:  # it was restarted
             self._instance = server.instance
             self.pool.close_idle()

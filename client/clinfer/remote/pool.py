@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, sleep
 from typing import Protocol
 
 from clinfer.connection import Outputs
@@ -19,6 +19,8 @@ from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.fields import Buffer
 
 _LONGEST_TIMEOUT = 1e9
+_RETRY_PAUSES = (0, 0.05, 0.15, 0.3, 0.5)
+"""Seconds. They add up to about what a load balancer needs to notice that a replica is gone."""
 
 
 class Lane(Protocol):
@@ -32,10 +34,13 @@ class Lane(Protocol):
 
 
 class LanePool:
-    def __init__(self, address: str, open_lane: Callable[[float], Lane]) -> None:
-        """`open_lane` takes a deadline."""
+    def __init__(
+        self, address: str, open_lane: Callable[[float], Lane], check_usable: Callable[[], None]
+    ) -> None:
+        """`open_lane` takes a deadline. `check_usable` raises once the client is closed."""
         self._address = address
         self._open_lane = open_lane
+        self._check_usable = check_usable
         self._watchdog = Watchdog()
         self.idle: list[Lane] = []
 
@@ -46,18 +51,23 @@ class LanePool:
         future: Future[Outputs] | None,
         repeatable: bool,
     ) -> Buffer:
-        """If its lane is lost, a request that is `repeatable`, or that never left, gets one more try."""
+        """If the server is lost, a request that is `repeatable`, or that never left, is tried again."""
         deadline = math.inf if timeout is None else monotonic() + min(timeout, _LONGEST_TIMEOUT)
-        try:
-            return self._attempt(request, deadline, future)
-        except OSError as error:
-            self.close_idle()  # they lead to the same server
-            if not repeatable and not isinstance(error, BrokenPipeError):
-                raise self._lost(error) from None
-        try:
-            return self._attempt(request, deadline, future)
-        except OSError as error:
-            raise self._lost(error) from None
+        retries = 0
+        while True:
+            try:
+                return self._attempt(request, deadline, future)
+            except (OSError, UnavailableError) as error:
+                self._check_usable()
+                self.close_idle()  # they lead to the same server
+                never_left = isinstance(error, BrokenPipeError | UnavailableError)
+                if retries == len(_RETRY_PAUSES) or not (repeatable or never_left):
+                    raise UnavailableError(
+                        f"lost the connection to {self._address}: {error}. If the server was restarted, "
+                        "its networks and imports must be made again"
+                    ) from None
+            sleep(max(min(_RETRY_PAUSES[retries], deadline - monotonic()), 0))
+            retries += 1
 
     def close_idle(self) -> None:
         with suppress(IndexError):
@@ -68,7 +78,8 @@ class LanePool:
         try:
             lane = self.idle.pop()
         except IndexError:
-            lane = self._open_lane(deadline)
+            lane = None
+        lane = lane or self._open_lane(deadline)  # outside the handler, so its errors have no false cause
         try:
             if deadline == math.inf and future is None:
                 reply = lane.exchange(request)
@@ -106,9 +117,3 @@ class LanePool:
             raise
         finally:
             self._watchdog.disarm(ticket)
-
-    def _lost(self, error: OSError) -> UnavailableError:
-        return UnavailableError(
-            f"lost the connection to {self._address} ({error}); if the server was restarted, "
-            "its networks and imports must be made again"
-        )

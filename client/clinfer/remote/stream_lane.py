@@ -92,7 +92,7 @@ def _end(call: Any, due: set[str]) -> None:
             _take_event(call, due)
 
     call.cancel(core.StatusCode.cancelled, "")
-    if "done" in due:
+    if due & {"opened", "done"}:  # sends, which may be stuck
         threading.Thread(target=take_the_rest, name="clinfer-stream-end", daemon=True).start()
     else:
         take_the_rest()
