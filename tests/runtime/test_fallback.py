@@ -153,6 +153,7 @@ def test_a_refusal_of_one_shape_moves_only_that_shape(in_process):
 
 
 def test_dilated_pooling_with_automatic_padding_follows_the_specification(in_process):
+    pytest.importorskip("onnx", "1.24")  # Older evaluators get it wrong too.
     model = parse(
         """g (float[1, 1, 4] x) => (float[1, 1, 4] y) {
             y = AveragePool<kernel_shape = [2], dilations = [2], auto_pad = "SAME_UPPER">(x)

@@ -1,6 +1,7 @@
 """Loading, replacing and checking requests."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -185,3 +186,21 @@ def test_a_cache_folder_that_cannot_be_made_does_not_stop_a_load(tmp_path):
     graph.output("y", graph.input("x", [5000]) + weights)
     with Runtime(cache_dir=tmp_path / "file" / "cache") as runtime:
         assert_array_equal(runtime.load_network(graph).run({"x": weights})["y"], weights * 2)
+
+
+@pytest.mark.parametrize("backend", ["opencl", "cpu"])
+def test_indices_that_change_during_a_run_stay_inside_the_table(client, backend):
+    io = client.load_network(LOOK_UP, name="look-up", backends=[backend]).bind({"index": [100_000]})
+    for step in range(40):
+        io.inputs["index"][...] = 2
+        run = io.submit()
+        time.sleep(step * 2e-5)
+        io.inputs["index"][...] = 2**40
+        if error := run.exception():
+            assert isinstance(error, clinfer.InvalidArgumentError)
+        else:
+            assert (io.outputs["y"] == 30).all()
+    with pytest.raises(clinfer.InvalidArgumentError):
+        io.run()
+    io.inputs["index"][...] = 3
+    assert (io.run()["y"] == 40).all()
