@@ -53,7 +53,7 @@ class OpenCLPlan:
 
 class OpenCLExecutable:
     def __init__(self, context: Context, graph: Graph, target: Target, *, fusion: bool) -> None:
-        self.context, self.graph, self._target, self._fusion = context, graph, target, fusion
+        self.context, self.graph, self.target, self._fusion = context, graph, target, fusion
         # A second lane lets one run's transfers overlap another's kernels.
         self.concurrency = 1 if context.device.handle.host_unified_memory else 2
         self._weights = Weights(context, FIRST_PORT + len(graph.inputs) + len(graph.outputs))
@@ -88,7 +88,7 @@ class OpenCLExecutable:
             return self._existing(inputs, exact=specialise) or self._compile(inputs, specialise, progress)
 
     def schedule(self, inputs: Sequence[Array], *, exact: bool) -> Schedule:
-        return schedule(self.graph, inputs, self._target, exact=exact, fusion=self._fusion)
+        return schedule(self.graph, inputs, self.target, exact=exact, fusion=self._fusion)
 
     def build(
         self, scheduled: Schedule, kernels: Sequence[Kernel], progress: Progress | None = None
@@ -98,7 +98,7 @@ class OpenCLExecutable:
             self._weights.upload(t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant))
             release_pages(self.graph)
         slots = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs) + len(self._weights.slabs)
-        if self._target.is_cpu and self.context.device.kind == "cpu" and slots <= MAX_BUFFERS:
+        if self.target.is_cpu and self.context.device.kind == "cpu" and slots <= MAX_BUFFERS:
             return Compiled(template, build_chain(self.context, kernels, slots, progress))
         return Compiled(template, build_separately(self.context, kernels, template.steps, progress))
 

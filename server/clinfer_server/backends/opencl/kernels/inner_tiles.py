@@ -92,7 +92,7 @@ class TensorCoreTile:
         names = [self._writer.fresh("f") for _ in range(4)]
         self._writer.line(f"uint {', '.join(names)};")
         self._writer.line(
-            'asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"'
+            '__asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"'
             f' : {_operands("=r", names)} : "r"((uint)(size_t)({pointer})) : "memory");'
         )
         return names
@@ -112,7 +112,7 @@ class TensorCoreTile:
         for step, j in itertools.product(range(2), rights):
             inputs = [*left[4 * step : 4 * step + 4], *rights[j][2 * step : 2 * step + 2]]
             self._writer.line(
-                f'asm("mma.sync.aligned.{shape} {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"'
+                f'__asm__("mma.sync.aligned.{shape} {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"'
                 f" : {_operands('+f', sums[j])} : {_operands('r', inputs)});"
             )
 

@@ -113,7 +113,7 @@ class _GpuProduct(Matrix):
                             writer.line(f"held[{position}] = as_uint4({raw});")
                             held.append(position)
             if is_async := len(held) < len(lines):
-                writer.line('asm volatile("cp.async.commit_group;" ::: "memory");')
+                writer.line('__asm__ volatile("cp.async.commit_group;" ::: "memory");')
             with writer.block(f"if (turn >= {lead})"):
                 stage = f"shared + (turn - {lead}) % {tiling.stages} * {tiling.stage_chunks}"
                 writer.line(f"local const uint4* left = {stage} + crew_row * {tiling.chunks};")
@@ -127,7 +127,7 @@ class _GpuProduct(Matrix):
                     with writer.when(lines[position][3]):
                         writer.line(f"*({slots[position]}) = held[{position}];")
             if is_async:
-                writer.line(f'asm volatile("cp.async.wait_group {lead - 1};" ::: "memory");')
+                writer.line(f'__asm__ volatile("cp.async.wait_group {lead - 1};" ::: "memory");')
             writer.line(_BARRIER)
 
     def _copy_async(self, value: Expr, slot: str) -> bool:
@@ -141,7 +141,7 @@ class _GpuProduct(Matrix):
             return False
         source = writer.pointer(value.args[0], writer.first_lane(address_of(value)))
         writer.line(
-            'asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"'
+            '__asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"'
             f' :: "r"((uint)(size_t)({slot})), "l"({source}), "r"({writer.value(mask)} ? 16 : 0) : "memory");'
         )
         return True
