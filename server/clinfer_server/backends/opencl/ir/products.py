@@ -71,9 +71,9 @@ def _in_panels(b: Expr, batch: Axes, columns: Axes, steps: Axes, target: Target)
     width = panel_width(count, target)
     if can_pack(b):
         return pack(b, batch, columns, steps, width)
-    if b.op == "load" and b.args[1] is ex.TRUE and len(columns) == 1 and ix.is_multiple(count, width):
-        if ix.stride_of(b.args[0].address(b.args[2:]), columns[0]) == 1:
-            return b
+    is_whole = b.op == "load" and b.args[1] is ex.TRUE and len(columns) == 1 and ix.is_multiple(count, width)
+    if is_whole and ix.stride_of(b.args[0].address(b.args[2:]), columns[0]) == 1:
+        return b
     panel, lane = axes_of([ix.ceil_div(count, width), width])
     column = panel.index * width + lane.index
     element = ex.guarded(ex.within(column, count), ex.substitute(b, ix.spread_over(column, columns)))

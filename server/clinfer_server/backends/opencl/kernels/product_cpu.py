@@ -109,9 +109,9 @@ class _CpuProduct(Matrix):
                 f"(*({vector}))" if whole else f"((const {c_type(dtype)}*)({vector}))[{writer.size(offset)}]"
             )
 
-        with writer.loop(i), writer.when(ex.within(row, self.rows)):
-            with writer.loop(j), writer.when(ex.within(column, self.columns)):
-                self.finish(row, column, self.width, results)
+        in_rows, in_columns = ex.within(row, self.rows), ex.within(column, self.columns)
+        with writer.loop(i), writer.when(in_rows), writer.loop(j), writer.when(in_columns):
+            self.finish(row, column, self.width, results)
 
 
 def _depth_loops(
@@ -130,10 +130,11 @@ def _depth_loops(
     for atom in sorted(
         atom for position in positions if isinstance(position, ix.Index) for atom in position.atoms
     ):
-        if isinstance(atom, ix.Quotient) and atom.numerator == inner.index and isinstance(atom.divisor, int):
-            if ix.is_multiple(inner.extent, atom.divisor):
-                coarse, fine = Variable(inner.extent // atom.divisor), Variable(atom.divisor)
-                return [*outer, coarse, fine], {inner: coarse.index * atom.divisor + fine.index}
+        if not (isinstance(atom, ix.Quotient) and atom.numerator == inner.index):
+            continue
+        if isinstance(atom.divisor, int) and ix.is_multiple(inner.extent, atom.divisor):
+            coarse, fine = Variable(inner.extent // atom.divisor), Variable(atom.divisor)
+            return [*outer, coarse, fine], {inner: coarse.index * atom.divisor + fine.index}
     run = [inner]
     while outer and all(ix.continues(position, outer[-1], run[0]) for position in positions):
         run.insert(0, outer.pop())
