@@ -7,7 +7,7 @@ import platformdirs
 import pyopencl as cl
 
 from clinfer.tensor_info import Array
-from clinfer_server.backends.opencl import lowering
+from clinfer_server.backends.opencl import driver, lowering
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.device import select_device
 from clinfer_server.backends.opencl.executable import OpenCLExecutable
@@ -39,10 +39,9 @@ class OpenCLBackend:
         if not array.size:
             return "the tensor is empty"
         if past := array.ctypes.data % self.device.alignment:
-            return f"the device needs memory aligned to {self.device.alignment} bytes; this starts {past} bytes past that"
+            needed = self.device.alignment
+            return f"the device needs memory aligned to {needed} bytes; this starts {past} bytes past that"
         try:
             return Imported(self.context, array)
         except cl.Error as error:
-            return (
-                f"the device would not take the memory ({cl.status_code.to_string(error.code, 'error %d')})"
-            )
+            return f"the device would not take the memory ({driver.status_name(error.code)})"

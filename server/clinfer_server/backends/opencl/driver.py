@@ -37,8 +37,12 @@ def launch_arguments(
     return (handle(queue), handle(kernel), 1, None, *sizes, 0, None)
 
 
+def status_name(status: int) -> str:
+    return str(cl.status_code.to_string(status, "error %d"))  # type: ignore[operator]
+
+
 def failure(status: int, action: str) -> Error:
-    name = cl.status_code.to_string(status, "error %d")
+    name = status_name(status)
     if status in _SHORT_OF_MEMORY:
         return ResourceExhaustedError(f"the device has too little memory to {action} ({name})")
     return DeviceError(f"the OpenCL driver could not {action} ({name})")

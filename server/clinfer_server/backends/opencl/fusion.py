@@ -66,6 +66,7 @@ class KernelSketch:
         fit = self._fit(tensor)
         if isinstance(fit, str):
             raise ValueError(fit)
+        assert isinstance(tensor, Map | Reduce)
         self.inputs.update(dict.fromkeys(source for source in tensor.sources if source not in self.values))
         self._take(tensor, fit)
 

@@ -36,7 +36,8 @@ class Schedule:
 def check_elements(count: int) -> None:
     if count > MAX_TENSOR_ELEMENTS:
         raise ResourceExhaustedError(
-            f"the network needs a tensor of {count:,} elements for these inputs; the limit is {MAX_TENSOR_ELEMENTS:,}"
+            f"the network needs a tensor of {count:,} elements for these inputs;"
+            f" the limit is {MAX_TENSOR_ELEMENTS:,}"
         )
 
 
@@ -92,7 +93,7 @@ def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
 
     Sums along a residual path, scores before a softmax and the like keep their range and precision.
     """
-    anchors = (s.anchor for s in sketches if isinstance(s.anchor, Product) or getattr(s.anchor, "method", ""))
+    anchors = (s.anchor for s in sketches if isinstance(s.anchor, Product | Map) and s.anchor.method)
     sources = (source for anchor in anchors for source in anchor.sources)
     return {s for s in sources if s.dtype == ex.FLOAT32 and not isinstance(s, Constant | Update)}
 

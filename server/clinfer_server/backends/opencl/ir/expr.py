@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -65,7 +65,7 @@ class Expr:
     to_half(x), where(condition, a, b), choose(Size, *options), checked(x, limit).
     """
 
-    _interned: "WeakValueDictionary[tuple[Any, ...], Expr]" = WeakValueDictionary()
+    _interned: ClassVar["WeakValueDictionary[tuple[Any, ...], Expr]"] = WeakValueDictionary()
     op: str
     dtype: DType
     args: tuple[Any, ...]

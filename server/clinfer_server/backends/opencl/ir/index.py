@@ -22,15 +22,15 @@ class Atom:
     """A factor that is not broken down further. Equal keys mean equal values."""
 
     key: str
-    variables: frozenset["Variable"] = frozenset()
-    symbols: frozenset["Symbol"] = frozenset()
+    variables: frozenset[Variable] = frozenset()
+    symbols: frozenset[Symbol] = frozenset()
     on_host = True
     """Known once the shapes are, so a kernel takes it as an argument."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
 
-    def __lt__(self, other: "Atom") -> bool:
+    def __lt__(self, other: Atom) -> bool:
         return self.key < other.key
 
     def __hash__(self) -> int:
@@ -76,7 +76,7 @@ class Symbol(Positive):
 class Extent(Positive):
     """A sum that is treated as one factor, so that every dimension and stride is a single term."""
 
-    def __init__(self, size: "Index") -> None:
+    def __init__(self, size: Index) -> None:
         self.key = f"[{size}]"
         self.symbols = size.symbols
         self.size = size

@@ -5,6 +5,7 @@ by a kernel, which it may share with its neighbours.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ Order = tuple[int, ...]
 """A tensor's axes as they lie in memory, the slowest first."""
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     """The operator is valid, but this backend has no kernel for this use of it."""
 
 
@@ -208,7 +209,8 @@ class Join(Tensor):
         return list(self.parts)
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     """Where `condition` holds, the element at `index` becomes `value`."""
 
     index: Shape

@@ -80,7 +80,10 @@ def write_update(writer: KernelWriter, variant: int) -> Grid:
     assert isinstance(update, Update)
     step, position = update.step, Variable(count(update.steps))
     at = ex.Substituter(ix.spread_over(position.index, update.steps))
-    with over_device(writer, update.parallel, 10 * ix.evaluate(position.extent)) as grid:
-        with writer.loop(position), writer.when(at(step.condition)):
-            writer.store(Store(update, step.index, step.value), at)
+    with (
+        over_device(writer, update.parallel, 10 * ix.evaluate(position.extent)) as grid,
+        writer.loop(position),
+        writer.when(at(step.condition)),
+    ):
+        writer.store(Store(update, step.index, step.value), at)
     return grid._replace(method="serial")

@@ -55,7 +55,7 @@ class KernelWriter(Writer):
         return ix.stride_of(size, self.lane) if self.lane else 0
 
     def pointer(self, tensor: Tensor, address: Size) -> str:
-        """The constant part stays outside the wrapping arithmetic, where it can be an instruction's offset."""
+        """The constant part stays outside the wrapping arithmetic, so it can be an instruction's offset."""
         offset = ix.terms(address).get((), 0)
         moving = [f"(int){self.size(address - offset)}"] if isinstance(address, ix.Index) else []
         return f"({' + '.join([self._argument(tensor), *moving, *([str(offset)] if offset else [])])})"

@@ -136,9 +136,11 @@ class Writer:
                 self.lanes(width) as lane,
             ):
                 body(lane)
-        with self.block("else" if has_whole else ""):
-            with self.loop(offset := Variable(width), stop=self.size(limit - start), unroll=1):
-                return body(offset.index)
+        with (
+            self.block("else" if has_whole else ""),
+            self.loop(offset := Variable(width), stop=self.size(limit - start), unroll=1),
+        ):
+            return body(offset.index)
 
     def varies(self, item: Expr | Size | Atom) -> bool:
         return not isinstance(item, int) and self.lane in item.variables
