@@ -7,6 +7,7 @@ from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import DType, TensorInfo
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir.tensor import Constant, Refusal, Tensor
+from clinfer_server.backends.opencl.ir.views import describe
 from clinfer_server.backends.opencl.operators import OPERATORS
 from clinfer_server.backends.opencl.operators.table import Call
 from clinfer_server.backends.opencl.target import Target
@@ -69,7 +70,8 @@ class _Scope:
         self._graph, self._target, self._owner = graph, target, owner
         # The names in a function body are not unique in the model, so there the contents are the key.
         own: dict[str, Tensor] = {
-            name: Constant.of(array, None if owner else name) for name, array in graph.constants.items()
+            name: Constant.of(array) if owner else Constant.lent(array, name)
+            for name, array in graph.constants.items()
         }
         own.update(zip(graph.inputs, inputs, strict=True))
         self._tensors = ChainMap(own, dict(outer))
@@ -102,13 +104,21 @@ class _Scope:
         attributes = dict(node.attributes)
         if "call" in operator.parameters:
             attributes["call"] = Call(node, self._graph.opsets[""], self._target, self._run_subgraph)
-        results = operator.lower(*inputs, **attributes)
+        try:
+            results = operator.lower(*inputs, **attributes)
+        except (ArithmeticError, IndexError, TypeError) as error:
+            # Nothing has checked the ranks and attributes of a model whose shapes were open.
+            shapes = ", ".join(describe(x.shape) for x in inputs if x)
+            raise Refusal(
+                f"the OpenCL kernel for {node.op} does not take inputs of {shapes} ({error})"
+            ) from error
         return [results] if isinstance(results, Tensor) else results
 
     def _expand(self, node: Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         infos = [
-            x
-            and TensorInfo(name, x.dtype, tuple(size if isinstance(size, int) else None for size in x.shape))
+            TensorInfo(name, x.dtype, tuple(s if isinstance(s, int) else None for s in x.shape))
+            if x
+            else None
             for name, x in zip(node.inputs, inputs, strict=True)
         ]
         if (body := function_body(node, infos, self._graph.opsets)) is None:

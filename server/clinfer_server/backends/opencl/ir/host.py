@@ -30,6 +30,13 @@ def sizes(given: Given) -> list[Size]:
     return [_as_size(e) if isinstance(e, Expr) else int(e) for e in _elements(given)]
 
 
+def shape(given: Given) -> list[Size]:
+    found = sizes(given)
+    if any(size < 0 for size in found):
+        raise ValueError(f"{[ix.evaluate(size) for size in found]} is not a shape")
+    return found
+
+
 def ints(given: Given) -> list[int]:
     return [int(size) for size in sizes(given)]
 

@@ -31,7 +31,7 @@ def combiner(kind: str, dtype: DTypeLike) -> Combiner:
         "max": (ex.maximum, least),
         "min": (ex.minimum, most),
     }[kind]
-    return Combiner(combine, ex.literal(identity, dtype))  # type: ignore[arg-type]
+    return Combiner(combine, ex.literal(identity, dtype))
 
 
 def reduction(

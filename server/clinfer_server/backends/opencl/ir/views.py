@@ -17,6 +17,11 @@ def describe(shape: Iterable[Size]) -> str:
     return str([ix.evaluate(size) for size in shape])
 
 
+def expect(what: str, x: Tensor, shape: Sequence[Size]) -> None:
+    if x.rank != len(shape) or not all(map(ix.same, x.shape, shape)):
+        raise ValueError(f"{what} must have the shape {describe(shape)}, not {describe(x.shape)}")
+
+
 def axis_of(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for rank {rank}")
@@ -40,6 +45,11 @@ def scalar(x: Tensor) -> Expr:
 def stored_like(x: Tensor, model: Tensor) -> Tensor:
     """`x` computed once, with its axes in the order that those of `model` have in memory."""
     return copy(x, order=copy(model).order)
+
+
+def positions(shape: Shape, axis: int) -> Tensor:
+    """Each element's own position along the axis."""
+    return view(shape, lambda i: ex.number(i[axis]))
 
 
 def reshape(x: Tensor, shape: Iterable[Size]) -> Tensor:

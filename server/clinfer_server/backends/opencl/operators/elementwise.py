@@ -27,7 +27,7 @@ def real(size: Size) -> Expr:
 
 def saturated(x: Expr, dtype: DTypeLike, offset: Expr | None = None) -> Expr:
     """The nearest value of an integer type, with ties to even, moved by `offset`."""
-    limits = np.iinfo(np.dtype(dtype))
+    limits = np.iinfo(np.dtype(dtype).name)
     rounded = apply("rint", x) if offset is None else apply("rint", x) + ex.cast(offset, x.dtype)
     return ex.cast(clamp(rounded, limits.min, limits.max), dtype)
 
@@ -70,10 +70,12 @@ def power(x: Expr, y: Expr) -> Expr:
     if y.value in (1, 2, 3, 4):
         return reduce(Expr.__mul__, [x] * int(y.value))
     if x.dtype.kind == "f":
-        return apply("pow", x, ex.cast(y, x.dtype))
+        return apply("sqrt", x) if y.value == 0.5 else apply("pow", x, ex.cast(y, x.dtype))
     if y.dtype.kind == "f":
         return ex.cast(apply("rint", apply("pow", ex.cast(x, y.dtype), y) * 1024) / 1024, x.dtype)
-    result = ex.literal(1, x.dtype)
+    # Six bits of the exponent cover every power that does not overflow.
+    vanishes = (equal(x, 0) & (y > 0)) | ((absolute(x) > 1) & (y < 0))
+    result = where(vanishes, 0, ex.literal(1, x.dtype))
     for bit in range(6):
         result, x = where(equal(y & (1 << bit), 0), result, result * x), x * x
     return result
@@ -99,9 +101,9 @@ def _refuse(what: str) -> Expr:
     raise Refusal(f"there is no OpenCL kernel for {what}")
 
 
-_FUNCTIONS = "Exp Log Sqrt Floor Ceil Erf Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh"
+_FUNCTIONS = "Exp Log Sqrt Floor Ceil Expm1 Log1p Erf Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh"
 
-_EXPRESSIONS: dict[str, Callable[..., Expr]] = {
+EXPRESSIONS: dict[str, Callable[..., Expr]] = {
     "Relu": lambda x: maximum(x, 0),
     "LeakyRelu": lambda x, *, alpha=0.01: where(x < 0, x * alpha, x),
     "ThresholdedRelu": lambda x, *, alpha=1.0: where(x <= alpha, 0, x),
@@ -165,7 +167,7 @@ def _register(op: str, expression: Callable[..., Expr]) -> None:
         return elementwise(partial(expression, **attributes), *operands, dtype=like_first)
 
 
-for _op, _expression in _EXPRESSIONS.items():
+for _op, _expression in EXPRESSIONS.items():
     _register(_op, _expression)
 
 
@@ -203,3 +205,14 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
 @operator("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return convert(x, like.dtype)
+
+
+@operator("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = element_type(to)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise ValueError(f"{x.dtype} and {dtype} differ in width")
+    if ex.FLOAT16 in (dtype, x.dtype):
+        raise Refusal("OpenCL kernels hold float16 as float32, so they cannot give its bits")
+    reinterpret = ex.cast if ex.BOOL in (dtype, x.dtype) else ex.bits
+    return elementwise(partial(reinterpret, dtype=dtype), x)

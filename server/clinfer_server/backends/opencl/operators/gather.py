@@ -1,10 +1,13 @@
 """Reading at positions that are data. Every such position is checked on the device."""
 
 from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import host
+from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.tensor import Tensor, compute, view
-from clinfer_server.backends.opencl.ir.views import axis_of, replaced
+from clinfer_server.backends.opencl.ir.views import axis_of, describe, expect, replaced
+from clinfer_server.backends.opencl.operators.elementwise import convert
 from clinfer_server.backends.opencl.operators.table import operator
 
 
@@ -26,3 +29,64 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
     is_slice = indices.size == 1 and indices[(0,) * indices.rank].op == "literal"
     return (view if is_slice else compute)(replaced(x.shape, axis, *indices.shape), element, x.dtype)
+
+
+def check_elementwise(x: Tensor, indices: Tensor, axis: int) -> None:
+    others = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=False)
+    if indices.rank != x.rank or any(own > size for own, size in others):
+        raise ValueError(f"indices of {describe(indices.shape)} do not fit data of {describe(x.shape)}")
+
+
+def tuple_at(indices: Tensor, index: Shape, sizes: Shape) -> Shape:
+    """The positions that the last axis of `indices` holds, in the first of `sizes`."""
+    if (count := int(indices.shape[-1])) > len(sizes):
+        raise ValueError(f"tuples of {count} indices do not fit in {len(sizes)} axes")
+    return tuple(position(indices[(*index, part)], sizes[part]) for part in range(count))
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    check_elementwise(x, indices, axis)
+    return compute(
+        indices.shape, lambda i: x[replaced(i, axis, position(indices[i], x.shape[axis]))], x.dtype
+    )
+
+
+@operator("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    expect("indices", indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:-1], indices.shape[-1]))
+    outer = indices.rank - 1
+
+    def element(i: Shape) -> Expr:
+        return x[(*i[:batch_dims], *tuple_at(indices, i[:outer], x.shape[batch_dims:]), *i[outer:])]
+
+    return compute((*indices.shape[:-1], *x.shape[batch_dims + int(indices.shape[-1]) :]), element, x.dtype)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    expect("sequence_lens", lengths, [x.shape[batch_axis]])
+
+    def element(i: Shape) -> Expr:
+        length = ex.checked(lengths[(i[batch_axis],)], x.shape[time_axis] + 1)
+        time = ex.number(i[time_axis])
+        return x[replaced(i, time_axis, ex.as_index(ex.where(time < length, length - 1 - time, time)))]
+
+    return compute(x.shape, element, x.dtype)
+
+
+@operator("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    axis = axis_of(axis, indices.rank + 1)
+    (count,) = host.sizes(convert(depth, ex.INT64))
+    expect("values", values, [2])
+    if count < 1:
+        raise ValueError(f"its depth must be positive, not {ix.evaluate(count)}")
+
+    def element(i: Shape) -> Expr:
+        index, own = ex.cast(indices[replaced(i, axis)], ex.INT64), ex.number(i[axis], ex.INT64)
+        is_hot = ex.equal(index, own) | ex.equal(index + ex.number(count, ex.INT64), own)
+        return ex.where(is_hot, values[(1,)], values[(0,)])
+
+    return compute((*indices.shape[:axis], count, *indices.shape[axis:]), element, values.dtype)

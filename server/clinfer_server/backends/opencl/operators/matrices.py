@@ -45,7 +45,8 @@ def gemm(
     call: Call,
 ) -> Tensor:
     left, right = (
-        views.transpose(x, (1, 0) if flipped else (0, 1)) for x, flipped in ((a, transA), (b, transB))
+        views.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if flipped and x.rank > 1 else x
+        for x, flipped in ((a, transA), (b, transB))
     )
     product = matmul(left, right, call.target)
 

@@ -1,14 +1,19 @@
 """Normalisations."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Shape
+from clinfer_server.backends.opencl.ir.reductions import reduction
 from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor
-from clinfer_server.backends.opencl.ir.views import along, axis_of, elementwise
+from clinfer_server.backends.opencl.ir.views import along, axis_of, elementwise, replaced
 from clinfer_server.backends.opencl.operators.elementwise import convert
-from clinfer_server.backends.opencl.operators.reductions import mean
-from clinfer_server.backends.opencl.operators.table import operator
+from clinfer_server.backends.opencl.operators.padding import padded
+from clinfer_server.backends.opencl.operators.reductions import lp_norm, mean, total
+from clinfer_server.backends.opencl.operators.table import Call, operator
 
 
 def inverse_root(x: Tensor, epsilon: float) -> Tensor:
@@ -58,3 +63,52 @@ def batch_normalization(
     scale, bias, centre, variance = (along(convert(p, x.dtype), channel, x.rank) for p in parameters)
     factor = elementwise(Expr.__mul__, inverse_root(variance, epsilon), scale)
     return affine(elementwise(Expr.__sub__, x, centre), factor, bias)
+
+
+@operator("InstanceNormalization")
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    standard, _, _ = standardise(x, range(2, x.rank), epsilon)
+    return affine(standard, along(scale, 1, x.rank), along(bias, 1, x.rank))
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    call: Call,
+) -> Tensor:
+    """Before opset 21, the scale and the bias are one to a group."""
+    groups = views.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    standard, _, _ = standardise(groups, range(2, groups.rank), epsilon)
+    if call.opset >= 21:
+        standard = views.reshape(standard, x.shape)
+    return views.reshape(
+        affine(standard, along(scale, 1, standard.rank), along(bias, 1, standard.rank)), x.shape
+    )
+
+
+@operator("LpNormalization")
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    norm = lp_norm(x, p, partial(total, axes=[axis_of(axis, x.rank)]))
+    return elementwise(lambda value, size: ex.where(ex.equal(size, 0), 0, value / size), x, norm)
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    wide = padded(x, 1, (size - 1) // 2, size // 2, "constant")
+
+    def square(i: Shape, tap: Shape) -> Expr:
+        neighbour = wide[replaced(i, 1, i[1] + tap[0])]
+        return neighbour * neighbour
+
+    sums = reduction("sum", x.shape, [size], square)
+    return elementwise(
+        lambda value, near: value * ex.apply("pow", near * (alpha / size) + bias, -beta), x, sums
+    )

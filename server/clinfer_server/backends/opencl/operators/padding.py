@@ -12,7 +12,10 @@ from clinfer_server.backends.opencl.ir.views import axis_of, replaced
 from clinfer_server.backends.opencl.operators.table import chosen, operator
 
 
-def nearest_inside(position: Expr, size: Size) -> Size:
+def pixel(position: Expr, size: Size) -> Size:
+    """The nearest position inside `size` to a whole number of any type, and 0 for NaN."""
+    if position.dtype.kind == "f":
+        position = ex.cast(ex.where(position > 0, ex.minimum(position, 2**30), 0), ex.INT32)
     return ex.as_index(ex.clamp(position, 0, ex.number(size - 1)))
 
 
@@ -25,7 +28,7 @@ def _reflected(position: Size, size: Size) -> Size:
 
 _SOURCES: dict[str, Callable[[Size, Size], Size]] = {
     "constant": lambda position, size: position,
-    "edge": lambda position, size: nearest_inside(ex.number(position), size),
+    "edge": lambda position, size: pixel(ex.number(position), size),
     "wrap": lambda position, size: position % size,
     "reflect": _reflected,
 }

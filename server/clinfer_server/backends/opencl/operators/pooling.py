@@ -1,15 +1,18 @@
 """Pooling."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
+from typing import Any
 
 from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
-from clinfer_server.backends.opencl.ir.reductions import combiner, reduce_axes
+from clinfer_server.backends.opencl.ir.reductions import combiner, reduce_axes, reduction
 from clinfer_server.backends.opencl.ir.tensor import Tensor, compute
-from clinfer_server.backends.opencl.operators.reductions import mean
-from clinfer_server.backends.opencl.operators.table import operator
+from clinfer_server.backends.opencl.operators.elementwise import convert
+from clinfer_server.backends.opencl.operators.reductions import lp_norm, mean, total
+from clinfer_server.backends.opencl.operators.table import Call, operator
 from clinfer_server.backends.opencl.operators.windows import Slide, over_window, slides, under_window
 
 
@@ -24,59 +27,46 @@ def pool(kind: str, x: Tensor, window: Sequence[Slide]) -> Tensor:
     )
 
 
-@operator("MaxPool")
+@operator("MaxPool", attributes_of=slides)
 def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    storage_order: int = 0,
-) -> Tensor:
-    window = slides(
-        x.shape[2:],
-        kernel_shape,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-    )
-    return pool("max", x, window)
+    x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, call: Call, **geometry: Any
+) -> list[Tensor]:
+    window = slides(x.shape[2:], kernel_shape, **geometry)
+    peaks = pool("max", x, window)
+    return [peaks, _peak_indices(x, peaks, window, storage_order)] if any(call.node.outputs[1:]) else [peaks]
 
 
-@operator("AveragePool")
+def _peak_indices(x: Tensor, peaks: Tensor, window: Sequence[Slide], column_major: int) -> Tensor:
+    """The flat position of the first element under each window that equals its peak."""
+
+    def candidate(i: Shape, taps: Shape) -> Expr:
+        value = under_window(x, i[:2], window, i[2:], taps)
+        inside = reduce(Expr.__and__, map(Slide.inside, window, i[2:], taps))
+        flat = ex.number(ix.flatten(list(map(Slide.position, window, i[2:], taps)), x.shape[2:]))
+        return ex.where(inside & (ex.equal(value, peaks[i]) | ex.is_nan(value)), flat, ex.number(x.size))
+
+    firsts = reduction("min", peaks.shape, [slide.taps for slide in window], candidate)
+
+    def element(i: Shape) -> Expr:
+        place, order = ix.unflatten(ex.as_index(firsts[i]), x.shape[2:]), -1 if column_major else 1
+        return ex.number(
+            ix.flatten((*i[:2], *place[::order]), (*x.shape[:2], *x.shape[2:][::order])), ex.INT64
+        )
+
+    return compute(peaks.shape, element)
+
+
+@operator("AveragePool", attributes_of=slides)
 def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] = (),
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
+    x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **geometry: Any
 ) -> Tensor:
-    window = slides(
-        x.shape[2:],
-        kernel_shape,
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-    )
+    window = slides(x.shape[2:], kernel_shape, **geometry)
     sums = pool("sum", x, window)
 
     def counted(slide: Slide, output: Size) -> Expr:
         before, after = (slide.before, slide.after) if count_include_pad else (0, 0)
-        if (
-            slide.position(0, 0) >= -before
-            and slide.position(slide.outputs - 1, slide.taps - 1) < slide.size + after
-        ):
+        last = slide.position(slide.outputs - 1, slide.taps - 1)
+        if slide.position(0, 0) >= -before and last < slide.size + after:
             return ex.literal(slide.taps, sums.dtype)
         inside = (
             ex.within(slide.position(output, t) + before, before + slide.size + after)
@@ -87,6 +77,12 @@ def average_pool(
     return compute(sums.shape, lambda i: sums[i] / reduce(Expr.__mul__, map(counted, window, i[2:])), x.dtype)
 
 
+@operator("LpPool", attributes_of=slides)
+def lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **geometry: Any) -> Tensor:
+    window = slides(x.shape[2:], kernel_shape, **geometry)
+    return convert(lp_norm(x, p, lambda powers: pool("sum", powers, window)), x.dtype)
+
+
 @operator("GlobalAveragePool")
 def global_average_pool(x: Tensor) -> Tensor:
     return mean(x, range(2, x.rank))
@@ -95,3 +91,8 @@ def global_average_pool(x: Tensor) -> Tensor:
 @operator("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
     return reduce_axes("max", x, range(2, x.rank))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return convert(lp_norm(x, p, partial(total, axes=range(2, x.rank))), x.dtype)

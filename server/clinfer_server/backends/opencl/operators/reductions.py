@@ -8,10 +8,11 @@ from clinfer_server.backends.opencl.ir import host, views
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.host import Given
-from clinfer_server.backends.opencl.ir.reductions import reduce_axes
-from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor
-from clinfer_server.backends.opencl.ir.views import axis_of, elementwise
-from clinfer_server.backends.opencl.operators.elementwise import absolute, divide
+from clinfer_server.backends.opencl.ir.index import Shape
+from clinfer_server.backends.opencl.ir.reductions import combiner, reduce_axes
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Step, Tensor, Update
+from clinfer_server.backends.opencl.ir.views import axis_of, elementwise, replaced
+from clinfer_server.backends.opencl.operators.elementwise import absolute, convert, divide, power
 from clinfer_server.backends.opencl.operators.table import Call, operator
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
@@ -34,6 +35,13 @@ def _of_floats(op: str, x: Tensor) -> Tensor:
 
 def sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
     return total(elementwise(lambda value: value * value, x), axes)
+
+
+def lp_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
+    """In the working type, since the powers would overflow float16."""
+    wide = ex.working_type(x.dtype)
+    sums = add_up(elementwise(lambda value: power(absolute(value), ex.literal(p, wide)), x, dtype=wide))
+    return elementwise(lambda value: power(value, ex.literal(1 / p, wide)), sums)
 
 
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -98,3 +106,25 @@ def along_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int |
 @operator("Softmax", "LogSoftmax")
 def softmax_operator(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
     return along_rows(partial(softmax, logarithm=call.node.op == "LogSoftmax"), x, axis, call.opset)
+
+
+@operator("CumSum", "CumProd")
+def running_total(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0, call: Call) -> Tensor:
+    (running,) = (axis_of(each, x.rank) for each in host.ints(axis))
+    combine, identity = combiner("sum" if call.node.op == "CumSum" else "product", x.dtype)
+    length = x.shape[running]
+
+    def step(totals: Tensor, outer: Shape, time: Shape) -> Step:
+        here, before = (
+            (*outer[:running], length - 1 - t if reverse else t, *outer[running:])
+            for t in (time[0], time[0] - 1)
+        )
+        total = combine(totals[before], x[before if exclusive else here])
+        return Step(
+            here, ex.guarded(ex.within(time[0] - 1, length), total, identity if exclusive else x[here])
+        )
+
+    totals = Update(
+        x.shape, identity.dtype, start=None, parallel=replaced(x.shape, running), serial=[length], step=step
+    )
+    return convert(totals, x.dtype)

@@ -14,7 +14,7 @@ from clinfer_server.backends.opencl.ir.reductions import reduction
 from clinfer_server.backends.opencl.ir.tensor import Tensor, view
 from clinfer_server.backends.opencl.ir.views import axis_of, replaced
 from clinfer_server.backends.opencl.operators.elementwise import absolute, ceil, floor, real, saturated
-from clinfer_server.backends.opencl.operators.padding import nearest_inside
+from clinfer_server.backends.opencl.operators.padding import pixel
 from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
 
 _MAX_EXACT_DENOMINATOR = 64
@@ -120,7 +120,7 @@ def _interpolated(
         )
 
     def term(i: Shape, tap: Size) -> Expr:
-        position = nearest_inside(ex.cast(source(i[axis], tap), ex.INT32), stretch.size)
+        position = pixel(source(i[axis], tap), stretch.size)
         return ex.cast(x[replaced(i, axis, position)], dtype) * share(i[axis], tap)
 
     shape = replaced(x.shape, axis, stretch.length)
@@ -194,7 +194,10 @@ def resize(
         scales, transformation, nearest_mode = roi or scales, "asymmetric", "floor"
     coordinate = chosen("coordinate_transformation_mode", transformation, _COORDINATES)
     rounding = chosen("nearest_mode", nearest_mode, _ROUNDINGS)
-    filters = {"linear": (linear_weight, 1), "cubic": (partial(cubic_weight, a=cubic_coeff_a), 2)}
+    filters: dict[str, tuple[Callable[[Expr], Expr], int]] = {
+        "linear": (linear_weight, 1),
+        "cubic": (partial(cubic_weight, a=cubic_coeff_a), 2),
+    }
     smoothing = chosen("mode", mode, {"nearest": None, **filters})
     crops = transformation == "tf_crop_and_resize"
     positions = range(x.rank) if axes is None else [axis_of(axis, x.rank) for axis in axes]
@@ -212,7 +215,7 @@ def resize(
         # Opset 10 leaves the rounding open, and ONNX Runtime rounds up when it shrinks.
         at = coordinate(stretch, real(place))
         at = ex.where(stretch.scale < 1, ceil(at), floor(at)) if call.opset < 11 else rounding(at)
-        return nearest_inside(ex.cast(at, ex.INT32), stretch.size)
+        return pixel(at, stretch.size)
 
     result = x
     for stretch in stretches:

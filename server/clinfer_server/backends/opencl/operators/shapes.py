@@ -1,4 +1,4 @@
-"""Operators that only rearrange elements, or make them from sizes. All but Concat are views."""
+"""Operators that only rearrange elements, or make them from sizes. Nearly all are views."""
 
 import itertools
 import math
@@ -9,23 +9,32 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import host, views
 from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.host import Given
-from clinfer_server.backends.opencl.ir.index import Size
-from clinfer_server.backends.opencl.ir.tensor import Tensor, view
-from clinfer_server.backends.opencl.ir.views import axis_of, describe
-from clinfer_server.backends.opencl.operators.table import Call, operator
+from clinfer_server.backends.opencl.ir.index import Shape, Size
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, compute, view
+from clinfer_server.backends.opencl.ir.views import axis_of, describe, expect
+from clinfer_server.backends.opencl.operators.elementwise import element_type
+from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
 
 
-def shape_from(given: Given) -> list[Size]:
-    shape = host.sizes(given)
-    if any(size < 0 for size in shape):
-        raise ValueError(f"{describe(shape)} is not a shape")
-    return shape
-
-
-@operator("Identity")
+@operator("Identity", "OptionalGetElement")
 def identity(x: Tensor) -> Tensor:
     return x
+
+
+@operator("OptionalHasElement")
+def is_present(x: Tensor | None = None) -> Tensor:
+    return views.full([], x is not None, ex.BOOL)
+
+
+@operator("Dropout")
+def dropout(
+    x: Tensor, ratio: Given | None = None, training: Tensor | None = None, *, seed: int = 0, call: Call
+) -> list[Tensor]:
+    if training and any(host.ints(training)) and (ratio is None or any(host.floats(ratio))):
+        raise Refusal("Dropout has no kernel for training")
+    return [x, views.full(x.shape, 1, ex.BOOL if call.opset >= 10 else x.dtype)]
 
 
 @operator("Shape")
@@ -42,7 +51,7 @@ def size_of(x: Tensor) -> Tensor:
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
     element = np.float32(0) if value is None else value.reshape(())[()]
-    return views.full(shape_from(shape), element, element.dtype)  # type: ignore[arg-type]
+    return views.full(host.shape(shape), element, element.dtype)  # type: ignore[arg-type]
 
 
 @operator("Range")
@@ -98,7 +107,7 @@ def transpose(x: Tensor, *, perm: tuple[int, ...] | None = None) -> Tensor:
 
 @operator("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    expanded = views.broadcast_shapes(x.shape, tuple(map(ix.extent, shape_from(shape))))
+    expanded = views.broadcast_shapes(x.shape, tuple(map(ix.extent, host.shape(shape))))
     return view(expanded, lambda i: views.broadcast_at(x, i, expanded), x.dtype)
 
 
@@ -133,7 +142,7 @@ def split(
         even = ix.ceil_div(size, count)
         lengths = [max(min(even, size - part * even), 0) for part in range(count)]
     else:
-        lengths = shape_from(split)
+        lengths = host.shape(split)
     if len(lengths) != count or not ix.same(sum(lengths), size):
         raise ValueError(
             f"cannot split a size of {ix.evaluate(size)} into {count} parts of {describe(lengths)}"
@@ -145,3 +154,50 @@ def split(
 @operator("Concat")
 def concat(*parts: Tensor, axis: int) -> Tensor:
     return views.concatenate(parts, axis_of(axis, parts[0].rank))
+
+
+@operator("Tile")
+def tile(x: Tensor, repeats: Tensor) -> Tensor:
+    expect("repeats", repeats, [x.rank])
+    shape = [size * ix.extent(count) for size, count in zip(x.shape, host.shape(repeats), strict=True)]
+    return view(
+        shape, lambda i: x[[size and own % size for own, size in zip(i, x.shape, strict=True)]], x.dtype
+    )
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, depth, height, width = x.shape
+    channels, block = depth // blocksize**2, (blocksize, blocksize)
+    layouts = {
+        "DCR": ((*block, channels), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((channels, *block), (0, 1, 4, 2, 5, 3)),
+    }
+    parts, order = chosen("mode", mode, layouts)
+    blocks = views.transpose(views.reshape(x, (batch, *parts, height, width)), order)
+    return views.reshape(blocks, (batch, channels, height * blocksize, width * blocksize))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    blocks = views.reshape(x, (batch, channels, rows, blocksize, columns, blocksize))
+    order = chosen("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    return views.reshape(views.transpose(blocks, order), (batch, channels * blocksize**2, rows, columns))
+
+
+@operator("EyeLike")
+def eye_like(x: Tensor, *, k: int = 0, dtype: int = 0) -> Tensor:
+    kind = element_type(dtype) if dtype else x.dtype
+    rows, columns = x.shape
+    return view((rows, columns), lambda i: ex.cast(ex.equal(ex.number(i[1] - i[0], ex.INT64), k), kind), kind)
+
+
+@operator("Trilu")
+def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    def element(i: Shape) -> Expr:
+        diagonal, limit = ex.number(i[-1] - i[-2], ex.INT64), views.scalar(k) if k else 0
+        return ex.where(diagonal >= limit if upper else diagonal <= limit, x[i], 0)
+
+    return compute(x.shape, element, x.dtype)

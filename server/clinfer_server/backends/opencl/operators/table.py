@@ -40,8 +40,9 @@ def operator(*ops: str, attributes_of: Callable[..., object] | None = None) -> C
     """`attributes_of` is the function that this one hands its other attributes to."""
 
     def register(function: F) -> F:
-        names = (inspect.signature(each).parameters for each in (function, attributes_of) if each)
-        OPERATORS.update(dict.fromkeys(ops, Operator(function, frozenset().union(*names))))
+        handed_on = inspect.getfullargspec(attributes_of).kwonlyargs if attributes_of else []
+        parameters = frozenset([*inspect.signature(function).parameters, *handed_on])
+        OPERATORS.update(dict.fromkeys(ops, Operator(function, parameters)))
         return function
 
     return register

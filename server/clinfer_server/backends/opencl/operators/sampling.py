@@ -1,0 +1,165 @@
+"""Reading an image at real coordinates that are data. Whatever they are, every read stays inside it."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from typing import Any
+
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir import views
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Shape, Size
+from clinfer_server.backends.opencl.ir.reductions import combiner, reduction
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, copy, view
+from clinfer_server.backends.opencl.ir.views import expect
+from clinfer_server.backends.opencl.operators.convolution import conv
+from clinfer_server.backends.opencl.operators.elementwise import absolute, floor
+from clinfer_server.backends.opencl.operators.padding import pixel
+from clinfer_server.backends.opencl.operators.resize import cubic_weight, linear_weight
+from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.operators.windows import slides
+
+_Tap = tuple[Expr, Expr]
+"""A whole coordinate along one axis, and its weight."""
+
+
+def _taps(at: Expr, weight: Callable[[Expr], Expr] = linear_weight, radius: int = 1) -> list[_Tap]:
+    return [(floor(at) + tap, weight(at - floor(at) - tap)) for tap in range(1 - radius, 1 + radius)]
+
+
+def _inside(taps: Sequence[_Tap], size: Size) -> list[_Tap]:
+    return [(at, ex.where((at >= 0) & (at < ex.number(size, at.dtype)), weight, 0)) for at, weight in taps]
+
+
+def _weighted(x: Tensor, leading: Shape, taps: Sequence[Sequence[_Tap]]) -> Iterator[Expr]:
+    """Each pixel under the taps times its weight. A tap outside the image reads its edge."""
+    for corner in itertools.product(*taps):
+        places, weights = zip(*corner, strict=True)
+        value = x[(*leading, *map(pixel, places, x.shape[2:]))]
+        yield value * ex.cast(reduce(Expr.__mul__, weights), value.dtype)
+
+
+def _mirrored(at: Expr, low: float, span: Expr) -> Expr:
+    distance = absolute(at - low)
+    return span - absolute(distance - floor(distance / (span * 2)) * span * 2 - span) + low
+
+
+@operator("GridSample")
+def grid_sample(
+    x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+) -> Tensor:
+    rank = x.rank - 2
+    expect("grid", grid, (x.shape[0], *grid.shape[1 : rank + 1], rank))
+    if x.dtype.kind != "f" or rank > 3:
+        raise Refusal("GridSample has a kernel for floats, in up to three spatial axes")
+    filters: dict[str, Callable[[Expr], list[_Tap]]] = {
+        "nearest": lambda at: [(ex.apply("rint", at), ex.literal(1, at.dtype))],
+        "linear": _taps,
+        "cubic": partial(_taps, weight=cubic_weight, radius=2),
+    }
+    around = chosen("mode", mode.removeprefix("bi"), filters)
+    low = 0 if align_corners else -0.5
+
+    def span(size: Size) -> Expr:
+        return ex.number(size - bool(align_corners), grid.dtype)
+
+    paddings: dict[str, Callable[[list[_Tap], Size], list[_Tap]]] = {
+        "zeros": _inside,
+        "border": lambda taps, size: taps,
+        "reflection": lambda taps, size: [(_mirrored(at, low, span(size)), weight) for at, weight in taps],
+    }
+    pad = chosen("padding_mode", padding_mode, paddings)
+
+    def element(i: Shape) -> Expr:
+        fractions = (grid[(i[0], *i[2:], axis)] for axis in reversed(range(rank)))
+        taps = [
+            pad(around((fraction + 1) * 0.5 * span(size) + low), size)
+            for fraction, size in zip(fractions, x.shape[2:], strict=True)
+        ]
+        return reduce(Expr.__add__, _weighted(x, i[:2], taps))
+
+    return views.stored_like(view((*x.shape[:2], *grid.shape[1:-1]), element, x.dtype), x)
+
+
+@operator("RoiAlign")
+def roi_align(
+    x: Tensor,
+    boxes: Tensor,
+    images: Tensor,
+    *,
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    coordinate_transformation_mode: str = "half_pixel",
+    call: Call,
+) -> Tensor:
+    if sampling_ratio < 1:
+        raise Refusal("RoiAlign has a kernel for a fixed sampling_ratio")
+    _, channels, height, width = x.shape
+    expect("rois", boxes, (images.size, 4))
+    kind = chosen("mode", mode, {"avg": "sum", "max": "max"})
+    is_centred = call.opset >= 16 and coordinate_transformation_mode == "half_pixel"
+
+    def taps_along(box: Size, side: int, size: Size, bins: int, place: Size, sample: Size) -> list[_Tap]:
+        start, end = (boxes[box, corner] * spatial_scale - 0.5 * is_centred for corner in (side, side + 2))
+        length = end - start if is_centred else ex.maximum(end - start, 1)
+        place_in_bins = ex.number(place, x.dtype) + (ex.number(sample, x.dtype) + 0.5) / sampling_ratio
+        at, limit = start + place_in_bins * (length / bins), ex.number(size, x.dtype)
+        is_near = (at >= -1) & (at <= limit)
+        return [(tap, ex.where(is_near, weight, 0)) for tap, weight in _taps(ex.clamp(at, 0, limit - 1))]
+
+    def term(i: Shape, sample: Shape) -> Expr:
+        rows = taps_along(i[0], 1, height, output_height, i[2], sample[0])
+        columns = taps_along(i[0], 0, width, output_width, i[3], sample[1])
+        image = ex.as_index(ex.checked(images[i[:1]], x.shape[0]))
+        value = reduce(combiner(kind, x.dtype).combine, _weighted(x, (image, i[1]), [rows, columns]))
+        return value / sampling_ratio**2 if kind == "sum" else value
+
+    return reduction(
+        kind, (images.size, channels, output_height, output_width), [sampling_ratio] * 2, term, x.dtype
+    )
+
+
+@operator("DeformConv", attributes_of=slides)
+def deformable_conv(
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    call: Call,
+    **geometry: Any,
+) -> Tensor:
+    """The samples are laid out as channels, which leaves a convolution with a window of one."""
+    kernel = [int(size) for size in w.shape[2:]]
+    window, count = slides(x.shape[2:], kernel, **geometry), math.prod(kernel)
+    (batch, channels), places = x.shape[:2], [slide.outputs for slide in window]
+    sharing = views.reshape(x, (batch, offset_group, channels // offset_group, *x.shape[2:])).shape[2]
+    mask = mask or views.full((batch, offset_group * count, *places), 1, x.dtype)
+    expect("mask", mask, (batch, offset_group * count, *places))
+    expect("offset", offsets, (batch, offset_group * count * len(kernel), *places))
+
+    def sample(i: Shape) -> Expr:
+        (image, channel, tap), place = i[:3], i[3:]
+        row = channel // sharing * count + tap
+        taps = []
+        for axis, (slide, own) in enumerate(zip(window, ix.unflatten(tap, kernel), strict=True)):
+            offset = offsets[(image, row * len(kernel) + axis, *place)]
+            taps.append(
+                _inside(_taps(offset + ex.number(slide.position(place[axis], own), x.dtype)), slide.size)
+            )
+        return reduce(Expr.__add__, _weighted(x, i[:2], taps)) * mask[(image, row, *place)]
+
+    samples = copy(view((batch, channels, count, *places), sample), order=(0, *range(3, x.rank + 1), 1, 2))
+    filters = views.reshape(w, (w.shape[0], w.shape[1] * count, *[1] * len(kernel)))
+    return conv(
+        views.reshape(samples, (batch, channels * count, *places)), filters, bias, group=group, call=call
+    )

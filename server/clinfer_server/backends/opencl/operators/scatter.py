@@ -1,0 +1,124 @@
+"""Writing at positions that are data. Updates that may meet are made in order, so a run is repeatable."""
+
+from collections.abc import Callable, Sequence
+
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import host, views
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Shape
+from clinfer_server.backends.opencl.ir.reductions import combiner
+from clinfer_server.backends.opencl.ir.tensor import Step, Tensor, Update, compute
+from clinfer_server.backends.opencl.ir.views import axis_of, elementwise, expect, replaced
+from clinfer_server.backends.opencl.operators.elementwise import divide, modulo
+from clinfer_server.backends.opencl.operators.gather import check_elementwise, position, tuple_at
+from clinfer_server.backends.opencl.operators.table import chosen, operator
+
+_Place = Callable[[Shape], Shape]
+
+_KINDS = {"none": None, "add": "sum", "mul": "product", "max": "max", "min": "min", "mean": "sum"}
+
+
+def _scatter(x: Tensor, updates: Tensor, place: _Place, serial: range, reduction: str) -> Tensor:
+    """Each update goes to `place(its index)`. Only those that differ on the `serial` axes can meet."""
+    kind = chosen("reduction", reduction, _KINDS)
+    if updates.size == 0:
+        return x
+
+    def step(result: Tensor, outer: Shape, inner: Shape) -> Step:
+        index = (*outer[: serial.start], *inner, *outer[serial.start :])
+        value = updates[index]
+        return Step(
+            place(index), combiner(kind, x.dtype).combine(result[place(index)], value) if kind else value
+        )
+
+    result = Update(
+        x.shape,
+        x.dtype,
+        start=x,
+        parallel=(*updates.shape[: serial.start], *updates.shape[serial.stop :]),
+        serial=updates.shape[serial.start : serial.stop],
+        step=step,
+    )
+    if reduction != "mean":
+        return result
+    ones = (views.full(each.shape, 1, ex.INT32) for each in (x, updates))
+    return elementwise(_average, result, _scatter(next(ones), next(ones), place, serial, "add"))
+
+
+def _average(total: Expr, count: Expr) -> Expr:
+    """Integers are rounded down."""
+    count = ex.cast(count, total.dtype)
+    return divide(total if total.dtype.kind == "f" else total - modulo(total, count), count)
+
+
+@operator("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    check_elementwise(x, indices, axis)
+    expect("updates", updates, indices.shape)
+
+    def place(i: Shape) -> Shape:
+        return replaced(i, axis, position(indices[i], x.shape[axis]))
+
+    return _scatter(x, updates, place, range(axis, axis + 1), reduction)
+
+
+@operator("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    outer = indices.rank - 1
+    expect("updates", updates, (*indices.shape[:-1], *x.shape[int(indices.shape[-1]) :]))
+    return _scatter(
+        x, updates, lambda i: (*tuple_at(indices, i[:outer], x.shape), *i[outer:]), range(outer), reduction
+    )
+
+
+@operator("TensorScatter")
+def update_cache(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    axis, wraps = axis_of(axis, cache.rank), chosen("mode", mode, {"linear": False, "circular": True})
+    size, length = cache.shape[axis], update.shape[axis]
+    expect("update", update, replaced(cache.shape, axis, min(length, size)))
+    starts = starts or views.full(cache.shape[:1], 0, ex.INT64)
+    expect("write_indices", starts, cache.shape[:1])
+
+    def element(i: Shape) -> Expr:
+        start = starts[i[:1]]
+        if wraps:
+            offset = modulo(ex.number(i[axis], ex.INT64) - start, ex.number(size, ex.INT64))
+        else:
+            offset = ex.number(i[axis]) - ex.checked(start, size - length + 1)
+        source = ex.as_index(offset)
+        return ex.guarded(ex.within(source, length), update[replaced(i, axis, source)], cache[i])
+
+    return compute(cache.shape, element, cache.dtype)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] = (),
+    pads: Sequence[int] = (),
+) -> Tensor:
+    rank = len(kernel_shape)
+    strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
+    axes = zip(x.shape[2:], kernel_shape, strides, pads[:rank], pads[rank:], strict=True)
+    shape = [
+        *x.shape[:2],
+        *((size - 1) * stride + taps - before - after for size, taps, stride, before, after in axes),
+    ]
+    shape = host.shape(output_shape) if output_shape else shape
+    expect("indices", indices, x.shape)
+    zeros = views.full([ix.product(map(ix.extent, shape))], 0, x.dtype)
+    # Each index should lie in its own channel's plane, but nothing promises that.
+    flat = _scatter(
+        zeros, x, lambda i: (ex.as_index(ex.checked(indices[i], zeros.size)),), range(x.rank), "none"
+    )
+    return views.reshape(flat, shape)
