@@ -18,8 +18,8 @@ READY = re.compile(r"ready: gRPC (\S+), metrics (\S+), socket (.+)\n")
 
 
 def environment(**extra):
-    """Of the developer's own settings, only the choice of device and backends reaches a test."""
-    kept = ("CLINFER_DEVICE", "CLINFER_BACKENDS")
+    """Of the developer's own settings, only the choice of device, backends and kernels reaches a test."""
+    kept = ("CLINFER_DEVICE", "CLINFER_BACKENDS", "CLINFER_PORTABLE")
     inherited = {k: v for k, v in os.environ.items() if k in kept or not k.startswith("CLINFER_")}
     return inherited | {"ORT_DISABLE_TELEMETRY": "1"} | extra
 

@@ -36,6 +36,7 @@ Device = Annotated[
     str | None, option("device", "The OpenCL device. By default a GPU, or else a CPU.", metavar="SELECTOR")
 ]
 Json = Annotated[bool, option("json", "Print JSON.")]
+Portable = Annotated[bool, option("portable", "Use only the plain kernels that any GPU runs.")]
 Precision = Annotated[Literal["fp32", "fp16"], option("precision", "The precision of arithmetic.")]
 Shapes = Annotated[
     list[str] | None,

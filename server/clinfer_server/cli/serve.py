@@ -35,6 +35,7 @@ def serve(
     device: options.Device = None,
     backends: options.Backends = options.DEFAULT_BACKENDS,
     precision: options.Precision = "fp32",
+    portable: options.Portable = False,
     max_batch: Annotated[
         int, option("max-batch", "Batch these models' requests up to so many rows.", min=0)
     ] = 0,
@@ -55,7 +56,11 @@ def serve(
     logs.configure(log_format)
     models = _find_models(paths or [])
     _prepare_process()
-    engine = Engine(Settings(device=device, backends=options.comma_separated(backends), precision=precision))
+    engine = Engine(
+        Settings(
+            device=device, backends=options.comma_separated(backends), precision=precision, portable=portable
+        )
+    )
     settings = ServerSettings(
         host, port, metrics_port, socket, socket_group, token, insecure, named_shm, drain_seconds
     )

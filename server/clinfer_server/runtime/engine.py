@@ -184,6 +184,8 @@ class Engine:
             with contextlib.suppress(NotFoundError):
                 self.unload(name)
         self._worker.shutdown(wait=False)
+        if self._opencl:
+            self._opencl.close()
 
     def _find(self, name: str) -> Network:
         try:
@@ -233,7 +235,7 @@ def _open_device(settings: Settings) -> "OpenCLBackend | None":
     from clinfer_server.backends.opencl import OpenCLBackend  # Loading the drivers is slow.
 
     try:
-        return OpenCLBackend(settings.device, settings.cache_dir)
+        return OpenCLBackend(settings.device, settings.cache_dir, portable=settings.portable)
     except NotFoundError as error:
         others = [name for name in settings.backends if name != "opencl"]
         if settings.device is not None or not others:

@@ -16,6 +16,8 @@ class Settings:
     backends: Sequence[str] = BACKENDS
     """The preference list of networks that bring none. Without `opencl` in it, no device is opened."""
     precision: Precision = "fp32"
+    portable: bool = False
+    """Use the plain OpenCL C 1.2 kernels that any GPU runs, whatever this device could do better."""
     cache_dir: Path | None = None
     queue_depth: int = 256
     """How many requests may wait for one network."""

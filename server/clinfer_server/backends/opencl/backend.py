@@ -35,6 +35,9 @@ class OpenCLBackend:
         target = replace(self.target, half_precision=half_precision, winograd=options.winograd)
         return OpenCLExecutable(self.context, graph, target, fusion=options.fusion)
 
+    def close(self) -> None:
+        self.context.close()
+
     def import_memory(self, array: Array) -> Imported | str:
         if not array.size:
             return "the tensor is empty"

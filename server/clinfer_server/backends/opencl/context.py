@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import mmap
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ import pyopencl as cl
 from clinfer.errors import DeviceError, ResourceExhaustedError
 from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.cache import DiskCache
+from clinfer_server.backends.opencl.compilers import Compilers
 from clinfer_server.backends.opencl.device import Device
 from clinfer_server.backends.protocol import Progress
 
@@ -45,6 +45,7 @@ class Context:
         scope = f"{device.handle.platform.version}|{device.name}|{device.driver}|{self._options}"
         self._binaries = DiskCache(cache_dir / "programs", scope)
         self.tunings = DiskCache(cache_dir / "tunings", scope)
+        self._compilers = Compilers(device, self._options) if device.kind == "cpu" else None
         self._programs: WeakValueDictionary[str, Program] = WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -72,14 +73,19 @@ class Context:
     def build(self, sources: Sequence[str], progress: Progress | None = None) -> list[Program]:
         distinct = list(dict.fromkeys(sources))
         programs: dict[str, Program] = {}
-        with ThreadPoolExecutor(1 if self.device.kind == "cpu" else len(os.sched_getaffinity(0))) as pool:
-            if progress:
-                progress(0, len(distinct))
-            for source, program in zip(distinct, pool.map(self._program, distinct), strict=True):
+        report = progress or (lambda done, total: None)
+        report(0, len(distinct))
+        # The threads only wait for child processes. A GPU's compiler gains nothing from them.
+        with ThreadPoolExecutor(self._compilers.count if self._compilers else 1) as pool:
+            built = (pool.map if self._compilers else map)(self._program, distinct)
+            for source, program in zip(distinct, built, strict=True):
                 programs[source] = program
-                if progress:
-                    progress(len(programs), len(distinct))
+                report(len(programs), len(distinct))
         return [programs[source] for source in sources]
+
+    def close(self) -> None:
+        if self._compilers:
+            self._compilers.close()
 
     def _program(self, source: str) -> Program:
         program = self._programs.get(source)
@@ -97,11 +103,15 @@ class Context:
         return program
 
     def _compile(self, source: str) -> Program:
-        program = self._built(source)
-        binary = driver.binary_of(program)
+        if self._compilers is None:
+            program = self._built(source)
+            self._binaries.put(source, driver.binary_of(program))
+            return program
+        binary = self._compilers.compile(source)
+        if isinstance(binary, str):
+            raise _compile_error(binary)
         self._binaries.put(source, binary)
-        # From source, PoCL compiles again at the first launch, in the threads that run every network.
-        return self._built([self.device.handle], [binary]) if self.device.kind == "cpu" else program
+        return self._built([self.device.handle], [binary])
 
     def _built(self, *origin: Any) -> Program:
         """pyopencl's own cache is passed by: it is not checksummed, and it takes a lock on its folder."""
@@ -111,8 +121,10 @@ class Context:
             program._build(self._options.encode(), None)
         except cl.Error as error:
             message = program.get_build_info(self.device.handle, cl.program_build_info.LOG)
-            log.error("a kernel did not compile: %s", message)
-            raise DeviceError(
-                "the OpenCL compiler failed on a kernel; the server's log has its message"
-            ) from error
+            raise _compile_error(message) from error
         return cl.Program(program)
+
+
+def _compile_error(message: str) -> DeviceError:
+    log.error("a kernel did not compile: %s", message)
+    return DeviceError("the OpenCL compiler failed on a kernel; the server's log has its message")

@@ -1,11 +1,11 @@
 """Finding OpenCL devices, choosing one, and reading what it can do."""
 
-import os
 from dataclasses import dataclass, field
 
 import pyopencl as cl
 
 from clinfer.errors import NotFoundError
+from clinfer_server.backends.opencl import pocl
 from clinfer_server.backends.opencl.target import Target
 
 _KINDS = {"gpu": cl.device_type.GPU, "accelerator": cl.device_type.ACCELERATOR, "cpu": cl.device_type.CPU}
@@ -49,12 +49,12 @@ class Device:
 
 
 def list_devices() -> list[Device]:
-    _configure_pocl()
-    try:
-        platforms = cl.get_platforms()
-    except cl.LogicError:  # how the loader says that no driver is installed
-        return []
-    handles = [handle for platform in platforms for handle in platform.get_devices()]
+    with pocl.starting():
+        try:
+            platforms = cl.get_platforms()
+        except cl.LogicError:  # how the loader says that no driver is installed
+            return []
+        handles = [handle for platform in platforms for handle in platform.get_devices()]
     return [
         Device(
             index=index,
@@ -81,11 +81,3 @@ def select_device(selector: str | None) -> Device:
         raise NotFoundError(f"no OpenCL device matches {selector!r}. The devices are {found}")
     order = list(_KINDS)
     return min(matching, key=lambda d: (order.index(d.kind), d.handle.host_unified_memory, -d.memory_bytes))
-
-
-def _configure_pocl() -> None:
-    """PoCL starts a thread for each of the machine's cores, and is steadier with them pinned."""
-    allowed = os.sched_getaffinity(0)
-    os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(len(allowed)))
-    if allowed == set(range(len(allowed))):
-        os.environ.setdefault("POCL_AFFINITY", "1")

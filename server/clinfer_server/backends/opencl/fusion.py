@@ -4,6 +4,7 @@ There is no list of patterns. A tensor fits if its loops can be renamed to the s
 each tensor of the sketch at the very element that the kernel has just computed.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,8 +43,10 @@ class Accumulation(NamedTuple):
 class KernelSketch:
     """One anchor and the tensors that are computed with it, all in terms of the anchor's loops."""
 
-    def __init__(self, anchor: Tensor) -> None:
+    def __init__(self, anchor: Tensor, refusal: str | None = None) -> None:
         self.anchor = anchor
+        self.refusal = refusal
+        """Why the anchor could not join the sketch before this one."""
         self.axes: Axes = ()
         self.reduced: Axes = ()
         self.accumulations: list[Accumulation] = []
@@ -57,18 +60,15 @@ class KernelSketch:
         else:
             self.values[anchor] = ex.FALSE
 
-    def check(self, tensor: Tensor) -> str | None:
-        """Why the tensor cannot be added, or None if it can. Nothing changes."""
-        fit = self._fit(tensor)
-        return fit if isinstance(fit, str) else None
-
-    def add(self, tensor: Tensor) -> None:
+    def add(self, tensor: Tensor) -> str | None:
+        """Take the tensor; or say why it does not fit, and change nothing."""
         fit = self._fit(tensor)
         if isinstance(fit, str):
-            raise ValueError(fit)
+            return fit
         assert isinstance(tensor, Map | Reduce)
         self.inputs.update(dict.fromkeys(source for source in tensor.sources if source not in self.values))
         self._take(tensor, fit)
+        return None
 
     def _fit(self, tensor: Tensor) -> Substitution | str:
         if isinstance(self.anchor, Update) or not isinstance(tensor, Map | Reduce) or _is_anchor(tensor):
@@ -93,7 +93,19 @@ class KernelSketch:
             renamed = (ex.substitute(other, renaming) for other in loads if other.args[0] in self.values)
             if all(other is other.args[0][self.places[other.args[0]]] for other in renamed):
                 return self._same_rows(tensor, renaming) if isinstance(tensor, Reduce) else renaming
+        if self._is_alongside(tensor):
+            return dict(zip(loops, self.places[self.anchor], strict=True))
         return "it needs elements other than those that the kernel has at hand"
+
+    def _is_alongside(self, tensor: Tensor) -> bool:
+        """Independent maps can share plain loops, as the two look-ups of an embedding sum do."""
+        anchor = self.anchor
+        return (
+            all(isinstance(each, Map) and not each.method for each in (anchor, tensor))
+            and not self.accumulations
+            and (tensor.shape, tensor.order) == (anchor.shape, anchor.order)
+            and self.values.keys().isdisjoint(tensor.sources)
+        )
 
     def _same_rows(self, tensor: Reduce, renaming: Substitution) -> Substitution | str:
         kept, reduced = (
@@ -155,7 +167,7 @@ def _whole_read(load: Expr, loops: Axes) -> dict[Variable, Size] | None:
 def fuse(outputs: Sequence[Tensor], *, enabled: bool = True) -> list[KernelSketch]:
     """Sketches that compute the outputs, in an order that can be run.
 
-    With fusion off, only the tensors made for one node share a kernel.
+    With fusion off, only the tensors made for one node share a kernel, and the copy into an output.
     """
     order: dict[KernelSketch, int] = {}
     makers: dict[Tensor, list[KernelSketch]] = {}
@@ -167,19 +179,34 @@ def fuse(outputs: Sequence[Tensor], *, enabled: bool = True) -> list[KernelSketc
             continue
         newest = max((order[sketch] for sketch in needed), default=-1)
         # A sketch that nothing has read from yet can wait for the tensor's other operands.
-        candidates = [s for s in (*needed, *list(order)[-1:]) if order[s] >= newest or s not in finished]
+        candidates = [
+            s
+            for s in (*needed, *itertools.islice(reversed(order), 1))
+            if order[s] >= newest or s not in finished
+        ]
         candidates.sort(key=lambda sketch: (sketch not in needed, -order[sketch]))
-        allowed = (s for s in candidates if enabled or s.anchor.node is tensor.node)
-        if sketch := next((s for s in allowed if s.check(tensor) is None), None):
-            sketch.add(tensor)
-        else:
-            sketch = KernelSketch(tensor)
+        if not enabled:
+            is_output = tensor in outputs
+            candidates = [
+                s for s in candidates if s.anchor.node is tensor.node or (is_output and s in needed)
+            ]
+        sketch = _place(tensor, candidates)
         if order.get(sketch, -2) < newest:
             order.pop(sketch, None)
             order[sketch] = next(ix.serials)
         finished.update(other for other in needed if other is not sketch)
         makers[tensor] = [sketch]
     return list(order)
+
+
+def _place(tensor: Tensor, candidates: Sequence[KernelSketch]) -> KernelSketch:
+    """The first sketch that takes the tensor, or else a new one."""
+    refusals = []
+    for sketch in candidates:
+        if (refusal := sketch.add(tensor)) is None:
+            return sketch
+        refusals.append(refusal)
+    return KernelSketch(tensor, next(iter(refusals), None))
 
 
 def _computed(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """Describing each kernel to the user: its name, its nodes, and how much it computes and moves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from clinfer_server.backends.opencl.ir.tensor import Product, Reduce, Tensor
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.schedule import Schedule
 from clinfer_server.graph import Node
+from clinfer_server.graph.structure import walk
 
 
 class Description(NamedTuple):
@@ -29,25 +30,25 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
     own = [list(dict.fromkeys(t.node for t in job.sketch.values if t.node)) for job in schedule.jobs]
     listed = {node for nodes in own for node in nodes}
     order = {node: position for position, node in enumerate(schedule.graph.nodes)}
+    producers = {name: node for graph in walk(schedule.graph) for name, node in graph.producers.items()}
+    results = dict(zip(schedule.outputs, schedule.graph.outputs, strict=True))
     for job, kernel, nodes in zip(schedule.jobs, kernels, own, strict=True):
         name = workload_name(nodes[0].op if nodes else "Identity")
-        every = sorted(
-            [*nodes, *_views_before(nodes, schedule, listed)], key=lambda node: order.get(node, -1)
-        )
+        names = [name for node in nodes for name in node.reads]
+        names += (results[tensor] for tensor in job.sketch.values if tensor in results)
+        every = sorted([*nodes, *_views(names, producers, listed)], key=lambda node: order.get(node, -1))
         workload = Workload(name, "opencl", tuple(node.name for node in every), kernel.grid.method)
         moved = sum(tensor.size * schedule.stored_as(tensor).itemsize for tensor in kernel.tensors)
         yield Description(workload, sum(map(_flops, job.sketch.values)), moved)
 
 
-def _views_before(nodes: Sequence[Node], schedule: Schedule, listed: set[Node]) -> Iterator[Node]:
+def _views(names: list[str], producers: Mapping[str, Node], listed: set[Node]) -> Iterator[Node]:
     """A node that needs no kernel of its own is listed with the first kernel that reads through it."""
-    pending = list(nodes)
-    while pending:
-        for name in pending.pop().reads:
-            if (producer := schedule.graph.producers.get(name)) and producer not in listed:
-                listed.add(producer)
-                pending.append(producer)
-                yield producer
+    while names:
+        if (producer := producers.get(names.pop())) and producer not in listed:
+            listed.add(producer)
+            names += producer.reads
+            yield producer
 
 
 def _flops(tensor: Tensor) -> Size:

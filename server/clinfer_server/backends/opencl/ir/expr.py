@@ -386,16 +386,20 @@ def substitute(expr: Expr, substitution: Substitution) -> Expr:
     return Substituter(substitution)(expr)
 
 
+class _Custom(Rewriter):
+    def __init__(self, loads: Callable[[Expr], Expr] | None, sizes: Callable[[Size], Size] | None) -> None:
+        super().__init__()
+        self._loads, self._sizes = loads, sizes
+
+    def replace(self, expr: Expr) -> Expr:
+        return self._loads(expr) if self._loads and expr.op == "load" else expr
+
+    def size(self, size: Size) -> Size:
+        return self._sizes(size) if self._sizes else super().size(size)
+
+
 def rewrite(
     expr: Expr, *, loads: Callable[[Expr], Expr] | None = None, sizes: Callable[[Size], Size] | None = None
 ) -> Expr:
     """The expression with each load, or each size, replaced by what the function makes of it."""
-
-    class Custom(Rewriter):
-        def replace(self, expr: Expr) -> Expr:
-            return loads(expr) if loads and expr.op == "load" else expr
-
-        def size(self, size: Size) -> Size:
-            return sizes(size) if sizes else super().size(size)
-
-    return Custom()(expr)
+    return _Custom(loads, sizes)(expr)

@@ -4,10 +4,11 @@ A View costs nothing: reading it is reading its definition. A Map, Reduce, Produ
 by a kernel, which it may share with its neighbours.
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -101,6 +102,11 @@ class Constant(Tensor):
         return cls(
             key or (array.dtype.str, array.shape, array.tobytes()), array.shape, array.dtype, lambda: array
         )
+
+    @classmethod
+    def lent(cls, array: Array, key: Hashable) -> "Constant":
+        """An array that its graph keeps alive. The IR has cycles, and must not pin the model's mapping."""
+        return cls(key, array.shape, array.dtype, cast(Callable[[], Array], weakref.ref(array)))
 
     def load(self, index: Sequence[Size], mask: Expr) -> Expr:
         fixed = tuple(i for i in index if isinstance(i, int))

@@ -1,0 +1,72 @@
+"""Settings for PoCL, the usual CPU driver. It reads them from the environment; other drivers ignore them."""
+
+import atexit
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+_starting = threading.Lock()
+
+
+@contextlib.contextmanager
+def starting() -> Iterator[None]:
+    """For the time that drivers are loaded. The user's own settings are kept."""
+    cores = os.sched_getaffinity(0)
+    # PoCL would start a thread for each of the machine's cores, and is steadier with them pinned.
+    os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(len(cores)))
+    if cores == set(range(len(cores))):
+        os.environ.setdefault("POCL_AFFINITY", "1")
+    # It would compile each kernel again at its first launch, in the threads that run every network.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    with _starting:
+        os.environ.update(private := environment())
+        try:
+            yield
+        finally:
+            for name in private:
+                del os.environ[name]
+
+
+def environment() -> dict[str, str]:
+    """The settings that hold for this process and its compilers, and that no other child may inherit."""
+    return {} if "POCL_CACHE_DIR" in os.environ else _private_folder()
+
+
+@cache
+def _private_folder() -> dict[str, str]:
+    """PoCL unpacks each program into a folder, and aborts if a file there is damaged. So it gets a new one.
+
+    The user's cache is preferred because the temporary folder often forbids executable files.
+    """
+    try:
+        folder = tempfile.mkdtemp(dir=_shared_root())
+    except OSError:
+        try:
+            folder = tempfile.mkdtemp(prefix="clinfer-")
+        except OSError:  # nothing can be written, which a GPU's driver does not mind
+            return {}
+    owner = os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return {"POCL_CACHE_DIR": folder}
+
+
+def _shared_root() -> Path:
+    """Each process locks it for life. One that finds itself alone clears what killed ones have left."""
+    root = platformdirs.user_cache_path("clinfer") / "unpacked"
+    root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    root.mkdir(mode=0o700, exist_ok=True)
+    lock = os.open(root, os.O_RDONLY)
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for left in root.iterdir():
+            shutil.rmtree(left, ignore_errors=True)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    return root
