@@ -91,9 +91,11 @@ def main():
         model = Path(folder, "relu.onnx")
         model.write_bytes(graph.to_onnx())
         with (
-            ServerProcess(model, "--backends", arguments.backends) as server,
+            ServerProcess("--backends", arguments.backends) as server,
             triton_peer.serve(arguments.triton, model, Path(folder, "triton")) as triton_address,
         ):
+            with server.connect() as loader:
+                loader.load_network(model, shapes=[{"x": (count,)} for count in SIZES.values()])
             triton = partial(triton_peer.connect, arguments.triton, triton_address)
             client = partial(through_client, server.address)
             shared = {"clinfer": partial(client, transport="auto", shared=True)}

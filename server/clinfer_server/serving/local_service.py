@@ -5,7 +5,8 @@ import math
 import os
 import select
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from time import monotonic
 
 from clinfer.descriptions import Direction
@@ -15,83 +16,116 @@ from clinfer.wire import frames, status
 from clinfer.wire.fields import Buffer, parse
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.access import REFUSAL, Token
+from clinfer_server.serving.express import Express
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.imports import Importer
-from clinfer_server.serving.workloads import Handlers, WorkloadHandler
+from clinfer_server.serving.workloads import Handlers
 
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(frames.MAX_DESCRIPTORS * array.array("i").itemsize)
 _DIRECTIONS: dict[int, Direction] = {frames.IMPORT_INPUTS: "input", frames.IMPORT_OUTPUTS: "output"}
+_PEEK = socket.MSG_PEEK | socket.MSG_DONTWAIT
+
+_QUICK_SECONDS = 300e-6
+_SLOW_RUNS_FORGIVEN = 3
+"""On a busy machine any run can be slow now and then."""
+_QUICK_FRAMES = 64
 
 
+@dataclass
 class LocalService:
-    def __init__(
-        self,
-        engine: Engine,
-        instance: bytes,
-        handlers: Handlers,
-        importer: Importer,
-        token: Token | None,
-    ) -> None:
-        self._engine = engine
-        self._greeting = frames.MAGIC + instance
-        self._handlers = handlers
-        self._importer = importer
-        self._token = token
-        self.draining = False
+    engine: Engine
+    instance: bytes
+    handlers: Handlers
+    importer: Importer
+    token: Token | None
+    express: Express = field(default_factory=Express)
+    draining: bool = False
 
     def serve(self, sock: socket.socket) -> None:
         """Answer requests until the connection ends, which raises OSError."""
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, frames.SEND_BUFFER_BYTES)
-        sock.sendall(self._greeting)
-        if self._token and not _authenticate(sock, self._token):
+        sock.sendall(frames.MAGIC + self.instance)
+        if self.token and not _authenticate(sock, self.token):
             return
-        handler = self._handlers("local")
-        hangup = select.poll()
-        hangup.register(sock, select.POLLHUP)
-
-        def cancelled() -> bool:
-            return bool(hangup.poll(0))
-
+        connection = _Connection(self, sock)
         try:
             while True:
-                self._answer_one(sock, handler, cancelled)
+                if connection.answer():
+                    self.express.serve(connection)
         except ConnectionAbortedError as error:
             _send_error(sock, InvalidArgumentError(str(error)))
         finally:
             if not self.draining:  # requests on the client's other connections may still need them
-                self._engine.release(sock)
+                self.engine.release(sock)
 
-    def _answer_one(
-        self, sock: socket.socket, handler: WorkloadHandler, cancelled: Callable[[], bool]
-    ) -> None:
+
+class _Connection:
+    def __init__(self, service: LocalService, sock: socket.socket) -> None:
+        self._service = service
+        self._socket = sock
+        self._handler = service.handlers("local")
+        self._hangup = select.poll()
+        self._hangup.register(sock, select.POLLHUP)
+        self._turn_came: float | None = None
+        """When the request in hand left the queue, if it had to wait."""
+        self._quick: dict[bytes, int] = {}
+        """Frames that were quick, each with the number of slow runs that it has had since."""
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def answer(self) -> bool:
+        """Read one frame and reply. True if it was a quick run on imports that had to wait for its turn."""
+        sock, self._turn_came = self._socket, None
         start, ancillary, _, _ = sock.recvmsg(frames.FIRST_READ, _DESCRIPTOR_SPACE, socket.MSG_CMSG_CLOEXEC)
         descriptors = array.array("i", b"".join(data for _, _, data in ancillary)) if ancillary else ()
         try:
             method, body = frames.finish_receiving(sock, start)
             try:
                 if method == frames.ENQUEUE_WORKLOAD:
-                    reply = handler.handle(body, monotonic(), math.inf, cancelled)
+                    reply = self._handler.handle(body, monotonic(), math.inf, self._cancelled)
                 else:
-                    reply = [self._control(sock, method, body, descriptors)]
+                    reply = [self._control(method, body, descriptors)]
             except Exception as exception:
                 _send_error(sock, exception)
-            else:
-                frames.send(sock, frames.OK, reply)
+                return False
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
+        crowded = self._turn_came is not None and monotonic() - self._turn_came < _QUICK_SECONDS
+        frames.send(sock, frames.OK, reply)
+        if crowded and len(reply) == 1 and len(body) < len(start):
+            if len(self._quick) >= _QUICK_FRAMES:
+                self._quick.clear()
+            self._quick[start] = 0
+            return True
+        return False
 
-    def _control(self, sock: socket.socket, method: int, body: Buffer, descriptors: Sequence[int]) -> bytes:
+    def answer_if_quick(self) -> bool:
+        began = monotonic()
+        try:
+            frame = self._socket.recv(frames.FIRST_READ, _PEEK)
+            slow_runs = self._quick.get(frame, _SLOW_RUNS_FORGIVEN)
+            if slow_runs == _SLOW_RUNS_FORGIVEN:
+                return False
+            self.answer()
+        except OSError:
+            return False  # the connection's own thread will meet it too, and clean up
+        self._quick[frame] = 0 if monotonic() - (self._turn_came or began) < _QUICK_SECONDS else slow_runs + 1
+        return True
+
+    def _cancelled(self) -> bool:
+        self._turn_came = monotonic()  # the runtime asks only if the request waits, and last at its turn
+        return bool(self._hangup.poll(0))
+
+    def _control(self, method: int, body: Buffer, descriptors: Sequence[int]) -> bytes:
         if method in _DIRECTIONS:
-            return self._importer.import_tensors(
-                parse(pb.ImportRequest, body),
-                _DIRECTIONS[method],
-                local=True,
-                descriptors=descriptors,
-                owner=sock,
+            request = parse(pb.ImportRequest, body)
+            return self._service.importer.import_tensors(
+                request, _DIRECTIONS[method], local=True, descriptors=descriptors, owner=self._socket
             ).SerializeToString()
         if method == frames.CLEAR_IMPORTED:
-            self._engine.clear_imported(list(parse(pb.ClearImportedRequest, body).ids))
+            self._service.engine.clear_imported(list(parse(pb.ClearImportedRequest, body).ids))
         elif method != frames.AUTHENTICATE:
             raise InvalidArgumentError(f"a frame's method is 1 to {frames.ENQUEUE_WORKLOAD}, got {method}")
         return b""

@@ -1,0 +1,88 @@
+"""The shared thread for crowded connections: it must give each back, whatever happens."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from numpy.testing import assert_array_equal
+
+from clinfer_server.serving import express
+from tests.servers import wait_until
+from tests.serving.models import X, Y
+
+
+class Echo:
+    """Echoes "q" at once, and "s" once it may. Anything else is left for its own thread."""
+
+    def __init__(self):
+        self.client, self._server = socket.socketpair()
+        self.client.settimeout(20)
+        self.fileno = self._server.fileno
+        self.may_go_on = threading.Event()
+        self.threads = set()
+
+    def answer_if_quick(self):
+        request = self._server.recv(1, socket.MSG_PEEK)
+        if request not in (b"q", b"s"):
+            return False
+        self.threads.add(threading.current_thread())
+        if request == b"s":
+            self.may_go_on.wait(20)
+        return self._server.send(self._server.recv(1))
+
+    def ask(self, request):
+        self.client.send(request)
+        return self.client.recv(1)
+
+
+@pytest.fixture
+def members(monkeypatch):
+    """Three members, each with the future of its stay."""
+    monkeypatch.setattr(express, "PATIENCE_SECONDS", 0.5)
+    shared = express.Express()
+    with ThreadPoolExecutor(3) as threads:
+        yield [(echo, threads.submit(shared.serve, echo)) for echo in (Echo(), Echo(), Echo())]
+
+
+def test_one_thread_answers_all_and_members_leave_one_by_one(members):
+    assert [echo.ask(b"q") for echo, _ in members] == [b"q"] * 3
+    assert len(set.union(*(echo.threads for echo, _ in members))) == 1
+    (unusual, first), (closed, second), (staying, third) = members
+    unusual.client.send(b"?")
+    closed.client.close()
+    assert (first.result(20), second.result(20), staying.ask(b"q")) == (None, None, b"q")
+    third.result(20)  # idle
+
+
+def test_a_slow_request_lets_the_others_go(members):
+    assert [echo.ask(b"q") for echo, _ in members] == [b"q"] * 3
+    (slow, stay), *others = members
+    slow.client.send(b"s")
+    for _, other in others:
+        other.result(10)
+    assert not stay.done()
+    slow.may_go_on.set()
+    assert (slow.client.recv(1), stay.result(20)) == (b"s", None)
+
+
+def test_a_crowd_gets_its_own_answers_and_leaves_the_server_as_it_was(private):
+    server = psutil.Process(private.process.pid)
+
+    def work(number):
+        with private.connect() as client:
+            net = client.network("relu")
+            ring = [net.bind({"x": (4,)}) for _ in range(2)]
+            for step in range(500):
+                io = ring[step % 2]
+                io.inputs["x"][...] = X * (1000 * number + step)
+                assert io.run()["y"][1] == 2 * (1000 * number + step)
+                if step % 100 == 0:
+                    assert_array_equal(net.run({"x": X * number})["y"], Y * number)
+
+    work(0)
+    before = server.num_fds()
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))
+    wait_until(lambda: server.num_fds() <= before and private.metric("clinfer_imports") == 0)
