@@ -1,0 +1,65 @@
+# Every target does its own set-up. docs/contributing.md says more.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := tools/install-packages.sh
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: help demo test test-deploy conformance lint format lock device
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+demo: device  ## Serve a small network, and call it inline and through shared memory
+	@$(BIN)/clinfer demo
+
+test: device $(VENV)/.dev  ## Run the tests
+	@command -v cc >/dev/null || $(INSTALL) "A test compiles the C example" gcc libc6-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+test-deploy: device $(VENV)/.dev $(VENV)/kserve  ## Test deploy/ and the wheel; needs prometheus, haproxy and systemd
+	$(BIN)/python -m pytest tests/deploy $(ARGS)
+
+conformance: device $(VENV)/.dev  ## Run ONNX's own operator tests on the OpenCL backend
+	$(BIN)/python -m tests.conformance $(ARGS)
+
+lint: $(VENV)/.dev  ## Check style, types, import layers and the generated stubs
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python proto/generate.py --check
+
+format: $(VENV)/.dev  ## Format the code
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+lock: | $(BIN)/uv  ## Bring requirements.lock in line with pyproject.toml; ARGS=--upgrade moves the pins
+	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command "make lock" --quiet --output-file requirements.lock $(ARGS)
+
+device: $(VENV)/.runtime
+	@$(BIN)/clinfer devices || { \
+		$(INSTALL) "No OpenCL device works, and PoCL makes one of the CPU" pocl-opencl-icd && $(BIN)/clinfer devices; }
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "clinfer needs Python 3.11 or newer: make PYTHON=python3.12 ...")'
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || $(INSTALL) "This Python cannot make virtual environments" \
+		$$($(PYTHON) -c 'import sys; print("python%d.%d-venv" % sys.version_info[:2])')
+	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+
+$(VENV)/.runtime: pyproject.toml requirements.lock | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(BIN)/pip install --quiet --requirement requirements.lock
+	@touch $@
+
+# A test reads KServe's schema from its SDK, and has no use for the SDK's many dependencies.
+$(VENV)/kserve: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ kserve==0.21.0
