@@ -10,6 +10,7 @@ from clinfer.errors import Error
 from clinfer_server.cli.bench import bench
 from clinfer_server.cli.demo import demo
 from clinfer_server.cli.devices import devices
+from clinfer_server.cli.health import health
 from clinfer_server.cli.inspect import inspect
 from clinfer_server.cli.networks import list_networks, load, unload
 from clinfer_server.cli.run import profile, run
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, demo, devices, inspect, run, profile, bench, load, unload):
+for command in (serve, demo, devices, inspect, run, profile, bench, health, load, unload):
     app.command()(command)
 app.command("list")(list_networks)
 

@@ -22,7 +22,7 @@ FILES = Path(__file__).with_name("digits")
 _READY = re.compile(r"ready: gRPC (\S+), metrics (\S+),")
 _COUNTERS = ("clinfer_workloads_total", "clinfer_copied_bytes_total", "clinfer_imported_bytes_total")
 _INK = " .:*#@"
-_DRAWN = 4
+_DRAWN = [2, 0, 4, 7]
 
 _Call: TypeAlias = Callable[[dict[str, "Array"]], dict[str, "Array"]]
 
@@ -46,7 +46,8 @@ def demo(device: options.Device = None) -> None:
             binding.inputs["image"][...] = inputs["image"]
             return binding.run()
 
-        _draw(images[:_DRAWN], over_socket.run({"image": images[:_DRAWN]})["probabilities"])
+        drawn = images[np.unique(labels, return_index=True)[1][_DRAWN]]
+        _draw(drawn, over_socket.run({"image": drawn})["probabilities"])
         ways: dict[str, _Call] = {
             "inline, gRPC": over_grpc.run,
             "inline, local socket": over_socket.run,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import warnings
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias
 
@@ -23,4 +24,7 @@ def configure(log_format: LogFormat) -> None:
         handler.setFormatter(_JsonFormatter())
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     logging.captureWarnings(True)
+    warnings.filterwarnings(
+        "ignore", "XDG_RUNTIME_DIR is not set"
+    )  # the log names the socket that was chosen
     logging.getLogger("clinfer_server").setLevel(logging.INFO)

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from clinfer.tensor_info import TensorInfo
+
+_Step = TypeVar("_Step")
 
 
 def print_json(value: object) -> None:
@@ -28,7 +30,24 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 10_000  # one row is one line, for grep
-    console.print(table)
+    with console.capture() as captured:
+        console.print(table)
+    print(*map(str.rstrip, captured.get().splitlines()), sep="\n")
+
+
+def track(steps: Sequence[_Step], description: str) -> Iterable[_Step]:
+    """A progress bar that is seldom redrawn, so as not to disturb what is being timed."""
+    from rich import console, progress
+
+    screen = console.Console(stderr=True)
+    return progress.track(
+        steps,
+        description,
+        console=screen,
+        transient=True,
+        refresh_per_second=1,
+        disable=not screen.is_terminal,
+    )
 
 
 def printable(text: str) -> str:

@@ -63,7 +63,6 @@ def profile(
     token: options.Token = None,
 ) -> None:
     """Time each workload of a network. Inputs that are not given are made up."""
-    from clinfer.progress import progress_bar
     from clinfer_server.cli.samples import made_up
     from clinfer_server.cli.tensor_files import read_inputs
 
@@ -73,9 +72,8 @@ def profile(
         given = read_inputs(files or (), [tensor.name for tensor in network.inputs])
         inputs = made_up(network.inputs, shapes) | given
         network.run(inputs)
-        with network.profile() as recorded, progress_bar() as report:
-            for done in range(runs):
-                report("run", done, runs)
+        with network.profile() as recorded:
+            for _ in output.track(range(runs), "profiling"):
                 network.run(inputs)
     print(recorded.to_json() if as_json else "\n".join(map(output.printable, recorded.table().split("\n"))))
     if trace:

@@ -1,17 +1,13 @@
 """Tensors in NumPy's .npy and .npz files."""
 
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array
-
-_NOT_NUMPY = (ValueError, EOFError, TokenError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
@@ -28,7 +24,7 @@ def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     if path.suffix == ".npy" and len(outputs) != 1:
         raise InvalidArgumentError(f"a .npy file holds one array, but the outputs are {[*outputs]}; use .npz")
     if path.suffix == ".npy":
-        np.save(path, *outputs.values())
+        np.save(path, next(iter(outputs.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:  # np.savez would take an output named "file" for its own
         for name, array in outputs.items():
@@ -54,15 +50,15 @@ def _read_argument(argument: str, names: Sequence[str]) -> dict[str, Array]:
 
 
 def _read(file: str) -> Array | dict[str, Array]:
-    try:
-        with Path(file).expanduser().open("rb") as stream:
+    with Path(file).expanduser().open("rb") as stream:
+        try:
             content = np.load(stream)
             return (
                 content if isinstance(content, np.ndarray) else {k: np.asarray(v) for k, v in content.items()}
             )
-    except _NOT_NUMPY:
-        raise InvalidArgumentError(
-            f"{file} is not a whole .npy or .npz file of numbers; write one with numpy.save"
-        ) from None
-    except MemoryError as error:
-        raise InvalidArgumentError(f"{file} is too large: {error}") from None
+        except MemoryError as error:
+            raise InvalidArgumentError(f"{file} is too large: {error}") from None
+        except Exception:  # NumPy passes on whatever zipfile, zlib and Python's parser raise
+            raise InvalidArgumentError(
+                f"{file} is not a whole .npy or .npz file of numbers; write one with numpy.save"
+            ) from None

@@ -1,0 +1,72 @@
+"""demo, devices, health and the log."""
+
+import json
+import re
+import subprocess
+
+from clinfer_server.cli.diagnosis import diagnose
+from tests.servers import COMMAND, environment
+
+
+def process(*arguments, **variables):
+    env = environment(**variables)
+    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, env=env, timeout=200)
+
+
+def test_the_demo_reads_digits_every_way_and_counts_them():
+    done = process("demo", CLINFER_HOST="not-for-the-demo.invalid")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert re.findall(r"(\d) \(\d+\.\d%\)", done.stdout) == ["2", "0", "4", "7"]
+    right = re.findall(r"(\d+) of 360", done.stdout)
+    assert right == [right[0]] * 3
+    assert int(right[0]) >= 350
+    assert 'workload="SyncMemGeneric"} 360.0' in done.stdout
+
+
+def test_the_demo_passes_on_why_its_server_did_not_start():
+    done = process("demo", "--device", "abacus")
+    assert done.returncode == 1
+    assert "no OpenCL device matches 'abacus'" in done.stderr
+
+
+def test_the_default_device_works(command):
+    (default,) = (device for device in json.loads(command("devices", "--json").out) if device["default"])
+    assert default["fault"] is None
+    assert re.search(rf"{re.escape(default['name'])} .* works \(default\)", command("devices").out)
+
+
+def test_a_driver_that_does_not_load_is_named(tmp_path):
+    (tmp_path / "gone.icd").write_text("libgone.so\n")
+    done = process("devices", "--json", OCL_ICD_VENDORS=str(tmp_path), OCL_ICD_FILENAMES="")
+    assert (done.returncode, json.loads(done.stdout)) == (1, [])
+    assert "gone.icd cannot be loaded: libgone.so" in done.stderr
+    assert "apt install pocl-opencl-icd" in done.stderr
+
+
+def test_the_diagnosis_names_the_driver_that_a_gpu_lacks(tmp_path, monkeypatch):
+    monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
+    (device := tmp_path / "sys/class/drm/renderD128/device").mkdir(parents=True)
+    (driver := tmp_path / "sys/bus/pci/drivers/i915").mkdir(parents=True)
+    (device / "driver").symlink_to(driver)
+    findings = "\n".join(diagnose(tmp_path))
+    assert "No driver is registered" in findings
+    assert "intel-opencl-icd" in findings
+    assert "A container must be given it" in findings
+
+
+def test_health_needs_no_token_and_fails_once_the_server_is_gone(command, start_server):
+    server = start_server("--backends=cpu", env={"CLINFER_TOKEN": "secret"})
+    assert command("health", "--address", server.address).status == 0
+    server.stop()
+    done = command("health", "--address", server.address)
+    assert done.status == 1
+    assert "no server answers" in done.err
+
+
+def test_every_line_of_a_json_log_is_json(tmp_path):
+    (model := tmp_path / 'a "broken" model.onnx').write_text("not a model")
+    places = ("--port=0", "--metrics-port=0", "--backends=cpu")
+    done = process("serve", str(model), *places, CLINFER_LOG_FORMAT="json")
+    records = [json.loads(line) for line in done.stderr.splitlines()]
+    assert [record["level"] for record in records] == ["INFO", "ERROR"]
+    assert (done.returncode, records[0]["message"]) == (1, f"loading {model}")
