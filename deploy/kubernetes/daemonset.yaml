@@ -1,0 +1,73 @@
+# One server on each node, for shared memory. A client's pod mounts the host's /run/clinfer at the same
+# path, has 10001 among its supplementalGroups, and connects to clinfer-node:8001.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: clinfer-node
+spec:
+  selector:
+    matchLabels: { app.kubernetes.io/name: clinfer-node }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/name: clinfer-node }
+    spec:
+      # Otherwise a Service named clinfer sets CLINFER_PORT to a URL.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 35
+      initContainers:
+        - name: own-socket-folder # a host's folder is made for root
+          image: clinfer:0.1.0
+          command: [chown, "10001:10001", /run/clinfer]
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL], add: [CHOWN] }
+          volumeMounts:
+            - { name: socket, mountPath: /run/clinfer }
+      containers:
+        - name: server
+          image: clinfer:0.1.0
+          args: [serve, /models, --log-format=json, --socket-group=clinfer]
+          env:
+            - name: CLINFER_TOKEN
+              valueFrom: { secretKeyRef: { name: clinfer, key: token } }
+          ports:
+            - { name: grpc, containerPort: 8001 }
+            - { name: metrics, containerPort: 8002 }
+          # Health is NOT_SERVING until the models are compiled and warm.
+          startupProbe: { grpc: { port: 8001 }, periodSeconds: 2, failureThreshold: 300 }
+          readinessProbe: { grpc: { port: 8001 }, periodSeconds: 5, timeoutSeconds: 3 }
+          livenessProbe: { grpc: { port: 8001 }, periodSeconds: 20, timeoutSeconds: 10 }
+          # Leave the Service before refusing requests.
+          lifecycle: { preStop: { exec: { command: [sleep, "5"] } } }
+          resources:
+            requests: { cpu: "2", memory: 2Gi }
+            limits: { memory: 4Gi } # add the GPU here, such as gpu.intel.com/i915: 1
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }
+          volumeMounts:
+            - { name: models, mountPath: /models, readOnly: true }
+            - { name: cache, mountPath: /var/cache/clinfer }
+            - { name: socket, mountPath: /run/clinfer }
+            - { name: tmp, mountPath: /tmp }
+      volumes:
+        - { name: models, persistentVolumeClaim: { claimName: clinfer-models, readOnly: true } }
+        - { name: cache, emptyDir: {} }
+        - { name: socket, hostPath: { path: /run/clinfer, type: DirectoryOrCreate } }
+        - { name: tmp, emptyDir: {} }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: clinfer-node
+spec:
+  selector: { app.kubernetes.io/name: clinfer-node }
+  ports:
+    - { name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c }
+    - { name: metrics, port: 8002, targetPort: metrics }
+  internalTrafficPolicy: Local

@@ -1,0 +1,75 @@
+# Replicas behind one name, for inline tensors. Needs the Secret "clinfer" and the claim "clinfer-models".
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: clinfer
+spec:
+  selector:
+    matchLabels: { app.kubernetes.io/name: clinfer }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/name: clinfer }
+    spec:
+      # Otherwise a Service named clinfer sets CLINFER_PORT to a URL.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 35
+      containers:
+        - name: server
+          image: clinfer:0.1.0
+          args: [serve, /models, --log-format=json]
+          env:
+            - name: CLINFER_TOKEN
+              valueFrom: { secretKeyRef: { name: clinfer, key: token } }
+          ports:
+            - { name: grpc, containerPort: 8001 }
+            - { name: metrics, containerPort: 8002 }
+          # Health is NOT_SERVING until the models are compiled and warm.
+          startupProbe: { grpc: { port: 8001 }, periodSeconds: 2, failureThreshold: 300 }
+          readinessProbe: { grpc: { port: 8001 }, periodSeconds: 5, timeoutSeconds: 3 }
+          livenessProbe: { grpc: { port: 8001 }, periodSeconds: 20, timeoutSeconds: 10 }
+          # Leave the Service before refusing requests.
+          lifecycle: { preStop: { exec: { command: [sleep, "5"] } } }
+          resources:
+            requests: { cpu: "2", memory: 2Gi }
+            limits: { memory: 4Gi } # add the GPU here, such as gpu.intel.com/i915: 1
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }
+          volumeMounts:
+            - { name: models, mountPath: /models, readOnly: true }
+            - { name: cache, mountPath: /var/cache/clinfer }
+            - { name: socket, mountPath: /run/clinfer }
+            - { name: tmp, mountPath: /tmp }
+      volumes:
+        - { name: models, persistentVolumeClaim: { claimName: clinfer-models, readOnly: true } }
+        - { name: cache, emptyDir: {} }
+        - { name: socket, emptyDir: {} }
+        - { name: tmp, emptyDir: {} }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: clinfer
+spec:
+  selector: { app.kubernetes.io/name: clinfer }
+  ports:
+    - { name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c }
+    - { name: metrics, port: 8002, targetPort: metrics }
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: clinfer
+spec:
+  scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: clinfer }
+  minReplicas: 2
+  maxReplicas: 10
+  metrics:
+    - type: Pods
+      pods:
+        metric: { name: clinfer_queue_depth } # from ../prometheus/adapter-values.yaml
+        target: { type: AverageValue, averageValue: "2" }
