@@ -105,10 +105,12 @@ def test_requests_with_ids_overtake_a_slow_one(stub):
     assert {n: values(reply)[1] for n, reply in by_id.items()} == {n: 2 * n for n in range(1, 101)}
 
 
-def test_an_upload_needs_its_header_first_and_once(stub):
+def test_an_upload_must_agree_with_its_header(stub):
     header = pb.ModelUpload(header={"name": "upload"})
     chunk = pb.ModelUpload(chunk=models.relu().to_onnx())
-    for parts in ([], [chunk], [header, chunk, header]):
+    huge, longer = (pb.ModelUpload(header={"name": "upload", "size": size}) for size in (2**31, 2**20))
+    assert failure(stub.LoadNetwork, iter([huge]))[0] == StatusCode.RESOURCE_EXHAUSTED
+    for parts in ([], [chunk], [header, chunk, header], [longer, chunk]):
         status, details = failure(stub.LoadNetwork, iter(parts))
         assert (status, "header" in details) == (StatusCode.INVALID_ARGUMENT, True)
 

@@ -15,6 +15,7 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.v1 import runtime_pb2 as pb
+from clinfer_server.serving.local_listener import default_path
 from tests.servers import environment, wait_until
 from tests.serving.models import X, Y
 
@@ -42,6 +43,13 @@ def reply(sock):
 
 def test_the_socket_is_private(private):
     assert stat.S_IMODE(private.socket.stat().st_mode) == 0o600
+
+
+def test_the_default_folder_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    path = default_path("127.0.0.1", 8001)
+    assert path == tmp_path / "clinfer/127.0.0.1-8001.sock"
+    assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
 
 
 def test_the_client_finds_the_socket_by_itself(private):

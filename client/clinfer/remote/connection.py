@@ -189,7 +189,7 @@ def _upload(
     """All that can be wrong is tried first: gRPC reads the parts on its own thread, and hides its errors."""
     header = pb.ModelUpload.Header(name=name, options=messages.options_to_proto(options))
     try:
-        size = len(model) if isinstance(model, bytes) else model.stat().st_size
+        header.size = len(model) if isinstance(model, bytes) else model.stat().st_size
         file: BinaryIO = io.BytesIO(model) if isinstance(model, bytes) else model.open("rb")
     except OSError as error:
         raise InvalidModelError(f"cannot read {error.filename}: {error.strerror}") from None
@@ -197,11 +197,11 @@ def _upload(
     def parts() -> Iterator[pb.ModelUpload]:
         yield pb.ModelUpload(header=header)
         sent = 0
-        while not file.closed and (chunk := file.read(CHUNK_BYTES)):
+        while chunk := file.read(CHUNK_BYTES):
             yield pb.ModelUpload(chunk=chunk)
             sent += len(chunk)
             if progress:
-                progress("upload", sent, size)
+                progress("upload", sent, header.size)
 
     with file:
         yield parts()

@@ -173,7 +173,10 @@ class ModelUpload(_message.Message):
 
         NAME_FIELD_NUMBER: _builtins.int
         OPTIONS_FIELD_NUMBER: _builtins.int
+        SIZE_FIELD_NUMBER: _builtins.int
         name: _builtins.str
+        size: _builtins.int
+        """The file's bytes. Unless it is 0, an upload of any other size is refused."""
         @_builtins.property
         def options(self) -> Global___NetworkOptions: ...
         def __init__(
@@ -181,10 +184,11 @@ class ModelUpload(_message.Message):
             *,
             name: _builtins.str = ...,
             options: Global___NetworkOptions | None = ...,
+            size: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "options", b"options"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "options", b"options", "size", b"size"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

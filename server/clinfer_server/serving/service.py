@@ -132,13 +132,20 @@ def _receive_model(parts: Iterator[pb.ModelUpload]) -> tuple[str, bytes, Network
     first = next(parts, None)
     if first is None or not first.HasField("header"):
         raise InvalidArgumentError("an upload starts with a header")
-    model = io.BytesIO()
+    header, model = first.header, io.BytesIO()
+    _check_model_size(header.size)
     for part in parts:
         if not part.HasField("chunk"):
             raise InvalidArgumentError("after its header, an upload holds only chunks")
         model.write(part.chunk)
-        if model.tell() > MAX_MODEL_BYTES:
-            raise ResourceExhaustedError(
-                f"an uploaded model may have {MAX_MODEL_BYTES} bytes; give a larger one to `clinfer serve`"
-            )
-    return first.header.name, model.getvalue(), messages.options_from_proto(first.header.options)
+        _check_model_size(model.tell())
+    if header.size not in (0, model.tell()):  # a cancelled upload can look like one that ended
+        raise InvalidArgumentError(f"the upload's header announced {header.size} bytes, got {model.tell()}")
+    return header.name, model.getvalue(), messages.options_from_proto(header.options)
+
+
+def _check_model_size(size: int) -> None:
+    if size > MAX_MODEL_BYTES:
+        raise ResourceExhaustedError(
+            f"an uploaded model may have {MAX_MODEL_BYTES} bytes; give a larger one to `clinfer serve`"
+        )
