@@ -9,7 +9,7 @@ Each layer is checked as it is added, so a mistake raises at the line that makes
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
@@ -94,8 +94,11 @@ class Graph:
     def output(self, name: str, tensor: Operand) -> None:
         self._draft.add_output(name, self._operand(tensor).name)
 
-    def to_onnx(self) -> bytes:
-        return self._draft.serialize()
+    def to_onnx(self, outputs: Mapping[str, Tensor] | None = None) -> bytes:
+        """The model; or, given `outputs`, only the layers and inputs that those need."""
+        if outputs is None:
+            return self._draft.serialize()
+        return self._draft.part({name: self._operand(x).name for name, x in outputs.items()}).serialize()
 
     def op(self, op: str, /, *inputs: Operand | None, **keywords: Any) -> Tensor:
         """Any ONNX operator with one output. None leaves an input out; other keywords are attributes."""

@@ -89,6 +89,18 @@ class Draft:
                 nodes.append(node)
         return nodes[::-1]
 
+    def part(self, outputs: Mapping[str, str]) -> "Draft":
+        """A copy with these outputs, by their sources, and without the inputs that they do not need."""
+        part = Draft(self._opset)
+        part._types = {name: proto for name, proto in self._types.items() if name not in self._outputs}
+        part._nodes = {name: node for name, node in self._nodes.items() if node.output[0] in part._types}
+        part._constants = self._constants
+        for name, source in outputs.items():
+            part.add_output(name, source)
+        read = {name for node in part.nodes() for name in node.input}
+        part._inputs = [name for name in self._inputs if name in read]
+        return part
+
     def serialize(self) -> bytes:
         if not self._outputs:
             raise InvalidModelError("the graph has no outputs; add one with graph.output(name, tensor)")

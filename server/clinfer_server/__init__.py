@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from clinfer_server.runtime.in_process import Runtime
+    from clinfer_server.runtime.sketch import Sketch
 
-__all__ = ["Runtime"]
+__all__ = ["Runtime", "Sketch"]
 
-_HOMES = {"Runtime": "runtime.in_process"}
+_HOMES = {"Runtime": "runtime.in_process", "Sketch": "runtime.sketch"}
 
 
 def __getattr__(name: str) -> object:

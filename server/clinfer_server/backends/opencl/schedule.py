@@ -26,11 +26,17 @@ class Schedule:
     """It holds for every shape that satisfies `guards`, given the same values of inputs that decide it."""
 
     graph: Graph
-    inputs: Sequence[Input]
+    inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     jobs: Sequence[Job]
     guards: Guards
     stored_as: Callable[[Tensor], DType]
+
+    @property
+    def deciding(self) -> dict[int, bytes]:
+        """The values of the inputs that decide a shape or a branch, by position."""
+        inputs = enumerate(self.inputs)
+        return {i: x.example.tobytes() for i, x in inputs if isinstance(x, Input) and x.decides_plan}
 
 
 def check_elements(count: int) -> None:
@@ -94,7 +100,8 @@ def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
     Sums along a residual path, scores before a softmax and the like keep their range and precision.
     """
     anchors = (s.anchor for s in sketches if isinstance(s.anchor, Product | Map) and s.anchor.method)
-    sources = (source for anchor in anchors for source in anchor.sources)
+    reads = (anchor.factors if isinstance(anchor, Product) else anchor.expressions for anchor in anchors)
+    sources = (load.args[0] for expressions in reads for load in ex.loads_in(*expressions))
     return {s for s in sources if s.dtype == ex.FLOAT32 and not isinstance(s, Constant | Update)}
 
 

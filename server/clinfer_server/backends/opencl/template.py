@@ -73,10 +73,11 @@ class Template:
     def __init__(self, schedule: Schedule, kernels: Sequence[Kernel]) -> None:
         self._shapes = [tensor.shape for tensor in schedule.inputs]
         self.is_exact = all(isinstance(size, int) for shape in self._shapes for size in shape)
-        self._dtypes = [tensor.dtype for tensor in schedule.inputs]
-        self.deciding = {i: x.example.tobytes() for i, x in enumerate(schedule.inputs) if x.decides_plan}
+        self._dtypes = [schedule.stored_as(tensor) for tensor in schedule.inputs]
+        self.deciding = schedule.deciding
         self._outputs = [
-            (n, t.dtype, t.shape) for n, t in zip(schedule.graph.outputs, schedule.outputs, strict=True)
+            (n, schedule.stored_as(t), t.shape)
+            for n, t in zip(schedule.graph.outputs, schedule.outputs, strict=True)
         ]
         self._descriptions = list(describe(schedule, kernels))
         self.in_place = set(_in_place(schedule))

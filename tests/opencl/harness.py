@@ -1,0 +1,46 @@
+"""Running a graph straight on the OpenCL backend, and what it should give."""
+
+from contextlib import closing
+
+import numpy as np
+import onnxruntime
+
+from clinfer_server.backends.protocol import CompileOptions, HostTensor
+from clinfer_server.compiler import simplify
+from clinfer_server.formats import read_model
+
+
+def prepare(backend, model, **options):
+    """An executable, for a `with` statement."""
+    return closing(backend.prepare(simplify(read_model(model)), CompileOptions(**options)))
+
+
+def run(executable, feeds, *, specialise=False):
+    arrays = [feeds[name] for name in executable.graph.inputs]
+    plan = executable.plan(arrays, specialise=specialise)
+    result = plan.run([HostTensor(array) for array in arrays], [None] * len(executable.graph.outputs))
+    return dict(zip(executable.graph.outputs, result.outputs, strict=True))
+
+
+def reference(model):
+    """ONNX Runtime with each node run by itself, as a function from inputs to outputs by name."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
+    return lambda feeds: dict(zip(outputs, session.run(None, {n: feeds[n] for n in inputs}), strict=True))
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    """Every element is right to within `tolerance` of its output's largest."""
+    assert found.keys() == expected.keys()
+    for name, array in expected.items():
+        scale = np.abs(array[np.isfinite(array)]).max(initial=0.1)
+        np.testing.assert_allclose(
+            found[name], array, rtol=0, atol=tolerance * scale, err_msg=name, strict=True
+        )
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
