@@ -15,6 +15,7 @@ from clinfer_server.cli.inspect import inspect
 from clinfer_server.cli.networks import list_networks, load, unload
 from clinfer_server.cli.run import profile, run
 from clinfer_server.cli.serve import serve
+from clinfer_server.cli.tune import tune
 
 app = typer.Typer(
     help="An inference server for any OpenCL device, with zero-copy shared memory.",
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, demo, devices, inspect, run, profile, bench, health, load, unload):
+for command in (serve, demo, devices, inspect, run, profile, bench, tune, health, load, unload):
     app.command()(command)
 app.command("list")(list_networks)
 

@@ -31,6 +31,7 @@ from clinfer_server.runtime.windows import Attachment, Window
 
 if TYPE_CHECKING:
     from clinfer_server.backends.opencl import OpenCLBackend
+    from clinfer_server.runtime.tuning import Tuned
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +89,19 @@ class Engine:
     ) -> NetworkInfo:
         """What `load` would return, with nothing compiled or kept."""
         return self._blueprint(name, source, options, Counters()).validate()
+
+    def tune(
+        self,
+        name: str,
+        source: Path | bytes,
+        options: NetworkOptions,
+        seconds: float,
+        progress: Progress | None = None,
+    ) -> "Tuned":
+        """Search for quicker kernels and save them for later loads. Nothing is loaded."""
+        from clinfer_server.runtime.tuning import tune  # It loads the OpenCL drivers.
+
+        return tune(self._blueprint(name, source, options, Counters()), seconds, progress)
 
     def unload(self, name: str) -> None:
         """Clears the network's imports too. Requests that were admitted finish first."""

@@ -9,7 +9,7 @@ from clinfer.descriptions import Shape
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph import Graph
 
-_LIKELY_SIZES = (128, 224, 512, 1)
+_LIKELY_SIZES = (128, 224, 512, 48, 32, 1)
 _LARGEST_GUESS = 1 << 24
 """In elements."""
 

@@ -7,6 +7,7 @@ import contextlib
 import os
 import sys
 from multiprocessing.connection import Connection
+from typing import cast
 
 _NICENESS = 5
 """Requests come first, but a server that is never idle must still finish a load."""
@@ -26,7 +27,7 @@ def main(descriptor: int, device_index: int, options: str) -> None:
             except cl.Error:
                 parent.send(program.get_build_info(device, cl.program_build_info.LOG))
             else:
-                parent.send(bytes(program.get_info(cl.program_info.BINARIES)[0]))
+                parent.send(bytes(cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0]))
 
 
 if __name__ == "__main__":

@@ -53,9 +53,13 @@ def _private_folder() -> dict[str, str]:
             folder = tempfile.mkdtemp(prefix="clinfer-")
         except OSError:  # nothing can be written, which a GPU's driver does not mind
             return {}
-    owner = os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    atexit.register(_remove, folder, os.getpid())
     return {"POCL_CACHE_DIR": folder}
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a fork of it
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _shared_root() -> Path:

@@ -1,33 +1,28 @@
-"""Searching for quicker variants of a network's kernels, timed where they run."""
+"""Searching for quicker variants of a network's kernels.
 
-import itertools
+Each variant is checked and timed alone. The winners are then timed in the network, where the caches are
+as they will be, and saved only if they win there too.
+"""
+
+import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
+from dataclasses import dataclass, field
 
 from clinfer.descriptions import Workload
-from clinfer.errors import DeviceError
+from clinfer.errors import DeviceError, InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl import tuning
-from clinfer_server.backends.opencl.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.executable import OpenCLExecutable, OpenCLPlan
 from clinfer_server.backends.opencl.kernels import generate
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
-from clinfer_server.backends.protocol import HostTensor, Progress
+from clinfer_server.backends.opencl.trials import Bench, time_plans
+from clinfer_server.backends.protocol import Progress
 
-_RUNS = 9
-_LEAST_GAIN = 0.03
+log = logging.getLogger(__name__)
+
+_LEAST_GAIN = 1.03
 """A variant must win by more than the clock's noise."""
-
-
-class Trial(NamedTuple):
-    """One run of the network with each kernel at the same variant; `seconds` is by step."""
-
-    workloads: Sequence[Workload]
-    seconds: Array
-    outputs: Sequence[Array]
 
 
 @dataclass(frozen=True)
@@ -36,8 +31,22 @@ class Finding:
 
     workload: Workload
     steps: int
+    variants: int
+    tried: int
     default_seconds: float
     best_seconds: float
+
+
+@dataclass
+class _Search:
+    """For the steps that share one kernel."""
+
+    steps: list[int]
+    waiting: list[int]
+    best: int
+    gain: float = _LEAST_GAIN
+    spent: float = 0
+    bench: Bench | None = field(default=None, repr=False)
 
 
 class Tuner:
@@ -45,53 +54,70 @@ class Tuner:
         self._executable, self._inputs = executable, inputs
         self._schedule = executable.schedule(inputs, exact=True)
         self.defaults = [generate(job) for job in self._schedule.jobs]
-        self.variants = max((kernel.grid.variants for kernel in self.defaults), default=1)
 
     def tune(self, seconds: float, progress: Progress | None = None) -> list[Finding]:
-        """Try variants, the most promising first, until the time is up; then save the winners."""
-        deadline = time.monotonic() + seconds
-        trials = {0: self.trial(self.defaults)}
-        for variant in itertools.takewhile(lambda _: time.monotonic() < deadline, range(1, self.variants)):
-            try:
-                trial = self.trial(self.kernels(variant))
-            except DeviceError:  # such as a variant that needs more registers than the device has
-                continue
-            if all(map(self._agrees, trial.outputs, trials[0].outputs)):
-                trials[variant] = trial
+        """Try variants for so long, the most promising first; then save the winners."""
+        searches = list(self._searches())
+        if not searches:
+            return []
+        default = self._plan(self.defaults)
+        (timing,) = time_plans([default], self._inputs)
+        searches.sort(key=lambda search: -timing.seconds[search.steps].sum())
+        total, deadline = sum(len(search.waiting) for search in searches), time.monotonic() + seconds
+        while (open_searches := [s for s in searches if s.waiting]) and time.monotonic() < deadline:
+            # Time is shared, not turns: a kernel that is slow to compile uses up only its own share.
+            self._advance(min(open_searches, key=lambda s: s.spent / (timing.seconds[s.steps].sum() + 1e-9)))
             if progress:
-                progress(variant + 1, self.variants)
-        return list(self._save(trials))
+                progress(total - sum(len(search.waiting) for search in searches), total)
+        for search in searches:
+            if search.bench:
+                search.bench.close()
+        return list(self._confirm(searches, default))
 
-    def kernels(self, variant: int) -> list[Kernel]:
-        pairs = zip(self._schedule.jobs, self.defaults, strict=True)
-        return [
-            generate(job, variant) if variant < default.grid.variants else default for job, default in pairs
-        ]
+    def _searches(self) -> Iterator[_Search]:
+        """An earlier run's winner is tried first, and stands if there is no time to."""
+        shared: dict[str, list[int]] = {}
+        for step, kernel in enumerate(self.defaults):
+            if kernel.grid.variants > 1:
+                shared.setdefault(tuning.identity(kernel), []).append(step)
+        for steps in shared.values():
+            job, default = self._schedule.jobs[steps[0]], self.defaults[steps[0]]
+            saved, _ = tuning.recall(self._executable.context, job, default)
+            yield _Search(steps, sorted(range(1, default.grid.variants), key=lambda v: v != saved), saved)
 
-    def trial(self, kernels: Sequence[Kernel]) -> Trial:
+    def _advance(self, search: _Search) -> None:
+        started, variant = time.monotonic(), search.waiting.pop(0)
+        job, default = self._schedule.jobs[search.steps[0]], self.defaults[search.steps[0]]
+        try:
+            search.bench = search.bench or Bench(self._executable, self._schedule, job, default)
+            gain = search.bench.gain(generate(job, variant))
+        except (DeviceError, InvalidArgumentError, ResourceExhaustedError) as error:
+            log.debug("variant %d of %s does not run: %s", variant, default.name, error)
+            gain = 0
+        if gain > search.gain:
+            search.best, search.gain = variant, gain
+        elif variant == search.best:
+            search.best = 0
+        search.spent += time.monotonic() - started
+
+    def _confirm(self, searches: Sequence[_Search], default: OpenCLPlan) -> Iterator[Finding]:
+        winners = list(self.defaults)
+        for search in searches:
+            for step in search.steps if search.best else ():
+                winners[step] = generate(self._schedule.jobs[step], search.best)
+        timings = time_plans([default, self._plan(winners)], self._inputs)
+        for search in searches:
+            first, variants = search.steps[0], self.defaults[search.steps[0]].grid.variants
+            before, after = (float(timing.seconds[search.steps].sum()) for timing in timings)
+            wins = bool(search.best) and before > after * _LEAST_GAIN
+            tuning.remember(
+                self._executable.context, self.defaults[first], search.best * wins, winners[first]
+            )
+            tried = variants - len(search.waiting)
+            workload = timings[wins].workloads[first]
+            yield Finding(workload, len(search.steps), variants, tried, before, after if wins else before)
+
+    def _plan(self, kernels: Sequence[Kernel]) -> OpenCLPlan:
         plan = self._executable.sized(self._executable.build(self._schedule, kernels), self._inputs)
         assert plan is not None
-        inputs, unbound = [HostTensor(array) for array in self._inputs], [None] * len(self._schedule.outputs)
-        results = [plan.run(inputs, unbound, timed=True) for _ in range(_RUNS)]
-        times = np.median([[span.end - span.start for span in result.spans] for result in results], axis=0)
-        return Trial(plan.outline.workloads, times / 1e9, results[0].outputs)
-
-    def _agrees(self, found: Array, expected: Array) -> bool:
-        """Variants add in different orders, which may also tip a rounding to float16 or to an integer."""
-        is_coarse = expected.dtype != np.float32 or self._executable.target.half_precision
-        a, b = (
-            np.nan_to_num(array.astype(np.float64), posinf=1e38, neginf=-1e38) for array in (found, expected)
-        )
-        return bool(np.linalg.norm(a - b) <= (1e-2 if is_coarse else 1e-4) * np.linalg.norm(b))
-
-    def _save(self, trials: dict[int, Trial]) -> Iterator[Finding]:
-        steps: dict[str, list[int]] = {}
-        for step, kernel in enumerate(self.defaults):
-            steps.setdefault(kernel.name, []).append(step)
-        for same in steps.values():
-            default = self.defaults[same[0]]
-            times = {v: float(t.seconds[same].sum()) for v, t in trials.items() if v < default.grid.variants}
-            best = min(times, key=lambda variant: times[variant] * (1 + _LEAST_GAIN * bool(variant)))
-            if default.grid.variants > 1:
-                tuning.remember(self._executable.context, default, best)
-                yield Finding(trials[best].workloads[same[0]], len(same), times[0], times[best])
+        return plan

@@ -3,19 +3,28 @@
 from collections.abc import Sequence
 
 from clinfer_server.backends.opencl.context import Context
+from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.kernels import generate
 from clinfer_server.backends.opencl.kernels.kernel import Job, Kernel
 
 
+def identity(kernel: Kernel) -> str:
+    """Its code, its grid and its size arguments: one source can serve problems of many sizes."""
+    return f"{kernel.name}{[ix.evaluate(size) for size in (kernel.grid.groups, *kernel.sizes)]}"
+
+
 def best_known(context: Context, jobs: Sequence[Job]) -> list[Kernel]:
-    return [_best_known(context, job) for job in jobs]
+    return [recall(context, job, generate(job))[1] for job in jobs]
 
 
-def remember(context: Context, default: Kernel, variant: int) -> None:
-    context.tunings.put(default.name, str(variant).encode())
+def remember(context: Context, default: Kernel, variant: int, winner: Kernel) -> None:
+    context.tunings.put(identity(default), f"{variant} {identity(winner)}".encode())
 
 
-def _best_known(context: Context, job: Job) -> Kernel:
-    default = generate(job)
-    variant = int(context.tunings.get(default.name) or 0) if default.grid.variants > 1 else 0
-    return generate(job, variant) if variant else default
+def recall(context: Context, job: Job, default: Kernel) -> tuple[int, Kernel]:
+    """The saved variant, if the generator still writes the very kernel that was checked and timed."""
+    if default.grid.variants > 1 and (saved := context.tunings.get(identity(default))):
+        number, _, winner = saved.decode().partition(" ")
+        if (variant := int(number)) and identity(kernel := generate(job, variant)) == winner:
+            return variant, kernel
+    return 0, default

@@ -1,0 +1,56 @@
+"""clinfer tune."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clinfer_server.cli import options, output
+from clinfer_server.cli.options import option
+
+_NAME_LENGTH = 40
+
+
+def tune(
+    model: Annotated[Path, typer.Argument(help="An ONNX or TFLite file.", exists=True, dir_okay=False)],
+    shape: options.Shapes = None,
+    seconds: Annotated[float, option("seconds", "How long to try variants for.", min=0)] = 120,
+    as_json: options.Json = False,
+    device: options.Device = None,
+    backends: options.Backends = options.DEFAULT_BACKENDS,
+    precision: options.Precision = "fp32",
+    portable: options.Portable = False,
+) -> None:
+    """Search for quicker kernels on this device. Later loads use them, for the shapes that were tuned."""
+    from clinfer.descriptions import NetworkOptions
+    from clinfer.progress import progress_bar
+    from clinfer_server.runtime import Engine, Settings
+
+    wanted = NetworkOptions(shapes=[options.parse_shapes(shape)] if shape else [])
+    engine = Engine(Settings(device, options.comma_separated(backends), precision, portable=portable))
+    with progress_bar() as report:
+        shapes, findings = engine.tune(model.stem, model, wanted, seconds, partial(report, "compile"))
+    engine.close()
+    if as_json:
+        output.print_json({"shapes": shapes, "kernels": [asdict(finding) for finding in findings]})
+        return
+    output.print_table(
+        ("workload", "last node", ">steps", ">variants tried", ">default µs", ">best µs", "method"),
+        (
+            (
+                each.workload.name,
+                next(reversed(each.workload.nodes), "")[-_NAME_LENGTH:],
+                each.steps,
+                f"{each.tried} of {each.variants}",
+                f"{each.default_seconds * 1e6:,.1f}",
+                f"{each.best_seconds * 1e6:,.1f}",
+                each.workload.method,
+            )
+            for each in findings
+        ),
+    )
+    before, after = sum(f.default_seconds for f in findings), sum(f.best_seconds for f in findings)
+    inputs = ", ".join(f"{output.printable(name)} {list(sizes)}" for name, sizes in shapes.items())
+    print(f"\nfor {inputs}, these kernels took {before * 1e3:.3f} ms and now take {after * 1e3:.3f} ms")
