@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import DType, TensorInfo
 from clinfer_server.backends.opencl.ir import expr as ex
-from clinfer_server.backends.opencl.ir.tensor import Constant, Refusal, Tensor
+from clinfer_server.backends.opencl.ir.tensor import Constant, Refusal, Tensor, view
 from clinfer_server.backends.opencl.ir.views import describe
 from clinfer_server.backends.opencl.operators import OPERATORS
+from clinfer_server.backends.opencl.operators.elementwise import convert
 from clinfer_server.backends.opencl.operators.table import Call
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.backends.protocol import NodeRefusedError
@@ -115,6 +116,9 @@ class _Scope:
         return [results] if isinstance(results, Tensor) else results
 
     def _expand(self, node: Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """A float16 node is worked out in float32 and rounded once, as a kernel of its own would do."""
+        is_half = {x.dtype for x in inputs if x and x.dtype.kind == "f"} == {ex.FLOAT16}
+        inputs = [x and view(x.shape, x.__getitem__) if is_half else x for x in inputs]
         infos = [
             TensorInfo(name, x.dtype, tuple(s if isinstance(s, int) else None for s in x.shape))
             if x
@@ -124,7 +128,7 @@ class _Scope:
         if (body := function_body(node, infos, self._graph.opsets)) is None:
             raise Refusal(f"there is no OpenCL kernel for this form of {node.op}")
         scope = _Scope(body, [x for x in inputs if x], self._target, {}, self._owner or node)
-        results = iter(scope._run())
+        results = (convert(y, ex.FLOAT16) if is_half and y.dtype == ex.FLOAT32 else y for y in scope._run())
         return [next(results) if name else None for name in node.outputs]
 
     def _run_subgraph(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:

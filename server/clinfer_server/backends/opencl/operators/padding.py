@@ -37,8 +37,8 @@ _SOURCES: dict[str, Callable[[Size, Size], Size]] = {
 def padded(x: Tensor, axis: int, before: Size, after: Size, mode: str, filling: ex.Operand = 0) -> Tensor:
     """A view with more along one axis. A negative amount crops, which is done first."""
     source = chosen("mode", mode, _SOURCES)
-    length, start = x.shape[axis] + before + after, max(-before, 0)
-    kept = max(x.shape[axis] - start - max(-after, 0), 0)
+    length, start = x.shape[axis] + before + after, max(0, -before)
+    kept = max(x.shape[axis] - start - max(0, -after), 0)
     if length < 0 or (kept < 1 and length > 0 and mode != "constant"):
         raise ValueError(f"pads of {views.describe([before, after])} leave nothing of axis {axis}")
     x, before = views.narrow(x, axis, start, kept), before + start

@@ -9,7 +9,7 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.reductions import combiner, reduce_axes, reduction
-from clinfer_server.backends.opencl.ir.tensor import Tensor, compute
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, compute
 from clinfer_server.backends.opencl.operators.elementwise import convert
 from clinfer_server.backends.opencl.operators.reductions import lp_norm, mean, total
 from clinfer_server.backends.opencl.operators.table import Call, operator
@@ -68,6 +68,8 @@ def average_pool(
         last = slide.position(slide.outputs - 1, slide.taps - 1)
         if slide.position(0, 0) >= -before and last < slide.size + after:
             return ex.literal(slide.taps, sums.dtype)
+        if count_include_pad and slide.dilation > 1:
+            raise Refusal("implementations of AveragePool differ on counting a dilated window past its pads")
         inside = (
             ex.within(slide.position(output, t) + before, before + slide.size + after)
             for t in range(slide.taps)

@@ -27,21 +27,29 @@ def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     )
 
 
-def _of_floats(op: str, x: Tensor) -> Tensor:
+def _floats(x: Tensor) -> Tensor:
     if x.dtype.kind != "f":
         raise Refusal(f"there is no OpenCL kernel for this reduction of {x.dtype}")
-    return elementwise(partial(ex.apply, op), x)
+    return x
+
+
+def _of_floats(op: str, x: Tensor) -> Tensor:
+    return elementwise(partial(ex.apply, op), _floats(x))
 
 
 def sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return total(elementwise(lambda value: value * value, x), axes)
+    return total(elementwise(lambda value: value * value, x, dtype=ex.working_type(x.dtype)), axes, x.dtype)
 
 
 def lp_norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
     """In the working type, since the powers would overflow float16."""
-    wide = ex.working_type(x.dtype)
+    wide = ex.working_type(_floats(x).dtype)
     sums = add_up(elementwise(lambda value: power(absolute(value), ex.literal(p, wide)), x, dtype=wide))
     return elementwise(lambda value: power(value, ex.literal(1 / p, wide)), sums)
+
+
+def _euclidean_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return convert(lp_norm(x, 2, partial(total, axes=axes)), x.dtype)
 
 
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -59,7 +67,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceMin": partial(reduce_axes, "min"),
     "ReduceSumSquare": sum_of_squares,
     "ReduceL1": lambda x, axes: total(elementwise(absolute, x), axes),
-    "ReduceL2": lambda x, axes: _of_floats("sqrt", sum_of_squares(x, axes)),
+    "ReduceL2": _euclidean_norm,
     "ReduceLogSum": lambda x, axes: _of_floats("log", total(x, axes)),
     "ReduceLogSumExp": log_sum_exp,
 }

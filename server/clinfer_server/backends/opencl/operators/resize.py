@@ -18,6 +18,8 @@ from clinfer_server.backends.opencl.operators.padding import pixel
 from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
 
 _MAX_EXACT_DENOMINATOR = 64
+_TIE = 1e-6
+"""A coordinate this near to halfway would be halfway, but for the rounding of its scale."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,8 @@ _COORDINATES: dict[str, _Coordinate] = {
 }
 
 _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
-    "round_prefer_floor": lambda x: ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: floor(x + 0.5),
+    "round_prefer_floor": lambda x: ex.where(x - floor(x) <= 0.5 + _TIE, floor(x), floor(x) + 1),
+    "round_prefer_ceil": lambda x: ex.where(x - floor(x) < 0.5 - _TIE, floor(x), floor(x) + 1),
     "floor": floor,
     "ceil": ceil,
 }
