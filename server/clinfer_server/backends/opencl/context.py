@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import pyopencl as cl
 
 from clinfer.errors import DeviceError, ResourceExhaustedError
-from clinfer_server.backends.opencl import driver
+from clinfer_server.backends.opencl import driver, hopper
 from clinfer_server.backends.opencl.cache import DiskCache
 from clinfer_server.backends.opencl.compilers import Compilers
 from clinfer_server.backends.opencl.device import Device
@@ -105,6 +105,8 @@ class Context:
     def _compile(self, source: str) -> Program:
         if self._compilers is None:
             program = self._built(source)
+            if hopper.MARK in source:
+                program = self._built([self.device.handle], [hopper.unlocked(driver.binary_of(program))])
             self._binaries.put(source, driver.binary_of(program))
             return program
         binary = self._compilers.compile(source)
@@ -121,7 +123,7 @@ class Context:
             program._build(self._options.encode(), None)
         except cl.Error as error:
             message = program.get_build_info(self.device.handle, cl.program_build_info.LOG)
-            raise _compile_error(message) from error
+            raise _compile_error(str(message)) from error
         return cl.Program(program)
 
 

@@ -36,7 +36,7 @@ class Device:
         """`portable` asks for the kernels that any GPU runs, whatever this device could do better."""
         handle, extensions = self.handle, self.handle.extensions.split()
         is_cpu = self.kind == "cpu" and not portable
-        is_nvidia = "cl_nv_device_attribute_query" in extensions
+        takes_ptx = "cl_nv_device_attribute_query" in extensions and not portable
         return Target(
             is_cpu=is_cpu,
             vector_width=max(4, handle.native_vector_width_float) if is_cpu else 4,
@@ -44,7 +44,8 @@ class Device:
             max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
             local_memory=handle.local_mem_size,
             has_float64="cl_khr_fp64" in extensions,
-            has_tensor_cores=is_nvidia and not portable and handle.compute_capability_major_nv >= 8,
+            has_tensor_cores=takes_ptx and handle.compute_capability_major_nv >= 8,
+            has_warpgroups=takes_ptx and handle.compute_capability_major_nv == 9,
         )
 
 

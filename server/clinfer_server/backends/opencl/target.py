@@ -14,5 +14,6 @@ class Target:
     local_memory: int
     has_float64: bool = False
     has_tensor_cores: bool = False
+    has_warpgroups: bool = False
     half_precision: bool = False
     winograd: bool = True

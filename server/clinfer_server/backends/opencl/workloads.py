@@ -7,6 +7,7 @@ from typing import NamedTuple
 from clinfer.descriptions import Workload
 from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.attention import Attention
 from clinfer_server.backends.opencl.ir.index import Size, Values
 from clinfer_server.backends.opencl.ir.tensor import Product, Reduce, Tensor
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
@@ -52,6 +53,9 @@ def _views(names: list[str], producers: Mapping[str, Node], listed: set[Node]) -
 
 
 def _flops(tensor: Tensor) -> Size:
+    if isinstance(tensor, Attention):
+        scores = ix.product(loop.extent for loop in (*tensor.batch, *tensor.rows, *tensor.depth))
+        return 2 * scores * (tensor.head.extent + tensor.columns[0].extent)
     if isinstance(tensor, Product | Reduce):
         loops = tensor.depth if isinstance(tensor, Product) else tensor.reduced
         return tensor.size * ix.product(loop.extent for loop in loops) * (1 + isinstance(tensor, Product))

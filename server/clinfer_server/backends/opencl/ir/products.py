@@ -6,6 +6,7 @@ from numpy.typing import DTypeLike
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.attention import as_attention
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.packing import can_pack, pack, position
@@ -47,6 +48,8 @@ def contract(
     elif can_pack(b):
         b = pack(b, batch, columns, steps, 1, ex.FLOAT16 if target.half_precision else None)
     product = Product(axes, steps, columns, a, b, method=method)
+    if target.has_tensor_cores:
+        product = as_attention(product, target) or product
     result = product[index_of(axes)] * (a_factor * b_factor)
     return product if result.op == "load" and product.dtype == dtype else Map(axes, result, dtype)
 

@@ -196,8 +196,12 @@ class Product(Tensor):
         self.method = method
 
     @property
-    def expressions(self) -> tuple[Expr, ...]:
+    def factors(self) -> tuple[Expr, ...]:
         return self.a, self.b
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.factors
 
 
 class Join(Tensor):

@@ -1,6 +1,8 @@
 """OpenCL C from sketches. Each kind of anchor has one generator."""
 
+from clinfer_server.backends.opencl.ir.attention import Attention
 from clinfer_server.backends.opencl.ir.tensor import Product, Update
+from clinfer_server.backends.opencl.kernels.attention import write_attention
 from clinfer_server.backends.opencl.kernels.kernel import Job, Kernel
 from clinfer_server.backends.opencl.kernels.maps import write_map, write_update
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
@@ -11,7 +13,9 @@ from clinfer_server.backends.opencl.kernels.rows import write_rows
 
 def generate(job: Job, variant: int = 0) -> Kernel:
     """Variant 0 is the generator's own best guess; a tuner may try the others."""
-    if isinstance(job.sketch.anchor, Product):
+    if isinstance(job.sketch.anchor, Attention):
+        write = write_attention
+    elif isinstance(job.sketch.anchor, Product):
         write = write_cpu_product if job.target.is_cpu else write_gpu_product
     elif isinstance(job.sketch.anchor, Update):
         write = write_update

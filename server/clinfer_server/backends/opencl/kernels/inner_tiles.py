@@ -1,14 +1,17 @@
-"""How one crew multiplies a staged slice: in portable OpenCL C, or on NVIDIA's tensor cores.
+"""How a crew multiplies staged tiles: in portable OpenCL C, or on NVIDIA's tensor cores.
 
-Both read `left` and `right`, which point at the crew's rows and columns in local memory. `AT(row, chunk)`
-places a 16-byte chunk there, and `lane` is the work-item's place in its crew.
+`left` and `right` point at the tiles. `lane` is the work-item's place in its crew, whose block of the result
+starts at `crew_row` and `crew_column`, and whose part of each line starts at chunk `crew_chunk`.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from clinfer_server.backends.opencl.kernels.tilings import SLICE_CHUNKS, Tiling
+from clinfer_server.backends.opencl.hopper import MARK
+from clinfer_server.backends.opencl.kernels.staging import SLAB_CHUNKS, SLICE_CHUNKS, Staging
+from clinfer_server.backends.opencl.kernels.tensor_cores import Fragments, operands
+from clinfer_server.backends.opencl.kernels.tilings import Tiling
 from clinfer_server.backends.opencl.kernels.writer import Writer
 
 
@@ -17,110 +20,173 @@ class Sums(NamedTuple):
 
     row: str
     column: str
-    width: int
-    value: str
+    names: list[str]
 
 
-class PortableTile:
+class InnerTile:
+    def __init__(self, writer: Writer, tiling: Tiling) -> None:
+        self.writer, self.tiling = writer, tiling
+
+    def multiply(self) -> None:
+        """Add one stage's products to the sums, or start to."""
+        raise NotImplementedError
+
+    def prepare(self, right: str, step: str) -> None:
+        """Work on a stage whose chunks have just landed, before the barrier that publishes them."""
+
+    def settle(self) -> None:
+        """Finish what `multiply` started."""
+
+    def sums(self) -> Iterator[Sums]:
+        raise NotImplementedError
+
+
+class PortableTile(InnerTile):
     """The crew is 4 by 8, and each work-item takes every fourth row and every eighth column."""
 
     def __init__(self, writer: Writer, tiling: Tiling, type_name: str) -> None:
-        self._writer, self._type = writer, type_name
+        super().__init__(writer, tiling)
+        self._vector = f"{type_name}4"
         self._rows, self._columns = range(0, tiling.crew_rows, 4), range(0, tiling.crew_columns, 8)
         self._sums = {
             at: writer.let(type_name, "0", "sum") for at in itertools.product(self._rows, self._columns)
         }
 
-    def multiply(self, first_chunk: str) -> None:
-        writer = self._writer
-
-        def read(operand: str, row: str, chunk: int) -> str:
-            return writer.let(
-                f"const {self._type}4", f"as_{self._type}4({operand}[AT({row}, {first_chunk} + {chunk})])"
-            )
-
-        for chunk in range(SLICE_CHUNKS):
-            lefts = {i: read("left", f"lane / 8 + {i}", chunk) for i in self._rows}
+    def multiply(self) -> None:
+        writer, tiling = self.writer, self.tiling
+        for chunk in range(SLICE_CHUNKS * tiling.slices):
+            places = {i: tiling.left.at("crew_row + lane / 8", "crew_chunk", i, chunk) for i in self._rows}
+            lefts = {i: self._read(f"left[{place}]") for i, place in places.items()}
             for j in self._columns:
-                right = read("right", f"lane % 8 + {j}", chunk)
+                right = self._read(
+                    f"right[{tiling.right.at('crew_column + lane % 8', 'crew_chunk', j, chunk)}]"
+                )
                 for part, (i, left) in itertools.product("xyzw", lefts.items()):
                     writer.line(f"{self._sums[i, j]} += {left}.{part} * {right}.{part};")
 
+    def _read(self, chunk: str) -> str:
+        return self.writer.let(f"const {self._vector}", f"as_{self._vector}({chunk})")
+
     def sums(self) -> Iterator[Sums]:
-        return (Sums(f"lane / 8 + {i}", f"lane % 8 + {j}", 1, name) for (i, j), name in self._sums.items())
+        return (Sums(f"lane / 8 + {i}", f"lane % 8 + {j}", [name]) for (i, j), name in self._sums.items())
 
 
-class TensorCoreTile:
-    """`mma.sync` on 16x8 fragments, of float16 or of float32.
-
-    A float32 is split into two TF32 parts, and three of the four partial products are kept. Tensor cores
-    round their sums toward zero, so each slice's sum starts from zero and is added in plain float32.
-    """
+class WarpTile(InnerTile):
+    """Each warp multiplies 16x8 fragments by itself."""
 
     def __init__(self, writer: Writer, tiling: Tiling, *, is_half: bool) -> None:
-        self._writer, self._is_half = writer, is_half
-        self._rows, self._columns = range(0, tiling.crew_rows, 16), range(0, tiling.crew_columns, 8)
-        self._sums = {at: self._zeros() for at in itertools.product(self._rows, self._columns)}
-
-    def _zeros(self) -> list[str]:
-        return [self._writer.let("float", "0", "sum") for _ in range(4)]
-
-    def multiply(self, first_chunk: str) -> None:
-        rights = {
-            j: self._load(f"right + AT(lane % 8 + {j}, {first_chunk} + lane / 8)") for j in self._columns
+        super().__init__(writer, tiling)
+        self.fragments = Fragments(writer, is_half=is_half)
+        columns = range(0, tiling.crew_columns, 8)
+        self.totals = {
+            i: {j: self.fragments.zeros() for j in columns} for i in range(0, tiling.crew_rows, 16)
         }
-        parts = {} if self._is_half else {j: self._split(right) for j, right in rights.items()}
-        for i in self._rows:
-            left = [
-                register
-                for chunk in (0, 2)
-                for register in self._load(f"left + AT(lane % 16 + {i}, {first_chunk} + lane / 16 + {chunk})")
-            ]
-            if self._is_half:
-                self._multiply_add({j: self._sums[i, j] for j in rights}, left, rights)
-                continue
-            high, low = self._split(left)
-            slices = {j: self._zeros() for j in rights}
-            for a, part in ((low, 0), (high, 1), (high, 0)):
-                self._multiply_add(slices, a, {j: parts[j][part] for j in rights})
-            for j, sums in slices.items():
-                self._writer.line(
-                    " ".join(f"{a} += {b};" for a, b in zip(self._sums[i, j], sums, strict=True))
-                )
 
-    def _load(self, pointer: str) -> list[str]:
-        names = [self._writer.fresh("f") for _ in range(4)]
-        self._writer.line(f"uint {', '.join(names)};")
-        self._writer.line(
-            '__asm__ volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"'
-            f' : {_operands("=r", names)} : "r"((uint)(size_t)({pointer})) : "memory");'
+    def multiply(self) -> None:
+        tiling, fragments = self.tiling, self.fragments
+        for chunk in range(0, SLICE_CHUNKS * tiling.slices, SLICE_CHUNKS):
+            places = {
+                j: tiling.right.at("crew_column + lane % 8", "crew_chunk + lane / 8", j, chunk)
+                for j in self.totals[0]
+            }
+            rights = {j: fragments.parts(fragments.load(f"right + {place}")) for j, place in places.items()}
+            for i, totals in self.totals.items():
+                fragments.accumulate(totals, self._left(i, chunk), rights)
+
+    def _left(self, row: int, chunk: int) -> list[list[str]]:
+        places = (
+            self.tiling.left.at("crew_row + lane % 16", "crew_chunk + lane / 16", row, chunk + c)
+            for c in (0, 2)
         )
-        return names
-
-    def _split(self, registers: Sequence[str]) -> tuple[list[str], list[str]]:
-        let = self._writer.let
-        high = [let("const uint", f"({x} + 0x1000) & 0xffffe000") for x in registers]
-        return high, [
-            let("const uint", f"as_uint(as_float({x}) - as_float({h}))")
-            for x, h in zip(registers, high, strict=True)
-        ]
-
-    def _multiply_add(
-        self, sums: dict[int, list[str]], left: Sequence[str], rights: dict[int, list[str]]
-    ) -> None:
-        shape = "m16n8k16.row.col.f32.f16.f16.f32" if self._is_half else "m16n8k8.row.col.f32.tf32.tf32.f32"
-        for step, j in itertools.product(range(2), rights):
-            inputs = [*left[4 * step : 4 * step + 4], *rights[j][2 * step : 2 * step + 2]]
-            self._writer.line(
-                f'__asm__("mma.sync.aligned.{shape} {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"'
-                f" : {_operands('+f', sums[j])} : {_operands('r', inputs)});"
-            )
+        return self.fragments.parts(
+            [name for place in places for name in self.fragments.load(f"left + {place}")]
+        )
 
     def sums(self) -> Iterator[Sums]:
-        for ((i, j), names), half in itertools.product(self._sums.items(), range(2)):
-            pair = f"(float2)({names[2 * half]}, {names[2 * half + 1]})"
-            yield Sums(f"lane / 4 + {i + 8 * half}", f"lane % 4 * 2 + {j}", 2, pair)
+        for i, totals in self.totals.items():
+            for (j, names), half in itertools.product(totals.items(), (0, 1)):
+                yield Sums(
+                    f"lane / 4 + {i + 8 * half}", f"lane % 4 * 2 + {j}", names[2 * half : 2 * half + 2]
+                )
 
 
-def _operands(constraint: str, names: Sequence[str]) -> str:
-    return ", ".join(f'"{constraint}"({name})' for name in names)
+class WarpgroupTile(WarpTile):
+    """Hopper's `wgmma`: four warps multiply 64 rows by all their columns, straight from local memory.
+
+    It runs while the warps fetch. For float32 the left operand is split in registers. Of the right one the
+    tensor cores see the high part by ignoring the low bits, and the rest is written beside it, at `lows`.
+    """
+
+    def __init__(self, writer: Writer, tiling: Tiling, staging: Staging, *, is_half: bool) -> None:
+        super().__init__(writer, tiling, is_half=is_half)
+        self._staging, self._is_half = staging, is_half
+        self._totals = [name for names in self.totals[0].values() for name in names]
+        self._running = self._totals if is_half else [writer.let("float", "0", "sum") for _ in self._totals]
+
+    def multiply(self) -> None:
+        tiling = self.tiling
+        steps = range(0, SLICE_CHUNKS * tiling.slices, 2)
+
+        def right(pointer: str, chunk: int) -> list[str]:
+            return self._descriptor(pointer, tiling.columns, "crew_column", chunk)
+
+        if self._is_half:
+            products = [
+                (self._descriptor("left", tiling.rows, "crew_row / 64 * 64", c), right("right", c))
+                for c in steps
+            ]
+        else:
+            slices = [self._left(0, chunk) for chunk in steps[::2]]
+            high, low = ([name for parts in slices for name in parts[part]] for part in (0, 1))
+            lows = f"(lows + step % 2 * {tiling.right.size})"
+            pairs = ((low, "right"), (high, lows), (high, "right"))
+            products = [
+                (left[2 * c : 2 * c + 4], right(pointer, c)) for left, pointer in pairs for c in steps
+            ]
+        self._instruction("wgmma.fence.sync.aligned;", self._running)
+        for position, (left, descriptor) in enumerate(products):
+            self._multiply_add(left, descriptor, keeps_sum=self._is_half or position > 0)
+        self._instruction("wgmma.commit_group.sync.aligned;", self._running)
+
+    def prepare(self, right: str, step: str) -> None:
+        writer = self.writer
+        for _, _, place, exists in () if self._is_half else self._staging.shares(self.tiling.right):
+            with writer.when(exists):
+                bits = writer.let("const uint4", f"({right})[{place}]")
+                rounded_rest = f"as_uint4(as_float4({bits}) - as_float4({bits} & 0xffffe000)) + 0x1000"
+                writer.line(f"lows[({step}) % 2 * {self.tiling.right.size} + {place}] = {rounded_rest};")
+        self._instruction("fence.proxy.async.shared::cta;", [])
+
+    def settle(self) -> None:
+        self._instruction("wgmma.wait_group.sync.aligned 0;", self._running)
+        for total, running in () if self._is_half else zip(self._totals, self._running, strict=True):
+            self.writer.line(f"{total} += {running};")
+
+    def _descriptor(self, pointer: str, lines: int, line: str, chunk: int) -> list[str]:
+        """A start address in chunks, 64 chunks from one eight lines to the next, and the 128-byte swizzle."""
+        chunk_text = f"(crew_chunk + {chunk})"
+        place = f"({chunk_text} / {SLAB_CHUNKS} * {lines} + {line}) * {SLAB_CHUNKS} + {chunk_text} % {SLAB_CHUNKS}"
+        return [
+            self.writer.let(
+                "const ulong", f"upsample(0x40000040u, 0x10000u + (uint)(size_t){pointer} / 16 + {place})"
+            )
+        ]
+
+    def _multiply_add(self, left: list[str], right: list[str], *, keeps_sum: bool) -> None:
+        count = len(self._running)
+        sums, inputs = (
+            ",".join(f"%{i}" for i in span) for span in (range(count), range(count, count + len(left)))
+        )
+        shape = f"m64n{self.tiling.crew_columns}" + (
+            "k16.f32.f16.f16" if self._is_half else "k8.f32.tf32.tf32"
+        )
+        first, layout = (inputs, ", 0, 0") if self._is_half else (f"{{{inputs}}}", "")
+        text = f"wgmma.mma_async.sync.aligned.{shape} {{{sums}}}, {first}, %{count + len(left)}, {keeps_sum:d}, 1, 1{layout};"
+        self._instruction(
+            text, self._running, f"{operands('l' if self._is_half else 'r', left)}, {operands('l', right)}"
+        )
+
+    def _instruction(self, text: str, changed: list[str], inputs: str = "") -> None:
+        self.writer.line(
+            f'__asm__ volatile("{MARK}{text}" : {operands("+f", changed)} : {inputs} : "memory");'
+        )

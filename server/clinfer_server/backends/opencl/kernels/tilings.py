@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, lru_cache
 from typing import NamedTuple
 
+from clinfer_server.backends.opencl.hopper import LOCAL_MEMORY
+from clinfer_server.backends.opencl.kernels.staging import CHUNK_BYTES, SLAB_CHUNKS, SLICE_CHUNKS, Tile
 from clinfer_server.backends.opencl.target import Target
 
-CHUNK_BYTES = 16
-SLICE_CHUNKS = 4
-"""A crew multiplies 64 bytes of each row and column at a time."""
 CREW = 32
-"""Work-items that share one block of the tile. Only tensor cores need them to be a warp."""
+"""Work-items that share one block of the result. Only tensor cores need them to be a warp."""
 
 
 class Tiling(NamedTuple):
@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     slices: int
     """Slices that each crew multiplies between two barriers."""
     stages: int
+    on_warpgroups: bool = False
 
     @property
     def group_size(self) -> int:
@@ -32,15 +33,31 @@ class Tiling(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        """The length of a staged row."""
         return SLICE_CHUNKS * self.splits * self.slices
 
     @property
-    def stage_chunks(self) -> int:
-        return (self.rows + self.columns) * self.chunks
+    def left(self) -> Tile:
+        return Tile(self.rows, self.chunks)
+
+    @property
+    def right(self) -> Tile:
+        return Tile(self.columns, self.chunks)
+
+    @property
+    def stage_size(self) -> int:
+        return self.left.size + self.right.size
+
+    def staged_chunks(self, element_bytes: int) -> int:
+        """Warpgroups keep the low parts of two right tiles of float32 too."""
+        return self.stages * self.stage_size + min(2, self.stages) * self.right.size * (
+            self.on_warpgroups and element_bytes == 4
+        )
 
     def __str__(self) -> str:
-        return "{}x{} in {}x{}, split {}, {} slices, {} stages".format(*self)
+        return (
+            "{}x{} in {}x{}, split {}, {} slices, {} stages".format(*self)
+            + ", warpgroups" * self.on_warpgroups
+        )
 
 
 class Problem(NamedTuple):
@@ -50,52 +67,86 @@ class Problem(NamedTuple):
     depth: int
     element_bytes: int
     on_tensor_cores: bool
+    epilogue: int
+    """A measure of the work on each result."""
+
+
+def local_limit(target: Target) -> int:
+    return LOCAL_MEMORY if target.has_warpgroups else target.local_memory
+
+
+def registers(tiling: Tiling, element_bytes: int) -> int:
+    sums = tiling.crew_rows * tiling.crew_columns // CREW
+    if element_bytes == 2:
+        return 48 + sums + (0 if tiling.on_warpgroups else sums // 2)
+    return 40 + 2 * sums + 16 * tiling.slices * tiling.on_warpgroups
+
+
+def _shapes(target: Target, on_tensor_cores: bool) -> Iterator[Tiling]:
+    stages = (1, 2, 3, 4, 6) if on_tensor_cores else (1, 2)
+    for (rows, columns), down, across, *depth in itertools.product(
+        ((16, 16), (16, 32), (32, 32), (32, 64)), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2), stages
+    ):
+        yield Tiling(rows * down, columns * across, rows, columns, depth[0], depth[1], depth[2])
+    for rows, columns, *depth in itertools.product(
+        (64, 128, 256) if on_tensor_cores and target.has_warpgroups else (),
+        (16, 32, 64, 96, 128, 192, 256),
+        (1, 2, 4),
+        (1, 2, 4),
+        stages,
+    ):
+        yield Tiling(rows, columns, 16, columns, depth[0], depth[1], depth[2], on_warpgroups=True)
 
 
 @cache
-def _possible(target: Target, on_tensor_cores: bool) -> list[Tiling]:
-    tilings = []
-    crews = [(16, 16), (16, 32), (32, 32), (32, 64)] + [(64, 64)] * on_tensor_cores
-    for (crew_rows, crew_columns), down, across, splits, slices in itertools.product(
-        crews, (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2)
-    ):
-        tiling = Tiling(crew_rows * down, crew_columns * across, crew_rows, crew_columns, splits, slices, 2)
-        stages = min(4 if on_tensor_cores else 2, target.local_memory // (tiling.stage_chunks * CHUNK_BYTES))
-        fits = stages >= 2 and tiling.chunks <= tiling.group_size <= min(256, target.max_group_size)
-        if (
-            fits
-            and tiling.group_size >= min(64, target.max_group_size)
-            and tiling.stage_chunks <= 8 * tiling.group_size
-        ):
-            tilings.append(tiling._replace(stages=stages))
-    return tilings
+def _possible(target: Target, on_tensor_cores: bool, element_bytes: int) -> list[Tiling]:
+    most_items = min(512 if on_tensor_cores else 256, target.max_group_size)
+    return [
+        tiling
+        for tiling in _shapes(target, on_tensor_cores)
+        if min(64, most_items) <= tiling.group_size <= most_items
+        and SLAB_CHUNKS * tiling.on_warpgroups <= tiling.chunks <= min(32, tiling.group_size)
+        and tiling.stage_size <= 16 * tiling.group_size // (1 if tiling.on_warpgroups else 2)
+        and tiling.staged_chunks(element_bytes) * CHUNK_BYTES <= local_limit(target)
+        and registers(tiling, element_bytes) <= min(255, 65536 // tiling.group_size)
+    ]
 
 
+@lru_cache(1024)
 def ranked(problem: Problem, target: Target) -> list[Tiling]:
     """The tilings that the device can run, the most promising first."""
-    return sorted(
-        _possible(target, problem.on_tensor_cores), key=lambda t: cycles(t, problem, target.compute_units)
-    )
+    possible = _possible(target, problem.on_tensor_cores, problem.element_bytes)
+    useful = (t for t in possible if min(2, steps := _steps(t, problem)) <= t.stages <= max(2, steps))
+    return sorted(useful, key=lambda tiling: cycles(tiling, problem, target.compute_units))
+
+
+def _steps(tiling: Tiling, problem: Problem) -> int:
+    return math.ceil(problem.depth * problem.element_bytes / (tiling.chunks * CHUNK_BYTES))
 
 
 def cycles(tiling: Tiling, problem: Problem, units: int) -> float:
     """A group's steps are bound by arithmetic, by staging, or by waiting for memory."""
     step_depth = tiling.chunks * CHUNK_BYTES // problem.element_bytes
-    steps = math.ceil(problem.depth / step_depth)
+    steps = _steps(tiling, problem)
     groups = (
         problem.batches * math.ceil(problem.rows / tiling.rows) * math.ceil(problem.columns / tiling.columns)
     )
     per_unit = math.ceil(groups / units)
-    registers = 48 + tiling.crew_rows * tiling.crew_columns / CREW * 1.6
-    resident = max(1, min(4, int(65536 / registers / tiling.group_size)))
-    crews = tiling.group_size // CREW
-    rate = (1000 if problem.element_bytes == 2 else 200) if problem.on_tensor_cores else 100
-    rate /= 1 + 8 / tiling.crew_rows + 8 / tiling.crew_columns
+    by_memory = LOCAL_MEMORY // (tiling.staged_chunks(problem.element_bytes) * CHUNK_BYTES)
+    resident = max(1, min(by_memory, 65536 // (registers(tiling, problem.element_bytes) * tiling.group_size)))
+    if tiling.on_warpgroups:
+        rate = (1800 if problem.element_bytes == 2 else 320) / (1 + 24 / tiling.columns)
+    else:
+        rate = (1000 if problem.element_bytes == 2 else 190) if problem.on_tensor_cores else 100
+        rate /= 1 + 8 / tiling.crew_rows + 8 / tiling.crew_columns
     arithmetic = tiling.rows * tiling.columns * step_depth / rate
-    staging = tiling.stage_chunks * CHUNK_BYTES / 32
-    alone = max(arithmetic * max(1, 6 / crews), staging, 700 / (tiling.stages - 1))
-    ending = tiling.rows * tiling.columns / 8
+    staging = tiling.stage_size * CHUNK_BYTES / 36
+    alone = max(
+        max(arithmetic * max(1, 192 / tiling.group_size), staging) + 250,
+        1000 / max(1, tiling.stages - 1.5) + 300 * (tiling.stages == 2),
+    )
+    ending = tiling.rows * tiling.columns * (8 + problem.epilogue) / 100
     return max(
         per_unit * (steps * max(arithmetic, staging) + ending),
-        math.ceil(per_unit / resident) * (steps * alone + ending + 1500),
+        math.ceil(per_unit / resident) * (steps * alone + ending * max(1, 512 / tiling.group_size) + 1800),
     )

@@ -1,0 +1,28 @@
+"""Instructions and local memory that NVIDIA's Hopper GPUs have, but their OpenCL compiler will not target.
+
+A kernel carries them as marked comments in inline PTX. The driver's binary is PTX text, so the marks are
+removed there, and the result is loaded again for the architecture that has them.
+"""
+
+import re
+
+from clinfer.errors import DeviceError
+
+MARK = "//sm_90a "
+LOCAL_MEMORY = 226 << 10
+
+
+def large_local_memory(name: str, size: int) -> str:
+    """Declares `local uint4* name`, aligned as warpgroup instructions need."""
+    ptx = rf"{MARK}.shared .align 1024 .b8 {name}[{size}];\n{MARK}mov.u32 %0, {name};"
+    return (
+        f'uint {name}_address; __asm__ volatile("{ptx}" : "=r"({name}_address));'
+        f" local uint4* {name} = (local uint4*)(size_t){name}_address;"
+    )
+
+
+def unlocked(ptx: bytes) -> bytes:
+    retargeted, found = re.subn(rb"\.target sm_90\b", b".target sm_90a", ptx)
+    if not found:
+        raise DeviceError("this driver's programs are not PTX for sm_90; start the server with --portable")
+    return retargeted.replace(MARK.encode(), b"")

@@ -1,0 +1,114 @@
+"""Bringing tiles of an operand into local memory, 16 bytes at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.hopper import large_local_memory
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Size
+from clinfer_server.backends.opencl.kernels.memory import KernelWriter, address_of
+
+BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
+CHUNK_BYTES = 16
+SLICE_CHUNKS = 4
+"""Inner tiles multiply 64 bytes of each line at a time."""
+SLAB_CHUNKS = 8
+
+
+class Tile(NamedTuple):
+    """`lines` of `chunks` in local memory, as slabs 128 bytes wide.
+
+    A line's chunks are swizzled, so that one chunk of eight lines in a row covers every bank.
+    """
+
+    lines: int
+    chunks: int
+
+    @property
+    def size(self) -> int:
+        return self.lines * self.chunks
+
+    def at(self, line: str, chunk: str, down: int = 0, along: int = 0) -> str:
+        """Where a chunk lies. The literal steps are kept apart, to become an instruction's offset."""
+        width = min(self.chunks, SLAB_CHUNKS)
+        line, chunk = f"({line} + {down % 8})", f"({chunk} + {along % width})"
+        swizzled = f"({chunk} % {width} ^ {line} / {8 // width} % {width})"
+        steps = (along // width * self.lines + down - down % 8) * width
+        return f"(({chunk} / {width} * {self.lines} + {line}) * {width} + {swizzled}) + {steps}"
+
+
+class Fetch(NamedTuple):
+    """`element(line, first, lane)` is the operand at position `first + lane` of a line of the tile."""
+
+    pointer: str
+    tile: Tile
+    element: Callable[[Size, Size, Size], Expr]
+
+
+def declare_shared(writer: KernelWriter, chunks: int, *, is_for_warpgroups: bool = False) -> None:
+    if is_for_warpgroups or chunks * CHUNK_BYTES > writer.job.target.local_memory:
+        writer.line(large_local_memory("shared", chunks * CHUNK_BYTES))
+    else:
+        writer.line(f"local uint4 shared[{chunks}];")
+
+
+class Staging:
+    def __init__(self, writer: KernelWriter, group_size: int, dtype: DType) -> None:
+        self._writer, self._group_size, self._dtype = writer, group_size, dtype
+        self.chunk_length = CHUNK_BYTES // dtype.itemsize
+        self._is_async = writer.job.target.has_tensor_cores
+
+    def shares(self, tile: Tile) -> Iterator[tuple[Size, Size, str, Expr]]:
+        """This work-item's chunks of the tile: line, chunk, place, and whether it has such a chunk."""
+        writer, items = self._writer, self._group_size
+        across = min(tile.chunks, max(SLAB_CHUNKS, items // math.gcd(items, tile.lines)))
+        line, chunk = f"item / {across}", f"item % {across}"
+        first_line, first_chunk = writer.variable(items // across, line), writer.variable(across, chunk)
+        for down, along in itertools.product(
+            range(0, tile.lines, items // across), range(0, tile.chunks, across)
+        ):
+            place = tile.at(line, chunk, down, along)
+            yield first_line + down, first_chunk + along, place, ex.within(first_line + down, tile.lines)
+
+    @contextmanager
+    def fetching(self, *fetches: Fetch) -> Iterator[None]:
+        """Loads start before the block and land after it, so that its arithmetic hides them."""
+        writer = self._writer
+        landings = []
+        for fetch in fetches:
+            for line, chunk, place, exists in self.shares(fetch.tile):
+                with writer.lanes(self.chunk_length) as lane:
+                    value = ex.guarded(exists, fetch.element(line, chunk * self.chunk_length, lane))
+                    landings.append((exists, self._start(value, f"{fetch.pointer} + {place}")))
+        yield
+        for exists, statement in landings:
+            with writer.when(exists):
+                writer.line(statement)
+        if self._is_async:
+            writer.line('__asm__ volatile("cp.async.commit_group;" ::: "memory");')
+
+    def wait(self, pending: int) -> None:
+        """Until this work-item's own fetches have landed, but for the newest `pending` of them."""
+        if self._is_async:
+            self._writer.line(f'__asm__ volatile("cp.async.wait_group {pending};" ::: "memory");')
+
+    def _start(self, value: Expr, slot: str) -> str:
+        """A chunk that needs no work on the way can be copied without passing through registers."""
+        writer = self._writer
+        if self._is_async and value.op == "load" and writer.job.stored_as(value.args[0]) == self._dtype:
+            tensor, mask, address = value.args[0], value.args[1], address_of(value)
+            if writer.is_aligned_vector(address) and not writer.varies(mask):
+                source = writer.pointer(tensor, writer.first_lane(address))
+                return (
+                    '__asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: '
+                    f'"r"((uint)(size_t)({slot})), "l"({source}), "r"({writer.value(mask)} ? 16 : 0) : "memory");'
+                )
+        held = writer.vector(value)
+        if self._dtype == ex.FLOAT16:
+            return f"vstore_half8({held}, 0, (half*)&{(raw := writer.let('uint4', '0'))}); *({slot}) = {raw};"
+        return f"*({slot}) = as_uint4({held});"
