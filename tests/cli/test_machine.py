@@ -5,7 +5,7 @@ import re
 import subprocess
 
 from clinfer_server.cli.diagnosis import diagnose
-from tests.servers import COMMAND, environment
+from tests.servers import COMMAND, environment, wait_until
 
 
 def process(*arguments, **variables):
@@ -70,3 +70,15 @@ def test_every_line_of_a_json_log_is_json(tmp_path):
     records = [json.loads(line) for line in done.stderr.splitlines()]
     assert [record["level"] for record in records] == ["INFO", "ERROR"]
     assert (done.returncode, records[0]["message"]) == (1, f"loading {model}")
+
+
+def test_a_repeated_sigterm_does_not_cut_the_drain_short(start_server):
+    server = start_server("--backends=cpu")
+
+    def stopped():
+        server.process.terminate()
+        return "stopped" in server.log or server.process.poll() is not None
+
+    wait_until(stopped)
+    assert "stopped" in server.log
+    assert server.process.wait(60) == 0

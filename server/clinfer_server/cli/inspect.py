@@ -20,11 +20,12 @@ def inspect(
     device: options.Device = None,
     backends: options.Backends = options.DEFAULT_BACKENDS,
     precision: options.Precision = "fp32",
+    portable: options.Portable = False,
     address: options.Address = options.DEFAULT_ADDRESS,
     token: options.Token = None,
 ) -> None:
     """Show a network's inputs and outputs, placement, fusion, memory, and reasons for fallback."""
-    with targets.open_client(target, address, token, device, backends, precision) as client:
+    with targets.open_client(target, address, token, device, backends, precision, portable) as client:
         if targets.is_file(target):
             info = replace(client.validate_network(target), name=Path(target).stem)
         else:

@@ -23,6 +23,7 @@ def run(
     device: options.Device = None,
     backends: options.Backends = options.DEFAULT_BACKENDS,
     precision: options.Precision = "fp32",
+    portable: options.Portable = False,
     address: options.Address = options.DEFAULT_ADDRESS,
     token: options.Token = None,
 ) -> None:
@@ -33,7 +34,7 @@ def run(
 
     if destination and destination.suffix not in (".npy", ".npz"):
         raise typer.BadParameter(f"name a .npz or .npy file, got {destination}", param_hint="--output")
-    with targets.open_client(target, address, token, device, backends, precision) as client:
+    with targets.open_client(target, address, token, device, backends, precision, portable) as client:
         network = targets.open_network(client, target)
         outputs = network.run(read_inputs(files or (), [tensor.name for tensor in network.inputs]))
     if destination:
@@ -59,6 +60,7 @@ def profile(
     device: options.Device = None,
     backends: options.Backends = options.DEFAULT_BACKENDS,
     precision: options.Precision = "fp32",
+    portable: options.Portable = False,
     address: options.Address = options.DEFAULT_ADDRESS,
     token: options.Token = None,
 ) -> None:
@@ -67,7 +69,7 @@ def profile(
     from clinfer_server.cli.tensor_files import read_inputs
 
     shapes = options.parse_shapes(shape)
-    with targets.open_client(target, address, token, device, backends, precision) as client:
+    with targets.open_client(target, address, token, device, backends, precision, portable) as client:
         network = targets.open_network(client, target)
         given = read_inputs(files or (), [tensor.name for tensor in network.inputs])
         inputs = made_up(network.inputs, shapes) | given

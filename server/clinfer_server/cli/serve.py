@@ -88,9 +88,16 @@ def serve(
 
 
 def _prepare_process() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # connections and imports each hold descriptors
+
+
+def _terminate(*_: object) -> None:
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # some supervisors send it twice, which must not end the drain
+    raise KeyboardInterrupt
 
 
 def _find_models(paths: Sequence[Path]) -> dict[str, Path]:

@@ -19,13 +19,20 @@ def is_file(target: str) -> bool:
 
 
 def open_client(
-    target: str, address: str, token: str | None, device: str | None, backends: str, precision: str
+    target: str,
+    address: str,
+    token: str | None,
+    device: str | None,
+    backends: str,
+    precision: str,
+    portable: bool,
 ) -> "clinfer.Client":
     if not is_file(target):
         return clinfer.connect(address, token=token)
     from clinfer_server import Runtime
 
-    return Runtime(device=device, backends=options.comma_separated(backends), precision=precision)
+    preferred = options.comma_separated(backends)
+    return Runtime(device=device, backends=preferred, precision=precision, portable=portable)
 
 
 def open_network(client: "clinfer.Client", target: str) -> "clinfer.Network":
