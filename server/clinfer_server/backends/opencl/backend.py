@@ -32,7 +32,10 @@ class OpenCLBackend:
 
     def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable:
         half_precision = options.precision == "fp16" and not self.target.is_cpu
-        target = replace(self.target, half_precision=half_precision, winograd=options.winograd)
+        bfloat16 = options.precision == "fp16" and self.target.bfloat16_products
+        target = replace(
+            self.target, half_precision=half_precision, bfloat16_products=bfloat16, winograd=options.winograd
+        )
         return OpenCLExecutable(self.context, graph, target, fusion=options.fusion)
 
     def close(self) -> None:

@@ -63,7 +63,7 @@ def _links(kernels: Sequence[Kernel]) -> Iterator[Link]:
 
 
 def _source(kernels: dict[str, Kernel], buffers: int) -> str:
-    text = [PREAMBLE]
+    text = [PREAMBLE, *{kernel.preamble for kernel in kernels.values()}]
     cases = []
     for number, (name, kernel) in enumerate(kernels.items()):
         parameters = ",\n    ".join(["const uint group", *kernel.declarations])

@@ -1,6 +1,7 @@
 """Finding OpenCL devices, choosing one, and reading what it can do."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pyopencl as cl
 
@@ -36,10 +37,18 @@ class Device:
         """`portable` asks for the kernels that any GPU runs, whatever this device could do better."""
         handle, extensions = self.handle, self.handle.extensions.split()
         is_cpu = self.kind == "cpu" and not portable
+<<<<<<< HEAD
+        is_nvidia = "cl_nv_device_attribute_query" in extensions
+        width = max(4, handle.native_vector_width_float) if is_cpu else 4
+        flags = _processor_flags() if is_cpu else set()
+=======
         takes_ptx = "cl_nv_device_attribute_query" in extensions and not portable
+>>>>>>> main
         return Target(
             is_cpu=is_cpu,
-            vector_width=max(4, handle.native_vector_width_float) if is_cpu else 4,
+            vector_width=width,
+            int8_products={16: "avx512_vnni", 8: "avx_vnni"}.get(width) in flags,
+            bfloat16_products=width == 16 and "avx512_bf16" in flags,
             compute_units=handle.max_compute_units,
             max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
             local_memory=handle.local_mem_size,
@@ -47,6 +56,12 @@ class Device:
             has_tensor_cores=takes_ptx and handle.compute_capability_major_nv >= 8,
             has_warpgroups=takes_ptx and handle.compute_capability_major_nv == 9,
         )
+
+
+def _processor_flags() -> set[str]:
+    """OpenCL says nothing of a CPU's instructions, and a CPU device is this machine's processor."""
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((set(line.split()) for line in lines if line.startswith("flags")), set())
 
 
 def list_devices() -> list[Device]:

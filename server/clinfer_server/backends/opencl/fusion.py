@@ -140,7 +140,7 @@ class KernelSketch:
 
 
 def _is_anchor(tensor: Tensor) -> bool:
-    return isinstance(tensor, Map) and bool(tensor.method)
+    return isinstance(tensor, Map | Reduce) and bool(tensor.method)
 
 
 def _loops(tensor: Map | Reduce) -> Axes:

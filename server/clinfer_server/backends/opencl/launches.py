@@ -48,7 +48,7 @@ def source_of(kernel: Kernel) -> str:
     parameters = ",\n    ".join([*kernel.declarations[:count], *offsets, *kernel.declarations[count:]])
     moves = "".join(f"    p{i} += (size_t)offset{i} * ({UNIT} / sizeof(*p{i}));\n" for i in range(count))
     return (
-        f"{PREAMBLE}__attribute__((reqd_work_group_size({kernel.grid.group_size}, 1, 1)))\n"
+        f"{PREAMBLE}{kernel.preamble}__attribute__((reqd_work_group_size({kernel.grid.group_size}, 1, 1)))\n"
         f"kernel void {kernel.name}(\n    {parameters})\n{{\n"
         f"    const uint group = get_group_id(0), item = get_local_id(0);\n{moves}{kernel.body}\n}}\n"
     )

@@ -9,6 +9,7 @@ from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.attention import Attention
 from clinfer_server.backends.opencl.ir.index import Size, Values
+from clinfer_server.backends.opencl.ir.narrow import PER_WORD
 from clinfer_server.backends.opencl.ir.tensor import Product, Reduce, Tensor
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.schedule import Schedule
@@ -58,5 +59,8 @@ def _flops(tensor: Tensor) -> Size:
         return 2 * scores * (tensor.head.extent + tensor.columns[0].extent)
     if isinstance(tensor, Product | Reduce):
         loops = tensor.depth if isinstance(tensor, Product) else tensor.reduced
-        return tensor.size * ix.product(loop.extent for loop in loops) * (1 + isinstance(tensor, Product))
+        each = (
+            2 * PER_WORD.get(tensor.words, 1) if isinstance(tensor, Product) else 1 + (tensor.operations > 0)
+        )
+        return tensor.size * ix.product(loop.extent for loop in loops) * each
     return tensor.size * tensor.operations

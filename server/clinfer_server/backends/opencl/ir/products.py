@@ -9,6 +9,7 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.attention import as_attention
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
+from clinfer_server.backends.opencl.ir.narrow import in_words
 from clinfer_server.backends.opencl.ir.packing import can_pack, pack, position
 from clinfer_server.backends.opencl.ir.reductions import reduction
 from clinfer_server.backends.opencl.ir.tensor import Axes, Map, Product, Tensor, axes_of, index_of, is_fixed
@@ -16,10 +17,18 @@ from clinfer_server.backends.opencl.target import Target
 
 Operand = Callable[[Shape, Shape], Expr]
 
+# The time for each multiplication, by how many vectors a register tile spans. AVX2 has half the registers.
+_SPAN_COSTS = {3: 1.0, 4: 1.0, 2: 1.0, 1: 1.2}
+_AVX2_SPAN_COSTS = {2: 1.0, 3: 1.02, 1: 1.3}
+
 
 def panel_width(columns: Size, target: Target) -> int:
-    """How many columns a CPU's register tile spans."""
-    return target.vector_width * (1 if isinstance(columns, int) and columns <= target.vector_width else 2)
+    """How many columns a CPU's register tile spans: a number of vectors that leaves little padding."""
+    if not isinstance(columns, int):
+        return 2 * target.vector_width
+    vectors = -(-columns // target.vector_width)
+    costs = _AVX2_SPAN_COSTS if target.vector_width == 8 else _SPAN_COSTS
+    return target.vector_width * min(costs, key=lambda span: -(-vectors // span) * span * costs[span])
 
 
 def contract(
@@ -40,17 +49,26 @@ def contract(
     steps = tuple(step for step in steps if step.extent != 1)
     if is_fixed(a) and not is_fixed(b):
         a, b = b, a
-    (a, a_factor), (b, b_factor) = _factored(a, steps), _factored(b, steps)
+    (a, a_factor), (b, b_factor) = factored(a, steps), factored(b, steps)
     columns = tuple(axis for axis in axes if axis in b.variables - a.variables)
     batch = tuple(axis for axis in axes if axis in b.variables & a.variables)
+    if words := in_words(a, b, (*batch, *columns), steps, target):
+        steps, a, b = words.steps, words.a, words.b
     if target.is_cpu:
         b = _in_panels(b, batch, columns, steps, target)
     elif can_pack(b):
         b = pack(b, batch, columns, steps, 1, ex.FLOAT16 if target.half_precision else None)
     product = Product(axes, steps, columns, a, b, method=method)
+<<<<<<< HEAD
+    if words:
+        product.words, product.dtype, product.method = words.kind, words.dtype, f"{method} {words.kind}"
+    sums = product[index_of(axes)]
+    result = (words.finish(sums) if words else sums) * (a_factor * b_factor)
+=======
     if target.has_tensor_cores:
         product = as_attention(product, target) or product
     result = product[index_of(axes)] * (a_factor * b_factor)
+>>>>>>> main
     return product if result.op == "load" and product.dtype == dtype else Map(axes, result, dtype)
 
 
@@ -59,7 +77,7 @@ def auxiliary(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _factored(operand: Expr, steps: Axes) -> tuple[Expr, Expr]:
+def factored(operand: Expr, steps: Axes) -> tuple[Expr, Expr]:
     """Split off a factor that is the same at every step, such as the scale of quantised weights."""
     if operand.op == "mul":
         for varying, factor in (operand.args, operand.args[::-1]):

@@ -171,7 +171,9 @@ class Combiner(NamedTuple):
 
 
 class Reduce(Defined):
-    """`expr` combined over every value of `reduced`."""
+    """`expr` combined over every value of `reduced`. With a `method`, it anchors a kernel of its own."""
+
+    method = ""
 
     def __init__(self, axes: Axes, reduced: Axes, expr: Expr, combiner: Combiner, dtype: DTypeLike) -> None:
         super().__init__(axes, expr, dtype)
@@ -185,6 +187,9 @@ class Product(Tensor):
 
     Only `a` depends on `rows` and only `b` on `columns`; both may depend on `batch`.
     """
+
+    words = ""
+    """The kind of narrow numbers, if each step multiplies a 32-bit word of them."""
 
     def __init__(self, axes: Axes, depth: Axes, columns: Axes, a: Expr, b: Expr, *, method: str) -> None:
         super().__init__((axis.extent for axis in axes), a.dtype)

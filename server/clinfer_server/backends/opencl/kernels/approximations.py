@@ -21,10 +21,6 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return reduce(lambda total, c: total * x + c, coefficients[-2::-1], ex.literal(coefficients[-1], x.dtype))
 
 
-def _with_sign_of(x: Expr, magnitude: Expr) -> Expr:
-    return ex.bits(ex.bits(magnitude, np.uint32) | (ex.bits(x, np.uint32) & 0x80000000), ex.FLOAT32)
-
-
 def _half_exp(x: Expr) -> Expr:
     """exp(x) / 2, for x from -86.9 to 89."""
     rounded = x * (1 / math.log(2)) + _ROUNDER
@@ -39,36 +35,20 @@ def exp(x: Expr) -> Expr:
     return where(x < -86.9, 0, _half_exp(ex.clamp(x, -86.9, 89)) * 2)
 
 
+def _odd_ratio(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
+    """An odd function that has reached 1 at `limit`, as a ratio of polynomials."""
+    x = ex.clamp(x, -limit, limit)
+    return ex.clamp(x * _polynomial(x * x, above) / _polynomial(x * x, below), -1, 1)
+
+
 def erf(x: Expr) -> Expr:
-    size = ex.minimum(apply("fabs", x), 4)
-    near_zero = x * _polynomial(x * x, (1.128379, -0.37610775, 0.11246076, -0.024401195))
-    log2_tail = (
-        -1.6279086,
-        -0.9184164,
-        -0.14848162,
-        0.02825369,
-        -7.746394e-4,
-        -1.4894357e-3,
-        4.4550584e-4,
-        -4.535838e-5,
-    )
-    tail = _half_exp(size * _polynomial(size, [c * math.log(2) for c in log2_tail]))
-    return where(size < 0.5, near_zero, _with_sign_of(x, 1 - tail * 2))
+    above = (1.1283791, 0.19040729, 0.052748837, 0.003765654, 0.0002848838, 2.050084e-06)
+    return _odd_ratio(x, 3.92, above, (1, 0.5020768, 0.11410946, 0.01496929, 0.0011625449, 3.809174e-05))
 
 
 def tanh(x: Expr) -> Expr:
-    size = ex.minimum(apply("fabs", x), 10)
-    near_zero = x * _polynomial(x * x, (1, -0.33333284, 0.13331501, -0.053744428, 0.0206538, -0.0057208124))
-    return where(size < 0.62, near_zero, _with_sign_of(x, 1 - 1 / (_half_exp(size * 2) + 0.5)))
+    above = (1, 0.13381025, 0.0034955875, 2.0609074e-05, 1.3354651e-08)
+    return _odd_ratio(x, 9, above, (1, 0.46714342, 0.02587698, 0.0003285634, 7.776554e-07))
 
 
-def fabs(x: Expr) -> Expr:
-    return ex.bits(ex.bits(x, np.uint32) & 0x7FFFFFFF, ex.FLOAT32)
-
-
-def rint(x: Expr) -> Expr:
-    size = fabs(x)
-    return where(size < 2.0**23, _with_sign_of(x, size + 2.0**23 - 2.0**23), x)
-
-
-APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {f.__name__: f for f in (exp, erf, tanh, fabs, rint)}
+APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {f.__name__: f for f in (exp, erf, tanh)}

@@ -9,7 +9,7 @@ from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.target import Target
 
-_TASKS_PER_CORE = 8
+_TASKS_PER_CORE = 32
 _LEAST_WORK = 2000
 """Operations on vectors that make a task worth handing to another core."""
 
@@ -25,6 +25,13 @@ def decode(writer: KernelWriter, position: str, loops: Sequence[Variable]) -> No
 
 def count(loops: Sequence[Variable]) -> Size:
     return ix.product(loop.extent for loop in loops)
+
+
+def overlapping(writer: KernelWriter, tile: Size, length: int, limit: Size) -> Size:
+    """Where a tile starts. If the limit is known, the last tile moves back to end on it."""
+    if not isinstance(limit, int) or limit < length or limit % length == 0:
+        return tile * length
+    return writer.variable(limit - length + 1, f"min({writer.size(tile * length)}, {limit - length}u)")
 
 
 def task_count(work: int, target: Target) -> int:

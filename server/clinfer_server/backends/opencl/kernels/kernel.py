@@ -51,6 +51,8 @@ class Kernel:
     grid: Grid
     fault: Tensor | None
     """The flag that it raises when an index is out of range."""
+    preamble: str = ""
+    """Definitions that the body needs."""
 
     @cached_property
     def name(self) -> str:

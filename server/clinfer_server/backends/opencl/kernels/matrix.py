@@ -49,4 +49,6 @@ class Matrix:
             for store in job.stores:
                 writer.store(store, at)
 
-        writer.each_lane(column, self.columns, width, write)
+        pieces = (8, 4, 2, 1) if self.target.is_cpu else (1,)
+        piece = next(piece for piece in pieces if ix.is_multiple(self.columns, piece))
+        writer.each_lane(column, self.columns, width, write, piece)

@@ -1,5 +1,7 @@
 """The writer's loads and stores, and the kernel arguments that they bring."""
 
+from importlib.resources import files
+
 import numpy as np
 
 from clinfer.tensor_info import DType
@@ -13,6 +15,7 @@ from clinfer_server.backends.opencl.kernels.writer import Writer, c_type
 
 # What C calls the stored form. A half is moved as 16 bits, which needs no extension.
 _RAW: dict[DType, DType] = {ex.BOOL: np.dtype(np.uint8), ex.FLOAT16: np.dtype(np.uint16)}
+_CPU_PREAMBLE = files(__package__).joinpath("cpu.cl").read_text()
 
 
 def address_of(load: Expr) -> Size:
@@ -39,7 +42,8 @@ class KernelWriter(Writer):
         declarations += [f"const uint {name}" for name in self.sizes.values()]
         body = "\n".join(self.lines)
         written = frozenset(self._written)
-        return Kernel(declarations, body, list(self._tensors), written, list(self.sizes), grid, self._fault)
+        tensors, preamble = list(self._tensors), _CPU_PREAMBLE if self.job.target.is_cpu else ""
+        return Kernel(declarations, body, tensors, written, list(self.sizes), grid, self._fault, preamble)
 
     def _raw_type(self, tensor: Tensor, width: int = 1) -> str:
         dtype = self.job.stored_as(tensor)
@@ -68,9 +72,10 @@ class KernelWriter(Writer):
             return
         start = self.pointer(tensor, ix.substitute(self.first_lane(address), {step: 0}))
         if mask is not ex.TRUE:
-            if stride != 1 or self.varies(load) or step in mask.variables or not isinstance(step.extent, int):
+            is_short = stride in (1, 2) and isinstance(step.extent, int)
+            if not is_short or self.varies(load) or step in mask.variables:
                 return
-            zeros = Constant.of(np.zeros(step.extent, self.job.stored_as(tensor)))
+            zeros = Constant.of(np.zeros(int(step.extent) * int(stride or 0), self.job.stored_as(tensor)))
             zeros = next((t for t in self._tensors if isinstance(t, Constant) and t.key == zeros.key), zeros)
             start = f"{self.value(mask)} ? {start} : {self._argument(zeros)}"
         name = self.let(f"global const {self._raw_type(tensor)}*", start, "s")
@@ -80,6 +85,14 @@ class KernelWriter(Writer):
     def streamed(self, load: Expr) -> str | None:
         """The pointer to a streamed load's element, inside its loop."""
         return self._streams[load].format(self.size(self._step.index)) if load in self._streams else None
+
+    def word(self, load: Expr) -> str:
+        """The 32 bits that start at the load's element."""
+        streamed, mask = self.streamed(load), load.args[1]
+        text = f"UNALIGNED(global const, int, {streamed or self.pointer(load.args[0], address_of(load))})"
+        return self.let(
+            "const int", text if streamed or mask is ex.TRUE else f"{self.value(mask)} ? {text} : 0"
+        )
 
     def _expansion(self, expr: Expr) -> Expr | None:
         if expr.op != "checked":
@@ -96,9 +109,24 @@ class KernelWriter(Writer):
         width = self.width_of(expr)
         if expr.op == "to_half":
             return self._from_raw(self.to_raw(self.value(expr.args[0]), ex.FLOAT16, width), ex.FLOAT16, width)
+        if self.job.target.is_cpu and width >= 8 and (extreme := self._extreme(expr)):
+            return extreme
         if expr.op == "load":
             return self._from_raw(self._read(expr), self.job.stored_as(expr.args[0]), width)
         return super()._text(expr)
+
+    def _extreme(self, expr: Expr) -> str | None:
+        """A choice of the greater or the lesser of two float vectors, as a CPU's own instruction."""
+        if expr.op != "where" or expr.dtype != ex.FLOAT32:
+            return None
+        condition, b, a = expr.args
+        for name, is_chosen in (("GREATER", a < b), ("LESSER", b < a)):
+            if condition is is_chosen:
+                return f"{name}_{self.width}({self.vector(b)}, {self.vector(a)})"
+            if condition is is_chosen | ex.is_nan(b):
+                x, y = self.vector(a), self.vector(b)
+                return f"{y} != {y} ? {y} : {name}_{self.width}({y}, {x})"
+        return None
 
     def _from_raw(self, raw: str, dtype: DType, width: int) -> str:
         if dtype == ex.FLOAT16:
@@ -123,17 +151,50 @@ class KernelWriter(Writer):
         width = self.width_of(load)
         raw_type = self._raw_type(tensor, width)
         if pointer := self.streamed(load):
-            return f"*{pointer}" if width == 1 else f"vload{width}(0, {pointer})"
+            return f"*{pointer}" if width == 1 else f"UNALIGNED(global const, {raw_type}, {pointer})"
         if width == 1 or (self.lane_stride(address) == 1 and not self.varies(mask)):
             pointer = self.pointer(tensor, self.first_lane(address))
             if width == 1:
                 text = f"*{pointer}"
-            elif self.is_aligned_vector(address) and not self.job.target.is_cpu:
+            elif self.job.target.is_cpu:
+                text = f"UNALIGNED(global const, {raw_type}, {pointer})"
+            elif self.is_aligned_vector(address):
                 text = f"*(global const {raw_type}*){pointer}"
             else:
                 text = f"vload{width}(0, {pointer})"
             return text if mask is ex.TRUE else f"({raw_type})({self.value(mask)} ? {text} : ({raw_type})(0))"
-        elements = self._components(tensor, address)
+        if self.job.target.is_cpu and self.lane_stride(address) == 1 and (whole := self._all_lanes(mask)):
+            return self._read_at_edge(load, *whole)
+        return self._gather(load)
+
+    def _all_lanes(self, mask: Expr) -> tuple[Expr, Expr] | None:
+        """A mask made of ranges holds for all components if it holds for the first and the last."""
+        assert self.lane
+        if mask.op == "and":
+            left, right = map(self._all_lanes, mask.args)
+            return left and right and (left[0] & right[0], left[1] & right[1])
+        if not self.varies(mask):
+            return mask, mask
+        if mask.op != "within" or self.lane_stride(mask.args[0]) != 1:
+            return None
+        position, limit = mask.args
+        first, last = self.first_lane(position), self.first_lane(position) + self.width - 1
+        return ex.within(first, limit) & ex.within(last, limit), ex.within(last, limit + self.width - 1)
+
+    def _read_at_edge(self, load: Expr, all_inside: Expr, any_inside: Expr) -> str:
+        """A vector that may cross the edge of its tensor, as in padding. Few of them do."""
+        tensor, raw_type = load.args[0], self._raw_type(load.args[0], self.width)
+        name, pointer = self.let(raw_type, "0"), self.pointer(tensor, self.first_lane(address_of(load)))
+        conditions = self.value(all_inside), self.value(any_inside)
+        with self.block(f"if ({conditions[0]})"):
+            self.line(f"{name} = UNALIGNED(global const, {raw_type}, {pointer});")
+        with self.block(f"else if ({conditions[1]})"):
+            self.line(f"{name} = {self._gather(load)};")
+        return name
+
+    def _gather(self, load: Expr) -> str:
+        tensor, mask, width = load.args[0], load.args[1], self.width
+        raw_type, elements = self._raw_type(tensor, width), self._components(tensor, address_of(load))
         if mask is not ex.TRUE:
             masks = [self.value(mask) + (f".s{lane:x}" if self.varies(mask) else "") for lane in range(width)]
             elements = [f"{m} ? {element} : 0" for m, element in zip(masks, elements, strict=True)]
@@ -158,7 +219,10 @@ class KernelWriter(Writer):
             raw = self.let(f"const {self._raw_type(tensor, width)}", raw)
             for lane, element in enumerate(self._components(tensor, address)):
                 self.line(f"{element} = {raw}.s{lane:x};")
-        elif self.is_aligned_vector(address) and not self.job.target.is_cpu:
+        elif self.job.target.is_cpu:
+            pointer = self.pointer(tensor, self.first_lane(address))
+            self.line(f"UNALIGNED(global, {self._raw_type(tensor, width)}, {pointer}) = {raw};")
+        elif self.is_aligned_vector(address):
             pointer = self.pointer(tensor, self.first_lane(address))
             self.line(f"*(global {self._raw_type(tensor, width)}*){pointer} = {raw};")
         else:

@@ -1,5 +1,6 @@
 """The matrix product on a CPU: a tile of vector accumulators in registers, over panels of columns."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -8,14 +9,21 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.ir.products import panel_width
-from clinfer_server.backends.opencl.kernels.grid import count, decode, task_count
+from clinfer_server.backends.opencl.ir.tensor import Constant
+from clinfer_server.backends.opencl.kernels.grid import count, over_tasks, overlapping
 from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.matrix import Matrix
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter, address_of
 from clinfer_server.backends.opencl.kernels.writer import c_type
 
 _CACHED_ELEMENTS = 1 << 16
-"""How much of the left operand stays in a core's cache while the panels pass."""
+"""How much of one operand stays in a core's cache while the other passes."""
+_LEAST_BLOCK = 200
+"""Rows that share a panel, so that fetching it from memory hides behind their arithmetic."""
+_MOST_ROWS = 12
+_UNROLLED_STEPS = 32
+_SHORT_EPILOGUE = 24
+_SHALLOW = 128
 
 
 def write_cpu_product(writer: KernelWriter, variant: int) -> Grid:
@@ -29,13 +37,18 @@ class _CpuProduct(Matrix):
         self.vectors = panel_width(self.columns, self.target) // self.width
         self.heights = self._heights()
         self.height = self.heights[variant % len(self.heights)]
-        self.tile = Variable(ix.extent(ix.ceil_div(self.rows, self.height)))
+        self.tiles = ix.extent(ix.ceil_div(self.rows, self.height))
         self.panel = Variable(ix.extent(ix.ceil_div(self.columns, self.vectors * self.width)))
 
     def _heights(self) -> list[int]:
         """Rows in a register tile, the best first. AVX2 has 16 vector registers, the others 32."""
-        rows = ix.evaluate(self.rows)
-        most = min(8, (12 if self.width == 8 else 24) // self.vectors)
+        rows, row = ix.evaluate(self.rows), Variable(self.rows)
+        loads = ex.loads_in(ex.substitute(self.product.a, self.place(row=row.index)))
+        # Rows that are not a fixed distance apart each take a register for their address.
+        is_even = isinstance(self.rows, int) and all(
+            isinstance(ix.stride_of(address_of(load), row), int) and load.args[1] is ex.TRUE for load in loads
+        )
+        most = min(_MOST_ROWS if is_even else 8, (12 if self.width == 8 else 24) // self.vectors)
 
         def cost(height: int) -> float:
             return -(-rows // height) * (max(height * self.vectors, 8) + 1.5)
@@ -43,78 +56,115 @@ class _CpuProduct(Matrix):
         return sorted(range(1, most + 1), key=cost)[:3]
 
     def write(self) -> Grid:
-        writer = self.writer
-        tiles, panels = self._task_shape()
-        blocks = [
-            Variable(ix.extent(ix.ceil_div(v.extent, n)))
-            for v, n in ((self.tile, tiles), (self.panel, panels))
-        ]
-        decode(writer, "group", [self.batch, *blocks])
-        with ExitStack() as stack:
-            for loop, block, length in ((self.panel, blocks[1], panels), (self.tile, blocks[0], tiles)):
-                stop = f"min({writer.size(block.index * length + length)}, {writer.size(loop.extent)})"
-                stack.enter_context(writer.loop(loop, writer.size(block.index * length), stop))
-            self._write_epilogue(self._write_sums())
-        return Grid(count([self.batch, *blocks]), 1, self.product.method, len(self.heights))
+        """A small right operand passes each tile of rows. Of a large one, a panel passes a block of tiles."""
+        rows, columns, depth = map(ix.evaluate, (self.rows, self.columns, self.depth))
+        is_small = columns * depth <= _CACHED_ELEMENTS and columns <= rows * 4
+        most = 1 if is_small else max(_CACHED_ELEMENTS // depth, _LEAST_BLOCK) // self.height + 1
+        block = Variable(ix.extent(ix.ceil_div(self.tiles, most)))
+        member = Variable(1 if is_small else ix.extent(ix.ceil_div(self.tiles, block.extent)))
+        tile = block.index * member.extent + member.index
+        work = depth * self.height * self.vectors
+        with (
+            over_tasks(self.writer, [self.batch, block, self.panel, member], work) as grid,
+            self.writer.when(ex.within(tile, self.tiles)),
+        ):
+            tile = self.writer.variable(self.tiles, self.writer.size(tile))
+            first = overlapping(self.writer, tile, self.height, self.rows)
+            ahead = None if is_small else self._start_prefetching(member)
+            self._write_epilogue(first, self._write_sums(first, ahead))
+        return grid._replace(method=self.product.method, variants=len(self.heights))
 
-    def _task_shape(self) -> tuple[int, int]:
-        """Tiles and panels in one task. Tasks divide the larger operand, so that it is read once."""
-        batches, tiles, panels, depth = map(
-            ix.evaluate, (self.batches, self.tile.extent, self.panel.extent, self.depth)
+    def _start_prefetching(self, member: Variable) -> str | None:
+        """The statement, for each step, by which the tiles of a block fetch the next panel of weights."""
+        weights = max(
+            ex.loads_in(self.product.b), key=lambda load: ix.evaluate(load.args[0].size), default=None
         )
-        work = batches * tiles * panels * depth * self.height * self.vectors
-        wanted = -(-task_count(work, self.target) // batches)
-        fresh = ix.evaluate(self.product.depth[-1].extent) if self.product.depth else 1
-        row_blocks = -(-tiles * self.height * fresh // _CACHED_ELEMENTS)
-        if tiles * self.height >= panels * self.vectors * self.width:
-            row_blocks = max(row_blocks, wanted)
-        row_blocks = min(tiles, max(row_blocks, -(-wanted // panels)))
-        return -(-tiles // row_blocks), -(-panels // min(panels, -(-wanted // row_blocks)))
+        if weights is None or not isinstance(weights.args[0], Constant) or member.extent == 1:
+            return None
+        writer, span = self.writer, self.vectors * self.width
+        place = self.place(column=(self.panel.index + 1) * span) | dict.fromkeys(self.product.depth, 0)
+        panel = writer.pointer(weights.args[0], ix.substitute(address_of(weights), place))
+        stride = ix.ceil_div(span * weights.args[0].dtype.itemsize, member.extent)
+        share = writer.size(member.index * self.depth * stride)
+        ahead = writer.let("global const char*", f"(global const char*){panel} + {share}", "ahead")
+        return f"PREFETCH({ahead} += {writer.size(stride)});"
 
-    def _write_sums(self) -> list[str]:
-        writer, dtype = self.writer, self.product.dtype
-        sums = [writer.let(c_type(dtype, self.width), "0", "sum") for _ in range(self.height * self.vectors)]
-        loops, renaming = _depth_loops(self.product.depth, (self.product.a, self.product.b))
-        rows = [self.clamped(self.tile.index * self.height + i, self.rows) for i in range(self.height)]
+    def _write_sums(self, first: Size, prefetch: str | None) -> list[str]:
+        writer, product = self.writer, self.product
+        sums = [
+            writer.let(c_type(product.dtype, self.width), "0", "sum")
+            for _ in range(self.height * self.vectors)
+        ]
+        loops, steps = _depth_loops(product.depth, (product.a, product.b))
+        rows = [self.clamped(first + i, self.rows) for i in range(self.height)]
         with ExitStack() as stack, writer.lanes(self.width) as lane:
             columns = [(self.panel.index * self.vectors + j) * self.width + lane for j in range(self.vectors)]
-            lefts = [ex.substitute(self.product.a, self.place(row=row) | renaming) for row in rows]
+            lefts = [[ex.substitute(product.a, self.place(row=r) | step) for r in rows] for step in steps]
             rights = [
-                ex.substitute(self.product.b, self.place(column=column) | renaming) for column in columns
+                [ex.substitute(product.b, self.place(column=c) | step) for c in columns] for step in steps
             ]
             for loop in loops[:-1]:
                 stack.enter_context(writer.loop(loop, unroll=1))
-            for load in ex.loads_in(*lefts, *rights):
+            for load in ex.loads_in(*itertools.chain(*lefts, *rights)):
                 writer.stream(load, loops[-1])
-            with writer.loop(loops[-1], unroll=2):
-                vectors = [writer.vector(right) for right in rights]
-                for i, left in enumerate(lefts):
-                    scalar = writer.value(left)
-                    for j, vector in enumerate(vectors):
-                        writer.line(f"{sums[i * self.vectors + j]} += {scalar} * {vector};")
+            with writer.loop(loops[-1], unroll=2 if len(steps) == 1 else 1):
+                for left, right in zip(lefts, rights, strict=True):
+                    if prefetch:
+                        writer.line(prefetch)
+                    self._write_step(sums, left, right)
         return sums
 
-    def _write_epilogue(self, sums: Sequence[str]) -> None:
-        """The sums pass through an array, so that the fused operators are compiled once, in a loop."""
+    def _write_step(self, sums: Sequence[str], lefts: Sequence[Expr], rights: Sequence[Expr]) -> None:
+        writer, words = self.writer, self.product.words
+        vectors = [writer.vector(right) for right in rights]
+        for i, left in enumerate(lefts):
+            scalar = writer.word(left) if words else writer.value(left)
+            for total, vector in zip(sums[i * self.vectors :], vectors, strict=False):
+                dot = f"DOT_{words.upper()}_{self.width}({total}, {scalar}, {vector});"
+                writer.line(dot if words else f"{total} += {scalar} * {vector};")
+
+    def _write_epilogue(self, first: Size, sums: Sequence[str]) -> None:
+        """The sums pass through an array, so that the fused operators are written once, in a loop."""
         writer, dtype = self.writer, self.product.dtype
         writer.line(f"const {c_type(dtype, self.width)} sums[] = {{{', '.join(sums)}}};")
+        is_short = len(list(ex.walk(*(store.value for store in writer.job.stores)))) <= _SHORT_EPILOGUE
+        if not is_short:
+            writer.line("FREE_REGISTERS();")
         i, j = Variable(self.height), Variable(self.vectors)
-        row = self.tile.index * self.height + i.index
-        column = (self.panel.index * self.vectors + j.index) * self.width
+        row, column = first + i.index, (self.panel.index * self.vectors + j.index) * self.width
 
         def results(offset: Size) -> str:
-            vector = f"sums + {writer.size(i.index * self.vectors + j.index)}"
-            whole = writer.width == self.width
-            return (
-                f"(*({vector}))" if whole else f"((const {c_type(dtype)}*)({vector}))[{writer.size(offset)}]"
-            )
+            position = writer.size((i.index * self.vectors + j.index) * self.width + offset)
+            return f"(*(const {c_type(dtype, writer.width)}*)((const {c_type(dtype)}*)sums + {position}))"
 
-        in_rows, in_columns = ex.within(row, self.rows), ex.within(column, self.columns)
-        with writer.loop(i), writer.when(in_rows), writer.loop(j), writer.when(in_columns):
+        unrolls = is_short and ix.evaluate(self.depth) <= _SHALLOW
+        with (
+            writer.loop(i, unroll=self.height if unrolls else 1),
+            writer.when(ex.within(row, self.rows)),
+            writer.loop(j, unroll=self.vectors),
+            writer.when(ex.within(column, self.columns)),
+        ):
             self.finish(row, column, self.width, results)
 
 
 def _depth_loops(
+    depth: Sequence[Variable], operands: Sequence[Expr]
+) -> tuple[list[Variable], list[dict[Variable, Size]]]:
+    """The loops over the depth, and the steps that make up one pass of the innermost."""
+    loops, renaming = _longest_run(depth, operands)
+    unrolled: list[Variable] = []
+    is_masked = any(load.args[1] is not ex.TRUE for load in ex.loads_in(*operands))
+    while len(loops) > 1 and not is_masked and _is_at_most(count([loops[-1], *unrolled]), _UNROLLED_STEPS):
+        unrolled.insert(0, loops.pop())
+    steps = [ix.spread_over(step, unrolled) for step in range(int(count(unrolled)))]
+    return loops, [step | {old: ix.substitute(new, step) for old, new in renaming.items()} for step in steps]
+
+
+def _is_at_most(size: Size, limit: int) -> bool:
+    return isinstance(size, int) and size <= limit
+
+
+def _longest_run(
     depth: Sequence[Variable], operands: Sequence[Expr]
 ) -> tuple[list[Variable], dict[Variable, Size]]:
     """The loops over the depth, with the innermost as long as the operands run straight."""

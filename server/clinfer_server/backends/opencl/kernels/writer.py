@@ -124,8 +124,10 @@ class Writer:
         yield lane.index
         self.lane = outer
 
-    def each_lane(self, start: Size, limit: Size, width: int, body: Callable[[Size], None]) -> None:
-        """`body(offset)` for the `width` positions from `start`: a vector, or one by one near `limit`."""
+    def each_lane(
+        self, start: Size, limit: Size, width: int, body: Callable[[Size], None], piece: int = 1
+    ) -> None:
+        """`body(offset)` for the `width` positions from `start`: a vector, or in pieces near `limit`."""
         if ix.is_multiple(limit, width):
             with self.lanes(width) as lane:
                 return body(lane)
@@ -136,11 +138,13 @@ class Writer:
                 self.lanes(width) as lane,
             ):
                 body(lane)
+        offset, rest = Variable(width // piece), (limit - start) // piece
         with (
             self.block("else" if has_whole else ""),
-            self.loop(offset := Variable(width), stop=self.size(limit - start), unroll=1),
+            self.loop(offset, stop=self.size(rest), unroll=1),
+            self.lanes(piece) as lane,
         ):
-            return body(offset.index)
+            return body(offset.index * piece + lane)
 
     def varies(self, item: Expr | Size | Atom) -> bool:
         return not isinstance(item, int) and self.lane in item.variables

@@ -1,16 +1,28 @@
 """Convolution: an implicit matrix product over channels-last tensors, or a window if it is depthwise."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape
-from clinfer_server.backends.opencl.ir.packing import arranged
-from clinfer_server.backends.opencl.ir.products import auxiliary, contract
-from clinfer_server.backends.opencl.ir.tensor import Map, Tensor, axes_of, index_of, view
+from clinfer_server.backends.opencl.ir.narrow import centred
+from clinfer_server.backends.opencl.ir.packing import arranged, can_pack
+from clinfer_server.backends.opencl.ir.products import auxiliary, contract, factored
+from clinfer_server.backends.opencl.ir.tensor import (
+    Map,
+    Order,
+    Tensor,
+    View,
+    axes_of,
+    index_of,
+    memory_order,
+    view,
+)
 from clinfer_server.backends.opencl.operators import winograd
 from clinfer_server.backends.opencl.operators.table import Call, operator
 from clinfer_server.backends.opencl.operators.windows import (
@@ -23,6 +35,8 @@ from clinfer_server.backends.opencl.operators.windows import (
 from clinfer_server.backends.opencl.target import Target
 
 _FEW_CHANNELS = 8
+
+Prepared = tuple[Tensor, Sequence[Slide]]
 
 
 @operator("Conv")
@@ -52,7 +66,7 @@ def conv(
     kernel = [int(size) for size in w.shape[2:]]
     window = slides(x.shape[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
     if w.shape[1] == 1 and group > 1:
-        result = _depthwise(x, w, window, group)
+        result = _depthwise(x, w, window, group, call.target)
     elif group == 1 and (tile := winograd.best_tile(w, window, call.target)):
         result = winograd.convolve(x, w, window, tile, call.target)
     else:
@@ -64,20 +78,37 @@ def with_bias(result: Tensor, bias: Tensor | None) -> Tensor:
     return views.elementwise(Expr.__add__, result, views.along(bias, 1, result.rank)) if bias else result
 
 
-def _depthwise(x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> Tensor:
-    filters = arranged(w, (*range(1, w.rank), 0))
+def _depthwise(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
     multiplier = w.shape[0] // group
+    x_scale = w_scale = None
+    if target.is_cpu:
+        (x, x_scale), (w, w_scale) = _unscaled(x, 0), _unscaled(w, 1)
+    filters = arranged(w, (*range(1, w.rank), 0))
 
     def term(i: Shape, taps: Shape) -> Expr:
         return under_window(x, (i[0], i[1] // multiplier), window, i[2:], taps) * filters[(i[1], 0, *taps)]
 
-    return over_window("sum", (x.shape[0], w.shape[0]), window, term, x.dtype)
+    sums = over_window("sum", (x.shape[0], w.shape[0]), window, term, x.dtype, target)
+    if not (x_scale or w_scale):
+        return sums
+    scales = [views.along(scale, 1, x.rank) for scale in (x_scale, w_scale) if scale]
+    return views.elementwise(lambda total, *each: total * reduce(Expr.__mul__, each), sums, *scales)
+
+
+def _unscaled(x: Tensor, kept: int) -> tuple[Tensor, Tensor | None]:
+    """A float32 view without its scale, and that scale, which may differ along the first `kept` axes."""
+    axes = axes_of(x.shape)
+    element = x[index_of(axes)]
+    steps, scale = factored(element, axes[kept:])
+    if steps is element or x.dtype != ex.FLOAT32:
+        return x, None
+    return View(axes, steps), View(axes[:kept], scale)
 
 
 def _dense(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
     filters, channels = w.shape[0] // group, w.shape[1]
     if target.is_cpu:
-        x, window = _streamable(x, window)
+        x, window = _as_bytes(x, w, window, target) or _streamable(x, window)
 
     def left(i: Shape, k: Shape) -> Expr:
         return under_window(x, (i[0], i[-2] * channels + k[-1]), window, i[1:-2], k[:-1])
@@ -96,22 +127,55 @@ def _dense(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Ta
     )
 
 
-def _streamable(x: Tensor, window: Sequence[Slide]) -> tuple[Tensor, Sequence[Slide]]:
-    """A CPU kernel streams each pixel's channels. With few of them, padding lets it stream whole rows."""
+def _as_bytes(x: Tensor, w: Tensor, window: Sequence[Slide], target: Target) -> Prepared | None:
+    """An input that stays 8-bit, for a product of bytes. Its padding is its zero point."""
+    axes, taps = axes_of(x.shape), axes_of(w.shape)
+    steps, scale = factored(x[index_of(axes)], axes)
+    weights, _ = factored(w[index_of(taps)], taps[1:])
+    if not (target.int8_products and centred(weights, taps[1:]) and can_pack(weights)):
+        return None
+    if not ix.is_multiple(w.shape[1], 4) or not (parts := centred(steps, axes)):
+        return None
+    codes: Tensor = View(axes, parts.code)
+    if _is_padded(window) or not _is_channels_last(codes):
+        codes, window = _padded(codes, window, channels_last(x.rank), parts.zero)
+    zero = ex.cast(parts.zero, steps.dtype)
+    return view(codes.shape, lambda i: (ex.cast(codes[i], steps.dtype) - zero) * scale), window
+
+
+def _streamable(x: Tensor, window: Sequence[Slide]) -> Prepared:
+    """A CPU kernel streams each pixel's channels. With few of them it reads whole rows, padded beforehand."""
     axes = axes_of(x.shape)
     element = x[index_of(axes)]
     is_plain = element.op == "load" and element.args[0].dtype == element.dtype
-    is_streamed = is_plain and ix.stride_of(element.args[0].address(element.args[2:]), axes[1]) in (0, 1)
-    is_padded = any(slide.before != 0 or slide.after != 0 for slide in window)
-    if is_streamed and not (is_padded and ix.evaluate(x.shape[1]) < _FEW_CHANNELS):
-        return x, window
+    if ix.evaluate(x.shape[1]) >= _FEW_CHANNELS:
+        return (x, window) if is_plain and _is_channels_last(x) else _padded(x, window, channels_last(x.rank))
+    return (
+        (x, window)
+        if is_plain and not _is_padded(window)
+        else _padded(x, window, memory_order(axes, element))
+    )
+
+
+def _is_padded(window: Sequence[Slide]) -> bool:
+    return any(slide.before != 0 or slide.after != 0 for slide in window)
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    axes = axes_of(x.shape)
+    element = x[index_of(axes)]
+    return element.op == "load" and ix.stride_of(element.args[0].address(element.args[2:]), axes[1]) in (0, 1)
+
+
+def _padded(x: Tensor, window: Sequence[Slide], order: Order, padding: ex.Operand = 0) -> Prepared:
+    """A copy of `x` that includes the padding, and the window over it."""
     axes = axes_of((*x.shape[:2], *(slide.before + slide.size + slide.after for slide in window)))
-    shifts = [
-        replace(slide, taps=1, stride=1, outputs=a.extent) for slide, a in zip(window, axes[2:], strict=True)
-    ]
-    index = index_of(axes)
-    padded = under_window(x, index[:2], shifts, index[2:], (0,) * len(window))
-    copy = Map(axes, padded, ex.working_type(x.dtype), order=channels_last(x.rank), method="pack")
-    return auxiliary(copy), [
-        replace(s, size=size, before=0, after=0) for s, size in zip(window, copy.shape[2:], strict=True)
-    ]
+    n, c, *places = index_of(axes)
+    places = [place - slide.before for place, slide in zip(places, window, strict=True)]
+    ranges = [(place, slide.size) for place, slide in zip(places, window, strict=True)]
+    if order[-1] == 1 and ix.evaluate(x.shape[1]) < _FEW_CHANNELS:  # so that a row of pixels is one loop
+        ranges[-1] = (places[-1] * x.shape[1] + c, window[-1].size * x.shape[1])
+    inside = reduce(Expr.__and__, itertools.starmap(ex.within, ranges))
+    copy = Map(axes, ex.guarded(inside, x[(n, c, *places)], padding), order=order, method="pack")
+    sizes = zip(window, copy.shape[2:], strict=True)
+    return auxiliary(copy), [replace(slide, size=size, before=0, after=0) for slide, size in sizes]

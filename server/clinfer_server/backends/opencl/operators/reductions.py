@@ -10,7 +10,7 @@ from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.host import Given
 from clinfer_server.backends.opencl.ir.index import Shape
 from clinfer_server.backends.opencl.ir.reductions import combiner, reduce_axes
-from clinfer_server.backends.opencl.ir.tensor import Refusal, Step, Tensor, Update
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Step, Tensor, Update, view
 from clinfer_server.backends.opencl.ir.views import axis_of, elementwise, replaced
 from clinfer_server.backends.opencl.operators.elementwise import absolute, convert, divide, power
 from clinfer_server.backends.opencl.operators.table import Call, operator
@@ -93,13 +93,16 @@ for _op, _reduction in _REDUCTIONS.items():
     _register(_op, _reduction)
 
 
-def softmax(x: Tensor, axis: int, *, logarithm: bool = False) -> Tensor:
+def softmax(x: Tensor, axis: int, *, logarithm: bool = False, lazily: bool = False) -> Tensor:
     shifted = elementwise(Expr.__sub__, x, reduce_axes("max", x, [axis]))
     powers = _of_floats("exp", shifted)
     sums = total(powers, [axis])
     if logarithm:
         return elementwise(Expr.__sub__, shifted, _of_floats("log", sums))
-    return elementwise(Expr.__mul__, powers, elementwise(lambda value: 1 / value, sums))
+    inverse = elementwise(lambda value: 1 / value, sums)
+    if lazily:  # a product that reads it then scales its results instead, which saves a pass over each row
+        return view(x.shape, lambda i: powers[i] * inverse[replaced(i, axis, 0)], x.dtype)
+    return elementwise(Expr.__mul__, powers, inverse)
 
 
 def along_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int | None, opset: int) -> Tensor:
@@ -113,7 +116,8 @@ def along_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int |
 
 @operator("Softmax", "LogSoftmax")
 def softmax_operator(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
-    return along_rows(partial(softmax, logarithm=call.node.op == "LogSoftmax"), x, axis, call.opset)
+    function = partial(softmax, logarithm=call.node.op == "LogSoftmax", lazily=call.target.is_cpu)
+    return along_rows(function, x, axis, call.opset)
 
 
 @operator("CumSum", "CumProd")

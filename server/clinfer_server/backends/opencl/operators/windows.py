@@ -13,8 +13,9 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.reductions import combiner, reduction
-from clinfer_server.backends.opencl.ir.tensor import Map, Tensor, axes_of, index_of
+from clinfer_server.backends.opencl.ir.tensor import Map, Reduce, Tensor, axes_of, index_of
 from clinfer_server.backends.opencl.ir.views import describe
+from clinfer_server.backends.opencl.target import Target
 
 _MAX_UNROLLED_TAPS = 49
 _NEIGHBOURS = 4
@@ -96,19 +97,45 @@ def channels_last(rank: int) -> tuple[int, ...]:
 
 
 def over_window(
-    kind: str, leading: Shape, window: Sequence[Slide], term: Callable[[Shape, Shape], Expr], dtype: DTypeLike
+    kind: str,
+    leading: Shape,
+    window: Sequence[Slide],
+    term: Callable[[Shape, Shape], Expr],
+    dtype: DTypeLike,
+    target: Target | None = None,
 ) -> Tensor:
-    """`term(index, taps)` combined over the taps, for a batch and channels and each place of the window."""
+    """`term(index, taps)` combined over the taps, for a batch and channels and each place of the window.
+
+    With a `target`, the term must make no difference where the window lies on padding.
+    """
     shape = (*leading, *(slide.outputs for slide in window))
     kernel = [slide.taps for slide in window]
+    overlapping = window[-1].stride < window[-1].taps and ix.evaluate(shape[-1]) >= _NEIGHBOURS
+    has_channels = isinstance(shape[1], int) and shape[1] >= _NEIGHBOURS
+    if target and target.is_cpu and overlapping and has_channels and kernel[-1] <= _MAX_UNROLLED_TAPS:
+        return _row_by_row(kind, shape, window, term, dtype)
     if math.prod(kernel) > _MAX_UNROLLED_TAPS:
         return reduction(kind, shape, kernel, term, dtype)
     axes = axes_of(shape)
     terms = [term(index_of(axes), taps) for taps in itertools.product(*map(range, kernel))]
     expr = reduce(combiner(kind, terms[0].dtype).combine, terms)
-    overlapping = window[-1].stride < window[-1].taps and ix.evaluate(shape[-1]) >= _NEIGHBOURS
     if ix.evaluate(shape[1]) < _NEIGHBOURS:
         return Map(axes, expr, dtype, method="window")
     neighbours = next((n for n in (_NEIGHBOURS, 7, 5, 3) if ix.is_multiple(shape[-1], n)), _NEIGHBOURS)
     tile = {len(shape) - 1: neighbours} if overlapping else None
     return Map(axes, expr, dtype, order=channels_last(len(shape)), tile=tile, method="window")
+
+
+def _row_by_row(
+    kind: str, shape: Shape, window: Sequence[Slide], term: Callable[[Shape, Shape], Expr], dtype: DTypeLike
+) -> Tensor:
+    """A loop over the rows of the window, which skips those that lie on padding."""
+    axes, taps = axes_of(shape), axes_of(slide.taps for slide in window)
+    value = term(index_of(axes), index_of(taps))
+    how = combiner(kind, value.dtype)
+    rows = map(Slide.inside, window[:-1], index_of(axes)[2:], index_of(taps))
+    result = Reduce(
+        axes, taps, ex.where(reduce(Expr.__and__, rows, ex.TRUE), value, how.identity), how, dtype
+    )
+    result.order, result.method = channels_last(len(shape)), "window"
+    return result

@@ -62,6 +62,8 @@ def best_tile(w: Tensor, window: Sequence[Slide], target: Target) -> int | None:
     """The side of the output tile that is quickest, or None if the direct method is about as quick."""
     if not (target.winograd and target.is_cpu and isinstance(w, Constant) and w.dtype == ex.FLOAT32):
         return None
+    if target.bfloat16_products:  # the transforms would magnify its rounding
+        return None
     if [(slide.taps, slide.stride, slide.dilation) for slide in window] != [(3, 1, 1)] * 2:
         return None
     filters, channels = map(int, w.shape[:2])

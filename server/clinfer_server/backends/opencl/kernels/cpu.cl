@@ -1,0 +1,70 @@
+// What kernels for CPUs may use. Each has a form in plain OpenCL C, for compilers that offer nothing better.
+
+// One instruction, where a driver's vload16 and vstore16 may take several.
+#define UNALIGNED(space, type, pointer) (((space struct __attribute__((packed)) { type value; }*)(pointer))->value)
+
+#ifdef __x86_64__
+#define PREFETCH(pointer) __builtin_prefetch(pointer, 0, 2)
+#else
+#define PREFETCH(pointer) prefetch(pointer, 1)
+#endif
+
+// Nothing stays in a vector register past this point. Otherwise the constants of a long epilogue would be
+// kept there all through a product's inner loop, and push its sums out to memory.
+#define XMM(a, b, c, d) "xmm" #a, "xmm" #b, "xmm" #c, "xmm" #d
+#define XMM_0_TO_15 XMM(0, 1, 2, 3), XMM(4, 5, 6, 7), XMM(8, 9, 10, 11), XMM(12, 13, 14, 15)
+#define XMM_16_TO_31 XMM(16, 17, 18, 19), XMM(20, 21, 22, 23), XMM(24, 25, 26, 27), XMM(28, 29, 30, 31)
+#if defined(__AVX512F__)
+#define FREE_REGISTERS() __asm__ volatile("" ::: "memory", XMM_0_TO_15, XMM_16_TO_31)
+#elif defined(__x86_64__)
+#define FREE_REGISTERS() __asm__ volatile("" ::: "memory", XMM_0_TO_15)
+#else
+#define FREE_REGISTERS()
+#endif
+
+// A driver's own versions may work one component at a time.
+#if defined(__x86_64__) && __has_builtin(__builtin_elementwise_roundeven)
+#undef rint
+#undef floor
+#undef ceil
+#undef fabs
+#define rint __builtin_elementwise_roundeven
+#define floor __builtin_elementwise_floor
+#define ceil __builtin_elementwise_ceil
+#define fabs __builtin_elementwise_abs
+#endif
+
+// `a > b ? a : b` and `a < b ? a : b`. Compilers often fail to make one instruction of them.
+#if defined(__AVX512F__)
+#define GREATER_16(a, b) __builtin_ia32_maxps512(a, b, 4)
+#define LESSER_16(a, b) __builtin_ia32_minps512(a, b, 4)
+#else
+#define GREATER_16(a, b) ((a) > (b) ? (a) : (b))
+#define LESSER_16(a, b) ((a) < (b) ? (a) : (b))
+#endif
+#if defined(__AVX__)
+#define GREATER_8 __builtin_ia32_maxps256
+#define LESSER_8 __builtin_ia32_minps256
+#else
+#define GREATER_8(a, b) ((a) > (b) ? (a) : (b))
+#define LESSER_8(a, b) ((a) < (b) ? (a) : (b))
+#endif
+
+// Add to each sum the products of the narrow numbers in the word `a` and in its own word of `b`.
+// They are assembly because drivers compile for older processors than the one that they run on.
+#define PLAIN_INT8(sum, a, b)                                                                           \
+    sum += (a & 255) * (b << 24 >> 24) + (a >> 8 & 255) * (b << 16 >> 24)                               \
+        + (a >> 16 & 255) * (b << 8 >> 24) + (a >> 24 & 255) * (b >> 24)
+#if defined(__AVX512F__)
+#define DOT_INT8_16(sum, a, b) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"((int16)a), "v"(b))
+#define DOT_BFLOAT16_16(sum, a, b) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"((int16)a), "v"(b))
+#else
+#define DOT_INT8_16(sum, a, b) PLAIN_INT8(sum, a, b)
+#define DOT_BFLOAT16_16(sum, a, b) \
+    sum += as_float(a << 16) * as_float16(b << 16) + as_float(a & ~0xffff) * as_float16(b & ~0xffff)
+#endif
+#if defined(__AVX2__)
+#define DOT_INT8_8(sum, a, b) __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"((int8)a), "x"(b))
+#else
+#define DOT_INT8_8(sum, a, b) PLAIN_INT8(sum, a, b)
+#endif
