@@ -37,13 +37,9 @@ class Device:
         """`portable` asks for the kernels that any GPU runs, whatever this device could do better."""
         handle, extensions = self.handle, self.handle.extensions.split()
         is_cpu = self.kind == "cpu" and not portable
-<<<<<<< HEAD
-        is_nvidia = "cl_nv_device_attribute_query" in extensions
+        takes_ptx = "cl_nv_device_attribute_query" in extensions and not portable
         width = max(4, handle.native_vector_width_float) if is_cpu else 4
         flags = _processor_flags() if is_cpu else set()
-=======
-        takes_ptx = "cl_nv_device_attribute_query" in extensions and not portable
->>>>>>> main
         return Target(
             is_cpu=is_cpu,
             vector_width=width,

@@ -14,12 +14,9 @@ class Target:
     local_memory: int
     has_float64: bool = False
     has_tensor_cores: bool = False
-<<<<<<< HEAD
+    has_warpgroups: bool = False
     int8_products: bool = False
     bfloat16_products: bool = False
     """Whether to use a CPU's instructions for dot products of such numbers."""
-=======
-    has_warpgroups: bool = False
->>>>>>> main
     half_precision: bool = False
     winograd: bool = True

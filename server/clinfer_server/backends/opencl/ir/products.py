@@ -59,16 +59,12 @@ def contract(
     elif can_pack(b):
         b = pack(b, batch, columns, steps, 1, ex.FLOAT16 if target.half_precision else None)
     product = Product(axes, steps, columns, a, b, method=method)
-<<<<<<< HEAD
+    if target.has_tensor_cores:
+        product = as_attention(product, target) or product
     if words:
         product.words, product.dtype, product.method = words.kind, words.dtype, f"{method} {words.kind}"
     sums = product[index_of(axes)]
     result = (words.finish(sums) if words else sums) * (a_factor * b_factor)
-=======
-    if target.has_tensor_cores:
-        product = as_attention(product, target) or product
-    result = product[index_of(axes)] * (a_factor * b_factor)
->>>>>>> main
     return product if result.op == "load" and product.dtype == dtype else Map(axes, result, dtype)
 
 

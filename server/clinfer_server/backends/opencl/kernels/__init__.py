@@ -1,12 +1,8 @@
 """OpenCL C from sketches. Each kind of anchor has one generator."""
 
-<<<<<<< HEAD
-from clinfer_server.backends.opencl.ir.tensor import Product, Reduce, Update
-=======
 from clinfer_server.backends.opencl.ir.attention import Attention
-from clinfer_server.backends.opencl.ir.tensor import Product, Update
+from clinfer_server.backends.opencl.ir.tensor import Product, Reduce, Update
 from clinfer_server.backends.opencl.kernels.attention import write_attention
->>>>>>> main
 from clinfer_server.backends.opencl.kernels.kernel import Job, Kernel
 from clinfer_server.backends.opencl.kernels.maps import write_map, write_update
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
