@@ -24,6 +24,7 @@ _NO_FLAGS = 0
 
 class StreamLane:
     def __init__(self, channel: grpc.Channel, metadata: tuple[tuple[str, str], ...]) -> None:
+        fragments.keep_freed_memory()
         metadata = (*metadata, fragments.METADATA)
         # Each batch of operations ends in one event, which carries the batch's tag.
         batches = (

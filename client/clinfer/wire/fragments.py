@@ -22,6 +22,14 @@ _FRAGMENT = pb.WorkloadRequest.FRAGMENT_FIELD_NUMBER
 _MARK = pb.WorkloadRequest(whole_size=1).SerializeToString()[:1]
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from returning a message's copies to the system, only to fault them in for the next one.
+
+    It keeps twice the largest block that was ever freed; see M_MMAP_THRESHOLD in mallopt(3).
+    """
+    np.empty(8 * FRAGMENT_BYTES, np.uint8)
+
+
 def cut(parts: Sequence[Buffer]) -> Iterable[bytes]:
     size = sum(map(len, parts))
     return (b"".join(parts),) if size <= FRAGMENT_BYTES else _fragments(parts, size)

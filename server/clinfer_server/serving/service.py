@@ -12,7 +12,7 @@ import grpc
 from clinfer.descriptions import NetworkOptions
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.wire import messages
+from clinfer.wire import fragments, messages
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.access import is_local
 from clinfer_server.serving.imports import Importer
@@ -43,6 +43,7 @@ class RuntimeService:
         self._unary = handlers("unary")
         self._importer = importer
         self._log = log
+        fragments.keep_freed_memory()
         self._streams: set[WorkloadStream] = set()
         self.started = threading.Event()
         """Set once the networks given at start are loaded."""
