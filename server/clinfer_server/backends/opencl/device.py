@@ -10,6 +10,8 @@ from clinfer_server.backends.opencl import pocl
 from clinfer_server.backends.opencl.target import Target
 
 _KINDS = {"gpu": cl.device_type.GPU, "accelerator": cl.device_type.ACCELERATOR, "cpu": cl.device_type.CPU}
+_LOCAL_MEMORY_SLACK = 128
+"""A driver may keep a few bytes before a kernel's aligned array."""
 _NO_DRIVER = (
     "no OpenCL device was found. Install your GPU's OpenCL driver, or PoCL to use the CPU"
     " (Debian and Ubuntu: apt install pocl-opencl-icd)"
@@ -47,7 +49,7 @@ class Device:
             bfloat16_products=width == 16 and "avx512_bf16" in flags,
             compute_units=handle.max_compute_units,
             max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
-            local_memory=handle.local_mem_size,
+            local_memory=handle.local_mem_size - _LOCAL_MEMORY_SLACK,
             has_float64="cl_khr_fp64" in extensions,
             has_tensor_cores=takes_ptx and handle.compute_capability_major_nv >= 8,
             has_warpgroups=takes_ptx and handle.compute_capability_major_nv == 9,

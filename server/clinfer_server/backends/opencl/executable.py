@@ -16,6 +16,7 @@ from clinfer_server.backends.opencl.ir.tensor import Constant
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.lane import Compiled, Lane, Sized
 from clinfer_server.backends.opencl.launches import build_separately
+from clinfer_server.backends.opencl.relay import build_relay
 from clinfer_server.backends.opencl.schedule import Schedule, schedule
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.backends.opencl.template import FIRST_PORT, Template
@@ -91,7 +92,12 @@ class OpenCLExecutable:
         return schedule(self.graph, inputs, self.target, exact=exact, fusion=self._fusion)
 
     def build(
-        self, scheduled: Schedule, kernels: Sequence[Kernel], progress: Progress | None = None
+        self,
+        scheduled: Schedule,
+        kernels: Sequence[Kernel],
+        progress: Progress | None = None,
+        *,
+        for_timing: bool = False,
     ) -> Compiled:
         template = Template(scheduled, kernels)
         with self._uploading:
@@ -100,7 +106,9 @@ class OpenCLExecutable:
         slots = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs) + len(self._weights.slabs)
         if self.target.is_cpu and self.context.device.kind == "cpu" and slots <= MAX_BUFFERS:
             return Compiled(template, build_chain(self.context, kernels, slots, progress))
-        return Compiled(template, build_separately(self.context, kernels, template.steps, progress))
+        is_relayed = self.target.has_warpgroups and template.is_exact and not for_timing
+        relay = build_relay(self.context, kernels, template.steps, slots, progress) if is_relayed else None
+        return Compiled(template, relay or build_separately(self.context, kernels, template.steps, progress))
 
     def sized(self, compiled: Compiled, inputs: Sequence[Array]) -> OpenCLPlan | None:
         if (values := compiled.template.match(inputs)) is None:

@@ -9,12 +9,14 @@ import re
 from clinfer.errors import DeviceError
 
 MARK = "//sm_90a "
-LOCAL_MEMORY = 226 << 10
+LOCAL_MEMORY = 208 << 10
+"""For a kernel's own use; of the 227 KB there are, the rest is kept for a relay's table."""
+ALIGNMENT = 1024
 
 
 def large_local_memory(name: str, size: int) -> str:
     """Declares `local uint4* name`, aligned as warpgroup instructions need."""
-    ptx = rf"{MARK}.shared .align 1024 .b8 {name}[{size}];\n{MARK}mov.u32 %0, {name};"
+    ptx = rf"{MARK}.shared .align {ALIGNMENT} .b8 {name}[{size}];\n{MARK}mov.u32 %0, {name};"
     return (
         f'uint {name}_address; __asm__ volatile("{ptx}" : "=r"({name}_address));'
         f" local uint4* {name} = (local uint4*)(size_t){name}_address;"

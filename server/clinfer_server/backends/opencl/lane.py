@@ -1,5 +1,6 @@
 """A queue with the memory for one run at a time. `Lane.run` is the end of the request path."""
 
+import mmap
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,11 +12,11 @@ import numpy as np
 import pyopencl as cl
 
 from clinfer.errors import InvalidArgumentError
-from clinfer.tensor_info import TensorInfo
+from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.launches import Launcher, Launchers
-from clinfer_server.backends.opencl.proxy import Memory, Proxy
+from clinfer_server.backends.opencl.proxy import Imported, Memory, Proxy
 from clinfer_server.backends.opencl.template import ARENA, FAULTS, FIRST_PORT, UNIT, Call, Template
 from clinfer_server.backends.opencl.weights import Weights
 from clinfer_server.backends.protocol import HostTensor, Outline, Span
@@ -45,7 +46,8 @@ class Lane:
         self._pointed: list[Memory | None] = []
         self._arena = context.allocate(0)
         self._faults = Proxy(context, TensorInfo("faults", np.dtype(np.uint8), None))
-        self._flags = np.zeros((0, UNIT), np.uint8)
+        self._flags = self._all_flags = np.zeros((0, UNIT), np.uint8)
+        self._pinned_flags: Imported | None = None
         self._launchers: WeakKeyDictionary[Compiled, Launcher] = WeakKeyDictionary()
         self._bound: Sized | None = None
         self._launcher: Launcher
@@ -104,13 +106,21 @@ class Lane:
             launcher.point(ARENA, self._arena)
             for slot, slab in enumerate(self._weights.slabs, FIRST_PORT + len(self.proxies)):
                 launcher.point(slot, slab)
-            self._flags = np.zeros((len(sized.compiled.template.faults), UNIT), np.uint8)
-            self._flags_transfer = self._faults.aim(HostTensor(self._flags))
+            self._flags = self._flag_memory(len(sized.compiled.template.faults))
+            self._flags_transfer = self._faults.aim(HostTensor(self._flags, self._pinned_flags))
             if self._flags_transfer and self._faults.target:
                 cl.enqueue_copy(self._queue, self._faults.target.buffer, self._flags)
                 launcher.point(FAULTS, self._faults.target.buffer)
         self._pointed = [None] * len(self.proxies)
         self._launcher, self._bound = launcher, sized
+
+    def _flag_memory(self, count: int) -> Array:
+        """Cleared flags. They are read after each run, which is four times quicker into imported memory."""
+        if count > len(self._all_flags):
+            self._all_flags = np.ndarray((count, UNIT), np.uint8, mmap.mmap(-1, count * UNIT))
+            self._pinned_flags = Imported(self._context, self._all_flags)
+        self._all_flags[...] = 0
+        return self._all_flags[:count]
 
 
 def _transfer(enqueue: Any, queue: Any, transfers: Sequence[tuple[Any, ...] | None]) -> None:

@@ -50,7 +50,8 @@ def source_of(kernel: Kernel) -> str:
     return (
         f"{PREAMBLE}{kernel.preamble}__attribute__((reqd_work_group_size({kernel.grid.group_size}, 1, 1)))\n"
         f"kernel void {kernel.name}(\n    {parameters})\n{{\n"
-        f"    const uint group = get_group_id(0), item = get_local_id(0);\n{moves}{kernel.body}\n}}\n"
+        f"    const uint group = get_group_id(0), item = get_local_id(0), barrier_id = 0;\n"
+        f"    {kernel.local_declaration}\n{moves}{kernel.body}\n}}\n"
     )
 
 
@@ -97,7 +98,7 @@ class SeparateLaunches:
                     kernel.set_arg(len(call.locations) + position, uint(number))
                     numbers[position] = number
         self._groups = [call.groups for call in calls]
-        self._launches = [(*arguments, None) for arguments in self._arguments(self._queue)]
+        self._launches = [(*arguments, None) for arguments in self.arguments(self._queue)]
 
     def point(self, slot: int, buffer: cl.Buffer) -> None:
         for kernel, position in self._users.get(slot, ()):
@@ -107,9 +108,9 @@ class SeparateLaunches:
         enqueue_all(self._launches)
 
     def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
-        return [enqueue_with_event(arguments) for arguments in self._arguments(queue)]
+        return [enqueue_with_event(arguments) for arguments in self.arguments(queue)]
 
-    def _arguments(self, queue: cl.CommandQueue) -> list[tuple[Any, ...]]:
+    def arguments(self, queue: cl.CommandQueue) -> list[tuple[Any, ...]]:
         launches = zip(self._kernels, self._groups, self._steps, strict=True)
         return [
             driver.launch_arguments(queue, kernel, groups, step.group_size)

@@ -118,6 +118,8 @@ class Tuner:
             yield Finding(workload, len(search.steps), variants, tried, before, after if wins else before)
 
     def _plan(self, kernels: Sequence[Kernel]) -> OpenCLPlan:
-        plan = self._executable.sized(self._executable.build(self._schedule, kernels), self._inputs)
+        plan = self._executable.sized(
+            self._executable.build(self._schedule, kernels, for_timing=True), self._inputs
+        )
         assert plan is not None
         return plan

@@ -18,11 +18,11 @@ from clinfer_server.backends.opencl.kernels.matrix import Matrix
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.kernels.staging import (
     BARRIER,
+    CHUNK_BYTES,
     SLICE_CHUNKS,
     Fetch,
     Staging,
     Tile,
-    declare_shared,
 )
 from clinfer_server.backends.opencl.kernels.tensor_cores import Fragments
 from clinfer_server.backends.opencl.kernels.tilings import CREW, Tiling
@@ -62,7 +62,7 @@ class _Attention(Matrix):
 
     def write(self) -> Grid:
         writer = self.writer
-        declare_shared(writer, self.scores.left.size + 2 * self.stage_size)
+        writer.local_bytes = (self.scores.left.size + 2 * self.stage_size) * CHUNK_BYTES
         decode(writer, "group", [self.batch, self.row_tile])
         writer.line(
             f"const uint lane = item % {CREW}, crew_row = item / {CREW} * {_QUERIES}, crew_column = 0, crew_chunk = 0;"
@@ -111,8 +111,9 @@ class _Attention(Matrix):
                 total,
                 {j: names[2 * half : 2 * half + 2] for j, names in outputs.items()},
             )
+        registers = 40 + (int(self.columns) + self.keys) * (3 if self.is_half else 5) // 4
         method = f"attention, {'float16' if self.is_half else 'split float32'} tensor cores, {self.scores.rows}x{self.keys}"
-        return Grid(count([self.batch, self.row_tile]), self.warps * CREW, method, self.variants)
+        return Grid(count([self.batch, self.row_tile]), self.warps * CREW, method, self.variants, registers)
 
     def _fetch(self, block: Size, stage: str, *others: Fetch) -> None:
         attention = self.attention

@@ -37,6 +37,8 @@ class Grid(NamedTuple):
     group_size: int
     method: str = ""
     variants: int = 1
+    registers: int = 0
+    """An estimate for each work-item, from generators that can need many."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +53,14 @@ class Kernel:
     grid: Grid
     fault: Tensor | None
     """The flag that it raises when an index is out of range."""
+    local_bytes: int
+    local_declaration: str
+    """Declares `shared`, of `local_bytes`, for a kernel that is launched by itself."""
     preamble: str = ""
     """Definitions that the body needs."""
 
     @cached_property
     def name(self) -> str:
         """Equal kernels have one name, and are compiled once."""
-        text = f"{self.declarations}{self.grid.group_size}{self.body}"
+        text = f"{self.declarations}{self.grid.group_size} {self.local_bytes}{self.body}"
         return "k" + hashlib.blake2b(text.encode(), digest_size=10).hexdigest()

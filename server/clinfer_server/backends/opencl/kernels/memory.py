@@ -5,6 +5,7 @@ from importlib.resources import files
 import numpy as np
 
 from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.hopper import large_local_memory
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
@@ -33,6 +34,7 @@ class KernelWriter(Writer):
         self._written: set[Tensor] = set()
         self._streams: dict[Expr, str] = {}
         self._fault: Tensor | None = None
+        self.local_bytes = 0
 
     def finish(self, grid: Grid) -> Kernel:
         declarations = [
@@ -43,7 +45,22 @@ class KernelWriter(Writer):
         body = "\n".join(self.lines)
         written = frozenset(self._written)
         tensors, preamble = list(self._tensors), _CPU_PREAMBLE if self.job.target.is_cpu else ""
-        return Kernel(declarations, body, tensors, written, list(self.sizes), grid, self._fault, preamble)
+        local = (self.local_bytes, self._local_declaration() if self.local_bytes else "")
+        return Kernel(
+            declarations, body, tensors, written, list(self.sizes), grid, self._fault, *local, preamble
+        )
+
+    def _local_declaration(self) -> str:
+        if self.job.target.has_warpgroups:
+            return large_local_memory("shared", self.local_bytes)
+        return f"local uint4 shared[{self.local_bytes // 16}] __attribute__((aligned(128)));"
+
+    def local_array(self, dtype: DType, width: int, length: int) -> str:
+        """A new array in the group's local memory."""
+        pointer = f"local {c_type(dtype, width)}*"
+        name = self.let(pointer, f"({pointer})(shared + {self.local_bytes // 16})", "shared")
+        self.local_bytes += -(-max(4, dtype.itemsize) * width * length // 32) * 32
+        return name
 
     def _raw_type(self, tensor: Tensor, width: int = 1) -> str:
         dtype = self.job.stored_as(tensor)

@@ -22,9 +22,8 @@ from clinfer_server.backends.opencl.kernels.staging import (
     SLICE_CHUNKS,
     Fetch,
     Staging,
-    declare_shared,
 )
-from clinfer_server.backends.opencl.kernels.tilings import CREW, Problem, ranked
+from clinfer_server.backends.opencl.kernels.tilings import CREW, Problem, ranked, registers
 from clinfer_server.backends.opencl.kernels.writer import c_type
 
 _ROW_PADDING = 8
@@ -58,7 +57,7 @@ class _GpuProduct(Matrix):
         self.pitch = tiling.columns + _ROW_PADDING
         self.staged = tiling.staged_chunks(staged_type.itemsize)
         row_chunks = tiling.splits * self.pitch * 4 // CHUNK_BYTES
-        room = max(self.staged, self.target.local_memory // CHUNK_BYTES) - 1
+        room = max(self.staged, self.target.local_memory // CHUNK_BYTES)
         self.pass_rows = min(tiling.rows, 1 << (room // row_chunks).bit_length() - 1)
         self.result_chunks = self.pass_rows * row_chunks
 
@@ -74,9 +73,7 @@ class _GpuProduct(Matrix):
 
     def write(self) -> Grid:
         writer, tiling = self.writer, self.tiling
-        declare_shared(
-            writer, max(self.staged, self.result_chunks + 1), is_for_warpgroups=tiling.on_warpgroups
-        )
+        writer.local_bytes = max(self.staged, self.result_chunks) * CHUNK_BYTES
         loops = [self.batch, self.row_tile, self.column_tile]
         decode(writer, "group", loops)
         down, across = tiling.rows // tiling.crew_rows, tiling.columns // tiling.crew_columns
@@ -99,9 +96,11 @@ class _GpuProduct(Matrix):
             if self.is_split
             else "portable"
         )
-        return Grid(
-            count(loops), tiling.group_size, f"{self.product.method}, {cores}, {tiling}", len(self.tilings)
+        method, needed = (
+            f"{self.product.method}, {cores}, {tiling}",
+            registers(tiling, self.problem.element_bytes),
         )
+        return Grid(count(loops), tiling.group_size, method, len(self.tilings), needed)
 
     def _inner_tile(self) -> InnerTile:
         writer, tiling = self.writer, self.tiling
@@ -155,7 +154,9 @@ class _GpuProduct(Matrix):
         tiling, length = self.tiling, self.staging.chunk_length
         origin = step * tiling.chunks * length
 
-        def at_depth(operand: Expr, place: dict[Variable, Size], first: Size, lane: Size) -> Expr:
+        def at_depth(
+            operand: Expr, place: dict[Variable, Size], first: Size, lane: Size, exists: Expr = ex.TRUE
+        ) -> Expr:
             if ix.is_multiple(self.depth, tiling.chunks * length):
                 inside = ex.within(origin, self.depth)
             else:
@@ -163,7 +164,7 @@ class _GpuProduct(Matrix):
                     origin + first + (0 if ix.is_multiple(self.depth, length) else lane), self.depth
                 )
             return ex.guarded(
-                inside,
+                inside & exists,
                 ex.substitute(operand, place | ix.spread_over(origin + first + lane, self.product.depth)),
             )
 
@@ -171,7 +172,11 @@ class _GpuProduct(Matrix):
             return at_depth(self.product.a, self.place(row=self._row(line)), first, lane)
 
         def right(line: Size, first: Size, lane: Size) -> Expr:
-            return at_depth(self.product.b, self.place(column=self._column(line)), first, lane)
+            column = self.column_tile.index * tiling.columns + line
+            exists = (
+                ex.TRUE if ix.is_multiple(self.columns, tiling.columns) else ex.within(column, self.columns)
+            )
+            return at_depth(self.product.b, self.place(column=column), first, lane, exists)
 
         pointer = self.writer.let("local uint4*", stage, "next")
         return self.staging.fetching(
@@ -198,8 +203,9 @@ class _GpuProduct(Matrix):
             writer.line(BARRIER)
             return
         total = writer.let("const float", " + ".join(name for sums in inner.sums() for name in sums.names))
-        vote = "{ .reg .pred p; setp.nan.f32 p, %1, %1; bar.red.or.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
-        writer.line(f'uint has_nan; __asm__ volatile("{vote}" : "=r"(has_nan) : "f"({total}) : "memory");')
+        inputs = f'"f"({total}), "r"(barrier_id), "r"({self.tiling.group_size})'
+        vote = "{ .reg .pred p; setp.nan.f32 p, %1, %1; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+        writer.line(f'uint has_nan; __asm__ volatile("{vote}" : "=r"(has_nan) : {inputs} : "memory");')
         with writer.block("if (has_nan)"):
             self._repair(top)
             writer.line(BARRIER)

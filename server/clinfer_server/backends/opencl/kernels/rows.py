@@ -43,6 +43,7 @@ class _Rows:
         )
         self.team, self.member, self.member_distance, self.group_size = 1, "0", 1, 1
         self.is_real = ex.TRUE
+        self.shared: list[str] = []
 
     def write(self, variant: int) -> Grid:
         if self.job.target.is_cpu:
@@ -70,9 +71,10 @@ class _Rows:
         self.member, place = (f"item % {self.team}", f"item / {self.team}")
         if not self.along:
             self.member, place, self.member_distance = f"item / {together}", f"item % {together}", together
-        for position, accumulation in enumerate(self.job.sketch.accumulations if self.team > 1 else ()):
-            type_name = c_type(accumulation.term.dtype, 1 if self.along else self.width)
-            writer.line(f"local {type_name} shared{position}[{most}];")
+        for accumulation in self.job.sketch.accumulations if self.team > 1 else ():
+            self.shared.append(
+                writer.local_array(accumulation.term.dtype, 1 if self.along else self.width, most)
+            )
         # Work-items past the last row repeat it, since all of them must reach the barriers.
         row = writer.let("const uint", f"group * {together} + {place}", "i")
         total = writer.size(count(self.rows))
@@ -106,7 +108,7 @@ class _Rows:
             waiting = [store for store in waiting if store not in ready]
             total = self._accumulate(accumulation, ready, moves)
             if self.team > 1:
-                total = self._across_team(accumulation, total, f"shared{position}")
+                total = self._across_team(accumulation, total, self.shared[position])
             writer.assume(self.nest.at(moves)(accumulation.result), writer.value(total))
         if of_rows:
             is_first = writer.named(f"({self.member} == 0)", ex.BOOL) if self.team > 1 else ex.TRUE

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from clinfer.tensor_info import DType
-from clinfer_server.backends.opencl.hopper import large_local_memory
 from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter, address_of
@@ -18,6 +18,8 @@ CHUNK_BYTES = 16
 SLICE_CHUNKS = 4
 """Inner tiles multiply 64 bytes of each line at a time."""
 SLAB_CHUNKS = 8
+_SMALL_TENSOR = 16384
+"""Every group reads all of so few elements, and they would queue for the same lines of the last cache."""
 
 
 class Tile(NamedTuple):
@@ -48,13 +50,6 @@ class Fetch(NamedTuple):
     pointer: str
     tile: Tile
     element: Callable[[Size, Size, Size], Expr]
-
-
-def declare_shared(writer: KernelWriter, chunks: int, *, is_for_warpgroups: bool = False) -> None:
-    if is_for_warpgroups or chunks * CHUNK_BYTES > writer.job.target.local_memory:
-        writer.line(large_local_memory("shared", chunks * CHUNK_BYTES))
-    else:
-        writer.line(f"local uint4 shared[{chunks}];")
 
 
 class Staging:
@@ -104,8 +99,9 @@ class Staging:
             tensor, mask, address = value.args[0], value.args[1], address_of(value)
             if writer.is_aligned_vector(address) and not writer.varies(mask):
                 source = writer.pointer(tensor, writer.first_lane(address))
+                cache = "ca" if ix.evaluate(tensor.size) <= _SMALL_TENSOR else "cg"
                 return (
-                    '__asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: '
+                    f'__asm__ volatile("cp.async.{cache}.shared.global [%0], [%1], 16, %2;" :: '
                     f'"r"((uint)(size_t)({slot})), "l"({source}), "r"({writer.value(mask)} ? 16 : 0) : "memory");'
                 )
         held = writer.vector(value)

@@ -146,7 +146,10 @@ def cycles(tiling: Tiling, problem: Problem, units: int) -> float:
         1000 / max(1, tiling.stages - 1.5) + 300 * (tiling.stages == 2),
     )
     ending = tiling.rows * tiling.columns * (8 + problem.epilogue) / 100
-    return max(
+    apart = 6000 * (
+        registers(tiling, problem.element_bytes) > 128 or per_unit > min(by_memory, 512 // tiling.group_size)
+    )
+    return apart + max(
         per_unit * (steps * max(arithmetic, staging) + ending),
         math.ceil(per_unit / resident) * (steps * alone + ending * max(1, 512 / tiling.group_size) + 1800),
     )

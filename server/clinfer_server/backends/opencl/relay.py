@@ -1,0 +1,208 @@
+"""Running consecutive small kernels in one launch on a Hopper GPU.
+
+A launch costs the host 6 to 10 microseconds, which at batch 1 is longer than most kernels take.
+"""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from clinfer.descriptions import Workload
+from clinfer_server.backends.opencl import driver, hopper
+from clinfer_server.backends.opencl.context import Context, Program
+from clinfer_server.backends.opencl.kernels.kernel import Kernel
+from clinfer_server.backends.opencl.launches import (
+    PREAMBLE,
+    Launchers,
+    SeparateLaunches,
+    enqueue_all,
+    enqueue_with_event,
+    source_of,
+    uint,
+)
+from clinfer_server.backends.opencl.template import UNIT, Call, Step
+from clinfer_server.backends.protocol import Progress
+
+_ITEMS = 512
+_REGISTERS = 65536 // _ITEMS
+_BARRIERS = 15
+_MOST_BUFFERS = 16
+_TABLE_BYTES = 16 << 10
+_SHORTEST_RUN = 3
+_MOST_ROUNDS = 3
+_FIXED_ARGUMENTS = 4
+
+
+def _side_by_side(kernel: Kernel) -> int:
+    """How many of the kernel's groups fit in one of the relay's."""
+    return min(_ITEMS // kernel.grid.group_size, _BARRIERS, hopper.LOCAL_MEMORY // max(_footprint(kernel), 1))
+
+
+def _footprint(kernel: Kernel) -> int:
+    return -(-kernel.local_bytes // hopper.ALIGNMENT) * hopper.ALIGNMENT
+
+
+def _is_small(kernel: Kernel, units: int) -> bool:
+    if (
+        kernel.sizes
+        or not isinstance(groups := kernel.grid.groups, int)
+        or kernel.grid.registers > _REGISTERS
+    ):
+        return False
+    return groups <= units * _side_by_side(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
+
+
+def build_relay(
+    context: Context, kernels: Sequence[Kernel], steps: Sequence[Step], slots: int, progress: Progress | None
+) -> Launchers | None:
+    """None if the kernels gain nothing from it."""
+    units = context.device.handle.max_compute_units
+    stretches = itertools.groupby(range(len(kernels)), lambda step: _is_small(kernels[step], units))
+    runs = [run for is_small, stretch in stretches if is_small and len(run := list(stretch)) >= _SHORTEST_RUN]
+    relayed = [kernels[step] for run in runs for step in run]
+    if (
+        not runs
+        or slots > _MOST_BUFFERS
+        or sum(16 + 8 * len(kernel.tensors) for kernel in relayed) > _TABLE_BYTES
+    ):
+        return None
+    distinct = {kernel.name: kernel for kernel in relayed}
+    numbers = {step: list(distinct).index(kernels[step].name) for run in runs for step in run}
+    others = [step for step in range(len(kernels)) if step not in numbers]
+    source = _source(list(distinct.values()), len(relayed), sum(len(kernel.tensors) for kernel in relayed))
+    relay, *programs = context.build([source, *(source_of(kernels[step]) for step in others)], progress)
+    separate = partial(SeparateLaunches, programs, [steps[step] for step in others])
+    return lambda queue: Relay(context, relay, runs, numbers, separate(queue), queue)
+
+
+def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
+    """Groups that run side by side each have a barrier and a part of local memory of their own."""
+    text = [
+        PREAMBLE,
+        '#define barrier(_) __asm__ volatile("bar.sync %0, %1;" :: "r"(barrier_id), "r"(items) : "memory")',
+    ]
+    cases = []
+    for number, kernel in enumerate(kernels):
+        size, together = kernel.grid.group_size, _side_by_side(kernel)
+        fixed = ["const uint group", "const uint item", "const uint barrier_id", "local uint4* shared"]
+        parameters = ",\n    ".join([*fixed, *kernel.declarations])
+        text.append(f"__attribute__((always_inline)) static void {kernel.name}(\n    {parameters})")
+        text.append(f"{{\n    const uint items = {size};\n{kernel.body}\n    barrier(0);\n}}\n")
+        tensors = ", ".join(f"(global void*)at[{i}]" for i in range(len(kernel.tensors)))
+        cases += [
+            f"    case {number}:",
+            '        _Pragma("unroll 1")',
+            f"        for (uint part = item / {size}, group = chunk + part * row.z;"
+            f" part < {together} && group < row.y; group += {together} * row.z)",
+            f"            {kernel.name}(group, item % {size}, 1 + part, shared + part * {_footprint(kernel) // 16}, {tensors});",
+            "        break;",
+        ]
+    shared = max(hopper.ALIGNMENT, *(_footprint(kernel) * _side_by_side(kernel) for kernel in kernels))
+    definitions = {
+        "ITEMS": _ITEMS,
+        "UNIT": UNIT,
+        "STEPS": steps,
+        "ARGUMENTS": arguments,
+        "BUFFER_COUNT": _MOST_BUFFERS,
+        "BUFFER_PARAMETERS": ", ".join(f"global char* buffer{i}" for i in range(_MOST_BUFFERS)),
+        "STORE_BUFFERS": " ".join(f"buffers[{i}] = (ulong)buffer{i};" for i in range(_MOST_BUFFERS)),
+        "DECLARE_SHARED": hopper.large_local_memory("shared", shared),
+    }
+    text += [
+        "#undef barrier",
+        "__attribute__((always_inline))",
+        "static void run_chunk(uint4 row, uint chunk, uint item, local const ulong* at, local uint4* shared)",
+        "{\n    switch (row.x) {",
+        *cases,
+        "    }\n}",
+        *(f"#define {name} {value}" for name, value in definitions.items()),
+        files(__package__).joinpath("relay.cl").read_text(),
+    ]
+    return "\n".join(text)
+
+
+class Relay:
+    """`runs` are the stretches of steps that share a launch; `separate` launches the other steps."""
+
+    def __init__(
+        self,
+        context: Context,
+        program: Program,
+        runs: Sequence[Sequence[int]],
+        numbers: dict[int, int],
+        separate: SeparateLaunches,
+        queue: cl.CommandQueue,
+    ) -> None:
+        self._context, self._numbers, self._separate, self._queue = context, numbers, separate, queue
+        self._units = context.device.handle.max_compute_units
+        self._counters = _buffer_of(context, [0] * 96)
+        self._rows = {step: row for row, step in enumerate(numbers)}
+        self._kernels = {run[0]: self._kernel(program, run) for run in runs}
+        self._timed = self._kernel(program, runs[0])
+        self._launches: list[tuple[Any, ...]] = []
+        self._steps = range(0)
+
+    def _kernel(self, program: Program, run: Sequence[int]) -> cl.Kernel:
+        kernel = cl.Kernel(program, "relay")
+        span = (uint(self._rows[run[0]]), uint(self._rows[run[-1]] + 1))
+        for position, value in enumerate([self._counters, *span, *[None] * _MOST_BUFFERS], 1):
+            kernel.set_arg(position, value)
+        return kernel
+
+    def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
+        self._steps = range(len(calls))
+        self._separate.bind([call for step, call in enumerate(calls) if step not in self._numbers], ())
+        rows: list[int] = []
+        arguments: list[int] = []
+        for step, number in self._numbers.items():
+            rows += [number, calls[step].groups, min(calls[step].groups, self._units), len(arguments) // 2]
+            arguments += itertools.chain.from_iterable(calls[step].locations)
+        self._table = _buffer_of(self._context, [*rows, *arguments])
+        for kernel in (*self._kernels.values(), self._timed):
+            kernel.set_arg(0, self._table)
+        others = iter(self._separate.arguments(self._queue))
+        self._launches = [
+            (
+                *(
+                    self._arguments(self._queue, self._kernels[step])
+                    if step in self._kernels
+                    else next(others)
+                ),
+                None,
+            )
+            for step in self._steps
+            if step in self._kernels or step not in self._numbers
+        ]
+
+    def point(self, slot: int, buffer: cl.Buffer) -> None:
+        self._separate.point(slot, buffer)
+        for kernel in (*self._kernels.values(), self._timed) if slot < _MOST_BUFFERS else ():
+            kernel.set_arg(_FIXED_ARGUMENTS + slot, buffer)
+
+    def enqueue(self) -> None:
+        enqueue_all(self._launches)
+
+    def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
+        others, events = iter(self._separate.arguments(queue)), []
+        for step in self._steps:
+            if step in self._rows:
+                self._timed.set_arg(2, uint(self._rows[step]))
+                self._timed.set_arg(3, uint(self._rows[step] + 1))
+            events.append(
+                enqueue_with_event(
+                    self._arguments(queue, self._timed) if step in self._rows else next(others)
+                )
+            )
+        return events
+
+    def _arguments(self, queue: cl.CommandQueue, kernel: cl.Kernel) -> tuple[Any, ...]:
+        return driver.launch_arguments(queue, kernel, self._units, _ITEMS)
+
+
+def _buffer_of(context: Context, numbers: Sequence[int]) -> cl.Buffer:
+    return cl.Buffer(context.handle, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.array(numbers, np.uint32))
