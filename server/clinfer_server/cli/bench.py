@@ -1,6 +1,5 @@
 """clinfer bench."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import clinfer
-from clinfer_server.cli import options
+from clinfer_server.cli import options, output
 from clinfer_server.cli.options import option
 
 TRANSPORTS = ("shared", "local", "grpc-shared", "grpc")
@@ -42,9 +41,6 @@ def bench(
     token: options.Token = None,
 ) -> None:
     """Time a network on a running server: latency and throughput, by transport and concurrency."""
-    from rich.console import Console
-    from rich.progress import track
-
     from clinfer_server.cli.load_generator import measure
 
     transports, counts = options.comma_separated(transport), options.comma_separated(concurrency)
@@ -54,7 +50,7 @@ def bench(
         raise typer.BadParameter("give numbers from 1 to 256, such as 1,4,16", param_hint="--concurrency")
     if plot and not find_spec("matplotlib"):
         raise clinfer.UnsupportedError("--plot needs matplotlib; install it with pip")
-    given = options.parse_shapes(shape)
+    shapes = options.parse_shapes(shape)
 
     rows = []
     with clinfer.connect(address, token=token) as client, ExitStack() as stack:
@@ -63,21 +59,15 @@ def bench(
             stack.callback(network.unload)
         else:
             network = client.network(target)
-        # Open sizes that were not given are 1.
-        shapes = {
-            t.name: tuple(d if isinstance(d, int) else 1 for d in t.shape or ()) for t in network.inputs
-        }
-        cases = list(product(transports, map(int, counts)))
-        for kind, count in track(
-            cases, "timing", console=Console(stderr=True), transient=True, refresh_per_second=1
-        ):
-            caller = partial(_caller, address, token, network.name, shapes | given, kind)
+        for kind, count in output.track(list(product(transports, map(int, counts))), "timing"):
+            caller = partial(_caller, address, token, network.name, shapes, kind)
             rows.append({"transport": kind, "concurrency": count, **asdict(measure(caller, count, seconds))})
 
     if as_json:
-        print(json.dumps(rows, indent=2))
+        output.print_json(rows)
     else:
-        _print_table(rows)
+        header = ("transport", ">clients", ">requests/s", ">p50 ms", ">p90 ms", ">p99 ms")
+        output.print_table(header, map(_cells, rows))
     if plot:
         _draw(rows, target, plot)
 
@@ -86,19 +76,13 @@ def bench(
 def _caller(
     address: str, token: str | None, name: str, shapes: Mapping[str, tuple[int, ...]], transport: str
 ) -> Iterator[Callable[[], object]]:
-    """Floats are random. Other inputs are zero, which is a valid index."""
-    import numpy as np
+    from clinfer_server.cli.samples import made_up
 
     with clinfer.connect(address, token=token, transport="grpc" if "grpc" in transport else "auto") as client:
         network = client.network(name)
-        random = np.random.default_rng(0)
-        types = {tensor.name: tensor.dtype for tensor in network.inputs}
-        inputs = {key: np.zeros(shape, types.get(key)) for key, shape in shapes.items()}
-        for array in inputs.values():
-            if array.dtype.kind == "f":
-                array[...] = random.random(array.shape)
+        inputs = made_up(network.inputs, shapes)
         if "shared" in transport:
-            binding = network.bind(shapes)
+            binding = network.bind({key: array.shape for key, array in inputs.items()})
             for key, array in inputs.items():
                 binding.inputs[key][...] = array
             yield binding.run
@@ -108,20 +92,9 @@ def _caller(
             yield partial(network.run, inputs)
 
 
-def _print_table(rows: list[dict[str, Any]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    numbers = (
-        Column(title, justify="right") for title in ("clients", "requests/s", "p50 ms", "p90 ms", "p99 ms")
-    )
-    table = Table("transport", *numbers, box=None)
-    for row in rows:
-        latencies = (f"{row[key]:.3f}" for key in ("p50_ms", "p90_ms", "p99_ms"))
-        table.add_row(
-            row["transport"], str(row["concurrency"]), f"{row['requests_per_second']:,.0f}", *latencies
-        )
-    Console().print(table)
+def _cells(row: dict[str, Any]) -> tuple[object, ...]:
+    latencies = (f"{row[key]:.3f}" for key in ("p50_ms", "p90_ms", "p99_ms"))
+    return row["transport"], row["concurrency"], f"{row['requests_per_second']:,.0f}", *latencies
 
 
 def _draw(rows: list[dict[str, Any]], title: str, path: Path) -> None:
