@@ -22,6 +22,8 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # importing Rich would double the time of --help
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (serve, demo, devices, inspect, run, profile, bench, tune, health, load, unload):
     app.command()(command)

@@ -40,7 +40,7 @@ def bench(
     as_json: options.Json = False,
     token: options.Token = None,
 ) -> None:
-    """Time a network on a running server: latency and throughput, by transport and concurrency."""
+    """Time a network on a running server. Gives latency and throughput, by transport and concurrency."""
     from clinfer_server.cli.load_generator import measure
 
     transports, counts = options.comma_separated(transport), options.comma_separated(concurrency)

@@ -28,7 +28,7 @@ _Call: TypeAlias = Callable[[dict[str, "Array"]], dict[str, "Array"]]
 
 
 def demo(device: options.Device = None) -> None:
-    """Start a server with a small network, and call it inline and through shared memory."""
+    """Serve a small network and call it. Tensors go inline, then through shared memory."""
     import numpy as np
 
     with np.load(FILES / "held_out.npz") as held_out:

@@ -49,7 +49,7 @@ def load(
 
 
 def unload(
-    names: Annotated[list[str], typer.Argument(help="Loaded networks.", metavar="NAME...")],
+    names: Annotated[list[str], typer.Argument(help="Loaded networks.", metavar="NAME")],
     as_json: options.Json = False,
     address: options.Address = options.DEFAULT_ADDRESS,
     token: options.Token = None,

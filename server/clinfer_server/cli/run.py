@@ -9,7 +9,7 @@ from clinfer_server.cli import options, output, targets
 from clinfer_server.cli.options import option
 
 Inputs = Annotated[
-    list[str] | None, typer.Argument(help="Inputs, in .npy or .npz files.", metavar="[[NAME=]FILE]...")
+    list[str] | None, typer.Argument(help="Inputs, in .npy or .npz files.", metavar="[NAME=]FILE")
 ]
 
 

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 def serve(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(help="Model files, or folders of them.", exists=True, metavar="[PATH]..."),
+        typer.Argument(help="Model files, or folders of them.", exists=True, metavar="PATH"),
     ] = None,
     host: Annotated[str, option("host", "Any but a loopback address needs a token.")] = "127.0.0.1",
     port: Annotated[int, option("port", "For gRPC; 0 takes a free one.", min=0, max=65535)] = 8001,
