@@ -24,7 +24,7 @@ def inspect(
     address: options.Address = options.DEFAULT_ADDRESS,
     token: options.Token = None,
 ) -> None:
-    """Show how a network runs. That is its inputs and outputs, placement, fusion, memory, and reasons for fallback."""
+    """Show how a network runs. Lists its tensors, placement, fusion, memory and reasons for fallback."""
     with targets.open_client(target, address, token, device, backends, precision, portable) as client:
         if targets.is_file(target):
             info = replace(client.validate_network(target), name=Path(target).stem)
