@@ -11,6 +11,7 @@ from clinfer_server.backends.opencl import driver, lowering
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.device import select_device
 from clinfer_server.backends.opencl.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.operators import winograd
 from clinfer_server.backends.opencl.proxy import Imported
 from clinfer_server.backends.protocol import CompileOptions
 from clinfer_server.graph import Graph, Node
@@ -36,6 +37,7 @@ class OpenCLBackend:
         target = replace(
             self.target, half_precision=half_precision, bfloat16_products=bfloat16, winograd=options.winograd
         )
+        target = replace(target, spare_weights=winograd.spare_weights(graph))
         return OpenCLExecutable(self.context, graph, target, fusion=options.fusion)
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array, DType
+from clinfer_server.backends.opencl.bands import in_bands
 from clinfer_server.backends.opencl.fusion import KernelSketch, fuse
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
@@ -64,6 +65,8 @@ def schedule(
         return ex.FLOAT16 if tensor in halves else tensor.dtype
 
     jobs = [Job(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]
+    if target.is_cpu and fusion and all(isinstance(x.size, int) for x in inputs):
+        jobs = in_bands(jobs, outputs)
     return Schedule(graph, inputs, outputs, jobs, guards, stored_as)
 
 

@@ -20,3 +20,5 @@ class Target:
     """Whether to use a CPU's instructions for dot products of such numbers."""
     half_precision: bool = False
     winograd: bool = True
+    spare_weights: int = 0
+    """By how many elements Winograd's method may grow one layer's weights."""

@@ -10,6 +10,7 @@ from clinfer_server.backends.opencl.ir.attention import as_attention
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.narrow import in_words
+from clinfer_server.backends.opencl.ir.one_hot import picked
 from clinfer_server.backends.opencl.ir.packing import can_pack, pack, position
 from clinfer_server.backends.opencl.ir.reductions import reduction
 from clinfer_server.backends.opencl.ir.tensor import Axes, Map, Product, Tensor, axes_of, index_of, is_fixed
@@ -49,6 +50,8 @@ def contract(
     steps = tuple(step for step in steps if step.extent != 1)
     if is_fixed(a) and not is_fixed(b):
         a, b = b, a
+    if target.is_cpu and len(steps) == 1 and (row := picked(a, b, steps[0])) is not None:
+        return Map(axes, row, dtype, order=tuple(range(len(axes))))
     (a, a_factor), (b, b_factor) = factored(a, steps), factored(b, steps)
     columns = tuple(axis for axis in axes if axis in b.variables - a.variables)
     batch = tuple(axis for axis in axes if axis in b.variables & a.variables)

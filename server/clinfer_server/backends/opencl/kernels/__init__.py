@@ -3,7 +3,7 @@
 from clinfer_server.backends.opencl.ir.attention import Attention
 from clinfer_server.backends.opencl.ir.tensor import Product, Reduce, Update
 from clinfer_server.backends.opencl.kernels.attention import write_attention
-from clinfer_server.backends.opencl.kernels.kernel import Job, Kernel
+from clinfer_server.backends.opencl.kernels.kernel import Bands, Grid, Job, Kernel
 from clinfer_server.backends.opencl.kernels.maps import write_map, write_update
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.kernels.product_cpu import write_cpu_product
@@ -14,6 +14,25 @@ from clinfer_server.backends.opencl.kernels.windows import write_window
 
 def generate(job: Job, variant: int = 0) -> Kernel:
     """Variant 0 is the generator's own best guess; a tuner may try the others."""
+    writer = KernelWriter(job)
+    return writer.finish(_write_bands(writer, job.bands) if job.bands else _write(writer, variant))
+
+
+def _write_bands(writer: KernelWriter, bands: Bands) -> Grid:
+    writer.define(bands.band, "group")
+    for tensor in bands.scratch:
+        writer.declare(tensor)
+    methods = []
+    for writer.job in bands.stages:
+        with writer.block():
+            methods.append(_write(writer, 0).method)
+            writer.line("FREE_REGISTERS();")
+    methods = [method.removesuffix(" input").removesuffix(" output") for method in methods if method]
+    return Grid(bands.band.extent, 1, " + ".join(dict.fromkeys(methods)))
+
+
+def _write(writer: KernelWriter, variant: int) -> Grid:
+    job = writer.job
     if isinstance(job.sketch.anchor, Attention):
         write = write_attention
     elif isinstance(job.sketch.anchor, Product):
@@ -24,5 +43,4 @@ def generate(job: Job, variant: int = 0) -> Kernel:
         write = write_window
     else:
         write = write_rows if job.sketch.accumulations else write_map
-    writer = KernelWriter(job)
-    return writer.finish(write(writer, variant))
+    return write(writer, variant)

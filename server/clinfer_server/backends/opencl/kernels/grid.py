@@ -43,8 +43,11 @@ def task_count(work: int, target: Target) -> int:
 def over_tasks(writer: KernelWriter, loops: Sequence[Variable], work: int) -> Iterator[Grid]:
     """For a CPU: each work-item takes a block of the outer loops, and runs the inner ones."""
     loops = [loop for loop in loops if loop.extent != 1]
-    if not loops:
-        yield Grid(1, 1)
+    if not loops or writer.is_banded:
+        with ExitStack() as stack:
+            for loop in loops:
+                stack.enter_context(writer.loop(loop, unroll=1))
+            yield Grid(1, 1)
         return
     wanted = task_count(work * ix.evaluate(count(loops)), writer.job.target)
     cut = next((i for i in range(len(loops)) if ix.evaluate(count(loops[: i + 1])) >= wanted), len(loops) - 1)

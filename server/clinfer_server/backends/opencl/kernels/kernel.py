@@ -9,7 +9,7 @@ from typing import NamedTuple
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.fusion import KernelSketch
 from clinfer_server.backends.opencl.ir.expr import Expr
-from clinfer_server.backends.opencl.ir.index import Shape, Size
+from clinfer_server.backends.opencl.ir.index import Shape, Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Tensor
 from clinfer_server.backends.opencl.target import Target
 
@@ -20,6 +20,18 @@ class Store(NamedTuple):
     value: Expr
 
 
+class Scratch(Tensor):
+    """One band of a tensor, in a work-item's private memory."""
+
+
+class Bands(NamedTuple):
+    """One work-item for each value of `band` runs the stages in order."""
+
+    band: Variable
+    stages: Sequence["Job"]
+    scratch: Sequence[Scratch]
+
+
 @dataclass(frozen=True)
 class Job:
     """A sketch, which of its tensors go to memory, and the type that each tensor is stored as."""
@@ -28,6 +40,7 @@ class Job:
     stores: Sequence[Store]
     stored_as: Callable[[Tensor], DType]
     target: Target
+    bands: Bands | None = None
 
 
 class Grid(NamedTuple):

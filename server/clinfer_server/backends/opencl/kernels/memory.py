@@ -11,7 +11,7 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor
-from clinfer_server.backends.opencl.kernels.kernel import Grid, Job, Kernel, Store
+from clinfer_server.backends.opencl.kernels.kernel import Grid, Job, Kernel, Scratch, Store
 from clinfer_server.backends.opencl.kernels.writer import Writer, c_type
 
 # What C calls the stored form. A half is moved as 16 bits, which needs no extension.
@@ -30,6 +30,9 @@ class KernelWriter(Writer):
     def __init__(self, job: Job) -> None:
         super().__init__(approximates=job.target.is_cpu)
         self.job = job
+        self.is_banded = job.bands is not None
+        """One work-item runs all the loops of a band."""
+        self._scratch: dict[Tensor, str] = {}
         self._tensors: dict[Tensor, str] = {}
         self._written: set[Tensor] = set()
         self._streams: dict[Expr, str] = {}
@@ -67,7 +70,17 @@ class KernelWriter(Writer):
         return c_type(_RAW.get(dtype, dtype), width)
 
     def _argument(self, tensor: Tensor) -> str:
-        return self._tensors.setdefault(tensor, f"p{len(self._tensors)}")
+        return self._scratch.get(tensor) or self._tensors.setdefault(tensor, f"p{len(self._tensors)}")
+
+    def _space(self, tensor: Tensor) -> str:
+        return "private" if tensor in self._scratch else "global"
+
+    def declare(self, tensor: Scratch) -> None:
+        self._scratch[tensor] = name = self.fresh("band")
+        self.line(f"{self._raw_type(tensor)} {name}[{tensor.size}] __attribute__((aligned(64)));")
+
+    def _unaligned(self, tensor: Tensor, type_name: str, pointer: str) -> str:
+        return f"UNALIGNED({self._space(tensor)}, {type_name}, {pointer})"
 
     def first_lane(self, size: Size) -> Size:
         return ix.substitute(size, {self.lane: 0}) if self.lane else size
@@ -95,7 +108,7 @@ class KernelWriter(Writer):
             zeros = Constant.of(np.zeros(int(step.extent) * int(stride or 0), self.job.stored_as(tensor)))
             zeros = next((t for t in self._tensors if isinstance(t, Constant) and t.key == zeros.key), zeros)
             start = f"{self.value(mask)} ? {start} : {self._argument(zeros)}"
-        name = self.let(f"global const {self._raw_type(tensor)}*", start, "s")
+        name = self.let(f"{self._space(tensor)} const {self._raw_type(tensor)}*", start, "s")
         self._streams[load] = f"({name} + (size_t){{}} * (int){self.size(stride or 0)})"
         self._step = step
 
@@ -106,7 +119,7 @@ class KernelWriter(Writer):
     def word(self, load: Expr) -> str:
         """The 32 bits that start at the load's element."""
         streamed, mask = self.streamed(load), load.args[1]
-        text = f"UNALIGNED(global const, int, {streamed or self.pointer(load.args[0], address_of(load))})"
+        text = self._unaligned(load.args[0], "int", streamed or self.pointer(load.args[0], address_of(load)))
         return self.let(
             "const int", text if streamed or mask is ex.TRUE else f"{self.value(mask)} ? {text} : 0"
         )
@@ -168,13 +181,13 @@ class KernelWriter(Writer):
         width = self.width_of(load)
         raw_type = self._raw_type(tensor, width)
         if pointer := self.streamed(load):
-            return f"*{pointer}" if width == 1 else f"UNALIGNED(global const, {raw_type}, {pointer})"
+            return f"*{pointer}" if width == 1 else self._unaligned(tensor, raw_type, pointer)
         if width == 1 or (self.lane_stride(address) == 1 and not self.varies(mask)):
             pointer = self.pointer(tensor, self.first_lane(address))
             if width == 1:
                 text = f"*{pointer}"
             elif self.job.target.is_cpu:
-                text = f"UNALIGNED(global const, {raw_type}, {pointer})"
+                text = self._unaligned(tensor, raw_type, pointer)
             elif self.is_aligned_vector(address):
                 text = f"*(global const {raw_type}*){pointer}"
             else:
@@ -204,7 +217,7 @@ class KernelWriter(Writer):
         name, pointer = self.let(raw_type, "0"), self.pointer(tensor, self.first_lane(address_of(load)))
         conditions = self.value(all_inside), self.value(any_inside)
         with self.block(f"if ({conditions[0]})"):
-            self.line(f"{name} = UNALIGNED(global const, {raw_type}, {pointer});")
+            self.line(f"{name} = {self._unaligned(tensor, raw_type, pointer)};")
         with self.block(f"else if ({conditions[1]})"):
             self.line(f"{name} = {self._gather(load)};")
         return name
@@ -238,7 +251,7 @@ class KernelWriter(Writer):
                 self.line(f"{element} = {raw}.s{lane:x};")
         elif self.job.target.is_cpu:
             pointer = self.pointer(tensor, self.first_lane(address))
-            self.line(f"UNALIGNED(global, {self._raw_type(tensor, width)}, {pointer}) = {raw};")
+            self.line(f"{self._unaligned(tensor, self._raw_type(tensor, width), pointer)} = {raw};")
         elif self.is_aligned_vector(address):
             pointer = self.pointer(tensor, self.first_lane(address))
             self.line(f"*(global {self._raw_type(tensor, width)}*){pointer} = {raw};")

@@ -97,14 +97,32 @@ def conv_transpose(
             raise ValueError(f"its pads leave nothing of axis {axis + 2}")
         after = whole - extra[axis] - before - size
         window.append(Slide(ix.extent(size), taps, strides[axis], dilations[axis], before, after, places))
-    spread = contract(
+    # With each tap beside its place, windows that do not overlap are a reshape, which fusion sees through.
+    order = list(range(2 * rank + 3))
+    if call.target.is_cpu:
+        order = [
+            0,
+            *(1 + axis + shift for axis in range(rank) for shift in (0, rank + 1)),
+            rank + 1,
+            order[-1],
+        ]
+    shape, back = (
         (x.shape[0], *x.shape[2:], group, *w.shape[2:], filters),
-        [channels],
-        lambda i, k: x[(i[0], i[rank + 1] * channels + k[0], *i[1 : rank + 1])],
-        lambda i, k: w[(i[rank + 1] * channels + k[0], i[-1], *i[rank + 2 : -1])],
-        ex.working_type(x.dtype),
-        call.target,
+        list(map(order.index, sorted(order))),
     )
+
+    def left(index: Shape, k: Shape) -> Expr:
+        i = [index[axis] for axis in back]
+        return x[(i[0], i[rank + 1] * channels + k[0], *i[1 : rank + 1])]
+
+    def right(index: Shape, k: Shape) -> Expr:
+        i = [index[axis] for axis in back]
+        return w[(i[rank + 1] * channels + k[0], i[-1], *i[rank + 2 : -1])]
+
+    product = contract(
+        [shape[axis] for axis in order], [channels], left, right, ex.working_type(x.dtype), call.target
+    )
+    spread = views.transpose(product, back)
 
     def value(i: Shape, places: Shape, taps: Shape) -> Expr:
         return spread[(i[0], *places, i[1] // filters, *taps, i[1] % filters)]

@@ -1,11 +1,14 @@
-"""Winograd's method for 3x3 convolution (Lavin and Gray, 2016): two transforms around a batched product."""
+"""Winograd's method for convolution (Lavin and Gray, 2016): two transforms around a batched product."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.ir import expr as ex
@@ -15,120 +18,133 @@ from clinfer_server.backends.opencl.ir.products import auxiliary, contract
 from clinfer_server.backends.opencl.ir.tensor import Constant, Map, Tensor, axes_of, index_of
 from clinfer_server.backends.opencl.operators.windows import Slide, channels_last, under_window
 from clinfer_server.backends.opencl.target import Target
+from clinfer_server.graph import Graph
 
-Matrix = Sequence[Sequence[float]]
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+_MOST_SIDE = {1: 8, 2: 6}
+"""By the number of axes that are transformed. Longer patches would lose too much accuracy."""
+
+# In multiply-adds: fetching one weight from memory, and transforming one element.
+_WEIGHT_COST = 8
+_TRANSFORM_COST = 12
+_LEAST_GAIN = 1.25
+_LEAST_SPARE = 1 << 20
+"""Elements by which even a small network's weights may grow."""
 
 
 class Transforms(NamedTuple):
-    inputs: Matrix
-    filters: Matrix
-    outputs: Matrix
+    inputs: Array
+    filters: Array
+    outputs: Array
 
 
-_TRANSFORMS = {
-    2: Transforms(
-        inputs=[[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
-        filters=[[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]],
-        outputs=[[1, 1, 1, 0], [0, 1, -1, -1]],
-    ),
-    4: Transforms(
-        inputs=[
-            [4, 0, -5, 0, 1, 0],
-            [0, -4, -4, 1, 1, 0],
-            [0, 4, -4, -1, 1, 0],
-            [0, -2, -1, 2, 1, 0],
-            [0, 2, -1, -2, 1, 0],
-            [0, 4, 0, -5, 0, 1],
-        ],
-        filters=[
-            [1 / 4, 0, 0],
-            [-1 / 6, -1 / 6, -1 / 6],
-            [-1 / 6, 1 / 6, -1 / 6],
-            [1 / 24, 1 / 12, 1 / 6],
-            [1 / 24, -1 / 12, 1 / 6],
-            [0, 0, 1],
-        ],
-        outputs=[[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
-    ),
-}
+@cache
+def _transforms(tile: int, taps: int) -> Transforms:
+    """Toom and Cook's: polynomials are evaluated at some points and at infinity, and interpolated."""
+    points = _POINTS[: tile + taps - 2]
+    others = [polyfromroots([other for other in points if other != point]) for point in points]
 
-# In multiply-adds: fetching one weight from memory, and transforming one element.
-_WEIGHT_COST = 14
-_TRANSFORM_COST = 12
-_LEAST_GAIN = 1.25
+    def powers(count: int) -> Array:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    inputs = np.array([*(np.append(other, 0) for other in others), polyfromroots(points)])
+    scales = np.array([*map(polyval, points, others), 1])
+    return Transforms(inputs, powers(taps) / scales[:, None], powers(tile).T)
 
 
-def best_tile(w: Tensor, window: Sequence[Slide], target: Target) -> int | None:
-    """The side of the output tile that is quickest, or None if the direct method is about as quick."""
+def spare_weights(graph: Graph) -> int:
+    """By how many elements each layer's weights may grow, so that a network's grow by half at most."""
+    convolutions = (n for n in graph.nodes if n.op == "Conv" and 1 in (n.attributes.get("strides") or [1]))
+    filters = (graph.constants.get(node.inputs[1]) for node in convolutions)
+    layers = sum(w is not None and w.ndim > 2 and w.shape[1] > 1 and max(w.shape[2:]) > 1 for w in filters)
+    return max(_LEAST_SPARE, sum(array.size for array in graph.constants.values()) // 2) // (layers or 1)
+
+
+def best_tile(w: Tensor, window: Sequence[Slide], target: Target) -> tuple[int, ...] | None:
+    """The shape of the output tile that is quickest, or None if the direct method is about as quick."""
     if not (target.winograd and target.is_cpu and isinstance(w, Constant) and w.dtype == ex.FLOAT32):
         return None
-    if target.bfloat16_products:  # the transforms would magnify its rounding
-        return None
-    if [(slide.taps, slide.stride, slide.dilation) for slide in window] != [(3, 1, 1)] * 2:
-        return None
     filters, channels = map(int, w.shape[:2])
-    height, width = (ix.evaluate(slide.outputs) for slide in window)
-
-    def cost(tile: int) -> float:
-        tiles = -(-height // tile) * -(-width // tile)
-        return (tile + 2) ** 2 * (tiles * (1 + _TRANSFORM_COST * (1 / filters + 1 / channels)) + _WEIGHT_COST)
-
-    if min(filters, channels) < target.vector_width:
+    most = _MOST_SIDE.get(sum(slide.taps > 1 for slide in window))
+    if not most or any(slide.taps > 1 and (slide.stride, slide.dilation) != (1, 1) for slide in window):
         return None
-    tile = min(_TRANSFORMS, key=cost)
-    return tile if cost(tile) * _LEAST_GAIN < 9 * (height * width + _WEIGHT_COST) else None
+    # The transforms would magnify the rounding of bfloat16.
+    if min(filters, channels) < target.vector_width or target.bfloat16_products:
+        return None
+    outputs, taps = [ix.evaluate(slide.outputs) for slide in window], math.prod(s.taps for s in window)
+
+    def points(tile: Sequence[int]) -> int:
+        return math.prod(length + slide.taps - 1 for length, slide in zip(tile, window, strict=True))
+
+    def cost(tile: Sequence[int]) -> float:
+        tiles = math.prod(-(-size // length) for size, length in zip(outputs, tile, strict=True))
+        return points(tile) * (tiles * (1 + _TRANSFORM_COST * (1 / filters + 1 / channels)) + _WEIGHT_COST)
+
+    lengths = ([1] if s.taps == 1 else [n for n in (2, 4, 6) if n + s.taps - 1 <= most] for s in window)
+    tiles = [
+        t
+        for t in itertools.product(*lengths)
+        if (points(t) - taps) * filters * channels <= target.spare_weights
+    ]
+    tile = min(tiles, key=cost, default=None)
+    return tile if tile and cost(tile) * _LEAST_GAIN < taps * (math.prod(outputs) + _WEIGHT_COST) else None
 
 
-def convolve(x: Tensor, w: Tensor, window: Sequence[Slide], tile: int, target: Target) -> Tensor:
+def convolve(x: Tensor, w: Tensor, window: Sequence[Slide], tile: Sequence[int], target: Target) -> Tensor:
     assert isinstance(w, Constant)
-    transforms, side, method = _TRANSFORMS[tile], tile + 2, f"winograd {tile}x{tile}"
+    method, rank = f"winograd {'x'.join(map(str, tile))}", len(window)
+    for_inputs, for_filters, for_outputs = zip(*map(_transforms, tile, (s.taps for s in window)), strict=True)
     filters, channels = map(int, w.shape[:2])
     patches = [
-        replace(s, taps=side, stride=tile, outputs=ix.extent(ix.ceil_div(s.outputs, tile))) for s in window
+        replace(s, taps=s.taps + n - 1, stride=s.stride * n, outputs=ix.extent(ix.ceil_div(s.outputs, n)))
+        for s, n in zip(window, tile, strict=True)
     ]
     tiles = (x.shape[0], *(patch.outputs for patch in patches))
+    offsets = list(itertools.product(*(range(patch.taps) for patch in patches)))
+    count = len(offsets)
 
-    axes = axes_of((*tiles, side * side, channels))
-    n, row, column, point, c = index_of(axes)
-    patch = [
-        [under_window(x, (n, c), patches, (row, column), (i, j)) for j in range(side)] for i in range(side)
-    ]
-    spread = ex.choose(point, _both_ways(transforms.inputs, patch))
-    inputs = auxiliary(
-        Map(axes, spread, order=tuple(range(5)), tile={3: side * side}, method=f"{method} input")
-    )
+    axes = axes_of((*tiles, count, channels))
+    n, *place, point, c = index_of(axes)
+    patch = [under_window(x, (n, c), patches, tuple(place), offset) for offset in offsets]
+    spread = ex.choose(point, _transformed(for_inputs, patch))
+    order = tuple(range(rank + 3))
+    inputs = auxiliary(Map(axes, spread, order=order, tile={rank + 1: count}, method=f"{method} input"))
 
     def transform_filters() -> Array:
-        matrix = np.kron(transforms.filters, transforms.filters).astype(np.float32)
-        return np.asarray(matrix @ w.make().reshape(-1, 9).T).reshape(-1, filters, channels)
+        matrix = reduce(np.kron, for_filters).astype(np.float32)
+        return np.asarray(matrix @ w.make().reshape(filters * channels, -1).T).reshape(-1, filters, channels)
 
-    weights = Constant((w.key, method), (side * side, filters, channels), w.dtype, transform_filters)
-    shape = (*tiles, side * side, filters)
+    weights = Constant((w.key, method), (count, filters, channels), w.dtype, transform_filters)
     sums = contract(
-        shape,
+        (*tiles, count, filters),
         [channels],
-        lambda i, k: inputs[(*i[:4], *k)],
-        lambda i, k: weights[(*i[3:], *k)],
+        lambda i, k: inputs[(*i[:-1], *k)],
+        lambda i, k: weights[(*i[-2:], *k)],
         w.dtype,
         target,
         method,
     )
 
     axes = axes_of((x.shape[0], filters, *(slide.outputs for slide in window)))
-    n, f, y, z = index_of(axes)
-    points = [
-        [auxiliary(sums)[n, y // tile, z // tile, i * side + j, f] for j in range(side)] for i in range(side)
-    ]
-    gathered = ex.choose(y % tile * tile + z % tile, _both_ways(transforms.outputs, points))
-    return Map(axes, gathered, order=channels_last(4), tile={2: tile, 3: tile}, method=f"{method} output")
+    n, f, *place = index_of(axes)
+    outer, inner = zip(
+        *((i // length, i % length) for i, length in zip(place, tile, strict=True)), strict=True
+    )
+    points = [auxiliary(sums)[(n, *outer, point, f)] for point in range(count)]
+    gathered = ex.choose(ix.flatten(inner, tile), _transformed(for_outputs, points))
+    lengths = {axis: length for axis, length in enumerate(tile, 2) if length > 1}
+    return Map(axes, gathered, order=channels_last(rank + 2), tile=lengths, method=f"{method} output")
 
 
-def _both_ways(matrix: Matrix, square: Sequence[Sequence[Expr]]) -> list[Expr]:
-    """`matrix @ square @ matrix.T`, row by row."""
-    half = [[_weighted(row, line) for row in matrix] for line in square]
-    return [_weighted(row, column) for row in matrix for column in zip(*half, strict=True)]
+def _transformed(matrices: Sequence[Array], values: Sequence[Expr]) -> list[Expr]:
+    """A flat patch, with each matrix applied along its own axis."""
+    for matrix in reversed(matrices):
+        side = matrix.shape[1]
+        values = [_weighted(row, values[i : i + side]) for row in matrix for i in range(0, len(values), side)]
+    return list(values)
 
 
-def _weighted(weights: Sequence[float], values: Sequence[Expr]) -> Expr:
+def _weighted(weights: Array, values: Sequence[Expr]) -> Expr:
     terms = sorted(((w, v) for w, v in zip(weights, values, strict=True) if w), key=lambda term: term[0] != 1)
-    return reduce(lambda total, term: total + term[1] * term[0], terms[1:], terms[0][1] * terms[0][0])
+    first, *rest = (value * float(weight) for weight, value in terms)
+    return reduce(Expr.__add__, rest, first)
