@@ -12,6 +12,8 @@ MARK = "//sm_90a "
 LOCAL_MEMORY = 208 << 10
 """For a kernel's own use; of the 227 KB there are, the rest is kept for a relay's table."""
 ALIGNMENT = 1024
+RELAY_ITEMS = 512
+RELAY_REGISTERS = 65536 // RELAY_ITEMS
 
 
 def large_local_memory(name: str, size: int) -> str:

@@ -6,9 +6,11 @@
 #define FINISHED (counters)
 #define TICKETS (counters + 32)
 #define LEFT (counters + 64)
+#define CHUNKS(row) min((row).y, (uint)get_num_groups(0))
 
-// A row of `table` is a step's kernel, groups and chunks, and where its arguments start. An argument is a
-// buffer and an offset; it becomes an address here, since global memory is too far away for each step.
+// A row of `table` is a step's kernel, its groups, where its arguments start, and how many bytes of the next
+// step's weights each chunk fetches ahead; those weights are the first argument. An argument is a buffer and
+// an offset. It becomes an address here, since global memory is too far away to ask at each step.
 __attribute__((reqd_work_group_size(ITEMS, 1, 1)))
 kernel void relay(global const uint* table, global uint* counters, uint first, uint last, BUFFER_PARAMETERS)
 {
@@ -30,15 +32,18 @@ kernel void relay(global const uint* table, global uint* counters, uint first, u
     }
 
     for (uint step = first, due = 0;;) {
-        while (step < last && ticket >= due + rows[step].z)
-            due += rows[step++].z;
+        for (; step < last && ticket >= due + CHUNKS(rows[step]); ++step)
+            due += CHUNKS(rows[step]);
         if (step == last)
             break;
+        const uint4 row = rows[step];
         const uint chunk = ticket - due;
+        if (item == 64 && row.w)
+            __asm__ volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(addresses[row.z] + chunk * row.w), "r"(row.w));
         for (uint finished = 0; item == 0 && finished < due;)
             __asm__ volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(finished) : "l"(FINISHED) : "memory");
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-        run_chunk(rows[step], chunk, item, addresses + rows[step].w, shared);
+        run_chunk(row, chunk, CHUNKS(row), item, addresses + row.z + 1, shared);
         barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         if (item == 32)
             __asm__ volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(FINISHED) : "memory");

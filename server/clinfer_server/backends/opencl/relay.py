@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from functools import partial
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -15,6 +15,7 @@ import pyopencl as cl
 from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl import driver, hopper
 from clinfer_server.backends.opencl.context import Context, Program
+from clinfer_server.backends.opencl.ir.tensor import Constant
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.launches import (
     PREAMBLE,
@@ -28,19 +29,39 @@ from clinfer_server.backends.opencl.launches import (
 from clinfer_server.backends.opencl.template import UNIT, Call, Step
 from clinfer_server.backends.protocol import Progress
 
-_ITEMS = 512
-_REGISTERS = 65536 // _ITEMS
 _BARRIERS = 15
 _MOST_BUFFERS = 16
 _TABLE_BYTES = 16 << 10
 _SHORTEST_RUN = 3
 _MOST_ROUNDS = 3
+_MOST_AHEAD = 12 << 20
+"""Larger weights are a table that is read in part, or would push the current step out of the cache."""
 _FIXED_ARGUMENTS = 4
+
+
+class Leg(NamedTuple):
+    """A relayed step: its kernel's number, and which argument of the next step to fetch ahead."""
+
+    number: int
+    next_weights: int
+    next_bytes: int
+
+
+def _largest_weights(kernels: Sequence[Kernel]) -> tuple[int, int]:
+    constants = (
+        (i, t) for kernel in kernels for i, t in enumerate(kernel.tensors) if isinstance(t, Constant)
+    )
+    sizes = ((position, int(tensor.size) * tensor.dtype.itemsize) for position, tensor in constants)
+    return max((each for each in sizes if each[1] <= _MOST_AHEAD), key=lambda each: each[1], default=(0, 0))
 
 
 def _side_by_side(kernel: Kernel) -> int:
     """How many of the kernel's groups fit in one of the relay's."""
-    return min(_ITEMS // kernel.grid.group_size, _BARRIERS, hopper.LOCAL_MEMORY // max(_footprint(kernel), 1))
+    return min(
+        hopper.RELAY_ITEMS // kernel.grid.group_size,
+        _BARRIERS,
+        hopper.LOCAL_MEMORY // max(_footprint(kernel), 1),
+    )
 
 
 def _footprint(kernel: Kernel) -> int:
@@ -51,7 +72,7 @@ def _is_small(kernel: Kernel, units: int) -> bool:
     if (
         kernel.sizes
         or not isinstance(groups := kernel.grid.groups, int)
-        or kernel.grid.registers > _REGISTERS
+        or kernel.grid.registers > hopper.RELAY_REGISTERS
     ):
         return False
     return groups <= units * _side_by_side(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
@@ -68,16 +89,22 @@ def build_relay(
     if (
         not runs
         or slots > _MOST_BUFFERS
-        or sum(16 + 8 * len(kernel.tensors) for kernel in relayed) > _TABLE_BYTES
+        or sum(24 + 8 * len(kernel.tensors) for kernel in relayed) > _TABLE_BYTES
     ):
         return None
     distinct = {kernel.name: kernel for kernel in relayed}
-    numbers = {step: list(distinct).index(kernels[step].name) for run in runs for step in run}
-    others = [step for step in range(len(kernels)) if step not in numbers]
-    source = _source(list(distinct.values()), len(relayed), sum(len(kernel.tensors) for kernel in relayed))
+    legs = {
+        step: Leg(list(distinct).index(kernels[step].name), *_largest_weights(kernels[step + 1 : step + 2]))
+        for run in runs
+        for step in run
+    }
+    others = [step for step in range(len(kernels)) if step not in legs]
+    source = _source(
+        list(distinct.values()), len(relayed), sum(1 + len(kernel.tensors) for kernel in relayed)
+    )
     relay, *programs = context.build([source, *(source_of(kernels[step]) for step in others)], progress)
     separate = partial(SeparateLaunches, programs, [steps[step] for step in others])
-    return lambda queue: Relay(context, relay, runs, numbers, separate(queue), queue)
+    return lambda queue: Relay(context, relay, runs, legs, separate(queue), queue)
 
 
 def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
@@ -97,14 +124,14 @@ def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
         cases += [
             f"    case {number}:",
             '        _Pragma("unroll 1")',
-            f"        for (uint part = item / {size}, group = chunk + part * row.z;"
-            f" part < {together} && group < row.y; group += {together} * row.z)",
+            f"        for (uint part = item / {size}, group = chunk + part * chunks;"
+            f" part < {together} && group < row.y; group += {together} * chunks)",
             f"            {kernel.name}(group, item % {size}, 1 + part, shared + part * {_footprint(kernel) // 16}, {tensors});",
             "        break;",
         ]
     shared = max(hopper.ALIGNMENT, *(_footprint(kernel) * _side_by_side(kernel) for kernel in kernels))
     definitions = {
-        "ITEMS": _ITEMS,
+        "ITEMS": hopper.RELAY_ITEMS,
         "UNIT": UNIT,
         "STEPS": steps,
         "ARGUMENTS": arguments,
@@ -116,7 +143,7 @@ def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
     text += [
         "#undef barrier",
         "__attribute__((always_inline))",
-        "static void run_chunk(uint4 row, uint chunk, uint item, local const ulong* at, local uint4* shared)",
+        "static void run_chunk(uint4 row, uint chunk, uint chunks, uint item, local const ulong* at, local uint4* shared)",
         "{\n    switch (row.x) {",
         *cases,
         "    }\n}",
@@ -134,14 +161,14 @@ class Relay:
         context: Context,
         program: Program,
         runs: Sequence[Sequence[int]],
-        numbers: dict[int, int],
+        legs: dict[int, Leg],
         separate: SeparateLaunches,
         queue: cl.CommandQueue,
     ) -> None:
-        self._context, self._numbers, self._separate, self._queue = context, numbers, separate, queue
+        self._context, self._legs, self._separate, self._queue = context, legs, separate, queue
         self._units = context.device.handle.max_compute_units
         self._counters = _buffer_of(context, [0] * 96)
-        self._rows = {step: row for row, step in enumerate(numbers)}
+        self._rows = {step: row for row, step in enumerate(legs)}
         self._kernels = {run[0]: self._kernel(program, run) for run in runs}
         self._timed = self._kernel(program, runs[0])
         self._launches: list[tuple[Any, ...]] = []
@@ -156,12 +183,15 @@ class Relay:
 
     def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
         self._steps = range(len(calls))
-        self._separate.bind([call for step, call in enumerate(calls) if step not in self._numbers], ())
+        self._separate.bind([call for step, call in enumerate(calls) if step not in self._legs], ())
         rows: list[int] = []
         arguments: list[int] = []
-        for step, number in self._numbers.items():
-            rows += [number, calls[step].groups, min(calls[step].groups, self._units), len(arguments) // 2]
-            arguments += itertools.chain.from_iterable(calls[step].locations)
+        for step, leg in self._legs.items():
+            call = calls[step]
+            share = leg.next_bytes // min(call.groups, self._units) // UNIT * UNIT
+            ahead = calls[step + 1].locations[leg.next_weights] if share else call.locations[0]
+            rows += [leg.number, call.groups, len(arguments) // 2, share]
+            arguments += itertools.chain(ahead, *call.locations)
         self._table = _buffer_of(self._context, [*rows, *arguments])
         for kernel in (*self._kernels.values(), self._timed):
             kernel.set_arg(0, self._table)
@@ -176,7 +206,7 @@ class Relay:
                 None,
             )
             for step in self._steps
-            if step in self._kernels or step not in self._numbers
+            if step in self._kernels or step not in self._legs
         ]
 
     def point(self, slot: int, buffer: cl.Buffer) -> None:
@@ -201,7 +231,7 @@ class Relay:
         return events
 
     def _arguments(self, queue: cl.CommandQueue, kernel: cl.Kernel) -> tuple[Any, ...]:
-        return driver.launch_arguments(queue, kernel, self._units, _ITEMS)
+        return driver.launch_arguments(queue, kernel, self._units, hopper.RELAY_ITEMS)
 
 
 def _buffer_of(context: Context, numbers: Sequence[int]) -> cl.Buffer:

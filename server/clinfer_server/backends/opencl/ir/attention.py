@@ -92,7 +92,7 @@ def as_attention(outer: Product, target: Target) -> Attention | None:
 
 def _fits(axes: tuple[Variable, ...], target: Target) -> bool:
     """Whether a head of that size suits the fragments, and its tiles the local memory."""
-    most = 128 if target.has_warpgroups else 64 if target.half_precision else 32
+    most = 128 if target.has_warpgroups else 64
     return len(axes) == 1 and isinstance(size := axes[0].extent, int) and size <= most and size % 8 == 0
 
 

@@ -12,7 +12,7 @@ from clinfer_server.backends.opencl.kernels.kernel import Grid, Store
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.kernels.nest import Nest, vector_width
 
-_ITEMS_PER_UNIT = 1024
+_ITEMS_PER_UNIT = 256
 """With fewer work-items than this to each compute unit, a GPU prefers more of them to longer ones."""
 
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from clinfer_server.backends.opencl.hopper import LOCAL_MEMORY
+from clinfer_server.backends.opencl.hopper import LOCAL_MEMORY, RELAY_ITEMS, RELAY_REGISTERS
 from clinfer_server.backends.opencl.kernels.staging import CHUNK_BYTES, SLAB_CHUNKS, SLICE_CHUNKS, Tile
 from clinfer_server.backends.opencl.target import Target
 
 CREW = 32
 """Work-items that share one block of the result. Only tensor cores need them to be a warp."""
+_COST_OF_A_LAUNCH = 2500
 
 
 class Tiling(NamedTuple):
@@ -125,31 +126,43 @@ def _steps(tiling: Tiling, problem: Problem) -> int:
 
 
 def cycles(tiling: Tiling, problem: Problem, units: int) -> float:
-    """A group's steps are bound by arithmetic, by staging, or by waiting for memory."""
-    step_depth = tiling.chunks * CHUNK_BYTES // problem.element_bytes
+    """The longer of two times: that of a busy compute unit, and that of groups waiting for their own steps.
+
+    The constants are a fit to 4,300 timings of 224 products on an H200, where the first choice is on average
+    5% slower than the best. Without tensor cores, the rate is that card's too.
+    """
+    is_half, results = problem.element_bytes == 2, tiling.rows * tiling.columns
+    if tiling.on_warpgroups:
+        rate = (4940 if is_half else 560) / (1 + 31 / tiling.columns)
+    else:
+        rate = (1880 if is_half else 277) if problem.on_tensor_cores else 140
+        rate /= 1 + 7 / tiling.crew_rows + 7 / tiling.crew_columns
+    arithmetic = results * tiling.chunks * CHUNK_BYTES / problem.element_bytes / rate
+    is_gathered = problem.depth * problem.element_bytes % CHUNK_BYTES != 0
+    busy = _longest(arithmetic, (tiling.stage_size + 2 * tiling.left.size * is_gathered) * CHUNK_BYTES / 61)
+    ending = results * (0.004 + 0.007 * problem.epilogue + 0.012 * tiling.splits)
+
     steps = _steps(tiling, problem)
+    step = busy * max(1, 128 / tiling.group_size) ** 0.6 + (
+        280 if tiling.on_warpgroups and not is_half else 30
+    )
+    step = _longest(step, 880 / (tiling.stages - 1) if steps > tiling.stages else 0)
+    alone = steps * step + ending + 1.5 * results / tiling.group_size + 650
+
     groups = (
         problem.batches * math.ceil(problem.rows / tiling.rows) * math.ceil(problem.columns / tiling.columns)
     )
     per_unit = math.ceil(groups / units)
-    by_memory = LOCAL_MEMORY // (tiling.staged_chunks(problem.element_bytes) * CHUNK_BYTES)
-    resident = max(1, min(by_memory, 65536 // (registers(tiling, problem.element_bytes) * tiling.group_size)))
-    if tiling.on_warpgroups:
-        rate = (1800 if problem.element_bytes == 2 else 320) / (1 + 24 / tiling.columns)
-    else:
-        rate = (1000 if problem.element_bytes == 2 else 190) if problem.on_tensor_cores else 100
-        rate /= 1 + 8 / tiling.crew_rows + 8 / tiling.crew_columns
-    arithmetic = tiling.rows * tiling.columns * step_depth / rate
-    staging = tiling.stage_size * CHUNK_BYTES / 36
-    alone = max(
-        max(arithmetic * max(1, 192 / tiling.group_size), staging) + 250,
-        1000 / max(1, tiling.stages - 1.5) + 300 * (tiling.stages == 2),
+    local_bytes = max(
+        tiling.staged_chunks(problem.element_bytes) * CHUNK_BYTES, min(48 << 10, 4 * results * tiling.splits)
     )
-    ending = tiling.rows * tiling.columns * (8 + problem.epilogue) / 100
-    apart = 6000 * (
-        registers(tiling, problem.element_bytes) > 128 or per_unit > min(by_memory, 512 // tiling.group_size)
-    )
-    return apart + max(
-        per_unit * (steps * max(arithmetic, staging) + ending),
-        math.ceil(per_unit / resident) * (steps * alone + ending * max(1, 512 / tiling.group_size) + 1800),
-    )
+    by_memory, needed = (227 << 10) // (local_bytes + 2048), registers(tiling, problem.element_bytes)
+    resident = max(1, min(by_memory, 65536 // (needed * tiling.group_size), 2048 // tiling.group_size))
+    total = _longest(per_unit * (steps * busy + ending), math.ceil(per_unit / resident) * alone)
+    is_relayed = needed <= RELAY_REGISTERS and per_unit <= min(by_memory, RELAY_ITEMS // tiling.group_size)
+    return total + (0 if is_relayed or not problem.on_tensor_cores else _COST_OF_A_LAUNCH)
+
+
+def _longest(a: float, b: float) -> float:
+    """Two things that overlap, but not perfectly."""
+    return float((a**1.7 + b**1.7) ** (1 / 1.7))

@@ -110,16 +110,18 @@ def _dense(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Ta
     if target.is_cpu:
         x, window = _as_bytes(x, w, window, target) or _streamable(x, window)
 
+    # The depth runs as the input lies in memory: a network's own input is usually channels first.
+    channel, taps = (-1, slice(-1)) if target.is_cpu or _is_channels_last(x) else (0, slice(1, None))
+    depth = (*w.shape[2:], channels) if channel else w.shape[1:]
+
     def left(i: Shape, k: Shape) -> Expr:
-        return under_window(x, (i[0], i[-2] * channels + k[-1]), window, i[1:-2], k[:-1])
+        return under_window(x, (i[0], i[-2] * channels + k[channel]), window, i[1:-2], k[taps])
 
     def right(i: Shape, k: Shape) -> Expr:
-        return w[(i[-2] * filters + i[-1], k[-1], *k[:-1])]
+        return w[(i[-2] * filters + i[-1], k[channel], *k[taps])]
 
     places = [slide.outputs for slide in window]
-    grouped = contract(
-        (x.shape[0], *places, group, filters), (*w.shape[2:], channels), left, right, w.dtype, target
-    )
+    grouped = contract((x.shape[0], *places, group, filters), depth, left, right, w.dtype, target)
     return view(
         (x.shape[0], w.shape[0], *places),
         lambda i: grouped[(i[0], *i[2:], i[1] // filters, i[1] % filters)],
