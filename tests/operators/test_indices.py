@@ -116,3 +116,14 @@ def test_empty_tensors(bundle):
     model.add("Pad", none, [1, 0, 1, 0], 3)
     model.add("Tile", none, [2, 2])
     model.check(oracle=reference)
+
+
+def test_a_shape_may_pass_through_scatters_and_running_totals(bundle):
+    model = bundle()
+    graph, x = model.graph, model.input(("n", 6, "m"))
+    shape = graph.op("Shape", x)
+    model.add("Reshape", x, graph.op("ScatterND", shape, [[1], [0]], [-1, 1]))
+    model.add("ConstantOfShape", graph.op("CumSum", shape, 0))
+    longer = graph.op("Concat", shape, model.input(("rank",), "int64", (2, 3)), axis=0)
+    model.add("ConstantOfShape", longer)
+    model.check(*(sizes | {"rank": 2} for sizes in SIZES))

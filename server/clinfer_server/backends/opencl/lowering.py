@@ -10,7 +10,7 @@ from clinfer_server.backends.opencl.ir.tensor import Constant, Refusal, Tensor, 
 from clinfer_server.backends.opencl.ir.views import describe
 from clinfer_server.backends.opencl.operators import OPERATORS
 from clinfer_server.backends.opencl.operators.elementwise import convert
-from clinfer_server.backends.opencl.operators.table import Call
+from clinfer_server.backends.opencl.operators.table import Call, Operator
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.graph import Graph, Node
@@ -24,15 +24,19 @@ def refusal(node: Node, graph: Graph, target: Target) -> str | None:
     known = (graph.constants.get(name, graph.tensors.get(name)) for name in names)
     if reason := _type_refusal((tensor.dtype for tensor in known if tensor is not None), target):
         return reason
-    if not node.domain and node.op in OPERATORS:
-        if unknown := node.attributes.keys() - OPERATORS[node.op].parameters:
+    if operator := OPERATORS.get(_full_name(node)):
+        if unknown := node.attributes.keys() - operator.parameters:
             return f"the OpenCL kernel for {node.op} does not take the attribute {min(unknown)!r}"
         inner = ((each, refusal(each, body, target)) for body in node.subgraphs for each in body.nodes)
         return next((f"{each}: {reason}" for each, reason in inner if reason), None)
     schema = schema_of(node, graph.opsets)
     if schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
         return None
-    return f"there is no OpenCL kernel for {'.'.join(filter(None, (node.domain, node.op)))}"
+    return f"there is no OpenCL kernel for {_full_name(node)}"
+
+
+def _full_name(node: Node) -> str:
+    return f"{node.domain}.{node.op}" if node.domain else node.op
 
 
 def _type_refusal(dtypes: Iterable[DType], target: Target) -> str | None:
@@ -86,10 +90,8 @@ class _Scope:
         reason = refusal(node, self._graph, self._target)
         if reason := reason or _type_refusal((x.dtype for x in present), self._target):
             raise Refusal(reason)
-        if not node.domain and node.op in OPERATORS:
-            results = self._call(node, inputs)
-        else:
-            results = self._expand(node, inputs)
+        operator = OPERATORS.get(_full_name(node))
+        results = self._call(operator, node, inputs) if operator else self._expand(node, inputs)
         for position, name in enumerate(node.outputs):
             if not name:
                 continue
@@ -100,11 +102,12 @@ class _Scope:
             self._tensors[name] = result
             _attribute(result, self._owner or node)
 
-    def _call(self, node: Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        operator = OPERATORS[node.op]
+    def _call(
+        self, operator: Operator, node: Node, inputs: Sequence[Tensor | None]
+    ) -> Sequence[Tensor | None]:
         attributes = dict(node.attributes)
         if "call" in operator.parameters:
-            attributes["call"] = Call(node, self._graph.opsets[""], self._target, self._run_subgraph)
+            attributes["call"] = Call(node, self._graph.opsets.get("", 0), self._target, self._run_subgraph)
         try:
             results = operator.lower(*inputs, **attributes)
         except (ArithmeticError, IndexError, TypeError) as error:

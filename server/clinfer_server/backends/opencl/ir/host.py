@@ -15,7 +15,16 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size
-from clinfer_server.backends.opencl.ir.tensor import Constant, Input, Map, Reduce, Refusal, Tensor
+from clinfer_server.backends.opencl.ir.tensor import (
+    Constant,
+    Input,
+    Join,
+    Map,
+    Reduce,
+    Refusal,
+    Tensor,
+    Update,
+)
 
 MAX_ELEMENTS = 256
 
@@ -79,6 +88,10 @@ def _positions(shape: Sequence[Size]) -> list[tuple[int, ...]]:
 class _Folder(ex.Rewriter):
     """Leaves literals, sizes, and expressions of sizes."""
 
+    def __init__(self, written: dict[Update, dict[tuple[int, ...], Expr]] | None = None) -> None:
+        super().__init__()
+        self._written = written or {}
+
     def replace(self, expr: Expr) -> Expr:
         if expr.op == "load":
             return self._element(expr.args[0], [int(i) for i in expr.args[2:]])
@@ -121,4 +134,26 @@ class _Folder(ex.Rewriter):
                 ex.substitute(tensor.at(index), dict(zip(tensor.reduced, s, strict=True))) for s in steps
             )
             return self(reduce(tensor.combiner.combine, terms))
+        if isinstance(tensor, Join):
+            for part in tensor.parts:
+                assert part.home
+                own = [i - ix.evaluate(offset) for i, offset in zip(index, part.home.offsets, strict=True)]
+                if all(0 <= i < int(size) for i, size in zip(own, part.shape, strict=True)):
+                    return self(part.at(own))
+        if isinstance(tensor, Update):
+            if tensor not in self._written:
+                self._replay(tensor)
+            if tuple(index) in self._written[tensor]:
+                return self._written[tensor][tuple(index)]
+            return self(tensor.start.at(index)) if tensor.start else ex.literal(0, tensor.dtype)
         raise Refusal("a shape or a branch depends on values that are computed on the device")
+
+    def _replay(self, update: Update) -> None:
+        written = self._written[update] = {}
+        loops = (*update.parallel, *update.steps)
+        for counters in _positions([loop.extent for loop in loops]):
+            # What was read from the tensor at one step may have changed by the next.
+            fold, at = _Folder(self._written), ex.Substituter(dict(zip(loops, counters, strict=True)))
+            if fold(at(update.step.condition)) is ex.TRUE:
+                place = tuple(int(fold.size(at.size(i))) for i in update.step.index)
+                written[place] = fold(at(update.step.value))

@@ -43,7 +43,7 @@ def _centred(
     return view(q.shape, lambda i: ex.cast(q[i], dtype) - ex.cast(zero(i), dtype))
 
 
-@operator("DequantizeLinear")
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(
     q: Tensor,
     scale: Tensor,
@@ -61,7 +61,7 @@ def dequantize(
 
 
 # `saturate` concerns 8-bit floats alone, which are refused by type.
-@operator("QuantizeLinear")
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(
     x: Tensor,
     scale: Tensor,

@@ -93,7 +93,8 @@ def _best(rows: Tensor, count: Size, largest: int) -> Tensor:
     origins = views.positions(rows.shape, len(outer))
     block = _BLOCK_PER_WINNER * count
     block = _LEAST_BLOCK if block < _LEAST_BLOCK else block
-    while (left := origins.shape[-1]) > 2 * block:
+    # Spare rounds do no harm, so the kernels hold for all shorter rows, and for somewhat longer ones.
+    while ix.evaluate(left := origins.shape[-1]) > ix.evaluate(2 * block) or left > 16 * block:
         blocks = ix.extent(ix.ceil_div(left, block))
         whole = padded(origins, len(outer), 0, blocks * block - left, "constant", ex.number(length))
         origins = views.reshape(whole, (*outer, blocks, block))

@@ -1,0 +1,42 @@
+"""A seeded few of ONNX's cases. `make conformance` runs them all."""
+
+import random
+
+import numpy as np
+import pytest
+
+from clinfer_server import Runtime
+from tests.conformance.cases import PASSED, REFUSED, WRONG, collect, judge
+
+SAMPLE = 16
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return {case.name: case for case in collect()}
+
+
+@pytest.fixture(scope="module")
+def opencl():
+    with Runtime(backends=["opencl"]) as runtime:
+        yield runtime
+
+
+def test_a_sample_passes_or_is_refused(cases, opencl):
+    verdicts = {name: judge(opencl, cases[name]) for name in random.Random(0).sample(sorted(cases), SAMPLE)}
+    assert not {name: reason for name, (verdict, reason) in verdicts.items() if verdict == WRONG}
+    assert [verdict for verdict, _ in verdicts.values()].count(PASSED) >= SAMPLE * 3 // 4
+
+
+def test_what_opencl_refuses_passes_on_a_fallback(cases, opencl):
+    verdict, reason = judge(opencl, cases["nonzero_example"])
+    assert verdict == REFUSED
+    assert "NonZero" in reason
+    with Runtime() as runtime:
+        assert judge(runtime, cases["nonzero_example"]) == (PASSED, "")
+
+
+@pytest.mark.parametrize("spoil", [lambda y: y + 0.01, lambda y: y[None], np.float64])
+def test_another_value_shape_or_type_is_wrong(cases, opencl, spoil):
+    case = cases["relu"]
+    assert judge(opencl, case._replace(outputs=list(map(spoil, case.outputs))))[0] == WRONG

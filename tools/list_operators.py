@@ -1,0 +1,24 @@
+"""Rewrite the table of operators in docs/operators.md from the code: `python -m tools.list_operators`."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from clinfer_server.backends.opencl.operators import OPERATORS
+
+PAGE = Path(__file__).resolve().parents[1] / "docs/operators.md"
+HEADER = "| Family | Operators |\n| --- | --- |\n"
+
+
+def with_fresh_table(page: str) -> str:
+    """A family is the module that an operator is written in."""
+    families = defaultdict(list)
+    for op, operator in sorted(OPERATORS.items()):
+        families[operator.lower.__module__.rpartition(".")[2]].append(op)
+    rows = "".join(f"| {family} | {', '.join(ops)} |\n" for family, ops in sorted(families.items()))
+    before, _, after = page.partition(HEADER)
+    return before + HEADER + rows + re.sub(r"\A(\|.*\n)*", "", after)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_fresh_table(PAGE.read_text()))
