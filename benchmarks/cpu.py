@@ -1,0 +1,197 @@
+"""Models through a server on the OpenCL CPU device, beside the fastest peer in process, in one run.
+
+python -m benchmarks.cpu FOLDER [--only NAME ...] [--batch 8] [--shape MODEL=1x3x640x640 ...]
+"""
+
+import argparse
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import numpy as np
+import psutil
+
+from benchmarks.cpu_peers import PEERS, SECOND_OPINIONS
+from clinfer_server.formats import read_model
+from tests.servers import ServerProcess
+
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+SMALL_MS = 1.0
+OURS = "clinfer"
+
+
+@dataclass
+class Result:
+    is_quantised: bool
+    ours_ms: float
+    peer_ms: float
+
+    @property
+    def gain(self):
+        return self.peer_ms / self.ours_ms
+
+
+def marks(shape, random):
+    """Rows of dark marks on white. On plain noise a detector gives zeros, which would check nothing."""
+    axes = sorted(np.argsort(shape[1:], kind="stable")[1:] + 1)
+    rows, columns = np.indices([shape[axis] for axis in axes])
+    is_dark = (random.random(rows.shape) < 0.5)[rows // 4, columns // 4] & (rows // 20 % 3 == 0)
+    return np.where(is_dark, -1, 1).reshape([size if axis in axes else 1 for axis, size in enumerate(shape)])
+
+
+def example_inputs(graph, shapes, values, batch):
+    """Random inputs. An open size is 1 unless `shapes` gives it; the last shape serves the inputs after it."""
+    random, inputs = np.random.default_rng(0), {}
+    for position, name in enumerate(graph.inputs):
+        info = graph.tensors[name]
+        shape = [size if isinstance(size, int) else 1 for size in info.shape]
+        if shapes and shape:
+            shape = shapes[min(position, len(shapes) - 1)]
+        if batch:
+            shape = [batch, *shape[1:]]
+        if name in values:
+            inputs[name] = np.full(shape, values[name], info.dtype)
+        elif info.dtype.kind == "f":
+            noise = random.random(shape)
+            inputs[name] = (marks(shape, random) + noise / 10 if len(shape) == 4 else noise).astype(
+                info.dtype
+            )
+        else:
+            inputs[name] = random.integers(0, 128, shape).astype(info.dtype)
+    return inputs
+
+
+def distance(outputs, expected):
+    """The worst output's: in steps for integers, and as a relative norm for floats."""
+
+    def of(actual, wanted):
+        difference = actual.astype(np.float64) - wanted
+        if wanted.dtype.kind != "f":
+            return np.abs(difference).max()
+        return np.linalg.norm(difference) / max(np.linalg.norm(wanted), np.finfo(np.float32).tiny)
+
+    return np.max([of(outputs[name], wanted) for name, wanted in expected.items()])
+
+
+def tolerance(path, inputs, expected, is_quantised, precision):
+    """Rounding sends a quantised model's outputs astray, so two peers set the scale for those."""
+    if not is_quantised:
+        return TOLERANCES[precision]
+    is_integer = any(output.dtype.kind != "f" for output in expected.values())
+    second = distance(SECOND_OPINIONS[path.suffix](path, inputs)(), expected)
+    return max(second, 1) if is_integer else max(2 * second, TOLERANCES[precision])
+
+
+def wait_for_quiet():
+    """A peer's threads spin for a while after a call, which would take the cores from the next contender."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.002:
+            return
+
+
+def take_turns(calls, rounds, seconds):
+    """Each contender's median ms in its best round. A slow spell of the machine falls on all of them."""
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
+        for name, call in calls.items():
+            wait_for_quiet()
+            call()
+            times, end = [], time.perf_counter() + seconds
+            while (start := time.perf_counter()) < end or len(times) < 3:
+                call()
+                times.append(time.perf_counter() - start)
+            best[name] = min(best[name], median(times) * 1e3)
+    return best
+
+
+def peers_for(path, inputs):
+    calls = {}
+    for name, peer in PEERS[path.suffix].items():
+        try:
+            calls[name] = peer(path, inputs)
+        except RuntimeError:
+            if not calls:
+                raise
+            print(f"({name} cannot run {path.name})")
+    return calls
+
+
+def compare(path, arguments):
+    graph = read_model(path)
+    inputs = example_inputs(graph, arguments.shapes.get(path.stem), arguments.values, arguments.batch)
+    is_quantised = any("Quantize" in node.op or "QLinear" in node.op for node in graph.nodes)
+    calls = peers_for(path, inputs)
+    expected = next(iter(calls.values()))()
+    allowed = tolerance(path, inputs, expected, is_quantised, arguments.precision)
+    shapes = {name: array.shape for name, array in inputs.items()}
+    with ServerProcess("--device", "cpu", "--backends", "opencl") as server, server.connect() as client:
+        process = psutil.Process(server.process.pid)
+        idle = process.memory_info().rss
+        net = client.load_network(path, precision=arguments.precision, shapes=[shapes])
+        io = net.bind(shapes)
+        for name, array in inputs.items():
+            io.inputs[name][...] = array
+        times = take_turns({OURS: io.run, **calls}, arguments.rounds, arguments.seconds)
+        error = distance(io.outputs, expected)
+        resident = process.memory_info().rss - idle
+    ours, peer = times.pop(OURS), min(times, key=times.get)
+    result = Result(is_quantised, ours, times[peer])
+    verdict = "" if error <= allowed else f", **over {allowed:.2g}**"
+    print(
+        f"| {path.stem} | {ours:.2f} | {result.peer_ms:.2f} | {peer} | {result.gain:.2f}x"
+        f" | {error:.1g}{verdict} | {resident / 1e6:.0f} | {(1.5 * net.info.weight_bytes + net.info.arena_bytes) / 1e6:.0f} |",
+        flush=True,
+    )
+    return result, not verdict
+
+
+def summarise(results):
+    print("\n| models | count | geometric mean | least |\n| --- | --- | --- | --- |")
+    for title, is_quantised in (("float", False), ("quantised", True)):
+        if gains := [r.gain for r in results if r.is_quantised == is_quantised and r.peer_ms >= SMALL_MS]:
+            print(f"| {title} | {len(gains)} | {geometric_mean(gains):.2f}x | {min(gains):.2f}x |")
+    if small := [result for result in results if result.peer_ms < SMALL_MS]:
+        within = sum(result.ours_ms <= 2 * result.peer_ms + 0.15 for result in small)
+        print(
+            f"\nUnder {SMALL_MS:g} ms, {within} of {len(small)} are within twice the peer's time plus 0.15 ms."
+        )
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="of .onnx and .tflite files")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="the stems of the files to take")
+    parser.add_argument(
+        "--shape", nargs="+", default=[], metavar="MODEL=2x3,4", help="input shapes, in order"
+    )
+    parser.add_argument("--value", nargs="+", default=[], metavar="INPUT=1", help="instead of random values")
+    parser.add_argument("--batch", type=int, help="the first size of every input")
+    parser.add_argument("--precision", choices=TOLERANCES, default="fp32", help="ours; peers stay at float32")
+    parser.add_argument("--seconds", type=float, default=0.4, help="for each contender in each round")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    arguments.values = dict(pair.split("=") for pair in arguments.value)
+    arguments.shapes = {
+        model: [tuple(map(int, shape.split("x"))) for shape in shapes.split(",")]
+        for model, shapes in (pair.split("=") for pair in arguments.shape)
+    }
+    return arguments
+
+
+def main():
+    arguments = parse_arguments()
+    paths = [path for path in sorted(arguments.folder.iterdir()) if path.suffix in PEERS]
+    print("| model | ms | peer's ms | fastest peer | gain | error | resident MB | 1.5x weights + arena |")
+    print("| --- " * 8 + "|")
+    rows = [compare(path, arguments) for path in paths if path.stem in (arguments.only or [path.stem])]
+    summarise([result for result, _ in rows])
+    if not all(is_right for _, is_right in rows):
+        raise SystemExit("some outputs are wrong")
+
+
+if __name__ == "__main__":
+    main()
