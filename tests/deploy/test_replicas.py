@@ -34,13 +34,17 @@ def balancer(replicas, log):
         log.open("w") as errors,
         running("haproxy", "-db", "-f", DEPLOY / "haproxy.cfg", env=env, stderr=errors),
     ):
-        yield address
+        try:
+            yield address
+        finally:
+            print(log.read_text())  # pytest shows it after a failure
 
 
 def test_a_replica_gets_no_requests_while_it_loads(tmp_path):
     log = tmp_path / "haproxy.log"
     loading = Server(
-        Engine(Settings(backends=["cpu"])), ServerSettings(port=0, metrics_port=0, token="secret")
+        Engine(Settings(backends=["cpu"])),
+        ServerSettings(port=0, metrics_port=0, socket=tmp_path / "s", token="secret"),
     )
     try:
         with balancer([loading] * 3, log):
