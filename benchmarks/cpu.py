@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 
 from benchmarks.cpu_peers import PEERS, SECOND_OPINIONS
+from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from tests.servers import ServerProcess
 
@@ -42,7 +43,7 @@ def marks(shape, random):
 
 
 def example_inputs(graph, shapes, values, batch):
-    """Random inputs. An open size is 1 unless `shapes` gives it; the last shape serves the inputs after it."""
+    """An open size is 1 unless `shapes` gives it; the last shape serves the inputs after it."""
     random, inputs = np.random.default_rng(0), {}
     for position, name in enumerate(graph.inputs):
         info = graph.tensors[name]
@@ -121,7 +122,7 @@ def peers_for(path, inputs):
 
 
 def compare(path, arguments):
-    graph = read_model(path)
+    graph = simplify(read_model(path))
     inputs = example_inputs(graph, arguments.shapes.get(path.stem), arguments.values, arguments.batch)
     is_quantised = any("Quantize" in node.op or "QLinear" in node.op for node in graph.nodes)
     calls = peers_for(path, inputs)
@@ -138,12 +139,13 @@ def compare(path, arguments):
         times = take_turns({OURS: io.run, **calls}, arguments.rounds, arguments.seconds)
         error = distance(io.outputs, expected)
         resident = process.memory_info().rss - idle
+    budget = 1.5 * sum(array.nbytes for array in graph.constants.values()) + net.info.arena_bytes
     ours, peer = times.pop(OURS), min(times, key=times.get)
     result = Result(is_quantised, ours, times[peer])
     verdict = "" if error <= allowed else f", **over {allowed:.2g}**"
     print(
         f"| {path.stem} | {ours:.2f} | {result.peer_ms:.2f} | {peer} | {result.gain:.2f}x"
-        f" | {error:.1g}{verdict} | {resident / 1e6:.0f} | {(1.5 * net.info.weight_bytes + net.info.arena_bytes) / 1e6:.0f} |",
+        f" | {error:.1g}{verdict} | {resident / 1e6:.0f} | {budget / 1e6:.0f} |",
         flush=True,
     )
     return result, not verdict
@@ -156,9 +158,7 @@ def summarise(results):
             print(f"| {title} | {len(gains)} | {geometric_mean(gains):.2f}x | {min(gains):.2f}x |")
     if small := [result for result in results if result.peer_ms < SMALL_MS]:
         within = sum(result.ours_ms <= 2 * result.peer_ms + 0.15 for result in small)
-        print(
-            f"\nUnder {SMALL_MS:g} ms, {within} of {len(small)} are within twice the peer's time plus 0.15 ms."
-        )
+        print(f"\nUnder {SMALL_MS:g} ms, {within} of {len(small)} take at most twice the peer plus 0.15 ms.")
 
 
 def parse_arguments():

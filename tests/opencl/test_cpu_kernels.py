@@ -53,7 +53,7 @@ def test_products_with_ragged_edges_and_long_depths(each_width):
     x, deep, image = g.input("x", (29, 20)), g.input("deep", (230, 700)), g.input("image", (1, 3, 21, 37))
     results = [g.relu(g.op("MatMul", x, noise(20, columns))) for columns in (5, 24, 44)]
     results += [g.op("Gelu", g.op("MatMul", deep, noise(700, 100) / 26))]
-    results += [g.conv(image, noise(20, 3, 3, 3), padding=1, stride=2)]
+    results += [g.conv(image, noise(20, 3, 3, 3), padding=1, stride=2), g.op("MatMul", deep, noise(700, 2))]
     feeds = {"x": noise(29, 20), "deep": noise(230, 700), "image": noise(1, 3, 21, 37)}
     check(each_width, g, results, feeds)
 
@@ -143,12 +143,14 @@ def test_dequantised_convolutions_pad_with_the_zero_point(integers):
     assert used.count("direct int8") == 2 * integers.target.int8_products
 
 
-def test_bfloat16_products_are_used_only_when_asked_for(cpu):
+def test_bfloat16_products_are_for_large_networks_that_ask(cpu, monkeypatch):
     if not cpu.target.bfloat16_products:
         pytest.skip("the processor has no bfloat16 dot products")
     g = clinfer.Graph(opset=21)
     hidden = g.relu(g.conv(g.input("x", (1, 16, 9, 10)), noise(32, 16, 1, 1)))
     results, feeds = [g.conv(hidden, noise(20, 32, 3, 3), padding=1)], {"x": noise(1, 16, 9, 10)}
     feeds["x"][0, 0, 0, 0] = np.uint32(0x7FFFFFFF).view(np.float32)
+    assert "direct bfloat16" not in check(cpu, g, results, feeds, precision="fp16", winograd=False)
+    monkeypatch.setattr("clinfer_server.backends.opencl.backend.LEAST_BFLOAT16_WEIGHTS", 1000)
     assert check(cpu, g, results, feeds, tolerance=1e-2, precision="fp16").count("direct bfloat16") == 2
     assert "direct bfloat16" not in check(cpu, g, results, feeds, winograd=False)

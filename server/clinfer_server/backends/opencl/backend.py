@@ -16,6 +16,9 @@ from clinfer_server.backends.opencl.proxy import Imported
 from clinfer_server.backends.protocol import CompileOptions
 from clinfer_server.graph import Graph, Node
 
+LEAST_BFLOAT16_WEIGHTS = 1 << 23
+"""bfloat16 has 8 bits. That moves large networks' outputs by under 1%, but compact ones' by several."""
+
 
 class OpenCLBackend:
     name = "opencl"
@@ -32,12 +35,15 @@ class OpenCLBackend:
         return lowering.refusal(node, graph, self.target)
 
     def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable:
-        half_precision = options.precision == "fp16" and not self.target.is_cpu
-        bfloat16 = options.precision == "fp16" and self.target.bfloat16_products
+        is_reduced = options.precision == "fp16"
+        is_large = sum(array.size for array in graph.constants.values()) >= LEAST_BFLOAT16_WEIGHTS
         target = replace(
-            self.target, half_precision=half_precision, bfloat16_products=bfloat16, winograd=options.winograd
+            self.target,
+            half_precision=is_reduced and not self.target.is_cpu,
+            bfloat16_products=is_reduced and is_large and self.target.bfloat16_products,
+            winograd=options.winograd,
+            spare_weights=winograd.spare_weights(graph),
         )
-        target = replace(target, spare_weights=winograd.spare_weights(graph))
         return OpenCLExecutable(self.context, graph, target, fusion=options.fusion)
 
     def close(self) -> None:

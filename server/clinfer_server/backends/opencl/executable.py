@@ -1,6 +1,7 @@
 """A graph on the device: its weights, the kernels compiled for it so far, and a plan for each shape met."""
 
 import contextlib
+import ctypes
 import threading
 from collections.abc import Hashable, Sequence
 from typing import cast
@@ -169,6 +170,7 @@ class OpenCLExecutable:
                 templates.remove(next(each for each in self._compiled[1:]))
             self._compiled = templates
             self._deciding = sorted({*self._deciding, *compiled.template.deciding})
+        _return_free_memory()
         return self._remember(inputs, plan)
 
     def _remember(self, inputs: Sequence[Array], plan: OpenCLPlan) -> OpenCLPlan:
@@ -187,3 +189,9 @@ def _warm(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:
     blank = [HostTensor(np.zeros(array.shape, array.dtype)) for array in inputs]
     with contextlib.suppress(InvalidArgumentError):
         plan.run(blank, [None] * len(plan.outline.outputs or ()))
+
+
+def _return_free_memory() -> None:
+    """Compiling and packing weights take tens of megabytes for a moment, and glibc would keep the pages."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

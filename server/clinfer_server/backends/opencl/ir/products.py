@@ -12,8 +12,17 @@ from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.narrow import in_words
 from clinfer_server.backends.opencl.ir.one_hot import picked
 from clinfer_server.backends.opencl.ir.packing import can_pack, pack, position
-from clinfer_server.backends.opencl.ir.reductions import reduction
-from clinfer_server.backends.opencl.ir.tensor import Axes, Map, Product, Tensor, axes_of, index_of, is_fixed
+from clinfer_server.backends.opencl.ir.reductions import combiner, reduction
+from clinfer_server.backends.opencl.ir.tensor import (
+    Axes,
+    Map,
+    Product,
+    Reduce,
+    Tensor,
+    axes_of,
+    index_of,
+    is_fixed,
+)
 from clinfer_server.backends.opencl.target import Target
 
 Operand = Callable[[Shape, Shape], Expr]
@@ -21,6 +30,7 @@ Operand = Callable[[Shape, Shape], Expr]
 # The time for each multiplication, by how many vectors a register tile spans. AVX2 has half the registers.
 _SPAN_COSTS = {3: 1.0, 4: 1.0, 2: 1.0, 1: 1.2}
 _AVX2_SPAN_COSTS = {2: 1.0, 3: 1.02, 1: 1.3}
+_SUMMING_A_VECTOR = 16
 
 
 def panel_width(columns: Size, target: Target) -> int:
@@ -55,6 +65,10 @@ def contract(
     (a, a_factor), (b, b_factor) = factored(a, steps), factored(b, steps)
     columns = tuple(axis for axis in axes if axis in b.variables - a.variables)
     batch = tuple(axis for axis in axes if axis in b.variables & a.variables)
+    if target.is_cpu and _is_too_narrow(a, columns, steps, target):
+        b = pack(b, (), (), (*batch, *columns, *steps), 1) if can_pack(b) else b
+        sums = Reduce(axes, steps, a * b, combiner("sum", a.dtype), a.dtype)[index_of(axes)]
+        return Map(axes, sums * (a_factor * b_factor), dtype)
     if words := in_words(a, b, (*batch, *columns), steps, target):
         steps, a, b = words.steps, words.a, words.b
     if target.is_cpu:
@@ -83,6 +97,16 @@ def factored(operand: Expr, steps: Axes) -> tuple[Expr, Expr]:
             if factor.variables.isdisjoint(steps):
                 return varying, factor
     return operand, ex.literal(1, operand.dtype)
+
+
+def _is_too_narrow(a: Expr, columns: Axes, steps: Axes, target: Target) -> bool:
+    """Whether so few columns would fill the vectors that these had better run along the depth."""
+    count, depth = (ix.product(axis.extent for axis in axes) for axes in (columns, steps))
+    if not (steps and isinstance(count, int) and a.op == "load"):
+        return False
+    width = min(target.vector_width, ix.evaluate(steps[-1].extent))
+    is_straight = ix.stride_of(a.args[0].address(a.args[2:]), steps[-1]) == 1
+    return is_straight and count * (3 * ix.evaluate(depth) / width + _SUMMING_A_VECTOR) < ix.evaluate(depth)
 
 
 def _in_panels(b: Expr, batch: Axes, columns: Axes, steps: Axes, target: Target) -> Expr:

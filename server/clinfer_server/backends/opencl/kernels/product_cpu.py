@@ -107,7 +107,7 @@ class _CpuProduct(Matrix):
                 stack.enter_context(writer.loop(loop, unroll=1))
             for load in ex.loads_in(*itertools.chain(*lefts, *rights)):
                 writer.stream(load, loops[-1])
-            with writer.loop(loops[-1], unroll=2 if len(steps) == 1 else 1):
+            with writer.loop(loops[-1], unroll=2 if len(steps) * len(sums) < 16 else 1):
                 for left, right in zip(lefts, rights, strict=True):
                     if prefetch:
                         writer.line(prefetch)
