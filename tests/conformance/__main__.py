@@ -7,22 +7,12 @@ import re
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+from functools import partial
 
-from clinfer_server import Runtime
-from tests.conformance.cases import PASSED, REFUSED, WRONG, collect, judge
+from tests.conformance.cases import PASSED, REFUSED, WRONG, collect, verdict_on
 
 # The backend lists that are run by default, and how many of all the cases each must pass.
 FLOORS = {"opencl": 1050, "opencl,cpu,reference": 1330}
-
-
-@cache
-def runtime_for(backends):
-    return Runtime(backends=backends.split(","))
-
-
-def verdict_on(backends, case):
-    return judge(runtime_for(backends), case)
 
 
 def main():

@@ -1,6 +1,7 @@
 """ONNX's own operator cases, and what a runtime makes of each."""
 
 import warnings
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 import clinfer
+from clinfer_server import Runtime
 
 PASSED, REFUSED, WRONG = "passed", "refused", "wrong"
 
@@ -63,3 +65,13 @@ def judge(runtime, case):
     except (AssertionError, clinfer.Error) as error:
         return WRONG, " ".join(str(error).split())
     return PASSED, ""
+
+
+@cache
+def _runtime_for(backends):
+    return Runtime(backends=backends.split(","))
+
+
+def verdict_on(backends, case):
+    """For worker processes, each of which keeps its runtimes."""
+    return judge(_runtime_for(backends), case)

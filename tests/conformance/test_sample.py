@@ -1,6 +1,8 @@
 """A seeded few of ONNX's cases. `make conformance` runs them all."""
 
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -40,3 +42,10 @@ def test_what_opencl_refuses_passes_on_a_fallback(cases, opencl):
 def test_another_value_shape_or_type_is_wrong(cases, opencl, spoil):
     case = cases["relu"]
     assert judge(opencl, case._replace(outputs=list(map(spoil, case.outputs))))[0] == WRONG
+
+
+def test_the_command_reports_each_list_of_backends(pytestconfig):
+    command = [sys.executable, "-m", "tests.conformance", "^(relu|nonzero_example)$"]
+    output = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True)
+    assert "opencl: of 2 cases, 1 passed, 1 refused, 0 wrong" in output
+    assert "opencl,cpu,reference: of 2 cases, 2 passed, 0 refused, 0 wrong" in output
