@@ -1,11 +1,15 @@
 """The clinfer server, and its runtime for use in process."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from clinfer_server.runtime.in_process import Runtime
     from clinfer_server.runtime.sketch import Sketch
+
+# pyopencl fails if its own cache is damaged or cannot be written. It reads this when it is imported.
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 
 __all__ = ["Runtime", "Sketch"]
 

@@ -32,6 +32,14 @@ def run(
     return result.outputs, [span.end - span.start for span in result.spans]
 
 
+def plan_of(
+    executable: OpenCLExecutable, scheduled: Schedule, kernels: Sequence[Kernel], inputs: Sequence[Array]
+) -> OpenCLPlan:
+    plan = executable.sized(executable.build(scheduled, kernels, for_timing=True), inputs)
+    assert plan is not None
+    return plan
+
+
 def time_plans(plans: Sequence[OpenCLPlan], inputs: Sequence[Array]) -> list[Timing]:
     """The plans take turns, so that other work on the machine slows them alike."""
     times = [[run(plan, inputs, timed=True)[1] for plan in plans] for _ in range(_RUNS)]
@@ -73,9 +81,7 @@ class Bench:
         self._executable.close()
 
     def _plan(self, kernel: Kernel) -> OpenCLPlan:
-        plan = self._executable.sized(self._executable.build(self._schedule, [kernel]), self._inputs)
-        assert plan is not None
-        return plan
+        return plan_of(self._executable, self._schedule, [kernel], self._inputs)
 
 
 def _made_up(tensor: Tensor, dtype: DType, random: np.random.Generator) -> Array:

@@ -16,7 +16,7 @@ from clinfer_server.backends.opencl import tuning
 from clinfer_server.backends.opencl.executable import OpenCLExecutable, OpenCLPlan
 from clinfer_server.backends.opencl.kernels import generate
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
-from clinfer_server.backends.opencl.trials import Bench, time_plans
+from clinfer_server.backends.opencl.trials import Bench, plan_of, time_plans
 from clinfer_server.backends.protocol import Progress
 
 log = logging.getLogger(__name__)
@@ -118,8 +118,4 @@ class Tuner:
             yield Finding(workload, len(search.steps), variants, tried, before, after if wins else before)
 
     def _plan(self, kernels: Sequence[Kernel]) -> OpenCLPlan:
-        plan = self._executable.sized(
-            self._executable.build(self._schedule, kernels, for_timing=True), self._inputs
-        )
-        assert plan is not None
-        return plan
+        return plan_of(self._executable, self._schedule, kernels, self._inputs)

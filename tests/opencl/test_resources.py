@@ -1,0 +1,141 @@
+"""Proxies, compiler processes, and memory that must level off or be freed."""
+
+import gc
+import mmap
+import signal
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+import clinfer
+from clinfer.errors import DeviceError
+from clinfer.tensor_info import Quantization
+from clinfer_server.backends.opencl import OpenCLBackend
+from clinfer_server.backends.protocol import CompileOptions, HostTensor
+from clinfer_server.compiler import simplify
+from clinfer_server.formats import read_model
+from tests.opencl.harness import assert_close, noise, prepare, run
+from tests.servers import environment, wait_until
+
+WEIGHTS = noise(256, 256)
+
+
+def layer():
+    graph = clinfer.Graph()
+    y = graph.input("x", ("rows", 256)) @ WEIGHTS
+    graph.output("y", graph.op("Concat", y, graph.softmax(y), axis=1))
+    return graph
+
+
+def footprint(process):
+    return np.array(
+        [process.memory_info().rss >> 20, process.num_fds(), len(process.memory_maps(grouped=False))]
+    )
+
+
+def test_a_prepared_relu_is_pointed_at_imported_memory(native):
+    builder = clinfer.Graph()
+    builder.output("y", builder.relu(builder.input("x", (1, 3, 4, 1))))
+    graph = simplify(read_model(builder.to_onnx()))
+    info = replace(graph.tensors["x"], quantization=Quantization(0.5, 3))
+    executable = native.prepare(replace(graph, tensors={**graph.tensors, "x": info}), CompileOptions())
+    x = np.float32([-5, -2, 1, 2, 3, 10, -20, 8, 0, -12, 7, -9]).reshape(info.shape)
+    plan = executable.plan([x])
+    assert plan.can_share(0, 0)
+    plan.run([HostTensor(x)], [HostTensor(x)])
+    assert x.ravel().tolist() == [0, 0, 1, 2, 3, 10, 0, 8, 0, 0, 7, 0]
+
+    proxy = executable.lanes[0].proxies[0]
+    own, prepared = proxy.target, (replace(native.statistics), executable.device_bytes)
+    memory = np.frombuffer(mmap.mmap(-1, x.nbytes), np.float32).reshape(x.shape)
+    memory[...] = -5
+    imported = HostTensor(memory, native.import_memory(memory))
+    plan.run([imported], [imported])
+    assert not memory.any()
+    assert (proxy.target, proxy.info) == (imported.imported, info)
+    plan.run([HostTensor(x)], [None])
+    assert proxy.target is own
+    assert (native.statistics, executable.device_bytes) == prepared
+
+
+def test_closing_frees_everything_without_the_cycle_collector(native):
+    gc.disable()
+    try:
+        with prepare(native, layer().to_onnx()) as executable:
+            run(executable, {"x": noise(3, 256)})
+            held = [*executable.graph.constants.values(), *executable.lanes]
+            references = list(map(weakref.ref, [*held, executable]))
+        assert executable.device_bytes == 0
+        del executable, held
+        assert [reference() for reference in references] == [None] * len(references)
+    finally:
+        gc.enable()
+
+
+def test_shapes_and_loads_level_off(start_server):
+    server = start_server("--backends", "opencl")
+    process, x = psutil.Process(server.process.pid), noise(1000, 256)
+    with server.connect() as client:
+        net = client.load_network(layer(), name="layer")
+        compiled = server.metric("clinfer_program_cache_misses_total")
+        for rows in range(1000, 0, -1):
+            found = net.run({"x": x[:rows]})["y"]
+            assert_close({"y": found[-1, :256]}, {"y": x[rows - 1] @ WEIGHTS})
+            if rows == 600:
+                settled = footprint(process)
+        assert (footprint(process) - settled < [10, 3, 20]).all()
+        assert server.metric("clinfer_program_cache_misses_total") == compiled
+
+        model = layer().to_onnx()
+        for count in range(200):
+            client.load_network(model, name="again").unload()
+            if count == 60:
+                settled = footprint(process)
+        assert (footprint(process) - settled < [10, 3, 20]).all()
+
+
+@pytest.fixture
+def fresh(native, tmp_path):
+    """A backend with an empty cache, and a function that lists the compilers started since."""
+    if native.device.kind != "cpu":
+        pytest.skip("a GPU's programs are compiled in process")
+    before = set(psutil.Process().children())
+    backend = OpenCLBackend(cache_dir=tmp_path)
+    yield backend.context, lambda: list(set(psutil.Process().children()) - before)
+    backend.close()
+
+
+def test_a_compiler_that_dies_is_a_clear_error_and_is_replaced(fresh):
+    context, children = fresh
+    source = "kernel void k(global int* x) { *x = 1; }"
+    with ThreadPoolExecutor() as pool:
+        building = pool.submit(context.build, [source])
+        wait_until(children)[0].kill()
+        with pytest.raises(DeviceError, match="compiler's process ended with status -9"):
+            building.result()
+    with pytest.raises(DeviceError, match="failed on a kernel"):
+        context.build(["not OpenCL"])
+    assert context.build([source])[0].kernel_names == "k"
+    assert children()[0].nice() > psutil.Process().nice()
+    wait_until(lambda: not children())
+
+
+def test_a_script_needs_no_main_guard_and_leaves_no_compiler_behind(fresh, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import os, numpy, psutil, clinfer, clinfer_server\n"
+        "graph = clinfer.Graph()\n"
+        "graph.output('y', graph.input('x', (1,)) + 2)\n"
+        f"net = clinfer_server.Runtime(cache_dir={str(tmp_path)!r}).load_network(graph, name='add')\n"
+        "(y,) = net.run({'x': numpy.ones(1, 'f')})['y']\n"
+        "print(int(y), len(psutil.Process().children()), flush=True)\n"
+        "os.kill(os.getpid(), 9)\n"
+    )
+    # The compiler shares the script's stderr, so this returns only when both have ended.
+    done = subprocess.run([sys.executable, script], env=environment(), capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGKILL, b"3 1\n", b"")
