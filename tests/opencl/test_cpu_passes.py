@@ -73,3 +73,16 @@ def test_a_transposed_convolution_without_overlap_is_one_kernel(one_core):
     x = g.input("x", (2, 8, 5, 7))
     y = g.relu(g.op("ConvTranspose", x, noise(8, 6, 2, 3), noise(12), strides=[2, 3], group=2))
     assert check(one_core, g, [y], {"x": noise(2, 8, 5, 7)}) == ["direct"]
+
+
+@pytest.mark.parametrize(("row", "is_narrowed"), [(0, True), ([-1], True), (2, False)])
+def test_only_the_picked_row_of_a_sequence_is_computed(one_core, row, is_narrowed):
+    g = clinfer.Graph(opset=21)
+    x = g.op("MatMul", g.input("x", (2, 9, 16)), noise(16, 16)) + noise(1, 16)
+    hidden = g.op("Gelu", g.op("MatMul", g.op("LayerNormalization", x, noise(16)), noise(16, 32)))
+    y = g.op("Gather", g.op("MatMul", hidden, noise(32, 16)) + x, np.int64(row), axis=1)
+    feeds = {"x": noise(2, 9, 16)}
+    check(one_core, g, [y], feeds)
+    with prepare(one_core, g.to_onnx({"y": y})) as executable:
+        flops = sum(workload.flops for workload in executable.outline([feeds["x"]]).workloads)
+    assert (flops < 2 * 2 * 9 * 16 * 32) == is_narrowed

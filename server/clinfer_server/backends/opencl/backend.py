@@ -14,6 +14,7 @@ from clinfer_server.backends.opencl.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.operators import winograd
 from clinfer_server.backends.opencl.proxy import Imported
 from clinfer_server.backends.protocol import CompileOptions
+from clinfer_server.compiler.picked_rows import pick_rows_early
 from clinfer_server.graph import Graph, Node
 
 LEAST_BFLOAT16_WEIGHTS = 1 << 23
@@ -44,6 +45,8 @@ class OpenCLBackend:
             winograd=options.winograd,
             spare_weights=winograd.spare_weights(graph),
         )
+        if target.is_cpu and options.fusion:
+            graph = pick_rows_early(graph)
         return OpenCLExecutable(self.context, graph, target, fusion=options.fusion)
 
     def close(self) -> None:
