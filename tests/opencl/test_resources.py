@@ -17,6 +17,8 @@ import clinfer
 from clinfer.errors import DeviceError
 from clinfer.tensor_info import Quantization
 from clinfer_server.backends.opencl import OpenCLBackend
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Atom
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
@@ -76,6 +78,20 @@ def test_closing_frees_everything_without_the_cycle_collector(native):
         assert [reference() for reference in references] == [None] * len(references)
     finally:
         gc.enable()
+
+
+def test_planning_leaves_no_expression_behind(native):
+    """Open sizes and a scan both put cycles in the IR, which the tables of interned objects must not hold."""
+    graph = clinfer.Graph()
+    y = graph.pool(graph.input("x", (1, 2, "length")), "max", 3, stride=2)
+    graph.output("y", graph.op("CumSum", y, np.array(2)))
+    counts = []
+    for _ in range(3):
+        with prepare(native, graph.to_onnx()) as executable:
+            executable.schedule([noise(1, 2, 9)], exact=False)
+        gc.collect()
+        counts.append(sum(isinstance(each, Expr | Atom) for each in gc.get_objects()))
+    assert counts[1] == counts[2]
 
 
 def test_shapes_and_loads_level_off(start_server):

@@ -1,5 +1,6 @@
 """clinfer serve."""
 
+import gc
 import logging
 import os
 import resource
@@ -65,6 +66,7 @@ def serve(
         host, port, metrics_port, socket, socket_group, token, insecure, named_shm, drain_seconds
     )
     server = Server(engine, settings)
+    gc.freeze()  # a collection stops every request, so it should not walk all that was imported
     try:
         with suppress(KeyboardInterrupt):
             for name, path in models.items():

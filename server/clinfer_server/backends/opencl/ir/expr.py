@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -12,6 +11,7 @@ from numpy.typing import DTypeLike
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Atom, Index, Size, Substitution, Symbol, Values, Variable
+from clinfer_server.backends.opencl.ir.interning import Interned, cached_property, token
 
 Operand: TypeAlias = "Expr | float"
 
@@ -58,6 +58,9 @@ OPERATIONS = {
 }
 
 
+_IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0}
+
+
 class Expr:
     """`op` is a key of OPERATIONS, or one of these:
 
@@ -73,11 +76,11 @@ class Expr:
     serial: int
 
     def __new__(cls, op: str, dtype: DType, *args: Any) -> "Expr":
-        key = (op, dtype, *args)
+        key = (op, dtype, *map(token, args))
         if (expr := cls._interned.get(key)) is None:
             expr = cls._interned[key] = super().__new__(cls)
             expr.op, expr.dtype, expr.args, expr.serial = op, dtype, args, next(ix.serials)
-            expr.variables = frozenset().union(*(a.variables for a in args if isinstance(a, Expr | Index)))
+            expr.variables = frozenset().union(*[a.variables for a in args if type(a) in (Expr, Index)])
         return expr
 
     @cached_property
@@ -137,7 +140,7 @@ class Expr:
         return apply("at_most", other, self)
 
 
-class Element(Atom):
+class Element(Atom, metaclass=Interned):
     """An integer expression that is used as a position or a size."""
 
     def __init__(self, expr: Expr) -> None:
@@ -180,12 +183,12 @@ def _alike(*operands: Operand) -> list[Expr]:
 def apply(op: str, *operands: Operand) -> Expr:
     args = _alike(*operands)
     dtype = BOOL if OPERATIONS[op].compares else args[0].dtype
-    if all(arg.op == "literal" for arg in args):
+    if args[0].op == args[-1].op == "literal":
         with np.errstate(all="ignore"):
             return literal(OPERATIONS[op].fold(*(arg.value for arg in args)), dtype)
     if op in ("add", "mul", "and", "or") and args[0].op == "literal":
         args.reverse()
-    if (op, args[-1].value) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1), ("or", 0)):
+    if args[-1].op == "literal" and args[-1].value == _IDENTITIES.get(op):
         return args[0]
     if dtype == BOOL and op in ("and", "or") and args[1].op == "literal":
         return args[0] if op == "and" and args[1] is TRUE else args[1]
@@ -337,9 +340,9 @@ class Rewriter:
     def __call__(self, expr: Expr) -> Expr:
         if expr.op == "literal" or self.skips(expr):
             return expr
-        if expr not in self._done:
-            self._done[expr] = self.replace(self._rebuild(expr))
-        return self._done[expr]
+        if (done := self._done.get(expr)) is None:
+            done = self._done[expr] = self.replace(self._rebuild(expr))
+        return done
 
     def skips(self, expr: Expr) -> bool:
         return False
@@ -363,7 +366,7 @@ class Rewriter:
         if expr.op == "where" and (condition := self(expr.args[0])).op == "literal":
             return self(expr.args[1 if condition is TRUE else 2])
         args = tuple(
-            self(a) if isinstance(a, Expr) else self.size(a) if isinstance(a, Index) else a for a in expr.args
+            [self(a) if type(a) is Expr else self.size(a) if type(a) is Index else a for a in expr.args]
         )
         return expr if args == expr.args else rebuild(expr, args)
 
@@ -374,12 +377,15 @@ class Substituter(Rewriter):
     def __init__(self, substitution: Substitution) -> None:
         super().__init__()
         self._substitution = substitution
+        self._sizes: dict[Size, Size] = {}
 
     def skips(self, expr: Expr) -> bool:
         return expr.variables.isdisjoint(self._substitution)
 
     def size(self, size: Size) -> Size:
-        return ix.substitute(size, self._substitution)
+        if (known := self._sizes.get(size)) is None:
+            known = self._sizes[size] = ix.substitute(size, self._substitution)
+        return known
 
 
 def substitute(expr: Expr, substitution: Substitution) -> Expr:

@@ -12,14 +12,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import TypeAlias
+
+from clinfer_server.backends.opencl.ir.interning import Interned, cached_property
 
 serials = itertools.count()
 
 
 class Atom:
-    """A factor that is not broken down further. Equal keys mean equal values."""
+    """A factor that is not broken down further. `key` gives atoms a repeatable order."""
 
     key: str
     variables: frozenset[Variable] = frozenset()
@@ -27,20 +28,14 @@ class Atom:
     on_host = True
     """Known once the shapes are, so a kernel takes it as an argument."""
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.key == other.key
-
     def __lt__(self, other: Atom) -> bool:
         return self.key < other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
 
     @cached_property
     def index(self) -> Size:
         return Index({(self,): 1})
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[Size, Size] | None:
         """The least and greatest value, if the atom is never negative."""
         return None
@@ -55,7 +50,7 @@ class Atom:
 class Positive(Atom):
     """A size of at least one."""
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[Size, Size]:
         return self.index, self.index
 
@@ -73,7 +68,7 @@ class Symbol(Positive):
         return self.example
 
 
-class Extent(Positive):
+class Extent(Positive, metaclass=Interned):
     """A sum that is treated as one factor, so that every dimension and stride is a single term."""
 
     def __init__(self, size: Index) -> None:
@@ -99,7 +94,7 @@ class Variable(Atom):
     def index(self) -> Size:
         return 0 if self.extent == 1 else Index({(self,): 1})
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[Size, Size]:
         return 0, self.extent - 1
 
@@ -107,7 +102,7 @@ class Variable(Atom):
         return substitution.get(self, self.index)
 
 
-class Quotient(Atom):
+class Quotient(Atom, metaclass=Interned):
     """A division that rounds down, by a positive size."""
 
     def __init__(self, numerator: Size, divisor: Size) -> None:
@@ -118,6 +113,7 @@ class Quotient(Atom):
         self.on_host = all(part.on_host for part in parts)
         self.numerator = numerator
         self.divisor = divisor
+        self._substituted: dict[Size, Size] = {}
 
     @cached_property
     def bounds(self) -> tuple[Size, Size] | None:
@@ -130,7 +126,12 @@ class Quotient(Atom):
         return evaluate(self.numerator, values) // evaluate(self.divisor, values)
 
     def substitute(self, substitution: Substitution) -> Size:
-        return substitute(self.numerator, substitution) // self.divisor
+        numerator = substitute(self.numerator, substitution)
+        if numerator is self.numerator:
+            return self.index
+        if (known := self._substituted.get(numerator)) is None:
+            known = self._substituted[numerator] = numerator // self.divisor
+        return known
 
 
 class Index:
@@ -165,17 +166,25 @@ class Index:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.terms == other.terms
 
+    @cached_property
+    def text(self) -> str:
+        return "+".join(
+            ["*".join([str(c), *[atom.key for atom in m]]) for m, c in sorted(self.terms.items())]
+        )
+
     def __repr__(self) -> str:
-        return "+".join("*".join([str(c), *(atom.key for atom in m)]) for m, c in sorted(self.terms.items()))
+        return self.text
 
     def __add__(self, other: Size) -> Size:
-        return self if other == 0 else polynomial((*self.terms.items(), *terms(other).items()))
+        if isinstance(other, int) and not other:
+            return self
+        return polynomial(terms(other).items(), self.terms)
 
     def __mul__(self, other: Size) -> Size:
-        if other == 1:
-            return self
-        pairs = itertools.product(self.terms.items(), terms(other).items())
-        return polynomial((tuple(sorted(m + n)) if n else m, c * d) for (m, c), (n, d) in pairs)
+        if isinstance(other, int):
+            return self if other == 1 else other and Index({m: c * other for m, c in self.terms.items()})
+        pairs = itertools.product(self.terms.items(), other.terms.items())
+        return polynomial([(tuple(sorted(m + n)) if n else m, c * d) for (m, c), (n, d) in pairs])
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -233,11 +242,13 @@ def terms(size: Size) -> Mapping[Monomial, int]:
     return size.terms if isinstance(size, Index) else {(): size}
 
 
-def polynomial(parts: Iterable[tuple[Monomial, int]]) -> Size:
-    sums: dict[Monomial, int] = {}
+def polynomial(parts: Iterable[tuple[Monomial, int]], start: dict[Monomial, int] | None = None) -> Size:
+    sums = start.copy() if start else {}
     for monomial, coefficient in parts:
-        sums[monomial] = sums.get(monomial, 0) + coefficient
-    sums = {monomial: coefficient for monomial, coefficient in sums.items() if coefficient}
+        if total := sums.get(monomial, 0) + coefficient:
+            sums[monomial] = total
+        else:
+            sums.pop(monomial, None)
     return Index(sums) if any(sums) else sums.get((), 0)
 
 
@@ -257,17 +268,26 @@ def evaluate(size: Size, values: Values | None = None) -> int:
     if isinstance(size, int):
         return size
     values = {} if values is None else values
-    for atom in size.atoms:
-        if atom not in values:
-            values[atom] = atom.evaluate(values)
-    return sum(c * math.prod(values[atom] for atom in m) for m, c in size.terms.items())
+    total = 0
+    for monomial, term in size.terms.items():
+        for atom in monomial:
+            if (value := values.get(atom)) is None:
+                value = values[atom] = atom.evaluate(values)
+            term *= value
+        total += term
+    return total
 
 
 def substitute(size: Size, substitution: Substitution) -> Size:
     if isinstance(size, int) or size.variables.isdisjoint(substitution):
         return size
-    products = (product(atom.substitute(substitution) for atom in m) * c for m, c in size.terms.items())
-    return polynomial(term for part in products for term in terms(part).items())
+    parts: list[tuple[Monomial, int]] = []
+    for monomial, coefficient in size.terms.items():
+        part: Size = coefficient
+        for atom in monomial:
+            part = (atom.index if atom.on_host else atom.substitute(substitution)) * part
+        parts += terms(part).items()
+    return polynomial(parts)
 
 
 def same(a: Size, b: Size) -> bool:
@@ -381,7 +401,8 @@ def _split(size: Size, divisor: Size) -> tuple[Size, Size]:
                 left.remove(factor)
         if len(left) + len(factors) == len(monomial) and (coefficient % scale == 0 or not monomial):
             whole.append((tuple(left), coefficient // scale))
-    return polynomial(whole), size - polynomial(whole) * divisor
+    quotient = polynomial(whole)
+    return quotient, size - quotient * divisor
 
 
 def _common_factors(size: Size, divisor: Size) -> Iterator[Size]:
@@ -393,6 +414,8 @@ def _common_factors(size: Size, divisor: Size) -> Iterator[Size]:
 def _divide(size: Size, divisor: Size) -> Size:
     if isinstance(size, int) and isinstance(divisor, int):
         return size // divisor
+    if divisor == 1:
+        return size
     whole, rest = _split(size, divisor)
     if is_within(rest, divisor):
         return whole

@@ -285,11 +285,12 @@ def _step_length(address: Size, axis: Variable) -> int:
     assert isinstance(address, ix.Index)
     origin: ix.Values = {atom: 0 for atom in address.atoms if isinstance(atom, ex.Element)}
     origin |= dict.fromkeys(address.variables, 0)
+    positions = (ix.evaluate(address, origin | {axis: step}) for step in (0, 1, 2, 4, 8, 16))
     try:
-        positions = [ix.evaluate(address, origin | {axis: step}) for step in (0, 1, 2, 4, 8, 16)]
+        start = next(positions)
+        return next((abs(position - start) for position in positions if position != start), 0)
     except TypeError:  # a quotient of data
         return 0
-    return next((abs(position - positions[0]) for position in positions if position != positions[0]), 0)
 
 
 def view(shape: Iterable[Size], element: Callable[[Shape], Expr], dtype: DTypeLike | None = None) -> View:

@@ -124,7 +124,7 @@ def slice_(
         size = x.shape[axis_of(axis, x.rank)]
         first, last = (end + size if end < 0 else end for end in (first, last))
         if step > 0:
-            first, last = min(max(first, 0), size), min(size, max(last, 0))
+            first, last = min(max(first, 0), size), min(max(last, 0), size)
         else:
             first, last = min(max(first, 0), size - 1), min(max(last, -1), size - 1)
         length = ix.ceil_div(last - first if step > 0 else first - last, abs(step))

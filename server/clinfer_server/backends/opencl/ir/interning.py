@@ -1,0 +1,38 @@
+"""Making equal objects of the IR one object, and remembering what is worked out about each."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar
+from weakref import WeakValueDictionary
+
+T = TypeVar("T")
+
+
+class cached_property(Generic[T]):
+    """Python 3.11's own takes a lock, which costs more than most of what is cached here."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        value = instance.__dict__[self._name] = self._compute(instance)
+        return value
+
+
+def token(argument: object) -> object:
+    """Stands for an argument in a table of interned objects, which would keep a cycle alive if it held it.
+
+    An object that compares by value gives its `text`.
+    """
+    return argument if isinstance(argument, int | bytes | str) else getattr(argument, "text", id(argument))
+
+
+class Interned(type):
+    """Equal arguments give the same object, so it compares by identity and keeps what it has worked out."""
+
+    _made: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
+
+    def __call__(cls, *arguments: Any) -> Any:
+        key = (cls, *map(token, arguments))
+        if (made := cls._made.get(key)) is None:
+            made = cls._made[key] = super().__call__(*arguments)
+        return made
