@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import threading
 from collections.abc import Hashable, Sequence
 from typing import cast
@@ -28,6 +29,7 @@ from clinfer_server.graph import Graph, release_pages
 
 MAX_PLANS = 256
 MAX_TEMPLATES = 64
+_STEPS_WORTH_COLLECTING = 32
 
 
 class OpenCLPlan:
@@ -159,6 +161,9 @@ class OpenCLExecutable:
     def _compile(self, inputs: Sequence[Array], exact: bool, progress: Progress | None) -> OpenCLPlan:
         scheduled = self.schedule(inputs, exact=exact)
         compiled = self.build(scheduled, best_known(self.context, scheduled.jobs), progress)
+        del scheduled
+        if len(compiled.template.steps) >= _STEPS_WORTH_COLLECTING:
+            gc.collect()  # the IR is garbage now, and a request should not be the one to find that out
         plan = self.sized(compiled, inputs)
         assert plan is not None
         if exact:

@@ -89,11 +89,9 @@ class SeparateLaunches:
     def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
         self._users = {}
         for kernel, call, numbers in zip(self._kernels, calls, self._numbers, strict=True):
-            for position, location in enumerate(call.locations):
-                self._users.setdefault(location.slot, []).append((kernel, position))
-            for position, number in enumerate(
-                [*(location.offset for location in call.locations), *call.sizes]
-            ):
+            for position, (slot, _) in enumerate(call.locations):
+                self._users.setdefault(slot, []).append((kernel, position))
+            for position, number in enumerate([*(offset for _, offset in call.locations), *call.sizes]):
                 if numbers[position] != number:
                     kernel.set_arg(len(call.locations) + position, uint(number))
                     numbers[position] = number

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.ir import index as ix
@@ -22,9 +22,8 @@ ARENA, FAULTS, FIRST_PORT = 0, 1, 2
 """A run's buffers by slot: these two, one for each input and output, then those of the weights."""
 
 
-class Location(NamedTuple):
-    slot: int
-    offset: int
+Location: TypeAlias = tuple[int, int]
+"""A slot and an offset. Plans hold very many, and the cycle collector skips only plain tuples."""
 
 
 class Intermediate(NamedTuple):
@@ -87,9 +86,9 @@ class Template:
 
         ports = (*schedule.inputs, *schedule.outputs)
         places: dict[Tensor, Location | WeightKey | int] = {
-            t: Location(FIRST_PORT + i, 0) for i, t in enumerate(ports)
+            t: (FIRST_PORT + i, 0) for i, t in enumerate(ports)
         }
-        places |= {fault: Location(FAULTS, i) for i, fault in enumerate(k.fault for k in kernels if k.fault)}
+        places |= {fault: (FAULTS, i) for i, fault in enumerate(k.fault for k in kernels if k.fault)}
         self._intermediates: list[Intermediate] = []
         weights = {}
         for step, kernel in enumerate(kernels):
@@ -150,13 +149,13 @@ class Template:
     def calls(self, layout: Layout, weights: dict[Hashable, Location]) -> list[Call]:
         def locate(place: Location | WeightKey | int) -> Location:
             if isinstance(place, int):
-                return Location(ARENA, layout.offsets[place])
+                return ARENA, layout.offsets[place]
             return weights[place.key] if isinstance(place, WeightKey) else place
 
         return [
             Call(
-                [locate(place) for place in step.tensors],
-                [ix.evaluate(size, layout.values) % 2**32 for size in step.sizes],
+                tuple(map(locate, step.tensors)),
+                tuple(ix.evaluate(size, layout.values) % 2**32 for size in step.sizes),
                 ix.evaluate(step.groups, layout.values),
             )
             for step in self.steps

@@ -40,4 +40,4 @@ class Weights:
                 cl.enqueue_copy(queue, slab, content, dst_offset=offset * UNIT)
         self.slabs.append(slab)
         slot = self._first_slot + len(self.slabs) - 1
-        self.locations.update((constant.key, Location(slot, offset)) for constant, offset in constants)
+        self.locations.update((constant.key, (slot, offset)) for constant, offset in constants)
