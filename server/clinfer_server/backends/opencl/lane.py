@@ -17,7 +17,7 @@ from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.launches import Launcher, Launchers
 from clinfer_server.backends.opencl.proxy import Imported, Memory, Proxy
-from clinfer_server.backends.opencl.template import ARENA, FAULTS, FIRST_PORT, UNIT, Call, Template
+from clinfer_server.backends.opencl.template import ARENA, FAULTS, FIRST_PORT, UNIT, Call, Calls, Template
 from clinfer_server.backends.opencl.weights import Weights
 from clinfer_server.backends.protocol import HostTensor, Outline, Span
 
@@ -34,7 +34,7 @@ class Sized:
 
     compiled: Compiled
     outline: Outline
-    calls: Sequence[Call]
+    calls: Calls
 
 
 class Lane:
@@ -102,7 +102,7 @@ class Lane:
                 self._arena = self._context.allocate(sized.outline.arena_bytes)
             if (launcher := self._launchers.get(sized.compiled)) is None:
                 launcher = self._launchers[sized.compiled] = sized.compiled.launchers(self._queue)
-            launcher.bind(sized.calls, sized.outline.workloads)
+            launcher.bind([Call(*fields) for fields in sized.calls], sized.outline.workloads)
             launcher.point(ARENA, self._arena)
             for slot, slab in enumerate(self._weights.slabs, FIRST_PORT + len(self.proxies)):
                 launcher.point(slot, slab)

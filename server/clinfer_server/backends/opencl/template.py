@@ -45,6 +45,10 @@ class Call(NamedTuple):
     groups: int
 
 
+Calls: TypeAlias = tuple[tuple[Sequence[Location], Sequence[int], int], ...]
+"""The fields of each step's Call, as plain tuples for the same reason."""
+
+
 @dataclass(frozen=True)
 class Step:
     kernel: str
@@ -146,20 +150,20 @@ class Template:
         )
         return Layout(outline, offsets, values)
 
-    def calls(self, layout: Layout, weights: dict[Hashable, Location]) -> list[Call]:
+    def calls(self, layout: Layout, weights: dict[Hashable, Location]) -> Calls:
         def locate(place: Location | WeightKey | int) -> Location:
             if isinstance(place, int):
                 return ARENA, layout.offsets[place]
             return weights[place.key] if isinstance(place, WeightKey) else place
 
-        return [
-            Call(
+        return tuple(
+            (
                 tuple(map(locate, step.tensors)),
                 tuple(ix.evaluate(size, layout.values) % 2**32 for size in step.sizes),
                 ix.evaluate(step.groups, layout.values),
             )
             for step in self.steps
-        ]
+        )
 
 
 def _in_place(schedule: Schedule) -> Iterator[tuple[int, int]]:
