@@ -198,7 +198,7 @@ def check(backend, seed, layers=7):
     for fusion in (True, False):
         with prepare(backend, made.model, fusion=fusion) as executable:
             for feeds in made.feeds:
-                assert_close(run(executable, feeds), expected(feeds), 2e-4)
+                assert_close(run(executable, feeds, specialise=len(made.feeds) == 1), expected(feeds), 2e-4)
 
 
 def main():

@@ -28,16 +28,17 @@ def scaled(factor):
     return graph
 
 
-def test_winograd_is_shown_and_can_be_switched_off(client, native):
+def test_winograd_is_shown_and_can_be_switched_off(start_server, native):
     if not native.target.is_cpu:
         pytest.skip("Winograd is for a CPU's kernels")
     graph = clinfer.Graph()
     graph.output("y", graph.conv(graph.input("x", (1, 64, 28, 28)), noise(64, 64, 3, 3), padding=1))
     feeds = {"x": noise(1, 64, 28, 28)}
-    for winograd in (True, False):
-        net = client.load_network(graph, name="winograd", backends=["opencl"], winograd=winograd)
-        assert any("winograd" in workload.method for workload in net.placement) == winograd
-        assert_close(net.run(feeds), reference(graph.to_onnx())(feeds))
+    with start_server(env={"CLINFER_PORTABLE": "0"}).connect() as client:
+        for winograd in (True, False):
+            net = client.load_network(graph, name="winograd", backends=["opencl"], winograd=winograd)
+            assert any("winograd" in workload.method for workload in net.placement) == winograd
+            assert_close(net.run(feeds), reference(graph.to_onnx())(feeds))
 
 
 def test_fp16_halves_the_weights_and_stays_close(start_server):
@@ -72,11 +73,12 @@ def test_programs_are_saved_and_a_damaged_cache_is_rebuilt(start_server, tmp_pat
         server.process.wait()
         return found
 
-    assert counts() == [0, 1]
-    assert counts() == [1, 0]
+    hits, programs = counts()
+    assert hits == 0 < programs
+    assert counts() == [programs, 0]
     for file in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         file.write_bytes(file.read_bytes()[:100])
-    assert counts() == [0, 1]
+    assert counts() == [0, programs]
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(start_server, tmp_path):
