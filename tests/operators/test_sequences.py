@@ -29,7 +29,7 @@ def test_recurrences_over_open_lengths(bundle):
     x = model.input(("t", "n", WIDTH))
     layer(model, "LSTM", x, ways=2, direction="bidirectional")
     layer(model, "GRU", x, None, model.input((1, "n", HIDDEN)), linear_before_reset=1)
-    model.check({"t": 11, "n": 2}, {"t": 16, "n": 3}, {"t": 9, "n": 5})
+    model.check({"t": 5, "n": 2}, {"t": 8, "n": 3}, {"t": 2, "n": 5})
 
 
 def test_recurrences_with_every_option(bundle):

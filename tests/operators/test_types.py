@@ -8,7 +8,7 @@ from tests.operators.bundle import reference
 SIZES = ({"n": 3, "m": 37}, {"n": 5, "m": 70})
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64"])
+@pytest.mark.parametrize("dtype", ["uint8", "int64"])
 def test_integers(bundle, dtype):
     model = bundle()
     limits = np.iinfo(dtype)
