@@ -49,7 +49,7 @@ def test_large_tensors_pass_between_kernels_in_bands(one_core):
     results = [g.op("MatMul", g.softmax(scores), v), g.op("Conv", mixed, noise(48, 48, 3, 3), pads=[1] * 4)]
     feeds = {"x": noise(2, 48, 60, 24)} | {name: noise(1, 6, 150, 32, seed=ord(name)) for name in "qkv"}
     used = check(one_core, g, results, feeds, tolerance=3e-5)
-    assert sorted(used) == ["direct + rows", "pack", "window + direct", "winograd 4x4"]
+    assert sorted(used) == ["pack + direct + rows", "window + direct", "winograd 4x4"]
 
 
 def test_a_band_that_is_also_an_output_is_stored_whole(one_core):

@@ -42,7 +42,7 @@ def _is_by_rows(editor: Editor, node: Node) -> bool:
     if node.op == "MatMul":
         return 1 not in ranks
     if node.op == "LayerNormalization":
-        return node.attributes.get("axis", -1) == -1
+        return bool(node.attributes.get("axis", -1) == -1)
     if node.op == "ReduceMean":
         axes = editor.constants.get(node.inputs[-1], node.attributes.get("axes", ()))
         return list(axes) == [-1] and bool(node.attributes.get("keepdims", 1))

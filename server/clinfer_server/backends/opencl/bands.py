@@ -21,7 +21,7 @@ from clinfer_server.backends.opencl.ir.tensor import Axes, Constant, Join, Map, 
 from clinfer_server.backends.opencl.kernels.kernel import Bands, Job, Scratch, Store
 
 # In bytes, for a core with 1 MB of its own.
-_CACHED = 400_000
+_CACHED = 50_000
 """A tensor with less than this for each core stays in the caches anyway."""
 _MOST_BAND = 640_000
 _BEST_BAND = 160_000

@@ -172,7 +172,12 @@ def _in_place(schedule: Schedule) -> Iterator[tuple[int, int]]:
         return
     (job,) = schedule.jobs
     (store,) = job.stores
-    if not isinstance(job.sketch.anchor, Map) or job.sketch.accumulations or job.bands:
+    if (
+        not isinstance(job.sketch.anchor, Map)
+        or job.sketch.accumulations
+        or job.sketch.anchor.method
+        or job.bands
+    ):
         return
     for position, tensor in enumerate(schedule.inputs):
         loads = (load for load in loads_in(store.value) if load.args[0] is tensor)

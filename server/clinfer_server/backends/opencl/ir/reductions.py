@@ -19,7 +19,7 @@ _BLOCK = 2048
 
 
 def combiner(kind: str, dtype: DTypeLike) -> Combiner:
-    """`kind` is sum, product, max or min."""
+    """`kind` is sum, product, max or min; or peak, a quicker max that passes over NaN."""
     dtype = ex.working_type(dtype)
     if dtype.kind == "f":
         least, most = -np.inf, np.inf
@@ -29,6 +29,7 @@ def combiner(kind: str, dtype: DTypeLike) -> Combiner:
         "sum": (Expr.__add__, 0),
         "product": (Expr.__mul__, 1),
         "max": (ex.maximum, least),
+        "peak": (lambda a, b: ex.where(a < b, b, a), least),
         "min": (ex.minimum, most),
     }[kind]
     return Combiner(combine, ex.literal(identity, dtype))

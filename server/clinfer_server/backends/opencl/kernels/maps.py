@@ -7,7 +7,7 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Map, Update
-from clinfer_server.backends.opencl.kernels.grid import count, over_device
+from clinfer_server.backends.opencl.kernels.grid import count, over_device, overlapping
 from clinfer_server.backends.opencl.kernels.kernel import Grid, Store
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.kernels.nest import Nest, vector_width
@@ -27,6 +27,10 @@ def write_map(writer: KernelWriter, variant: int) -> Grid:
     nest = Nest(job, apart=tile)
     across = next((axis for axis in reversed(nest.axes) if axis not in tile), Variable(1))
     width = vector_width(across.extent, job.target)
+    # Instead of narrower vectors or a tail, the last vector moves back and repeats some results.
+    overlaps = job.target.is_cpu and bool(anchor.method) and isinstance(across.extent, int)
+    if overlaps := overlaps and across.extent >= job.target.vector_width:
+        width = job.target.vector_width
     steps = {**dict.fromkeys(nest.axes, 1), **tile, across: width}
     loops = {axis: Variable(ix.extent(ix.ceil_div(axis.extent, step))) for axis, step in steps.items()}
     origin = {axis: loop.index * steps[axis] for axis, loop in loops.items()}
@@ -62,7 +66,9 @@ def write_map(writer: KernelWriter, variant: int) -> Grid:
         return write_from(0)
 
     with over_device(writer, list(loops.values()), nest.work * int(ix.product(tile.values()))) as grid:
-        writer.each_lane(origin[across], across.extent, width, write_lanes)
+        if overlaps:
+            origin[across] = overlapping(writer, loops[across].index, width, across.extent)
+        writer.each_lane(origin[across], width if overlaps else across.extent, width, write_lanes)
     return grid._replace(method=anchor.method, variants=1 + is_optional)
 
 

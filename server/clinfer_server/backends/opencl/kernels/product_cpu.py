@@ -60,7 +60,13 @@ class _CpuProduct(Matrix):
         rows, columns, depth = map(ix.evaluate, (self.rows, self.columns, self.depth))
         is_small = columns * depth <= _CACHED_ELEMENTS and columns <= rows * 4
         most = 1 if is_small else max(_CACHED_ELEMENTS // depth, _LEAST_BLOCK) // self.height + 1
-        block = Variable(ix.extent(ix.ceil_div(self.tiles, most)))
+        blocks, cores = ix.ceil_div(self.tiles, most), self.target.compute_units
+        if (
+            not (is_small or self.writer.is_banded)
+            and 2 * rows * (depth + columns) >= depth * columns * cores
+        ):
+            blocks = ix.ceil_div(blocks, cores) * cores  # each core keeps its rows from layer to layer
+        block = Variable(ix.extent(blocks))
         member = Variable(1 if is_small else ix.extent(ix.ceil_div(self.tiles, block.extent)))
         tile = block.index * member.extent + member.index
         work = depth * self.height * self.vectors

@@ -8,7 +8,7 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
-from clinfer_server.backends.opencl.kernels.grid import count, decode, group_size, over_tasks
+from clinfer_server.backends.opencl.kernels.grid import count, decode, group_size, over_tasks, overlapping
 from clinfer_server.backends.opencl.kernels.kernel import Grid, Store
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter, address_of
 from clinfer_server.backends.opencl.kernels.nest import Nest, vector_width
@@ -37,6 +37,9 @@ class _Rows:
         self.vector_axis = (self.nest.reduced if self.along else self.nest.axes)[-1]
         self.width = vector_width(self.vector_axis.extent, self.job.target)
         self.chunk = Variable(ix.extent(ix.ceil_div(self.vector_axis.extent, self.width)))
+        extent = self.vector_axis.extent
+        self.overlaps = self.job.target.is_cpu and isinstance(extent, int) and extent % self.width > 0
+        """Instead of a tail, the last vector moves back and repeats some elements."""
         self.rows, self.steps = (
             [self.chunk if loop is self.vector_axis else loop for loop in loops]
             for loops in (self.nest.axes, self.nest.reduced)
@@ -92,7 +95,11 @@ class _Rows:
 
     def _each_lane(self, body: Callable[[dict[Variable, Size]], None]) -> None:
         start = self.chunk.index * self.width
-        self.writer.each_lane(
+        if self.overlaps:
+            start = overlapping(self.writer, self.chunk.index, self.width, self.vector_axis.extent)
+            with self.writer.lanes(self.width) as lane:
+                return body({self.vector_axis: start + lane})
+        return self.writer.each_lane(
             start, self.vector_axis.extent, self.width, lambda lane: body({self.vector_axis: start + lane})
         )
 
@@ -141,7 +148,9 @@ class _Rows:
     ) -> Expr:
         """One work-item's share of the reduction. A row's tail has a scalar total of its own."""
         writer, (combine, identity) = self.writer, accumulation.combiner
-        has_tail = self.along and not ix.is_multiple(self.vector_axis.extent, self.width)
+        has_tail = (
+            self.along and not self.overlaps and not ix.is_multiple(self.vector_axis.extent, self.width)
+        )
         widths = [self.width, *[1] * has_tail] if self.along else [writer.width]
         totals = {
             w: writer.let(c_type(identity.dtype, w), writer.vector(identity, w), "total") for w in widths
@@ -149,7 +158,13 @@ class _Rows:
 
         def add(at: ex.Rewriter) -> None:
             total = totals[writer.width]
-            combined = combine(writer.named(total, identity.dtype), at(accumulation.term))
+            term = at(accumulation.term)
+            if self.along and self.overlaps:
+                is_new = ex.within(
+                    at.size(self.vector_axis.index) - self.chunk.index * self.width, self.width
+                )
+                term = ex.where(is_new, term, identity)
+            combined = combine(writer.named(total, identity.dtype), term)
             writer.line(f"{total} = {writer.vector(combined)};")
             self._store(stores, at)
 

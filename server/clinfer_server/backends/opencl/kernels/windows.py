@@ -12,6 +12,7 @@ from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.kernels.writer import c_type
 
 _LONGEST_ROW = 8
+_LONGEST_RUN = 8
 
 
 def write_window(writer: KernelWriter, variant: int) -> Grid:
@@ -23,7 +24,12 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
     tile = Variable(ix.extent(ix.ceil_div(across.extent, length)))
     chunk = Variable(ix.ceil_div(channels.extent, width))
     work = 2 * length * int(count(window.reduced))
-    with over_tasks(writer, [*outer, tile, chunk], work) as grid, writer.lanes(width) as lane:
+    # A few rows of results follow one another, while the inputs that they share are in the nearest cache.
+    down = outer.pop() if len(outer) > 1 else Variable(1)
+    run = Variable(next(n for n in range(_LONGEST_RUN, 0, -1) if ix.is_multiple(down.extent, n)))
+    runs = Variable(down.extent // run.extent)
+    with over_tasks(writer, [*outer, runs, tile, chunk, run], work) as grid, writer.lanes(width) as lane:
+        writer.define(down, writer.size(runs.index * run.extent + run.index))
         first = overlapping(writer, tile.index, length, across.extent)
         channel = overlapping(writer, chunk.index, width, channels.extent) + lane
         if ix.is_within(first + length - 1, across.extent):
