@@ -29,7 +29,9 @@ class Network:
     def __init__(
         self, blueprint: Blueprint, settings: Settings, profiler: Profiler, progress: Progress | None
     ) -> None:
-        pipeline, survey = settle(blueprint.recipe, lambda each: warm_up(each, blueprint.shapes, progress))
+        pipeline, survey = settle(
+            blueprint.recipe, lambda each: warm_up(each, blueprint.shapes, blueprint.max_batch, progress)
+        )
         release_pages(blueprint.recipe.graph)
         self.info = blueprint.describe(pipeline, survey)
         self.ports = blueprint.ports

@@ -1,5 +1,6 @@
 """Takes a pipeline through made-up inputs: to compile it, or only to see what it would do."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -55,23 +56,35 @@ def settle(recipe: Recipe, attempt: Callable[[Pipeline], T]) -> tuple[Pipeline, 
             raise
 
 
-def warm_up(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], progress: Progress | None) -> Survey:
-    """Compile and run for the `wanted` shapes, or else for the first guess that the graph takes.
+def warm_up(
+    pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], max_batch: int, progress: Progress | None
+) -> Survey:
+    """Compile and run kernels for any shape, then for exactly the `wanted` shapes.
 
-    Made-up values can be wrong for a graph that is right, so its rejecting them fails nothing.
+    The first take their tiles from a wanted shape, or else from the first guess that the graph takes; if
+    requests are batched, from half a batch. Made-up values can be wrong for a graph that is right, so its
+    rejecting them fails nothing.
     """
-    surveys = []
-    for shapes in wanted or guess_shapes(pipeline.recipe.graph):
+
+    def attempt(shapes: Mapping[str, Shape], *, specialise: bool) -> Survey | None:
         try:
-            surveys.append(rehearse(pipeline, shapes, specialise=bool(wanted), progress=progress))
+            return rehearse(pipeline, shapes, specialise=specialise, progress=progress)
         except InvalidArgumentError as error:
-            log.log(logging.WARNING if wanted else logging.DEBUG, "no warm-up with %s: %s", shapes, error)
-        except DeadlineExceededError:
-            break
-        if surveys and not wanted:
-            break
-    if surveys:
-        return surveys[0]
+            log.log(logging.WARNING if specialise else logging.DEBUG, "no warm-up with %s: %s", shapes, error)
+            return None
+
+    general: Survey | None = None
+    exact: list[Survey] = []
+    with contextlib.suppress(DeadlineExceededError):
+        for shapes in wanted or guess_shapes(pipeline.recipe.graph):
+            rows = (max_batch // 2,) if max_batch > 3 else ()
+            if general := attempt({n: (*rows, *s[len(rows) :]) for n, s in shapes.items()}, specialise=False):
+                wanted = wanted or [shapes] * len(rows)
+                break
+        for shapes in wanted:
+            exact += filter(None, [attempt(shapes, specialise=True)])
+    if survey := exact[0] if exact else general:
+        return survey
     log.warning("the network took no made-up input, so its first request may wait for the compiler")
     return preview(pipeline, wanted)
 

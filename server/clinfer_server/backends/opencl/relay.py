@@ -37,6 +37,11 @@ _MOST_ROUNDS = 3
 _MOST_AHEAD = 12 << 20
 """Larger weights are a table that is read in part, or would push the current step out of the cache."""
 _FIXED_ARGUMENTS = 4
+_PRELUDE = """\
+#define barrier(_) __asm__ volatile("bar.sync %0, %1;" :: "r"(barrier_id), "r"(items) : "memory")
+// Keeps the compiler from working out every kernel's indices at the start, and running out of registers.
+#define FORGET(x) __asm__ volatile("" : "+r"(x))
+"""
 
 
 class Leg(NamedTuple):
@@ -109,10 +114,7 @@ def build_relay(
 
 def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
     """Groups that run side by side each have a barrier and a part of local memory of their own."""
-    text = [
-        PREAMBLE,
-        '#define barrier(_) __asm__ volatile("bar.sync %0, %1;" :: "r"(barrier_id), "r"(items) : "memory")',
-    ]
+    text = [PREAMBLE, _PRELUDE]
     cases = []
     for number, kernel in enumerate(kernels):
         size, together = kernel.grid.group_size, _side_by_side(kernel)
@@ -121,12 +123,15 @@ def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
         text.append(f"__attribute__((always_inline)) static void {kernel.name}(\n    {parameters})")
         text.append(f"{{\n    const uint items = {size};\n{kernel.body}\n    barrier(0);\n}}\n")
         tensors = ", ".join(f"(global void*)at[{i}]" for i in range(len(kernel.tensors)))
+        own = f"group, item % {size}, 1 + part, shared + part * {_footprint(kernel) // 16}"
         cases += [
             f"    case {number}:",
             '        _Pragma("unroll 1")',
             f"        for (uint part = item / {size}, group = chunk + part * chunks;"
-            f" part < {together} && group < row.y; group += {together} * chunks)",
-            f"            {kernel.name}(group, item % {size}, 1 + part, shared + part * {_footprint(kernel) // 16}, {tensors});",
+            f" part < {together} && group < row.y; group += {together} * chunks) {{",
+            "            FORGET(item);",
+            f"            {kernel.name}({own}, {tensors});",
+            "        }",
             "        break;",
         ]
     shared = max(hopper.ALIGNMENT, *(_footprint(kernel) * _side_by_side(kernel) for kernel in kernels))
@@ -143,7 +148,8 @@ def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
     text += [
         "#undef barrier",
         "__attribute__((always_inline))",
-        "static void run_chunk(uint4 row, uint chunk, uint chunks, uint item, local const ulong* at, local uint4* shared)",
+        "static void run_chunk(",
+        "    uint4 row, uint chunk, uint chunks, uint item, local const ulong* at, local uint4* shared)",
         "{\n    switch (row.x) {",
         *cases,
         "    }\n}",

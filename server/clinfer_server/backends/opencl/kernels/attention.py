@@ -92,9 +92,8 @@ class _Attention(Matrix):
         decode(writer, "group", [self.batch, self.row_tile])
         down = scores.rows // _QUERIES
         writer.line(f"const uint lane = item % {CREW}, crew_row = item / {CREW} % {down} * {_QUERIES};")
-        writer.line(
-            f"const uint crew_column = item / {CREW * down} % {self.splits} * {scores.crew_columns}, crew_chunk = 0;"
-        )
+        writer.line(f"const uint split = item / {CREW * down} % {self.splits};")
+        writer.line(f"const uint crew_column = split * {scores.crew_columns}, crew_chunk = 0;")
         writer.line(f"local uint4 *left = shared, *stages = shared + {scores.left.size};")
         first_row = self.row_tile.index * scores.rows + writer.variable(
             scores.rows - 8, "crew_row + lane / 4"

@@ -164,13 +164,9 @@ class WarpgroupTile(WarpTile):
 
     def _descriptor(self, pointer: str, lines: int, line: str, chunk: int) -> list[str]:
         """A start address in chunks, 64 chunks from one eight lines to the next, and the 128-byte swizzle."""
-        chunk_text = f"(crew_chunk + {chunk})"
-        place = f"({chunk_text} / {SLAB_CHUNKS} * {lines} + {line}) * {SLAB_CHUNKS} + {chunk_text} % {SLAB_CHUNKS}"
-        return [
-            self.writer.let(
-                "const ulong", f"upsample(0x40000040u, 0x10000u + (uint)(size_t){pointer} / 16 + {place})"
-            )
-        ]
+        slab, rest = (f"(crew_chunk + {chunk}) {op} {SLAB_CHUNKS}" for op in "/%")
+        start = f"(uint)(size_t){pointer} / 16 + ({slab} * {lines} + {line}) * {SLAB_CHUNKS} + {rest}"
+        return [self.writer.let("const ulong", f"upsample(0x40000040u, 0x10000u + {start})")]
 
     def _multiply_add(self, left: list[str], right: list[str], *, keeps_sum: bool) -> None:
         count = len(self._running)
@@ -181,7 +177,8 @@ class WarpgroupTile(WarpTile):
             "k16.f32.f16.f16" if self._is_half else "k8.f32.tf32.tf32"
         )
         first, layout = (inputs, ", 0, 0") if self._is_half else (f"{{{inputs}}}", "")
-        text = f"wgmma.mma_async.sync.aligned.{shape} {{{sums}}}, {first}, %{count + len(left)}, {keeps_sum:d}, 1, 1{layout};"
+        arguments = f"{{{sums}}}, {first}, %{count + len(left)}, {keeps_sum:d}, 1, 1{layout}"
+        text = f"wgmma.mma_async.sync.aligned.{shape} {arguments};"
         self._instruction(
             text, self._running, f"{operands('l' if self._is_half else 'r', left)}, {operands('l', right)}"
         )

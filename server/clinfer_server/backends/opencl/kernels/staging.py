@@ -102,7 +102,8 @@ class Staging:
                 cache = "ca" if ix.evaluate(tensor.size) <= _SMALL_TENSOR else "cg"
                 return (
                     f'__asm__ volatile("cp.async.{cache}.shared.global [%0], [%1], 16, %2;" :: '
-                    f'"r"((uint)(size_t)({slot})), "l"({source}), "r"({writer.value(mask)} ? 16 : 0) : "memory");'
+                    f'"r"((uint)(size_t)({slot})), "l"({source}),'
+                    f' "r"({writer.value(mask)} ? 16 : 0) : "memory");'
                 )
         held = writer.vector(value)
         if self._dtype == ex.FLOAT16:

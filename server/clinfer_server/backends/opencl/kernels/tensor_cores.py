@@ -8,6 +8,8 @@ from clinfer_server.backends.opencl.kernels.writer import Writer
 Parts = Sequence[Sequence[str]]
 """An operand's registers; for float32, those of its high part and those of its low part."""
 
+_MMA_OPERANDS = "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3}"
+
 
 def operands(constraint: str, names: Sequence[str]) -> str:
     return ", ".join(f'"{constraint}"({name})' for name in names)
@@ -30,8 +32,9 @@ class Fragments:
         """Four registers; each work-item gives the address of one chunk."""
         names = [self._writer.fresh("f") for _ in range(4)]
         self._writer.line(f"uint {', '.join(names)};")
+        instruction = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
         self._writer.line(
-            f'__asm__ volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16 {{%0,%1,%2,%3}}, [%4];"'
+            f'__asm__ volatile("{instruction} {{%0,%1,%2,%3}}, [%4];"'
             f' : {operands("=r", names)} : "r"((uint)(size_t)({pointer})) : "memory");'
         )
         return names
@@ -51,7 +54,7 @@ class Fragments:
         for (a, b), step, j in itertools.product(pairs, (0, 1), rights):
             inputs = [*left[a][4 * step : 4 * step + 4], *rights[j][b][2 * step : 2 * step + 2]]
             self._writer.line(
-                f'__asm__("mma.sync.aligned.{shape} {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"'
+                f'__asm__("mma.sync.aligned.{shape} {_MMA_OPERANDS};"'
                 f" : {operands('+f', sums[j])} : {operands('r', inputs)});"
             )
         for j in () if self._is_half else rights:
