@@ -20,9 +20,9 @@ from clinfer_server.backends.opencl.ir.index import Shape, Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Axes, Constant, Join, Map, Product, Reduce, Tensor
 from clinfer_server.backends.opencl.kernels.kernel import Bands, Job, Scratch, Store
 
-# In bytes, for a core with 1 MB of its own.
+# In bytes, for a core with 1 MB of cache to itself.
 _CACHED = 50_000
-"""A tensor with less than this for each core stays in the caches anyway."""
+"""Nothing is gained on a tensor that has less than this for each core."""
 _MOST_BAND = 640_000
 _BEST_BAND = 160_000
 _MOST_WEIGHTS = 640_000
@@ -66,17 +66,16 @@ def _band_count(jobs: Sequence[Job]) -> int | None:
         return None
     passed = _passed(jobs, jobs)
     size = sum(map(_size, passed))
-    counts = [
-        count
-        for count in set.intersection(*(set(_cuts(job)) for job in jobs))
-        if count >= cores * _LEAST_BANDS_PER_CORE and size // count <= _MOST_BAND
-    ]
+
+    def idleness(count: int) -> float:
+        return -(-count // cores) * cores / count - 1
 
     def cost(count: int) -> float:
-        """Idle cores at the end, and a little for each halving or doubling of the best size."""
-        return -(-count // cores) * cores / count + 0.03 * abs(math.log2(size / count / _BEST_BAND))
+        return idleness(count) + 0.03 * abs(math.log2(size / count / _BEST_BAND))
 
-    for count in sorted(counts, key=cost)[:3]:
+    least = max(cores * _LEAST_BANDS_PER_CORE, size // _MOST_BAND)
+    counts = set.intersection(*(set(_cuts(job)) for job in jobs))
+    for count in sorted((n for n in sorted(counts) if n >= least and idleness(n) < 0.1), key=cost)[:3]:
         band = Variable(count)
         if all(_keeps_to(job, band, passed) for job in jobs):
             return count

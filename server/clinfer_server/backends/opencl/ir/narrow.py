@@ -62,33 +62,32 @@ def in_words(a: Expr, b: Expr, outer: Axes, steps: Axes, target: Target) -> Word
     """The operands as words, if the device and they allow it. `outer` are the other axes of `b`."""
     if target.int8_products and (left := centred(a, steps)) and (right := centred(b, steps)):
         is_short = ix.evaluate(ix.product(step.extent for step in steps)) <= _MOST_INT8_STEPS
-        if is_short and _fit(left.code, right.code, outer, steps, 4) and left.code.args[1] is ex.TRUE:
+        if is_short and _fit(left.code, right.code, outer, steps, "int8") and left.code.args[1] is ex.TRUE:
             return _int8(left, right, outer, steps, a.dtype)
-    if target.bfloat16_products and a.dtype == ex.FLOAT32 and _fit(a, b, outer, steps, 2):
-        words, first = _word_steps(steps, 2)
-        weights = _derived(b, outer, steps, "bfloat16", lambda w: w.astype(_BFLOAT16).view(np.int32), 2)
-        a = ex.substitute(_converted(a, _to_bfloat16), first)
-        return Words(
-            "bfloat16", ex.FLOAT32, words, a, weights[(*index_of(outer), position(words))], lambda x: x
-        )
+    if target.bfloat16_products and a.dtype == ex.FLOAT32 and _fit(a, b, outer, steps, "bfloat16"):
+        weights = _derived(b, outer, steps, "bfloat16", lambda w: w.astype(_BFLOAT16).view(np.int32))
+        operands = _by_word(_converted(a, _to_bfloat16), weights, outer, steps, "bfloat16")
+        return Words("bfloat16", ex.FLOAT32, *operands, finish=lambda sums: sums)
     return None
 
 
-def _fit(a: Expr, b: Expr, outer: Axes, steps: Axes, per_word: int) -> bool:
+def _fit(a: Expr, b: Expr, outer: Axes, steps: Axes, kind: str) -> bool:
     """Whether `b` is plain weights, and each word of `a` lies side by side in memory."""
-    if not (a.op == b.op == "load" and can_pack(b) and b.variables == {*outer, *steps}):
+    if not (steps and a.op == b.op == "load" and can_pack(b) and b.variables == {*outer, *steps}):
         return False
-    if not steps or not ix.is_multiple(steps[-1].extent, per_word) or steps[-1] in a.args[1].variables:
+    last, per_word = steps[-1], PER_WORD[kind]
+    if not ix.is_multiple(last.extent, per_word) or last in a.args[1].variables:
         return False
-    _, first = _word_steps(steps, per_word)
-    element = Variable(per_word)
-    address = ix.substitute(a.args[0].address(a.args[2:]), {steps[-1]: first[steps[-1]] + element.index})
+    word, element = Variable(last.extent // per_word), Variable(per_word)
+    address = ix.substitute(a.args[0].address(a.args[2:]), {last: word.index * per_word + element.index})
     return ix.stride_of(address, element) == 1
 
 
-def _word_steps(steps: Axes, per_word: int) -> tuple[Axes, ix.Substitution]:
-    word = Variable(steps[-1].extent // per_word)
-    return (*steps[:-1], word), {steps[-1]: word.index * per_word}
+def _by_word(a: Expr, weights: Constant, outer: Axes, steps: Axes, kind: str) -> tuple[Axes, Expr, Expr]:
+    word = Variable(steps[-1].extent // PER_WORD[kind])
+    words = (*steps[:-1], word)
+    first = ex.substitute(a, {steps[-1]: word.index * PER_WORD[kind]})
+    return words, first, weights[(*index_of(outer), position(words))]
 
 
 def _int8(a: Centred, b: Centred, outer: Axes, steps: Axes, dtype: DType) -> Words:
@@ -103,20 +102,12 @@ def _int8(a: Centred, b: Centred, outer: Axes, steps: Axes, dtype: DType) -> Wor
         return (weights.view(_UINT8) ^ np.uint8(flip)).view(_INT8)
 
     depth = int(ix.product(step.extent for step in steps))
-    weights = _derived(b.code, outer, steps, "int8", lambda w: signed(w).view(np.int32), 4)
-    totals = _derived(b.code, outer, steps, "sums", lambda w: signed(w).sum(-1, np.int32), depth)
-    correction = (totals[(*index_of(outer), 0)] - b_zero * depth) * a_zero
+    weights = _derived(b.code, outer, steps, "int8", lambda w: signed(w).view(np.int32))
+    totals = _derived(b.code, outer, steps, "sums", lambda w: signed(w).sum(-1, np.int32))
+    column_term = (totals[(*index_of(outer), 0)] - b_zero * depth) * a_zero
     row_term = ex.literal(0, ex.INT32) if b_zero.value == 0 else _row_sums(codes, steps) * b_zero
-    words, first = _word_steps(steps, 4)
-    right = weights[(*index_of(outer), position(words))]
-    return Words(
-        "int8",
-        ex.INT32,
-        words,
-        ex.substitute(codes, first),
-        right,
-        lambda sums: ex.cast(sums - row_term - correction, dtype),
-    )
+    operands = _by_word(codes, weights, outer, steps, "int8")
+    return Words("int8", ex.INT32, *operands, lambda sums: ex.cast(sums - row_term - column_term, dtype))
 
 
 def _row_sums(codes: Expr, steps: Axes) -> Expr:
@@ -141,14 +132,10 @@ def _converted(load: Expr, convert: Callable[[Expr], Expr]) -> Expr:
     return copy.load(load.args[2:], load.args[1])
 
 
-def _derived(
-    load: Expr, outer: Axes, steps: Axes, name: str, derive: Callable[[Array], Array], per_word: int
-) -> Constant:
-    """Weights of int32, each made from so many neighbours along the steps."""
+def _derived(load: Expr, outer: Axes, steps: Axes, kind: str, derive: Callable[[Array], Array]) -> Constant:
+    """Weights of int32, each made from a word of steps; or from all of them, if `kind` is not a word's."""
     plain: Constant = pack(load, (), (), (*outer, *steps), 1).args[0]
-    *shape, depth = (*(int(axis.extent) for axis in outer), int(ix.product(step.extent for step in steps)))
-    make = plain.make
-    words = (*shape, depth // per_word)
-    return Constant(
-        (plain.key, name, words), words, ex.INT32, lambda: derive(make().reshape(-1, depth)).reshape(words)
-    )
+    depth, make = int(ix.product(step.extent for step in steps)), plain.make
+    shape = (*(int(axis.extent) for axis in outer), depth // PER_WORD.get(kind, depth))
+    key = (plain.key, kind, shape)
+    return Constant(key, shape, ex.INT32, lambda: derive(make().reshape(-1, depth)).reshape(shape))

@@ -26,11 +26,10 @@ def write_map(writer: KernelWriter, variant: int) -> Grid:
         tile = {}
     nest = Nest(job, apart=tile)
     across = next((axis for axis in reversed(nest.axes) if axis not in tile), Variable(1))
-    width = vector_width(across.extent, job.target)
     # Instead of narrower vectors or a tail, the last vector moves back and repeats some results.
-    overlaps = job.target.is_cpu and bool(anchor.method) and isinstance(across.extent, int)
-    if overlaps := overlaps and across.extent >= job.target.vector_width:
-        width = job.target.vector_width
+    is_long = isinstance(across.extent, int) and across.extent >= job.target.vector_width
+    overlaps = job.target.is_cpu and bool(anchor.method) and is_long
+    width = job.target.vector_width if overlaps else vector_width(across.extent, job.target)
     steps = {**dict.fromkeys(nest.axes, 1), **tile, across: width}
     loops = {axis: Variable(ix.extent(ix.ceil_div(axis.extent, step))) for axis, step in steps.items()}
     origin = {axis: loop.index * steps[axis] for axis, loop in loops.items()}

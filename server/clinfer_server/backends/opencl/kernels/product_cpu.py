@@ -23,7 +23,9 @@ _LEAST_BLOCK = 200
 _MOST_ROWS = 12
 _UNROLLED_STEPS = 32
 _SHORT_EPILOGUE = 24
+"""With no more operations, an epilogue's constants fit in registers beside the sums."""
 _SHALLOW = 128
+"""Up to this depth the epilogue's time shows, so a short one is unrolled."""
 
 
 def write_cpu_product(writer: KernelWriter, variant: int) -> Grid:
@@ -56,37 +58,36 @@ class _CpuProduct(Matrix):
         return sorted(range(1, most + 1), key=cost)[:3]
 
     def write(self) -> Grid:
-        """A small right operand passes each tile of rows. Of a large one, a panel passes a block of tiles."""
-        rows, columns, depth = map(ix.evaluate, (self.rows, self.columns, self.depth))
-        is_small = columns * depth <= _CACHED_ELEMENTS and columns <= rows * 4
-        most = 1 if is_small else max(_CACHED_ELEMENTS // depth, _LEAST_BLOCK) // self.height + 1
-        blocks, cores = ix.ceil_div(self.tiles, most), self.target.compute_units
-        if (
-            not (is_small or self.writer.is_banded)
-            and 2 * rows * (depth + columns) >= depth * columns * cores
-        ):
-            blocks = ix.ceil_div(blocks, cores) * cores  # each core keeps its rows from layer to layer
-        block = Variable(ix.extent(blocks))
-        member = Variable(1 if is_small else ix.extent(ix.ceil_div(self.tiles, block.extent)))
+        writer, (block, member) = self.writer, self._blocks()
         tile = block.index * member.extent + member.index
-        work = depth * self.height * self.vectors
+        work = ix.evaluate(self.depth) * self.height * self.vectors
         with (
-            over_tasks(self.writer, [self.batch, block, self.panel, member], work) as grid,
-            self.writer.when(ex.within(tile, self.tiles)),
+            over_tasks(writer, [self.batch, block, self.panel, member], work) as grid,
+            writer.when(ex.within(tile, self.tiles)),
         ):
-            tile = self.writer.variable(self.tiles, self.writer.size(tile))
-            first = overlapping(self.writer, tile, self.height, self.rows)
-            ahead = None if is_small else self._start_prefetching(member)
-            self._write_epilogue(first, self._write_sums(first, ahead))
+            tile = writer.variable(self.tiles, writer.size(tile))
+            first = overlapping(writer, tile, self.height, self.rows)
+            self._write_epilogue(first, self._write_sums(first, self._start_prefetching(member)))
         return grid._replace(method=self.product.method, variants=len(self.heights))
+
+    def _blocks(self) -> tuple[Variable, Variable]:
+        """Each panel passes a block of tiles. If all the panels fit in the cache, a block is one tile."""
+        rows, columns, depth = map(ix.evaluate, (self.rows, self.columns, self.depth))
+        if columns * depth <= _CACHED_ELEMENTS and columns <= rows * 4:
+            return Variable(self.tiles), Variable(1)
+        blocks = ix.ceil_div(self.tiles, max(_CACHED_ELEMENTS // depth, _LEAST_BLOCK) // self.height + 1)
+        cores = 1 if self.writer.is_banded else self.target.compute_units
+        if 2 * rows * (depth + columns) >= depth * columns * cores:
+            blocks = ix.ceil_div(blocks, cores) * cores  # so that a core keeps its rows from layer to layer
+        block = Variable(ix.extent(blocks))
+        return block, Variable(ix.extent(ix.ceil_div(self.tiles, block.extent)))
 
     def _start_prefetching(self, member: Variable) -> str | None:
         """The statement, for each step, by which the tiles of a block fetch the next panel of weights."""
-        weights = max(
-            ex.loads_in(self.product.b), key=lambda load: ix.evaluate(load.args[0].size), default=None
-        )
-        if weights is None or not isinstance(weights.args[0], Constant) or member.extent == 1:
+        loads = [load for load in ex.loads_in(self.product.b) if isinstance(load.args[0], Constant)]
+        if not loads or member.extent == 1:
             return None
+        weights = max(loads, key=lambda load: int(load.args[0].size))
         writer, span = self.writer, self.vectors * self.width
         place = self.place(column=(self.panel.index + 1) * span) | dict.fromkeys(self.product.depth, 0)
         panel = writer.pointer(weights.args[0], ix.substitute(address_of(weights), place))
