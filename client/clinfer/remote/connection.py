@@ -24,7 +24,8 @@ from clinfer.errors import (
 from clinfer.profile import Profile
 from clinfer.remote.calls import Caller
 from clinfer.remote.link import Link, Transport
-from clinfer.shared_memory import SharedTensor
+from clinfer.remote.tls import tls_from_environment
+from clinfer.shared_memory import NamedMemory, SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames, messages
@@ -45,11 +46,12 @@ def connect(
     """Connect to a server, waiting up to `wait` seconds for it to start.
 
     Workloads take its local socket if that can be reached, unless `transport` is "grpc".
-    `token` defaults to $CLINFER_TOKEN.
+    `token` defaults to $CLINFER_TOKEN, and `tls` to the files that $CLINFER_TLS_CA,
+    $CLINFER_TLS_CLIENT_CERT and $CLINFER_TLS_CLIENT_KEY name.
     """
     if transport not in ("auto", "grpc"):
         raise InvalidArgumentError(f"transport is 'auto' or 'grpc', got {transport!r}")
-    link = Link(address, transport, token or os.environ.get("CLINFER_TOKEN"), tls)
+    link = Link(address, transport, token or os.environ.get("CLINFER_TOKEN"), tls or tls_from_environment())
     try:
         link.connect(wait)
     except Error:
@@ -107,13 +109,16 @@ class RemoteConnection:
                 raise InvalidArgumentError(
                     f"a server imports what client.shared_tensor() makes; {name!r} is {type(tensor).__name__}"
                 )
-            request.tensors.add(
+            shared = request.tensors.add(
                 name=name,
                 dtype=messages.dtype_to_proto(name, tensor.array.dtype),
                 shape=tensor.array.shape,
                 offset=tensor.offset,
-                descriptor=descriptors.setdefault(tensor.memory.fileno(), len(descriptors)),
             )
+            if isinstance(tensor.memory, NamedMemory):
+                shared.segment = tensor.memory.current_name()
+            else:
+                shared.descriptor = descriptors.setdefault(tensor.memory.fileno(), len(descriptors))
         method = frames.IMPORT_INPUTS if direction == "input" else frames.IMPORT_OUTPUTS
         reply = self._link.exchange_as_owner(method, request.SerializeToString(), list(descriptors))
         imports = parse(pb.ImportResponse, reply).imports

@@ -18,7 +18,9 @@ class SocketLane:
         self._socket.settimeout(timeout)
         self._socket.connect(server.socket_path)
         greeting = frames.MAGIC + server.instance
-        if self._socket.recv(len(greeting)) != greeting:  # nothing is sent to a stranger
+        if not (heard := self._socket.recv(len(greeting))):
+            raise ConnectionResetError("the server is stopping, or at its limit of connections")
+        if heard != greeting:  # nothing is sent to a stranger
             raise ConnectionRefusedError("another program answers there")
         if token:
             self.exchange([token.encode()], frames.AUTHENTICATE)

@@ -41,7 +41,7 @@ def send(sock: socket.socket, code: int, parts: Sequence[Buffer], descriptors: S
         sock.sendall(part, socket.MSG_NOSIGNAL)
 
 
-def finish_receiving(sock: socket.socket, start: bytes) -> tuple[int, Buffer]:
+def finish_receiving(sock: socket.socket, start: bytes, limit: int = MAX_MESSAGE_BYTES) -> tuple[int, Buffer]:
     """The code and body of the frame whose first bytes were just read.
 
     Raises ConnectionAbortedError if the sender broke the rules of framing.
@@ -57,8 +57,8 @@ def finish_receiving(sock: socket.socket, start: bytes) -> tuple[int, Buffer]:
         return code, start[HEADER.size :]
     if received > size:
         raise ConnectionAbortedError("a frame was sent before the last one was answered")
-    if size > MAX_MESSAGE_BYTES:
-        raise ConnectionAbortedError(f"a frame may hold {MAX_MESSAGE_BYTES} bytes, got {size}")
+    if size > limit:
+        raise ConnectionAbortedError(f"a frame may hold {limit} bytes, got {size}")
     body = np.empty(size, np.uint8).data  # unlike a bytearray, it is not zeroed first
     body[:received] = start[HEADER.size :]
     while received < size:

@@ -24,6 +24,13 @@ loop_seconds: ContextVar[float | None] = ContextVar("loop_seconds", default=None
 Compute = Callable[[Sequence[Array], Sequence[Array | None]], Sequence[Array]]
 """Runs a subgraph on inputs, into the outputs that are given, and returns all the outputs."""
 
+_STEERED_BY_VALUES = {
+    *("NonMaxSuppression", "TopK", "Unique"),
+    *("Compress", "Multinomial", "NonZero", "OneHot", "Range"),
+    *("DeformConv", "GridSample", "MaxRoiPool", "Resize", "RoiAlign", "Upsample"),
+}
+"""They sort, count or address by floats, and could leave their buffers if those changed meanwhile."""
+
 _KEPT_PLANS = 256
 _HEAVIEST_FIRST = ("Conv", "MatMul", "Gemm", "Attention", "LSTM", "GRU", "Pool", "Normalization", "Softmax")
 
@@ -51,6 +58,8 @@ def alone(node: Node, graph: Graph) -> Graph:
 class HostPlan:
     outline: Outline
     compute: Compute
+    in_place: bool
+    """Whether the library may work on memory that a client can write to."""
 
     def can_share(self, input_index: int, output_index: int) -> bool:
         return False
@@ -58,8 +67,11 @@ class HostPlan:
     def run(
         self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], *, timed: bool = False
     ) -> Result:
-        arrays = [array if imported else _private(array) for array, imported in inputs]
-        in_place = [given.array if given and given.imported else None for given in outputs]
+        direct = self.in_place
+        arrays = [
+            array if direct and (imported or _is_plain(array)) else array.copy() for array, imported in inputs
+        ]
+        in_place = [given.array if direct and given and given.imported else None for given in outputs]
         start = perf_counter_ns()
         results = list(self.compute(arrays, in_place))
         spans = [Span(0, perf_counter_ns() - start)] if timed else ()
@@ -70,8 +82,8 @@ class HostPlan:
         return Result(results, spans)
 
 
-def _private(array: Array) -> Array:
-    return array.copy() if isinstance(import_host_memory(array), str) else array
+def _is_plain(array: Array) -> bool:
+    return not isinstance(import_host_memory(array), str)
 
 
 class HostExecutable:
@@ -88,6 +100,9 @@ class HostExecutable:
         nodes = tuple(node.name for node in graph.nodes)
         self._workload = Workload(workload_name(_anchor(graph).op), backend, nodes, method)
         self._weight_bytes = sum(value.nbytes for each in walk(graph) for value in each.constants.values())
+        self._in_place = not any(
+            node.domain or node.op in _STEERED_BY_VALUES for each in walk(graph) for node in each.nodes
+        )
         self._plans = lru_cache(_KEPT_PLANS)(self._new_plan)
 
     def outline(self, inputs: Sequence[Array]) -> Outline:
@@ -105,7 +120,7 @@ class HostExecutable:
     def _new_plan(self, *shapes: Shape) -> HostPlan:
         with self._starting:
             self._compute = self._compute or self._start(self._graph)
-            return HostPlan(self._outline(shapes), self._compute)
+            return HostPlan(self._outline(shapes), self._compute, self._in_place)
 
     def _outline(self, shapes: Sequence[Shape]) -> Outline:
         return Outline([self._workload], _exact_outputs(self._graph, shapes), self._weight_bytes, 0)

@@ -16,9 +16,15 @@ def health(
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 
+    from clinfer.remote.tls import tls_from_environment
     from clinfer.wire.status import from_rpc_error
 
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+    tls, direct = tls_from_environment(), [("grpc.enable_http_proxy", 0)]
+    with (
+        grpc.secure_channel(address, tls, direct)
+        if tls
+        else grpc.insecure_channel(address, direct) as channel
+    ):
         try:
             reply = HealthStub(channel).Check(HealthCheckRequest(), timeout=timeout)  # type: ignore[attr-defined]
         except grpc.RpcError as error:

@@ -5,20 +5,14 @@ import logging
 import os
 import resource
 import signal
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from clinfer.errors import Error, InvalidArgumentError
 from clinfer_server.cli import logs, options
-from clinfer_server.cli.options import MODEL_SUFFIXES, option
-
-if TYPE_CHECKING:
-    from clinfer.descriptions import NetworkOptions
-    from clinfer_server.runtime import Engine
+from clinfer_server.cli.options import option
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +20,13 @@ log = logging.getLogger(__name__)
 def serve(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(help="Model files, or folders of them.", exists=True, metavar="PATH"),
+        typer.Argument(
+            help="Model files, folders of them, or Triton repositories.", exists=True, metavar="PATH"
+        ),
+    ] = None,
+    config: Annotated[
+        Path | None,
+        option("config", "A TOML file of settings for each network.", exists=True, dir_okay=False),
     ] = None,
     host: Annotated[str, option("host", "Any but a loopback address needs a token.")] = "127.0.0.1",
     port: Annotated[int, option("port", "For gRPC; 0 takes a free one.", min=0, max=65535)] = 8001,
@@ -44,18 +44,24 @@ def serve(
         Literal["off", "copy", "map"], option("named-shm", "How local callers may use POSIX segments.")
     ] = "off",
     token: options.Token = None,
+    admin_token: Annotated[
+        str | None, option("admin-token", "If set, only this token may load and unload networks.")
+    ] = None,
+    tls_cert: Annotated[Path | None, option("tls-cert", "Serve TLS with this PEM certificate chain.")] = None,
+    tls_key: Annotated[Path | None, option("tls-key", "The certificate's private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, option("tls-client-ca", "Admit only callers with a certificate from this authority.")
+    ] = None,
     insecure: Annotated[bool, option("insecure", "Listen on any address without a token.")] = False,
     drain_seconds: Annotated[float, option("drain-seconds", "Time to finish requests at exit.", min=0)] = 25,
     log_format: Annotated[logs.LogFormat, option("log-format", "json writes one object a line.")] = "text",
 ) -> None:
-    """Serve models. A network's name is its file's stem."""
-    from clinfer.descriptions import NetworkOptions
+    """Serve models. A network's name is its file's stem, or its folder's in Triton's layout."""
     from clinfer_server.runtime import Engine, Settings
     from clinfer_server.serving.server import Server
     from clinfer_server.serving.settings import ServerSettings
 
     logs.configure(log_format)
-    models = _find_models(paths or [])
     _prepare_process()
     engine = Engine(
         Settings(
@@ -63,14 +69,28 @@ def serve(
         )
     )
     settings = ServerSettings(
-        host, port, metrics_port, socket, socket_group, token, insecure, named_shm, drain_seconds
+        host=host,
+        port=port,
+        metrics_port=metrics_port,
+        socket=socket,
+        socket_group=socket_group,
+        token=token,
+        insecure=insecure,
+        named_shm=named_shm,
+        drain_seconds=drain_seconds,
+        paths=paths or (),
+        config=config,
+        max_batch=max_batch,
+        admin_token=admin_token,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_client_ca=tls_client_ca,
     )
     server = Server(engine, settings)
     gc.freeze()  # a collection stops every request, so it should not walk all that was imported
     try:
         with suppress(KeyboardInterrupt):
-            for name, path in models.items():
-                _load(engine, name, path, NetworkOptions(max_batch=max_batch))
+            server.repository.load_all()
             server.mark_ready()
             log.info(
                 "ready: gRPC %s, metrics %s, socket %s",
@@ -78,10 +98,12 @@ def serve(
                 server.metrics_url,
                 server.socket_path,
             )
-            while True:
-                signal.pause()
+            engine.device_lost.wait()
     finally:
         drained = server.drain()
+    if engine.device_lost.is_set():
+        log.error("stopped: the OpenCL device was lost, and only a new process can open it again")
+        os._exit(1)  # a driver in that state may hang while its objects are released
     if not drained:
         log.warning("stopped with requests still running after %g s", drain_seconds)
         os._exit(0)  # a normal exit would wait for their threads
@@ -100,29 +122,3 @@ def _terminate(*_: object) -> None:
         signal.SIGTERM, signal.SIG_IGN
     )  # some supervisors send it twice, which must not end the drain
     raise KeyboardInterrupt
-
-
-def _find_models(paths: Sequence[Path]) -> dict[str, Path]:
-    models: dict[str, Path] = {}
-    for path in paths:
-        files = sorted(f for f in path.iterdir() if f.suffix in MODEL_SUFFIXES) if path.is_dir() else [path]
-        if not files:
-            raise InvalidArgumentError(f"{path} holds no {' or '.join(MODEL_SUFFIXES)} file")
-        for file in files:
-            if models.setdefault(file.stem, file).resolve() != file.resolve():
-                raise InvalidArgumentError(f"{models[file.stem]} and {file} would have one name; rename one")
-    return models
-
-
-def _load(engine: "Engine", name: str, path: Path, network_options: "NetworkOptions") -> None:
-    from clinfer.progress import progress_bar
-
-    log.info("loading %s", path)
-    try:
-        with progress_bar() as report:
-            info = engine.load(
-                name, path, network_options, lambda done, total: report("compile", done, total)
-            )
-    except Error as error:
-        raise type(error)(f"cannot load {path}: {error}") from None
-    log.info("loaded %r on %s", name, ", ".join(dict.fromkeys(step.backend for step in info.placement)))

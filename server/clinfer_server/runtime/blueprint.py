@@ -19,6 +19,8 @@ from clinfer_server.runtime.warm_up import Survey, preview, settle
 
 log = logging.getLogger(__name__)
 
+MAX_WARMED_SHAPES = 64
+
 
 def read_graph(source: Path | bytes, hinted: Mapping[str, str], folder: Path) -> Graph:
     """The simplified graph, with its weights in a nameless file in `folder` if that can be written."""
@@ -48,6 +50,11 @@ class Blueprint:
             check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
         if options.max_batch > 1:
             check_batchable([*self.inputs, *self.outputs])
+        if len(options.shapes) > MAX_WARMED_SHAPES:
+            raise ResourceExhaustedError(
+                f"a load compiles for at most {MAX_WARMED_SHAPES} sets of shapes, got {len(options.shapes)}; "
+                "other shapes run without being listed"
+            )
         self.shapes = [self.complete(shapes) for shapes in options.shapes]
 
     def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:

@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING, get_args
 import platformdirs
 
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Precision, Shape
-from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError, UnavailableError
+from clinfer.errors import (
+    DeviceError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
 from clinfer.profile import Profile
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.cpu import CpuBackend
@@ -57,6 +63,8 @@ class Engine:
         self._worker = ThreadPoolExecutor(1, "clinfer-specialise")
         self._lock = threading.Lock()
         self._closed = False
+        self.device_lost = threading.Event()
+        """Set once the device fails even the simplest command. Nothing in this process can bring it back."""
 
     def load(
         self,
@@ -73,7 +81,11 @@ class Engine:
         old = self._networks.get(name)
         counters = old.counters if old else Counters()
         blueprint = self._blueprint(name, source, options, counters)
-        network = Network(blueprint, self.settings, old.profiler if old else Profiler(counters), progress)
+        try:
+            network = Network(blueprint, self.settings, old.profiler if old else Profiler(counters), progress)
+        except DeviceError as error:
+            self._check_device(error)
+            raise
         retired: Network | None = network
         try:
             with self._lock:
@@ -113,6 +125,10 @@ class Engine:
 
     def describe(self, name: str) -> NetworkInfo:
         return self._find(name).info
+
+    def is_batched(self, name: str) -> bool:
+        network = self._networks.get(name)
+        return network is not None and network.scheduler.batcher is not None
 
     def networks(self) -> list[NetworkInfo]:
         return [network.info for _, network in sorted(self._networks.copy().items())]
@@ -170,6 +186,9 @@ class Engine:
                 return network.scheduler.submit(request, network.run, cancelled)
             except RetiredError:
                 continue
+            except DeviceError as error:
+                self._check_device(error)
+                raise
 
     def set_profiling(self, name: str, enabled: bool) -> None:
         self._find(name).profiler.switch(enabled)
@@ -207,6 +226,14 @@ class Engine:
         except KeyError:
             loaded = sorted(self._networks.copy())
             raise NotFoundError(f"there is no network {name[:200]!r}; loaded are {loaded}") from None
+
+    def _check_device(self, error: DeviceError) -> None:
+        """A driver gives the same codes for one bad kernel and for a lost device, so the device is tried."""
+        if self._opencl and not self._opencl.context.responds():
+            self.device_lost.set()
+            raise DeviceError(
+                f"the device was lost: {error}. After a restart, load and import again"
+            ) from None
 
     def _check_room(self, name: str) -> None:
         if self._closed:

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import mmap
 import os
-import re
 import stat
 import weakref
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from clinfer.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, ResourceExhaustedError
+from clinfer.shared_memory import segment_path
 from clinfer.tensor_info import Array
 
 NamedMode = Literal["off", "copy", "map"]
@@ -24,7 +24,10 @@ THIS_PROCESS = (0, 0)
 """In the place of a file's device and inode, for memory that is known by its address."""
 
 _LARGEST_REGION = 64 << 30
-_SEGMENT_NAME = re.compile(r"/?(?!\.\.?$)([^/\0]{1,255})")
+# Of all clients together. Without addresses or mappings left, the process could not even start a thread.
+_MOST_MAPPED_BYTES = 16 << 40
+_MOST_MAPPINGS = 32768
+_mapped: dict[object, int] = {}
 
 
 class Segment:
@@ -116,11 +119,10 @@ def open_segment(name: str, mode: NamedMode) -> Region:
             "named shared memory is off; start the server with --named-shm copy, "
             "or with --named-shm map if every local client is trusted"
         )
-    if not (match := _SEGMENT_NAME.fullmatch(name)):
-        raise InvalidArgumentError(f"a segment's name is one word such as '/frames', got {name[:300]!r}")
+    path = segment_path(name)
     with _translated(f"open segment {name!r}"):
         try:
-            descriptor = os.open(f"/dev/shm/{match[1]}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+            descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         except FileNotFoundError:
             raise NotFoundError(
                 f"there is no segment {name!r} in the server's /dev/shm; a client in another container "
@@ -131,6 +133,8 @@ def open_segment(name: str, mode: NamedMode) -> Region:
         if not stat.S_ISREG(status.st_mode):
             raise InvalidArgumentError(f"{name!r} is not a shared-memory segment")
         memory = _map(descriptor, status.st_size) if mode == "map" else None
+        if memory is not None and memory.size:  # Touching a page that a full tmpfs cannot give is a SIGBUS.
+            os.posix_fallocate(descriptor, 0, memory.size)
         return Region(status.st_size, (status.st_dev, status.st_ino), memory=memory, segment=segment)
 
 
@@ -143,7 +147,17 @@ def _memfd_device() -> int:
 def _map(descriptor: int, size: int) -> Array:
     if size > _LARGEST_REGION:
         raise ResourceExhaustedError(f"shared memory may have {_LARGEST_REGION} bytes, got {size}")
-    return np.frombuffer(mmap.mmap(descriptor, size) if size else bytearray(), np.uint8)
+    if not size:
+        return np.empty(0, np.uint8)
+    if len(_mapped) >= _MOST_MAPPINGS or sum(_mapped.copy().values()) + size > _MOST_MAPPED_BYTES:
+        raise ResourceExhaustedError(
+            f"the server maps at most {_MOST_MAPPINGS} blocks of shared memory, "
+            f"of {_MOST_MAPPED_BYTES} bytes in all; clear some imports first"
+        )
+    mapping, key = mmap.mmap(descriptor, size), object()
+    _mapped[key] = size
+    weakref.finalize(mapping, _mapped.pop, key)
+    return np.frombuffer(mapping, np.uint8)
 
 
 @contextmanager

@@ -65,7 +65,7 @@ class Scheduler:
         self._slots = slots
         self._depth = depth
         self._counters = counters
-        self._batcher = batcher
+        self.batcher = batcher
         self._waiting: deque[_Ticket] = deque()
         self._lock = threading.Lock()
         self._retired = False
@@ -107,7 +107,7 @@ class Scheduler:
             if not self.running:
                 self._drained.set()
         self._drained.wait()
-        self._batcher = None  # It refers back to the network.
+        self.batcher = None  # It refers back to the network.
 
     def _await_turn(self, ticket: _Ticket) -> bool:
         """True if the ticket has a slot now; False if it has an outcome."""
@@ -144,9 +144,9 @@ class Scheduler:
         followers = self._take_followers(ticket)
         try:
             batch = [ticket, *filter(self._starts, followers)]
-            if not self._batcher or len(batch) == 1:
+            if not self.batcher or len(batch) == 1:
                 return run(ticket.request)
-            outcomes = list(self._batcher.run([member.request for member in batch]))
+            outcomes = list(self.batcher.run([member.request for member in batch]))
             for member in reversed(batch):
                 member.outcome = outcomes.pop()
             return ticket.result()
@@ -161,12 +161,12 @@ class Scheduler:
         return ticket.outcome is None
 
     def _take_followers(self, ticket: _Ticket) -> list[_Ticket]:
-        if not self._batcher:
+        if not self.batcher:
             return []
         with self._lock:
             waiting = list(self._waiting)
             followers = [
-                waiting[i] for i in self._batcher.choose(ticket.request, [t.request for t in waiting])
+                waiting[i] for i in self.batcher.choose(ticket.request, [t.request for t in waiting])
             ]
             for follower in followers:
                 self._waiting.remove(follower)

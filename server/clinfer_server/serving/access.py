@@ -10,21 +10,31 @@ from urllib.parse import unquote, urlsplit
 
 import grpc
 
-from clinfer.errors import InvalidArgumentError, UnauthenticatedError
+from clinfer.errors import Error, InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
 from clinfer_server.serving.failures import abort
 
+MAX_TOKEN_BYTES = 4000
 REFUSAL = "this server needs its token: pass token= to clinfer.connect, or set CLINFER_TOKEN"
+ADMIN_REFUSAL = "loading, validating and unloading need this server's admin token: connect with that one"
+ADMIN_METHODS = frozenset(
+    {"LoadNetwork", "ValidateNetwork", "UnloadNetwork", "RepositoryModelLoad", "RepositoryModelUnload"}
+)
 
 
 class Token:
-    def __init__(self, secret: str) -> None:
-        if not (secret.isascii() and secret.isprintable() and secret == secret.strip()):
+    """Any of its secrets will do."""
+
+    def __init__(self, *secrets: str) -> None:
+        if not all(text.isascii() and text.isprintable() and text == text.strip() for text in secrets):
             raise InvalidArgumentError("a token is printable ASCII, with no space or line break at its ends")
-        self._digest = hashlib.sha256(secret.encode()).digest()
+        if max(map(len, secrets)) > MAX_TOKEN_BYTES:
+            raise InvalidArgumentError(f"a token may have {MAX_TOKEN_BYTES} characters")
+        self._digests = [hashlib.sha256(text.encode()).digest() for text in secrets]
 
     def matches(self, given: bytes) -> bool:
         """Comparing digests hides the token's length too."""
-        return hmac.compare_digest(hashlib.sha256(given).digest(), self._digest)
+        digest = hashlib.sha256(given).digest()
+        return sum(hmac.compare_digest(digest, known) for known in self._digests) > 0
 
     def authorizes(self, header: str) -> bool:
         scheme, _, given = header.partition(" ")
@@ -34,19 +44,24 @@ class Token:
 class TokenInterceptor(grpc.ServerInterceptor):
     """Guards every service but health, before any of the request's body is read."""
 
-    def __init__(self, token: Token) -> None:
+    def __init__(self, token: Token | None, admin: Token | None) -> None:
         self._token = token
-        self._refuse: Any = grpc.stream_stream_rpc_method_handler(
-            lambda _, context: abort(context, UnauthenticatedError(REFUSAL))
-        )
+        self._admin = admin
 
     def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Any], details: grpc.HandlerCallDetails
     ) -> Any:
         header = str(dict(details.invocation_metadata).get("authorization", ""))
-        if details.method.startswith("/grpc.health.v1.Health/") or self._token.authorizes(header):
-            return continuation(details)
-        return self._refuse
+        service, _, method = details.method.rpartition("/")
+        if self._token and service != "/grpc.health.v1.Health" and not self._token.authorizes(header):
+            return _refusing(UnauthenticatedError(REFUSAL))
+        if self._admin and method in ADMIN_METHODS and not self._admin.authorizes(header):
+            return _refusing(PermissionDeniedError(ADMIN_REFUSAL))
+        return continuation(details)
+
+
+def _refusing(error: Error) -> Any:
+    return grpc.stream_stream_rpc_method_handler(lambda _, context: abort(context, error))
 
 
 def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

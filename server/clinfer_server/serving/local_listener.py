@@ -1,8 +1,8 @@
 """The local socket's file, and a thread for each connection to it."""
 
+import grp
 import logging
 import os
-import shutil
 import socket
 import stat
 import threading
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import platformdirs
 
-from clinfer.errors import UnavailableError
+from clinfer.errors import InvalidArgumentError, UnavailableError
 from clinfer_server.serving.settings import MAX_CONNECTIONS
 
 log = logging.getLogger(__name__)
@@ -39,15 +39,15 @@ class LocalListener:
         self._serve = serve
         self._connections: dict[socket.socket, threading.Thread] = {}
         self._stopping = False
+        group_id = _group_id(group) if group else -1
         self._listener = socket.socket(socket.AF_UNIX)
         try:
             _remove_if_stale(path)
             self._listener.bind(str(path))
             path.chmod(0o660 if group else 0o600)  # nobody can connect before listen()
-            if group:
-                shutil.chown(path, group=group)
+            os.chown(path, -1, group_id)
             self._listener.listen(MAX_CONNECTIONS)
-        except (OSError, LookupError) as error:
+        except OSError as error:
             self._listener.close()
             raise UnavailableError(f"cannot listen on {path}: {error}; choose another --socket") from None
         self._acceptor = threading.Thread(target=self._accept, name="clinfer-accept", daemon=True)
@@ -86,7 +86,12 @@ class LocalListener:
                 continue
             thread = threading.Thread(target=self._run, args=(connection,), name="clinfer-local", daemon=True)
             self._connections[connection] = thread
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError as error:  # out of threads, which must not end the accepting for good
+                log.warning("cannot serve a local connection: %s", error)
+                del self._connections[connection]
+                connection.close()
 
     def _run(self, connection: socket.socket) -> None:
         try:
@@ -94,6 +99,15 @@ class LocalListener:
                 self._serve(connection)
         finally:
             del self._connections[connection]
+
+
+def _group_id(group: str) -> int:
+    try:
+        return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise InvalidArgumentError(
+            f"there is no group {group!r}; give --socket-group a name or number"
+        ) from None
 
 
 def _remove_if_stale(path: Path) -> None:

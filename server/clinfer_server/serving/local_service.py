@@ -15,10 +15,11 @@ from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames, status
 from clinfer.wire.fields import Buffer, parse
 from clinfer_server.runtime import Engine
-from clinfer_server.serving.access import REFUSAL, Token
+from clinfer_server.serving.access import MAX_TOKEN_BYTES, REFUSAL, Token
 from clinfer_server.serving.express import Express
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.imports import Importer
+from clinfer_server.serving.settings import GREETING_SECONDS
 from clinfer_server.serving.workloads import Handlers
 
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(frames.MAX_DESCRIPTORS * array.array("i").itemsize)
@@ -45,15 +46,17 @@ class LocalService:
         """Answer requests until the connection ends, which raises OSError."""
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, frames.SEND_BUFFER_BYTES)
         sock.sendall(frames.MAGIC + self.instance)
-        if self.token and not _authenticate(sock, self.token):
-            return
         connection = _Connection(self, sock)
         try:
+            if self.token and not _authenticate(sock, self.token):
+                return
             while True:
                 if connection.answer():
                     self.express.serve(connection)
         except ConnectionAbortedError as error:
             _send_error(sock, InvalidArgumentError(str(error)))
+        except MemoryError as error:  # for the frame, whose rest cannot be skipped
+            _send_error(sock, error)
         finally:
             if not self.draining:  # requests on the client's other connections may still need them
                 self.engine.release(sock)
@@ -75,7 +78,7 @@ class _Connection:
         return self._socket.fileno()
 
     def answer(self) -> bool:
-        """Read one frame and reply. True if it was a quick run on imports that had to wait for its turn."""
+        """Read one frame and reply. True if it was a quick, unbatched run on imports that had to wait."""
         sock, self._turn_came = self._socket, None
         start, ancillary, _, _ = sock.recvmsg(frames.FIRST_READ, _DESCRIPTOR_SPACE, socket.MSG_CMSG_CLOEXEC)
         descriptors = array.array("i", b"".join(data for _, _, data in ancillary)) if ancillary else ()
@@ -94,7 +97,7 @@ class _Connection:
                 os.close(descriptor)
         crowded = self._turn_came is not None and monotonic() - self._turn_came < _QUICK_SECONDS
         frames.send(sock, frames.OK, reply)
-        if crowded and len(reply) == 1 and len(body) < len(start):
+        if crowded and len(reply) == 1 and len(body) < len(start) and not self._handler.is_batched(body):
             if len(self._quick) >= _QUICK_FRAMES:
                 self._quick.clear()
             self._quick[start] = 0
@@ -132,7 +135,9 @@ class _Connection:
 
 
 def _authenticate(sock: socket.socket, token: Token) -> bool:
-    method, body = frames.finish_receiving(sock, sock.recv(frames.FIRST_READ))
+    sock.settimeout(GREETING_SECONDS)
+    method, body = frames.finish_receiving(sock, sock.recv(frames.FIRST_READ), MAX_TOKEN_BYTES)
+    sock.settimeout(None)
     if method != frames.AUTHENTICATE or not token.matches(bytes(body)):
         _send_error(sock, UnauthenticatedError(REFUSAL))
         return False

@@ -1,8 +1,11 @@
 """/metrics over HTTP."""
 
+import logging
 import socket
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -10,15 +13,43 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from clinfer_server.serving.access import Token
+from clinfer_server.serving.settings import GREETING_SECONDS
+from clinfer_server.serving.tls import Tls
+
+log = logging.getLogger(__name__)
+
+MAX_SCRAPERS = 64
+"""Connections at once, each with a thread. The oldest is closed to make room."""
 
 
 class MetricsEndpoint(ThreadingWSGIServer):
-    def __init__(self, host: str, port: int, registry: CollectorRegistry, token: Token | None) -> None:
+    request_queue_size = MAX_SCRAPERS
+
+    def __init__(
+        self, host: str, port: int, registry: CollectorRegistry, token: Token | None, tls: Tls | None
+    ) -> None:
+        self._tls = tls
+        self._open: list[socket.socket] = []
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _QuietHandler)
         app = make_wsgi_app(registry)
         self.set_app(_guarded(app, token) if token else app)
         threading.Thread(target=self.serve_forever, name="clinfer-metrics", daemon=True).start()
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        connection, address = super().get_request()
+        if self._tls:  # the handshake is left to the connection's own thread
+            connection = self._tls.https.wrap_socket(
+                connection, server_side=True, do_handshake_on_connect=False
+            )
+        self._open = [*(other for other in self._open if other.fileno() >= 0), connection]
+        if len(self._open) > MAX_SCRAPERS:
+            with suppress(OSError):
+                socket.socket.shutdown(self._open.pop(0), socket.SHUT_RDWR)  # beneath any TLS
+        return connection, address
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.debug("a scrape failed", exc_info=True)  # it timed out, or did not speak TLS
 
     def stop(self) -> None:
         self.socket.shutdown(socket.SHUT_RDWR)  # wakes the thread, which would notice only at its next poll
@@ -27,7 +58,7 @@ class MetricsEndpoint(ThreadingWSGIServer):
 
 
 class _QuietHandler(WSGIRequestHandler):
-    timeout = 10
+    timeout = GREETING_SECONDS
 
     def log_message(self, format: str, *args: object) -> None:
         """A scrape is not news."""

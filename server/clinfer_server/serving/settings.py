@@ -1,5 +1,6 @@
-"""Where a server listens, and whom it lets in."""
+"""Where a server listens, whom it lets in, and where its models are."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,6 +8,9 @@ from clinfer_server.runtime.regions import NamedMode
 
 MAX_CONNECTIONS = 1024
 """Calls in progress over gRPC, and connections to the local socket. Each has a thread."""
+
+GREETING_SECONDS = 10
+"""How long a new connection may take to shake hands, or to present its token."""
 
 
 @dataclass(frozen=True)
@@ -20,3 +24,10 @@ class ServerSettings:
     insecure: bool = False
     named_shm: NamedMode = "off"
     drain_seconds: float = 25.0
+    paths: Sequence[Path] = ()
+    config: Path | None = None
+    max_batch: int = 0
+    admin_token: str | None = field(default=None, repr=False)
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None

@@ -40,6 +40,10 @@ class WorkloadHandler:
         except Error:  # `handle` will report it, under this id
             return _read_head(workloads.head_of(message)).id
 
+    def is_batched(self, message: Buffer) -> bool:
+        """Whether the network of a request that was just answered joins waiting requests."""
+        return self._engine.is_batched(self._reader.layout(message).head.network)
+
     def handle(
         self, message: Buffer, arrived: float, deadline: float, cancelled: Callable[[], bool]
     ) -> list[Buffer]:
@@ -63,17 +67,24 @@ class WorkloadHandler:
                     del results[name]
                 reply = workloads.encode(reply_head, results)
         except Exception as exception:
-            raise self._counted(public(exception), network, arrived) from None
+            raise count_failure(
+                self._engine, self._log, self._transport, exception, network, arrived
+            ) from None
         self._log.record(network, self._transport, "OK", monotonic() - arrived)
         return reply
 
-    def _counted(self, error: Error, network: str, arrived: float) -> Error:
-        try:
-            self._engine.describe(network)
-        except NotFoundError:
-            network = ""  # a name that a caller made up must not become a metric's label
-        self._log.record(network, self._transport, status.code_of(error).name, monotonic() - arrived)
-        return error
+
+def count_failure(
+    engine: Engine, log: RequestLog, transport: str, exception: Exception, network: str, arrived: float
+) -> Error:
+    """Record a request that failed, and return what its caller is told."""
+    error = public(exception)
+    try:
+        engine.describe(network)
+    except NotFoundError:
+        network = ""  # a name that a caller made up must not become a metric's label
+    log.record(network, transport, status.code_of(error).name, monotonic() - arrived)
+    return error
 
 
 def _read_head(head: bytes) -> _Head:

@@ -26,7 +26,10 @@ class DiskCache:
 
     def get(self, key: str) -> bytes | None:
         try:
-            stored = self._path(key).read_bytes()
+            with self._path(key).open("rb") as file:
+                if os.fstat(file.fileno()).st_uid not in (0, os.geteuid()):
+                    return None  # a program is code, which another user must not be able to plant
+                stored = file.read()
         except OSError:
             return None
         digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]

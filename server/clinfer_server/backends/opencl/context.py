@@ -38,6 +38,9 @@ class Context:
         self.device = device
         with driver.reporting(f"open {device.name}"):
             self.handle = cl.Context([device.handle])
+            # Made now, so that trying the device later needs no memory.
+            self._probe = self.queue(), cl.Buffer(self.handle, cl.mem_flags.READ_WRITE, 4)
+            self._write_probe()
         self.statistics = Statistics()
         self._options = "-cl-std=CL1.2 -w"
         if device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
@@ -54,6 +57,14 @@ class Context:
         with driver.reporting("make a queue"):
             return cl.CommandQueue(self.handle, self.device.handle, properties)  # type: ignore[arg-type]
 
+    def responds(self) -> bool:
+        """False once the context is lost, as after a reset, a fault in a kernel, or an unplugging."""
+        try:
+            self._write_probe()
+        except cl.Error:
+            return False
+        return True
+
     def allocate(self, size: int) -> cl.Buffer:
         if size > (limit := self.device.handle.max_mem_alloc_size):
             raise ResourceExhaustedError(f"a buffer of {size:,} bytes is needed; the device allows {limit:,}")
@@ -61,7 +72,10 @@ class Context:
             if self.device.kind != "cpu":
                 return cl.Buffer(self.handle, cl.mem_flags.READ_WRITE, max(size, 1))
             # Our own mapping can use huge pages, and goes back to the system when it is dropped.
-            memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+            try:
+                memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+            except OSError:
+                raise ResourceExhaustedError(f"the host has too little memory for {size:,} bytes") from None
             with contextlib.suppress(OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
             return self.wrap(memory, writable=True)
@@ -86,6 +100,11 @@ class Context:
     def close(self) -> None:
         if self._compilers:
             self._compilers.close()
+
+    def _write_probe(self) -> None:
+        queue, buffer = self._probe
+        cl.enqueue_copy(queue, buffer, bytes(buffer.size))
+        queue.finish()
 
     def _program(self, source: str) -> Program:
         program = self._programs.get(source)
