@@ -106,10 +106,12 @@ def test_relayed_layers_never_read_stale_memory(nvidia):
         tensor = tensor + graph.relu(graph.conv(tensor, noise(32, 32, 3, 3, seed=layer) / 30, padding=1))
         tensor = graph.softmax(tensor, axis=1) * 8 if layer % 4 == 3 else tensor
     graph.output("y", tensor)
+    # A kernel too large for the relay leaves other contents in local memory before the next run.
+    graph.output("wide", graph.conv(tensor, noise(2048, 32, 3, 3) / 30, padding=1))
     inputs = [noise(1, 32, 40, 40, seed=seed) for seed in range(3)]
     expected = [reference(graph.to_onnx())({"x": x}) for x in inputs]
     with prepare(nvidia, graph.to_onnx()) as executable:
         plan = executable.plan(inputs[:1], specialise=True)
         for turn in range(600):
-            (y,) = plan.run([HostTensor(inputs[turn % 3])], [None], timed=turn % 50 == 7).outputs
-            assert_close({"y": y}, expected[turn % 3])
+            y, _ = plan.run([HostTensor(inputs[turn % 3])], [None, None], timed=turn % 50 == 7).outputs
+            assert_close({"y": y}, {"y": expected[turn % 3]["y"]})

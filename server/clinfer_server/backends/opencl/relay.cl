@@ -30,6 +30,7 @@ kernel void relay(global const uint* table, global uint* counters, uint first, u
         const uint2 place = vload2(2 * STEPS + argument, table);
         addresses[argument] = buffers[place.x] + (ulong)place.y * UNIT;
     }
+    barrier(CLK_LOCAL_MEM_FENCE);
 
     for (uint step = first, due = 0;;) {
         for (; step < last && ticket >= due + CHUNKS(rows[step]); ++step)

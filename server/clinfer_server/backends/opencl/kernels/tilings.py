@@ -12,7 +12,8 @@ from clinfer_server.backends.opencl.target import Target
 
 CREW = 32
 """Work-items that share one block of the result. Only tensor cores need them to be a warp."""
-_COST_OF_A_LAUNCH = 2500
+_LAUNCH_CYCLES, _GAP_CYCLES = 14000, 1500
+"""What a kernel outside a relay takes of the host's time, and leaves idle on the GPU."""
 
 
 class Tiling(NamedTuple):
@@ -160,7 +161,7 @@ def cycles(tiling: Tiling, problem: Problem, units: int) -> float:
     resident = max(1, min(by_memory, 65536 // (needed * tiling.group_size), 2048 // tiling.group_size))
     total = _longest(per_unit * (steps * busy + ending), math.ceil(per_unit / resident) * alone)
     is_relayed = needed <= RELAY_REGISTERS and per_unit <= min(by_memory, RELAY_ITEMS // tiling.group_size)
-    return total + (0 if is_relayed or not problem.on_tensor_cores else _COST_OF_A_LAUNCH)
+    return total if is_relayed or not problem.on_tensor_cores else max(total, _LAUNCH_CYCLES) + _GAP_CYCLES
 
 
 def _longest(a: float, b: float) -> float:
