@@ -1,4 +1,4 @@
-"""Generate the Python stubs in client/ from the .proto files here. With --check, only compare them.
+"""Generate the Python stubs from the .proto files here. With --check, only compare them.
 
 Stubs refuse a runtime that is older than their generator, so the generator is held at the oldest
 grpcio that clinfer supports.
@@ -15,20 +15,26 @@ from pathlib import Path
 
 GENERATOR_VERSION = "1.84.0"
 PROTO = Path(__file__).resolve().parent
-CLIENT = PROTO.parent / "client"
+
+# A folder here, the tree and the package that its stubs go to, and the plugins that write them.
+PACKAGES = (
+    ("clinfer/v1", "client", "clinfer/v1", ("python", "grpc_python", "mypy", "mypy_grpc")),
+    ("inference", "server", "clinfer_server/serving/oip", ("python", "mypy")),
+)
 
 
-def generate() -> dict[Path, str]:
+def generate(source: str, tree: str, package: str, plugins: tuple[str, ...]) -> dict[Path, str]:
     """Each stub's place in the checkout, and its text."""
     with tempfile.TemporaryDirectory() as folder:
-        outputs = [f"--{plugin}_out={folder}" for plugin in ("python", "grpc_python", "mypy", "mypy_grpc")]
-        sources = sorted((PROTO / "clinfer").rglob("*.proto"))
+        outputs = [f"--{plugin}_out={folder}" for plugin in plugins]
+        sources = sorted((PROTO / source).glob("*.proto"))
         subprocess.run(
-            [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}", *outputs, *sources],
+            [sys.executable, "-m", "grpc_tools.protoc", f"-I{package}={PROTO / source}", *outputs, *sources],
             env=os.environ | {"PATH": sysconfig.get_path("scripts")},  # where the typing plugins are
             check=True,
         )
-        return {CLIENT / stub.relative_to(folder): stub.read_text() for stub in Path(folder).rglob("*.py*")}
+        stubs = Path(folder).rglob("*.py*")
+        return {PROTO.parent / tree / stub.relative_to(folder): stub.read_text() for stub in stubs}
 
 
 def main() -> None:
@@ -37,7 +43,8 @@ def main() -> None:
     check = parser.parse_args().check
     if version("grpcio-tools") != GENERATOR_VERSION:
         sys.exit(f"install grpcio-tools=={GENERATOR_VERSION}; this is {version('grpcio-tools')}")
-    stale = {path: text for path, text in generate().items() if not path.exists() or path.read_text() != text}
+    stubs = {path: text for package in PACKAGES for path, text in generate(*package).items()}
+    stale = {path: text for path, text in stubs.items() if not path.exists() or path.read_text() != text}
     if check and stale:
         sys.exit(f"out of date: {', '.join(path.name for path in stale)}; run python proto/generate.py")
     for path, text in stale.items():

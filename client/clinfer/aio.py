@@ -109,6 +109,7 @@ class Client:
 
     shared_tensor = staticmethod(client.Client.shared_tensor)
     shared_memory = staticmethod(client.Client.shared_memory)
+    named_memory = staticmethod(client.Client.named_memory)
 
     def __init__(self, blocking: client.Client) -> None:
         self._blocking = blocking

@@ -15,7 +15,7 @@ from clinfer.errors import InvalidArgumentError
 from clinfer.network import Network
 from clinfer.progress import progress_bar
 from clinfer.session import Session
-from clinfer.shared_memory import SharedMemory, SharedTensor, allocate
+from clinfer.shared_memory import NamedMemory, SharedMemory, SharedTensor, allocate
 
 if TYPE_CHECKING:
     from clinfer.graph import Graph
@@ -78,6 +78,11 @@ class Client:
     def shared_memory(size: int) -> SharedMemory:
         """A block of bytes from which to cut several tensors, such as the slots of a ring."""
         return SharedMemory(size)
+
+    @staticmethod
+    def named_memory(name: str) -> SharedMemory:
+        """An existing POSIX segment, such as a `multiprocessing.shared_memory` block, to cut tensors from."""
+        return NamedMemory(name)
 
     def close(self) -> None:
         self._session.close()

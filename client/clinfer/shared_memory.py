@@ -4,6 +4,7 @@ import fcntl
 import math
 import mmap
 import os
+import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
+from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from clinfer.tensor_info import Array
+
+_SEGMENT_NAME = re.compile(r"/?(?!\.\.?$)([^/\0]{1,255})")
 
 
 class SharedMemory:
@@ -45,6 +48,37 @@ class SharedMemory:
                 f"{size} bytes at offset {offset} do not fit in shared memory of {self.size} bytes"
             )
         return SharedTensor(self, offset, self._bytes[offset : offset + size].view(dtype).reshape(shape))
+
+
+class NamedMemory(SharedMemory):
+    """A POSIX segment that someone else made, and will unlink. A server needs --named-shm to import it.
+
+    It has a mapping of its own, so its arrays stay readable after that owner has closed the segment.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        try:
+            self._descriptor = os.open(segment_path(name), os.O_RDWR | os.O_NOFOLLOW)
+            weakref.finalize(self, os.close, self._descriptor)
+            self._bytes = np.frombuffer(mmap.mmap(self._descriptor, 0), np.uint8)
+        except FileNotFoundError:
+            raise NotFoundError(f"there is no segment {name!r} in /dev/shm; create it first") from None
+        except (OSError, ValueError) as error:
+            raise InvalidArgumentError(f"cannot map segment {name!r}: {error}") from None
+        self.size = self._bytes.size
+
+    def current_name(self) -> str:
+        """Once it is unlinked, the name could lead a server to other memory."""
+        if not os.fstat(self._descriptor).st_nlink:
+            raise InvalidArgumentError(f"segment {self._name!r} was unlinked; make a new one and import that")
+        return self._name
+
+
+def segment_path(name: str) -> str:
+    if not (match := _SEGMENT_NAME.fullmatch(name)):
+        raise InvalidArgumentError(f"a segment's name is one word such as '/frames', got {name[:300]!r}")
+    return f"/dev/shm/{match[1]}"
 
 
 @dataclass(frozen=True, eq=False)

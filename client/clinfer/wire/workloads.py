@@ -6,7 +6,7 @@ A message's "head" is all of it but its tensors.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Generic, TypeVar
 
@@ -109,8 +109,8 @@ class Layout(Generic[Head]):
             return None
         data = values[-1] if values else slice(field.stop, field.stop)
         dtype = dtype_from_proto(tensor.name, tensor.dtype)
-        shape = tuple(tensor.shape[: MAX_RANK + 1])
-        _check_size(tensor.name, dtype, shape, data.stop - data.start)
+        shape = check_shape(tensor.name, tensor.shape)
+        check_size(tensor.name, dtype, shape, data.stop - data.start)
         self._arrays[tensor.name] = shape, dtype, data.start
         return data
 
@@ -141,10 +141,15 @@ class Reader(Generic[Head]):
         return layout
 
 
-def _check_size(name: str, dtype: DType, shape: tuple[int, ...], size: int) -> None:
+def check_shape(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
+    shape = tuple(sizes[: MAX_RANK + 1])
     # An empty tensor has no bytes to vouch for its other sizes.
     if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 56:
         raise InvalidArgumentError(f"tensor {name!r} cannot have the shape {list(shape)}")
+    return shape
+
+
+def check_size(name: str, dtype: DType, shape: tuple[int, ...], size: int) -> None:
     if size != (expected := math.prod(shape) * dtype.itemsize):
         raise InvalidArgumentError(
             f"tensor {name!r} of {dtype} {list(shape)} needs {expected} bytes, got {size}"

@@ -10,6 +10,11 @@ from clinfer_server.runtime import Engine, Region, Window, map_memfd, open_segme
 from clinfer_server.runtime.regions import NamedMode
 
 
+def require_local(local: bool) -> None:
+    if not local:
+        raise PermissionDeniedError("only callers on the server's machine may name a segment")
+
+
 class Importer:
     def __init__(self, engine: Engine, named_shm: NamedMode) -> None:
         self._engine = engine
@@ -40,8 +45,7 @@ class Importer:
 
     def _region(self, tensor: pb.SharedTensor, local: bool, descriptors: Sequence[int]) -> Region:
         if tensor.HasField("segment"):
-            if not local:
-                raise PermissionDeniedError("only callers on the server's machine may name a segment")
+            require_local(local)
             return open_segment(tensor.segment, self._named_shm)
         if not tensor.HasField("descriptor"):
             raise InvalidArgumentError(f"tensor {tensor.name!r} needs a descriptor or a segment, got neither")

@@ -17,7 +17,7 @@ from clinfer_server.runtime import Engine
 from clinfer_server.serving.access import is_local
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.request_log import RequestLog
-from clinfer_server.serving.streams import WorkloadStream, deadline_of
+from clinfer_server.serving.streams import Streams, deadline_of
 from clinfer_server.serving.workloads import Handlers
 
 Context: TypeAlias = grpc.ServicerContext
@@ -44,7 +44,7 @@ class RuntimeService:
         self._importer = importer
         self._log = log
         fragments.keep_freed_memory()
-        self._streams: set[WorkloadStream] = set()
+        self._streams = Streams()
         self.started = threading.Event()
         """Set once the networks given at start are loaded."""
 
@@ -107,12 +107,7 @@ class RuntimeService:
     def StreamWorkloads(
         self, requests: Iterator[bytes], context: Context, send: Callable[[bytes | None], None]
     ) -> None:
-        stream = WorkloadStream(self._handlers("stream"), context, send)
-        self._streams.add(stream)
-        try:
-            stream.serve(requests)
-        finally:
-            self._streams.remove(stream)
+        self._streams.serve(self._handlers("stream"), requests, context, send)
 
     def SetProfiling(self, request: pb.SetProfilingRequest, context: Context) -> pb.SetProfilingResponse:
         self._engine.set_profiling(request.network, request.enabled)
@@ -124,8 +119,7 @@ class RuntimeService:
     def drain(self) -> None:
         """Let go of the calls that would wait for ever."""
         self.started.set()
-        for stream in list(self._streams):
-            stream.end(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
+        self._streams.drain()
 
 
 def _receive_model(parts: Iterator[pb.ModelUpload]) -> tuple[str, bytes, NetworkOptions]:

@@ -1,10 +1,11 @@
-"""StreamWorkloads: many requests on one call, each with its own reply or error."""
+"""Streams of workloads: many requests on one call, each with its own reply or error."""
 
 import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
+from typing import Protocol
 
 import grpc
 
@@ -12,7 +13,6 @@ from clinfer.errors import Error
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import fragments, status
 from clinfer.wire.fields import Buffer
-from clinfer_server.serving.workloads import WorkloadHandler
 
 MAX_IN_FLIGHT = 64
 """Past this, a stream is not read until a reply has gone out."""
@@ -23,9 +23,43 @@ def deadline_of(context: grpc.ServicerContext) -> float:
     return monotonic() + remaining if remaining < 1e9 else math.inf  # gRPC's "none" is centuries away
 
 
+class Handler(Protocol):
+    def request_id(self, message: Buffer) -> int:
+        """With 0, the request is answered before the next one is read."""
+
+    def handle(
+        self, message: Buffer, arrived: float, deadline: float, cancelled: Callable[[], bool]
+    ) -> list[Buffer]: ...
+
+
+class Streams:
+    """The streams that are open."""
+
+    def __init__(self) -> None:
+        self._open: set[WorkloadStream] = set()
+
+    def serve(
+        self,
+        handler: Handler,
+        messages: Iterator[bytes],
+        context: grpc.ServicerContext,
+        send: Callable[[bytes | None], None],
+    ) -> None:
+        stream = WorkloadStream(handler, context, send)
+        self._open.add(stream)
+        try:
+            stream.serve(messages)
+        finally:
+            self._open.remove(stream)
+
+    def drain(self) -> None:
+        for stream in list(self._open):
+            stream.end(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
+
+
 class WorkloadStream:
     def __init__(
-        self, handler: WorkloadHandler, context: grpc.ServicerContext, send: Callable[[bytes | None], None]
+        self, handler: Handler, context: grpc.ServicerContext, send: Callable[[bytes | None], None]
     ) -> None:
         self._handler = handler
         self._context = context

@@ -1,0 +1,75 @@
+"""The TOML file that gives networks settings of their own."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+
+from clinfer.descriptions import NetworkOptions, Precision
+from clinfer.errors import InvalidArgumentError
+
+_Backend = Literal["opencl", "cpu", "reference"]
+
+
+class _Network(BaseModel, strict=True, extra="forbid"):
+    """The fields of `NetworkOptions`. Only those that the file sets are used."""
+
+    backends: Annotated[list[_Backend], Field(min_length=1)] | None = None
+    precision: Precision | None = None
+    max_batch: NonNegativeInt | None = None
+    shapes: list[dict[str, list[NonNegativeInt]]] | None = None
+    hints: dict[str, _Backend] | None = None
+    fusion: bool | None = None
+    winograd: bool | None = None
+
+
+class _File(BaseModel, strict=True, extra="forbid"):
+    networks: dict[str, _Network] = {}
+
+
+def read_settings(path: Path, names: Sequence[str], defaults: NetworkOptions) -> dict[str, NetworkOptions]:
+    """The options of each network that the file mentions, all of which must be among `names`."""
+    try:
+        networks = _File.model_validate(tomllib.loads(path.read_text("utf-8-sig"))).networks
+    except ValidationError as error:
+        raise InvalidArgumentError(f"{path}: {'; '.join(_mistakes(error))}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError(f"{path} is not UTF-8, as TOML must be: {error}") from None
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise InvalidArgumentError(f"cannot read {path} as TOML: {error}") from None
+    for name in networks:
+        if name not in names:
+            raise InvalidArgumentError(
+                f"{path}: {_key(('networks', name))}: no model has this name; there are {list(names)}"
+            )
+    return {
+        name: replace(defaults, **given.model_dump(exclude_unset=True)) for name, given in networks.items()
+    }
+
+
+def _mistakes(error: ValidationError) -> Iterable[str]:
+    for mistake in error.errors():
+        if mistake["type"] == "extra_forbidden":
+            table = _File if len(mistake["loc"]) == 1 else _Network
+            problem = f"unknown key; expected one of {list(table.model_fields)}"
+        elif mistake["type"] in ("model_type", "dict_type"):
+            problem = f"expected a table, got {mistake['input']!r}"
+        else:
+            problem = f"{mistake['msg'].removeprefix('Input ')}, got {mistake['input']!r}"
+        yield f"{_key(mistake['loc'])}: {problem}"
+
+
+def _key(parts: Sequence[str | int]) -> str:
+    """As TOML spells it, with places in arrays in brackets."""
+    spelled = ""
+    for part in parts:
+        if isinstance(part, int):
+            spelled += f"[{part}]"
+        else:
+            spelled += "." + (part if re.fullmatch(r"[\w-]+", part, re.ASCII) else json.dumps(part))
+    return spelled.removeprefix(".")

@@ -1,0 +1,71 @@
+"""Which process is behind a loopback connection.
+
+The protocol has no sessions, and one client may use several connections, as perf_analyzer does.
+"""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+from urllib.parse import unquote, urlsplit
+
+import psutil
+
+Endpoint: TypeAlias = tuple[str, int]
+
+Caller: TypeAlias = psutil.Process | Endpoint
+"""A connection stands for a process that cannot be seen: another user's, or another container's."""
+
+
+class _Connection(NamedTuple):
+    caller: Caller
+    descriptor: Path | None = None
+    """Its path in /proc."""
+    socket: int = 0
+    """The inode that this leads to, which tells the connection from a later one on the same port."""
+
+    def is_current(self) -> bool:
+        try:
+            return not self.descriptor or self.descriptor.stat().st_ino == self.socket
+        except OSError:
+            return False
+
+
+class Callers:
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._connections: dict[Endpoint, _Connection] = {}
+        self._surveying = threading.Lock()
+
+    def identify(self, peer: str) -> Caller:
+        """`peer` is gRPC's name for the other end. Only a new connection costs a walk through /proc."""
+        address = urlsplit(f"//{unquote(peer).partition(':')[2]}")
+        endpoint = (address.hostname or "", address.port or 0)
+        known = self._connections.get(endpoint)
+        if not (known and known.is_current()):
+            with self._surveying:
+                self._connections = self._survey()
+                known = self._connections.setdefault(endpoint, _Connection(endpoint))
+        return known.caller
+
+    def is_gone(self, caller: Caller) -> bool:
+        """A closed connection is only noticed when the next new one is identified."""
+        if not isinstance(caller, psutil.Process):
+            return caller not in self._connections
+        try:
+            return not caller.is_running() or caller.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    def _survey(self) -> dict[Endpoint, _Connection]:
+        found = {}
+        for each in psutil.net_connections("tcp"):
+            if each.status == psutil.CONN_ESTABLISHED and each.laddr and each.raddr[1:] == (self._port,):
+                endpoint = (each.laddr.ip.removeprefix("::ffff:"), each.laddr.port)
+                found[endpoint] = _Connection(endpoint)
+                if each.pid:
+                    descriptor = Path(f"/proc/{each.pid}/fd/{each.fd}")
+                    with suppress(OSError, psutil.NoSuchProcess):
+                        socket = descriptor.stat().st_ino
+                        found[endpoint] = _Connection(psutil.Process(each.pid), descriptor, socket)
+        return found

@@ -1,0 +1,143 @@
+"""inference.GRPCInferenceService."""
+
+import threading
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from time import monotonic
+
+from clinfer.errors import NotFoundError, UnsupportedError
+from clinfer_server.runtime import Engine
+from clinfer_server.serving.oip import descriptions
+from clinfer_server.serving.oip import inference_pb2 as pb
+from clinfer_server.serving.oip.inference import Inference, StreamHandler
+from clinfer_server.serving.oip.regions import Regions, find
+from clinfer_server.serving.repository import Repository
+from clinfer_server.serving.request_log import RequestLog
+from clinfer_server.serving.service import Context
+from clinfer_server.serving.streams import Streams, deadline_of
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+RAW_METHODS = ("ModelInfer", "ModelStreamInfer")
+EXTENSIONS = ("model_configuration", "model_repository", "statistics", "system_shared_memory")
+
+
+class InferenceService:
+    def __init__(
+        self,
+        engine: Engine,
+        repository: Repository,
+        regions: Regions,
+        log: RequestLog,
+        started: threading.Event,
+    ) -> None:
+        self._engine = engine
+        self._repository = repository
+        self._regions = regions
+        self._log = log
+        self._started = started
+        self._inference = Inference(engine, repository, regions, log)
+        self.streams = Streams()
+
+    def ServerLive(self, _: pb.ServerLiveRequest, context: Context) -> pb.ServerLiveResponse:
+        return pb.ServerLiveResponse(live=True)
+
+    def ServerReady(self, _: pb.ServerReadyRequest, context: Context) -> pb.ServerReadyResponse:
+        return pb.ServerReadyResponse(ready=self._started.is_set())
+
+    def ModelReady(self, request: pb.ModelReadyRequest, context: Context) -> pb.ModelReadyResponse:
+        try:
+            self._repository.served(request.name, request.version)
+        except NotFoundError:
+            return pb.ModelReadyResponse(ready=False)
+        return pb.ModelReadyResponse(ready=True)
+
+    def ServerMetadata(self, _: pb.ServerMetadataRequest, context: Context) -> pb.ServerMetadataResponse:
+        return pb.ServerMetadataResponse(name="clinfer", version=version("clinfer"), extensions=EXTENSIONS)
+
+    def ModelMetadata(self, request: pb.ModelMetadataRequest, context: Context) -> pb.ModelMetadataResponse:
+        return descriptions.metadata(*self._repository.served(request.name, request.version))
+
+    def ModelConfig(self, request: pb.ModelConfigRequest, context: Context) -> pb.ModelConfigResponse:
+        network, _ = self._repository.served(request.name, request.version)
+        return pb.ModelConfigResponse(config=descriptions.config(network))
+
+    def ModelStatistics(
+        self, request: pb.ModelStatisticsRequest, context: Context
+    ) -> pb.ModelStatisticsResponse:
+        if request.name:
+            self._repository.served(request.name, request.version)
+        reply, series = pb.ModelStatisticsResponse(), self._log.snapshot()
+        for network in self._engine.statistics().networks:
+            if request.name in ("", network.name):
+                requests = [each for (name, _), each in series.items() if name == network.name]
+                served = self._repository.version(network.name)
+                reply.model_stats.append(descriptions.statistics(network, served, requests))
+        return reply
+
+    def ModelInfer(self, request: bytes, context: Context) -> bytes:
+        return b"".join(self._inference.answer(request, context, "oip", monotonic(), deadline_of(context)))
+
+    def ModelStreamInfer(
+        self, requests: Iterator[bytes], context: Context, send: Callable[[bytes | None], None]
+    ) -> None:
+        self.streams.serve(StreamHandler(self._inference, context), requests, context, send)
+
+    def RepositoryIndex(
+        self, request: pb.RepositoryIndexRequest, context: Context
+    ) -> pb.RepositoryIndexResponse:
+        reply, loaded = pb.RepositoryIndexResponse(), [network.name for network in self._engine.networks()]
+        for name in loaded:
+            reply.models.add(name=name, version=self._repository.version(name), state="READY")
+        for name, model in () if request.ready else self._repository.scan().items():
+            if name not in loaded:
+                reply.models.add(name=name, version=model.version, state="UNAVAILABLE", reason="unloaded")
+        return reply
+
+    def RepositoryModelLoad(
+        self, request: pb.RepositoryModelLoadRequest, context: Context
+    ) -> pb.RepositoryModelLoadResponse:
+        if request.parameters:
+            raise UnsupportedError(
+                f"a load takes only a name, got {sorted(request.parameters)}; "
+                "put settings in the server's --config file, or upload a model with `clinfer load`"
+            )
+        self._repository.load(request.model_name)
+        return pb.RepositoryModelLoadResponse()
+
+    def RepositoryModelUnload(
+        self, request: pb.RepositoryModelUnloadRequest, context: Context
+    ) -> pb.RepositoryModelUnloadResponse:
+        try:
+            self._engine.unload(request.model_name)
+        except NotFoundError:
+            if request.model_name not in self._repository.scan():  # Triton's clients unload twice freely
+                raise
+        self._log.keep_only({network.name for network in self._engine.networks()})
+        return pb.RepositoryModelUnloadResponse()
+
+    def SystemSharedMemoryStatus(
+        self, request: pb.SystemSharedMemoryStatusRequest, context: Context
+    ) -> pb.SystemSharedMemoryStatusResponse:
+        reply, owned = pb.SystemSharedMemoryStatusResponse(), self._regions.of(context).copy()
+        for name in [request.name] if request.name else owned:
+            key, _, offset, size = find(owned, name)
+            status = reply.RegionStatus(name=name, key=key, offset=offset, byte_size=size)
+            reply.regions[name].CopyFrom(status)
+        return reply
+
+    def SystemSharedMemoryRegister(
+        self, request: pb.SystemSharedMemoryRegisterRequest, context: Context
+    ) -> pb.SystemSharedMemoryRegisterResponse:
+        self._regions.register(context, request.name, request.key, request.offset, request.byte_size)
+        return pb.SystemSharedMemoryRegisterResponse()
+
+    def SystemSharedMemoryUnregister(
+        self, request: pb.SystemSharedMemoryUnregisterRequest, context: Context
+    ) -> pb.SystemSharedMemoryUnregisterResponse:
+        self._regions.unregister(context, request.name)
+        return pb.SystemSharedMemoryUnregisterResponse()
+
+    def CudaSharedMemoryUnregister(
+        self, _: pb.CudaSharedMemoryUnregisterRequest, context: Context
+    ) -> pb.CudaSharedMemoryUnregisterResponse:
+        return pb.CudaSharedMemoryUnregisterResponse()

@@ -1,0 +1,105 @@
+"""The protocol's datatypes, and its two encodings of a tensor's elements."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx
+
+from clinfer.descriptions import Shape
+from clinfer.errors import InvalidArgumentError, UnsupportedError
+from clinfer.tensor_info import Array, DType
+from clinfer.wire.fields import Buffer
+from clinfer.wire.workloads import check_shape, check_size
+from clinfer_server.serving.oip import inference_pb2 as pb
+
+# A datatype's NumPy type, and its field in InferTensorContents.
+_TYPES: dict[str, tuple[DType, str | None]] = {
+    "BOOL": (np.dtype("bool"), "bool_contents"),
+    "UINT8": (np.dtype("uint8"), "uint_contents"),
+    "UINT16": (np.dtype("uint16"), "uint_contents"),
+    "UINT32": (np.dtype("uint32"), "uint_contents"),
+    "UINT64": (np.dtype("uint64"), "uint64_contents"),
+    "INT8": (np.dtype("int8"), "int_contents"),
+    "INT16": (np.dtype("int16"), "int_contents"),
+    "INT32": (np.dtype("int32"), "int_contents"),
+    "INT64": (np.dtype("int64"), "int64_contents"),
+    "FP16": (np.dtype("float16"), None),
+    "FP32": (np.dtype("float32"), "fp32_contents"),
+    "FP64": (np.dtype("float64"), "fp64_contents"),
+    "BF16": (onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16), None),
+    "BYTES": (np.dtype("object"), "bytes_contents"),
+}
+_DATATYPES = {dtype: datatype for datatype, (dtype, _) in _TYPES.items()}
+_LENGTH_BYTES = 4
+"""Raw strings each follow their length, in little-endian order."""
+
+Input = pb.ModelInferRequest.InferInputTensor
+
+
+def datatype_of(name: str, dtype: DType) -> str:
+    if dtype not in _DATATYPES:
+        raise UnsupportedError(f"tensor {name!r} is {dtype}, for which this protocol has no datatype")
+    return _DATATYPES[dtype]
+
+
+def layout_of(tensor: Input) -> tuple[DType, Shape]:
+    if tensor.datatype not in _TYPES:
+        raise InvalidArgumentError(
+            f"input {tensor.name!r}: expected a datatype among {list(_TYPES)}, got {tensor.datatype!r}"
+        )
+    return _TYPES[tensor.datatype][0], check_shape(tensor.name, tensor.shape)
+
+
+def from_raw(tensor: Input, data: memoryview) -> Array:
+    dtype, shape = layout_of(tensor)
+    if dtype.hasobject:
+        return _strings(tensor.name, shape, _split_strings(tensor.name, data, math.prod(shape)))
+    check_size(tensor.name, dtype, shape, len(data))
+    array: Array = np.ndarray(shape, dtype, data)
+    return array if array.flags.aligned else array.copy()
+
+
+def from_contents(tensor: Input) -> Array:
+    dtype, shape = layout_of(tensor)
+    field, count = _TYPES[tensor.datatype][1], math.prod(shape)
+    given = {described.name: len(values) for described, values in tensor.contents.ListFields()}
+    if given != ({field: count} if count else {}):
+        raise InvalidArgumentError(
+            f"input {tensor.name!r} of {tensor.datatype} {list(shape)}: expected {count} elements in "
+            f"{field or 'raw_input_contents'}, got {given or 'none'}"
+        )
+    values = getattr(tensor.contents, field) if field else ()
+    if dtype.hasobject:
+        return _strings(tensor.name, shape, values)
+    try:
+        return np.fromiter(values, dtype, count).reshape(shape)
+    except OverflowError as error:
+        raise InvalidArgumentError(f"input {tensor.name!r}: {error}") from None
+
+
+def to_raw(array: Array) -> Buffer:
+    if not array.dtype.hasobject:
+        return array.ravel().view(np.uint8).data
+    texts = (text if isinstance(text, bytes) else text.encode() for text in array.flat)
+    return b"".join(len(text).to_bytes(_LENGTH_BYTES, "little") + text for text in texts)
+
+
+def _split_strings(name: str, data: memoryview, count: int) -> Iterator[bytes]:
+    end = found = 0
+    while found < count and end < len(data):
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(data[end:start], "little")
+        found += 1
+        yield bytes(data[start:end])
+    if (found, end) != (count, len(data)):
+        raise InvalidArgumentError(
+            f"input {name!r}: its {len(data)} bytes are not {count} strings, each after its 4-byte length"
+        )
+
+
+def _strings(name: str, shape: Shape, encoded: Iterable[bytes]) -> Array:
+    try:
+        return np.array([text.decode() for text in encoded], object).reshape(shape)
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError(f"input {name!r}: a model's strings are UTF-8, but {error}") from None
