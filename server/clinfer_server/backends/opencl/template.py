@@ -11,7 +11,7 @@ from clinfer_server.backends.opencl.ir.index import Size, Values
 from clinfer_server.backends.opencl.ir.tensor import Constant, Map, Tensor
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.schedule import Schedule, check_elements
-from clinfer_server.backends.opencl.workloads import describe
+from clinfer_server.backends.opencl.workloads import SizedWorkloads, describe
 from clinfer_server.backends.protocol import Outline
 from clinfer_server.compiler.memory_plan import Block, plan_arena
 
@@ -140,7 +140,7 @@ class Template:
             [Block(units(n * each.itemsize), each.first, each.last) for n, each in pairs]
         )
         outline = Outline(
-            workloads=[description.for_sizes(values) for description in self._descriptions],
+            workloads=SizedWorkloads(self._descriptions, values),
             outputs=[
                 TensorInfo(n, dtype, shape)
                 for (n, dtype, _), shape in zip(self._outputs, shapes, strict=True)

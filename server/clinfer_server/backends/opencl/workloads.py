@@ -1,8 +1,7 @@
 """Describing each kernel to the user: its name, its nodes, and how much it computes and moves."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clinfer.descriptions import Workload
 from clinfer_server.backends.names import workload_name
@@ -22,9 +21,24 @@ class Description(NamedTuple):
     flops: Size
     bytes: Size
 
-    def for_sizes(self, values: Values) -> Workload:
-        return replace(
-            self.workload, flops=ix.evaluate(self.flops, values), bytes=ix.evaluate(self.bytes, values)
+
+class SizedWorkloads(Sequence[Workload]):
+    """Made when they are read: an object for each step of each plan would make collections pause requests."""
+
+    def __init__(self, descriptions: Sequence[Description], values: Values) -> None:
+        self._descriptions = descriptions
+        self._flops = tuple(ix.evaluate(each.flops, values) for each in descriptions)
+        self._bytes = tuple(ix.evaluate(each.bytes, values) for each in descriptions)
+
+    def __len__(self) -> int:
+        return len(self._descriptions)
+
+    def __getitem__(self, step: Any) -> Any:
+        if isinstance(step, slice):
+            return list(self)[step]
+        known = self._descriptions[step].workload
+        return Workload(
+            known.name, known.backend, known.nodes, known.method, self._flops[step], self._bytes[step]
         )
 
 
