@@ -49,6 +49,11 @@ class RuntimeStub:
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.ModelUpload.SerializeToString,
                 response_deserializer=clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.FromString,
                 _registered_method=True)
+        self.ReloadNetwork = channel.unary_unary(
+                '/clinfer.v1.Runtime/ReloadNetwork',
+                request_serializer=clinfer_dot_v1_dot_runtime__pb2.ReloadNetworkRequest.SerializeToString,
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.FromString,
+                _registered_method=True)
         self.UnloadNetwork = channel.unary_unary(
                 '/clinfer.v1.Runtime/UnloadNetwork',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.UnloadNetworkRequest.SerializeToString,
@@ -120,6 +125,13 @@ class RuntimeServicer:
 
     def ValidateNetwork(self, request_iterator, context):
         """Says what LoadNetwork would do with the same upload, and loads nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReloadNetwork(self, request, context):
+        """Loads a model from the paths that the server was started with, replacing any network of that name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -210,6 +222,11 @@ def add_RuntimeServicer_to_server(servicer, server):
             'ValidateNetwork': grpc.stream_unary_rpc_method_handler(
                     servicer.ValidateNetwork,
                     request_deserializer=clinfer_dot_v1_dot_runtime__pb2.ModelUpload.FromString,
+                    response_serializer=clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.SerializeToString,
+            ),
+            'ReloadNetwork': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReloadNetwork,
+                    request_deserializer=clinfer_dot_v1_dot_runtime__pb2.ReloadNetworkRequest.FromString,
                     response_serializer=clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.SerializeToString,
             ),
             'UnloadNetwork': grpc.unary_unary_rpc_method_handler(
@@ -343,6 +360,33 @@ class Runtime:
             target,
             '/clinfer.v1.Runtime/ValidateNetwork',
             clinfer_dot_v1_dot_runtime__pb2.ModelUpload.SerializeToString,
+            clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReloadNetwork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clinfer.v1.Runtime/ReloadNetwork',
+            clinfer_dot_v1_dot_runtime__pb2.ReloadNetworkRequest.SerializeToString,
             clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.FromString,
             options,
             channel_credentials,

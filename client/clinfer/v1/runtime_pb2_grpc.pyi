@@ -50,6 +50,8 @@ class RuntimeStub:
     """
     ValidateNetwork: _grpc.StreamUnaryMultiCallable[_runtime_pb2.ModelUpload, _runtime_pb2.NetworkInfo]
     """Says what LoadNetwork would do with the same upload, and loads nothing."""
+    ReloadNetwork: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ReloadNetworkRequest, _runtime_pb2.NetworkInfo]
+    """Loads a model from the paths that the server was started with, replacing any network of that name."""
     UnloadNetwork: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.UnloadNetworkRequest, _runtime_pb2.UnloadNetworkResponse]
     """Also clears the network's imports."""
     ListNetworks: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ListNetworksRequest, _runtime_pb2.ListNetworksResponse]
@@ -82,6 +84,8 @@ class RuntimeAsyncStub(RuntimeStub):
     """
     ValidateNetwork: _aio.StreamUnaryMultiCallable[_runtime_pb2.ModelUpload, _runtime_pb2.NetworkInfo]  # type: ignore[assignment]
     """Says what LoadNetwork would do with the same upload, and loads nothing."""
+    ReloadNetwork: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ReloadNetworkRequest, _runtime_pb2.NetworkInfo]  # type: ignore[assignment]
+    """Loads a model from the paths that the server was started with, replacing any network of that name."""
     UnloadNetwork: _aio.UnaryUnaryMultiCallable[_runtime_pb2.UnloadNetworkRequest, _runtime_pb2.UnloadNetworkResponse]  # type: ignore[assignment]
     """Also clears the network's imports."""
     ListNetworks: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ListNetworksRequest, _runtime_pb2.ListNetworksResponse]  # type: ignore[assignment]
@@ -129,6 +133,14 @@ class RuntimeServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_runtime_pb2.NetworkInfo, _abc.Awaitable[_runtime_pb2.NetworkInfo]]:
         """Says what LoadNetwork would do with the same upload, and loads nothing."""
+
+    @_abc_1.abstractmethod
+    def ReloadNetwork(
+        self,
+        request: _runtime_pb2.ReloadNetworkRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runtime_pb2.NetworkInfo, _abc.Awaitable[_runtime_pb2.NetworkInfo]]:
+        """Loads a model from the paths that the server was started with, replacing any network of that name."""
 
     @_abc_1.abstractmethod
     def UnloadNetwork(

@@ -12,7 +12,7 @@ from clinfer_server.cli.demo import demo
 from clinfer_server.cli.devices import devices
 from clinfer_server.cli.health import health
 from clinfer_server.cli.inspect import inspect
-from clinfer_server.cli.networks import list_networks, load, unload
+from clinfer_server.cli.networks import list_networks, load, reload, unload
 from clinfer_server.cli.run import profile, run
 from clinfer_server.cli.serve import serve
 from clinfer_server.cli.tune import tune
@@ -25,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing Rich would double the time of --help
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, demo, devices, inspect, run, profile, bench, tune, health, load, unload):
+for command in (serve, demo, devices, inspect, run, profile, bench, tune, health, load, reload, unload):
     app.command()(command)
 app.command("list")(list_networks)
 

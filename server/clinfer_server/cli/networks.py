@@ -1,5 +1,6 @@
-"""clinfer load, unload and list: the networks of a running server."""
+"""clinfer load, reload, unload and list: the networks of a running server."""
 
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -12,6 +13,7 @@ from clinfer_server.cli.inspect import summary
 from clinfer_server.cli.options import option
 
 if TYPE_CHECKING:
+    from clinfer.descriptions import NetworkInfo
     from clinfer.tensor_info import TensorInfo
 
 
@@ -42,10 +44,24 @@ def load(
             shapes=shapes,
             max_batch=max_batch,
         )
-    if as_json:
-        output.print_json(asdict(network.info))
-    else:
-        print(f"loaded {network.name!r} ({summary(network.info)})")
+    _report(network.info, as_json)
+
+
+def reload(
+    name: Annotated[str, typer.Argument(help="A model under the paths that the server was started with.")],
+    as_json: options.Json = False,
+    address: options.Address = options.DEFAULT_ADDRESS,
+    token: options.Token = None,
+) -> None:
+    """Have a running server read a model and its settings again. If that fails, the old network stays."""
+    from clinfer.remote.link import Link
+    from clinfer.remote.tls import tls_from_environment
+    from clinfer.v1.runtime_pb2 import ReloadNetworkRequest
+    from clinfer.wire.messages import network_from_proto
+
+    with closing(Link(address, "grpc", token, tls_from_environment())) as link, link.calling() as stub:
+        reply = stub.ReloadNetwork(ReloadNetworkRequest(network=name), metadata=link.metadata)
+    _report(network_from_proto(reply), as_json)
 
 
 def unload(
@@ -77,6 +93,13 @@ def list_networks(
         output.print_json([asdict(network.info) for network in networks])
     else:
         output.print_table(("name", "inputs", "outputs", "backends", ">weights"), map(_row, networks))
+
+
+def _report(loaded: "NetworkInfo", as_json: bool) -> None:
+    if as_json:
+        output.print_json(asdict(loaded))
+    else:
+        print(f"loaded {loaded.name!r} ({summary(loaded)})")
 
 
 def _row(network: "clinfer.Network") -> tuple[str, ...]:

@@ -17,7 +17,14 @@ MAX_TOKEN_BYTES = 4000
 REFUSAL = "this server needs its token: pass token= to clinfer.connect, or set CLINFER_TOKEN"
 ADMIN_REFUSAL = "loading, validating and unloading need this server's admin token: connect with that one"
 ADMIN_METHODS = frozenset(
-    {"LoadNetwork", "ValidateNetwork", "UnloadNetwork", "RepositoryModelLoad", "RepositoryModelUnload"}
+    {
+        "LoadNetwork",
+        "ValidateNetwork",
+        "ReloadNetwork",
+        "UnloadNetwork",
+        "RepositoryModelLoad",
+        "RepositoryModelUnload",
+    }
 )
 
 

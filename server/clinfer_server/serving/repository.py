@@ -63,7 +63,7 @@ class Repository:
         for name in models:
             self.load(name)
 
-    def load(self, name: str) -> None:
+    def load(self, name: str) -> NetworkInfo:
         """Any network of that name serves until the new one is warm, and stays if that fails."""
         with self._loading:
             models = self.scan()
@@ -84,6 +84,7 @@ class Repository:
                 raise type(error)(f"cannot load {path}{settings}: {error}") from None
             self._versions[name] = version
         log.info("loaded %r on %s", name, ", ".join(dict.fromkeys(step.backend for step in info.placement)))
+        return info
 
     def version(self, name: str) -> str:
         return self._versions.get(name, _FIRST_VERSION)

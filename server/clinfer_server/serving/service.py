@@ -16,6 +16,7 @@ from clinfer.wire import fragments, messages
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.access import is_local
 from clinfer_server.serving.imports import Importer
+from clinfer_server.serving.repository import Repository
 from clinfer_server.serving.request_log import RequestLog
 from clinfer_server.serving.streams import Streams, deadline_of
 from clinfer_server.serving.workloads import Handlers
@@ -35,6 +36,7 @@ class RuntimeService:
         info: pb.ServerInfo,
         handlers: Handlers,
         importer: Importer,
+        repository: Repository,
         log: RequestLog,
     ) -> None:
         self._engine = engine
@@ -42,6 +44,7 @@ class RuntimeService:
         self._handlers = handlers
         self._unary = handlers("unary")
         self._importer = importer
+        self._repository = repository
         self._log = log
         fragments.keep_freed_memory()
         self._streams = Streams()
@@ -70,6 +73,9 @@ class RuntimeService:
 
     def ValidateNetwork(self, parts: Iterator[pb.ModelUpload], context: Context) -> pb.NetworkInfo:
         return messages.network_to_proto(self._engine.validate(*_receive_model(parts)))
+
+    def ReloadNetwork(self, request: pb.ReloadNetworkRequest, context: Context) -> pb.NetworkInfo:
+        return messages.network_to_proto(self._repository.load(request.network))
 
     def UnloadNetwork(self, request: pb.UnloadNetworkRequest, context: Context) -> pb.UnloadNetworkResponse:
         self._engine.unload(request.network)

@@ -1,0 +1,193 @@
+"""Finding models, their settings, and loading them by name."""
+
+import re
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
+
+import clinfer
+from clinfer.descriptions import NetworkOptions
+from clinfer_server.runtime import Engine, Settings
+from clinfer_server.serving.network_settings import read_settings
+from clinfer_server.serving.repository import Repository
+from tests.oip import models
+from tests.oip.models import X, inline
+from tests.servers import COMMAND, ServerProcess, environment, wait_until
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site") / "models"
+    models.write(folder / "scale/1/model.onnx", models.scale(1))
+    models.write(folder / "flat.onnx", models.scale(2))
+    (folder / "settings.toml").write_text("")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def site(folder):
+    with ServerProcess(folder, "--config", folder / "settings.toml", "--backends", "cpu") as process:
+        yield process
+
+
+@pytest.fixture
+def remote(site):
+    with triton.InferenceServerClient(site.address) as client:
+        yield client
+
+
+def factor(client, name):
+    return int(client.infer(name, [inline("x", X)]).as_numpy("y")[1] / X[1])
+
+
+def index(client):
+    return {m.name: (m.version, m.state) for m in client.get_model_repository_index().models}
+
+
+def test_layouts(tmp_path):
+    wanted = {
+        "a.b": ("a.b.onnx", "1"),
+        "lite": ("lite/0/model.tflite", "0"),
+        "many": ("many/10/model.onnx", "10"),
+        "split": ("split/1/model.onnx/model.onnx", "1"),
+    }
+    passed_over = [
+        "many/9/model.onnx",
+        "many/11/notes",
+        "many/012/model.onnx",
+        "._a.onnx",
+        "plan/1/model.plan",
+    ]
+    for file in [*passed_over, *(file for file, _ in wanted.values())]:
+        models.write(tmp_path / file, b"")
+    engine = Engine(Settings(backends=("cpu",)))
+
+    def repository(*paths):
+        return Repository(engine, paths, None, NetworkOptions())
+
+    assert repository(tmp_path).scan() == {
+        name: (tmp_path / f, version) for name, (f, version) in wanted.items()
+    }
+    assert list(repository(tmp_path / "many", tmp_path / "a.b.onnx").scan()) == ["many", "a.b"]
+    with pytest.raises(clinfer.InvalidArgumentError, match=r"holds no \.onnx"):
+        repository(tmp_path / "plan").load_all()
+    models.write(tmp_path / "many.onnx", b"")
+    with pytest.raises(clinfer.InvalidArgumentError, match="would have one name"):
+        repository(tmp_path).scan()
+    engine.close()
+
+
+def test_unload_and_load(remote, folder):
+    models.write(folder / "late/4/model.onnx", models.scale(7))
+    assert index(remote)["late"] == ("4", "UNAVAILABLE")
+    remote.load_model("late")
+    assert (factor(remote, "late"), index(remote)["late"]) == (7, ("4", "READY"))
+    remote.unload_model("late")
+    remote.unload_model("late")
+    assert not remote.is_model_ready("late")
+    with pytest.raises(InferenceServerException, match="NOT_FOUND"):
+        remote.unload_model("absent")
+
+
+def test_the_reload_command(site, remote, folder):
+    def reload():
+        command = [*COMMAND, "reload", "edited", "--address", site.address]
+        return subprocess.run(command, capture_output=True, text=True, env=environment())
+
+    models.write(folder / "edited.onnx", models.scale(9))
+    assert reload().stdout.startswith("loaded 'edited'")
+    models.write(folder / "edited.onnx", b"not a model")
+    failed = reload()
+    assert (failed.returncode, "cannot load" in failed.stderr) == (1, True)
+    assert factor(remote, "edited") == 9
+
+
+def test_a_caller_names_no_path(remote, folder):
+    outside = folder.parent / "outside"
+    models.write(outside / "1/model.onnx", models.scale(3))
+    for name in (str(outside), "../outside", "scale/1/model.onnx", str(folder / "flat.onnx"), "", "*"):
+        with pytest.raises(InferenceServerException, match=r"NOT_FOUND.*hold no model"):
+            remote.load_model(name)
+    with pytest.raises(InferenceServerException, match=r"UNIMPLEMENTED.*only a name"):
+        remote.load_model("flat", config="{}", files={"file:1/model.onnx": models.scale(3)})
+
+
+def test_a_reload_fails_no_request_and_a_bad_one_changes_nothing(site, remote, folder):
+    done, seen = threading.Event(), [[] for _ in range(3)]
+
+    def call(factors):
+        with triton.InferenceServerClient(site.address) as client:
+            while not done.wait(0.001):
+                factors.append(factor(client, "scale"))
+
+    with ThreadPoolExecutor(len(seen)) as pool:
+        callers = [pool.submit(call, factors) for factors in seen]
+        try:
+            for version in range(2, 6):
+                models.write(folder / f"scale/{version}/model.onnx", models.scale(version))
+                remote.load_model("scale")
+                wait_until(lambda version=version: all(factors[-1:] == [version] for factors in seen))
+            models.write(folder / "scale/6/model.onnx", models.scale(6)[:40])
+            with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*6/model\.onnx"):
+                remote.load_model("scale")
+        finally:
+            done.set()
+    assert [caller.exception() for caller in callers] == [None] * 3
+    assert all(factors == sorted(factors) for factors in seen)
+    assert (factor(remote, "scale"), index(remote)["scale"]) == (5, ("5", "READY"))
+
+
+def test_a_reload_reads_the_settings_again(site, remote, folder):
+    config = folder / "settings.toml"
+    config.write_text('[networks.flat]\nbackends = ["reference"]\nmax_batch = 8\nshapes = [{ x = [4] }]')
+    remote.load_model("flat")
+    for text, message in [
+        ("networks.flat.max_batch = -1", r"networks\.flat\.max_batch"),
+        ("networks.flat.shapes = [{ z = [4] }]", r"settings\.toml.*no input 'z'"),
+    ]:
+        config.write_text(text)
+        with pytest.raises(InferenceServerException, match=message):
+            remote.load_model("flat")
+    config.write_text("")
+    with site.connect() as client:
+        assert {step.backend for step in client.network("flat").placement} == {"reference"}
+    assert factor(remote, "flat") == 2
+
+
+def test_settings_override_only_what_they_set(tmp_path):
+    path, defaults = tmp_path / "settings.toml", NetworkOptions(max_batch=4)
+    path.write_bytes(
+        b'\xef\xbb\xbf[networks.a]\r\nprecision = "fp16"\r\n[networks."b.c"]\r\nmax_batch = 0\r\n'
+    )
+    assert read_settings(path, ["a", "b.c", "d"], defaults) == {
+        "a": replace(defaults, precision="fp16"),
+        "b.c": NetworkOptions(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[a]", "a: unknown key; expected one of ['networks']"),
+        ("networks.a = 3", "networks.a: expected a table, got 3"),
+        ("[networks.z]", "networks.z: no model has this name; there are ['a', 'b.c']"),
+        ("networks.a.batch = 8", "networks.a.batch: unknown key; expected one of ['backends', "),
+        ('networks."b.c".max_batch = "8"', "networks.\"b.c\".max_batch: should be a valid integer, got '8'"),
+        ("networks.a.max_batch = true", "networks.a.max_batch: should be a valid integer"),
+        ('networks.a.backends = "cpu"', "networks.a.backends: should be a valid list"),
+        ('networks.a.backends = ["cpu", "cuda"]', "networks.a.backends[1]: should be 'opencl', "),
+        ('networks.a.precision = "int8"', "networks.a.precision: should be 'fp32' or 'fp16'"),
+        ("networks.a.shapes = [{ x = [1, -1] }]", "networks.a.shapes[0].x[1]: should be greater"),
+        ("\nprecision = fp16", "line 2"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_named(tmp_path, text, message):
+    path = tmp_path / "settings.toml"
+    path.write_text(text)
+    with pytest.raises(clinfer.InvalidArgumentError, match=re.escape(message)):
+        read_settings(path, ["a", "b.c"], NetworkOptions())
