@@ -15,7 +15,13 @@ from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context, Program
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
-from clinfer_server.backends.opencl.launches import PREAMBLE, Launchers, enqueue_all, enqueue_with_event, uint
+from clinfer_server.backends.opencl.launches import (
+    PREAMBLE,
+    Launchers,
+    enqueue_all,
+    enqueue_with_event,
+    set_span,
+)
 from clinfer_server.backends.opencl.template import UNIT, Call
 from clinfer_server.backends.protocol import Progress
 
@@ -27,6 +33,8 @@ _MOST_STEPS = 1 << 15
 _CHUNKS_PER_WORKER = 16
 # Costs count a byte moved as 8 operations; a core does about 100 of them in a nanosecond.
 _COST_OF_WAKING = 4_000_000
+_MOST_COST_INLINE = 12_000_000
+"""Up to here, one core is done before the driver's threads have woken, shared the work and answered."""
 _COST_OF_A_TURN = 400_000_000
 """For each worker. A launch ends after about this much, so that other networks get the cores too."""
 _FIXED_ARGUMENTS = 4
@@ -38,6 +46,14 @@ class Link(NamedTuple):
     first: int
     last: int
     kernels: dict[str, int]
+
+
+def _cost(workload: Workload) -> int:
+    return workload.flops + 8 * workload.bytes
+
+
+def is_brief(workloads: Sequence[Workload]) -> bool:
+    return sum(map(_cost, workloads)) <= _MOST_COST_INLINE
 
 
 def build_chain(
@@ -107,7 +123,7 @@ class Chain:
             for slot in range(buffers):
                 kernel.set_arg(_FIXED_ARGUMENTS + slot, None)
         self._costs: list[int] = []
-        self._turns: list[tuple[cl.Kernel, bytes, bytes, tuple[Any, ...]]] = []
+        self._turns: list[tuple[cl.Kernel, int, int, tuple[Any, ...]]] = []
 
     def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
         rows: list[int] = []
@@ -120,7 +136,7 @@ class Chain:
         self._table = cl.Buffer(
             self._context.handle, flags, hostbuf=np.array([*rows, *arguments, 0], np.uint32)
         )
-        self._costs = [workload.flops + 8 * workload.bytes for workload in workloads]
+        self._costs = [_cost(workload) for workload in workloads]
         self._turns = []
         for link, kernel in self._kernels:
             kernel.set_arg(0, self._table)
@@ -129,7 +145,7 @@ class Chain:
                 cost += self._costs[step]
                 if step + 1 in (link.last, first + _MOST_STEPS) or cost > _COST_OF_A_TURN * self._workers:
                     launch = (*self._arguments(self._queue, kernel, sum(self._costs)), None)
-                    self._turns.append((kernel, uint(first), uint(step + 1), launch))
+                    self._turns.append((kernel, first, step + 1, launch))
                     first, cost = step + 1, 0
 
     def point(self, slot: int, buffer: cl.Buffer) -> None:
@@ -139,16 +155,14 @@ class Chain:
 
     def enqueue(self) -> None:
         for kernel, first, last, launch in self._turns:
-            kernel.set_arg(2, first)
-            kernel.set_arg(3, last)
+            set_span(kernel, first, last)
             enqueue_all((launch,))
 
     def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
         events = []
         for link, kernel in self._kernels:
             for step in range(link.first, link.last):
-                kernel.set_arg(2, uint(step))
-                kernel.set_arg(3, uint(step + 1))
+                set_span(kernel, step, step + 1)
                 events.append(enqueue_with_event(self._arguments(queue, kernel, self._costs[step])))
         return events
 

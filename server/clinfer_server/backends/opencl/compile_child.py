@@ -13,11 +13,12 @@ _NICENESS = 5
 """Requests come first, but a server that is never idle must still finish a load."""
 
 
-def main(descriptor: int, device_index: int, options: str) -> None:
+def main(descriptor: int, device_name: str, options: str) -> None:
     os.nice(_NICENESS)
     import pyopencl as cl
 
-    device = [each for platform in cl.get_platforms() for each in platform.get_devices()][device_index]
+    devices = (each for platform in cl.get_platforms() for each in platform.get_devices())
+    device = next(each for each in devices if f"{each.name.strip()} {each.driver_version}" == device_name)
     context = cl.Context([device])
     with Connection(descriptor) as parent, contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -31,4 +32,4 @@ def main(descriptor: int, device_index: int, options: str) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    main(int(sys.argv[1]), sys.argv[2], sys.argv[3])

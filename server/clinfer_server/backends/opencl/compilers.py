@@ -26,7 +26,14 @@ class _Child:
         program = Path(__file__).with_name("compile_child.py")
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", program, str(theirs.fileno()), str(device.index), options],
+                [
+                    sys.executable,
+                    "-P",
+                    program,
+                    str(theirs.fileno()),
+                    f"{device.name} {device.driver}",
+                    options,
+                ],
                 env=os.environ | pocl.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

@@ -34,14 +34,16 @@ class Statistics:
 
 
 class Context:
-    def __init__(self, device: Device, cache_dir: Path) -> None:
+    def __init__(self, device: Device, cache_dir: Path, sharing: "Context | None" = None) -> None:
+        """A context that is `sharing` another's has the same buffers, and programs and queues of its own."""
         self.device = device
         with driver.reporting(f"open {device.name}"):
-            self.handle = cl.Context([device.handle])
+            handles = [each.handle for each in (device, device.inline) if each]
+            self.handle: cl.Context = sharing.handle if sharing else cl.Context(handles)
             # Made now, so that trying the device later needs no memory.
             self._probe = self.queue(), cl.Buffer(self.handle, cl.mem_flags.READ_WRITE, 4)
             self._write_probe()
-        self.statistics = Statistics()
+        self.statistics: Statistics = sharing.statistics if sharing else Statistics()
         self._options = "-cl-std=CL1.2 -w"
         if device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
@@ -50,7 +52,8 @@ class Context:
         self.tunings = DiskCache(cache_dir / "tunings", scope)
         self._compilers = Compilers(device, self._options) if device.kind == "cpu" else None
         self._programs: WeakValueDictionary[str, Program] = WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._lock: threading.Lock = sharing._lock if sharing else threading.Lock()
+        self.inline = Context(device.inline, cache_dir, self) if device.inline else None
 
     def queue(self, *, timed: bool = False) -> cl.CommandQueue:
         properties = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
@@ -100,6 +103,8 @@ class Context:
     def close(self) -> None:
         if self._compilers:
             self._compilers.close()
+        if self.inline:
+            self.inline.close()
 
     def _write_probe(self) -> None:
         queue, buffer = self._probe
@@ -139,7 +144,7 @@ class Context:
         with driver.reporting("take a program"):
             program = cl._cl._Program(self.handle, *origin)
         try:
-            program._build(self._options.encode(), None)
+            program._build(self._options.encode(), [self.device.handle])
         except cl.Error as error:
             message = program.get_build_info(self.device.handle, cl.program_build_info.LOG)
             raise _compile_error(str(message)) from error

@@ -1,5 +1,6 @@
 """Finding OpenCL devices, choosing one, and reading what it can do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,6 +30,8 @@ class Device:
     alignment: int
     """Memory that starts on a multiple of this can be imported."""
     handle: cl.Device = field(repr=False)
+    inline: "Device | None" = field(repr=False)
+    """The same processor without worker threads, for runs that are shorter than waking them."""
 
     def matches(self, selector: str) -> bool:
         if selector in _KINDS or selector.isdecimal():
@@ -69,19 +72,25 @@ def list_devices() -> list[Device]:
         except cl.LogicError:  # how the loader says that no driver is installed
             return []
         handles = [handle for platform in platforms for handle in platform.get_devices()]
-    return [
-        Device(
-            index=index,
-            name=handle.name.strip(),
-            kind=next((kind for kind, bit in _KINDS.items() if handle.type & bit), "accelerator"),
-            platform=handle.platform.name,
-            driver=handle.driver_version,
-            memory_bytes=handle.global_mem_size,
-            alignment=handle.mem_base_addr_align // 8,
-            handle=handle,
-        )
-        for index, handle in enumerate(handles)
-    ]
+    inline = [handle for handle in handles if pocl.is_inline(handle.name)]
+    listed = [handle for handle in handles if handle not in inline] or handles
+    return [_describe(index, handle, inline) for index, handle in enumerate(listed)]
+
+
+def _describe(index: int, handle: cl.Device, inline: Sequence[cl.Device] = ()) -> Device:
+    kind = next((kind for kind, bit in _KINDS.items() if handle.type & bit), "accelerator")
+    twins = (each for each in inline if kind == "cpu" and each.platform == handle.platform and each != handle)
+    return Device(
+        index=index,
+        name=handle.name.strip(),
+        kind=kind,
+        platform=handle.platform.name,
+        driver=handle.driver_version,
+        memory_bytes=handle.global_mem_size,
+        alignment=handle.mem_base_addr_align // 8,
+        handle=handle,
+        inline=next((_describe(index, twin) for twin in twins), None),
+    )
 
 
 def select_device(selector: str | None) -> Device:

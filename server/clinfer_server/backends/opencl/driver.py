@@ -23,6 +23,7 @@ enqueue_write = _library.clEnqueueWriteBuffer
 enqueue_read = _library.clEnqueueReadBuffer
 finish = _library.clFinish
 ZERO = c_size_t(0)
+_NUMBER_BYTES = c_size_t(ctypes.sizeof(c_uint))
 
 
 def handle(owner: Any) -> c_void_p:
@@ -39,6 +40,14 @@ def launch_arguments(
 
 def status_name(status: int) -> str:
     return str(cl.status_code.to_string(status, "error %d"))  # type: ignore[operator]
+
+
+def set_number(kernel: cl.Kernel, position: int, number: int) -> None:
+    """pyopencl takes 8 microseconds to tell what kind of argument it was given."""
+    if status := _library.clSetKernelArg(
+        handle(kernel), position, _NUMBER_BYTES, ctypes.byref(c_uint(number))
+    ):
+        raise failure(status, "set a kernel's argument")
 
 
 def failure(status: int, action: str) -> Error:

@@ -11,7 +11,7 @@ import numpy as np
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
-from clinfer_server.backends.opencl.chain import MAX_BUFFERS, build_chain
+from clinfer_server.backends.opencl.chain import MAX_BUFFERS, build_chain, is_brief
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
 from clinfer_server.backends.opencl.ir.tensor import Constant
@@ -108,10 +108,14 @@ class OpenCLExecutable:
             release_pages(self.graph)
         slots = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs) + len(self._weights.slabs)
         if self.target.is_cpu and self.context.device.kind == "cpu" and slots <= MAX_BUFFERS:
-            return Compiled(template, build_chain(self.context, kernels, slots, progress))
+            is_inline = template.is_exact and is_brief(template.lay_out({}).outline.workloads)
+            context = (is_inline and self.context.inline) or self.context
+            return Compiled(template, context, build_chain(context, kernels, slots, progress))
         is_relayed = self.target.has_warpgroups and template.is_exact and not for_timing
         relay = build_relay(self.context, kernels, template.steps, slots, progress) if is_relayed else None
-        return Compiled(template, relay or build_separately(self.context, kernels, template.steps, progress))
+        return Compiled(
+            template, self.context, relay or build_separately(self.context, kernels, template.steps, progress)
+        )
 
     def sized(self, compiled: Compiled, inputs: Sequence[Array]) -> OpenCLPlan | None:
         if (values := compiled.template.match(inputs)) is None:

@@ -4,7 +4,7 @@ import mmap
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -25,6 +25,7 @@ from clinfer_server.backends.protocol import HostTensor, Outline, Span
 @dataclass(frozen=True, eq=False)
 class Compiled:
     template: Template
+    context: Context
     launchers: Launchers
 
 
@@ -40,8 +41,7 @@ class Sized:
 class Lane:
     def __init__(self, context: Context, ports: Sequence[TensorInfo], weights: Weights) -> None:
         self._context, self._weights = context, weights
-        self._queue = context.queue()
-        self._queue_handle = driver.handle(self._queue)
+        self._queue_on = cache(Context.queue)
         self.proxies = [Proxy(context, info) for info in ports]
         self._pointed: list[Memory | None] = []
         self._arena = context.allocate(0)
@@ -55,10 +55,6 @@ class Lane:
     @property
     def device_bytes(self) -> int:
         return self._arena.size + sum(proxy.own.size for proxy in self.proxies if proxy.own)
-
-    @cached_property
-    def _timing_queue(self) -> cl.CommandQueue:
-        return self._context.queue(timed=True)
 
     def run(
         self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool
@@ -77,11 +73,12 @@ class Lane:
         writes, reads = transfers[:input_count], transfers[input_count:]
         if self._flags.size:
             reads.append(self._flags_transfer)
-        queue = driver.handle(self._timing_queue) if timed else self._queue_handle
+        timing = self._queue_on(sized.compiled.context, timed=True) if timed else None
+        queue = driver.handle(timing) if timing else self._queue_handle
         try:
             _transfer(driver.enqueue_write, queue, writes)
-            if timed:
-                queued, events = time.perf_counter_ns() - started, launcher.enqueue_timed(self._timing_queue)
+            if timing:
+                queued, events = time.perf_counter_ns() - started, launcher.enqueue_timed(timing)
             else:
                 launcher.enqueue()
             _transfer(driver.enqueue_read, queue, reads)
@@ -97,11 +94,13 @@ class Lane:
 
     def _bind(self, sized: Sized) -> None:
         self._bound = None
+        queue = self._queue_on(sized.compiled.context)
+        self._queue_handle = driver.handle(queue)
         with driver.reporting("prepare a run"):
             if self._arena.size < sized.outline.arena_bytes:
                 self._arena = self._context.allocate(sized.outline.arena_bytes)
             if (launcher := self._launchers.get(sized.compiled)) is None:
-                launcher = self._launchers[sized.compiled] = sized.compiled.launchers(self._queue)
+                launcher = self._launchers[sized.compiled] = sized.compiled.launchers(queue)
             launcher.bind([Call(*fields) for fields in sized.calls], sized.outline.workloads)
             launcher.point(ARENA, self._arena)
             for slot, slab in enumerate(self._weights.slabs, FIRST_PORT + len(self.proxies)):
@@ -109,7 +108,7 @@ class Lane:
             self._flags = self._flag_memory(len(sized.compiled.template.faults))
             self._flags_transfer = self._faults.aim(HostTensor(self._flags, self._pinned_flags))
             if self._flags_transfer and self._faults.target:
-                cl.enqueue_copy(self._queue, self._faults.target.buffer, self._flags)
+                cl.enqueue_copy(queue, self._faults.target.buffer, self._flags)
                 launcher.point(FAULTS, self._faults.target.buffer)
         self._pointed = [None] * len(self.proxies)
         self._launcher, self._bound = launcher, sized

@@ -1,7 +1,6 @@
 """Running a template as one launch for each kernel, which every device can do."""
 
 import ctypes
-import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -20,8 +19,6 @@ PREAMBLE = """\
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 """
-
-uint = struct.Struct("=I").pack
 
 
 class Launcher(Protocol):
@@ -63,6 +60,12 @@ def build_separately(
     )
 
 
+def set_span(kernel: cl.Kernel, first: int, last: int) -> None:
+    """Which steps a kernel that can run many is to run."""
+    driver.set_number(kernel, 2, first)
+    driver.set_number(kernel, 3, last)
+
+
 def enqueue_all(launches: Sequence[tuple[Any, ...]]) -> None:
     for arguments in launches:
         if status := driver.enqueue_kernel(*arguments):
@@ -93,7 +96,7 @@ class SeparateLaunches:
                 self._users.setdefault(slot, []).append((kernel, position))
             for position, number in enumerate([*(offset for _, offset in call.locations), *call.sizes]):
                 if numbers[position] != number:
-                    kernel.set_arg(len(call.locations) + position, uint(number))
+                    driver.set_number(kernel, len(call.locations) + position, number)
                     numbers[position] = number
         self._groups = [call.groups for call in calls]
         self._launches = [(*arguments, None) for arguments in self.arguments(self._queue)]

@@ -37,7 +37,17 @@ def starting() -> Iterator[None]:
 
 def environment() -> dict[str, str]:
     """The settings that hold for this process and its compilers, and that no other child may inherit."""
-    return {} if "POCL_CACHE_DIR" in os.environ else _private_folder()
+    settings = {} if "POCL_CACHE_DIR" in os.environ else _private_folder()
+    # Naming its CPU devices hides PoCL's others, so a machine that may have a GPU is left alone.
+    has_gpu = any(any(Path("/dev").glob(pattern)) for pattern in ("nvidia*", "nvmap", "dri/render*", "dxg"))
+    return (
+        settings if has_gpu or "POCL_DEVICES" in os.environ else settings | {"POCL_DEVICES": "pthread basic"}
+    )
+
+
+def is_inline(device_name: str) -> bool:
+    """Whether it is the CPU device that runs each command in the thread that enqueues it."""
+    return device_name.startswith(("basic-", "cpu-minimal-"))
 
 
 @cache

@@ -23,8 +23,8 @@ from clinfer_server.backends.opencl.launches import (
     SeparateLaunches,
     enqueue_all,
     enqueue_with_event,
+    set_span,
     source_of,
-    uint,
 )
 from clinfer_server.backends.opencl.template import UNIT, Call, Step
 from clinfer_server.backends.protocol import Progress
@@ -182,9 +182,10 @@ class Relay:
 
     def _kernel(self, program: Program, run: Sequence[int]) -> cl.Kernel:
         kernel = cl.Kernel(program, "relay")
-        span = (uint(self._rows[run[0]]), uint(self._rows[run[-1]] + 1))
-        for position, value in enumerate([self._counters, *span, *[None] * _MOST_BUFFERS], 1):
-            kernel.set_arg(position, value)
+        kernel.set_arg(1, self._counters)
+        set_span(kernel, self._rows[run[0]], self._rows[run[-1]] + 1)
+        for slot in range(_MOST_BUFFERS):
+            kernel.set_arg(_FIXED_ARGUMENTS + slot, None)
         return kernel
 
     def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
@@ -227,8 +228,7 @@ class Relay:
         others, events = iter(self._separate.arguments(queue)), []
         for step in self._steps:
             if step in self._rows:
-                self._timed.set_arg(2, uint(self._rows[step]))
-                self._timed.set_arg(3, uint(self._rows[step] + 1))
+                set_span(self._timed, self._rows[step], self._rows[step] + 1)
             events.append(
                 enqueue_with_event(
                     self._arguments(queue, self._timed) if step in self._rows else next(others)

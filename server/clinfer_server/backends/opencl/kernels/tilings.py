@@ -160,7 +160,8 @@ def cycles(tiling: Tiling, problem: Problem, units: int) -> float:
     by_memory, needed = (227 << 10) // (local_bytes + 2048), registers(tiling, problem.element_bytes)
     resident = max(1, min(by_memory, 65536 // (needed * tiling.group_size), 2048 // tiling.group_size))
     total = _longest(per_unit * (steps * busy + ending), math.ceil(per_unit / resident) * alone)
-    is_relayed = needed <= RELAY_REGISTERS and per_unit <= min(by_memory, RELAY_ITEMS // tiling.group_size)
+    side_by_side = min(LOCAL_MEMORY // local_bytes, RELAY_ITEMS // tiling.group_size)
+    is_relayed = needed <= RELAY_REGISTERS and per_unit <= side_by_side
     return total if is_relayed or not problem.on_tensor_cores else max(total, _LAUNCH_CYCLES) + _GAP_CYCLES
 
 
