@@ -6,7 +6,7 @@ INSTALL := tools/install-packages.sh
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-deploy conformance lint format lock device
+.PHONY: help demo test test-deploy test-large fuzz soak conformance lint format lock device
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -20,6 +20,16 @@ test: device $(VENV)/.dev  ## Run the tests
 
 test-deploy: device $(VENV)/.dev $(VENV)/kserve  ## Test deploy/ and the wheel; needs prometheus, haproxy and systemd
 	$(BIN)/python -m pytest tests/deploy $(ARGS)
+
+test-large: device $(VENV)/.dev  ## Test with a 1 GB model, and with ten times the usual graph, tensor and clients
+	$(BIN)/python -m pytest tests/large -s $(ARGS)
+
+fuzz: device $(VENV)/.dev  ## Run the parsers' property tests and the stateful test for longer, with a new seed
+	$(BIN)/python -m pytest --hypothesis-profile long --timeout 0 $(ARGS) \
+		tests/security/test_fuzz.py tests/security/test_stateful.py tests/serving/test_wire.py
+
+soak: device $(VENV)/.dev  ## Check 1,000,000 requests while clients are killed; ARGS=50000 is a short form
+	$(BIN)/python -m tests.soak $(ARGS)
 
 conformance: device $(VENV)/.dev  ## Run ONNX's own operator tests on the OpenCL backend
 	$(BIN)/python -m tests.conformance $(ARGS)

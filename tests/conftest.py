@@ -11,7 +11,9 @@ from tests.servers import ServerProcess
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+settings.register_profile("long", max_examples=5000, deadline=None, database=None, print_blob=True)
+if settings.get_current_profile_name() != "long":
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

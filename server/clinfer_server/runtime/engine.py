@@ -134,7 +134,7 @@ class Engine:
         return [network.info for _, network in sorted(self._networks.copy().items())]
 
     def output_infos(self, name: str, shapes: Mapping[str, Shape]) -> list[TensorInfo]:
-        """The exact outputs for these input shapes. If the model leaves them open, it is run on ones."""
+        """The exact outputs for these input shapes. Sizes that depend on values are those for ones."""
         while True:
             with contextlib.suppress(RetiredError):
                 return self._find(name).output_infos(shapes)

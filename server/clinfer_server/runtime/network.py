@@ -64,7 +64,8 @@ class Network:
             nonlocal pipeline
             while True:
                 try:
-                    return {**pipeline.recipe.graph.constants, **rehearse(pipeline, shapes).values}
+                    values = rehearse(pipeline, shapes, only_shapes=True).values
+                    return {**pipeline.recipe.graph.constants, **values}
                 except NodeRefusedError as refusal:
                     pipeline = self._after(pipeline, refusal)
 

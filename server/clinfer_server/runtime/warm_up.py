@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+import numpy as np
+
 from clinfer.descriptions import Shape, Workload
 from clinfer.errors import DeadlineExceededError, InvalidArgumentError
 from clinfer.tensor_info import Array
@@ -95,8 +97,9 @@ def rehearse(
     *,
     specialise: bool = False,
     progress: Progress | None = None,
+    only_shapes: bool = False,
 ) -> Survey:
-    """One run that no counter sees."""
+    """One run that no counter sees. With `only_shapes`, the last stage is left out if it can be."""
     survey = Survey(sample_inputs(pipeline.recipe.graph, shapes))
     loop_seconds.set(_REHEARSAL_LOOP_SECONDS if has_loop(pipeline) else None)
     for stage in pipeline.stages:
@@ -107,6 +110,10 @@ def rehearse(
             stage.specialiser.claim(arrays)
         plan = stage.executable.plan(arrays, specialise=exact, progress=progress)
         stage.check_outline(plan.outline)
+        if only_shapes and stage is pipeline.stages[-1] and (known := plan.outline.outputs) is not None:
+            blanks = (np.broadcast_to(0, guess_shape(info)) for info in known)
+            survey.values.update(zip(graph.outputs, blanks, strict=True))
+            break
         result = plan.run([HostTensor(array) for array in arrays], stage.unbound)
         survey.add(stage, plan.outline)
         survey.values.update(zip(graph.outputs, result.outputs, strict=True))
