@@ -213,6 +213,7 @@ def test_statistics_and_metrics_count_requests(served, triton_client):
             for status in ("OK", "INVALID_ARGUMENT")
         )
         stats = model.inference_stats
+        assert stats.compute_input.count == stats.compute_infer.count == stats.compute_output.count
         return np.array([model.execution_count, stats.success.count, stats.fail.count, *metrics])
 
     before = counts()

@@ -76,6 +76,8 @@ def test_layouts(tmp_path):
     assert list(repository(tmp_path / "many", tmp_path / "a.b.onnx").scan()) == ["many", "a.b"]
     with pytest.raises(clinfer.InvalidArgumentError, match=r"holds no \.onnx"):
         repository(tmp_path / "plan").load_all()
+    models.write(tmp_path / "many/extra.onnx", b"")
+    assert list(repository(tmp_path / "many").scan()) == ["many", "extra"]
     models.write(tmp_path / "many.onnx", b"")
     with pytest.raises(clinfer.InvalidArgumentError, match="would have one name"):
         repository(tmp_path).scan()

@@ -1,6 +1,7 @@
 """Named segments, from Triton's client and from clinfer's."""
 
 import os
+import socket
 import subprocess
 import sys
 from multiprocessing import shared_memory
@@ -14,6 +15,7 @@ import tritonclient.utils.shared_memory as triton_shm
 from tritonclient.utils import InferenceServerException
 
 import clinfer
+from clinfer_server.serving.oip.callers import Callers
 from clinfer_server.serving.oip.regions import Regions
 from tests.oip import models
 from tests.oip.models import X, inline
@@ -159,6 +161,25 @@ def test_another_process_has_its_own_regions_until_it_dies(served, triton_client
             wait_until(lambda: not is_mapped(served, theirs))
         finally:
             theirs.unlink()
+
+
+def test_a_connection_stands_for_a_process_that_cannot_be_seen():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        callers = Callers(listener.getsockname()[1])
+        seen, unseen = (socket.create_connection(listener.getsockname()) for _ in range(2))
+        peers = ["ipv4:{}:{}".format(*each.getsockname()) for each in (seen, unseen)]
+        sender, receiver = socket.socketpair()
+        socket.send_fds(sender, [b"."], [unseen.fileno()])  # in transit, it is open but in no process
+        unseen.close()
+        process, connection = map(callers.identify, peers)
+        assert process.pid == os.getpid()
+        assert connection != process
+        assert not callers.is_gone(connection)
+        sender.close()
+        receiver.close()
+        with seen, socket.create_connection(listener.getsockname()) as new:
+            assert callers.identify("ipv4:{}:{}".format(*new.getsockname())) == process
+        assert callers.is_gone(connection)
 
 
 def test_a_remote_caller_cannot_name_a_segment(block):

@@ -107,14 +107,14 @@ class Repository:
 def _models_at(path: Path) -> Iterator[tuple[str, Model]]:
     if path.is_file():
         yield path.stem, Model(path)
-    elif latest := _latest_version(path):
+        return
+    if latest := _latest_version(path):
         yield (path.resolve() if path.name in ("", "..") else path).name, latest
-    else:
-        for entry in sorted(path.glob("[!.]*")):
-            if entry.suffix in _SUFFIXES and not entry.is_dir():
-                yield entry.stem, Model(entry)
-            elif latest := _latest_version(entry):
-                yield entry.name, latest
+    for entry in sorted(path.glob("[!.]*")):
+        if entry.suffix in _SUFFIXES and not entry.is_dir():
+            yield entry.stem, Model(entry)
+        elif latest := _latest_version(entry):
+            yield entry.name, latest
 
 
 def _latest_version(folder: Path) -> Model | None:

@@ -44,7 +44,9 @@ class Callers:
         known = self._connections.get(endpoint)
         if not (known and known.is_current()):
             with self._surveying:
-                self._connections = self._survey()
+                # The kernel's list can skip a line while other sockets close, so what is known to hold stays.
+                held = {key: c for key, c in self._connections.items() if c.descriptor and c.is_current()}
+                self._connections = self._survey() | held
                 known = self._connections.setdefault(endpoint, _Connection(endpoint))
         return known.caller
 

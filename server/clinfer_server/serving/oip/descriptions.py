@@ -50,6 +50,9 @@ def statistics(
             fail=pb.StatisticDuration(count=failed),
             queue=took(network.queue_seconds),
             compute_infer=took(seconds - network.queue_seconds),
+            # These are not timed apart, but perf_analyzer aborts unless all three counts agree.
+            compute_input=took(0),
+            compute_output=took(0),
         ),
     )
 
