@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import clinfer
+from clinfer_server import Sketch
 from tests.opencl.harness import noise, prepare
 from tests.opencl.test_cpu_kernels import check, cpu, with_target  # noqa: F401
 
@@ -86,3 +87,10 @@ def test_only_the_picked_row_of_a_sequence_is_computed(one_core, row, is_narrowe
     with prepare(one_core, g.to_onnx({"y": y})) as executable:
         flops = sum(workload.flops for workload in executable.outline([feeds["x"]]).workloads)
     assert (flops < 2 * 2 * 9 * 16 * 32) == is_narrowed
+
+
+def test_bands_do_not_let_a_second_product_into_a_sketch():
+    g = clinfer.Graph(opset=21)
+    sketch = Sketch(g)
+    hidden = sketch.add(g.op("MatMul", g.input("x", (4800, 20)), noise(20, 100)))
+    assert "one anchor" in sketch.check(g.op("MatMul", hidden, noise(100, 32)))

@@ -53,6 +53,7 @@ class Sketch:
     ) -> None:
         self._builder = graph
         self._backend = OpenCLBackend(device, Path(cache_dir) if cache_dir else None, portable=portable)
+        self._backend.target = replace(self._backend.target, bands=False)  # they would hide a second anchor
         self._options = CompileOptions(precision, winograd=False)  # Winograd takes three kernels
         self._added: list[Tensor] = []
 

@@ -65,7 +65,7 @@ def schedule(
         return ex.FLOAT16 if tensor in halves else tensor.dtype
 
     jobs = [Job(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]
-    if target.is_cpu and fusion and all(isinstance(x.size, int) for x in inputs):
+    if target.is_cpu and target.bands and fusion and all(isinstance(x.size, int) for x in inputs):
         jobs = in_bands(jobs, outputs)
     return Schedule(graph, inputs, outputs, jobs, guards, stored_as)
 

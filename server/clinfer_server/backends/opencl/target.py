@@ -19,6 +19,8 @@ class Target:
     bfloat16_products: bool = False
     """Whether to use a CPU's instructions for dot products of such numbers."""
     half_precision: bool = False
+    bands: bool = True
+    """Whether a CPU may run several kernels as one, band by band."""
     winograd: bool = True
     spare_weights: int = 0
     """By how many elements Winograd's method may grow one layer's weights."""
