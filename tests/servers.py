@@ -34,15 +34,18 @@ def wait_until(condition, seconds=20):
 
 
 class ServerProcess:
-    """Ready when made. Arguments are added to the command line, and override its defaults."""
+    """Ready when made. Arguments are added to the command line, and override its defaults.
 
-    def __init__(self, *arguments, env=None):
+    `wrapper` is a command that executes the server in its own place, as `prlimit` does.
+    """
+
+    def __init__(self, *arguments, env=None, wrapper=()):
         self._folder = tempfile.TemporaryDirectory()  # pytest's are too long for a socket's path
         self._log = Path(self._folder.name, "log")
         defaults = ["--port", "0", "--metrics-port", "0", "--socket", f"{self._folder.name}/socket"]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*COMMAND, "serve", *defaults, *map(str, arguments)],
+                [*wrapper, *COMMAND, "serve", *defaults, *map(str, arguments)],
                 stdout=log,
                 stderr=log,
                 env=environment(**env or {}),

@@ -19,6 +19,13 @@ class Health(health.HealthServicer):
         super().__init__()
         self._stalled: list[grpc.ServicerContext] = []
         self._stalled_lock = threading.Lock()
+        self._watchers: set[Callable[..., None]] = set()
+
+    def enter_graceful_shutdown(self) -> None:
+        """Watchers hear NOT_SERVING, and are let go: the drain would wait for them to hang up."""
+        super().enter_graceful_shutdown()
+        for send in self._watchers.copy():
+            send(None)
 
     def add_to(self, server: grpc.Server) -> None:
         """As methods that take a stream: for a single request, gRPC itself would wait for ever."""
@@ -26,8 +33,11 @@ class Health(health.HealthServicer):
         def check(requests: Iterator[bytes], context: grpc.ServicerContext) -> Any:
             return self.Check(self._request(requests, context), context)
 
-        def watch(requests: Iterator[bytes], context: grpc.ServicerContext, send: Callable[..., None]) -> Any:
-            return self.Watch(self._request(requests, context), context, send)
+        def watch(requests: Iterator[bytes], context: grpc.ServicerContext, send: Callable[..., None]) -> None:
+            self.Watch(self._request(requests, context), context, send)
+            self._watchers.add(send)
+            if not context.add_callback(lambda: self._watchers.discard(send)):
+                self._watchers.discard(send)
 
         watch.experimental_non_blocking = True  # type: ignore[attr-defined]
         write = health_pb2.HealthCheckResponse.SerializeToString

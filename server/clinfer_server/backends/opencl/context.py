@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import pyopencl as cl
 
 from clinfer.errors import DeviceError, ResourceExhaustedError
-from clinfer_server.backends.opencl import driver, hopper
+from clinfer_server.backends.opencl import driver, hopper, pocl
 from clinfer_server.backends.opencl.cache import DiskCache
 from clinfer_server.backends.opencl.compilers import Compilers
 from clinfer_server.backends.opencl.device import Device
@@ -113,6 +113,8 @@ class Context:
 
     def _program(self, source: str) -> Program:
         program = self._programs.get(source)
+        if program is None and self._compilers:
+            pocl.check_room()
         if program is None and (binary := self._binaries.get(source)):
             with contextlib.suppress(DeviceError):
                 program = self._built([self.device.handle], [binary])
@@ -146,7 +148,9 @@ class Context:
         try:
             program._build(self._options.encode(), [self.device.handle])
         except cl.Error as error:
-            message = program.get_build_info(self.device.handle, cl.program_build_info.LOG)
+            message: object = driver.status_name(error.code)
+            with contextlib.suppress(cl.Error):  # a build that never began has no log
+                message = program.get_build_info(self.device.handle, cl.program_build_info.LOG)
             raise _compile_error(str(message)) from error
         return cl.Program(program)
 

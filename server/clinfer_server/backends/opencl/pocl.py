@@ -13,6 +13,9 @@ from pathlib import Path
 
 import platformdirs
 
+from clinfer.errors import ResourceExhaustedError
+
+_ROOM_TO_UNPACK = 16 << 20
 _starting = threading.Lock()
 
 
@@ -48,6 +51,17 @@ def environment() -> dict[str, str]:
 def is_inline(device_name: str) -> bool:
     """Whether it is the CPU device that runs each command in the thread that enqueues it."""
     return device_name.startswith(("basic-", "cpu-minimal-"))
+
+
+def check_room() -> None:
+    """Before a program is built: PoCL aborts the process if it could not write the whole of it."""
+    with contextlib.suppress(KeyError, OSError):
+        folder = (os.environ | environment())["POCL_CACHE_DIR"]
+        if (free := shutil.disk_usage(folder).free) < _ROOM_TO_UNPACK:
+            raise ResourceExhaustedError(
+                f"the disk of the server's cache has {free:,} bytes free, and the OpenCL driver needs "
+                f"{_ROOM_TO_UNPACK:,} there to build kernels"
+            )
 
 
 @cache

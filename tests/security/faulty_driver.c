@@ -1,0 +1,76 @@
+/* An OpenCL layer that makes the real driver fail on request: a call fails while a file named after the
+ * fault exists in $FAULTS. It also hides cl_khr_fp16 and cl_khr_fp64, as a small GPU would. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Places in the loader's dispatch table. */
+enum { GET_DEVICE_INFO = 3, CREATE_BUFFER = 14, BUILD_PROGRAM = 30, FINISH = 47, ENQUEUE_KERNEL = 59 };
+enum { ALLOCATION_FAILURE = -4, OUT_OF_RESOURCES = -5, BUILD_FAILURE = -11, INVALID_QUEUE = -36 };
+enum { DEVICE_EXTENSIONS = 0x1030, LAYER_API_VERSION = 0x4240 };
+
+static void *const *driver;
+static void *layer[256];
+#define REAL(place, function) ((__typeof__(&function))driver[place])
+
+static int failing(const char *fault) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/%s", getenv("FAULTS"), fault);
+    return access(path, F_OK) == 0;
+}
+
+static int device_info(void *device, unsigned name, size_t size, char *value, size_t *needed) {
+    int status = REAL(GET_DEVICE_INFO, device_info)(device, name, size, value, needed);
+    if (!status && value && name == DEVICE_EXTENSIONS)
+        for (char *found; (found = strstr(value, "cl_khr_fp"));) memset(found, ' ', strlen("cl_khr_fp64"));
+    return status;
+}
+
+static void *create_buffer(void *context, unsigned long long flags, size_t size, void *host, int *status) {
+    if (!failing("allocation")) return REAL(CREATE_BUFFER, create_buffer)(context, flags, size, host, status);
+    *status = ALLOCATION_FAILURE;
+    return NULL;
+}
+
+static int build(void *program, unsigned count, void *devices, char *options, void *notify, void *data) {
+    if (failing("compile")) return BUILD_FAILURE;
+    return REAL(BUILD_PROGRAM, build)(program, count, devices, options, notify, data);
+}
+
+static int launch(void *queue, void *kernel, unsigned rank, void *offset, void *global, void *local,
+                  unsigned waits, void *events, void *event) {
+    if (failing("launch") || failing("lost")) return OUT_OF_RESOURCES;
+    return REAL(ENQUEUE_KERNEL, launch)(queue, kernel, rank, offset, global, local, waits, events, event);
+}
+
+static int finish(void *queue) {
+    int status = REAL(FINISH, finish)(queue);
+    return failing("lost") ? INVALID_QUEUE : status;
+}
+
+int clGetLayerInfo(unsigned name, size_t size, unsigned *value, size_t *needed) {
+    if (name != LAYER_API_VERSION) return -30;
+    if (value && size >= sizeof *value) *value = 100;
+    if (needed) *needed = sizeof *value;
+    return 0;
+}
+
+int clInitLayer(unsigned count, void *const *target, unsigned *own_count, void *const **own) {
+    driver = target;
+    memcpy(layer, target, count * sizeof *layer);
+    layer[GET_DEVICE_INFO] = device_info;
+    layer[CREATE_BUFFER] = create_buffer;
+    layer[BUILD_PROGRAM] = build;
+    layer[ENQUEUE_KERNEL] = launch;
+    layer[FINISH] = finish;
+    *own_count = count;
+    *own = layer;
+    return 0;
+}
+
+int clInitLayerWithProperties(unsigned count, void *const *target, unsigned *own_count, void *const **own) {
+    return clInitLayer(count, target, own_count, own);
+}
+
+int clDeinitLayer(void) { return 0; }
