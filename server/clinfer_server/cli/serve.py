@@ -5,6 +5,7 @@ import logging
 import os
 import resource
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
@@ -113,12 +114,12 @@ def serve(
 
 def _prepare_process() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    sys.setswitchinterval(0.0005)  # how long a load may keep a request's thread waiting, each time it wakes
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # connections and imports each hold descriptors
 
 
 def _terminate(*_: object) -> None:
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # some supervisors send it twice, which must not end the drain
+    # Some supervisors send it twice, which must not end the drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise KeyboardInterrupt

@@ -65,7 +65,7 @@ class RowBatcher:
     def _run_joined(self, requests: Sequence[Request], trace: Trace | None) -> dict[str, Array] | None:
         rows = sum(map(_rows, requests))
         inputs = [request.arrays() for request in requests]
-        batch = Request({}, {})
+        batch = Request({}, {}, joined=True)
         scratch = self._spare.pop()
         try:
             for name, array in inputs[0].items():

@@ -27,6 +27,8 @@ class Request:
     """Where outputs go. A window is room for an output whose shape is not known yet."""
     hot: bool = False
     """Whether the same shapes are sure to come again."""
+    joined: bool = False
+    """A batch comes in too many sizes to compile each; the kernels for open sizes were tiled for it."""
     deadline: float | None = None
 
     def arrays(self) -> dict[str, Array]:

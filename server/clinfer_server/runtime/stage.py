@@ -95,7 +95,7 @@ class Stage:
                 traffic.syncs += 1
                 traffic.shared_bytes += array.nbytes
         tally.runs += 1
-        if tally.cold and (request.hot or tally.runs >= _HOT_RUNS):
+        if tally.cold and not request.joined and (request.hot or tally.runs >= _HOT_RUNS):
             tally.cold = False
             self.specialiser.offer(arrays)
 

@@ -15,10 +15,12 @@ import pyopencl as cl
 from clinfer.errors import DeviceError, Error, ResourceExhaustedError
 
 _library = ctypes.CDLL(cl._cl.__file__)
+# Brief calls keep the interpreter's lock, or a thread that is compiling would take it after each.
+_brief = ctypes.PyDLL(cl._cl.__file__)
 _SHORT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 # Arguments are ctypes values made once, at load: declared argument types would convert them on each call.
-enqueue_kernel = _library.clEnqueueNDRangeKernel
+enqueue_kernel = _brief.clEnqueueNDRangeKernel
 enqueue_write = _library.clEnqueueWriteBuffer
 enqueue_read = _library.clEnqueueReadBuffer
 finish = _library.clFinish
@@ -44,9 +46,7 @@ def status_name(status: int) -> str:
 
 def set_number(kernel: cl.Kernel, position: int, number: int) -> None:
     """pyopencl takes 8 microseconds to tell what kind of argument it was given."""
-    if status := _library.clSetKernelArg(
-        handle(kernel), position, _NUMBER_BYTES, ctypes.byref(c_uint(number))
-    ):
+    if status := _brief.clSetKernelArg(handle(kernel), position, _NUMBER_BYTES, ctypes.byref(c_uint(number))):
         raise failure(status, "set a kernel's argument")
 
 
