@@ -76,13 +76,15 @@ def distance(outputs, expected):
     return np.max([of(outputs[name], wanted) for name, wanted in expected.items()])
 
 
-def tolerance(path, inputs, expected, is_quantised, precision):
-    """Rounding sends a quantised model's outputs astray, so two peers set the scale for those."""
+def judge(outputs, expected, second, is_quantised, precision):
+    """The error and its limit. Peers can differ on an output near zero, and do on a quantised model."""
     if not is_quantised:
-        return TOLERANCES[precision]
-    is_integer = any(output.dtype.kind != "f" for output in expected.values())
-    second = distance(SECOND_OPINIONS[path.suffix](path, inputs)(), expected)
-    return max(second, 1) if is_integer else max(2 * second, TOLERANCES[precision])
+        return min(distance(outputs, expected), distance(outputs, second)), TOLERANCES[precision]
+    is_integer, apart = (
+        any(output.dtype.kind != "f" for output in expected.values()),
+        distance(second, expected),
+    )
+    return distance(outputs, expected), max(apart, 1) if is_integer else max(2 * apart, TOLERANCES[precision])
 
 
 def wait_for_quiet():
@@ -127,7 +129,8 @@ def compare(path, arguments):
     is_quantised = any("Quantize" in node.op or "QLinear" in node.op for node in graph.nodes)
     calls = peers_for(path, inputs)
     expected = next(iter(calls.values()))()
-    allowed = tolerance(path, inputs, expected, is_quantised, arguments.precision)
+    opinion = SECOND_OPINIONS[path.suffix](path, inputs)
+    second = opinion()
     shapes = {name: array.shape for name, array in inputs.items()}
     with ServerProcess("--device", "cpu", "--backends", "opencl") as server, server.connect() as client:
         process = psutil.Process(server.process.pid)
@@ -137,7 +140,7 @@ def compare(path, arguments):
         for name, array in inputs.items():
             io.inputs[name][...] = array
         times = take_turns({OURS: io.run, **calls}, arguments.rounds, arguments.seconds)
-        error = distance(io.outputs, expected)
+        error, allowed = judge(io.outputs, expected, second, is_quantised, arguments.precision)
         resident = process.memory_info().rss - idle
     budget = 1.5 * sum(array.nbytes for array in graph.constants.values()) + net.info.arena_bytes
     ours, peer = times.pop(OURS), min(times, key=times.get)

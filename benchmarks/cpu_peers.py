@@ -70,4 +70,4 @@ PEERS = {
 """The first of each gives the expected outputs."""
 
 SECOND_OPINIONS = {".onnx": open_vino, ".tflite": lite_rt_reference}
-"""How far these are from the first shows how far rounding alone moves a quantised model's outputs."""
+"""How far these are from the first shows how far rounding alone moves a model's outputs."""
