@@ -46,7 +46,7 @@ class ImportedMemory(Protocol):
 
 
 class HostTensor(NamedTuple):
-    """A C-contiguous array in native byte order, and this backend's import of it if there is one."""
+    """A C-contiguous array in native byte order, and any import of memory that starts with it."""
 
     array: Array
     imported: ImportedMemory | None = None

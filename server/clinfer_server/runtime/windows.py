@@ -70,7 +70,8 @@ class Window:
 class Attachment:
     """A window that is ready for runs. The backends' imports close when the last reference goes."""
 
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: Window, whole: "Attachment | None" = None) -> None:
+        """The start of a `whole` uses its imports."""
         if window.shape is None:
             raise InvalidArgumentError("a tensor in shared memory needs a shape")
         self.dtype = window.dtype
@@ -79,7 +80,7 @@ class Attachment:
         self.nbytes = self.extent[2] - self.extent[1]
         self.segment = window.region.segment
         self.mapped = window.region.memory is not None
-        self._offset = window.offset
+        self._offset, self._whole = window.offset, whole
         self._tensors: dict[Backend, HostTensor] = {}
         self._reasons: dict[Backend, str] = {}
         if window.region.memory is not None:
@@ -126,6 +127,9 @@ class Attachment:
         return result
 
     def _import(self, backend: Backend) -> HostTensor:
+        if self._whole and self.nbytes:
+            self._reasons[backend] = self._whole.copy_reason(backend)
+            return HostTensor(self.array, self._whole.on(backend).imported)
         imported = backend.import_memory(self.array) if self.nbytes else "it is empty"
         if isinstance(imported, str):
             self._reasons[backend] = imported
@@ -138,13 +142,16 @@ class Scratch:
     """The runtime's own importable memory, kept from run to run. One run uses it at a time."""
 
     def __init__(self) -> None:
-        self._regions: dict[str, Region] = {}
+        self._rooms: dict[str, tuple[Region, Attachment]] = {}
 
     def take(self, name: str, dtype: DType, shape: Shape) -> Attachment:
+        """Every shape uses the start of one import: a device can pin a page only once, and slowly."""
         size = _byte_size(dtype, shape)
-        if name not in self._regions or self._regions[name].size < size:
-            self._regions[name] = allocate_region(1 << size.bit_length())
-        return Window(self._regions[name], 0, dtype, shape).attach()
+        if name not in self._rooms or self._rooms[name][0].size < size:
+            region = allocate_region(1 << size.bit_length())
+            self._rooms[name] = region, Attachment(Window(region, 0, np.dtype(np.uint8), (region.size,)))
+        region, whole = self._rooms[name]
+        return Attachment(Window(region, 0, dtype, shape), whole)
 
 
 def window_over(array: Array) -> Window:

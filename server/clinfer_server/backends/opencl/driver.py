@@ -40,6 +40,11 @@ def launch_arguments(
     return (handle(queue), handle(kernel), 1, None, *sizes, 0, None)
 
 
+def resize(arguments: tuple[Any, ...], items: int) -> None:
+    """Change how many work-items a launch's arguments ask for."""
+    arguments[4][0] = items
+
+
 def status_name(status: int) -> str:
     return str(cl.status_code.to_string(status, "error %d"))  # type: ignore[operator]
 

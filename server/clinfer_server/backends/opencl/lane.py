@@ -50,7 +50,7 @@ class Lane:
         self._pinned_flags: Imported | None = None
         self._launchers: WeakKeyDictionary[Compiled, Launcher] = WeakKeyDictionary()
         self._bound: Sized | None = None
-        self._launcher: Launcher
+        self._launcher: Launcher | None = None
 
     @property
     def device_bytes(self) -> int:
@@ -64,6 +64,7 @@ class Lane:
         if sized is not self._bound:
             self._bind(sized)
         launcher, pointed = self._launcher, self._pointed
+        assert launcher
         transfers = []
         for position, proxy in enumerate(self.proxies):
             transfers.append(proxy.aim(tensors[position]))
@@ -98,19 +99,20 @@ class Lane:
         self._queue_handle = driver.handle(queue)
         with driver.reporting("prepare a run"):
             if self._arena.size < sized.outline.arena_bytes:
-                self._arena = self._context.allocate(sized.outline.arena_bytes)
+                self._arena, self._launcher = self._context.allocate(sized.outline.arena_bytes), None
             if (launcher := self._launchers.get(sized.compiled)) is None:
                 launcher = self._launchers[sized.compiled] = sized.compiled.launchers(queue)
             launcher.bind([Call(*fields) for fields in sized.calls], sized.outline.workloads)
-            launcher.point(ARENA, self._arena)
-            for slot, slab in enumerate(self._weights.slabs, FIRST_PORT + len(self.proxies)):
-                launcher.point(slot, slab)
+            if launcher is not self._launcher:
+                launcher.point(ARENA, self._arena)
+                for slot, slab in enumerate(self._weights.slabs, FIRST_PORT + len(self.proxies)):
+                    launcher.point(slot, slab)
+                self._pointed = [None] * len(self.proxies)
             self._flags = self._flag_memory(len(sized.compiled.template.faults))
             self._flags_transfer = self._faults.aim(HostTensor(self._flags, self._pinned_flags))
             if self._flags_transfer and self._faults.target:
                 cl.enqueue_copy(queue, self._faults.target.buffer, self._flags)
                 launcher.point(FAULTS, self._faults.target.buffer)
-        self._pointed = [None] * len(self.proxies)
         self._launcher, self._bound = launcher, sized
 
     def _flag_memory(self, count: int) -> Array:

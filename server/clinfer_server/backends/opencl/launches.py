@@ -25,7 +25,7 @@ class Launcher(Protocol):
     """One lane's kernel objects for a template."""
 
     def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
-        """Take on a shape. Every slot must be pointed afterwards."""
+        """Take on a shape. Slots stay where they were pointed."""
 
     def point(self, slot: int, buffer: cl.Buffer) -> None: ...
 
@@ -86,19 +86,26 @@ class SeparateLaunches:
         ]
         self._numbers: list[list[int | None]] = [[None] * (len(s.tensors) + len(s.sizes)) for s in steps]
         self._users: dict[int, list[tuple[cl.Kernel, int]]] = {}
-        self._groups: list[int] = []
+        self._groups = [1] * len(steps)
         self._launches: list[tuple[Any, ...]] = []
 
     def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
-        self._users = {}
+        if not self._launches:
+            self._prepare(calls)
         for kernel, call, numbers in zip(self._kernels, calls, self._numbers, strict=True):
-            for position, (slot, _) in enumerate(call.locations):
-                self._users.setdefault(slot, []).append((kernel, position))
             for position, number in enumerate([*(offset for _, offset in call.locations), *call.sizes]):
                 if numbers[position] != number:
                     driver.set_number(kernel, len(call.locations) + position, number)
                     numbers[position] = number
         self._groups = [call.groups for call in calls]
+        for launch, groups, step in zip(self._launches, self._groups, self._steps, strict=True):
+            driver.resize(launch, groups * step.group_size)
+
+    def _prepare(self, calls: Sequence[Call]) -> None:
+        """What is the same for every shape."""
+        for kernel, call in zip(self._kernels, calls, strict=True):
+            for position, (slot, _) in enumerate(call.locations):
+                self._users.setdefault(slot, []).append((kernel, position))
         self._launches = [(*arguments, None) for arguments in self.arguments(self._queue)]
 
     def point(self, slot: int, buffer: cl.Buffer) -> None:

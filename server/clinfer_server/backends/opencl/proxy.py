@@ -33,7 +33,7 @@ class Imported(Memory):
 
     def __init__(self, context: Context, array: Array) -> None:
         super().__init__(context.wrap(array.reshape(-1).view("u1"), writable=array.flags.writeable))
-        self.span = (c_size_t(array.nbytes), c_void_p(array.ctypes.data))
+        self.address = c_void_p(array.ctypes.data)
 
 
 class Proxy:
@@ -62,9 +62,10 @@ class Proxy:
         array, imported = tensor
         self._shape = array.shape
         if isinstance(imported, Imported):
-            self.target, span = imported, imported.span
+            self.target, address = imported, imported.address
         else:
             if self.own is None or self.own.size < array.nbytes:
                 self.own = Memory(self._context.allocate(array.nbytes))
-            self.target, span = self.own, (c_size_t(array.nbytes), c_void_p(array.ctypes.data))
-        return (self.target.handle, 0, driver.ZERO, *span, 0, None, None) if array.size else None
+            self.target, address = self.own, c_void_p(array.ctypes.data)
+        size = c_size_t(array.nbytes)
+        return (self.target.handle, 0, driver.ZERO, size, address, 0, None, None) if array.size else None
