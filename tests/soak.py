@@ -18,6 +18,7 @@ import psutil
 import clinfer
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
+from clinfer_server.serving.oip import inference_pb2 as oip
 from tests.servers import ServerProcess, wait_until
 
 CLIENTS = 8
@@ -54,7 +55,13 @@ class Caller:
     def __init__(self, address, segment):
         self.local = clinfer.connect(address)
         self.stream = clinfer.connect(address, transport="grpc")
-        self.stub = RuntimeStub(grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]))
+        channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        self.stub = RuntimeStub(channel)
+        self.infer = channel.unary_unary(
+            "/inference.GRPCInferenceService/ModelInfer",
+            oip.ModelInferRequest.SerializeToString,
+            oip.ModelInferResponse.FromString,
+        )
         self.segment = segment
 
     def inline(self, client, name, inputs):
@@ -84,12 +91,21 @@ class Caller:
                 yield self._enqueue(name, import_id=import_id)
         self.stub.ClearImported(pb.ClearImportedRequest(ids=[import_id]))
 
+    def open_inference(self, name, inputs):
+        for x in inputs:
+            tensor = {"name": "x", "datatype": "FP32", "shape": x.shape}
+            reply = self.infer(
+                oip.ModelInferRequest(model_name=name, inputs=[tensor], raw_input_contents=[x.tobytes()])
+            )
+            outputs = zip(reply.outputs, reply.raw_output_contents, strict=True)
+            yield {out.name: np.frombuffer(raw, "float32").reshape(out.shape) for out, raw in outputs}
+
     def _enqueue(self, name, **tensor):
         reply = self.stub.EnqueueWorkload(pb.WorkloadRequest(network=name, inputs=[{"name": "x", **tensor}]))
         return {out.name: np.frombuffer(out.data, "float32").reshape(out.shape) for out in reply.outputs}
 
     def ways(self):
-        """Each with the length of its bursts. The quicker ones get more, so that all take a like time."""
+        """Each with the length of its bursts, which is greater for the quicker ones."""
         return [
             (partial(self.imported, self.local), 8 * BURST),
             (partial(self.inline, self.local), 4 * BURST),
@@ -97,6 +113,7 @@ class Caller:
             (partial(self.inline, self.stream), BURST),
             (self.unary, BURST // 2),
             (self.named, BURST // 2),
+            (self.open_inference, BURST // 2),
         ]
 
 
@@ -202,7 +219,7 @@ def main():
             f"{sum(crowd.answered):,} right answers in {time.monotonic() - began:.0f} s, "
             f"with {crowd.kills} clients killed and {len(samples)} networks replaced"
         )
-        for transport in ("local", "stream", "unary"):
+        for transport in ("local", "stream", "unary", "oip"):
             count = server.metric("clinfer_requests_total", transport=transport, status="OK")
             print(f"{transport}: {count:,.0f}")
         wait_until(lambda: server.metric("clinfer_imports") <= CLIENTS)  # each may leave one named segment

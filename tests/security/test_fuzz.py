@@ -12,6 +12,7 @@ import clinfer
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
+from clinfer_server.serving.oip import inference_pb2 as oip
 from tests.formats.test_onnx_files import SAMPLE
 from tests.formats.test_tflite_models import SAMPLES
 from tests.serving.test_local_socket import REQUEST, TENSOR, connected, frame, reply
@@ -94,6 +95,43 @@ def test_grpc_requests(capped):
             assert not any(b"InternalError" in answer for answer in replies)
         kind = dict(replies.trailing_metadata()).get("clinfer-error")
         assert replies.code() == grpc.StatusCode.OK or kind in REFUSALS, replies.details()
+
+    with grpc.insecure_channel(capped.address) as channel:
+        call()
+
+
+def test_open_inference_requests(capped):
+    number = st.fixed_dictionaries({"int64_param": sizes})
+    optional = {
+        "shared_memory_region": st.fixed_dictionaries({"string_param": names}),
+        **dict.fromkeys(["shared_memory_offset", "shared_memory_byte_size"], number),
+    }
+    tensors = st.fixed_dictionaries(
+        {
+            "name": names,
+            "shape": described["shape"],
+            "datatype": st.sampled_from(["FP32", "BYTES", "BF16", ""]),
+        },
+        optional={
+            "parameters": st.fixed_dictionaries({}, optional=optional),
+            "contents": st.fixed_dictionaries({"fp32_contents": st.lists(st.just(1.0), max_size=5)}),
+        },
+    )
+    requests = st.builds(
+        oip.ModelInferRequest,
+        model_name=st.just("relu"),
+        inputs=st.lists(tensors, max_size=2),
+        raw_input_contents=st.lists(data, max_size=2),
+    ).map(oip.ModelInferRequest.SerializeToString)
+
+    @given(requests | requests.flatmap(damaged))
+    def call(message):
+        infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        answer = infer.future(message, timeout=20)
+        assert (
+            answer.code() == grpc.StatusCode.OK
+            or dict(answer.trailing_metadata())["clinfer-error"] in REFUSALS
+        )
 
     with grpc.insecure_channel(capped.address) as channel:
         call()
