@@ -107,8 +107,8 @@ class Caller:
     def ways(self):
         """Each with the length of its bursts, which is greater for the quicker ones."""
         return [
-            (partial(self.imported, self.local), 8 * BURST),
-            (partial(self.inline, self.local), 4 * BURST),
+            (partial(self.imported, self.local), 40 * BURST),
+            (partial(self.inline, self.local), 16 * BURST),
             (partial(self.imported, self.stream), BURST),
             (partial(self.inline, self.stream), BURST),
             (self.unary, BURST // 2),
@@ -134,7 +134,7 @@ class Crowd:
 
     def __init__(self, address, requests):
         self._spawn = multiprocessing.get_context("forkserver")
-        self._spawn.set_forkserver_preload(["tests.soak"])
+        self._spawn.set_forkserver_preload(["clinfer.remote.connection", "tests.servers", oip.__name__])
         self._address, self._quota = address, -(-requests // CLIENTS)
         self._seeds = itertools.count()
         self._segments = [Path(f"/dev/shm/clinfer-soak-{os.getpid()}-{slot}") for slot in range(CLIENTS)]
