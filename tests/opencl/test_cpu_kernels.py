@@ -100,13 +100,15 @@ def test_functions_are_accurate_and_keep_their_limits(cpu):
         assert found[name][1] == np.nanmax(found[name]) == -np.nanmin(found[name]) == 1
 
 
-@pytest.fixture(params=["dot products", "portable"])
+@pytest.fixture(params=["dot products", "pairs", "narrow pairs", "portable"])
 def integers(request, cpu):
     if request.param == "portable":
         return with_target(cpu, int8_products=False)
     if not cpu.target.int8_products:
         pytest.skip("the processor has no int8 dot products")
-    return cpu
+    if request.param == "dot products":
+        return cpu
+    return with_target(cpu, has_vnni=False, **{"vector_width": 8} if request.param == "narrow pairs" else {})
 
 
 def test_integer_products_are_exact(integers):

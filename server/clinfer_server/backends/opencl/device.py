@@ -48,7 +48,8 @@ class Device:
         return Target(
             is_cpu=is_cpu,
             vector_width=width,
-            int8_products={16: "avx512_vnni", 8: "avx_vnni"}.get(width) in flags,
+            int8_products=width >= 8 and "avx2" in flags,
+            has_vnni={16: "avx512_vnni", 8: "avx_vnni"}.get(width) in flags,
             bfloat16_products=width == 16 and "avx512_bf16" in flags,
             compute_units=handle.max_compute_units,
             max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),

@@ -15,6 +15,7 @@ class Target:
     has_float64: bool = False
     has_tensor_cores: bool = False
     has_warpgroups: bool = False
+    has_vnni: bool = False
     int8_products: bool = False
     bfloat16_products: bool = False
     """Whether to use a CPU's instructions for dot products of such numbers."""

@@ -68,3 +68,21 @@
 #else
 #define DOT_INT8_8(sum, a, b) PLAIN_INT8(sum, a, b)
 #endif
+
+// The same for processors without that instruction: even and odd bytes apart, as 16-bit numbers.
+#if defined(__AVX2__)
+#define APPLY(type, instruction, x, y) \
+    ({ type result; __asm__(instruction " %2, %1, %0" : "=v"(result) : "v"(x), "vi"(y)); result; })
+#define BY_PAIRS(type, sum, a, b)                                                              \
+    sum += APPLY(type, "vpmaddwd", APPLY(type, "vpsrlw", APPLY(type, "vpsllw", (type)a, 8), 8), \
+                 APPLY(type, "vpsraw", APPLY(type, "vpsllw", b, 8), 8))                        \
+        + APPLY(type, "vpmaddwd", APPLY(type, "vpsrlw", (type)a, 8), APPLY(type, "vpsraw", b, 8))
+#define DOT_PAIRS_8(sum, a, b) BY_PAIRS(int8, sum, a, b)
+#else
+#define DOT_PAIRS_8 PLAIN_INT8
+#endif
+#if defined(__AVX512BW__)
+#define DOT_PAIRS_16(sum, a, b) BY_PAIRS(int16, sum, a, b)
+#else
+#define DOT_PAIRS_16 PLAIN_INT8
+#endif

@@ -37,6 +37,7 @@ class _CpuProduct(Matrix):
         super().__init__(writer)
         self.width = self.target.vector_width
         self.vectors = panel_width(self.columns, self.target) // self.width
+        self.by_pairs = self.product.words == "int8" and not self.target.has_vnni
         self.heights = self._heights()
         self.height = self.heights[variant % len(self.heights)]
         self.tiles = ix.extent(ix.ceil_div(self.rows, self.height))
@@ -50,7 +51,8 @@ class _CpuProduct(Matrix):
         is_even = isinstance(self.rows, int) and all(
             isinstance(ix.stride_of(address_of(load), row), int) and load.args[1] is ex.TRUE for load in loads
         )
-        most = min(_MOST_ROWS if is_even else 8, (12 if self.width == 8 else 24) // self.vectors)
+        sums = (12 if self.width == 8 else 24) - self.by_pairs * 2 * self.vectors
+        most = min(_MOST_ROWS if is_even else 8, sums // self.vectors)
 
         def cost(height: int) -> float:
             return -(-rows // height) * (max(height * self.vectors, 8) + 1.5)
@@ -123,11 +125,12 @@ class _CpuProduct(Matrix):
 
     def _write_step(self, sums: Sequence[str], lefts: Sequence[Expr], rights: Sequence[Expr]) -> None:
         writer, words = self.writer, self.product.words
+        instruction = "PAIRS" if self.by_pairs else words.upper()
         vectors = [writer.vector(right) for right in rights]
         for i, left in enumerate(lefts):
             scalar = writer.word(left) if words else writer.value(left)
             for total, vector in zip(sums[i * self.vectors :], vectors, strict=False):
-                dot = f"DOT_{words.upper()}_{self.width}({total}, {scalar}, {vector});"
+                dot = f"DOT_{instruction}_{self.width}({total}, {scalar}, {vector});"
                 writer.line(dot if words else f"{total} += {scalar} * {vector};")
 
     def _write_epilogue(self, first: Size, sums: Sequence[str]) -> None:
