@@ -1,5 +1,6 @@
 """clinfer serve."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -16,6 +17,9 @@ from clinfer_server.cli import logs, options
 from clinfer_server.cli.options import option
 
 log = logging.getLogger(__name__)
+
+_MALLOC_ARENAS = -8
+"""glibc's M_ARENA_MAX."""
 
 
 def serve(
@@ -115,6 +119,8 @@ def serve(
 def _prepare_process() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     sys.setswitchinterval(0.0005)  # how long a load may keep a request's thread waiting, each time it wakes
+    if set_malloc_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_malloc_option(_MALLOC_ARENAS, 1)  # glibc cannot give back the top of any heap but its first
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # connections and imports each hold descriptors
 
