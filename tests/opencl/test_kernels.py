@@ -124,9 +124,10 @@ def test_nan_and_infinity_are_kept_and_do_not_reach_the_next_run(backend):
 def test_an_index_out_of_range_fails_only_its_own_run(backend):
     table = noise(10, 8)
     graph = clinfer.Graph()
-    graph.output("y", graph.op("Gather", table, graph.input("i", (3,), "int64"), name="look-up"))
+    rows = graph.op("Gather", table, graph.input("i", (3,), "int64"), name="look-up")
+    graph.output("y", graph.op("Neg", rows))
     with prepare(backend, graph.to_onnx()) as executable:
         for wrong in (10, -11, 2**31, 2**32 + 1, 2**63 - 1, -(2**63)):
-            with pytest.raises(InvalidArgumentError, match="out of range in 'look-up'"):
+            with pytest.raises(InvalidArgumentError, match=r"out of range in 'look-up'$"):
                 run(executable, {"i": np.array([0, wrong, 1])})
-            assert np.array_equal(run(executable, {"i": np.array([9, -10, -1])})["y"], table[[9, 0, 9]])
+            assert np.array_equal(run(executable, {"i": np.array([9, -10, -1])})["y"], -table[[9, 0, 9]])

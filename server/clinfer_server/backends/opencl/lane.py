@@ -89,8 +89,8 @@ class Lane:
             raise driver.failure(status, "finish a run")
         if self._flags.size and self._flags.any():
             self._bound = None
-            culprit = sized.compiled.template.faults[int(self._flags[:, :4].any(axis=1).argmax())]
-            raise InvalidArgumentError(f"an index is out of range in {', '.join(map(repr, culprit.nodes))}")
+            nodes = sized.compiled.template.faults[int(self._flags[:, :4].any(axis=1).argmax())]
+            raise InvalidArgumentError(f"an index is out of range in {' or '.join(map(repr, nodes))}")
         return _spans(events, queued) if timed else ()
 
     def _bind(self, sized: Sized) -> None:

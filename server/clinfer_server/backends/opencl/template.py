@@ -11,7 +11,7 @@ from clinfer_server.backends.opencl.ir.index import Size, Values
 from clinfer_server.backends.opencl.ir.tensor import Constant, Map, Tensor
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.schedule import Schedule, check_elements
-from clinfer_server.backends.opencl.workloads import SizedWorkloads, describe
+from clinfer_server.backends.opencl.workloads import SizedWorkloads, describe, suspects
 from clinfer_server.backends.protocol import Outline
 from clinfer_server.compiler.memory_plan import Block, plan_arena
 
@@ -84,9 +84,8 @@ class Template:
         ]
         self._descriptions = list(describe(schedule, kernels))
         self.in_place = set(_in_place(schedule))
-        self.faults = [
-            d.workload for d, kernel in zip(self._descriptions, kernels, strict=True) if kernel.fault
-        ]
+        described = zip(self._descriptions, kernels, strict=True)
+        self.faults = [suspects(d.workload, schedule.graph) for d, kernel in described if kernel.fault]
 
         ports = (*schedule.inputs, *schedule.outputs)
         places: dict[Tensor, Location | WeightKey | int] = {

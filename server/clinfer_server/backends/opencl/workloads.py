@@ -12,8 +12,13 @@ from clinfer_server.backends.opencl.ir.narrow import PER_WORD
 from clinfer_server.backends.opencl.ir.tensor import Product, Reduce, Tensor
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.schedule import Schedule
-from clinfer_server.graph import Node
+from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.structure import walk
+
+_INDEXING = {
+    *("Gather", "GatherElements", "GatherND", "ReverseSequence", "RoiAlign", "GRU", "LSTM", "RNN"),
+    *("Scatter", "ScatterElements", "ScatterND", "TensorScatter", "MaxUnpool"),
+}
 
 
 class Description(NamedTuple):
@@ -56,6 +61,12 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
         workload = Workload(name, "opencl", tuple(node.name for node in every), kernel.grid.method)
         moved = sum(tensor.size * schedule.stored_as(tensor).itemsize for tensor in kernel.tensors)
         yield Description(workload, sum(map(_flops, job.sketch.values)), moved)
+
+
+def suspects(workload: Workload, graph: Graph) -> Sequence[str]:
+    """The nodes to name when a kernel meets an index that is out of range: not all that it has fused."""
+    indexing = {node.name for each in walk(graph) for node in each.nodes if node.op in _INDEXING}
+    return [name for name in workload.nodes if name in indexing] or workload.nodes
 
 
 def _views(names: list[str], producers: Mapping[str, Node], listed: set[Node]) -> Iterator[Node]:
