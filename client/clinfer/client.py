@@ -103,6 +103,8 @@ def _describe_load(
         )
     if isinstance(given.get("backends"), str):
         raise InvalidArgumentError(f"backends is a list: write backends=[{given['backends']!r}]")
+    if isinstance(given.get("shapes"), Mapping):
+        raise InvalidArgumentError(f"shapes is a list: write shapes=[{given['shapes']!r}]")
     if isinstance(model, str | os.PathLike):
         return Path(model).stem if name is None else name, Path(model), NetworkOptions(**given)
     if not isinstance(model, bytes):

@@ -1,5 +1,6 @@
 """A loaded network."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -58,7 +59,14 @@ class Network(Described):
 
     def bind(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Binding:
         """Allocate and import every input and output. `shapes` fills in what the model leaves open."""
-        return Binding(self._session, self.info, {name: tuple(s) for name, s in (shapes or {}).items()})
+        try:
+            given = {name: tuple(map(operator.index, sizes)) for name, sizes in (shapes or {}).items()}
+        except (AttributeError, TypeError):
+            raise InvalidArgumentError(
+                f"shapes are tuples of integers, given by name in a dict; got {shapes!r}, "
+                f"and the inputs are {list(self._input_types)}"
+            ) from None
+        return Binding(self._session, self.info, given)
 
     def import_inputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
         return self._connection.import_tensors(self.name, "input", tensors)

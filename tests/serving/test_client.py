@@ -55,6 +55,7 @@ def test_validation_loads_nothing(client):
         (b"<html></html>", {}, clinfer.InvalidModelError, "HTML"),
         (3, {}, clinfer.InvalidArgumentError, "a path, bytes or a clinfer.Graph"),
         (models.relu(), {"backends": "cpu"}, clinfer.InvalidArgumentError, "is a list"),
+        (models.relu(), {"shapes": {"x": (4,)}}, clinfer.InvalidArgumentError, "shapes is a list"),
         (models.relu(), {"backends": ["cuda"]}, clinfer.InvalidArgumentError, "cuda"),
         (models.relu(), {"precision": "fp8"}, clinfer.InvalidArgumentError, "fp8"),
         (models.relu(), {"max_batch": -1}, clinfer.InvalidArgumentError, "-1"),
@@ -183,6 +184,9 @@ def test_mistakes_with_a_binding(net):
         net.bind()
     with pytest.raises(clinfer.InvalidArgumentError, match="no input 'z'"):
         net.bind({"x": (4,), "z": (4,)})
+    for shapes in ((4,), {"x": 4}, {"x": (4.0,)}, {"x": ("n",)}):
+        with pytest.raises(clinfer.InvalidArgumentError, match="tuples of integers"):
+            net.bind(shapes)
     with net.bind({"x": (4,)}) as io:
         io.inputs["x"] += X
         with pytest.raises(clinfer.InvalidArgumentError, match="written in place"):
