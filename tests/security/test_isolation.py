@@ -5,7 +5,6 @@ import secrets
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -199,16 +198,3 @@ def test_floats_that_are_rewritten_during_a_sort(caller):
 def test_binding_does_not_need_ones_to_be_valid(caller):
     model = parse("g (int64[N] i) => (float[N] y) <float[1] table = {7}> { y = Gather(table, i) }")
     assert caller.load_network(model, name="one row").bind({"i": (3,)}).run()["y"].tolist() == [7] * 3
-
-
-def test_a_crowd_on_a_tiny_network_is_batched_if_that_was_asked_for(capped):
-    def work(_):
-        with capped.connect() as client, client.network("batched").bind({"x": (1, 4)}) as io:
-            for step in range(300):
-                io.inputs["x"][...] = step
-                assert (io.run()["y"] == 2 * step).all()
-
-    with capped.connect() as client, ThreadPoolExecutor(8) as threads:
-        client.load_network(scale(), name="batched", max_batch=8)
-        list(threads.map(work, range(8)))
-    assert capped.metric("clinfer_batched_requests_total", network="batched") > 0

@@ -3,14 +3,20 @@
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
+from clinfer.descriptions import NetworkOptions
+from clinfer.v1 import runtime_pb2 as pb
+from clinfer_server.runtime import Engine, Settings
 from clinfer_server.serving import express
+from clinfer_server.serving.request_log import RequestLog
+from clinfer_server.serving.workloads import WorkloadHandler
 from tests.servers import wait_until
-from tests.serving.models import X, Y
+from tests.serving.models import X, Y, relu
 
 
 class Echo:
@@ -86,3 +92,12 @@ def test_a_crowd_gets_its_own_answers_and_leaves_the_server_as_it_was(private):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
     wait_until(lambda: server.num_fds() <= before and private.metric("clinfer_imports") == 0)
+
+
+def test_a_network_that_batches_is_told_apart():
+    request = pb.WorkloadRequest(network="relu").SerializeToString()
+    with closing(Engine(Settings(backends=["cpu"]))) as engine:
+        handler = WorkloadHandler(engine, RequestLog(), "local")
+        for max_batch in (8, 0):
+            engine.load("relu", relu().to_onnx(), NetworkOptions(max_batch=max_batch))
+            assert handler.is_batched(request) == bool(max_batch)
