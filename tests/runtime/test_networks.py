@@ -119,6 +119,15 @@ def test_a_graph_that_rejects_every_guess_still_loads(runtime):
     assert network.run({"x": np.ones(14, "float32")})["y"].shape == (7, 2)
 
 
+def test_a_listed_shape_that_the_graph_rejects_still_leaves_it_warm(in_process):
+    pool = parse("g (float[1, 1, n] x) => (float[1, 1, m] y) { y = MaxPool<kernel_shape = [5]>(x) }")
+    network = in_process.load_network(pool, shapes=[{"x": (1, 1, 2)}])
+    warm = in_process.statistics()
+    assert network.run({"x": np.arange(7, dtype="float32").reshape(1, 1, 7)})["y"].tolist() == [[[4, 5, 6]]]
+    after = in_process.statistics()
+    assert (after.cache_hits, after.cache_misses) == (warm.cache_hits, warm.cache_misses)
+
+
 def test_a_hot_shape_gets_its_own_kernels_and_a_new_one_compiles_nothing(in_process):
     def compiled():
         wait_until(lambda: not in_process.statistics().specialising, 60)

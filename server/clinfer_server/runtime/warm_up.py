@@ -78,7 +78,7 @@ def warm_up(
     general: Survey | None = None
     exact: list[Survey] = []
     with contextlib.suppress(DeadlineExceededError):
-        for shapes in wanted or guess_shapes(pipeline.recipe.graph):
+        for shapes in (*wanted, *guess_shapes(pipeline.recipe.graph)):
             rows = (max_batch // 2,) if max_batch > 3 else ()
             if general := attempt({n: (*rows, *s[len(rows) :]) for n, s in shapes.items()}, specialise=False):
                 wanted = wanted or [shapes] * len(rows)
