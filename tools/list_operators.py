@@ -11,10 +11,11 @@ HEADER = "| Family | Operators |\n| --- | --- |\n"
 
 
 def with_fresh_table(page: str) -> str:
-    """A family is the module that an operator is written in."""
+    """A family is the module that an operator is written in. Some elementwise ones are borrowed functions."""
     families = defaultdict(list)
     for op, operator in sorted(OPERATORS.items()):
-        families[operator.lower.__module__.rpartition(".")[2]].append(op)
+        package, _, module = operator.lower.__module__.rpartition(".")
+        families[module if package.endswith(".operators") else "elementwise"].append(op)
     rows = "".join(f"| {family} | {', '.join(ops)} |\n" for family, ops in sorted(families.items()))
     before, _, after = page.partition(HEADER)
     return before + HEADER + rows + re.sub(r"\A(\|.*\n)*", "", after)
