@@ -3,7 +3,7 @@
 import resource
 import socket
 import struct
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import grpc
 import numpy as np
@@ -12,7 +12,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
+from clinfer.remote.stream_lane import StreamLane
 from clinfer.v1 import runtime_pb2 as pb
+from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.graph import limits
 from clinfer_server.runtime import Settings, map_memfd
 from clinfer_server.serving.settings import MAX_CONNECTIONS
@@ -149,6 +151,17 @@ def test_local_connections(start_server):
             with pytest.raises(clinfer.UnsupportedError, match="limit of connections"):
                 network.bind({"x": (4,)})
     wait_until(lambda: greets(server))
+
+
+def test_grpc_calls(start_server):
+    server = start_server("--backends", "cpu")
+    with grpc.insecure_channel(server.address) as channel:
+        stub, request = RuntimeStub(channel), pb.GetServerInfoRequest()
+        with ExitStack() as crowd:
+            for _ in range(MAX_CONNECTIONS):
+                crowd.enter_context(closing(StreamLane(channel, ()))).exchange([b""])
+            assert stub.GetServerInfo.future(request).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        wait_until(lambda: stub.GetServerInfo.future(request).code() == grpc.StatusCode.OK)
 
 
 def greets(server):

@@ -33,7 +33,9 @@ class Health(health.HealthServicer):
         def check(requests: Iterator[bytes], context: grpc.ServicerContext) -> Any:
             return self.Check(self._request(requests, context), context)
 
-        def watch(requests: Iterator[bytes], context: grpc.ServicerContext, send: Callable[..., None]) -> None:
+        def watch(
+            requests: Iterator[bytes], context: grpc.ServicerContext, send: Callable[..., None]
+        ) -> None:
             self.Watch(self._request(requests, context), context, send)
             self._watchers.add(send)
             if not context.add_callback(lambda: self._watchers.discard(send)):
