@@ -17,6 +17,7 @@ demo: device  ## Serve a small network, and call it inline and through shared me
 test: device $(VENV)/.dev  ## Run the tests
 	@command -v cc >/dev/null || $(INSTALL) "A test compiles the C example" gcc libc6-dev
 	@command -v openssl >/dev/null || $(INSTALL) "A test makes certificates" openssl
+	$(if $(ARGS),,$(BIN)/python -m pytest tests/oip)
 	$(BIN)/python -m pytest $(ARGS)
 
 test-deploy: device $(VENV)/.dev $(VENV)/kserve  ## Test deploy/ and the wheel; needs prometheus, haproxy and systemd
