@@ -1,5 +1,6 @@
 """Finding OpenCL devices, choosing one, and reading what it can do."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,6 +68,8 @@ def _processor_flags() -> set[str]:
 
 
 def list_devices() -> list[Device]:
+    if os.environ.get("OCL_ICD_FILENAMES") == "":
+        del os.environ["OCL_ICD_FILENAMES"]  # given an empty list, the loader can damage the heap
     with pocl.starting():
         try:
             platforms = cl.get_platforms()
