@@ -6,6 +6,7 @@ from dataclasses import replace
 from time import monotonic
 
 from clinfer.descriptions import Direction, Shape
+from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.host import loop_seconds
 from clinfer_server.backends.protocol import NodeRefusedError, Progress
@@ -68,6 +69,11 @@ class Network:
                     return {**pipeline.recipe.graph.constants, **values}
                 except NodeRefusedError as refusal:
                     pipeline = self._after(pipeline, refusal)
+                except InvalidArgumentError as error:
+                    raise InvalidArgumentError(
+                        f"{error}. The outputs' shapes were sought with made-up values; if they depend on"
+                        " an input's values, import the outputs with import_outputs() or take them inline"
+                    ) from None
 
         values = self.scheduler.submit(Request({}, {}), find, None)
         return [replace(info, shape=values[info.name].shape) for info in self.info.outputs]
