@@ -22,7 +22,7 @@ from clinfer_server.backends.opencl.ir.index import Atom
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
-from tests.opencl.harness import assert_close, noise, prepare, run
+from tests.opencl.harness import assert_close, noise, prepare, reference, run
 from tests.servers import environment, wait_until
 
 WEIGHTS = noise(256, 256)
@@ -64,6 +64,16 @@ def test_a_prepared_relu_is_pointed_at_imported_memory(native):
     plan.run([HostTensor(x)], [None])
     assert proxy.target is own
     assert (native.statistics, executable.device_bytes) == prepared
+
+
+def test_shapes_that_alternate_stay_right_as_memory_grows(backend):
+    """Each shape comes often enough to get kernel objects of its own, and a larger one follows."""
+    model = layer().to_onnx()
+    expected = reference(model)
+    with prepare(backend, model) as executable:
+        for rows in [1, 2, 3] * 10 + [300, 1, 2, 3]:
+            feeds = {"x": noise(rows, 256)}
+            assert_close(run(executable, feeds), expected(feeds))
 
 
 def test_closing_frees_everything_without_the_cycle_collector(native):

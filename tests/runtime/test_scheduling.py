@@ -1,9 +1,10 @@
 """Queues and batches. Each test holds the network's turn, so that requests wait for as long as it likes."""
 
+import mmap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.runtime import window_over
+from clinfer_server.runtime import Engine, Settings, window_over
 from clinfer_server.runtime.request import Request
 from tests.runtime.models import LOOK_UP, convolution, parse, scale
 from tests.servers import wait_until
@@ -35,8 +36,9 @@ def busy(engine):
         return future
 
     with ThreadPoolExecutor(10) as pool:
-        pool.submit(scheduler.submit, Request({}, {}), lambda _: done.wait(60), None)
-        wait_until(lambda: scheduler.running)
+        for _ in range(scheduler._slots):
+            pool.submit(scheduler.submit, Request({}, {}), lambda _: done.wait(60), None)
+        wait_until(lambda: scheduler.running == scheduler._slots)
         try:
             yield queue
         finally:
@@ -101,6 +103,23 @@ def test_waiting_requests_share_a_run(engine):
     # The second has other columns, and the fourth would be a fifth row.
     assert (counts(engine).batches, counts(engine).batched_requests) == (1, 2)
     assert counts(engine).workloads["cpu", "MultiplicationWorkload"] == 3
+
+
+@pytest.mark.parametrize("backend", ["opencl", "cpu"])
+def test_large_rows_are_gathered_from_where_they_lie(backend):
+    arrays = [np.arange(rows * 20000, dtype="float32").reshape(rows, -1) + rows for rows in (2, 1, 3)]
+    with closing(Engine(Settings(backends=(backend,)))) as engine:
+        engine.load("n", scale().to_onnx(), NetworkOptions(max_batch=8))
+        page_aligned = np.ndarray(arrays[1].shape, "float32", mmap.mmap(-1, arrays[1].nbytes))
+        imported = engine.import_tensors("n", "input", {"x": window_over(page_aligned)})["x"]
+        assert imported.zero_copy
+        for turn in range(2):
+            arrays[1] = page_aligned[...] = arrays[1] + turn
+            with busy(engine) as queue:
+                futures = [queue({"x": x}) for x in (arrays[0], imported.id, window_over(arrays[2]))]
+            for array, future in zip(arrays, futures, strict=True):
+                assert_array_equal(future.result()["y"], array * 2, strict=True)
+        assert counts(engine).batches == 2
 
 
 def test_batching_is_off_unless_asked_for(engine):

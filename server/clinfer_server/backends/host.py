@@ -68,9 +68,7 @@ class HostPlan:
         self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], *, timed: bool = False
     ) -> Result:
         direct = self.in_place
-        arrays = [
-            array if direct and (imported or _is_plain(array)) else array.copy() for array, imported in inputs
-        ]
+        arrays = [self._readable(tensor) for tensor in inputs]
         in_place = [given.array if direct and given and given.imported else None for given in outputs]
         start = perf_counter_ns()
         results = list(self.compute(arrays, in_place))
@@ -80,6 +78,12 @@ class HostPlan:
                 given.array[...] = results[index]
                 results[index] = given.array
         return Result(results, spans)
+
+    def _readable(self, tensor: HostTensor) -> Array:
+        array, imported, parts = tensor
+        if parts:
+            return np.concatenate([part.array for part in parts])
+        return array if self.in_place and (imported or _is_plain(array)) else array.copy()
 
 
 def _is_plain(array: Array) -> bool:

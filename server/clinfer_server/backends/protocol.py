@@ -50,6 +50,8 @@ class HostTensor(NamedTuple):
 
     array: Array
     imported: ImportedMemory | None = None
+    parts: Sequence["HostTensor"] = ()
+    """If there are any, they hold an input's rows, and `array` gives only its shape and type."""
 
 
 class Span(NamedTuple):

@@ -1,18 +1,19 @@
 """Joins waiting requests along their first dimension. Nothing ever waits for a batch to fill."""
 
+import math
 from collections.abc import Callable, Sequence
 from time import perf_counter_ns
-
-import numpy as np
 
 from clinfer.errors import Error, InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
-from clinfer_server.runtime.request import Request
-from clinfer_server.runtime.windows import Scratch
+from clinfer_server.runtime.request import Request, Stack
 
 Execute = Callable[[Request, Trace | None], dict[str, Array]]
+
+_SMALLEST_GATHERED = 128 << 10
+"""Smaller inputs are joined here: that beats a transfer for each, and their values may decide shapes."""
 
 
 def check_batchable(tensors: Sequence[TensorInfo]) -> None:
@@ -32,7 +33,6 @@ class RowBatcher:
         self._pipeline = pipeline
         self._execute = execute
         self._profiler = profiler
-        self._spare = [Scratch() for _ in range(pipeline.concurrency)]
 
     def choose(self, first: Request, waiting: Sequence[Request]) -> list[int]:
         rows, chosen = _rows(first), []
@@ -64,20 +64,15 @@ class RowBatcher:
 
     def _run_joined(self, requests: Sequence[Request], trace: Trace | None) -> dict[str, Array] | None:
         rows = sum(map(_rows, requests))
-        inputs = [request.arrays() for request in requests]
         batch = Request({}, {}, joined=True)
-        scratch = self._spare.pop()
+        for name in requests[0].values:
+            stack = Stack([request.values[name] for request in requests])
+            is_small = math.prod(stack.shape) * stack.dtype.itemsize < _SMALLEST_GATHERED
+            batch.values[name] = stack.array if is_small else stack
         try:
-            for name, array in inputs[0].items():
-                start = perf_counter_ns()
-                joined = batch.values[name] = scratch.take(name, array.dtype, (rows, *array.shape[1:]))
-                np.concatenate([each[name] for each in inputs], out=joined.array)
-                self._pipeline.note_copy(name, "into a batch", joined.nbytes, start, trace)
             results = self._execute(batch, trace)
         except Error:
             return None
-        finally:
-            self._spare.append(scratch)
         return results if all(array.shape[:1] == (rows,) for array in results.values()) else None
 
     def _hand_out(self, request: Request, rows: dict[str, Array], trace: Trace | None) -> dict[str, Array]:

@@ -13,7 +13,7 @@ from clinfer_server.compiler.partition import partition
 from clinfer_server.graph import Graph, Node
 from clinfer_server.runtime.counters import Counters
 from clinfer_server.runtime.profiler import Trace
-from clinfer_server.runtime.request import Request, Value
+from clinfer_server.runtime.request import Request, Value, array_of
 from clinfer_server.runtime.stage import Stage
 from clinfer_server.runtime.windows import Attachment, Scratch
 
@@ -94,7 +94,8 @@ class Pipeline:
         results = {}
         for name in self.recipe.graph.outputs:
             value = values[name]
-            results[name] = value.array if isinstance(value, Attachment) else request.deliver(name, value)
+            array = array_of(value)
+            results[name] = array if isinstance(value, Attachment) else request.deliver(name, array)
         return results
 
     def avoiding(self, refusal: NodeRefusedError) -> "Pipeline":

@@ -1,12 +1,15 @@
 """A checked request, on its way through the scheduler to a pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError
-from clinfer.tensor_info import Array
+from clinfer.tensor_info import Array, DType
+from clinfer_server.backends.protocol import Backend, HostTensor
 from clinfer_server.runtime.imports import ImportTable
 from clinfer_server.runtime.regions import THIS_PROCESS
 from clinfer_server.runtime.signature import Ports
@@ -15,8 +18,36 @@ from clinfer_server.runtime.windows import Attachment, Window
 Operand = Array | Window | str
 """An array, shared memory to import for this call, or the id of an import."""
 
-Value = Array | Attachment
+
+class Stack:
+    """Inputs of several requests as the rows of one. A backend gathers them from where they lie."""
+
+    def __init__(self, parts: Sequence["Value"]) -> None:
+        self.parts = parts
+        self.dtype: DType = parts[0].dtype
+        self.shape: Shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+
+    @property
+    def array(self) -> Array:
+        return np.concatenate([array_of(part) for part in self.parts])
+
+    def on(self, backend: Backend) -> HostTensor:
+        blank = np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        return HostTensor(blank, None, [host_tensor(part, backend) for part in self.parts])
+
+
+Value = Array | Attachment | Stack
 Target = Attachment | Window
+
+_HELD = (Attachment, Stack)
+
+
+def array_of(value: Value) -> Array:
+    return value.array if isinstance(value, _HELD) else value
+
+
+def host_tensor(value: Value, backend: Backend) -> HostTensor:
+    return value.on(backend) if isinstance(value, _HELD) else HostTensor(value)
 
 
 @dataclass(slots=True)
@@ -32,7 +63,7 @@ class Request:
     deadline: float | None = None
 
     def arrays(self) -> dict[str, Array]:
-        return {name: v.array if isinstance(v, Attachment) else v for name, v in self.values.items()}
+        return {name: array_of(value) for name, value in self.values.items()}
 
     def deliver(self, name: str, result: Array) -> Array:
         """Copy a result to its target, if it has one."""
@@ -49,7 +80,7 @@ class Request:
             if isinstance(value, Attachment):
                 ranges.append((value.extent, name, False))
             elif in_process:
-                ranges.append(((THIS_PROCESS, *byte_bounds(value)), name, False))
+                ranges.append(((THIS_PROCESS, *byte_bounds(array_of(value))), name, False))
         ranges.sort()
         found: dict[str, list[str]] = {}
         for place, ((file, _, end), name, is_output) in enumerate(ranges, 1):

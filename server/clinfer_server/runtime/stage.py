@@ -14,7 +14,7 @@ from clinfer_server.backends.protocol import Backend, Executable, HostTensor, Ou
 from clinfer_server.graph import Graph
 from clinfer_server.runtime.counters import Counters, Tally
 from clinfer_server.runtime.profiler import Trace
-from clinfer_server.runtime.request import Request, Value
+from clinfer_server.runtime.request import Request, Value, host_tensor
 from clinfer_server.runtime.signature import check_size
 from clinfer_server.runtime.specialiser import Specialiser
 from clinfer_server.runtime.windows import Attachment, Scratch
@@ -61,7 +61,7 @@ class Stage:
         inputs, arrays = [], []
         for name in self.graph.inputs:
             value = values[name]
-            tensor = value.on(backend) if isinstance(value, Attachment) else HostTensor(value)
+            tensor = host_tensor(value, backend)
             inputs.append(tensor)
             arrays.append(tensor.array)
         plan = self.executable.plan(arrays)
@@ -76,7 +76,7 @@ class Stage:
         if trace is not None:
             trace += self._timeline(outline, inputs, outputs, result, start, perf_counter_ns())
 
-        for name, (array, imported) in zip(self.graph.inputs, inputs):  # noqa: B905 (strict is slow)
+        for name, (array, imported, _) in zip(self.graph.inputs, inputs):  # noqa: B905 (strict is slow)
             if imported is None:
                 traffic.copies += 1
                 traffic.copied_bytes += array.nbytes
@@ -177,7 +177,7 @@ class Stage:
         ]
         before = [
             self._transfer(name, "input", array.nbytes, imported is not None)
-            for name, (array, imported) in zip(self.graph.inputs, inputs, strict=True)
+            for name, (array, imported, _) in zip(self.graph.inputs, inputs, strict=True)
             if imported is None or name in self.borders
         ]
         after = [

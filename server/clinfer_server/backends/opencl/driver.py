@@ -24,7 +24,6 @@ enqueue_kernel = _brief.clEnqueueNDRangeKernel
 enqueue_write = _library.clEnqueueWriteBuffer
 enqueue_read = _library.clEnqueueReadBuffer
 finish = _library.clFinish
-ZERO = c_size_t(0)
 _NUMBER_BYTES = c_size_t(ctypes.sizeof(c_uint))
 
 

@@ -11,12 +11,13 @@ import numpy as np
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.backends.opencl.bindings import Compiled, Sized
 from clinfer_server.backends.opencl.chain import MAX_BUFFERS, build_chain, is_brief
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
 from clinfer_server.backends.opencl.ir.tensor import Constant
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
-from clinfer_server.backends.opencl.lane import Compiled, Lane, Sized
+from clinfer_server.backends.opencl.lane import Lane
 from clinfer_server.backends.opencl.launches import build_separately
 from clinfer_server.backends.opencl.relay import build_relay
 from clinfer_server.backends.opencl.schedule import Schedule, schedule

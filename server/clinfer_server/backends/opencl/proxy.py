@@ -1,7 +1,7 @@
 """Inputs and outputs as kernels see them: the network's own buffer, or memory that was imported."""
 
 from ctypes import c_size_t, c_void_p
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyopencl as cl
 
@@ -9,6 +9,9 @@ from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.protocol import HostTensor
+
+Transfer: TypeAlias = tuple[Any, ...]
+"""The arguments of a write or a read, but for the queue."""
 
 
 class Memory:
@@ -26,6 +29,17 @@ class Memory:
 
     def close(self) -> None:
         self._buffer = None
+
+    def at_least(self, context: Context, size: int) -> "Memory":
+        """Itself, or else a new buffer that takes its place."""
+        if size <= self.size:
+            return self
+        larger = Memory(context.allocate(size))
+        self.close()
+        return larger
+
+    def transfer(self, offset: int, size: int, address: c_void_p) -> Transfer:
+        return self.handle, 0, c_size_t(offset), c_size_t(size), address, 0, None, None
 
 
 class Imported(Memory):
@@ -52,20 +66,25 @@ class Proxy:
         shape = declared.shape if self._shape is None else self._shape
         return TensorInfo(declared.name, declared.dtype, shape, declared.quantization)
 
-    def aim(self, tensor: HostTensor) -> tuple[Any, ...] | None:
+    def aim(self, tensor: HostTensor, transfers: list[Transfer]) -> Memory:
         """Target the tensor's import, or else the proxy's own buffer.
 
-        Returns the arguments of the transfer that makes host and device agree; None for an empty tensor.
-        With imported memory that is a write or read of a buffer from its own host memory, which OpenCL
-        allows for this purpose, and which a device that shares the memory skips.
+        Adds the transfers that make host and device agree. With imported memory that is a write or read of
+        a buffer from its own host memory, which OpenCL allows for this purpose, and which a device that
+        shares the memory skips.
         """
-        array, imported = tensor
+        array, imported, parts = tensor
         self._shape = array.shape
+        target: Memory
         if isinstance(imported, Imported):
-            self.target, address = imported, imported.address
+            target = self.target = imported
         else:
-            if self.own is None or self.own.size < array.nbytes:
-                self.own = Memory(self._context.allocate(array.nbytes))
-            self.target, address = self.own, c_void_p(array.ctypes.data)
-        size = c_size_t(array.nbytes)
-        return (self.target.handle, 0, driver.ZERO, size, address, 0, None, None) if array.size else None
+            own = self.own or Memory(self._context.allocate(array.nbytes))
+            target = self.target = self.own = own.at_least(self._context, array.nbytes)
+        offset = 0
+        for array, imported, _ in parts or (tensor,):
+            if size := array.nbytes:
+                address = imported.address if isinstance(imported, Imported) else c_void_p(array.ctypes.data)
+                transfers.append(target.transfer(offset, size, address))
+                offset += size
+        return target
