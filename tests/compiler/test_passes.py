@@ -3,19 +3,20 @@
 import mmap
 
 import numpy as np
-import onnx.parser
+import onnx
 import psutil
 import pytest
-from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from clinfer.errors import ResourceExhaustedError
 from clinfer_server.compiler import simplify, spill_constants
+from clinfer_server.compiler.picked_rows import pick_rows_early
 from clinfer_server.formats import read_model
 from clinfer_server.graph import release_pages
 from clinfer_server.graph.functions import function_body
 from clinfer_server.graph.onnx_proto import to_model
-from clinfer_server.graph.structure import walk
+from clinfer_server.graph.structure import all_nodes
+from tests import onnx_text
 
 random = np.random.default_rng(0)
 
@@ -27,18 +28,14 @@ def w(*shape):
 def parse(inputs, body, opset=20, outputs="y", **constants):
     """A model from ONNX's text form. Nodes are named after their first output."""
     results = ", ".join(f"float[] {name}" for name in outputs.split())
-    header = f'<ir_version: 9, opset_import: ["": {opset}]>'
-    model = onnx.parser.parse_model(f"{header} g ({inputs}) => ({results}) {{ {body.replace(';', ' ')} }}")
-    model.graph.initializer.extend(
-        numpy_helper.from_array(np.asarray(v), name) for name, v in constants.items()
-    )
+    model = onnx_text.parse(f"g ({inputs}) => ({results}) {{ {body} }}", opset, **constants)
     for node in model.graph.node:
         node.name = node.output[0]
     return model
 
 
 def operators(graph):
-    return " ".join(node.op for each in walk(graph) for node in each.nodes)
+    return " ".join(node.op for node in all_nodes(graph))
 
 
 def simplified(model, keep=()):
@@ -141,6 +138,13 @@ def test_channel_scales_and_shifts_join_the_weights(shape, product, weights, cha
     assert left == ("MatMul Add" if op == "MatMul" else op)
 
 
+@pytest.mark.parametrize("product", ["Conv", "ConvTranspose"])
+def test_a_scalar_shift_becomes_a_bias_for_each_channel(product):
+    model = parse("float[1,3,4] x", f"p = {product}(x, w); y = Add(p, c)", w=w(3, 3, 1), c=np.float32(2))
+    graph = simplify(read_model(model))
+    assert graph.constants[graph.nodes[0].inputs[2]].tolist() == [2, 2, 2]
+
+
 def test_a_grouped_transposed_convolution_scales_each_of_its_channels():
     body = "p = ConvTranspose<group=2>(x, w); y = Mul(p, c)"
     model = parse(
@@ -225,6 +229,11 @@ def test_a_factor_computed_from_a_shape_moves_too():
         simplified(parse("float[3,4] q, float[5,4] k", body))
         == "Shape Cast Sqrt Transpose MatMul Div Mul Neg"
     )
+
+
+def test_the_mean_of_a_constant_is_not_taken_for_its_axes():
+    model = parse("float[1,4] x", "m = ReduceMean<axes=[1]>(w); y = Add(x, m)", 13, w=w(1, 4))
+    assert operators(pick_rows_early(read_model(model))) == "ReduceMean Add"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from clinfer.graph import Graph
 from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from clinfer_server.graph.onnx_proto import to_model
+from tests.opencl.harness import reference
 
 # Every tensor has this shape, so any layer fits anywhere and a mixed-up axis still gives wrong values.
 SHAPE = (3, 3, 3)
@@ -30,6 +31,7 @@ LAYERS = [
     lambda g, a, b, w, k: g.dense(a, w(3, 3), **k),
     lambda g, a, b, w, k: g.dense(a, w(3, 3), w(3), **k) @ g.dense(a, w(3, 3)),
     lambda g, a, b, w, k: g.conv(a, w(3, 3, 3), w(3), padding=1, **k),
+    lambda g, a, b, w, k: g.op("ConvTranspose", a, w(3, 3, 1), **k),
     lambda g, a, b, w, k: g.conv(g.op("Pad", a, [0, 0, 1, 0, 0, 0]), w(3, 3, 2), **k),
     lambda g, a, b, w, k: g.op("BatchNormalization", a, w(3), w(3), w(3), w(3), **k),
     lambda g, a, b, w, k: g.op("Transpose", a, perm=[1, 2, 0], **k),
@@ -63,5 +65,7 @@ def test_results_are_unchanged_and_hinted_nodes_survive(steps, outputs):
     assert builder.hints.keys() <= {node.name for node in graph.nodes}
     feeds = {"x": random.uniform(-1, 1, SHAPE).astype(np.float32)}
     expected = ReferenceEvaluator(builder.to_onnx()).run(None, feeds)
-    for ours, theirs in zip(ReferenceEvaluator(to_model(graph)).run(None, feeds), expected, strict=True):
+    # ONNX Runtime refuses shapes that NumPy would broadcast.
+    found = reference(to_model(graph).SerializeToString())(feeds)
+    for ours, theirs in zip(found.values(), expected, strict=True):
         assert np.linalg.norm(ours - theirs) <= 1e-5 * np.linalg.norm(theirs)

@@ -7,7 +7,6 @@ import zipfile
 
 import numpy as np
 import onnx
-import onnx.parser
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,19 +18,17 @@ from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from clinfer_server.graph import limits
 from clinfer_server.graph.onnx_proto import to_model
+from tests import onnx_text
 
 WEIGHTS = np.random.default_rng(0).standard_normal((200, 100)).astype(np.float32)
 
 
-def parse(text, opset=20):
-    header = f'<ir_version: 9, opset_import: ["": {opset}, "local": 1]>'
-    return onnx.parser.parse_model(f"{header} g {text.replace(';', ' ')}")
+def parse(text, opset=20, **constants):
+    return onnx_text.parse(f"g {text}", opset, **constants)
 
 
 def dense_model(weights=WEIGHTS):
-    model = parse("(float[N,200] x) => (float[N,100] y) { y = MatMul(x, w) }")
-    model.graph.initializer.append(numpy_helper.from_array(weights, "w"))
-    return model
+    return parse("(float[N,200] x) => (float[N,100] y) { y = MatMul(x, w) }", w=weights)
 
 
 def run(model, **feeds):
@@ -50,8 +47,7 @@ def test_a_path_bytes_and_a_message_give_the_same_graph(tmp_path):
 def test_large_weights_of_each_kind_of_type(kind):
     dtype = helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind))
     weights = (np.arange(200_001) % 7).astype(dtype)
-    model = parse("() => (float[] y) { y = Cast<to=1>(w) }", opset=21)
-    model.graph.initializer.append(numpy_helper.from_array(weights, "w"))
+    model = parse("() => (float[] y) { y = Cast<to=1>(w) }", opset=21, w=weights)
     np.testing.assert_array_equal(read_model(model.SerializeToString()).constants["w"], weights, strict=True)
 
 
@@ -84,11 +80,41 @@ def test_a_computed_reshape_has_a_rank_in_old_opsets():
     assert len(read_model(model).tensors["y"].shape) == 3
 
 
-FUNCTION = '<domain: "local", opset_import: ["": 20, "local": 1]>'
+FUNCTION = '<domain: "custom", opset_import: ["": 20, "custom": 1]>'
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_a_window_that_would_start_in_the_padding_is_not_counted_in_old_opsets(op):
+    pool = f"y = {op}<kernel_shape=[2], strides=[2], pads=[0,1], ceil_mode=1>(x)"
+    graph = read_model(parse(f"(float[1,1,4] x) => (float[] y) {{ {pool} }}", opset=12))
+    assert graph.tensors["y"].shape == (1, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "scale", "shape"),
+    [
+        ('Resize(x, "", s)', 0.5, (1, 1, 5)),
+        ('Resize(x, "", s)', 0.7, (None, None, None)),
+        (
+            'ConvTranspose<strides=[2], auto_pad="SAME_UPPER", output_padding=[1]>(x, w)',
+            1,
+            (None, None, None),
+        ),
+    ],
+)
+def test_sizes_that_inference_would_get_wrong_are_left_open(call, scale, shape):
+    constants = {"s": np.float32([1, 1, scale]), "w": np.ones((1, 1, 3), np.float32)}
+    graph = read_model(parse(f"(float[1,1,10] x) => (float[] y) {{ y = {call} }}", **constants))
+    assert (graph.tensors["y"].dtype, graph.tensors["y"].shape) == (np.float32, shape)
+
+
+def test_a_constant_may_have_the_name_of_a_large_initializer():
+    model = parse("() => (float[] y) { y = Constant<value = float[2] w {1, 2}>() }", w=WEIGHTS)
+    assert read_model(model.SerializeToString()).constants["y"].tolist() == [1, 2]
 
 
 def test_functions_are_inlined_with_their_attributes_and_defaults():
-    model = parse(f"""(float[2] x) => (float[2] y) {{ a = local.leak<slope = 3.0>(x); y = local.leak(a) }}
+    model = parse(f"""(float[2] x) => (float[2] y) {{ a = custom.leak<slope = 3.0>(x); y = custom.leak(a) }}
         {FUNCTION} leak <slope: float = 2.0> (x) => (y) {{ y = LeakyRelu<alpha: float = @slope>(x) }}""")
     assert run(model, x=np.float32([1, -1])) == [1, -6]
 
@@ -104,7 +130,7 @@ def test_sparse_initializers_become_dense():
 
 
 def test_an_unknown_operator_is_left_to_the_backends_with_its_declared_type():
-    graph = read_model(parse("(float[2] x) => (int64[2] y) <int64[2] a> { a = local.Odd(x); y = Neg(a) }"))
+    graph = read_model(parse("(float[2] x) => (int64[2] y) <int64[2] a> { a = custom.Odd(x); y = Neg(a) }"))
     assert graph.tensors["a"].dtype == graph.tensors["y"].dtype == np.int64
 
 
@@ -192,7 +218,7 @@ def test_a_file_that_is_not_a_model_is_told_what_it_is(message):
 
 ENDS = "(float[2] x) => (float[2] y)"
 DOUBLING = "".join(
-    f"{FUNCTION} f{i} (x) => (y) {{ {'; '.join(f'a{j} = local.f{i + 1}(x)' for j in range(9))} y = Neg(x) }}"
+    f"{FUNCTION} f{i} (x) => (y) {{ {'; '.join(f'a{j} = custom.f{i + 1}(x)' for j in range(9))} y = Neg(x) }}"
     for i in range(12)
 )
 
@@ -208,14 +234,14 @@ DOUBLING = "".join(
         (ENDS + "{ y = Add(x, x) }", 6, UnsupportedError, "oldest supported is 7"),
         (ENDS + "{ y = Neg(x) }", 999, UnsupportedError, "opset 999"),
         ("(seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }", 20, UnsupportedError, "type sequence"),
-        ("(map(int64, float) x) => (float y) { y = local.F(x) }", 20, UnsupportedError, "type map"),
+        ("(map(int64, float) x) => (float y) { y = custom.F(x) }", 20, UnsupportedError, "type map"),
         ("(float[9999999,9999999] x) => (float[] y) { y = Neg(x) }", 20, ResourceExhaustedError, "elements"),
         (
             "(float x) => (float[] y) <int64[2] s = {9999999, 9999999}> { y = Expand(x, s) }",
             *(20, ResourceExhaustedError, "'y' has the shape"),
         ),
         (
-            f"{ENDS} {{ y = local.f(x) }} {FUNCTION} f (x) => (y) {{ y = local.f(x) }}",
+            f"{ENDS} {{ y = custom.f(x) }} {FUNCTION} f (x) => (y) {{ y = custom.f(x) }}",
             *(20, ResourceExhaustedError, "deeper than the limit of 16"),
         ),
     ],
@@ -228,7 +254,7 @@ def test_a_bad_graph_is_told_its_fault(text, opset, error, message):
 def test_functions_cannot_multiply_past_the_node_limit(monkeypatch):
     monkeypatch.setattr(limits, "MAX_NODES", 2000)
     with pytest.raises(ResourceExhaustedError, match="limit of 2,000 nodes"):
-        read_model(parse(f"{ENDS} {{ y = local.f0(x) }} {DOUBLING}"))
+        read_model(parse(f"{ENDS} {{ y = custom.f0(x) }} {DOUBLING}"))
 
 
 def test_weights_that_do_not_fill_their_shape():

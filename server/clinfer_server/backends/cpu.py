@@ -19,7 +19,7 @@ from clinfer_server.compiler.division import guard_division
 from clinfer_server.compiler.loops import explicit_loops
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model, to_tensor
-from clinfer_server.graph.structure import walk
+from clinfer_server.graph.structure import all_nodes, walk
 
 _FATAL_ONLY = 4
 _LARGE_WEIGHT = 16 << 10
@@ -68,7 +68,7 @@ def _newest_opset() -> int:
 
 
 def _too_new(graph: Graph) -> str | None:
-    for node in (node for each in walk(graph) for node in each.nodes if not node.domain):
+    for node in (node for node in all_nodes(graph) if not node.domain):
         schema = schema_of(node, graph.opsets)
         if schema and schema.since_version > _newest_opset():
             return f"{node.op} changed in opset {schema.since_version}; ONNX Runtime has {_newest_opset()}"

@@ -16,7 +16,7 @@ from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.protocol import HostTensor, ImportedMemory, Outline, Progress, Result, Span
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.inference import infer_tensors
-from clinfer_server.graph.structure import walk
+from clinfer_server.graph.structure import all_constants, all_nodes
 
 loop_seconds: ContextVar[float | None] = ContextVar("loop_seconds", default=None)
 """How long a subgraph that has a Loop may run for the current request."""
@@ -103,10 +103,8 @@ class HostExecutable:
         self._starting = threading.Lock()
         nodes = tuple(node.name for node in graph.nodes)
         self._workload = Workload(workload_name(_anchor(graph).op), backend, nodes, method)
-        self._weight_bytes = sum(value.nbytes for each in walk(graph) for value in each.constants.values())
-        self._in_place = not any(
-            node.domain or node.op in _STEERED_BY_VALUES for each in walk(graph) for node in each.nodes
-        )
+        self._weight_bytes = sum(value.nbytes for value in all_constants(graph))
+        self._in_place = not any(node.domain or node.op in _STEERED_BY_VALUES for node in all_nodes(graph))
         self._plans = lru_cache(_KEPT_PLANS)(self._new_plan)
 
     def outline(self, inputs: Sequence[Array]) -> Outline:

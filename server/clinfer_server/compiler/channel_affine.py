@@ -50,7 +50,8 @@ def _fold_followers(editor: Editor, node: Node, weights: Array, channels: _Chann
     bias = editor.constants[node.inputs[2]] if any(node.inputs[2:]) else np.zeros(1)
     if bias.shape[-1:] not in ((), (1,), (channels.size,)):
         return
-    total = _Affine(np.ones(channels.size), bias.astype(np.float64) * node.attributes.get("beta", 1.0))
+    ones = np.ones(channels.size)  # a convolution takes no bias but one with a value for each channel
+    total = _Affine(ones, bias * ones * node.attributes.get("beta", 1.0))
     result = node.outputs[0]
     followers = []
     with np.errstate(all="ignore"):

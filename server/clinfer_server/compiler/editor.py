@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph import Graph, Node
-from clinfer_server.graph.structure import Names, in_running_order, prune, walk, with_subgraphs
+from clinfer_server.graph.structure import Names, in_running_order, names_in_use, prune, with_subgraphs
 
 _Place: TypeAlias = list["Node | _Place"]
 """A spot in the running order: one node, none, or the places of the nodes that replaced it."""
@@ -25,7 +25,7 @@ class Editor:
         if outer:
             self.constants.maps += outer.constants.maps
             self.tensors.maps += outer.tensors.maps
-        self._names: Names = outer._names if outer else Names(_all_names(graph))
+        self._names: Names = outer._names if outer else names_in_use(graph)
         self._graph = graph
         self._keep = keep
         self._producers: dict[str, Node] = {}
@@ -137,11 +137,6 @@ class Editor:
 def _nodes_in(place: _Place) -> Iterator[Node]:
     for item in tuple(place):
         yield from [item] if isinstance(item, Node) else _nodes_in(item)
-
-
-def _all_names(graph: Graph) -> Iterator[str]:
-    for each in walk(graph):
-        yield from (*each.inputs, *each.constants, *each.producers, *(node.name for node in each.nodes))
 
 
 def _reading(node: Node, sources: Mapping[str, str]) -> Node:

@@ -44,8 +44,10 @@ def _is_by_rows(editor: Editor, node: Node) -> bool:
     if node.op == "LayerNormalization":
         return bool(node.attributes.get("axis", -1) == -1)
     if node.op == "ReduceMean":
-        axes = editor.constants.get(node.inputs[-1], node.attributes.get("axes", ()))
-        return list(axes) == [-1] and bool(node.attributes.get("keepdims", 1))
+        axes = (
+            editor.constants.get(node.inputs[1], ()) if node.inputs[1:] else node.attributes.get("axes", ())
+        )
+        return np.array_equal(axes, [-1]) and bool(node.attributes.get("keepdims", 1))
     return node.op in _ELEMENTWISE
 
 

@@ -12,9 +12,9 @@ from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.graph import Graph
 from clinfer_server.graph.pages import map_file, mapping_of, release_pages
-from clinfer_server.graph.structure import walk, with_subgraphs
+from clinfer_server.graph.structure import all_constants, with_subgraphs
 
-_LARGE = 4096
+_LARGE_BYTES = 4096
 _ALIGNMENT = 128
 
 
@@ -24,8 +24,8 @@ def spill_constants(graph: Graph, folder: Path | None = None) -> Graph:
     The result shares no heap memory with `graph`, whose constants may be views that keep a whole model
     file in memory. A file goes when the last of its arrays does.
     """
-    constants = (value for each in walk(graph) for value in each.constants.values())
-    large = {id(value): value for value in constants if value.nbytes >= _LARGE and not value.dtype.hasobject}
+    numbers = (value for value in all_constants(graph) if not value.dtype.hasobject)
+    large = {id(value): value for value in numbers if value.nbytes >= _LARGE_BYTES}
     if resident := {key: value for key, value in large.items() if mapping_of(value) is None}:
         try:
             large |= _written(resident, folder)

@@ -59,7 +59,9 @@ def _read_tensor(proto: onnx.TensorProto, weights: Mapping[str, memoryview], sou
     if proto.data_location == onnx.TensorProto.EXTERNAL:
         data: memoryview | None = _external_data(proto, source, math.prod(shape) * dtype.itemsize)
     else:
-        data = None if proto.HasField("raw_data") else weights.get(proto.name)
+        # A tensor in a subgraph or an attribute may have an initializer's name, and data of its own.
+        has_data = any(field.name.endswith("_data") for field, _ in proto.ListFields())
+        data = None if has_data else weights.get(proto.name)
     try:
         if data is None:
             return numpy_helper.to_array(proto)

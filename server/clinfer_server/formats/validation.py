@@ -8,7 +8,7 @@ from clinfer.errors import InvalidModelError, UnsupportedError
 from clinfer_server.graph import Graph, Node, limits
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.onnx_proto import schema_of, to_node
-from clinfer_server.graph.structure import walk, with_subgraphs
+from clinfer_server.graph.structure import all_nodes, with_subgraphs
 
 _OLDEST_OPSET = 7
 
@@ -16,9 +16,8 @@ _OLDEST_OPSET = 7
 def validated(graph: Graph) -> Graph:
     """The graph with its tensors' types inferred. An unknown operator passes: a backend may know it."""
     _check_ends(graph, graph.inputs, "input")
-    for each in walk(graph):
-        for node in each.nodes:
-            _check_node(node, graph.opsets)
+    for node in all_nodes(graph):
+        _check_node(node, graph.opsets)
     graph = infer_tensors(graph)
     _check_ends(graph, graph.outputs, "output")
     for info in graph.tensors.values():

@@ -4,17 +4,17 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import onnx
-from onnx import helper, shape_inference
+from onnx import shape_inference
 
 from clinfer.errors import InvalidModelError
 from clinfer.tensor_info import TensorInfo
+from clinfer_server.graph.corrections import graphs_in, open_wrong_sizes, use_better_rules
 from clinfer_server.graph.from_onnx import tensor_info
 from clinfer_server.graph.graph import Graph
-from clinfer_server.graph.onnx_proto import schema_of, to_model
+from clinfer_server.graph.onnx_proto import opaque_results, to_model
 from clinfer_server.graph.structure import with_subgraphs
 
 _LONGEST_TRACED_VECTOR = 100_000
-_TRACING_OPSET = 14
 
 
 def infer_tensors(graph: Graph) -> Graph:
@@ -25,14 +25,15 @@ def infer_tensors(graph: Graph) -> Graph:
     """
     named_sizes = {size for name in graph.inputs for size in _shape(graph.tensors.get(name))}
     model = to_model(_undeclared(graph, inputs=graph.inputs), weights=False)
-    if graph.opsets.get("", _TRACING_OPSET) < _TRACING_OPSET:
-        _modernise_reshapes(model)
+    use_better_rules(model, graph.opsets.get("", 1))
     found = _infer(model, named_sizes, trace_values=False)
     # Following values through Shape, Gather and Concat finds more, but costs memory for each element
     # of every vector in the graph.
     vectors = (info.shape[0] for info in found.values() if info.shape and len(info.shape) == 1)
-    if all(size <= _LONGEST_TRACED_VECTOR for size in vectors if isinstance(size, int)):
+    if traces := all(size <= _LONGEST_TRACED_VECTOR for size in vectors if isinstance(size, int)):
         found = _infer(model, named_sizes, trace_values=True)
+    if open_wrong_sizes(model, graph, found):
+        found = _infer(model, named_sizes, trace_values=traces)
     return _described(
         graph, found | {name: graph.tensors[name] for name in graph.inputs if name in graph.tensors}
     )
@@ -44,10 +45,9 @@ def _shape(info: TensorInfo | None) -> tuple[object, ...]:
 
 def _undeclared(graph: Graph, inputs: Collection[str] = ()) -> Graph:
     """The graph with only what inference has to be told."""
-    opaque = (name for node in graph.nodes if not schema_of(node, graph.opsets) for name in node.outputs)
     tensors = {
         name: graph.tensors[name] if name in inputs else replace(graph.tensors[name], shape=None)
-        for name in (*graph.inputs, *opaque)
+        for name in (*graph.inputs, *opaque_results(graph))
         if name in graph.tensors
     }
     nodes = (
@@ -61,27 +61,13 @@ def _undeclared_body(body: Graph) -> Graph:
     return _undeclared(body, inputs=body.inputs[:2])
 
 
-def _modernise_reshapes(model: onnx.ModelProto) -> None:
-    """Have each Reshape inferred by the newer rule, which alone finds a rank when the target is computed."""
-    reshape = helper.make_node("Reshape", ["data", "shape"], ["reshaped"])
-    opsets = [helper.make_opsetid("", _TRACING_OPSET)]
-    model.functions.append(
-        helper.make_function(__name__, "Reshape", reshape.input, reshape.output, [reshape], opsets)
-    )
-    model.opset_import.add(domain=__name__, version=1)
-    for node in model.graph.node:
-        if (node.domain, node.op_type) == ("", "Reshape"):
-            node.domain = __name__
-
-
 def _infer(model: onnx.ModelProto, named_sizes: set[object], *, trace_values: bool) -> dict[str, TensorInfo]:
     try:
-        pending = [shape_inference.infer_shapes(model, data_prop=trace_values).graph]
+        inferred = shape_inference.infer_shapes(model, data_prop=trace_values)
     except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         raise InvalidModelError(f"the model is inconsistent: {error}") from None
     found = {}
-    for proto in pending:
-        pending += (each.g for node in proto.node for each in node.attribute if each.HasField("g"))
+    for proto in graphs_in(inferred.graph):
         for value in (*proto.input, *proto.value_info, *proto.output):
             if info := tensor_info(value.name, value.type):
                 # Inference makes up names for the sizes that it cannot tell; they mean nothing to users.

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph.graph import Graph, Node
 
-_SHAPE_DATA_SIZE = 1024
+SHAPE_DATA_SIZE = 1024
 """A constant with more elements than this is a weight: its values decide no shape."""
 
 _OLDEST_IR_VERSION = 4
@@ -26,6 +26,12 @@ def _schema(op: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
 def schema_of(node: Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
     """The operator's specification at the graph's opset, if ONNX has one."""
     return _schema(node.op, opsets.get(node.domain, 1), node.domain)
+
+
+def opaque_results(graph: Graph) -> list[str]:
+    """The declared results of operators that ONNX does not define. Inference has to be told their types."""
+    unknown = (node for node in graph.nodes if not schema_of(node, graph.opsets))
+    return [name for node in unknown for name in node.outputs if name in graph.tensors]
 
 
 def to_model(graph: Graph, *, weights: bool = True) -> onnx.ModelProto:
@@ -60,7 +66,7 @@ def to_type(info: TensorInfo) -> onnx.TypeProto:
 
 
 def to_tensor(name: str, value: Array, *, weights: bool = True) -> onnx.TensorProto:
-    if weights or value.size <= _SHAPE_DATA_SIZE:
+    if weights or value.size <= SHAPE_DATA_SIZE:
         return numpy_helper.from_array(value, name)
     return onnx.TensorProto(
         name=name, data_type=helper.np_dtype_to_tensor_dtype(value.dtype), dims=value.shape
@@ -86,8 +92,4 @@ def _fill_graph(proto: onnx.GraphProto, graph: Graph, weights: bool) -> None:
     proto.output.extend(map(described, graph.outputs))
     for name, value in graph.constants.items():
         proto.initializer.add().CopyFrom(to_tensor(name, value, weights=weights))
-    # Inference cannot see through an operator that ONNX does not define, so its results are stated.
-    opaque = (name for node in graph.nodes if not schema_of(node, graph.opsets) for name in node.outputs)
-    proto.value_info.extend(
-        described(name) for name in opaque if name in graph.tensors and name not in graph.outputs
-    )
+    proto.value_info.extend(described(name) for name in opaque_results(graph) if name not in graph.outputs)

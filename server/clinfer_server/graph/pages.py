@@ -6,7 +6,7 @@ from typing import IO
 import numpy as np
 
 from clinfer_server.graph.graph import Graph
-from clinfer_server.graph.structure import walk
+from clinfer_server.graph.structure import all_constants
 
 
 class _FileMapping(mmap.mmap):
@@ -27,6 +27,6 @@ def mapping_of(value: object) -> mmap.mmap | None:
 
 def release_pages(graph: Graph) -> None:
     """Drop the graph's spilled constants from resident memory. They are read back if they are used again."""
-    for mapping in {mapping_of(value) for each in walk(graph) for value in each.constants.values()}:
+    for mapping in set(map(mapping_of, all_constants(graph))):
         if mapping is not None:
             mapping.madvise(mmap.MADV_DONTNEED)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from clinfer.errors import InvalidModelError
+from clinfer.tensor_info import Array
 from clinfer_server.graph.graph import Graph, Node
 
 
@@ -32,6 +33,14 @@ def walk(graph: Graph) -> Iterator[Graph]:
     for node in graph.nodes:
         for subgraph in node.subgraphs:
             yield from walk(subgraph)
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    return (node for each in walk(graph) for node in each.nodes)
+
+
+def all_constants(graph: Graph) -> Iterator[Array]:
+    return (value for each in walk(graph) for value in each.constants.values())
 
 
 def names_in_use(graph: Graph) -> Names:

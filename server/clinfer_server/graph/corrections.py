@@ -1,0 +1,80 @@
+"""Where ONNX's inference gives a shape other than the one that is computed.
+
+These functions change a model that is only inferred from, and never run.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.graph.graph import Graph, Node
+from clinfer_server.graph.structure import all_nodes, walk
+
+_BETTER_RULES = {
+    "Reshape": 14,  # finds a rank when the target is computed
+    # With ceil_mode, older rules count a last window that would start in the padding.
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), 22),
+}
+"""The opset from which an operator's inference is better, though the operator is the same."""
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for inner in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
+        yield from graphs_in(inner)
+
+
+def use_better_rules(model: onnx.ModelProto, opset: int) -> None:
+    """Put each node that has a better rule in a function, since a function may have an opset of its own."""
+    functions: dict[bytes, onnx.FunctionProto] = {}
+    for node in _standard_nodes(model):
+        if (version := _BETTER_RULES.get(node.op_type, 0)) <= opset:
+            continue
+        inputs = [f"input{place}" for place in range(len(node.input))]
+        outputs = [f"output{place}" for place in range(len(node.output))]
+        body = onnx.NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=node.attribute)
+        if (key := body.SerializeToString()) not in functions:
+            name, opsets = f"{node.op_type}{len(functions)}", [helper.make_opsetid("", version)]
+            functions[key] = helper.make_function(__name__, name, inputs, outputs, [body], opsets)
+        node.domain, node.op_type = __name__, functions[key].name
+    model.functions.extend(functions.values())
+    model.opset_import.add(domain=__name__, version=1)
+
+
+def open_wrong_sizes(model: onnx.ModelProto, graph: Graph, found: Mapping[str, TensorInfo]) -> bool:
+    """Have inference leave open the sizes that it got wrong in `found`. False if there are none."""
+    constants = {name: value for each in walk(graph) for name, value in each.constants.items()}
+    wrong = {node.name for node in all_nodes(graph) if _is_misjudged(node, constants, found)}
+    for node in _standard_nodes(model) if wrong else ():
+        if node.name in wrong:
+            # A Tile with unknown repeats has its input's type and rank, and no known size.
+            node.CopyFrom(helper.make_node("Tile", [node.input[0], f"{__name__}.unknown"], node.output))
+    return bool(wrong)
+
+
+def _standard_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return (node for graph in graphs_in(model.graph) for node in graph.node if not node.domain)
+
+
+def _is_misjudged(node: Node, constants: Mapping[str, Array], found: Mapping[str, TensorInfo]) -> bool:
+    if node.domain:
+        return False
+    if node.op == "ConvTranspose":
+        # Inference adds the output padding to a size that automatic padding has already settled.
+        is_automatic = node.attributes.get("auto_pad", "").startswith("SAME")
+        return is_automatic and any(node.attributes.get("output_padding", ()))
+    if node.op not in ("Resize", "Upsample") or node.inputs[0] not in found:
+        return False
+    # Inference multiplies in float64, where 10 times the float32 nearest to 0.7 is less than 7.
+    shape = found[node.inputs[0]].shape
+    scales = np.ravel(constants.get(node.inputs[:3][-1], node.attributes.get("scales", ())))
+    if not shape or scales.dtype.kind != "f":
+        return False
+    for axis, scale in zip(node.attributes.get("axes", range(len(shape))), scales.tolist(), strict=False):
+        size = shape[axis % len(shape)]
+        if isinstance(size, int) and np.floor(np.float32(size * scale)) != np.floor(size * scale):
+            return True
+    return False
