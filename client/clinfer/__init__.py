@@ -7,6 +7,7 @@ from clinfer.errors import CancelledError as CancelledError
 from clinfer.errors import DeadlineExceededError as DeadlineExceededError
 from clinfer.errors import DeviceError as DeviceError
 from clinfer.errors import Error as Error
+from clinfer.errors import ExternalWeightsError as ExternalWeightsError
 from clinfer.errors import InternalError as InternalError
 from clinfer.errors import InvalidArgumentError as InvalidArgumentError
 from clinfer.errors import InvalidModelError as InvalidModelError

@@ -13,6 +13,10 @@ class InvalidModelError(InvalidArgumentError):
     """A model is damaged, inconsistent, or not a model."""
 
 
+class ExternalWeightsError(InvalidModelError):
+    """An uploaded model keeps weights in other files, which the server will not look for."""
+
+
 class UnsupportedError(Error):
     """A valid model needs something that none of the chosen backends can do."""
 
