@@ -4,15 +4,14 @@ python -m benchmarks.cpu FOLDER [--only NAME ...] [--batch 8] [--shape MODEL=1x3
 """
 
 import argparse
-import math
-import time
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import numpy as np
 import psutil
 
+from benchmarks.contest import distance, take_turns
 from benchmarks.cpu_peers import PEERS, SECOND_OPINIONS
 from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
@@ -64,18 +63,6 @@ def example_inputs(graph, shapes, values, batch):
     return inputs
 
 
-def distance(outputs, expected):
-    """The worst output's: in steps for integers, and as a relative norm for floats."""
-
-    def of(actual, wanted):
-        difference = actual.astype(np.float64) - wanted
-        if wanted.dtype.kind != "f":
-            return np.abs(difference).max()
-        return np.linalg.norm(difference) / max(np.linalg.norm(wanted), np.finfo(np.float32).tiny)
-
-    return np.max([of(outputs[name], wanted) for name, wanted in expected.items()])
-
-
 def judge(outputs, expected, second, is_quantised, precision):
     """The error and its limit. Peers can differ on an output near zero, and do on a quantised model."""
     if not is_quantised:
@@ -85,30 +72,6 @@ def judge(outputs, expected, second, is_quantised, precision):
         distance(second, expected),
     )
     return distance(outputs, expected), max(apart, 1) if is_integer else max(2 * apart, TOLERANCES[precision])
-
-
-def wait_for_quiet():
-    """A peer's threads spin for a while after a call, which would take the cores from the next contender."""
-    for _ in range(100):
-        before = time.process_time()
-        time.sleep(0.02)
-        if time.process_time() - before < 0.002:
-            return
-
-
-def take_turns(calls, rounds, seconds):
-    """Each contender's median ms in its best round. A slow spell of the machine falls on all of them."""
-    best = dict.fromkeys(calls, math.inf)
-    for _ in range(rounds):
-        for name, call in calls.items():
-            wait_for_quiet()
-            call()
-            times, end = [], time.perf_counter() + seconds
-            while (start := time.perf_counter()) < end or len(times) < 3:
-                call()
-                times.append(time.perf_counter() - start)
-            best[name] = min(best[name], median(times) * 1e3)
-    return best
 
 
 def peers_for(path, inputs):
