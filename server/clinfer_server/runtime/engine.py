@@ -4,12 +4,10 @@ import contextlib
 import logging
 import re
 import threading
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
-
-import platformdirs
 
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Precision, Shape
 from clinfer.errors import (
@@ -21,6 +19,7 @@ from clinfer.errors import (
 )
 from clinfer.profile import Profile
 from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.backends.budget import Budget
 from clinfer_server.backends.cpu import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
@@ -63,8 +62,15 @@ class Engine:
         self._worker = ThreadPoolExecutor(1, "clinfer-specialise")
         self._lock = threading.Lock()
         self._closed = False
+        self._loading = threading.Semaphore(settings.concurrent_loads)
+        self._loads = Budget(
+            settings.concurrent_loads + settings.load_queue_depth,
+            "{limit} loads are running or waiting, the limit; try again later",
+        )
         self.device_lost = threading.Event()
-        """Set once the device fails even the simplest command. Nothing in this process can bring it back."""
+        """Set once the device hangs, or fails the simplest command. Only a new process can bring it back."""
+        if self._opencl:
+            self._opencl.context.watched.start(settings.max_run_seconds, self._give_device_up)
 
     def load(
         self,
@@ -78,14 +84,11 @@ class Engine:
         Until then the old one serves. Its imports, counters and profile carry over.
         """
         self._check_room(name)
-        old = self._networks.get(name)
-        counters = old.counters if old else Counters()
-        blueprint = self._blueprint(name, source, options, counters)
-        try:
-            network = Network(blueprint, self.settings, old.profiler if old else Profiler(counters), progress)
-        except DeviceError as error:
-            self._check_device(error)
-            raise
+        with self._turn_to_load():
+            old = self._networks.get(name)
+            profiler = old.profiler if old else Profiler(Counters())
+            blueprint = self._blueprint(name, source, options, profiler.counters)
+            network = Network(blueprint, self.settings, profiler, progress)
         retired: Network | None = network
         try:
             with self._lock:
@@ -100,7 +103,8 @@ class Engine:
         self, name: str, source: Path | bytes, options: NetworkOptions = _DEFAULT_OPTIONS
     ) -> NetworkInfo:
         """What `load` would return, with nothing compiled or kept."""
-        return self._blueprint(name, source, options, Counters()).validate()
+        with self._turn_to_load():
+            return self._blueprint(name, source, options, Counters()).validate()
 
     def tune(
         self,
@@ -136,7 +140,7 @@ class Engine:
     def output_infos(self, name: str, shapes: Mapping[str, Shape]) -> list[TensorInfo]:
         """The exact outputs for these input shapes. Sizes that depend on values are those for ones."""
         while True:
-            with contextlib.suppress(RetiredError):
+            with contextlib.suppress(RetiredError), self._checking_device():
                 return self._find(name).output_infos(shapes)
 
     def import_tensors(
@@ -227,6 +231,26 @@ class Engine:
             loaded = sorted(self._networks.copy())
             raise NotFoundError(f"there is no network {name[:200]!r}; loaded are {loaded}") from None
 
+    @contextlib.contextmanager
+    def _turn_to_load(self) -> Iterator[None]:
+        """A load holds a few times its model's size, and takes the interpreter's lock from requests."""
+        with self._loads.holding(1), self._loading, self._checking_device():
+            yield
+
+    @contextlib.contextmanager
+    def _checking_device(self) -> Iterator[None]:
+        try:
+            yield
+        except DeviceError as error:
+            self._check_device(error)
+            raise
+
+    def _give_device_up(self) -> None:
+        log.error(
+            "a run has been on the device for over %g s (--max-run-seconds)", self.settings.max_run_seconds
+        )
+        self.device_lost.set()
+
     def _check_device(self, error: DeviceError) -> None:
         """A driver gives the same codes for one bad kernel and for a lost device, so the device is tried."""
         if self._opencl and not self._opencl.context.responds():
@@ -258,8 +282,7 @@ class Engine:
             raise InvalidArgumentError(f"expected a precision in {get_args(Precision)}, got {precision!r}")
         compile_options = CompileOptions(precision, options.fusion, options.winograd)
         # The cache is on a disk, where the folder for temporary files is often in memory.
-        folder = self.settings.cache_dir or platformdirs.user_cache_path("clinfer")
-        graph = read_graph(source, options.hints, folder)
+        graph = read_graph(source, options.hints, self.settings.cache_folder)
         limit = self.settings.max_tensor_bytes
         recipe = Recipe(graph, backends, dict(options.hints), compile_options, counters, self._worker, limit)
         return Blueprint(name, recipe, options)
@@ -276,7 +299,12 @@ def _open_device(settings: Settings) -> "OpenCLBackend | None":
     from clinfer_server.backends.opencl import OpenCLBackend  # Loading the drivers is slow.
 
     try:
-        return OpenCLBackend(settings.device, settings.cache_dir, portable=settings.portable)
+        return OpenCLBackend(
+            settings.device,
+            settings.cache_folder,
+            portable=settings.portable,
+            max_bytes=settings.max_device_bytes,
+        )
     except NotFoundError as error:
         others = [name for name in settings.backends if name != "opencl"]
         if settings.device is not None or not others:

@@ -30,8 +30,6 @@ class Runtime(Client):
     """
 
     def __init__(self, **settings: Any) -> None:
-        if settings.get("cache_dir") is not None:
-            settings["cache_dir"] = Path(settings["cache_dir"])
         self._engine = Engine(Settings(**settings))
         super().__init__(_Connection(self._engine))
 

@@ -18,7 +18,7 @@ _SAMPLE_PERIOD = 500
 
 class Profiler:
     def __init__(self, counters: Counters) -> None:
-        self._counters = counters
+        self.counters = counters
         self._enabled = False
         self._until_sample = _FIRST_SAMPLE
         self._events: deque[tuple[int, Workload, int, int]] = deque(maxlen=_KEPT_EVENTS)
@@ -43,7 +43,7 @@ class Profiler:
         return []
 
     def record(self, trace: Trace) -> None:
-        self._counters.add_sample(trace)
+        self.counters.add_sample(trace)
         with self._lock:
             if self._enabled:
                 self._events.extend((self._runs, *timed) for timed in trace)

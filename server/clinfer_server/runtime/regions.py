@@ -17,6 +17,7 @@ import numpy as np
 from clinfer.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, ResourceExhaustedError
 from clinfer.shared_memory import segment_path
 from clinfer.tensor_info import Array
+from clinfer_server.backends.budget import Budget
 
 NamedMode = Literal["off", "copy", "map"]
 
@@ -25,9 +26,9 @@ THIS_PROCESS = (0, 0)
 
 _LARGEST_REGION = 64 << 30
 # Of all clients together. Without addresses or mappings left, the process could not even start a thread.
-_MOST_MAPPED_BYTES = 16 << 40
-_MOST_MAPPINGS = 32768
-_mapped: dict[object, int] = {}
+_PAST_THE_LIMIT = "the server maps at most {limit:,} %s of shared memory; clear some imports first"
+_mapped_bytes = Budget(16 << 40, _PAST_THE_LIMIT % "bytes")
+_mapped_blocks = Budget(32768, _PAST_THE_LIMIT % "blocks")
 
 
 class Segment:
@@ -149,14 +150,7 @@ def _map(descriptor: int, size: int) -> Array:
         raise ResourceExhaustedError(f"shared memory may have {_LARGEST_REGION} bytes, got {size}")
     if not size:
         return np.empty(0, np.uint8)
-    if len(_mapped) >= _MOST_MAPPINGS or sum(_mapped.copy().values()) + size > _MOST_MAPPED_BYTES:
-        raise ResourceExhaustedError(
-            f"the server maps at most {_MOST_MAPPINGS} blocks of shared memory, "
-            f"of {_MOST_MAPPED_BYTES} bytes in all; clear some imports first"
-        )
-    mapping, key = mmap.mmap(descriptor, size), object()
-    _mapped[key] = size
-    weakref.finalize(mapping, _mapped.pop, key)
+    mapping = _mapped_blocks.spend(1, lambda: _mapped_bytes.spend(size, lambda: mmap.mmap(descriptor, size)))
     return np.frombuffer(mapping, np.uint8)
 
 

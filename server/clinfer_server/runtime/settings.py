@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import platformdirs
+
 from clinfer.descriptions import Precision
 
 BACKENDS = ("opencl", "cpu", "reference")
@@ -18,12 +20,23 @@ class Settings:
     precision: Precision = "fp32"
     portable: bool = False
     """Use the plain OpenCL C 1.2 kernels that any GPU runs, whatever this device could do better."""
-    cache_dir: Path | None = None
+    cache_dir: Path | str | None = None
     queue_depth: int = 256
     """How many requests may wait for one network."""
     max_networks: int = 256
     max_imports: int = 4096
     """How many imports one client may hold."""
     max_tensor_bytes: int = 4 << 30
+    max_device_bytes: int | None = None
+    """Of all networks together. Without it, nine tenths of what the device has."""
+    max_run_seconds: float = 300
+    """A device that takes longer over one run counts as lost."""
+    concurrent_loads: int = 4
+    load_queue_depth: int = 60
+    """How many more loads may wait for their turn."""
     loop_seconds: float = 60
     """How long a Loop may run for one request."""
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.cache_dir or platformdirs.user_cache_path("clinfer"))

@@ -6,6 +6,7 @@ from pathlib import Path
 import platformdirs
 import pyopencl as cl
 
+from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl import driver, lowering
 from clinfer_server.backends.opencl.context import Context
@@ -25,10 +26,15 @@ class OpenCLBackend:
     name = "opencl"
 
     def __init__(
-        self, device: str | None = None, cache_dir: Path | None = None, *, portable: bool = False
+        self,
+        device: str | None = None,
+        cache_dir: Path | None = None,
+        *,
+        portable: bool = False,
+        max_bytes: int | None = None,
     ) -> None:
         self.device = select_device(device)
-        self.context = Context(self.device, cache_dir or platformdirs.user_cache_path("clinfer"))
+        self.context = Context(self.device, cache_dir or platformdirs.user_cache_path("clinfer"), max_bytes)
         self.statistics = self.context.statistics
         self.target = self.device.target(portable=portable)
 
@@ -60,5 +66,7 @@ class OpenCLBackend:
             return f"the device needs memory aligned to {needed} bytes; this starts {past} bytes past that"
         try:
             return Imported(self.context, array)
+        except ResourceExhaustedError as error:
+            return str(error)
         except cl.Error as error:
             return f"the device would not take the memory ({driver.status_name(error.code)})"

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -15,15 +16,29 @@ from weakref import WeakValueDictionary
 import pyopencl as cl
 
 from clinfer.errors import DeviceError, ResourceExhaustedError
+from clinfer.tensor_info import Array
+from clinfer_server.backends.budget import Budget
 from clinfer_server.backends.opencl import driver, hopper, pocl
 from clinfer_server.backends.opencl.cache import DiskCache
 from clinfer_server.backends.opencl.compilers import Compilers
 from clinfer_server.backends.opencl.device import Device
+from clinfer_server.backends.opencl.hangs import HangWatch
 from clinfer_server.backends.protocol import Progress
 
 log = logging.getLogger(__name__)
 
 Program: TypeAlias = cl.Program
+
+_USABLE_MEMORY = 0.9
+"""By default. The rest is for the driver, the programs and the host."""
+_PAST_THE_LIMIT = (
+    "{wanted:,} more bytes of device memory are needed, and {used:,} of the {limit:,} allowed are in use; "
+    "unload a network, or raise --max-device-memory"
+)
+
+
+class _Buffer(cl.Buffer):
+    """Unlike pyopencl's own, it can be referred to weakly."""
 
 
 @dataclass
@@ -34,9 +49,14 @@ class Statistics:
 
 
 class Context:
-    def __init__(self, device: Device, cache_dir: Path, sharing: "Context | None" = None) -> None:
+    def __init__(
+        self, device: Device, cache_dir: Path, max_bytes: int | None = None, sharing: "Context | None" = None
+    ) -> None:
         """A context that is `sharing` another's has the same buffers, and programs and queues of its own."""
         self.device = device
+        limit = max_bytes or int(device.memory_bytes * _USABLE_MEMORY)
+        self.memory: Budget = sharing.memory if sharing else Budget(limit, _PAST_THE_LIMIT)
+        self.watched: HangWatch = sharing.watched if sharing else HangWatch()
         with driver.reporting(f"open {device.name}"):
             handles = [each.handle for each in (device, device.inline) if each]
             self.handle: cl.Context = sharing.handle if sharing else cl.Context(handles)
@@ -53,7 +73,7 @@ class Context:
         self._compilers = Compilers(device, self._options) if device.kind == "cpu" else None
         self._programs: WeakValueDictionary[str, Program] = WeakValueDictionary()
         self._lock: threading.Lock = sharing._lock if sharing else threading.Lock()
-        self.inline = Context(device.inline, cache_dir, self) if device.inline else None
+        self.inline = Context(device.inline, cache_dir, sharing=self) if device.inline else None
 
     def queue(self, *, timed: bool = False) -> cl.CommandQueue:
         properties = cl.command_queue_properties.PROFILING_ENABLE if timed else 0
@@ -72,20 +92,12 @@ class Context:
         if size > (limit := self.device.handle.max_mem_alloc_size):
             raise ResourceExhaustedError(f"a buffer of {size:,} bytes is needed; the device allows {limit:,}")
         with driver.reporting(f"allocate {size:,} bytes"):
-            if self.device.kind != "cpu":
-                return cl.Buffer(self.handle, cl.mem_flags.READ_WRITE, max(size, 1))
-            # Our own mapping can use huge pages, and goes back to the system when it is dropped.
-            try:
-                memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-            except OSError:
-                raise ResourceExhaustedError(f"the host has too little memory for {size:,} bytes") from None
-            with contextlib.suppress(OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            return self.wrap(memory, writable=True)
+            return self.memory.spend(size, partial(self._new_buffer, max(size, 1)))
 
-    def wrap(self, memory: Any, *, writable: bool) -> cl.Buffer:
-        access = cl.mem_flags.READ_WRITE if writable else cl.mem_flags.READ_ONLY
-        return cl.Buffer(self.handle, access | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+    def wrap(self, memory: Array, *, writable: bool) -> cl.Buffer:
+        """A device with memory of its own keeps a copy there, which counts against the limit."""
+        mirrored = 0 if self.device.handle.host_unified_memory else memory.nbytes
+        return self.memory.spend(mirrored, partial(self._buffer_over, memory, writable))
 
     def build(self, sources: Sequence[str], progress: Progress | None = None) -> list[Program]:
         distinct = list(dict.fromkeys(sources))
@@ -101,15 +113,33 @@ class Context:
         return [programs[source] for source in sources]
 
     def close(self) -> None:
+        self.watched.stop()
         if self._compilers:
             self._compilers.close()
         if self.inline:
             self.inline.close()
 
+    def _new_buffer(self, size: int) -> _Buffer:
+        if self.device.kind != "cpu":
+            return _Buffer(self.handle, cl.mem_flags.READ_WRITE, size)
+        # Our own mapping can use huge pages, and goes back to the system when it is dropped.
+        try:
+            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        except OSError:
+            raise ResourceExhaustedError(f"the host has too little memory for {size:,} bytes") from None
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return self._buffer_over(memory, writable=True)
+
+    def _buffer_over(self, memory: Any, writable: bool) -> _Buffer:
+        access = cl.mem_flags.READ_WRITE if writable else cl.mem_flags.READ_ONLY
+        return _Buffer(self.handle, access | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+
     def _write_probe(self) -> None:
         queue, buffer = self._probe
-        cl.enqueue_copy(queue, buffer, bytes(buffer.size))
-        queue.finish()
+        with self.watched:
+            cl.enqueue_copy(queue, buffer, bytes(buffer.size))
+            queue.finish()
 
     def _program(self, source: str) -> Program:
         program = self._programs.get(source)
