@@ -24,6 +24,14 @@ def environment(**extra):
     return inherited | {"ORT_DISABLE_TELEMETRY": "1"} | extra
 
 
+def run_script(code, *arguments):
+    """The lines that it prints, in a process of its own."""
+    command = [sys.executable, "-c", code, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, env=environment())
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
 def wait_until(condition, seconds=20):
     """Poll until the condition gives something true, and return that."""
     deadline = time.monotonic() + seconds

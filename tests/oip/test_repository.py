@@ -15,6 +15,7 @@ from clinfer.descriptions import NetworkOptions
 from clinfer_server.runtime import Engine, Settings
 from clinfer_server.serving.network_settings import read_settings
 from clinfer_server.serving.repository import Repository
+from clinfer_server.serving.request_log import RequestLog
 from tests.oip import models
 from tests.oip.models import X, inline
 from tests.servers import COMMAND, ServerProcess, environment, wait_until
@@ -68,7 +69,7 @@ def test_layouts(tmp_path):
     engine = Engine(Settings(backends=("cpu",)))
 
     def repository(*paths):
-        return Repository(engine, paths, None, NetworkOptions())
+        return Repository(engine, RequestLog(), paths, None, NetworkOptions())
 
     assert repository(tmp_path).scan() == {
         name: (tmp_path / f, version) for name, (f, version) in wanted.items()

@@ -6,24 +6,21 @@ import ssl
 import stat
 import struct
 import subprocess
-import threading
 import urllib.parse
 import urllib.request
 from contextlib import ExitStack
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer_server.runtime import Engine, Settings
-from clinfer_server.serving.health import MAX_STALLED
 from clinfer_server.serving.metrics_endpoint import MAX_SCRAPERS
 from clinfer_server.serving.server import Server
 from clinfer_server.serving.settings import ServerSettings
-from tests.servers import COMMAND, ServerProcess, environment, wait_until
+from tests.servers import COMMAND, ServerProcess, environment
 from tests.serving.models import X, Y, relu
 from tests.serving.test_local_socket import connected, reply
 
@@ -129,21 +126,6 @@ def test_metrics_have_the_same_tls_and_outlast_silent_callers(guarded, pem):
         silent = [stack.enter_context(socket.create_connection(address, 5)) for _ in range(MAX_SCRAPERS)]
         assert "clinfer_networks 1.0" in scrape(guarded, pem)
         assert silent[0].recv(1) == b""
-
-
-def test_health_calls_that_send_nothing_make_way_for_others(guarded, pem):
-    over, extra = threading.Event(), 10
-    with grpc.secure_channel(guarded.address, credentials(pem)) as channel:
-        check = channel.stream_unary("/grpc.health.v1.Health/Check")
-        try:
-            calls = [check.future(iter(over.wait, True)) for _ in range(MAX_STALLED + extra)]
-            wait_until(lambda: sum(call.done() for call in calls) == extra)
-            health = health_pb2_grpc.HealthStub(channel)
-            request = health_pb2.HealthCheckRequest()
-            answers = health.Check(request), next(health.Watch(request))
-            assert [answer.status for answer in answers] == [health_pb2.HealthCheckResponse.SERVING] * 2
-        finally:
-            over.set()
 
 
 def test_a_caller_with_no_token_cannot_send_a_large_frame(guarded):

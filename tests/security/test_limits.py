@@ -1,25 +1,17 @@
 """Past a limit comes a clear refusal, from a server with little memory, which then serves on."""
 
-import resource
-import socket
 import struct
-from contextlib import ExitStack, closing
 
 import grpc
-import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
-from clinfer.remote.stream_lane import StreamLane
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.graph import limits
 from clinfer_server.runtime import Settings, map_memfd
-from clinfer_server.serving.settings import MAX_CONNECTIONS
 from tests.runtime.models import parse
-from tests.servers import wait_until
 from tests.serving.models import X, Y, relu
 from tests.serving.test_local_socket import connected, reply
 
@@ -136,48 +128,3 @@ def test_sparse_memory_cannot_use_up_the_address_space():
         regions.extend(map_memfd(memory.fileno()) for _ in range(257))
     regions.clear()
     assert map_memfd(memory.fileno()).size == memory.size
-
-
-def test_local_connections(start_server):
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    server = start_server("--backends", "cpu")
-    with ExitStack() as crowd:
-        for _ in range(MAX_CONNECTIONS):
-            crowd.enter_context(connected(server))
-        with server.connect() as client:
-            network = client.load_network(relu())
-            assert_array_equal(network.run({"x": X})["y"], Y)  # over gRPC
-            with pytest.raises(clinfer.UnsupportedError, match="limit of connections"):
-                network.bind({"x": (4,)})
-    wait_until(lambda: greets(server))
-
-
-def test_grpc_calls(start_server):
-    server = start_server("--backends", "cpu")
-    with grpc.insecure_channel(server.address) as channel:
-        stub, request = RuntimeStub(channel), pb.GetServerInfoRequest()
-        with ExitStack() as crowd:
-            for _ in range(MAX_CONNECTIONS):
-                crowd.enter_context(closing(StreamLane(channel, ()))).exchange([b""])
-            assert stub.GetServerInfo.future(request).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-        wait_until(lambda: stub.GetServerInfo.future(request).code() == grpc.StatusCode.OK)
-
-
-def greets(server):
-    with socket.socket(socket.AF_UNIX) as sock:
-        sock.connect(str(server.socket))
-        return sock.recv(8)
-
-
-def test_a_server_that_is_out_of_threads_accepts_again_later(capped, client):
-    """Each thread's stack counts against the cap on memory."""
-    with ExitStack() as crowd:
-        for _ in range(MAX_CONNECTIONS):
-            sock = crowd.enter_context(socket.socket(socket.AF_UNIX))
-            sock.connect(str(capped.socket))
-            if not sock.recv(24):
-                break
-    assert "cannot serve a local connection" in capped.log
-    wait_until(lambda: greets(capped))
-    assert np.array_equal(client.network("relu").bind({"x": (1,)}).run()["y"], [0])

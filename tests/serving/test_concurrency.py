@@ -1,8 +1,6 @@
 """Threads, futures, asyncio, deadlines, cancellation and forks."""
 
 import asyncio
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
@@ -12,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
-from tests.servers import environment, wait_until
+from tests.servers import run_script, wait_until
 from tests.serving import models
 from tests.serving.models import FOR_EVER, X, Y
 
@@ -138,13 +136,6 @@ def test_asyncio(loaded, frozen, transport):
                 await client.network(net.name)
 
     asyncio.run(main())
-
-
-def run_script(code, *arguments):
-    command = [sys.executable, "-c", code, *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, env=environment())
-    assert done.returncode == 0, done.stderr
-    return done.stdout.splitlines()
 
 
 FORK = """

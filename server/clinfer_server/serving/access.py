@@ -4,14 +4,11 @@ import hashlib
 import hmac
 import ipaddress
 import socket
-from collections.abc import Callable
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import grpc
 
-from clinfer.errors import Error, InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
-from clinfer_server.serving.failures import abort
+from clinfer.errors import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
 
 MAX_TOKEN_BYTES = 4000
 REFUSAL = "this server needs its token: pass token= to clinfer.connect, or set CLINFER_TOKEN"
@@ -48,27 +45,21 @@ class Token:
         return self.matches(given.encode()) and scheme.lower() == "bearer"
 
 
-class TokenInterceptor(grpc.ServerInterceptor):
-    """Guards every service but health, before any of the request's body is read."""
+class Tokens:
+    """With no `secret` anyone may call, and with no `admin_secret` any caller may load."""
 
-    def __init__(self, token: Token | None, admin: Token | None) -> None:
-        self._token = token
-        self._admin = admin
+    def __init__(self, secret: str | None = None, admin_secret: str | None = None) -> None:
+        self.caller = Token(secret, admin_secret or secret) if secret else None
+        self.admin = Token(admin_secret) if admin_secret else None
 
-    def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Any], details: grpc.HandlerCallDetails
-    ) -> Any:
-        header = str(dict(details.invocation_metadata).get("authorization", ""))
-        service, _, method = details.method.rpartition("/")
-        if self._token and service != "/grpc.health.v1.Health" and not self._token.authorizes(header):
-            return _refusing(UnauthenticatedError(REFUSAL))
-        if self._admin and method in ADMIN_METHODS and not self._admin.authorizes(header):
-            return _refusing(PermissionDeniedError(ADMIN_REFUSAL))
-        return continuation(details)
-
-
-def _refusing(error: Error) -> Any:
-    return grpc.stream_stream_rpc_method_handler(lambda _, context: abort(context, error))
+    def check(self, method: str, context: grpc.ServicerContext) -> None:
+        if not (self.caller or self.admin):
+            return
+        header = str(dict(context.invocation_metadata()).get("authorization", ""))
+        if self.caller and not self.caller.authorizes(header):
+            raise UnauthenticatedError(REFUSAL)
+        if self.admin and method in ADMIN_METHODS and not self.admin.authorizes(header):
+            raise PermissionDeniedError(ADMIN_REFUSAL)
 
 
 def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

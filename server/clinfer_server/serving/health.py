@@ -1,66 +1,66 @@
-"""grpc.health.v1, which needs no token, so a stranger must not be able to hold threads with it."""
+"""grpc.health.v1.
+
+grpcio's own servicer sends to watchers under its one lock, so a watcher that did not read would stop it.
+"""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2
+from grpc_health.v1 import health_pb2
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from clinfer.wire.fields import parse
-from clinfer_server.serving.failures import abort
+from clinfer.errors import NotFoundError
 
-MAX_STALLED = 64
-"""Calls whose request has not come. The oldest is cancelled to make room."""
+DESCRIPTOR: Any = health_pb2.DESCRIPTOR.services_by_name["Health"]
 
 
-class Health(health.HealthServicer):
-    def __init__(self) -> None:
-        super().__init__()
-        self._stalled: list[grpc.ServicerContext] = []
-        self._stalled_lock = threading.Lock()
-        self._watchers: set[Callable[..., None]] = set()
+class Health:
+    """NOT_SERVING, then SERVING from `start` until `stop`."""
 
-    def enter_graceful_shutdown(self) -> None:
-        """Watchers hear NOT_SERVING, and are let go: the drain would wait for them to hang up."""
-        super().enter_graceful_shutdown()
-        for send in self._watchers.copy():
-            send(None)
+    def __init__(self, services: Collection[str]) -> None:
+        self._services = ("", *services)
+        self._started = self._stopped = False
+        self._watchers: set[threading.Event] = set()
 
-    def add_to(self, server: grpc.Server) -> None:
-        """As methods that take a stream: for a single request, gRPC itself would wait for ever."""
+    def start(self) -> None:
+        self._started = True
+        self._wake_watchers()
 
-        def check(requests: Iterator[bytes], context: grpc.ServicerContext) -> Any:
-            return self.Check(self._request(requests, context), context)
+    def stop(self) -> None:
+        """Watchers are told, and let go: the drain would wait for them to hang up."""
+        self._stopped = True
+        self._wake_watchers()
 
-        def watch(
-            requests: Iterator[bytes], context: grpc.ServicerContext, send: Callable[..., None]
-        ) -> None:
-            self.Watch(self._request(requests, context), context, send)
-            self._watchers.add(send)
-            if not context.add_callback(lambda: self._watchers.discard(send)):
-                self._watchers.discard(send)
+    def Check(self, request: HealthCheckRequest, _: grpc.ServicerContext) -> HealthCheckResponse:
+        if request.service not in self._services:
+            raise NotFoundError(f"expected a service among {list(self._services)}, got another")
+        return self._status(request.service)
 
-        watch.experimental_non_blocking = True  # type: ignore[attr-defined]
-        write = health_pb2.HealthCheckResponse.SerializeToString
-        handlers: dict[str, Any] = {
-            "Check": grpc.stream_unary_rpc_method_handler(check, response_serializer=write),
-            "Watch": grpc.stream_stream_rpc_method_handler(watch, response_serializer=write),
-        }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(health.SERVICE_NAME, handlers)])
-
-    def _request(
-        self, requests: Iterator[bytes], context: grpc.ServicerContext
-    ) -> health_pb2.HealthCheckRequest:
-        with self._stalled_lock:
-            self._stalled.append(context)
-            if len(self._stalled) > MAX_STALLED:
-                self._stalled.pop(0).cancel()
+    def Watch(
+        self, request: HealthCheckRequest, context: grpc.ServicerContext
+    ) -> Iterator[HealthCheckResponse]:
+        changed, told = threading.Event(), None
+        context.add_callback(changed.set)
+        self._watchers.add(changed)
         try:
-            return parse(health_pb2.HealthCheckRequest, next(requests, b""))
-        except Exception as exception:
-            abort(context, exception)
+            while context.is_active():
+                is_last = self._stopped
+                if (status := self._status(request.service)) != told:
+                    yield (told := status)
+                if is_last:
+                    return
+                changed.wait()
+                changed.clear()
         finally:
-            with self._stalled_lock:
-                if context in self._stalled:
-                    self._stalled.remove(context)
+            self._watchers.remove(changed)
+
+    def _status(self, service: str) -> HealthCheckResponse:
+        if service not in self._services:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(status="SERVING" if self._started and not self._stopped else "NOT_SERVING")
+
+    def _wake_watchers(self) -> None:
+        for changed in self._watchers.copy():
+            changed.set()

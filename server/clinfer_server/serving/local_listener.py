@@ -5,18 +5,24 @@ import logging
 import os
 import socket
 import stat
+import struct
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import platformdirs
 
-from clinfer.errors import InvalidArgumentError, UnavailableError
-from clinfer_server.serving.settings import MAX_CONNECTIONS
+from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from clinfer_server.serving.places import Place, Places, hang_up
+from clinfer_server.serving.settings import MAX_CALLS
 
 log = logging.getLogger(__name__)
+
+_CREDENTIALS = struct.Struct("iII")
+"""A process, its user and its group."""
 
 
 def default_path(host: str, port: int) -> Path:
@@ -34,10 +40,11 @@ def default_path(host: str, port: int) -> Path:
 class LocalListener:
     """Only the server's user can connect, and `group` if there is one."""
 
-    def __init__(self, path: Path, group: str | None, serve: Callable[[socket.socket], None]) -> None:
+    def __init__(self, path: Path, group: str | None, serve: Callable[[socket.socket, Place], None]) -> None:
         self._path = path
         self._serve = serve
         self._connections: dict[socket.socket, threading.Thread] = {}
+        self._places = Places(MAX_CALLS, "local connections")
         self._stopping = False
         group_id = _group_id(group) if group else -1
         self._listener = socket.socket(socket.AF_UNIX)
@@ -46,7 +53,7 @@ class LocalListener:
             self._listener.bind(str(path))
             path.chmod(0o660 if group else 0o600)  # nobody can connect before listen()
             os.chown(path, -1, group_id)
-            self._listener.listen(MAX_CONNECTIONS)
+            self._listener.listen(MAX_CALLS)
         except OSError as error:
             self._listener.close()
             raise UnavailableError(f"cannot listen on {path}: {error}; choose another --socket") from None
@@ -81,24 +88,37 @@ class LocalListener:
                     log.warning("cannot accept a local connection: %s", error)
                     time.sleep(0.5)  # out of descriptors, until a client leaves
                 continue
-            if len(self._connections) >= MAX_CONNECTIONS:
-                connection.close()
-                continue
-            thread = threading.Thread(target=self._run, args=(connection,), name="clinfer-local", daemon=True)
-            self._connections[connection] = thread
-            try:
-                thread.start()
-            except RuntimeError as error:  # out of threads, which must not end the accepting for good
-                log.warning("cannot serve a local connection: %s", error)
-                del self._connections[connection]
-                connection.close()
+            self._admit(connection)
 
-    def _run(self, connection: socket.socket) -> None:
+    def _admit(self, connection: socket.socket) -> None:
+        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        process, user, _ = _CREDENTIALS.unpack(peer)
+        # A process in another container has no number here.
+        place = Place(user, process or connection, partial(hang_up, connection))
+        thread = threading.Thread(
+            target=self._run, args=(connection, place), name="clinfer-local", daemon=True
+        )
+        self._connections[connection] = thread
         try:
-            with connection, suppress(OSError):  # the client went away
-                self._serve(connection)
+            self._places.take(place)
+            thread.start()
+        except ResourceExhaustedError:
+            self._forget(connection, place)
+        except RuntimeError as error:  # out of threads, which must not end the accepting for good
+            log.warning("cannot serve a local connection: %s", error)
+            self._forget(connection, place)
+
+    def _run(self, connection: socket.socket, place: Place) -> None:
+        try:
+            with suppress(OSError):  # the client went away
+                self._serve(connection, place)
         finally:
-            del self._connections[connection]
+            self._forget(connection, place)
+
+    def _forget(self, connection: socket.socket, place: Place) -> None:
+        self._places.leave(place)
+        connection.close()
+        del self._connections[connection]
 
 
 def _group_id(group: str) -> int:

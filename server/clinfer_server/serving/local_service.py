@@ -19,6 +19,7 @@ from clinfer_server.serving.access import MAX_TOKEN_BYTES, REFUSAL, Token
 from clinfer_server.serving.express import Express
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.imports import Importer
+from clinfer_server.serving.places import Place
 from clinfer_server.serving.settings import GREETING_SECONDS
 from clinfer_server.serving.workloads import Handlers
 
@@ -42,11 +43,11 @@ class LocalService:
     express: Express = field(default_factory=Express)
     draining: bool = False
 
-    def serve(self, sock: socket.socket) -> None:
+    def serve(self, sock: socket.socket, place: Place) -> None:
         """Answer requests until the connection ends, which raises OSError."""
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, frames.SEND_BUFFER_BYTES)
         sock.sendall(frames.MAGIC + self.instance)
-        connection = _Connection(self, sock)
+        connection = _Connection(self, sock, place)
         try:
             if self.token and not _authenticate(sock, self.token):
                 return
@@ -63,9 +64,10 @@ class LocalService:
 
 
 class _Connection:
-    def __init__(self, service: LocalService, sock: socket.socket) -> None:
+    def __init__(self, service: LocalService, sock: socket.socket, place: Place) -> None:
         self._service = service
         self._socket = sock
+        self._place = place
         self._handler = service.handlers("local")
         self._hangup = select.poll()
         self._hangup.register(sock, select.POLLHUP)
@@ -84,9 +86,10 @@ class _Connection:
         descriptors = array.array("i", b"".join(data for _, _, data in ancillary)) if ancillary else ()
         try:
             method, body = frames.finish_receiving(sock, start)
+            arrived = self._place.heard = monotonic()
             try:
                 if method == frames.ENQUEUE_WORKLOAD:
-                    reply = self._handler.handle(body, monotonic(), math.inf, self._cancelled)
+                    reply = self._handler.handle(body, arrived, math.inf, self._cancelled)
                 else:
                     reply = [self._control(method, body, descriptors)]
             except Exception as exception:
@@ -123,6 +126,7 @@ class _Connection:
 
     def _control(self, method: int, body: Buffer, descriptors: Sequence[int]) -> bytes:
         if method in _DIRECTIONS:
+            self._place.precious = True  # its imports would end with it
             request = parse(pb.ImportRequest, body)
             return self._service.importer.import_tensors(
                 request, _DIRECTIONS[method], local=True, descriptors=descriptors, owner=self._socket

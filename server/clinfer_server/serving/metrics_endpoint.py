@@ -4,7 +4,7 @@ import logging
 import socket
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -13,13 +13,14 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from clinfer_server.serving.access import Token
+from clinfer_server.serving.places import Place, Places, hang_up
 from clinfer_server.serving.settings import GREETING_SECONDS
 from clinfer_server.serving.tls import Tls
 
 log = logging.getLogger(__name__)
 
 MAX_SCRAPERS = 64
-"""Connections at once, each with a thread. The oldest is closed to make room."""
+"""Connections at once, each with a thread."""
 
 
 class MetricsEndpoint(ThreadingWSGIServer):
@@ -29,7 +30,7 @@ class MetricsEndpoint(ThreadingWSGIServer):
         self, host: str, port: int, registry: CollectorRegistry, token: Token | None, tls: Tls | None
     ) -> None:
         self._tls = tls
-        self._open: list[socket.socket] = []
+        self._places = Places(MAX_SCRAPERS, "connections to /metrics")
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _QuietHandler)
         app = make_wsgi_app(registry)
@@ -42,11 +43,15 @@ class MetricsEndpoint(ThreadingWSGIServer):
             connection = self._tls.https.wrap_socket(
                 connection, server_side=True, do_handshake_on_connect=False
             )
-        self._open = [*(other for other in self._open if other.fileno() >= 0), connection]
-        if len(self._open) > MAX_SCRAPERS:
-            with suppress(OSError):
-                socket.socket.shutdown(self._open.pop(0), socket.SHUT_RDWR)  # beneath any TLS
         return connection, address
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        place = Place(client_address[0], client_address, partial(hang_up, request))
+        self._places.take(place)
+        try:
+            super().finish_request(request, client_address)
+        finally:
+            self._places.leave(place)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         log.debug("a scrape failed", exc_info=True)  # it timed out, or did not speak TLS

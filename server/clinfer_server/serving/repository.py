@@ -11,6 +11,7 @@ from clinfer.descriptions import NetworkInfo, NetworkOptions
 from clinfer.errors import Error, InvalidArgumentError, NotFoundError
 from clinfer.progress import progress_bar
 from clinfer_server.runtime import Engine
+from clinfer_server.serving.request_log import RequestLog
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +29,15 @@ class Repository:
     """The paths and the settings file are read again for each load, so a load is also a reload."""
 
     def __init__(
-        self, engine: Engine, paths: Sequence[Path], config: Path | None, defaults: NetworkOptions
+        self,
+        engine: Engine,
+        requests: RequestLog,
+        paths: Sequence[Path],
+        config: Path | None,
+        defaults: NetworkOptions,
     ) -> None:
         self._engine = engine
+        self._requests = requests
         self._paths = paths
         self._config = config
         self._defaults = defaults
@@ -85,6 +92,11 @@ class Repository:
             self._versions[name] = version
         log.info("loaded %r on %s", name, ", ".join(dict.fromkeys(step.backend for step in info.placement)))
         return info
+
+    def unload(self, name: str) -> None:
+        self._engine.unload(name)
+        self._versions.pop(name, None)
+        self._requests.keep_only({network.name for network in self._engine.networks()})
 
     def version(self, name: str) -> str:
         return self._versions.get(name, _FIRST_VERSION)

@@ -1,6 +1,7 @@
 """Puts a servicer's methods on a gRPC server."""
 
-from collections.abc import Callable, Collection
+import inspect
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,41 +9,78 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
+from clinfer.errors import InvalidArgumentError
 from clinfer.wire.fields import parse
+from clinfer_server.serving.access import Tokens
 from clinfer_server.serving.failures import abort
+from clinfer_server.serving.places import Place, Places
 
 
-def add_service(
-    server: grpc.Server, service: ServiceDescriptor, servicer: object, raw: Collection[str] = ()
+class Entrance:
+    """The way in to some services: which tokens a call needs, and how many calls there may be."""
+
+    def __init__(self, server: grpc.Server, tokens: Tokens, places: Places) -> None:
+        self._server = server
+        self._tokens = tokens
+        self._places = places
+
+    def add(self, service: ServiceDescriptor, servicer: object, raw: Collection[str] = ()) -> None:
+        """A method takes the request (or an iterator of them) and the context, and may raise anything.
+
+        One that streams its replies yields them, or else takes a function that sends one from any thread;
+        sending None ends the call. Methods named in `raw` take and give bytes.
+        """
+        handlers = {
+            method.name: self._handler(method, getattr(servicer, method.name), method.name in raw)
+            for method in service.methods
+            if hasattr(servicer, method.name)
+        }
+        generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
+        self._server.add_generic_rpc_handlers([generic])
+        self._server.add_registered_method_handlers(service.full_name, handlers)
+
+    def _handler(self, method: MethodDescriptor, behaviour: Callable[..., Any], raw: bool) -> Any:
+        """To gRPC every method takes a stream. Otherwise it would wait for the request before we can act."""
+        name, takes_many = method.name, method.client_streaming
+        read = bytes if raw else partial(parse, GetMessageClass(method.input_type))
+        if inspect.isgeneratorfunction(behaviour):
+            behaviour = partial(_send_all, behaviour)
+
+        def guarded(messages: Iterator[bytes], context: grpc.ServicerContext, *send: object) -> Any:
+            try:
+                self._tokens.check(name, context)
+                place = self._admit(context)
+                if takes_many:
+                    return behaviour(map(read, map(place.hear, messages)), context, *send)
+                if (message := next(messages, None)) is None:
+                    raise InvalidArgumentError(f"{name} takes one request, got none")
+                return behaviour(read(message), context, *send)
+            except Exception as exception:
+                abort(context, exception)
+
+        write = None if raw else GetMessageClass(method.output_type).SerializeToString
+        if not method.server_streaming:
+            return grpc.stream_unary_rpc_method_handler(guarded, response_serializer=write)
+        # grpcio's switch for the sending function, which its own health service uses too.
+        guarded.experimental_non_blocking = True  # type: ignore[attr-defined]
+        return grpc.stream_stream_rpc_method_handler(guarded, response_serializer=write)
+
+    def _admit(self, context: grpc.ServicerContext) -> Place:
+        """A call keeps its place until its caller has taken the last reply."""
+        connection = context.peer()
+        place = Place(connection.rpartition(":")[0], connection, context.cancel)
+        self._places.take(place)
+        if not context.add_callback(partial(self._places.leave, place)):
+            self._places.leave(place)
+        return place
+
+
+def _send_all(
+    replies: Callable[..., Iterator[Any]],
+    request: object,
+    context: grpc.ServicerContext,
+    send: Callable[[Any], None],
 ) -> None:
-    """A method takes the request (or an iterator of them) and the context, and may raise anything.
-
-    One that streams its replies also takes a function that sends one, from any thread; sending None ends
-    the call. Methods named in `raw` take and give bytes.
-    """
-    handlers = {
-        method.name: _handler(method, getattr(servicer, method.name), method.name in raw)
-        for method in service.methods
-    }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
-    server.add_registered_method_handlers(service.full_name, handlers)
-
-
-def _handler(method: MethodDescriptor, behaviour: Callable[..., Any], raw: bool) -> Any:
-    read = partial(parse, GetMessageClass(method.input_type))
-
-    def guarded(request: Any, context: grpc.ServicerContext, *send: Callable[[Any], None]) -> Any:
-        try:
-            if not raw:  # parsed here, so that a malformed message is the caller's fault
-                request = map(read, request) if method.client_streaming else read(request)
-            return behaviour(request, context, *send)
-        except Exception as exception:
-            abort(context, exception)
-
-    # grpcio's switch for the sending function, which its own health service uses too.
-    guarded.experimental_non_blocking = method.server_streaming  # type: ignore[attr-defined]
-    kind = "_".join(
-        "stream" if many else "unary" for many in (method.client_streaming, method.server_streaming)
-    )
-    write = None if raw else GetMessageClass(method.output_type).SerializeToString
-    return getattr(grpc, f"{kind}_rpc_method_handler")(guarded, response_serializer=write)
+    for reply in replies(request, context):
+        send(reply)
+    send(None)

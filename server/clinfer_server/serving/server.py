@@ -1,47 +1,58 @@
 """A server's life: listen, become ready, drain."""
 
 import secrets
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
 from time import monotonic
+from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from clinfer.descriptions import NetworkOptions
 from clinfer.errors import InvalidArgumentError, UnavailableError
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.fields import MAX_MESSAGE_BYTES
 from clinfer_server.runtime import Engine
-from clinfer_server.serving import access, local_listener, service
-from clinfer_server.serving.health import Health
+from clinfer_server.serving import access, health, local_listener, service
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.local_service import LocalService
 from clinfer_server.serving.metrics import make_registry
 from clinfer_server.serving.metrics_endpoint import MetricsEndpoint
 from clinfer_server.serving.oip import service as oip
 from clinfer_server.serving.oip.regions import Regions
+from clinfer_server.serving.places import Places
 from clinfer_server.serving.repository import Repository
 from clinfer_server.serving.request_log import RequestLog
-from clinfer_server.serving.rpc import add_service
-from clinfer_server.serving.settings import GREETING_SECONDS, MAX_CONNECTIONS, ServerSettings
+from clinfer_server.serving.rpc import Entrance
+from clinfer_server.serving.settings import (
+    GREETING_SECONDS,
+    MAX_CALLS,
+    MAX_CONNECTIONS,
+    MAX_HEALTH_CALLS,
+    ServerSettings,
+)
+from clinfer_server.serving.streams import Streams
 from clinfer_server.serving.tls import Tls, load_tls
+from clinfer_server.serving.workers import Workers
 from clinfer_server.serving.workloads import WorkloadHandler
 
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # by default a second server would silently share the port
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_allowed_incoming_connections", 4 * MAX_CONNECTIONS),
+    ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
     ("grpc.server_handshake_timeout_ms", GREETING_SECONDS * 1000),
     # By default a caller whose machine has vanished would keep its calls' threads for two hours.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_MOST_THREADS = 2 * MAX_CALLS + MAX_HEALTH_CALLS
+"""A call that has lost its place, or that is being refused, has a thread for a moment too."""
 _SERVICES = (service.DESCRIPTOR.full_name, oip.DESCRIPTOR.full_name)
+_REFLECTION: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 
 
 class Server:
@@ -58,19 +69,12 @@ class Server:
             raise InvalidArgumentError(
                 "the default socket's folder is private: --socket-group needs a --socket elsewhere"
             )
-        admin = access.Token(settings.admin_token) if settings.admin_token else None
-        token = (
-            access.Token(settings.token, settings.admin_token or settings.token) if settings.token else None
-        )
+        tokens = access.Tokens(settings.token, settings.admin_token)
         tls = load_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         bracketed = f"[{host}]" if host.version == 6 else str(host)
         self._drain_seconds = settings.drain_seconds
-        self._grpc = grpc.server(
-            ThreadPoolExecutor(MAX_CONNECTIONS, "clinfer-grpc"),
-            interceptors=[access.TokenInterceptor(token, admin)] if token or admin else None,
-            options=_GRPC_OPTIONS,
-            maximum_concurrent_rpcs=MAX_CONNECTIONS,
-        )
+        workers = Workers()
+        self._grpc = grpc.server(workers, options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_THREADS)  # type: ignore[arg-type]
         port = self._bind(f"{bracketed}:{settings.port}", tls)
         self.address = f"{bracketed}:{port}"
         self.socket_path = (settings.socket or local_listener.default_path(str(host), port)).absolute()
@@ -86,18 +90,16 @@ class Server:
         handlers = partial(WorkloadHandler, engine, log)
         importer = Importer(engine, settings.named_shm)
         defaults = NetworkOptions(max_batch=settings.max_batch)
-        self.repository = Repository(engine, settings.paths, settings.config, defaults)
-        self._service = service.RuntimeService(engine, info, handlers, importer, self.repository, log)
+        self.repository = Repository(engine, log, settings.paths, settings.config, defaults)
+        self._streams = streams = Streams(workers)
+        self._started = started = threading.Event()
+        self._health = health.Health(_SERVICES)
+        self._local_service = LocalService(engine, info.instance, handlers, importer, tokens.caller)
         regions = Regions(settings.named_shm, port, engine.settings.max_imports)
-        self._oip = oip.InferenceService(engine, self.repository, regions, log, self._service.started)
-        self._local_service = LocalService(engine, info.instance, handlers, importer, token)
-        self._health = Health()
-        self._set_health(serving=False)
-        add_service(self._grpc, service.DESCRIPTOR, self._service, service.RAW_METHODS)
-        add_service(self._grpc, oip.DESCRIPTOR, self._oip, oip.RAW_METHODS)
-        self._health.add_to(self._grpc)
-        reflection.enable_server_reflection(
-            [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc
+        self._add_services(
+            tokens,
+            service.RuntimeService(engine, info, handlers, importer, self.repository, streams, started),
+            oip.InferenceService(engine, self.repository, regions, log, streams, started),
         )
 
         with ExitStack() as undo:
@@ -107,7 +109,7 @@ class Server:
             undo.callback(self._local.stop)
             try:
                 self._metrics = MetricsEndpoint(
-                    str(host), settings.metrics_port, make_registry(engine, info, log), token, tls
+                    str(host), settings.metrics_port, make_registry(engine, info, log), tokens.caller, tls
                 )
             except OSError as error:
                 raise UnavailableError(
@@ -119,16 +121,16 @@ class Server:
         self._grpc.start()
 
     def mark_ready(self) -> None:
-        self._service.started.set()
-        self._set_health(serving=True)
+        self._started.set()
+        self._health.start()
 
     def drain(self) -> bool:
         """Refuse new requests and answer those in progress. False if some ran out of time."""
         deadline = monotonic() + self._drain_seconds
-        self._health.enter_graceful_shutdown()
+        self._health.stop()
         stopped = self._grpc.stop(self._drain_seconds)
-        self._service.drain()
-        self._oip.streams.drain()
+        self._started.set()  # lets go of the calls that wait for the first networks
+        self._streams.drain()
         self._local_service.draining = True
         self._local.stop()
         finished = self._local.wait(deadline) and stopped.wait(deadline - monotonic())
@@ -145,7 +147,13 @@ class Server:
                 f"cannot listen on {address}: it is in use, or not this machine's; choose another --port"
             ) from None
 
-    def _set_health(self, *, serving: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        for name in (health.OVERALL_HEALTH, *_SERVICES):
-            self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+    def _add_services(
+        self, tokens: access.Tokens, runtime: service.RuntimeService, inference: oip.InferenceService
+    ) -> None:
+        guarded = Entrance(self._grpc, tokens, Places(MAX_CALLS, "calls in progress"))
+        guarded.add(service.DESCRIPTOR, runtime, service.RAW_METHODS)
+        guarded.add(oip.DESCRIPTOR, inference, oip.RAW_METHODS)
+        names = [*_SERVICES, health.DESCRIPTOR.full_name, _REFLECTION.full_name]
+        guarded.add(_REFLECTION, reflection.ReflectionServicer(names))
+        public = Entrance(self._grpc, access.Tokens(), Places(MAX_HEALTH_CALLS, "health calls"))
+        public.add(health.DESCRIPTOR, self._health)

@@ -1,6 +1,5 @@
 """clinfer.v1.Runtime."""
 
-import io
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,24 +8,20 @@ from typing import TypeAlias
 
 import grpc
 
-from clinfer.descriptions import NetworkOptions
-from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.wire import fragments, messages
+from clinfer.wire import messages
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.access import is_local
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.repository import Repository
-from clinfer_server.serving.request_log import RequestLog
 from clinfer_server.serving.streams import Streams, deadline_of
+from clinfer_server.serving.uploads import Uploads
 from clinfer_server.serving.workloads import Handlers
 
 Context: TypeAlias = grpc.ServicerContext
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["Runtime"]
 RAW_METHODS = ("EnqueueWorkload", "StreamWorkloads")
-MAX_MODEL_BYTES = 2**31 - 1
-"""The most that an ONNX or TFLite file can hold."""
 
 
 class RuntimeService:
@@ -37,19 +32,19 @@ class RuntimeService:
         handlers: Handlers,
         importer: Importer,
         repository: Repository,
-        log: RequestLog,
+        streams: Streams,
+        started: threading.Event,
     ) -> None:
+        """`started` is set once the networks given at start are loaded."""
         self._engine = engine
         self._info = info
         self._handlers = handlers
         self._unary = handlers("unary")
         self._importer = importer
         self._repository = repository
-        self._log = log
-        fragments.keep_freed_memory()
-        self._streams = Streams()
-        self.started = threading.Event()
-        """Set once the networks given at start are loaded."""
+        self._streams = streams
+        self._started = started
+        self._uploads = Uploads()
 
     def GetServerInfo(self, _: pb.GetServerInfoRequest, context: Context) -> pb.ServerInfo:
         return self._info
@@ -67,27 +62,28 @@ class RuntimeService:
             with sending:
                 send(pb.LoadNetworkResponse(progress=progress))
 
-        info = self._engine.load(*_receive_model(parts), report)
+        with self._uploads.receive(parts) as upload:
+            info = self._engine.load(*upload, report)
         send(pb.LoadNetworkResponse(network=messages.network_to_proto(info)))
         send(None)
 
     def ValidateNetwork(self, parts: Iterator[pb.ModelUpload], context: Context) -> pb.NetworkInfo:
-        return messages.network_to_proto(self._engine.validate(*_receive_model(parts)))
+        with self._uploads.receive(parts) as upload:
+            return messages.network_to_proto(self._engine.validate(*upload))
 
     def ReloadNetwork(self, request: pb.ReloadNetworkRequest, context: Context) -> pb.NetworkInfo:
         return messages.network_to_proto(self._repository.load(request.network))
 
     def UnloadNetwork(self, request: pb.UnloadNetworkRequest, context: Context) -> pb.UnloadNetworkResponse:
-        self._engine.unload(request.network)
-        self._log.keep_only({info.name for info in self._engine.networks()})
+        self._repository.unload(request.network)
         return pb.UnloadNetworkResponse()
 
     def ListNetworks(self, _: pb.ListNetworksRequest, context: Context) -> pb.ListNetworksResponse:
-        self.started.wait()
+        self._started.wait()
         return pb.ListNetworksResponse(networks=map(messages.network_to_proto, self._engine.networks()))
 
     def GetNetwork(self, request: pb.GetNetworkRequest, context: Context) -> pb.NetworkInfo:
-        self.started.wait()
+        self._started.wait()
         info = self._engine.describe(request.network)
         if request.HasField("shapes"):
             shapes = messages.shapes_from_proto(request.shapes)
@@ -121,32 +117,3 @@ class RuntimeService:
 
     def GetProfile(self, request: pb.GetProfileRequest, context: Context) -> pb.Profile:
         return messages.profile_to_proto(self._engine.profile(request.network))
-
-    def drain(self) -> None:
-        """Let go of the calls that would wait for ever."""
-        self.started.set()
-        self._streams.drain()
-
-
-def _receive_model(parts: Iterator[pb.ModelUpload]) -> tuple[str, bytes, NetworkOptions]:
-    """As bytes, never as a file: only a model that the operator names may refer to other files."""
-    first = next(parts, None)
-    if first is None or not first.HasField("header"):
-        raise InvalidArgumentError("an upload starts with a header")
-    header, model = first.header, io.BytesIO()
-    _check_model_size(header.size)
-    for part in parts:
-        if not part.HasField("chunk"):
-            raise InvalidArgumentError("after its header, an upload holds only chunks")
-        model.write(part.chunk)
-        _check_model_size(model.tell())
-    if header.size not in (0, model.tell()):  # a cancelled upload can look like one that ended
-        raise InvalidArgumentError(f"the upload's header announced {header.size} bytes, got {model.tell()}")
-    return header.name, model.getvalue(), messages.options_from_proto(header.options)
-
-
-def _check_model_size(size: int) -> None:
-    if size > MAX_MODEL_BYTES:
-        raise ResourceExhaustedError(
-            f"an uploaded model may have {MAX_MODEL_BYTES} bytes; give a larger one to `clinfer serve`"
-        )

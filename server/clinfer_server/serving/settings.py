@@ -6,8 +6,14 @@ from pathlib import Path
 
 from clinfer_server.runtime.regions import NamedMode
 
-MAX_CONNECTIONS = 1024
+MAX_CALLS = 1024
 """Calls in progress over gRPC, and connections to the local socket. Each has a thread."""
+
+MAX_HEALTH_CALLS = 256
+"""They need no token, so they are counted apart."""
+
+MAX_CONNECTIONS = 4096
+"""To the gRPC port."""
 
 GREETING_SECONDS = 10
 """How long a new connection may take to shake hands, or to present its token."""

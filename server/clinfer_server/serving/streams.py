@@ -2,8 +2,9 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from time import monotonic
 from typing import Protocol
 
@@ -35,7 +36,9 @@ class Handler(Protocol):
 class Streams:
     """The streams that are open."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: Executor) -> None:
+        fragments.keep_freed_memory()
+        self._workers = workers
         self._open: set[WorkloadStream] = set()
 
     def serve(
@@ -48,7 +51,7 @@ class Streams:
         stream = WorkloadStream(handler, context, send)
         self._open.add(stream)
         try:
-            stream.serve(messages)
+            stream.serve(messages, self._workers)
         finally:
             self._open.remove(stream)
 
@@ -66,29 +69,32 @@ class WorkloadStream:
         self._send = send
         self._deadline = deadline_of(context)
         self._fragmented = fragments.METADATA in context.invocation_metadata()
-        self._room = threading.Semaphore(MAX_IN_FLIGHT)
-        self._sending = threading.Lock()
         self._state = threading.Lock()
+        self._answered = threading.Condition(self._state)
         self._unanswered = 0
+        self._outbox: deque[list[Buffer]] = deque()
+        """The thread that finds it empty sends until it is empty again, so a deaf caller holds only one."""
         self._ending = False
 
-    def serve(self, messages: Iterator[bytes]) -> None:
-        with ThreadPoolExecutor(MAX_IN_FLIGHT, "clinfer-stream") as workers:
+    def serve(self, messages: Iterator[bytes], workers: Executor) -> None:
+        try:
             for first in messages:
-                message = fragments.join(first, messages)
+                message, arrived = fragments.join(first, messages), monotonic()
                 number = self._handler.request_id(message)
                 with self._state:
+                    while self._unanswered == MAX_IN_FLIGHT:
+                        self._answered.wait()
                     if self._ending:
                         return
                     self._unanswered += 1
                 if number:
-                    arrived = monotonic()
-                    self._room.acquire()
-                    answered = workers.submit(self._answer, message, number, arrived)
-                    answered.add_done_callback(lambda _: self._room.release())
+                    workers.submit(self._answer, message, number, arrived)
                 else:
-                    self._answer(message, number, monotonic())
+                    self._answer(message, number, arrived)
                 del first, message  # an idle stream holds no tensors
+        finally:
+            with self._state:
+                self._answered.wait_for(lambda: not self._unanswered)
         self.end()
 
     def end(self, code: grpc.StatusCode = grpc.StatusCode.OK, details: str = "") -> None:
@@ -107,13 +113,25 @@ class WorkloadStream:
             reply = self._handler.handle(message, arrived, self._deadline, self._cancelled)
         except Error as error:
             reply = [pb.WorkloadResponse(id=number, error=status.to_proto(error)).SerializeToString()]
-        with self._sending:
+        with self._state:
+            self._outbox.append(reply)
+            is_sender = len(self._outbox) == 1
+        while is_sender:
+            self._send_whole(self._outbox[0])
+            with self._state:
+                self._outbox.popleft()
+                self._unanswered -= 1
+                self._answered.notify()
+                is_sender = bool(self._outbox)
+                if self._ending and not self._unanswered:
+                    self._send(None)
+
+    def _send_whole(self, reply: list[Buffer]) -> None:
+        try:
             for piece in fragments.cut(reply) if self._fragmented else (b"".join(reply),):
                 self._send(piece)
-        with self._state:
-            self._unanswered -= 1
-            if self._ending and not self._unanswered:
-                self._send(None)
+        except MemoryError:  # or the caller would wait for this reply for ever
+            self._context.cancel()
 
     def _cancelled(self) -> bool:
         return not self._context.is_active()

@@ -28,6 +28,7 @@ class InferenceService:
         repository: Repository,
         regions: Regions,
         log: RequestLog,
+        streams: Streams,
         started: threading.Event,
     ) -> None:
         self._engine = engine
@@ -36,7 +37,7 @@ class InferenceService:
         self._log = log
         self._started = started
         self._inference = Inference(engine, repository, regions, log)
-        self.streams = Streams()
+        self._streams = streams
 
     def ServerLive(self, _: pb.ServerLiveRequest, context: Context) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -80,7 +81,7 @@ class InferenceService:
     def ModelStreamInfer(
         self, requests: Iterator[bytes], context: Context, send: Callable[[bytes | None], None]
     ) -> None:
-        self.streams.serve(StreamHandler(self._inference, context), requests, context, send)
+        self._streams.serve(StreamHandler(self._inference, context), requests, context, send)
 
     def RepositoryIndex(
         self, request: pb.RepositoryIndexRequest, context: Context
@@ -108,11 +109,10 @@ class InferenceService:
         self, request: pb.RepositoryModelUnloadRequest, context: Context
     ) -> pb.RepositoryModelUnloadResponse:
         try:
-            self._engine.unload(request.model_name)
+            self._repository.unload(request.model_name)
         except NotFoundError:
             if request.model_name not in self._repository.scan():  # Triton's clients unload twice freely
                 raise
-        self._log.keep_only({network.name for network in self._engine.networks()})
         return pb.RepositoryModelUnloadResponse()
 
     def SystemSharedMemoryStatus(
