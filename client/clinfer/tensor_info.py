@@ -1,5 +1,6 @@
 """What a network declares about a tensor."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -30,3 +31,14 @@ class TensorInfo:
     dtype: DType
     shape: tuple[Dimension, ...] | None
     quantization: Quantization | None = None
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the rank and every size are known."""
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+
+def shape_text(shape: Sequence[Dimension] | None) -> str:
+    if shape is None:
+        return "any shape"
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"

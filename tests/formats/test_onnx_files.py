@@ -73,6 +73,11 @@ def test_declared_shapes_are_not_trusted():
     assert {info.shape for info in read_model(model).tensors.values()} == {("N", None, None)}
 
 
+def test_an_output_keeps_the_size_names_that_it_shares_with_an_input():
+    model = parse("(float[N,6] x, int64[3] s) => (float[N,other,2] y) { y = Reshape(x, s) }")
+    assert simplify(read_model(model)).tensors["y"].shape == ("N", None, None)
+
+
 def test_a_computed_reshape_has_a_rank_in_old_opsets():
     model = parse(
         "(float[N,6] x, float[N,2,3] z) => (float[] y) { s = Shape(z); y = Reshape(x, s) }", opset=11

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import DeadlineExceededError, Error, InvalidArgumentError, ResourceExhaustedError
-from clinfer.tensor_info import Array
+from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.host import HostExecutable, alone, import_host_memory, loop_seconds
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
 from clinfer_server.compiler.division import guard_division
@@ -77,9 +77,14 @@ def _too_new(graph: Graph) -> str | None:
 
 def _foreign_type(node: Node, graph: Graph) -> str | None:
     for name in (*node.reads, *node.outputs):
-        if name in graph.tensors and name not in graph.constants and graph.tensors[name].dtype.isbuiltin == 2:
+        if name in graph.tensors and name not in graph.constants and _is_extension(graph.tensors[name].dtype):
             return f"ONNX Runtime cannot exchange {graph.tensors[name].dtype} with NumPy"
     return None
+
+
+def _is_extension(dtype: DType) -> bool:
+    """Whether it is a type that NumPy itself lacks, such as bfloat16."""
+    return dtype.isbuiltin == 2
 
 
 def _departure(node: Node) -> str | None:
@@ -98,8 +103,8 @@ def _may_crash(graph: Graph) -> str | None:
         return None
     for each in walk(graph):
         for name in (node.inputs[0] for node in each.nodes if node.op == "TopK"):
-            shape = each.tensors[name].shape if name in each.tensors else None
-            if shape is None or not all(isinstance(size, int) and size for size in shape):
+            info = each.tensors.get(name)
+            if not (info and info.is_fixed and all(info.shape or ())):
                 return "this ONNX Runtime cannot take the top of a tensor that may be empty; 1.32 can"
     return None
 
@@ -143,7 +148,7 @@ def _serialised(graph: Graph) -> tuple[bytes, dict[str, Any]]:
     large = {
         name: value
         for name, value in graph.constants.items()
-        if value.nbytes >= _LARGE_WEIGHT and value.dtype.kind in "fiu" and value.dtype.isbuiltin != 2
+        if value.nbytes >= _LARGE_WEIGHT and value.dtype.kind in "fiu" and not _is_extension(value.dtype)
     }
     model = to_model(replace(graph, constants={n: v for n, v in graph.constants.items() if n not in large}))
     for name, value in large.items():

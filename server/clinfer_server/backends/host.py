@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from time import perf_counter_ns
+from typing import cast
 
 import numpy as np
 
@@ -140,9 +141,6 @@ def _exact_outputs(graph: Graph, shapes: Sequence[Shape]) -> list[TensorInfo] | 
         tensors = infer_tensors(replace(graph, tensors={**graph.tensors, **exact})).tensors
     except InvalidModelError:
         return None  # Running it gives the better message.
-    outputs = [tensors[name] for name in graph.outputs if name in tensors and _is_exact(tensors[name])]
-    return outputs if len(outputs) == len(graph.outputs) else None
-
-
-def _is_exact(info: TensorInfo) -> bool:
-    return info.shape is not None and all(isinstance(size, int) and size >= 0 for size in info.shape)
+    outputs = [tensors[name] for name in graph.outputs if name in tensors and tensors[name].is_fixed]
+    are_possible = all(size >= 0 for info in outputs for size in cast(Shape, info.shape))
+    return outputs if are_possible and len(outputs) == len(graph.outputs) else None

@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from clinfer.errors import InvalidModelError, UnsupportedError
+from clinfer.errors import ExternalWeightsError, InvalidModelError, UnsupportedError
 from clinfer.tensor_info import Array
 from clinfer_server.formats.onnx_wire import NOT_A_MODEL, parse_model
 from clinfer_server.graph import Graph, limits
@@ -82,7 +82,7 @@ def _external_data(proto: onnx.TensorProto, source: Path | None, most: int) -> m
     location = entries.get("location", "")
     about = f"tensor {proto.name!r} is stored in the external file {location!r}"
     if source is None:
-        raise InvalidModelError(
+        raise ExternalWeightsError(
             f"{about}, which an uploaded model cannot use; save the model as one file, "
             "or give its path to `clinfer serve`"
         )

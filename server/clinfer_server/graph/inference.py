@@ -1,13 +1,13 @@
 """Types and shapes of a graph's tensors, by ONNX's inference rules."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import onnx
 from onnx import shape_inference
 
 from clinfer.errors import InvalidModelError
-from clinfer.tensor_info import TensorInfo
+from clinfer.tensor_info import Dimension, TensorInfo
 from clinfer_server.graph.corrections import graphs_in, open_wrong_sizes, use_better_rules
 from clinfer_server.graph.from_onnx import tensor_info
 from clinfer_server.graph.graph import Graph
@@ -34,13 +34,23 @@ def infer_tensors(graph: Graph) -> Graph:
         found = _infer(model, named_sizes, trace_values=True)
     if open_wrong_sizes(model, graph, found):
         found = _infer(model, named_sizes, trace_values=traces)
-    return _described(
-        graph, found | {name: graph.tensors[name] for name in graph.inputs if name in graph.tensors}
-    )
+    for name in found.keys() & graph.outputs:
+        found[name] = _with_size_names(found[name], _shape(graph.tensors.get(name)), named_sizes)
+    found |= {name: graph.tensors[name] for name in graph.inputs if name in graph.tensors}
+    return _described(graph, found)
 
 
-def _shape(info: TensorInfo | None) -> tuple[object, ...]:
+def _shape(info: TensorInfo | None) -> tuple[Dimension, ...]:
     return info.shape or () if info else ()
+
+
+def _with_size_names(info: TensorInfo, declared: Sequence[Dimension], names: set[Dimension]) -> TensorInfo:
+    """A size that inference lost track of is still open if it takes an input's name, as the file says."""
+    if not info.shape or len(info.shape) != len(declared):
+        return info
+    named = (name if isinstance(name, str) and name in names else None for name in declared)
+    sizes = zip(info.shape, named, strict=True)
+    return replace(info, shape=tuple(name if size is None else size for size, name in sizes))
 
 
 def _undeclared(graph: Graph, inputs: Collection[str] = ()) -> Graph:
@@ -61,7 +71,9 @@ def _undeclared_body(body: Graph) -> Graph:
     return _undeclared(body, inputs=body.inputs[:2])
 
 
-def _infer(model: onnx.ModelProto, named_sizes: set[object], *, trace_values: bool) -> dict[str, TensorInfo]:
+def _infer(
+    model: onnx.ModelProto, named_sizes: set[Dimension], *, trace_values: bool
+) -> dict[str, TensorInfo]:
     try:
         inferred = shape_inference.infer_shapes(model, data_prop=trace_values)
     except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
