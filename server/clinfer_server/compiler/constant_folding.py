@@ -12,7 +12,7 @@ from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.from_onnx import tensor_info
 from clinfer_server.graph.onnx_proto import schema_of, to_node, to_tensor, to_type
 
-_SMALL = 1 << 16
+_SMALL_RESULT = 1 << 16
 """A result with no more elements than this may be larger than its inputs."""
 
 _ALLOWANCE = 1 << 24
@@ -45,7 +45,7 @@ def fold_constants(editor: Editor) -> None:
             allowance += _allowance_for(branch.constants.values())
             pending += filter(editor.is_open, reversed(_inline(editor, node, branch)))
         elif _is_foldable(node, inputs):
-            largest = min(allowance, max(_SMALL, sum(value.size for value in inputs.values())))
+            largest = min(allowance, max(_SMALL_RESULT, sum(value.size for value in inputs.values())))
             if results := _evaluate(node, inputs, editor.opsets, largest):
                 for name, value in results.items():
                     editor.set_constant(name, value)

@@ -8,14 +8,14 @@ import numpy as np
 from clinfer_server.compiler.editor import Editor
 from clinfer_server.graph import Node
 
-_SMALL = 64
+_MOST_COMPARED_ELEMENTS = 64
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 def merge_duplicates(editor: Editor) -> None:
     constants: dict[Hashable, str] = {}
     for name, value in list(editor.own_constants.items()):
-        if value.size <= _SMALL and editor.is_used(name):
+        if value.size <= _MOST_COMPARED_ELEMENTS and editor.is_used(name):
             first = constants.setdefault(_key(value), name)
             if first != name:
                 editor.redirect(name, first)

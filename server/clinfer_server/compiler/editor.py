@@ -121,10 +121,13 @@ class Editor:
 
     def _fill(self, place: _Place, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            own = place if len(nodes) == 1 else []
-            if own is not place:
+            # A lone node takes the place itself, so that replacing it again and again nests nothing.
+            if len(nodes) == 1:
+                self._link(node, place)
+            else:
+                own: _Place = []
                 place.append(own)
-            self._link(node, own)
+                self._link(node, own)
 
     def _link(self, node: Node, place: _Place) -> None:
         place.append(node)

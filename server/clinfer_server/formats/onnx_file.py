@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from clinfer.errors import ExternalWeightsError, InvalidModelError, UnsupportedError
@@ -19,11 +18,7 @@ from clinfer_server.graph.from_onnx import element_type, from_model
 
 def read_onnx(data: memoryview, source: Path | None) -> Graph:
     """External weight files are looked for beside `source`, the model's path; with None they are refused."""
-    try:
-        model, weights = parse_model(data)
-    except DecodeError:
-        raise InvalidModelError(NOT_A_MODEL) from None
-    return convert_onnx(model, weights, source)
+    return convert_onnx(*parse_model(data), source)
 
 
 def convert_onnx(
