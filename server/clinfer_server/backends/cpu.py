@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -19,10 +19,14 @@ from clinfer_server.compiler.division import guard_division
 from clinfer_server.compiler.loops import explicit_loops
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model, to_tensor
-from clinfer_server.graph.structure import all_nodes, walk
+from clinfer_server.graph.structure import all_constants, all_nodes, walk
 
 _FATAL_ONLY = 4
+_CORES = len(os.sched_getaffinity(0))
 _LARGE_WEIGHT = 16 << 10
+_BYTES_WORTH_THREADS = 64 << 10
+"""Of weights and inputs. Each threaded session has a pool of its own: a shared one would have to serve every
+session in the process, a host program's too."""
 _LACKING = re.compile("NOT_IMPLEMENTED|not supported|Unsupported|is not defined for")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[.*?\])? (?=\w)|\w+ )?"
@@ -168,9 +172,11 @@ def _message(error: Exception) -> str:
 class _Session:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+        self._weight_bytes = sum(value.nbytes for value in all_constants(graph))
         try:
-            model, self._weights = _serialised(_relabelled(explicit_loops(guard_division(graph))))
-            self._session = _open(model, len(os.sched_getaffinity(0)), self._weights)
+            model, weights = _serialised(_relabelled(explicit_loops(guard_division(graph))))
+            self._with_threads = cache(partial(_open, model, weights=weights))
+            self._session_for(())
         except Exception as error:
             raise self._refusal(error) from None
 
@@ -190,12 +196,17 @@ class _Session:
         finally:
             watchdog.cancel()
 
+    def _session_for(self, inputs: Sequence[Array]) -> Any:
+        is_large = self._weight_bytes + sum(array.nbytes for array in inputs) >= _BYTES_WORTH_THREADS
+        return self._with_threads(_CORES if is_large else 1)
+
     def _run(self, inputs: Sequence[Array], outputs: Sequence[Array | None], options: Any) -> Sequence[Array]:
         feeds = dict(zip(self._graph.inputs, inputs, strict=True))
         try:
+            session = self._session_for(inputs)
             if all(output is None for output in outputs):
-                return list(self._session.run(self._graph.outputs, feeds, options))
-            return self._run_in_place(feeds, outputs, options)
+                return list(session.run(self._graph.outputs, feeds, options))
+            return self._run_in_place(session, feeds, outputs, options)
         except Exception as error:
             if _LACKING.search(str(error)):
                 raise self._refusal(error) from None
@@ -204,9 +215,9 @@ class _Session:
             raise InvalidArgumentError(f"the network cannot take these inputs: {_message(error)}") from None
 
     def _run_in_place(
-        self, feeds: dict[str, Array], outputs: Sequence[Array | None], options: Any
+        self, session: Any, feeds: dict[str, Array], outputs: Sequence[Array | None], options: Any
     ) -> list[Array]:
-        binding = self._session.io_binding()
+        binding = session.io_binding()
         for name, array in feeds.items():
             binding.bind_cpu_input(name, array)
         for name, given in zip(self._graph.outputs, outputs, strict=True):
@@ -214,7 +225,7 @@ class _Session:
                 binding.bind_output(name)
             else:
                 binding.bind_output(name, "cpu", 0, given.dtype.type, given.shape, given.ctypes.data)
-        self._session.run_with_iobinding(binding, options)
+        session.run_with_iobinding(binding, options)
         made = zip(binding.get_outputs(), outputs, strict=True)
         return [np.array(value.numpy()) if given is None else given for value, given in made]
 
