@@ -13,7 +13,9 @@ from numpy.testing import assert_array_equal
 import clinfer
 from clinfer.descriptions import NetworkOptions
 from clinfer_server.runtime import Engine, Settings, window_over
+from clinfer_server.runtime.counters import Counters
 from clinfer_server.runtime.request import Request
+from clinfer_server.runtime.scheduler import Scheduler
 from tests.runtime.models import LOOK_UP, convolution, parse, scale
 from tests.servers import wait_until
 
@@ -120,6 +122,38 @@ def test_large_rows_are_gathered_from_where_they_lie(backend):
             for array, future in zip(arrays, futures, strict=True):
                 assert_array_equal(future.result()["y"], array * 2, strict=True)
         assert counts(engine).batches == 2
+
+
+def test_a_second_run_waits_for_as_many_requests_as_the_last_batch_had():
+    started, release = [], threading.Event()
+
+    class Everyone:
+        def choose(self, first, waiting):
+            return list(range(len(waiting)))
+
+        def run(self, requests):
+            started.append(len(requests))
+            release.wait(60)
+            return [{} for _ in requests]
+
+    scheduler, first_two = Scheduler(2, 8, Counters(), Everyone()), threading.Event()
+    with ThreadPoolExecutor(8) as pool:
+
+        def submit(count, run=None):
+            return [pool.submit(scheduler.submit, Request({}, {}), run, None) for _ in range(count)]
+
+        futures = submit(2, lambda _: first_two.wait(60))
+        wait_until(lambda: scheduler.running == 2)
+        futures += submit(3)
+        wait_until(lambda: scheduler.queued == 3)
+        first_two.set()
+        wait_until(lambda: started == [3] and scheduler.running == 1)
+        futures += submit(2)
+        wait_until(lambda: scheduler.queued == 2)
+        futures += submit(1)
+        wait_until(lambda: started == [3, 3])
+        release.set()
+    assert not any(future.exception() for future in futures)
 
 
 def test_batching_is_off_unless_asked_for(engine):

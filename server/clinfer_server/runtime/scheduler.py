@@ -1,5 +1,6 @@
 """One network's queue. There is no worker thread: each request runs on its caller's, when its turn comes."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -67,6 +68,11 @@ class Scheduler:
         self._counters = counters
         self.batcher = batcher
         self._waiting: deque[_Ticket] = deque()
+        self._quorum: float = 1
+        """How many must wait before a run starts beside another: as many as the last batch had.
+
+        Otherwise batches would split into ever smaller ones, and each costs as many launches as a large one.
+        """
         self._lock = threading.Lock()
         self._retired = False
         self._drained = threading.Event()
@@ -83,12 +89,14 @@ class Scheduler:
         with self._lock:
             if self._retired:
                 raise RetiredError
-            if self.running < self._slots:
+            if not self._waiting and self._has_room_for(1):
                 self.running += 1
+                self._quorum = 1
                 self._counters.waits[0] += 1
                 ticket = None
             elif len(self._waiting) < self._depth:
                 self._waiting.append(ticket := _Ticket(request, cancelled))
+                self._admit()
             else:
                 raise ResourceExhaustedError(
                     f"{self._depth} requests are waiting for this network, the limit; try again later"
@@ -152,7 +160,8 @@ class Scheduler:
             return ticket.result()
         finally:
             for follower in followers:
-                follower.outcome = follower.outcome or CancelledError("the request's batch was interrupted")
+                if follower.outcome is None:
+                    follower.outcome = CancelledError("the request's batch was interrupted")
                 follower.bell.release()
 
     def _starts(self, ticket: _Ticket) -> bool:
@@ -170,13 +179,24 @@ class Scheduler:
             ]
             for follower in followers:
                 self._waiting.remove(follower)
+            self._quorum = 1 + len(followers)
+            self._admit()
         return followers
+
+    def _has_room_for(self, requests: int) -> bool:
+        return not self.running or (self.running < self._slots and requests >= self._quorum)
+
+    def _admit(self) -> None:
+        """With the lock held, give the oldest waiting request a slot if one is due."""
+        if self._waiting and self._has_room_for(len(self._waiting)):
+            self.running += 1
+            if self.batcher:
+                self._quorum = math.inf  # until it has chosen its batch
+            self._waiting.popleft().bell.release()
 
     def _pass_turn(self) -> None:
         with self._lock:
-            if self._waiting:
-                self._waiting.popleft().bell.release()
-                return
             self.running -= 1
+            self._admit()
             if self._retired and not self.running:
                 self._drained.set()

@@ -8,11 +8,11 @@ import numpy as np
 
 from clinfer.tensor_info import Array
 from clinfer_server.backends.protocol import Executable
+from clinfer_server.graph.onnx_proto import SHAPE_DATA_SIZE
 
 log = logging.getLogger(__name__)
 
 _MOST_SHAPES = 16
-_SHAPE_DATA_SIZE = 1024
 
 
 class Specialiser:
@@ -39,7 +39,7 @@ class Specialiser:
     def offer(self, inputs: Sequence[Array]) -> None:
         if self.claim(inputs):
             # The caller's memory may change or go. Only small tensors have values that select a plan.
-            kept = [a.copy() if a.size <= _SHAPE_DATA_SIZE else np.zeros(a.shape, a.dtype) for a in inputs]
+            kept = [a.copy() if a.size <= SHAPE_DATA_SIZE else np.zeros(a.shape, a.dtype) for a in inputs]
             self._jobs.append(self._worker.submit(self._compile, kept))
 
     def stop(self, then: Callable[[], None]) -> None:

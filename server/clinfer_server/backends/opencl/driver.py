@@ -5,7 +5,7 @@ holds the interpreter's lock while a driver finishes a binary.
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import c_size_t, c_uint, c_void_p
 from typing import Any
@@ -23,7 +23,9 @@ _SHORT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code
 enqueue_kernel = _brief.clEnqueueNDRangeKernel
 enqueue_write = _library.clEnqueueWriteBuffer
 enqueue_read = _library.clEnqueueReadBuffer
+enqueue_copy = _brief.clEnqueueCopyBuffer
 finish = _library.clFinish
+_set_argument = _brief.clSetKernelArg
 _NUMBER_BYTES = c_size_t(ctypes.sizeof(c_uint))
 
 
@@ -39,19 +41,19 @@ def launch_arguments(
     return (handle(queue), handle(kernel), 1, None, *sizes, 0, None)
 
 
-def resize(arguments: tuple[Any, ...], items: int) -> None:
-    """Change how many work-items a launch's arguments ask for."""
-    arguments[4][0] = items
-
-
 def status_name(status: int) -> str:
     return str(cl.status_code.to_string(status, "error %d"))  # type: ignore[operator]
 
 
-def set_number(kernel: cl.Kernel, position: int, number: int) -> None:
+def number_arguments(kernel: cl.Kernel, position: int, number: int) -> tuple[Any, ...]:
+    return handle(kernel), position, _NUMBER_BYTES, ctypes.byref(c_uint(number))
+
+
+def set_numbers(numbers: Iterable[tuple[Any, ...]]) -> None:
     """pyopencl takes 8 microseconds to tell what kind of argument it was given."""
-    if status := _brief.clSetKernelArg(handle(kernel), position, _NUMBER_BYTES, ctypes.byref(c_uint(number))):
-        raise failure(status, "set a kernel's argument")
+    for arguments in numbers:
+        if status := _set_argument(*arguments):
+            raise failure(status, "set a kernel's argument")
 
 
 def failure(status: int, action: str) -> Error:

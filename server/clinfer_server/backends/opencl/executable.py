@@ -5,6 +5,7 @@ import ctypes
 import gc
 import threading
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
 from clinfer_server.backends.opencl.ir.tensor import Constant
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
-from clinfer_server.backends.opencl.lane import Lane
+from clinfer_server.backends.opencl.lane import Lane, Lanes
 from clinfer_server.backends.opencl.launches import build_separately
 from clinfer_server.backends.opencl.relay import build_relay
 from clinfer_server.backends.opencl.schedule import Schedule, schedule
@@ -25,7 +26,7 @@ from clinfer_server.backends.opencl.target import Target
 from clinfer_server.backends.opencl.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.tuning import best_known
 from clinfer_server.backends.opencl.weights import Weights
-from clinfer_server.backends.protocol import HostTensor, Outline, Progress, Result
+from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress, Result
 from clinfer_server.graph import Graph, release_pages
 
 MAX_PLANS = 256
@@ -34,25 +35,21 @@ _STEPS_WORTH_COLLECTING = 32
 
 
 class OpenCLPlan:
-    def __init__(self, owner: "OpenCLExecutable", sized: Sized) -> None:
-        self._owner, self.sized = owner, sized
-        self.outline = sized.outline
+    def __init__(self, lanes: Lanes, sized: Sized) -> None:
+        self._lanes, self.sized = lanes, sized
+        self.compiled, self.outline = sized.compiled, sized.outline
         self._outputs = [
             (cast(tuple[int, ...], info.shape), info.dtype) for info in sized.outline.outputs or ()
         ]
 
     def can_share(self, input_index: int, output_index: int) -> bool:
-        return (input_index, output_index) in self.sized.compiled.template.in_place
+        return (input_index, output_index) in self.compiled.template.in_place
 
     def run(
         self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], *, timed: bool = False
     ) -> Result:
         filled = [given or HostTensor(np.empty(*kind)) for given, kind in zip(outputs, self._outputs)]  # noqa: B905
-        lane = self._owner.take_lane()
-        try:
-            spans = lane.run(self.sized, [*inputs, *filled], len(inputs), timed)
-        finally:
-            self._owner.give_back(lane)
+        spans = self._lanes.run(self.sized, [*inputs, *filled], len(inputs), timed)
         return Result([tensor.array for tensor in filled], spans)
 
 
@@ -65,16 +62,17 @@ class OpenCLExecutable:
         self._compiled: list[Compiled] = []
         self._deciding: list[int] = []
         self._plans: dict[Hashable, OpenCLPlan] = {}
-        self.lanes: list[Lane] = []
-        self._idle: list[Lane] = []
-        self._lane_permits = threading.Semaphore(self.concurrency)
+        self._refusals: dict[Hashable, tuple[str, str]] = {}
+        unknown = TensorInfo("", np.dtype(np.void), None)
+        ports = [graph.tensors.get(name, unknown) for name in (*graph.inputs, *graph.outputs)]
+        self.lanes = Lanes(self.concurrency, partial(Lane, context, ports, self._weights))
         self._lock = threading.Lock()
         self._compiling = {exact: threading.Lock() for exact in (False, True)}
         self._uploading = threading.Lock()
 
     @property
     def device_bytes(self) -> int:
-        return sum(slab.size for slab in self._weights.slabs) + sum(lane.device_bytes for lane in self.lanes)
+        return sum(slab.size for slab in self._weights.slabs) + sum(x.device_bytes for x in self.lanes.made)
 
     def outline(self, inputs: Sequence[Array]) -> Outline:
         scheduled = self.schedule(inputs, exact=True)
@@ -89,8 +87,17 @@ class OpenCLExecutable:
         inputs = [array.copy() if array.size <= MAX_ELEMENTS else array for array in inputs]
         if plan := self._existing(inputs, exact=specialise):
             return plan
+        request = (specialise, *((x.shape, x.size <= MAX_ELEMENTS and x.tobytes()) for x in inputs))
+        if refusal := self._refusals.get(request):
+            raise NodeRefusedError(*refusal)
         with self._compiling[specialise]:
-            return self._existing(inputs, exact=specialise) or self._compile(inputs, specialise, progress)
+            try:
+                return self._existing(inputs, exact=specialise) or self._compile(inputs, specialise, progress)
+            except NodeRefusedError as error:
+                if len(self._refusals) >= MAX_PLANS:
+                    self._refusals.clear()
+                self._refusals[request] = error.node, error.reason
+                raise
 
     def schedule(self, inputs: Sequence[Array], *, exact: bool) -> Schedule:
         return schedule(self.graph, inputs, self.target, exact=exact, fusion=self._fusion)
@@ -122,37 +129,14 @@ class OpenCLExecutable:
         if (values := compiled.template.match(inputs)) is None:
             return None
         layout = compiled.template.lay_out(values)
-        return OpenCLPlan(
-            self, Sized(compiled, layout.outline, compiled.template.calls(layout, self._weights.locations))
-        )
-
-    def take_lane(self) -> Lane:
-        self._lane_permits.acquire()
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return self._new_lane()
-
-    def give_back(self, lane: Lane) -> None:
-        self._idle.append(lane)
-        self._lane_permits.release()
+        calls = compiled.template.calls(layout, self._weights.locations)
+        return OpenCLPlan(self.lanes, Sized(compiled, layout.outline, calls))
 
     def close(self) -> None:
         with self._lock:
-            self._plans, self._compiled, self.lanes, self._idle = {}, [], [], []
+            self._plans, self._compiled = {}, []
+            self.lanes.close()
             self._weights.slabs.clear()
-
-    def _new_lane(self) -> Lane:
-        try:
-            unknown = TensorInfo("", np.dtype(np.void), None)
-            ports = [
-                self.graph.tensors.get(name, unknown) for name in (*self.graph.inputs, *self.graph.outputs)
-            ]
-            self.lanes.append(lane := Lane(self.context, ports, self._weights))
-        except BaseException:
-            self._lane_permits.release()
-            raise
-        return lane
 
     def _key(self, inputs: Sequence[Array]) -> Hashable:
         return (*[array.shape for array in inputs], *[inputs[i].tobytes() for i in self._deciding])
@@ -177,7 +161,7 @@ class OpenCLExecutable:
             # Exact ones go last, where they are looked for first; the first generic one is never dropped.
             templates = sorted([*self._compiled, compiled], key=lambda each: each.template.is_exact)
             if len(templates) > MAX_TEMPLATES:
-                templates.remove(next(each for each in self._compiled[1:]))
+                templates.remove(self._compiled[1])
             self._compiled = templates
             self._deciding = sorted({*self._deciding, *compiled.template.deciding})
         _return_free_memory()
@@ -186,7 +170,8 @@ class OpenCLExecutable:
     def _remember(self, inputs: Sequence[Array], plan: OpenCLPlan) -> OpenCLPlan:
         with self._lock:
             key = self._key(inputs)
-            if (known := self._plans.get(key)) and known.sized.compiled is plan.sized.compiled:
+            known = self._plans.get(key)
+            if known and (known.compiled is plan.compiled or known.compiled.template.is_exact):
                 return known
             if len(self._plans) >= MAX_PLANS:
                 del self._plans[next(iter(self._plans))]

@@ -1,10 +1,12 @@
 """A queue with the memory for one run at a time. `Lane.run` is the end of the request path."""
 
 import mmap
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
 from functools import cache
-from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyopencl as cl
@@ -12,9 +14,9 @@ import pyopencl as cl
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.backends.opencl import driver
-from clinfer_server.backends.opencl.bindings import Binding, Bindings, Sized
+from clinfer_server.backends.opencl.bindings import Binding, Compiled, Sized
 from clinfer_server.backends.opencl.context import Context
-from clinfer_server.backends.opencl.proxy import Imported, Memory, Proxy, Transfer
+from clinfer_server.backends.opencl.proxy import Imported, Memory, Proxy, Transfer, gather
 from clinfer_server.backends.opencl.template import ARENA, FAULTS, FIRST_PORT, UNIT
 from clinfer_server.backends.opencl.weights import Weights
 from clinfer_server.backends.protocol import HostTensor, Span
@@ -22,12 +24,12 @@ from clinfer_server.backends.protocol import HostTensor, Span
 
 class Lane:
     def __init__(self, context: Context, ports: Sequence[TensorInfo], weights: Weights) -> None:
-        self._context = context
+        self._context, self._weights = context, weights
         self._queue_on = cache(Context.queue)
         self.proxies = [Proxy(context, info) for info in ports]
         self._arena = Memory(context.allocate(0))
         self._faults = _Faults(context, 1)
-        self._bindings = Bindings(weights, FIRST_PORT + len(ports))
+        self._bindings: WeakKeyDictionary[Compiled, Binding] = WeakKeyDictionary()
         self._sized: Sized | None = None
         self._binding: Binding
 
@@ -44,21 +46,28 @@ class Lane:
             self._switch(sized)
         binding, suspects = self._binding, sized.compiled.template.faults
         writes: list[Transfer] = []
-        reads = self._faults.reads.copy() if suspects else []
+        reads = [self._faults.read] if suspects else []
         for position, proxy in enumerate(self.proxies):
-            target = proxy.aim(tensors[position], writes if position < input_count else reads)
-            binding.point(FIRST_PORT + position, target)
+            array, _, parts = tensor = tensors[position]
+            binding.point(FIRST_PORT + position, target := proxy.aim(tensor))
+            if parts:
+                writes += gather(parts, target)
+            elif array.size and position < input_count:
+                writes.append(target.write(array))
+            elif array.size:
+                reads.append(target.read(array))
         timing = self._queue_on(sized.compiled.context, timed=True) if timed else None
         queue = driver.handle(timing) if timing else self._queue_handle
-        try:
-            _transfer(driver.enqueue_write, queue, writes)
-            if timing:
-                queued, events = time.perf_counter_ns() - started, binding.launcher.enqueue_timed(timing)
-            else:
-                binding.launcher.enqueue()
-            _transfer(driver.enqueue_read, queue, reads)
-        finally:
-            status = driver.finish(queue)
+        with self._context.watched:
+            try:
+                _transfer(queue, writes)
+                if timing:
+                    queued, events = time.perf_counter_ns() - started, binding.launcher.enqueue_timed(timing)
+                else:
+                    binding.launcher.enqueue()
+                _transfer(queue, reads)
+            finally:
+                status = driver.finish(queue)
         if status:
             raise driver.failure(status, "finish a run")
         if suspects and self._faults.flags.any():
@@ -73,13 +82,48 @@ class Lane:
         self._queue_handle = driver.handle(queue)
         with driver.reporting("prepare a run"):
             self._arena = self._arena.at_least(self._context, sized.outline.arena_bytes)
-            self._binding = self._bindings.take(sized, queue)
+            self._binding = self._bindings.get(sized.compiled) or self._bind(sized, queue)
+            self._binding.resize(sized)
             self._binding.point(ARENA, self._arena)
             if count := len(sized.compiled.template.faults):
                 if count > len(self._faults.flags):
                     self._faults = _Faults(self._context, count)
                 self._binding.point(FAULTS, self._faults.memory)
         self._sized = sized
+
+    def _bind(self, sized: Sized, queue: cl.CommandQueue) -> Binding:
+        binding = Binding(sized.compiled.launchers(queue))
+        binding.resize(sized)
+        for slot, slab in enumerate(self._weights.slabs, FIRST_PORT + len(self.proxies)):
+            binding.launcher.point(slot, slab)
+        self._bindings[sized.compiled] = binding
+        return binding
+
+
+class Lanes:
+    """Up to `count` lanes, made as they are needed."""
+
+    def __init__(self, count: int, make: Callable[[], Lane]) -> None:
+        self._make = make
+        self.made: list[Lane] = []
+        self._idle: list[Lane] = []
+        self._permits = threading.Semaphore(count)
+
+    def run(
+        self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool
+    ) -> Sequence[Span]:
+        with self._permits:
+            try:
+                lane = self._idle.pop()
+            except IndexError:
+                self.made.append(lane := self._make())
+            try:
+                return lane.run(sized, tensors, input_count, timed)
+            finally:
+                self._idle.append(lane)
+
+    def close(self) -> None:
+        self.made, self._idle = [], []
 
 
 class _Faults:
@@ -88,7 +132,7 @@ class _Faults:
     def __init__(self, context: Context, count: int) -> None:
         self.flags = np.ndarray((count, UNIT), np.uint8, mmap.mmap(-1, count * UNIT))
         self.memory = Imported(context, self.flags)
-        self.reads = [self.memory.transfer(0, self.flags.nbytes, self.memory.address)]
+        self.read = self.memory.read(self.flags)
 
     def clear(self, queue: cl.CommandQueue) -> None:
         self.flags[...] = 0
@@ -96,8 +140,8 @@ class _Faults:
             cl.enqueue_copy(queue, self.memory.buffer, self.flags)
 
 
-def _transfer(enqueue: Any, queue: Any, transfers: Sequence[Transfer]) -> None:
-    for arguments in transfers:
+def _transfer(queue: c_void_p, transfers: Sequence[Transfer]) -> None:
+    for enqueue, arguments in transfers:
         if status := enqueue(queue, *arguments):
             raise driver.failure(status, "move a tensor")
 

@@ -2,8 +2,8 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Protocol
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Protocol
 
 import pyopencl as cl
 
@@ -19,6 +19,7 @@ PREAMBLE = """\
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 """
+_READY_SHAPES = 16
 
 
 class Launcher(Protocol):
@@ -62,8 +63,7 @@ def build_separately(
 
 def set_span(kernel: cl.Kernel, first: int, last: int) -> None:
     """Which steps a kernel that can run many is to run."""
-    driver.set_number(kernel, 2, first)
-    driver.set_number(kernel, 3, last)
+    driver.set_numbers((driver.number_arguments(kernel, 2, first), driver.number_arguments(kernel, 3, last)))
 
 
 def enqueue_all(launches: Sequence[tuple[Any, ...]]) -> None:
@@ -78,35 +78,40 @@ def enqueue_with_event(arguments: tuple[Any, ...]) -> cl.Event:
     return cl.Event.from_int_ptr(event.value or 0, retain=False)
 
 
+class _Ready(NamedTuple):
+    """The driver's calls for one shape: those that set the kernels' numbers, and the launches."""
+
+    numbers: list[tuple[Any, ...]]
+    launches: list[tuple[Any, ...]]
+
+
+def _ready(
+    kernels: Sequence[cl.Kernel], steps: Sequence[Step], queue: cl.CommandQueue, *calls: Call
+) -> _Ready:
+    ready = _Ready([], [])
+    for kernel, step, call in zip(kernels, steps, calls, strict=True):
+        numbers = enumerate([*(offset for _, offset in call.locations), *call.sizes], len(call.locations))
+        ready.numbers.extend(driver.number_arguments(kernel, *each) for each in numbers)
+        ready.launches.append((*driver.launch_arguments(queue, kernel, call.groups, step.group_size), None))
+    return ready
+
+
 class SeparateLaunches:
     def __init__(self, programs: Sequence[Program], steps: Sequence[Step], queue: cl.CommandQueue) -> None:
-        self._steps, self._queue = steps, queue
         self._kernels = [
             cl.Kernel(program, step.kernel) for program, step in zip(programs, steps, strict=True)
         ]
-        self._numbers: list[list[int | None]] = [[None] * (len(s.tensors) + len(s.sizes)) for s in steps]
+        self._ready = lru_cache(_READY_SHAPES)(partial(_ready, self._kernels, steps, queue))
         self._users: dict[int, list[tuple[cl.Kernel, int]]] = {}
-        self._groups = [1] * len(steps)
         self._launches: list[tuple[Any, ...]] = []
 
     def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
-        if not self._launches:
-            self._prepare(calls)
-        for kernel, call, numbers in zip(self._kernels, calls, self._numbers, strict=True):
-            for position, number in enumerate([*(offset for _, offset in call.locations), *call.sizes]):
-                if numbers[position] != number:
-                    driver.set_number(kernel, len(call.locations) + position, number)
-                    numbers[position] = number
-        self._groups = [call.groups for call in calls]
-        for launch, groups, step in zip(self._launches, self._groups, self._steps, strict=True):
-            driver.resize(launch, groups * step.group_size)
-
-    def _prepare(self, calls: Sequence[Call]) -> None:
-        """What is the same for every shape."""
-        for kernel, call in zip(self._kernels, calls, strict=True):
-            for position, (slot, _) in enumerate(call.locations):
-                self._users.setdefault(slot, []).append((kernel, position))
-        self._launches = [(*arguments, None) for arguments in self.arguments(self._queue)]
+        if not self._users:
+            for kernel, call in zip(self._kernels, calls, strict=True):
+                for position, (slot, _) in enumerate(call.locations):
+                    self._users.setdefault(slot, []).append((kernel, position))
+        numbers, self._launches = self._ready(*calls)
+        driver.set_numbers(numbers)
 
     def point(self, slot: int, buffer: cl.Buffer) -> None:
         for kernel, position in self._users.get(slot, ()):
@@ -119,8 +124,4 @@ class SeparateLaunches:
         return [enqueue_with_event(arguments) for arguments in self.arguments(queue)]
 
     def arguments(self, queue: cl.CommandQueue) -> list[tuple[Any, ...]]:
-        launches = zip(self._kernels, self._groups, self._steps, strict=True)
-        return [
-            driver.launch_arguments(queue, kernel, groups, step.group_size)
-            for kernel, groups, step in launches
-        ]
+        return [(driver.handle(queue), *launch[1:-1]) for launch in self._launches]

@@ -1,5 +1,6 @@
 """Inputs and outputs as kernels see them: the network's own buffer, or memory that was imported."""
 
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_size_t, c_void_p
 from typing import Any, TypeAlias
 
@@ -10,8 +11,8 @@ from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.protocol import HostTensor
 
-Transfer: TypeAlias = tuple[Any, ...]
-"""The arguments of a write or a read, but for the queue."""
+Transfer: TypeAlias = tuple[Callable[..., int], tuple[Any, ...]]
+"""A function of the driver, and its arguments but for the queue."""
 
 
 class Memory:
@@ -38,16 +39,37 @@ class Memory:
         self.close()
         return larger
 
-    def transfer(self, offset: int, size: int, address: c_void_p) -> Transfer:
-        return self.handle, 0, c_size_t(offset), c_size_t(size), address, 0, None, None
+    def write(self, array: Array, offset: int = 0) -> Transfer:
+        return driver.enqueue_write, self._span(array, offset)
+
+    def read(self, array: Array) -> Transfer:
+        return driver.enqueue_read, self._span(array, 0)
+
+    def copy(self, source: "Memory", size: int, offset: int) -> Transfer:
+        places = c_size_t(0), c_size_t(offset), c_size_t(size)
+        return driver.enqueue_copy, (source.handle, self.handle, *places, 0, None, None)
+
+    def _span(self, array: Array, offset: int) -> tuple[Any, ...]:
+        place = c_size_t(offset), c_size_t(array.nbytes)
+        return self.handle, 0, *place, self._address_of(array), 0, None, None
+
+    def _address_of(self, array: Array) -> c_void_p:
+        return c_void_p(array.ctypes.data)
 
 
 class Imported(Memory):
-    """Host memory that the device uses in place, or mirrors at full speed if it has memory of its own."""
+    """Host memory that the device uses in place, or mirrors at full speed if it has memory of its own.
+
+    It is written from, or read into, its own host memory. OpenCL allows that as a way to make the two agree,
+    and a device that shares the memory skips it.
+    """
 
     def __init__(self, context: Context, array: Array) -> None:
         super().__init__(context.wrap(array.reshape(-1).view("u1"), writable=array.flags.writeable))
-        self.address = c_void_p(array.ctypes.data)
+        self._address = c_void_p(array.ctypes.data)
+
+    def _address_of(self, array: Array) -> c_void_p:
+        return self._address
 
 
 class Proxy:
@@ -66,25 +88,25 @@ class Proxy:
         shape = declared.shape if self._shape is None else self._shape
         return TensorInfo(declared.name, declared.dtype, shape, declared.quantization)
 
-    def aim(self, tensor: HostTensor, transfers: list[Transfer]) -> Memory:
-        """Target the tensor's import, or else the proxy's own buffer.
-
-        Adds the transfers that make host and device agree. With imported memory that is a write or read of
-        a buffer from its own host memory, which OpenCL allows for this purpose, and which a device that
-        shares the memory skips.
-        """
-        array, imported, parts = tensor
+    def aim(self, tensor: HostTensor) -> Memory:
+        """Target the tensor's import, or else the proxy's own buffer."""
+        array, imported, _ = tensor
         self._shape = array.shape
-        target: Memory
         if isinstance(imported, Imported):
-            target = self.target = imported
+            self.target = imported
         else:
             own = self.own or Memory(self._context.allocate(array.nbytes))
-            target = self.target = self.own = own.at_least(self._context, array.nbytes)
-        offset = 0
-        for array, imported, _ in parts or (tensor,):
-            if size := array.nbytes:
-                address = imported.address if isinstance(imported, Imported) else c_void_p(array.ctypes.data)
-                transfers.append(target.transfer(offset, size, address))
-                offset += size
-        return target
+            self.target = self.own = own.at_least(self._context, array.nbytes)
+        return self.target
+
+
+def gather(parts: Sequence[HostTensor], target: Memory) -> Iterator[Transfer]:
+    """An imported part goes by way of its own buffer: drivers move it at full speed only to there."""
+    offset = 0
+    for array, imported, _ in parts:
+        if isinstance(imported, Imported):
+            yield imported.write(array)
+            yield target.copy(imported, array.nbytes, offset)
+        else:
+            yield target.write(array, offset)
+        offset += array.nbytes
