@@ -45,6 +45,12 @@ def serve(
     max_batch: Annotated[
         int, option("max-batch", "Batch these models' requests up to so many rows.", min=0)
     ] = 0,
+    max_device_memory: Annotated[
+        int | None, option("max-device-memory", "In MiB, for all networks together.", min=1)
+    ] = None,
+    max_run_seconds: Annotated[
+        float, option("max-run-seconds", "A device that takes longer over one run counts as lost.", min=0.1)
+    ] = 300,
     named_shm: Annotated[
         Literal["off", "copy", "map"], option("named-shm", "How local callers may use POSIX segments.")
     ] = "off",
@@ -70,7 +76,12 @@ def serve(
     _prepare_process()
     engine = Engine(
         Settings(
-            device=device, backends=options.comma_separated(backends), precision=precision, portable=portable
+            device=device,
+            backends=options.comma_separated(backends),
+            precision=precision,
+            portable=portable,
+            max_device_bytes=max_device_memory and max_device_memory << 20,
+            max_run_seconds=max_run_seconds,
         )
     )
     settings = ServerSettings(
