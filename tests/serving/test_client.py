@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
+from tests.runtime.models import parse
 from tests.servers import wait_until
 from tests.serving import models
 from tests.serving.models import X, Y
@@ -39,6 +40,29 @@ def test_unnamed_models_and_options_do_not_replace_each_other(client):
     assert [client.network(net.name).placement[0].backend for net in (first, second)] == ["cpu", "reference"]
     first.unload()
     second.unload()
+
+
+@pytest.mark.parametrize("backend", ["opencl", "cpu"])
+def test_validation_refuses_any_listed_shape_that_the_graph_rejects(client, backend):
+    model = parse("g (float[A,B] a, float[C,D] b) => (float[E,F] y) { y = Add(a, b) }")
+    good, bad = {"a": (2, 6), "b": (1, 6)}, {"a": (1, 6), "b": (1, 8)}
+    assert client.validate_network(model, backends=[backend], shapes=[good]).placement
+    with pytest.raises(clinfer.InvalidArgumentError, match=r"'a' of shape \[1, 6\], 'b' of shape \[1, 8\]"):
+        client.validate_network(model, backends=[backend], shapes=[good, bad])
+
+
+def test_validation_blames_shapes_and_never_made_up_values(client):
+    fixed = parse("g (float[A,B] x) => (float[C] y) <int64[1] size = {12}> { y = Reshape(x, size) }")
+    with pytest.raises(clinfer.InvalidArgumentError, match="cannot take 'x'"):
+        client.validate_network(fixed, shapes=[{"x": (2, 5)}])
+    given = parse("g (float[A,B] x, int64[1] size) => (float[C] y) { y = Reshape(x, size) }")
+    assert client.validate_network(given, shapes=[{"x": (2, 5)}]).placement
+
+
+def test_a_node_that_rejects_a_request_is_reported_with_the_shapes_sent(client):
+    model = parse("g (float[N] a, float[N] b) => (float[N] y) { y = Add(a, b) }")
+    with pytest.raises(clinfer.InvalidArgumentError, match=r"given 'a' of shape \[4\], 'b' of shape \[3\]"):
+        client.load_network(model, backends=["cpu"]).run({"a": X, "b": X[:3]})
 
 
 def test_validation_loads_nothing(client):

@@ -13,8 +13,8 @@ from clinfer_server.formats import read_model
 from clinfer_server.graph import Graph
 from clinfer_server.runtime.batching import check_batchable
 from clinfer_server.runtime.pipeline import Pipeline, Recipe
-from clinfer_server.runtime.samples import guess_shape, is_fixed
-from clinfer_server.runtime.signature import Ports, check_size
+from clinfer_server.runtime.samples import guess_shape
+from clinfer_server.runtime.signature import Ports, check_size, describe_shapes
 from clinfer_server.runtime.warm_up import Survey, preview, settle
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Blueprint:
 
     def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
         """Checked shapes for every input. Those that the model fixes need not be given."""
-        complete = {info.name: guess_shape(info) for info in self.inputs if is_fixed(info)}
+        complete = {info.name: guess_shape(info) for info in self.inputs if info.is_fixed}
         for name, shape in shapes.items():
             port = self.ports[0][name]
             port.check(port.dtype, tuple(shape))
@@ -68,7 +68,7 @@ class Blueprint:
         return complete
 
     def validate(self) -> NetworkInfo:
-        pipeline, survey = settle(self.recipe, lambda each: preview(each, self.shapes))
+        pipeline, survey = settle(self.recipe, self._preview)
         pipeline.close()
         return self.describe(pipeline, survey)
 
@@ -82,6 +82,18 @@ class Blueprint:
             survey.weight_bytes,
             survey.arena_bytes,
         )
+
+    def _preview(self, pipeline: Pipeline) -> Survey:
+        surveys = [self._preview_listed(pipeline, shapes) for shapes in self.shapes]
+        return surveys[0] if surveys else preview(pipeline, ())
+
+    def _preview_listed(self, pipeline: Pipeline, shapes: Mapping[str, Shape]) -> Survey:
+        try:
+            return preview(pipeline, [shapes], strict=True)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(
+                f"the network cannot take {describe_shapes(shapes)}: {error}"
+            ) from None
 
 
 def _infos(graph: Graph, names: Sequence[str]) -> list[TensorInfo]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import re
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -32,6 +33,7 @@ from clinfer_server.runtime.profiler import Profiler
 from clinfer_server.runtime.request import Operand, check_request
 from clinfer_server.runtime.scheduler import Cancelled, RetiredError
 from clinfer_server.runtime.settings import BACKENDS, Settings
+from clinfer_server.runtime.signature import describe_shapes
 from clinfer_server.runtime.windows import Attachment, Window
 
 if TYPE_CHECKING:
@@ -175,7 +177,7 @@ class Engine:
         name: str,
         inputs: Mapping[str, Operand],
         outputs: Mapping[str, Window | str | None] | None = None,
-        deadline: float | None = None,
+        deadline: float = math.inf,
         cancelled: Cancelled | None = None,
     ) -> dict[str, Array]:
         """Run on the calling thread, and return every output; one that was bound is a view of its memory.
@@ -190,6 +192,9 @@ class Engine:
                 return network.scheduler.submit(request, network.run, cancelled)
             except RetiredError:
                 continue
+            except InvalidArgumentError as error:  # a node's complaint says little of what was sent
+                given = describe_shapes({tensor: value.shape for tensor, value in request.values.items()})
+                raise InvalidArgumentError(f"{error} (given {given})") from None
             except DeviceError as error:
                 self._check_device(error)
                 raise

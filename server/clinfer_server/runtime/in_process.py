@@ -1,5 +1,6 @@
 """The client's interface over an engine in the same process."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -83,7 +84,7 @@ class _Connection:
         targets = {k: v if isinstance(v, str) else _window(v) for k, v in outputs.items() if k not in filled}
 
         def call(timeout: float | None, future: Future[Outputs] | None) -> Outputs:
-            deadline = None if timeout is None else monotonic() + timeout
+            deadline = math.inf if timeout is None else monotonic() + timeout
             cancelled = future.cancelled if future else None
             results = self._engine.enqueue(network, operands, targets, deadline, cancelled)
             for name in targets:

@@ -17,7 +17,6 @@ from clinfer_server.runtime.counters import NetworkStatistics
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
 from clinfer_server.runtime.request import Request
-from clinfer_server.runtime.samples import is_fixed
 from clinfer_server.runtime.scheduler import Scheduler
 from clinfer_server.runtime.settings import Settings
 from clinfer_server.runtime.warm_up import has_loop, rehearse, settle, warm_up
@@ -57,7 +56,7 @@ class Network:
 
     def output_infos(self, shapes: Mapping[str, Shape]) -> list[TensorInfo]:
         shapes = self._blueprint.complete(shapes)
-        if all(map(is_fixed, self.info.outputs)):
+        if all(info.is_fixed for info in self.info.outputs):
             return list(self.info.outputs)
         pipeline = self._pipelines[0]
 

@@ -12,6 +12,7 @@ from clinfer_server.graph import Graph
 _LIKELY_SIZES = (128, 224, 512, 48, 32, 1)
 _LARGEST_GUESS = 1 << 24
 """In elements."""
+_LONGEST_STEERING_VECTOR = 64
 
 
 def is_fixed(info: TensorInfo) -> bool:
@@ -25,7 +26,7 @@ def guess_shapes(graph: Graph) -> Iterator[dict[str, Shape]]:
     for size in _LIKELY_SIZES:
         for last_only in (False, True):
             guess = {info.name: guess_shape(info, size, last_only) for info in infos}
-            modest = all(is_fixed(i) or math.prod(guess[i.name]) <= _LARGEST_GUESS for i in infos)
+            modest = all(i.is_fixed or math.prod(guess[i.name]) <= _LARGEST_GUESS for i in infos)
             if (modest or size == 1) and guess not in tried:
                 tried.append(guess)
                 yield guess
@@ -46,6 +47,11 @@ def sample_inputs(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, Array]
         name: np.full(shape, _sample_value(graph, name), graph.tensors[name].dtype)
         for name, shape in shapes.items()
     }
+
+
+def may_steer(array: Array) -> bool:
+    """Whether its values could decide a shape: sizes, pads, scales and conditions are short vectors."""
+    return array.ndim <= 1 and array.size <= _LONGEST_STEERING_VECTOR
 
 
 def _sample_value(graph: Graph, name: str) -> object:

@@ -1,11 +1,11 @@
 """Checks tensors against what a network declares."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from clinfer.descriptions import Direction, Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
-from clinfer.tensor_info import Dimension, DType, TensorInfo
+from clinfer.tensor_info import Dimension, DType, TensorInfo, shape_text
 
 
 class Port:
@@ -26,7 +26,9 @@ class Port:
             return
         declared = self.info.shape
         if min(shape, default=0) < 0 or (declared is not None and not _fits(shape, declared)):
-            raise InvalidArgumentError(f"{self._label}: expected shape {_text(declared)}, got {_text(shape)}")
+            raise InvalidArgumentError(
+                f"{self._label}: expected shape {shape_text(declared)}, got {shape_text(shape)}"
+            )
         check_size(self._label, dtype, shape, self._max_bytes)
         self.last_shape = shape
 
@@ -58,15 +60,15 @@ def check_size(label: str, dtype: DType, shape: Sequence[Dimension], max_bytes: 
     size = math.prod(size for size in shape if isinstance(size, int)) * dtype.itemsize
     if size > max_bytes:
         raise ResourceExhaustedError(
-            f"{label} of shape {_text(shape)} needs {size} bytes, and a tensor may have {max_bytes}"
+            f"{label} of shape {shape_text(shape)} needs {size} bytes, and a tensor may have {max_bytes}"
         )
+
+
+def describe_shapes(shapes: Mapping[str, Shape]) -> str:
+    return ", ".join(f"{name!r} of shape {shape_text(shape)}" for name, shape in shapes.items())
 
 
 def _fits(shape: Shape, declared: Sequence[Dimension]) -> bool:
     return len(shape) == len(declared) and all(
         size == fixed for size, fixed in zip(shape, declared, strict=True) if isinstance(fixed, int)
     )
-
-
-def _text(shape: Sequence[Dimension] | None) -> str:
-    return "of any rank" if shape is None else f"[{', '.join('?' if n is None else str(n) for n in shape)}]"

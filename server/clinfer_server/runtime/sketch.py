@@ -1,6 +1,7 @@
 """Fusion by hand: one kernel from operators that are offered one at a time. See docs/fusion.md.
 
 The compiler's own `fuse` decides what fits, so a sketch takes just what a network's kernel would.
+Unlike the rest of the runtime, it works on the OpenCL backend's own parts.
 """
 
 import mmap
@@ -26,7 +27,7 @@ from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from clinfer_server.graph import Graph
 from clinfer_server.graph.structure import prune
-from clinfer_server.runtime.samples import guess_shape, is_fixed, sample_inputs
+from clinfer_server.runtime.samples import guess_shape, sample_inputs
 from clinfer_server.runtime.signature import Ports
 
 
@@ -86,7 +87,7 @@ class Sketch:
         return read_model(self._builder.to_onnx(outputs))
 
     def _schedule(self, graph: Graph) -> Schedule:
-        if open_inputs := [name for name in graph.inputs if not is_fixed(graph.tensors[name])]:
+        if open_inputs := [name for name in graph.inputs if not graph.tensors[name].is_fixed]:
             raise UnsupportedError(f"input {open_inputs[0]!r} has an open size, and a sketch has one shape")
         executable = self._backend.prepare(simplify(graph), self._options)
         scheduled = executable.schedule(_examples(graph), exact=True)

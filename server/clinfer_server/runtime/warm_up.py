@@ -16,7 +16,7 @@ from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress
 from clinfer_server.graph.structure import walk
 from clinfer_server.runtime.pipeline import Pipeline, Recipe
-from clinfer_server.runtime.samples import guess_shape, guess_shapes, is_fixed, sample_inputs
+from clinfer_server.runtime.samples import guess_shape, guess_shapes, is_fixed, may_steer, sample_inputs
 from clinfer_server.runtime.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -120,20 +120,31 @@ def rehearse(
     return survey
 
 
-def preview(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]]) -> Survey:
-    """What a run would do, with nothing compiled or run. A stage that takes no guess lists its nodes."""
+def preview(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], *, strict: bool = False) -> Survey:
+    """What a run would do, with nothing compiled or run. A stage that takes no guess lists its nodes.
+
+    If `strict`, it raises instead, for as long as made-up values cannot be the cause.
+    """
     best, fewest = Survey({}), len(pipeline.stages) + 1
     for shapes in wanted[:1] or guess_shapes(pipeline.recipe.graph):
         survey, rejections = Survey(sample_inputs(pipeline.recipe.graph, shapes)), 0
         for stage in pipeline.stages:
             graph = stage.graph
+            arrays = [survey.values[name] for name in graph.inputs]
+            strict = strict and not any(map(may_steer, arrays))
             try:
-                outline = stage.executable.outline([survey.values[name] for name in graph.inputs])
+                outline = stage.executable.outline(arrays)
             except InvalidArgumentError:
+                if strict:
+                    raise
                 outline = _node_by_node(stage)
                 rejections += 1
             stage.check_outline(outline)
             survey.add(stage, outline)
+            if strict and outline.outputs is None:  # a library on the host only tells by running
+                strict = False
+                if not has_loop(pipeline):
+                    stage.executable.plan(arrays).run([HostTensor(array) for array in arrays], stage.unbound)
             infos = outline.outputs or [graph.tensors[name] for name in graph.outputs]
             made = dict(zip(graph.outputs, map(guess_shape, infos), strict=True))
             survey.values.update(sample_inputs(graph, made))
