@@ -168,7 +168,10 @@ def test_a_bad_tensor_is_explained(stub, datatype, change, raw, message):
         ({"model_version": "2"}, "NOT_FOUND.*version 3, not '2'"),
         ({"inputs": PAIR[:1]}, "INVALID_ARGUMENT.*'b' is missing"),
         ({"outputs": [triton.InferRequestedOutput("z")]}, "INVALID_ARGUMENT.*no output 'z'"),
-        ({"outputs": [triton.InferRequestedOutput("sum", class_count=2)]}, "UNIMPLEMENTED.*classification"),
+        (
+            {"outputs": [triton.InferRequestedOutput("sum", class_count=-2)]},
+            "INVALID_ARGUMENT.*count above 0",
+        ),
         ({"sequence_id": 5}, "UNIMPLEMENTED.*sequences"),
         ({"timeout": 1}, "DEADLINE_EXCEEDED"),
     ],
@@ -176,6 +179,20 @@ def test_a_bad_tensor_is_explained(stub, datatype, change, raw, message):
 def test_a_bad_request_is_explained(triton_client, options, message):
     with pytest.raises(InferenceServerException, match=message):
         triton_client.infer(**{"model_name": "pair", "inputs": PAIR} | options)
+
+
+@pytest.mark.parametrize(
+    ("datatype", "expected"),
+    [
+        ("FP32", [[b"10.000000:2", b"5.000000:1"], [b"7.000000:0", b"7.000000:3"]]),
+        ("UINT8", [[b"10:2", b"5:1"], [b"7:0", b"7:3"]]),
+    ],
+)
+def test_the_top_classes_of_each_row(triton_client, datatype, expected):
+    scores = np.array([[1, 5, 10, 0], [7, 0, 2, 7]], triton_to_np_dtype(datatype))
+    wanted = [triton.InferRequestedOutput("y", class_count=2)]
+    result = triton_client.infer(f"echo-{datatype}", [inline("x", scores)], outputs=wanted)
+    assert result.as_numpy("y").tolist() == expected
 
 
 def test_a_stream_keeps_its_order_and_outlives_a_failure(triton_client):

@@ -69,7 +69,7 @@ def test_layouts(tmp_path):
     engine = Engine(Settings(backends=("cpu",)))
 
     def repository(*paths):
-        return Repository(engine, RequestLog(), paths, None, NetworkOptions())
+        return Repository(engine, RequestLog(engine), paths, None, NetworkOptions())
 
     assert repository(tmp_path).scan() == {
         name: (tmp_path / f, version) for name, (f, version) in wanted.items()
@@ -85,11 +85,14 @@ def test_layouts(tmp_path):
     engine.close()
 
 
-def test_unload_and_load(remote, folder):
+def test_unload_and_load(site, remote, folder):
     models.write(folder / "late/4/model.onnx", models.scale(7))
     assert index(remote)["late"] == ("4", "UNAVAILABLE")
     remote.load_model("late")
     assert (factor(remote, "late"), index(remote)["late"]) == (7, ("4", "READY"))
+    with site.connect() as client:
+        client.load_network(models.scale(8), name="late")
+    assert (factor(remote, "late"), index(remote)["late"]) == (8, ("1", "READY"))
     remote.unload_model("late")
     remote.unload_model("late")
     assert not remote.is_model_ready("late")

@@ -97,7 +97,7 @@ def test_a_crowd_gets_its_own_answers_and_leaves_the_server_as_it_was(private):
 def test_a_network_that_batches_is_told_apart():
     request = pb.WorkloadRequest(network="relu").SerializeToString()
     with closing(Engine(Settings(backends=["cpu"]))) as engine:
-        handler = WorkloadHandler(engine, RequestLog(), "local")
+        handler = WorkloadHandler(engine, RequestLog(engine), "local")
         for max_batch in (8, 0):
             engine.load("relu", relu().to_onnx(), NetworkOptions(max_batch=max_batch))
             assert handler.is_batched(request) == bool(max_batch)

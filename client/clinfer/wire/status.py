@@ -12,6 +12,7 @@ MAX_MESSAGE_LENGTH = 2000
 """gRPC sends the message as metadata, which peers limit to a few kilobytes."""
 
 _CODES: dict[type[errors.Error], grpc.StatusCode] = {
+    errors.ExternalWeightsError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.InvalidModelError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.InvalidArgumentError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnsupportedError: grpc.StatusCode.UNIMPLEMENTED,

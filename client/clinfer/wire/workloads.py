@@ -42,10 +42,7 @@ def encode(head: bytes, tensors: Mapping[str, Array | str]) -> list[Buffer]:
             parts.append(_inline_prefix(name, tensor.dtype, tensor.shape, size % _ALIGNMENT))
             size += len(parts[-1]) + tensor.nbytes
             parts.append(tensor.tobytes() if tensor.nbytes < 4096 else tensor.ravel().view(np.uint8).data)
-    if size > MAX_MESSAGE_BYTES:
-        raise ResourceExhaustedError(
-            f"inline tensors may total {MAX_MESSAGE_BYTES} bytes, got {size}; use shared memory"
-        )
+    check_total(size)
     return parts
 
 
@@ -139,6 +136,13 @@ class Reader(Generic[Head]):
         if sum(len(kept) for _, kept in layout.skeleton) <= _KEPT_LAYOUT_BYTES:
             self._recent = (layout, *self._recent[: _KEPT_LAYOUTS - 1])
         return layout
+
+
+def check_total(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES:
+        raise ResourceExhaustedError(
+            f"inline tensors may total {MAX_MESSAGE_BYTES} bytes, got {size}; use shared memory"
+        )
 
 
 def check_shape(name: str, sizes: Sequence[int]) -> tuple[int, ...]:

@@ -71,9 +71,12 @@ def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     return min(addresses, key=lambda address: address.version)
 
 
+def endpoint_of(peer: str) -> tuple[str, int]:
+    """The address and port in gRPC's name for a caller, such as "ipv6:%5B::1%5D:50000"."""
+    parts = urlsplit(f"//{unquote(peer).partition(':')[2]}")
+    return parts.hostname or "", parts.port or 0
+
+
 def is_local(context: grpc.ServicerContext) -> bool:
-    scheme, _, endpoint = unquote(context.peer()).partition(":")
-    return (
-        scheme in ("ipv4", "ipv6")
-        and ipaddress.ip_address(urlsplit(f"//{endpoint}").hostname or 0).is_loopback
-    )
+    peer = context.peer()
+    return peer.startswith(("ipv4:", "ipv6:")) and ipaddress.ip_address(endpoint_of(peer)[0]).is_loopback

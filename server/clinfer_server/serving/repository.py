@@ -10,6 +10,7 @@ from typing import NamedTuple
 from clinfer.descriptions import NetworkInfo, NetworkOptions
 from clinfer.errors import Error, InvalidArgumentError, NotFoundError
 from clinfer.progress import progress_bar
+from clinfer_server.backends.protocol import Progress
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.request_log import RequestLog
 
@@ -93,10 +94,18 @@ class Repository:
         log.info("loaded %r on %s", name, ", ".join(dict.fromkeys(step.backend for step in info.placement)))
         return info
 
+    def load_upload(
+        self, name: str, model: bytes, options: NetworkOptions, progress: Progress
+    ) -> NetworkInfo:
+        """It may take the name of a model under the paths, but not its version."""
+        info = self._engine.load(name, model, options, progress)
+        self._versions.pop(name, None)
+        return info
+
     def unload(self, name: str) -> None:
         self._engine.unload(name)
         self._versions.pop(name, None)
-        self._requests.keep_only({network.name for network in self._engine.networks()})
+        self._requests.forget_unloaded()
 
     def version(self, name: str) -> str:
         return self._versions.get(name, _FIRST_VERSION)

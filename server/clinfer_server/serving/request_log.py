@@ -3,9 +3,14 @@
 import threading
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import dataclass, field
+from time import monotonic
+
+from clinfer.errors import Error, NotFoundError
+from clinfer.wire import status
+from clinfer_server.runtime import Engine
+from clinfer_server.serving.failures import public
 
 LATENCY_BOUNDS = tuple(step * 10.0**power for power in range(-5, 2) for step in (1, 2.5, 5))
 
@@ -18,21 +23,33 @@ class Requests:
 
 
 class RequestLog:
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._lock = threading.Lock()
         self._series: defaultdict[tuple[str, str], Requests] = defaultdict(Requests)
 
-    def record(self, network: str, transport: str, status: str, seconds: float) -> None:
+    def record(self, network: str, transport: str, arrived: float, outcome: str = "OK") -> None:
+        seconds = monotonic() - arrived
         with self._lock:
             requests = self._series[network, transport]
-            requests.statuses[status] += 1
+            requests.statuses[outcome] += 1
             requests.buckets[bisect_left(LATENCY_BOUNDS, seconds)] += 1
             requests.seconds += seconds
 
-    def keep_only(self, networks: Collection[str]) -> None:
-        """Forget unloaded networks. The empty name, which stands for any unknown network, stays."""
+    def record_failure(self, network: str, transport: str, arrived: float, exception: Exception) -> Error:
+        """Returns what the caller is told."""
+        error = public(exception)
+        try:
+            self._engine.describe(network)
+        except NotFoundError:
+            network = ""  # a name that a caller made up must not become a metric's label
+        self.record(network, transport, arrived, status.code_of(error).name)
+        return error
+
+    def forget_unloaded(self) -> None:
+        networks = {"", *(network.name for network in self._engine.networks())}
         with self._lock:
-            for key in [key for key in self._series if key[0] and key[0] not in networks]:
+            for key in [key for key in self._series if key[0] not in networks]:
                 del self._series[key]
 
     def snapshot(self) -> dict[tuple[str, str], Requests]:

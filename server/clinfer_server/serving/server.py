@@ -86,7 +86,7 @@ class Server:
             instance=secrets.token_bytes(16),
         )
 
-        log = RequestLog()
+        log = RequestLog(engine)
         handlers = partial(WorkloadHandler, engine, log)
         importer = Importer(engine, settings.named_shm)
         defaults = NetworkOptions(max_batch=settings.max_batch)

@@ -63,7 +63,7 @@ class RuntimeService:
                 send(pb.LoadNetworkResponse(progress=progress))
 
         with self._uploads.receive(parts) as upload:
-            info = self._engine.load(*upload, report)
+            info = self._repository.load_upload(*upload, report)
         send(pb.LoadNetworkResponse(network=messages.network_to_proto(info)))
         send(None)
 

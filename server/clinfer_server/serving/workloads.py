@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from time import monotonic
 from typing import NamedTuple, TypeAlias
 
-from clinfer.errors import Error, NotFoundError
+from clinfer.errors import Error
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.wire import status, workloads
+from clinfer.wire import workloads
 from clinfer.wire.fields import Buffer, parse
 from clinfer_server.runtime import Engine
-from clinfer_server.serving.failures import public
 from clinfer_server.serving.request_log import RequestLog
 
 Handlers: TypeAlias = Callable[[str], "WorkloadHandler"]
@@ -53,13 +51,7 @@ class WorkloadHandler:
             layout = self._reader.layout(message)
             network, outputs, timeout, _, reply_head = layout.head
             deadline = min(deadline, arrived + timeout)
-            results = self._engine.enqueue(
-                network,
-                layout.tensors(message),
-                outputs,
-                None if deadline == math.inf else deadline,
-                cancelled,
-            )
+            results = self._engine.enqueue(network, layout.tensors(message), outputs, deadline, cancelled)
             if len(results) == len(outputs):
                 reply: list[Buffer] = [reply_head]
             else:
@@ -67,24 +59,9 @@ class WorkloadHandler:
                     del results[name]
                 reply = workloads.encode(reply_head, results)
         except Exception as exception:
-            raise count_failure(
-                self._engine, self._log, self._transport, exception, network, arrived
-            ) from None
-        self._log.record(network, self._transport, "OK", monotonic() - arrived)
+            raise self._log.record_failure(network, self._transport, arrived, exception) from None
+        self._log.record(network, self._transport, arrived)
         return reply
-
-
-def count_failure(
-    engine: Engine, log: RequestLog, transport: str, exception: Exception, network: str, arrived: float
-) -> Error:
-    """Record a request that failed, and return what its caller is told."""
-    error = public(exception)
-    try:
-        engine.describe(network)
-    except NotFoundError:
-        network = ""  # a name that a caller made up must not become a metric's label
-    log.record(network, transport, status.code_of(error).name, monotonic() - arrived)
-    return error
 
 
 def _read_head(head: bytes) -> _Head:

@@ -7,9 +7,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
-from urllib.parse import unquote, urlsplit
 
 import psutil
+
+from clinfer_server.serving.access import endpoint_of
 
 Endpoint: TypeAlias = tuple[str, int]
 
@@ -39,8 +40,7 @@ class Callers:
 
     def identify(self, peer: str) -> Caller:
         """`peer` is gRPC's name for the other end. Only a new connection costs a walk through /proc."""
-        address = urlsplit(f"//{unquote(peer).partition(':')[2]}")
-        endpoint = (address.hostname or "", address.port or 0)
+        endpoint = endpoint_of(peer)
         known = self._connections.get(endpoint)
         if not (known and known.is_current()):
             with self._surveying:

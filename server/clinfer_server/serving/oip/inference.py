@@ -1,30 +1,28 @@
 """ModelInfer and ModelStreamInfer. As in `clinfer.wire`, raw tensors stay out of the protobuf library."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from time import monotonic
 
 import grpc
 
 from clinfer.descriptions import NetworkInfo, Shape
-from clinfer.errors import Error, InvalidArgumentError, ResourceExhaustedError, UnsupportedError
+from clinfer.errors import Error, InvalidArgumentError, UnsupportedError
 from clinfer.tensor_info import Array, DType
 from clinfer.wire import status
-from clinfer.wire.fields import MAX_MESSAGE_BYTES, Buffer, parse, prefix, split
-from clinfer.wire.workloads import MAX_FIELDS
+from clinfer.wire.fields import Buffer, parse, prefix, split
+from clinfer.wire.workloads import MAX_FIELDS, check_total
 from clinfer_server.runtime import Engine, Window
 from clinfer_server.serving.oip import inference_pb2 as pb
 from clinfer_server.serving.oip import tensors
 from clinfer_server.serving.oip.regions import Regions, Registered, find
 from clinfer_server.serving.repository import Repository
 from clinfer_server.serving.request_log import RequestLog
-from clinfer_server.serving.workloads import count_failure
 
 Parameters = Mapping[str, pb.InferParameter]
 
 _REGION = "shared_memory_region"
+_CLASSES = "classification"
 _RAW_INPUTS = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUTS = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _STREAMED = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
@@ -55,17 +53,11 @@ class Inference:
                 deadline = min(deadline, arrived + timeout / 1e6)
             operands = _Operands(self._regions, context)
             inputs, outputs = operands.inputs(request, raw), operands.outputs(request, network)
-            results = self._engine.enqueue(
-                name,
-                inputs,
-                outputs,
-                None if deadline == math.inf else deadline,
-                lambda: not context.is_active(),
-            )
-            reply = _write(request, version, results)
+            results = self._engine.enqueue(name, inputs, outputs, deadline, lambda: not context.is_active())
+            reply = _write(request, version, _classified(request, network, results))
         except Exception as exception:
-            raise count_failure(self._engine, self._log, transport, exception, name, arrived) from None
-        self._log.record(name, transport, "OK", monotonic() - arrived)
+            raise self._log.record_failure(name, transport, arrived, exception) from None
+        self._log.record(name, transport, arrived)
         return reply
 
 
@@ -125,10 +117,8 @@ class _Operands:
         for tensor in request.outputs:
             if tensor.name in outputs:
                 raise InvalidArgumentError(f"output {tensor.name!r} is asked for twice")
-            if _number(tensor.parameters, "classification"):
-                raise UnsupportedError(
-                    f"output {tensor.name!r}: classification is not served; take the scores"
-                )
+            if _number(tensor.parameters, _CLASSES) and _REGION in tensor.parameters:
+                raise InvalidArgumentError(f"output {tensor.name!r}: classes are text, so take them inline")
             outputs[tensor.name] = None
             if _REGION in tensor.parameters:
                 for info in network.outputs:  # the engine reports a name that is not among them
@@ -150,6 +140,16 @@ def _read(message: Buffer) -> tuple[pb.ModelInferRequest, list[memoryview]]:
     return parse(pb.ModelInferRequest, head), [memoryview(message)[block] for block in blocks]
 
 
+def _classified(
+    request: pb.ModelInferRequest, network: NetworkInfo, results: dict[str, Array]
+) -> dict[str, Array]:
+    for tensor in request.outputs:
+        if count := _number(tensor.parameters, _CLASSES):
+            info = next(info for info in network.outputs if info.name == tensor.name)
+            results[tensor.name] = tensors.top_classes(info, results[tensor.name], count)
+    return results
+
+
 def _write(request: pb.ModelInferRequest, version: str, results: Mapping[str, Array]) -> list[Buffer]:
     response = pb.ModelInferResponse(model_name=request.model_name, model_version=version, id=request.id)
     wanted: dict[str, Parameters] = {tensor.name: tensor.parameters for tensor in request.outputs}
@@ -164,10 +164,7 @@ def _write(request: pb.ModelInferRequest, version: str, results: Mapping[str, Ar
         )
         data = b"" if shared else tensors.to_raw(array)
         pieces += prefix(_RAW_OUTPUTS, len(data)), data
-    if (size := sum(map(len, pieces))) > MAX_MESSAGE_BYTES:
-        raise ResourceExhaustedError(
-            f"inline tensors may total {MAX_MESSAGE_BYTES} bytes, got {size}; use shared memory"
-        )
+    check_total(sum(map(len, pieces)))
     return [response.SerializeToString(), *pieces]
 
 

@@ -18,7 +18,13 @@ from clinfer_server.serving.streams import Streams, deadline_of
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 RAW_METHODS = ("ModelInfer", "ModelStreamInfer")
-EXTENSIONS = ("model_configuration", "model_repository", "statistics", "system_shared_memory")
+EXTENSIONS = (
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "statistics",
+    "system_shared_memory",
+)
 
 
 class InferenceService:

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from clinfer.descriptions import Shape
-from clinfer.errors import InvalidArgumentError, UnsupportedError
-from clinfer.tensor_info import Array, DType
+from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnsupportedError
+from clinfer.tensor_info import Array, DType, TensorInfo
 from clinfer.wire.fields import Buffer
 from clinfer.wire.workloads import check_shape, check_size
 from clinfer_server.serving.oip import inference_pb2 as pb
@@ -31,6 +31,7 @@ _TYPES: dict[str, tuple[DType, str | None]] = {
     "BYTES": (np.dtype("object"), "bytes_contents"),
 }
 _DATATYPES = {dtype: datatype for datatype, (dtype, _) in _TYPES.items()}
+_MOST_CLASSES = 1 << 20
 _LENGTH_BYTES = 4
 """Raw strings each follow their length, in little-endian order."""
 
@@ -83,6 +84,24 @@ def to_raw(array: Array) -> Buffer:
         return array.ravel().view(np.uint8).data
     texts = (text if isinstance(text, bytes) else text.encode() for text in array.flat)
     return b"".join(len(text).to_bytes(_LENGTH_BYTES, "little") + text for text in texts)
+
+
+def top_classes(info: TensorInfo, scores: Array, count: int) -> Array:
+    """The highest scores as "score:index": of each row if the first size is open, or else of them all."""
+    if count < 0 or scores.dtype.kind not in "fiu":
+        raise InvalidArgumentError(
+            f"output {info.name!r}: classification needs numbers and a count above 0, "
+            f"got {scores.dtype} and {count}"
+        )
+    rows = scores.shape[:1] if scores.ndim > 1 and not (info.shape and isinstance(info.shape[0], int)) else ()
+    scores = scores.reshape(*rows, math.prod(scores.shape[len(rows) :]))
+    if math.prod(rows) * min(count, scores.shape[-1]) > _MOST_CLASSES:
+        raise ResourceExhaustedError(f"output {info.name!r}: a reply lists at most {_MOST_CLASSES} classes")
+    is_float = scores.dtype.kind == "f"
+    best = np.argsort(-scores if is_float else ~scores, kind="stable")[..., :count]
+    pairs = zip(np.take_along_axis(scores, best, -1).flat, best.flat, strict=True)
+    texts = [f"{score:{'f' if is_float else 'd'}}:{index}" for score, index in pairs]
+    return np.array(texts, object).reshape(best.shape)
 
 
 def _split_strings(name: str, data: memoryview, count: int) -> Iterator[bytes]:
