@@ -7,7 +7,8 @@ import multiprocessing
 import os
 import sys
 import time
-from contextlib import closing
+from collections import Counter
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -173,6 +174,14 @@ def usage(server):
     return process.memory_info().rss >> 20, process.num_fds(), process.num_threads(), mappings
 
 
+def thread_names(server):
+    names = Counter()
+    for path in Path(f"/proc/{server.process.pid}/task").glob("*/comm"):
+        with suppress(OSError):  # it has ended
+            names[path.read_text().strip()] += 1
+    return dict(names.most_common(4))
+
+
 def upset(server, client, crowd):
     """Until the crowd is done. Gives the server's usage, each time with the number of answers by then."""
     samples, names = [], list(NETWORKS)
@@ -182,11 +191,9 @@ def upset(server, client, crowd):
         samples.append((sum(crowd.answered), *usage(server)))
         earlier = samples[: -STALL_SECONDS // UPSET_SECONDS]
         assert not earlier or earlier[-1][0] < samples[-1][0], f"no answer for {STALL_SECONDS} s"
-        if turn % 10 == 0:
-            print(
-                "{:,} answers: {} MB, {} descriptors, {} threads, {} mappings".format(*samples[-1]),
-                flush=True,
-            )
+        if turn % 10 == 0 or turn < 10:
+            line = "{:,} answers: {} MB, {} descriptors, {} threads, {} mappings".format(*samples[-1])
+            print(line, thread_names(server), flush=True)
         crowd.kill_one(turn % CLIENTS)
         name = names[turn % len(names)]
         client.load_network(model(turn % 2 + 1), name=name, **NETWORKS[name])

@@ -16,7 +16,7 @@ from tests.servers import ServerProcess, wait_until
 
 CLIENT = """
 import sys, clinfer
-io = clinfer.connect(sys.argv[1]).network("leaks").bind({"x": (1000, 1000)})
+io = clinfer.connect(sys.argv[1], transport=sys.argv[2]).network("leaks").bind({"x": (1000, 1000)})
 print(flush=True)
 for _ in range(100_000):
     io.run()
@@ -53,15 +53,16 @@ def assert_levels_off(server, cycle, times):
     assert mappings <= 40
 
 
-def test_loads_and_unloads(server, client):
+def test_loads_and_unloads(server):
     graph = clinfer.Graph()
     graph.output("y", graph.input("x", (300, 300)) * np.ones((300, 300), "float32"))
     model = graph.to_onnx()
-    assert_levels_off(server, lambda _: client.load_network(model, name="leaks").unload(), 200)
+    with server.connect() as client:  # loads take gRPC on either transport
+        assert_levels_off(server, lambda _: client.load_network(model, name="leaks").unload(), 200)
 
 
-def test_import_cycles(server, client):
-    network, tensor = client.load_network(convolution(), name="leaks"), shared(client, IMAGE)
+def test_import_cycles(server, each_client):
+    network, tensor = each_client.load_network(convolution(), name="leaks"), shared(each_client, IMAGE)
 
     def cycle(step):
         imports = network.import_inputs({"x": tensor})
@@ -88,16 +89,16 @@ def test_ten_thousand_import_cycles():
         assert_levels_off(None, cycle, 10_000)
 
 
-def test_distinct_shapes(server, client):
-    network = client.load_network(scale(), name="leaks")
+def test_distinct_shapes(server, each_client):
+    network = each_client.load_network(scale(), name="leaks")
     assert_levels_off(server, lambda step: network.run({"x": np.ones((step + 1, 64), "float32")}), 1000)
 
 
-def test_failed_requests_leave_nothing_mapped(server, client):
-    network = client.load_network(scale(), name="leaks")
+def test_failed_requests_leave_nothing_mapped(server, each_client):
+    network = each_client.load_network(scale(), name="leaks")
     wait_until(lambda: not mapped_memfds(server))
-    ins = network.import_inputs({"x": client.shared_tensor((2, 2), "float32")})
-    outs = network.import_outputs({"y": client.shared_tensor((1, 2), "float32")})
+    ins = network.import_inputs({"x": each_client.shared_tensor((2, 2), "float32")})
+    outs = network.import_outputs({"y": each_client.shared_tensor((1, 2), "float32")})
     with pytest.raises(clinfer.InvalidArgumentError):
         network.run(ins, outs)
     with suppress(clinfer.DeadlineExceededError):
@@ -107,10 +108,13 @@ def test_failed_requests_leave_nothing_mapped(server, client):
     wait_until(lambda: not mapped_memfds(server))
 
 
-def test_a_killed_client_leaves_nothing_behind(server, client):
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_a_killed_client_leaves_nothing_behind(server, client, transport):
     network = client.load_network(scale(), name="leaks")
     wait_until(lambda: not mapped_memfds(server))
-    with subprocess.Popen([sys.executable, "-c", CLIENT, server.address], stdout=subprocess.PIPE) as victim:
+    with subprocess.Popen(
+        [sys.executable, "-c", CLIENT, server.address, transport], stdout=subprocess.PIPE
+    ) as victim:
         try:
             victim.stdout.readline()
             runs = server.metric("clinfer_workloads_total", network="leaks")

@@ -1,5 +1,6 @@
 /* An OpenCL layer that makes the real driver fail on request: a call fails while a file named after the
- * fault exists in $FAULTS. It also hides cl_khr_fp16 and cl_khr_fp64, as a small GPU would. */
+ * fault exists in $FAULTS. A "hang" makes clFinish wait.
+ * It also hides cl_khr_fp16 and cl_khr_fp64, as a small GPU would. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,6 +47,7 @@ static int launch(void *queue, void *kernel, unsigned rank, void *offset, void *
 
 static int finish(void *queue) {
     int status = REAL(FINISH, finish)(queue);
+    while (failing("hang")) usleep(10000);
     return failing("lost") ? INVALID_QUEUE : status;
 }
 

@@ -5,6 +5,7 @@ import socket
 import struct
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from urllib.parse import urlsplit
 
 import grpc
 import psutil
@@ -19,7 +20,7 @@ from clinfer.remote.stream_lane import StreamLane
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.serving.places import Place, Places
-from clinfer_server.serving.settings import MAX_CALLS, MAX_CONNECTIONS, MAX_HEALTH_CALLS
+from clinfer_server.serving.settings import GREETING_SECONDS, MAX_CALLS, MAX_CONNECTIONS, MAX_HEALTH_CALLS
 from clinfer_server.serving.streams import MAX_IN_FLIGHT
 from tests.servers import ServerProcess, run_script, wait_until
 from tests.serving.models import X, Y, relu
@@ -46,6 +47,15 @@ def server():
         yield server
         assert server.stop() == 0, server.log
         assert "Traceback" not in server.log, server.log
+
+
+@pytest.fixture(scope="module", autouse=True)
+def silent():
+    """Connections that say nothing. They are made first, so that their time runs out during other tests."""
+    with ServerProcess("--backends", "cpu", env={"CLINFER_TOKEN": "secret"}) as server, ExitStack() as stack:
+        ports = server.port, urlsplit(server.metrics_url).port
+        socks = [stack.enter_context(socket.create_connection(("127.0.0.1", port))) for port in ports]
+        yield [*socks, stack.enter_context(connected(server))]
 
 
 def own_channel(server):
@@ -193,6 +203,14 @@ def test_a_server_that_is_out_of_threads_serves_again_later(capped):
     wait_until(lambda: threads(capped) < 50)
     with capped.connect() as client:
         assert client.network("relu").bind({"x": (1,)}).run()["y"] == 0
+
+
+def test_a_connection_that_never_speaks_is_closed(silent):
+    for sock in silent:
+        sock.settimeout(3 * GREETING_SECONDS)
+        with suppress(ConnectionResetError):
+            while sock.recv(4096):  # or TimeoutError
+                pass
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 3)), max_size=40))

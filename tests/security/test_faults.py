@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import clinfer
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.backends.opencl.cache import DiskCache
+from clinfer_server.backends.opencl.hangs import HangWatch
 from tests.runtime.models import scale
 from tests.servers import ServerProcess
 from tests.serving.models import X, Y, relu
@@ -73,6 +75,27 @@ def test_only_a_lost_device_stops_the_server(faults):
             assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING
             assert server.process.wait(20) == 1  # sooner than --drain-seconds, though health is still watched
         assert "device was lost" in server.log
+
+
+def test_a_run_that_never_ends_counts_as_a_lost_device(faults):
+    limits = "--max-run-seconds", 2, "--drain-seconds", 0.2
+    with faulty_server(faults, *limits) as server, server.connect() as client:
+        network = client.load_network(relu((4,)))
+        assert_array_equal(network.run({"x": X})["y"], Y)
+        with failing(faults / "hang"):
+            run = network.submit({"x": X})
+            assert server.process.wait(30) == 1
+        assert isinstance(run.exception(30), clinfer.UnavailableError)
+        assert "on the device for over 2 s" in server.log
+
+
+def test_only_a_wait_that_is_still_going_on_is_a_hang():
+    watch, hung = HangWatch(), threading.Event()
+    with watch:
+        watch.start(0.2, hung.set)
+    assert not hung.wait(0.3)
+    with watch:
+        assert hung.wait(20)
 
 
 def test_a_small_device_without_half_or_double_serves_float32(faults):

@@ -3,8 +3,6 @@
 import os
 import secrets
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import grpc
@@ -63,22 +61,6 @@ def test_guessing_and_cleaning_up_leave_others_memory_alone(capped, caller):
         caller.network("relu").run(former.input_imports)
     assert (io.outputs["y"] == -10).all()
     assert_array_equal(io.run()["y"], Y)
-
-
-def test_a_client_on_grpc_is_killed_mid_request(capped):
-    script = """
-import sys, clinfer
-io = clinfer.connect(sys.argv[1], transport="grpc").network("relu").bind({"x": (1 << 20,)})
-print(flush=True)
-for _ in range(100_000):
-    io.run()
-"""
-    with subprocess.Popen([sys.executable, "-c", script, capped.address], stdout=subprocess.PIPE) as victim:
-        victim.stdout.readline()
-        imports = capped.metric("clinfer_imports")
-        victim.kill()
-    assert imports >= 2
-    wait_until(lambda: "memfd:clinfer" not in Path(f"/proc/{capped.process.pid}/maps").read_text())
 
 
 def test_a_client_that_stops_reading_holds_up_no_one(capped, caller):
@@ -177,6 +159,59 @@ def test_an_index_out_of_range_on_the_device(each_client, node):
             with pytest.raises(clinfer.InvalidArgumentError, match="out of range"):
                 network.run({"x": X, "i": given})
     assert network.run({"x": X, "i": [1]})["y"].tolist() in ([2], X.tolist())
+
+
+SLICE = parse(
+    """g (float[4] x, int64[1] start, int64[1] end, int64[1] axis, int64[1] step) => (float[N] y) {
+        y = Slice(x, start, end, axis, step)
+    }"""
+)
+
+
+@pytest.mark.parametrize("backend", ["opencl", "cpu"])
+def test_a_slice_is_clamped_as_onnx_says_or_refused(each_client, backend):
+    network = each_client.load_network(SLICE, name="isolation", backends=[backend])
+
+    def run(start, end, axis=0, step=1):
+        return network.run({"x": X, "start": [start], "end": [end], "axis": [axis], "step": [step]})["y"]
+
+    for start, end in ((-(2**63), 2**63 - 1), (1, 2**32 + 2), (-9, 3), (9, 2**40)):
+        assert_array_equal(run(start, end), X[start:end])
+    for wrong in ({"axis": 1}, {"axis": -2}, {"axis": 2**32}, {"step": 0}):
+        with pytest.raises(clinfer.InvalidArgumentError):
+            run(0, 4, **wrong)
+
+
+@pytest.mark.parametrize("backend", ["opencl", "cpu"])
+@pytest.mark.parametrize("node", ["Gather(x, i)", "ScatterElements(x, i, u)", "Slice(x, i, end)"])
+def test_an_index_that_changes_during_a_run(each_client, node, backend):
+    constants = "<float[1] u = {2}, int64[1] end = {4}>"
+    model = parse(f"g (float[4] x, int64[1] i) => (float[N] y) {constants} {{ y = {node} }}")
+    network = each_client.load_network(model, name="isolation", backends=[backend])
+    index = shared(each_client, np.int64([1]))
+    inputs = {"x": X, **network.import_inputs({"i": index})}
+    right = [network.run(inputs)["y"].tolist(), *([[]] if "Slice" in node else [])]
+    for _ in range(30):
+        run = network.submit(inputs)
+        while not run.done():
+            index.array[...] = 2**40
+            os.sched_yield()
+            index.array[...] = 1
+            os.sched_yield()
+        if not isinstance(run.exception(), clinfer.InvalidArgumentError):
+            assert run.result()["y"].tolist() in right
+
+
+def test_a_new_shape_compiles_nothing(server, each_client):
+    def compiled():
+        wait_until(lambda: not server.metric("clinfer_specialising"), 60)
+        return sum(server.metric(f"clinfer_program_cache_{kind}_total") for kind in ("hits", "misses"))
+
+    network = each_client.load_network(scale(), name="isolation")
+    before = compiled()
+    for shape in ((1, 1), (3, 700), (129, 17)):
+        assert (network.run({"x": np.ones(shape, "float32")})["y"] == 2).all()
+    assert compiled() == before
 
 
 def test_floats_that_are_rewritten_during_a_sort(caller):

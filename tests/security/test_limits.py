@@ -1,8 +1,13 @@
 """Past a limit comes a clear refusal, from a server with little memory, which then serves on."""
 
 import struct
+import threading
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import grpc
+import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_array_equal
@@ -10,8 +15,10 @@ from numpy.testing import assert_array_equal
 import clinfer
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer_server.graph import limits
-from clinfer_server.runtime import Settings, map_memfd
-from tests.runtime.models import parse
+from clinfer_server.runtime import Engine, Settings, map_memfd
+from clinfer_server.serving.uploads import Uploads
+from tests.runtime.models import parse, scale
+from tests.servers import wait_until
 from tests.serving.models import X, Y, relu
 from tests.serving.test_local_socket import connected, reply
 
@@ -117,6 +124,81 @@ def test_one_clients_imports(capped, client):
         network.import_inputs(tensors)
     with capped.connect() as other:
         assert other.network("relu").bind({"x": (1,)}).run()["y"] == 0
+
+
+def test_the_mappings_of_all_clients(capped, client):
+    graph, names = clinfer.Graph(), [f"x{number}" for number in range(128)]
+    graph.output("y", graph.op("Sum", *(graph.input(name, (1,)) for name in names)))
+    client.load_network(graph, name="wide")
+
+    def fill():
+        for _ in range(32768 // Settings.max_imports + 1):
+            other = crowd.enter_context(capped.connect())
+            tensors = dict.fromkeys(names, other.shared_tensor((1,), "float32"))
+            for _ in range(Settings.max_imports // len(names)):
+                other.network("wide").import_inputs(tensors)
+
+    with (
+        ExitStack() as crowd,
+        pytest.raises(clinfer.ResourceExhaustedError, match=r"32,768 blocks|open files"),
+    ):
+        fill()
+    wait_until(lambda: "memfd:clinfer" not in Path(f"/proc/{capped.process.pid}/maps").read_text())
+    assert client.network("relu").bind({"x": (1,)}).run()["y"] == 0
+
+
+def test_device_memory_is_shared_by_all_networks_and_comes_back(start_server):
+    table = np.arange(3 << 20, dtype="int32").reshape(-1, 256)  # 12 MiB
+    graph = clinfer.Graph()
+    graph.output("y", graph.op("Gather", table, graph.input("row", (), "int64")))
+    with start_server("--max-device-memory", 20, "--backends", "opencl").connect() as client:
+        first, small = client.load_network(graph, name="first"), client.load_network(scale())
+        for attempt in (
+            lambda: client.load_network(graph, name="second"),
+            lambda: small.run({"x": np.ones((2048, 1024), "float32")}),
+        ):
+            with pytest.raises(clinfer.ResourceExhaustedError, match=r"of the 20,971,520 allowed.*unload"):
+                attempt()
+        assert_array_equal(first.run({"row": 7})["y"], table[7])
+        assert small.run({"x": [[21]]})["y"] == 42
+        first.unload()
+        assert small.run({"x": np.ones((2048, 1024), "float32")})["y"].min() == 2
+        small.unload()
+        assert_array_equal(client.load_network(graph, name="second").run({"row": 9})["y"], table[9])
+
+
+def test_loads_wait_their_turn_and_one_too_many_is_refused():
+    model = relu().to_onnx()
+    started, go_on = threading.Semaphore(0), threading.Event()
+
+    def stall(*_):
+        started.release()
+        assert go_on.wait(30)
+
+    with (
+        closing(Engine(Settings(concurrent_loads=2, load_queue_depth=1))) as engine,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        loads = [pool.submit(engine.load, str(n), model, progress=stall) for n in range(4)]
+        (refused,), admitted = wait(loads, 30, FIRST_COMPLETED)
+        assert [started.acquire(timeout=seconds) for seconds in (30, 30, 0.2)] == [True, True, False]
+        with pytest.raises(clinfer.ResourceExhaustedError, match="3 loads are running or waiting"):
+            engine.validate("n", model)
+        go_on.set()
+        assert isinstance(refused.exception(), clinfer.ResourceExhaustedError)
+        assert sorted(load.result().name for load in admitted) == [n.name for n in engine.networks()]
+
+
+def test_uploads_count_only_what_has_come_and_only_while_it_is_held():
+    uploads, megabyte = Uploads(3 << 20), pb.ModelUpload(chunk=bytes(1 << 20))
+
+    def receive(megabytes):
+        return uploads.receive(iter([pb.ModelUpload(header={}), *[megabyte] * megabytes]))
+
+    with receive(2), pytest.raises(clinfer.ResourceExhaustedError, match="may total 3,145,728"), receive(2):
+        pass
+    with receive(3) as (_, model, _):
+        assert len(model) == 3 << 20
 
 
 def test_sparse_memory_cannot_use_up_the_address_space():
