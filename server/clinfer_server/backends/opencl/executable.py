@@ -20,7 +20,7 @@ from clinfer_server.backends.opencl.ir.tensor import Constant
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.lane import Lane, Lanes
 from clinfer_server.backends.opencl.launches import build_separately
-from clinfer_server.backends.opencl.relay import build_relay
+from clinfer_server.backends.opencl.relay import build_relay, is_launch_bound
 from clinfer_server.backends.opencl.schedule import Schedule, schedule
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.backends.opencl.template import FIRST_PORT, Template
@@ -119,7 +119,7 @@ class OpenCLExecutable:
             is_inline = template.is_exact and is_brief(template.lay_out({}).outline.workloads)
             context = (is_inline and self.context.inline) or self.context
             return Compiled(template, context, build_chain(context, kernels, slots, progress))
-        is_relayed = self.target.has_warpgroups and template.is_exact and not for_timing
+        is_relayed = not for_timing and is_launch_bound(template, self.target)
         relay = build_relay(self.context, kernels, template.steps, slots, progress) if is_relayed else None
         return Compiled(
             template, self.context, relay or build_separately(self.context, kernels, template.steps, progress)

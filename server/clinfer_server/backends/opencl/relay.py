@@ -26,9 +26,11 @@ from clinfer_server.backends.opencl.launches import (
     set_span,
     source_of,
 )
-from clinfer_server.backends.opencl.template import UNIT, Call, Step
+from clinfer_server.backends.opencl.target import Target
+from clinfer_server.backends.opencl.template import UNIT, Call, Step, Template
 from clinfer_server.backends.protocol import Progress
 
+_LAUNCH_SECONDS = 6e-6
 _BARRIERS = 15
 _MOST_BUFFERS = 16
 _TABLE_BYTES = 16 << 10
@@ -81,6 +83,15 @@ def _is_small(kernel: Kernel, units: int) -> bool:
     ):
         return False
     return groups <= units * _side_by_side(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
+
+
+def is_launch_bound(template: Template, target: Target) -> bool:
+    """Whether the mean kernel is over before the next can be launched. If not, a relay only slows them."""
+    if not (target.has_warpgroups and template.is_exact):
+        return False
+    workloads, flops = template.lay_out({}).outline.workloads, 250e12 if target.half_precision else 50e12
+    seconds = sum(each.bytes / 2.5e12 + each.flops / flops for each in workloads)
+    return seconds < _LAUNCH_SECONDS * len(workloads)
 
 
 def build_relay(

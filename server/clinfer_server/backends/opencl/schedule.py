@@ -13,7 +13,16 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
 from clinfer_server.backends.opencl.ir.index import Guards, Size, Symbol
-from clinfer_server.backends.opencl.ir.tensor import Constant, Input, Map, Product, Tensor, Update, copy
+from clinfer_server.backends.opencl.ir.tensor import (
+    Constant,
+    Input,
+    Map,
+    Product,
+    Reduce,
+    Tensor,
+    Update,
+    copy,
+)
 from clinfer_server.backends.opencl.kernels.kernel import Job, Store
 from clinfer_server.backends.opencl.lowering import lower
 from clinfer_server.backends.opencl.target import Target
@@ -102,7 +111,7 @@ def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
 
     Sums along a residual path, scores before a softmax and the like keep their range and precision.
     """
-    anchors = (s.anchor for s in sketches if isinstance(s.anchor, Product | Map) and s.anchor.method)
+    anchors = (s.anchor for s in sketches if isinstance(s.anchor, Product | Map | Reduce) and s.anchor.method)
     reads = (anchor.factors if isinstance(anchor, Product) else anchor.expressions for anchor in anchors)
     sources = (load.args[0] for expressions in reads for load in ex.loads_in(*expressions))
     return {s for s in sources if s.dtype == ex.FLOAT32 and not isinstance(s, Constant | Update)}

@@ -36,7 +36,7 @@ class Attention(Product):
     def score(self, at: ex.Rewriter, dot: Expr) -> Expr:
         class WithDot(ex.Rewriter):
             def replace(self, expr: Expr) -> Expr:
-                return dot if expr is _DOT else expr
+                return dot if expr is _DOT else ex.by_reciprocal(expr)
 
         return WithDot()(at(self._score))
 

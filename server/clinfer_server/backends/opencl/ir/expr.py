@@ -53,6 +53,8 @@ OPERATIONS = {
     "pow": Operation("pow({0}, {1})", np.power),
     "fmod": Operation("fmod({0}, {1})", np.fmod),
     "erf": Operation("erf({0})", math.erf),
+    "half_exp2": Operation("half_exp2({0})", np.exp2),
+    "half_recip": Operation("half_recip({0})", np.reciprocal),
     **{name: Operation(name + "({0})", getattr(np, name)) for name in (*_SAME_NAME, *_ANGLES)},
     **{"a" + name: Operation("a" + name + "({0})", getattr(np, "arc" + name)) for name in _ANGLES},
 }
@@ -284,6 +286,12 @@ def minimum(a: Expr, b: Operand) -> Expr:
 
 def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
     return minimum(maximum(x, low), high)
+
+
+def by_reciprocal(x: Expr) -> Expr:
+    """A division by an ordinary literal as a multiplication, for where the last bit does not matter."""
+    divisor = x.args[1].value if x.op == "div" and x.dtype == FLOAT32 else None
+    return x.args[0] * (1 / divisor) if divisor is not None and 1e-30 < abs(divisor) < 1e30 else x
 
 
 def guarded(condition: Expr, x: Expr, otherwise: Operand = 0) -> Expr:

@@ -1,7 +1,4 @@
-"""float32 functions in plain arithmetic, for CPU drivers whose own versions work one component at a time.
-
-The polynomials are minimax fits. Each function is within a few units in the last place, and keeps NaN.
-"""
+"""Quicker ways to write float32 expressions. The polynomials are minimax fits, and each keeps NaN."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +7,8 @@ from functools import reduce
 import numpy as np
 
 from clinfer_server.backends.opencl.ir import expr as ex
-from clinfer_server.backends.opencl.ir.expr import Expr, apply, where
+from clinfer_server.backends.opencl.ir.expr import Expr, apply, by_reciprocal, where
+from clinfer_server.backends.opencl.target import Target
 
 _ROUNDER = 1.5 * 2**23
 """Adding it rounds to an integer, and leaves that integer in the low bits."""
@@ -51,4 +49,47 @@ def tanh(x: Expr) -> Expr:
     return _odd_ratio(x, 9, above, (1, 0.46714342, 0.02587698, 0.0003285634, 7.776554e-07))
 
 
-APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {f.__name__: f for f in (exp, erf, tanh)}
+_PLAIN: dict[str, Callable[[Expr], Expr]] = {f.__name__: f for f in (exp, erf, tanh)}
+
+
+def in_plain_arithmetic(expr: Expr) -> Expr | None:
+    """For CPU drivers, whose own work one component at a time. Right to a few units in the last place."""
+    return _PLAIN[expr.op](*expr.args) if expr.op in _PLAIN else None
+
+
+def to_full_precision(expr: Expr) -> Expr | None:
+    """GELU's division by a constant is slow on a GPU, and a driver's tanh may never quite reach -1."""
+    if expr.op == "erf" and (scaled := by_reciprocal(expr.args[0])) is not expr.args[0]:
+        return apply("erf", scaled)
+    if (x := _one_plus("tanh", expr)) is not None:
+        return 2 / (1 + apply("exp", x * -2))
+    return None
+
+
+def to_half_precision(expr: Expr) -> Expr | None:
+    """Sigmoid and both kinds of GELU, each from one exponential and one reciprocal of at least 10 bits."""
+    if expr.op == "div" and expr.args[0].value == 1 and (x := _one_plus("exp", expr.args[1])) is not None:
+        return _sigmoid(x, -1)
+    if (x := _one_plus("tanh", expr)) is not None:
+        return _sigmoid(x, 2) * 2
+    if (x := _one_plus("erf", expr)) is not None:
+        x = by_reciprocal(x)
+        square = where(x * x < 16, x * x, 16)
+        return _sigmoid(x * _polynomial(square, (2.2562868, 0.20816237, -0.00357295)), 1) * 2  # to 4e-5
+    return to_full_precision(expr)
+
+
+def _one_plus(function: str, expr: Expr) -> Expr | None:
+    """`x`, if the expression is `1 + function(x)`."""
+    pairs = (expr.args, expr.args[::-1]) if expr.op == "add" else ()
+    return next((call.args[0] for one, call in pairs if one.value == 1 and call.op == function), None)
+
+
+def _sigmoid(x: Expr, scale: float) -> Expr:
+    return apply("half_recip", 1 + apply("half_exp2", x * (-scale / math.log(2))))
+
+
+def for_target(target: Target) -> Callable[[Expr], Expr | None]:
+    if target.is_cpu:
+        return in_plain_arithmetic
+    return to_half_precision if target.half_precision else to_full_precision

@@ -11,6 +11,7 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor
+from clinfer_server.backends.opencl.kernels import approximations
 from clinfer_server.backends.opencl.kernels.kernel import Grid, Job, Kernel, Scratch, Store
 from clinfer_server.backends.opencl.kernels.writer import Writer, c_type
 
@@ -28,7 +29,7 @@ class KernelWriter(Writer):
     """Writes a kernel's body, in which `group` is the work-group's number and `item` the place in it."""
 
     def __init__(self, job: Job) -> None:
-        super().__init__(approximates=job.target.is_cpu)
+        super().__init__(approximations.for_target(job.target))
         self.job = job
         self.is_banded = job.bands is not None
         """One work-item runs all the loops of a band."""

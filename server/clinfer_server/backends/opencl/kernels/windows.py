@@ -1,4 +1,4 @@
-"""Sliding windows on a CPU: a row of neighbouring results in registers, with vectors across the channels."""
+"""Sliding windows: a row of neighbouring results in registers, with vectors across the channels."""
 
 from contextlib import ExitStack
 
@@ -6,7 +6,7 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Reduce
-from clinfer_server.backends.opencl.kernels.grid import count, over_tasks, overlapping
+from clinfer_server.backends.opencl.kernels.grid import count, over_device, overlapping
 from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.kernels.writer import c_type
@@ -19,16 +19,18 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
     window, target = writer.job.sketch.anchor, writer.job.target
     assert isinstance(window, Reduce)
     *outer, across, channels = writer.job.sketch.axes
-    length = _row_length(ix.evaluate(across.extent), 6 if target.vector_width == 8 else _LONGEST_ROW)
+    longest = (6 if target.vector_width == 8 else _LONGEST_ROW) >> variant
+    length = _row_length(ix.evaluate(across.extent), longest)
     width = min(target.vector_width, 1 << int(channels.extent).bit_length() - 1)
     tile = Variable(ix.extent(ix.ceil_div(across.extent, length)))
     chunk = Variable(ix.ceil_div(channels.extent, width))
     work = 2 * length * int(count(window.reduced))
     # A few rows of results follow one another, while the inputs that they share are in the nearest cache.
     down = outer.pop() if len(outer) > 1 else Variable(1)
-    run = Variable(next(n for n in range(_LONGEST_RUN, 0, -1) if ix.is_multiple(down.extent, n)))
+    most = _LONGEST_RUN if target.is_cpu else 1
+    run = Variable(next(n for n in range(most, 0, -1) if ix.is_multiple(down.extent, n)))
     runs = Variable(down.extent // run.extent)
-    with over_tasks(writer, [*outer, runs, tile, chunk, run], work) as grid, writer.lanes(width) as lane:
+    with over_device(writer, [*outer, runs, tile, chunk, run], work) as grid, writer.lanes(width) as lane:
         writer.define(down, writer.size(runs.index * run.extent + run.index))
         first = overlapping(writer, tile.index, length, across.extent)
         channel = overlapping(writer, chunk.index, width, channels.extent) + lane
@@ -40,7 +42,7 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
                 _write_row(writer, window, whole, length, channel)
             with writer.block("else"), writer.loop(place := Variable(across.extent), writer.size(first)):
                 _write_row(writer, window, place.index, 1, channel)
-    return grid._replace(method=window.method)
+    return grid._replace(method=window.method, variants=1 if target.is_cpu else 3)
 
 
 def _row_length(outputs: int, most: int) -> int:

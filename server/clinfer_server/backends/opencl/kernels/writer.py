@@ -15,7 +15,6 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Atom, Size, Variable
-from clinfer_server.backends.opencl.kernels.approximations import APPROXIMATIONS
 
 UINT32 = np.dtype(np.uint32)
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
@@ -44,12 +43,12 @@ def c_literal(value: Any) -> str:
 class Writer:
     """Each expression is written once, and its name is reused until its block ends."""
 
-    def __init__(self, *, approximates: bool) -> None:
+    def __init__(self, quicker: Callable[[Expr], Expr | None]) -> None:
         self.lines: list[str] = []
         self.sizes: dict[Size, str] = {}
         self.lane: Variable | None = None
         """The variable that runs along a vector's components; None while writing scalars."""
-        self._approximates = approximates
+        self._quicker = quicker
         self._names: ChainMap[Any, str] = ChainMap()
         self._count = 0
 
@@ -219,9 +218,7 @@ class Writer:
             for choice in reversed(range(len(options) - 1)):
                 value = ex.where(ex.within(position, choice + 1), options[choice], value)
             return value
-        if self._approximates and expr.dtype == ex.FLOAT32 and expr.op in APPROXIMATIONS:
-            return APPROXIMATIONS[expr.op](*expr.args)
-        return None
+        return self._quicker(expr) if expr.dtype == ex.FLOAT32 else None
 
     def _text(self, expr: Expr) -> str:
         width = self.width_of(expr)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
+import numpy as np
+
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir import views
@@ -14,6 +16,7 @@ from clinfer_server.backends.opencl.ir.narrow import centred
 from clinfer_server.backends.opencl.ir.packing import arranged, can_pack
 from clinfer_server.backends.opencl.ir.products import auxiliary, contract, factored
 from clinfer_server.backends.opencl.ir.tensor import (
+    Constant,
     Map,
     Order,
     Tensor,
@@ -35,6 +38,7 @@ from clinfer_server.backends.opencl.operators.windows import (
 from clinfer_server.backends.opencl.target import Target
 
 _FEW_CHANNELS = 8
+_WIDE_TAPS = 5
 
 Prepared = tuple[Tensor, Sequence[Slide]]
 
@@ -109,6 +113,9 @@ def _dense(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Ta
     filters, channels = w.shape[0] // group, w.shape[1]
     if target.is_cpu:
         x, window = _as_bytes(x, w, window, target) or _streamable(x, window)
+    elif target.half_precision and isinstance(w, Constant) and _is_wide_over_colours(x, w, window[-1]):
+        (x, window), w = _in_pixel_pairs(x, window), _for_pixel_pairs(w)
+        channels = w.shape[1]
 
     # The depth runs as the input lies in memory: a network's own input is usually channels first.
     channel, taps = (-1, slice(-1)) if target.is_cpu or _is_channels_last(x) else (0, slice(1, None))
@@ -127,6 +134,27 @@ def _dense(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Ta
         lambda i: grouped[(i[0], *i[2:], i[1] // filters, i[1] % filters)],
         w.dtype,
     )
+
+
+def _is_wide_over_colours(x: Tensor, w: Tensor, slide: Slide) -> bool:
+    is_wide = slide.stride == 2 and slide.dilation == 1 and slide.taps >= _WIDE_TAPS
+    return is_wide and x.shape[1] == w.shape[1] and w.shape[1] in (3, 4) and x.dtype == ex.FLOAT32
+
+
+def _in_pixel_pairs(x: Tensor, window: Sequence[Slide]) -> Prepared:
+    """Four channels and an even number of taps, so that a GPU fetches two float16 pixels as one chunk."""
+    *others, last = window
+    taps = last.taps + last.taps % 2
+    last = replace(last, taps=taps, after=2 * (last.outputs - 1) + taps - last.before - last.size)
+    colours = view((x.shape[0], 4, *x.shape[2:]), lambda i: ex.guarded(ex.within(i[1], x.shape[1]), x[i]))
+    return _padded(colours, [*others, last], channels_last(x.rank))
+
+
+def _for_pixel_pairs(w: Constant) -> Constant:
+    filters, channels, *others, taps = map(int, w.shape)
+    shape = (filters, 4, *others, taps + taps % 2)
+    zeros = [(0, 0), (0, 4 - channels), *[(0, 0)] * len(others), (0, taps % 2)]
+    return Constant((w.key, shape), shape, w.dtype, lambda: np.pad(w.make(), zeros))
 
 
 def _as_bytes(x: Tensor, w: Tensor, window: Sequence[Slide], target: Target) -> Prepared | None:

@@ -18,6 +18,8 @@ from clinfer_server.backends.opencl.ir.views import describe
 from clinfer_server.backends.opencl.target import Target
 
 _MAX_UNROLLED_TAPS = 49
+_FEWEST_LOOPED_TAPS = 25
+_RESULTS_PER_UNIT = 2048
 _NEIGHBOURS = 4
 
 
@@ -112,7 +114,7 @@ def over_window(
     kernel = [slide.taps for slide in window]
     overlapping = window[-1].stride < window[-1].taps and ix.evaluate(shape[-1]) >= _NEIGHBOURS
     has_channels = isinstance(shape[1], int) and shape[1] >= _NEIGHBOURS
-    if target and target.is_cpu and overlapping and has_channels and kernel[-1] <= _MAX_UNROLLED_TAPS:
+    if target and overlapping and has_channels and _suits_rows(shape, kernel, target):
         return _row_by_row(kind, shape, window, term, dtype)
     if math.prod(kernel) > _MAX_UNROLLED_TAPS:
         return reduction(kind, shape, kernel, term, dtype)
@@ -124,6 +126,13 @@ def over_window(
     neighbours = next((n for n in (_NEIGHBOURS, 7, 5, 3) if ix.is_multiple(shape[-1], n)), _NEIGHBOURS)
     tile = {len(shape) - 1: neighbours} if overlapping else None
     return Map(axes, expr, dtype, order=channels_last(len(shape)), tile=tile, method="window")
+
+
+def _suits_rows(shape: Shape, kernel: Sequence[int], target: Target) -> bool:
+    """A GPU runs out of registers on a large unrolled window. With little work, it prefers one anyway."""
+    is_plenty = ix.evaluate(ix.product(shape)) >= _RESULTS_PER_UNIT * target.compute_units
+    is_large = math.prod(kernel) >= _FEWEST_LOOPED_TAPS
+    return kernel[-1] <= _MAX_UNROLLED_TAPS and (target.is_cpu or (is_plenty and is_large))
 
 
 def _row_by_row(
