@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from clinfer.shared_memory import SharedTensor as SharedTensor
     from clinfer.tensor_info import TensorInfo as TensorInfo
 
+__version__ = "0.1.0"
+
 # These need NumPy and gRPC, which are slow to import, so each is imported when it is first used.
 _MODULE_OF = {
     "Binding": "binding",

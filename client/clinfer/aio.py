@@ -1,13 +1,14 @@
-"""The client for asyncio: the same objects, whose waiting is done off the event loop.
+"""The client for asyncio: the same objects, whose waiting leaves the event loop free.
 
 async with clinfer.aio.connect("127.0.0.1:8001") as client:
     net = await client.network("resnet50")
     logits = (await net.run({"pixel_values": image}))["logits"]
 """
 
-from asyncio import to_thread, wrap_future
+from asyncio import to_thread
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from clinfer import binding, client, network
@@ -15,7 +16,9 @@ from clinfer.connection import Outputs, Progress
 from clinfer.descriptions import Import, NetworkInfo
 from clinfer.profile import Profile
 from clinfer.remote import connection
+from clinfer.remote.awaiting import Awaiter
 from clinfer.shared_memory import SharedTensor
+from clinfer.tensor_info import Array
 
 P = ParamSpec("P")
 T = TypeVar("T", bound=AbstractAsyncContextManager[Any])
@@ -46,13 +49,14 @@ def _opening(open_blocking: Callable[P, Any], wrap: Callable[[Any], T]) -> Calla
 
 
 class Binding:
-    def __init__(self, blocking: binding.Binding) -> None:
-        self._blocking = blocking
+    def __init__(self, blocking: binding.Binding, awaiter: Awaiter) -> None:
+        self._blocking, self._awaiter = blocking, awaiter
         self.inputs, self.input_imports = blocking.inputs, blocking.input_imports
         self.outputs, self.output_imports = blocking.outputs, blocking.output_imports
 
     async def run(self, *, timeout: float | None = None) -> Outputs:
-        return await wrap_future(self._blocking.submit(timeout=timeout))
+        await self._awaiter.run(self._blocking._call, timeout)
+        return self.outputs
 
     async def close(self) -> None:
         await to_thread(self._blocking.close)
@@ -65,9 +69,9 @@ class Binding:
 
 
 class Network(network.Described):
-    def __init__(self, blocking: network.Network) -> None:
+    def __init__(self, blocking: network.Network, awaiter: Awaiter) -> None:
         super().__init__(blocking.info)
-        self._blocking = blocking
+        self._blocking, self._awaiter = blocking, awaiter
 
     async def run(
         self,
@@ -77,15 +81,15 @@ class Network(network.Described):
         timeout: float | None = None,
     ) -> Outputs:
         """Cancelling the task cancels the request."""
-        return await wrap_future(self._blocking.submit(inputs, outputs, timeout=timeout))
+        return await self._awaiter.run(self._blocking._prepare(inputs, outputs), timeout)
 
     def bind(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Opening[Binding]:
-        return _opening(self._blocking.bind, Binding)(shapes)
+        return _opening(self._blocking.bind, partial(Binding, awaiter=self._awaiter))(shapes)
 
-    async def import_inputs(self, tensors: Mapping[str, SharedTensor]) -> dict[str, Import]:
+    async def import_inputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
         return await to_thread(self._blocking.import_inputs, tensors)
 
-    async def import_outputs(self, tensors: Mapping[str, SharedTensor]) -> dict[str, Import]:
+    async def import_outputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
         return await to_thread(self._blocking.import_outputs, tensors)
 
     async def clear_imported(self, *imports: Import | Mapping[str, Import]) -> None:
@@ -113,6 +117,7 @@ class Client:
 
     def __init__(self, blocking: client.Client) -> None:
         self._blocking = blocking
+        self._wrap = partial(Network, awaiter=Awaiter(blocking._session))
 
     async def load_network(
         self,
@@ -123,16 +128,19 @@ class Client:
         **options: Unpack[client.Options],
     ) -> Network:
         load = self._blocking.load_network
-        return Network(await to_thread(load, model, name=name, progress=progress, **options))
+        return self._wrap(await to_thread(load, model, name=name, progress=progress, **options))
 
     async def validate_network(self, model: client.Model, **options: Unpack[client.Options]) -> NetworkInfo:
         return await to_thread(self._blocking.validate_network, model, **options)
 
+    async def reload_network(self, name: str) -> Network:
+        return self._wrap(await to_thread(self._blocking.reload_network, name))
+
     async def network(self, name: str) -> Network:
-        return Network(await to_thread(self._blocking.network, name))
+        return self._wrap(await to_thread(self._blocking.network, name))
 
     async def networks(self) -> list[Network]:
-        return [Network(blocking) for blocking in await to_thread(self._blocking.networks)]
+        return list(map(self._wrap, await to_thread(self._blocking.networks)))
 
     async def close(self) -> None:
         await to_thread(self._blocking.close)

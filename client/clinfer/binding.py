@@ -1,7 +1,7 @@
 """A network's inputs and outputs in shared memory: the quickest way to run it again and again."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Self, cast
 
@@ -9,8 +9,9 @@ from clinfer.connection import Outputs
 from clinfer.descriptions import Import, NetworkInfo, Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.session import Session
+from clinfer.shapes import narrowed
 from clinfer.shared_memory import allocate
-from clinfer.tensor_info import TensorInfo
+from clinfer.tensor_info import TensorInfo, shape_text
 
 
 class Binding:
@@ -19,7 +20,7 @@ class Binding:
     def __init__(self, session: Session, network: NetworkInfo, shapes: Mapping[str, Shape]) -> None:
         session.clear_abandoned()
         connection = session.connection
-        shapes = {tensor.name: _shape(tensor, shapes) for tensor in network.inputs} | dict(shapes)
+        shapes = {t.name: _shape(narrowed(t, network.inputs, shapes)) for t in network.inputs} | dict(shapes)
         exact_outputs = connection.output_infos(network.name, shapes)
         layouts = [(shapes[tensor.name], tensor.dtype) for tensor in network.inputs]
         layouts += [(cast(Shape, tensor.shape), tensor.dtype) for tensor in exact_outputs]
@@ -79,12 +80,10 @@ def _ids(imports: Mapping[str, Import]) -> dict[str, str]:
     return {name: imported.id for name, imported in imports.items()}
 
 
-def _shape(tensor: TensorInfo, given: Mapping[str, Sequence[int]]) -> Shape:
-    if tensor.name in given:
-        return tuple(given[tensor.name])
-    if tensor.shape is None or not all(isinstance(size, int) for size in tensor.shape):
+def _shape(tensor: TensorInfo) -> Shape:
+    if not tensor.is_fixed:
         raise InvalidArgumentError(
-            f"input {tensor.name!r} has the open shape {tensor.shape}, so bind() needs its sizes; "
-            f"it got shapes for {list(given)}"
+            f"input {tensor.name!r} has the open shape {shape_text(tensor.shape)}, "
+            f"so bind() needs its sizes: give it {{{tensor.name!r}: SHAPE}}"
         )
     return cast(Shape, tensor.shape)

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeAlias, TypedDict, Unpack
@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from clinfer.connection import Connection, Progress
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Precision, Shape
-from clinfer.errors import InvalidArgumentError
+from clinfer.errors import ExternalWeightsError, InvalidArgumentError, InvalidModelError
 from clinfer.network import Network
 from clinfer.progress import progress_bar
 from clinfer.session import Session
@@ -54,13 +54,19 @@ class Client:
         The name defaults to the file's stem, or else follows from the model and the options.
         `progress` is a function to call, or True for a bar on the terminal.
         """
-        request = _describe_load(model, name, options)
+        name, source, chosen = _describe_load(model, name, options)
+        load = self._session.connection.load
         with progress_bar() if progress is True else nullcontext(progress or None) as report:
-            return Network(self._session, self._session.connection.load(*request, report))
+            return Network(self._session, _with_weights(source, lambda m: load(name, m, chosen, report)))
 
     def validate_network(self, model: Model, **options: Unpack[Options]) -> NetworkInfo:
         """What `load_network` would do: placement, reasons for fallback and memory. Loads nothing."""
-        return self._session.connection.validate(*_describe_load(model, None, options))
+        name, source, chosen = _describe_load(model, None, options)
+        return _with_weights(source, lambda m: self._session.connection.validate(name, m, chosen))
+
+    def reload_network(self, name: str) -> Network:
+        """Have the server load a model, with its settings, from the paths that it was started with."""
+        return Network(self._session, self._session.connection.reload(name))
 
     def network(self, name: str) -> Network:
         """A network that is already loaded."""
@@ -118,3 +124,26 @@ def _describe_load(
         digest.update(repr(options).encode())
         name = f"network-{digest.hexdigest()[:12]}"
     return name, model, options
+
+
+def _with_weights(model: Path | bytes, send: Callable[[Path | bytes], NetworkInfo]) -> NetworkInfo:
+    """Only parsing shows whether weights are in other files. The server does that anyway, so it is asked."""
+    try:
+        return send(model)
+    except ExternalWeightsError:
+        if isinstance(model, bytes):
+            raise
+    return send(_as_one_file(model))
+
+
+def _as_one_file(path: Path) -> bytes:
+    import onnx  # slow to import, and seldom needed
+    from google.protobuf.message import EncodeError
+
+    try:
+        return bytes(onnx.load(path, "protobuf").SerializeToString())
+    except (onnx.checker.ValidationError, EncodeError, OSError, ValueError) as error:
+        raise InvalidModelError(
+            f"cannot upload {path} with its external weights: {error}. They must be plain files in its "
+            "folder, of under 2 GiB in all; or else give the model's path to `clinfer serve`"
+        ) from None

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from clinfer.defaults import Precision as Precision
 from clinfer.tensor_info import TensorInfo
 
 Shape: TypeAlias = tuple[int, ...]
 Direction: TypeAlias = Literal["input", "output"]
-Precision: TypeAlias = Literal["fp32", "fp16"]
 
 
 @dataclass(frozen=True)

@@ -138,11 +138,9 @@ class Draft:
             if any(size < 0 for size in sizes):
                 raise ValueError(f"its result would have the sizes {sizes}")
             if node.op_type == "Reshape" and tensor.HasField("shape") and len(sizes) == len(tensor.shape.dim):
-                before = [
-                    size if isinstance(size, int) else math.nan
-                    for size in self.describe(node.input[0])[1] or ()
-                ]
-                if abs(math.prod(before) - math.prod(sizes)) > 0 and before:
+                before = self.describe(node.input[0])[1]
+                known = [size for size in before or () if isinstance(size, int)]
+                if tuple(known) == before and math.prod(known) != math.prod(sizes):
                     raise ValueError(f"the shape {tuple(sizes)} has a different number of elements")
 
 

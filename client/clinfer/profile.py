@@ -2,20 +2,24 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import median
 
+from clinfer.descriptions import Workload
 
-@dataclass(frozen=True)
-class Event:
+_NODES_SHOWN = 4
+_COLUMNS = {
+    **dict.fromkeys(("workload", "backend", "method"), "<"),
+    **dict.fromkeys(("runs", "median us", "share", "GFLOP/s", "GB/s"), ">"),
+    "nodes": "<",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event(Workload):
     """One workload in one run. Times are in seconds; `start` counts from when profiling began."""
 
-    name: str
-    backend: str
-    nodes: tuple[str, ...]
-    method: str
-    flops: int
-    bytes: int
     run: int
     start: float
     duration: float
@@ -58,12 +62,10 @@ class Profile:
         for e in self.events:
             repeats[e.name, e.backend, e.nodes, e.method, e.flops, e.bytes].append(e)
         total = sum(event.duration for event in self.events)
-        header = ("workload", "backend", "method", "runs", "median us", "share", "GFLOP/s", "GB/s", "nodes")
-        rows = [header, *(_row(events, total) for events in repeats.values())]
+        rows = [tuple(_COLUMNS), *(_row(events, total) for events in repeats.values())]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            "  ".join(map(format, row, map("{}{}".format, "<<<>>>>><", widths))).rstrip() for row in rows
-        )
+        line = "  ".join(f"{{:{side}{width}}}" for side, width in zip(_COLUMNS.values(), widths, strict=True))
+        return "\n".join(line.format(*row).rstrip() for row in rows)
 
 
 def _row(events: list[Event], total: float) -> tuple[str, ...]:
@@ -72,4 +74,10 @@ def _row(events: list[Event], total: float) -> tuple[str, ...]:
     share = sum(event.duration for event in events) / total if total else 0
     rates = (f"{work / seconds / 1e9:.1f}" if work and seconds else "" for work in (first.flops, first.bytes))
     timing = (str(len(events)), f"{seconds * 1e6:.1f}", f"{share:.1%}")
-    return (first.name, first.backend, first.method, *timing, *rates, ", ".join(first.nodes))
+    return (first.name, first.backend, first.method, *timing, *rates, some(first.nodes))
+
+
+def some(nodes: Sequence[str]) -> str:
+    """Few enough for a table's cell."""
+    more = f" and {len(nodes) - _NODES_SHOWN} more" if len(nodes) > _NODES_SHOWN else ""
+    return ", ".join(nodes[:_NODES_SHOWN]) + more

@@ -1,8 +1,10 @@
 """demo, devices, health and the log."""
 
 import json
+import os
 import re
 import subprocess
+from importlib.metadata import version
 
 from clinfer_server.cli.diagnosis import diagnose
 from tests.servers import COMMAND, environment, wait_until
@@ -27,6 +29,21 @@ def test_the_demo_passes_on_why_its_server_did_not_start():
     done = process("demo", "--device", "abacus")
     assert done.returncode == 1
     assert "no OpenCL device matches 'abacus'" in done.stderr
+
+
+def test_the_version_is_the_distributions(command):
+    assert command("--version").out == f"clinfer {version('clinfer')}\n"
+
+
+def test_a_closed_pipe_is_not_reported(server):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing) as closed:
+        health = [*COMMAND, "health", "--address", server.address]
+        done = subprocess.run(
+            health, stdout=closed, stderr=subprocess.PIPE, env=environment(PYTHONUNBUFFERED="")
+        )
+    assert (done.returncode, done.stderr) == (1, b"")
 
 
 def test_the_default_device_works(command):

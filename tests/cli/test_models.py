@@ -80,6 +80,20 @@ def test_profile_as_json_and_trace(command):
     )
 
 
+def test_one_shape_does_for_inputs_that_share_a_size(pair):
+    done = pair("profile", "--shape=a=7", "--runs=1", "--json")
+    assert done.err == ""
+    assert [event["bytes"] for event in json.loads(done.out)["events"][:2]] == [28, 28]
+
+
+def test_a_size_that_is_assumed_is_shown_as_an_option(command):
+    graph = clinfer.Graph()
+    graph.output("y", graph.input("a", ("n", "length")) + graph.input("b", ("n", "length")))
+    Path("open.onnx").write_bytes(graph.to_onnx())
+    done = command("bench", "open.onnx", "--transport=local", "--seconds=0")
+    assert (done.status, done.err) == (0, "the model leaves sizes open, so this assumes --shape a=1x128\n")
+
+
 def test_load_list_run_and_unload_on_a_server(command):
     assert "on cpu" in command("load", MODEL, "--name=typed", "--backends=cpu").out
     assert "image float32[batch, 1, 8, 8]" in command("list").out
@@ -124,6 +138,8 @@ def test_mistakes_with_files(pair, arguments, status, words):
     ("arguments", "status", "words"),
     [
         ("inspect none.onnx", 1, "no model file"),
+        ("bench none.onnx", 1, "cannot read none.onnx"),
+        ("list --address=http://localhost:8001", 1, "a host and a port"),
         ("inspect none", 1, "no network 'none'"),
         ("load none.onnx", 2, "none.onnx"),
     ],

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from functools import lru_cache, partial
+from dataclasses import dataclass
+from functools import lru_cache
 
 from clinfer.connection import Call, Outputs, deliver
 from clinfer.errors import InvalidArgumentError
@@ -34,28 +35,32 @@ class Caller:
         except (TypeError, ValueError):
             raise InvalidArgumentError(f"tensors' names must be text, got {[*inputs, *outputs]}") from None
         # An imported output may be an input too, so such a request must not run twice.
-        return partial(self._call, request, not imported, arrays)
+        return RemoteCall(self._pool, self._reader, request, not imported, arrays)
 
-    def _call(
-        self,
-        request: Sequence[Buffer],
-        repeatable: bool,
-        destinations: Outputs,
-        timeout: float | None,
-        future: Future[Outputs] | None,
-    ) -> Outputs:
-        reply = self._pool.exchange(request, timeout, future, repeatable)
+
+@dataclass(slots=True)
+class RemoteCall:
+    pool: LanePool
+    reader: "workloads.Reader[pb.Error | None]"
+    request: Sequence[Buffer]
+    repeatable: bool
+    destinations: Outputs
+
+    def __call__(self, timeout: float | None, future: Future[Outputs] | None) -> Outputs:
+        return self.read(self.pool.exchange(self.request, timeout, future, self.repeatable))
+
+    def read(self, reply: Buffer) -> Outputs:
         results: Outputs = {}
         if reply:
-            layout = self._reader.layout(reply)
+            layout = self.reader.layout(reply)
             if layout.head:
                 raise status.from_proto(layout.head)
             read_only = isinstance(reply, bytes)
             for name, array in layout.tensors(reply).items():
                 assert not isinstance(array, str)
                 results[name] = array.copy() if read_only else array
-        if destinations:
-            deliver(results, destinations)
+        if self.destinations:
+            deliver(results, self.destinations)
         return results
 
 

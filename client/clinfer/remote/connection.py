@@ -13,6 +13,7 @@ import grpc
 
 from clinfer.client import Client
 from clinfer.connection import Call, Operand, Outputs, Progress
+from clinfer.defaults import ADDRESS
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import (
     Error,
@@ -24,19 +25,17 @@ from clinfer.errors import (
 from clinfer.profile import Profile
 from clinfer.remote.calls import Caller
 from clinfer.remote.link import Link, Transport
-from clinfer.remote.tls import tls_from_environment
 from clinfer.shared_memory import NamedMemory, SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames, messages
 from clinfer.wire.fields import parse
 
-DEFAULT_ADDRESS = "127.0.0.1:8001"
 CHUNK_BYTES = 1 << 20
 
 
 def connect(
-    address: str = DEFAULT_ADDRESS,
+    address: str = ADDRESS,
     *,
     transport: Transport = "auto",
     token: str | None = None,
@@ -51,7 +50,7 @@ def connect(
     """
     if transport not in ("auto", "grpc"):
         raise InvalidArgumentError(f"transport is 'auto' or 'grpc', got {transport!r}")
-    link = Link(address, transport, token or os.environ.get("CLINFER_TOKEN"), tls or tls_from_environment())
+    link = Link(address, transport, token or os.environ.get("CLINFER_TOKEN"), tls)
     try:
         link.connect(wait)
     except Error:
@@ -80,6 +79,11 @@ class RemoteConnection:
     def validate(self, name: str, model: Path | bytes, options: NetworkOptions) -> NetworkInfo:
         with self._link.calling() as stub, _upload(name, model, options, None) as parts:
             return messages.network_from_proto(stub.ValidateNetwork(parts, metadata=self._metadata))
+
+    def reload(self, network: str) -> NetworkInfo:
+        with self._link.calling() as stub:
+            reply = stub.ReloadNetwork(pb.ReloadNetworkRequest(network=network), metadata=self._metadata)
+        return messages.network_from_proto(reply)
 
     def unload(self, network: str) -> None:
         with self._link.calling() as stub:

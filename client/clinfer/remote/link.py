@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Literal, TypeAlias
 
 import grpc
 
+from clinfer.defaults import ADDRESS
 from clinfer.errors import (
     DeadlineExceededError,
     Error,
@@ -21,6 +23,7 @@ from clinfer.errors import (
 from clinfer.remote.pool import Lane, LanePool
 from clinfer.remote.socket_lane import SocketLane
 from clinfer.remote.stream_lane import StreamLane
+from clinfer.remote.tls import tls_from_environment
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer.wire import frames, status
@@ -44,6 +47,14 @@ _CHANNEL_OPTIONS = [
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 
+def open_channel(address: str, tls: grpc.ChannelCredentials | None = None) -> grpc.Channel:
+    if not isinstance(address, str) or re.match(r"(http|grpc)s?://", address):
+        raise InvalidArgumentError(f"an address is a host and a port, as in {ADDRESS!r}; got {address!r}")
+    if tls := tls or tls_from_environment():
+        return grpc.secure_channel(address, tls, _CHANNEL_OPTIONS)
+    return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+
+
 class Link:
     def __init__(
         self, address: str, transport: Transport, token: str | None, tls: grpc.ChannelCredentials | None
@@ -58,10 +69,7 @@ class Link:
         self._lanes_lock = threading.Lock()
         self._owner: SocketLane | None = None
         self._owner_lock = threading.Lock()
-        if tls is None:
-            self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        else:
-            self._channel = grpc.secure_channel(address, tls, _CHANNEL_OPTIONS)
+        self._channel = open_channel(address, tls)
         self._stub = RuntimeStub(self._channel)
         self.pool = LanePool(address, self._open_lane, self.check_usable)
         _links.add(self)

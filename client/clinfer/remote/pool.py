@@ -52,22 +52,26 @@ class LanePool:
         repeatable: bool,
     ) -> Buffer:
         """If the server is lost, a request that is `repeatable`, or that never left, is tried again."""
-        deadline = math.inf if timeout is None else monotonic() + min(timeout, _LONGEST_TIMEOUT)
+        deadline = math.inf if timeout is None else deadline_after(timeout)
         retries = 0
         while True:
             try:
                 return self._attempt(request, deadline, future)
             except (OSError, UnavailableError) as error:
-                self._check_usable()
-                self.close_idle()  # they lead to the same server
-                never_left = isinstance(error, BrokenPipeError | UnavailableError)
-                if retries == len(_RETRY_PAUSES) or not (repeatable or never_left):
-                    raise UnavailableError(
-                        f"lost the connection to {self._address}: {error}. If the server was restarted, "
-                        "its networks and imports must be made again"
-                    ) from None
+                self.after_loss(error, repeatable, last=retries == len(_RETRY_PAUSES))
             sleep(max(min(_RETRY_PAUSES[retries], deadline - monotonic()), 0))
             retries += 1
+
+    def after_loss(self, error: Exception, repeatable: bool, *, last: bool = False) -> None:
+        """Raises unless the request may be tried again."""
+        self._check_usable()
+        self.close_idle()  # they lead to the same server
+        never_left = isinstance(error, BrokenPipeError | UnavailableError)
+        if last or not (repeatable or never_left):
+            raise UnavailableError(
+                f"lost the connection to {self._address}: {error}. If the server was restarted, "
+                "its networks and imports must be made again"
+            ) from None
 
     def close_idle(self) -> None:
         with suppress(IndexError):
@@ -98,12 +102,7 @@ class LanePool:
         self, lane: Lane, request: Sequence[Buffer], deadline: float, future: Future[Outputs] | None
     ) -> Buffer:
         if deadline != math.inf:
-            remaining = deadline - monotonic()
-            if not remaining > 0:
-                raise DeadlineExceededError("the deadline passed before the request was sent")
-            # Whole milliseconds mostly repeat, and the server reads a repeated request faster.
-            limit = pb.WorkloadRequest(timeout_us=math.ceil(remaining * 1e3) * 1000)
-            request = [*request, limit.SerializeToString()]
+            request = with_deadline(request, deadline)
         ticket = self._watchdog.arm(deadline, lane.interrupt)
         try:
             if future is not None:
@@ -117,3 +116,15 @@ class LanePool:
             raise
         finally:
             self._watchdog.disarm(ticket)
+
+
+def deadline_after(timeout: float) -> float:
+    return monotonic() + min(timeout, _LONGEST_TIMEOUT)
+
+
+def with_deadline(request: Sequence[Buffer], deadline: float) -> Sequence[Buffer]:
+    remaining = deadline - monotonic()
+    if not remaining > 0:
+        raise DeadlineExceededError("the deadline passed before the request was sent")
+    # Whole milliseconds mostly repeat, and the server reads a repeated request faster.
+    return [*request, pb.WorkloadRequest(timeout_us=math.ceil(remaining * 1e3) * 1000).SerializeToString()]

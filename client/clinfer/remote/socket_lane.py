@@ -1,9 +1,12 @@
 """A lane over the local socket."""
 
+import asyncio
 import socket
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+
+import numpy as np
 
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames, status
@@ -33,10 +36,16 @@ class SocketLane:
         descriptors: Sequence[int] = (),
     ) -> Buffer:
         frames.send(self._socket, method, request, descriptors)
-        code, reply = frames.finish_receiving(self._socket, self._socket.recv(frames.FIRST_READ))
-        if code != frames.OK:
-            raise status.from_proto(parse(pb.Error, reply))
-        return reply
+        return _checked(*frames.finish_receiving(self._socket, self._socket.recv(frames.FIRST_READ)))
+
+    async def exchange_on_loop(self, request: Sequence[Buffer]) -> Buffer:
+        """A workload's `exchange`. After anything but a clinfer error, the lane is fit only to be closed."""
+        self._socket.setblocking(False)
+        await _send(self._socket, request)
+        await asyncio.sleep(0)  # even if the reply has come: a caller's tight loop would starve other tasks
+        frame = await _receive(self._socket)
+        self._socket.setblocking(True)
+        return _checked(*frame)
 
     def interrupt(self) -> None:
         with suppress(OSError):
@@ -44,3 +53,30 @@ class SocketLane:
 
     def close(self) -> None:
         self._close()
+
+
+def _checked(code: int, reply: Buffer) -> Buffer:
+    if code != frames.OK:
+        raise status.from_proto(parse(pb.Error, reply))
+    return reply
+
+
+async def _send(sock: socket.socket, request: Sequence[Buffer]) -> None:
+    size = sum(map(len, request))
+    parts = (frames.HEADER.pack(size, frames.ENQUEUE_WORKLOAD), *request)
+    for part in [b"".join(parts)] if size <= 8 * frames.FIRST_READ else parts:
+        await asyncio.get_running_loop().sock_sendall(sock, part)
+
+
+async def _receive(sock: socket.socket) -> tuple[int, Buffer]:
+    size, code = frames.HEADER.unpack(await _read(sock, frames.HEADER.size))
+    return code, await _read(sock, size)
+
+
+async def _read(sock: socket.socket, size: int) -> Buffer:
+    whole = rest = np.empty(size, np.uint8).data
+    while rest:
+        if not (count := await asyncio.get_running_loop().sock_recv_into(sock, rest)):
+            raise ConnectionResetError("the connection was closed")
+        rest = rest[count:]
+    return whole

@@ -3,9 +3,11 @@
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+import clinfer
 from clinfer.errors import Error
 from clinfer_server.cli.bench import bench
 from clinfer_server.cli.demo import demo
@@ -13,6 +15,7 @@ from clinfer_server.cli.devices import devices
 from clinfer_server.cli.health import health
 from clinfer_server.cli.inspect import inspect
 from clinfer_server.cli.networks import list_networks, load, reload, unload
+from clinfer_server.cli.options import flattened
 from clinfer_server.cli.run import profile, run
 from clinfer_server.cli.serve import serve
 from clinfer_server.cli.tune import tune
@@ -24,10 +27,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # importing Rich would double the time of --help
     context_settings={"help_option_names": ["-h", "--help"]},
+    result_callback=lambda *_, **__: sys.stdout.flush(),  # here, Typer is quiet about a closed pipe
 )
 for command in (serve, demo, devices, inspect, run, profile, bench, tune, health, load, reload, unload):
-    app.command()(command)
-app.command("list")(list_networks)
+    app.command()(flattened(command))
+app.command("list")(flattened(list_networks))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"clinfer {clinfer.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

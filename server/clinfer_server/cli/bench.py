@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import clinfer
-from clinfer_server.cli import options, output
+from clinfer_server.cli import options, output, targets
 from clinfer_server.cli.options import option
 
 TRANSPORTS = ("shared", "local", "grpc-shared", "grpc")
@@ -23,7 +23,7 @@ def bench(
     target: Annotated[
         str, typer.Argument(help="A loaded network's name, or a model file to load meanwhile.")
     ],
-    address: options.Address = options.DEFAULT_ADDRESS,
+    files: options.InputFiles = None,
     shape: options.Shapes = None,
     transport: Annotated[
         str,
@@ -38,10 +38,12 @@ def bench(
     seconds: Annotated[float, option("seconds", "How long each row is timed.", min=0)] = 2,
     plot: Annotated[Path | None, option("plot", "Also draw the rows into this image file.")] = None,
     as_json: options.Json = False,
-    token: options.Token = None,
+    *,
+    remote: options.Remote,
 ) -> None:
     """Time a network on a running server. Gives latency and throughput, by transport and concurrency."""
     from clinfer_server.cli.load_generator import measure
+    from clinfer_server.cli.samples import timing_inputs
 
     transports, counts = options.comma_separated(transport), options.comma_separated(concurrency)
     if not set(transports) <= set(TRANSPORTS):
@@ -53,14 +55,15 @@ def bench(
     shapes = options.parse_shapes(shape)
 
     rows = []
-    with clinfer.connect(address, token=token) as client, ExitStack() as stack:
-        if Path(target).is_file():
+    with remote.connect() as client, ExitStack() as stack:
+        if targets.is_file(target):
             network = client.load_network(target, name=f"bench-{os.getpid()}", progress=True)
             stack.callback(network.unload)
         else:
             network = client.network(target)
+        inputs = timing_inputs(network.inputs, files or (), shapes)
         for kind, count in output.track(list(product(transports, map(int, counts))), "timing"):
-            caller = partial(_caller, address, token, network.name, shapes, kind)
+            caller = partial(_caller, remote, network.name, inputs, kind)
             rows.append({"transport": kind, "concurrency": count, **asdict(measure(caller, count, seconds))})
 
     if as_json:
@@ -74,13 +77,10 @@ def bench(
 
 @contextmanager
 def _caller(
-    address: str, token: str | None, name: str, shapes: Mapping[str, tuple[int, ...]], transport: str
+    remote: options.Remote, name: str, inputs: Mapping[str, Any], transport: str
 ) -> Iterator[Callable[[], object]]:
-    from clinfer_server.cli.samples import made_up
-
-    with clinfer.connect(address, token=token, transport="grpc" if "grpc" in transport else "auto") as client:
+    with remote.connect(transport="grpc" if "grpc" in transport else "auto") as client:
         network = client.network(name)
-        inputs = made_up(network.inputs, shapes)
         if "shared" in transport:
             binding = network.bind({key: array.shape for key, array in inputs.items()})
             for key, array in inputs.items():

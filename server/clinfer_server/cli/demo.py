@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -60,7 +61,14 @@ def demo(device: options.Device = None) -> None:
         )
         print(f"\nFrom {metrics_url}:\n")
         print(*_scrape(metrics_url), sep="\n")
-    print("\nServe your own model: clinfer serve MODEL.onnx")
+    print(f"\nServe your own model: {_as_typed()} serve MODEL.onnx")
+
+
+def _as_typed() -> str:
+    """After `make demo`, the command is not on the PATH."""
+    return (
+        "clinfer" if shutil.which("clinfer") else os.path.relpath(Path(sys.executable).with_name("clinfer"))
+    )
 
 
 @contextmanager

@@ -2,13 +2,14 @@
 
 from typing import Annotated
 
+from clinfer import defaults
 from clinfer.errors import UnavailableError
 from clinfer_server.cli import options
 from clinfer_server.cli.options import option
 
 
 def health(
-    address: options.Address = options.DEFAULT_ADDRESS,
+    address: options.Address = defaults.ADDRESS,
     timeout: Annotated[float, option("timeout", "Seconds to wait for the answer.", min=0, max=86400)] = 5,
 ) -> None:
     """Exit with 0 if a server is ready, and with 1 if it is not. It needs no token."""
@@ -16,15 +17,10 @@ def health(
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 
-    from clinfer.remote.tls import tls_from_environment
+    from clinfer.remote.link import open_channel
     from clinfer.wire.status import from_rpc_error
 
-    tls, direct = tls_from_environment(), [("grpc.enable_http_proxy", 0)]
-    with (
-        grpc.secure_channel(address, tls, direct)
-        if tls
-        else grpc.insecure_channel(address, direct) as channel
-    ):
+    with open_channel(address) as channel:
         try:
             reply = HealthStub(channel).Check(HealthCheckRequest(), timeout=timeout)  # type: ignore[attr-defined]
         except grpc.RpcError as error:

@@ -1,7 +1,6 @@
 """clinfer inspect."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,21 +10,19 @@ from clinfer_server.cli import options, output, targets
 if TYPE_CHECKING:
     from clinfer.descriptions import NetworkInfo
 
-_NODES_SHOWN = 6
-
 
 def inspect(
     target: targets.Target,
     as_json: options.Json = False,
-    device: options.Device = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    portable: options.Portable = False,
-    address: options.Address = options.DEFAULT_ADDRESS,
-    token: options.Token = None,
+    *,
+    local: options.Local,
+    remote: options.Remote,
 ) -> None:
     """Show how a network runs. Lists its tensors, placement, fusion, memory and reasons for fallback."""
-    with targets.open_client(target, address, token, device, backends, precision, portable) as client:
+    from clinfer.profile import some
+    from clinfer.tensor_info import shape_text
+
+    with targets.open_client(target, local, remote) as client:
         if targets.is_file(target):
             info = replace(client.validate_network(target), name=Path(target).stem)
         else:
@@ -35,12 +32,12 @@ def inspect(
         return
     tensors = [("input", tensor) for tensor in info.inputs] + [("output", tensor) for tensor in info.outputs]
     output.print_table(
-        ("", "name", "type", "shape"), ((role, t.name, t.dtype, output.shape(t)) for role, t in tensors)
+        ("", "name", "type", "shape"), ((role, t.name, t.dtype, shape_text(t.shape)) for role, t in tensors)
     )
     print()
     output.print_table(
         ("workload", "backend", "method", "nodes"),
-        ((step.name, step.backend, step.method, _some(step.nodes)) for step in info.placement),
+        ((step.name, step.backend, step.method, some(step.nodes)) for step in info.placement),
     )
     if info.fallbacks:
         nodes_by_reason = defaultdict(list)
@@ -48,7 +45,7 @@ def inspect(
             nodes_by_reason[reason].append(node)
         print()
         output.print_table(
-            ("reason for fallback", "nodes"), ((why, _some(nodes)) for why, nodes in nodes_by_reason.items())
+            ("reason for fallback", "nodes"), ((why, some(nodes)) for why, nodes in nodes_by_reason.items())
         )
     print(f"\n{summary(info)}")
 
@@ -61,8 +58,3 @@ def summary(info: "NetworkInfo") -> str:
         f"nodes: {len(nodes)}; workloads: {workloads or 'none'}; "
         f"weights: {output.size(info.weight_bytes)}; intermediates: {output.size(info.arena_bytes)}"
     )
-
-
-def _some(nodes: Sequence[str]) -> str:
-    more = f" and {len(nodes) - _NODES_SHOWN} more" if len(nodes) > _NODES_SHOWN else ""
-    return ", ".join(nodes[:_NODES_SHOWN]) + more

@@ -1,13 +1,12 @@
 """clinfer load, reload, unload and list: the networks of a running server."""
 
-from contextlib import closing
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import clinfer
+from clinfer.defaults import Precision
 from clinfer_server.cli import options, output
 from clinfer_server.cli.inspect import summary
 from clinfer_server.cli.options import option
@@ -18,23 +17,21 @@ if TYPE_CHECKING:
 
 
 def load(
-    model: Annotated[Path, typer.Argument(help="An ONNX or TFLite file.", exists=True, dir_okay=False)],
+    model: options.ModelFile,
     name: Annotated[str | None, option("name", "The network's name. By default the file's stem.")] = None,
     backends: Annotated[
         str | None, option("backends", "In order of preference. By default the server's.", metavar="LIST")
     ] = None,
-    precision: Annotated[
-        Literal["fp32", "fp16"] | None, option("precision", "By default the server's.")
-    ] = None,
+    precision: Annotated[Precision | None, option("precision", "By default the server's.")] = None,
     shape: options.Shapes = None,
     max_batch: Annotated[int, option("max-batch", "Batch requests up to so many rows.", min=0)] = 0,
     as_json: options.Json = False,
-    address: options.Address = options.DEFAULT_ADDRESS,
-    token: options.Token = None,
+    *,
+    remote: options.Remote,
 ) -> None:
     """Upload a model to a running server. It replaces a network of the same name once it is ready."""
     shapes = [options.parse_shapes(shape)] if shape else []
-    with clinfer.connect(address, token=token) as client:
+    with remote.connect() as client:
         network = client.load_network(
             model,
             name=name,
@@ -50,28 +47,22 @@ def load(
 def reload(
     name: Annotated[str, typer.Argument(help="A model under the paths that the server was started with.")],
     as_json: options.Json = False,
-    address: options.Address = options.DEFAULT_ADDRESS,
-    token: options.Token = None,
+    *,
+    remote: options.Remote,
 ) -> None:
     """Have a running server read a model and its settings again. If that fails, the old network stays."""
-    from clinfer.remote.link import Link
-    from clinfer.remote.tls import tls_from_environment
-    from clinfer.v1.runtime_pb2 import ReloadNetworkRequest
-    from clinfer.wire.messages import network_from_proto
-
-    with closing(Link(address, "grpc", token, tls_from_environment())) as link, link.calling() as stub:
-        reply = stub.ReloadNetwork(ReloadNetworkRequest(network=name), metadata=link.metadata)
-    _report(network_from_proto(reply), as_json)
+    with remote.connect() as client:
+        _report(client.reload_network(name).info, as_json)
 
 
 def unload(
     names: Annotated[list[str], typer.Argument(help="Loaded networks.", metavar="NAME")],
     as_json: options.Json = False,
-    address: options.Address = options.DEFAULT_ADDRESS,
-    token: options.Token = None,
+    *,
+    remote: options.Remote,
 ) -> None:
     """Unload networks from a running server. If one is unknown, none is unloaded."""
-    with clinfer.connect(address, token=token) as client:
+    with remote.connect() as client:
         networks = {name: client.network(name) for name in names}
         for network in networks.values():
             network.unload()
@@ -83,11 +74,11 @@ def unload(
 
 def list_networks(
     as_json: options.Json = False,
-    address: options.Address = options.DEFAULT_ADDRESS,
-    token: options.Token = None,
+    *,
+    remote: options.Remote,
 ) -> None:
     """List the networks of a running server."""
-    with clinfer.connect(address, token=token) as client:
+    with remote.connect() as client:
         networks = client.networks()
     if as_json:
         output.print_json([asdict(network.info) for network in networks])
@@ -109,4 +100,6 @@ def _row(network: "clinfer.Network") -> tuple[str, ...]:
 
 
 def _tensors(tensors: "list[TensorInfo]") -> str:
-    return ", ".join(f"{tensor.name} {tensor.dtype}{output.shape(tensor)}" for tensor in tensors)
+    from clinfer.tensor_info import shape_text
+
+    return ", ".join(f"{tensor.name} {tensor.dtype}{shape_text(tensor.shape)}" for tensor in tensors)

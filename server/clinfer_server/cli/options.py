@@ -1,19 +1,87 @@
 """Options that several commands share. Each can also be set as CLINFER_<OPTION>."""
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-DEFAULT_ADDRESS = "127.0.0.1:8001"
-DEFAULT_BACKENDS = "opencl,cpu,reference"
-MODEL_SUFFIXES = (".onnx", ".tflite")
+import clinfer
+from clinfer import defaults
+
+_ALL_BACKENDS = ",".join(defaults.BACKENDS)
 
 
 def option(name: str, help: str, **settings: Any) -> Any:
     return typer.Option(
         f"--{name}", help=help, envvar=f"CLINFER_{name.upper().replace('-', '_')}", **settings
     )
+
+
+Address = Annotated[str, option("address", "The server's host and port.", metavar="HOST:PORT")]
+Backends = Annotated[str, option("backends", "Backends in order of preference.", metavar="LIST")]
+Device = Annotated[
+    str | None, option("device", "The OpenCL device. By default a GPU, or else a CPU.", metavar="SELECTOR")
+]
+InputFiles = Annotated[
+    list[str] | None, typer.Argument(help="Inputs, in .npy or .npz files.", metavar="[NAME=]FILE")
+]
+Json = Annotated[bool, option("json", "Print JSON.")]
+ModelFile = Annotated[Path, typer.Argument(help="An ONNX or TFLite file.", exists=True, dir_okay=False)]
+Shapes = Annotated[
+    list[str] | None,
+    option("shape", "An input's shape, where the model leaves it open.", metavar="NAME=1x3x8"),
+]
+Token = Annotated[str | None, option("token", "The bearer token. Prefer the variable: `ps` shows options.")]
+
+
+@dataclass(frozen=True)
+class Remote:
+    """For commands that call a server."""
+
+    address: Address = defaults.ADDRESS
+    token: Token = None
+
+    def connect(self, **keywords: Any) -> "clinfer.Client":
+        return clinfer.connect(self.address, token=self.token, **keywords)
+
+
+@dataclass(frozen=True)
+class Local:
+    """For commands that run networks in their own process."""
+
+    device: Device = None
+    backends: Backends = _ALL_BACKENDS
+    precision: Annotated[defaults.Precision, option("precision", "The precision of arithmetic.")] = "fp32"
+    portable: Annotated[bool, option("portable", "Use only the plain kernels that any GPU runs.")] = False
+
+    def settings(self) -> dict[str, Any]:
+        return vars(self) | {"backends": comma_separated(self.backends)}
+
+
+def flattened(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no groups of options, so a parameter that is a dataclass is shown to it as its fields."""
+    declared = signature(command).parameters
+    groups: dict[str, Any] = {n: p.annotation for n, p in declared.items() if is_dataclass(p.annotation)}
+
+    @wraps(command)
+    def regrouped(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    flat = [
+        member.replace(kind=Parameter.KEYWORD_ONLY)
+        for name, parameter in declared.items()
+        for member in (signature(groups[name]).parameters.values() if name in groups else [parameter])
+    ]
+    regrouped.__signature__ = Signature(flat)  # type: ignore[attr-defined]
+    regrouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return regrouped
 
 
 def comma_separated(text: str) -> list[str]:
@@ -28,18 +96,3 @@ def parse_shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
             raise typer.BadParameter(f"write NAME=1x3x224x224, got {text!r}", param_hint="--shape")
         shapes[match[1]] = tuple(map(int, re.findall(r"\d+", match[2] or "")))
     return shapes
-
-
-Address = Annotated[str, option("address", "The server's host and port.", metavar="HOST:PORT")]
-Backends = Annotated[str, option("backends", "Backends in order of preference.", metavar="LIST")]
-Device = Annotated[
-    str | None, option("device", "The OpenCL device. By default a GPU, or else a CPU.", metavar="SELECTOR")
-]
-Json = Annotated[bool, option("json", "Print JSON.")]
-Portable = Annotated[bool, option("portable", "Use only the plain kernels that any GPU runs.")]
-Precision = Annotated[Literal["fp32", "fp16"], option("precision", "The precision of arithmetic.")]
-Shapes = Annotated[
-    list[str] | None,
-    option("shape", "An input's shape, where the model leaves it open.", metavar="NAME=1x3x8"),
-]
-Token = Annotated[str | None, option("token", "The bearer token. Prefer the variable: `ps` shows options.")]

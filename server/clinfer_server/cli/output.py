@@ -2,10 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
-
-if TYPE_CHECKING:
-    from clinfer.tensor_info import TensorInfo
+from typing import TypeVar
 
 _Step = TypeVar("_Step")
 
@@ -59,9 +56,3 @@ def size(count: int) -> str:
     from rich.filesize import decimal
 
     return decimal(count)
-
-
-def shape(tensor: "TensorInfo") -> str:
-    if tensor.shape is None:
-        return "any shape"
-    return f"[{', '.join('?' if size is None else str(size) for size in tensor.shape)}]"

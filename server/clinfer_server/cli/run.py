@@ -8,24 +8,17 @@ import typer
 from clinfer_server.cli import options, output, targets
 from clinfer_server.cli.options import option
 
-Inputs = Annotated[
-    list[str] | None, typer.Argument(help="Inputs, in .npy or .npz files.", metavar="[NAME=]FILE")
-]
-
 
 def run(
     target: targets.Target,
-    files: Inputs = None,
+    files: options.InputFiles = None,
     destination: Annotated[
         Path | None, option("output", "Save the outputs in this .npz or .npy file.")
     ] = None,
     as_json: options.Json = False,
-    device: options.Device = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    portable: options.Portable = False,
-    address: options.Address = options.DEFAULT_ADDRESS,
-    token: options.Token = None,
+    *,
+    local: options.Local,
+    remote: options.Remote,
 ) -> None:
     """Run a network once, on inputs from files."""
     import numpy as np
@@ -34,8 +27,7 @@ def run(
 
     if destination and destination.suffix not in (".npy", ".npz"):
         raise typer.BadParameter(f"name a .npz or .npy file, got {destination}", param_hint="--output")
-    with targets.open_client(target, address, token, device, backends, precision, portable) as client:
-        network = targets.open_network(client, target)
+    with targets.open_network(target, local, remote) as network:
         outputs = network.run(read_inputs(files or (), [tensor.name for tensor in network.inputs]))
     if destination:
         write_outputs(destination, outputs)
@@ -52,27 +44,21 @@ def run(
 
 def profile(
     target: targets.Target,
-    files: Inputs = None,
+    files: options.InputFiles = None,
     shape: options.Shapes = None,
     runs: Annotated[int, option("runs", "How many runs to record.", min=1)] = 20,
     trace: Annotated[Path | None, option("trace", "Also write a trace that Perfetto opens.")] = None,
     as_json: options.Json = False,
-    device: options.Device = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    portable: options.Portable = False,
-    address: options.Address = options.DEFAULT_ADDRESS,
-    token: options.Token = None,
+    *,
+    local: options.Local,
+    remote: options.Remote,
 ) -> None:
     """Time each workload of a network. Inputs that are not given are made up."""
-    from clinfer_server.cli.samples import made_up
-    from clinfer_server.cli.tensor_files import read_inputs
+    from clinfer_server.cli.samples import timing_inputs
 
     shapes = options.parse_shapes(shape)
-    with targets.open_client(target, address, token, device, backends, precision, portable) as client:
-        network = targets.open_network(client, target)
-        given = read_inputs(files or (), [tensor.name for tensor in network.inputs])
-        inputs = made_up(network.inputs, shapes) | given
+    with targets.open_network(target, local, remote) as network:
+        inputs = timing_inputs(network.inputs, files or (), shapes)
         network.run(inputs)
         with network.profile() as recorded:
             for _ in output.track(range(runs), "profiling"):

@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from clinfer import defaults
 from clinfer_server.cli import logs, options
 from clinfer_server.cli.options import option
 
@@ -33,15 +34,13 @@ def serve(
         Path | None,
         option("config", "A TOML file of settings for each network.", exists=True, dir_okay=False),
     ] = None,
-    host: Annotated[str, option("host", "Any but a loopback address needs a token.")] = "127.0.0.1",
-    port: Annotated[int, option("port", "For gRPC; 0 takes a free one.", min=0, max=65535)] = 8001,
-    metrics_port: Annotated[int, option("metrics-port", "For Prometheus.", min=0, max=65535)] = 8002,
+    host: Annotated[str, option("host", "Any but a loopback address needs a token.")] = defaults.HOST,
+    port: Annotated[int, option("port", "For gRPC; 0 takes a free one.", min=0, max=65535)] = defaults.PORT,
+    metrics_port: Annotated[
+        int, option("metrics-port", "For Prometheus.", min=0, max=65535)
+    ] = defaults.METRICS_PORT,
     socket: Annotated[Path | None, option("socket", "The local socket. Clients find it themselves.")] = None,
     socket_group: Annotated[str | None, option("socket-group", "A group that may use the socket.")] = None,
-    device: options.Device = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    portable: options.Portable = False,
     max_batch: Annotated[
         int, option("max-batch", "Batch these models' requests up to so many rows.", min=0)
     ] = 0,
@@ -50,7 +49,7 @@ def serve(
     ] = None,
     max_run_seconds: Annotated[
         float, option("max-run-seconds", "A device that takes longer over one run counts as lost.", min=0.1)
-    ] = 300,
+    ] = defaults.MAX_RUN_SECONDS,
     named_shm: Annotated[
         Literal["off", "copy", "map"], option("named-shm", "How local callers may use POSIX segments.")
     ] = "off",
@@ -64,8 +63,12 @@ def serve(
         Path | None, option("tls-client-ca", "Admit only callers with a certificate from this authority.")
     ] = None,
     insecure: Annotated[bool, option("insecure", "Listen on any address without a token.")] = False,
-    drain_seconds: Annotated[float, option("drain-seconds", "Time to finish requests at exit.", min=0)] = 25,
+    drain_seconds: Annotated[
+        float, option("drain-seconds", "Time to finish requests at exit.", min=0)
+    ] = defaults.DRAIN_SECONDS,
     log_format: Annotated[logs.LogFormat, option("log-format", "json writes one object a line.")] = "text",
+    *,
+    local: options.Local,
 ) -> None:
     """Serve models. A network's name is its file's stem, or its folder's in Triton's layout."""
     from clinfer_server.runtime import Engine, Settings
@@ -74,16 +77,12 @@ def serve(
 
     logs.configure(log_format)
     _prepare_process()
+    most_bytes = max_device_memory and max_device_memory << 20
     engine = Engine(
-        Settings(
-            device=device,
-            backends=options.comma_separated(backends),
-            precision=precision,
-            portable=portable,
-            max_device_bytes=max_device_memory and max_device_memory << 20,
-            max_run_seconds=max_run_seconds,
-        )
+        Settings(**local.settings(), max_device_bytes=most_bytes, max_run_seconds=max_run_seconds)
     )
+    if engine.device:
+        log.info("the OpenCL device is %s (%s)", engine.device.name, engine.device.kind)
     settings = ServerSettings(
         host=host,
         port=port,

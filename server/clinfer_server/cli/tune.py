@@ -1,11 +1,9 @@
 """clinfer tune."""
 
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Annotated
-
-import typer
 
 from clinfer_server.cli import options, output
 from clinfer_server.cli.options import option
@@ -14,14 +12,12 @@ _NAME_LENGTH = 40
 
 
 def tune(
-    model: Annotated[Path, typer.Argument(help="An ONNX or TFLite file.", exists=True, dir_okay=False)],
+    model: options.ModelFile,
     shape: options.Shapes = None,
     seconds: Annotated[float, option("seconds", "How long to try variants for.", min=0)] = 120,
     as_json: options.Json = False,
-    device: options.Device = None,
-    backends: options.Backends = options.DEFAULT_BACKENDS,
-    precision: options.Precision = "fp32",
-    portable: options.Portable = False,
+    *,
+    local: options.Local,
 ) -> None:
     """Search for quicker kernels on this device. Later loads use them, for the shapes that were tuned."""
     from clinfer.descriptions import NetworkOptions
@@ -29,10 +25,8 @@ def tune(
     from clinfer_server.runtime import Engine, Settings
 
     wanted = NetworkOptions(shapes=[options.parse_shapes(shape)] if shape else [])
-    engine = Engine(Settings(device, options.comma_separated(backends), precision, portable=portable))
-    with progress_bar() as report:
+    with closing(Engine(Settings(**local.settings()))) as engine, progress_bar() as report:
         shapes, findings = engine.tune(model.stem, model, wanted, seconds, partial(report, "compile"))
-    engine.close()
     if as_json:
         output.print_json({"shapes": shapes, "kernels": [asdict(finding) for finding in findings]})
         return

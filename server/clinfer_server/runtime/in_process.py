@@ -14,7 +14,7 @@ import numpy as np
 from clinfer.client import Client
 from clinfer.connection import Call, Operand, Outputs, Progress, deliver
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
-from clinfer.errors import InvalidArgumentError, UnavailableError
+from clinfer.errors import InvalidArgumentError, UnavailableError, UnsupportedError
 from clinfer.profile import Profile
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
@@ -56,6 +56,9 @@ class _Connection:
 
     def validate(self, name: str, model: Path | bytes, options: NetworkOptions) -> NetworkInfo:
         return self._engine.validate(name, model, options)
+
+    def reload(self, network: str) -> NetworkInfo:
+        raise UnsupportedError("only a server has paths to reload from; call load_network again")
 
     def unload(self, network: str) -> None:
         self._engine.unload(network)
