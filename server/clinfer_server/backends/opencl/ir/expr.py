@@ -298,6 +298,8 @@ def guarded(condition: Expr, x: Expr, otherwise: Operand = 0) -> Expr:
     """`x` where the condition holds; elsewhere nothing of `x` is read from memory."""
     if condition.op != "literal":
         x = rewrite(x, loads=lambda load: load.args[0].load(load.args[2:], load.args[1] & condition))
+        if x.op == "load" and _alike(x, otherwise)[1] is literal(0, x.dtype):
+            return x  # a masked load gives zeros by itself
     return where(condition, x, otherwise)
 
 
