@@ -1,5 +1,7 @@
 """The `clinfer` command. A command imports what it needs when it runs, so that --help is quick."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -49,6 +51,7 @@ def _options(
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log repeats, less clearly, what is reported here
+    atexit.register(gc.freeze)  # collecting the modules at exit would be a fifth of a short command
     try:
         app(prog_name="clinfer")
     except (Error, OSError) as error:
