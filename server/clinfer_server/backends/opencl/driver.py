@@ -26,7 +26,6 @@ enqueue_read = _library.clEnqueueReadBuffer
 enqueue_copy = _brief.clEnqueueCopyBuffer
 finish = _library.clFinish
 _set_argument = _brief.clSetKernelArg
-_NUMBER_BYTES = c_size_t(ctypes.sizeof(c_uint))
 
 
 def handle(owner: Any) -> c_void_p:
@@ -45,8 +44,8 @@ def status_name(status: int) -> str:
     return str(cl.status_code.to_string(status, "error %d"))  # type: ignore[operator]
 
 
-def number_arguments(kernel: cl.Kernel, position: int, number: int) -> tuple[Any, ...]:
-    return handle(kernel), position, _NUMBER_BYTES, ctypes.byref(c_uint(number))
+def number_arguments(kernel: cl.Kernel, position: int, numbers: Any) -> tuple[Any, ...]:
+    return handle(kernel), position, c_size_t(ctypes.sizeof(numbers)), ctypes.byref(numbers)
 
 
 def set_numbers(numbers: Iterable[tuple[Any, ...]]) -> None:

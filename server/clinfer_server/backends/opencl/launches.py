@@ -19,7 +19,8 @@ PREAMBLE = """\
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 """
-_READY_SHAPES = 16
+_PACK = 16
+_READY_SHAPES = 32
 
 
 class Launcher(Protocol):
@@ -41,15 +42,21 @@ Launchers = Callable[[cl.CommandQueue], Launcher]
 
 
 def source_of(kernel: Kernel) -> str:
+    """Offsets and sizes come sixteen to an argument: setting one can take a driver 5 microseconds."""
     count = len(kernel.tensors)
-    offsets = [f"const uint offset{i}" for i in range(count)]
-    parameters = ",\n    ".join([*kernel.declarations[:count], *offsets, *kernel.declarations[count:]])
-    moves = "".join(f"    p{i} += (size_t)offset{i} * ({UNIT} / sizeof(*p{i}));\n" for i in range(count))
+    numbers = [*(f"const uint offset{i}" for i in range(count)), *kernel.declarations[count:]]
+    packs = [f"const uint{_PACK} numbers{i}" for i in range(-(-len(numbers) // _PACK))]
+    parameters = ",\n    ".join([*kernel.declarations[:count], *packs])
+    lines = [
+        "const uint group = get_group_id(0), item = get_local_id(0), barrier_id = 0;",
+        kernel.local_declaration,
+        *(f"{number} = numbers{i // _PACK}.s{i % _PACK:x};" for i, number in enumerate(numbers)),
+        *(f"p{i} += (size_t)offset{i} * ({UNIT} / sizeof(*p{i}));" for i in range(count)),
+    ]
+    opening = "".join(f"    {line}\n" for line in lines)
     return (
         f"{PREAMBLE}{kernel.preamble}__attribute__((reqd_work_group_size({kernel.grid.group_size}, 1, 1)))\n"
-        f"kernel void {kernel.name}(\n    {parameters})\n{{\n"
-        f"    const uint group = get_group_id(0), item = get_local_id(0), barrier_id = 0;\n"
-        f"    {kernel.local_declaration}\n{moves}{kernel.body}\n}}\n"
+        f"kernel void {kernel.name}(\n    {parameters})\n{{\n{opening}{kernel.body}\n}}\n"
     )
 
 
@@ -63,7 +70,8 @@ def build_separately(
 
 def set_span(kernel: cl.Kernel, first: int, last: int) -> None:
     """Which steps a kernel that can run many is to run."""
-    driver.set_numbers((driver.number_arguments(kernel, 2, first), driver.number_arguments(kernel, 3, last)))
+    span = enumerate((ctypes.c_uint(first), ctypes.c_uint(last)), 2)
+    driver.set_numbers([driver.number_arguments(kernel, *each) for each in span])
 
 
 def enqueue_all(launches: Sequence[tuple[Any, ...]]) -> None:
@@ -90,8 +98,10 @@ def _ready(
 ) -> _Ready:
     ready = _Ready([], [])
     for kernel, step, call in zip(kernels, steps, calls, strict=True):
-        numbers = enumerate([*(offset for _, offset in call.locations), *call.sizes], len(call.locations))
-        ready.numbers.extend(driver.number_arguments(kernel, *each) for each in numbers)
+        numbers = [*(offset for _, offset in call.locations), *call.sizes]
+        for position, first in enumerate(range(0, len(numbers), _PACK), len(call.locations)):
+            pack = (ctypes.c_uint * _PACK)(*numbers[first : first + _PACK])
+            ready.numbers.append(driver.number_arguments(kernel, position, pack))
         ready.launches.append((*driver.launch_arguments(queue, kernel, call.groups, step.group_size), None))
     return ready
 
