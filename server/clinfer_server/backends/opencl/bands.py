@@ -132,10 +132,10 @@ def _keeps_to(job: Job, band: Variable, tensors: Sequence[Tensor]) -> bool:
     roots = (*job.sketch.values.values(), *(each.term for each in job.sketch.accumulations))
     if isinstance(anchor := job.sketch.anchor, Product):
         roots += anchor.expressions
-    loads = [load for load in ex.loads_in(*roots) if load.args[0] not in job.sketch.values]
-    if any(load.args[1] is not ex.TRUE for load in loads if load.args[0] in tensors):
+    loads = [load for load in ex.loads_in(*roots) if load.tensor not in job.sketch.values]
+    if any(load.mask is not ex.TRUE for load in loads if load.tensor in tensors):
         return False
-    places = [*((load.args[0], load.args[2:]) for load in loads), *((s.tensor, s.place) for s in job.stores)]
+    places = [*((load.tensor, load.index) for load in loads), *((s.tensor, s.place) for s in job.stores)]
     return all(
         isinstance(tensor.size, int)
         and tensor.size % band.extent == 0
@@ -171,8 +171,8 @@ def _stage(job: Job, band: Variable, scratch: dict[Tensor, Scratch]) -> Job:
         return (scratch[tensor], (_offset(tensor, index, band),)) if tensor in scratch else (tensor, index)
 
     def reload(load: Expr) -> Expr:
-        tensor, index = located(load.args[0], load.args[2:])
-        return load if load.args[0] in job.sketch.values else tensor.load(index, load.args[1])
+        tensor, index = located(load.tensor, load.index)
+        return load if load.tensor in job.sketch.values else tensor.load(index, load.mask)
 
     def moved(expr: Expr) -> Expr:
         return ex.rewrite(at(expr), loads=reload)

@@ -22,7 +22,6 @@ from clinfer_server.backends.opencl.ir.tensor import (
     Product,
     Reduce,
     Tensor,
-    Update,
     index_of,
     memory_order,
 )
@@ -71,7 +70,7 @@ class KernelSketch:
         return None
 
     def _fit(self, tensor: Tensor) -> Substitution | str:
-        if isinstance(self.anchor, Update) or not isinstance(tensor, Map | Reduce) or _is_anchor(tensor):
+        if not self.places or not isinstance(tensor, Map | Reduce) or _is_anchor(tensor):
             return "a kernel has one anchor, and this operator needs to be one"
         if isinstance(tensor, Reduce) and (isinstance(self.anchor, Product) or _is_anchor(self.anchor)):
             return "a reduction needs whole rows, and this kernel works on tiles"
@@ -82,16 +81,16 @@ class KernelSketch:
         ):
             return "it reads a concatenation that this kernel is still writing"
         loops = _loops(tensor)
-        loads = [load for load in ex.loads_in(tensor.expr) if load.args[0] in self.places]
-        for load in sorted(loads, key=lambda load: load.args[0] not in self.values):
+        loads = [load for load in ex.loads_in(tensor.expr) if load.tensor in self.places]
+        for load in sorted(loads, key=lambda load: load.tensor not in self.values):
             if (strides := _whole_read(load, loops)) is None:
                 continue
-            position = ix.flatten(self.places[load.args[0]], load.args[0].shape)
+            position = ix.flatten(self.places[load.tensor], load.tensor.shape)
             renaming = {loop: position // stride % loop.extent for loop, stride in strides.items()}
-            if load.args[0].shape == tensor.shape and load.args[2:] == index_of(loops):
-                renaming = dict(zip(loops, self.places[load.args[0]], strict=True))
-            renamed = (ex.substitute(other, renaming) for other in loads if other.args[0] in self.values)
-            if all(other is other.args[0][self.places[other.args[0]]] for other in renamed):
+            if load.tensor.shape == tensor.shape and load.index == index_of(loops):
+                renaming = dict(zip(loops, self.places[load.tensor], strict=True))
+            renamed = (ex.substitute(other, renaming) for other in loads if other.tensor in self.values)
+            if all(other is other.tensor[self.places[other.tensor]] for other in renamed):
                 return self._same_rows(tensor, renaming) if isinstance(tensor, Reduce) else renaming
         if self._is_alongside(tensor):
             return dict(zip(loops, self.places[self.anchor], strict=True))
@@ -124,9 +123,9 @@ class KernelSketch:
             return
         rename = ex.Substituter(renaming)
         for load in ex.loads_in(tensor.expr):
-            if load.args[0] not in self.places and _whole_read(load, _loops(tensor)) is not None:
-                self.places[load.args[0]] = rename(load).args[2:]
-        expr = ex.rewrite(rename(tensor.expr), loads=lambda load: self.values.get(load.args[0], load))
+            if load.tensor not in self.places and _whole_read(load, _loops(tensor)) is not None:
+                self.places[load.tensor] = rename(load).index
+        expr = ex.rewrite(rename(tensor.expr), loads=lambda load: self.values.get(load.tensor, load))
         if isinstance(tensor, Map):
             self.values[tensor] = expr
             return
@@ -149,10 +148,10 @@ def _loops(tensor: Map | Reduce) -> Axes:
 
 def _whole_read(load: Expr, loops: Axes) -> dict[Variable, Size] | None:
     """Each loop's stride, if the loops read every element of the tensor exactly once."""
-    tensor: Tensor = load.args[0]
-    if load.args[1] is not ex.TRUE or tensor.size != ix.product(loop.extent for loop in loops):
+    tensor = load.tensor
+    if load.mask is not ex.TRUE or tensor.size != ix.product(loop.extent for loop in loops):
         return None
-    position = ix.flatten(load.args[2:], tensor.shape)
+    position = ix.flatten(load.index, tensor.shape)
     strides = {loop: ix.stride_of(position, loop) for loop in loops if loop.extent != 1}
     by_stride = {stride: loop for loop, stride in strides.items()}
     found: dict[Variable, Size] = {}
@@ -172,7 +171,7 @@ def fuse(outputs: Sequence[Tensor], *, enabled: bool = True) -> list[KernelSketc
     order: dict[KernelSketch, int] = {}
     makers: dict[Tensor, list[KernelSketch]] = {}
     finished: set[KernelSketch] = set()
-    for tensor in _computed(outputs):
+    for tensor in computed(outputs):
         needed = list(dict.fromkeys(sketch for source in tensor.sources for sketch in makers.get(source, ())))
         if isinstance(tensor, Join):
             makers[tensor] = needed
@@ -209,7 +208,7 @@ def _place(tensor: Tensor, candidates: Sequence[KernelSketch]) -> KernelSketch:
     return KernelSketch(tensor, next(iter(refusals), None))
 
 
-def _computed(outputs: Sequence[Tensor]) -> list[Tensor]:
+def computed(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The tensors that need a kernel, each after its sources."""
     found: set[Tensor] = set()
     pending = list(outputs)

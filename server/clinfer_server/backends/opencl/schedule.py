@@ -8,7 +8,7 @@ import numpy as np
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.bands import in_bands
-from clinfer_server.backends.opencl.fusion import KernelSketch, fuse
+from clinfer_server.backends.opencl.fusion import KernelSketch, computed, fuse
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
@@ -16,6 +16,7 @@ from clinfer_server.backends.opencl.ir.index import Guards, Size, Symbol
 from clinfer_server.backends.opencl.ir.tensor import (
     Constant,
     Input,
+    Join,
     Map,
     Product,
     Reduce,
@@ -63,7 +64,7 @@ def schedule(
     """Unless `exact`, the sizes that the graph leaves open stay open."""
     guards: Guards = {}
     inputs = _inputs(graph, examples, None if exact else guards)
-    outputs = [_output(tensor) for tensor in lower(graph, inputs, target)]
+    outputs = _outputs(lower(graph, inputs, target))
     sketches = fuse(outputs, enabled=fusion)
     needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
     for tensor in (tensor for sketch in sketches for tensor in sketch.values):
@@ -100,10 +101,20 @@ def _inputs(graph: Graph, examples: Sequence[Array], guards: Guards | None) -> l
     return inputs
 
 
-def _output(tensor: Tensor) -> Tensor:
-    output = copy(tensor, order=tuple(range(tensor.rank)))
-    output.node = tensor.node
-    return output
+def _outputs(results: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors in row-major order that no kernel reads again, since a client may be writing to them."""
+    read = {source for tensor in computed(results) for source in tensor.sources}
+
+    def output(tensor: Tensor) -> Tensor:
+        row_major = tuple(range(tensor.rank))
+        is_whole = isinstance(tensor, Join | Update) and tensor.order == row_major
+        if is_whole and tensor not in read and results.count(tensor) == 1:
+            return tensor
+        result = copy(tensor, order=row_major)
+        result.node = tensor.node
+        return result
+
+    return list(map(output, results))
 
 
 def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
@@ -113,7 +124,7 @@ def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
     """
     anchors = (s.anchor for s in sketches if isinstance(s.anchor, Product | Map | Reduce) and s.anchor.method)
     reads = (anchor.factors if isinstance(anchor, Product) else anchor.expressions for anchor in anchors)
-    sources = (load.args[0] for expressions in reads for load in ex.loads_in(*expressions))
+    sources = (load.tensor for expressions in reads for load in ex.loads_in(*expressions))
     return {s for s in sources if s.dtype == ex.FLOAT32 and not isinstance(s, Constant | Update)}
 
 

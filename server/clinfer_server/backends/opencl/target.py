@@ -25,3 +25,8 @@ class Target:
     winograd: bool = True
     spare_weights: int = 0
     """By how many elements Winograd's method may grow one layer's weights."""
+
+    @property
+    def busy_items(self) -> int:
+        """How many independent work-items keep the device busy."""
+        return self.compute_units * (1 if self.is_cpu else 256)

@@ -56,7 +56,7 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
     for job, kernel, nodes in zip(schedule.jobs, kernels, own, strict=True):
         name = workload_name(nodes[0].op if nodes else "Identity")
         names = [name for node in nodes for name in node.reads]
-        names += (results[tensor] for tensor in job.sketch.values if tensor in results)
+        names += (results[tensor] for tensor in kernel.tensors if tensor in results)
         every = sorted([*nodes, *_views(names, producers, listed)], key=lambda node: order.get(node, -1))
         workload = Workload(name, "opencl", tuple(node.name for node in every), kernel.grid.method)
         moved = sum(tensor.size * schedule.stored_as(tensor).itemsize for tensor in kernel.tensors)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -12,6 +12,9 @@ from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Atom, Index, Size, Substitution, Symbol, Values, Variable
 from clinfer_server.backends.opencl.ir.interning import Interned, cached_property, token
+
+if TYPE_CHECKING:
+    from clinfer_server.backends.opencl.ir.tensor import Tensor
 
 Operand: TypeAlias = "Expr | float"
 
@@ -89,6 +92,26 @@ class Expr:
     def value(self) -> Any:
         """A literal's NumPy scalar; None for any other expression."""
         return np.frombuffer(self.args[0], self.dtype)[0] if self.op == "literal" else None
+
+    @property
+    def tensor(self) -> "Tensor":
+        """What a load reads."""
+        tensor: Tensor = self.args[0]
+        return tensor
+
+    @property
+    def mask(self) -> "Expr":
+        """Where it does not hold, a load reads nothing and gives zero."""
+        mask: Expr = self.args[1]
+        return mask
+
+    @property
+    def index(self) -> ix.Shape:
+        return self.args[2:]
+
+    @property
+    def address(self) -> Size:
+        return self.tensor.address(self.index)
 
     def __bool__(self) -> bool:
         raise TypeError("an expression has no value until its kernel runs; use `where`")
@@ -201,7 +224,7 @@ def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     a, b = _alike(if_true, if_false)
     if condition.op == "literal" or a is b:
         return a if condition is TRUE else b
-    if a.op == "load" and a.args[1] is condition and b is literal(0, b.dtype):
+    if a.op == "load" and a.mask is condition and b is literal(0, b.dtype):
         return a
     return Expr("where", a.dtype, condition, a, b)
 
@@ -297,7 +320,7 @@ def by_reciprocal(x: Expr) -> Expr:
 def guarded(condition: Expr, x: Expr, otherwise: Operand = 0) -> Expr:
     """`x` where the condition holds; elsewhere nothing of `x` is read from memory."""
     if condition.op != "literal":
-        x = rewrite(x, loads=lambda load: load.args[0].load(load.args[2:], load.args[1] & condition))
+        x = rewrite(x, loads=lambda load: load.tensor.load(load.index, load.mask & condition))
         if x.op == "load" and _alike(x, otherwise)[1] is literal(0, x.dtype):
             return x  # a masked load gives zeros by itself
     return where(condition, x, otherwise)

@@ -62,6 +62,11 @@ def reals(given: Given) -> list[Expr]:
     ]
 
 
+def can_fold(x: Tensor) -> bool:
+    """Whether it is small enough, whatever the request, for a shape or a branch to depend on its values."""
+    return isinstance(x.size, int) and x.size <= MAX_ELEMENTS
+
+
 def _is_size(expr: Expr) -> bool:
     return expr.op in ("size", "literal") or (expr.op == "cast" and expr.args[0].op == "size")
 
@@ -94,7 +99,7 @@ class _Folder(ex.Rewriter):
 
     def replace(self, expr: Expr) -> Expr:
         if expr.op == "load":
-            return self._element(expr.args[0], [int(i) for i in expr.args[2:]])
+            return self._element(expr.tensor, [int(i) for i in expr.index])
         if expr.op == "literal":
             return expr
         if expr.dtype == ex.BOOL:

@@ -17,8 +17,8 @@ from clinfer_server.backends.opencl.ir.tensor import Axes, Constant, Order, Tens
 def can_pack(expr: Expr) -> bool:
     """Whether the expression reads only weights, each at fixed strides."""
     return all(
-        isinstance(load.args[0], Constant)
-        and load.args[1] is ex.TRUE
+        isinstance(load.tensor, Constant)
+        and load.mask is ex.TRUE
         and all(isinstance(axis.extent, int) for axis in load.variables)
         and _strides(load, list(load.variables)) is not None
         for load in ex.loads_in(expr)
@@ -32,7 +32,8 @@ def pack(expr: Expr, outer: Axes, columns: Axes, inner: Axes, panel: int, dtype:
     """
 
     def repack(load: Expr) -> Expr:
-        source: Constant = load.args[0]
+        source = load.tensor
+        assert isinstance(source, Constant)
         before, after = ([axis for axis in axes if axis in load.variables] for axes in (outer, inner))
         across, width = ((), 1) if load.variables.isdisjoint(columns) else (columns, panel)
         axes = (*before, *across, *after)
@@ -72,7 +73,7 @@ def position(axes: Sequence[Variable]) -> Size:
 
 def _strides(load: Expr, axes: Sequence[Variable]) -> tuple[int, ...] | None:
     """The load's first address, then its stride along each axis."""
-    address = load.args[0].address(load.args[2:])
+    address = load.address
     found: Shape = (ix.substitute(address, dict.fromkeys(axes, 0)),)
     strides = (*found, *(ix.stride_of(address, axis) for axis in axes))
     fixed = tuple(stride for stride in strides if isinstance(stride, int))

@@ -19,6 +19,7 @@ from clinfer_server.backends.opencl.ir.tensor import (
     Product,
     Reduce,
     Tensor,
+    auxiliary,
     axes_of,
     index_of,
     is_fixed,
@@ -31,6 +32,7 @@ Operand = Callable[[Shape, Shape], Expr]
 _SPAN_COSTS = {3: 1.0, 4: 1.0, 2: 1.0, 1: 1.2}
 _AVX2_SPAN_COSTS = {2: 1.0, 3: 1.02, 1: 1.3}
 _SUMMING_A_VECTOR = 16
+_FEW_ROWS = 24
 
 
 def panel_width(columns: Size, target: Target) -> int:
@@ -65,14 +67,17 @@ def contract(
     (a, a_factor), (b, b_factor) = factored(a, steps), factored(b, steps)
     columns = tuple(axis for axis in axes if axis in b.variables - a.variables)
     batch = tuple(axis for axis in axes if axis in b.variables & a.variables)
-    if target.is_cpu and _is_too_narrow(a, columns, steps, target):
+    rows = tuple(axis for axis in axes if axis not in b.variables)
+    # With few rows, putting `b` in panels for each run would take longer than the product.
+    is_thin = not can_pack(b) and _is_too_narrow(b, rows, steps, target)
+    if target.is_cpu and (is_thin or _is_too_narrow(a, columns, steps, target)):
         b = pack(b, (), (), (*batch, *columns, *steps), 1) if can_pack(b) else b
         sums = Reduce(axes, steps, a * b, combiner("sum", a.dtype), a.dtype)[index_of(axes)]
         return Map(axes, sums * (a_factor * b_factor), dtype)
     if words := in_words(a, b, (*batch, *columns), steps, target):
         steps, a, b = words.steps, words.a, words.b
     if target.is_cpu:
-        b = _in_panels(b, batch, columns, steps, target)
+        b = _in_panels(b, batch, rows, columns, steps, target)
     elif can_pack(b):
         b = pack(b, batch, columns, steps, 1, ex.FLOAT16 if target.half_precision else None)
     product = Product(axes, steps, columns, a, b, method=method)
@@ -83,11 +88,6 @@ def contract(
     sums = product[index_of(axes)]
     result = (words.finish(sums) if words else sums) * (a_factor * b_factor)
     return product if result.op == "load" and product.dtype == dtype else Map(axes, result, dtype)
-
-
-def auxiliary(tensor: Tensor) -> Tensor:
-    tensor.is_auxiliary = True
-    return tensor
 
 
 def factored(operand: Expr, steps: Axes) -> tuple[Expr, Expr]:
@@ -105,18 +105,29 @@ def _is_too_narrow(a: Expr, columns: Axes, steps: Axes, target: Target) -> bool:
     if not (steps and isinstance(count, int) and a.op == "load"):
         return False
     width = min(target.vector_width, ix.evaluate(steps[-1].extent))
-    is_straight = ix.stride_of(a.args[0].address(a.args[2:]), steps[-1]) == 1
+    is_straight = ix.stride_of(a.address, steps[-1]) == 1
     return is_straight and count * (3 * ix.evaluate(depth) / width + _SUMMING_A_VECTOR) < ix.evaluate(depth)
 
 
-def _in_panels(b: Expr, batch: Axes, columns: Axes, steps: Axes, target: Target) -> Expr:
+def runs_straight(b: Expr, columns: Axes) -> bool:
+    """Whether any run of columns can be read as vectors, so that a panel may start anywhere."""
+    return (
+        b.op == "load"
+        and b.mask is ex.TRUE
+        and len(columns) == 1
+        and ix.stride_of(b.address, columns[0]) == 1
+    )
+
+
+def _in_panels(b: Expr, batch: Axes, rows: Axes, columns: Axes, steps: Axes, target: Target) -> Expr:
     """`b`, such that whole panels of columns can be read as vectors."""
     count = ix.product(axis.extent for axis in columns)
     width = panel_width(count, target)
     if can_pack(b):
         return pack(b, batch, columns, steps, width)
-    is_whole = b.op == "load" and b.args[1] is ex.TRUE and len(columns) == 1 and ix.is_multiple(count, width)
-    if is_whole and ix.stride_of(b.args[0].address(b.args[2:]), columns[0]) == 1:
+    is_read_once = ix.evaluate(ix.product(axis.extent for axis in rows)) <= _FEW_ROWS
+    can_move_back = isinstance(count, int) and count > width and is_read_once
+    if runs_straight(b, columns) and (ix.is_multiple(count, width) or can_move_back):
         return b
     panel, lane = axes_of([ix.ceil_div(count, width), width])
     column = panel.index * width + lane.index

@@ -77,7 +77,7 @@ class Tensor:
     @cached_property
     def sources(self) -> list["Tensor"]:
         """The stored tensors that it is made from."""
-        return list(dict.fromkeys(load.args[0] for load in ex.loads_in(*self.expressions)))
+        return list(dict.fromkeys(load.tensor for load in ex.loads_in(*self.expressions)))
 
 
 class Input(Tensor):
@@ -171,7 +171,7 @@ class Combiner(NamedTuple):
 
 
 class Reduce(Defined):
-    """`expr` combined over every value of `reduced`. With a `method`, it anchors a kernel of its own."""
+    """`expr` combined over every value of `reduced`."""
 
     method = ""
 
@@ -180,6 +180,12 @@ class Reduce(Defined):
         self.order = memory_order(axes, expr)
         self.reduced = reduced
         self.combiner = combiner
+
+
+class Window(Reduce):
+    """A reduction over a sliding window, in a kernel of its own where neighbours share their loads."""
+
+    method = "window"
 
 
 class Product(Tensor):
@@ -231,6 +237,8 @@ class Step:
     index: Shape
     value: Expr
     condition: Expr = ex.TRUE
+    is_bid: bool = False
+    """The element keeps the greatest int32 that any work-item gives it, so positions may meet."""
 
 
 class Update(Tensor):
@@ -260,17 +268,17 @@ class Update(Tensor):
     @cached_property
     def sources(self) -> list[Tensor]:
         loads = ex.loads_in(self.step.value, self.step.condition, *map(ex.number, self.step.index))
-        sources = dict.fromkeys([self.start, *(load.args[0] for load in loads)])
+        sources = dict.fromkeys([self.start, *(load.tensor for load in loads)])
         return [source for source in sources if source not in (None, self)]
 
 
 def memory_order(axes: Axes, expr: Expr) -> Order:
     """The order of axes that walks the expression's main operand from front to back."""
-    loads = [load for load in ex.loads_in(expr) if not isinstance(load.args[0], Constant)]
+    loads = [load for load in ex.loads_in(expr) if not isinstance(load.tensor, Constant)]
     if not loads:
         return tuple(range(len(axes)))
-    main = max(loads, key=lambda load: (len(load.variables.intersection(axes)), load.args[0].serial))
-    address = main.args[0].address(main.args[2:])
+    main = max(loads, key=lambda load: (len(load.variables.intersection(axes)), load.tensor.serial))
+    address = main.address
     distances = [_step_length(address, axis) for axis in axes]
     # An axis that the operand does not have stays outside the axis that follows it.
     for axis in reversed(range(len(axes))):
@@ -312,5 +320,10 @@ def copy(x: Tensor, *, order: Order | None = None) -> Map:
     return Map(axes, x[index_of(axes)], x.dtype, order=order)
 
 
+def auxiliary(tensor: Tensor) -> Tensor:
+    tensor.is_auxiliary = True
+    return tensor
+
+
 def is_fixed(expr: Expr) -> bool:
-    return all(isinstance(load.args[0], Constant) for load in ex.loads_in(expr))
+    return all(isinstance(load.tensor, Constant) for load in ex.loads_in(expr))

@@ -1,15 +1,38 @@
 """OpenCL C from sketches. Each kind of anchor has one generator."""
 
+from collections.abc import Callable
+
 from clinfer_server.backends.opencl.ir.attention import Attention
-from clinfer_server.backends.opencl.ir.tensor import Product, Reduce, Update
+from clinfer_server.backends.opencl.ir.tensor import Map, Product, Reduce, Tensor, Update, Window
 from clinfer_server.backends.opencl.kernels.attention import write_attention
 from clinfer_server.backends.opencl.kernels.kernel import Bands, Grid, Job, Kernel
-from clinfer_server.backends.opencl.kernels.maps import write_map, write_update
+from clinfer_server.backends.opencl.kernels.maps import write_map
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.kernels.product_cpu import write_cpu_product
 from clinfer_server.backends.opencl.kernels.product_gpu import write_gpu_product
 from clinfer_server.backends.opencl.kernels.rows import write_rows
+from clinfer_server.backends.opencl.kernels.selection import Selection, write_selection
+from clinfer_server.backends.opencl.kernels.updates import write_update
 from clinfer_server.backends.opencl.kernels.windows import write_window
+
+
+def _write_product(writer: KernelWriter, variant: int) -> Grid:
+    return (write_cpu_product if writer.job.target.is_cpu else write_gpu_product)(writer, variant)
+
+
+def _write_map(writer: KernelWriter, variant: int) -> Grid:
+    return (write_rows if writer.job.sketch.accumulations else write_map)(writer, variant)
+
+
+_GENERATORS: dict[type[Tensor], Callable[[KernelWriter, int], Grid]] = {
+    Attention: write_attention,
+    Map: _write_map,
+    Product: _write_product,
+    Reduce: write_rows,
+    Selection: write_selection,
+    Update: write_update,
+    Window: write_window,
+}
 
 
 def generate(job: Job, variant: int = 0) -> Kernel:
@@ -32,15 +55,4 @@ def _write_bands(writer: KernelWriter, bands: Bands) -> Grid:
 
 
 def _write(writer: KernelWriter, variant: int) -> Grid:
-    job = writer.job
-    if isinstance(job.sketch.anchor, Attention):
-        write = write_attention
-    elif isinstance(job.sketch.anchor, Product):
-        write = write_cpu_product if job.target.is_cpu else write_gpu_product
-    elif isinstance(job.sketch.anchor, Update):
-        write = write_update
-    elif isinstance(job.sketch.anchor, Reduce) and job.sketch.anchor.method:
-        write = write_window
-    else:
-        write = write_rows if job.sketch.accumulations else write_map
-    return write(writer, variant)
+    return _GENERATORS[type(writer.job.sketch.anchor)](writer, variant)

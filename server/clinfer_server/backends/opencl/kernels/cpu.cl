@@ -86,3 +86,82 @@
 #else
 #define DOT_PAIRS_16 PLAIN_INT8
 #endif
+
+// Whether any component of a comparison holds.
+#if __has_builtin(__builtin_reduce_or)
+#define ANY(mask) (__builtin_reduce_or(mask) != 0)
+#else
+#define ANY any
+#endif
+
+// The components of a float16 for which a comparison holds, and zeros. The others are not read.
+#if defined(__AVX512DQ__)
+#define READ_WHERE(mask, pointer) \
+    __builtin_ia32_loadups512_mask((const float*)(size_t)(pointer), (float16)0, __builtin_ia32_cvtd2mask512(mask))
+#else
+#define READ_2(mask, pointer) (mask).s0 ? (pointer)[0] : 0, (mask).s1 ? (pointer)[1] : 0
+#define READ_4(mask, pointer) READ_2((mask).lo, pointer), READ_2((mask).hi, pointer + 2)
+#define READ_8(mask, pointer) READ_4((mask).lo, pointer), READ_4((mask).hi, pointer + 4)
+#define READ_WHERE(mask, pointer) (float16)(READ_8((mask).lo, pointer), READ_8((mask).hi, pointer + 8))
+#endif
+
+// Components of two vectors, picked by number. Compilers take a list of single components one by one.
+#if __has_builtin(__builtin_shufflevector)
+#define PICK(mask, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define PICK(mask, a, b, ...) shuffle2(a, b, (mask)(__VA_ARGS__))
+#endif
+
+// Transposes an array of `side` vectors of that width. Each round moves one bit from column to row.
+#define TRANSPOSE(type, side, rows)                                             \
+    _Pragma("unroll") for (uint round = 1; round < side; round *= 2) {          \
+        type mixed[side];                                                       \
+        _Pragma("unroll") for (uint i = 0; i < side / 2; ++i) {                 \
+            mixed[i] = (type)(rows[2 * i].even, rows[2 * i + 1].even);          \
+            mixed[i + side / 2] = (type)(rows[2 * i].odd, rows[2 * i + 1].odd); \
+        }                                                                       \
+        _Pragma("unroll") for (uint i = 0; i < side; ++i) rows[i] = mixed[i];   \
+    }
+
+// A heap with its worst entry at the root. Of equal keys, the later one is the worse.
+#ifndef IS_WORSE
+#define IS_WORSE(a, b) (((a).key < (b).key) | (((a).key == (b).key) & ((a).position > (b).position)))
+typedef struct { long key, position; } Entry;
+
+static inline void rise(global Entry* heap, size_t hole, Entry entry)
+{
+    for (; hole && IS_WORSE(entry, heap[(hole - 1) / 2]); hole = (hole - 1) / 2)
+        heap[hole] = heap[(hole - 1) / 2];
+    heap[hole] = entry;
+}
+
+// The hole sinks to a leaf before the entry rises, since that needs no branch that is hard to predict.
+static inline void replace_worst(global Entry* heap, size_t count, Entry entry)
+{
+    size_t hole = 0;
+    for (size_t child = 1; child < count; hole = child, child = 2 * hole + 1) {
+        const size_t sibling = child + (child + 1 < count);
+        child += IS_WORSE(heap[sibling], heap[child]);
+        heap[hole] = heap[child];
+    }
+    rise(heap, hole, entry);
+}
+
+// A row's entries are offered in the order of their positions.
+static inline void offer(global Entry* heap, size_t count, Entry entry)
+{
+    if (entry.position < count)
+        rise(heap, entry.position, entry);
+    else if (entry.key > heap->key)
+        replace_worst(heap, count, entry);
+}
+
+static inline void sort_heap(global Entry* heap, size_t count)
+{
+    while (--count) {
+        const Entry worst = *heap;
+        replace_worst(heap, count, heap[count]);
+        heap[count] = worst;
+    }
+}
+#endif

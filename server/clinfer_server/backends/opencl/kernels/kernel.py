@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.fusion import KernelSketch
-from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.expr import Expr, loads_in
 from clinfer_server.backends.opencl.ir.index import Shape, Size, Variable
-from clinfer_server.backends.opencl.ir.tensor import Tensor
+from clinfer_server.backends.opencl.ir.tensor import Input, Map, Tensor
 from clinfer_server.backends.opencl.target import Target
 
 
@@ -18,6 +18,10 @@ class Store(NamedTuple):
     tensor: Tensor
     place: Shape
     value: Expr
+
+    @property
+    def address(self) -> Size:
+        return self.tensor.address(self.place)
 
 
 class Scratch(Tensor):
@@ -42,6 +46,16 @@ class Job:
     target: Target
     bands: Bands | None = None
 
+    def may_overwrite(self, tensor: Tensor) -> bool:
+        """Whether the result can share the input's memory: each element is written where it was read."""
+        anchor = self.sketch.anchor
+        is_plain = isinstance(anchor, Map) and not (anchor.method or self.sketch.accumulations or self.bands)
+        if not (is_plain and isinstance(tensor, Input) and len(self.stores) == 1):
+            return False
+        (store,) = self.stores
+        addresses = {load.address for load in loads_in(store.value) if load.tensor is tensor}
+        return tensor.dtype.itemsize == store.tensor.dtype.itemsize and addresses <= {store.address}
+
 
 class Grid(NamedTuple):
     """How a kernel is launched. `variants` counts the ways that its generator could have written it."""
@@ -61,7 +75,6 @@ class Kernel:
     declarations: Sequence[str]
     body: str
     tensors: Sequence[Tensor]
-    written: frozenset[Tensor]
     sizes: Sequence[Size]
     grid: Grid
     fault: Tensor | None

@@ -1,16 +1,16 @@
 """Kernels with no reduction loop: elementwise chains, copies, gathers and unrolled windows."""
 
 import itertools
-from collections.abc import Sequence
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Size, Variable
-from clinfer_server.backends.opencl.ir.tensor import Map, Update
-from clinfer_server.backends.opencl.kernels.grid import count, over_device, overlapping
-from clinfer_server.backends.opencl.kernels.kernel import Grid, Store
+from clinfer_server.backends.opencl.ir.tensor import Map
+from clinfer_server.backends.opencl.kernels.grid import over_device, overlapping
+from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
-from clinfer_server.backends.opencl.kernels.nest import Nest, vector_width
+from clinfer_server.backends.opencl.kernels.nest import Nest, vector_width, widest_vector
+from clinfer_server.backends.opencl.kernels.transposes import write_transposing
 
 _ITEMS_PER_UNIT = 256
 """With fewer work-items than this to each compute unit, a GPU prefers more of them to longer ones."""
@@ -25,11 +25,13 @@ def write_map(writer: KernelWriter, variant: int) -> Grid:
     if is_optional and (items < job.target.compute_units * _ITEMS_PER_UNIT) != bool(variant):
         tile = {}
     nest = Nest(job, apart=tile)
+    # Instead of narrower vectors or a tail, a CPU's last vector moves back and repeats some results.
+    may_repeat = job.target.is_cpu and not any(map(job.may_overwrite, job.sketch.inputs))
+    if may_repeat and not tile and (grid := write_transposing(writer, nest)):
+        return grid._replace(method=anchor.method)
     across = next((axis for axis in reversed(nest.axes) if axis not in tile), Variable(1))
-    # Instead of narrower vectors or a tail, the last vector moves back and repeats some results.
-    is_long = isinstance(across.extent, int) and across.extent >= job.target.vector_width
-    overlaps = job.target.is_cpu and bool(anchor.method) and is_long
-    width = job.target.vector_width if overlaps else vector_width(across.extent, job.target)
+    overlaps = may_repeat and isinstance(across.extent, int)
+    width = widest_vector(across, job.target) if overlaps else vector_width(across.extent, job.target)
     steps = {**dict.fromkeys(nest.axes, 1), **tile, across: width}
     loops = {axis: Variable(ix.extent(ix.ceil_div(axis.extent, step))) for axis, step in steps.items()}
     origin = {axis: loop.index * steps[axis] for axis, loop in loops.items()}
@@ -51,7 +53,7 @@ def write_map(writer: KernelWriter, variant: int) -> Grid:
     ) -> None:
         """Each step past the tile's first nests in the one before, so that it sees what that computed."""
         if len(at) == len(tile):
-            return write_stores(writer, job.stores, places[at])
+            return writer.store_all(job.stores, places[at])
         axis = list(tile)[len(at)]
 
         def write_from(offset: int) -> None:
@@ -71,24 +73,5 @@ def write_map(writer: KernelWriter, variant: int) -> Grid:
     return grid._replace(method=anchor.method, variants=1 + is_optional)
 
 
-def write_stores(writer: KernelWriter, stores: Sequence[Store], at: ex.Rewriter) -> None:
-    for store in stores:
-        writer.store(store, at)
-
-
 def _is_always_inside(load: ex.Expr) -> bool:
-    return all(map(ix.is_within, load.args[2:], load.args[0].shape))
-
-
-def write_update(writer: KernelWriter, variant: int) -> Grid:
-    update = writer.job.sketch.anchor
-    assert isinstance(update, Update)
-    step, position = update.step, Variable(count(update.steps))
-    at = ex.Substituter(ix.spread_over(position.index, update.steps))
-    with (
-        over_device(writer, update.parallel, 10 * ix.evaluate(position.extent)) as grid,
-        writer.loop(position),
-        writer.when(at(step.condition)),
-    ):
-        writer.store(Store(update, step.index, step.value), at)
-    return grid._replace(method="serial")
+    return all(map(ix.is_within, load.index, load.tensor.shape))

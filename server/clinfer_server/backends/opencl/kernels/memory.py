@@ -1,5 +1,7 @@
 """The writer's loads and stores, and the kernel arguments that they bring."""
 
+from collections.abc import Iterable
+from functools import partial
 from importlib.resources import files
 
 import numpy as np
@@ -18,11 +20,17 @@ from clinfer_server.backends.opencl.kernels.writer import Writer, c_type
 # What C calls the stored form. A half is moved as 16 bits, which needs no extension.
 _RAW: dict[DType, DType] = {ex.BOOL: np.dtype(np.uint8), ex.FLOAT16: np.dtype(np.uint16)}
 _CPU_PREAMBLE = files(__package__).joinpath("cpu.cl").read_text()
+MOST_SHUFFLED_STRIDE = 5
+
+
+def _is_piecewise_straight(address: Size, lane: Variable | None) -> bool:
+    """Whether neighbouring components are likely to be neighbours in memory: no data or scale moves them."""
+    parts = [part for part in ex.walk(ex.number(address)) if lane in part.variables]
+    return all(part.op != "load" and part.dtype.kind != "f" for part in parts)
 
 
 def address_of(load: Expr) -> Size:
-    tensor: Tensor = load.args[0]
-    return tensor.address(load.args[2:])
+    return load.address
 
 
 class KernelWriter(Writer):
@@ -47,12 +55,9 @@ class KernelWriter(Writer):
         ]
         declarations += [f"const uint {name}" for name in self.sizes.values()]
         body = "\n".join(self.lines)
-        written = frozenset(self._written)
         tensors, preamble = list(self._tensors), _CPU_PREAMBLE if self.job.target.is_cpu else ""
         local = (self.local_bytes, self._local_declaration() if self.local_bytes else "")
-        return Kernel(
-            declarations, body, tensors, written, list(self.sizes), grid, self._fault, *local, preamble
-        )
+        return Kernel(declarations, body, tensors, list(self.sizes), grid, self._fault, *local, preamble)
 
     def _local_declaration(self) -> str:
         if self.job.target.has_warpgroups:
@@ -95,9 +100,14 @@ class KernelWriter(Writer):
         moving = [f"(int){self.size(address - offset)}"] if isinstance(address, ix.Index) else []
         return f"({' + '.join([self._argument(tensor), *moving, *([str(offset)] if offset else [])])})"
 
+    def destination(self, tensor: Tensor, address: Size) -> str:
+        """A pointer that the kernel writes through."""
+        self._written.add(tensor)
+        return self.pointer(tensor, address)
+
     def stream(self, load: Expr, step: Variable) -> None:
         """Before the loop over `step`, work out once where the load starts. A masked one reads zeros."""
-        tensor, mask, address = load.args[0], load.args[1], address_of(load)
+        tensor, mask, address = load.tensor, load.mask, load.address
         stride = ix.stride_of(address, step)
         if stride in (None, 0) or self.lane_stride(address) not in (0, 1) or load in self._streams:
             return
@@ -119,8 +129,8 @@ class KernelWriter(Writer):
 
     def word(self, load: Expr) -> str:
         """The 32 bits that start at the load's element."""
-        streamed, mask = self.streamed(load), load.args[1]
-        text = self._unaligned(load.args[0], "int", streamed or self.pointer(load.args[0], address_of(load)))
+        streamed, mask = self.streamed(load), load.mask
+        text = self._unaligned(load.tensor, "int", streamed or self.pointer(load.tensor, load.address))
         return self.let(
             "const int", text if streamed or mask is ex.TRUE else f"{self.value(mask)} ? {text} : 0"
         )
@@ -143,7 +153,7 @@ class KernelWriter(Writer):
         if self.job.target.is_cpu and width >= 8 and (extreme := self._extreme(expr)):
             return extreme
         if expr.op == "load":
-            return self._from_raw(self._read(expr), self.job.stored_as(expr.args[0]), width)
+            return self._from_raw(self._read(expr), self.job.stored_as(expr.tensor), width)
         return super()._text(expr)
 
     def _extreme(self, expr: Expr) -> str | None:
@@ -178,7 +188,7 @@ class KernelWriter(Writer):
         return self.lane_stride(address) == 1 and ix.is_multiple(self.first_lane(address), self.width)
 
     def _read(self, load: Expr) -> str:
-        tensor, mask, address = load.args[0], load.args[1], address_of(load)
+        tensor, mask, address = load.tensor, load.mask, load.address
         width = self.width_of(load)
         raw_type = self._raw_type(tensor, width)
         if pointer := self.streamed(load):
@@ -194,38 +204,65 @@ class KernelWriter(Writer):
             else:
                 text = f"vload{width}(0, {pointer})"
             return text if mask is ex.TRUE else f"({raw_type})({self.value(mask)} ? {text} : ({raw_type})(0))"
-        if self.job.target.is_cpu and self.lane_stride(address) == 1 and (whole := self._all_lanes(mask)):
-            return self._read_at_edge(load, *whole)
+        if self.job.target.is_cpu and (vector := self._read_nearby(load)):
+            return vector
         return self._gather(load)
 
+    def _read_nearby(self, load: Expr) -> str | None:
+        """A CPU reads whole vectors wherever the components lie close together, and all are wanted."""
+        tensor, address, raw_type = load.tensor, load.address, self._raw_type(load.tensor, self.width)
+        stride, lanes = self.lane_stride(address), self._all_lanes(load.mask)
+        if stride == 1 and raw_type == "float16":
+            return f"READ_WHERE({self.value(load.mask)}, {self.pointer(tensor, self.first_lane(address))})"
+        if lanes is None:
+            return None
+        if isinstance(stride, int) and 0 < abs(stride) <= MOST_SHUFFLED_STRIDE:
+            is_whole, read = self.value(lanes[0]), partial(self._shuffled, load, stride)
+        elif stride is None and load.mask is ex.TRUE and _is_piecewise_straight(address, self.lane):
+            # Tiling and padding wrap, reflect or clamp a position, which few vectors notice.
+            places = self.size(address)
+            assert self.lane
+            is_whole = f"!ANY({places} - {self.size(self.lane.index)} != {places}.s0)"
+            read = partial(self._unaligned, tensor, raw_type, f"{self._argument(tensor)} + {places}.s0")
+        else:
+            return None
+        if stride and lanes[0] is ex.TRUE:
+            return read()
+        name, is_wanted = self.let(raw_type, "0"), self.value(lanes[1])
+        with self.block(f"if ({is_whole})"):
+            self.line(f"{name} = {read()};")
+        with self.block(f"else if ({is_wanted})"):
+            self.line(f"{name} = {self._gather(load)};")
+        return name
+
+    def _shuffled(self, load: Expr, stride: int) -> str:
+        """Components picked from vectors that cover them. The last of those ends on the last component."""
+        width, raw_type = self.width, self._raw_type(load.tensor, self.width)
+        wanted = [stride * lane for lane in range(width)]
+        starts = [min(start, max(wanted) + 1 - width) for start in range(min(wanted), max(wanted) + 1, width)]
+        pointers = (self.pointer(load.tensor, self.first_lane(load.address) + start) for start in starts)
+        vectors = [self.let(f"const {raw_type}", self._unaligned(load.tensor, raw_type, p)) for p in pointers]
+        sources = [(place - starts[0]) // width for place in wanted]
+        picks = [(source, place - starts[source]) for source, place in zip(sources, wanted, strict=True)]
+        return self.picked(vectors, picks, self.job.stored_as(load.tensor).itemsize)
+
     def _all_lanes(self, mask: Expr) -> tuple[Expr, Expr] | None:
-        """A mask made of ranges holds for all components if it holds for the first and the last."""
+        """Whether a mask made of ranges holds for all components, and whether it may hold for any."""
         assert self.lane
         if mask.op == "and":
             left, right = map(self._all_lanes, mask.args)
             return left and right and (left[0] & right[0], left[1] & right[1])
         if not self.varies(mask):
             return mask, mask
-        if mask.op != "within" or self.lane_stride(mask.args[0]) != 1:
+        stride = self.lane_stride(mask.args[0]) if mask.op == "within" else None
+        if not isinstance(stride, int) or stride < 0:
             return None
-        position, limit = mask.args
-        first, last = self.first_lane(position), self.first_lane(position) + self.width - 1
-        return ex.within(first, limit) & ex.within(last, limit), ex.within(last, limit + self.width - 1)
-
-    def _read_at_edge(self, load: Expr, all_inside: Expr, any_inside: Expr) -> str:
-        """A vector that may cross the edge of its tensor, as in padding. Few of them do."""
-        tensor, raw_type = load.args[0], self._raw_type(load.args[0], self.width)
-        name, pointer = self.let(raw_type, "0"), self.pointer(tensor, self.first_lane(address_of(load)))
-        conditions = self.value(all_inside), self.value(any_inside)
-        with self.block(f"if ({conditions[0]})"):
-            self.line(f"{name} = {self._unaligned(tensor, raw_type, pointer)};")
-        with self.block(f"else if ({conditions[1]})"):
-            self.line(f"{name} = {self._gather(load)};")
-        return name
+        first, limit, span = self.first_lane(mask.args[0]), mask.args[1], stride * (self.width - 1)
+        return ex.within(first, limit) & ex.within(first + span, limit), ex.within(first + span, limit + span)
 
     def _gather(self, load: Expr) -> str:
-        tensor, mask, width = load.args[0], load.args[1], self.width
-        raw_type, elements = self._raw_type(tensor, width), self._components(tensor, address_of(load))
+        tensor, mask, width = load.tensor, load.mask, self.width
+        raw_type, elements = self._raw_type(tensor, width), self._components(tensor, load.address)
         if mask is not ex.TRUE:
             masks = [self.value(mask) + (f".s{lane:x}" if self.varies(mask) else "") for lane in range(width)]
             elements = [f"{m} ? {element} : 0" for m, element in zip(masks, elements, strict=True)]
@@ -239,11 +276,18 @@ class KernelWriter(Writer):
             f"*{self.pointer(tensor, self.first_lane(address) + stride * lane)}" for lane in range(self.width)
         ]
 
+    def store_all(self, stores: Iterable[Store], substituter: ex.Rewriter) -> None:
+        for store in stores:
+            self.store(store, substituter)
+
     def store(self, store: Store, substituter: ex.Rewriter) -> None:
-        tensor, address = store.tensor, substituter.size(store.tensor.address(store.place))
+        address = substituter.size(store.address)
+        self.write(store.tensor, address, self.vector(substituter(store.value), self.width_of(address)))
+
+    def write(self, tensor: Tensor, address: Size, value: str) -> None:
         width = self.width_of(address)
         self._written.add(tensor)
-        raw = self.to_raw(self.vector(substituter(store.value), width), self.job.stored_as(tensor), width)
+        raw = self.to_raw(value, self.job.stored_as(tensor), width)
         if width == 1:
             self.line(f"*{self.pointer(tensor, address)} = {raw};")
         elif self.lane_stride(address) != 1:

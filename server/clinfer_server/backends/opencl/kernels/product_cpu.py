@@ -8,12 +8,14 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
-from clinfer_server.backends.opencl.ir.products import panel_width
+from clinfer_server.backends.opencl.ir.packing import position
+from clinfer_server.backends.opencl.ir.products import panel_width, runs_straight
 from clinfer_server.backends.opencl.ir.tensor import Constant
 from clinfer_server.backends.opencl.kernels.grid import count, over_tasks, overlapping
 from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.matrix import Matrix
-from clinfer_server.backends.opencl.kernels.memory import KernelWriter, address_of
+from clinfer_server.backends.opencl.kernels.memory import KernelWriter
+from clinfer_server.backends.opencl.kernels.nest import positions_in, split
 from clinfer_server.backends.opencl.kernels.writer import c_type
 
 _CACHED_ELEMENTS = 1 << 16
@@ -49,7 +51,7 @@ class _CpuProduct(Matrix):
         loads = ex.loads_in(ex.substitute(self.product.a, self.place(row=row.index)))
         # Rows that are not a fixed distance apart each take a register for their address.
         is_even = isinstance(self.rows, int) and all(
-            isinstance(ix.stride_of(address_of(load), row), int) and load.args[1] is ex.TRUE for load in loads
+            isinstance(ix.stride_of(load.address, row), int) and load.mask is ex.TRUE for load in loads
         )
         sums = (12 if self.width == 8 else 24) - self.by_pairs * 2 * self.vectors
         most = min(_MOST_ROWS if is_even else 8, sums // self.vectors)
@@ -69,8 +71,16 @@ class _CpuProduct(Matrix):
         ):
             tile = writer.variable(self.tiles, writer.size(tile))
             first = overlapping(writer, tile, self.height, self.rows)
-            self._write_epilogue(first, self._write_sums(first, self._start_prefetching(member)))
+            sums = self._write_sums(first, column := self._first_column(), self._start_prefetching(member))
+            self._write_epilogue(first, column, sums)
         return grid._replace(method=self.product.method, variants=len(self.heights))
+
+    def _first_column(self) -> Size:
+        """Packed panels are padded. In a plain matrix the last one moves back instead."""
+        span = self.vectors * self.width
+        if runs_straight(self.product.b, self.product.columns):
+            return overlapping(self.writer, self.panel.index, span, self.columns)
+        return self.panel.index * span
 
     def _blocks(self) -> tuple[Variable, Variable]:
         """Each panel passes a block of tiles. If all the panels fit in the cache, a block is one tile."""
@@ -86,19 +96,19 @@ class _CpuProduct(Matrix):
 
     def _start_prefetching(self, member: Variable) -> str | None:
         """The statement, for each step, by which the tiles of a block fetch the next panel of weights."""
-        loads = [load for load in ex.loads_in(self.product.b) if isinstance(load.args[0], Constant)]
+        loads = [load for load in ex.loads_in(self.product.b) if isinstance(load.tensor, Constant)]
         if not loads or member.extent == 1:
             return None
-        weights = max(loads, key=lambda load: int(load.args[0].size))
+        weights = max(loads, key=lambda load: int(load.tensor.size))
         writer, span = self.writer, self.vectors * self.width
         place = self.place(column=(self.panel.index + 1) * span) | dict.fromkeys(self.product.depth, 0)
-        panel = writer.pointer(weights.args[0], ix.substitute(address_of(weights), place))
-        stride = ix.ceil_div(span * weights.args[0].dtype.itemsize, member.extent)
+        panel = writer.pointer(weights.tensor, ix.substitute(weights.address, place))
+        stride = ix.ceil_div(span * weights.tensor.dtype.itemsize, member.extent)
         share = writer.size(member.index * self.depth * stride)
         ahead = writer.let("global const char*", f"(global const char*){panel} + {share}", "ahead")
         return f"PREFETCH({ahead} += {writer.size(stride)});"
 
-    def _write_sums(self, first: Size, prefetch: str | None) -> list[str]:
+    def _write_sums(self, first: Size, first_column: Size, prefetch: str | None) -> list[str]:
         writer, product = self.writer, self.product
         sums = [
             writer.let(c_type(product.dtype, self.width), "0", "sum")
@@ -107,7 +117,7 @@ class _CpuProduct(Matrix):
         loops, steps = _depth_loops(product.depth, (product.a, product.b))
         rows = [self.clamped(first + i, self.rows) for i in range(self.height)]
         with ExitStack() as stack, writer.lanes(self.width) as lane:
-            columns = [(self.panel.index * self.vectors + j) * self.width + lane for j in range(self.vectors)]
+            columns = [first_column + j * self.width + lane for j in range(self.vectors)]
             lefts = [[ex.substitute(product.a, self.place(row=r) | step) for r in rows] for step in steps]
             rights = [
                 [ex.substitute(product.b, self.place(column=c) | step) for c in columns] for step in steps
@@ -133,7 +143,7 @@ class _CpuProduct(Matrix):
                 dot = f"DOT_{instruction}_{self.width}({total}, {scalar}, {vector});"
                 writer.line(dot if words else f"{total} += {scalar} * {vector};")
 
-    def _write_epilogue(self, first: Size, sums: Sequence[str]) -> None:
+    def _write_epilogue(self, first: Size, first_column: Size, sums: Sequence[str]) -> None:
         """The sums pass through an array, so that the fused operators are written once, in a loop."""
         writer, dtype = self.writer, self.product.dtype
         writer.line(f"const {c_type(dtype, self.width)} sums[] = {{{', '.join(sums)}}};")
@@ -141,7 +151,7 @@ class _CpuProduct(Matrix):
         if not is_short:
             writer.line("FREE_REGISTERS();")
         i, j = Variable(self.height), Variable(self.vectors)
-        row, column = first + i.index, (self.panel.index * self.vectors + j.index) * self.width
+        row, column = first + i.index, first_column + j.index * self.width
 
         def results(offset: Size) -> str:
             position = writer.size((i.index * self.vectors + j.index) * self.width + offset)
@@ -163,7 +173,7 @@ def _depth_loops(
     """The loops over the depth, and the steps that make up one pass of the innermost."""
     loops, renaming = _longest_run(depth, operands)
     unrolled: list[Variable] = []
-    is_masked = any(load.args[1] is not ex.TRUE for load in ex.loads_in(*operands))
+    is_masked = any(load.mask is not ex.TRUE for load in ex.loads_in(*operands))
     while len(loops) > 1 and not is_masked and _is_at_most(count([loops[-1], *unrolled]), _UNROLLED_STEPS):
         unrolled.insert(0, loops.pop())
     steps = [ix.spread_over(step, unrolled) for step in range(int(count(unrolled)))]
@@ -180,23 +190,12 @@ def _longest_run(
     """The loops over the depth, with the innermost as long as the operands run straight."""
     if not depth:
         return [Variable(1)], {}
-    parts = list(ex.walk(*operands))
-    positions = [
-        address_of(part) if part.op == "load" else part.args[0]
-        for part in parts
-        if part.op in ("load", "within")
-    ]
+    positions = positions_in(ex.walk(*operands))
     *outer, inner = depth
-    for atom in sorted(
-        atom for position in positions if isinstance(position, ix.Index) for atom in position.atoms
-    ):
-        if not (isinstance(atom, ix.Quotient) and atom.numerator == inner.index):
-            continue
-        if isinstance(atom.divisor, int) and ix.is_multiple(inner.extent, atom.divisor):
-            coarse, fine = Variable(inner.extent // atom.divisor), Variable(atom.divisor)
-            return [*outer, coarse, fine], {inner: coarse.index * atom.divisor + fine.index}
+    if parts := split(inner, positions):
+        return [*outer, *parts], {inner: position(parts)}
     run = [inner]
-    while outer and all(ix.continues(position, outer[-1], run[0]) for position in positions):
+    while outer and all(ix.continues(each, outer[-1], run[0]) for each in positions):
         run.insert(0, outer.pop())
     merged = Variable(count(run))
     return [*outer, merged], ix.spread_over(merged.index, run)

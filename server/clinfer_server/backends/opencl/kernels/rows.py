@@ -10,7 +10,7 @@ from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.kernels.grid import count, decode, group_size, over_tasks, overlapping
 from clinfer_server.backends.opencl.kernels.kernel import Grid, Store
-from clinfer_server.backends.opencl.kernels.memory import KernelWriter, address_of
+from clinfer_server.backends.opencl.kernels.memory import MOST_SHUFFLED_STRIDE, KernelWriter
 from clinfer_server.backends.opencl.kernels.nest import Nest, vector_width
 from clinfer_server.backends.opencl.kernels.writer import c_type
 
@@ -32,8 +32,8 @@ class _Rows:
         self.nest = Nest(self.job)
         sketch = self.job.sketch
         loads = ex.loads_in(sketch.accumulations[0].term)
-        is_contiguous = any(ix.stride_of(address_of(load), sketch.reduced[-1]) == 1 for load in loads)
-        self.along = is_contiguous or not self.nest.axes
+        is_contiguous = any(ix.stride_of(load.address, sketch.reduced[-1]) == 1 for load in loads)
+        self.along = not self.nest.axes or (is_contiguous and not self._is_too_short())
         self.vector_axis = (self.nest.reduced if self.along else self.nest.axes)[-1]
         self.width = vector_width(self.vector_axis.extent, self.job.target)
         self.chunk = Variable(ix.extent(ix.ceil_div(self.vector_axis.extent, self.width)))
@@ -47,6 +47,12 @@ class _Rows:
         self.team, self.member, self.member_distance, self.group_size = 1, "0", 1, 1
         self.is_real = ex.TRUE
         self.shared: list[str] = []
+
+    def _is_too_short(self) -> bool:
+        """Whether a CPU's vectors would be nearly empty along a row, and full across the rows."""
+        length, rows = self.nest.reduced[-1].extent, ix.evaluate(self.nest.axes[-1].extent)
+        is_short = isinstance(length, int) and length <= MOST_SHUFFLED_STRIDE
+        return self.job.target.is_cpu and is_short and rows >= self.job.target.vector_width
 
     def write(self, variant: int) -> Grid:
         if self.job.target.is_cpu:
@@ -126,8 +132,7 @@ class _Rows:
 
     def _store(self, stores: Sequence[Store], at: ex.Rewriter) -> None:
         with self.writer.when(self.is_real if stores else ex.TRUE):
-            for store in stores:
-                self.writer.store(store, at)
+            self.writer.store_all(stores, at)
 
     def _each_step(self, moves: dict[Variable, Size], body: Callable[[ex.Rewriter], None]) -> None:
         writer = self.writer

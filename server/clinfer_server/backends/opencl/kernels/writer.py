@@ -4,7 +4,7 @@ Positions are `uint`: they may wrap on the way, and a negative one fails `< size
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -109,9 +109,9 @@ class Writer:
         """From here to the end of the block, the C variable holds the expression's value."""
         self._names[expr] = name
 
-    def named(self, name: str, dtype: DType) -> Expr:
-        """A C variable of the current width, as an expression."""
-        expr = Expr("named", dtype, self.fresh(name), self.lane.index if self.lane else 0)
+    def named(self, name: str, dtype: DType, *, is_uniform: bool = False) -> Expr:
+        """A C variable of the current width, or a scalar if `is_uniform`, as an expression."""
+        expr = Expr("named", dtype, self.fresh(name), self.lane.index if self.lane and not is_uniform else 0)
         self.assume(expr, name)
         return expr
 
@@ -210,6 +210,15 @@ class Writer:
         if width == 1 or self.varies(expr):
             return name
         return f"({c_type(expr.dtype, width)})({'-' * (expr.dtype == ex.BOOL)}{name})"
+
+    def picked(self, vectors: Sequence[str], picks: Sequence[tuple[int, int]], itemsize: int) -> str:
+        """For a CPU: a vector of components, each named by its vector's number and its place there."""
+        mask, width = c_type(np.dtype(f"u{itemsize}"), self.width), self.width
+        result, places = vectors[0], [place for _, place in picks]
+        for number, vector in enumerate(vectors[1:] or vectors, 1):
+            places = [width + p if n == number else old for old, (n, p) in zip(places, picks, strict=True)]
+            result, places = f"PICK({mask}, {result}, {vector}, {str(places)[1:-1]})", list(range(width))
+        return result
 
     def _expansion(self, expr: Expr) -> Expr | None:
         if expr.op == "choose":

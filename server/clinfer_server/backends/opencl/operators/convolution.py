@@ -1,8 +1,6 @@
-"""Convolution: an implicit matrix product over channels-last tensors, or a window if it is depthwise."""
+"""Convolution: an implicit matrix product over channels-last tensors, or a window if it has few filters."""
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -11,14 +9,12 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
-from clinfer_server.backends.opencl.ir.index import Shape
+from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.narrow import centred
-from clinfer_server.backends.opencl.ir.packing import arranged, can_pack
-from clinfer_server.backends.opencl.ir.products import auxiliary, contract, factored
+from clinfer_server.backends.opencl.ir.packing import can_pack
+from clinfer_server.backends.opencl.ir.products import contract, factored
 from clinfer_server.backends.opencl.ir.tensor import (
     Constant,
-    Map,
-    Order,
     Tensor,
     View,
     axes_of,
@@ -29,18 +25,21 @@ from clinfer_server.backends.opencl.ir.tensor import (
 from clinfer_server.backends.opencl.operators import winograd
 from clinfer_server.backends.opencl.operators.table import Call, operator
 from clinfer_server.backends.opencl.operators.windows import (
+    FEW_CHANNELS,
+    Prepared,
     Slide,
     channels_last,
+    is_padded,
+    is_planar,
     over_window,
+    runs_along,
     slides,
     under_window,
+    with_padding,
 )
 from clinfer_server.backends.opencl.target import Target
 
-_FEW_CHANNELS = 8
 _WIDE_TAPS = 5
-
-Prepared = tuple[Tensor, Sequence[Slide]]
 
 
 @operator("Conv")
@@ -53,7 +52,7 @@ def conv(
     kernel_shape: Sequence[int] = (),
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
+    pads: Sequence[Size] = (),
     auto_pad: str = "NOTSET",
     call: Call,
 ) -> Tensor:
@@ -69,8 +68,10 @@ def conv(
         )
     kernel = [int(size) for size in w.shape[2:]]
     window = slides(x.shape[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
-    if w.shape[1] == 1 and group > 1:
-        result = _depthwise(x, w, window, group, call.target)
+    # A few filters would leave a product's vectors mostly empty.
+    is_narrow = int(w.shape[0]) // group * 3 <= call.target.vector_width and is_planar(x, window, call.target)
+    if (w.shape[1] == 1 and group > 1) or (is_narrow and isinstance(w.shape[1], int) and x.size != 0):
+        result = _as_window(x, w, window, call.target)
     elif group == 1 and (tile := winograd.best_tile(w, window, call.target)):
         result = winograd.convolve(x, w, window, tile, call.target)
     else:
@@ -82,17 +83,11 @@ def with_bias(result: Tensor, bias: Tensor | None) -> Tensor:
     return views.elementwise(Expr.__add__, result, views.along(bias, 1, result.rank)) if bias else result
 
 
-def _depthwise(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
-    multiplier = w.shape[0] // group
+def _as_window(x: Tensor, w: Tensor, window: Sequence[Slide], target: Target) -> Tensor:
     x_scale = w_scale = None
     if target.is_cpu:
         (x, x_scale), (w, w_scale) = _unscaled(x, 0), _unscaled(w, 1)
-    filters = arranged(w, (*range(1, w.rank), 0))
-
-    def term(i: Shape, taps: Shape) -> Expr:
-        return under_window(x, (i[0], i[1] // multiplier), window, i[2:], taps) * filters[(i[1], 0, *taps)]
-
-    sums = over_window("sum", (x.shape[0], w.shape[0]), window, term, x.dtype, target)
+    sums = over_window("sum", x, window, x.dtype, target, w)
     if not (x_scale or w_scale):
         return sums
     scales = [views.along(scale, 1, x.rank) for scale in (x_scale, w_scale) if scale]
@@ -118,7 +113,7 @@ def _dense(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Ta
         channels = w.shape[1]
 
     # The depth runs as the input lies in memory: a network's own input is usually channels first.
-    channel, taps = (-1, slice(-1)) if target.is_cpu or _is_channels_last(x) else (0, slice(1, None))
+    channel, taps = (-1, slice(-1)) if target.is_cpu or runs_along(x, 1) else (0, slice(1, None))
     depth = (*w.shape[2:], channels) if channel else w.shape[1:]
 
     def left(i: Shape, k: Shape) -> Expr:
@@ -147,7 +142,7 @@ def _in_pixel_pairs(x: Tensor, window: Sequence[Slide]) -> Prepared:
     taps = last.taps + last.taps % 2
     last = replace(last, taps=taps, after=2 * (last.outputs - 1) + taps - last.before - last.size)
     colours = view((x.shape[0], 4, *x.shape[2:]), lambda i: ex.guarded(ex.within(i[1], x.shape[1]), x[i]))
-    return _padded(colours, [*others, last], channels_last(x.rank))
+    return with_padding(colours, [*others, last], channels_last(x.rank))
 
 
 def _for_pixel_pairs(w: Constant) -> Constant:
@@ -164,11 +159,12 @@ def _as_bytes(x: Tensor, w: Tensor, window: Sequence[Slide], target: Target) -> 
     weights, _ = factored(w[index_of(taps)], taps[1:])
     if not (target.int8_products and centred(weights, taps[1:]) and can_pack(weights)):
         return None
-    if not ix.is_multiple(w.shape[1], 4) or not (parts := centred(steps, axes)):
+    can_widen = w.shape[1] == x.shape[1] and ix.evaluate(x.shape[1]) >= FEW_CHANNELS
+    if not (can_widen or ix.is_multiple(w.shape[1], 4)) or not (parts := centred(steps, axes)):
         return None
     codes: Tensor = View(axes, parts.code)
-    if _is_padded(window) or not _is_channels_last(codes):
-        codes, window = _padded(codes, window, channels_last(x.rank), parts.zero)
+    if is_padded(window) or not runs_along(codes, 1):
+        codes, window = with_padding(codes, window, channels_last(x.rank), parts.zero)
     zero = ex.cast(parts.zero, steps.dtype)
     return view(codes.shape, lambda i: (ex.cast(codes[i], steps.dtype) - zero) * scale), window
 
@@ -177,35 +173,13 @@ def _streamable(x: Tensor, window: Sequence[Slide]) -> Prepared:
     """A CPU kernel streams each pixel's channels. With few of them it reads whole rows, padded beforehand."""
     axes = axes_of(x.shape)
     element = x[index_of(axes)]
-    is_plain = element.op == "load" and element.args[0].dtype == element.dtype
-    if ix.evaluate(x.shape[1]) >= _FEW_CHANNELS:
-        return (x, window) if is_plain and _is_channels_last(x) else _padded(x, window, channels_last(x.rank))
+    is_plain = element.op == "load" and element.tensor.dtype == element.dtype
+    if ix.evaluate(x.shape[1]) >= FEW_CHANNELS:
+        return (
+            (x, window) if is_plain and runs_along(x, 1) else with_padding(x, window, channels_last(x.rank))
+        )
     return (
         (x, window)
-        if is_plain and not _is_padded(window)
-        else _padded(x, window, memory_order(axes, element))
+        if is_plain and not is_padded(window)
+        else with_padding(x, window, memory_order(axes, element))
     )
-
-
-def _is_padded(window: Sequence[Slide]) -> bool:
-    return any(slide.before != 0 or slide.after != 0 for slide in window)
-
-
-def _is_channels_last(x: Tensor) -> bool:
-    axes = axes_of(x.shape)
-    element = x[index_of(axes)]
-    return element.op == "load" and ix.stride_of(element.args[0].address(element.args[2:]), axes[1]) in (0, 1)
-
-
-def _padded(x: Tensor, window: Sequence[Slide], order: Order, padding: ex.Operand = 0) -> Prepared:
-    """A copy of `x` that includes the padding, and the window over it."""
-    axes = axes_of((*x.shape[:2], *(slide.before + slide.size + slide.after for slide in window)))
-    n, c, *places = index_of(axes)
-    places = [place - slide.before for place, slide in zip(places, window, strict=True)]
-    ranges = [(place, slide.size) for place, slide in zip(places, window, strict=True)]
-    if order[-1] == 1 and ix.evaluate(x.shape[1]) < _FEW_CHANNELS:  # so that a row of pixels is one loop
-        ranges[-1] = (places[-1] * x.shape[1] + c, window[-1].size * x.shape[1])
-    inside = reduce(Expr.__and__, itertools.starmap(ex.within, ranges))
-    copy = Map(axes, ex.guarded(inside, x[(n, c, *places)], padding), order=order, method="pack")
-    sizes = zip(window, copy.shape[2:], strict=True)
-    return auxiliary(copy), [replace(slide, size=size, before=0, after=0) for slide, size in sizes]

@@ -1,5 +1,6 @@
 """Pooling."""
 
+import math
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
@@ -8,23 +9,28 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
-from clinfer_server.backends.opencl.ir.reductions import combiner, reduce_axes, reduction
+from clinfer_server.backends.opencl.ir.reductions import reduce_axes, reduction
 from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, compute
 from clinfer_server.backends.opencl.operators.elementwise import convert
 from clinfer_server.backends.opencl.operators.reductions import lp_norm, mean, total
 from clinfer_server.backends.opencl.operators.table import Call, operator
 from clinfer_server.backends.opencl.operators.windows import Slide, over_window, slides, under_window
+from clinfer_server.backends.opencl.target import Target
 
 
-def pool(kind: str, x: Tensor, window: Sequence[Slide]) -> Tensor:
-    padding = combiner(kind, x.dtype).identity
-
-    def term(i: Shape, taps: Shape) -> Expr:
-        return under_window(x, i[:2], window, i[2:], taps, padding)
-
-    return over_window(
-        kind, x.shape[:2], window, term, ex.working_type(x.dtype) if kind == "sum" else x.dtype
+def pool(kind: str, x: Tensor, window: Sequence[Slide], target: Target) -> Tensor:
+    """A large window whose places overlap is taken one axis at a time."""
+    dtype = ex.working_type(x.dtype) if kind == "sum" else x.dtype
+    sizes, outputs = (
+        [ix.evaluate(size) for size in each] for each in (x.shape[2:], [s.outputs for s in window])
     )
+    in_turn = sum(s.taps * math.prod(outputs[: i + 1] + sizes[i + 1 :]) for i, s in enumerate(window))
+    if math.prod([slide.taps for slide in window] + outputs) <= in_turn * (2 if target.is_cpu else 4):
+        return over_window(kind, x, window, dtype, target)
+    for axis, slide in enumerate(window):
+        still = [Slide(size, 1, 1, 1, 0, 0, size) for size in x.shape[2:]]
+        x = over_window(kind, x, [*still[:axis], slide, *still[axis + 1 :]], dtype, target)
+    return x
 
 
 @operator("MaxPool", attributes_of=slides)
@@ -32,7 +38,7 @@ def max_pool(
     x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, call: Call, **geometry: Any
 ) -> list[Tensor]:
     window = slides(x.shape[2:], kernel_shape, **geometry)
-    peaks = pool("max", x, window)
+    peaks = pool("max", x, window, call.target)
     return [peaks, _peak_indices(x, peaks, window, storage_order)] if any(call.node.outputs[1:]) else [peaks]
 
 
@@ -58,10 +64,10 @@ def _peak_indices(x: Tensor, peaks: Tensor, window: Sequence[Slide], column_majo
 
 @operator("AveragePool", attributes_of=slides)
 def average_pool(
-    x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **geometry: Any
+    x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, call: Call, **geometry: Any
 ) -> Tensor:
     window = slides(x.shape[2:], kernel_shape, **geometry)
-    sums = pool("sum", x, window)
+    sums = pool("sum", x, window, call.target)
 
     def counted(slide: Slide, output: Size) -> Expr:
         before, after = (slide.before, slide.after) if count_include_pad else (0, 0)
@@ -80,9 +86,9 @@ def average_pool(
 
 
 @operator("LpPool", attributes_of=slides)
-def lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, **geometry: Any) -> Tensor:
+def lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, call: Call, **geometry: Any) -> Tensor:
     window = slides(x.shape[2:], kernel_shape, **geometry)
-    return convert(lp_norm(x, p, lambda powers: pool("sum", powers, window)), x.dtype)
+    return convert(lp_norm(x, p, lambda powers: pool("sum", powers, window, call.target)), x.dtype)
 
 
 @operator("GlobalAveragePool")

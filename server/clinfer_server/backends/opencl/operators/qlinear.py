@@ -46,6 +46,7 @@ def average(
     channels_last: int = 0,
     kernel_shape: Sequence[int] = (),
     count_include_pad: int = 0,
+    call: Call,
     **geometry: Any,
 ) -> Tensor:
     if channels_last:
@@ -53,7 +54,9 @@ def average(
     (x,) = _reals(inputs[:3])
     if not kernel_shape:
         return _like(global_average_pool(x), inputs[0], *inputs[3:])
-    pooled = average_pool(x, kernel_shape=kernel_shape, count_include_pad=count_include_pad, **geometry)
+    pooled = average_pool(
+        x, kernel_shape=kernel_shape, count_include_pad=count_include_pad, call=call, **geometry
+    )
     return _like(pooled, inputs[0], *inputs[3:])
 
 

@@ -11,6 +11,7 @@ from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.reductions import combiner, reduce_axes, reduction
 from clinfer_server.backends.opencl.ir.tensor import Step, Tensor, Update, compute, copy, view
 from clinfer_server.backends.opencl.ir.views import axis_of, elementwise, replaced
+from clinfer_server.backends.opencl.kernels.selection import Selection
 from clinfer_server.backends.opencl.operators.elementwise import convert
 from clinfer_server.backends.opencl.operators.padding import padded
 from clinfer_server.backends.opencl.operators.reductions import along_rows, without
@@ -53,11 +54,14 @@ def hardmax(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
 
 
 def _key(value: Expr, largest: int) -> Expr:
-    """An integer that is greater for a better value. Unlike floats, any two of them are in order."""
+    """A signed integer that is greater for a better value. Unlike floats, any two of them are in order."""
     if value.dtype.kind == "f":
         dtype = np.dtype(f"i{value.dtype.itemsize}")
         bits, most = ex.bits(value, dtype), np.iinfo(dtype).max
         value = ex.where(ex.is_nan(value), most, ex.where(bits < 0, -(bits & most), bits))
+    elif value.dtype.kind == "u":
+        dtype = np.dtype(f"i{value.dtype.itemsize}")
+        value = ex.bits(value, dtype) ^ np.iinfo(dtype).min
     return value if largest else ~value
 
 
@@ -78,8 +82,8 @@ def _winners(keys: Tensor, origins: Tensor, count: Size) -> Tensor:
     return Update((*keys.shape[:-1], count), ex.INT32, start=None, parallel=keys.shape, serial=(), step=step)
 
 
-def _best(rows: Tensor, count: Size, largest: int) -> Tensor:
-    """A tournament: each block of a long row sends its `count` best on to the next round."""
+def _tournament(rows: Tensor, count: Size, largest: int) -> Tensor:
+    """Each block of a long row sends its `count` best on to the next round."""
     *outer, length = rows.shape
 
     def keys_at(origins: Tensor) -> Tensor:
@@ -102,15 +106,24 @@ def _best(rows: Tensor, count: Size, largest: int) -> Tensor:
     return _winners(keys_at(origins), origins, count)
 
 
+def _heap(rows: Tensor, count: Size, largest: int) -> Tensor:
+    pairs = Selection(view(rows.shape, lambda i: _key(rows[i], largest)), count)
+    return view(pairs.shape[:-1], lambda i: pairs[(*i, 1)])
+
+
 @operator("TopK")
-def top_k(x: Tensor, k: Given, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
+def top_k(
+    x: Tensor, k: Given, *, axis: int = -1, largest: int = 1, sorted: int = 1, call: Call
+) -> list[Tensor]:
     axis = axis_of(axis, x.rank)
     (count,) = map(ix.extent, host.sizes(k))
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(
             f"k is {ix.evaluate(count)}, but axis {axis} has {ix.evaluate(x.shape[axis])} elements"
         )
-    best = _best(views.transpose(x, [*range(axis), *range(axis + 1, x.rank), axis]), count, largest)
+    # A heap is quickest for one core. A small tensor may decide a shape, and the host cannot fold a heap.
+    best_of = _heap if call.target.is_cpu and not host.can_fold(x) else _tournament
+    best = best_of(views.transpose(x, [*range(axis), *range(axis + 1, x.rank), axis]), count, largest)
     indices = view(replaced(x.shape, axis, count), lambda i: best[(*replaced(i, axis), i[axis])])
     values = compute(indices.shape, lambda i: x[replaced(i, axis, ex.as_index(indices[i]))], x.dtype)
     return [values, convert(indices, ex.INT64)]

@@ -8,9 +8,8 @@ from clinfer_server.backends.opencl.ir import host, views
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.host import Given
-from clinfer_server.backends.opencl.ir.index import Shape
-from clinfer_server.backends.opencl.ir.reductions import combiner, reduce_axes
-from clinfer_server.backends.opencl.ir.tensor import Refusal, Step, Tensor, Update, view
+from clinfer_server.backends.opencl.ir.reductions import reduce_axes
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, view
 from clinfer_server.backends.opencl.ir.views import axis_of, elementwise, replaced
 from clinfer_server.backends.opencl.operators.elementwise import absolute, convert, divide, power
 from clinfer_server.backends.opencl.operators.table import Call, operator
@@ -118,25 +117,3 @@ def along_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int |
 def softmax_operator(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
     function = partial(softmax, logarithm=call.node.op == "LogSoftmax", on_cpu=call.target.is_cpu)
     return along_rows(function, x, axis, call.opset)
-
-
-@operator("CumSum", "CumProd")
-def running_total(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0, call: Call) -> Tensor:
-    (running,) = (axis_of(each, x.rank) for each in host.ints(axis))
-    combine, identity = combiner("sum" if call.node.op == "CumSum" else "product", x.dtype)
-    length = x.shape[running]
-
-    def step(totals: Tensor, outer: Shape, time: Shape) -> Step:
-        here, before = (
-            (*outer[:running], length - 1 - t if reverse else t, *outer[running:])
-            for t in (time[0], time[0] - 1)
-        )
-        total = combine(totals[before], x[before if exclusive else here])
-        return Step(
-            here, ex.guarded(ex.within(time[0] - 1, length), total, identity if exclusive else x[here])
-        )
-
-    totals = Update(
-        x.shape, identity.dtype, start=None, parallel=replaced(x.shape, running), serial=[length], step=step
-    )
-    return convert(totals, x.dtype)

@@ -19,7 +19,7 @@ from clinfer_server.backends.opencl.operators.elementwise import absolute, floor
 from clinfer_server.backends.opencl.operators.padding import pixel
 from clinfer_server.backends.opencl.operators.resize import cubic_weight, linear_weight
 from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
-from clinfer_server.backends.opencl.operators.windows import slides
+from clinfer_server.backends.opencl.operators.windows import channels_last, runs_along, slides
 
 _Tap = tuple[Expr, Expr]
 """A whole coordinate along one axis, and its weight."""
@@ -138,7 +138,7 @@ def deformable_conv(
     call: Call,
     **geometry: Any,
 ) -> Tensor:
-    """The samples are laid out as channels, which leaves a convolution with a window of one."""
+    """Each place's samples are laid along a new axis, which leaves a plain convolution over that."""
     kernel = [int(size) for size in w.shape[2:]]
     window, count = slides(x.shape[2:], kernel, **geometry), math.prod(kernel)
     (batch, channels), places = x.shape[:2], [slide.outputs for slide in window]
@@ -146,6 +146,8 @@ def deformable_conv(
     mask = mask or views.full((batch, offset_group * count, *places), 1, x.dtype)
     expect("mask", mask, (batch, offset_group * count, *places))
     expect("offset", offsets, (batch, offset_group * count * len(kernel), *places))
+
+    x = x if runs_along(x, 1) else copy(x, order=channels_last(x.rank))
 
     def sample(i: Shape) -> Expr:
         (image, channel, tap), place = i[:3], i[3:]
@@ -158,8 +160,6 @@ def deformable_conv(
             )
         return reduce(Expr.__add__, _weighted(x, i[:2], taps)) * mask[(image, row, *place)]
 
-    samples = copy(view((batch, channels, count, *places), sample), order=(0, *range(3, x.rank + 1), 1, 2))
-    filters = views.reshape(w, (w.shape[0], w.shape[1] * count, *[1] * len(kernel)))
-    return conv(
-        views.reshape(samples, (batch, channels * count, *places)), filters, bias, group=group, call=call
-    )
+    samples = copy(view((batch, channels, count, *places), sample), order=(0, *range(3, x.rank + 1), 2, 1))
+    filters = views.reshape(w, (*w.shape[:2], count, *[1] * len(kernel)))
+    return views.reshape(conv(samples, filters, bias, group=group, call=call), (batch, w.shape[0], *places))

@@ -1,4 +1,4 @@
-"""Writing at positions that are data. Updates that may meet are made in order, so a run is repeatable."""
+"""Writing at positions that are data. Updates that meet do so in a fixed order, so a run is repeatable."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,24 +7,44 @@ from clinfer_server.backends.opencl.ir import host, views
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape
-from clinfer_server.backends.opencl.ir.reductions import combiner
+from clinfer_server.backends.opencl.ir.reductions import combiner, reduce_axes
 from clinfer_server.backends.opencl.ir.tensor import Step, Tensor, Update, compute
 from clinfer_server.backends.opencl.ir.views import axis_of, elementwise, expect, replaced
 from clinfer_server.backends.opencl.operators.elementwise import divide, modulo
 from clinfer_server.backends.opencl.operators.gather import check_elementwise, position, tuple_at
-from clinfer_server.backends.opencl.operators.table import chosen, operator
+from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.target import Target
 
 _Place = Callable[[Shape], Shape]
 
 _KINDS = {"none": None, "add": "sum", "mul": "product", "max": "max", "min": "min", "mean": "sum"}
+_FEW_STEPS = 32
+_MOST_PARTIAL_ELEMENTS = 1 << 23
 
 
-def _scatter(x: Tensor, updates: Tensor, place: _Place, serial: range, reduction: str) -> Tensor:
+def _scatter(
+    x: Tensor, updates: Tensor, place: _Place, serial: range, reduction: str, target: Target
+) -> Tensor:
     """Each update goes to `place(its index)`. Only those that differ on the `serial` axes can meet."""
     kind = chosen("reduction", reduction, _KINDS)
     if updates.size == 0:
         return x
+    steps = ix.evaluate(ix.product(updates.shape[serial.start : serial.stop]))
+    # Into how many shares the steps must be cut for a GPU to be busy.
+    shares = min(target.busy_items * steps // ix.evaluate(updates.size), steps // _FEW_STEPS)
+    if target.is_cpu or shares < 2 or x.size == 0 or host.can_fold(updates):
+        result = _in_turn(x, updates, place, serial, kind)
+    elif kind:
+        result = _in_shares(x, updates, place, serial, kind, shares)
+    else:
+        result = _by_bids(x, updates, place)
+    if reduction != "mean":
+        return result
+    ones = (views.full(each.shape, 1, ex.INT32) for each in (x, updates))
+    return elementwise(_average, result, _scatter(next(ones), next(ones), place, serial, "add", target))
 
+
+def _in_turn(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: str | None) -> Tensor:
     def step(result: Tensor, outer: Shape, inner: Shape) -> Step:
         index = (*outer[: serial.start], *inner, *outer[serial.start :])
         value = updates[index]
@@ -32,7 +52,7 @@ def _scatter(x: Tensor, updates: Tensor, place: _Place, serial: range, reduction
             place(index), combiner(kind, x.dtype).combine(result[place(index)], value) if kind else value
         )
 
-    result = Update(
+    return Update(
         x.shape,
         x.dtype,
         start=x,
@@ -40,10 +60,48 @@ def _scatter(x: Tensor, updates: Tensor, place: _Place, serial: range, reduction
         serial=updates.shape[serial.start : serial.stop],
         step=step,
     )
-    if reduction != "mean":
-        return result
-    ones = (views.full(each.shape, 1, ex.INT32) for each in (x, updates))
-    return elementwise(_average, result, _scatter(next(ones), next(ones), place, serial, "add"))
+
+
+def _by_bids(x: Tensor, updates: Tensor, place: _Place) -> Tensor:
+    """All updates bid for their places at once, with their own numbers. So the last one wins."""
+
+    def bid(_: Tensor, i: Shape, __: Shape) -> Step:
+        return Step(place(i), ex.number(ix.flatten(i, updates.shape)), is_bid=True)
+
+    unclaimed = views.full(x.shape, -1, ex.INT32)
+    winners = Update(x.shape, ex.INT32, start=unclaimed, parallel=updates.shape, serial=(), step=bid)
+    flat = views.reshape(updates, [updates.size])
+    return compute(
+        x.shape, lambda i: ex.guarded(winners[i] >= 0, flat[[ex.as_index(winners[i])]], x[i]), x.dtype
+    )
+
+
+def _in_shares(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: str, shares: int) -> Tensor:
+    """Each share of the steps goes to a tensor of its own, and those are then combined in a fixed order."""
+    shares = min(shares, _MOST_PARTIAL_ELEMENTS // ix.evaluate(x.size))
+    if shares < 2 or shares * x.size > 4 * _MOST_PARTIAL_ELEMENTS:  # an open size may grow so far
+        return _in_turn(x, updates, place, serial, kind)
+    (combine, identity), steps = combiner(kind, x.dtype), updates.shape[serial.start : serial.stop]
+    total = ix.product(steps)
+
+    def step(partial: Tensor, outer: Shape, inner: Shape) -> Step:
+        share, *others = outer
+        number = inner[0] * shares + share
+        index = (*others[: serial.start], *ix.unflatten(number, steps), *others[serial.start :])
+        at = (share, *place(index))
+        return Step(at, combine(partial[at], updates[index]), ex.within(number, total))
+
+    blank = views.full((shares, *x.shape), identity.value, identity.dtype)
+    parallel = (shares, *updates.shape[: serial.start], *updates.shape[serial.stop :])
+    partial = Update(
+        blank.shape,
+        blank.dtype,
+        start=blank,
+        parallel=parallel,
+        serial=[ix.ceil_div(total, shares)],
+        step=step,
+    )
+    return elementwise(combine, x, views.reshape(reduce_axes(kind, partial, [0]), x.shape), dtype=x.dtype)
 
 
 def _average(total: Expr, count: Expr) -> Expr:
@@ -54,7 +112,7 @@ def _average(total: Expr, count: Expr) -> Expr:
 
 @operator("ScatterElements", "Scatter")
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none", call: Call
 ) -> Tensor:
     axis = axis_of(axis, x.rank)
     check_elementwise(x, indices, axis)
@@ -63,15 +121,20 @@ def scatter_elements(
     def place(i: Shape) -> Shape:
         return replaced(i, axis, position(indices[i], x.shape[axis]))
 
-    return _scatter(x, updates, place, range(axis, axis + 1), reduction)
+    return _scatter(x, updates, place, range(axis, axis + 1), reduction, call.target)
 
 
 @operator("ScatterND")
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", call: Call) -> Tensor:
     outer = indices.rank - 1
     expect("updates", updates, (*indices.shape[:-1], *x.shape[int(indices.shape[-1]) :]))
     return _scatter(
-        x, updates, lambda i: (*tuple_at(indices, i[:outer], x.shape), *i[outer:]), range(outer), reduction
+        x,
+        updates,
+        lambda i: (*tuple_at(indices, i[:outer], x.shape), *i[outer:]),
+        range(outer),
+        reduction,
+        call.target,
     )
 
 
@@ -106,6 +169,7 @@ def max_unpool(
     kernel_shape: Sequence[int],
     strides: Sequence[int] = (),
     pads: Sequence[int] = (),
+    call: Call,
 ) -> Tensor:
     rank = len(kernel_shape)
     strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
@@ -116,9 +180,10 @@ def max_unpool(
     ]
     shape = host.shape(output_shape) if output_shape else shape
     expect("indices", indices, x.shape)
-    zeros = views.full([ix.product(map(ix.extent, shape))], 0, x.dtype)
-    # Each index should lie in its own channel's plane, but nothing promises that.
-    flat = _scatter(
-        zeros, x, lambda i: (ex.as_index(ex.checked(indices[i], zeros.size)),), range(x.rank), "none"
-    )
-    return views.reshape(flat, shape)
+    zeros = views.full(shape, 0, x.dtype)
+
+    def place(i: Shape) -> Shape:
+        """Each index should lie in its own channel's plane, but nothing promises that."""
+        return ix.unflatten(ex.as_index(ex.checked(indices[i], zeros.size)), zeros.shape)
+
+    return _scatter(zeros, x, place, range(x.rank), "none", call.target)

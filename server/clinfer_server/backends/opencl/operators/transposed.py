@@ -1,9 +1,13 @@
 """Windows that spread their values out: each place of the input adds to the outputs under its window."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
+import numpy as np
+
+from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import host, views
 from clinfer_server.backends.opencl.ir import index as ix
@@ -11,10 +15,11 @@ from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.products import contract
 from clinfer_server.backends.opencl.ir.reductions import reduction
-from clinfer_server.backends.opencl.ir.tensor import Tensor, view
-from clinfer_server.backends.opencl.operators.convolution import with_bias
+from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor, view
+from clinfer_server.backends.opencl.operators.convolution import conv, with_bias
 from clinfer_server.backends.opencl.operators.table import Call, operator
-from clinfer_server.backends.opencl.operators.windows import Slide, slides
+from clinfer_server.backends.opencl.operators.windows import FEW_CHANNELS, Slide, slides
+from clinfer_server.backends.opencl.target import Target
 
 
 def _overlaps(slide: Slide) -> int:
@@ -65,7 +70,6 @@ def conv_transpose(
     output_shape: Sequence[int] = (),
     call: Call,
 ) -> Tensor:
-    """One product gives every tap of every place, so no inserted zero is ever multiplied."""
     if (
         x.rank < 3
         or x.rank != w.rank
@@ -76,7 +80,7 @@ def conv_transpose(
         raise ValueError(
             f"{views.describe(x.shape)} does not suit weights of {views.describe(w.shape)} in {group} groups"
         )
-    rank, channels, filters = x.rank - 2, w.shape[0] // group, w.shape[1]
+    rank = x.rank - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads, extra = pads or [0] * 2 * rank, output_padding or [0] * rank
     if (
@@ -97,9 +101,46 @@ def conv_transpose(
             raise ValueError(f"its pads leave nothing of axis {axis + 2}")
         after = whole - extra[axis] - before - size
         window.append(Slide(ix.extent(size), taps, strides[axis], dilations[axis], before, after, places))
+    is_narrow = call.target.is_cpu and group == 1 and ix.evaluate(w.shape[1]) < FEW_CHANNELS
+    overlap = max(dilations) == 1 and max(map(_overlaps, window)) > 1 and all(s.before >= 0 for s in window)
+    if is_narrow and overlap and isinstance(w, Constant):
+        return with_bias(_by_phases(x, w, window, call), bias)
+    return with_bias(_tap_by_tap(x, w, window, group, call.target), bias)
+
+
+def _by_phases(x: Tensor, w: Constant, window: Sequence[Slide], call: Call) -> Tensor:
+    """Few filters would leave a CPU's vectors empty, so each offset in a stride counts as more of them."""
+    (channels, filters), rank = map(int, w.shape[:2]), len(window)
+    overlaps, strides = list(map(_overlaps, window)), [slide.stride for slide in window]
+    shape = (math.prod(strides) * filters, channels, *overlaps)
+
+    def make() -> Array:
+        spare = [
+            (0, count * slide.stride - slide.taps) for count, slide in zip(overlaps, window, strict=True)
+        ]
+        sides = itertools.chain(*zip(overlaps, strides, strict=True))
+        taps = np.pad(w.make(), [(0, 0), (0, 0), *spare]).reshape(channels, filters, *sides)
+        windows, phases = (range(first, 2 + 2 * rank, 2) for first in (2, 3))
+        return np.flip(taps, tuple(windows)).transpose(*phases, 1, 0, *windows).reshape(shape)
+
+    after = [(slide.before + slide.size - 1) // slide.stride + 1 - slide.outputs for slide in window]
+    pads = [*(count - 1 for count in overlaps), *(pad if pad > 0 else 0 for pad in after)]
+    phased = conv(x, Constant((w.key, "phases", *strides), shape, w.dtype, make), pads=pads, call=call)
+
+    def element(i: Shape) -> Expr:
+        positions = [place + slide.before for place, slide in zip(i[2:], window, strict=True)]
+        places, phase = zip(*((p // n, p % n) for p, n in zip(positions, strides, strict=True)), strict=True)
+        return phased[(i[0], ix.flatten((*phase, i[1]), (*strides, filters)), *places)]
+
+    return view((x.shape[0], filters, *(slide.size for slide in window)), element, x.dtype)
+
+
+def _tap_by_tap(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
+    """One product gives every tap of every place, so no inserted zero is ever multiplied."""
+    rank, channels, filters = len(window), w.shape[0] // group, w.shape[1]
     # With each tap beside its place, windows that do not overlap are a reshape, which fusion sees through.
     order = list(range(2 * rank + 3))
-    if call.target.is_cpu:
+    if target.is_cpu:
         order = [
             0,
             *(1 + axis + shift for axis in range(rank) for shift in (0, rank + 1)),
@@ -120,14 +161,14 @@ def conv_transpose(
         return w[(i[rank + 1] * channels + k[0], i[-1], *i[rank + 2 : -1])]
 
     product = contract(
-        [shape[axis] for axis in order], [channels], left, right, ex.working_type(x.dtype), call.target
+        [shape[axis] for axis in order], [channels], left, right, ex.working_type(x.dtype), target
     )
     spread = views.transpose(product, back)
 
     def value(i: Shape, places: Shape, taps: Shape) -> Expr:
         return spread[(i[0], *places, i[1] // filters, *taps, i[1] % filters)]
 
-    return with_bias(overlap_add((x.shape[0], group * filters), window, value, x), bias)
+    return overlap_add((x.shape[0], group * filters), window, value, x)
 
 
 @operator("Col2Im")

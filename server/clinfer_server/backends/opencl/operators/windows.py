@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from numpy.typing import DTypeLike
@@ -12,8 +12,18 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
+from clinfer_server.backends.opencl.ir.packing import arranged
 from clinfer_server.backends.opencl.ir.reductions import combiner, reduction
-from clinfer_server.backends.opencl.ir.tensor import Map, Reduce, Tensor, axes_of, index_of
+from clinfer_server.backends.opencl.ir.tensor import (
+    Map,
+    Order,
+    Tensor,
+    Window,
+    auxiliary,
+    axes_of,
+    index_of,
+    memory_order,
+)
 from clinfer_server.backends.opencl.ir.views import describe
 from clinfer_server.backends.opencl.target import Target
 
@@ -21,6 +31,7 @@ _MAX_UNROLLED_TAPS = 49
 _FEWEST_LOOPED_TAPS = 25
 _RESULTS_PER_UNIT = 2048
 _NEIGHBOURS = 4
+FEW_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,12 @@ class Slide:
     after: Size
     outputs: Size
 
+    @property
+    def padded_size(self) -> Size:
+        """It covers the last window, which `ceil_mode` may take past the padding."""
+        size, needed = self.before + self.size + self.after, self.position(self.outputs - 1, self.taps - 1)
+        return max(size, self.before + needed + 1)
+
     def position(self, output: Size, tap: Size) -> Size:
         return output * self.stride + tap * self.dilation - self.before
 
@@ -45,13 +62,16 @@ class Slide:
         return ex.within(self.position(output, tap), self.size)
 
 
+Prepared = tuple[Tensor, Sequence[Slide]]
+
+
 def slides(
     sizes: Shape,
     kernel: Sequence[int],
     *,
     strides: Sequence[int] = (),
     dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
+    pads: Sequence[Size] = (),
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> list[Slide]:
@@ -94,57 +114,113 @@ def under_window(
     )
 
 
+def is_padded(window: Sequence[Slide]) -> bool:
+    return any(slide.before != 0 or slide.after != 0 for slide in window)
+
+
+def runs_along(x: Tensor, axis: int) -> bool:
+    """Whether neighbours on that axis are neighbours in memory."""
+    axes = axes_of(x.shape)
+    element = x[index_of(axes)]
+    return element.op == "load" and ix.stride_of(element.address, axes[axis]) in (0, 1)
+
+
 def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
+def with_padding(x: Tensor, window: Sequence[Slide], order: Order, padding: ex.Operand = 0) -> Prepared:
+    """A copy of `x` that includes the padding, and the window over it."""
+    axes = axes_of((*x.shape[:2], *(slide.padded_size for slide in window)))
+    n, c, *places = index_of(axes)
+    places = [place - slide.before for place, slide in zip(places, window, strict=True)]
+    ranges = [(place, slide.size) for place, slide in zip(places, window, strict=True)]
+    if order[-1] == 1 and ix.evaluate(x.shape[1]) < FEW_CHANNELS:  # so that a row of pixels is one loop
+        ranges[-1] = (places[-1] * x.shape[1] + c, window[-1].size * x.shape[1])
+    inside = reduce(Expr.__and__, itertools.starmap(ex.within, ranges))
+    copy = Map(axes, ex.guarded(inside, x[(n, c, *places)], padding), order=order, method="pack")
+    sizes = zip(window, copy.shape[2:], strict=True)
+    return auxiliary(copy), [replace(slide, size=size, before=0, after=0) for slide, size in sizes]
+
+
 def over_window(
     kind: str,
-    leading: Shape,
+    x: Tensor,
     window: Sequence[Slide],
-    term: Callable[[Shape, Shape], Expr],
     dtype: DTypeLike,
-    target: Target | None = None,
+    target: Target,
+    filters: Tensor | None = None,
 ) -> Tensor:
-    """`term(index, taps)` combined over the taps, for a batch and channels and each place of the window.
+    """The elements under each place of the window, combined; or their products with `filters`, as in Conv."""
+    channels, depth = filters.shape[:2] if filters else (x.shape[1], 1)
+    per_group = channels * depth // x.shape[1] if filters else 1
+    shape, kernel = (
+        (x.shape[0], channels, *(s.outputs for s in window)),
+        [int(depth), *(s.taps for s in window)],
+    )
+    padding = combiner(kind, x.dtype).identity
+    planar = is_planar(x, window, target)
+    order = tuple(range(x.rank)) if planar else channels_last(x.rank)
+    if planar and window[-1].padded_size != window[-1].size:
+        x, window = with_padding(x, window, order, padding)
+    if filters and not planar:
+        filters = arranged(filters, (*range(1, x.rank), 0))
 
-    With a `target`, the term must make no difference where the window lies on padding.
-    """
-    shape = (*leading, *(slide.outputs for slide in window))
-    kernel = [slide.taps for slide in window]
+    def term(i: Shape, taps: Shape) -> Expr:
+        element = under_window(
+            x, (i[0], i[1] // per_group * depth + taps[0]), window, i[2:], taps[1:], padding
+        )
+        return element * filters[(i[1], *taps)] if filters else element
+
     overlapping = window[-1].stride < window[-1].taps and ix.evaluate(shape[-1]) >= _NEIGHBOURS
-    has_channels = isinstance(shape[1], int) and shape[1] >= _NEIGHBOURS
-    if target and overlapping and has_channels and _suits_rows(shape, kernel, target):
-        return _row_by_row(kind, shape, window, term, dtype)
-    if math.prod(kernel) > _MAX_UNROLLED_TAPS:
+    has_channels = isinstance(channels, int) and channels >= _NEIGHBOURS
+    is_large = math.prod(kernel) > _MAX_UNROLLED_TAPS
+    if planar or (
+        overlapping and has_channels and (filters or is_large) and _suits_rows(shape, kernel, target)
+    ):
+        return _row_by_row(kind, shape, kernel, window, term, dtype, order)
+    if is_large:
         return reduction(kind, shape, kernel, term, dtype)
     axes = axes_of(shape)
     terms = [term(index_of(axes), taps) for taps in itertools.product(*map(range, kernel))]
     expr = reduce(combiner(kind, terms[0].dtype).combine, terms)
-    if ix.evaluate(shape[1]) < _NEIGHBOURS:
+    if ix.evaluate(channels) < _NEIGHBOURS:
         return Map(axes, expr, dtype, method="window")
     neighbours = next((n for n in (_NEIGHBOURS, 7, 5, 3) if ix.is_multiple(shape[-1], n)), _NEIGHBOURS)
     tile = {len(shape) - 1: neighbours} if overlapping else None
-    return Map(axes, expr, dtype, order=channels_last(len(shape)), tile=tile, method="window")
+    return Map(axes, expr, dtype, order=order, tile=tile, method="window")
+
+
+def is_planar(x: Tensor, window: Sequence[Slide], target: Target) -> bool:
+    """Whether a CPU's vectors had better run along the rows of each channel than across the channels."""
+    axes, outputs = axes_of(x.shape), ix.evaluate(window[-1].outputs)
+    is_long = outputs >= FEW_CHANNELS or outputs > ix.evaluate(x.shape[1])
+    return target.is_cpu and is_long and memory_order(axes, x[index_of(axes)])[-1] == x.rank - 1
 
 
 def _suits_rows(shape: Shape, kernel: Sequence[int], target: Target) -> bool:
     """A GPU runs out of registers on a large unrolled window. With little work, it prefers one anyway."""
     is_plenty = ix.evaluate(ix.product(shape)) >= _RESULTS_PER_UNIT * target.compute_units
     is_large = math.prod(kernel) >= _FEWEST_LOOPED_TAPS
-    return kernel[-1] <= _MAX_UNROLLED_TAPS and (target.is_cpu or (is_plenty and is_large))
+    return target.is_cpu or (is_plenty and is_large)
 
 
 def _row_by_row(
-    kind: str, shape: Shape, window: Sequence[Slide], term: Callable[[Shape, Shape], Expr], dtype: DTypeLike
+    kind: str,
+    shape: Shape,
+    kernel: Sequence[int],
+    window: Sequence[Slide],
+    term: Callable[[Shape, Shape], Expr],
+    dtype: DTypeLike,
+    order: Order,
 ) -> Tensor:
     """A loop over the rows of the window, which skips those that lie on padding."""
-    axes, taps = axes_of(shape), axes_of(slide.taps for slide in window)
+    axes, taps = axes_of(shape), axes_of(kernel)
     value = term(index_of(axes), index_of(taps))
     how = combiner(kind, value.dtype)
-    rows = map(Slide.inside, window[:-1], index_of(axes)[2:], index_of(taps))
-    result = Reduce(
-        axes, taps, ex.where(reduce(Expr.__and__, rows, ex.TRUE), value, how.identity), how, dtype
-    )
-    result.order, result.method = channels_last(len(shape)), "window"
+    if order[-1] == 1:
+        rows = map(Slide.inside, window[:-1], index_of(axes)[2:], index_of(taps)[1:])
+        value = ex.where(reduce(Expr.__and__, rows, ex.TRUE), value, how.identity)
+    result = Window(axes, taps, value, how, dtype)
+    result.order = order
     return result

@@ -14,8 +14,8 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
-from clinfer_server.backends.opencl.ir.products import auxiliary, contract
-from clinfer_server.backends.opencl.ir.tensor import Constant, Map, Tensor, axes_of, index_of
+from clinfer_server.backends.opencl.ir.products import contract
+from clinfer_server.backends.opencl.ir.tensor import Constant, Map, Tensor, auxiliary, axes_of, index_of
 from clinfer_server.backends.opencl.operators.windows import Slide, channels_last, under_window
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.graph import Graph
