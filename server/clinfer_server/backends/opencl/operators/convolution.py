@@ -1,6 +1,7 @@
 """Convolution: an implicit matrix product over channels-last tensors, or a window if it has few filters."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
