@@ -41,7 +41,8 @@ class _Group:
         self._readable = select.epoll()
         self._resting: dict[int, tuple[Member, threading.Event]] = {}
         """By descriptor: the members but for the one that is being answered."""
-        self._answered = 0
+        self._progress = 0
+        """Answers and arrivals. Until a crowd has all arrived, the thread waits in the queue behind it."""
         self._dissolved = False
         self.add(first, released)
         for job in (self._answer, self._supervise):
@@ -50,6 +51,7 @@ class _Group:
     def add(self, member: Member, released: threading.Event) -> bool:
         with self._lock:
             if not self._dissolved:
+                self._progress += 1
                 self._resting[member.fileno()] = member, released
                 self._readable.register(member, select.EPOLLIN)
             return not self._dissolved
@@ -64,7 +66,7 @@ class _Group:
                         member, released = self._resting.pop(descriptor)
                     stays = member.answer_if_quick()
                     with self._lock:
-                        self._answered += 1
+                        self._progress += 1
                         if stays and not self._dissolved:
                             self._resting[descriptor] = member, released
                         else:
@@ -73,8 +75,8 @@ class _Group:
 
     def _supervise(self) -> None:
         seen = -1
-        while seen != self._answered:
-            seen = self._answered
+        while seen != self._progress:
+            seen = self._progress
             time.sleep(PATIENCE_SECONDS)
         with self._lock:
             self._dissolved = True
