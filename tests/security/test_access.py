@@ -6,12 +6,15 @@ import ssl
 import stat
 import struct
 import subprocess
+import threading
 import urllib.parse
 import urllib.request
 from contextlib import ExitStack
 
 import grpc
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 from numpy.testing import assert_array_equal
 
 import clinfer
@@ -126,6 +129,28 @@ def test_metrics_have_the_same_tls_and_outlast_silent_callers(guarded, pem):
         silent = [stack.enter_context(socket.create_connection(address, 5)) for _ in range(MAX_SCRAPERS)]
         assert "clinfer_networks 1.0" in scrape(guarded, pem)
         assert silent[0].recv(1) == b""
+
+
+def test_health_reads_the_request_only_of_a_caller_with_a_token(guarded, pem):
+    over, unknown = threading.Event(), health_pb2.HealthCheckRequest(service="other")
+    with grpc.secure_channel(guarded.address, credentials(pem)) as channel:
+        health, token = health_pb2_grpc.HealthStub(channel), [("authorization", f"Bearer {USER}")]
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            health.Check(unknown, metadata=token)
+        assert next(health.Watch(unknown, metadata=token)).status == HealthCheckResponse.SERVICE_UNKNOWN
+        answer = channel.stream_unary("/grpc.health.v1.Health/Check").future(
+            iter(over.wait, True), timeout=20
+        )
+        try:
+            assert HealthCheckResponse.FromString(answer.result()).status == HealthCheckResponse.SERVING
+        finally:
+            over.set()
+
+
+@pytest.mark.parametrize("token", [USER + "\r", USER + " ", "sécret"])
+def test_the_client_says_what_is_wrong_with_a_token(guarded, pem, token):
+    with pytest.raises(clinfer.InvalidArgumentError, match="no space or line break"):
+        guarded.connect(token=token, tls=credentials(pem))
 
 
 def test_a_caller_with_no_token_cannot_send_a_large_frame(guarded):

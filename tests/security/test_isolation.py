@@ -161,6 +161,18 @@ def test_an_index_out_of_range_on_the_device(each_client, node):
     assert network.run({"x": X, "i": [1]})["y"].tolist() in ([2], X.tolist())
 
 
+@pytest.mark.parametrize("node", ["Gather(x, i)", "ScatterElements(x, i, u)"])
+def test_a_failed_request_is_shown_nothing_of_the_one_before(each_client, node):
+    """Memory that is not aligned is filled from the network's own buffer, which every caller shares."""
+    model = parse(f"g (float[4] x, int64[1] i) => (float[N] y) <float[1] u = {{2}}> {{ y = {node} }}")
+    network = each_client.load_network(model, name="isolation", backends=["opencl"])
+    secret = network.run({"x": np.full(4, 77, "float32"), "i": [1]})["y"]
+    y = shared(each_client, np.zeros_like(secret), offset=4)
+    with pytest.raises(clinfer.InvalidArgumentError, match="out of range"):
+        network.run({"x": X, "i": [9]}, {"y": y})
+    assert 77 not in y.array
+
+
 SLICE = parse(
     """g (float[4] x, int64[1] start, int64[1] end, int64[1] axis, int64[1] step) => (float[N] y) {
         y = Slice(x, start, end, axis, step)

@@ -59,6 +59,11 @@ def test_validation_blames_shapes_and_never_made_up_values(client):
     assert client.validate_network(given, shapes=[{"x": (2, 5)}]).placement
 
 
+def test_listed_shapes_reach_inputs_that_share_their_names(client):
+    model = parse("g (float[N,M] a, float[N,M] b) => (float[N,M] y) { y = Add(a, b) }")
+    assert client.validate_network(model, shapes=[{"a": (2, 6)}]).placement[0].bytes == 3 * 48
+
+
 def test_a_node_that_rejects_a_request_is_reported_with_the_shapes_sent(client):
     model = parse("g (float[N] a, float[N] b) => (float[N] y) { y = Add(a, b) }")
     with pytest.raises(clinfer.InvalidArgumentError, match=r"given 'a' of shape \[4\], 'b' of shape \[3\]"):

@@ -28,6 +28,7 @@ from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer.wire import frames, status
 from clinfer.wire.fields import MAX_MESSAGE_BYTES, Buffer
+from clinfer.wire.tokens import check_token
 
 Transport: TypeAlias = Literal["auto", "grpc"]
 
@@ -42,6 +43,9 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     # gRPC would keep a copy of every request in case it retries. The lanes retry by themselves.
     ("grpc.enable_retries", 0),
+    # A request must not wait for ever on a machine that has vanished. Any gRPC server allows this pace.
+    ("grpc.keepalive_time_ms", 330_000),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
@@ -60,7 +64,7 @@ class Link:
         self, address: str, transport: Transport, token: str | None, tls: grpc.ChannelCredentials | None
     ) -> None:
         self.address = address
-        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self.metadata = (("authorization", f"Bearer {check_token(token)}"),) if token else ()
         self._transport = transport
         self._token = token
         self._instance = b""

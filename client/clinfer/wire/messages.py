@@ -102,7 +102,7 @@ def profile_from_proto(profile: pb.Profile) -> Profile:
     return Profile(events, profile.dropped)
 
 
-def _workload_to_proto(w: Workload | Event) -> pb.Workload:
+def _workload_to_proto(w: Workload) -> pb.Workload:
     return pb.Workload(
         name=w.name, backend=w.backend, nodes=w.nodes, method=w.method, flops=w.flops, bytes=w.bytes
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
+from clinfer.shapes import narrowed
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.compiler import simplify, spill_constants
 from clinfer_server.formats import read_model
@@ -58,12 +59,13 @@ class Blueprint:
         self.shapes = [self.complete(shapes) for shapes in options.shapes]
 
     def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
-        """Checked shapes for every input. Those that the model fixes need not be given."""
-        complete = {info.name: guess_shape(info) for info in self.inputs if info.is_fixed}
-        for name, shape in shapes.items():
+        """Checked shapes for every input. One that follows from the model or the rest need not be given."""
+        given = {name: tuple(shape) for name, shape in shapes.items()}
+        for name, shape in given.items():
             port = self.ports[0][name]
-            port.check(port.dtype, tuple(shape))
-            complete[name] = tuple(shape)
+            port.check(port.dtype, shape)
+        infos = (narrowed(info, self.inputs, given) for info in self.inputs)
+        complete = {info.name: guess_shape(info) for info in infos if info.is_fixed}
         self.ports[0].require_all(complete)
         return complete
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from clinfer.defaults import BACKENDS
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Precision, Shape
 from clinfer.errors import (
     DeviceError,
@@ -32,7 +33,7 @@ from clinfer_server.runtime.pipeline import Recipe
 from clinfer_server.runtime.profiler import Profiler
 from clinfer_server.runtime.request import Operand, check_request
 from clinfer_server.runtime.scheduler import Cancelled, RetiredError
-from clinfer_server.runtime.settings import BACKENDS, Settings
+from clinfer_server.runtime.settings import Settings
 from clinfer_server.runtime.signature import describe_shapes
 from clinfer_server.runtime.windows import Attachment, Window
 

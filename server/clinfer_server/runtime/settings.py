@@ -6,9 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
-from clinfer.descriptions import Precision
-
-BACKENDS = ("opencl", "cpu", "reference")
+from clinfer.defaults import BACKENDS, MAX_RUN_SECONDS, Precision
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Settings:
     max_tensor_bytes: int = 4 << 30
     max_device_bytes: int | None = None
     """Of all networks together. Without it, nine tenths of what the device has."""
-    max_run_seconds: float = 300
+    max_run_seconds: float = MAX_RUN_SECONDS
     """A device that takes longer over one run counts as lost."""
     concurrent_loads: int = 4
     load_queue_depth: int = 60

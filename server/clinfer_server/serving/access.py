@@ -9,8 +9,8 @@ from urllib.parse import unquote, urlsplit
 import grpc
 
 from clinfer.errors import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
+from clinfer.wire.tokens import check_token
 
-MAX_TOKEN_BYTES = 4000
 REFUSAL = "this server needs its token: pass token= to clinfer.connect, or set CLINFER_TOKEN"
 ADMIN_REFUSAL = "loading, validating and unloading need this server's admin token: connect with that one"
 ADMIN_METHODS = frozenset(
@@ -29,11 +29,7 @@ class Token:
     """Any of its secrets will do."""
 
     def __init__(self, *secrets: str) -> None:
-        if not all(text.isascii() and text.isprintable() and text == text.strip() for text in secrets):
-            raise InvalidArgumentError("a token is printable ASCII, with no space or line break at its ends")
-        if max(map(len, secrets)) > MAX_TOKEN_BYTES:
-            raise InvalidArgumentError(f"a token may have {MAX_TOKEN_BYTES} characters")
-        self._digests = [hashlib.sha256(text.encode()).digest() for text in secrets]
+        self._digests = [hashlib.sha256(check_token(text).encode()).digest() for text in secrets]
 
     def matches(self, given: bytes) -> bool:
         """Comparing digests hides the token's length too."""
@@ -48,7 +44,7 @@ class Token:
 class Tokens:
     """With no `secret` anyone may call, and with no `admin_secret` any caller may load."""
 
-    def __init__(self, secret: str | None = None, admin_secret: str | None = None) -> None:
+    def __init__(self, secret: str | None, admin_secret: str | None) -> None:
         self.caller = Token(secret, admin_secret or secret) if secret else None
         self.admin = Token(admin_secret) if admin_secret else None
 

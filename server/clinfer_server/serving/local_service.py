@@ -14,8 +14,9 @@ from clinfer.errors import InvalidArgumentError, UnauthenticatedError
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames, status
 from clinfer.wire.fields import Buffer, parse
+from clinfer.wire.tokens import MAX_TOKEN_BYTES
 from clinfer_server.runtime import Engine
-from clinfer_server.serving.access import MAX_TOKEN_BYTES, REFUSAL, Token
+from clinfer_server.serving.access import REFUSAL, Token
 from clinfer_server.serving.express import Express
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.imports import Importer

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from clinfer.defaults import MODEL_SUFFIXES
 from clinfer.descriptions import NetworkInfo, NetworkOptions
 from clinfer.errors import Error, InvalidArgumentError, NotFoundError
 from clinfer.progress import progress_bar
@@ -16,7 +17,6 @@ from clinfer_server.serving.request_log import RequestLog
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = (".onnx", ".tflite")
 _IN_A_VERSION = ("model.onnx", "model.tflite", "model.onnx/model.onnx")
 _FIRST_VERSION = "1"
 
@@ -59,7 +59,7 @@ class Repository:
         for path in self._paths:
             if not any(_models_at(path)):
                 raise InvalidArgumentError(
-                    f"{path} holds no {' or '.join(_SUFFIXES)} file, and no <name>/<version>/model.onnx"
+                    f"{path} holds no {' or '.join(MODEL_SUFFIXES)} file, and no <name>/<version>/model.onnx"
                 )
             for config in sorted([*path.glob("config.pbtxt"), *path.glob("*/config.pbtxt")]):
                 if _latest_version(config.parent):
@@ -132,7 +132,7 @@ def _models_at(path: Path) -> Iterator[tuple[str, Model]]:
     if latest := _latest_version(path):
         yield (path.resolve() if path.name in ("", "..") else path).name, latest
     for entry in sorted(path.glob("[!.]*")):
-        if entry.suffix in _SUFFIXES and not entry.is_dir():
+        if entry.suffix in MODEL_SUFFIXES and not entry.is_dir():
             yield entry.stem, Model(entry)
         elif latest := _latest_version(entry):
             yield entry.name, latest

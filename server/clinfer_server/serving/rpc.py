@@ -9,7 +9,7 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
-from clinfer.errors import InvalidArgumentError
+from clinfer.errors import InvalidArgumentError, UnauthenticatedError
 from clinfer.wire.fields import parse
 from clinfer_server.serving.access import Tokens
 from clinfer_server.serving.failures import abort
@@ -19,10 +19,15 @@ from clinfer_server.serving.places import Place, Places
 class Entrance:
     """The way in to some services: which tokens a call needs, and how many calls there may be."""
 
-    def __init__(self, server: grpc.Server, tokens: Tokens, places: Places) -> None:
+    def __init__(self, server: grpc.Server, tokens: Tokens, places: Places, *, public: bool = False) -> None:
+        """If `public`, a caller with no token is answered too, as though its request were empty.
+
+        Reading it would let anyone make the server hold a message of the largest size.
+        """
         self._server = server
         self._tokens = tokens
         self._places = places
+        self._public = public
 
     def add(self, service: ServiceDescriptor, servicer: object, raw: Collection[str] = ()) -> None:
         """A method takes the request (or an iterator of them) and the context, and may raise anything.
@@ -48,7 +53,8 @@ class Entrance:
 
         def guarded(messages: Iterator[bytes], context: grpc.ServicerContext, *send: object) -> Any:
             try:
-                self._tokens.check(name, context)
+                if not self._is_known(name, context):
+                    messages = iter([b""])
                 place = self._admit(context)
                 if takes_many:
                     return behaviour(map(read, map(place.hear, messages)), context, *send)
@@ -64,6 +70,15 @@ class Entrance:
         # grpcio's switch for the sending function, which its own health service uses too.
         guarded.experimental_non_blocking = True  # type: ignore[attr-defined]
         return grpc.stream_stream_rpc_method_handler(guarded, response_serializer=write)
+
+    def _is_known(self, method: str, context: grpc.ServicerContext) -> bool:
+        try:
+            self._tokens.check(method, context)
+        except UnauthenticatedError:
+            if not self._public:
+                raise
+            return False
+        return True
 
     def _admit(self, context: grpc.ServicerContext) -> Place:
         """A call keeps its place until its caller has taken the last reply."""

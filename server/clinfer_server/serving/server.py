@@ -48,6 +48,8 @@ _GRPC_OPTIONS = [
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
+    # By default a caller that pings more often than every five minutes is thrown out.
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
 _MOST_THREADS = 2 * MAX_CALLS + MAX_HEALTH_CALLS
 """A call that has lost its place, or that is being refused, has a thread for a moment too."""
@@ -155,5 +157,5 @@ class Server:
         guarded.add(oip.DESCRIPTOR, inference, oip.RAW_METHODS)
         names = [*_SERVICES, health.DESCRIPTOR.full_name, _REFLECTION.full_name]
         guarded.add(_REFLECTION, reflection.ReflectionServicer(names))
-        public = Entrance(self._grpc, access.Tokens(), Places(MAX_HEALTH_CALLS, "health calls"))
+        public = Entrance(self._grpc, tokens, Places(MAX_HEALTH_CALLS, "health calls"), public=True)
         public.add(health.DESCRIPTOR, self._health)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from clinfer import defaults
 from clinfer_server.runtime.regions import NamedMode
 
 MAX_CALLS = 1024
@@ -21,15 +22,15 @@ GREETING_SECONDS = 10
 
 @dataclass(frozen=True)
 class ServerSettings:
-    host: str = "127.0.0.1"
-    port: int = 8001
-    metrics_port: int = 8002
+    host: str = defaults.HOST
+    port: int = defaults.PORT
+    metrics_port: int = defaults.METRICS_PORT
     socket: Path | None = None
     socket_group: str | None = None
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
     named_shm: NamedMode = "off"
-    drain_seconds: float = 25.0
+    drain_seconds: float = defaults.DRAIN_SECONDS
     paths: Sequence[Path] = ()
     config: Path | None = None
     max_batch: int = 0
