@@ -1,22 +1,24 @@
 """The shared thread for crowded connections: it must give each back, whatever happens."""
 
+import math
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import numpy as np
 import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
+import clinfer
 from clinfer.descriptions import NetworkOptions
-from clinfer.v1 import runtime_pb2 as pb
-from clinfer_server.runtime import Engine, Settings
+from clinfer_server.runtime import Engine, Settings, window_over
 from clinfer_server.serving import express
-from clinfer_server.serving.request_log import RequestLog
-from clinfer_server.serving.workloads import WorkloadHandler
+from tests.runtime.models import LOOK_UP
 from tests.servers import wait_until
-from tests.serving.models import X, Y, relu
+from tests.serving.models import X, Y
 
 
 class Echo:
@@ -47,7 +49,7 @@ class Echo:
 def members(monkeypatch):
     """Three members, each with the future of its stay."""
     monkeypatch.setattr(express, "PATIENCE_SECONDS", 0.5)
-    shared = express.Express()
+    shared = express.Express(lambda echoes: [echo.answer_if_quick() for echo in echoes])
     with ThreadPoolExecutor(3) as threads:
         yield [(echo, threads.submit(shared.serve, echo)) for echo in (Echo(), Echo(), Echo())]
 
@@ -94,10 +96,42 @@ def test_a_crowd_gets_its_own_answers_and_leaves_the_server_as_it_was(private):
     wait_until(lambda: server.num_fds() <= before and private.metric("clinfer_imports") == 0)
 
 
-def test_a_network_that_batches_is_told_apart():
-    request = pb.WorkloadRequest(network="relu").SerializeToString()
+def test_a_crowd_of_a_batched_network_gets_its_own_answers_and_faults(private):
+    """Most requests are repeats that a shared thread joins. The rest go back to their own threads."""
+    with private.connect() as owner:
+        owner.load_network(LOOK_UP, name="joined", max_batch=4)
+
+    def work(number):
+        with private.connect() as client:
+            io = client.network("joined").bind({"index": (1 + number % 2,)})
+            for step in range(400):
+                io.inputs["index"][...] = index = (number + step) % 4 if step % 97 != number else 99
+                if index == 99:
+                    with pytest.raises(clinfer.InvalidArgumentError, match="out of"):
+                        io.run()
+                else:
+                    assert (io.run()["y"] == 10 * (index + 1)).all()
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))
+    assert private.metric("clinfer_requests_total", network="joined") == 8 * 400
+    assert private.metric("clinfer_batches_total", network="joined")
+    wait_until(lambda: private.metric("clinfer_imports") == 0)
+
+
+def test_a_turn_taken_together_serves_only_what_cannot_go_wrong_twice():
     with closing(Engine(Settings(backends=["cpu"]))) as engine:
-        handler = WorkloadHandler(engine, RequestLog(engine), "local")
-        for max_batch in (8, 0):
-            engine.load("relu", relu().to_onnx(), NetworkOptions(max_batch=max_batch))
-            assert handler.is_batched(request) == bool(max_batch)
+        engine.load("n", LOOK_UP, NetworkOptions(max_batch=3))
+        results = np.zeros((4, 1), "float32")
+
+        def call(index, result):
+            output = engine.import_tensors("n", "output", {"y": window_over(result)})["y"]
+            return {"index": np.int64([index])}, {"y": output.id}
+
+        calls = [call(index, result) for index, result in zip((0, 99, 2, 3), results, strict=True)]
+        assert engine.enqueue_together("n", calls, time.monotonic()) == [False] * 4
+        assert not results.any()
+        assert engine.enqueue_together("n", calls, math.inf) == [True, False, True, False]
+        assert results.ravel().tolist() == [10, 0, 30, 0]
+        assert engine.enqueue_together("n", [(calls[0][0], {})], math.inf) == [False]
+        assert engine.enqueue_together("gone", calls[:1], math.inf) == [False]

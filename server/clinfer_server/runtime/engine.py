@@ -14,6 +14,7 @@ from clinfer.defaults import BACKENDS
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Precision, Shape
 from clinfer.errors import (
     DeviceError,
+    Error,
     InvalidArgumentError,
     NotFoundError,
     ResourceExhaustedError,
@@ -133,9 +134,10 @@ class Engine:
     def describe(self, name: str) -> NetworkInfo:
         return self._find(name).info
 
-    def is_batched(self, name: str) -> bool:
+    def batching(self, name: str) -> tuple[int, int] | None:
+        """If the network joins waiting requests: the most in a batch, and how many batches run at once."""
         network = self._networks.get(name)
-        return network is not None and network.scheduler.batcher is not None
+        return network.batching if network else None
 
     def networks(self) -> list[NetworkInfo]:
         return [network.info for _, network in sorted(self._networks.copy().items())]
@@ -199,6 +201,17 @@ class Engine:
             except DeviceError as error:
                 self._check_device(error)
                 raise
+
+    def enqueue_together(
+        self, name: str, calls: Sequence[tuple[Mapping[str, Operand], Mapping[str, str]]], deadline: float
+    ) -> list[bool]:
+        """Run calls with imported outputs as a batch, and say which were served. `enqueue` takes the rest."""
+        try:
+            network = self._find(name)
+            requests = [check_request(network.ports, self._imports, *call) for call in calls]
+            return network.run_together(requests, deadline)
+        except (Error, RetiredError):
+            return [False] * len(calls)
 
     def set_profiling(self, name: str, enabled: bool) -> None:
         self._find(name).profiler.switch(enabled)

@@ -1,12 +1,12 @@
 """One loaded version of a network."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
 
 from clinfer.descriptions import Direction, Shape
-from clinfer.errors import InvalidArgumentError
+from clinfer.errors import Error, InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.host import loop_seconds
 from clinfer_server.backends.protocol import NodeRefusedError, Progress
@@ -45,6 +45,7 @@ class Network:
         batcher = None
         if blueprint.max_batch > 1:
             batcher = RowBatcher(blueprint.max_batch, pipeline, self._execute, profiler)
+        self.batching = (blueprint.max_batch, pipeline.concurrency) if batcher else None
         self.scheduler = Scheduler(pipeline.concurrency, settings.queue_depth, self.counters, batcher)
 
     def run(self, request: Request) -> dict[str, Array]:
@@ -53,6 +54,26 @@ class Network:
         if trace is not None:
             self.profiler.record(trace)
         return results
+
+    def run_together(self, requests: Sequence[Request], deadline: float) -> list[bool]:
+        """Take one turn for those that fit the first. A request that is not served can be run again."""
+        served, batcher, arrived = [False] * len(requests), self.scheduler.batcher, monotonic()
+        outputs = len(self.info.outputs)
+        if not batcher or any(len(each.targets) < outputs or each.overlaps() for each in requests):
+            return served
+        places = [0, *(1 + place for place in batcher.choose(requests[0], requests[1:]))]
+
+        def run(_: Request) -> dict[str, Array]:
+            batch = [requests[place] for place in places]
+            for _ in batch[1:]:
+                self.counters.add_wait(monotonic() - arrived)
+            outcomes = batcher.run(batch) if len(batch) > 1 else [self.run(batch[0])]
+            for place, outcome in zip(places, outcomes, strict=True):
+                served[place] = not isinstance(outcome, Error)
+            return {}
+
+        self.scheduler.submit(Request({}, {}, deadline=deadline), run, None)
+        return served
 
     def output_infos(self, shapes: Mapping[str, Shape]) -> list[TensorInfo]:
         shapes = self._blueprint.complete(shapes)

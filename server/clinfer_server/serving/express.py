@@ -1,79 +1,104 @@
-"""One thread for the local connections that crowd around a tiny network.
+"""A few threads for the local connections that crowd around a quick network.
 
 With a thread each, they spend more time waking one another, for the network's queue and for Python's
-global lock, than their requests take. A single thread that answers them in turn never has to sleep.
+global lock, than their requests take. A thread that answers many of them never has to sleep.
 """
 
 import select
 import threading
 import time
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Generic, Protocol, TypeVar
 
 PATIENCE_SECONDS = 0.01
 """If no request is answered for this long, every connection goes back to its own thread. So an idle server
 uses no CPU, and a request that turns out to be slow holds the others up only briefly."""
 
+_ONE_FRAME = select.EPOLLIN | select.EPOLLONESHOT
+_MOST_IN_TURN = 64
 
-class Member(Protocol):
+
+class Readable(Protocol):
     def fileno(self) -> int: ...
 
-    def answer_if_quick(self) -> bool:
-        """Called when there is something to read. False if the member's own thread should take over."""
+
+Member = TypeVar("Member", bound=Readable)
 
 
-class Express:
-    def __init__(self) -> None:
+class Express(Generic[Member]):
+    def __init__(
+        self, answer: Callable[[Sequence[Member]], Sequence[bool]], together: int = 1, threads: int = 1
+    ) -> None:
+        """`answer` gets up to `together` members with something to read, and says which of them stay."""
+        self._new_group = partial(_Group[Member], answer, together, threads)
         self._lock = threading.Lock()
-        self._group: _Group | None = None
+        self._group: _Group[Member] | None = None
 
     def serve(self, member: Member) -> None:
         """Have the member's requests answered while they are quick. The calling thread sleeps meanwhile."""
         released = threading.Event()
         with self._lock:
             if not (self._group and self._group.add(member, released)):
-                self._group = _Group(member, released)
+                self._group = self._new_group(member, released)
         released.wait()
 
 
-class _Group:
-    def __init__(self, first: Member, released: threading.Event) -> None:
+class _Group(Generic[Member]):
+    def __init__(
+        self,
+        answer: Callable[[Sequence[Member]], Sequence[bool]],
+        together: int,
+        threads: int,
+        first: Member,
+        released: threading.Event,
+    ) -> None:
+        self._answer, self._together = answer, together
         self._lock = threading.Lock()
         self._readable = select.epoll()
         self._resting: dict[int, tuple[Member, threading.Event]] = {}
-        """By descriptor: the members but for the one that is being answered."""
+        """By descriptor: the members but for those that are being answered."""
         self._progress = 0
-        """Answers and arrivals. Until a crowd has all arrived, the thread waits in the queue behind it."""
+        """Answers and arrivals. Until a crowd has all arrived, a thread waits in the queue behind it."""
         self._dissolved = False
         self.add(first, released)
-        for job in (self._answer, self._supervise):
-            threading.Thread(target=job, name="clinfer-express", daemon=True).start()
+        _start(self._supervise, [_start(self._work) for _ in range(threads)])
 
     def add(self, member: Member, released: threading.Event) -> bool:
         with self._lock:
             if not self._dissolved:
                 self._progress += 1
                 self._resting[member.fileno()] = member, released
-                self._readable.register(member, select.EPOLLIN)
+                self._readable.register(member, _ONE_FRAME)
             return not self._dissolved
 
-    def _answer(self) -> None:
-        with self._readable:
-            while not self._dissolved:
-                for descriptor, _ in self._readable.poll(PATIENCE_SECONDS, 64):
-                    with self._lock:
-                        if self._dissolved:
-                            return
-                        member, released = self._resting.pop(descriptor)
-                    stays = member.answer_if_quick()
-                    with self._lock:
-                        self._progress += 1
-                        if stays and not self._dissolved:
-                            self._resting[descriptor] = member, released
-                        else:
-                            self._readable.unregister(descriptor)
-                            released.set()
+    def _work(self) -> None:
+        most = self._together if self._together > 1 else _MOST_IN_TURN
+        while not self._dissolved:
+            ready = [descriptor for descriptor, _ in self._readable.poll(PATIENCE_SECONDS, most)]
+            for first in range(0, len(ready), self._together):
+                self._take_turn(ready[first : first + self._together])
 
-    def _supervise(self) -> None:
+    def _take_turn(self, descriptors: Sequence[int]) -> None:
+        with self._lock:
+            if self._dissolved:
+                return
+            taken = [self._resting.pop(descriptor) for descriptor in descriptors]
+        staying: Sequence[bool] = [False] * len(taken)
+        try:
+            staying = self._answer([member for member, _ in taken])
+        finally:
+            with self._lock:
+                self._progress += 1
+                for descriptor, (member, released), stays in zip(descriptors, taken, staying):  # noqa: B905
+                    if stays and not self._dissolved:
+                        self._resting[descriptor] = member, released
+                        self._readable.modify(descriptor, _ONE_FRAME)
+                    else:
+                        self._readable.unregister(descriptor)
+                        released.set()
+
+    def _supervise(self, workers: Sequence[threading.Thread]) -> None:
         seen = -1
         while seen != self._progress:
             seen = self._progress
@@ -83,3 +108,12 @@ class _Group:
             while self._resting:
                 _, (_, released) = self._resting.popitem()
                 released.set()
+        for worker in workers:
+            worker.join()
+        self._readable.close()
+
+
+def _start(job: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=job, args=arguments, name="clinfer-express", daemon=True)
+    thread.start()
+    return thread

@@ -3,10 +3,9 @@
 import array
 import math
 import os
-import select
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import monotonic
 
 from clinfer.descriptions import Direction
@@ -21,17 +20,12 @@ from clinfer_server.serving.express import Express
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.places import Place
+from clinfer_server.serving.regulars import Expresses, Regular
 from clinfer_server.serving.settings import GREETING_SECONDS
 from clinfer_server.serving.workloads import Handlers
 
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(frames.MAX_DESCRIPTORS * array.array("i").itemsize)
 _DIRECTIONS: dict[int, Direction] = {frames.IMPORT_INPUTS: "input", frames.IMPORT_OUTPUTS: "output"}
-_PEEK = socket.MSG_PEEK | socket.MSG_DONTWAIT
-
-_QUICK_SECONDS = 300e-6
-_SLOW_RUNS_FORGIVEN = 3
-"""On a busy machine any run can be slow now and then."""
-_QUICK_FRAMES = 64
 
 
 @dataclass
@@ -41,8 +35,10 @@ class LocalService:
     handlers: Handlers
     importer: Importer
     token: Token | None
-    express: Express = field(default_factory=Express)
     draining: bool = False
+
+    def __post_init__(self) -> None:
+        self.expresses = Expresses(self.engine)
 
     def serve(self, sock: socket.socket, place: Place) -> None:
         """Answer requests until the connection ends, which raises OSError."""
@@ -53,8 +49,8 @@ class LocalService:
             if self.token and not _authenticate(sock, self.token):
                 return
             while True:
-                if connection.answer():
-                    self.express.serve(connection)
+                if express := connection.answer():
+                    express.serve(connection)
         except ConnectionAbortedError as error:
             _send_error(sock, InvalidArgumentError(str(error)))
         except MemoryError as error:  # for the frame, whose rest cannot be skipped
@@ -64,30 +60,19 @@ class LocalService:
                 self.engine.release(sock)
 
 
-class _Connection:
+class _Connection(Regular):
     def __init__(self, service: LocalService, sock: socket.socket, place: Place) -> None:
+        super().__init__(sock, place, service.handlers("local"))
         self._service = service
-        self._socket = sock
-        self._place = place
-        self._handler = service.handlers("local")
-        self._hangup = select.poll()
-        self._hangup.register(sock, select.POLLHUP)
-        self._turn_came: float | None = None
-        """When the request in hand left the queue, if it had to wait."""
-        self._quick: dict[bytes, int] = {}
-        """Frames that were quick, each with the number of slow runs that it has had since."""
 
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def answer(self) -> bool:
-        """Read one frame and reply. True if it was a quick, unbatched run on imports that had to wait."""
+    def answer(self) -> Express[Regular] | None:
         sock, self._turn_came = self._socket, None
         start, ancillary, _, _ = sock.recvmsg(frames.FIRST_READ, _DESCRIPTOR_SPACE, socket.MSG_CMSG_CLOEXEC)
         descriptors = array.array("i", b"".join(data for _, _, data in ancillary)) if ancillary else ()
         try:
             method, body = frames.finish_receiving(sock, start)
-            arrived = self._place.heard = monotonic()
+            self._place.heard = monotonic()
+            arrived, self._peeked = self._peeked or self._place.heard, None
             try:
                 if method == frames.ENQUEUE_WORKLOAD:
                     reply = self._handler.handle(body, arrived, math.inf, self._cancelled)
@@ -95,35 +80,15 @@ class _Connection:
                     reply = [self._control(method, body, descriptors)]
             except Exception as exception:
                 _send_error(sock, exception)
-                return False
+                return None
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        crowded = self._turn_came is not None and monotonic() - self._turn_came < _QUICK_SECONDS
+        seconds = None if self._turn_came is None else monotonic() - self._turn_came
         frames.send(sock, frames.OK, reply)
-        if crowded and len(reply) == 1 and len(body) < len(start) and not self._handler.is_batched(body):
-            if len(self._quick) >= _QUICK_FRAMES:
-                self._quick.clear()
-            self._quick[start] = 0
-            return True
-        return False
-
-    def answer_if_quick(self) -> bool:
-        began = monotonic()
-        try:
-            frame = self._socket.recv(frames.FIRST_READ, _PEEK)
-            slow_runs = self._quick.get(frame, _SLOW_RUNS_FORGIVEN)
-            if slow_runs == _SLOW_RUNS_FORGIVEN:
-                return False
-            self.answer()
-        except OSError:
-            return False  # the connection's own thread will meet it too, and clean up
-        self._quick[frame] = 0 if monotonic() - (self._turn_came or began) < _QUICK_SECONDS else slow_runs + 1
-        return True
-
-    def _cancelled(self) -> bool:
-        self._turn_came = monotonic()  # the runtime asks only if the request waits, and last at its turn
-        return bool(self._hangup.poll(0))
+        if seconds is not None and len(reply) == 1 and len(body) < len(start):
+            return self._remember(start, seconds, self._service.expresses)
+        return None
 
     def _control(self, method: int, body: Buffer, descriptors: Sequence[int]) -> bytes:
         if method in _DIRECTIONS:

@@ -1,10 +1,11 @@
 """The one handler of workloads, for every transport: a request's bytes in, the reply's out."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from clinfer.errors import Error
+from clinfer.tensor_info import Array
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import workloads
 from clinfer.wire.fields import Buffer, parse
@@ -23,6 +24,13 @@ class _Head(NamedTuple):
     reply: bytes
 
 
+class Repeat(NamedTuple):
+    """A request that was read before, and whose whole reply is `head.reply`."""
+
+    head: _Head
+    inputs: Mapping[str, Array | str]
+
+
 class WorkloadHandler:
     """Thread-safe. Each connection has its own, which learns the layouts of that caller's requests."""
 
@@ -38,9 +46,19 @@ class WorkloadHandler:
         except Error:  # `handle` will report it, under this id
             return _read_head(workloads.head_of(message)).id
 
-    def is_batched(self, message: Buffer) -> bool:
-        """Whether the network of a request that was just answered joins waiting requests."""
-        return self._engine.is_batched(self._reader.layout(message).head.network)
+    def repeat_of(self, message: Buffer) -> Repeat:
+        """A request that was just answered with no inline output."""
+        layout = self._reader.layout(message)
+        return Repeat(layout.head, layout.tensors(message))
+
+    def handle_together(self, repeats: Sequence[Repeat], arrived: float) -> list[bool]:
+        """Which of these requests to one network were served. `handle` serves the others, or says why not."""
+        network = repeats[0].head.network
+        deadline = arrived + min(head.timeout for head, _ in repeats)
+        served = self._engine.enqueue_together(network, [(x, head.outputs) for head, x in repeats], deadline)
+        for _ in range(sum(served)):
+            self._log.record(network, self._transport, arrived)
+        return served
 
     def handle(
         self, message: Buffer, arrived: float, deadline: float, cancelled: Callable[[], bool]

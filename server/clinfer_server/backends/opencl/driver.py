@@ -23,7 +23,7 @@ _SHORT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code
 enqueue_kernel = _brief.clEnqueueNDRangeKernel
 enqueue_write = _library.clEnqueueWriteBuffer
 enqueue_read = _library.clEnqueueReadBuffer
-enqueue_copy = _brief.clEnqueueCopyBuffer
+enqueue_pinned_write = _brief.clEnqueueWriteBuffer
 finish = _library.clFinish
 _set_argument = _brief.clSetKernelArg
 

@@ -45,10 +45,6 @@ class Memory:
     def read(self, array: Array) -> Transfer:
         return driver.enqueue_read, self._span(array, 0)
 
-    def copy(self, source: "Memory", size: int, offset: int) -> Transfer:
-        places = c_size_t(0), c_size_t(offset), c_size_t(size)
-        return driver.enqueue_copy, (source.handle, self.handle, *places, 0, None, None)
-
     def _span(self, array: Array, offset: int) -> tuple[Any, ...]:
         place = c_size_t(offset), c_size_t(array.nbytes)
         return self.handle, 0, *place, self._address_of(array), 0, None, None
@@ -101,12 +97,9 @@ class Proxy:
 
 
 def gather(parts: Sequence[HostTensor], target: Memory) -> Iterator[Transfer]:
-    """An imported part goes by way of its own buffer: drivers move it at full speed only to there."""
+    """An imported part is pinned, so its write is over in a moment and can keep the interpreter's lock."""
     offset = 0
     for array, imported, _ in parts:
-        if isinstance(imported, Imported):
-            yield imported.write(array)
-            yield target.copy(imported, array.nbytes, offset)
-        else:
-            yield target.write(array, offset)
+        enqueue, arguments = target.write(array, offset)
+        yield (driver.enqueue_pinned_write if imported else enqueue), arguments
         offset += array.nbytes
