@@ -128,8 +128,6 @@ def test_shapes_and_loads_level_off(start_server):
 @pytest.fixture
 def fresh(native, tmp_path):
     """A backend with an empty cache, and a function that lists the compilers started since."""
-    if native.device.kind != "cpu":
-        pytest.skip("a GPU's programs are compiled in process")
     before = set(psutil.Process().children())
     backend = OpenCLBackend(cache_dir=tmp_path)
     yield backend.context, lambda: list(set(psutil.Process().children()) - before)

@@ -13,16 +13,19 @@ _NICENESS = 5
 """Requests come first, but a server that is never idle must still finish a load."""
 
 
-def main(descriptor: int, device_name: str, options: str) -> None:
+def main(descriptor: str, options: str, platform_name: str, device_name: str, place: str) -> None:
     os.nice(_NICENESS)
     import pyopencl as cl
 
-    devices = (each for platform in cl.get_platforms() for each in platform.get_devices())
-    device = next(each for each in devices if f"{each.name.strip()} {each.driver_version}" == device_name)
+    platforms = (each for each in cl.get_platforms() if each.name == platform_name)
+    devices = (each for platform in platforms for each in platform.get_devices())
+    device = [each for each in devices if each.name == device_name][int(place)]
     context = cl.Context([device])
-    with Connection(descriptor) as parent, contextlib.suppress(EOFError, ConnectionError):
+    with Connection(int(descriptor)) as parent, contextlib.suppress(EOFError, ConnectionError):
         while True:
-            program = cl._cl._Program(context, parent.recv())
+            given = parent.recv()
+            origin = (given,) if isinstance(given, str) else ([device], [given])
+            program = cl._cl._Program(context, *origin)
             try:
                 program._build(options.encode(), None)
             except cl.Error:
@@ -32,4 +35,4 @@ def main(descriptor: int, device_name: str, options: str) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2], sys.argv[3])
+    main(*sys.argv[1:])

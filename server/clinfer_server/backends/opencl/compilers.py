@@ -1,10 +1,11 @@
-"""Compiling for a CPU device in child processes.
+"""Compiling in child processes, side by side.
 
-PoCL holds one lock while it generates code and for each launch, so in the server a compile would stall
-every network for seconds. Children also compile side by side, and take LLVM's memory with them.
+A compiler's memory, and any crash of it, stay out of the server. PoCL also holds one lock while it generates
+code and for each launch, so in the server a compile would stall every network for seconds.
 """
 
 import contextlib
+import logging
 import os
 import subprocess
 import sys
@@ -16,24 +17,27 @@ from clinfer.errors import DeviceError
 from clinfer_server.backends.opencl import pocl
 from clinfer_server.backends.opencl.device import Device
 
+log = logging.getLogger(__name__)
+
 _MOST_CHILDREN = 4
 _IDLE_SECONDS = 5
+
+
+def compile_error(complaint: str) -> DeviceError:
+    log.error("a kernel did not compile: %s", complaint)
+    return DeviceError("the OpenCL compiler failed on a kernel; the server's log has its message")
 
 
 class _Child:
     def __init__(self, device: Device, options: str) -> None:
         self._connection, theirs = Pipe()
         program = Path(__file__).with_name("compile_child.py")
+        # Two cards of one model differ only in their place, and the other one may not be ours to use.
+        twins = [each for each in device.handle.platform.get_devices() if each.name == device.handle.name]
+        which = [device.platform, device.handle.name, str(twins.index(device.handle))]
         with theirs:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    program,
-                    str(theirs.fileno()),
-                    f"{device.name} {device.driver}",
-                    options,
-                ],
+                [sys.executable, "-P", program, str(theirs.fileno()), options, *which],
                 env=os.environ | pocl.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -42,9 +46,10 @@ class _Child:
             )
         self.timer: threading.Timer | None = None
 
-    def compile(self, source: str) -> bytes | str:
+    def compile(self, program: str | bytes) -> bytes | str:
+        """The binary, or else the compiler's complaint."""
         try:
-            self._connection.send(source)
+            self._connection.send(program)
             reply: bytes | str = self._connection.recv()
         except (EOFError, OSError):
             raise DeviceError(
@@ -68,12 +73,12 @@ class Compilers:
         self._permits = threading.Semaphore(self.count)
         self._idle: list[_Child] = []
 
-    def compile(self, source: str) -> bytes | str:
-        """The binary, or else the compiler's complaint."""
+    def compile(self, program: str | bytes) -> bytes:
+        """The binary for OpenCL C, or for a binary that the driver still has to finish."""
         with self._permits:
             child = self._take()
             try:
-                reply = child.compile(source)
+                reply = child.compile(program)
             except BaseException:
                 child.close()
                 raise
@@ -81,7 +86,9 @@ class Compilers:
             child.timer.daemon = True
             child.timer.start()
             self._idle.append(child)
-            return reply
+        if isinstance(reply, str):
+            raise compile_error(reply)
+        return reply
 
     def close(self) -> None:
         while child := self._wake():

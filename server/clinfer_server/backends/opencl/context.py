@@ -1,31 +1,21 @@
-"""One open device: its memory, and its programs, compiled once and kept on disk."""
+"""One open device: its queues and its memory."""
 
 import contextlib
-import logging
 import mmap
-import threading
-import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
-from weakref import WeakValueDictionary
 
 import pyopencl as cl
 
-from clinfer.errors import DeviceError, ResourceExhaustedError
+from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.budget import Budget
-from clinfer_server.backends.opencl import driver, hopper, pocl
+from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.cache import DiskCache
-from clinfer_server.backends.opencl.compilers import Compilers
 from clinfer_server.backends.opencl.device import Device
 from clinfer_server.backends.opencl.hangs import HangWatch
-from clinfer_server.backends.protocol import Progress
-
-log = logging.getLogger(__name__)
+from clinfer_server.backends.opencl.programs import CompileCounts, Programs
 
 Program: TypeAlias = cl.Program
 
@@ -39,13 +29,6 @@ _PAST_THE_LIMIT = (
 
 class _Buffer(cl.Buffer):
     """Unlike pyopencl's own, it can be referred to weakly."""
-
-
-@dataclass
-class Statistics:
-    compile_seconds: float = 0.0
-    cache_hits: int = 0
-    cache_misses: int = 0
 
 
 class Context:
@@ -63,16 +46,10 @@ class Context:
             # Made now, so that trying the device later needs no memory.
             self._probe = self.queue(), cl.Buffer(self.handle, cl.mem_flags.READ_WRITE, 4)
             self._write_probe()
-        self.statistics: Statistics = sharing.statistics if sharing else Statistics()
-        self._options = "-cl-std=CL1.2 -w"
-        if device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
-        scope = f"{device.handle.platform.version}|{device.name}|{device.driver}|{self._options}"
-        self._binaries = DiskCache(cache_dir / "programs", scope)
-        self.tunings = DiskCache(cache_dir / "tunings", scope)
-        self._compilers = Compilers(device, self._options) if device.kind == "cpu" else None
-        self._programs: WeakValueDictionary[str, Program] = WeakValueDictionary()
-        self._lock: threading.Lock = sharing._lock if sharing else threading.Lock()
+        self.statistics: CompileCounts = sharing.statistics if sharing else CompileCounts()
+        self._programs = Programs(self.handle, device, cache_dir, self.statistics)
+        self.build = self._programs.build
+        self.tunings = DiskCache(cache_dir / "tunings", self._programs.scope)
         self.inline = Context(device.inline, cache_dir, sharing=self) if device.inline else None
 
     def queue(self, *, timed: bool = False) -> cl.CommandQueue:
@@ -99,23 +76,9 @@ class Context:
         mirrored = 0 if self.device.handle.host_unified_memory else memory.nbytes
         return self.memory.spend(mirrored, partial(self._buffer_over, memory, writable))
 
-    def build(self, sources: Sequence[str], progress: Progress | None = None) -> list[Program]:
-        distinct = list(dict.fromkeys(sources))
-        programs: dict[str, Program] = {}
-        report = progress or (lambda done, total: None)
-        report(0, len(distinct))
-        # The threads only wait for child processes. A GPU's compiler gains nothing from them.
-        with ThreadPoolExecutor(self._compilers.count if self._compilers else 1) as pool:
-            built = (pool.map if self._compilers else map)(self._program, distinct)
-            for source, program in zip(distinct, built, strict=True):
-                programs[source] = program
-                report(len(programs), len(distinct))
-        return [programs[source] for source in sources]
-
     def close(self) -> None:
         self.watched.stop()
-        if self._compilers:
-            self._compilers.close()
+        self._programs.close()
         if self.inline:
             self.inline.close()
 
@@ -140,51 +103,3 @@ class Context:
         with self.watched:
             cl.enqueue_copy(queue, buffer, bytes(buffer.size))
             queue.finish()
-
-    def _program(self, source: str) -> Program:
-        program = self._programs.get(source)
-        if program is None and self._compilers:
-            pocl.check_room()
-        if program is None and (binary := self._binaries.get(source)):
-            with contextlib.suppress(DeviceError):
-                program = self._built([self.device.handle], [binary])
-        is_hit, started = program is not None, time.perf_counter()
-        if program is None:
-            program = self._compile(source)
-        with self._lock:
-            self._programs[source] = program
-            self.statistics.cache_hits += is_hit
-            self.statistics.cache_misses += not is_hit
-            self.statistics.compile_seconds += 0 if is_hit else time.perf_counter() - started
-        return program
-
-    def _compile(self, source: str) -> Program:
-        if self._compilers is None:
-            program = self._built(source)
-            if hopper.MARK in source:
-                program = self._built([self.device.handle], [hopper.unlocked(driver.binary_of(program))])
-            self._binaries.put(source, driver.binary_of(program))
-            return program
-        binary = self._compilers.compile(source)
-        if isinstance(binary, str):
-            raise _compile_error(binary)
-        self._binaries.put(source, binary)
-        return self._built([self.device.handle], [binary])
-
-    def _built(self, *origin: Any) -> Program:
-        """pyopencl's own cache is passed by: it is not checksummed, and it takes a lock on its folder."""
-        with driver.reporting("take a program"):
-            program = cl._cl._Program(self.handle, *origin)
-        try:
-            program._build(self._options.encode(), [self.device.handle])
-        except cl.Error as error:
-            message: object = driver.status_name(error.code)
-            with contextlib.suppress(cl.Error):  # a build that never began has no log
-                message = program.get_build_info(self.device.handle, cl.program_build_info.LOG)
-            raise _compile_error(str(message)) from error
-        return cl.Program(program)
-
-
-def _compile_error(message: str) -> DeviceError:
-    log.error("a kernel did not compile: %s", message)
-    return DeviceError("the OpenCL compiler failed on a kernel; the server's log has its message")

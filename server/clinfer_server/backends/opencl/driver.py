@@ -1,13 +1,12 @@
 """The few OpenCL calls that are made directly, through the loader that pyopencl has opened.
 
-pyopencl makes an event for every command, which doubles the gap between kernels on some GPUs, and it
-holds the interpreter's lock while a driver finishes a binary.
+pyopencl makes an event for every command, which doubles the gap between kernels on some GPUs.
 """
 
 import ctypes
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from ctypes import c_size_t, c_uint, c_void_p
+from ctypes import c_size_t, c_void_p
 from typing import Any
 
 import pyopencl as cl
@@ -68,15 +67,3 @@ def reporting(action: str) -> Iterator[None]:
         yield
     except cl.Error as error:
         raise failure(error.code, action) from error
-
-
-def binary_of(program: Any) -> bytes:
-    def query(name: int, into: Any) -> None:
-        size = c_size_t(ctypes.sizeof(into))
-        if status := _library.clGetProgramInfo(handle(program), c_uint(name), size, ctypes.byref(into), None):
-            raise failure(status, "return a compiled program")
-
-    query(cl.program_info.BINARY_SIZES, size := c_size_t())
-    binary = ctypes.create_string_buffer(size.value)
-    query(cl.program_info.BINARIES, ctypes.cast(binary, c_void_p))
-    return binary.raw
