@@ -6,7 +6,7 @@ INSTALL := tools/install-packages.sh
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-deploy test-large fuzz soak conformance lint format lock device
+.PHONY: help demo test test-deploy test-large fuzz soak conformance lint format chart lock device
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -47,6 +47,9 @@ format: $(VENV)/.dev  ## Format the code
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+chart: $(VENV)/.dev  ## Draw the README's chart from the tables in docs/benchmarks
+	$(BIN)/python -m tools.draw_chart
+
 lock: | $(BIN)/uv  ## Bring requirements.lock in line with pyproject.toml; ARGS=--upgrade moves the pins
 	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
 		--no-annotate --custom-compile-command "make lock" --quiet --output-file requirements.lock $(ARGS)
@@ -65,7 +68,8 @@ $(BIN)/uv: | $(BIN)/pip
 	$(BIN)/pip install --quiet uv
 
 $(VENV)/.runtime: pyproject.toml requirements.lock | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable .
+	@echo "Installing clinfer and its dependencies in $(VENV), which takes a minute"
+	@$(BIN)/pip install --quiet --constraint requirements.lock --editable .
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime

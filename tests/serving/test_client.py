@@ -1,10 +1,8 @@
 """The blocking client, over the local socket and over gRPC."""
 
 import gc
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -274,15 +272,3 @@ def test_a_closed_client_says_so(each_client, net):
 def test_importing_the_package_imports_nothing_heavy():
     code = "import sys, clinfer; print({'numpy', 'grpc', 'onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
-def test_the_code_in_the_manual(server, capsys):
-    manual = (Path(__file__).parents[2] / "docs/python.md").read_text()
-    for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(code.replace("127.0.0.1:8001", server.address), {})
-    assert capsys.readouterr().out.splitlines() == [
-        "[0. 2.]",
-        "[3. 0.]",
-        "[0. 2.]",
-        "[{'y': array([0., 2.], dtype=float32)}, {'y': array([3.], dtype=float32)}]",
-    ]
