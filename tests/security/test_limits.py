@@ -17,7 +17,7 @@ from clinfer.v1 import runtime_pb2 as pb
 from clinfer_server.graph import limits
 from clinfer_server.runtime import Engine, Settings, map_memfd
 from clinfer_server.serving.uploads import Uploads
-from tests.runtime.models import parse, scale
+from tests.runtime.models import parse, scale, shared
 from tests.servers import wait_until
 from tests.serving.models import X, Y, relu
 from tests.serving.test_local_socket import connected, reply
@@ -151,18 +151,21 @@ def test_device_memory_is_shared_by_all_networks_and_comes_back(start_server):
     table = np.arange(3 << 20, dtype="int32").reshape(-1, 256)  # 12 MiB
     graph = clinfer.Graph()
     graph.output("y", graph.op("Gather", table, graph.input("row", (), "int64")))
-    with start_server("--max-device-memory", 20, "--backends", "opencl").connect() as client:
+    server = start_server("--max-device-memory", 20, "--backends", "opencl")
+    with server.connect() as client:
         first, small = client.load_network(graph, name="first"), client.load_network(scale())
+        large = shared(client, np.ones((2048, 1024), "float32"), offset=4)  # not aligned, so it is copied
         for attempt in (
             lambda: client.load_network(graph, name="second"),
-            lambda: small.run({"x": np.ones((2048, 1024), "float32")}),
+            lambda: small.run({"x": large}),
         ):
             with pytest.raises(clinfer.ResourceExhaustedError, match=r"of the 20,971,520 allowed.*unload"):
                 attempt()
         assert_array_equal(first.run({"row": 7})["y"], table[7])
         assert small.run({"x": [[21]]})["y"] == 42
         first.unload()
-        assert small.run({"x": np.ones((2048, 1024), "float32")})["y"].min() == 2
+        assert small.run({"x": large})["y"].min() == 2
+        wait_until(lambda: not server.metric("clinfer_specialising"), 50)  # which would keep its memory
         small.unload()
         assert_array_equal(client.load_network(graph, name="second").run({"row": 9})["y"], table[9])
 

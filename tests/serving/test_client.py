@@ -1,6 +1,7 @@
 """The blocking client, over the local socket and over gRPC."""
 
 import gc
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
+from clinfer_server.backends.opencl.device import select_device
 from tests.runtime.models import parse
 from tests.servers import wait_until
 from tests.serving import models
@@ -146,6 +148,17 @@ def test_python_numbers_take_the_declared_type(net, counter):
 def test_100_megabytes_each_way(net):
     x = np.arange(-12_500_000, 12_500_001, dtype="float32")
     assert np.array_equal(net.run({"x": x})["y"], np.maximum(x, 0))
+
+
+def test_a_cpu_device_keeps_no_copy_of_a_large_request(server, each_client):
+    if select_device(os.environ.get("CLINFER_DEVICE")).kind != "cpu":
+        pytest.skip("other devices need their own copy")
+    model = parse("g (float[N] a, float[N] b) => (float[N] y) { y = Add(a, b) }")
+    network = each_client.load_network(model, name="large inline")
+    for count in (1_000_001, 300_000):
+        a = np.arange(count, dtype="float32")
+        assert_array_equal(network.run({"a": a, "b": a[::-1]})["y"], np.full(count, count - 1))
+    assert server.metric("clinfer_device_memory_bytes", network="large inline") < 1 << 20
 
 
 def test_an_output_is_not_changed_by_the_next_run(net):

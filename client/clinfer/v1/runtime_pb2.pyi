@@ -900,7 +900,7 @@ class Tensor(_message.Message):
     import_id: _builtins.str
     padding: _builtins.bytes
     """Ignored. A sender can use it to start `data` at a multiple of 16 bytes in the serialised message,
-    which saves the receiver a copy.
+    which saves the receiver a copy. From 1 MiB of data, a multiple of 128 saves a CPU device another.
     """
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.v1 import runtime_pb2 as pb
+from clinfer.wire.alignment import aligned_bytes
 from clinfer.wire.fields import MAX_MESSAGE_BYTES, Buffer, parse, prefix, split
 
 METADATA = ("clinfer-fragments", "1")
@@ -42,7 +43,7 @@ def join(first: bytes, following: Iterator[bytes]) -> Buffer:
     size, piece = _read(first)
     if size > MAX_MESSAGE_BYTES:
         raise InvalidArgumentError(f"a message may have {MAX_MESSAGE_BYTES} bytes, got {size}")
-    whole = np.empty(size, np.uint8).data
+    whole = aligned_bytes(size).data
     filled = 0
     while 0 < len(piece) <= size - filled:
         whole[filled : filled + len(piece)] = piece

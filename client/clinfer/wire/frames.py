@@ -4,8 +4,7 @@ import socket
 import struct
 from collections.abc import Sequence
 
-import numpy as np
-
+from clinfer.wire.alignment import aligned_bytes
 from clinfer.wire.fields import MAX_MESSAGE_BYTES, Buffer
 
 MAGIC = b"clinfer1"
@@ -59,7 +58,7 @@ def finish_receiving(sock: socket.socket, start: bytes, limit: int = MAX_MESSAGE
         raise ConnectionAbortedError("a frame was sent before the last one was answered")
     if size > limit:
         raise ConnectionAbortedError(f"a frame may hold {limit} bytes, got {size}")
-    body = np.empty(size, np.uint8).data  # unlike a bytearray, it is not zeroed first
+    body = aligned_bytes(size).data
     body[:received] = start[HEADER.size :]
     while received < size:
         count = sock.recv_into(body[received:], 0, socket.MSG_WAITALL)

@@ -15,6 +15,7 @@ import numpy as np
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array, DType
 from clinfer.v1 import runtime_pb2 as pb
+from clinfer.wire.alignment import ALIGNMENT, LARGE_BYTES
 from clinfer.wire.fields import MAX_MESSAGE_BYTES, PREFIX_BYTES, Buffer, parse, prefix, split
 from clinfer.wire.messages import dtype_from_proto, dtype_to_proto
 
@@ -23,7 +24,7 @@ Head = TypeVar("Head")
 MAX_FIELDS = 16384
 MAX_RANK = 32
 
-_ALIGNMENT = 16
+_SMALL_ALIGNMENT = 16
 _TENSORS = pb.WorkloadRequest.INPUTS_FIELD_NUMBER  # and WorkloadResponse.outputs
 _DATA = pb.Tensor.DATA_FIELD_NUMBER
 _KEPT_LAYOUTS = 16
@@ -39,7 +40,7 @@ def encode(head: bytes, tensors: Mapping[str, Array | str]) -> list[Buffer]:
             parts.append(_imported_field(name, tensor))
             size += len(parts[-1])
         else:
-            parts.append(_inline_prefix(name, tensor.dtype, tensor.shape, size % _ALIGNMENT))
+            parts.append(_inline_prefix(name, tensor.dtype, tensor.shape, size % ALIGNMENT))
             size += len(parts[-1]) + tensor.nbytes
             parts.append(tensor.tobytes() if tensor.nbytes < 4096 else tensor.ravel().view(np.uint8).data)
     check_total(size)
@@ -54,9 +55,11 @@ def _imported_field(name: str, import_id: str) -> bytes:
 @lru_cache(1024)
 def _inline_prefix(name: str, dtype: DType, shape: tuple[int, ...], offset: int) -> bytes:
     """All of a tensor's field that comes before its data, padded so that the data is aligned."""
-    tensor = pb.Tensor(name=name, dtype=dtype_to_proto(name, dtype), shape=shape, padding=b"\0")
-    tensor.padding += bytes(-(offset + 2 * PREFIX_BYTES + tensor.ByteSize()) % _ALIGNMENT)
     size = math.prod(shape) * dtype.itemsize
+    step = ALIGNMENT if size >= LARGE_BYTES else _SMALL_ALIGNMENT
+    # From one step of padding to two, its length takes the same number of bytes.
+    tensor = pb.Tensor(name=name, dtype=dtype_to_proto(name, dtype), shape=shape, padding=bytes(step))
+    tensor.padding += bytes(-(offset + 2 * PREFIX_BYTES + tensor.ByteSize()) % step)
     inner = tensor.SerializeToString() + prefix(_DATA, size)
     return prefix(_TENSORS, len(inner) + size) + inner
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import math
 import threading
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -12,7 +13,9 @@ import numpy as np
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
+from clinfer.wire.alignment import LARGE_BYTES
 from clinfer_server.backends.opencl.bindings import Compiled, Sized
+from clinfer_server.backends.opencl.borrowing import borrowed, new_output
 from clinfer_server.backends.opencl.chain import MAX_BUFFERS, build_chain, is_brief
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
@@ -35,12 +38,14 @@ _STEPS_WORTH_COLLECTING = 32
 
 
 class OpenCLPlan:
-    def __init__(self, lanes: Lanes, sized: Sized) -> None:
+    def __init__(self, lanes: Lanes, sized: Sized, inputs: Sequence[Array]) -> None:
         self._lanes, self.sized = lanes, sized
         self.compiled, self.outline = sized.compiled, sized.outline
         self._outputs = [
             (cast(tuple[int, ...], info.shape), info.dtype) for info in sized.outline.outputs or ()
         ]
+        sizes = [*(a.nbytes for a in inputs), *(math.prod(s) * t.itemsize for s, t in self._outputs)]
+        self._borrows = self.compiled.context.device.kind == "cpu" and max(sizes, default=0) >= LARGE_BYTES
 
     def can_share(self, input_index: int, output_index: int) -> bool:
         return (input_index, output_index) in self.compiled.template.in_place
@@ -48,8 +53,22 @@ class OpenCLPlan:
     def run(
         self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], *, timed: bool = False
     ) -> Result:
+        if self._borrows:
+            return self._run_borrowing(inputs, outputs, timed)
         filled = [given or HostTensor(np.empty(*kind)) for given, kind in zip(outputs, self._outputs)]  # noqa: B905
         spans = self._lanes.run(self.sized, [*inputs, *filled], len(inputs), timed)
+        return Result([tensor.array for tensor in filled], spans)
+
+    def _run_borrowing(
+        self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], timed: bool
+    ) -> Result:
+        """An output that is given may overlap an input, so it is left as it is."""
+        pairs = zip(outputs, self._outputs, strict=True)
+        new = [HostTensor(new_output(*kind)) for given, kind in pairs if given is None]
+        with borrowed(self.compiled.context, [*inputs, *new]) as tensors:
+            made = iter(tensors[len(inputs) :])
+            filled = [given or next(made) for given in outputs]
+            spans = self._lanes.run(self.sized, [*tensors[: len(inputs)], *filled], len(inputs), timed)
         return Result([tensor.array for tensor in filled], spans)
 
 
@@ -130,7 +149,7 @@ class OpenCLExecutable:
             return None
         layout = compiled.template.lay_out(values)
         calls = compiled.template.calls(layout, self._weights.locations)
-        return OpenCLPlan(self.lanes, Sized(compiled, layout.outline, calls))
+        return OpenCLPlan(self.lanes, Sized(compiled, layout.outline, calls), inputs)
 
     def close(self) -> None:
         with self._lock:
