@@ -136,7 +136,11 @@ class Stage:
                 attachment = self._border_memory(scratch, name, info.dtype, shape)
             if attachment:
                 values[name] = attachment
-            outputs.append(attachment.on(self.backend) if attachment else None)
+            tensor = attachment.on(self.backend) if attachment else None
+            if tensor and name in overlaps:  # OpenCL allows a kernel only one buffer over the same memory
+                array, imported, _ = host_tensor(values[overlaps[name][0]], self.backend)
+                tensor = HostTensor(tensor.array, imported) if array.flags.writeable else tensor
+            outputs.append(tensor)
         return outputs
 
     def _in_place(

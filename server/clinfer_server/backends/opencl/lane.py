@@ -138,6 +138,7 @@ class _Faults:
         self.flags[...] = 0
         with driver.reporting("clear a fault"):
             cl.enqueue_copy(queue, self.memory.buffer, self.flags)
+            queue.finish()
 
 
 def _transfer(queue: c_void_p, transfers: Sequence[Transfer]) -> None:

@@ -53,6 +53,7 @@ def _bytes_of(constant: Constant) -> Array:
 def _fill(queue: cl.CommandQueue, slab: cl.Buffer, constants: list[tuple[Constant, int]]) -> None:
     for constant, offset in constants:
         cl.enqueue_copy(queue, slab, _bytes_of(constant), dst_offset=offset * UNIT)
+    queue.finish()  # a blocking write need not have reached the device, where other queues look
 
 
 def _fill_in_place(queue: cl.CommandQueue, slab: cl.Buffer, constants: list[tuple[Constant, int]]) -> None:
