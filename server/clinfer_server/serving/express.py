@@ -62,7 +62,12 @@ class _Group(Generic[Member]):
         """Answers and arrivals. Until a crowd has all arrived, a thread waits in the queue behind it."""
         self._dissolved = False
         self.add(first, released)
-        _start(self._supervise, [_start(self._work) for _ in range(threads)])
+        self._workers: list[threading.Thread] = []
+        try:
+            self._workers += (_start(self._work) for _ in range(threads))
+            _start(self._supervise)
+        except RuntimeError:  # the system has no thread to give, and the member has its own
+            self._dissolve()
 
     def add(self, member: Member, released: threading.Event) -> bool:
         with self._lock:
@@ -98,22 +103,25 @@ class _Group(Generic[Member]):
                         self._readable.unregister(descriptor)
                         released.set()
 
-    def _supervise(self, workers: Sequence[threading.Thread]) -> None:
+    def _supervise(self) -> None:
         seen = -1
         while seen != self._progress:
             seen = self._progress
             time.sleep(PATIENCE_SECONDS)
+        self._dissolve()
+
+    def _dissolve(self) -> None:
         with self._lock:
             self._dissolved = True
             while self._resting:
                 _, (_, released) = self._resting.popitem()
                 released.set()
-        for worker in workers:
+        for worker in self._workers:
             worker.join()
         self._readable.close()
 
 
-def _start(job: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=job, args=arguments, name="clinfer-express", daemon=True)
+def _start(job: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=job, name="clinfer-express", daemon=True)
     thread.start()
     return thread
