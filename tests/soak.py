@@ -204,8 +204,9 @@ def upset(server, client, crowd):
 
 def is_flat(samples):
     """Compares the peak of the second half with that of the first, which holds the warm-up."""
-    table = np.array(samples)[:, 1:]
-    before, after = (half.max(axis=0) for half in np.array_split(table, 2))
+    table = np.array(samples)
+    is_late = table[:, 0] > table[-1, 0] / 2  # by answers: on a cold machine the first ones come slowly
+    before, after = (half[:, 1:].max(axis=0) for half in (table[~is_late], table[is_late]))
     for unit, old, new in zip(GROWTH_ALLOWED, before, after, strict=True):
         print(f"peak {unit}: {old} in the first half, {new} in the second")
     return (after - before <= list(GROWTH_ALLOWED.values())).all()

@@ -1,20 +1,27 @@
 """`make test-large`: the cases that take gigabytes or minutes. They print what they measure."""
 
+import multiprocessing
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
-from threading import Barrier
 
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
 from tests import digits
+from tests.large import callers
+from tests.large.callers import WAYS
 from tests.runtime.models import scale, shared
 from tests.runtime.test_leaks import assert_levels_off
+from tests.security.test_crowds import deaf_connection
+from tests.servers import ServerProcess, wait_until
 from tests.serving.models import relu
+
+SPAWN = multiprocessing.get_context("spawn")
 
 
 def kilobytes(server, field):
@@ -61,42 +68,65 @@ def test_ten_times_the_tensor(start_server, transport, megabytes):
     server, x = start_server(), np.arange(megabytes * 250_000, dtype="float32")
     with server.connect(transport=transport) as client:
         network = client.load_network(relu())
+        np.ones(
+            4 * x.nbytes, "uint8"
+        )  # a virtual machine may get a page from its host only at the first touch
         y = measure(f"{megabytes} MB each way, {transport}", server, lambda: network.run({"x": x})["y"])
     assert np.array_equal(x, y)
 
 
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("count", [20, 200])
-def test_ten_times_the_clients(start_server, count):
-    def work(_):
-        with server.connect() as client, client.network("scale").bind({"x": (1, 4)}) as io:
-            everyone.wait(60)
-            for step in range(200):
-                io.inputs["x"][...] = step
-                assert (io.run()["y"] == 2 * step).all()
-
-    server, everyone = start_server(), Barrier(count)
-    with server.connect() as client, ThreadPoolExecutor(count) as threads:
+def test_ten_times_the_clients(start_server, count, way):
+    server, processes = start_server(), multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["clinfer.remote.connection", callers.__name__])
+    with server.connect() as client:
         client.load_network(scale(), name="scale", shapes=[{"x": (1, 4)}])
-        measure(f"{count} clients, 200 requests each", server, lambda: list(threads.map(work, range(count))))
+    everyone = processes.Barrier(count + 1, timeout=120)
+    crowd = [
+        processes.Process(target=callers.repeat, args=(server.address, way, everyone)) for _ in range(count)
+    ]
+    for process in crowd:
+        process.start()
+    wait_until(lambda: everyone.n_waiting == count, 120)
+    measure(f"{count} clients, {way}", server, lambda: (everyone.wait(), everyone.wait()))
+    everyone.wait()
+    for process in crowd:
+        process.join()
+    assert {process.exitcode for process in crowd} == {0}
 
 
-@pytest.mark.parametrize("transport", ["auto", "grpc"])
-def test_the_first_request_compiles_nothing(start_server, transport):
-    def timed():
-        began = time.perf_counter()
-        network.run({"image": digits.IMAGES[:1]})
-        return time.perf_counter() - began
+@pytest.mark.parametrize("way", WAYS)
+def test_the_first_request_compiles_nothing(start_server, way):
+    """A new server and a new client process each time."""
 
     def programs():
         return sum(server.metric(f"clinfer_program_cache_{kind}_total") for kind in ("hits", "misses"))
 
-    server = start_server(digits.MODEL)
-    before = programs()
-    with server.connect(transport=transport) as client:
-        network = client.network("digits")
-        first, *rest = (timed() for _ in range(20))
-    assert programs() == before > 0
-    print(f"\nfirst request, {transport}: {first * 1e6:.0f} us; median {median(rest) * 1e6:.0f} us", end=" ")
+    for pause in (0.05, 0):
+        firsts, medians = [], []
+        for _ in range(5):
+            with ServerProcess(digits.MODEL) as server, ProcessPoolExecutor(1, SPAWN) as process:
+                before = programs()
+                first, *rest = process.submit(callers.time_digits, server.address, way, pause).result()
+                assert programs() == before > 0 or way == "shared memory"  # that shape is then specialised
+            firsts.append(first)
+            medians.append(median(rest))
+        print(
+            f"\n{way}, pauses of {pause} s: first {median(firsts) * 1e3:.2f} ms, "
+            f"median {median(medians) * 1e3:.2f} ms",
+            end=" ",
+        )
+
+
+def test_a_caller_that_has_vanished_is_dropped(start_server):
+    """It answers no ping, as a machine that was switched off would not."""
+    with start_server("--backends", "cpu") as server, deaf_connection(server) as call:
+        before = psutil.Process(server.process.pid).num_fds()
+        call("/clinfer.v1.Runtime/StreamWorkloads")
+        began = time.monotonic()
+        wait_until(lambda: psutil.Process(server.process.pid).num_fds() < before, 180)
+        print(f"\ndropped after {time.monotonic() - began:.0f} s", end=" ")
 
 
 def test_ten_thousand_import_cycles(start_server):
