@@ -75,6 +75,28 @@ def test_a_slow_request_lets_the_others_go(members):
     assert (slow.client.recv(1), stay.result(20)) == (b"s", None)
 
 
+def test_while_one_thread_is_busy_the_other_waits_for_an_even_share(monkeypatch):
+    monkeypatch.setattr(express, "PATIENCE_SECONDS", 1)
+    turns, echoes = [], [Echo() for _ in range(4)]
+
+    def answer(members):
+        turns.append(len(members))
+        return [member.answer_if_quick() for member in members]
+
+    shared = express.Express(answer, together=4, threads=2)
+    with ThreadPoolExecutor(4) as threads:
+        for echo in echoes:
+            threads.submit(shared.serve, echo)
+        assert [echo.ask(b"q") for echo in echoes * 2] == [b"q"] * 8
+        echoes[0].client.send(b"s")
+        wait_until(lambda: len(turns) == 9)
+        echoes[1].client.send(b"q")
+        time.sleep(0.05)
+        assert (echoes[2].ask(b"q"), echoes[1].client.recv(1)) == (b"q", b"q")
+        echoes[0].may_go_on.set()
+    assert turns == [1] * 9 + [2]
+
+
 def test_a_crowd_gets_its_own_answers_and_leaves_the_server_as_it_was(private):
     server = psutil.Process(private.process.pid)
 

@@ -17,6 +17,7 @@ uses no CPU, and a request that turns out to be slow holds the others up only br
 
 _ONE_FRAME = select.EPOLLIN | select.EPOLLONESHOT
 _MOST_IN_TURN = 64
+_GATHERING_SECONDS = 0.001
 
 
 class Readable(Protocol):
@@ -53,11 +54,12 @@ class _Group(Generic[Member]):
         first: Member,
         released: threading.Event,
     ) -> None:
-        self._answer, self._together = answer, together
+        self._answer, self._together, self._threads = answer, together, threads
         self._lock = threading.Lock()
         self._readable = select.epoll()
         self._resting: dict[int, tuple[Member, threading.Event]] = {}
-        """By descriptor: the members but for those that are being answered."""
+        """By descriptor: the members but for those that are away, being answered."""
+        self._away = 0
         self._progress = 0
         """Answers and arrivals. Until a crowd has all arrived, a thread waits in the queue behind it."""
         self._dissolved = False
@@ -78,23 +80,40 @@ class _Group(Generic[Member]):
             return not self._dissolved
 
     def _work(self) -> None:
-        most = self._together if self._together > 1 else _MOST_IN_TURN
         while not self._dissolved:
-            ready = [descriptor for descriptor, _ in self._readable.poll(PATIENCE_SECONDS, most)]
-            for first in range(0, len(ready), self._together):
-                self._take_turn(ready[first : first + self._together])
+            if self._together == 1:
+                for descriptor in self._poll(PATIENCE_SECONDS, _MOST_IN_TURN):
+                    self._take_turn([descriptor])
+            elif descriptors := self._gather():
+                self._take_turn(descriptors)
+
+    def _gather(self) -> list[int]:
+        """While another thread keeps the device busy, wait for an even share of the members.
+
+        Otherwise they split into ever smaller batches, each of which costs as many launches as a large one.
+        """
+        share = max(1, min(self._together, -(-(len(self._resting) + self._away) // self._threads)))
+        ready = self._poll(PATIENCE_SECONDS, share)
+        while 0 < len(ready) < share and self._away and not self._dissolved:
+            ready += self._poll(_GATHERING_SECONDS, share - len(ready))
+        return ready
+
+    def _poll(self, seconds: float, most: int) -> list[int]:
+        return [descriptor for descriptor, _ in self._readable.poll(seconds, most)]
 
     def _take_turn(self, descriptors: Sequence[int]) -> None:
         with self._lock:
             if self._dissolved:
                 return
             taken = [self._resting.pop(descriptor) for descriptor in descriptors]
+            self._away += len(taken)
         staying: Sequence[bool] = [False] * len(taken)
         try:
             staying = self._answer([member for member, _ in taken])
         finally:
             with self._lock:
                 self._progress += 1
+                self._away -= len(taken)
                 for descriptor, (member, released), stays in zip(descriptors, taken, staying):  # noqa: B905
                     if stays and not self._dissolved:
                         self._resting[descriptor] = member, released
