@@ -20,7 +20,9 @@ class Binding:
     def __init__(self, session: Session, network: NetworkInfo, shapes: Mapping[str, Shape]) -> None:
         session.clear_abandoned()
         connection = session.connection
-        shapes = {t.name: _shape(narrowed(t, network.inputs, shapes)) for t in network.inputs} | dict(shapes)
+        shapes = {t.name: _shape(narrowed(t, network.inputs, shapes), shapes) for t in network.inputs} | dict(
+            shapes
+        )
         exact_outputs = connection.output_infos(network.name, shapes)
         layouts = [(shapes[tensor.name], tensor.dtype) for tensor in network.inputs]
         layouts += [(cast(Shape, tensor.shape), tensor.dtype) for tensor in exact_outputs]
@@ -80,10 +82,10 @@ def _ids(imports: Mapping[str, Import]) -> dict[str, str]:
     return {name: imported.id for name, imported in imports.items()}
 
 
-def _shape(tensor: TensorInfo) -> Shape:
+def _shape(tensor: TensorInfo, given: Mapping[str, Shape]) -> Shape:
     if not tensor.is_fixed:
         raise InvalidArgumentError(
             f"input {tensor.name!r} has the open shape {shape_text(tensor.shape)}, "
-            f"so bind() needs its sizes: give it {{{tensor.name!r}: SHAPE}}"
+            f"so bind() needs its sizes; it got shapes for {list(given)}"
         )
     return cast(Shape, tensor.shape)
