@@ -6,7 +6,6 @@ import math
 import re
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -26,6 +25,7 @@ from clinfer_server.backends.budget import Budget
 from clinfer_server.backends.cpu import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
+from clinfer_server.runtime.background import Background
 from clinfer_server.runtime.blueprint import Blueprint, read_graph
 from clinfer_server.runtime.counters import Counters, Statistics
 from clinfer_server.runtime.imports import Imported, ImportTable
@@ -63,7 +63,7 @@ class Engine:
         self.backends = tuple(name for name in settings.backends if name in self._available)
         self._networks: dict[str, Network] = {}
         self._imports = ImportTable(settings.max_imports)
-        self._worker = ThreadPoolExecutor(1, "clinfer-specialise")
+        self._worker = Background()
         self._lock = threading.Lock()
         self._closed = False
         self._loading = threading.Semaphore(settings.concurrent_loads)
