@@ -19,6 +19,7 @@ import clinfer
 from clinfer.remote.stream_lane import StreamLane
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
+from clinfer_server.runtime import Settings
 from clinfer_server.serving.places import Place, Places
 from clinfer_server.serving.settings import GREETING_SECONDS, MAX_CALLS, MAX_CONNECTIONS, MAX_HEALTH_CALLS
 from clinfer_server.serving.streams import MAX_IN_FLIGHT
@@ -30,7 +31,8 @@ pytestmark = pytest.mark.timeout(90)
 
 HEALTH = "/grpc.health.v1.Health/"
 SERVING = health_pb2.HealthCheckResponse.SERVING
-DATA, HEADERS, SETTINGS, END_HEADERS, WINDOW_SIZE = 0, 1, 4, 4, 4
+DATA, HEADERS, SETTINGS, WINDOW_SIZE = 0, 1, 4, 4
+END_STREAM, END_HEADERS = 1, 4
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -83,7 +85,7 @@ def http2_frame(kind, flags, stream, body):
 def deaf_connection(server):
     """HTTP/2 with a window of 0, so it is sent no message. Gives a function that starts a call."""
 
-    def call(method, *messages):
+    def call(method, *messages, last=False):
         fields = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "test"}
         fields |= {"content-type": "application/grpc", "te": "trailers"}
         block = "".join(f"\0{chr(len(name))}{name}{chr(len(text))}{text}" for name, text in fields.items())
@@ -91,6 +93,8 @@ def deaf_connection(server):
         sock.sendall(http2_frame(HEADERS, END_HEADERS, stream, block.encode()))
         for message in messages:
             sock.sendall(http2_frame(DATA, 0, stream, struct.pack(">BI", 0, len(message)) + message))
+        if last:
+            sock.sendall(http2_frame(DATA, END_STREAM, stream, b""))
 
     with socket.create_connection(("127.0.0.1", server.port), 20) as sock:
         streams = iter(range(1, 1 << 20, 2))
@@ -146,6 +150,15 @@ def test_a_stream_that_is_not_read_holds_two_threads_and_is_read_no_further(star
         wait_until(lambda: answered() == MAX_IN_FLIGHT and threads(server) <= before + 8)
         assert answered() == MAX_IN_FLIGHT
         assert_serves_others(server)
+
+
+def test_loads_whose_progress_is_not_read_keep_no_turn(start_server):
+    server, count = start_server(), Settings.concurrent_loads + 1
+    with deaf_connection(server) as call:
+        for number in range(count):
+            parts = pb.ModelUpload(header={"name": str(number)}), pb.ModelUpload(chunk=relu().to_onnx())
+            call("/clinfer.v1.Runtime/LoadNetwork", *(part.SerializeToString() for part in parts), last=True)
+        wait_until(lambda: server.metric("clinfer_networks") == count, 30)
 
 
 def test_grpc_connections(server):

@@ -109,7 +109,7 @@ class Layout(Generic[Head]):
             return None
         data = values[-1] if values else slice(field.stop, field.stop)
         dtype = dtype_from_proto(tensor.name, tensor.dtype)
-        shape = check_shape(tensor.name, tensor.shape)
+        shape = check_shape(f"tensor {tensor.name!r}", tensor.shape)
         check_size(tensor.name, dtype, shape, data.stop - data.start)
         self._arrays[tensor.name] = shape, dtype, data.start
         return data
@@ -148,11 +148,11 @@ def check_total(size: int) -> None:
         )
 
 
-def check_shape(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
+def check_shape(what: str, sizes: Sequence[int]) -> tuple[int, ...]:
     shape = tuple(sizes[: MAX_RANK + 1])
     # An empty tensor has no bytes to vouch for its other sizes.
     if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 56:
-        raise InvalidArgumentError(f"tensor {name!r} cannot have the shape {list(shape)}")
+        raise InvalidArgumentError(f"{what} cannot have the shape {list(shape)}")
     return shape
 
 

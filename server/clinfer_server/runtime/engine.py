@@ -28,7 +28,7 @@ from clinfer_server.backends.reference import ReferenceBackend
 from clinfer_server.runtime.background import Background
 from clinfer_server.runtime.blueprint import Blueprint, read_graph
 from clinfer_server.runtime.counters import Counters, Statistics
-from clinfer_server.runtime.imports import Imported, ImportTable
+from clinfer_server.runtime.imports import ImportEntry, ImportTable
 from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.pipeline import Recipe
 from clinfer_server.runtime.profiler import Profiler
@@ -160,7 +160,7 @@ class Engine:
             attachment = Attachment(window)
             if direction == "output" and attachment.mapped and not attachment.array.flags.writeable:
                 raise InvalidArgumentError(f"output {tensor!r} needs writable memory, got a read-only array")
-            imports.append(Imported(port.binding, attachment, owner))
+            imports.append(ImportEntry(port.binding, attachment, owner))
             reasons.append(network.copy_reason(direction, tensor, attachment))
         with self._lock:
             self._find(name)

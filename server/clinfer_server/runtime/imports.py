@@ -10,7 +10,7 @@ from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhauste
 from clinfer_server.runtime.windows import Attachment
 
 
-class Imported(NamedTuple):
+class ImportEntry(NamedTuple):
     binding: tuple[str, Direction, str]
     """The network, and its input or output."""
     attachment: Attachment
@@ -22,11 +22,11 @@ class ImportTable:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._imports: dict[str, Imported] = {}
+        self._imports: dict[str, ImportEntry] = {}
         self._owned: dict[Hashable, set[str]] = {}
         self._lock = threading.Lock()
 
-    def add(self, imports: Sequence[Imported], owner: Hashable) -> list[str]:
+    def add(self, imports: Sequence[ImportEntry], owner: Hashable) -> list[str]:
         if any(imported.attachment.segment for imported in imports):
             self._drop_unlinked()
         ids = [secrets.token_hex(16) for _ in imports]

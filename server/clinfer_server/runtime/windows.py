@@ -9,6 +9,7 @@ import numpy as np
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
+from clinfer.wire.workloads import check_shape
 from clinfer_server.backends.protocol import Backend, HostTensor
 from clinfer_server.runtime.regions import Region, allocate_region, region_over
 
@@ -16,7 +17,6 @@ Extent = tuple[tuple[int, int], int, int]
 """A file, and the first byte and the end of a range in it."""
 
 _KEPT_ATTACHMENTS = 32
-_HIGHEST_RANK = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +165,4 @@ def window_over(array: Array) -> Window:
 
 
 def _byte_size(dtype: DType, shape: Shape) -> int:
-    if len(shape) > _HIGHEST_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >> 56:
-        raise InvalidArgumentError(f"{list(shape[:_HIGHEST_RANK])} is not the shape of a tensor")
-    return math.prod(shape) * dtype.itemsize
+    return math.prod(check_shape("a tensor in shared memory", shape)) * dtype.itemsize

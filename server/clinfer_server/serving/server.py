@@ -100,7 +100,9 @@ class Server:
         regions = Regions(settings.named_shm, port, engine.settings.max_imports)
         self._add_services(
             tokens,
-            service.RuntimeService(engine, info, handlers, importer, self.repository, streams, started),
+            service.RuntimeService(
+                engine, info, handlers, importer, self.repository, workers, streams, started
+            ),
             oip.InferenceService(engine, self.repository, regions, log, streams, started),
         )
 

@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from dataclasses import replace
+from queue import SimpleQueue
 from time import monotonic
 from typing import TypeAlias
 
@@ -32,6 +34,7 @@ class RuntimeService:
         handlers: Handlers,
         importer: Importer,
         repository: Repository,
+        workers: Executor,
         streams: Streams,
         started: threading.Event,
     ) -> None:
@@ -42,6 +45,7 @@ class RuntimeService:
         self._unary = handlers("unary")
         self._importer = importer
         self._repository = repository
+        self._workers = workers
         self._streams = streams
         self._started = started
         self._uploads = Uploads()
@@ -55,15 +59,22 @@ class RuntimeService:
         context: Context,
         send: Callable[[pb.LoadNetworkResponse | None], None],
     ) -> None:
-        sending = threading.Lock()  # kernels may be compiled on several threads
+        """Another thread sends the progress, or a caller that did not read it would keep its turn to load."""
+        counts: SimpleQueue[tuple[int, int] | None] = SimpleQueue()
 
-        def report(compiled: int, total: int) -> None:
-            progress = pb.LoadNetworkResponse.Progress(compiled=compiled, total=total)
-            with sending:
+        def report() -> None:
+            for compiled, total in iter(counts.get, None):
+                progress = pb.LoadNetworkResponse.Progress(compiled=compiled, total=total)
                 send(pb.LoadNetworkResponse(progress=progress))
 
         with self._uploads.receive(parts) as upload:
-            info = self._repository.load_upload(*upload, report)
+            reporting = self._workers.submit(report)
+            try:
+                info = self._repository.load_upload(*upload, lambda done, total: counts.put((done, total)))
+            finally:
+                counts.put(None)
+        del upload
+        reporting.result()
         send(pb.LoadNetworkResponse(network=messages.network_to_proto(info)))
         send(None)
 

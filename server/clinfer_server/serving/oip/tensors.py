@@ -49,7 +49,7 @@ def layout_of(tensor: Input) -> tuple[DType, Shape]:
         raise InvalidArgumentError(
             f"input {tensor.name!r}: expected a datatype among {list(_TYPES)}, got {tensor.datatype!r}"
         )
-    return _TYPES[tensor.datatype][0], check_shape(tensor.name, tensor.shape)
+    return _TYPES[tensor.datatype][0], check_shape(f"input {tensor.name!r}", tensor.shape)
 
 
 def from_raw(tensor: Input, data: memoryview) -> Array:
