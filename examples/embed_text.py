@@ -1,7 +1,8 @@
 """Rank texts by how near their meaning is to a query, with an encoder such as all-MiniLM-L6-v2.
 
-pip install "tokenizers>=1"
-clinfer serve minilm.onnx &
+pip install "tokenizers>=1" huggingface_hub
+hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx tokenizer.json --local-dir .
+clinfer serve minilm=onnx/model.onnx &
 python examples/embed_text.py minilm tokenizer.json "a pet" "Rates fell." "The cat sleeps."
 """
 

@@ -3,10 +3,14 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 from importlib.metadata import version
 
+import pytest
+
 from clinfer_server.cli.diagnosis import diagnose
+from tests.digits import MODEL
 from tests.servers import COMMAND, environment, wait_until
 
 
@@ -87,6 +91,26 @@ def test_every_line_of_a_json_log_is_json(tmp_path):
     records = [json.loads(line) for line in done.stderr.splitlines()]
     assert [record["level"] for record in records] == ["INFO", "ERROR"]
     assert (done.returncode, records[0]["message"]) == (1, f"loading {model}")
+
+
+def test_serve_gives_a_file_another_name(start_server, tmp_path):
+    shutil.copy(MODEL, whole := tmp_path / "epoch=3.onnx")
+    with start_server(f"reader={MODEL}", whole, "--backends=cpu").connect() as client:
+        assert {network.name for network in client.networks()} == {"reader", "epoch=3"}
+        assert client.reload_network("reader").inputs[0].name == "image"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["a=none.onnx"], "none.onnx does not exist"),
+        (["a=."], "one model file"),
+        ([f"a={MODEL}", f"a={__file__}"], "one model file"),
+    ],
+)
+def test_a_name_goes_with_one_file(command, arguments, words):
+    done = command("serve", *arguments)
+    assert (done.status, words in done.err) == (2, True)
 
 
 def test_a_repeated_sigterm_does_not_cut_the_drain_short(start_server):

@@ -69,7 +69,7 @@ def test_layouts(tmp_path):
     engine = Engine(Settings(backends=("cpu",)))
 
     def repository(*paths):
-        return Repository(engine, RequestLog(engine), paths, None, NetworkOptions())
+        return Repository(engine, RequestLog(engine), paths, {}, None, NetworkOptions())
 
     assert repository(tmp_path).scan() == {
         name: (tmp_path / f, version) for name, (f, version) in wanted.items()

@@ -88,6 +88,14 @@ def comma_separated(text: str) -> list[str]:
     return [item.strip() for item in text.split(",")]
 
 
+def named_path(argument: str) -> tuple[str | None, Path]:
+    """NAME=PATH or PATH. A path that exists is taken whole, even if it has an equals sign."""
+    name, equals, path = argument.partition("=")
+    if equals and not Path(argument).exists():
+        return name, Path(path).expanduser()  # not every shell expands a tilde there
+    return None, Path(argument).expanduser()
+
+
 def parse_shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for text in given or ():

@@ -24,10 +24,11 @@ _MALLOC_ARENAS = -8
 
 
 def serve(
-    paths: Annotated[
-        list[Path] | None,
+    models: Annotated[
+        list[str] | None,
         typer.Argument(
-            help="Model files, folders of them, or Triton repositories.", exists=True, metavar="PATH"
+            help="Model files, folders of them, or Triton repositories. NAME=FILE names a network.",
+            metavar="PATH",
         ),
     ] = None,
     config: Annotated[
@@ -75,6 +76,7 @@ def serve(
     from clinfer_server.serving.server import Server
     from clinfer_server.serving.settings import ServerSettings
 
+    paths, named = _sort_out(models or [])
     logs.configure(log_format)
     _prepare_process()
     most_bytes = max_device_memory and max_device_memory << 20
@@ -93,7 +95,8 @@ def serve(
         insecure=insecure,
         named_shm=named_shm,
         drain_seconds=drain_seconds,
-        paths=paths or (),
+        paths=paths,
+        named=named,
         config=config,
         max_batch=max_batch,
         admin_token=admin_token,
@@ -124,6 +127,19 @@ def serve(
         os._exit(0)  # a normal exit would wait for their threads
     engine.close()
     log.info("stopped")
+
+
+def _sort_out(arguments: list[str]) -> tuple[list[Path], dict[str, Path]]:
+    paths: list[Path] = []
+    named: dict[str, Path] = {}
+    for name, path in map(options.named_path, arguments):
+        if not path.exists():
+            raise typer.BadParameter(f"{path} does not exist", param_hint="PATH")
+        if name is None:
+            paths.append(path)
+        elif not path.is_file() or named.setdefault(name, path) != path:
+            raise typer.BadParameter(f"the name {name!r} must go with one model file", param_hint="PATH")
+    return paths, named
 
 
 def _prepare_process() -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array
+from clinfer_server.cli.options import named_path
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
@@ -33,24 +34,21 @@ def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
 
 
 def _read_argument(argument: str, names: Sequence[str]) -> dict[str, Array]:
-    if "=" not in argument or Path(argument).exists():
-        content = _read(argument)
-        if isinstance(content, dict):
-            return content
-        if len(names) != 1:
-            raise InvalidArgumentError(f"write NAME={argument}, where NAME is one of {list(names)}")
-        return {names[0]: content}
-    name, _, file = argument.partition("=")
+    name, file = named_path(argument)
     content = _read(file)
     if not isinstance(content, dict):
-        return {name: content}
+        if name is None and len(names) != 1:
+            raise InvalidArgumentError(f"write NAME={argument}, where NAME is one of {list(names)}")
+        return {names[0] if name is None else name: content}
+    if name is None:
+        return content
     if name not in content:
         raise InvalidArgumentError(f"{file} has no array {name!r}; it has {list(content)}")
     return {name: content[name]}
 
 
-def _read(file: str) -> Array | dict[str, Array]:
-    with Path(file).expanduser().open("rb") as stream:
+def _read(file: Path) -> Array | dict[str, Array]:
+    with file.open("rb") as stream:
         try:
             content = np.load(stream)
             return (

@@ -3,7 +3,7 @@
 import logging
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,24 +34,26 @@ class Repository:
         engine: Engine,
         requests: RequestLog,
         paths: Sequence[Path],
+        named: Mapping[str, Path],
         config: Path | None,
         defaults: NetworkOptions,
     ) -> None:
         self._engine = engine
         self._requests = requests
         self._paths = paths
+        self._named = named
         self._config = config
         self._defaults = defaults
         self._versions: dict[str, str] = {}
         self._loading = threading.Lock()
 
     def scan(self) -> dict[str, Model]:
-        models: dict[str, Model] = {}
+        models = {name: Model(path) for name, path in self._named.items()}
         for path in self._paths:
             for name, model in _models_at(path):
                 if models.setdefault(name, model).path.resolve() != model.path.resolve():
                     raise InvalidArgumentError(
-                        f"{models[name].path} and {model.path} would have one name; rename one"
+                        f"{models[name].path} and {model.path} would have one name; give one as NAME=FILE"
                     )
         return models
 

@@ -92,7 +92,7 @@ class Server:
         handlers = partial(WorkloadHandler, engine, log)
         importer = Importer(engine, settings.named_shm)
         defaults = NetworkOptions(max_batch=settings.max_batch)
-        self.repository = Repository(engine, log, settings.paths, settings.config, defaults)
+        self.repository = Repository(engine, log, settings.paths, settings.named, settings.config, defaults)
         self._streams = streams = Streams(workers)
         self._started = started = threading.Event()
         self._health = health.Health(_SERVICES)

@@ -1,6 +1,6 @@
 """Where a server listens, whom it lets in, and where its models are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -32,6 +32,8 @@ class ServerSettings:
     named_shm: NamedMode = "off"
     drain_seconds: float = defaults.DRAIN_SECONDS
     paths: Sequence[Path] = ()
+    named: Mapping[str, Path] = field(default_factory=dict)
+    """Model files that are served under another name than their own."""
     config: Path | None = None
     max_batch: int = 0
     admin_token: str | None = field(default=None, repr=False)
