@@ -139,3 +139,12 @@ def test_without_fusion_each_operator_has_one_kernel(runtime):
         "ActivationWorkload",
         "AdditionWorkload",
     ]
+
+
+def test_a_workload_lists_what_it_computes_first_and_counts_the_rows_that_it_looks_up(runtime):
+    graph = clinfer.Graph()
+    rows = graph.op("Flatten", graph.input("i", (1, 3), "int64"), name="view")
+    graph.output("y", graph.op("Gather", noise(1000, 8), rows, name="look-up"))
+    (workload,) = (each for each in runtime.validate_network(graph).placement if "look-up" in each.nodes)
+    indices, row, fault_flag = 3 * 8, 8 * 4, 4
+    assert (workload.nodes[0], workload.bytes) == ("look-up", indices + 2 * 3 * row + fault_flag)

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tests.operators.bundle import reference
 
@@ -39,6 +40,13 @@ def test_a_simulated_device_finds_no_race_in_them(tmp_path):
         command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, text=True
     )
     assert (done.returncode, "Kernel:" in done.stderr) == (0, False), done.stdout + done.stderr
+
+
+def test_a_range_of_floats_keeps_a_size_open(bundle):
+    model = bundle()
+    length = model.graph.op("Cast", model.graph.op("Size", model.input(("n",))), to=TensorProto.FLOAT)
+    model.add("Range", np.float32(1), length, np.float32(2))
+    model.check({"n": 9}, {"n": 14})
 
 
 def test_the_best_few_of_any_type_and_order(bundle):

@@ -101,7 +101,7 @@ def _units(job: Job) -> dict[Variable, int]:
 def _cuts(job: Job) -> Iterator[int]:
     """The numbers of equal bands that suit the job. A product needs enough rows to fill its tiles."""
     rows = job.sketch.anchor.rows if isinstance(job.sketch.anchor, Product) else ()
-    outer, row_count = 1, int(ix.product(axis.extent for axis in rows))
+    outer, row_count = 1, int(ix.count(rows))
     for axis, units in _units(job).items():
         for parts in (parts for parts in range(1, units + 1) if units % parts == 0):
             if axis in rows and parts > 1 and row_count // parts < _LEAST_ROWS:

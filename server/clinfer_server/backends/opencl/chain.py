@@ -31,7 +31,9 @@ MAX_BUFFERS = 120
 _KERNELS_PER_PROGRAM = 24
 _MOST_STEPS = 1 << 15
 _CHUNKS_PER_WORKER = 16
-# Costs count a byte moved as 8 operations; a core does about 100 of them in a nanosecond.
+# Costs are in operations; a core does about 100 of them in a nanosecond.
+_COST_OF_A_BYTE = 2
+_COST_OF_A_BYTE_WITHOUT_VECTORS = {"heap": 32, "serial": 8}
 _COST_OF_WAKING = 4_000_000
 _MOST_COST_INLINE = 12_000_000
 """Up to here, one core is done before the driver's threads have woken, shared the work and answered."""
@@ -49,7 +51,10 @@ class Link(NamedTuple):
 
 
 def _cost(workload: Workload) -> int:
-    return workload.flops + 8 * workload.bytes
+    return (
+        workload.flops
+        + _COST_OF_A_BYTE_WITHOUT_VECTORS.get(workload.method, _COST_OF_A_BYTE) * workload.bytes
+    )
 
 
 def is_brief(workloads: Sequence[Workload]) -> bool:

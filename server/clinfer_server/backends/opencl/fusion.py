@@ -149,7 +149,7 @@ def _loops(tensor: Map | Reduce) -> Axes:
 def _whole_read(load: Expr, loops: Axes) -> dict[Variable, Size] | None:
     """Each loop's stride, if the loops read every element of the tensor exactly once."""
     tensor = load.tensor
-    if load.mask is not ex.TRUE or tensor.size != ix.product(loop.extent for loop in loops):
+    if load.mask is not ex.TRUE or tensor.size != ix.count(loops):
         return None
     position = ix.flatten(load.index, tensor.shape)
     strides = {loop: ix.stride_of(position, loop) for loop in loops if loop.extent != 1}

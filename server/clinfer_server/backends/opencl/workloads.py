@@ -1,16 +1,18 @@
 """Describing each kernel to the user: its name, its nodes, and how much it computes and moves."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from clinfer.descriptions import Workload
 from clinfer_server.backends.names import workload_name
+from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.attention import Attention
 from clinfer_server.backends.opencl.ir.index import Size, Values
 from clinfer_server.backends.opencl.ir.narrow import PER_WORD
-from clinfer_server.backends.opencl.ir.tensor import Product, Reduce, Tensor
-from clinfer_server.backends.opencl.kernels.kernel import Kernel
+from clinfer_server.backends.opencl.ir.tensor import Map, Product, Reduce, Tensor, Update
+from clinfer_server.backends.opencl.kernels.kernel import Job, Kernel
 from clinfer_server.backends.opencl.schedule import Schedule
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.structure import walk
@@ -57,9 +59,11 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
         name = workload_name(nodes[0].op if nodes else "Identity")
         names = [name for node in nodes for name in node.reads]
         names += (results[tensor] for tensor in kernel.tensors if tensor in results)
-        every = sorted([*nodes, *_views(names, producers, listed)], key=lambda node: order.get(node, -1))
+        groups = (nodes, list(_views(names, producers, listed)))
+        every = [node for group in groups for node in sorted(group, key=lambda node: order.get(node, -1))]
         workload = Workload(name, "opencl", tuple(node.name for node in every), kernel.grid.method)
-        moved = sum(tensor.size * schedule.stored_as(tensor).itemsize for tensor in kernel.tensors)
+        read = _read_in_part(job)
+        moved = sum(read.get(t, t.size) * schedule.stored_as(t).itemsize for t in kernel.tensors)
         yield Description(workload, sum(map(_flops, job.sketch.values)), moved)
 
 
@@ -78,14 +82,25 @@ def _views(names: list[str], producers: Mapping[str, Node], listed: set[Node]) -
             yield producer
 
 
+def _read_in_part(job: Job) -> dict[Tensor, Size]:
+    """How many elements a plain kernel reads of each tensor that it only picks from, as a look-up does."""
+    if job.bands or not isinstance(job.sketch.anchor, Map | Reduce):
+        return {}
+    counts: dict[Tensor, Size] = defaultdict(int)
+    for load in ex.loads_in(*job.sketch.values.values(), *(each.term for each in job.sketch.accumulations)):
+        counts[load.tensor] += ix.count(load.variables)
+    return {tensor: n for tensor, n in counts.items() if ix.evaluate(n) < ix.evaluate(tensor.size)}
+
+
 def _flops(tensor: Tensor) -> Size:
     if isinstance(tensor, Attention):
-        scores = ix.product(loop.extent for loop in (*tensor.batch, *tensor.rows, *tensor.depth))
+        scores = ix.count((*tensor.batch, *tensor.rows, *tensor.depth))
         return 2 * scores * (tensor.head.extent + tensor.columns[0].extent)
     if isinstance(tensor, Product | Reduce):
         loops = tensor.depth if isinstance(tensor, Product) else tensor.reduced
         each = (
             2 * PER_WORD.get(tensor.words, 1) if isinstance(tensor, Product) else 1 + (tensor.operations > 0)
         )
-        return tensor.size * ix.product(loop.extent for loop in loops) * each
-    return tensor.size * tensor.operations
+        return tensor.size * ix.count(loops) * each
+    elements = ix.count((*tensor.parallel, *tensor.steps)) if isinstance(tensor, Update) else tensor.size
+    return elements * tensor.operations

@@ -45,7 +45,7 @@ def as_attention(outer: Product, target: Target) -> Attention | None:
     if len(outer.depth) != 1 or not _fits(outer.columns, target):
         return None
     (key,) = outer.depth
-    found = _path_to_scores(outer.a, ix.product(axis.extent for axis in (*outer.batch, *outer.rows, key)))
+    found = _path_to_scores(outer.a, ix.count((*outer.batch, *outer.rows, key)))
     if found is None or not _fits(found[0].depth, target):
         return None
     inner, between = found

@@ -55,6 +55,19 @@ def floats(given: Given) -> list[float]:
     return [float(ex.rewrite(e, sizes=int).value if isinstance(e, Expr) else e) for e in _elements(given)]
 
 
+def whole(x: Tensor) -> Size | None:
+    """A number of any type as a size, if it is whole in every request: exporters cast sizes to float."""
+    (value,) = _elements(x)
+    if not isinstance(value, Expr) or value.op == "literal":
+        number = value.value if isinstance(value, Expr) else value
+        return int(number) if float(number).is_integer() else None
+    if x.dtype.kind != "f":
+        return _as_size(value)
+    while value.op == "cast" and value.dtype.itemsize >= 4:
+        value = value.args[0]
+    return ex.as_index(value) if value.op == "size" else None
+
+
 def reals(given: Given) -> list[Expr]:
     """Real numbers, which stay open if they come from open sizes."""
     return [

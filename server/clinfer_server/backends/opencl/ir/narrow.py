@@ -17,7 +17,7 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Variable
-from clinfer_server.backends.opencl.ir.packing import can_pack, pack, position
+from clinfer_server.backends.opencl.ir.packing import can_pack, pack
 from clinfer_server.backends.opencl.ir.reductions import combiner
 from clinfer_server.backends.opencl.ir.tensor import (
     Axes,
@@ -71,7 +71,7 @@ def centred(value: Expr, steps: Axes) -> Centred | None:
 def in_words(a: Expr, b: Expr, outer: Axes, steps: Axes, target: Target) -> Words | None:
     """The operands as words, if the device and they allow it. `outer` are the other axes of `b`."""
     if target.int8_products and (left := centred(a, steps)) and (right := centred(b, steps)):
-        is_short = ix.evaluate(ix.product(step.extent for step in steps)) <= _MOST_INT8_STEPS
+        is_short = ix.evaluate(ix.count(steps)) <= _MOST_INT8_STEPS
         is_plain = _are_plain(left.code, right.code, outer, steps) and left.code.mask is ex.TRUE
         if is_short and is_plain and (codes := _in_whole_words(left.code, steps[-1])) is not None:
             return _int8(left._replace(code=codes), right, outer, steps, a.dtype)
@@ -115,7 +115,7 @@ def _by_word(a: Expr, weights: Constant, outer: Axes, steps: Axes, kind: str) ->
     word = Variable(ix.ceil_div(steps[-1].extent, PER_WORD[kind]))
     words = (*steps[:-1], word)
     first = ex.substitute(a, {steps[-1]: word.index * PER_WORD[kind]})
-    return words, first, weights[(*index_of(outer), position(words))]
+    return words, first, weights[(*index_of(outer), ix.position(words))]
 
 
 def _int8(a: Centred, b: Centred, outer: Axes, steps: Axes, dtype: DType) -> Words:
@@ -132,7 +132,7 @@ def _int8(a: Centred, b: Centred, outer: Axes, steps: Axes, dtype: DType) -> Wor
     def words(weights: Array) -> Array:
         return np.pad(signed(weights), [(0, 0), (0, 0), (0, -weights.shape[-1] % 4)]).view(np.int32)
 
-    depth = int(ix.product(step.extent for step in steps))
+    depth = int(ix.count(steps))
     weights = _derived(b.code, outer, steps, "int8", words)
     totals = _derived(b.code, outer, steps, "sums", lambda w: signed(w).sum((1, 2), np.int32))
     column_term = (totals[(*index_of(outer), 0)] - b_zero * depth) * a_zero

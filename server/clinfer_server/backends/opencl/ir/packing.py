@@ -10,7 +10,7 @@ from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
-from clinfer_server.backends.opencl.ir.index import Shape, Size, Variable
+from clinfer_server.backends.opencl.ir.index import Shape, Variable
 from clinfer_server.backends.opencl.ir.tensor import Axes, Constant, Order, Tensor, View, axes_of, index_of
 
 
@@ -51,8 +51,8 @@ def pack(expr: Expr, outer: Axes, columns: Axes, inner: Axes, panel: int, dtype:
             )
 
         packed = Constant((source.key, layout, *extents, shape, stored.str), shape, stored, make)
-        column = position(across)
-        return packed[position(before), column // width, position(after), column % width]
+        column = ix.position(across)
+        return packed[ix.position(before), column // width, ix.position(after), column % width]
 
     return ex.rewrite(expr, loads=repack)
 
@@ -64,11 +64,6 @@ def arranged(weights: Tensor, order: Order) -> Tensor:
     if not can_pack(expr):
         return weights
     return View(axes, pack(expr, (), (), tuple(axes[axis] for axis in order), 1), weights.dtype)
-
-
-def position(axes: Sequence[Variable]) -> Size:
-    """The flat position of nested loops."""
-    return ix.flatten([axis.index for axis in axes], [axis.extent for axis in axes])
 
 
 def _strides(load: Expr, axes: Sequence[Variable]) -> tuple[int, ...] | None:

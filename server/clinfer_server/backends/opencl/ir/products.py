@@ -11,7 +11,7 @@ from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.narrow import in_words
 from clinfer_server.backends.opencl.ir.one_hot import picked
-from clinfer_server.backends.opencl.ir.packing import can_pack, pack, position
+from clinfer_server.backends.opencl.ir.packing import can_pack, pack
 from clinfer_server.backends.opencl.ir.reductions import combiner, reduction
 from clinfer_server.backends.opencl.ir.tensor import (
     Axes,
@@ -101,7 +101,7 @@ def factored(operand: Expr, steps: Axes) -> tuple[Expr, Expr]:
 
 def _is_too_narrow(a: Expr, columns: Axes, steps: Axes, target: Target) -> bool:
     """Whether so few columns would fill the vectors that these had better run along the depth."""
-    count, depth = (ix.product(axis.extent for axis in axes) for axes in (columns, steps))
+    count, depth = (ix.count(axes) for axes in (columns, steps))
     if not (steps and isinstance(count, int) and a.op == "load"):
         return False
     width = min(target.vector_width, ix.evaluate(steps[-1].extent))
@@ -121,11 +121,11 @@ def runs_straight(b: Expr, columns: Axes) -> bool:
 
 def _in_panels(b: Expr, batch: Axes, rows: Axes, columns: Axes, steps: Axes, target: Target) -> Expr:
     """`b`, such that whole panels of columns can be read as vectors."""
-    count = ix.product(axis.extent for axis in columns)
+    count = ix.count(columns)
     width = panel_width(count, target)
     if can_pack(b):
         return pack(b, batch, columns, steps, width)
-    is_read_once = ix.evaluate(ix.product(axis.extent for axis in rows)) <= _FEW_ROWS
+    is_read_once = ix.evaluate(ix.count(rows)) <= _FEW_ROWS
     can_move_back = isinstance(count, int) and count > width and is_read_once
     if runs_straight(b, columns) and (ix.is_multiple(count, width) or can_move_back):
         return b
@@ -134,4 +134,6 @@ def _in_panels(b: Expr, batch: Axes, rows: Axes, columns: Axes, steps: Axes, tar
     element = ex.guarded(ex.within(column, count), ex.substitute(b, ix.spread_over(column, columns)))
     own = (*batch, panel, *steps, lane)
     panels = auxiliary(Map(own, element, order=tuple(range(len(own))), method="pack"))
-    return panels[(*index_of(batch), position(columns) // width, *index_of(steps), position(columns) % width)]
+    return panels[
+        (*index_of(batch), ix.position(columns) // width, *index_of(steps), ix.position(columns) % width)
+    ]

@@ -265,10 +265,13 @@ class Update(Tensor):
         self.parallel, self.steps = axes_of(parallel), axes_of(serial)
         self.step = step(self, index_of(self.parallel), index_of(self.steps))
 
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.step.value, self.step.condition, *map(ex.number, self.step.index)
+
     @cached_property
     def sources(self) -> list[Tensor]:
-        loads = ex.loads_in(self.step.value, self.step.condition, *map(ex.number, self.step.index))
-        sources = dict.fromkeys([self.start, *(load.tensor for load in loads)])
+        sources = dict.fromkeys([self.start, *(load.tensor for load in ex.loads_in(*self.expressions))])
         return [source for source in sources if source not in (None, self)]
 
 

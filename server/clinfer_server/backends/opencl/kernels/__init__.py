@@ -1,9 +1,8 @@
-"""OpenCL C from sketches. Each kind of anchor has one generator."""
-
-from collections.abc import Callable
+"""OpenCL C from sketches. Each kind of anchor has one generator, which its module puts in the table."""
 
 from clinfer_server.backends.opencl.ir.attention import Attention
-from clinfer_server.backends.opencl.ir.tensor import Map, Product, Reduce, Tensor, Update, Window
+from clinfer_server.backends.opencl.ir.tensor import Map, Product
+from clinfer_server.backends.opencl.kernels import updates, windows  # noqa: F401 (they fill the table)
 from clinfer_server.backends.opencl.kernels.attention import write_attention
 from clinfer_server.backends.opencl.kernels.kernel import Bands, Grid, Job, Kernel
 from clinfer_server.backends.opencl.kernels.maps import write_map
@@ -11,28 +10,20 @@ from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.kernels.product_cpu import write_cpu_product
 from clinfer_server.backends.opencl.kernels.product_gpu import write_gpu_product
 from clinfer_server.backends.opencl.kernels.rows import write_rows
-from clinfer_server.backends.opencl.kernels.selection import Selection, write_selection
-from clinfer_server.backends.opencl.kernels.updates import write_update
-from clinfer_server.backends.opencl.kernels.windows import write_window
+from clinfer_server.backends.opencl.kernels.table import GENERATORS, generator
 
 
+@generator(Product)
 def _write_product(writer: KernelWriter, variant: int) -> Grid:
     return (write_cpu_product if writer.job.target.is_cpu else write_gpu_product)(writer, variant)
 
 
+@generator(Map)
 def _write_map(writer: KernelWriter, variant: int) -> Grid:
     return (write_rows if writer.job.sketch.accumulations else write_map)(writer, variant)
 
 
-_GENERATORS: dict[type[Tensor], Callable[[KernelWriter, int], Grid]] = {
-    Attention: write_attention,
-    Map: _write_map,
-    Product: _write_product,
-    Reduce: write_rows,
-    Selection: write_selection,
-    Update: write_update,
-    Window: write_window,
-}
+generator(Attention)(write_attention)
 
 
 def generate(job: Job, variant: int = 0) -> Kernel:
@@ -55,4 +46,4 @@ def _write_bands(writer: KernelWriter, bands: Bands) -> Grid:
 
 
 def _write(writer: KernelWriter, variant: int) -> Grid:
-    return _GENERATORS[type(writer.job.sketch.anchor)](writer, variant)
+    return GENERATORS[type(writer.job.sketch.anchor)](writer, variant)

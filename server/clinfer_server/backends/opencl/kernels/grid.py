@@ -24,7 +24,7 @@ def decode(writer: KernelWriter, position: str, loops: Sequence[Variable]) -> No
 
 
 def count(loops: Sequence[Variable]) -> Size:
-    return ix.product(loop.extent for loop in loops)
+    return ix.count(loops)
 
 
 def overlapping(writer: KernelWriter, tile: Size, length: int, limit: Size) -> Size:
@@ -49,10 +49,12 @@ def over_tasks(writer: KernelWriter, loops: Sequence[Variable], work: int) -> It
                 stack.enter_context(writer.loop(loop, unroll=1))
             yield Grid(1, 1)
         return
-    wanted = task_count(work * ix.evaluate(count(loops)), writer.job.target)
-    cut = next((i for i in range(len(loops)) if ix.evaluate(count(loops[: i + 1])) >= wanted), len(loops) - 1)
+    wanted = task_count(work * ix.evaluate(ix.count(loops)), writer.job.target)
+    cut = next(
+        (i for i in range(len(loops)) if ix.evaluate(ix.count(loops[: i + 1])) >= wanted), len(loops) - 1
+    )
     outer, blocked, inner = loops[:cut], loops[cut], loops[cut + 1 :]
-    length = max(1, ix.evaluate(count(loops[: cut + 1])) // wanted)
+    length = max(1, ix.evaluate(ix.count(loops[: cut + 1])) // wanted)
     block = Variable(ix.extent(ix.ceil_div(blocked.extent, length)))
     decode(writer, "group", [*outer, block])
     start = block.index * length
@@ -61,7 +63,7 @@ def over_tasks(writer: KernelWriter, loops: Sequence[Variable], work: int) -> It
         stack.enter_context(writer.loop(blocked, writer.size(start), stop))
         for loop in inner:
             stack.enter_context(writer.loop(loop))
-        yield Grid(count([*outer, block]), 1)
+        yield Grid(ix.count([*outer, block]), 1)
 
 
 def group_size(items: int, target: Target, most: int = 256) -> int:
@@ -75,7 +77,7 @@ def group_size(items: int, target: Target, most: int = 256) -> int:
 @contextmanager
 def over_items(writer: KernelWriter, loops: Sequence[Variable]) -> Iterator[Grid]:
     """For a GPU: one work-item for each pass through the loops."""
-    total = count(loops)
+    total = ix.count(loops)
     size = group_size(ix.evaluate(total), writer.job.target)
     position = writer.let("const uint", f"group * {size} + item", "i")
     with writer.block(f"if ({position} < {writer.size(total)})"):

@@ -6,8 +6,6 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
-from clinfer_server.backends.opencl.ir.packing import position
-from clinfer_server.backends.opencl.kernels.grid import count
 from clinfer_server.backends.opencl.kernels.kernel import Job
 from clinfer_server.backends.opencl.target import Target
 
@@ -27,7 +25,7 @@ class Nest:
         last = self.axes[-1] if self.axes and job.target.is_cpu and not self.reduced else None
         if last and last not in apart and (halves := split(last, positions)):
             self.axes[-1:] = halves
-            self.renaming[last] = position(halves)
+            self.renaming[last] = ix.position(halves)
 
     def at(self, moves: dict[Variable, Size]) -> ex.Substituter:
         """Rewrites the sketch's expressions for these positions of the merged loops."""
@@ -53,7 +51,7 @@ def merged(
             runs[-1].append(loop)
         else:
             runs.append([loop])
-    wholes = [run[0] if len(run) == 1 else Variable(count(run)) for run in runs]
+    wholes = [run[0] if len(run) == 1 else Variable(ix.count(run)) for run in runs]
     places = (ix.spread_over(whole.index, run) for whole, run in zip(wholes, runs, strict=True) if run[1:])
     return wholes, {old: new for place in places for old, new in place.items()}
 

@@ -8,10 +8,9 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
-from clinfer_server.backends.opencl.ir.packing import position
 from clinfer_server.backends.opencl.ir.products import panel_width, runs_straight
 from clinfer_server.backends.opencl.ir.tensor import Constant
-from clinfer_server.backends.opencl.kernels.grid import count, over_tasks, overlapping
+from clinfer_server.backends.opencl.kernels.grid import over_tasks, overlapping
 from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.matrix import Matrix
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
@@ -174,9 +173,9 @@ def _depth_loops(
     loops, renaming = _longest_run(depth, operands)
     unrolled: list[Variable] = []
     is_masked = any(load.mask is not ex.TRUE for load in ex.loads_in(*operands))
-    while len(loops) > 1 and not is_masked and _is_at_most(count([loops[-1], *unrolled]), _UNROLLED_STEPS):
+    while len(loops) > 1 and not is_masked and _is_at_most(ix.count([loops[-1], *unrolled]), _UNROLLED_STEPS):
         unrolled.insert(0, loops.pop())
-    steps = [ix.spread_over(step, unrolled) for step in range(int(count(unrolled)))]
+    steps = [ix.spread_over(step, unrolled) for step in range(int(ix.count(unrolled)))]
     return loops, [step | {old: ix.substitute(new, step) for old, new in renaming.items()} for step in steps]
 
 
@@ -193,9 +192,9 @@ def _longest_run(
     positions = positions_in(ex.walk(*operands))
     *outer, inner = depth
     if parts := split(inner, positions):
-        return [*outer, *parts], {inner: position(parts)}
+        return [*outer, *parts], {inner: ix.position(parts)}
     run = [inner]
     while outer and all(ix.continues(each, outer[-1], run[0]) for each in positions):
         run.insert(0, outer.pop())
-    merged = Variable(count(run))
+    merged = Variable(ix.count(run))
     return [*outer, merged], ix.spread_over(merged.index, run)

@@ -8,15 +8,18 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
-from clinfer_server.backends.opencl.kernels.grid import count, decode, group_size, over_tasks, overlapping
+from clinfer_server.backends.opencl.ir.tensor import Reduce
+from clinfer_server.backends.opencl.kernels.grid import decode, group_size, over_tasks, overlapping
 from clinfer_server.backends.opencl.kernels.kernel import Grid, Store
 from clinfer_server.backends.opencl.kernels.memory import MOST_SHUFFLED_STRIDE, KernelWriter
 from clinfer_server.backends.opencl.kernels.nest import Nest, vector_width
+from clinfer_server.backends.opencl.kernels.table import generator
 from clinfer_server.backends.opencl.kernels.writer import c_type
 
 _ITEMS_PER_UNIT = 1024
 
 
+@generator(Reduce)
 def write_rows(writer: KernelWriter, variant: int) -> Grid:
     return _Rows(writer).write(variant)
 
@@ -56,7 +59,9 @@ class _Rows:
 
     def write(self, variant: int) -> Grid:
         if self.job.target.is_cpu:
-            with over_tasks(self.writer, self.rows, self.nest.work * ix.evaluate(count(self.steps))) as grid:
+            with over_tasks(
+                self.writer, self.rows, self.nest.work * ix.evaluate(ix.count(self.steps))
+            ) as grid:
                 self._write_rows()
         else:
             grid = self._form_teams(variant)
@@ -65,7 +70,7 @@ class _Rows:
 
     def _form_teams(self, variant: int) -> Grid:
         writer, target = self.writer, self.job.target
-        rows, steps = ix.evaluate(count(self.rows)), ix.evaluate(count(self.steps))
+        rows, steps = ix.evaluate(ix.count(self.rows)), ix.evaluate(ix.count(self.steps))
         most = (
             group_size(rows * steps, target) if rows >= target.compute_units else group_size(1 << 30, target)
         )
@@ -86,12 +91,12 @@ class _Rows:
             )
         # Work-items past the last row repeat it, since all of them must reach the barriers.
         row = writer.let("const uint", f"group * {together} + {place}", "i")
-        total = writer.size(count(self.rows))
-        if not ix.is_multiple(count(self.rows), together):
+        total = writer.size(ix.count(self.rows))
+        if not ix.is_multiple(ix.count(self.rows), together):
             self.is_real = writer.named(writer.let("const int", f"{row} < {total}"), ex.BOOL)
             row = writer.let("const uint", f"min({row}, {total} - 1)", "i")
         decode(writer, row, self.rows)
-        return Grid(ix.ceil_div(count(self.rows), together), most, variants=min(len(teams), 4))
+        return Grid(ix.ceil_div(ix.count(self.rows), together), most, variants=min(len(teams), 4))
 
     def _write_rows(self) -> None:
         if self.along:
@@ -138,7 +143,7 @@ class _Rows:
         writer = self.writer
         with ExitStack() as stack:
             if self.team > 1:
-                step = Variable(count(self.steps))
+                step = Variable(ix.count(self.steps))
                 stack.enter_context(writer.loop(step, self.member, step=self.team, unroll=4))
                 decode(writer, writer.size(step.index), self.steps)
             for loop in self.steps if self.team == 1 else ():

@@ -8,6 +8,7 @@ from clinfer_server.backends.opencl.ir.tensor import Tensor, axes_of, index_of
 from clinfer_server.backends.opencl.kernels.grid import over_tasks
 from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
+from clinfer_server.backends.opencl.kernels.table import generator
 from clinfer_server.backends.opencl.kernels.writer import c_type
 
 _STEPS_FOR_A_WINNER = 100
@@ -26,6 +27,7 @@ class Selection(Tensor):
         return (self.key,)
 
 
+@generator(Selection)
 def write_selection(writer: KernelWriter, variant: int) -> Grid:
     selection, width = writer.job.sketch.anchor, writer.job.target.vector_width
     assert isinstance(selection, Selection)

@@ -4,20 +4,22 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Update
-from clinfer_server.backends.opencl.kernels.grid import count, over_device
+from clinfer_server.backends.opencl.kernels.grid import over_device
 from clinfer_server.backends.opencl.kernels.kernel import Grid, Store
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.kernels.nest import merged, positions_in, vector_width
+from clinfer_server.backends.opencl.kernels.table import generator
 
 _LONGEST_RUN = 1024
 """How many neighbours a CPU takes through one step before the next, which then finds them in its cache."""
 _WORK_OF_A_STEP = 10
 
 
+@generator(Update)
 def write_update(writer: KernelWriter, variant: int) -> Grid:
     update, target = writer.job.sketch.anchor, writer.job.target
     assert isinstance(update, Update)
-    step, time = update.step, Variable(count(update.steps))
+    step, time = update.step, Variable(ix.count(update.steps))
     address = update.address(step.index)
     loops, renaming = merged(
         update.parallel, positions_in(ex.walk(step.value, step.condition, ex.number(address)))
@@ -30,7 +32,7 @@ def write_update(writer: KernelWriter, variant: int) -> Grid:
     vectors = ix.extent(ix.ceil_div(across.extent, width))
     runs = max(
         ix.evaluate(across.extent) // _LONGEST_RUN,
-        ix.ceil_div(target.compute_units, ix.evaluate(count(loops))),
+        ix.ceil_div(target.compute_units, ix.evaluate(ix.count(loops))),
     )
     vector = Variable(ix.ceil_div(ix.evaluate(vectors), runs) if target.is_cpu else 1)
     run = Variable(ix.extent(ix.ceil_div(vectors, vector.extent)))

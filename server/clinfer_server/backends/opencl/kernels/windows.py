@@ -9,11 +9,12 @@ from contextlib import ExitStack
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Size, Variable
-from clinfer_server.backends.opencl.ir.tensor import Reduce
-from clinfer_server.backends.opencl.kernels.grid import count, over_device, overlapping
+from clinfer_server.backends.opencl.ir.tensor import Window
+from clinfer_server.backends.opencl.kernels.grid import over_device, overlapping
 from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 from clinfer_server.backends.opencl.kernels.nest import widest_vector
+from clinfer_server.backends.opencl.kernels.table import generator
 from clinfer_server.backends.opencl.kernels.writer import c_type
 
 _LONGEST_ROW = 8
@@ -21,9 +22,10 @@ _LONGEST_RUN = 8
 _MOST_UNROLLED_TAPS = 49
 
 
+@generator(Window)
 def write_window(writer: KernelWriter, variant: int) -> Grid:
     window, target = writer.job.sketch.anchor, writer.job.target
-    assert isinstance(window, Reduce)
+    assert isinstance(window, Window)
     *outer, across, along = writer.job.sketch.axes
     longest = (6 if target.vector_width == 8 else _LONGEST_ROW) >> variant
     length = _row_length(ix.evaluate(across.extent), longest)
@@ -31,7 +33,7 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
     width = widest_vector(along, target) if is_known else target.vector_width
     tile = Variable(ix.extent(ix.ceil_div(across.extent, length)))
     chunk = Variable(ix.extent(ix.ceil_div(along.extent, width)))
-    work = 2 * length * int(count(window.reduced))
+    work = 2 * length * int(ix.count(window.reduced))
     # A few rows of results follow one another, while the inputs that they share are in the nearest cache.
     down = outer.pop() if len(outer) > 1 else Variable(1)
     most = _LONGEST_RUN if target.is_cpu else 1
@@ -62,7 +64,7 @@ def _row_length(outputs: int, most: int) -> int:
     return min(range(1, most + 1), key=lambda length: -(-outputs // length) * (max(length, 4) + 2))
 
 
-def _write_row(writer: KernelWriter, window: Reduce, first: Size, length: int, lanes: Size) -> None:
+def _write_row(writer: KernelWriter, window: Window, first: Size, length: int, lanes: Size) -> None:
     """The window's rows are a loop. The taps of one row are unrolled, so that neighbours share loads."""
     ((result, term, (combine, identity)),) = writer.job.sketch.accumulations
     *_, across, along = writer.job.sketch.axes

@@ -58,11 +58,11 @@ def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     if host.floats(delta) == [0]:
         raise ValueError("the step is 0")
-    if start.dtype.kind == "f":
+    low, high, step = map(host.whole, (start, limit, delta))
+    if low is None or high is None or step is None:
         (first,), (last,), (stride,) = map(host.floats, (start, limit, delta))
         count: Size = math.ceil((last - first) / stride)
     else:
-        (low,), (high,), (step,) = map(host.sizes, (start, limit, delta))
         count = ix.ceil_div(high - low, step) if step > 0 else ix.ceil_div(low - high, -step)
     origin, spacing = start[(0,) * start.rank], delta[(0,) * delta.rank]
     return view([max(count, 0)], lambda i: origin + ex.number(i[0], start.dtype) * spacing, start.dtype)

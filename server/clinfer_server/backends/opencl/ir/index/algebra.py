@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from clinfer_server.backends.opencl.ir.interning import Interned, cached_property
@@ -320,43 +320,6 @@ def is_within(size: Size, limit: Size | None = None) -> bool:
     if limits is None or not _never_negative(limits[0]):
         return False
     return limit is None or _never_negative(limit - 1 - limits[1])
-
-
-def stride_of(size: Size, variable: Variable) -> Size | None:
-    """How far the size moves for each step of the variable; None if that is not the same everywhere."""
-    steps = []
-    for monomial, coefficient in terms(size).items():
-        if any(variable in atom.variables for atom in monomial):
-            if [atom for atom in monomial if not atom.on_host] != [variable]:
-                return None
-            steps.append((tuple(atom for atom in monomial if atom.on_host), coefficient))
-    return polynomial(steps)
-
-
-def continues(position: Size, outer: Variable, inner: Variable) -> bool:
-    """Whether a step of the outer loop takes the position to where the inner loop would have gone next."""
-    stride = stride_of(position, inner)
-    return stride is not None and stride_of(position, outer) == stride * inner.extent
-
-
-def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
-    position: Size = 0
-    for coordinate, size in zip(index, shape, strict=True):
-        position = position * size + coordinate
-    return position
-
-
-def unflatten(position: Size, shape: Sequence[Size]) -> Shape:
-    coordinates = []
-    for size in reversed(shape[1:]):
-        coordinates.append(position % size)
-        position //= size
-    return (position, *reversed(coordinates)) if shape else ()
-
-
-def spread_over(position: Size, variables: Sequence[Variable]) -> dict[Variable, Size]:
-    """What each of several nested loops is at when they are run as one."""
-    return dict(zip(variables, unflatten(position, [v.extent for v in variables]), strict=True))
 
 
 def _is_negative(size: Size) -> bool:
