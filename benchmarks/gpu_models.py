@@ -32,6 +32,8 @@ MAKERS = {
     "minilm": minilm,
     "efficientnet_b0": torchvision.models.efficientnet_b0,
     "convnext_tiny": torchvision.models.convnext_tiny,
+    "regnet_y_800mf": torchvision.models.regnet_y_800mf,
+    "swin_t": torchvision.models.swin_t,
 }
 
 

@@ -66,15 +66,18 @@ class _Attention(Matrix):
         warps = ix.evaluate(self.batches * ix.ceil_div(self.rows, _QUERIES)) / self.target.compute_units
         short, long = 2 * self.slice_length, 4 * self.slice_length
         plenty = [(4, 1, long), (4, 1, short), (8, 1, short), (2, 1, long), (2, 1, 32)]
-        if not self.is_half and int(self.columns) > 32:
+        depth = ix.evaluate(self.depth)
+        if self.is_half and -depth % long > depth / 4:  # so much padding outweighs longer blocks
+            plenty.reverse()
+        elif not self.is_half and int(self.columns) > 32:
             plenty.insert(0, plenty.pop(1))
-        keys = 32 if ix.evaluate(self.depth) <= 128 else short
+        keys = 32 if depth <= 128 else short
         few = [
             (down, across, keys)
             for down, across in ((1, 4), (2, 4), (4, 2), (1, 8))[(warps > 1) + (warps > 2) :]
         ]
         slices = self._chunks(self.attention.head.extent) // SLICE_CHUNKS
-        for down, across, each in plenty if warps > 4 or ix.evaluate(self.depth) <= 32 else few + plenty:
+        for down, across, each in plenty if warps > 4 or depth <= 32 else few + plenty:
             yield Tiling(down * _QUERIES, across * each, _QUERIES, each, 1, slices, 2)
 
     def _chunks(self, length: Size) -> int:
