@@ -3,9 +3,9 @@
 from itertools import groupby
 
 import numpy as np
-import onnx.parser
 
 import clinfer
+from tests import onnx_text
 
 IMAGE = np.float32([1, 5, 2, 3, 8, 7, 3, 6, 3, 3, 9, 1]).reshape(1, 3, 4, 1)
 FILTERED = np.float32([23, 41, 33, 21, 44, 65, 76, 52, 82, 85, 79, 42]).reshape(1, 3, 4, 1)
@@ -28,8 +28,7 @@ def scale(factor=2):
 
 
 def parse(text, opset=21):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 1]>'
-    return onnx.parser.parse_model(header + text).SerializeToString()
+    return onnx_text.parse(text, opset).SerializeToString()
 
 
 LOOK_UP = parse(

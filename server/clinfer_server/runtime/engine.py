@@ -28,6 +28,7 @@ from clinfer_server.backends.reference import ReferenceBackend
 from clinfer_server.runtime.background import Background
 from clinfer_server.runtime.blueprint import Blueprint, read_graph
 from clinfer_server.runtime.counters import Counters, Statistics
+from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.imports import ImportEntry, ImportTable
 from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.pipeline import Recipe
@@ -71,10 +72,8 @@ class Engine:
             settings.concurrent_loads + settings.load_queue_depth,
             "{limit} loads are running or waiting, the limit; try again later",
         )
-        self.device_lost = threading.Event()
-        """Set once the device hangs, or fails the simplest command. Only a new process can bring it back."""
-        if self._opencl:
-            self._opencl.context.watched.start(settings.max_run_seconds, self._give_device_up)
+        self._watch = DeviceWatch(self._opencl.context if self._opencl else None, settings.max_run_seconds)
+        self.device_lost = self._watch.lost
 
     def load(
         self,
@@ -145,7 +144,7 @@ class Engine:
     def output_infos(self, name: str, shapes: Mapping[str, Shape]) -> list[TensorInfo]:
         """The exact outputs for these input shapes. Sizes that depend on values are those for ones."""
         while True:
-            with contextlib.suppress(RetiredError), self._checking_device():
+            with contextlib.suppress(RetiredError), self._watch.checking():
                 return self._find(name).output_infos(shapes)
 
     def import_tensors(
@@ -199,7 +198,7 @@ class Engine:
                 given = describe_shapes({tensor: value.shape for tensor, value in request.values.items()})
                 raise InvalidArgumentError(f"{error} (given {given})") from None
             except DeviceError as error:
-                self._check_device(error)
+                self._watch.check(error)
                 raise
 
     def enqueue_together(
@@ -253,30 +252,8 @@ class Engine:
     @contextlib.contextmanager
     def _turn_to_load(self) -> Iterator[None]:
         """A load holds a few times its model's size, and takes the interpreter's lock from requests."""
-        with self._loads.holding(1), self._loading, self._checking_device():
+        with self._loads.holding(1), self._loading, self._watch.checking():
             yield
-
-    @contextlib.contextmanager
-    def _checking_device(self) -> Iterator[None]:
-        try:
-            yield
-        except DeviceError as error:
-            self._check_device(error)
-            raise
-
-    def _give_device_up(self) -> None:
-        log.error(
-            "a run has been on the device for over %g s (--max-run-seconds)", self.settings.max_run_seconds
-        )
-        self.device_lost.set()
-
-    def _check_device(self, error: DeviceError) -> None:
-        """A driver gives the same codes for one bad kernel and for a lost device, so the device is tried."""
-        if self._opencl and not self._opencl.context.responds():
-            self.device_lost.set()
-            raise DeviceError(
-                f"the device was lost: {error}. After a restart, load and import again"
-            ) from None
 
     def _check_room(self, name: str) -> None:
         if self._closed:
