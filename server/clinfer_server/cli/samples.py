@@ -45,9 +45,9 @@ def _guess_shape(tensor: TensorInfo) -> Shape:
 
 
 def _make_up(tensor: TensorInfo, shape: Shape, random: np.random.Generator) -> Array:
-    """Floats are random. Others are ones, which suit a token, a mask and a divisor."""
+    """Floats are random. Others are zero, the one index that every table has."""
     try:
-        array = np.ones(shape, tensor.dtype)
+        array = np.zeros(shape, tensor.dtype)
     except (MemoryError, ValueError):
         raise InvalidArgumentError(f"the shape {list(shape)} of {tensor.name!r} is too large") from None
     if array.dtype.kind == "f":
