@@ -19,7 +19,6 @@ from clinfer_server.serving.access import REFUSAL, Token
 from clinfer_server.serving.express import Express
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.imports import Importer
-from clinfer_server.serving.lingering import Lingering
 from clinfer_server.serving.places import Place
 from clinfer_server.serving.regulars import Expresses, Regular
 from clinfer_server.serving.settings import GREETING_SECONDS
@@ -40,8 +39,6 @@ class LocalService:
 
     def __post_init__(self) -> None:
         self.expresses = Expresses(self.engine)
-        device = self.engine.device
-        self._lingering = Lingering() if device and device.kind != "cpu" else None  # a CPU needs its cores
 
     def serve(self, sock: socket.socket, place: Place) -> None:
         """Answer requests until the connection ends, which raises OSError."""
@@ -54,8 +51,6 @@ class LocalService:
             while True:
                 if express := connection.answer():
                     express.serve(connection)
-                elif self._lingering:
-                    self._lingering.after_reply(sock.fileno(), place.heard)
         except ConnectionAbortedError as error:
             _send_error(sock, InvalidArgumentError(str(error)))
         except MemoryError as error:  # for the frame, whose rest cannot be skipped

@@ -29,7 +29,7 @@ from clinfer_server.backends.opencl.target import Target
 
 _MAX_UNROLLED_TAPS = 49
 _FEWEST_LOOPED_TAPS = 25
-_RESULTS_PER_UNIT = 2048
+_RESULTS_PER_UNIT = 256
 _NEIGHBOURS = 4
 FEW_CHANNELS = 8
 
