@@ -36,17 +36,11 @@ for command in (serve, demo, devices, inspect, run, profile, bench, tune, health
 app.command("list")(flattened(list_networks))
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
         print(f"clinfer {clinfer.__version__}")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
-) -> None:
-    pass
 
 
 def main() -> None:
