@@ -7,8 +7,9 @@
 #include <unistd.h>
 
 /* Places in the loader's dispatch table. */
-enum { GET_DEVICE_INFO = 3, CREATE_BUFFER = 14, BUILD_PROGRAM = 30, FINISH = 47, ENQUEUE_KERNEL = 59 };
-enum { ALLOCATION_FAILURE = -4, OUT_OF_RESOURCES = -5, BUILD_FAILURE = -11, INVALID_QUEUE = -36 };
+enum { GET_DEVICE_INFO = 3, CREATE_BUFFER = 14, BUILD_PROGRAM = 30, EVENT_TIME = 45, FINISH = 47 };
+enum { ENQUEUE_KERNEL = 59 };
+enum { ALLOCATION_FAILURE = -4, OUT_OF_RESOURCES = -5, NO_TIME = -7, BUILD_FAILURE = -11, INVALID_QUEUE = -36 };
 enum { DEVICE_EXTENSIONS = 0x1030, LAYER_API_VERSION = 0x4240 };
 
 static void *const *driver;
@@ -45,6 +46,10 @@ static int launch(void *queue, void *kernel, unsigned rank, void *offset, void *
     return REAL(ENQUEUE_KERNEL, launch)(queue, kernel, rank, offset, global, local, waits, events, event);
 }
 
+static int event_time(void *event, unsigned name, size_t size, void *value, size_t *needed) {
+    return failing("clock") ? NO_TIME : REAL(EVENT_TIME, event_time)(event, name, size, value, needed);
+}
+
 static int finish(void *queue) {
     int status = REAL(FINISH, finish)(queue);
     while (failing("hang")) usleep(10000);
@@ -65,6 +70,7 @@ int clInitLayer(unsigned count, void *const *target, unsigned *own_count, void *
     layer[CREATE_BUFFER] = create_buffer;
     layer[BUILD_PROGRAM] = build;
     layer[ENQUEUE_KERNEL] = launch;
+    layer[EVENT_TIME] = event_time;
     layer[FINISH] = finish;
     *own_count = count;
     *own = layer;

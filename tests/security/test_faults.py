@@ -65,6 +65,9 @@ def test_only_a_lost_device_stops_the_server(faults):
             with pytest.raises(clinfer.ResourceExhaustedError, match="too little memory"):
                 client.load_network(relu((4,)), name="other")
             assert_array_equal(network.run({"x": X})["y"], Y)
+        with failing(faults / "clock"), network.profile() as profile:
+            assert_array_equal(network.run({"x": X})["y"], Y)
+        assert [event.duration for event in profile.events if event.name.endswith("Workload")] == [0]
         with failing(faults / "launch"), pytest.raises(clinfer.DeviceError, match=r"^the OpenCL driver"):
             network.run({"x": X})
         assert_array_equal(network.run({"x": X})["y"], Y)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.launches import Launcher, Launchers
 from clinfer_server.backends.opencl.proxy import Memory
@@ -41,5 +42,6 @@ class Binding:
 
     def point(self, slot: int, memory: Memory) -> None:
         if self._pointed.get(slot) is not memory:
-            self.launcher.point(slot, memory.buffer)
+            with driver.reporting("give a kernel its memory"):
+                self.launcher.point(slot, memory.buffer)
             self._pointed[slot] = memory

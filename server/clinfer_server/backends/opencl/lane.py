@@ -149,5 +149,9 @@ def _transfer(queue: c_void_p, transfers: Sequence[Transfer]) -> None:
 
 def _spans(events: Sequence[cl.Event], queued: int) -> list[Span]:
     """The device's clock is tied to the host's at the moment the first kernel was queued."""
-    origin = events[0].profile.queued - queued if events else 0
-    return [Span(event.profile.start - origin, event.profile.end - origin) for event in events]
+    try:
+        cl.wait_for_events(events)  # NVIDIA's driver can complete them a moment after their queue
+        origin = events[0].profile.queued - queued if events else 0
+        return [Span(event.profile.start - origin, event.profile.end - origin) for event in events]
+    except cl.Error:  # the results are good, and times are not worth a failed request
+        return [Span(queued, queued)] * len(events)
