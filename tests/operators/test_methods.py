@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from tests.operators import test_sequences
 from tests.operators.bundle import reference
 
 
@@ -31,11 +32,14 @@ def test_long_scans_crowded_scatters_and_large_pools(each_bundle):
 
 
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
-def test_a_simulated_device_finds_no_race_in_them(tmp_path):
+def test_a_simulated_gpu_finds_no_race_in_those_or_in_recurrences(tmp_path):
     # Its optimiser hoists loads above their conditions, and would then report those.
     checks = ["--data-races", "--build-options", "-cl-opt-disable"]
-    test = f"{__file__}::{test_long_scans_crowded_scatters_and_large_pools.__name__}[portable]"
-    command = ["oclgrind", *checks, sys.executable, "-m", "pytest", "-s", "-p", "no:cacheprovider", test]
+    tests = [
+        f"{__file__}::{test_long_scans_crowded_scatters_and_large_pools.__name__}[portable]",
+        f"{test_sequences.__file__}::{test_sequences.test_recurrences_with_every_option.__name__}",
+    ]
+    command = ["oclgrind", *checks, sys.executable, "-m", "pytest", "-s", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(
         command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, text=True
     )
@@ -47,6 +51,12 @@ def test_a_range_of_floats_keeps_a_size_open(bundle):
     length = model.graph.op("Cast", model.graph.op("Size", model.input(("n",))), to=TensorProto.FLOAT)
     model.add("Range", np.float32(1), length, np.float32(2))
     model.check({"n": 9}, {"n": 14})
+
+
+def test_the_root_of_minus_infinity_is_as_in_c(bundle):
+    model = bundle()
+    model.add("Pow", model.input((3,), then=lambda _: np.float32([-np.inf, -1, 4])), 0.5)
+    np.testing.assert_array_equal(*model.load().run(model.feeds()).values(), [np.inf, np.nan, 2])
 
 
 def test_the_best_few_of_any_type_and_order(bundle):

@@ -1,5 +1,7 @@
 """Recurrences, transforms and products along a sequence."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from onnx import parser
@@ -24,8 +26,8 @@ def layer(model, op, x, *rest, ways=1, **attributes):
     return model.add(op, x, *weights, *rest, outputs=2 + (op == "LSTM"), hidden_size=HIDDEN, **attributes)
 
 
-def test_recurrences_over_open_lengths(bundle):
-    model = bundle()
+def test_recurrences_over_open_lengths(each_bundle):
+    model = each_bundle
     x = model.input(("t", "n", WIDTH))
     layer(model, "LSTM", x, ways=2, direction="bidirectional")
     layer(model, "GRU", x, None, model.input((1, "n", HIDDEN)), linear_before_reset=1)
@@ -57,17 +59,26 @@ def test_recurrences_with_every_option(bundle):
     model.check()
 
 
-def test_steps_share_their_kernels(bundle):
-    model = bundle()
+@pytest.mark.parametrize(("is_cpu", "launches"), [(True, range(60, 70)), (False, range(2, 5))])
+def test_steps_share_their_kernels_and_on_a_gpu_their_launch(bundle, is_cpu, launches):
+    model, backend = bundle(), OpenCLBackend(portable=True)
+    backend.target = replace(backend.target, is_cpu=is_cpu)
     layer(model, "LSTM", model.input((30, 1, WIDTH)))
-    executable = OpenCLBackend().prepare(read_model(model.graph.to_onnx()), CompileOptions())
+    executable = backend.prepare(read_model(model.graph.to_onnx()), CompileOptions())
     jobs = executable.schedule(list(model.feeds().values()), exact=True).jobs
-    assert len({generate(job).name for job in jobs}) < 10 < 60 <= len(jobs) < 70
+    assert len({generate(job).name for job in jobs}) < 10
+    assert len(jobs) in launches
 
 
 def test_a_very_long_sequence_is_refused(bundle):
     model = bundle()
-    layer(model, "RNN", model.input((3000, 1, WIDTH)))
+    model.add(
+        "RNN",
+        model.input((3000, 1, 2)),
+        model.weights(1, 400, 2),
+        model.weights(1, 400, 400),
+        hidden_size=400,
+    )
     with pytest.raises(clinfer.UnsupportedError, match="2,048 steps"):
         model.load()
 

@@ -85,6 +85,11 @@ class KernelWriter(Writer):
         self._scratch[tensor] = name = self.fresh("band")
         self.line(f"{self._raw_type(tensor)} {name}[{tensor.size}] __attribute__((aligned(64)));")
 
+    def share(self, tensor: Tensor) -> None:
+        """Keep the tensor in the group's local memory, where it is read and written element by element."""
+        dtype = self.job.stored_as(tensor)
+        self._scratch[tensor] = self.local_array(_RAW.get(dtype, dtype), 1, int(tensor.size))
+
     def _unaligned(self, tensor: Tensor, type_name: str, pointer: str) -> str:
         return f"UNALIGNED({self._space(tensor)}, {type_name}, {pointer})"
 

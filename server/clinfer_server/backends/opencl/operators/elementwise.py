@@ -70,7 +70,8 @@ def power(x: Expr, y: Expr) -> Expr:
     if y.value in (1, 2, 3, 4):
         return reduce(Expr.__mul__, [x] * int(y.value))
     if x.dtype.kind == "f":
-        return apply("sqrt", x) if y.value == 0.5 else apply("pow", x, ex.cast(y, x.dtype))
+        root = where(equal(x, -math.inf), math.inf, apply("sqrt", x))
+        return root if y.value == 0.5 else apply("pow", x, ex.cast(y, x.dtype))
     if y.dtype.kind == "f":
         return ex.cast(apply("rint", apply("pow", ex.cast(x, y.dtype), y) * 1024) / 1024, x.dtype)
     # Six bits of the exponent cover every power that does not overflow.

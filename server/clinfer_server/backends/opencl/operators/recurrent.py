@@ -9,8 +9,11 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
+from clinfer_server.backends.opencl.ir.packing import arranged
+from clinfer_server.backends.opencl.ir.reductions import reduction
 from clinfer_server.backends.opencl.ir.tensor import Tensor, compute, copy, view
 from clinfer_server.backends.opencl.ir.views import elementwise, expect
+from clinfer_server.backends.opencl.kernels.recurrence import Recurrence
 from clinfer_server.backends.opencl.operators.elementwise import EXPRESSIONS, convert
 from clinfer_server.backends.opencl.operators.matrices import matmul
 from clinfer_server.backends.opencl.operators.steps import at_step, stacked, step_numbers
@@ -20,6 +23,8 @@ from clinfer_server.backends.opencl.target import Target
 _Activation = Callable[[Expr], Expr]
 
 _FEWEST_STEPS = 8
+_MOST_LOOPED_WEIGHTS = 1 << 17
+"""Up to here, one of a GPU's work-groups reads a step's weights sooner than the step could be launched."""
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[str, ...]]] = {
     "affine": (lambda x, *, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
@@ -39,13 +44,22 @@ class _Cell(NamedTuple):
     activations: Sequence[_Activation]
     clip: float | None
     target: Target
+    is_one_row: bool = False
+    """It is a step of a Recurrence, which has no use for tiles."""
 
     def recur(self, state: Tensor, first: int, gates: int) -> Tensor:
         hidden = self.weights.shape[1]
         weights, bias = (
             views.narrow(x, 0, first * hidden, gates * hidden) for x in (self.weights, self.bias)
         )
-        return elementwise(Expr.__add__, matmul(state, views.transpose(weights, (1, 0)), self.target), bias)
+        if self.is_one_row:
+            weights = arranged(weights, (1, 0))
+            sums = reduction(
+                "sum", (1, gates * hidden), [hidden], lambda i, k: state[0, k[0]] * weights[i[1], k[0]]
+            )
+        else:
+            sums = matmul(state, views.transpose(weights, (1, 0)), self.target)
+        return elementwise(Expr.__add__, sums, bias)
 
     def gate(self, sums: Tensor, number: int, i: Shape) -> Expr:
         return sums[(*i[:-1], number * self.weights.shape[1] + i[-1])]
@@ -78,42 +92,55 @@ def _run(
     lengths: Tensor | None,
     backwards: bool,
 ) -> list[Tensor]:
-    """Every step's output, then the last states.
-
-    An open length is rounded up to a power of two, with the extra steps masked, so that few plans cover all.
-    """
-    length = count = inputs.shape[0]
-    if not isinstance(count, int):
-        count = _FEWEST_STEPS
-        while length > count:
-            count *= 2
-    steps = step_numbers(count)[:: -1 if backwards else 1]
+    """Every step's output, then the last states."""
+    length, weights = inputs.shape[0], cell.weights.size
 
     def is_real(step: Size, row: Size) -> Expr:
-        if lengths:
-            return ex.number(step) < ex.checked(lengths[(row,)], length + 1)
-        return ex.TRUE if length == count else ex.within(step, length)
+        return ex.number(step) < ex.checked(lengths[(row,)], length + 1) if lengths else ex.TRUE
 
-    def after(step: Size, old: Sequence[Tensor]) -> list[Tensor]:
-        inside = ex.TRUE if length == count else ex.within(step, length)
-        new = advance(cell, view(inputs.shape[1:], lambda i: inputs.load((step, *i), inside)), old)
+    def after(cell: _Cell, step: Size, first_row: Size, old: Sequence[Tensor], inside: Expr) -> list[Tensor]:
+        """The next states of as many rows as `old` has. A step that is not `inside` changes nothing."""
+        x = view(
+            (old[0].shape[0], inputs.shape[2]), lambda i: inputs.load((step, first_row + i[0], i[1]), inside)
+        )
+        new = advance(cell, x, old)
 
         def element(which: int, i: Shape) -> Expr:
-            return ex.where(is_real(step, i[0]), new(i)[which], old[which][i])
+            return ex.where(inside & is_real(step, first_row + i[0]), new(i)[which], old[which][i])
 
-        return [
-            copy(view(state.shape, partial(element, which)), order=(0, 1)) for which, state in enumerate(old)
-        ]
+        return [copy(view(x.shape, partial(element, which)), order=(0, 1)) for which, x in enumerate(old)]
 
-    history = []
-    for step in steps:
-        states = after(step, states)
-        history.append(states[0])
-    outputs = views.narrow(stacked(history, steps), 0, 0, length)
+    is_small = isinstance(weights, int) and 0 < weights <= _MOST_LOOPED_WEIGHTS
+    if is_small and not cell.target.is_cpu and length not in (0, 1):
+        each_step = partial(after, cell._replace(is_one_row=True), inside=ex.TRUE)
+        every = Recurrence(states, length, each_step, backwards=backwards)
+        history = [at_step(every, which) for which in range(len(states))]
+        outputs, states = history[0], [at_step(x, 0 if backwards else length - 1) for x in history]
+    else:
+        outputs, *states = _unrolled(partial(after, cell), states, length, backwards)
     if not lengths:
         return [outputs, *states]
     last = (view(x.shape, partial(lambda x, i: ex.where(is_real(0, i[0]), x[i], 0), x)) for x in states)
     return [view(outputs.shape, lambda i: ex.where(is_real(*i[:2]), outputs[i], 0)), *last]
+
+
+def _unrolled(
+    after: Callable[[Size, Size, Sequence[Tensor], Expr], list[Tensor]],
+    states: Sequence[Tensor],
+    length: Size,
+    backwards: bool,
+) -> list[Tensor]:
+    """An open length is rounded up to a power of two, with the extra steps masked, so few plans cover all."""
+    count = length
+    if not isinstance(count, int):
+        count = _FEWEST_STEPS
+        while length > count:
+            count *= 2
+    steps, history = step_numbers(count)[:: -1 if backwards else 1], []
+    for step in steps:
+        states = after(step, 0, states, ex.TRUE if length == count else ex.within(step, length))
+        history.append(states[0])
+    return [views.narrow(stacked(history, steps), 0, 0, length), *states]
 
 
 def _layer(
