@@ -23,19 +23,13 @@ def main():
             client.load_network(
                 options.model, name=name, backends=["opencl"], shapes=shapes, max_batch=max_batch
             )
+        print("| network | clients | requests a second | median, ms | p99, ms |\n" + "| --- " * 5 + "|")
+        load = ["--transport", "shared", "--concurrency", f"1,{options.clients}", "--seconds", "2", "--json"]
         for name in ("alone", "batched"):
-            load = [
-                "--transport",
-                "shared",
-                "--concurrency",
-                f"1,{options.clients}",
-                "--seconds",
-                "2",
-                "--json",
-            ]
             rows = subprocess.check_output([*COMMAND, "bench", name, "--address", server.address, *load])
-            for row in json.loads(rows):
-                print(name, row)
+            for clients, row in zip((1, options.clients), json.loads(rows), strict=True):
+                figures = "{requests_per_second:,.0f} | {p50_ms:.2f} | {p99_ms:.2f}".format(**row)
+                print(f"| {name} | {clients} | {figures} |")
 
 
 if __name__ == "__main__":

@@ -6,15 +6,18 @@ import stat
 import struct
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
+from clinfer.remote import socket_lane
 from clinfer.v1 import runtime_pb2 as pb
+from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.serving.local_listener import default_path
 from tests.servers import environment, wait_until
 from tests.serving.models import X, Y
@@ -58,6 +61,22 @@ def test_the_client_finds_the_socket_by_itself(private):
         with private.connect(transport=transport) as client:
             client.network("relu").run({"x": X})
         assert private.metric("clinfer_requests_total", transport=used) == before + 1
+
+
+def test_a_lane_that_polls_for_a_gpu_gets_replies_errors_and_hangups(private, monkeypatch):
+    monkeypatch.setattr(socket_lane, "POLLED_SECONDS", 60)
+    with grpc.insecure_channel(private.address) as channel:
+        info = RuntimeStub(channel).GetServerInfo(pb.GetServerInfoRequest())
+    assert bool(info.device_kind) == bool(info.device)
+    info.device_kind = "gpu"
+    with closing(socket_lane.SocketLane(info, None, 20)) as lane:
+        for _ in range(3):
+            assert pb.WorkloadResponse.FromString(lane.exchange([REQUEST])).outputs[0].data == Y.tobytes()
+        with pytest.raises(clinfer.NotFoundError):
+            lane.exchange([pb.WorkloadRequest(network="missing").SerializeToString()])
+        lane.interrupt()
+        with pytest.raises(OSError, match="Broken pipe"):
+            lane.exchange([REQUEST])
 
 
 def test_a_stalled_sender_holds_up_no_one_and_may_go_on(private):

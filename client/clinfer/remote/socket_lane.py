@@ -1,16 +1,22 @@
 """A lane over the local socket."""
 
 import asyncio
+import os
+import select
 import socket
+import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from time import monotonic
 
 import numpy as np
 
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames, status
 from clinfer.wire.fields import Buffer, parse
+
+POLLED_SECONDS = 0.001
 
 
 class SocketLane:
@@ -20,6 +26,9 @@ class SocketLane:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, frames.SEND_BUFFER_BYTES)
         self._socket.settimeout(timeout)
         self._socket.connect(server.socket_path)
+        self._is_on_gpu, self._was_quick = server.device_kind == "gpu", False
+        self._readable = select.poll()
+        self._readable.register(self._socket, select.POLLIN)
         greeting = frames.MAGIC + server.instance
         if not (heard := self._socket.recv(len(greeting))):
             raise ConnectionResetError("the server is stopping, or at its limit of connections")
@@ -36,7 +45,18 @@ class SocketLane:
         descriptors: Sequence[int] = (),
     ) -> Buffer:
         frames.send(self._socket, method, request, descriptors)
-        return _checked(*frames.finish_receiving(self._socket, self._socket.recv(frames.FIRST_READ)))
+        start = self._poll_for_reply() if self._is_on_gpu else self._socket.recv(frames.FIRST_READ)
+        return _checked(*frames.finish_receiving(self._socket, start))
+
+    def _poll_for_reply(self) -> bytes:
+        """Waking from sleep takes a fifth of a small model's run, so one thread stays awake for one."""
+        limit = monotonic() + POLLED_SECONDS
+        if self._was_quick and threading.current_thread() is threading.main_thread():
+            while not self._readable.poll(0) and monotonic() < limit:
+                os.sched_yield()  # the server may be waiting for this very core
+        start = self._socket.recv(frames.FIRST_READ)
+        self._was_quick = monotonic() < limit
+        return start
 
     async def exchange_on_loop(self, request: Sequence[Buffer]) -> Buffer:
         """A workload's `exchange`. After anything but a clinfer error, the lane is fit only to be closed."""

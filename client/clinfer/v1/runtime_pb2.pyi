@@ -130,6 +130,7 @@ class ServerInfo(_message.Message):
     BACKENDS_FIELD_NUMBER: _builtins.int
     SOCKET_PATH_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
+    DEVICE_KIND_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device: _builtins.str
     """The OpenCL device's name; empty if there is none."""
@@ -137,6 +138,8 @@ class ServerInfo(_message.Message):
     """The local socket, in the server's file system."""
     instance: _builtins.bytes
     """16 bytes, new at each start. The local socket greets with the same bytes."""
+    device_kind: _builtins.str
+    """"gpu", "cpu" or "accelerator"; empty if there is no device."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The default preference list."""
@@ -149,10 +152,11 @@ class ServerInfo(_message.Message):
         backends: _abc.Iterable[_builtins.str] | None = ...,
         socket_path: _builtins.str = ...,
         instance: _builtins.bytes = ...,
+        device_kind: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "device", b"device", "instance", b"instance", "socket_path", b"socket_path", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "device", b"device", "device_kind", b"device_kind", "instance", b"instance", "socket_path", b"socket_path", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -83,6 +83,7 @@ class Server:
         info = pb.ServerInfo(
             version=version("clinfer"),
             device=engine.device.name if engine.device else "",
+            device_kind=engine.device.kind if engine.device else "",
             backends=engine.backends,
             socket_path=str(self.socket_path),
             instance=secrets.token_bytes(16),
