@@ -221,8 +221,12 @@ def main():
             client.load_network(model(version), name=name, **options)
         print({network.name: [step.backend for step in network.placement] for network in client.networks()})
         began = time.monotonic()
-        with closing(Crowd(server.address, requests)) as crowd:
-            samples = upset(server, client, crowd)
+        try:
+            with closing(Crowd(server.address, requests)) as crowd:
+                samples = upset(server, client, crowd)
+        except Exception:
+            print(f"the server's log:\n{server.log}", file=sys.stderr)
+            raise
         print(
             f"{sum(crowd.answered):,} right answers in {time.monotonic() - began:.0f} s, "
             f"with {crowd.kills} clients killed and {len(samples)} networks replaced"
