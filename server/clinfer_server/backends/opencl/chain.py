@@ -8,7 +8,6 @@ from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyopencl as cl
 
 from clinfer.descriptions import Workload
@@ -20,8 +19,8 @@ from clinfer_server.backends.opencl.launches import (
     Launchers,
     enqueue_all,
     enqueue_with_event,
-    set_span,
 )
+from clinfer_server.backends.opencl.table_kernel import TableKernel, buffer_of, buffer_parameters
 from clinfer_server.backends.opencl.template import UNIT, Call
 from clinfer_server.backends.protocol import Progress
 
@@ -39,7 +38,6 @@ _MOST_COST_INLINE = 12_000_000
 """Up to here, one core is done before the driver's threads have woken, shared the work and answered."""
 _COST_OF_A_TURN = 400_000_000
 """For each worker. A launch ends after about this much, so that other networks get the cores too."""
-_FIXED_ARGUMENTS = 4
 
 
 class Link(NamedTuple):
@@ -104,7 +102,7 @@ def _source(kernels: dict[str, Kernel], buffers: int) -> str:
         *cases,
         "    }\n}",
         "#define BUFFERS " + ", ".join(f"buffer{i}" for i in range(buffers)),
-        "#define BUFFER_PARAMETERS " + ", ".join(f"global char* buffer{i}" for i in range(buffers)),
+        f"#define BUFFER_PARAMETERS {buffer_parameters(buffers)}",
         files(__package__).joinpath("chain.cl").read_text(),
     ]
     return "\n".join(text)
@@ -119,16 +117,12 @@ class Chain:
         buffers: int,
         queue: cl.CommandQueue,
     ) -> None:
-        self._context, self._numbers, self._queue, self._buffers = context, numbers, queue, buffers
+        self._context, self._numbers, self._queue = context, numbers, queue
         self._workers = context.device.handle.max_compute_units
-        self._counters = context.allocate((2 + self._workers) * UNIT)
-        self._kernels = [(link, cl.Kernel(program, "chain")) for link, program in links]
-        for _, kernel in self._kernels:
-            kernel.set_arg(1, self._counters)
-            for slot in range(buffers):
-                kernel.set_arg(_FIXED_ARGUMENTS + slot, None)
+        counters = context.allocate((2 + self._workers) * UNIT)
+        self._kernels = [(link, TableKernel(program, "chain", counters, buffers)) for link, program in links]
         self._costs: list[int] = []
-        self._turns: list[tuple[cl.Kernel, int, int, tuple[Any, ...]]] = []
+        self._turns: list[tuple[TableKernel, int, int, tuple[Any, ...]]] = []
 
     def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
         rows: list[int] = []
@@ -137,14 +131,11 @@ class Chain:
             chunks = min(call.groups, self._workers * _CHUNKS_PER_WORKER)
             rows += [number, call.groups, chunks, 4 * len(calls) + len(arguments)]
             arguments += [*(part for location in call.locations for part in location), *call.sizes]
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        self._table = cl.Buffer(
-            self._context.handle, flags, hostbuf=np.array([*rows, *arguments, 0], np.uint32)
-        )
+        table = buffer_of(self._context, [*rows, *arguments, 0])
         self._costs = [_cost(workload) for workload in workloads]
         self._turns = []
         for link, kernel in self._kernels:
-            kernel.set_arg(0, self._table)
+            kernel.follow(table)
             first, cost = link.first, 0
             for step in range(link.first, link.last):
                 cost += self._costs[step]
@@ -154,22 +145,22 @@ class Chain:
                     first, cost = step + 1, 0
 
     def point(self, slot: int, buffer: cl.Buffer) -> None:
-        if slot < self._buffers:
-            for _, kernel in self._kernels:
-                kernel.set_arg(_FIXED_ARGUMENTS + slot, buffer)
+        for _, kernel in self._kernels:
+            kernel.point(slot, buffer)
 
     def enqueue(self) -> None:
         for kernel, first, last, launch in self._turns:
-            set_span(kernel, first, last)
+            kernel.span(first, last)
             enqueue_all((launch,))
 
     def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
         events = []
         for link, kernel in self._kernels:
             for step in range(link.first, link.last):
-                set_span(kernel, step, step + 1)
+                kernel.span(step, step + 1)
                 events.append(enqueue_with_event(self._arguments(queue, kernel, self._costs[step])))
         return events
 
-    def _arguments(self, queue: cl.CommandQueue, kernel: cl.Kernel, cost: int) -> tuple[Any, ...]:
-        return driver.launch_arguments(queue, kernel, min(self._workers, 1 + cost // _COST_OF_WAKING), 1)
+    def _arguments(self, queue: cl.CommandQueue, kernel: TableKernel, cost: int) -> tuple[Any, ...]:
+        workers = min(self._workers, 1 + cost // _COST_OF_WAKING)
+        return driver.launch_arguments(queue, kernel.handle, workers, 1)

@@ -42,7 +42,7 @@ Launchers = Callable[[cl.CommandQueue], Launcher]
 
 
 def source_of(kernel: Kernel) -> str:
-    """Offsets and sizes come sixteen to an argument: setting one can take a driver 5 microseconds."""
+    """Offsets and sizes come sixteen to an argument, so that a change of shape has few to set."""
     count = len(kernel.tensors)
     numbers = [*(f"const uint offset{i}" for i in range(count)), *kernel.declarations[count:]]
     packs = [f"const uint{_PACK} numbers{i}" for i in range(-(-len(numbers) // _PACK))]
@@ -66,12 +66,6 @@ def build_separately(
     return partial(
         SeparateLaunches, context.build([source_of(kernel) for kernel in kernels], progress), steps
     )
-
-
-def set_span(kernel: cl.Kernel, first: int, last: int) -> None:
-    """Which steps a kernel that can run many is to run."""
-    span = enumerate((ctypes.c_uint(first), ctypes.c_uint(last)), 2)
-    driver.set_numbers([driver.number_arguments(kernel, *each) for each in span])
 
 
 def enqueue_all(launches: Sequence[tuple[Any, ...]]) -> None:

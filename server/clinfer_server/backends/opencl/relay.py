@@ -9,7 +9,6 @@ from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyopencl as cl
 
 from clinfer.descriptions import Workload
@@ -23,9 +22,9 @@ from clinfer_server.backends.opencl.launches import (
     SeparateLaunches,
     enqueue_all,
     enqueue_with_event,
-    set_span,
     source_of,
 )
+from clinfer_server.backends.opencl.table_kernel import TableKernel, buffer_of, buffer_parameters
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.backends.opencl.template import UNIT, Call, Step, Template
 from clinfer_server.backends.protocol import Progress
@@ -38,7 +37,7 @@ _SHORTEST_RUN = 3
 _MOST_ROUNDS = 3
 _MOST_AHEAD = 12 << 20
 """Larger weights are a table that is read in part, or would push the current step out of the cache."""
-_FIXED_ARGUMENTS = 4
+_COUNTER_WORDS = 96
 _PRELUDE = """\
 #define barrier(_) __asm__ volatile("bar.sync %0, %1;" :: "r"(barrier_id), "r"(items) : "memory")
 // Keeps the compiler from working out every kernel's indices at the start, and running out of registers.
@@ -152,7 +151,7 @@ def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
         "STEPS": steps,
         "ARGUMENTS": arguments,
         "BUFFER_COUNT": _MOST_BUFFERS,
-        "BUFFER_PARAMETERS": ", ".join(f"global char* buffer{i}" for i in range(_MOST_BUFFERS)),
+        "BUFFER_PARAMETERS": buffer_parameters(_MOST_BUFFERS),
         "STORE_BUFFERS": " ".join(f"buffers[{i}] = (ulong)buffer{i};" for i in range(_MOST_BUFFERS)),
         "DECLARE_SHARED": hopper.large_local_memory("shared", shared),
     }
@@ -184,20 +183,14 @@ class Relay:
     ) -> None:
         self._context, self._legs, self._separate, self._queue = context, legs, separate, queue
         self._units = context.device.handle.max_compute_units
-        self._counters = _buffer_of(context, [0] * 96)
         self._rows = {step: row for row, step in enumerate(legs)}
-        self._kernels = {run[0]: self._kernel(program, run) for run in runs}
-        self._timed = self._kernel(program, runs[0])
+        new_kernel = partial(TableKernel, program, "relay", buffer_of(context, [0] * _COUNTER_WORDS))
+        self._kernels = {run[0]: new_kernel(_MOST_BUFFERS) for run in runs}
+        for run in runs:
+            self._kernels[run[0]].span(self._rows[run[0]], self._rows[run[-1]] + 1)
+        self._timed = new_kernel(_MOST_BUFFERS)
         self._launches: list[tuple[Any, ...]] = []
         self._steps = range(0)
-
-    def _kernel(self, program: Program, run: Sequence[int]) -> cl.Kernel:
-        kernel = cl.Kernel(program, "relay")
-        kernel.set_arg(1, self._counters)
-        set_span(kernel, self._rows[run[0]], self._rows[run[-1]] + 1)
-        for slot in range(_MOST_BUFFERS):
-            kernel.set_arg(_FIXED_ARGUMENTS + slot, None)
-        return kernel
 
     def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
         self._steps = range(len(calls))
@@ -210,27 +203,20 @@ class Relay:
             ahead = calls[step + 1].locations[leg.next_weights] if share else call.locations[0]
             rows += [leg.number, call.groups, len(arguments) // 2, share]
             arguments += itertools.chain(ahead, *call.locations)
-        self._table = _buffer_of(self._context, [*rows, *arguments])
+        table = buffer_of(self._context, [*rows, *arguments])
         for kernel in (*self._kernels.values(), self._timed):
-            kernel.set_arg(0, self._table)
-        others = iter(self._separate.arguments(self._queue))
-        self._launches = [
-            (
-                *(
-                    self._arguments(self._queue, self._kernels[step])
-                    if step in self._kernels
-                    else next(others)
-                ),
-                None,
-            )
-            for step in self._steps
-            if step in self._kernels or step not in self._legs
-        ]
+            kernel.follow(table)
+        others, self._launches = iter(self._separate.arguments(self._queue)), []
+        for step in self._steps:
+            if step in self._kernels:
+                self._launches.append((*self._arguments(self._queue, self._kernels[step]), None))
+            elif step not in self._legs:
+                self._launches.append((*next(others), None))
 
     def point(self, slot: int, buffer: cl.Buffer) -> None:
         self._separate.point(slot, buffer)
-        for kernel in (*self._kernels.values(), self._timed) if slot < _MOST_BUFFERS else ():
-            kernel.set_arg(_FIXED_ARGUMENTS + slot, buffer)
+        for kernel in (*self._kernels.values(), self._timed):
+            kernel.point(slot, buffer)
 
     def enqueue(self) -> None:
         enqueue_all(self._launches)
@@ -239,17 +225,11 @@ class Relay:
         others, events = iter(self._separate.arguments(queue)), []
         for step in self._steps:
             if step in self._rows:
-                set_span(self._timed, self._rows[step], self._rows[step] + 1)
-            events.append(
-                enqueue_with_event(
-                    self._arguments(queue, self._timed) if step in self._rows else next(others)
-                )
-            )
+                self._timed.span(self._rows[step], self._rows[step] + 1)
+                events.append(enqueue_with_event(self._arguments(queue, self._timed)))
+            else:
+                events.append(enqueue_with_event(next(others)))
         return events
 
-    def _arguments(self, queue: cl.CommandQueue, kernel: cl.Kernel) -> tuple[Any, ...]:
-        return driver.launch_arguments(queue, kernel, self._units, hopper.RELAY_ITEMS)
-
-
-def _buffer_of(context: Context, numbers: Sequence[int]) -> cl.Buffer:
-    return cl.Buffer(context.handle, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.array(numbers, np.uint32))
+    def _arguments(self, queue: cl.CommandQueue, kernel: TableKernel) -> tuple[Any, ...]:
+        return driver.launch_arguments(queue, kernel.handle, self._units, hopper.RELAY_ITEMS)

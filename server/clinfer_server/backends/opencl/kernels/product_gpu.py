@@ -89,17 +89,10 @@ class _GpuProduct(Matrix):
             self._write_results(part.index * self.pass_rows)
             if part.extent != 1:
                 writer.line(BARRIER)
-        cores = (
-            "float16 tensor cores"
-            if self.is_half
-            else "split float32 tensor cores"
-            if self.is_split
-            else "portable"
-        )
-        method, needed = (
-            f"{self.product.method}, {cores}, {tiling}",
-            registers(tiling, self.problem.element_bytes),
-        )
+        kind = "float16" if self.is_half else "split float32"
+        cores = f"{kind} tensor cores" if self.on_tensor_cores else "portable"
+        method = f"{self.product.method}, {cores}, {tiling}"
+        needed = registers(tiling, self.problem.element_bytes)
         return Grid(count(loops), tiling.group_size, method, len(self.tilings), needed)
 
     def _inner_tile(self) -> InnerTile:
