@@ -11,6 +11,7 @@ from clinfer_server.backends.names import COPY
 from clinfer_server.backends.protocol import Backend, CompileOptions, NodeRefusedError
 from clinfer_server.compiler.partition import partition
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.structure import all_nodes
 from clinfer_server.runtime.counters import Counters
 from clinfer_server.runtime.profiler import Trace
 from clinfer_server.runtime.request import Request, Value, array_of
@@ -149,4 +150,4 @@ class Pipeline:
 
 
 def _names_in(node: Node) -> set[str]:
-    return {node.name}.union(*(_names_in(inner) for graph in node.subgraphs for inner in graph.nodes))
+    return {node.name, *(inner.name for graph in node.subgraphs for inner in all_nodes(graph))}

@@ -15,10 +15,6 @@ _LARGEST_GUESS = 1 << 24
 _LONGEST_STEERING_VECTOR = 64
 
 
-def is_fixed(info: TensorInfo) -> bool:
-    return info.shape is not None and all(isinstance(size, int) for size in info.shape)
-
-
 def guess_shapes(graph: Graph) -> Iterator[dict[str, Shape]]:
     """Shapes for the inputs, the likeliest first. A graph with no open size has just one."""
     infos = [graph.tensors[name] for name in graph.inputs]
@@ -58,8 +54,11 @@ def _sample_value(graph: Graph, name: str) -> object:
     """Ones, which unlike zeros are valid as a size, a step, a scale and a divisor.
 
     An input that is compared with a constant gets that constant, which selects the branch meant for it.
+    An index gets zero, which a table of one row has too.
     """
     for node in graph.consumers.get(name, ()):
+        if node.op.startswith(("Gather", "Scatter")) and node.inputs[1:2] == (name,):
+            return 0
         if node.op == "Equal":
             for other in node.inputs:
                 if other in graph.constants and graph.constants[other].size == 1:

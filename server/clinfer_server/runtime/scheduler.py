@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol
 
+from clinfer.connection import Outputs
 from clinfer.errors import CancelledError, DeadlineExceededError, Error, ResourceExhaustedError
-from clinfer.tensor_info import Array
 from clinfer_server.runtime.counters import Counters
 from clinfer_server.runtime.request import Request
 
-Outputs = dict[str, Array]
 Cancelled = Callable[[], bool]
 
 _CANCELLATION_POLL_SECONDS = 0.1

@@ -3,20 +3,19 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
 from time import perf_counter_ns
 from typing import cast
 
 from clinfer.descriptions import Shape, Workload
 from clinfer.tensor_info import DType, TensorInfo
-from clinfer_server.backends.names import COPY, SYNC
-from clinfer_server.backends.protocol import Backend, Executable, HostTensor, Outline, Plan, Result
+from clinfer_server.backends.protocol import Backend, Executable, HostTensor, Outline, Plan
 from clinfer_server.graph import Graph
 from clinfer_server.runtime.counters import Counters, Tally
 from clinfer_server.runtime.profiler import Trace
 from clinfer_server.runtime.request import Request, Value, host_tensor
 from clinfer_server.runtime.signature import check_size
 from clinfer_server.runtime.specialiser import Specialiser
+from clinfer_server.runtime.timeline import Timeline
 from clinfer_server.runtime.windows import Attachment, Scratch
 
 _HOT_RUNS = 32
@@ -44,6 +43,7 @@ class Stage:
         self.specialiser = Specialiser(executable, worker)
         self.unbound = [None] * len(graph.outputs)
         self._results = frozenset(results)
+        self._timeline = Timeline(backend.name, graph, borders, self._results)
         self._counters = counters
         self._traffic = counters.traffic[backend.name]
         self._max_tensor_bytes = max_tensor_bytes
@@ -74,7 +74,7 @@ class Stage:
         start = 0 if trace is None else perf_counter_ns()
         result = plan.run(inputs, outputs, timed=trace is not None)
         if trace is not None:
-            trace += self._timeline(outline, inputs, outputs, result, start, perf_counter_ns())
+            trace += self._timeline.trace(outline, inputs, outputs, result, start, perf_counter_ns())
 
         for name, (array, imported, _) in zip(self.graph.inputs, inputs):  # noqa: B905 (strict is slow)
             if imported is None:
@@ -164,44 +164,3 @@ class Stage:
             return None
         attachment = scratch.take(name, dtype, shape)
         return None if attachment.copy_reason(self.backend) else attachment
-
-    def _timeline(
-        self,
-        outline: Outline,
-        inputs: Sequence[HostTensor],
-        outputs: Sequence[HostTensor | None],
-        result: Result,
-        start: int,
-        end: int,
-    ) -> Trace:
-        """Transfers have no clock of their own: they get the time before and after the computing."""
-        computing = [
-            (workload, start + span.start, start + span.end)
-            for workload, span in zip(outline.workloads, result.spans, strict=True)
-        ]
-        before = [
-            self._transfer(name, "input", array.nbytes, imported is not None)
-            for name, (array, imported, _) in zip(self.graph.inputs, inputs, strict=True)
-            if imported is None or name in self.borders
-        ]
-        after = [
-            self._transfer(name, "output", array.nbytes, given is not None and given.imported is not None)
-            for name, given, array in zip(self.graph.outputs, outputs, result.outputs, strict=True)
-            if name in self._results
-        ]
-        middle = (start + end) // 2
-        first, last = (computing[0][1], computing[-1][2]) if computing else (middle, middle)
-        return [*_spread(before, start, first), *computing, *_spread(after, last, max(last, end))]
-
-    def _transfer(self, tensor: str, direction: str, size: int, shared: bool) -> Workload:
-        plain = Workload(COPY, self.backend.name, (tensor,), direction)
-        return replace(self.borders.get(tensor, plain), name=SYNC if shared else COPY, bytes=size)
-
-
-def _spread(workloads: Sequence[Workload], start: int, end: int) -> Trace:
-    """The workloads one after another, each with a share of the time that follows its bytes."""
-    trace, total = [], sum(workload.bytes + 1 for workload in workloads)
-    step = (end - start) / (total or 1)
-    for workload in workloads:
-        trace.append((workload, start, start := start + int(step * (workload.bytes + 1))))
-    return trace

@@ -14,9 +14,9 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.host import loop_seconds
 from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress
-from clinfer_server.graph.structure import walk
+from clinfer_server.graph.structure import all_nodes
 from clinfer_server.runtime.pipeline import Pipeline, Recipe
-from clinfer_server.runtime.samples import guess_shape, guess_shapes, is_fixed, may_steer, sample_inputs
+from clinfer_server.runtime.samples import guess_shape, guess_shapes, may_steer, sample_inputs
 from clinfer_server.runtime.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ def rehearse(
     for stage in pipeline.stages:
         graph = stage.graph
         arrays = [survey.values[name] for name in graph.inputs]
-        exact = specialise or all(is_fixed(graph.tensors[name]) for name in graph.inputs)
+        exact = specialise or all(graph.tensors[name].is_fixed for name in graph.inputs)
         if exact:
             stage.specialiser.claim(arrays)
         plan = stage.executable.plan(arrays, specialise=exact, progress=progress)
@@ -156,7 +156,7 @@ def preview(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], *, strict
 
 
 def has_loop(pipeline: Pipeline) -> bool:
-    return any(node.op == "Loop" for graph in walk(pipeline.recipe.graph) for node in graph.nodes)
+    return any(node.op == "Loop" for node in all_nodes(pipeline.recipe.graph))
 
 
 def _node_by_node(stage: Stage) -> Outline:
