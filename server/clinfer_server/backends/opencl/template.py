@@ -6,12 +6,11 @@ from typing import NamedTuple, TypeAlias
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.ir import index as ix
-from clinfer_server.backends.opencl.ir.expr import loads_in
 from clinfer_server.backends.opencl.ir.index import Size, Values
-from clinfer_server.backends.opencl.ir.tensor import Constant, Map, Tensor
+from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.schedule import Schedule, check_elements
-from clinfer_server.backends.opencl.workloads import SizedWorkloads, describe, suspects
+from clinfer_server.backends.opencl.workloads import SizedWorkloads, describe
 from clinfer_server.backends.protocol import Outline
 from clinfer_server.compiler.memory_plan import Block, plan_arena
 
@@ -84,8 +83,7 @@ class Template:
         ]
         self._descriptions = list(describe(schedule, kernels))
         self.in_place = set(_in_place(schedule))
-        described = zip(self._descriptions, kernels, strict=True)
-        self.faults = [suspects(d.workload, schedule.graph) for d, kernel in described if kernel.fault]
+        self.faults = [each.suspects for each in self._descriptions if each.suspects]
 
         ports = (*schedule.inputs, *schedule.outputs)
         places: dict[Tensor, Location | WeightKey | int] = {
@@ -166,21 +164,8 @@ class Template:
 
 
 def _in_place(schedule: Schedule) -> Iterator[tuple[int, int]]:
-    """The inputs and outputs that can be one memory: a lone kernel writes each element where it read it."""
-    if len(schedule.jobs) != 1 or len(schedule.jobs[0].stores) != 1:
-        return
-    (job,) = schedule.jobs
-    (store,) = job.stores
-    if (
-        not isinstance(job.sketch.anchor, Map)
-        or job.sketch.accumulations
-        or job.sketch.anchor.method
-        or job.bands
-    ):
-        return
-    for position, tensor in enumerate(schedule.inputs):
-        loads = (load for load in loads_in(store.value) if load.args[0] is tensor)
-        if tensor.dtype.itemsize == store.tensor.dtype.itemsize and all(
-            tensor.address(load.args[2:]) == store.tensor.address(store.place) for load in loads
-        ):
-            yield position, schedule.outputs.index(store.tensor)
+    """The inputs and outputs that can be one memory, which takes a lone kernel."""
+    for job in schedule.jobs if len(schedule.jobs) == 1 else ():
+        for position, tensor in enumerate(schedule.inputs):
+            if job.may_overwrite(tensor):
+                yield position, schedule.outputs.index(job.stores[0].tensor)

@@ -14,19 +14,16 @@ from clinfer_server.backends.opencl.ir.narrow import PER_WORD
 from clinfer_server.backends.opencl.ir.tensor import Map, Product, Reduce, Tensor, Update
 from clinfer_server.backends.opencl.kernels.kernel import Job, Kernel
 from clinfer_server.backends.opencl.schedule import Schedule
-from clinfer_server.graph import Graph, Node
+from clinfer_server.graph import Node
 from clinfer_server.graph.structure import walk
-
-_INDEXING = {
-    *("Gather", "GatherElements", "GatherND", "ReverseSequence", "RoiAlign", "GRU", "LSTM", "RNN"),
-    *("Scatter", "ScatterElements", "ScatterND", "TensorScatter", "MaxUnpool"),
-}
 
 
 class Description(NamedTuple):
     workload: Workload
     flops: Size
     bytes: Size
+    suspects: Sequence[str]
+    """The nodes to name if the kernel meets an index that is out of range; none if it cannot."""
 
 
 class SizedWorkloads(Sequence[Workload]):
@@ -64,13 +61,22 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
         workload = Workload(name, "opencl", tuple(node.name for node in every), kernel.grid.method)
         read = _read_in_part(job)
         moved = sum(read.get(t, t.size) * schedule.stored_as(t).itemsize for t in kernel.tensors)
-        yield Description(workload, sum(map(_flops, job.sketch.values)), moved)
+        yield Description(
+            workload,
+            sum(map(_flops, job.sketch.values)),
+            moved,
+            _suspects(job, workload) if kernel.fault else (),
+        )
 
 
-def suspects(workload: Workload, graph: Graph) -> Sequence[str]:
-    """The nodes to name when a kernel meets an index that is out of range: not all that it has fused."""
-    indexing = {node.name for each in walk(graph) for node in each.nodes if node.op in _INDEXING}
-    return [name for name in workload.nodes if name in indexing] or workload.nodes
+def _suspects(job: Job, workload: Workload) -> Sequence[str]:
+    """The nodes that check an index, and not all that the kernel has fused."""
+    checking = (t for t in job.sketch.values if any(part.op == "checked" for part in ex.walk(*t.expressions)))
+    return (
+        list(dict.fromkeys(t.node.name for t in checking if t.node))
+        or list(workload.nodes)
+        or [workload.name]
+    )
 
 
 def _views(names: list[str], producers: Mapping[str, Node], listed: set[Node]) -> Iterator[Node]:

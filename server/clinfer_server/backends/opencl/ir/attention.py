@@ -52,17 +52,17 @@ def as_attention(outer: Product, target: Target) -> Attention | None:
 
     def inline(expr: Expr) -> Expr:
         def definition(load: Expr) -> Expr:
-            tensor = load.args[0]
-            is_plain = tensor in between and isinstance(tensor, Map) and load.args[1] is ex.TRUE
-            return inline(tensor.at(load.args[2:])) if is_plain else load
+            tensor = load.tensor
+            is_plain = tensor in between and load.mask is ex.TRUE
+            return inline(tensor.at(load.index)) if is_plain and isinstance(tensor, Map) else load
 
         return ex.rewrite(expr, loads=definition)
 
     def reduces(load: Expr, term: Expr, identity: float) -> bool:
-        tensor = load.args[0] if load.op == "load" else None
+        tensor = load.tensor if load.op == "load" else None
         if not isinstance(tensor, Reduce) or [axis.extent for axis in tensor.reduced] != [key.extent]:
             return False
-        own = inline(ex.substitute(tensor.at(load.args[2:]), {tensor.reduced[0]: key.index}))
+        own = inline(ex.substitute(tensor.at(load.index), {tensor.reduced[0]: key.index}))
         return own is term and key not in load.variables and tensor.combiner.identity.value == identity
 
     weights = inline(outer.a)
@@ -79,10 +79,10 @@ def as_attention(outer: Product, target: Target) -> Attention | None:
                 return None
         case _:
             return None
-    dots = [load for load in ex.loads_in(score) if load.args[0] is inner or load.args[0] in between]
-    if len(dots) != 1 or dots[0].args[0] is not inner or dots[0].args[1] is not ex.TRUE:
+    dots = [load for load in ex.loads_in(score) if load.tensor is inner or load.tensor in between]
+    if len(dots) != 1 or dots[0].tensor is not inner or dots[0].mask is not ex.TRUE:
         return None
-    at = ex.Substituter(dict(zip(inner.axes, dots[0].args[2:], strict=True)))
+    at = ex.Substituter(dict(zip(inner.axes, dots[0].index, strict=True)))
     query, keys = sorted((at(inner.a), at(inner.b)), key=lambda operand: key in operand.variables)
     if key in query.variables or not keys.variables.isdisjoint(outer.rows):
         return None
@@ -98,7 +98,7 @@ def _fits(axes: tuple[Variable, ...], target: Target) -> bool:
 
 def _path_to_scores(weights: Expr, size: ix.Size) -> tuple[Product, set[Tensor]] | None:
     """The nearest float32 product of that size behind the weights, and the tensors made from it."""
-    pending = {load.args[0] for load in ex.loads_in(weights)}
+    pending = {load.tensor for load in ex.loads_in(weights)}
     passed: list[Tensor] = []
     while pending and len(passed) < _MAX_DISTANCE:
         pending.remove(newest := max(pending, key=lambda tensor: tensor.serial))

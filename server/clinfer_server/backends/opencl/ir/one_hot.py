@@ -10,7 +10,7 @@ from clinfer_server.backends.opencl.ir.tensor import Constant, Map
 
 def picked(a: Expr, b: Expr, step: Variable) -> Expr | None:
     """The sum of `a * b` over the step without a loop, if `a` is 1 where an integer equals the step."""
-    if b.op != "load" or not isinstance(b.args[0], Constant):
+    if b.op != "load" or not isinstance(b.tensor, Constant):
         return None
     a = _definition(a)
     if a.op != "where" or (a.args[1].value, a.args[2].value) != (1, 0):
@@ -21,7 +21,7 @@ def picked(a: Expr, b: Expr, step: Variable) -> Expr | None:
     index, counter = sorted(condition.args, key=lambda side: step in side.variables)
     if step in index.variables or index.dtype.kind not in "iu" or not _counts(counter, step):
         return None
-    if not np.isfinite(b.args[0].make()).all():  # 0 times infinity is not 0
+    if not np.isfinite(b.tensor.make()).all():  # 0 times infinity is not 0
         return None
     index = ex.cast(index, ex.INT64)
     is_hot = (index >= 0) & (index < ex.number(step.extent, ex.INT64))
@@ -30,8 +30,8 @@ def picked(a: Expr, b: Expr, step: Variable) -> Expr | None:
 
 
 def _definition(value: Expr) -> Expr:
-    if value.op == "load" and value.args[1] is ex.TRUE and isinstance(value.args[0], Map):
-        return value.args[0].at(value.args[2:])
+    if value.op == "load" and value.mask is ex.TRUE and isinstance(value.tensor, Map):
+        return value.tensor.at(value.index)
     return value
 
 
@@ -39,7 +39,7 @@ def _counts(value: Expr, step: Variable) -> bool:
     """Whether the value is the step's number."""
     if value is ex.number(step.index, value.dtype):
         return True
-    if value.op != "load" or value.args[1] is not ex.TRUE or not isinstance(table := value.args[0], Constant):
+    if value.op != "load" or value.mask is not ex.TRUE or not isinstance(table := value.tensor, Constant):
         return False
-    is_whole = table.address(value.args[2:]) == step.index and table.size == step.extent
+    is_whole = value.address == step.index and table.size == step.extent
     return is_whole and np.array_equal(table.make().ravel(), np.arange(int(table.size)))

@@ -22,7 +22,7 @@ from clinfer_server.backends.opencl.ir.tensor import (
     auxiliary,
     axes_of,
     index_of,
-    is_fixed,
+    reads_only_weights,
 )
 from clinfer_server.backends.opencl.target import Target
 
@@ -60,7 +60,7 @@ def contract(
         extents = [[axis.extent for axis in part] for part in (axes, steps)]
         return reduction("sum", *extents, lambda i, k: left(i, k) * right(i, k), dtype)  # type: ignore[call-arg, arg-type]
     steps = tuple(step for step in steps if step.extent != 1)
-    if is_fixed(a) and not is_fixed(b):
+    if reads_only_weights(a) and not reads_only_weights(b):
         a, b = b, a
     if target.is_cpu and len(steps) == 1 and (row := picked(a, b, steps[0])) is not None:
         return Map(axes, row, dtype, order=tuple(range(len(axes))))

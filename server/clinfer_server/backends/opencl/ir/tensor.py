@@ -315,7 +315,7 @@ def compute(
     """A Map; or a View if only weights and sizes go into it, so that 8-bit weights are never widened."""
     axes = axes_of(shape)
     expr = element(index_of(axes))
-    return View(axes, expr, dtype) if is_fixed(expr) else Map(axes, expr, dtype)
+    return View(axes, expr, dtype) if reads_only_weights(expr) else Map(axes, expr, dtype)
 
 
 def copy(x: Tensor, *, order: Order | None = None) -> Map:
@@ -328,5 +328,5 @@ def auxiliary(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def is_fixed(expr: Expr) -> bool:
+def reads_only_weights(expr: Expr) -> bool:
     return all(isinstance(load.tensor, Constant) for load in ex.loads_in(expr))

@@ -13,7 +13,7 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.attention import Attention
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
-from clinfer_server.backends.opencl.kernels.grid import count, decode
+from clinfer_server.backends.opencl.kernels.grid import decode
 from clinfer_server.backends.opencl.kernels.inner_tiles import WarpTile
 from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.matrix import Matrix
@@ -123,7 +123,7 @@ class _Attention(Matrix):
         cores = "float16" if self.is_half else "split float32"
         method = f"attention, {cores} tensor cores, {scores.rows}x{scores.crew_columns}, split {self.splits}"
         return Grid(
-            count([self.batch, self.row_tile]), scores.group_size, method, len(self.tilings), registers
+            ix.count([self.batch, self.row_tile]), scores.group_size, method, len(self.tilings), registers
         )
 
     def _write_blocks(

@@ -23,10 +23,6 @@ def decode(writer: KernelWriter, position: str, loops: Sequence[Variable]) -> No
         writer.define(loops[0], position)
 
 
-def count(loops: Sequence[Variable]) -> Size:
-    return ix.count(loops)
-
-
 def overlapping(writer: KernelWriter, tile: Size, length: int, limit: Size) -> Size:
     """Where a tile starts. If the limit is known, the last tile moves back to end on it."""
     if not isinstance(limit, int) or limit < length or limit % length == 0:

@@ -6,7 +6,6 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Product
-from clinfer_server.backends.opencl.kernels.grid import count
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 
 
@@ -17,8 +16,8 @@ class Matrix:
         product = writer.job.sketch.anchor
         assert isinstance(product, Product)
         self.writer, self.product, self.target = writer, product, writer.job.target
-        self.batches, self.rows = count(product.batch), count(product.rows)
-        self.columns, self.depth = count(product.columns), count(product.depth)
+        self.batches, self.rows = ix.count(product.batch), ix.count(product.rows)
+        self.columns, self.depth = ix.count(product.columns), ix.count(product.depth)
         self.batch = Variable(self.batches)
 
     def place(self, row: Size = 0, column: Size = 0) -> dict[Variable, Size]:
@@ -46,8 +45,7 @@ class Matrix:
         def write(lane: Size) -> None:
             at = ex.Substituter(self.place(row, column + lane))
             writer.assume(at(job.sketch.values[self.product]), sums(writer.first_lane(lane)))
-            for store in job.stores:
-                writer.store(store, at)
+            writer.store_all(job.stores, at)
 
         pieces = (8, 4, 2, 1) if self.target.is_cpu else (1,)
         piece = next(piece for piece in pieces if ix.is_multiple(self.columns, piece))

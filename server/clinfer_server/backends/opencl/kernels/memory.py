@@ -29,10 +29,6 @@ def _is_piecewise_straight(address: Size, lane: Variable | None) -> bool:
     return all(part.op != "load" and part.dtype.kind != "f" for part in parts)
 
 
-def address_of(load: Expr) -> Size:
-    return load.address
-
-
 class KernelWriter(Writer):
     """Writes a kernel's body, in which `group` is the work-group's number and `item` the place in it."""
 

@@ -6,7 +6,7 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
-from clinfer_server.backends.opencl.kernels.grid import count, decode
+from clinfer_server.backends.opencl.kernels.grid import decode
 from clinfer_server.backends.opencl.kernels.inner_tiles import (
     InnerTile,
     PortableTile,
@@ -93,7 +93,7 @@ class _GpuProduct(Matrix):
         cores = f"{kind} tensor cores" if self.on_tensor_cores else "portable"
         method = f"{self.product.method}, {cores}, {tiling}"
         needed = registers(tiling, self.problem.element_bytes)
-        return Grid(count(loops), tiling.group_size, method, len(self.tilings), needed)
+        return Grid(ix.count(loops), tiling.group_size, method, len(self.tilings), needed)
 
     def _inner_tile(self) -> InnerTile:
         writer, tiling = self.writer, self.tiling

@@ -11,7 +11,7 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size
-from clinfer_server.backends.opencl.kernels.memory import KernelWriter, address_of
+from clinfer_server.backends.opencl.kernels.memory import KernelWriter
 
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 CHUNK_BYTES = 16
@@ -95,8 +95,8 @@ class Staging:
     def _start(self, value: Expr, slot: str) -> str:
         """A chunk that needs no work on the way can be copied without passing through registers."""
         writer = self._writer
-        if self._is_async and value.op == "load" and writer.job.stored_as(value.args[0]) == self._dtype:
-            tensor, mask, address = value.args[0], value.args[1], address_of(value)
+        if self._is_async and value.op == "load" and writer.job.stored_as(value.tensor) == self._dtype:
+            tensor, mask, address = value.tensor, value.mask, value.address
             if writer.is_aligned_vector(address) and not writer.varies(mask):
                 source = writer.pointer(tensor, writer.first_lane(address))
                 cache = "ca" if ix.evaluate(tensor.size) <= _SMALL_TENSOR else "cg"

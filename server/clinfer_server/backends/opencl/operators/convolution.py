@@ -24,6 +24,7 @@ from clinfer_server.backends.opencl.ir.tensor import (
     view,
 )
 from clinfer_server.backends.opencl.operators import winograd
+from clinfer_server.backends.opencl.operators.sliding import is_planar, over_window
 from clinfer_server.backends.opencl.operators.table import Call, operator
 from clinfer_server.backends.opencl.operators.windows import (
     FEW_CHANNELS,
@@ -31,8 +32,6 @@ from clinfer_server.backends.opencl.operators.windows import (
     Slide,
     channels_last,
     is_padded,
-    is_planar,
-    over_window,
     runs_along,
     slides,
     under_window,

@@ -135,7 +135,6 @@ EXPRESSIONS: dict[str, Callable[..., Expr]] = {
     "Mul": lambda a, b: a * b,
     "Div": divide,
     "Mod": modulo,
-    "Pow": power,
     "Sum": lambda *xs: reduce(Expr.__add__, xs),
     "Mean": lambda *xs: reduce(Expr.__add__, xs) / len(xs),
     "Max": lambda *xs: reduce(maximum, xs),
@@ -164,12 +163,16 @@ def _register(op: str, expression: Callable[..., Expr]) -> None:
     @operator(op)
     @wraps(expression)
     def lower(*operands: Tensor, **attributes: Any) -> Tensor:
-        like_first = operands[0].dtype if op == "Pow" else None
-        return elementwise(partial(expression, **attributes), *operands, dtype=like_first)
+        return elementwise(partial(expression, **attributes), *operands)
 
 
 for _op, _expression in EXPRESSIONS.items():
     _register(_op, _expression)
+
+
+@operator("Pow")
+def raise_to(x: Tensor, y: Tensor) -> Tensor:
+    return elementwise(power, x, y, dtype=x.dtype)
 
 
 @operator("Clip")

@@ -27,6 +27,10 @@ def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
     return contract((*batch, *rows, *columns), a.shape[-1:], left, right, a.dtype, target)
 
 
+def flipped(x: Tensor, flag: int) -> Tensor:
+    return views.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if flag and x.rank > 1 else x
+
+
 @operator("MatMul")
 def matmul_operator(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
     return matmul(a, b, call.target)
@@ -44,11 +48,7 @@ def gemm(
     transB: int = 0,
     call: Call,
 ) -> Tensor:
-    left, right = (
-        views.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if flipped and x.rank > 1 else x
-        for x, flipped in ((a, transA), (b, transB))
-    )
-    product = matmul(left, right, call.target)
+    product = matmul(flipped(a, transA), flipped(b, transB), call.target)
 
     def element(i: Shape) -> Expr:
         scaled = product[i] * alpha

@@ -13,8 +13,9 @@ from clinfer_server.backends.opencl.ir.reductions import reduce_axes, reduction
 from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, compute
 from clinfer_server.backends.opencl.operators.elementwise import convert
 from clinfer_server.backends.opencl.operators.reductions import lp_norm, mean, total
+from clinfer_server.backends.opencl.operators.sliding import over_window
 from clinfer_server.backends.opencl.operators.table import Call, operator
-from clinfer_server.backends.opencl.operators.windows import Slide, over_window, slides, under_window
+from clinfer_server.backends.opencl.operators.windows import Slide, slides, under_window
 from clinfer_server.backends.opencl.target import Target
 
 

@@ -13,6 +13,7 @@ from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor
 from clinfer_server.backends.opencl.ir.views import elementwise
 from clinfer_server.backends.opencl.operators.elementwise import EXPRESSIONS
+from clinfer_server.backends.opencl.operators.matrices import flipped
 from clinfer_server.backends.opencl.operators.pooling import average_pool, global_average_pool
 from clinfer_server.backends.opencl.operators.quantisation import dequantize, matmul_integer, quantize
 from clinfer_server.backends.opencl.operators.reductions import along_rows, softmax
@@ -74,8 +75,7 @@ def concat_quantised(scale: Tensor, zero_point: Tensor, *inputs: Tensor, axis: i
 def gemm_quantised(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0, call: Call) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero = inputs[:6]
     bias, scale, zero_point = [*inputs[6:], None, None, None][:3]
-    left, right = (views.transpose(x, (1, 0)) if flipped else x for x, flipped in ((a, transA), (b, transB)))
-    sums = matmul_integer(left, right, a_zero, b_zero, call=call)
+    sums = matmul_integer(flipped(a, transA), flipped(b, transB), a_zero, b_zero, call=call)
     sums = elementwise(Expr.__add__, sums, bias) if bias else sums
     result = elementwise(lambda n, p, q: ex.cast(n, ex.FLOAT32) * (p * q * alpha), sums, a_scale, b_scale)
     return _like(result, a, scale, zero_point) if scale else result
