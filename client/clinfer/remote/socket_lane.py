@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
-import numpy as np
-
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames, status
+from clinfer.wire.alignment import aligned_bytes
 from clinfer.wire.fields import Buffer, parse
 
 POLLED_SECONDS = 0.001
@@ -82,9 +81,7 @@ def _checked(code: int, reply: Buffer) -> Buffer:
 
 
 async def _send(sock: socket.socket, request: Sequence[Buffer]) -> None:
-    size = sum(map(len, request))
-    parts = (frames.HEADER.pack(size, frames.ENQUEUE_WORKLOAD), *request)
-    for part in [b"".join(parts)] if size <= 8 * frames.FIRST_READ else parts:
+    for part in frames.pieces(frames.ENQUEUE_WORKLOAD, request):
         await asyncio.get_running_loop().sock_sendall(sock, part)
 
 
@@ -94,7 +91,7 @@ async def _receive(sock: socket.socket) -> tuple[int, Buffer]:
 
 
 async def _read(sock: socket.socket, size: int) -> Buffer:
-    whole = rest = np.empty(size, np.uint8).data
+    whole = rest = aligned_bytes(size).data
     while rest:
         if not (count := await asyncio.get_running_loop().sock_recv_into(sock, rest)):
             raise ConnectionResetError("the connection was closed")

@@ -27,17 +27,21 @@ SEND_BUFFER_BYTES = 1 << 20
 """Lets an image go out in one system call, where the system allows so large a buffer."""
 
 
-def send(sock: socket.socket, code: int, parts: Sequence[Buffer], descriptors: Sequence[int] = ()) -> None:
+def pieces(code: int, parts: Sequence[Buffer]) -> Sequence[Buffer]:
+    """A frame, whole if it is small. Joining a large one would copy its tensors."""
     size = sum(map(len, parts))
-    header = HEADER.pack(size, code)
+    frame = HEADER.pack(size, code), *parts
+    return (b"".join(frame),) if size <= 8 * FIRST_READ else frame
+
+
+def send(sock: socket.socket, code: int, parts: Sequence[Buffer], descriptors: Sequence[int] = ()) -> None:
+    frame = pieces(code, parts)
     if descriptors:
-        socket.send_fds(sock, [header], descriptors)
-        header = b""
-    if size <= 8 * FIRST_READ:
-        sock.sendall(b"".join((header, *parts)), socket.MSG_NOSIGNAL)
-        return
-    for part in (header, *parts):  # joining them would copy the tensors
-        sock.sendall(part, socket.MSG_NOSIGNAL)
+        sent = socket.send_fds(sock, frame[:1], descriptors)
+        frame = frame[0][sent:], *frame[1:]
+    for piece in frame:
+        if piece:
+            sock.sendall(piece, socket.MSG_NOSIGNAL)
 
 
 def finish_receiving(sock: socket.socket, start: bytes, limit: int = MAX_MESSAGE_BYTES) -> tuple[int, Buffer]:
