@@ -1,6 +1,8 @@
 """`make test-large`: the cases that take gigabytes or minutes. They print what they measure."""
 
 import multiprocessing
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,7 +18,7 @@ from tests import digits
 from tests.large import callers
 from tests.large.callers import WAYS
 from tests.runtime.models import scale, shared
-from tests.runtime.test_leaks import assert_levels_off
+from tests.runtime.test_leaks import CLIENT, assert_levels_off, mapped_memfds
 from tests.security.test_crowds import deaf_connection
 from tests.servers import ServerProcess, wait_until
 from tests.serving.models import relu
@@ -30,12 +32,14 @@ def kilobytes(server, field):
 
 
 def measure(label, server, action):
-    """Prints the time, and how far the server's peak memory rose above what it held before."""
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
-    before, began = kilobytes(server, "VmRSS"), time.perf_counter()
+    """Prints the time, the server's processor time, and how far its peak memory rose above what it held."""
+    process = psutil.Process(server.process.pid)
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+    before, busy, began = kilobytes(server, "VmRSS"), sum(process.cpu_times()[:2]), time.perf_counter()
     result = action()
-    seconds = time.perf_counter() - began
-    print(f"\n{label}: {seconds:.3g} s, +{(kilobytes(server, 'VmHWM') - before) / 1024:.0f} MB", end=" ")
+    seconds, busy = time.perf_counter() - began, sum(process.cpu_times()[:2]) - busy
+    rise = (kilobytes(server, "VmHWM") - before) / 1024
+    print(f"\n{label}: {seconds:.3g} s, {busy:.2f} s in the server, +{rise:.0f} MB", end=" ")
     return result
 
 
@@ -117,6 +121,20 @@ def test_the_first_request_compiles_nothing(start_server, way):
             f"median {median(medians) * 1e3:.2f} ms",
             end=" ",
         )
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_how_soon_a_killed_clients_memory_is_unmapped(start_server, transport):
+    server = start_server()
+    with server.connect() as client:
+        client.load_network(scale(), name="leaks")
+    command = [sys.executable, "-c", CLIENT, server.address, transport]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as victim:
+        victim.stdout.readline()
+        wait_until(lambda: server.metric("clinfer_requests_total") > 10)
+        assert mapped_memfds(server)
+        victim.kill()
+        measure(f"unmapped, {transport}", server, lambda: wait_until(lambda: not mapped_memfds(server)))
 
 
 def test_a_caller_that_has_vanished_is_dropped(start_server):
