@@ -213,8 +213,6 @@ class KernelWriter(Writer):
         """A CPU reads whole vectors wherever the components lie close together, and all are wanted."""
         tensor, address, raw_type = load.tensor, load.address, self._raw_type(load.tensor, self.width)
         stride, lanes = self.lane_stride(address), self._all_lanes(load.mask)
-        if stride == 1 and raw_type == "float16":
-            return f"READ_WHERE({self.value(load.mask)}, {self.pointer(tensor, self.first_lane(address))})"
         if lanes is None:
             return None
         if isinstance(stride, int) and 0 < abs(stride) <= MOST_SHUFFLED_STRIDE:
@@ -263,7 +261,10 @@ class KernelWriter(Writer):
 
     def _gather(self, load: Expr) -> str:
         tensor, mask, width = load.tensor, load.mask, self.width
-        raw_type, elements = self._raw_type(tensor, width), self._components(tensor, load.address)
+        raw_type, address = self._raw_type(tensor, width), load.address
+        if self.job.target.is_cpu and raw_type == "float16" and self.lane_stride(address) == 1:
+            return f"READ_WHERE({self.vector(mask)}, {self.pointer(tensor, self.first_lane(address))})"
+        elements = self._components(tensor, address)
         if mask is not ex.TRUE:
             masks = [self.value(mask) + (f".s{lane:x}" if self.varies(mask) else "") for lane in range(width)]
             elements = [f"{m} ? {element} : 0" for m, element in zip(masks, elements, strict=True)]
