@@ -46,6 +46,17 @@ COUNT = parse(
     }"""
 )
 
+ROW_LOOP = parse(
+    """g (float[N, 1] x) => (float[N, 1] y) <float one = {1}, bool yes = {1}> {
+        most = ReduceMax<keepdims = 0>(x)
+        turns = Cast<to = 7>(most)
+        y = Loop(turns, yes, x) <body = turn (int64 i, bool go, float[N, 1] a) => (bool on, float[N, 1] b) {
+            on = Identity(go)
+            b = Add(a, one)
+        }>
+    }"""
+)
+
 
 def shared(runtime, values, offset=0):
     values = np.asarray(values)

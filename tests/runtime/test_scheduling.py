@@ -16,7 +16,7 @@ from clinfer_server.runtime import Engine, Settings, window_over
 from clinfer_server.runtime.counters import Counters
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduler import Scheduler
-from tests.runtime.models import LOOK_UP, convolution, parse, scale
+from tests.runtime.models import LOOK_UP, ROW_LOOP, convolution, parse, scale
 from tests.servers import wait_until
 
 ONE = {"x": np.ones((1, 1), "float32")}
@@ -154,6 +154,15 @@ def test_a_second_run_waits_for_as_many_requests_as_the_last_batch_had():
         wait_until(lambda: started == [3, 3])
         release.set()
     assert not any(future.exception() for future in futures)
+
+
+def test_a_loop_in_a_batch_stops_at_the_first_deadline(engine):
+    engine.load("n", ROW_LOOP, NetworkOptions(max_batch=4))
+    with busy(engine) as queue:
+        endless = queue({"x": np.float32([[1e15]])}, deadline=time.monotonic() + 1)
+        brief = queue({"x": np.float32([[2]])})
+    assert isinstance(endless.exception(), clinfer.DeadlineExceededError)
+    assert brief.result()["y"].tolist() == [[4]]
 
 
 def test_batching_is_off_unless_asked_for(engine):

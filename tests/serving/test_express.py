@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,9 +15,15 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
+from clinfer.v1 import runtime_pb2 as pb
+from clinfer.wire import frames
 from clinfer_server.runtime import Engine, Settings, window_over
 from clinfer_server.serving import express
-from tests.runtime.models import LOOK_UP
+from clinfer_server.serving.regulars import Expresses, Regular
+from clinfer_server.serving.request_log import RequestLog
+from clinfer_server.serving.workloads import WorkloadHandler
+from tests.runtime.models import LOOK_UP, ROW_LOOP
+from tests.runtime.test_scheduling import busy
 from tests.servers import wait_until
 from tests.serving.models import X, Y
 
@@ -139,6 +146,59 @@ def test_a_crowd_of_a_batched_network_gets_its_own_answers_and_faults(private):
     assert private.metric("clinfer_requests_total", network="joined") == 8 * 400
     assert private.metric("clinfer_batches_total", network="joined")
     wait_until(lambda: private.metric("clinfer_imports") == 0)
+
+
+def test_each_network_has_an_express_of_its_own():
+    with closing(Engine(Settings(backends=["cpu"]))) as engine:
+        engine.load("batched", LOOK_UP, NetworkOptions(max_batch=3))
+        engine.load("loop", ROW_LOOP, NetworkOptions(max_batch=3))
+        expresses = Expresses(engine)
+        first, second = expresses.of("first", 0), expresses.of("second", 0)
+        assert first is expresses.of("first", 0) is not second
+        assert [bool(expresses.of(name, 0.005)) for name in ("first", "batched", "loop")] == [
+            False,
+            True,
+            False,
+        ]
+
+
+@pytest.mark.parametrize("moment", ["unread", "queued"])
+def test_a_request_cancelled_in_an_express_never_runs(moment):
+    with closing(Engine(Settings(backends=["cpu"]))) as engine:
+        engine.load("n", LOOK_UP, NetworkOptions(max_batch=3))
+        result = np.zeros(1, "float32")
+        ids = [
+            engine.import_tensors("n", side, {name: window_over(array)})[name].id
+            for side, name, array in (("input", "index", np.int64([1])), ("output", "y", result))
+        ]
+        body = pb.WorkloadRequest(
+            network="n", inputs=[{"name": "index", "import_id": ids[0]}], outputs={"y": ids[1]}
+        ).SerializeToString()
+        frame = frames.HEADER.pack(len(body), frames.ENQUEUE_WORKLOAD) + body
+
+        class Connection(Regular):
+            answer = None
+
+        client, server = socket.socketpair()
+        with client, server, ThreadPoolExecutor(1) as thread:
+            member = Connection(
+                server, SimpleNamespace(), WorkloadHandler(engine, RequestLog(engine), "local")
+            )
+            assert member._remember(frame, 0, Expresses(engine))
+            client.send(frame)
+            assert (Regular.answer_all([member]), result.item()) == ([True], 20)
+            result[...] = 0
+            client.send(frame)
+            if moment == "unread":
+                client.shutdown(socket.SHUT_RDWR)
+                turn = thread.submit(Regular.answer_all, [member])
+            else:
+                with busy(engine):
+                    turn = thread.submit(Regular.answer_all, [member])
+                    wait_until(lambda: engine.statistics().networks[0].queued)
+                    client.shutdown(socket.SHUT_RDWR)
+                    turn.result(20)
+            assert (turn.result(20), result.item()) == ([False], 0)
 
 
 def test_a_turn_taken_together_serves_only_what_cannot_go_wrong_twice():

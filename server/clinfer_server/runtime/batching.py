@@ -64,7 +64,8 @@ class RowBatcher:
 
     def _run_joined(self, requests: Sequence[Request], trace: Trace | None) -> dict[str, Array] | None:
         rows = sum(map(_rows, requests))
-        batch = Request({}, {}, joined=True)
+        deadlines = [request.deadline for request in requests if request.deadline is not None]
+        batch = Request({}, {}, joined=True, deadline=min(deadlines, default=None))
         for name in requests[0].values:
             stack = Stack([request.values[name] for request in requests])
             is_small = math.prod(stack.shape) * stack.dtype.itemsize < _SMALLEST_GATHERED

@@ -134,7 +134,7 @@ class Engine:
         return self._find(name).info
 
     def batching(self, name: str) -> tuple[int, int] | None:
-        """If the network joins waiting requests: the most in a batch, and how many batches run at once."""
+        """If `enqueue_together` suits the network: the most in a batch, and how many batches run at once."""
         network = self._networks.get(name)
         return network.batching if network else None
 
@@ -202,13 +202,17 @@ class Engine:
                 raise
 
     def enqueue_together(
-        self, name: str, calls: Sequence[tuple[Mapping[str, Operand], Mapping[str, str]]], deadline: float
+        self,
+        name: str,
+        calls: Sequence[tuple[Mapping[str, Operand], Mapping[str, str]]],
+        deadline: float,
+        cancelled: Cancelled | None = None,
     ) -> list[bool]:
         """Run calls with imported outputs as a batch, and say which were served. `enqueue` takes the rest."""
         try:
             network = self._find(name)
             requests = [check_request(network.ports, self._imports, *call) for call in calls]
-            return network.run_together(requests, deadline)
+            return network.run_together(requests, deadline, cancelled)
         except (Error, RetiredError):
             return [False] * len(calls)
 

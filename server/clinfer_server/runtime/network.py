@@ -17,7 +17,7 @@ from clinfer_server.runtime.counters import NetworkStatistics
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
 from clinfer_server.runtime.request import Request
-from clinfer_server.runtime.scheduler import Scheduler
+from clinfer_server.runtime.scheduler import Cancelled, Scheduler
 from clinfer_server.runtime.settings import Settings
 from clinfer_server.runtime.warm_up import has_loop, rehearse, settle, warm_up
 from clinfer_server.runtime.windows import Attachment
@@ -45,7 +45,9 @@ class Network:
         batcher = None
         if blueprint.max_batch > 1:
             batcher = RowBatcher(blueprint.max_batch, pipeline, self._execute, profiler)
-        self.batching = (blueprint.max_batch, pipeline.concurrency) if batcher else None
+        # A Loop may take any time, so each of its requests needs a thread that watches its deadline.
+        is_joinable = batcher and self._loop_seconds is None
+        self.batching = (blueprint.max_batch, pipeline.concurrency) if is_joinable else None
         self.scheduler = Scheduler(pipeline.concurrency, settings.queue_depth, self.counters, batcher)
 
     def run(self, request: Request) -> dict[str, Array]:
@@ -55,11 +57,15 @@ class Network:
             self.profiler.record(trace)
         return results
 
-    def run_together(self, requests: Sequence[Request], deadline: float) -> list[bool]:
+    def run_together(
+        self, requests: Sequence[Request], deadline: float, cancelled: Cancelled | None
+    ) -> list[bool]:
         """Take one turn for those that fit the first. A request that is not served can be run again."""
         served, batcher, arrived = [False] * len(requests), self.scheduler.batcher, monotonic()
         outputs = len(self.info.outputs)
-        if not batcher or any(len(each.targets) < outputs or each.overlaps() for each in requests):
+        if not (batcher and self.batching) or any(
+            len(each.targets) < outputs or each.overlaps() for each in requests
+        ):
             return served
         places = [0, *(1 + place for place in batcher.choose(requests[0], requests[1:]))]
 
@@ -72,7 +78,7 @@ class Network:
                 served[place] = not isinstance(outcome, Error)
             return {}
 
-        self.scheduler.submit(Request({}, {}, deadline=deadline), run, None)
+        self.scheduler.submit(Request({}, {}, deadline=deadline), run, cancelled)
         return served
 
     def output_infos(self, shapes: Mapping[str, Shape]) -> list[TensorInfo]:

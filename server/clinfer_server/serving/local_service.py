@@ -51,6 +51,8 @@ class LocalService:
             while True:
                 if express := connection.answer():
                     express.serve(connection)
+                    if connection.has_hung_up():  # a request that it left unread must not run
+                        return
         except ConnectionAbortedError as error:
             _send_error(sock, InvalidArgumentError(str(error)))
         except MemoryError as error:  # for the frame, whose rest cannot be skipped

@@ -5,6 +5,7 @@ import select
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from time import monotonic
 from weakref import WeakValueDictionary
 
@@ -23,17 +24,27 @@ _KNOWN_FRAMES = 64
 
 
 class Expresses:
-    """Tiny networks share one. A network that batches has its own, with a thread for each of its lanes."""
+    """One for each network, so that none waits in another's queue."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.for_tiny: Express[Regular] = Express(lambda members: [members[0].answer_if_quick()])
-        self._for_batches: WeakValueDictionary[object, Express[Regular]] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[object, Express[Regular]] = WeakValueDictionary()
 
-    def for_batches(self, network: str) -> "Express[Regular] | None":
+    def of(self, network: str, seconds: float) -> "Express[Regular] | None":
+        """For a request that took so long. A network that batches gets a thread for each of its lanes."""
         if batching := self._engine.batching(network):
-            return self._for_batches.setdefault((network, batching), Express(Regular.answer_all, *batching))
-        return None
+            express = Express(Regular.answer_all, *batching)
+        elif seconds < _QUICK_SECONDS:
+            express = Express(lambda members: [members[0].answer_if_quick()])
+        else:
+            return None
+        return self._in_use.setdefault((network, batching), express)
+
+
+@dataclass(slots=True)
+class _Known:
+    repeat: Repeat
+    slow_runs: int = 0
 
 
 class Regular(ABC):
@@ -47,9 +58,8 @@ class Regular(ABC):
         """When the request in hand left the queue, if it had to wait."""
         self._peeked: float | None = None
         """When a frame that is still unread was first seen."""
-        self._quick: dict[bytes, int] = {}
-        """For tiny networks: each frame, with the number of slow runs that it has had since."""
-        self._joinable: dict[bytes, Repeat] = {}
+        self._known: dict[bytes, _Known] = {}
+        """By frame. All are for one network."""
         self._network = ""
 
     def fileno(self) -> int:
@@ -59,60 +69,63 @@ class Regular(ABC):
     def answer(self) -> "Express[Regular] | None":
         """Read one frame and reply. Returns the express that should answer the next, if any."""
 
+    def has_hung_up(self) -> bool:
+        """That is how a client cancels."""
+        return bool(self._hangup.poll(0))
+
     def answer_if_quick(self) -> bool:
         began = monotonic()
         try:
-            frame = self._socket.recv(frames.FIRST_READ, _PEEK)
-            slow_runs = self._quick.get(frame, _SLOW_RUNS_FORGIVEN)
-            if slow_runs == _SLOW_RUNS_FORGIVEN:
+            known = self._known.get(self._socket.recv(frames.FIRST_READ, _PEEK))
+            if known is None or known.slow_runs == _SLOW_RUNS_FORGIVEN:
                 return False
             self.answer()
         except OSError:
             return False  # the connection's own thread will meet it too, and clean up
-        self._quick[frame] = 0 if monotonic() - (self._turn_came or began) < _QUICK_SECONDS else slow_runs + 1
+        is_quick = monotonic() - (self._turn_came or began) < _QUICK_SECONDS
+        known.slow_runs = 0 if is_quick else known.slow_runs + 1
         return True
 
     @staticmethod
     def answer_all(members: "Sequence[Regular]") -> list[bool]:
         """Frames stay unread until they are served, so the members' own threads can deal with any fault."""
         arrived = monotonic()
-        known = {member: frame for member in members if (frame := member._joinable_frame(arrived))}
-        repeats = [member._joinable[frame] for member, frame in known.items()]
-        outcomes = members[0]._handler.handle_together(repeats, arrived) if known else ()
-        served = dict(zip(known, outcomes, strict=True))
-        return [served.get(member, False) and member._conclude(known[member]) for member in members]
+        waiting = {member: frame for member in members if (frame := member._peek_at_known(arrived))}
+        if not waiting:
+            return [False] * len(members)
+        repeats = [member._known[frame].repeat for member, frame in waiting.items()]
+        outcomes = members[0]._handler.handle_together(
+            repeats, arrived, lambda: any(map(Regular.has_hung_up, waiting))
+        )
+        served = dict(zip(waiting, outcomes, strict=True))
+        return [served.get(member, False) and member._conclude(waiting[member]) for member in members]
 
     def _cancelled(self) -> bool:
         self._turn_came = monotonic()  # the runtime asks only if the request waits, and last at its turn
-        return bool(self._hangup.poll(0))
+        return self.has_hung_up()
 
     def _remember(self, frame: bytes, seconds: float, expresses: Expresses) -> "Express[Regular] | None":
         """`frame` is a whole request with no inline output, which took that long once its turn had come."""
         if seconds >= PATIENCE_SECONDS:
             return None
-        if len(self._quick) + len(self._joinable) >= _KNOWN_FRAMES:
-            self._quick, self._joinable = {}, {}
         repeat = self._handler.repeat_of(frame[frames.HEADER.size :])
-        if express := expresses.for_batches(repeat.head.network):
-            self._joinable[frame], self._network = repeat, repeat.head.network
-            return express
-        if seconds < _QUICK_SECONDS:
-            self._quick[frame] = 0
-            return expresses.for_tiny
-        return None
+        if express := expresses.of(repeat.head.network, seconds):
+            if repeat.head.network != self._network or len(self._known) >= _KNOWN_FRAMES:
+                self._known, self._network = {}, repeat.head.network
+            self._known[frame] = _Known(repeat)
+        return express
 
-    def _joinable_frame(self, now: float) -> bytes | None:
+    def _peek_at_known(self, now: float) -> bytes | None:
         self._peeked = self._place.heard = now
         try:
             frame = self._socket.recv(frames.FIRST_READ, _PEEK)
         except OSError:
             return None
-        repeat = self._joinable.get(frame)
-        return frame if repeat and repeat.head.network == self._network else None
+        return frame if frame in self._known and not self.has_hung_up() else None
 
     def _conclude(self, frame: bytes) -> bool:
         """A client that lets its replies pile up is dropped, since the rest of the batch must not wait."""
-        reply, self._peeked = self._joinable[frame].head.reply, None
+        reply, self._peeked = self._known[frame].repeat.head.reply, None
         try:
             self._socket.recv(len(frame))
             self._socket.sendall(frames.HEADER.pack(len(reply), frames.OK) + reply, _WITHOUT_WAITING)

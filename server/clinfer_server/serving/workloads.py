@@ -51,11 +51,14 @@ class WorkloadHandler:
         layout = self._reader.layout(message)
         return Repeat(layout.head, layout.tensors(message))
 
-    def handle_together(self, repeats: Sequence[Repeat], arrived: float) -> list[bool]:
+    def handle_together(
+        self, repeats: Sequence[Repeat], arrived: float, cancelled: Callable[[], bool]
+    ) -> list[bool]:
         """Which of these requests to one network were served. `handle` serves the others, or says why not."""
         network = repeats[0].head.network
         deadline = arrived + min(head.timeout for head, _ in repeats)
-        served = self._engine.enqueue_together(network, [(x, head.outputs) for head, x in repeats], deadline)
+        calls = [(inputs, head.outputs) for head, inputs in repeats]
+        served = self._engine.enqueue_together(network, calls, deadline, cancelled)
         for _ in range(sum(served)):
             self._log.record(network, self._transport, arrived)
         return served

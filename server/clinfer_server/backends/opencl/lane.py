@@ -1,11 +1,11 @@
 """A queue with the memory for one run at a time. `Lane.run` is the end of the request path."""
 
 import mmap
-import threading
 import time
 from collections.abc import Callable, Sequence
 from ctypes import c_void_p
 from functools import cache
+from queue import SimpleQueue
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -107,12 +107,15 @@ class Lanes:
         self._make = make
         self.made: list[Lane] = []
         self._idle: list[Lane] = []
-        self._permits = threading.Semaphore(count)
+        self._permits: SimpleQueue[None] = SimpleQueue()  # a semaphore takes ten times as long
+        for _ in range(count):
+            self._permits.put(None)
 
     def run(
         self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool
     ) -> Sequence[Span]:
-        with self._permits:
+        self._permits.get()
+        try:
             try:
                 lane = self._idle.pop()
             except IndexError:
@@ -121,6 +124,8 @@ class Lanes:
                 return lane.run(sized, tensors, input_count, timed)
             finally:
                 self._idle.append(lane)
+        finally:
+            self._permits.put(None)
 
     def close(self) -> None:
         self.made, self._idle = [], []

@@ -24,6 +24,7 @@ class TableKernel:
     def __init__(self, program: Program, name: str, counters: cl.Buffer, buffers: int) -> None:
         self.handle = cl.Kernel(program, name)
         self._counters, self._buffers = counters, buffers  # an argument does not keep its buffer alive
+        self._span = (-1, -1)
         self.handle.set_arg(_COUNTERS, counters)
         for slot in range(buffers):
             self.handle.set_arg(_FIRST_BUFFER + slot, None)
@@ -39,5 +40,7 @@ class TableKernel:
 
     def span(self, first: int, last: int) -> None:
         """Which of the table's rows the next launch runs."""
-        ends = (_FIRST, c_uint(first)), (_LAST, c_uint(last))
-        driver.set_numbers([driver.number_arguments(self.handle, *end) for end in ends])
+        if (first, last) != self._span:
+            ends = (_FIRST, c_uint(first)), (_LAST, c_uint(last))
+            driver.set_numbers([driver.number_arguments(self.handle, *end) for end in ends])
+            self._span = first, last
