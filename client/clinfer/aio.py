@@ -48,15 +48,8 @@ def _opening(open_blocking: Callable[P, Any], wrap: Callable[[Any], T]) -> Calla
     return lambda *args, **kwargs: Opening(open_and_wrap(*args, **kwargs))
 
 
-class Binding:
-    def __init__(self, blocking: binding.Binding, awaiter: Awaiter) -> None:
-        self._blocking, self._awaiter = blocking, awaiter
-        self.inputs, self.input_imports = blocking.inputs, blocking.input_imports
-        self.outputs, self.output_imports = blocking.outputs, blocking.output_imports
-
-    async def run(self, *, timeout: float | None = None) -> Outputs:
-        await self._awaiter.run(self._blocking._call, timeout)
-        return self.outputs
+class _Closing:
+    _blocking: binding.Binding | client.Client
 
     async def close(self) -> None:
         await to_thread(self._blocking.close)
@@ -66,6 +59,19 @@ class Binding:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class Binding(_Closing):
+    _blocking: binding.Binding
+
+    def __init__(self, blocking: binding.Binding, awaiter: Awaiter) -> None:
+        self._blocking, self._awaiter = blocking, awaiter
+        self.inputs, self.input_imports = blocking.inputs, blocking.input_imports
+        self.outputs, self.output_imports = blocking.outputs, blocking.output_imports
+
+    async def run(self, *, timeout: float | None = None) -> Outputs:
+        await self._awaiter.run(self._blocking._call, timeout)
+        return self.outputs
 
 
 class Network(network.Described):
@@ -108,9 +114,10 @@ class Network(network.Described):
         await to_thread(self._blocking.unload)
 
 
-class Client:
+class Client(_Closing):
     """Wraps any blocking client, also a `clinfer_server.Runtime`."""
 
+    _blocking: client.Client
     shared_tensor = staticmethod(client.Client.shared_tensor)
     shared_memory = staticmethod(client.Client.shared_memory)
     named_memory = staticmethod(client.Client.named_memory)
@@ -141,15 +148,6 @@ class Client:
 
     async def networks(self) -> list[Network]:
         return list(map(self._wrap, await to_thread(self._blocking.networks)))
-
-    async def close(self) -> None:
-        await to_thread(self._blocking.close)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
 
 
 connect = _opening(connection.connect, Client)
