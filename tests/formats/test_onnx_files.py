@@ -235,6 +235,8 @@ DOUBLING = "".join(
         (ENDS + "{ y = Add(x, z) }", 20, InvalidModelError, "needs tensor 'z'"),
         (ENDS + "{ y = Neg(x); y = Abs(x) }", 20, InvalidModelError, "'y' is defined twice"),
         (ENDS + "{ y = Concat(x, x) }", 20, InvalidModelError, "attribute 'axis' is missing"),
+        (ENDS + '{ y = Concat<axis = 0>(x, "", x) }', 20, InvalidModelError, "list has no name"),
+        (ENDS + '{ y = Sum(x, "") }', 20, InvalidModelError, "list has no name"),
         (ENDS + "{ y = other.Neg(x) }", 20, InvalidModelError, "domain 'other'"),
         (ENDS + "{ y = Add(x, x) }", 6, UnsupportedError, "oldest supported is 7"),
         (ENDS + "{ y = Neg(x) }", 999, UnsupportedError, "opset 999"),

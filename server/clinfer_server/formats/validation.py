@@ -60,3 +60,6 @@ def _check_node(node: Node, opsets: Mapping[str, int]) -> None:
         onnx.checker.check_node(to_node(alone, opsets), context)
     except onnx.checker.ValidationError as error:
         raise InvalidModelError(f"{node} is not valid: {str(error).splitlines()[0]}") from None
+    takes_list = schema.inputs and schema.inputs[-1].option == schema.FormalParameterOption.Variadic
+    if takes_list and not all(node.inputs[len(schema.inputs) - 1 :]):  # ONNX's checker lets this pass
+        raise InvalidModelError(f"{node} is not valid: an input in its list has no name")
