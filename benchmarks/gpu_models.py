@@ -33,7 +33,7 @@ MAKERS = {
     "efficientnet_b0": torchvision.models.efficientnet_b0,
     "convnext_tiny": torchvision.models.convnext_tiny,
     "regnet_y_800mf": torchvision.models.regnet_y_800mf,
-    "swin_t": torchvision.models.swin_t,
+    "squeezenet1_1": torchvision.models.squeezenet1_1,
 }
 
 
