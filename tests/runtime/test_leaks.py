@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import clinfer
-from clinfer_server.runtime import Engine, Window, map_memfd
+from clinfer_server.runtime import Engine, window_in_memfd
 from tests.runtime.models import FILTERED, IMAGE, convolution, scale, shared
 from tests.servers import ServerProcess, wait_until
 
@@ -79,7 +79,7 @@ def test_ten_thousand_import_cycles():
     memory.tensor(IMAGE.shape, IMAGE.dtype).array[...] = IMAGE
 
     def cycle(step):
-        window = Window(map_memfd(memory.fileno()), 0, IMAGE.dtype, IMAGE.shape)
+        window = window_in_memfd(memory.fileno(), 0, IMAGE.dtype, IMAGE.shape)
         imported = engine.import_tensors("n", "input", {"x": window}, owner=step)["x"]
         if step % 10 == 0:
             assert (engine.enqueue("n", {"x": imported.id})["y"] == FILTERED).all()

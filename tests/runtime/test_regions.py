@@ -9,12 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import clinfer
-from clinfer_server.runtime import Window, map_memfd, open_segment, window_over
+from clinfer_server.runtime import Window, open_segment, window_in_memfd, window_over
+from clinfer_server.runtime.regions import map_memfd
 from clinfer_server.runtime.request import Request
 from tests.runtime.models import scale
 
@@ -41,14 +43,28 @@ def test_only_a_sealed_memfd_is_mapped(segment):
     with os.fdopen(os.memfd_create("test", os.MFD_ALLOW_SEALING)) as memfd:
         os.ftruncate(memfd.fileno(), 64)
         with pytest.raises(clinfer.InvalidArgumentError, match="F_SEAL_SHRINK"):
-            map_memfd(memfd.fileno())
+            map_memfd(memfd.fileno(), 0, 64)
         fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        assert map_memfd(memfd.fileno()).size == 64
+        assert map_memfd(memfd.fileno(), 0, 64).size == 64
         os.ftruncate(memfd.fileno(), 1 << 40)
         with pytest.raises(clinfer.ResourceExhaustedError):
-            map_memfd(memfd.fileno())
+            map_memfd(memfd.fileno(), 0, 64)
     with segment.open("r+b") as file, pytest.raises(clinfer.InvalidArgumentError, match="memfd"):
-        map_memfd(file.fileno())
+        map_memfd(file.fileno(), 0, 64)
+
+
+def test_slots_of_a_large_block_hold_no_descriptor_and_only_their_own_pages():
+    memory, process = clinfer.SharedMemory(1 << 30), psutil.Process()
+    descriptors, addresses = process.num_fds(), process.memory_info().vms
+    offsets = range(4092, memory.size - 8, 1 << 20)
+    slots = [window_in_memfd(memory.fileno(), offset, FLOAT, (2,)).attach() for offset in offsets]
+    assert process.num_fds() <= descriptors
+    assert process.memory_info().vms - addresses < memory.size
+    for slot, offset in zip(slots, offsets, strict=True):
+        slot.array[...] = offset >> 20
+        assert memory.tensor((2,), FLOAT, offset).array.tolist() == [offset >> 20] * 2
+    with pytest.raises(clinfer.InvalidArgumentError, match="8 bytes at offset 1073741820 do not fit"):
+        window_in_memfd(memory.fileno(), memory.size - 4, FLOAT, (2,))
 
 
 numbers = st.integers(-3, 70) | st.sampled_from([2**31, 2**32, 2**62, 2**63, 2**64 - 4, -(2**63)])

@@ -14,7 +14,7 @@ import clinfer
 from clinfer.descriptions import NetworkOptions
 from clinfer_server.runtime import Engine, Settings, window_over
 from clinfer_server.runtime.counters import Counters
-from clinfer_server.runtime.request import Request
+from clinfer_server.runtime.request import Request, Stack
 from clinfer_server.runtime.scheduler import Scheduler
 from tests.runtime.models import LOOK_UP, ROW_LOOP, convolution, parse, scale
 from tests.servers import wait_until
@@ -39,7 +39,7 @@ def busy(engine):
 
     with ThreadPoolExecutor(10) as pool:
         for _ in range(scheduler._slots):
-            pool.submit(scheduler.submit, Request({}, {}), lambda _: done.wait(60), None)
+            pool.submit(scheduler.submit, Request({}, {}), lambda _: done.wait(60))
         wait_until(lambda: scheduler.running == scheduler._slots)
         try:
             yield queue
@@ -140,7 +140,7 @@ def test_a_second_run_waits_for_as_many_requests_as_the_last_batch_had():
     with ThreadPoolExecutor(8) as pool:
 
         def submit(count, run=None):
-            return [pool.submit(scheduler.submit, Request({}, {}), run, None) for _ in range(count)]
+            return [pool.submit(scheduler.submit, Request({}, {}), run) for _ in range(count)]
 
         futures = submit(2, lambda _: first_two.wait(60))
         wait_until(lambda: scheduler.running == 2)
@@ -194,6 +194,46 @@ def test_results_with_other_rows_are_not_split(engine):
     with busy(engine) as queue:
         futures = [queue({"x": ONE["x"] * n}) for n in (1, 2)]
     assert [future.result()["y"].ravel().tolist() for future in futures] == [[1, 1], [2, 2]]
+
+
+def test_rows_that_are_selected_by_value_are_never_batched(engine):
+    """One caller's two detections and another's none would look like a row for each."""
+    start = """g (float[N, 2] x) => (float[N, 2] y) <float zero = {0}, int64[2] pairs = {-1, 2}> {
+        keep = Greater(x, zero); [pick] places = NonZero(keep); found = Transpose(places);"""
+    detector = parse(start + "y = Cast<to = 1>(found) }")
+    with pytest.raises(clinfer.InvalidArgumentError, match=r"'y' is made from what node 'pick' \(NonZero\)"):
+        engine.load("n", detector, NetworkOptions(max_batch=8))
+    masked_assignment = parse(
+        start + "old = GatherND(x, found); new = Neg(old); y = ScatterND(x, found, new) }"
+    )
+    engine.load("n", masked_assignment, NetworkOptions(max_batch=8))
+    with busy(engine) as queue:
+        futures = [queue({"x": np.float32([row])}) for row in ([1, 2], [-3, -4])]
+    assert [future.result()["y"].tolist() for future in futures] == [[[-1, -2]], [[-3, -4]]]
+
+
+def test_a_batch_too_large_for_memory_runs_one_by_one(engine, monkeypatch):
+    def fail(_):
+        raise MemoryError
+
+    engine.load("n", scale().to_onnx(), NetworkOptions(max_batch=8))
+    monkeypatch.setattr(Stack, "array", property(fail))
+    with busy(engine) as queue:
+        futures = [queue({"x": ONE["x"] * n}) for n in (1, 2, 3)]
+    assert [future.result()["y"].item() for future in futures] == [2, 4, 6]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("max_batch", [0, 8])
+def test_a_loop_ends_with_its_caller(engine, backend, max_batch):
+    engine.load("n", ROW_LOOP, NetworkOptions(backends=[backend], max_batch=max_batch))
+    gone = threading.Event()
+    with busy(engine) as queue:
+        endless = queue({"x": ONE["x"] * 1e15}, cancelled=gone.is_set)
+        other = queue(ONE)
+        threading.Timer(0.5, gone.set).start()
+    assert isinstance(endless.exception(), clinfer.CancelledError)
+    assert other.result()["y"].item() == 2
 
 
 def test_batching_needs_an_open_first_dimension(engine):

@@ -9,20 +9,27 @@ from pathlib import Path
 import grpc
 import numpy as np
 import onnx
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.v1 import runtime_pb2 as pb
+from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.graph import limits
-from clinfer_server.runtime import Engine, Settings, map_memfd
+from clinfer_server.runtime import Engine, Settings
+from clinfer_server.runtime.regions import map_memfd
 from clinfer_server.serving.uploads import Uploads
-from tests.runtime.models import parse, scale, shared
+from clinfer_server.serving.workers import Workers
+from tests.runtime.models import COUNT, parse, scale, shared
 from tests.servers import wait_until
 from tests.serving.models import X, Y, relu
 from tests.serving.test_local_socket import connected, reply
 
 pytestmark = pytest.mark.timeout(60)
+
+HEADER, MEGABYTE = pb.ModelUpload(header={}), pb.ModelUpload(chunk=bytes(1 << 20))
+OWN = [("grpc.use_local_subchannel_pool", 1)]
 
 
 @pytest.fixture
@@ -140,7 +147,7 @@ def test_the_mappings_of_all_clients(capped, client):
 
     with (
         ExitStack() as crowd,
-        pytest.raises(clinfer.ResourceExhaustedError, match=r"32,768 blocks|open files"),
+        pytest.raises(clinfer.ResourceExhaustedError, match=r"32,768 parts"),
     ):
         fill()
     wait_until(lambda: "memfd:clinfer" not in Path(f"/proc/{capped.process.pid}/maps").read_text())
@@ -193,15 +200,72 @@ def test_loads_wait_their_turn_and_one_too_many_is_refused():
 
 
 def test_uploads_count_only_what_has_come_and_only_while_it_is_held():
-    uploads, megabyte = Uploads(3 << 20), pb.ModelUpload(chunk=bytes(1 << 20))
+    uploads = Uploads(Workers(), 3 << 20)
 
     def receive(megabytes):
-        return uploads.receive(iter([pb.ModelUpload(header={}), *[megabyte] * megabytes]))
+        return uploads.receive(iter([HEADER, *[MEGABYTE] * megabytes]), pytest.fail)
 
     with receive(2), pytest.raises(clinfer.ResourceExhaustedError, match="may total 3,145,728"), receive(2):
         pass
     with receive(3) as (_, model, _):
         assert len(model) == 3 << 20
+
+
+def test_an_upload_that_falls_silent_is_ended_but_not_one_that_is_being_loaded(monkeypatch):
+    monkeypatch.setattr("clinfer_server.serving.uploads.SILENCE_SECONDS", 0.2)
+    uploads, ended = Uploads(Workers()), threading.Event()
+    with uploads.receive(iter([HEADER, MEGABYTE]), ended.set):
+        assert not ended.wait(0.6)
+
+    def stalling():
+        yield from (HEADER, MEGABYTE)
+        assert ended.wait(20)
+        raise grpc.RpcError
+
+    with pytest.raises(grpc.RpcError), uploads.receive(stalling(), ended.set):
+        pass
+
+
+def test_a_cancelled_load_does_not_undo_the_next_one():
+    gone = threading.Event()
+
+    def give_up_and_load_another(*_):
+        if not gone.is_set():
+            gone.set()
+            engine.load("n", scale().to_onnx())
+
+    with closing(Engine()) as engine:
+        with pytest.raises(clinfer.CancelledError):
+            engine.load("n", relu().to_onnx(), progress=give_up_and_load_another, cancelled=gone.is_set)
+        assert engine.describe("n").inputs[0].shape == ("rows", "columns")
+
+
+def test_reloads_that_time_out_leave_no_thread_waiting(start_server, tmp_path):
+    (tmp_path / "count.onnx").write_bytes(COUNT)
+    server = start_server(tmp_path, "--backends", "cpu")
+    threads = psutil.Process(server.process.pid).num_threads
+    with server.connect() as client, grpc.insecure_channel(server.address) as channel:
+        endless = client.network("count").submit({"turns": 2**62, "x": 0})
+        wait_until(lambda: server.metric("clinfer_running_requests"))
+        before, reload = threads(), RuntimeStub(channel).ReloadNetwork
+        calls = [reload.future(pb.ReloadNetworkRequest(network="count"), timeout=2) for _ in range(40)]
+        assert {call.code() for call in calls} == {grpc.StatusCode.DEADLINE_EXCEEDED}
+        wait_until(lambda: threads() < before + 10)
+        assert not endless.done()
+        server.close()
+
+
+def test_idle_streams_leave_a_capped_server_its_memory(capped):
+    done = threading.Event()
+    with ExitStack() as stack:
+        stack.callback(done.set)
+        stubs = [
+            RuntimeStub(stack.enter_context(grpc.insecure_channel(capped.address, OWN))) for _ in range(4)
+        ]
+        streams = [stub.StreamWorkloads(iter(done.wait, True)) for stub in stubs * 100]
+        wait_until(lambda: sum(stream.done() for stream in streams) > 300)
+        with capped.connect(transport="grpc") as client:
+            assert_array_equal(client.network("relu").run({"x": X})["y"], Y)
 
 
 def test_sparse_memory_cannot_use_up_the_address_space():
@@ -210,6 +274,6 @@ def test_sparse_memory_cannot_use_up_the_address_space():
     except clinfer.ResourceExhaustedError:
         pytest.skip("this system does not map sparse memory")
     with pytest.raises(clinfer.ResourceExhaustedError, match="clear some imports"):
-        regions.extend(map_memfd(memory.fileno()) for _ in range(257))
+        regions.extend(map_memfd(memory.fileno(), 0, memory.size) for _ in range(257))
     regions.clear()
-    assert map_memfd(memory.fileno()).size == memory.size
+    assert map_memfd(memory.fileno(), 0, memory.size).size == memory.size

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.errors import DeadlineExceededError, Error, InvalidArgumentError, ResourceExhaustedError
+from clinfer.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array, DType
-from clinfer_server.backends.host import HostExecutable, alone, import_host_memory, loop_seconds
+from clinfer_server.backends.cancellation import LoopClock, loop_limit
+from clinfer_server.backends.host import HostExecutable, alone, import_host_memory
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
-from clinfer_server.compiler.division import guard_division
+from clinfer_server.compiler.guards import NEVER_EMPTY, Guarded
 from clinfer_server.compiler.loops import explicit_loops
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model, to_tensor
-from clinfer_server.graph.structure import all_constants, all_nodes, walk
+from clinfer_server.graph.structure import all_constants, all_nodes
 
 _FATAL_ONLY = 4
 _CORES = len(os.sched_getaffinity(0))
@@ -28,6 +29,7 @@ _BYTES_WORTH_THREADS = 64 << 10
 """Of weights and inputs. Each threaded session has a pool of its own: a shared one would have to serve every
 session in the process, a host program's too."""
 _LACKING = re.compile("NOT_IMPLEMENTED|not supported|Unsupported|is not defined for")
+_NODE_NAME = re.compile(r"Name:'(.*?)'")
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[.*?\])? (?=\w)|\w+ )?"
 )
@@ -38,8 +40,11 @@ class CpuBackend:
     import_memory = staticmethod(import_host_memory)
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
-        only = replace(graph, nodes=(node,))
-        if reason := _too_new(only) or _foreign_type(node, graph) or _departure(node) or _may_crash(only):
+        if (
+            reason := _too_new(replace(graph, nodes=(node,)))
+            or _foreign_type(node, graph)
+            or _departure(node)
+        ):
             return reason
         probe = alone(node, graph)
         if probe.tensors.keys() != set(probe.inputs):
@@ -101,16 +106,10 @@ def _departure(node: Node) -> str | None:
     return None
 
 
-def _may_crash(graph: Graph) -> str | None:
-    """Before 1.32, a TopK of an empty tensor kills the process."""
-    if tuple(map(int, _ort().__version__.split(".")[:2])) >= (1, 32):
-        return None
-    for each in walk(graph):
-        for name in (node.inputs[0] for node in each.nodes if node.op == "TopK"):
-            info = each.tensors.get(name)
-            if not (info and info.is_fixed and all(info.shape or ())):
-                return "this ONNX Runtime cannot take the top of a tensor that may be empty; 1.32 can"
-    return None
+def _guarded(graph: Graph) -> Guarded:
+    """Before 1.32, a TopK of an empty tensor kills the process too."""
+    is_old = tuple(map(int, _ort().__version__.split(".")[:2])) < (1, 32)
+    return Guarded(graph, {**NEVER_EMPTY, "TopK": (0,) if is_old else ()})
 
 
 def _relabelled(graph: Graph) -> Graph:
@@ -173,28 +172,40 @@ class _Session:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._weight_bytes = sum(value.nbytes for value in all_constants(graph))
+        guarded = _guarded(graph)
+        self._alarms = guarded.alarms
         try:
-            model, weights = _serialised(_relabelled(explicit_loops(guard_division(graph))))
+            model, weights = _serialised(_relabelled(explicit_loops(guarded.graph)))
             self._with_threads = cache(partial(_open, model, weights=weights))
             self._session_for(())
         except Exception as error:
-            raise self._refusal(error) from None
+            raise self._alarm(error) or self._refusal(error) from None
 
     def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> Sequence[Array]:
-        seconds = loop_seconds.get()
-        if seconds is None:
+        limit = loop_limit.get()
+        if limit is None:
             return self._run(inputs, outputs, None)
-        options = _ort().RunOptions()
-        watchdog = threading.Timer(seconds, setattr, (options, "terminate", True))
-        watchdog.start()
+        options, clock, done = _ort().RunOptions(), LoopClock(limit), threading.Event()
+        verdicts: list[Error] = []
+
+        def watch() -> None:
+            try:
+                while not done.wait(clock.patience):
+                    clock.check()
+            except Error as verdict:
+                verdicts.append(verdict.with_traceback(None))
+                options.terminate = True
+
+        (watchdog := threading.Thread(target=watch, name="clinfer-loop")).start()
         try:
             return self._run(inputs, outputs, options)
         except Error:
-            if options.terminate:
-                raise DeadlineExceededError(f"a Loop was stopped after {seconds:.3g} s") from None
+            if verdicts:
+                raise verdicts.pop() from None
             raise
         finally:
-            watchdog.cancel()
+            done.set()
+            watchdog.join()
 
     def _session_for(self, inputs: Sequence[Array]) -> Any:
         is_large = self._weight_bytes + sum(array.nbytes for array in inputs) >= _BYTES_WORTH_THREADS
@@ -208,6 +219,8 @@ class _Session:
                 return list(session.run(self._graph.outputs, feeds, options))
             return self._run_in_place(session, feeds, outputs, options)
         except Exception as error:
+            if alarm := self._alarm(error):
+                raise alarm from None
             if _LACKING.search(str(error)):
                 raise self._refusal(error) from None
             if isinstance(error, MemoryError) or re.search("bad_alloc|Failed to allocate", str(error)):
@@ -228,6 +241,14 @@ class _Session:
         session.run_with_iobinding(binding, options)
         made = zip(binding.get_outputs(), outputs, strict=True)
         return [np.array(value.numpy()) if given is None else given for value, given in made]
+
+    def _alarm(self, error: Exception) -> Error | None:
+        """What the error means, if a guard raised it."""
+        for node, is_empty in filter(None, map(self._alarms.get, _NODE_NAME.findall(str(error)))):
+            if is_empty:
+                return NodeRefusedError(node.name, f"ONNX Runtime's {node.op} cannot take an empty tensor")
+            return InvalidArgumentError(f"{node} cannot join an empty tensor whose other sizes differ")
+        return None
 
     def _refusal(self, error: Exception) -> NodeRefusedError:
         """Blames the node that the error names, or else the first."""

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from time import perf_counter_ns
@@ -18,9 +17,6 @@ from clinfer_server.backends.protocol import HostTensor, ImportedMemory, Outline
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.structure import all_constants, all_nodes
-
-loop_seconds: ContextVar[float | None] = ContextVar("loop_seconds", default=None)
-"""How long a subgraph that has a Loop may run for the current request."""
 
 Compute = Callable[[Sequence[Array], Sequence[Array | None]], Sequence[Array]]
 """Runs a subgraph on inputs, into the outputs that are given, and returns all the outputs."""
@@ -83,8 +79,10 @@ class HostPlan:
     def _readable(self, tensor: HostTensor) -> Array:
         array, imported, parts = tensor
         if parts:
-            return np.concatenate([part.array for part in parts])
-        return array if self.in_place and (imported or _is_plain(array)) else array.copy()
+            array = np.concatenate([part.array for part in parts])
+        if array.dtype == np.bool_:  # ONNX Runtime adds the bytes up, and a client can send any
+            return np.asarray(array.view(np.uint8) != 0)
+        return array if parts or (self.in_place and (imported or _is_plain(array))) else array.copy()
 
 
 def _is_plain(array: Array) -> bool:

@@ -1,7 +1,5 @@
 """The `reference` backend: ONNX's own NumPy evaluator. The last resort, and an oracle for tests."""
 
-import math
-import time
 from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import cache
@@ -9,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from clinfer.errors import DeadlineExceededError, InvalidArgumentError, ResourceExhaustedError
+from clinfer.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array
-from clinfer_server.backends.host import HostExecutable, alone, import_host_memory, loop_seconds
+from clinfer_server.backends.cancellation import LoopClock, loop_limit
+from clinfer_server.backends.host import HostExecutable, alone, import_host_memory
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
 from clinfer_server.compiler.loops import explicit_loops
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model
 
-_deadline = ContextVar("deadline", default=math.inf)
+_clock: ContextVar[LoopClock | None] = ContextVar("clock", default=None)
 
 
 class ReferenceBackend:
@@ -45,8 +44,8 @@ def _evaluator_type() -> Any:
         """Subgraphs get an evaluator of the same class, so each turn of a Loop looks at the clock."""
 
         def run(self, *args: Any, **keywords: Any) -> Any:
-            if time.monotonic() > _deadline.get():
-                raise DeadlineExceededError(f"a Loop was stopped after {loop_seconds.get():.3g} s")
+            if clock := _clock.get():
+                clock.check()
             return super().run(*args, **keywords)
 
     return Evaluator
@@ -65,14 +64,14 @@ class _Evaluation:
         self._types = [graph.tensors[name].dtype if name in graph.tensors else None for name in graph.outputs]
 
     def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> Sequence[Array]:
-        seconds = loop_seconds.get()
-        _deadline.set(math.inf if seconds is None else time.monotonic() + seconds)
+        limit = loop_limit.get()
+        _clock.set(LoopClock(limit) if limit else None)
         feeds = {name: array.copy() for name, array in zip(self._graph.inputs, inputs, strict=True)}
         try:
             with np.errstate(all="ignore"):
                 values = self._evaluator.run(None, feeds)
             results = [np.array(*typed, order="C") for typed in zip(values, self._types, strict=True)]
-        except DeadlineExceededError:
+        except Error:
             raise
         except NotImplementedError as error:
             raise NodeRefusedError(self._graph.nodes[0].name, _first_line(error)) from None

@@ -148,7 +148,7 @@ def _prepare_process() -> None:
     if set_malloc_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_malloc_option(_MALLOC_ARENAS, 1)  # glibc cannot give back the top of any heap but its first
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # connections and imports each hold descriptors
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each connection and named segment holds one
 
 
 def _terminate(*_: object) -> None:

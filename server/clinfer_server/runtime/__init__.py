@@ -2,9 +2,9 @@
 
 from clinfer_server.runtime.counters import NetworkStatistics, Statistics
 from clinfer_server.runtime.engine import Engine
-from clinfer_server.runtime.regions import NamedMode, Region, map_memfd, open_segment
+from clinfer_server.runtime.regions import NamedMode, Region, open_segment
 from clinfer_server.runtime.settings import Settings
-from clinfer_server.runtime.windows import Window, window_over
+from clinfer_server.runtime.windows import Window, window_in_memfd, window_over
 
 __all__ = [
     "Engine",
@@ -14,7 +14,7 @@ __all__ = [
     "Settings",
     "Statistics",
     "Window",
-    "map_memfd",
     "open_segment",
+    "window_in_memfd",
     "window_over",
 ]

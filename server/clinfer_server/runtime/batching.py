@@ -4,20 +4,23 @@ import math
 from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 
-from clinfer.errors import Error, InvalidArgumentError
-from clinfer.tensor_info import Array, TensorInfo
+from clinfer.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from clinfer.tensor_info import Array
+from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.structure import all_nodes
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
 from clinfer_server.runtime.request import Request, Stack
 
 Execute = Callable[[Request, Trace | None], dict[str, Array]]
 
+_SELECTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _SMALLEST_GATHERED = 128 << 10
 """Smaller inputs are joined here: that beats a transfer for each, and their values may decide shapes."""
 
 
-def check_batchable(tensors: Sequence[TensorInfo]) -> None:
-    for info in tensors:
+def check_batchable(graph: Graph) -> None:
+    for info in (graph.tensors[name] for name in (*graph.inputs, *graph.outputs)):
         if info.dtype.hasobject or (
             info.shape is not None and (not info.shape or type(info.shape[0]) is int)
         ):
@@ -25,6 +28,30 @@ def check_batchable(tensors: Sequence[TensorInfo]) -> None:
                 "batching needs numbers with an open first dimension in every input and output, "
                 f"but {info.name!r} is {info.dtype} {list(info.shape or ())}; leave max_batch out"
             )
+    selectors = _sized_by_values(graph)
+    for name in filter(selectors.__contains__, graph.outputs):
+        raise InvalidArgumentError(
+            f"batching needs one row of output for each row of input, but {name!r} is made from what "
+            f"{selectors[name]} selects; leave max_batch out"
+        )
+
+
+def _sized_by_values(graph: Graph) -> dict[str, Node]:
+    """Tensors whose rows may be any caller's, even if their number happens to fit, each with the reason."""
+    selectors: dict[str, Node] = {}
+    varying = set(graph.inputs)
+    for node in graph.nodes:
+        inside = [inner for subgraph in node.subgraphs for inner in all_nodes(subgraph)]
+        sources = node.inputs[:1] if node.op.startswith("Scatter") else node.reads
+        selector = next((selectors[name] for name in sources if name in selectors), None)
+        if node.op not in ("Shape", "Size") and not varying.isdisjoint(node.reads):
+            varying.update(node.outputs)
+            deciding = node.inputs[1:] if node.op == "Compress" else node.reads
+            if not varying.isdisjoint(deciding) and any(each.op in _SELECTING for each in (node, *inside)):
+                selector = node
+        if selector:
+            selectors.update(dict.fromkeys(node.outputs, selector))
+    return selectors
 
 
 class RowBatcher:
@@ -66,13 +93,14 @@ class RowBatcher:
         rows = sum(map(_rows, requests))
         deadlines = [request.deadline for request in requests if request.deadline is not None]
         batch = Request({}, {}, joined=True, deadline=min(deadlines, default=None))
-        for name in requests[0].values:
-            stack = Stack([request.values[name] for request in requests])
-            is_small = math.prod(stack.shape) * stack.dtype.itemsize < _SMALLEST_GATHERED
-            batch.values[name] = stack.array if is_small else stack
+        batch.cancelled = lambda: any(request.cancelled and request.cancelled() for request in requests)
         try:
+            for name in requests[0].values:
+                stack = Stack([request.values[name] for request in requests])
+                is_small = math.prod(stack.shape) * stack.dtype.itemsize < _SMALLEST_GATHERED
+                batch.values[name] = stack.array if is_small else stack
             results = self._execute(batch, trace)
-        except Error:
+        except (Error, MemoryError):
             return None
         return results if all(array.shape[:1] == (rows,) for array in results.values()) else None
 
@@ -99,3 +127,5 @@ def _outcome(action: Callable[..., dict[str, Array]], *arguments: object) -> dic
     except Error as error:
         error.__context__ = None
         return error.with_traceback(None)  # Its frames hold the memory of the whole batch.
+    except MemoryError:
+        return ResourceExhaustedError("the host is out of memory")

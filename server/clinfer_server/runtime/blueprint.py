@@ -50,7 +50,7 @@ class Blueprint:
         for info in graph.tensors.values():
             check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
         if options.max_batch > 1:
-            check_batchable([*self.inputs, *self.outputs])
+            check_batchable(graph)
         if len(options.shapes) > MAX_WARMED_SHAPES:
             raise ResourceExhaustedError(
                 f"a load compiles for at most {MAX_WARMED_SHAPES} sets of shapes, got {len(options.shapes)}; "

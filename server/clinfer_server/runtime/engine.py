@@ -22,6 +22,7 @@ from clinfer.errors import (
 from clinfer.profile import Profile
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.budget import Budget
+from clinfer_server.backends.cancellation import Cancelled, check_wanted, holding
 from clinfer_server.backends.cpu import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
@@ -34,7 +35,7 @@ from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.pipeline import Recipe
 from clinfer_server.runtime.profiler import Profiler
 from clinfer_server.runtime.request import Operand, check_request
-from clinfer_server.runtime.scheduler import Cancelled, RetiredError
+from clinfer_server.runtime.scheduler import RetiredError
 from clinfer_server.runtime.settings import Settings
 from clinfer_server.runtime.signature import describe_shapes
 from clinfer_server.runtime.windows import Attachment, Window
@@ -81,13 +82,15 @@ class Engine:
         source: Path | bytes,
         options: NetworkOptions = _DEFAULT_OPTIONS,
         progress: Progress | None = None,
+        cancelled: Cancelled | None = None,
     ) -> NetworkInfo:
         """Compile and warm a network, then put it in the place of any other of that name.
 
-        Until then the old one serves. Its imports, counters and profile carry over.
+        Until then the old one serves. Its imports, counters and profile carry over. A load that is cancelled
+        changes nothing: it would undo whatever its caller did next.
         """
         self._check_room(name)
-        with self._turn_to_load():
+        with self._turn_to_load(cancelled):
             old = self._networks.get(name)
             profiler = old.profiler if old else Profiler(Counters())
             blueprint = self._blueprint(name, source, options, profiler.counters)
@@ -95,6 +98,7 @@ class Engine:
         retired: Network | None = network
         try:
             with self._lock:
+                check_wanted(cancelled)
                 self._check_room(name)
                 retired, self._networks[name] = self._networks.get(name), network
         finally:
@@ -103,10 +107,14 @@ class Engine:
         return network.info
 
     def validate(
-        self, name: str, source: Path | bytes, options: NetworkOptions = _DEFAULT_OPTIONS
+        self,
+        name: str,
+        source: Path | bytes,
+        options: NetworkOptions = _DEFAULT_OPTIONS,
+        cancelled: Cancelled | None = None,
     ) -> NetworkInfo:
         """What `load` would return, with nothing compiled or kept."""
-        with self._turn_to_load():
+        with self._turn_to_load(cancelled):
             return self._blueprint(name, source, options, Counters()).validate()
 
     def tune(
@@ -141,11 +149,13 @@ class Engine:
     def networks(self) -> list[NetworkInfo]:
         return [network.info for _, network in sorted(self._networks.copy().items())]
 
-    def output_infos(self, name: str, shapes: Mapping[str, Shape]) -> list[TensorInfo]:
+    def output_infos(
+        self, name: str, shapes: Mapping[str, Shape], cancelled: Cancelled | None = None
+    ) -> list[TensorInfo]:
         """The exact outputs for these input shapes. Sizes that depend on values are those for ones."""
         while True:
             with contextlib.suppress(RetiredError), self._watch.checking():
-                return self._find(name).output_infos(shapes)
+                return self._find(name).output_infos(shapes, cancelled)
 
     def import_tensors(
         self, name: str, direction: Direction, windows: Mapping[str, Window], owner: Hashable = None
@@ -184,14 +194,14 @@ class Engine:
     ) -> dict[str, Array]:
         """Run on the calling thread, and return every output; one that was bound is a view of its memory.
 
-        `deadline` is by `time.monotonic`. `cancelled` is only asked if the request has to wait.
+        `deadline` is by `time.monotonic`.
         """
         while True:
             network = self._find(name)
             request = check_request(network.ports, self._imports, inputs, outputs)
-            request.deadline = deadline
+            request.deadline, request.cancelled = deadline, cancelled
             try:
-                return network.scheduler.submit(request, network.run, cancelled)
+                return network.scheduler.submit(request, network.run)
             except RetiredError:
                 continue
             except InvalidArgumentError as error:  # a node's complaint says little of what was sent
@@ -254,9 +264,9 @@ class Engine:
             raise NotFoundError(f"there is no network {name[:200]!r}; loaded are {loaded}") from None
 
     @contextlib.contextmanager
-    def _turn_to_load(self) -> Iterator[None]:
+    def _turn_to_load(self, cancelled: Cancelled | None) -> Iterator[None]:
         """A load holds a few times its model's size, and takes the interpreter's lock from requests."""
-        with self._loads.holding(1), self._loading, self._watch.checking():
+        with self._loads.holding(1), holding(self._loading, cancelled), self._watch.checking():
             yield
 
     def _check_room(self, name: str) -> None:

@@ -8,7 +8,7 @@ from time import monotonic
 from clinfer.descriptions import Direction, Shape
 from clinfer.errors import Error, InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
-from clinfer_server.backends.host import loop_seconds
+from clinfer_server.backends.cancellation import Cancelled, LoopLimit, loop_limit
 from clinfer_server.backends.protocol import NodeRefusedError, Progress
 from clinfer_server.graph.pages import release_pages
 from clinfer_server.runtime.batching import RowBatcher
@@ -17,7 +17,7 @@ from clinfer_server.runtime.counters import NetworkStatistics
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
 from clinfer_server.runtime.request import Request
-from clinfer_server.runtime.scheduler import Cancelled, Scheduler
+from clinfer_server.runtime.scheduler import Scheduler
 from clinfer_server.runtime.settings import Settings
 from clinfer_server.runtime.warm_up import has_loop, rehearse, settle, warm_up
 from clinfer_server.runtime.windows import Attachment
@@ -78,10 +78,10 @@ class Network:
                 served[place] = not isinstance(outcome, Error)
             return {}
 
-        self.scheduler.submit(Request({}, {}, deadline=deadline), run, cancelled)
+        self.scheduler.submit(Request({}, {}, deadline=deadline, cancelled=cancelled), run)
         return served
 
-    def output_infos(self, shapes: Mapping[str, Shape]) -> list[TensorInfo]:
+    def output_infos(self, shapes: Mapping[str, Shape], cancelled: Cancelled | None) -> list[TensorInfo]:
         shapes = self._blueprint.complete(shapes)
         if all(info.is_fixed for info in self.info.outputs):
             return list(self.info.outputs)
@@ -101,7 +101,7 @@ class Network:
                         " an input's values, import the outputs with import_outputs() or take them inline"
                     ) from None
 
-        values = self.scheduler.submit(Request({}, {}), find, None)
+        values = self.scheduler.submit(Request({}, {}, cancelled=cancelled), find)
         return [replace(info, shape=values[info.name].shape) for info in self.info.outputs]
 
     def copy_reason(self, direction: Direction, name: str, attachment: Attachment) -> str:
@@ -132,7 +132,7 @@ class Network:
         seconds = self._loop_seconds
         if seconds is not None and request.deadline is not None:
             seconds = max(min(seconds, request.deadline - monotonic()), 0)
-        loop_seconds.set(seconds)
+        loop_limit.set(None if seconds is None else LoopLimit(seconds, request.cancelled))
         pipeline = self._pipelines[0]
         while True:
             try:

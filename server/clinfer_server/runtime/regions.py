@@ -17,7 +17,7 @@ import numpy as np
 from clinfer.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, ResourceExhaustedError
 from clinfer.shared_memory import segment_path
 from clinfer.tensor_info import Array
-from clinfer_server.backends.budget import Budget
+from clinfer_server.runtime.mappings import map_shared
 
 NamedMode = Literal["off", "copy", "map"]
 
@@ -25,10 +25,6 @@ THIS_PROCESS = (0, 0)
 """In the place of a file's device and inode, for memory that is known by its address."""
 
 _LARGEST_REGION = 64 << 30
-# Of all clients together. Without addresses or mappings left, the process could not even start a thread.
-_PAST_THE_LIMIT = "the server maps at most {limit:,} %s of shared memory; clear some imports first"
-_mapped_bytes = Budget(16 << 40, _PAST_THE_LIMIT % "bytes")
-_mapped_blocks = Budget(32768, _PAST_THE_LIMIT % "blocks")
 
 
 class Segment:
@@ -86,6 +82,13 @@ class Region:
     """Windows that were imported for one call, kept because a device is slow to pin memory."""
 
 
+def check_fit(offset: int, size: int, room: int) -> None:
+    if offset < 0 or size < 0 or offset + size > room:
+        raise InvalidArgumentError(
+            f"{size} bytes at offset {offset} do not fit in shared memory of {room} bytes"
+        )
+
+
 def region_over(array: Array) -> Region:
     """The memory of a contiguous array in this process."""
     memory = array.reshape(-1).view(np.uint8)
@@ -98,8 +101,8 @@ def allocate_region(size: int) -> Region:
         return region_over(np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8))
 
 
-def map_memfd(descriptor: int) -> Region:
-    """Map a memfd that no one can shrink, so that touching it never faults. The caller keeps `descriptor`."""
+def map_memfd(descriptor: int, offset: int, size: int) -> Region:
+    """Part of a memfd that no one can shrink, so that touching it never faults. It keeps no descriptor."""
     with _translated("use the descriptor"):
         # Huge-page memfds lie on another device. They can fault although they are sealed.
         if os.fstat(descriptor).st_dev != _memfd_device():
@@ -110,7 +113,10 @@ def map_memfd(descriptor: int) -> Region:
                 "and add F_SEAL_SHRINK"
             )
         status = os.fstat(descriptor)  # Only a size that is read after the seal is final.
-        return Region(status.st_size, (status.st_dev, status.st_ino), memory=_map(descriptor, status.st_size))
+        check_fit(offset, size, _size_of(status))
+        return Region(
+            size, (status.st_dev, status.st_ino), offset, map_shared(descriptor, offset, offset + size)
+        )
 
 
 def open_segment(name: str, mode: NamedMode) -> Region:
@@ -133,7 +139,7 @@ def open_segment(name: str, mode: NamedMode) -> Region:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise InvalidArgumentError(f"{name!r} is not a shared-memory segment")
-        memory = _map(descriptor, status.st_size) if mode == "map" else None
+        memory = map_shared(descriptor, 0, _size_of(status)) if mode == "map" else None
         if memory is not None and memory.size:  # Touching a page that a full tmpfs cannot give is a SIGBUS.
             os.posix_fallocate(descriptor, 0, memory.size)
         return Region(status.st_size, (status.st_dev, status.st_ino), memory=memory, segment=segment)
@@ -145,13 +151,10 @@ def _memfd_device() -> int:
         return os.fstat(probe.fileno()).st_dev
 
 
-def _map(descriptor: int, size: int) -> Array:
-    if size > _LARGEST_REGION:
-        raise ResourceExhaustedError(f"shared memory may have {_LARGEST_REGION} bytes, got {size}")
-    if not size:
-        return np.empty(0, np.uint8)
-    mapping = _mapped_blocks.spend(1, lambda: _mapped_bytes.spend(size, lambda: mmap.mmap(descriptor, size)))
-    return np.frombuffer(mapping, np.uint8)
+def _size_of(status: os.stat_result) -> int:
+    if status.st_size > _LARGEST_REGION:
+        raise ResourceExhaustedError(f"shared memory may have {_LARGEST_REGION} bytes, got {status.st_size}")
+    return status.st_size
 
 
 @contextmanager

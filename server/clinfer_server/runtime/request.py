@@ -9,6 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
+from clinfer_server.backends.cancellation import Cancelled
 from clinfer_server.backends.protocol import Backend, HostTensor
 from clinfer_server.runtime.imports import ImportTable
 from clinfer_server.runtime.regions import THIS_PROCESS
@@ -61,6 +62,8 @@ class Request:
     joined: bool = False
     """A batch comes in too many sizes to compile each; the kernels for open sizes were tiled for it."""
     deadline: float | None = None
+    cancelled: Cancelled | None = None
+    """Asked only if the request has to wait, or runs a Loop for long."""
 
     def arrays(self) -> dict[str, Array]:
         return {name: array_of(value) for name, value in self.values.items()}

@@ -9,12 +9,9 @@ from typing import Protocol
 
 from clinfer.connection import Outputs
 from clinfer.errors import CancelledError, DeadlineExceededError, Error, ResourceExhaustedError
+from clinfer_server.backends.cancellation import POLL_SECONDS
 from clinfer_server.runtime.counters import Counters
 from clinfer_server.runtime.request import Request
-
-Cancelled = Callable[[], bool]
-
-_CANCELLATION_POLL_SECONDS = 0.1
 
 
 class RetiredError(Exception):
@@ -31,9 +28,8 @@ class Batcher(Protocol):
 class _Ticket:
     """A waiting request. `bell` is released once: when it has its turn, or when a batch has served it."""
 
-    def __init__(self, request: Request, cancelled: Cancelled | None) -> None:
+    def __init__(self, request: Request) -> None:
         self.request = request
-        self.cancelled = cancelled
         self.arrival = monotonic()
         self.bell = threading.Lock()
         self.bell.acquire()
@@ -45,7 +41,8 @@ class _Ticket:
             return DeadlineExceededError(
                 f"the deadline passed after {monotonic() - self.arrival:.3g} s in the queue; nothing was run"
             )
-        return CancelledError("the request was cancelled") if self.cancelled and self.cancelled() else None
+        cancelled = self.request.cancelled
+        return CancelledError("the request was cancelled") if cancelled and cancelled() else None
 
     def result(self) -> Outputs:
         # An exception that its own traceback leads back to would keep the request's memory mapped.
@@ -80,9 +77,7 @@ class Scheduler:
     def queued(self) -> int:
         return len(self._waiting)
 
-    def submit(
-        self, request: Request, run: Callable[[Request], Outputs], cancelled: Cancelled | None
-    ) -> Outputs:
+    def submit(self, request: Request, run: Callable[[Request], Outputs]) -> Outputs:
         if request.deadline is not None and monotonic() >= request.deadline:
             raise DeadlineExceededError("the deadline had passed when the request arrived; nothing was run")
         with self._lock:
@@ -94,7 +89,7 @@ class Scheduler:
                 self._counters.waits[0] += 1
                 ticket = None
             elif len(self._waiting) < self._depth:
-                self._waiting.append(ticket := _Ticket(request, cancelled))
+                self._waiting.append(ticket := _Ticket(request))
                 self._admit()
             else:
                 raise ResourceExhaustedError(
@@ -121,7 +116,7 @@ class Scheduler:
         deadline = ticket.request.deadline
         try:
             while True:
-                patience = _CANCELLATION_POLL_SECONDS
+                patience = POLL_SECONDS
                 if deadline is not None:
                     patience = min(patience, max(deadline - monotonic(), 0))
                 if ticket.bell.acquire(timeout=patience):

@@ -11,7 +11,7 @@ import numpy as np
 from clinfer.descriptions import Shape, Workload
 from clinfer.errors import DeadlineExceededError, InvalidArgumentError
 from clinfer.tensor_info import Array
-from clinfer_server.backends.host import loop_seconds
+from clinfer_server.backends.cancellation import LoopLimit, loop_limit
 from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress
 from clinfer_server.graph.structure import all_nodes
@@ -101,7 +101,7 @@ def rehearse(
 ) -> Survey:
     """One run that no counter sees. With `only_shapes`, the last stage is left out if it can be."""
     survey = Survey(sample_inputs(pipeline.recipe.graph, shapes))
-    loop_seconds.set(_REHEARSAL_LOOP_SECONDS if has_loop(pipeline) else None)
+    loop_limit.set(LoopLimit(_REHEARSAL_LOOP_SECONDS) if has_loop(pipeline) else None)
     for stage in pipeline.stages:
         graph = stage.graph
         arrays = [survey.values[name] for name in graph.inputs]

@@ -11,7 +11,7 @@ from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
 from clinfer.wire.workloads import check_shape
 from clinfer_server.backends.protocol import Backend, HostTensor
-from clinfer_server.runtime.regions import Region, allocate_region, region_over
+from clinfer_server.runtime.regions import Region, allocate_region, check_fit, map_memfd, region_over
 
 Extent = tuple[tuple[int, int], int, int]
 """A file, and the first byte and the end of a range in it."""
@@ -40,11 +40,7 @@ class Window:
                 raise InvalidArgumentError(
                     f"{self.dtype} {list(self.shape)} needs {size} bytes, got a window of {self.size}"
                 )
-        if self.offset < 0 or size < 0 or self.offset + max(size, self.size or 0) > self.region.size:
-            raise InvalidArgumentError(
-                f"{self.size or size} bytes at offset {self.offset} do not fit in shared memory "
-                f"of {self.region.size} bytes"
-            )
+        check_fit(self.offset, self.size or size, self.region.size)
         start = self.region.start + self.offset
         object.__setattr__(self, "extent", (self.region.file, start, start + size))
 
@@ -162,6 +158,11 @@ def window_over(array: Array) -> Window:
             f"got {array.dtype.str} with strides {array.strides}; pass it to run() instead"
         )
     return Window(region_over(array), 0, array.dtype, array.shape)
+
+
+def window_in_memfd(descriptor: int, offset: int, dtype: DType, shape: Shape) -> Window:
+    """Only the tensor is mapped, so the slots of one large block do not each count as the whole."""
+    return Window(map_memfd(descriptor, offset, _byte_size(dtype, shape)), 0, dtype, shape)
 
 
 def _byte_size(dtype: DType, shape: Shape) -> int:

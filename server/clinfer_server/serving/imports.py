@@ -6,7 +6,7 @@ from clinfer.descriptions import Direction
 from clinfer.errors import InvalidArgumentError, PermissionDeniedError
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.messages import dtype_from_proto
-from clinfer_server.runtime import Engine, Region, Window, map_memfd, open_segment
+from clinfer_server.runtime import Engine, Window, open_segment, window_in_memfd
 from clinfer_server.runtime.regions import NamedMode
 
 
@@ -33,9 +33,7 @@ class Importer:
         for tensor in request.tensors:
             if tensor.name in windows:
                 raise InvalidArgumentError(f"tensor {tensor.name!r} is given twice")
-            dtype = dtype_from_proto(tensor.name, tensor.dtype)
-            region = self._region(tensor, local, descriptors)
-            windows[tensor.name] = Window(region, tensor.offset, dtype, tuple(tensor.shape))
+            windows[tensor.name] = self._window(tensor, local, descriptors)
         imports = self._engine.import_tensors(request.network, direction, windows, owner)
         return pb.ImportResponse(
             imports={
@@ -43,10 +41,11 @@ class Importer:
             }
         )
 
-    def _region(self, tensor: pb.SharedTensor, local: bool, descriptors: Sequence[int]) -> Region:
+    def _window(self, tensor: pb.SharedTensor, local: bool, descriptors: Sequence[int]) -> Window:
+        layout = tensor.offset, dtype_from_proto(tensor.name, tensor.dtype), tuple(tensor.shape)
         if tensor.HasField("segment"):
             require_local(local)
-            return open_segment(tensor.segment, self._named_shm)
+            return Window(open_segment(tensor.segment, self._named_shm), *layout)
         if not tensor.HasField("descriptor"):
             raise InvalidArgumentError(f"tensor {tensor.name!r} needs a descriptor or a segment, got neither")
         if tensor.descriptor >= len(descriptors):
@@ -54,4 +53,4 @@ class Importer:
                 f"tensor {tensor.name!r} uses descriptor {tensor.descriptor}, but {len(descriptors)} came "
                 "with the request; descriptors travel only on the local socket"
             )
-        return map_memfd(descriptors[tensor.descriptor])
+        return window_in_memfd(descriptors[tensor.descriptor], *layout)

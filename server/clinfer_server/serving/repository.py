@@ -4,6 +4,7 @@ import logging
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from clinfer.defaults import MODEL_SUFFIXES
 from clinfer.descriptions import NetworkInfo, NetworkOptions
 from clinfer.errors import Error, InvalidArgumentError, NotFoundError
 from clinfer.progress import progress_bar
+from clinfer_server.backends.cancellation import Cancelled, holding
 from clinfer_server.backends.protocol import Progress
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.request_log import RequestLog
@@ -73,9 +75,9 @@ class Repository:
         for name in models:
             self.load(name)
 
-    def load(self, name: str) -> NetworkInfo:
+    def load(self, name: str, cancelled: Cancelled | None = None) -> NetworkInfo:
         """Any network of that name serves until the new one is warm, and stays if that fails."""
-        with self._loading:
+        with holding(self._loading, cancelled):
             models = self.scan()
             if name not in models:
                 raise NotFoundError(
@@ -87,7 +89,7 @@ class Repository:
             try:
                 with progress_bar() as report:
                     info = self._engine.load(
-                        name, path, options or self._defaults, lambda *counts: report("compile", *counts)
+                        name, path, options or self._defaults, partial(report, "compile"), cancelled
                     )
             except Error as error:
                 settings = f" with its settings in {self._config}" if options else ""
@@ -97,10 +99,10 @@ class Repository:
         return info
 
     def load_upload(
-        self, name: str, model: bytes, options: NetworkOptions, progress: Progress
+        self, name: str, model: bytes, options: NetworkOptions, progress: Progress, cancelled: Cancelled
     ) -> NetworkInfo:
         """It may take the name of a model under the paths, but not its version."""
-        info = self._engine.load(name, model, options, progress)
+        info = self._engine.load(name, model, options, progress, cancelled)
         self._versions.pop(name, None)
         return info
 

@@ -4,13 +4,13 @@ import secrets
 import threading
 from contextlib import ExitStack
 from functools import partial
-from importlib.metadata import version
 from time import monotonic
 from typing import Any
 
 import grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from clinfer import __version__
 from clinfer.descriptions import NetworkOptions
 from clinfer.errors import InvalidArgumentError, UnavailableError
 from clinfer.v1 import runtime_pb2 as pb
@@ -81,7 +81,7 @@ class Server:
         self.address = f"{bracketed}:{port}"
         self.socket_path = (settings.socket or local_listener.default_path(str(host), port)).absolute()
         info = pb.ServerInfo(
-            version=version("clinfer"),
+            version=__version__,
             device=engine.device.name if engine.device else "",
             device_kind=engine.device.kind if engine.device else "",
             backends=engine.backends,

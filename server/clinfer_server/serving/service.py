@@ -12,11 +12,12 @@ import grpc
 
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import messages
+from clinfer_server.backends.cancellation import wait_for
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.access import is_local
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.repository import Repository
-from clinfer_server.serving.streams import Streams, deadline_of
+from clinfer_server.serving.streams import Streams, deadline_of, ended
 from clinfer_server.serving.uploads import Uploads
 from clinfer_server.serving.workloads import Handlers
 
@@ -48,7 +49,7 @@ class RuntimeService:
         self._workers = workers
         self._streams = streams
         self._started = started
-        self._uploads = Uploads()
+        self._uploads = Uploads(workers)
 
     def GetServerInfo(self, _: pb.GetServerInfoRequest, context: Context) -> pb.ServerInfo:
         return self._info
@@ -67,10 +68,10 @@ class RuntimeService:
                 progress = pb.LoadNetworkResponse.Progress(compiled=compiled, total=total)
                 send(pb.LoadNetworkResponse(progress=progress))
 
-        with self._uploads.receive(parts) as upload:
+        with self._uploads.receive(parts, context.cancel) as upload:
             reporting = self._workers.submit(report)
             try:
-                info = self._repository.load_upload(*upload, lambda done, total: counts.put((done, total)))
+                info = self._repository.load_upload(*upload, lambda *done: counts.put(done), ended(context))
             finally:
                 counts.put(None)
         del upload
@@ -79,26 +80,26 @@ class RuntimeService:
         send(None)
 
     def ValidateNetwork(self, parts: Iterator[pb.ModelUpload], context: Context) -> pb.NetworkInfo:
-        with self._uploads.receive(parts) as upload:
-            return messages.network_to_proto(self._engine.validate(*upload))
+        with self._uploads.receive(parts, context.cancel) as upload:
+            return messages.network_to_proto(self._engine.validate(*upload, ended(context)))
 
     def ReloadNetwork(self, request: pb.ReloadNetworkRequest, context: Context) -> pb.NetworkInfo:
-        return messages.network_to_proto(self._repository.load(request.network))
+        return messages.network_to_proto(self._repository.load(request.network, ended(context)))
 
     def UnloadNetwork(self, request: pb.UnloadNetworkRequest, context: Context) -> pb.UnloadNetworkResponse:
         self._repository.unload(request.network)
         return pb.UnloadNetworkResponse()
 
     def ListNetworks(self, _: pb.ListNetworksRequest, context: Context) -> pb.ListNetworksResponse:
-        self._started.wait()
+        wait_for(self._started.wait, ended(context))
         return pb.ListNetworksResponse(networks=map(messages.network_to_proto, self._engine.networks()))
 
     def GetNetwork(self, request: pb.GetNetworkRequest, context: Context) -> pb.NetworkInfo:
-        self._started.wait()
+        wait_for(self._started.wait, ended(context))
         info = self._engine.describe(request.network)
         if request.HasField("shapes"):
             shapes = messages.shapes_from_proto(request.shapes)
-            info = replace(info, outputs=self._engine.output_infos(request.network, shapes))
+            info = replace(info, outputs=self._engine.output_infos(request.network, shapes, ended(context)))
         return messages.network_to_proto(info)
 
     def ImportInputs(self, request: pb.ImportRequest, context: Context) -> pb.ImportResponse:
@@ -112,10 +113,7 @@ class RuntimeService:
         return pb.ClearImportedResponse()
 
     def EnqueueWorkload(self, request: bytes, context: Context) -> bytes:
-        def cancelled() -> bool:
-            return not context.is_active()
-
-        return b"".join(self._unary.handle(request, monotonic(), deadline_of(context), cancelled))
+        return b"".join(self._unary.handle(request, monotonic(), deadline_of(context), ended(context)))
 
     def StreamWorkloads(
         self, requests: Iterator[bytes], context: Context, send: Callable[[bytes | None], None]

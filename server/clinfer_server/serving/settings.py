@@ -3,14 +3,25 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from resource import RLIM_INFINITY, RLIMIT_AS, RLIMIT_DATA, RLIMIT_STACK, getrlimit
 
 from clinfer import defaults
 from clinfer_server.runtime.regions import NamedMode
 
-MAX_CALLS = 1024
+_STACK_IF_UNLIMITED = 2 << 20
+
+
+def _threads_afforded(most: int) -> int:
+    """A limit on data or addresses counts whole stacks, and gRPC aborts if they leave it no memory."""
+    stack, *limits = (getrlimit(kind)[0] for kind in (RLIMIT_STACK, RLIMIT_DATA, RLIMIT_AS))
+    stack = _STACK_IF_UNLIMITED if stack == RLIM_INFINITY else stack
+    return min([most, *(max(limit // stack // 4, 8) for limit in limits if limit != RLIM_INFINITY)])
+
+
+MAX_CALLS = _threads_afforded(1024)
 """Calls in progress over gRPC, and connections to the local socket. Each has a thread."""
 
-MAX_HEALTH_CALLS = 256
+MAX_HEALTH_CALLS = MAX_CALLS // 4
 """They need no token, so they are counted apart."""
 
 MAX_CONNECTIONS = 4096

@@ -14,6 +14,7 @@ from clinfer.errors import Error
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import fragments, status
 from clinfer.wire.fields import Buffer
+from clinfer_server.backends.cancellation import Cancelled
 
 MAX_IN_FLIGHT = 64
 """Past this, a stream is not read until a reply has gone out."""
@@ -22,6 +23,10 @@ MAX_IN_FLIGHT = 64
 def deadline_of(context: grpc.ServicerContext) -> float:
     remaining = context.time_remaining()
     return monotonic() + remaining if remaining < 1e9 else math.inf  # gRPC's "none" is centuries away
+
+
+def ended(context: grpc.ServicerContext) -> Cancelled:
+    return lambda: not context.is_active()
 
 
 class Handler(Protocol):

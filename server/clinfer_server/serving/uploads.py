@@ -1,7 +1,9 @@
 """Models that callers send."""
 
 import io
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 
 from clinfer.descriptions import NetworkOptions
@@ -16,26 +18,41 @@ MAX_MODEL_BYTES = 2**31 - 1
 MAX_HELD_BYTES = 8 << 30
 """Of all uploads that are arriving, waiting or being loaded."""
 
+SILENCE_SECONDS = 30.0
+"""An upload that holds memory is ended once it has sent nothing for this long, or for up to twice as long."""
+
 _STEP_BYTES = 1 << 20
 
 
 class Uploads:
     """Bytes count once they have come, so an upload that stalls holds nothing that it has not sent."""
 
-    def __init__(self, most_bytes: int = MAX_HELD_BYTES) -> None:
+    def __init__(self, workers: Executor, most_bytes: int = MAX_HELD_BYTES) -> None:
+        self._workers = workers
         self._budget = Budget(
             most_bytes, "uploads in progress may total {limit:,} bytes; try again when one has been loaded"
         )
 
     @contextmanager
-    def receive(self, parts: Iterator[pb.ModelUpload]) -> Iterator[tuple[str, bytes, NetworkOptions]]:
+    def receive(
+        self, parts: Iterator[pb.ModelUpload], end: Callable[[], object]
+    ) -> Iterator[tuple[str, bytes, NetworkOptions]]:
         """As bytes, never as a file: only a model that the operator names may refer to other files."""
         first = next(parts, None)
         if first is None or not first.HasField("header"):
             raise InvalidArgumentError("an upload starts with a header")
         header, model, counted = first.header, io.BytesIO(), 0
         _check_size(header.size)
+        arrived = threading.Event()
+
+        def end_if_silent() -> None:
+            heard = model.tell()
+            while not arrived.wait(SILENCE_SECONDS):
+                if heard == (heard := model.tell()):
+                    end()
+
         with ExitStack() as held:
+            held.callback(arrived.set)
             for part in parts:
                 if not part.HasField("chunk"):
                     raise InvalidArgumentError("after its header, an upload holds only chunks")
@@ -43,7 +60,10 @@ class Uploads:
                 _check_size(size := model.tell())
                 if size - counted >= _STEP_BYTES:
                     held.enter_context(self._budget.holding(size - counted))
+                    if not counted:
+                        self._workers.submit(end_if_silent)
                     counted = size
+            arrived.set()
             if header.size not in (0, model.tell()):  # a cancelled upload can look like one that ended
                 raise InvalidArgumentError(
                     f"the upload's header announced {header.size} bytes, got {model.tell()}"

@@ -18,6 +18,7 @@ from clinfer_server.serving.oip import tensors
 from clinfer_server.serving.oip.regions import Regions, Registered, find
 from clinfer_server.serving.repository import Repository
 from clinfer_server.serving.request_log import RequestLog
+from clinfer_server.serving.streams import ended
 
 Parameters = Mapping[str, pb.InferParameter]
 
@@ -53,7 +54,7 @@ class Inference:
                 deadline = min(deadline, arrived + timeout / 1e6)
             operands = _Operands(self._regions, context)
             inputs, outputs = operands.inputs(request, raw), operands.outputs(request, network)
-            results = self._engine.enqueue(name, inputs, outputs, deadline, lambda: not context.is_active())
+            results = self._engine.enqueue(name, inputs, outputs, deadline, ended(context))
             reply = _write(request, version, _classified(request, network, results))
         except Exception as exception:
             raise self._log.record_failure(name, transport, arrived, exception) from None

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
 from time import monotonic
 
+from clinfer import __version__
 from clinfer.errors import NotFoundError, UnsupportedError
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.oip import descriptions
@@ -14,7 +14,7 @@ from clinfer_server.serving.oip.regions import Regions, find
 from clinfer_server.serving.repository import Repository
 from clinfer_server.serving.request_log import RequestLog
 from clinfer_server.serving.service import Context
-from clinfer_server.serving.streams import Streams, deadline_of
+from clinfer_server.serving.streams import Streams, deadline_of, ended
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 RAW_METHODS = ("ModelInfer", "ModelStreamInfer")
@@ -59,7 +59,7 @@ class InferenceService:
         return pb.ModelReadyResponse(ready=True)
 
     def ServerMetadata(self, _: pb.ServerMetadataRequest, context: Context) -> pb.ServerMetadataResponse:
-        return pb.ServerMetadataResponse(name="clinfer", version=version("clinfer"), extensions=EXTENSIONS)
+        return pb.ServerMetadataResponse(name="clinfer", version=__version__, extensions=EXTENSIONS)
 
     def ModelMetadata(self, request: pb.ModelMetadataRequest, context: Context) -> pb.ModelMetadataResponse:
         return descriptions.metadata(*self._repository.served(request.name, request.version))
@@ -108,7 +108,7 @@ class InferenceService:
                 f"a load takes only a name, got {sorted(request.parameters)}; "
                 "put settings in the server's --config file, or upload a model with `clinfer load`"
             )
-        self._repository.load(request.model_name)
+        self._repository.load(request.model_name, ended(context))
         return pb.RepositoryModelLoadResponse()
 
     def RepositoryModelUnload(

@@ -6,7 +6,7 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.tensor import Tensor, compute, view
-from clinfer_server.backends.opencl.ir.views import axis_of, describe, expect, replaced
+from clinfer_server.backends.opencl.ir.views import axis_of, describe, expect, full, replaced
 from clinfer_server.backends.opencl.operators.elementwise import convert
 from clinfer_server.backends.opencl.operators.table import operator
 
@@ -22,13 +22,15 @@ def position(index: Expr, size: Size) -> Size:
 @operator("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, x.rank)
-    end = axis + indices.rank
+    end, shape = axis + indices.rank, replaced(x.shape, axis, *indices.shape)
+    if indices.size == 0:  # then `x` may be empty too
+        return full(shape, 0, x.dtype)
 
     def element(i: Shape) -> Expr:
         return x[(*i[:axis], position(indices[i[axis:end]], x.shape[axis]), *i[end:])]
 
     is_slice = indices.size == 1 and indices[(0,) * indices.rank].op == "literal"
-    return (view if is_slice else compute)(replaced(x.shape, axis, *indices.shape), element, x.dtype)
+    return (view if is_slice else compute)(shape, element, x.dtype)
 
 
 def check_elementwise(x: Tensor, indices: Tensor, axis: int) -> None:
@@ -48,6 +50,8 @@ def tuple_at(indices: Tensor, index: Shape, sizes: Shape) -> Shape:
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, x.rank)
     check_elementwise(x, indices, axis)
+    if indices.size == 0:
+        return full(indices.shape, 0, x.dtype)
     return compute(
         indices.shape, lambda i: x[replaced(i, axis, position(indices[i], x.shape[axis]))], x.dtype
     )
@@ -57,11 +61,14 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     expect("indices", indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:-1], indices.shape[-1]))
     outer = indices.rank - 1
+    shape = (*indices.shape[:-1], *x.shape[batch_dims + int(indices.shape[-1]) :])
+    if ix.product(indices.shape[:-1]) == 0:
+        return full(shape, 0, x.dtype)
 
     def element(i: Shape) -> Expr:
         return x[(*i[:batch_dims], *tuple_at(indices, i[:outer], x.shape[batch_dims:]), *i[outer:])]
 
-    return compute((*indices.shape[:-1], *x.shape[batch_dims + int(indices.shape[-1]) :]), element, x.dtype)
+    return compute(shape, element, x.dtype)
 
 
 @operator("ReverseSequence")

@@ -218,6 +218,8 @@ def checked(x: Expr, limit: Size) -> Expr:
     """An index from the data. If it is not in `[0, limit)`, 0 is used and the request fails."""
     if x.op == "literal" and not (x.value >= 0 and limit > int(x.value)):
         raise ValueError(f"index {x.value} is out of range for a size of {ix.evaluate(limit)}")
+    if limit == 0:  # nothing would be read, so the check would never run
+        raise ValueError("every index is out of range for a size of 0")
     return cast(x, INT32) if x.op == "literal" else Expr("checked", INT32, cast(x, INT64), limit)
 
 
