@@ -38,10 +38,12 @@ def test_inspect_shows_tensors_and_fusion(command):
 
 def test_inspect_gives_the_reason_for_a_fallback(command):
     graph = clinfer.Graph()
-    graph.output("y", graph.op("Unique", graph.input("x", (4,)), name="distinct"))
+    graph.output("y", graph.op("Unique", graph.input("x", (4,)) + 1, name="distinct"))
     Path("unique.onnx").write_bytes(graph.to_onnx())
     reason = json.loads(command("inspect", "unique.onnx", "--json").out)["fallbacks"]["distinct"]
-    assert f"{reason}  distinct" in command("inspect", "unique.onnx").out
+    report = command("inspect", "unique.onnx").out
+    assert f"{reason}  distinct" in report
+    assert "nodes: 2;" in report  # the copy between them is none
 
 
 def test_run_from_npy_to_npy(command):

@@ -152,6 +152,17 @@ def test_a_refusal_of_one_shape_moves_only_that_shape(in_process):
     assert [e.backend for e in profile.events if e.name == "ReduceMaxWorkload"] == ["cpu", "reference", "cpu"]
 
 
+def test_a_shape_at_the_end_of_a_long_chain_falls_back(in_process):
+    graph = clinfer.Graph()
+    count = graph.input("x", ())
+    for _ in range(200):
+        count = graph.op("Abs", count + 1)
+    graph.output("y", graph.op("Range", np.float32(0), count, np.float32(1), name="range"))
+    network = in_process.load_network(graph, name="chain")
+    assert "too long a chain" in network.info.fallbacks["range"]
+    assert_array_equal(network.run({"x": 3})["y"], np.arange(203))
+
+
 def test_dilated_pooling_with_automatic_padding_follows_the_specification(in_process):
     pytest.importorskip("onnx", "1.24")  # Older evaluators get it wrong too.
     model = parse(

@@ -1,5 +1,6 @@
 """Memory, descriptors and mappings level off, and nothing stays in use."""
 
+import linecache
 import subprocess
 import sys
 from contextlib import closing, suppress
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 import clinfer
+from clinfer_server import Runtime
 from clinfer_server.runtime import Engine, window_in_memfd
 from tests.runtime.models import FILTERED, IMAGE, convolution, scale, shared
 from tests.servers import ServerProcess, wait_until
@@ -87,6 +89,13 @@ def test_ten_thousand_import_cycles():
 
     with closing(engine):
         assert_levels_off(None, cycle, 10_000)
+
+
+def test_kernels_leave_no_generated_python_behind():
+    with Runtime(backends=["opencl"], portable=True) as runtime:
+        before = set(linecache.cache)
+        runtime.load_network(convolution()).run({"x": IMAGE})
+        assert not [name for name in linecache.cache.keys() - before if "pyopencl" in name]
 
 
 def test_distinct_shapes(server, each_client):

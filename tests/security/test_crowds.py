@@ -197,8 +197,10 @@ def test_a_process_with_every_local_connection_is_refused_and_others_are_not(ser
         assert_array_equal(io.run()["y"], Y)
 
 
-def test_a_server_that_is_out_of_threads_serves_again_later(capped):
-    """Each thread's stack counts against the cap on memory."""
+def test_a_server_that_is_out_of_threads_serves_again_later(start_server):
+    """Stacks count against a cap on memory, and the server only allows for one that it starts with."""
+    capped = start_server("--backends", "cpu")
+    resource.prlimit(capped.process.pid, resource.RLIMIT_DATA, (1500 << 20,) * 2)
     with own_channel(capped) as channel:
         with ExitStack() as crowd:
             for _ in range(MAX_CALLS):
@@ -215,7 +217,7 @@ def test_a_server_that_is_out_of_threads_serves_again_later(capped):
     assert "cannot serve a local connection" in capped.log
     wait_until(lambda: threads(capped) < 50)
     with capped.connect() as client:
-        assert client.network("relu").bind({"x": (1,)}).run()["y"] == 0
+        assert client.load_network(relu()).bind({"x": (1,)}).run()["y"] == 0
 
 
 def test_a_connection_that_never_speaks_is_closed(silent):

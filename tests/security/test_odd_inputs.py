@@ -89,7 +89,9 @@ def test_a_batch_may_be_empty_but_not_an_image(caller, node):
         network.run({"x": full(1, 1, 0, 4)})
 
 
-@pytest.mark.parametrize("node", ["Gather(x, i)", "GatherElements(x, i)", "GatherND(x, t)", "ScatterElements(x, i, u)"])
+@pytest.mark.parametrize(
+    "node", ["Gather(x, i)", "GatherElements(x, i)", "GatherND(x, t)", "ScatterElements(x, i, u)"]
+)
 def test_no_index_is_in_the_range_of_an_empty_tensor(client, node):
     others = "u = Cast<to=1>(i); t = Unsqueeze(i, last)"
     text = f"g (float[N] x, int64[K] i) => (float[M] y) {{ {others}; y = {node} }}"

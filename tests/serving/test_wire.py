@@ -127,3 +127,9 @@ def test_descriptions_survive_the_wire():
 def test_every_error_keeps_its_class(kind):
     error = status.from_proto(status.to_proto(kind("the cause")))
     assert (type(error), str(error)) == (kind, "the cause")
+
+
+def test_a_kind_from_a_later_server_is_known_by_its_code():
+    described = status.to_proto(clinfer.NotFoundError("the cause"))
+    described.kind = "NoSuchVersionError"
+    assert type(status.from_proto(described)) is clinfer.NotFoundError

@@ -28,7 +28,9 @@ _CODES: dict[type[errors.Error], grpc.StatusCode] = {
     errors.Error: grpc.StatusCode.UNKNOWN,
 }
 _BY_KIND = {kind.__name__: kind for kind in _CODES}
-_BY_CODE = {code: kind for kind, code in _CODES.items()}  # of two with one code, the later is the broader
+_BY_CODE = {
+    code.value[0]: kind for kind, code in _CODES.items()
+}  # of two with one code, the later is broader
 
 
 def code_of(error: errors.Error) -> grpc.StatusCode:
@@ -45,18 +47,20 @@ def to_proto(error: errors.Error) -> pb.Error:
 
 
 def from_proto(error: pb.Error) -> errors.Error:
-    return _BY_KIND.get(error.kind, errors.Error)(error.message)
+    """A later server may name a kind that this client lacks, and then its code decides."""
+    return (_BY_KIND.get(error.kind) or _BY_CODE.get(error.code, errors.Error))(error.message)
 
 
 def from_rpc_error(error: grpc.RpcError, address: str) -> errors.Error:
+    code = error.code().value[0]
     for key, kind in error.trailing_metadata() or ():  # type: ignore[misc]
         if key == KIND_KEY:  # type: ignore[has-type]
-            return from_proto(pb.Error(kind=kind, message=error.details() or ""))  # type: ignore[has-type]
+            return from_proto(pb.Error(code=code, kind=kind, message=error.details() or ""))  # type: ignore[has-type]
     if error.code() is grpc.StatusCode.UNAVAILABLE:
         return errors.UnavailableError(
             f"no server answers at {address}; is `clinfer serve` running there? ({error.details()})"
         )
-    return _BY_CODE.get(error.code(), errors.Error)(f"{address}: {error.details()}")
+    return _BY_CODE.get(code, errors.Error)(f"{address}: {error.details()}")
 
 
 def _kind_of(error: errors.Error) -> type[errors.Error]:

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from clinfer_server.backends.names import COPY
 from clinfer_server.cli import options, output, targets
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def inspect(
 
 
 def summary(info: "NetworkInfo") -> str:
-    nodes = {node for step in info.placement for node in step.nodes}
+    nodes = {node for step in info.placement if step.name != COPY for node in step.nodes}
     backends = Counter(step.backend for step in info.placement)
     workloads = ", ".join(f"{count} on {backend}" for backend, count in backends.items())
     return (

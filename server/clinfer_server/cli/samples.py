@@ -7,7 +7,7 @@ import numpy as np
 
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError
-from clinfer.shapes import narrowed
+from clinfer.shapes import guess_shape, narrowed
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.cli.output import printable
 from clinfer_server.cli.tensor_files import read_inputs
@@ -27,17 +27,13 @@ def timing_inputs(
     random = np.random.default_rng(0)
     for tensor in inputs:
         if tensor.name not in arrays:
-            known[tensor.name] = shape = _guess_shape(narrowed(tensor, inputs, known))
+            known[tensor.name] = shape = _assumed_shape(narrowed(tensor, inputs, known))
             arrays[tensor.name] = _make_up(tensor, shape, random)
     return arrays
 
 
-def _guess_shape(tensor: TensorInfo) -> Shape:
-    """An open first size is taken for a batch."""
-    shape = tuple(
-        size if isinstance(size, int) else USUAL_SIZE if axis else 1
-        for axis, size in enumerate(tensor.shape or ())
-    )
+def _assumed_shape(tensor: TensorInfo) -> Shape:
+    shape = guess_shape(tensor, USUAL_SIZE)
     if not tensor.is_fixed:
         option = printable(f"--shape {tensor.name}={'x'.join(map(str, shape))}")
         print(f"the model leaves sizes open, so this assumes {option}", file=sys.stderr)

@@ -7,14 +7,13 @@ from pathlib import Path
 
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
-from clinfer.shapes import narrowed
+from clinfer.shapes import guess_shape, narrowed
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.compiler import simplify, spill_constants
 from clinfer_server.formats import read_model
 from clinfer_server.graph import Graph
 from clinfer_server.runtime.batching import check_batchable
 from clinfer_server.runtime.pipeline import Pipeline, Recipe
-from clinfer_server.runtime.samples import guess_shape
 from clinfer_server.runtime.signature import Ports, check_size, describe_shapes
 from clinfer_server.runtime.warm_up import Survey, preview, settle
 

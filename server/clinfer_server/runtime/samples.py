@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from clinfer.descriptions import Shape
-from clinfer.tensor_info import Array, TensorInfo
+from clinfer.shapes import guess_shape
+from clinfer.tensor_info import Array
 from clinfer_server.graph import Graph
 
 _LIKELY_SIZES = (128, 224, 512, 48, 32, 1)
@@ -26,16 +27,6 @@ def guess_shapes(graph: Graph) -> Iterator[dict[str, Shape]]:
             if (modest or size == 1) and guess not in tried:
                 tried.append(guess)
                 yield guess
-
-
-def guess_shape(info: TensorInfo, size: int = 1, last_only: bool = False) -> Shape:
-    """An open first axis is taken for a batch of 1, and other open axes get `size`."""
-    shape = (None,) if info.shape is None else info.shape
-    first_sized = max(len(shape) - 1 if last_only else 1, 1)
-    return tuple(
-        fixed if isinstance(fixed, int) else size if axis >= first_sized else 1
-        for axis, fixed in enumerate(shape)
-    )
 
 
 def sample_inputs(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, Array]:

@@ -17,6 +17,7 @@ from clinfer.descriptions import Precision
 from clinfer.errors import InvalidArgumentError, UnsupportedError
 from clinfer.graph import Graph as Builder
 from clinfer.graph import Tensor
+from clinfer.shapes import guess_shape
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.executable import OpenCLExecutable
@@ -27,7 +28,7 @@ from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from clinfer_server.graph import Graph
 from clinfer_server.graph.structure import prune
-from clinfer_server.runtime.samples import guess_shape, sample_inputs
+from clinfer_server.runtime.samples import sample_inputs
 from clinfer_server.runtime.signature import Ports
 
 

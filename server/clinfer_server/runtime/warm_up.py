@@ -10,13 +10,14 @@ import numpy as np
 
 from clinfer.descriptions import Shape, Workload
 from clinfer.errors import DeadlineExceededError, InvalidArgumentError
+from clinfer.shapes import guess_shape
 from clinfer.tensor_info import Array
 from clinfer_server.backends.cancellation import LoopLimit, loop_limit
 from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.runtime.pipeline import Pipeline, Recipe
-from clinfer_server.runtime.samples import guess_shape, guess_shapes, may_steer, sample_inputs
+from clinfer_server.runtime.samples import guess_shapes, may_steer, sample_inputs
 from clinfer_server.runtime.stage import Stage
 
 log = logging.getLogger(__name__)

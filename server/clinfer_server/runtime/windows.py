@@ -96,7 +96,8 @@ class Attachment:
     def fit(self, name: str, shape: Shape) -> "Attachment":
         if shape != self.shape:
             raise InvalidArgumentError(
-                f"output {name!r}: expected shape {shape} for these inputs, got memory of shape {self.shape}"
+                f"output {name!r}: expected shape {shape} for these inputs, got memory of shape {self.shape}."
+                " If its size depends on the inputs' values, take it inline"
             )
         return self
 

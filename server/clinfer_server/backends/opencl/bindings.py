@@ -6,7 +6,7 @@ from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.launches import Launcher, Launchers
 from clinfer_server.backends.opencl.proxy import Memory
-from clinfer_server.backends.opencl.template import Call, Calls, Template
+from clinfer_server.backends.opencl.template import Dispatch, Dispatches, Template
 from clinfer_server.backends.protocol import Outline
 
 
@@ -23,7 +23,7 @@ class Sized:
 
     compiled: Compiled
     outline: Outline
-    calls: Calls
+    dispatches: Dispatches
 
 
 class Binding:
@@ -31,14 +31,14 @@ class Binding:
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
-        self._calls: Calls | None = None
+        self._dispatches: Dispatches | None = None
         self._pointed: dict[int, Memory] = {}
 
     def resize(self, sized: Sized) -> None:
-        if self._calls is not sized.calls:
-            self._calls = None
-            self.launcher.bind([Call(*fields) for fields in sized.calls], sized.outline.workloads)
-            self._calls = sized.calls
+        if self._dispatches is not sized.dispatches:
+            self._dispatches = None
+            self.launcher.bind([Dispatch(*fields) for fields in sized.dispatches], sized.outline.workloads)
+            self._dispatches = sized.dispatches
 
     def point(self, slot: int, memory: Memory) -> None:
         if self._pointed.get(slot) is not memory:

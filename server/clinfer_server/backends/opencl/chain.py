@@ -21,7 +21,7 @@ from clinfer_server.backends.opencl.launches import (
     enqueue_with_event,
 )
 from clinfer_server.backends.opencl.table_kernel import TableKernel, buffer_of, buffer_parameters
-from clinfer_server.backends.opencl.template import UNIT, Call
+from clinfer_server.backends.opencl.template import UNIT, Dispatch
 from clinfer_server.backends.protocol import Progress
 
 MAX_BUFFERS = 120
@@ -124,13 +124,13 @@ class Chain:
         self._costs: list[int] = []
         self._turns: list[tuple[TableKernel, int, int, tuple[Any, ...]]] = []
 
-    def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
+    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         rows: list[int] = []
         arguments: list[int] = []
-        for number, call in zip(self._numbers, calls, strict=True):
-            chunks = min(call.groups, self._workers * _CHUNKS_PER_WORKER)
-            rows += [number, call.groups, chunks, 4 * len(calls) + len(arguments)]
-            arguments += [*(part for location in call.locations for part in location), *call.sizes]
+        for number, dispatch in zip(self._numbers, dispatches, strict=True):
+            chunks = min(dispatch.groups, self._workers * _CHUNKS_PER_WORKER)
+            rows += [number, dispatch.groups, chunks, 4 * len(dispatches) + len(arguments)]
+            arguments += [*(part for location in dispatch.locations for part in location), *dispatch.sizes]
         table = buffer_of(self._context, [*rows, *arguments, 0])
         self._costs = [_cost(workload) for workload in workloads]
         self._turns = []

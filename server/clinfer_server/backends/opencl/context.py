@@ -23,7 +23,7 @@ _USABLE_MEMORY = 0.9
 """By default. The rest is for the driver, the programs and the host."""
 _PAST_THE_LIMIT = (
     "{wanted:,} more bytes of device memory are needed, and {used:,} of the {limit:,} allowed are in use; "
-    "unload a network, or raise --max-device-memory"
+    "unload a network, or raise --max-device-memory (in process, max_device_bytes)"
 )
 
 

@@ -4,6 +4,7 @@ pyopencl makes an event for every command, which doubles the gap between kernels
 """
 
 import ctypes
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import c_size_t, c_void_p
@@ -25,15 +26,35 @@ enqueue_read = _library.clEnqueueReadBuffer
 enqueue_pinned_write = _brief.clEnqueueWriteBuffer
 finish = _library.clFinish
 _set_argument = _brief.clSetKernelArg
+_create_kernel = _library.clCreateKernel
+_create_kernel.restype = c_void_p
 
 
 def handle(owner: Any) -> c_void_p:
     return c_void_p(owner.int_ptr)
 
 
-def launch_arguments(
-    queue: cl.CommandQueue, kernel: cl.Kernel, groups: int, group_size: int
-) -> tuple[Any, ...]:
+class Kernel:
+    """pyopencl's own generates a Python module for each kernel, which is slow and is never freed."""
+
+    def __init__(self, program: cl.Program, name: str) -> None:
+        status = ctypes.c_int()
+        self.int_ptr = _create_kernel(handle(program), name.encode(), ctypes.byref(status))
+        if status.value:
+            raise failure(status.value, "make a kernel")
+        self._program = program
+        weakref.finalize(self, _library.clReleaseKernel, handle(self)).atexit = False
+
+    def argument(self, position: int, value: Any) -> tuple[Any, ...]:
+        """A ctypes value, for `set_arguments`."""
+        return handle(self), position, c_size_t(ctypes.sizeof(value)), ctypes.byref(value)
+
+    def point(self, position: int, buffer: cl.Buffer | None) -> None:
+        """The kernel does not keep the buffer alive."""
+        set_arguments([self.argument(position, c_void_p() if buffer is None else handle(buffer))])
+
+
+def launch_arguments(queue: cl.CommandQueue, kernel: Kernel, groups: int, group_size: int) -> tuple[Any, ...]:
     """For `enqueue_kernel`, all but the last: where to put an event."""
     sizes = (ctypes.pointer(c_size_t(size)) for size in (groups * group_size, group_size))
     return (handle(queue), handle(kernel), 1, None, *sizes, 0, None)
@@ -43,13 +64,8 @@ def status_name(status: int) -> str:
     return str(cl.status_code.to_string(status, "error %d"))  # type: ignore[operator]
 
 
-def number_arguments(kernel: cl.Kernel, position: int, numbers: Any) -> tuple[Any, ...]:
-    return handle(kernel), position, c_size_t(ctypes.sizeof(numbers)), ctypes.byref(numbers)
-
-
-def set_numbers(numbers: Iterable[tuple[Any, ...]]) -> None:
-    """pyopencl takes 8 microseconds to tell what kind of argument it was given."""
-    for arguments in numbers:
+def set_arguments(prepared: Iterable[tuple[Any, ...]]) -> None:
+    for arguments in prepared:
         if status := _set_argument(*arguments):
             raise failure(status, "set a kernel's argument")
 

@@ -148,8 +148,8 @@ class OpenCLExecutable:
         if (values := compiled.template.match(inputs)) is None:
             return None
         layout = compiled.template.lay_out(values)
-        calls = compiled.template.calls(layout, self._weights.locations)
-        return OpenCLPlan(self.lanes, Sized(compiled, layout.outline, calls), inputs)
+        dispatches = compiled.template.dispatches(layout, self._weights.locations)
+        return OpenCLPlan(self.lanes, Sized(compiled, layout.outline, dispatches), inputs)
 
     def close(self) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context, Program
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
-from clinfer_server.backends.opencl.template import UNIT, Call, Step
+from clinfer_server.backends.opencl.template import UNIT, Dispatch, Step
 from clinfer_server.backends.protocol import Progress
 
 PREAMBLE = """\
@@ -26,7 +26,7 @@ _READY_SHAPES = 32
 class Launcher(Protocol):
     """One lane's kernel objects for a template."""
 
-    def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
+    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         """Take on a shape. Slots stay where they were pointed."""
 
     def point(self, slot: int, buffer: cl.Buffer) -> None: ...
@@ -88,38 +88,40 @@ class _Ready(NamedTuple):
 
 
 def _ready(
-    kernels: Sequence[cl.Kernel], steps: Sequence[Step], queue: cl.CommandQueue, *calls: Call
+    kernels: Sequence[driver.Kernel], steps: Sequence[Step], queue: cl.CommandQueue, *dispatches: Dispatch
 ) -> _Ready:
     ready = _Ready([], [])
-    for kernel, step, call in zip(kernels, steps, calls, strict=True):
-        numbers = [*(offset for _, offset in call.locations), *call.sizes]
-        for position, first in enumerate(range(0, len(numbers), _PACK), len(call.locations)):
+    for kernel, step, dispatch in zip(kernels, steps, dispatches, strict=True):
+        numbers = [*(offset for _, offset in dispatch.locations), *dispatch.sizes]
+        for position, first in enumerate(range(0, len(numbers), _PACK), len(dispatch.locations)):
             pack = (ctypes.c_uint * _PACK)(*numbers[first : first + _PACK])
-            ready.numbers.append(driver.number_arguments(kernel, position, pack))
-        ready.launches.append((*driver.launch_arguments(queue, kernel, call.groups, step.group_size), None))
+            ready.numbers.append(kernel.argument(position, pack))
+        ready.launches.append(
+            (*driver.launch_arguments(queue, kernel, dispatch.groups, step.group_size), None)
+        )
     return ready
 
 
 class SeparateLaunches:
     def __init__(self, programs: Sequence[Program], steps: Sequence[Step], queue: cl.CommandQueue) -> None:
         self._kernels = [
-            cl.Kernel(program, step.kernel) for program, step in zip(programs, steps, strict=True)
+            driver.Kernel(program, step.kernel) for program, step in zip(programs, steps, strict=True)
         ]
         self._ready = lru_cache(_READY_SHAPES)(partial(_ready, self._kernels, steps, queue))
-        self._users: dict[int, list[tuple[cl.Kernel, int]]] = {}
+        self._users: dict[int, list[tuple[driver.Kernel, int]]] = {}
         self._launches: list[tuple[Any, ...]] = []
 
-    def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
+    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         if not self._users:
-            for kernel, call in zip(self._kernels, calls, strict=True):
-                for position, (slot, _) in enumerate(call.locations):
+            for kernel, dispatch in zip(self._kernels, dispatches, strict=True):
+                for position, (slot, _) in enumerate(dispatch.locations):
                     self._users.setdefault(slot, []).append((kernel, position))
-        numbers, self._launches = self._ready(*calls)
-        driver.set_numbers(numbers)
+        numbers, self._launches = self._ready(*dispatches)
+        driver.set_arguments(numbers)
 
     def point(self, slot: int, buffer: cl.Buffer) -> None:
         for kernel, position in self._users.get(slot, ()):
-            kernel.set_arg(position, buffer)
+            kernel.point(position, buffer)
 
     def enqueue(self) -> None:
         enqueue_all(self._launches)

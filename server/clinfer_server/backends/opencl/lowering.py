@@ -56,6 +56,8 @@ def lower(graph: Graph, inputs: Sequence[Tensor], target: Target) -> list[Tensor
             scope.add(node)
         except Refusal as error:
             raise NodeRefusedError(node.name, str(error)) from error
+        except RecursionError:
+            raise NodeRefusedError(node.name, "it depends on too long a chain of other nodes") from None
         except ValueError as error:
             raise InvalidArgumentError(f"{node} cannot take these inputs: {error}") from error
     return scope.outputs()

@@ -26,7 +26,7 @@ from clinfer_server.backends.opencl.launches import (
 )
 from clinfer_server.backends.opencl.table_kernel import TableKernel, buffer_of, buffer_parameters
 from clinfer_server.backends.opencl.target import Target
-from clinfer_server.backends.opencl.template import UNIT, Call, Step, Template
+from clinfer_server.backends.opencl.template import UNIT, Dispatch, Step, Template
 from clinfer_server.backends.protocol import Progress
 
 _LAUNCH_SECONDS = 6e-6
@@ -192,17 +192,19 @@ class Relay:
         self._launches: list[tuple[Any, ...]] = []
         self._steps = range(0)
 
-    def bind(self, calls: Sequence[Call], workloads: Sequence[Workload]) -> None:
-        self._steps = range(len(calls))
-        self._separate.bind([call for step, call in enumerate(calls) if step not in self._legs], ())
+    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
+        self._steps = range(len(dispatches))
+        self._separate.bind(
+            [dispatch for step, dispatch in enumerate(dispatches) if step not in self._legs], ()
+        )
         rows: list[int] = []
         arguments: list[int] = []
         for step, leg in self._legs.items():
-            call = calls[step]
-            share = leg.next_bytes // min(call.groups, self._units) // UNIT * UNIT
-            ahead = calls[step + 1].locations[leg.next_weights] if share else call.locations[0]
-            rows += [leg.number, call.groups, len(arguments) // 2, share]
-            arguments += itertools.chain(ahead, *call.locations)
+            dispatch = dispatches[step]
+            share = leg.next_bytes // min(dispatch.groups, self._units) // UNIT * UNIT
+            ahead = dispatches[step + 1].locations[leg.next_weights] if share else dispatch.locations[0]
+            rows += [leg.number, dispatch.groups, len(arguments) // 2, share]
+            arguments += itertools.chain(ahead, *dispatch.locations)
         table = buffer_of(self._context, [*rows, *arguments])
         for kernel in (*self._kernels.values(), self._timed):
             kernel.follow(table)

@@ -22,25 +22,25 @@ def buffer_of(context: Context, numbers: Sequence[int]) -> cl.Buffer:
 
 class TableKernel:
     def __init__(self, program: Program, name: str, counters: cl.Buffer, buffers: int) -> None:
-        self.handle = cl.Kernel(program, name)
+        self.handle = driver.Kernel(program, name)
         self._counters, self._buffers = counters, buffers  # an argument does not keep its buffer alive
         self._span = (-1, -1)
-        self.handle.set_arg(_COUNTERS, counters)
+        self.handle.point(_COUNTERS, counters)
         for slot in range(buffers):
-            self.handle.set_arg(_FIRST_BUFFER + slot, None)
+            self.handle.point(_FIRST_BUFFER + slot, None)
 
     def follow(self, table: cl.Buffer) -> None:
-        self.handle.set_arg(_TABLE, table)
+        self.handle.point(_TABLE, table)
         self._table = table
 
     def point(self, slot: int, buffer: cl.Buffer) -> None:
         """Weights that came later, for other templates, may lie past the kernel's last slot."""
         if slot < self._buffers:
-            self.handle.set_arg(_FIRST_BUFFER + slot, buffer)
+            self.handle.point(_FIRST_BUFFER + slot, buffer)
 
     def span(self, first: int, last: int) -> None:
         """Which of the table's rows the next launch runs."""
         if (first, last) != self._span:
             ends = (_FIRST, c_uint(first)), (_LAST, c_uint(last))
-            driver.set_numbers([driver.number_arguments(self.handle, *end) for end in ends])
+            driver.set_arguments([self.handle.argument(*end) for end in ends])
             self._span = first, last

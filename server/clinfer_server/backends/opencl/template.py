@@ -36,7 +36,7 @@ class WeightKey(NamedTuple):
     key: Hashable
 
 
-class Call(NamedTuple):
+class Dispatch(NamedTuple):
     """One kernel's arguments and grid, for one shape."""
 
     locations: Sequence[Location]
@@ -44,8 +44,8 @@ class Call(NamedTuple):
     groups: int
 
 
-Calls: TypeAlias = tuple[tuple[Sequence[Location], Sequence[int], int], ...]
-"""The fields of each step's Call, as plain tuples for the same reason."""
+Dispatches: TypeAlias = tuple[tuple[Sequence[Location], Sequence[int], int], ...]
+"""The fields of each step's Dispatch, as plain tuples for the same reason."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Template:
         )
         return Layout(outline, offsets, values)
 
-    def calls(self, layout: Layout, weights: dict[Hashable, Location]) -> Calls:
+    def dispatches(self, layout: Layout, weights: dict[Hashable, Location]) -> Dispatches:
         def locate(place: Location | WeightKey | int) -> Location:
             if isinstance(place, int):
                 return ARENA, layout.offsets[place]
