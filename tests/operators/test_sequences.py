@@ -16,14 +16,14 @@ from tests.operators.bundle import reference
 HIDDEN, WIDTH = 21, 10
 
 
-def layer(model, op, x, *rest, ways=1, **attributes):
-    gates = {"RNN": 1, "GRU": 3, "LSTM": 4}[op] * HIDDEN
+def layer(model, op, x, *rest, ways=1, hidden=HIDDEN, **attributes):
+    gates = {"RNN": 1, "GRU": 3, "LSTM": 4}[op] * hidden
     weights = [
         model.weights(ways, gates, WIDTH),
-        model.weights(ways, gates, HIDDEN),
+        model.weights(ways, gates, hidden),
         model.weights(ways, 2 * gates),
     ]
-    return model.add(op, x, *weights, *rest, outputs=2 + (op == "LSTM"), hidden_size=HIDDEN, **attributes)
+    return model.add(op, x, *weights, *rest, outputs=2 + (op == "LSTM"), hidden_size=hidden, **attributes)
 
 
 def test_recurrences_over_open_lengths(each_bundle):
@@ -32,15 +32,17 @@ def test_recurrences_over_open_lengths(each_bundle):
     layer(model, "LSTM", x, ways=2, direction="bidirectional")
     layer(model, "GRU", x, None, model.input((1, "n", HIDDEN)), linear_before_reset=1)
     model.check({"t": 5, "n": 2}, {"t": 8, "n": 3}, {"t": 2, "n": 5})
+    model.check({"t": 5, "n": 700}, {"t": 7, "n": 701})  # a CPU unrolls these
 
 
-def test_recurrences_with_every_option(bundle):
+@pytest.mark.parametrize("batch", [5, 80], ids=["looped", "unrolled on a CPU"])
+def test_recurrences_with_every_option(bundle, batch):
     model = bundle()
     x, lengths = (
-        model.input((6, 5, WIDTH)),
-        model.input((5,), "int32", then=lambda _: np.int32([6, 1, 0, 4, 3])),
+        model.input((6, batch, WIDTH)),
+        model.input((batch,), "int32", then=lambda _: np.resize(np.int32([6, 1, 0, 4, 3]), batch)),
     )
-    state, memory = model.input((1, 5, HIDDEN)), model.input((1, 5, HIDDEN))
+    state, memory = model.input((1, batch, HIDDEN)), model.input((1, batch, HIDDEN))
     layer(
         model, "LSTM", x, lengths, state, memory, model.weights(1, 3 * HIDDEN), direction="reverse", clip=0.8
     )
@@ -59,15 +61,31 @@ def test_recurrences_with_every_option(bundle):
     model.check()
 
 
-@pytest.mark.parametrize(("is_cpu", "launches"), [(True, range(60, 70)), (False, range(2, 5))])
-def test_steps_share_their_kernels_and_on_a_gpu_their_launch(bundle, is_cpu, launches):
+@pytest.mark.parametrize(
+    ("is_cpu", "batch", "launches"),
+    [(True, 1, range(2, 5)), (True, 40, range(60, 70)), (False, 40, range(2, 5))],
+)
+def test_steps_share_their_kernels_and_small_ones_their_launch(bundle, is_cpu, batch, launches):
     model, backend = bundle(), OpenCLBackend(portable=True)
     backend.target = replace(backend.target, is_cpu=is_cpu)
-    layer(model, "LSTM", model.input((30, 1, WIDTH)))
+    layer(model, "LSTM", model.input((30, batch, WIDTH)))
     executable = backend.prepare(read_model(model.graph.to_onnx()), CompileOptions())
     jobs = executable.schedule(list(model.feeds().values()), exact=True).jobs
     assert len({generate(job).name for job in jobs}) < 10
     assert len(jobs) in launches
+
+
+@pytest.mark.parametrize("hidden", [1, 3, 64, 75])
+def test_a_new_length_of_a_looped_layer_compiles_nothing(bundle, hidden):
+    model = bundle()
+    x = model.input(("t", 1, WIDTH))
+    for op in ("LSTM", "GRU"):
+        layer(model, op, x, hidden=hidden)
+    backend = OpenCLBackend()
+    executable = backend.prepare(read_model(model.graph.to_onnx()), CompileOptions())
+    plans = [executable.plan([np.zeros((length, 1, WIDTH), "float32")]) for length in (9, 2, 40, 3000)]
+    assert len({id(plan.compiled) for plan in plans}) == 1
+    model.check({"t": 9}, {"t": 1}, {"t": 70})
 
 
 def test_a_very_long_sequence_is_refused(bundle):

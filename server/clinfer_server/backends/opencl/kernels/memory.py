@@ -14,7 +14,7 @@ from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor
 from clinfer_server.backends.opencl.kernels import approximations
-from clinfer_server.backends.opencl.kernels.kernel import Grid, Job, Kernel, Scratch, Store
+from clinfer_server.backends.opencl.kernels.kernel import Grid, Job, Kernel, Store
 from clinfer_server.backends.opencl.kernels.writer import Writer, c_type
 
 # What C calls the stored form. A half is moved as 16 bits, which needs no extension.
@@ -77,7 +77,7 @@ class KernelWriter(Writer):
     def _space(self, tensor: Tensor) -> str:
         return "private" if tensor in self._scratch else "global"
 
-    def declare(self, tensor: Scratch) -> None:
+    def declare(self, tensor: Tensor) -> None:
         self._scratch[tensor] = name = self.fresh("band")
         self.line(f"{self._raw_type(tensor)} {name}[{tensor.size}] __attribute__((aligned(64)));")
 

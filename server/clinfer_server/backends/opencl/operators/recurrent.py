@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. One product takes in every step's input; then each step has a product and a map."""
+"""RNN, GRU and LSTM. One product takes in every step's input; then the steps are looped or unrolled."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
@@ -13,7 +14,7 @@ from clinfer_server.backends.opencl.ir.packing import arranged
 from clinfer_server.backends.opencl.ir.reductions import reduction
 from clinfer_server.backends.opencl.ir.tensor import Tensor, compute, copy, view
 from clinfer_server.backends.opencl.ir.views import elementwise, expect
-from clinfer_server.backends.opencl.kernels.recurrence import Recurrence
+from clinfer_server.backends.opencl.kernels.recurrence import MOST_SUMS, Recurrence
 from clinfer_server.backends.opencl.operators.elementwise import EXPRESSIONS, convert
 from clinfer_server.backends.opencl.operators.matrices import matmul
 from clinfer_server.backends.opencl.operators.steps import at_step, stacked, step_numbers
@@ -23,8 +24,12 @@ from clinfer_server.backends.opencl.target import Target
 _Activation = Callable[[Expr], Expr]
 
 _FEWEST_STEPS = 8
-_MOST_LOOPED_WEIGHTS = 1 << 17
+_MOST_LOOPED_ON_A_GPU = 1 << 17
 """Up to here, one of a GPU's work-groups reads a step's weights sooner than the step could be launched."""
+_MOST_LOOPED_ON_A_CPU = 1 << 15
+"""Multiplications in a step. Past this, the cores gain by sharing it."""
+_MOST_LOOPED_IF_OPEN = 1 << 20
+"""Weights. A CPU's loop then takes up to twice as long, but spares a compile for each range of lengths."""
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[str, ...]]] = {
     "affine": (lambda x, *, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
@@ -53,13 +58,22 @@ class _Cell(NamedTuple):
             views.narrow(x, 0, first * hidden, gates * hidden) for x in (self.weights, self.bias)
         )
         if self.is_one_row:
-            weights = arranged(weights, (1, 0))
-            sums = reduction(
-                "sum", (1, gates * hidden), [hidden], lambda i, k: state[0, k[0]] * weights[i[1], k[0]]
-            )
+            sums = self._times_row(weights, state)
         else:
             sums = matmul(state, views.transpose(weights, (1, 0)), self.target)
         return elementwise(Expr.__add__, sums, bias)
+
+    def _times_row(self, weights: Tensor, state: Tensor) -> Tensor:
+        """The weights lie in the order in which they are read, which on a CPU is panel by panel."""
+        count, hidden = weights.shape
+        panel: Size = MOST_SUMS * self.target.vector_width
+        panel = panel if self.target.is_cpu and count % panel == 0 else count
+        panels = arranged(views.reshape(weights, (count // panel, panel, hidden)), (0, 2, 1))
+
+        def term(i: Shape, k: Shape) -> Expr:
+            return state[0, k[0]] * panels[i[1] // panel, i[1] % panel, k[0]]
+
+        return reduction("sum", (1, count), [hidden], term)
 
     def gate(self, sums: Tensor, number: int, i: Shape) -> Expr:
         return sums[(*i[:-1], number * self.weights.shape[1] + i[-1])]
@@ -93,7 +107,7 @@ def _run(
     backwards: bool,
 ) -> list[Tensor]:
     """Every step's output, then the last states."""
-    length, weights = inputs.shape[0], cell.weights.size
+    length, batch, _ = inputs.shape
 
     def is_real(step: Size, row: Size) -> Expr:
         return ex.number(step) < ex.checked(lengths[(row,)], length + 1) if lengths else ex.TRUE
@@ -110,8 +124,7 @@ def _run(
 
         return [copy(view(x.shape, partial(element, which)), order=(0, 1)) for which, x in enumerate(old)]
 
-    is_small = isinstance(weights, int) and 0 < weights <= _MOST_LOOPED_WEIGHTS
-    if is_small and not cell.target.is_cpu and length not in (0, 1):
+    if _is_better_looped(cell, length, batch):
         each_step = partial(after, cell._replace(is_one_row=True), inside=ex.TRUE)
         every = Recurrence(states, length, each_step, backwards=backwards)
         history = [at_step(every, which) for which in range(len(states))]
@@ -122,6 +135,18 @@ def _run(
         return [outputs, *states]
     last = (view(x.shape, partial(lambda x, i: ex.where(is_real(0, i[0]), x[i], 0), x)) for x in states)
     return [view(outputs.shape, lambda i: ex.where(is_real(*i[:2]), outputs[i], 0)), *last]
+
+
+def _is_better_looped(cell: _Cell, length: Size, batch: Size) -> bool:
+    weights, target = cell.weights.size, cell.target
+    if not isinstance(weights, int) or not weights or (isinstance(length, int) and length < 2):
+        return False
+    if not target.is_cpu:
+        return weights <= _MOST_LOOPED_ON_A_GPU
+    if isinstance(length, int):
+        return ix.evaluate(batch) * weights <= _MOST_LOOPED_ON_A_CPU
+    rows = max(target.compute_units, _MOST_LOOPED_IF_OPEN // 2 // weights)
+    return weights <= _MOST_LOOPED_IF_OPEN and batch <= rows
 
 
 def _unrolled(
