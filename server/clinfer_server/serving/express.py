@@ -4,6 +4,7 @@ With a thread each, they spend more time waking one another, for the network's q
 global lock, than their requests take. A thread that answers many of them never has to sleep.
 """
 
+import math
 import select
 import threading
 import time
@@ -92,11 +93,14 @@ class _Group(Generic[Member]):
 
         Otherwise they split into ever smaller batches, each of which costs as many launches as a large one.
         """
-        share = max(1, min(self._together, -(-(len(self._resting) + self._away) // self._threads)))
-        ready = self._poll(PATIENCE_SECONDS, share)
-        while 0 < len(ready) < share and self._away and not self._dissolved:
-            ready += self._poll(_GATHERING_SECONDS, share - len(ready))
+        ready = self._poll(PATIENCE_SECONDS, self._share())
+        while ready and self._away and not self._dissolved and (missing := self._share() - len(ready)) > 0:
+            ready += self._poll(_GATHERING_SECONDS, missing)
         return ready
+
+    def _share(self) -> int:
+        with self._lock:  # or a member that is just leaving would count twice
+            return max(1, min(self._together, math.ceil((len(self._resting) + self._away) / self._threads)))
 
     def _poll(self, seconds: float, most: int) -> list[int]:
         return [descriptor for descriptor, _ in self._readable.poll(seconds, most)]
