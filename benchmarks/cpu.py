@@ -105,13 +105,12 @@ def compare(path, arguments):
         times = take_turns({OURS: io.run, **calls}, arguments.rounds, arguments.seconds)
         error, allowed = judge(io.outputs, expected, second, is_quantised, arguments.precision)
         resident = process.memory_info().rss - idle
-    budget = 1.5 * sum(array.nbytes for array in graph.constants.values()) + net.info.arena_bytes
     ours, peer = times.pop(OURS), min(times, key=times.get)
     result = Result(is_quantised, ours, times[peer])
     verdict = "" if error <= allowed else f", **over {allowed:.2g}**"
     print(
         f"| {path.stem} | {ours:.2f} | {result.peer_ms:.2f} | {peer} | {result.gain:.2f}x"
-        f" | {error:.1g}{verdict} | {resident / 1e6:.0f} | {budget / 1e6:.0f} |",
+        f" | {error:.1g}{verdict} | {resident / 1e6:.0f} |",
         flush=True,
     )
     return result, not verdict
@@ -122,9 +121,6 @@ def summarise(results):
     for title, is_quantised in (("float", False), ("quantised", True)):
         if gains := [r.gain for r in results if r.is_quantised == is_quantised and r.peer_ms >= SMALL_MS]:
             print(f"| {title} | {len(gains)} | {geometric_mean(gains):.2f}x | {min(gains):.2f}x |")
-    if small := [result for result in results if result.peer_ms < SMALL_MS]:
-        within = sum(result.ours_ms <= 2 * result.peer_ms + 0.15 for result in small)
-        print(f"\nUnder {SMALL_MS:g} ms, {within} of {len(small)} take at most twice the peer plus 0.15 ms.")
 
 
 def parse_arguments():
@@ -151,8 +147,8 @@ def parse_arguments():
 def main():
     arguments = parse_arguments()
     paths = [path for path in sorted(arguments.folder.iterdir()) if path.suffix in PEERS]
-    print("| model | ms | peer's ms | fastest peer | gain | error | resident MB | 1.5x weights + arena |")
-    print("| --- " * 8 + "|")
+    print("| model | ms | peer's ms | fastest peer | gain | error | resident MB |")
+    print("| --- " * 7 + "|")
     rows = [compare(path, arguments) for path in paths if path.stem in (arguments.only or [path.stem])]
     summarise([result for result, _ in rows])
     if not all(is_right for _, is_right in rows):

@@ -13,7 +13,7 @@ Trace = list[tuple[Workload, int, int]]
 
 _KEPT_EVENTS = 20_000
 _FIRST_SAMPLE = 8
-_SAMPLE_PERIOD = 500
+SAMPLE_PERIOD = 500
 
 
 class Profiler:
@@ -39,7 +39,7 @@ class Profiler:
         self._until_sample -= 1
         if self._until_sample > 0 and not self._enabled:
             return None
-        self._until_sample = _SAMPLE_PERIOD
+        self._until_sample = SAMPLE_PERIOD
         return []
 
     def record(self, trace: Trace) -> None:
