@@ -203,6 +203,11 @@ def test_rows_that_are_selected_by_value_are_never_batched(engine):
     detector = parse(start + "y = Cast<to = 1>(found) }")
     with pytest.raises(clinfer.InvalidArgumentError, match=r"'y' is made from what node 'pick' \(NonZero\)"):
         engine.load("n", detector, NetworkOptions(max_batch=8))
+    packing = """values = GatherND(x, found); count = Size(values); rows = Range(first, count, step);
+        flat = Reshape(x, all); packed = ScatterElements(flat, rows, values); y = Reshape(packed, pairs) }"""
+    constants = "<int64 first = {0}, int64 step = {1}, int64[1] all = {-1}, "
+    with pytest.raises(clinfer.InvalidArgumentError, match="NonZero"):
+        engine.load("n", parse(start.replace("<", constants) + packing), NetworkOptions(max_batch=8))
     masked_assignment = parse(
         start + "old = GatherND(x, found); new = Neg(old); y = ScatterND(x, found, new) }"
     )

@@ -6,16 +6,16 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from tests.onnx_text import parse
+from tests.runtime.models import shared
 
 ONE = {"one": np.float32(1), "zero": np.uint8(0)}
-BYTES = "g (uint8[N,K] a, uint8[K,M] b) => (%s[N,M] y) { y = %s }"
 IMAGES = "g (float[N,1,H,W] x) => (float[N,1,A,B] y) { y = %s }"
 
 
 def load(client, text, backends, opset=20, **constants):
-    return client.load_network(
-        parse(text, opset, **constants).SerializeToString(), name="odd", backends=backends
-    )
+    model = parse(text, opset, **constants)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    return client.load_network(model.SerializeToString(), name="odd", backends=backends)
 
 
 def full(*shape, dtype="float32"):
@@ -42,32 +42,61 @@ def test_a_mask_of_large_bytes_selects_no_more_than_there_is(caller):
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("dtype", "nodes"),
     [
-        BYTES % ("int32", "MatMulInteger(a, b)"),
-        BYTES % ("uint8", "QLinearMatMul(a,one,zero,b,one,zero,one,zero)"),
+        ("int32", "y = MatMulInteger(a, b)"),
+        ("uint8", "y = QLinearMatMul(a, one, zero, b, one, zero, one, zero)"),
+        ("float", "y = com.microsoft.MatMulIntegerToFloat(a, b, one, one)"),
+        ("float", "c = DequantizeLinear(a, one, zero); d = DequantizeLinear(b, one, zero); y = MatMul(c, d)"),
+        (
+            "float",
+            "c = DequantizeLinear(a, one); d = DequantizeLinear(b, one); e = Identity(d); y = Gemm(c, e)",
+        ),
     ],
 )
-def test_a_product_of_no_depth_is_zero(caller, text):
-    def run(depth):
-        return network.run({"a": full(32, depth, dtype="uint8"), "b": full(depth, 32, dtype="uint8")})["y"]
+def test_a_product_may_have_no_rows_but_needs_a_depth(caller, dtype, nodes):
+    def run(rows, depth):
+        return network.run({"a": full(rows, depth, dtype="uint8"), "b": full(depth, 32, dtype="uint8")})["y"]
 
-    network = load(caller, text, ["cpu", "reference"], **ONE)
-    assert [np.unique(run(depth)).tolist() for depth in (1, 0, 2)] == [[49], [0], [98]]
+    text = f"g (uint8[N,K] a, uint8[K,M] b) => ({dtype}[N,M] y) {{ {nodes} }}"
     network = load(caller, text, ["cpu"], **ONE)
-    with pytest.raises(clinfer.UnsupportedError, match="cannot take an empty tensor"):
-        run(0)
+    assert run(32, 1).tolist() == [[49] * 32] * 32
+    with pytest.raises(clinfer.InvalidArgumentError, match="unwritten"):
+        run(32, 0)
+    assert run(0, 2).shape == (0, 32)
 
 
-def test_an_empty_part_must_match_the_others_also_if_it_is_made_inside(caller):
-    text = """g (float[N,M] a, float[K,L] b, int64[1] end) => (float[A,B] y) {
-        part = Slice(a, start, end, axis); y = Concat<axis=0>(part, b)
+@pytest.mark.parametrize("join", ["Concat<axis=0>(part, b)", "ConcatFromSequence<axis=0>(both)"])
+def test_an_empty_part_must_match_the_others_also_if_it_is_made_inside(caller, join):
+    text = f"""g (float[N,M] a, float[K,L] b, int64[1] end) => (float[A] y) {{
+        part = Slice(a, start, end, axis); both = SequenceConstruct(part, b); joined = {join};
+        negative = Neg(joined); y = Reshape(negative, flat)
+    }}"""
+    network = load(caller, text, ["cpu"], start=[0], axis=[1], flat=[-1])
+    assert network.run({"a": full(0, 8), "b": full(2, 8), "end": [8]})["y"].tolist() == [-7] * 16
+    assert network.run({"a": full(32, 8), "b": full(2, 8), "end": [8]})["y"].tolist() == [-7] * 272
+    y = shared(caller, np.zeros(272, "float32"))
+    with pytest.raises(clinfer.InvalidArgumentError, match="unwritten"):
+        network.run({"a": full(32, 8) * 0, "b": full(2, 8) * 0, "end": [0]}, {"y": y})
+    assert not y.array.any()
+
+
+@pytest.mark.parametrize("opset", [4, 6])
+def test_the_checks_suit_old_opsets(client, opset):
+    network = load(client, "g (float[N,M] a) => (float[A,B] y) { y = Concat<axis=0>(a, a) }", ["cpu"], opset)
+    assert network.run({"a": full(1, 2)})["y"].tolist() == [[7, 7]] * 2
+
+
+def test_what_is_empty_only_in_the_warm_up_stays_on_its_backend(client):
+    text = """g (float[T] x) => (float[K,1,1,1] y) {
+        large = Greater(x, one); kept = Compress(x, large); steps = Reshape(kept, shape);
+        y = LSTM<hidden_size=1, clip=0.5>(steps, w, w)
     }"""
-    network = load(caller, text, ["cpu"], start=[0], axis=[1])
-    assert network.run({"a": full(8, 4), "b": full(2, 4), "end": [4]})["y"].shape == (10, 4)
-    assert network.run({"a": full(0, 4), "b": full(2, 4), "end": [4]})["y"].shape == (2, 4)
-    with pytest.raises(clinfer.InvalidArgumentError, match=r"\(Concat\) cannot join an empty tensor"):
-        network.run({"a": full(8, 4), "b": full(2, 4), "end": [0]})
+    network = load(client, text, ["cpu", "reference"], one=ONE["one"], shape=[-1, 1, 1], w=full(1, 4, 1))
+    gate = 1 / (1 + np.exp(-0.5))
+    assert network.run({"x": [2, 0]})["y"].item() == pytest.approx(gate * np.tanh(gate * np.tanh(0.5)), 1e-4)
+    with pytest.raises(clinfer.UnsupportedError, match="ignores LSTM's clip"):
+        load(client, text, ["reference"], one=ONE["one"], shape=[-1, 1, 1], w=full(1, 4, 1))
 
 
 @pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
@@ -76,7 +105,7 @@ def test_an_empty_sequence_or_batch_cannot_end_the_server(caller, op, gates, emp
     text = f"g (float[T,N,1] x) => (float[T,1,N,1] y) {{ y = {op}<hidden_size=1>(x, w, w) }}"
     network = load(caller, text, ["cpu"], w=full(1, gates, 1))
     before = network.run({"x": full(2, 2, 1)})["y"]
-    with pytest.raises(clinfer.UnsupportedError, match=f"{op} cannot take an empty tensor"):
+    with pytest.raises(clinfer.InvalidArgumentError, match=rf"\({op}\) cannot take an empty tensor"):
         network.run({"x": full(*empty)})
     assert_array_equal(network.run({"x": full(2, 2, 1)})["y"], before)
 
@@ -85,7 +114,7 @@ def test_an_empty_sequence_or_batch_cannot_end_the_server(caller, op, gates, emp
 def test_a_batch_may_be_empty_but_not_an_image(caller, node):
     network = load(caller, IMAGES % node, ["cpu"], w=full(1, 1, 3, 3), s=full(1))
     assert network.run({"x": full(0, 1, 4, 4)})["y"].size == 0
-    with pytest.raises(clinfer.UnsupportedError, match="cannot take an empty tensor"):
+    with pytest.raises(clinfer.InvalidArgumentError, match="cannot take an empty tensor"):
         network.run({"x": full(1, 1, 0, 4)})
 
 

@@ -16,13 +16,14 @@ from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.cancellation import LoopClock, loop_limit
 from clinfer_server.backends.host import HostExecutable, alone, import_host_memory
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
-from clinfer_server.compiler.guards import NEVER_EMPTY, Guarded
+from clinfer_server.compiler.guards import Guarded
 from clinfer_server.compiler.loops import explicit_loops
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model, to_tensor
-from clinfer_server.graph.structure import all_constants, all_nodes
+from clinfer_server.graph.structure import all_constants, all_nodes, walk
 
 _FATAL_ONLY = 4
+_OLDEST_OPSET = 7
 _CORES = len(os.sched_getaffinity(0))
 _LARGE_WEIGHT = 16 << 10
 _BYTES_WORTH_THREADS = 64 << 10
@@ -40,11 +41,8 @@ class CpuBackend:
     import_memory = staticmethod(import_host_memory)
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
-        if (
-            reason := _too_new(replace(graph, nodes=(node,)))
-            or _foreign_type(node, graph)
-            or _departure(node)
-        ):
+        only = replace(graph, nodes=(node,))
+        if reason := _too_new(only) or _foreign_type(node, graph) or _departure(node) or _may_crash(only):
             return reason
         probe = alone(node, graph)
         if probe.tensors.keys() != set(probe.inputs):
@@ -106,15 +104,22 @@ def _departure(node: Node) -> str | None:
     return None
 
 
-def _guarded(graph: Graph) -> Guarded:
-    """Before 1.32, a TopK of an empty tensor kills the process too."""
-    is_old = tuple(map(int, _ort().__version__.split(".")[:2])) < (1, 32)
-    return Guarded(graph, {**NEVER_EMPTY, "TopK": (0,) if is_old else ()})
+def _may_crash(graph: Graph) -> str | None:
+    """Before 1.32, a TopK of an empty tensor kills the process."""
+    if tuple(map(int, _ort().__version__.split(".")[:2])) >= (1, 32):
+        return None
+    for each in walk(graph):
+        for name in (node.inputs[0] for node in each.nodes if node.op == "TopK"):
+            info = each.tensors.get(name)
+            if not (info and info.is_fixed and all(info.shape or ())):
+                return "this ONNX Runtime cannot take the top of a tensor that may be empty; 1.32 can"
+    return None
 
 
 def _relabelled(graph: Graph) -> Graph:
-    """The graph with an opset that ONNX Runtime knows; `_too_new` has shown that this changes nothing."""
-    return replace(graph, opsets={**graph.opsets, "": min(graph.opsets.get("", 1), _newest_opset())})
+    """The graph with an opset that ONNX Runtime knows; the reader and `_too_new` made that safe."""
+    opset = max(graph.opsets.get("", 1), _OLDEST_OPSET)
+    return replace(graph, opsets={**graph.opsets, "": min(opset, _newest_opset())})
 
 
 def _anonymise(model: Any) -> None:
@@ -172,14 +177,14 @@ class _Session:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._weight_bytes = sum(value.nbytes for value in all_constants(graph))
-        guarded = _guarded(graph)
-        self._alarms = guarded.alarms
+        guarded = Guarded(graph)
+        self._complaints = guarded.complaints
         try:
             model, weights = _serialised(_relabelled(explicit_loops(guarded.graph)))
             self._with_threads = cache(partial(_open, model, weights=weights))
             self._session_for(())
         except Exception as error:
-            raise self._alarm(error) or self._refusal(error) from None
+            raise self._refusal(error) from None
 
     def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> Sequence[Array]:
         limit = loop_limit.get()
@@ -219,8 +224,8 @@ class _Session:
                 return list(session.run(self._graph.outputs, feeds, options))
             return self._run_in_place(session, feeds, outputs, options)
         except Exception as error:
-            if alarm := self._alarm(error):
-                raise alarm from None
+            if complaint := self._complaint(error):
+                raise complaint from None
             if _LACKING.search(str(error)):
                 raise self._refusal(error) from None
             if isinstance(error, MemoryError) or re.search("bad_alloc|Failed to allocate", str(error)):
@@ -242,13 +247,10 @@ class _Session:
         made = zip(binding.get_outputs(), outputs, strict=True)
         return [np.array(value.numpy()) if given is None else given for value, given in made]
 
-    def _alarm(self, error: Exception) -> Error | None:
+    def _complaint(self, error: Exception) -> InvalidArgumentError | None:
         """What the error means, if a guard raised it."""
-        for node, is_empty in filter(None, map(self._alarms.get, _NODE_NAME.findall(str(error)))):
-            if is_empty:
-                return NodeRefusedError(node.name, f"ONNX Runtime's {node.op} cannot take an empty tensor")
-            return InvalidArgumentError(f"{node} cannot join an empty tensor whose other sizes differ")
-        return None
+        complaints = filter(None, map(self._complaints.get, _NODE_NAME.findall(str(error))))
+        return next(map(InvalidArgumentError, complaints), None)
 
     def _refusal(self, error: Exception) -> NodeRefusedError:
         """Blames the node that the error names, or else the first."""

@@ -26,6 +26,8 @@ class ReferenceBackend:
     def refusal(self, node: Node, graph: Graph) -> str | None:
         if schema_of(node, graph.opsets) is None:
             return f"ONNX defines no operator {node.op} in domain {node.domain or 'ai.onnx'}"
+        if ignored := _ignored_option(node):
+            return f"ONNX's evaluator ignores {node.op}'s {ignored}"
         try:
             _evaluator_type()(to_model(alone(node, graph)))
         except Exception as error:
@@ -34,6 +36,14 @@ class ReferenceBackend:
 
     def prepare(self, graph: Graph, options: CompileOptions) -> HostExecutable:
         return HostExecutable(self.name, "NumPy", graph, _Evaluation)
+
+
+def _ignored_option(node: Node) -> str | None:
+    if node.op not in ("GRU", "LSTM", "RNN"):
+        return None
+    if any(node.inputs[4:5]):
+        return "sequence_lens"
+    return next(filter(node.attributes.get, ("activations", "clip", "input_forget")), None)
 
 
 @cache

@@ -7,7 +7,6 @@ from time import perf_counter_ns
 from clinfer.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.graph import Graph, Node
-from clinfer_server.graph.structure import all_nodes
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
 from clinfer_server.runtime.request import Request, Stack
@@ -28,7 +27,7 @@ def check_batchable(graph: Graph) -> None:
                 "batching needs numbers with an open first dimension in every input and output, "
                 f"but {info.name!r} is {info.dtype} {list(info.shape or ())}; leave max_batch out"
             )
-    selectors = _sized_by_values(graph)
+    selectors = _Selections(graph).selectors
     for name in filter(selectors.__contains__, graph.outputs):
         raise InvalidArgumentError(
             f"batching needs one row of output for each row of input, but {name!r} is made from what "
@@ -36,22 +35,36 @@ def check_batchable(graph: Graph) -> None:
         )
 
 
-def _sized_by_values(graph: Graph) -> dict[str, Node]:
-    """Tensors whose rows may be any caller's, even if their number happens to fit, each with the reason."""
-    selectors: dict[str, Node] = {}
-    varying = set(graph.inputs)
-    for node in graph.nodes:
-        inside = [inner for subgraph in node.subgraphs for inner in all_nodes(subgraph)]
-        sources = node.inputs[:1] if node.op.startswith("Scatter") else node.reads
-        selector = next((selectors[name] for name in sources if name in selectors), None)
-        if node.op not in ("Shape", "Size") and not varying.isdisjoint(node.reads):
-            varying.update(node.outputs)
-            deciding = node.inputs[1:] if node.op == "Compress" else node.reads
-            if not varying.isdisjoint(deciding) and any(each.op in _SELECTING for each in (node, *inside)):
-                selector = node
-        if selector:
-            selectors.update(dict.fromkeys(node.outputs, selector))
-    return selectors
+class _Selections:
+    """Finds tensors whose rows may be any caller's, even if their number happens to fit."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.selectors: dict[str, Node] = {}
+        self._varying = set(graph.inputs)
+        self._places: set[str] = set()
+        """What NonZero found. A scatter to those puts each value back in its row."""
+        self._follow(graph)
+
+    def _follow(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            is_size = node.op in ("Shape", "Size")
+            if not is_size and not self._varying.isdisjoint(node.reads):
+                self._varying.update(node.outputs, *(inner.inputs for inner in node.subgraphs))
+            if node.op == "NonZero" or (not is_size and not self._places.isdisjoint(node.inputs[:1])):
+                self._places.update(node.outputs)
+            for inner in node.subgraphs:
+                self._follow(inner)
+            if selector := self._selector(node):
+                self.selectors.update(dict.fromkeys(node.outputs, selector))
+
+    def _selector(self, node: Node) -> Node | None:
+        deciding = node.inputs[1:] if node.op == "Compress" else node.inputs
+        if node.op in _SELECTING and not self._varying.isdisjoint(deciding):
+            return node
+        sources = [*node.inputs, *(name for inner in node.subgraphs for name in inner.outputs)]
+        if node.op.startswith("Scatter") and node.inputs[1] in self._places:
+            sources = sources[:1]
+        return next(filter(None, map(self.selectors.get, sources)), None)
 
 
 class RowBatcher:

@@ -52,8 +52,6 @@ class Regular(ABC):
 
     def __init__(self, sock: socket.socket, place: Place, handler: WorkloadHandler) -> None:
         self._socket, self._place, self._handler = sock, place, handler
-        self._hangup = select.poll()
-        self._hangup.register(sock, select.POLLHUP)
         self._turn_came: float | None = None
         """When the request in hand left the queue, if it had to wait."""
         self._peeked: float | None = None
@@ -70,8 +68,10 @@ class Regular(ABC):
         """Read one frame and reply. Returns the express that should answer the next, if any."""
 
     def has_hung_up(self) -> bool:
-        """That is how a client cancels."""
-        return bool(self._hangup.poll(0))
+        """That is how a client cancels. Several threads may ask at once, and cannot share a poll object."""
+        hangup = select.poll()
+        hangup.register(self._socket, select.POLLHUP)
+        return bool(hangup.poll(0))
 
     def answer_if_quick(self) -> bool:
         began = monotonic()

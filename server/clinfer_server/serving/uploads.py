@@ -19,7 +19,7 @@ MAX_HELD_BYTES = 8 << 30
 """Of all uploads that are arriving, waiting or being loaded."""
 
 SILENCE_SECONDS = 30.0
-"""An upload that holds memory is ended once it has sent nothing for this long, or for up to twice as long."""
+"""An upload that holds memory is ended once it has taken this long over a step, or up to twice as long."""
 
 _STEP_BYTES = 1 << 20
 
@@ -46,9 +46,9 @@ class Uploads:
         arrived = threading.Event()
 
         def end_if_silent() -> None:
-            heard = model.tell()
+            before = counted
             while not arrived.wait(SILENCE_SECONDS):
-                if heard == (heard := model.tell()):
+                if before == (before := counted):
                     end()
 
         with ExitStack() as held:
