@@ -1,4 +1,4 @@
-"""Threads for gRPC's calls: as many as there are jobs, and none for long after that.
+"""Threads for gRPC's calls: as many as there are jobs, and only one for long after that.
 
 The standard pool keeps every thread that a burst made. It also raises when the system has no thread to
 give, and that would end the thread on which gRPC takes all calls.
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 IDLE_SECONDS = 2.0
+_FOR_EVER = -1
 
 
 class Workers(Executor):
@@ -25,6 +26,7 @@ class Workers(Executor):
         self._idle: list[threading.Lock] = []
         """Each idle thread's bell. The last to rest is the first to be woken, so the others can end."""
         self._lock = threading.Lock()
+        self._start(_FOR_EVER)  # or a job that got no thread might have none to wait for
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
@@ -34,15 +36,18 @@ class Workers(Executor):
                 self._idle.pop().release()
                 return future
         try:
-            threading.Thread(target=self._work, name="clinfer-grpc", daemon=True).start()
+            self._start(IDLE_SECONDS)
         except RuntimeError as error:
             log.warning("a call waits for another to end: %s", error)
         return future
 
-    def _work(self) -> None:
+    def _start(self, patience: float) -> None:
+        threading.Thread(target=self._work, args=(patience,), name="clinfer-grpc", daemon=True).start()
+
+    def _work(self, patience: float) -> None:
         bell = threading.Lock()
         bell.acquire()
-        while self._run_one(bell) or self._rest(bell):
+        while self._run_one(bell) or self._rest(bell, patience):
             pass
 
     def _run_one(self, bell: threading.Lock) -> bool:
@@ -58,9 +63,9 @@ class Workers(Executor):
             future.set_exception(error)
         return True
 
-    def _rest(self, bell: threading.Lock) -> bool:
+    def _rest(self, bell: threading.Lock, patience: float) -> bool:
         """False if the thread is to end."""
-        if bell.acquire(timeout=IDLE_SECONDS):
+        if bell.acquire(timeout=patience):
             return True
         with self._lock:
             if bell.acquire(blocking=False):
