@@ -81,6 +81,17 @@ def test_an_empty_part_must_match_the_others_also_if_it_is_made_inside(caller, j
     assert not y.array.any()
 
 
+@pytest.mark.parametrize("backend", ["opencl", "cpu"])
+def test_an_empty_result_cannot_be_of_any_width(client, backend):
+    with pytest.raises(clinfer.ResourceExhaustedError, match="elements in a tensor"):
+        load(
+            client,
+            "g (float[0,N] x) => (float[A,B] y) { y = Pad(x, pads) }",
+            [backend],
+            pads=[0, 0, 0, 2**62],
+        )
+
+
 @pytest.mark.parametrize("opset", [4, 6])
 def test_the_checks_suit_old_opsets(client, opset):
     network = load(client, "g (float[N,M] a) => (float[A,B] y) { y = Concat<axis=0>(a, a) }", ["cpu"], opset)

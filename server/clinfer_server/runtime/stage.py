@@ -10,6 +10,7 @@ from clinfer.descriptions import Shape, Workload
 from clinfer.tensor_info import DType, TensorInfo
 from clinfer_server.backends.protocol import Backend, Executable, HostTensor, Outline, Plan
 from clinfer_server.graph import Graph
+from clinfer_server.graph.limits import check_shape
 from clinfer_server.runtime.counters import Counters, Tally
 from clinfer_server.runtime.profiler import Trace
 from clinfer_server.runtime.request import Request, Value, host_tensor
@@ -102,6 +103,7 @@ class Stage:
     def check_outline(self, outline: Outline) -> None:
         for info in outline.outputs or ():
             check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), self._max_tensor_bytes)
+            check_shape(info.name, info.shape or ())  # an empty tensor has no bytes, but may be too wide
 
     def close(self) -> None:
         self.specialiser.stop(then=self.executable.close)
