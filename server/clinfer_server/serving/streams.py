@@ -71,6 +71,7 @@ class WorkloadStream:
     ) -> None:
         self._handler = handler
         self._context = context
+        self._cancelled = ended(context)
         self._send = send
         self._deadline = deadline_of(context)
         self._fragmented = fragments.METADATA in context.invocation_metadata()
@@ -137,6 +138,3 @@ class WorkloadStream:
                 self._send(piece)
         except MemoryError:  # or the caller would wait for this reply for ever
             self._context.cancel()
-
-    def _cancelled(self) -> bool:
-        return not self._context.is_active()
