@@ -104,7 +104,7 @@ class Network(Described):
         return self._connection.prepare(
             self.name,
             {name: self._input(name, value) for name, value in given},
-            {name: _destination(name, value) for name, value in bound},
+            {name: _destination(name, value) for name, value in bound} if bound else {},
         )
 
     def _input(self, name: str, value: ArrayLike | SharedTensor | Import) -> Operand:

@@ -1,6 +1,7 @@
 """asyncio's runs on the local socket, which the event loop waits for by itself."""
 
 import asyncio
+import os
 import signal
 from contextlib import contextmanager
 
@@ -35,6 +36,7 @@ def net(own):
 def frozen(server):
     server.process.send_signal(signal.SIGSTOP)
     try:
+        os.waitid(os.P_PID, server.process.pid, os.WSTOPPED)  # until then, a thread may still answer
         yield
     finally:
         server.process.send_signal(signal.SIGCONT)

@@ -34,6 +34,8 @@ class Caller:
             request = workloads.encode(_head(network, *imported), inputs)
         except (TypeError, ValueError):
             raise InvalidArgumentError(f"tensors' names must be text, got {[*inputs, *outputs]}") from None
+        if imported and not any(isinstance(part, memoryview) for part in request):
+            request = [b"".join(request)]  # a binding's is sent again and again
         # An imported output may be an input too, so such a request must not run twice.
         return RemoteCall(self._pool, self._reader, request, not imported, arrays)
 

@@ -35,6 +35,9 @@ def pieces(code: int, parts: Sequence[Buffer]) -> Sequence[Buffer]:
 
 
 def send(sock: socket.socket, code: int, parts: Sequence[Buffer], descriptors: Sequence[int] = ()) -> None:
+    if len(parts) == 1 and (size := len(parts[0])) <= FIRST_READ and not descriptors:  # as for a binding
+        sock.sendall(HEADER.pack(size, code) + parts[0], socket.MSG_NOSIGNAL)
+        return
     frame = pieces(code, parts)
     if descriptors:
         sent = socket.send_fds(sock, frame[:1], descriptors)

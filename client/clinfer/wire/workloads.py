@@ -86,6 +86,8 @@ class Layout(Generic[Head]):
                 self._keep(message, slice(covered, data.start))
                 covered = data.stop
         self._keep(message, slice(covered, self.size))
+        self.whole = None if self._arrays or self.size > _KEPT_LAYOUT_BYTES else bytes(message)
+        """The message, if it is short and has no data, so that no other fits."""
 
     def tensors(self, message: Buffer) -> Mapping[str, Array | str]:
         """Import ids, and views of the message; copies where those would not be aligned."""

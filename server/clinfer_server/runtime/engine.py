@@ -34,7 +34,8 @@ from clinfer_server.runtime.imports import ImportEntry, ImportTable
 from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.pipeline import Recipe
 from clinfer_server.runtime.profiler import Profiler
-from clinfer_server.runtime.request import Operand, check_request
+from clinfer_server.runtime.request import Operand, Request, check_request
+from clinfer_server.runtime.routines import Routines
 from clinfer_server.runtime.scheduler import RetiredError
 from clinfer_server.runtime.settings import Settings
 from clinfer_server.runtime.signature import describe_shapes
@@ -64,7 +65,8 @@ class Engine:
         self._available = {name: backend for name, backend in every.items() if backend}
         self.backends = tuple(name for name in settings.backends if name in self._available)
         self._networks: dict[str, Network] = {}
-        self._imports = ImportTable(settings.max_imports)
+        self._routines = Routines()
+        self._imports = ImportTable(settings.max_imports, self._routines.forget)
         self._worker = Background()
         self._lock = threading.Lock()
         self._closed = False
@@ -101,6 +103,7 @@ class Engine:
                 check_wanted(cancelled)
                 self._check_room(name)
                 retired, self._networks[name] = self._networks.get(name), network
+                self._routines.forget()
         finally:
             if retired:
                 retired.close()
@@ -136,6 +139,7 @@ class Engine:
             network = self._find(name)
             del self._networks[name]
             self._imports.clear_network(name)
+            self._routines.forget()
         network.close()
 
     def describe(self, name: str) -> NetworkInfo:
@@ -191,17 +195,24 @@ class Engine:
         outputs: Mapping[str, Window | str | None] | None = None,
         deadline: float = math.inf,
         cancelled: Cancelled | None = None,
+        key: Hashable = None,
     ) -> dict[str, Array]:
         """Run on the calling thread, and return every output; one that was bound is a view of its memory.
 
-        `deadline` is by `time.monotonic`.
+        `deadline` is by `time.monotonic`. A request that names only imports is quicker with a `key`, which
+        must stand for its network, inputs and outputs.
         """
         while True:
-            network = self._find(name)
-            request = check_request(network.ports, self._imports, inputs, outputs)
-            request.deadline, request.cancelled = deadline, cancelled
+            if routine := self._routines.find(key):
+                network = routine.network
+                request = Request(routine.values, routine.targets, True, False, deadline, cancelled)
+            else:
+                era, network = self._routines.era, self._find(name)
+                request = check_request(network.ports, self._imports, inputs, outputs)
+                request.deadline, request.cancelled = deadline, cancelled
+                routine = self._routines.learn(key, era, network, request) if key else None
             try:
-                return network.scheduler.submit(request, network.run)
+                return network.scheduler.submit(request, routine.run if routine else network.run)
             except RetiredError:
                 continue
             except InvalidArgumentError as error:  # a node's complaint says little of what was sent

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from clinfer.descriptions import Direction
@@ -20,7 +20,8 @@ class ImportEntry(NamedTuple):
 class ImportTable:
     """Removing an import only forgets it: a request that is using it keeps its memory until it ends."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, on_removal: Callable[[], None]) -> None:
+        self._on_removal = on_removal
         self._limit = limit
         self._imports: dict[str, ImportEntry] = {}
         self._owned: dict[Hashable, set[str]] = {}
@@ -73,6 +74,8 @@ class ImportTable:
             removed = {key: self._imports.pop(key) for key in ids if key in self._imports}
             for key, imported in removed.items():
                 self._owned.get(imported.owner, set()).discard(key)
+            if removed:
+                self._on_removal()
         return len(removed)
 
 

@@ -85,11 +85,14 @@ class _Connection:
         operands = {name: _window(v) if isinstance(v, SharedTensor) else v for name, v in inputs.items()}
         filled = {name: v for name, v in outputs.items() if isinstance(v, np.ndarray)}
         targets = {k: v if isinstance(v, str) else _window(v) for k, v in outputs.items() if k not in filled}
+        key: Any = None
+        if all(isinstance(operand, str) for operand in (*inputs.values(), *outputs.values())):
+            key = network, tuple(inputs.items()), tuple(outputs.items())
 
         def call(timeout: float | None, future: Future[Outputs] | None) -> Outputs:
             deadline = math.inf if timeout is None else monotonic() + timeout
             cancelled = future.cancelled if future else None
-            results = self._engine.enqueue(network, operands, targets, deadline, cancelled)
+            results = self._engine.enqueue(network, operands, targets, deadline, cancelled, key)
             for name in targets:
                 del results[name]
             deliver(results, filled)

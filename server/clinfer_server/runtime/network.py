@@ -41,12 +41,13 @@ class Network:
         self._pipelines = [pipeline]
         """The first serves. Each other one takes the shapes that a backend refused in the one before it."""
         self._extending = threading.Lock()
-        self._loop_seconds = settings.loop_seconds if has_loop(pipeline) else None
+        self.has_loop = has_loop(pipeline)
+        self._loop_seconds = settings.loop_seconds if self.has_loop else None
         batcher = None
         if blueprint.max_batch > 1:
             batcher = RowBatcher(blueprint.max_batch, pipeline, self._execute, profiler)
         # A Loop may take any time, so each of its requests needs a thread that watches its deadline.
-        is_joinable = batcher and self._loop_seconds is None
+        is_joinable = batcher and not self.has_loop
         self.batching = (blueprint.max_batch, pipeline.concurrency) if is_joinable else None
         self.scheduler = Scheduler(pipeline.concurrency, settings.queue_depth, self.counters, batcher)
 

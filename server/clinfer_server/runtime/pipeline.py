@@ -87,7 +87,8 @@ class Pipeline:
         values = request.values.copy()
         passed = self._pass_through(request, trace) if self._unmade else None
         if len(self.stages) == 1:
-            self.stages[0].run(request, values, overlaps, None, trace)
+            again = self.stages[0].run(request, values, overlaps, None, trace)
+            request.again = None if passed else again
         else:
             self._run_stages(request, values, overlaps, trace)
         if passed:

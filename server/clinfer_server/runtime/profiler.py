@@ -34,10 +34,16 @@ class Profiler:
                 self._origin = perf_counter_ns()
                 self._runs = self._recorded = 0
 
+    def passes_over(self) -> bool:
+        """Count a run, if it is one that is not to be timed."""
+        if self._until_sample <= 1 or self._enabled:
+            return False
+        self._until_sample -= 1
+        return True
+
     def begin(self) -> Trace | None:
         """A trace to fill and `record`, if this run is to be timed."""
-        self._until_sample -= 1
-        if self._until_sample > 0 and not self._enabled:
+        if self.passes_over():
             return None
         self._until_sample = SAMPLE_PERIOD
         return []

@@ -1,6 +1,6 @@
 """A checked request, on its way through the scheduler to a pipeline."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,6 +64,8 @@ class Request:
     deadline: float | None = None
     cancelled: Cancelled | None = None
     """Asked only if the request has to wait, or runs a Loop for long."""
+    again: Callable[[], bool] | None = None
+    """Left by a run that was one plan writing every target: it repeats that, unless the plan has changed."""
 
     def arrays(self) -> dict[str, Array]:
         return {name: array_of(value) for name, value in self.values.items()}

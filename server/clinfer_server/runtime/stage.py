@@ -1,14 +1,15 @@
 """One part of a network on its backend. `Stage.run` is the middle of the request path."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from time import perf_counter_ns
 from typing import cast
 
 from clinfer.descriptions import Shape, Workload
-from clinfer.tensor_info import DType, TensorInfo
-from clinfer_server.backends.protocol import Backend, Executable, HostTensor, Outline, Plan
+from clinfer.tensor_info import Array, DType, TensorInfo
+from clinfer_server.backends.protocol import Backend, Executable, HostTensor, NodeRefusedError, Outline, Plan
 from clinfer_server.graph import Graph
 from clinfer_server.graph.limits import check_shape
 from clinfer_server.runtime.counters import Counters, Tally
@@ -18,6 +19,9 @@ from clinfer_server.runtime.signature import check_size
 from clinfer_server.runtime.specialiser import Specialiser
 from clinfer_server.runtime.timeline import Timeline
 from clinfer_server.runtime.windows import Attachment, Scratch
+
+Moved = tuple[int, int, int, int]
+"""What one run adds to each field of its backend's `Traffic`."""
 
 _HOT_RUNS = 32
 _SMALLEST_SHARED_BORDER = 64 << 10
@@ -56,9 +60,12 @@ class Stage:
         overlaps: Mapping[str, Sequence[str]],
         scratch: Scratch | None,
         trace: Trace | None,
-    ) -> None:
-        """Add this stage's outputs to `values`: as attachments, if they were written to one."""
-        backend, traffic = self.backend, self._traffic
+    ) -> Callable[[], bool] | None:
+        """Add this stage's outputs to `values`: as attachments, if they were written to one.
+
+        If all were, returns a `Request.again`.
+        """
+        backend = self.backend
         inputs, arrays = [], []
         for name in self.graph.inputs:
             value = values[name]
@@ -77,28 +84,31 @@ class Stage:
         if trace is not None:
             trace += self._timeline.trace(outline, inputs, outputs, result, start, perf_counter_ns())
 
+        copies = syncs = copied_bytes = shared_bytes = 0
         for name, (array, imported, _) in zip(self.graph.inputs, inputs):  # noqa: B905 (strict is slow)
             if imported is None:
-                traffic.copies += 1
-                traffic.copied_bytes += array.nbytes
+                copies += 1
+                copied_bytes += array.nbytes
             else:
-                traffic.syncs += name in self.borders
-                traffic.shared_bytes += array.nbytes
+                syncs += name in self.borders
+                shared_bytes += array.nbytes
         for name, given, array in zip(self.graph.outputs, outputs, result.outputs):  # noqa: B905
             if given is None:
                 values[name] = array
             if name not in self._results:
                 continue
             if given is None or given.imported is None:
-                traffic.copies += 1
-                traffic.copied_bytes += array.nbytes
+                copies += 1
+                copied_bytes += array.nbytes
             else:
-                traffic.syncs += 1
-                traffic.shared_bytes += array.nbytes
-        tally.runs += 1
+                syncs += 1
+                shared_bytes += array.nbytes
+        moved = copies, syncs, copied_bytes, shared_bytes
+        self._count(tally, moved)
         if tally.cold and not request.joined and (request.hot or tally.runs >= _HOT_RUNS):
             tally.cold = False
             self.specialiser.offer(arrays)
+        return partial(self._repeat, plan, arrays, inputs, outputs, moved) if all(outputs) else None
 
     def check_outline(self, outline: Outline) -> None:
         for info in outline.outputs or ():
@@ -107,6 +117,35 @@ class Stage:
 
     def close(self) -> None:
         self.specialiser.stop(then=self.executable.close)
+
+    def _repeat(
+        self,
+        plan: Plan,
+        arrays: Sequence[Array],
+        inputs: Sequence[HostTensor],
+        outputs: Sequence[HostTensor | None],
+        moved: Moved,
+    ) -> bool:
+        """The inputs' values may pick another plan now, and the specialiser may have made a better one."""
+        try:
+            if self.executable.plan(arrays) is not plan:
+                return False
+        except NodeRefusedError:
+            return False
+        if not (tally := self._counters.tallies.get(id(plan.outline))):
+            return False
+        plan.run(inputs, outputs)
+        self._count(tally, moved)
+        return True
+
+    def _count(self, tally: Tally, moved: Moved) -> None:
+        traffic = self._traffic
+        copies, syncs, copied_bytes, shared_bytes = moved
+        traffic.copies += copies
+        traffic.syncs += syncs
+        traffic.copied_bytes += copied_bytes
+        traffic.shared_bytes += shared_bytes
+        tally.runs += 1
 
     def _meet(self, outline: Outline) -> Tally:
         self.check_outline(outline)

@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from copy import deepcopy
 from dataclasses import dataclass, field
 from time import monotonic
@@ -17,7 +17,7 @@ LATENCY_BOUNDS = tuple(step * 10.0**power for power in range(-5, 2) for step in 
 
 @dataclass(slots=True)
 class Requests:
-    statuses: Counter[str] = field(default_factory=Counter)
+    statuses: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     buckets: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
     seconds: float = 0.0
 

@@ -71,8 +71,10 @@ class WorkloadHandler:
         try:
             layout = self._reader.layout(message)
             network, outputs, timeout, _, reply_head = layout.head
-            deadline = min(deadline, arrived + timeout)
-            results = self._engine.enqueue(network, layout.tensors(message), outputs, deadline, cancelled)
+            if arrived + timeout < deadline:
+                deadline = arrived + timeout
+            inputs = layout.tensors(message)
+            results = self._engine.enqueue(network, inputs, outputs, deadline, cancelled, layout.whole)
             if len(results) == len(outputs):
                 reply: list[Buffer] = [reply_head]
             else:

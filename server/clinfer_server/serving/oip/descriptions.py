@@ -34,7 +34,7 @@ def statistics(
     network: NetworkStatistics, version: str, transports: Sequence[Requests]
 ) -> pb.ModelStatistics:
     succeeded = sum(requests.statuses["OK"] for requests in transports)
-    failed = sum(requests.statuses.total() for requests in transports) - succeeded
+    failed = sum(sum(requests.statuses.values()) for requests in transports) - succeeded
     seconds = sum(requests.seconds for requests in transports)
 
     def took(seconds: float) -> pb.StatisticDuration:

@@ -1,0 +1,64 @@
+"""Requests that name only imports, and so are checked and bound once however often they come."""
+
+import threading
+from collections.abc import Callable, Hashable
+
+from clinfer.connection import Outputs
+from clinfer_server.backends.cancellation import loop_limit
+from clinfer_server.runtime.network import Network
+from clinfer_server.runtime.request import Request
+from clinfer_server.runtime.windows import Attachment
+
+_KEPT_ROUTINES = 1024
+
+
+class Routine:
+    """A request's checked tensors, and the way that they were last run. Threads may share it."""
+
+    def __init__(self, network: Network, request: Request) -> None:
+        self.network = network
+        self.values, self.targets = request.values, request.targets
+        self._again: Callable[[], bool] | None = None
+        self._results: Outputs = {}
+
+    def run(self, request: Request) -> Outputs:
+        loop_limit.set(None)
+        again = self._again
+        if not (again and self.network.profiler.passes_over() and again()):
+            self._results = self.network.run(request)
+            self._again = request.again
+        return self._results.copy()
+
+
+class Routines:
+    """They hold imported memory and networks, so all are forgotten when any of those goes."""
+
+    def __init__(self) -> None:
+        self.era = 0
+        self._known: dict[Hashable, Routine] = {}
+        self.find = self._known.get
+        self._lock = threading.Lock()
+
+    def learn(self, key: Hashable, era: int, network: Network, request: Request) -> Routine | None:
+        """`era` was read before the network and the imports were looked up."""
+        with self._lock:
+            if era != self.era or not _is_repeatable(network, request):
+                return None
+            if len(self._known) >= _KEPT_ROUTINES:
+                self._known.clear()
+            return self._known.setdefault(key, Routine(network, request))
+
+    def forget(self) -> None:
+        with self._lock:
+            self.era += 1
+            self._known.clear()
+
+
+def _is_repeatable(network: Network, request: Request) -> bool:
+    """A named segment has to be checked before each run, and a Loop has to be timed."""
+    tensors = (*request.values.values(), *request.targets.values())
+    return (
+        len(request.targets) == len(network.info.outputs)
+        and not network.has_loop
+        and all(isinstance(tensor, Attachment) and not tensor.segment for tensor in tensors)
+    )

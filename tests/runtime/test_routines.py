@@ -1,0 +1,80 @@
+"""A repeated request skips its checks, so whatever could make those stale must be noticed."""
+
+import weakref
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import clinfer
+from clinfer_server.runtime import window_over
+from clinfer_server.runtime.profiler import SAMPLE_PERIOD
+from tests.runtime.models import LOOK_UP, event_names, parse, scale
+
+BRANCH = parse(
+    """g (bool negate, float[2] x) => (float[2] y) {
+        y = If(negate) <
+            then_branch = a () => (float[2] z) { z = Neg(x) },
+            else_branch = b () => (float[2] z) { z = Relu(x) }
+        >
+    }"""
+)
+
+
+def repeated(network, **inputs):
+    io = network.bind({name: np.shape(value) for name, value in inputs.items()})
+    for name, value in inputs.items():
+        io.inputs[name][...] = value
+    for _ in range(3):
+        io.run()
+    return io
+
+
+def test_a_repeat_follows_its_network_and_ends_with_its_imports(runtime):
+    network = runtime.load_network(scale(2), name="routine")
+    io = repeated(network, x=[[1]])
+    runtime.load_network(scale(3), name="routine")
+    assert [io.run()["y"].item() for _ in range(3)] == [3, 3, 3]
+    network.clear_imported(io.output_imports)
+    with pytest.raises(clinfer.NotFoundError, match="output 'y'"):
+        io.run()
+    io = repeated(network, x=[[1]])
+    network.unload()
+    with pytest.raises(clinfer.NotFoundError, match="no network"):
+        io.run()
+
+
+def test_a_repeat_takes_the_branch_that_its_values_pick(runtime):
+    io = repeated(runtime.load_network(BRANCH), negate=False, x=[-1, 2])
+    for negate in (True, True, False, False, True):
+        io.inputs["negate"][...] = negate
+        assert_array_equal(io.run()["y"], [1, -2] if negate else [0, 2])
+
+
+def test_a_repeat_can_fail_and_be_profiled(runtime):
+    network = runtime.load_network(LOOK_UP, name="routine-look-up")
+    io = repeated(network, index=[1])
+    io.inputs["index"][...] = 99
+    with pytest.raises(clinfer.InvalidArgumentError, match=r"given 'index' of shape"):
+        io.run()
+    io.inputs["index"][...] = 2
+    assert io.run()["y"] == 30
+    assert "GatherWorkload" in event_names(network, io.run)
+
+
+def test_repeats_are_counted_and_sampled_and_keep_no_memory(engine):
+    engine.load("n", scale().to_onnx())
+    arrays = np.ones((1, 1), "float32"), np.ones((1, 1), "float32")
+    x = engine.import_tensors("n", "input", {"x": window_over(arrays[0])}, "owner")["x"].id
+    y = engine.import_tensors("n", "output", {"y": window_over(arrays[1])}, "owner")["y"].id
+    runs = 2 * SAMPLE_PERIOD
+    for _ in range(runs):
+        assert engine.enqueue("n", {"x": x}, {"y": y}, key="key") == {"y": 2}
+    (counts,) = engine.statistics().networks
+    assert +counts.workloads == {("cpu", "MultiplicationWorkload"): runs, ("cpu", "SyncMemGeneric"): runs}
+    assert (counts.shared_bytes, counts.sampled_runs) == (8 * runs, 2)
+
+    alive = [weakref.ref(array) for array in arrays]
+    del arrays
+    engine.release("owner")
+    assert all(array() is None for array in alive)
