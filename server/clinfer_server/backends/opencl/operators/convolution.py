@@ -32,6 +32,7 @@ from clinfer_server.backends.opencl.operators.windows import (
     Slide,
     channels_last,
     is_padded,
+    kernel_of,
     runs_along,
     slides,
     under_window,
@@ -66,7 +67,7 @@ def conv(
             f"an input of {views.describe(x.shape)} does not suit weights of {views.describe(w.shape)}"
             f" in {group} group(s)"
         )
-    kernel = [int(size) for size in w.shape[2:]]
+    kernel = kernel_of(w, kernel_shape)
     window = slides(x.shape[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
     # A few filters would leave a product's vectors mostly empty.
     is_narrow = int(w.shape[0]) // group * 3 <= call.target.vector_width and is_planar(x, window, call.target)

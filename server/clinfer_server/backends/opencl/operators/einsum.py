@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
@@ -51,7 +53,7 @@ def _parse(equation: str, operands: Sequence[Tensor]) -> tuple[list[_Term], list
     return terms, result
 
 
-def _summed(terms: Sequence[_Term], kept: Sequence[_Label], target: Target) -> _Term:
+def _summed(terms: Sequence[_Term], kept: Sequence[_Label], dtype: DType, target: Target) -> _Term:
     """The product of one or two terms, summed over every label that is not `kept`."""
     sizes: dict[_Label, Size] = {}
     for term in terms:
@@ -66,7 +68,7 @@ def _summed(terms: Sequence[_Term], kept: Sequence[_Label], target: Target) -> _
         return term.at(dict(zip((*outer, *inner), (*index, *step), strict=True)))
 
     shape, depth = ([sizes[label] for label in labels] for labels in (outer, inner))
-    first, last, dtype = partial(read, terms[0]), partial(read, terms[-1]), terms[0].tensor.dtype
+    first, last = partial(read, terms[0]), partial(read, terms[-1])
     if len(terms) == 1:
         return _Term(reduction("sum", shape, depth, first, dtype), outer)
     return _Term(contract(shape, depth, first, last, dtype, target), outer)
@@ -78,6 +80,7 @@ def einsum(*operands: Tensor, equation: str, call: Call) -> Tensor:
     while True:
         pair, rest = terms[:2], terms[2:]
         needed = dict.fromkeys([*output, *(label for term in rest for label in term.labels)])
-        terms = [_summed(pair, list(needed), call.target), *rest]
+        dtype = ex.working_type(operands[0].dtype) if rest else operands[0].dtype
+        terms = [_summed(pair, list(needed), dtype, call.target), *rest]
         if not rest:
             return terms[0].tensor

@@ -15,7 +15,7 @@ from clinfer_server.backends.opencl.ir.expr import Expr, apply, clamp, equal, ma
 from clinfer_server.backends.opencl.ir.index import Size
 from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor
 from clinfer_server.backends.opencl.ir.views import elementwise, scalar
-from clinfer_server.backends.opencl.operators.table import operator
+from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
 
 exp, expm1, tanh, erf = (partial(apply, name) for name in ("exp", "expm1", "tanh", "erf"))
 floor, ceil = partial(apply, "floor"), partial(apply, "ceil")
@@ -29,7 +29,9 @@ def saturated(x: Expr, dtype: DTypeLike, offset: Expr | None = None) -> Expr:
     """The nearest value of an integer type, with ties to even, moved by `offset`."""
     limits = np.iinfo(np.dtype(dtype).name)
     rounded = apply("rint", x) if offset is None else apply("rint", x) + ex.cast(offset, x.dtype)
-    return ex.cast(clamp(rounded, limits.min, limits.max), dtype)
+    # A float may round the greatest value up, and so out of range.
+    most = limits.max - (limits.max >> (np.finfo(x.dtype.name).nmant + 1))
+    return ex.cast(clamp(rounded, limits.min, most), dtype)
 
 
 def absolute(x: Expr) -> Expr:
@@ -45,9 +47,15 @@ def softplus(x: Expr) -> Expr:
 
 
 def gelu(x: Expr, *, approximate: str = "none") -> Expr:
-    if approximate == "tanh":
+    if chosen("approximate", approximate, {"none": False, "tanh": True}):
         return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
     return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
+    if x.dtype.kind != "f":
+        _refuse(f"Shrink of {x.dtype}")
+    return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0))
 
 
 def _divide_integers(op: str, a: Expr, b: Expr) -> Expr:
@@ -63,7 +71,10 @@ def divide(a: Expr, b: Expr) -> Expr:
 
 def modulo(a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
     rest = apply("fmod", a, b) if a.dtype.kind == "f" else _divide_integers("rem", a, b)
-    return rest if fmod else where(~equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    if fmod:
+        return rest
+    zero = where(b < 0, ex.literal(-0.0, b.dtype), 0)
+    return where(equal(rest, 0), zero, where((rest < 0) ^ (b < 0), rest + b, rest))
 
 
 def power(x: Expr, y: Expr) -> Expr:
@@ -73,7 +84,9 @@ def power(x: Expr, y: Expr) -> Expr:
         root = where(equal(x, -math.inf), math.inf, apply("sqrt", x))
         return root if y.value == 0.5 else apply("pow", x, ex.cast(y, x.dtype))
     if y.dtype.kind == "f":
-        return ex.cast(apply("rint", apply("pow", ex.cast(x, y.dtype), y) * 1024) / 1024, x.dtype)
+        # `pow` may fall a few last places short of a whole root, which the cast would make a whole step.
+        near = apply("pow", ex.cast(x, y.dtype), y) * (1 + 4 * float(np.finfo(y.dtype.name).eps))
+        return where(equal(floor(y), y), power(x, ex.cast(y, ex.INT64)), ex.cast(near, x.dtype))
     # Six bits of the exponent cover every power that does not overflow.
     vanishes = (equal(x, 0) & (y > 0)) | ((absolute(x) > 1) & (y < 0))
     result = where(vanishes, 0, ex.literal(1, x.dtype))
@@ -84,7 +97,7 @@ def power(x: Expr, y: Expr) -> Expr:
 
 def shift(x: Expr, count: Expr, *, direction: str) -> Expr:
     """OpenCL wraps the count around, where ONNX shifts every bit out."""
-    shifted = apply("shift_left" if direction == "LEFT" else "shift_right", x, count)
+    shifted = apply(chosen("direction", direction, {"LEFT": "shift_left", "RIGHT": "shift_right"}), x, count)
     filling = where(x < 0, ex.literal(-1, x.dtype), 0) if direction == "RIGHT" else 0
     return where((count >= 0) & (count < 8 * x.dtype.itemsize), shifted, filling)
 
@@ -107,7 +120,7 @@ _FUNCTIONS = "Exp Log Sqrt Floor Ceil Expm1 Log1p Erf Sin Cos Tan Sinh Cosh Asin
 EXPRESSIONS: dict[str, Callable[..., Expr]] = {
     "Relu": lambda x: maximum(x, 0),
     "LeakyRelu": lambda x, *, alpha=0.01: where(x < 0, x * alpha, x),
-    "ThresholdedRelu": lambda x, *, alpha=1.0: where(x <= alpha, 0, x),
+    "ThresholdedRelu": lambda x, *, alpha=1.0: where(x > alpha, x, 0),
     "Elu": lambda x, *, alpha=1.0: where(x < 0, expm1(x) * alpha, x),
     "Celu": lambda x, *, alpha=1.0: maximum(x, 0) + minimum(expm1(x / alpha) * alpha, 0),
     "Selu": lambda x, *, alpha=1.6732632, gamma=1.050701: where(x < 0, expm1(x) * alpha, x) * gamma,
@@ -120,9 +133,7 @@ EXPRESSIONS: dict[str, Callable[..., Expr]] = {
     "Softsign": lambda x: x / (1 + absolute(x)),
     "Mish": lambda x: x * tanh(softplus(x)),
     "Gelu": gelu,
-    "Shrink": lambda x, *, bias=0.0, lambd=0.5: where(
-        absolute(x) <= lambd, 0, where(x < 0, x + bias, x - bias)
-    ),
+    "Shrink": shrink,
     **{op: _function(op.lower()) for op in _FUNCTIONS.split()},
     "Round": _function("rint"),
     "Abs": absolute,
@@ -171,7 +182,9 @@ for _op, _expression in EXPRESSIONS.items():
 
 
 @operator("Pow")
-def raise_to(x: Tensor, y: Tensor) -> Tensor:
+def raise_to(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
+    if x.dtype.kind != "f" and y.dtype.kind == "f" and call.target.has_float64:
+        y = convert(y, ex.FLOAT64)
     return elementwise(power, x, y, dtype=x.dtype)
 
 

@@ -8,7 +8,7 @@ from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.tensor import Tensor, compute, view
 from clinfer_server.backends.opencl.ir.views import axis_of, describe, expect, full, replaced
 from clinfer_server.backends.opencl.operators.elementwise import convert
-from clinfer_server.backends.opencl.operators.table import operator
+from clinfer_server.backends.opencl.operators.table import Call, operator
 
 
 def position(index: Expr, size: Size) -> Size:
@@ -84,7 +84,7 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
 
 
 @operator("OneHot")
-def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, call: Call) -> Tensor:
     axis = axis_of(axis, indices.rank + 1)
     (count,) = host.sizes(convert(depth, ex.INT64))
     expect("values", values, [2])
@@ -93,7 +93,9 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
 
     def element(i: Shape) -> Expr:
         index, own = ex.cast(indices[replaced(i, axis)], ex.INT64), ex.number(i[axis], ex.INT64)
-        is_hot = ex.equal(index, own) | ex.equal(index + ex.number(count, ex.INT64), own)
+        is_hot = ex.equal(index, own)
+        if call.opset >= 11 and indices.dtype.kind != "u":
+            is_hot |= ex.equal(index + ex.number(count, ex.INT64), own)
         return ex.where(is_hot, values[(1,)], values[(0,)])
 
     return compute((*indices.shape[:axis], count, *indices.shape[axis:]), element, values.dtype)

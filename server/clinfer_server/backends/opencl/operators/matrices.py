@@ -5,7 +5,7 @@ from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape
 from clinfer_server.backends.opencl.ir.products import contract
-from clinfer_server.backends.opencl.ir.tensor import Tensor, compute
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, compute
 from clinfer_server.backends.opencl.operators.table import Call, operator
 from clinfer_server.backends.opencl.target import Target
 
@@ -48,6 +48,8 @@ def gemm(
     transB: int = 0,
     call: Call,
 ) -> Tensor:
+    if a.dtype.kind != "f" and any(factor % 1 or factor < 0 for factor in (alpha, beta)):
+        raise Refusal(f"Gemm of {a.dtype} has a kernel for factors that are whole and not negative")
     product = matmul(flipped(a, transA), flipped(b, transB), call.target)
 
     def element(i: Shape) -> Expr:

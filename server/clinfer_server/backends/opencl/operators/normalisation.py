@@ -59,10 +59,10 @@ def batch_normalization(
 ) -> Tensor:
     if training_mode or not spatial:
         raise Refusal("BatchNormalization has a kernel for inference, with one set of statistics per channel")
-    channel = min(1, x.rank - 1)
-    scale, bias, centre, variance = (along(convert(p, x.dtype), channel, x.rank) for p in parameters)
+    channel, wide = min(1, x.rank - 1), ex.working_type(x.dtype)
+    scale, bias, centre, variance = (along(convert(p, wide), channel, x.rank) for p in parameters)
     factor = elementwise(Expr.__mul__, inverse_root(variance, epsilon), scale)
-    return affine(elementwise(Expr.__sub__, x, centre), factor, bias)
+    return convert(affine(elementwise(Expr.__sub__, x, centre, dtype=wide), factor, bias), x.dtype)
 
 
 @operator("InstanceNormalization")

@@ -10,7 +10,7 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.reductions import reduce_axes, reduction
-from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, compute
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, compute, view
 from clinfer_server.backends.opencl.operators.elementwise import convert
 from clinfer_server.backends.opencl.operators.reductions import lp_norm, mean, total
 from clinfer_server.backends.opencl.operators.sliding import over_window
@@ -39,8 +39,11 @@ def max_pool(
     x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, call: Call, **geometry: Any
 ) -> list[Tensor]:
     window = slides(x.shape[2:], kernel_shape, **geometry)
-    peaks = pool("max", x, window, call.target)
-    return [peaks, _peak_indices(x, peaks, window, storage_order)] if any(call.node.outputs[1:]) else [peaks]
+    if not any(call.node.outputs[1:]):
+        return [pool("max", x, window, call.target)]
+    # A peak that was rounded to float16 might equal none of the elements.
+    peaks = pool("max", view(x.shape, x.__getitem__), window, call.target)
+    return [convert(peaks, x.dtype), _peak_indices(x, peaks, window, storage_order)]
 
 
 def _peak_indices(x: Tensor, peaks: Tensor, window: Sequence[Slide], column_major: int) -> Tensor:

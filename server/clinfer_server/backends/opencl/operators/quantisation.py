@@ -12,7 +12,7 @@ from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape
 from clinfer_server.backends.opencl.ir.reductions import reduce_axes
-from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor, compute, view
+from clinfer_server.backends.opencl.ir.tensor import Constant, Refusal, Tensor, compute, view
 from clinfer_server.backends.opencl.ir.views import axis_of, elementwise, replaced
 from clinfer_server.backends.opencl.operators.convolution import conv
 from clinfer_server.backends.opencl.operators.elementwise import element_type, saturated
@@ -129,6 +129,8 @@ def _requantised(
 @operator("QLinearMatMul")
 def matmul_quantised(*inputs: Tensor, call: Call) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    if min(a.rank, b.rank) < 2 and (a_scale.size, b_scale.size) != (1, 1):
+        raise Refusal("QLinearMatMul of a vector has a kernel for one scale to each operand")
     return _requantised(
         matmul_integer(a, b, a_zero, b_zero, call=call), (a_scale, -2), (b_scale, -1), scale, zero
     )

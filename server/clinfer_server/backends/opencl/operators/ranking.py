@@ -50,7 +50,7 @@ def hardmax(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
         is_best = elementwise(ex.equal, position_of("max", rows, axis), views.positions(rows.shape, axis))
         return convert(is_best, x.dtype)
 
-    return along_rows(mark, x, axis, call.opset)
+    return x if x.size == 0 else along_rows(mark, x, axis, call.opset)
 
 
 def _key(value: Expr, largest: int) -> Expr:

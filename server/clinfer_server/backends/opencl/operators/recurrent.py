@@ -31,11 +31,26 @@ _MOST_LOOPED_ON_A_CPU = 1 << 15
 _MOST_LOOPED_IF_OPEN = 1 << 20
 """Weights. A CPU's loop then takes up to twice as long, but spares a compile for each range of lengths."""
 
+
+def _affine(x: Expr, *, alpha: float = 1.0, beta: float = 0.0) -> Expr:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Expr, *, alpha: float = 1.0, beta: float = 1.0) -> Expr:
+    return ex.apply("tanh", x * beta) * alpha
+
+
+def _thresholded(x: Expr, *, alpha: float = 1.0) -> Expr:
+    """Unlike the operator ThresholdedRelu, it lets alpha itself through."""
+    return ex.where(x >= alpha, x, 0)
+
+
 _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[str, ...]]] = {
-    "affine": (lambda x, *, alpha=1.0, beta=0.0: x * alpha + beta, ("alpha", "beta")),
-    "scaledtanh": (lambda x, *, alpha=1.0, beta=1.0: ex.apply("tanh", x * beta) * alpha, ("alpha", "beta")),
+    "affine": (_affine, ("alpha", "beta")),
+    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
     "hardsigmoid": (EXPRESSIONS["HardSigmoid"], ("alpha", "beta")),
-    **{op.lower(): (EXPRESSIONS[op], ("alpha",)) for op in ("LeakyRelu", "ThresholdedRelu", "Elu")},
+    "thresholdedrelu": (_thresholded, ("alpha",)),
+    **{op.lower(): (EXPRESSIONS[op], ("alpha",)) for op in ("LeakyRelu", "Elu")},
     **{op.lower(): (EXPRESSIONS[op], ()) for op in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
 }
 

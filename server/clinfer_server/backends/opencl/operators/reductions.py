@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import host, views
 from clinfer_server.backends.opencl.ir import index as ix
@@ -19,10 +20,22 @@ Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 total = partial(reduce_axes, "sum")
 
 
+def for_type(kind: str, dtype: DType) -> str:
+    """The sum of booleans is whether any holds, and their product whether all do."""
+    return {"sum": "max", "product": "min"}.get(kind, kind) if dtype == ex.BOOL else kind
+
+
+def with_headroom(x: Tensor) -> Tensor:
+    """`x` in a type that its sums overflow less easily."""
+    wide = ex.working_type(x.dtype) if x.dtype.kind == "f" or x.dtype.itemsize == 8 else ex.INT64
+    return x if x.dtype == wide else view(x.shape, lambda i: ex.cast(x[i], wide))
+
+
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    count = ex.number(ix.product(x.shape[axis] for axis in axes), x.dtype)
+    sums = total(x, axes, ex.working_type(x.dtype)) if x.dtype.kind == "f" else total(with_headroom(x), axes)
+    count = ex.number(ix.product(x.shape[axis] for axis in axes), sums.dtype)
     return elementwise(
-        lambda value: divide(value, count), total(x, axes, ex.working_type(x.dtype)), dtype=x.dtype
+        lambda value: ex.cast(divide(value, count), ex.working_type(x.dtype)), sums, dtype=x.dtype
     )
 
 

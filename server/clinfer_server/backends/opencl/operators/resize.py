@@ -11,7 +11,7 @@ from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.host import Given
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.reductions import reduction
-from clinfer_server.backends.opencl.ir.tensor import Tensor, view
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, view
 from clinfer_server.backends.opencl.ir.views import axis_of, replaced
 from clinfer_server.backends.opencl.operators.elementwise import absolute, ceil, floor, real, saturated
 from clinfer_server.backends.opencl.operators.padding import pixel
@@ -201,6 +201,8 @@ def resize(
         "cubic": (partial(cubic_weight, a=cubic_coeff_a), 2),
     }
     smoothing = chosen("mode", mode, {"nearest": None, **filters})
+    if smoothing and x.dtype == ex.BOOL:
+        raise Refusal("there is no OpenCL kernel that interpolates booleans")
     crops = transformation == "tf_crop_and_resize"
     positions = range(x.rank) if axes is None else [axis_of(axis, x.rank) for axis in axes]
     old = tuple(x.shape[axis] for axis in positions)

@@ -19,7 +19,7 @@ from clinfer_server.backends.opencl.operators.elementwise import absolute, floor
 from clinfer_server.backends.opencl.operators.padding import pixel
 from clinfer_server.backends.opencl.operators.resize import cubic_weight, linear_weight
 from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
-from clinfer_server.backends.opencl.operators.windows import channels_last, runs_along, slides
+from clinfer_server.backends.opencl.operators.windows import channels_last, kernel_of, runs_along, slides
 
 _Tap = tuple[Expr, Expr]
 """A whole coordinate along one axis, and its weight."""
@@ -102,7 +102,8 @@ def roi_align(
     _, channels, height, width = x.shape
     expect("rois", boxes, (images.size, 4))
     kind = chosen("mode", mode, {"avg": "sum", "max": "max"})
-    is_centred = call.opset >= 16 and coordinate_transformation_mode == "half_pixel"
+    shifts = {"half_pixel": call.opset >= 16, "output_half_pixel": False}
+    is_centred = chosen("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
 
     def taps_along(box: Size, side: int, size: Size, bins: int, place: Size, sample: Size) -> list[_Tap]:
         start, end = (boxes[box, corner] * spatial_scale - 0.5 * is_centred for corner in (side, side + 2))
@@ -139,7 +140,7 @@ def deformable_conv(
     **geometry: Any,
 ) -> Tensor:
     """Each place's samples are laid along a new axis, which leaves a plain convolution over that."""
-    kernel = [int(size) for size in w.shape[2:]]
+    kernel = kernel_of(w, kernel_shape)
     window, count = slides(x.shape[2:], kernel, **geometry), math.prod(kernel)
     (batch, channels), places = x.shape[:2], [slide.outputs for slide in window]
     sharing = views.reshape(x, (batch, offset_group, channels // offset_group, *x.shape[2:])).shape[2]

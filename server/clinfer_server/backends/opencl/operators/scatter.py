@@ -1,6 +1,7 @@
 """Writing at positions that are data. Updates that meet do so in a fixed order, so a run is repeatable."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import host, views
@@ -10,8 +11,9 @@ from clinfer_server.backends.opencl.ir.index import Shape
 from clinfer_server.backends.opencl.ir.reductions import combiner, reduce_axes
 from clinfer_server.backends.opencl.ir.tensor import Step, Tensor, Update, compute
 from clinfer_server.backends.opencl.ir.views import axis_of, elementwise, expect, replaced
-from clinfer_server.backends.opencl.operators.elementwise import divide, modulo
+from clinfer_server.backends.opencl.operators.elementwise import convert, divide, modulo
 from clinfer_server.backends.opencl.operators.gather import check_elementwise, position, tuple_at
+from clinfer_server.backends.opencl.operators.reductions import for_type, with_headroom
 from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
 from clinfer_server.backends.opencl.target import Target
 
@@ -29,19 +31,22 @@ def _scatter(
     kind = chosen("reduction", reduction, _KINDS)
     if updates.size == 0:
         return x
+    if reduction == "mean":
+        return _mean(
+            x, updates, partial(_scatter, place=place, serial=serial, reduction="add", target=target)
+        )
+    kind = kind and for_type(kind, x.dtype)
     steps = ix.evaluate(ix.product(updates.shape[serial.start : serial.stop]))
     # Into how many shares the steps must be cut for a GPU to be busy.
     shares = min(target.busy_items * steps // ix.evaluate(updates.size), steps // _FEW_STEPS)
     if target.is_cpu or shares < 2 or x.size == 0 or host.can_fold(updates):
-        result = _in_turn(x, updates, place, serial, kind)
-    elif kind:
-        result = _in_shares(x, updates, place, serial, kind, shares)
-    else:
-        result = _by_bids(x, updates, place)
-    if reduction != "mean":
-        return result
-    ones = (views.full(each.shape, 1, ex.INT32) for each in (x, updates))
-    return elementwise(_average, result, _scatter(next(ones), next(ones), place, serial, "add", target))
+        return _in_turn(x, updates, place, serial, kind)
+    return _in_shares(x, updates, place, serial, kind, shares) if kind else _by_bids(x, updates, place)
+
+
+def _mean(x: Tensor, updates: Tensor, add: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    counts = add(*(views.full(each.shape, 1, ex.INT32) for each in (x, updates)))
+    return convert(elementwise(_average, add(with_headroom(x), with_headroom(updates)), counts), x.dtype)
 
 
 def _in_turn(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: str | None) -> Tensor:
@@ -84,16 +89,16 @@ def _in_shares(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: s
     (combine, identity), steps = combiner(kind, x.dtype), updates.shape[serial.start : serial.stop]
     total = ix.product(steps)
 
-    def step(partial: Tensor, outer: Shape, inner: Shape) -> Step:
+    def step(copies: Tensor, outer: Shape, inner: Shape) -> Step:
         share, *others = outer
         number = inner[0] * shares + share
         index = (*others[: serial.start], *ix.unflatten(number, steps), *others[serial.start :])
         at = (share, *place(index))
-        return Step(at, combine(partial[at], updates[index]), ex.within(number, total))
+        return Step(at, combine(copies[at], updates[index]), ex.within(number, total))
 
     blank = views.full((shares, *x.shape), identity.value, identity.dtype)
     parallel = (shares, *updates.shape[: serial.start], *updates.shape[serial.stop :])
-    partial = Update(
+    copies = Update(
         blank.shape,
         blank.dtype,
         start=blank,
@@ -101,7 +106,7 @@ def _in_shares(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: s
         serial=[ix.ceil_div(total, shares)],
         step=step,
     )
-    return elementwise(combine, x, views.reshape(reduce_axes(kind, partial, [0]), x.shape), dtype=x.dtype)
+    return elementwise(combine, x, views.reshape(reduce_axes(kind, copies, [0]), x.shape), dtype=x.dtype)
 
 
 def _average(total: Expr, count: Expr) -> Expr:

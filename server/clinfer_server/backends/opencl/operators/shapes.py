@@ -73,9 +73,12 @@ def reshape(x: Tensor, shape: Given, *, allowzero: int = 0) -> Tensor:
     sizes = [ix.extent(size) for size in host.sizes(shape)]
     if sizes.count(-1) > 1 or any(size < -1 for size in sizes) or (0 in sizes[x.rank :] and not allowzero):
         raise ValueError(f"cannot reshape {describe(x.shape)} to {describe(sizes)}")
-    sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)]
-    known = ix.product(size for size in sizes if size != -1)
-    return views.reshape(x, [(known and x.size // known) if size == -1 else size for size in sizes])
+    copied = {axis: x.shape[axis] for axis, size in enumerate(sizes) if size == 0 and not allowzero}
+    # The copied sizes cancel out, so an empty batch leaves -1 the size that it has for any other.
+    whole = ix.product(size for axis, size in enumerate(x.shape) if axis not in copied)
+    known = ix.product(size for axis, size in enumerate(sizes) if axis not in copied and size != -1)
+    sizes = [copied.get(axis, size) for axis, size in enumerate(sizes)]
+    return views.reshape(x, [(known and whole // known) if size == -1 else size for size in sizes])
 
 
 @operator("Flatten")

@@ -17,8 +17,15 @@ from clinfer_server.backends.opencl.ir.products import contract
 from clinfer_server.backends.opencl.ir.reductions import reduction
 from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor, view
 from clinfer_server.backends.opencl.operators.convolution import conv, with_bias
+from clinfer_server.backends.opencl.operators.reductions import for_type
 from clinfer_server.backends.opencl.operators.table import Call, operator
-from clinfer_server.backends.opencl.operators.windows import FEW_CHANNELS, Slide, slides
+from clinfer_server.backends.opencl.operators.windows import (
+    FEW_CHANNELS,
+    Slide,
+    check_auto_pad,
+    kernel_of,
+    slides,
+)
 from clinfer_server.backends.opencl.target import Target
 
 
@@ -51,7 +58,7 @@ def overlap_add(
     shape, overlaps = (*leading, *(slide.size for slide in window)), list(map(_overlaps, window))
     if max(overlaps) == 1:
         return view(shape, lambda i: term(i, (0,) * len(window)), like.dtype)
-    return reduction("sum", shape, overlaps, term, like.dtype)
+    return reduction(for_type("sum", like.dtype), shape, overlaps, term, like.dtype)
 
 
 @operator("ConvTranspose")
@@ -89,8 +96,9 @@ def conv_transpose(
         or 0 < len(output_shape) < rank
     ):
         raise ValueError(f"its strides, dilations, pads or output shape do not suit {rank} spatial axes")
+    check_auto_pad(auto_pad)
     window = []
-    for axis, (places, taps) in enumerate(zip(x.shape[2:], map(int, w.shape[2:]), strict=True)):
+    for axis, (places, taps) in enumerate(zip(x.shape[2:], kernel_of(w, kernel_shape), strict=True)):
         whole = (places - 1) * strides[axis] + (taps - 1) * dilations[axis] + 1 + extra[axis]
         before: Size = 0 if auto_pad == "VALID" else pads[axis]
         size = whole if auto_pad == "VALID" else whole - before - pads[rank + axis]

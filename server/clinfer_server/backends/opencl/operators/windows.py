@@ -18,6 +18,7 @@ from clinfer_server.backends.opencl.ir.tensor import (
     index_of,
 )
 from clinfer_server.backends.opencl.ir.views import describe
+from clinfer_server.backends.opencl.operators.table import chosen
 
 FEW_CHANNELS = 8
 
@@ -53,6 +54,18 @@ class Slide:
 Prepared = tuple[Tensor, Sequence[Slide]]
 
 
+def kernel_of(w: Tensor, kernel_shape: Sequence[int]) -> list[int]:
+    kernel = [int(size) for size in w.shape[2:]]
+    if kernel_shape and list(kernel_shape) != kernel:
+        raise ValueError(f"its kernel_shape is {list(kernel_shape)}, but its weights' is {kernel}")
+    return kernel
+
+
+def check_auto_pad(auto_pad: str) -> None:
+    """Some exporters write an empty text for NOTSET."""
+    chosen("auto_pad", auto_pad or "NOTSET", dict.fromkeys(("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")))
+
+
 def slides(
     sizes: Shape,
     kernel: Sequence[int],
@@ -69,6 +82,7 @@ def slides(
         *kernel, *strides, *dilations
     ) < 1:
         raise ValueError(f"its window, strides, dilations or pads do not suit {rank} spatial axes")
+    check_auto_pad(auto_pad)
     result = []
     for axis, (size, taps, stride, dilation) in enumerate(
         zip(sizes, kernel, strides, dilations, strict=True)
