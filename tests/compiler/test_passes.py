@@ -97,6 +97,20 @@ def test_what_is_not_folded(body, left):
     assert operators(simplify(read_model(model))) == left
 
 
+@pytest.mark.parametrize(
+    ("value", "left"), [(300, ""), (1e10, "QuantizeLinear"), (-np.inf, "QuantizeLinear")]
+)
+def test_quantisation_is_folded_only_where_the_evaluator_saturates(value, left):
+    model = parse("", "y = QuantizeLinear(c, s, z)", c=np.float32([value]), s=np.float32(1), z=np.int8(-3))
+    assert operators(simplify(read_model(model))) == left
+
+
+@pytest.mark.parametrize(("dtype", "left"), [(np.float32, ""), (np.float16, "ReduceSum")])
+def test_a_sum_is_not_folded_in_float16(dtype, left):
+    model = parse("", "y = ReduceSum(c, axes)", c=np.ones((5000, 2), dtype), axes=[0])
+    assert operators(simplify(read_model(model))) == left
+
+
 def test_repeated_doubling_stops():
     body = "".join(f"n{i} = Neg(c{i}); c{i + 1} = Concat<axis=0>(c{i}, n{i});" for i in range(20))
     graph = simplify(read_model(parse("", f"{body} y = Abs(c20)", c0=w(1024))))
@@ -143,6 +157,14 @@ def test_a_scalar_shift_becomes_a_bias_for_each_channel(product):
     model = parse("float[1,3,4] x", f"p = {product}(x, w); y = Add(p, c)", w=w(3, 3, 1), c=np.float32(2))
     graph = simplify(read_model(model))
     assert graph.constants[graph.nodes[0].inputs[2]].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("shape", "follower"), [("3", "Add(p, row)"), ("2,4,3", "BatchNormalization(p, c, c, c, c)")]
+)
+def test_a_gemm_need_not_give_a_matrix(shape, follower):
+    model = parse(f"float[{shape}] x", f"p = Gemm(x, w); y = {follower}", 29, w=w(3, 4), row=w(1, 4), c=w(4))
+    assert simplified(model) == f"Gemm {follower.split('(')[0]}"
 
 
 def test_a_grouped_transposed_convolution_scales_each_of_its_channels():

@@ -113,6 +113,13 @@ def test_sizes_that_inference_would_get_wrong_are_left_open(call, scale, shape):
     assert (graph.tensors["y"].dtype, graph.tensors["y"].shape) == (np.float32, shape)
 
 
+@pytest.mark.parametrize(("limit", "shape"), [(1.1, (None,)), (1.2, (3,))])
+def test_a_range_that_inference_would_miscount_is_left_open(limit, shape):
+    bounds = {"a": np.float32(0.1), "b": np.float32(limit), "c": np.float32(0.5)}
+    graph = read_model(parse("() => (float[] y) { y = Range(a, b, c) }", **bounds))
+    assert (graph.tensors["y"].dtype, graph.tensors["y"].shape) == (np.float32, shape)
+
+
 def test_a_constant_may_have_the_name_of_a_large_initializer():
     model = parse("() => (float[] y) { y = Constant<value = float[2] w {1, 2}>() }", w=WEIGHTS)
     assert read_model(model.SerializeToString()).constants["y"].tolist() == [1, 2]

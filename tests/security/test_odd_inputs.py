@@ -92,6 +92,11 @@ def test_an_empty_result_cannot_be_of_any_width(client, backend):
         )
 
 
+def test_a_concatenation_along_no_axis_is_an_ordinary_error(client):
+    with pytest.raises(clinfer.UnsupportedError, match="axis"):
+        load(client, "g (float[2,2] a) => (float[A,B] y) { y = Concat<axis=5>(a, a) }", ["cpu"])
+
+
 @pytest.mark.parametrize("opset", [4, 6])
 def test_the_checks_suit_old_opsets(client, opset):
     network = load(client, "g (float[N,M] a) => (float[A,B] y) { y = Concat<axis=0>(a, a) }", ["cpu"], opset)

@@ -37,7 +37,8 @@ def _channels(editor: Editor, node: Node, weights: Array) -> _Channels | None:
     if node.op in ("Gemm", "MatMul"):
         if weights.ndim != 2:
             return None
-        rank = 2 if node.op == "Gemm" else editor.rank(node.outputs[0])
+        is_matrix = node.op == "Gemm" and editor.opsets[""] < 29
+        rank = 2 if is_matrix else editor.rank(node.outputs[0])
         return _Channels(weights.shape[0 if node.attributes.get("transB") else 1], -1, rank)
     groups = node.attributes.get("group", 1)
     if weights.ndim < 3 or groups < 1 or len(weights) % groups:

@@ -24,8 +24,7 @@ _FOLDABLE = {
     *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Log", "Sin", "Cos"),
     *("Relu", "Sigmoid", "Tanh", "And", "Or", "Xor", "Not"),
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-    *("Cast", "CastLike", "QuantizeLinear"),
-    *("ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
+    *("Cast", "CastLike", "ReduceMax", "ReduceMin"),
     *("Shape", "Size", "ConstantOfShape", "Range", "Expand", "Tile", "Trilu"),
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Concat", "Split", "Slice", "Gather"),
@@ -62,7 +61,21 @@ def _is_foldable(node: Node, inputs: Mapping[str, Array]) -> bool:
     if node.op == "DequantizeLinear":
         # Quantised weights stay small on the device.
         return inputs[node.inputs[0]].itemsize > 1
+    if node.op == "QuantizeLinear":
+        return _steps_fit_int32(inputs[node.inputs[0]], inputs[node.inputs[1]])
+    if node.op in ("ReduceProd", "ReduceSum"):
+        # The evaluator would round each step to a narrow float, in which 2048 and 1 make 2048.
+        return inputs[node.inputs[0]].itemsize > 2
     return node.op in _FOLDABLE
+
+
+def _steps_fit_int32(x: Array, scale: Array) -> bool:
+    """The evaluator goes through int32 before it saturates, so a mask's huge values would change sign."""
+    if not (x.size and scale.size and np.can_cast(x.dtype, np.float64) and scale.dtype.kind == "f"):
+        return False
+    # By the largest scale, since a channel of zeros may have a tiny one, and its weights should still fold.
+    limit = min(2**30, float(np.finfo(scale.dtype).max)) * float(np.abs(scale).max())
+    return -limit < float(x.min()) and float(x.max()) < limit
 
 
 def _inline(editor: Editor, node: Node, branch: Graph) -> list[Node]:

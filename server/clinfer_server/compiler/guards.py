@@ -165,9 +165,8 @@ class _Scope:
         info = self._graph.tensors.get(name)
         if info is None or info.shape is None:
             return True
-        sizes = list(info.shape)
-        if but_for_axis is not None:
-            del sizes[but_for_axis]
+        rank = len(info.shape)
+        sizes = (size for axis, size in enumerate(info.shape) if but_for_axis not in (axis, axis - rank))
         return not all(isinstance(size, int) and size for size in sizes)
 
     def _is_empty(self, name: str) -> str:

@@ -50,9 +50,15 @@ def open_wrong_sizes(model: onnx.ModelProto, graph: Graph, found: Mapping[str, T
     wrong = {node.name for node in all_nodes(graph) if _is_misjudged(node, constants, found)}
     for node in _standard_nodes(model) if wrong else ():
         if node.name in wrong:
-            # A Tile with unknown repeats has its input's type and rank, and no known size.
-            node.CopyFrom(helper.make_node("Tile", [node.input[0], f"{__name__}.unknown"], node.output))
+            node.CopyFrom(_of_open_size(node))
     return bool(wrong)
+
+
+def _of_open_size(node: onnx.NodeProto) -> onnx.NodeProto:
+    """A node whose result has the same type and rank, and no known size."""
+    if node.op_type == "Range":
+        return helper.make_node("Unique", node.input[:1], node.output)
+    return helper.make_node("Tile", [node.input[0], f"{__name__}.unknown"], node.output)
 
 
 def _standard_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
@@ -66,6 +72,8 @@ def _is_misjudged(node: Node, constants: Mapping[str, Array], found: Mapping[str
         # Inference adds the output padding to a size that automatic padding has already settled.
         is_automatic = node.attributes.get("auto_pad", "").startswith("SAME")
         return is_automatic and any(node.attributes.get("output_padding", ()))
+    if node.op == "Range":
+        return _is_miscounted(*map(constants.get, node.inputs))
     if node.op not in ("Resize", "Upsample") or node.inputs[0] not in found:
         return False
     # Inference multiplies in float64, where 10 times the float32 nearest to 0.7 is less than 7.
@@ -78,3 +86,15 @@ def _is_misjudged(node: Node, constants: Mapping[str, Array], found: Mapping[str
         if isinstance(size, int) and np.floor(np.float32(size * scale)) != np.floor(size * scale):
             return True
     return False
+
+
+def _is_miscounted(*bounds: Array | None) -> bool:
+    """Inference subtracts a Range's ends in float32, where 1.1 less 0.1 is not above 1."""
+    numbers = [
+        each.item() for each in bounds if each is not None and each.size == 1 and each.dtype == np.float32
+    ]
+    if len(numbers) != 3:
+        return False
+    start, limit, delta = np.array(numbers)
+    with np.errstate(all="ignore"):
+        return bool(np.ceil(np.float32(limit - start) / delta) != np.ceil((limit - start) / delta))
