@@ -29,6 +29,8 @@ class Binding:
         memory = iter(allocate(layouts))
         inputs = {tensor.name: next(memory) for tensor in network.inputs}
         outputs = {tensor.name: next(memory) for tensor in exact_outputs}
+        for shared in (*inputs.values(), *outputs.values()):
+            shared.array.fill(0)  # a page is only made when it is first touched
 
         owned: list[str] = []
         self._abandon = weakref.finalize(self, session.abandoned.append, owned)
@@ -40,7 +42,9 @@ class Binding:
         self.inputs = _Views({name: tensor.array for name, tensor in inputs.items()})
         self.outputs = _Views({name: tensor.array for name, tensor in outputs.items()})
         self._session = session
-        self._call = connection.prepare(network.name, _ids(self.input_imports), _ids(self.output_imports))
+        request = network.name, _ids(self.input_imports), _ids(self.output_imports)
+        self._call = connection.prepare(*request)
+        connection.rehearse(*request)
 
     def run(self, *, timeout: float | None = None) -> Outputs:
         """Run once, and return `outputs`."""

@@ -55,6 +55,9 @@ class Connection(Protocol):
     def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
         """Input arrays are C-contiguous and in native byte order. Output arrays are filled."""
 
+    def rehearse(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+        """Do what only the first run on these imports would have to. Their contents stay as they are."""
+
     def set_profiling(self, network: str, enabled: bool) -> None: ...
 
     def profile(self, network: str) -> Profile: ...

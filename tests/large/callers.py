@@ -3,6 +3,7 @@
 import time
 from contextlib import contextmanager
 from functools import partial
+from statistics import median
 
 import numpy as np
 
@@ -33,12 +34,13 @@ def repeat(address, way, everyone):
         everyone.wait()
 
 
-def time_digits(address, way, pause):
+def time_requests(address, way, name, shape):
+    """The first request, 19 that follow it at once, and 5 that each follow a pause."""
     seconds = []
-    with calling(address, way, "digits", "image", np.ones((1, 1, 8, 8), "float32")) as run:
-        for _ in range(20):
+    with calling(address, way, "first", name, np.ones(shape, "float32")) as run:
+        for pause in [0] * 20 + [0.05] * 5:
             time.sleep(pause)
             began = time.perf_counter()
             run()
             seconds.append(time.perf_counter() - began)
-    return seconds
+    return seconds[0], median(seconds[1:20]), median(seconds[20:])

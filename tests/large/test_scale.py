@@ -17,6 +17,7 @@ import clinfer
 from tests import digits
 from tests.large import callers
 from tests.large.callers import WAYS
+from tests.large.models import encoder, mobilenet
 from tests.runtime.models import scale, shared
 from tests.runtime.test_leaks import CLIENT, assert_levels_off, mapped_memfds
 from tests.security.test_crowds import deaf_connection
@@ -100,27 +101,37 @@ def test_ten_times_the_clients(start_server, count, way):
     assert {process.exitcode for process in crowd} == {0}
 
 
+FIRST_REQUESTS = {
+    "demo": (digits.MODEL.read_bytes, "image", (1, 1, 8, 8), False),
+    "MobileNet, batch 1": (mobilenet, "x", (1, 3, 224, 224), False),
+    "MobileNet, batch 4": (mobilenet, "x", (4, 3, 224, 224), False),
+    "MobileNet, batch 4 in shapes": (mobilenet, "x", (4, 3, 224, 224), True),
+    "encoder, 16 tokens": (encoder, "x", (1, 16, 384), False),
+    "encoder, 16 tokens in shapes": (encoder, "x", (1, 16, 384), True),
+}
+
+
 @pytest.mark.parametrize("way", WAYS)
-def test_the_first_request_compiles_nothing(start_server, way):
+@pytest.mark.parametrize("case", FIRST_REQUESTS)
+def test_the_first_request_compiles_nothing(tmp_path, case, way):
     """A new server and a new client process each time."""
 
     def programs():
         return sum(server.metric(f"clinfer_program_cache_{kind}_total") for kind in ("hits", "misses"))
 
-    for pause in (0.05, 0):
-        firsts, medians = [], []
-        for _ in range(5):
-            with ServerProcess(digits.MODEL) as server, ProcessPoolExecutor(1, SPAWN) as process:
-                before = programs()
-                first, *rest = process.submit(callers.time_digits, server.address, way, pause).result()
-                assert programs() == before > 0 or way == "shared memory"  # that shape is then specialised
-            firsts.append(first)
-            medians.append(median(rest))
-        print(
-            f"\n{way}, pauses of {pause} s: first {median(firsts) * 1e3:.2f} ms, "
-            f"median {median(medians) * 1e3:.2f} ms",
-            end=" ",
-        )
+    build, name, shape, is_listed = FIRST_REQUESTS[case]
+    model, settings = tmp_path / "first.onnx", tmp_path / "settings.toml"
+    model.write_bytes(build())
+    settings.write_text(f"[networks.first]\nshapes = [{{ {name} = {list(shape)} }}]" if is_listed else "")
+    times = []
+    for _ in range(5):
+        with ServerProcess(model, "--config", settings) as server, ProcessPoolExecutor(1, SPAWN) as process:
+            before = programs()
+            times.append(process.submit(callers.time_requests, server.address, way, name, shape).result())
+            is_specialising = way == "shared memory" and not is_listed
+            assert programs() == before > 0 or is_specialising
+    first, rest, paused = (median(column) * 1e3 for column in zip(*times, strict=True))
+    print(f"\n{case}, {way}: first {first:.2f} ms, the rest {rest:.2f}, after a pause {paused:.2f}", end=" ")
 
 
 @pytest.mark.parametrize("transport", ["auto", "grpc"])

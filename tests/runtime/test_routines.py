@@ -10,6 +10,7 @@ import clinfer
 from clinfer_server.runtime import window_over
 from clinfer_server.runtime.profiler import SAMPLE_PERIOD
 from tests.runtime.models import LOOK_UP, event_names, parse, scale
+from tests.runtime.test_scheduling import busy
 
 BRANCH = parse(
     """g (bool negate, float[2] x) => (float[2] y) {
@@ -78,3 +79,29 @@ def test_repeats_are_counted_and_sampled_and_keep_no_memory(engine):
     del arrays
     engine.release("owner")
     assert all(array() is None for array in alive)
+
+
+def test_a_rehearsal_leaves_no_trace(engine):
+    engine.load("n", scale().to_onnx())
+    x, y = np.full((1, 3), 21, "float32"), np.full((1, 3), -10, "float32")
+    inputs = {"x": engine.import_tensors("n", "input", {"x": window_over(x)})["x"].id}
+    outputs = {"y": engine.import_tensors("n", "output", {"y": window_over(y)})["y"].id}
+    engine.set_profiling("n", True)
+    before = engine.statistics()
+    engine.rehearse("n", inputs, outputs, "key")
+    assert engine.statistics() == before
+    with busy(engine):  # it does not wait either
+        engine.rehearse("n", inputs, outputs, "key")
+    assert (x.tolist(), y.tolist(), engine.profile("n").events) == ([[21] * 3], [[-10] * 3], [])
+    engine.set_profiling("n", False)
+    assert_array_equal(engine.enqueue("n", inputs, outputs, key="key")["y"], [[42] * 3])
+
+
+def test_a_binding_survives_the_rejection_of_made_up_values(runtime):
+    picky = parse(
+        """g (int64[N] n) => (float[N] y) <float[1] table = {7}, int64 five = {5}> {
+            index = Sub(n, five)
+            y = Gather(table, index)
+        }"""
+    )
+    assert repeated(runtime.load_network(picky), n=[5, 5]).run()["y"].tolist() == [7, 7]

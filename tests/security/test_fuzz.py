@@ -55,9 +55,9 @@ def damaged(draw, *samples):
 
 
 calls = st.one_of(
-    st.tuples(st.just(5), workloads | damaged(REQUEST)),
+    st.tuples(st.sampled_from([5, 6]), workloads | damaged(REQUEST)),
     st.tuples(st.sampled_from([2, 3]), imports | damaged(IMPORT)),
-    st.tuples(st.integers(0, 6), st.binary(max_size=20)),
+    st.tuples(st.integers(0, 7), st.binary(max_size=20)),
 )
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache
 
-from clinfer.connection import Call, Outputs, deliver
+from clinfer.connection import Outputs, deliver
 from clinfer.errors import InvalidArgumentError
 from clinfer.remote.pool import LanePool
 from clinfer.tensor_info import Array
@@ -21,7 +21,7 @@ class Caller:
 
     def prepare(
         self, network: str, inputs: Mapping[str, Array | str], outputs: Mapping[str, Array | str]
-    ) -> Call:
+    ) -> "RemoteCall":
         """The request is encoded here, once. An output is an import id, or an array to fill."""
         imported: list[tuple[str, str]] = []
         arrays: Outputs = {}

@@ -139,6 +139,11 @@ class RemoteConnection:
             return partial(self._run_importing, network, inputs, outputs)
         return self._caller.prepare(network, inputs, outputs)  # type: ignore[arg-type]
 
+    def rehearse(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+        request = self._caller.prepare(network, inputs, outputs).request
+        with suppress(Error):  # a stream or an older server cannot, and a run will report any other cause
+            self._link.pool.exchange(request, None, None, True, frames.REHEARSE_WORKLOAD)
+
     def set_profiling(self, network: str, enabled: bool) -> None:
         with self._link.calling() as stub:
             stub.SetProfiling(

@@ -17,6 +17,7 @@ from clinfer.errors import CancelledError, DeadlineExceededError, Error, Unavail
 from clinfer.remote.watchdog import Watchdog
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.fields import Buffer
+from clinfer.wire.frames import ENQUEUE_WORKLOAD
 
 _LONGEST_TIMEOUT = 1e9
 _RETRY_PAUSES = (0, 0.05, 0.15, 0.3, 0.5)
@@ -24,7 +25,7 @@ _RETRY_PAUSES = (0, 0.05, 0.15, 0.3, 0.5)
 
 
 class Lane(Protocol):
-    def exchange(self, request: Sequence[Buffer]) -> Buffer:
+    def exchange(self, request: Sequence[Buffer], method: int = ...) -> Buffer:
         """Raises OSError if the lane is lost: BrokenPipeError if the request never left."""
 
     def interrupt(self) -> None:
@@ -50,13 +51,14 @@ class LanePool:
         timeout: float | None,
         future: Future[Outputs] | None,
         repeatable: bool,
+        method: int = ENQUEUE_WORKLOAD,
     ) -> Buffer:
         """If the server is lost, a request that is `repeatable`, or that never left, is tried again."""
         deadline = math.inf if timeout is None else deadline_after(timeout)
         retries = 0
         while True:
             try:
-                return self._attempt(request, deadline, future)
+                return self._attempt(request, method, deadline, future)
             except (OSError, UnavailableError) as error:
                 self.after_loss(error, repeatable, last=retries == len(_RETRY_PAUSES))
             sleep(max(min(_RETRY_PAUSES[retries], deadline - monotonic()), 0))
@@ -78,7 +80,9 @@ class LanePool:
             while True:
                 self.idle.pop().close()
 
-    def _attempt(self, request: Sequence[Buffer], deadline: float, future: Future[Outputs] | None) -> Buffer:
+    def _attempt(
+        self, request: Sequence[Buffer], method: int, deadline: float, future: Future[Outputs] | None
+    ) -> Buffer:
         try:
             lane = self.idle.pop()
         except IndexError:
@@ -86,9 +90,9 @@ class LanePool:
         lane = lane or self._open_lane(deadline)  # outside the handler, so its errors have no false cause
         try:
             if deadline == math.inf and future is None:
-                reply = lane.exchange(request)
+                reply = lane.exchange(request, method)
             else:
-                reply = self._watched_exchange(lane, request, deadline, future)
+                reply = self._watched_exchange(lane, request, method, deadline, future)
         except Error:
             self.idle.append(lane)  # one that was interrupted fails its next send, and is replaced then
             raise
@@ -99,7 +103,12 @@ class LanePool:
         return reply
 
     def _watched_exchange(
-        self, lane: Lane, request: Sequence[Buffer], deadline: float, future: Future[Outputs] | None
+        self,
+        lane: Lane,
+        request: Sequence[Buffer],
+        method: int,
+        deadline: float,
+        future: Future[Outputs] | None,
     ) -> Buffer:
         if deadline != math.inf:
             request = with_deadline(request, deadline)
@@ -107,7 +116,7 @@ class LanePool:
         try:
             if future is not None:
                 future.add_done_callback(lambda _: self._watchdog.fire(ticket))
-            return lane.exchange(request)
+            return lane.exchange(request, method)
         except OSError:
             if future is not None and future.cancelled():
                 raise CancelledError("the request was cancelled") from None

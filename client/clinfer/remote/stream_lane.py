@@ -13,8 +13,10 @@ from typing import Any
 
 import grpc
 
+from clinfer.errors import UnsupportedError
 from clinfer.wire import fragments
 from clinfer.wire.fields import Buffer
+from clinfer.wire.frames import ENQUEUE_WORKLOAD
 
 core: Any = import_module("grpc._cython.cygrpc")
 
@@ -40,7 +42,9 @@ class StreamLane:
         self._close = weakref.finalize(self, _end, self._call, self._due)
         self._close.atexit = False
 
-    def exchange(self, request: Sequence[Buffer]) -> Buffer:
+    def exchange(self, request: Sequence[Buffer], method: int = ENQUEUE_WORKLOAD) -> Buffer:
+        if method != ENQUEUE_WORKLOAD:
+            raise UnsupportedError("a stream carries only workloads")
         if self._interrupted or "ended" not in self._due:
             raise BrokenPipeError("the stream has ended")
         messages = iter(fragments.cut(request))

@@ -222,6 +222,16 @@ class Engine:
                 self._watch.check(error)
                 raise
 
+    def rehearse(
+        self, name: str, inputs: Mapping[str, Operand], outputs: Mapping[str, str], key: Hashable
+    ) -> None:
+        """Check a request that `enqueue` will get, and do its one-time work if it can become a routine."""
+        era, network = self._routines.era, self._find(name)
+        request = check_request(network.ports, self._imports, inputs, outputs)
+        if key and (routine := self._routines.learn(key, era, network, request)):
+            with self._watch.checking():
+                routine.rehearse()
+
     def enqueue_together(
         self,
         name: str,

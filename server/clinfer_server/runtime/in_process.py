@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -85,9 +85,7 @@ class _Connection:
         operands = {name: _window(v) if isinstance(v, SharedTensor) else v for name, v in inputs.items()}
         filled = {name: v for name, v in outputs.items() if isinstance(v, np.ndarray)}
         targets = {k: v if isinstance(v, str) else _window(v) for k, v in outputs.items() if k not in filled}
-        key: Any = None
-        if all(isinstance(operand, str) for operand in (*inputs.values(), *outputs.values())):
-            key = network, tuple(inputs.items()), tuple(outputs.items())
+        key = _key(network, inputs, outputs)
 
         def call(timeout: float | None, future: Future[Outputs] | None) -> Outputs:
             deadline = math.inf if timeout is None else monotonic() + timeout
@@ -99,6 +97,9 @@ class _Connection:
             return results
 
         return call
+
+    def rehearse(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+        self._engine.rehearse(network, inputs, outputs, _key(network, inputs, outputs))
 
     def set_profiling(self, network: str, enabled: bool) -> None:
         self._engine.set_profiling(network, enabled)
@@ -116,6 +117,11 @@ class _Connection:
         if self._process == os.getpid():
             self._open_engine.close()
         self._process = None
+
+
+def _key(network: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Hashable:
+    is_imported = all(isinstance(operand, str) for operand in (*inputs.values(), *outputs.values()))
+    return (network, tuple(inputs.items()), tuple(outputs.items())) if is_imported else None
 
 
 def _window(tensor: object) -> Window:

@@ -16,6 +16,7 @@ from clinfer_server.runtime.blueprint import Blueprint
 from clinfer_server.runtime.counters import NetworkStatistics
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
+from clinfer_server.runtime.rehearsal import Rehearser
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduler import Scheduler
 from clinfer_server.runtime.settings import Settings
@@ -38,6 +39,7 @@ class Network:
         self.profiler = profiler
         self.counters = blueprint.recipe.counters
         self._blueprint = blueprint
+        self.rehearser = Rehearser(blueprint.recipe.graph, survey)
         self._pipelines = [pipeline]
         """The first serves. Each other one takes the shapes that a backend refused in the one before it."""
         self._extending = threading.Lock()
@@ -52,7 +54,7 @@ class Network:
         self.scheduler = Scheduler(pipeline.concurrency, settings.queue_depth, self.counters, batcher)
 
     def run(self, request: Request) -> dict[str, Array]:
-        trace = self.profiler.begin()
+        trace = self.profiler.begin() if request.counted else None
         results = self._execute(request, trace)
         if trace is not None:
             self.profiler.record(trace)

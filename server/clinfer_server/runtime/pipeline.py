@@ -87,8 +87,8 @@ class Pipeline:
         values = request.values.copy()
         passed = self._pass_through(request, trace) if self._unmade else None
         if len(self.stages) == 1:
-            again = self.stages[0].run(request, values, overlaps, None, trace)
-            request.again = None if passed else again
+            plan = (stage := self.stages[0]).run(request, values, overlaps, None, trace)
+            request.ran_as = None if passed else (stage, plan)
         else:
             self._run_stages(request, values, overlaps, trace)
         if passed:
@@ -137,7 +137,8 @@ class Pipeline:
         for name in self._unmade:
             start = perf_counter_ns()
             copies[name] = (inputs[name] if name in inputs else constants[name]).copy()
-            self.note_copy(name, "output", copies[name].nbytes, start, trace)
+            if request.counted:
+                self.note_copy(name, "output", copies[name].nbytes, start, trace)
         return copies
 
     def note_copy(self, tensor: str, method: str, size: int, start: int, trace: Trace | None) -> None:

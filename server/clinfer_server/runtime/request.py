@@ -1,7 +1,8 @@
 """A checked request, on its way through the scheduler to a pipeline."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -10,11 +11,14 @@ from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.cancellation import Cancelled
-from clinfer_server.backends.protocol import Backend, HostTensor
+from clinfer_server.backends.protocol import Backend, HostTensor, Plan
 from clinfer_server.runtime.imports import ImportTable
 from clinfer_server.runtime.regions import THIS_PROCESS
 from clinfer_server.runtime.signature import Ports
 from clinfer_server.runtime.windows import Attachment, Window
+
+if TYPE_CHECKING:
+    from clinfer_server.runtime.stage import Stage
 
 Operand = Array | Window | str
 """An array, shared memory to import for this call, or the id of an import."""
@@ -64,8 +68,10 @@ class Request:
     deadline: float | None = None
     cancelled: Cancelled | None = None
     """Asked only if the request has to wait, or runs a Loop for long."""
-    again: Callable[[], bool] | None = None
-    """Left by a run that was one plan writing every target: it repeats that, unless the plan has changed."""
+    counted: bool = True
+    """A rehearsal is not."""
+    ran_as: "tuple[Stage, Plan] | None" = None
+    """Left by a run that took just one plan."""
 
     def arrays(self) -> dict[str, Array]:
         return {name: array_of(value) for name, value in self.values.items()}

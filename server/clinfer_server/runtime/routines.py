@@ -2,8 +2,11 @@
 
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import cast
 
 from clinfer.connection import Outputs
+from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnsupportedError
 from clinfer_server.backends.cancellation import loop_limit
 from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.request import Request
@@ -18,16 +21,34 @@ class Routine:
     def __init__(self, network: Network, request: Request) -> None:
         self.network = network
         self.values, self.targets = request.values, request.targets
-        self._again: Callable[[], bool] | None = None
-        self._results: Outputs = {}
+        self._tensors = [cast(Attachment, each) for each in (*self.values.values(), *self.targets.values())]
+        self._results = {name: cast(Attachment, target).array for name, target in self.targets.items()}
+        self._repeat: Callable[[], bool] | None = None
 
     def run(self, request: Request) -> Outputs:
         loop_limit.set(None)
-        again = self._again
-        if not (again and self.network.profiler.passes_over() and again()):
-            self._results = self.network.run(request)
-            self._again = request.again
+        repeat = self._repeat
+        if not (repeat and self.network.profiler.passes_over() and repeat()):
+            self.network.run(request)
+            self._follow(request)
         return self._results.copy()
+
+    def rehearse(self) -> None:
+        """A busy network is not held up for it. Made-up values may fail where the caller's will not."""
+        for tensor in self._tensors:
+            tensor.map_pages()
+        with suppress(InvalidArgumentError, ResourceExhaustedError, UnsupportedError):
+            self.network.scheduler.run_if_idle(self._run_stand_in)
+
+    def _run_stand_in(self) -> None:
+        if stand_in := self.network.rehearser.stand_in(Request(self.values, self.targets)):
+            self.network.run(stand_in)
+            self._follow(stand_in)
+
+    def _follow(self, request: Request) -> None:
+        if request.ran_as:
+            stage, plan = request.ran_as
+            self._repeat = stage.repeater(Request(self.values, self.targets), plan)
 
 
 class Routines:

@@ -31,7 +31,7 @@ def guess_shapes(graph: Graph) -> Iterator[dict[str, Shape]]:
 
 def sample_inputs(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, Array]:
     return {
-        name: np.full(shape, _sample_value(graph, name), graph.tensors[name].dtype)
+        name: np.full(shape, sample_value(graph, name), graph.tensors[name].dtype)
         for name, shape in shapes.items()
     }
 
@@ -41,7 +41,7 @@ def may_steer(array: Array) -> bool:
     return array.ndim <= 1 and array.size <= _LONGEST_STEERING_VECTOR
 
 
-def _sample_value(graph: Graph, name: str) -> object:
+def sample_value(graph: Graph, name: str) -> object:
     """Ones, which unlike zeros are valid as a size, a step, a scale and a divisor.
 
     An input that is compared with a constant gets that constant, which selects the branch meant for it.

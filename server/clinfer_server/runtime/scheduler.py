@@ -102,6 +102,17 @@ class Scheduler:
         finally:
             self._pass_turn()
 
+    def run_if_idle(self, action: Callable[[], object]) -> None:
+        """Take a turn that no counter sees, unless it would have to be waited for."""
+        with self._lock:
+            if self._retired or self.running:
+                return
+            self.running += 1
+        try:
+            action()
+        finally:
+            self._pass_turn()
+
     def retire(self) -> None:
         """Admit nothing more, and wait for what was admitted."""
         with self._lock:

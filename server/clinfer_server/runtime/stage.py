@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import partial
 from time import perf_counter_ns
 from typing import cast
 
@@ -60,11 +59,8 @@ class Stage:
         overlaps: Mapping[str, Sequence[str]],
         scratch: Scratch | None,
         trace: Trace | None,
-    ) -> Callable[[], bool] | None:
-        """Add this stage's outputs to `values`: as attachments, if they were written to one.
-
-        If all were, returns a `Request.again`.
-        """
+    ) -> Plan:
+        """Add this stage's outputs to `values`: as attachments, if they were written to one."""
         backend = self.backend
         inputs, arrays = [], []
         for name in self.graph.inputs:
@@ -84,31 +80,40 @@ class Stage:
         if trace is not None:
             trace += self._timeline.trace(outline, inputs, outputs, result, start, perf_counter_ns())
 
-        copies = syncs = copied_bytes = shared_bytes = 0
-        for name, (array, imported, _) in zip(self.graph.inputs, inputs):  # noqa: B905 (strict is slow)
-            if imported is None:
-                copies += 1
-                copied_bytes += array.nbytes
-            else:
-                syncs += name in self.borders
-                shared_bytes += array.nbytes
         for name, given, array in zip(self.graph.outputs, outputs, result.outputs):  # noqa: B905
             if given is None:
                 values[name] = array
-            if name not in self._results:
-                continue
-            if given is None or given.imported is None:
-                copies += 1
-                copied_bytes += array.nbytes
-            else:
-                syncs += 1
-                shared_bytes += array.nbytes
-        moved = copies, syncs, copied_bytes, shared_bytes
-        self._count(tally, moved)
-        if tally.cold and not request.joined and (request.hot or tally.runs >= _HOT_RUNS):
-            tally.cold = False
-            self.specialiser.offer(arrays)
-        return partial(self._repeat, plan, arrays, inputs, outputs, moved) if all(outputs) else None
+        if request.counted:
+            is_hot = not request.joined and (request.hot or tally.runs + 1 >= _HOT_RUNS)
+            self._count(tally, self._measure(inputs, outputs, result.outputs), arrays, is_hot)
+        return plan
+
+    def repeater(self, request: Request, plan: Plan) -> Callable[[], bool] | None:
+        """A function that runs the request again, if the plan writes every output straight to its target.
+
+        It declines once the inputs' values pick another plan, or the specialiser has made a better one.
+        """
+        values, outline = request.values.copy(), plan.outline
+        if not outline.outputs:
+            return None
+        inputs = [host_tensor(values[name], self.backend) for name in self.graph.inputs]
+        outputs = self._bind(plan, outline.outputs, request, values, request.overlaps(), None)
+        if not all(outputs):
+            return None
+        arrays, tallies = [tensor.array for tensor in inputs], self._counters.tallies
+        moved = self._measure(inputs, outputs, [tensor.array for tensor in outputs if tensor])
+
+        def repeat() -> bool:
+            try:
+                if self.executable.plan(arrays) is not plan or not (tally := tallies.get(id(outline))):
+                    return False
+            except NodeRefusedError:
+                return False
+            plan.run(inputs, outputs)
+            self._count(tally, moved, arrays, True)
+            return True
+
+        return repeat
 
     def check_outline(self, outline: Outline) -> None:
         for info in outline.outputs or ():
@@ -118,27 +123,29 @@ class Stage:
     def close(self) -> None:
         self.specialiser.stop(then=self.executable.close)
 
-    def _repeat(
-        self,
-        plan: Plan,
-        arrays: Sequence[Array],
-        inputs: Sequence[HostTensor],
-        outputs: Sequence[HostTensor | None],
-        moved: Moved,
-    ) -> bool:
-        """The inputs' values may pick another plan now, and the specialiser may have made a better one."""
-        try:
-            if self.executable.plan(arrays) is not plan:
-                return False
-        except NodeRefusedError:
-            return False
-        if not (tally := self._counters.tallies.get(id(plan.outline))):
-            return False
-        plan.run(inputs, outputs)
-        self._count(tally, moved)
-        return True
+    def _measure(
+        self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], results: Sequence[Array]
+    ) -> Moved:
+        copies = syncs = copied_bytes = shared_bytes = 0
+        for name, (array, imported, _) in zip(self.graph.inputs, inputs):  # noqa: B905 (strict is slow)
+            if imported is None:
+                copies += 1
+                copied_bytes += array.nbytes
+            else:
+                syncs += name in self.borders
+                shared_bytes += array.nbytes
+        for name, given, array in zip(self.graph.outputs, outputs, results):  # noqa: B905
+            if name not in self._results:
+                continue
+            if given is None or given.imported is None:
+                copies += 1
+                copied_bytes += array.nbytes
+            else:
+                syncs += 1
+                shared_bytes += array.nbytes
+        return copies, syncs, copied_bytes, shared_bytes
 
-    def _count(self, tally: Tally, moved: Moved) -> None:
+    def _count(self, tally: Tally, moved: Moved, arrays: Sequence[Array], is_hot: bool) -> None:
         traffic = self._traffic
         copies, syncs, copied_bytes, shared_bytes = moved
         traffic.copies += copies
@@ -146,6 +153,9 @@ class Stage:
         traffic.copied_bytes += copied_bytes
         traffic.shared_bytes += shared_bytes
         tally.runs += 1
+        if tally.cold and is_hot:
+            tally.cold = False
+            self.specialiser.offer(arrays)
 
     def _meet(self, outline: Outline) -> Tally:
         self.check_outline(outline)

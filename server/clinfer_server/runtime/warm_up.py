@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from time import monotonic
 from typing import TypeVar
 
 import numpy as np
@@ -35,6 +36,8 @@ class Survey:
     placement: list[Workload] = field(default_factory=list)
     weight_bytes: int = 0
     arena_bytes: int = 0
+    seconds: float = 0
+    """The time that it ran for, if it did."""
 
     def add(self, stage: Stage, outline: Outline) -> None:
         self.placement += (
@@ -115,7 +118,9 @@ def rehearse(
             blanks = (np.broadcast_to(0, guess_shape(info)) for info in known)
             survey.values.update(zip(graph.outputs, blanks, strict=True))
             break
+        began = monotonic()
         result = plan.run([HostTensor(array) for array in arrays], stage.unbound)
+        survey.seconds += monotonic() - began
         survey.add(stage, plan.outline)
         survey.values.update(zip(graph.outputs, result.outputs, strict=True))
     return survey

@@ -1,6 +1,7 @@
 """Tensors inside regions, and the backends' imports of them."""
 
 import math
+import mmap
 import weakref
 from dataclasses import dataclass, field
 
@@ -107,6 +108,10 @@ class Attachment:
             self.segment.check(self._offset + self.nbytes)
         return self
 
+    def map_pages(self) -> None:
+        """A mapping gets each page by a fault, which costs more than a simple kernel spends on the page."""
+        self.array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
+
     def read(self) -> Array:
         if self.mapped:
             return self.array
@@ -149,6 +154,11 @@ class Scratch:
             self._rooms[name] = region, Attachment(Window(region, 0, np.dtype(np.uint8), (region.size,)))
         region, whole = self._rooms[name]
         return Attachment(Window(region, 0, dtype, shape), whole)
+
+
+def stand_in(dtype: DType, shape: Shape) -> Attachment:
+    """New memory of the runtime's own."""
+    return Attachment(Window(allocate_region(max(_byte_size(dtype, shape), 1)), 0, dtype, shape))
 
 
 def window_over(array: Array) -> Window:

@@ -101,8 +101,10 @@ class _Connection(Regular):
             ).SerializeToString()
         if method == frames.CLEAR_IMPORTED:
             self._service.engine.clear_imported(list(parse(pb.ClearImportedRequest, body).ids))
+        elif method == frames.REHEARSE_WORKLOAD:
+            self._handler.rehearse(body)
         elif method != frames.AUTHENTICATE:
-            raise InvalidArgumentError(f"a frame's method is 1 to {frames.ENQUEUE_WORKLOAD}, got {method}")
+            raise InvalidArgumentError(f"a frame's method is 1 to {frames.REHEARSE_WORKLOAD}, got {method}")
         return b""
 
 

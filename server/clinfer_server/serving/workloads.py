@@ -51,6 +51,10 @@ class WorkloadHandler:
         layout = self._reader.layout(message)
         return Repeat(layout.head, layout.tensors(message))
 
+    def rehearse(self, message: Buffer) -> None:
+        layout = self._reader.layout(message)
+        self._engine.rehearse(layout.head.network, layout.tensors(message), layout.head.outputs, layout.whole)
+
     def handle_together(
         self, repeats: Sequence[Repeat], arrived: float, cancelled: Callable[[], bool]
     ) -> list[bool]:
