@@ -105,6 +105,8 @@ def test_a_window_that_would_start_in_the_padding_is_not_counted_in_old_opsets(o
             1,
             (None, None, None),
         ),
+        ("ConvTranspose<output_shape=[9]>(x, w)", 1, (None, None, None)),
+        ("ConvTranspose<output_shape=[11]>(x, w)", 1, (1, 1, 11)),
     ],
 )
 def test_sizes_that_inference_would_get_wrong_are_left_open(call, scale, shape):
@@ -118,6 +120,13 @@ def test_a_range_that_inference_would_miscount_is_left_open(limit, shape):
     bounds = {"a": np.float32(0.1), "b": np.float32(limit), "c": np.float32(0.5)}
     graph = read_model(parse("() => (float[] y) { y = Range(a, b, c) }", **bounds))
     assert (graph.tensors["y"].dtype, graph.tensors["y"].shape) == (np.float32, shape)
+
+
+@pytest.mark.parametrize(("to", "shape"), [("UINT8", (None,)), ("BOOL", (None,)), ("INT32", (300,))])
+def test_a_size_is_followed_only_through_a_cast_that_keeps_it(to, shape):
+    body = f"s = Shape(x); c = Cast<to={getattr(onnx.TensorProto, to)}>(s); d = Cast<to=7>(c)"
+    graph = read_model(parse(f"(float[300] x) => (float[] y) {{ {body}; y = ConstantOfShape(d) }}"))
+    assert (graph.tensors["c"].dtype, graph.tensors["y"].shape) == (to.lower(), shape)
 
 
 def test_a_constant_may_have_the_name_of_a_large_initializer():

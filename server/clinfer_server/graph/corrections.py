@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import TensorProto, helper
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph.graph import Graph, Node
@@ -19,6 +19,8 @@ _BETTER_RULES = {
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), 22),
 }
 """The opset from which an operator's inference is better, though the operator is the same."""
+
+_SIZE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE)
 
 
 def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -42,6 +44,13 @@ def use_better_rules(model: onnx.ModelProto, opset: int) -> None:
         node.domain, node.op_type = __name__, functions[key].name
     model.functions.extend(functions.values())
     model.opset_import.add(domain=__name__, version=1)
+
+
+def hide_narrow_casts(model: onnx.ModelProto) -> None:
+    """Inference follows a size through a Cast as if no type could change it."""
+    for node in _standard_nodes(model):
+        if node.op_type == "Cast" and (to := helper.get_node_attr_value(node, "to")) not in _SIZE_TYPES:
+            node.CopyFrom(helper.make_node("RandomUniformLike", node.input, node.output, dtype=to))
 
 
 def open_wrong_sizes(model: onnx.ModelProto, graph: Graph, found: Mapping[str, TensorInfo]) -> bool:
@@ -71,7 +80,11 @@ def _is_misjudged(node: Node, constants: Mapping[str, Array], found: Mapping[str
     if node.op == "ConvTranspose":
         # Inference adds the output padding to a size that automatic padding has already settled.
         is_automatic = node.attributes.get("auto_pad", "").startswith("SAME")
-        return is_automatic and any(node.attributes.get("output_padding", ()))
+        if is_automatic and any(node.attributes.get("output_padding", ())):
+            return True
+        # It drops the axes from the first one that output_shape makes smaller than the input's.
+        shapes = (found[name].shape for name in (node.inputs[0], *node.outputs) if name in found)
+        return len({len(shape) for shape in shapes if shape}) > 1
     if node.op == "Range":
         return _is_miscounted(*map(constants.get, node.inputs))
     if node.op not in ("Resize", "Upsample") or node.inputs[0] not in found:

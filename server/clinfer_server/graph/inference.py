@@ -8,7 +8,7 @@ from onnx import shape_inference
 
 from clinfer.errors import InvalidModelError
 from clinfer.tensor_info import Dimension, TensorInfo
-from clinfer_server.graph.corrections import graphs_in, open_wrong_sizes, use_better_rules
+from clinfer_server.graph.corrections import graphs_in, hide_narrow_casts, open_wrong_sizes, use_better_rules
 from clinfer_server.graph.from_onnx import tensor_info
 from clinfer_server.graph.graph import Graph
 from clinfer_server.graph.onnx_proto import opaque_results, to_model
@@ -26,6 +26,7 @@ def infer_tensors(graph: Graph) -> Graph:
     named_sizes = {size for name in graph.inputs for size in _shape(graph.tensors.get(name))}
     model = to_model(_undeclared(graph, inputs=graph.inputs), weights=False)
     use_better_rules(model, graph.opsets.get("", 1))
+    hide_narrow_casts(model)
     found = _infer(model, named_sizes, trace_values=False)
     # Following values through Shape, Gather and Concat finds more, but costs memory for each element
     # of every vector in the graph.
