@@ -8,7 +8,7 @@ import pytest
 import clinfer
 from clinfer_server import Sketch
 from clinfer_server.formats import read_model
-from tests.opencl.harness import assert_close, noise
+from tests.opencl.harness import assert_close, noise, reference
 
 FEEDS = {"x": noise(1, 12, 12, 384), "w": noise(16, 1, 1, 384), "side": noise(1, 12, 12, 16)}
 CONVOLVED = FEEDS["x"].astype(np.float64) @ FEEDS["w"].reshape(16, 384).T
@@ -148,3 +148,23 @@ def test_a_workload_lists_what_it_computes_first_and_counts_the_rows_that_it_loo
     (workload,) = (each for each in runtime.validate_network(graph).placement if "look-up" in each.nodes)
     indices, row, fault_flag = 3 * 8, 8 * 4, 4
     assert (workload.nodes[0], workload.bytes) == ("look-up", indices + 2 * 3 * row + fault_flag)
+
+
+def test_a_mask_of_keys_is_not_expanded_over_the_queries(runtime):
+    """As PyTorch exports it: gathered at every position, and combined with a constant that is all true."""
+    graph = clinfer.Graph()
+    given = graph.input("mask", ("batch", 600), "bool")
+    shape = graph.op("Shape", given)
+    samples = graph.op("Range", np.array(0), graph.op("Gather", shape, np.array(0)), np.array(1))
+    parts = (graph.op("Reshape", samples, np.array([-1, 1, 1])), np.arange(600).reshape(1, 600, 1))
+    whole = graph.op("Concat", shape, np.array([1]), axis=0)
+    places = graph.op("Concat", *(graph.op("Expand", part, whole) for part in parts), axis=2)
+    keys = graph.op("Unsqueeze", graph.op("GatherND", given, places), np.array([1]))
+    mask = graph.op("Where", graph.op("And", np.ones((1, 50, 1), bool), keys), np.float32(0), np.float32(-9))
+    graph.output("y", graph.softmax(graph.input("x", ("batch", 50, 600)) + mask))
+    feeds = {"mask": noise(8, 600) > 0, "x": noise(8, 50, 600)}
+    net = runtime.load_network(graph, name="masked")
+    with net.profile() as profile:
+        assert_close(net.run(feeds), reference(graph.to_onnx())(feeds))
+    of_mask, _ = (event for event in profile.events if event.name != "CopyMemGeneric")
+    assert of_mask.bytes < feeds["x"].size

@@ -108,8 +108,12 @@ class Constant(Tensor):
         """An array that its graph keeps alive. The IR has cycles, and must not pin the model's mapping."""
         return cls(key, array.shape, array.dtype, cast(Callable[[], Array], weakref.ref(array)))
 
+    @cached_property
+    def _is_uniform_mask(self) -> bool:
+        return self.dtype == ex.BOOL and bool(self.make().all() or not self.make().any())
+
     def load(self, index: Sequence[Size], mask: Expr) -> Expr:
-        fixed = tuple(i for i in index if isinstance(i, int))
+        fixed = (0,) * self.rank if self._is_uniform_mask else tuple(i for i in index if isinstance(i, int))
         if len(fixed) < self.rank or self.size == 0:
             return super().load(index, mask)
         inside = all(0 <= i < size for i, size in zip(fixed, self.shape, strict=True))

@@ -9,8 +9,22 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
-from clinfer_server.backends.opencl.ir.index import Shape, Size
-from clinfer_server.backends.opencl.ir.tensor import Join, Tensor, compute, copy, view
+from clinfer_server.backends.opencl.ir.index import Shape, Size, Variable
+from clinfer_server.backends.opencl.ir.tensor import (
+    Join,
+    Map,
+    Tensor,
+    View,
+    axes_of,
+    compute,
+    copy,
+    index_of,
+    reads_only_weights,
+    view,
+)
+
+_MOST_COORDINATES = 4
+"""Tuples of indices that follow from the shapes are worked out where they are used."""
 
 
 def describe(shape: Iterable[Size]) -> str:
@@ -105,15 +119,25 @@ def elementwise(function: Callable[..., Expr], *operands: Tensor, dtype: DTypeLi
     """`function` of the operands, broadcast together. A float16 result stays float16."""
     # The newest operand names the sizes, since its kernel is the one to join.
     shape = broadcast_shapes(*(x.shape for x in sorted(operands, key=lambda x: -x.serial)))
-    result = compute(shape, lambda i: function(*(broadcast_at(x, i, shape) for x in operands)), dtype)
-    if dtype is None and result.dtype == ex.FLOAT32 and any(x.dtype == ex.FLOAT16 for x in operands):
-        result.dtype = ex.FLOAT16
-    return result
+    axes = axes_of(shape)
+    expr = function(*(broadcast_at(x, index_of(axes), shape) for x in operands))
+    if dtype is None and expr.dtype == ex.FLOAT32 and any(x.dtype == ex.FLOAT16 for x in operands):
+        dtype = ex.FLOAT16
+    if reads_only_weights(expr):
+        return View(axes, expr, dtype)
+    # Along an axis where nothing changes, as in an expanded mask, one element is computed.
+    varying = tuple(axis if axis in expr.variables or axis.extent in (0, 1) else Variable(1) for axis in axes)
+    result = Map(varying, expr, dtype)
+    return result if varying == axes else View(axes, result[index_of(varying)], result.dtype)
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """A scalar or a vector, shaped to broadcast along one axis."""
     return reshape(vector, replaced((1,) * rank, axis, vector.size) if vector.size != 1 else ())
+
+
+def _is_known_index(x: Tensor) -> bool:
+    return x.dtype == ex.INT64 and reads_only_weights(x[index_of(axes_of(x.shape))])
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -129,7 +153,8 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         return parts[0] if parts else first
     *starts, length = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     shape = replaced(first.shape, axis, length)
-    if not isinstance(size := ix.product(shape), int) or size > MAX_ELEMENTS:
+    is_small = isinstance(size := ix.product(shape), int) and size <= MAX_ELEMENTS
+    if not (is_small or (len(parts) <= _MOST_COORDINATES and all(map(_is_known_index, parts)))):
         offsets = [replaced((0,) * first.rank, axis, start) for start in starts]
         return Join(shape, first.dtype, list(zip(map(copy, parts), offsets, strict=True)))
 
