@@ -1,5 +1,6 @@
 """What only NVIDIA GPUs run. Elsewhere, the choice of kernels is still checked."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import clinfer
 from clinfer_server.backends.opencl.ir.attention import Attention
-from clinfer_server.backends.opencl.kernels import generate
+from clinfer_server.backends.opencl.kernels import generate, product_gpu, tilings
 from clinfer_server.backends.opencl.schedule import schedule
 from clinfer_server.backends.protocol import HostTensor
 from clinfer_server.compiler import simplify
@@ -65,6 +66,74 @@ def test_attention_at_any_length(nvidia, precision, head, zeroes_nan):
             feeds = attention_inputs(head, queries, keys)
             found = run(executable, feeds, specialise=bool(specialise))
             assert_close(found, reference(model)(feeds), TOLERANCES[precision])
+
+
+@pytest.mark.parametrize(("head", "queries", "keys"), [(24, 70, 197), (64, 200, 290), (128, 64, 131)])
+def test_every_tiling_of_attention_is_right(nvidia, head, queries, keys):
+    model, feeds = attention(head, zeroes_nan=True), attention_inputs(head, queries, keys)
+    with prepare(nvidia, model, precision="fp16") as executable:
+        for found in each_variant(executable, feeds, exact=True):
+            assert_close(found, reference(model)(feeds), TOLERANCES["fp16"])
+
+
+def each_variant(executable, feeds, *, exact):
+    arrays = [feeds[name] for name in executable.graph.inputs]
+    scheduled = executable.schedule(arrays, exact=exact)
+    count = generate(scheduled.jobs[-1]).grid.variants
+
+    def build(kernels):
+        return executable.build(scheduled, kernels, for_timing=True)
+
+    with ThreadPoolExecutor(4) as pool:
+        built = list(pool.map(build, [[generate(job, n) for job in scheduled.jobs] for n in range(count)]))
+    for compiled in built:
+        plan = executable.sized(compiled, arrays)
+        plan.run([HostTensor(array + 1) for array in arrays], [None])
+        yield {"y": plan.run([HostTensor(array) for array in arrays], [None]).outputs[0]}
+
+
+def bottleneck():
+    """Ragged on every axis, with several tiles for each group: one step, then many, then a residual."""
+    graph = clinfer.Graph()
+    first = graph.relu(graph.conv(graph.input("x", ("batch", 8, 61, "width")), noise(24, 8, 1, 1)))
+    second = graph.relu(graph.conv(first, noise(72, 24, 1, 1) / 5, noise(72)))
+    third = graph.relu(graph.conv(second, noise(264, 72, 3, 3) / 25, noise(264), padding=1))
+    graph.output("y", graph.conv(third, noise(24, 264, 1, 1) / 16) + first)
+    return graph.to_onnx(), {"x": noise(19, 8, 61, 67)}
+
+
+def similarities():
+    graph = clinfer.Graph()
+    a, b = (graph.relu(graph.input(name, ("batch", rows, 136))) for name, rows in (("a", 150), ("b", 44)))
+    graph.output("y", a @ graph.op("Transpose", b, perm=[0, 2, 1]))
+    return graph.to_onnx(), {"a": noise(300, 150, 136), "b": noise(300, 44, 136)}
+
+
+@pytest.mark.parametrize(("case", "exact"), [(bottleneck, True), (bottleneck, False), (similarities, True)])
+def test_every_pipelined_tiling_is_right(nvidia, monkeypatch, case, exact):
+    if not nvidia.target.has_warpgroups:
+        pytest.skip("the device has no warpgroups")
+
+    def ranked(problem, target):
+        every = tilings.ranked(problem, target)
+        return [tiling for tiling in every if tiling.teams] or every[:1]
+
+    monkeypatch.setattr(product_gpu, "ranked", ranked)
+    model, feeds = case()
+    expected = reference(model)(feeds)
+    with prepare(nvidia, model, precision="fp16") as executable:
+        assert "pipelined" in executable.outline(list(feeds.values())).workloads[-1].method
+        for found in each_variant(executable, feeds, exact=exact):
+            assert_close(found, expected, TOLERANCES["fp16"])
+
+
+@pytest.mark.parametrize(("half", "pipelined"), [(True, [False, True, True]), (False, [False] * 3)])
+def test_large_float16_products_of_stored_operands_are_pipelined(portable, half, pipelined):
+    hopper = {"has_tensor_cores": True, "has_warpgroups": True, "compute_units": 132, "max_group_size": 1024}
+    target = replace(portable.target, half_precision=half, has_own_memory=False, **hopper)
+    model, feeds = bottleneck()
+    jobs = schedule(simplify(read_model(model)), [feeds["x"]], target, exact=True, fusion=True).jobs
+    assert ["mbarrier" in generate(job).body for job in jobs[:3]] == pipelined
 
 
 def product(rows, depth, weights):

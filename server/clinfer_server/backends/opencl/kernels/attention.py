@@ -5,7 +5,7 @@ Each warp owns 16 queries. The group stages a block of keys and values while it 
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from clinfer_server.backends.opencl.ir import expr as ex
@@ -13,8 +13,9 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.attention import Attention
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size, Variable
+from clinfer_server.backends.opencl.kernels.attention_tilings import QUERIES, Heads, ranked
 from clinfer_server.backends.opencl.kernels.grid import decode
-from clinfer_server.backends.opencl.kernels.inner_tiles import WarpTile
+from clinfer_server.backends.opencl.kernels.inner_tiles import WarpgroupTile, WarpTile
 from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.matrix import Matrix
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
@@ -27,9 +28,8 @@ from clinfer_server.backends.opencl.kernels.staging import (
     Tile,
 )
 from clinfer_server.backends.opencl.kernels.tensor_cores import Fragments
-from clinfer_server.backends.opencl.kernels.tilings import CREW, Tiling, local_limit
-
-_QUERIES = 16
+from clinfer_server.backends.opencl.kernels.tilings import CREW
+from clinfer_server.backends.opencl.kernels.warpgroups import ROWS, Warpgroup
 
 
 class _Row(NamedTuple):
@@ -50,51 +50,27 @@ class _Attention(Matrix):
         assert isinstance(self.product, Attention)
         self.attention, self.is_half = self.product, self.target.half_precision
         self.fragments = Fragments(writer, is_half=self.is_half)
+        self.warpgroup = Warpgroup(writer, is_half=self.is_half)
         staged_type = ex.FLOAT16 if self.is_half else ex.FLOAT32
-        self.chunk_length = CHUNK_BYTES // staged_type.itemsize
-        self.slice_length = SLICE_CHUNKS * self.chunk_length
-        self.tilings = [t for t in self._tilings() if self._local_bytes(t) <= local_limit(self.target)]
+        length = CHUNK_BYTES // staged_type.itemsize
+        self.slice_length = SLICE_CHUNKS * length
+        count, queries, keys = map(ix.evaluate, (self.batches, self.rows, self.depth))
+        widths = int(self.attention.head.extent), int(self.columns)
+        self.heads = Heads(count, queries, keys, *widths, length, isinstance(self.depth, int))
+        self.tilings = ranked(self.heads, self.target)
         self.scores = self.tilings[variant % len(self.tilings)]
         self.splits = self.scores.columns // self.scores.crew_columns
         self.staging = Staging(writer, self.scores.group_size, staged_type)
-        self.values = Tile(self.scores.columns, self._chunks(self.columns))
+        self.values = Tile(self.scores.columns, self.heads.chunks(self.heads.value_width))
         self.stage_size = self.scores.right.size + self.values.size
         self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, self.scores.rows)))
 
-    def _tilings(self) -> Iterator[Tiling]:
-        """How the scores are tiled, the best guess first. With few queries, warps divide the keys too."""
-        warps = ix.evaluate(self.batches * ix.ceil_div(self.rows, _QUERIES)) / self.target.compute_units
-        short, long = 2 * self.slice_length, 4 * self.slice_length
-        plenty = [(4, 1, long), (4, 1, short), (8, 1, short), (2, 1, long), (2, 1, 32)]
-        depth = ix.evaluate(self.depth)
-        if self.is_half and -depth % long > depth / 4:  # so much padding outweighs longer blocks
-            plenty.reverse()
-        elif not self.is_half and int(self.columns) > 32:
-            plenty.insert(0, plenty.pop(1))
-        keys = 32 if depth <= 128 else short
-        few = [
-            (down, across, keys)
-            for down, across in ((1, 4), (2, 4), (4, 2), (1, 8))[(warps > 1) + (warps > 2) :]
-        ]
-        slices = self._chunks(self.attention.head.extent) // SLICE_CHUNKS
-        for down, across, each in plenty if warps > 4 or depth <= 32 else few + plenty:
-            yield Tiling(down * _QUERIES, across * each, _QUERIES, each, 1, slices, 2)
-
-    def _chunks(self, length: Size) -> int:
-        return max(SLICE_CHUNKS, 1 << (-(-int(length) // self.chunk_length) - 1).bit_length())
-
-    def _local_bytes(self, scores: Tiling) -> int:
-        stages = 1 if isinstance(self.depth, int) and self.depth <= scores.columns else 2
-        staged = scores.left.size + stages * (scores.right.size + scores.columns * self._chunks(self.columns))
-        merged = scores.group_size * (4 + int(self.columns) // 2) * (scores.columns > scores.crew_columns)
-        return max(staged * CHUNK_BYTES, merged * 4)
-
     def write(self) -> Grid:
         writer, scores = self.writer, self.scores
-        writer.local_bytes = self._local_bytes(scores)
+        writer.local_bytes = self.heads.local_bytes(scores)
         decode(writer, "group", [self.batch, self.row_tile])
-        down = scores.rows // _QUERIES
-        writer.line(f"const uint lane = item % {CREW}, crew_row = item / {CREW} % {down} * {_QUERIES};")
+        down = scores.rows // QUERIES
+        writer.line(f"const uint lane = item % {CREW}, crew_row = item / {CREW} % {down} * {QUERIES};")
         writer.line(f"const uint split = item / {CREW * down} % {self.splits};")
         writer.line(f"const uint crew_column = split * {scores.crew_columns}, crew_chunk = 0;")
         writer.line(f"local uint4 *left = shared, *stages = shared + {scores.left.size};")
@@ -133,19 +109,21 @@ class _Attention(Matrix):
         top = self.row_tile.index * scores.rows
 
         def query(line: Size, first: Size, lane: Size) -> Expr:
-            place = self.place(row=self.clamped(top + line, self.rows)) | {self.attention.head: first + lane}
-            return ex.guarded(
-                ex.within(first, self.attention.head.extent), ex.substitute(self.attention.a, place)
-            )
+            place = self.place(row=top + line) | {self.attention.head: first + lane}
+            exists = ex.within(top + line, self.rows) & ex.within(first, self.attention.head.extent)
+            return ex.guarded(exists, ex.substitute(self.attention.a, place))
 
         def stage(block: Size) -> str:
             return f"stages + {writer.size(block)} % 2 * {self.stage_size}"
 
         self._fetch(0, stage(0), Fetch("left", scores.left, query))
         own_keys = writer.variable(scores.columns - scores.crew_columns + 1, "crew_column")
-        own_rows = writer.variable(scores.rows - _QUERIES + 1, "crew_row")
+        together = ROWS if scores.on_warpgroups else QUERIES
+        own_rows = writer.variable(scores.rows - together + 1, f"crew_row / {together} * {together}")
         with writer.loop(block := Variable(ix.extent(ix.ceil_div(self.depth, scores.columns))), unroll=1):
             self.staging.wait(0)
+            if scores.on_warpgroups:
+                self.warpgroup.see_local_memory()
             writer.line(BARRIER)
             if block.extent != 1:
                 with writer.when(ex.within(block.index + 1, block.extent)):
@@ -156,7 +134,10 @@ class _Attention(Matrix):
                 weights = self._write_scores(rows, first_key + pair)
                 for half, state in enumerate(states):
                     self._write_softmax(_half(weights, half), state)
-                self._write_outputs(weights, outputs)
+                if scores.on_warpgroups:
+                    self._write_outputs_together(weights, list(itertools.chain(*outputs.values())))
+                else:
+                    self._write_outputs(weights, outputs)
 
     def _fetch(self, block: Size, stage: str, *others: Fetch) -> None:
         attention = self.attention
@@ -182,16 +163,22 @@ class _Attention(Matrix):
     def _write_scores(self, rows: Sequence[Size], first_key: Size) -> list[list[str]]:
         """For each eight keys, two neighbouring scores in each of the work-item's two rows."""
         writer = self.writer
-        tile = WarpTile(writer, self.scores, is_half=self.is_half)
+        tile = (
+            WarpgroupTile(writer, self.scores, self.staging, is_half=self.is_half)
+            if self.scores.on_warpgroups
+            else WarpTile(writer, self.scores, is_half=self.is_half)
+        )
         tile.multiply()
-        for j, names in tile.totals[0].items():
-            for position, name in enumerate(names):
-                key = first_key + j + position % 2
-                at = ex.Substituter(self.place(row=rows[position // 2]) | {self.attention.depth[0]: key})
-                score = self.attention.score(at, writer.named(name, ex.FLOAT32))
-                writer.line(
-                    f"{name} = {writer.value(ex.guarded(ex.within(key, self.depth), score, -math.inf))};"
-                )
+        tile.settle()
+        for (j, names), (half, row) in itertools.product(tile.totals[0].items(), enumerate(rows)):
+            first, second = _half([names], half)
+            with writer.lanes(2) as lane:
+                key = first_key + j + lane
+                at = ex.Substituter(self.place(row=row) | {self.attention.depth[0]: key})
+                dots = writer.named(writer.let("const float2", f"(float2)({first}, {second})"), ex.FLOAT32)
+                is_key = ex.within(first_key + j if ix.is_multiple(self.depth, 2) else key, self.depth)
+                pair = writer.vector(ex.guarded(is_key, self.attention.score(at, dots), -math.inf))
+            writer.line(f"{first} = ({pair}).x; {second} = ({pair}).y;")
         return list(tile.totals[0].values())
 
     def _write_softmax(self, scores: Sequence[str], row: _Row) -> None:
@@ -202,7 +189,7 @@ class _Attention(Matrix):
         for distance in (1, 2):
             writer.line(f"{highest} = fmax({highest}, {self.fragments.neighbour(highest, distance)});")
         base = self._raise_peak(row, highest)
-        writer.line(" ".join(f"{score} = {_exp(score, base)};" for score in scores))
+        writer.line(" ".join(f"{score} = {self._exp(score, base)};" for score in scores))
         writer.line(f"{row.total} += {' + '.join(scores)};")
 
     def _raise_peak(self, row: _Row, score: str) -> str:
@@ -213,7 +200,7 @@ class _Attention(Matrix):
         writer = self.writer
         peak = writer.let("const float", f"fmax({row.peak}, {score})")
         base = writer.let("const float", f"{peak} == -INFINITY ? 0 : {peak}")
-        scale = writer.let("const float", _exp(row.peak, base))
+        scale = writer.let("const float", self._exp(row.peak, base))
         writer.line(
             " ".join(
                 [f"{row.peak} = {peak};", *(f"{name} *= {scale};" for name in (row.total, *row.outputs))]
@@ -236,7 +223,7 @@ class _Attention(Matrix):
                     for name in names
                 }
                 scale = writer.let(
-                    "const float", _exp(other[row.peak], self._raise_peak(row, other[row.peak]))
+                    "const float", self._exp(other[row.peak], self._raise_peak(row, other[row.peak]))
                 )
                 writer.line(
                     " ".join(f"{name} += {other[name]} * {scale};" for name in (row.total, *row.outputs))
@@ -248,11 +235,21 @@ class _Attention(Matrix):
         for part in range(len(weights) // per_slice):
             eights = weights[part * per_slice : (part + 1) * per_slice]
             if self.is_half:
-                left = [fragments.pair_of_halves(*names[i : i + 2]) for names in eights for i in (0, 2)]
+                left = [self.writer.pair_of_halves(*names[i : i + 2]) for names in eights for i in (0, 2)]
             else:
                 left = [f"as_uint({names[i]})" for names in eights for i in (0, 2, 1, 3)]
             rights = {j: fragments.parts(self._value_fragment(part * self.slice_length, j)) for j in outputs}
             fragments.accumulate(outputs, fragments.parts(left), rights)
+
+    def _write_outputs_together(self, weights: Sequence[Sequence[str]], outputs: Sequence[str]) -> None:
+        warpgroup, values = self.warpgroup, f"right + {self.scores.right.size}"
+        pairs = [self.writer.pair_of_halves(*names[i : i + 2]) for names in weights for i in (0, 2)]
+        warpgroup.begin(outputs)
+        for first in range(0, len(pairs), 4):
+            right = warpgroup.operand(values, self.values, str(4 * first))
+            warpgroup.multiply_add(outputs, pairs[first : first + 4], right, transposed=True)
+        warpgroup.commit()
+        warpgroup.wait(outputs)
 
     def _value_fragment(self, key: int, column: int) -> list[str]:
         values = f"right + {self.scores.right.size}"
@@ -269,28 +266,43 @@ class _Attention(Matrix):
             for place in places
         ]
 
+    def _exp(self, score: str, base: str) -> str:
+        name, exponent = self.writer.let("float", "0"), f"({score} - {base}) * M_LOG2E_F"
+        self.writer.line(f'__asm__("ex2.approx.ftz.f32 %0, %1;" : "=f"({name}) : "f"({exponent}));')
+        return name
+
     def _write_row(self, row: Size, pair: Size, state: _Row) -> None:
         writer, total = self.writer, state.total
         for distance in (1, 2):
             writer.line(f"{total} += {self.fragments.neighbour(total, distance)};")
         scale = writer.let("const float", f"1 / {total}")
 
-        def write_pair(position: int) -> None:
-            result = f"(float2)({', '.join(state.outputs[position : position + 2])}) * {scale}"
+        def write(column: Size, names: Sequence[str]) -> None:
+            type_name = f"float{len(names)}"
+            result = f"({type_name})({', '.join(names)}) * {scale}"
             name = writer.let(
-                "const float2", f"{total} > 0 ? {result} : 0" if self.attention.zeroes_nan else result
+                f"const {type_name}", f"{total} > 0 ? {result} : 0" if self.attention.zeroes_nan else result
             )
-            self.finish(row, 4 * position + pair, 2, lambda _: name)
+            self.finish(row, column, len(names), lambda _: name)
 
+        vectors = [(4 * i + pair, state.outputs[i : i + 2]) for i in range(0, len(state.outputs), 2)]
+        if len(vectors) % 2 == 0:
+            column = pair % 4 * 4 + pair // 4 * 4
+            vectors = [
+                (4 * i + column, self._traded(state.outputs[i : i + 4]))
+                for i in range(0, len(state.outputs), 4)
+            ]
         with writer.when(ex.within(row, self.rows)):
-            for position in range(0, len(state.outputs), 2):
-                write_pair(position)
+            for vector in vectors:
+                write(*vector)
+
+    def _traded(self, names: Sequence[str]) -> list[str]:
+        """Neighbours swap a pair, and have four results side by side: they then store whole sectors."""
+        low, high = names[:2], names[2:]
+        got = [self.fragments.neighbour(f"lane % 2 ? {a} : {b}", 1) for a, b in zip(low, high, strict=True)]
+        return [f"(lane % 2 ? {odd} : {even})" for even, odd in zip([*low, *got], [*got, *high], strict=True)]
 
 
 def _half(fragments: Iterable[Sequence[str]], half: int) -> list[str]:
     """The registers of one of the two rows that a work-item has in each fragment."""
     return [name for names in fragments for name in names[2 * half : 2 * half + 2]]
-
-
-def _exp(score: str, base: str) -> str:
-    return f"native_exp2(({score} - {base}) * M_LOG2E_F)"

@@ -8,10 +8,10 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from clinfer_server.backends.opencl.hopper import MARK
-from clinfer_server.backends.opencl.kernels.staging import SLAB_CHUNKS, SLICE_CHUNKS, Staging
-from clinfer_server.backends.opencl.kernels.tensor_cores import Fragments, operands
+from clinfer_server.backends.opencl.kernels.staging import SLICE_CHUNKS, Staging
+from clinfer_server.backends.opencl.kernels.tensor_cores import Fragments
 from clinfer_server.backends.opencl.kernels.tilings import Tiling
+from clinfer_server.backends.opencl.kernels.warpgroups import STEP_CHUNKS, Warpgroup
 from clinfer_server.backends.opencl.kernels.writer import Writer
 
 
@@ -111,42 +111,43 @@ class WarpTile(InnerTile):
 
 
 class WarpgroupTile(WarpTile):
-    """Hopper's `wgmma`: four warps multiply 64 rows by all their columns, straight from local memory.
+    """Four warps multiply together, straight from local memory, while they fetch.
 
-    It runs while the warps fetch. For float32 the left operand is split in registers. Of the right one the
-    tensor cores see the high part by ignoring the low bits, and the rest is written beside it, at `lows`.
+    For float32 the left operand is split in registers. Of the right one the tensor cores see the high part
+    by ignoring the low bits, and the rest is written beside it, at `lows`.
     """
 
     def __init__(self, writer: Writer, tiling: Tiling, staging: Staging, *, is_half: bool) -> None:
         super().__init__(writer, tiling, is_half=is_half)
         self._staging, self._is_half = staging, is_half
+        self._warpgroup = Warpgroup(writer, is_half=is_half)
         self._totals = [name for names in self.totals[0].values() for name in names]
         self._running = self._totals if is_half else [writer.let("float", "0", "sum") for _ in self._totals]
 
     def multiply(self) -> None:
-        tiling = self.tiling
-        steps = range(0, SLICE_CHUNKS * tiling.slices, 2)
+        tiling, warpgroup = self.tiling, self._warpgroup
+        steps = range(0, SLICE_CHUNKS * tiling.slices, STEP_CHUNKS)
 
-        def right(pointer: str, chunk: int) -> list[str]:
-            return self._descriptor(pointer, tiling.columns, "crew_column", chunk)
+        def left(chunk: int) -> str:
+            return warpgroup.operand("left", tiling.left, "crew_row / 64 * 64", f"crew_chunk + {chunk}")
 
+        def right(pointer: str, chunk: int) -> str:
+            return warpgroup.operand(pointer, tiling.right, "crew_column", f"crew_chunk + {chunk}")
+
+        products: list[tuple[str | list[str], str]]
         if self._is_half:
-            products = [
-                (self._descriptor("left", tiling.rows, "crew_row / 64 * 64", c), right("right", c))
-                for c in steps
-            ]
+            products = [(left(c), right("right", c)) for c in steps]
         else:
             slices = [self._left(0, chunk) for chunk in steps[::2]]
             high, low = ([name for parts in slices for name in parts[part]] for part in (0, 1))
-            lows = f"(lows + step % 2 * {tiling.right.size})"
-            pairs = ((low, "right"), (high, lows), (high, "right"))
+            pairs = ((low, "right"), (high, f"lows + step % 2 * {tiling.right.size}"), (high, "right"))
             products = [
-                (left[2 * c : 2 * c + 4], right(pointer, c)) for left, pointer in pairs for c in steps
+                (part[2 * c : 2 * c + 4], right(pointer, c)) for part, pointer in pairs for c in steps
             ]
-        self._instruction("wgmma.fence.sync.aligned;", self._running)
-        for position, (left, descriptor) in enumerate(products):
-            self._multiply_add(left, descriptor, keeps_sum=self._is_half or position > 0)
-        self._instruction("wgmma.commit_group.sync.aligned;", self._running)
+        warpgroup.begin(self._running)
+        for position, factors in enumerate(products):
+            warpgroup.multiply_add(self._running, *factors, keeps_sum=self._is_half or position > 0)
+        warpgroup.commit(self._running)
 
     def prepare(self, right: str, step: str) -> None:
         writer = self.writer
@@ -155,35 +156,9 @@ class WarpgroupTile(WarpTile):
                 bits = writer.let("const uint4", f"({right})[{place}]")
                 rounded_rest = f"as_uint4(as_float4({bits}) - as_float4({bits} & 0xffffe000)) + 0x1000"
                 writer.line(f"lows[({step}) % 2 * {self.tiling.right.size} + {place}] = {rounded_rest};")
-        self._instruction("fence.proxy.async.shared::cta;", [])
+        self._warpgroup.see_local_memory()
 
     def settle(self) -> None:
-        self._instruction("wgmma.wait_group.sync.aligned 0;", self._running)
+        self._warpgroup.wait(self._running)
         for total, running in () if self._is_half else zip(self._totals, self._running, strict=True):
             self.writer.line(f"{total} += {running};")
-
-    def _descriptor(self, pointer: str, lines: int, line: str, chunk: int) -> list[str]:
-        """A start address in chunks, 64 chunks from one eight lines to the next, and the 128-byte swizzle."""
-        slab, rest = (f"(crew_chunk + {chunk}) {op} {SLAB_CHUNKS}" for op in "/%")
-        start = f"(uint)(size_t){pointer} / 16 + ({slab} * {lines} + {line}) * {SLAB_CHUNKS} + {rest}"
-        return [self.writer.let("const ulong", f"upsample(0x40000040u, 0x10000u + {start})")]
-
-    def _multiply_add(self, left: list[str], right: list[str], *, keeps_sum: bool) -> None:
-        count = len(self._running)
-        sums, inputs = (
-            ",".join(f"%{i}" for i in span) for span in (range(count), range(count, count + len(left)))
-        )
-        shape = f"m64n{self.tiling.crew_columns}" + (
-            "k16.f32.f16.f16" if self._is_half else "k8.f32.tf32.tf32"
-        )
-        first, layout = (inputs, ", 0, 0") if self._is_half else (f"{{{inputs}}}", "")
-        arguments = f"{{{sums}}}, {first}, %{count + len(left)}, {keeps_sum:d}, 1, 1{layout}"
-        text = f"wgmma.mma_async.sync.aligned.{shape} {arguments};"
-        self._instruction(
-            text, self._running, f"{operands('l' if self._is_half else 'r', left)}, {operands('l', right)}"
-        )
-
-    def _instruction(self, text: str, changed: list[str], inputs: str = "") -> None:
-        self.writer.line(
-            f'__asm__ volatile("{MARK}{text}" : {operands("+f", changed)} : {inputs} : "memory");'
-        )

@@ -15,7 +15,7 @@ from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor
 from clinfer_server.backends.opencl.kernels import approximations
 from clinfer_server.backends.opencl.kernels.kernel import Grid, Job, Kernel, Store
-from clinfer_server.backends.opencl.kernels.writer import Writer, c_type
+from clinfer_server.backends.opencl.kernels.writer import UINT32, Writer, c_type
 
 # What C calls the stored form. A half is moved as 16 bits, which needs no extension.
 _RAW: dict[DType, DType] = {ex.BOOL: np.dtype(np.uint8), ex.FLOAT16: np.dtype(np.uint16)}
@@ -179,11 +179,24 @@ class KernelWriter(Writer):
         return raw
 
     def to_raw(self, value: str, dtype: DType, width: int) -> str:
+        if dtype == ex.FLOAT16 and width > 1 and self.job.target.has_tensor_cores:
+            vector = self.let(f"const float{width}", value)
+            pairs = [
+                self.pair_of_halves(f"{vector}.s{i:x}", f"{vector}.s{i + 1:x}") for i in range(0, width, 2)
+            ]
+            words = f"({c_type(UINT32, width // 2)})({', '.join(pairs)})"
+            return self.let(f"const ushort{width}", f"as_ushort{width}({words})", "h")
         if dtype == ex.FLOAT16:
             self.line(f"{c_type(_RAW[dtype], width)} {(name := self.fresh('h'))};")
             self.line(f"vstore_half{width if width > 1 else ''}({value}, 0, (half*)&{name});")
             return name
         return f"convert_{c_type(_RAW[dtype], width)}({value} & 1)" if dtype == ex.BOOL else value
+
+    def pair_of_halves(self, first: str, second: str) -> str:
+        """For NVIDIA. If a warpgroup's sums are rounded singly, its products wait for each other."""
+        name = self.let("uint", "0")
+        self.line(f'__asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"({name}) : "f"({first}), "f"({second}));')
+        return name
 
     def is_aligned_vector(self, address: Size) -> bool:
         return self.lane_stride(address) == 1 and ix.is_multiple(self.first_lane(address), self.width)

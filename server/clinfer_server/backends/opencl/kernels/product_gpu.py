@@ -1,250 +1,62 @@
-"""The matrix product on a GPU: tiles staged through local memory, a few steps ahead of their use."""
-
-from contextlib import AbstractContextManager
+"""The matrix product on a GPU: what kind of problem it is, and so which tiling and which kernel."""
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
-from clinfer_server.backends.opencl.ir.expr import Expr
-from clinfer_server.backends.opencl.ir.index import Size, Variable
-from clinfer_server.backends.opencl.kernels.grid import decode
-from clinfer_server.backends.opencl.kernels.inner_tiles import (
-    InnerTile,
-    PortableTile,
-    WarpgroupTile,
-    WarpTile,
-)
+from clinfer_server.backends.opencl.ir.index import Variable
 from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.matrix import Matrix
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
-from clinfer_server.backends.opencl.kernels.staging import (
-    BARRIER,
-    CHUNK_BYTES,
-    SLICE_CHUNKS,
-    Fetch,
-    Staging,
-)
+from clinfer_server.backends.opencl.kernels.product_lockstep import LockstepProduct
+from clinfer_server.backends.opencl.kernels.product_pipelined import PipelinedProduct
+from clinfer_server.backends.opencl.kernels.staging import Staging
 from clinfer_server.backends.opencl.kernels.tilings import CREW, Problem, ranked, registers
-from clinfer_server.backends.opencl.kernels.writer import c_type
-
-_ROW_PADDING = 8
-"""Spreads the rows of results over local memory's banks."""
 
 
 def write_gpu_product(writer: KernelWriter, variant: int) -> Grid:
-    return _GpuProduct(writer, variant).write()
+    matrix, target = Matrix(writer), writer.job.target
+    on_tensor_cores = target.has_tensor_cores and matrix.product.dtype == ex.FLOAT32
+    is_half = on_tensor_cores and target.half_precision
+    staged_type = ex.FLOAT16 if is_half else matrix.product.dtype
+    batches, rows, columns, depth = map(
+        ix.evaluate, (matrix.batches, matrix.rows, matrix.columns, matrix.depth)
+    )
+    can_pipeline = is_half and target.has_warpgroups and _is_regular(matrix)
+    problem = Problem(
+        batches, rows, columns, depth, staged_type.itemsize, on_tensor_cores, _epilogue(matrix), can_pipeline
+    )
+    tilings = [t for t in ranked(problem, target) if t.stages > 1 or isinstance(matrix.depth, int)]
+    tiling = tilings[variant % len(tilings)]
+    kernel = (
+        PipelinedProduct(writer, tiling)
+        if tiling.teams
+        else LockstepProduct(writer, tiling, staged_type, on_tensor_cores=on_tensor_cores)
+    )
+    cores = f"{'float16' if is_half else 'split float32'} tensor cores" if on_tensor_cores else "portable"
+    return kernel.write()._replace(
+        method=f"{matrix.product.method}, {cores}, {tiling}",
+        variants=len(tilings),
+        registers=registers(tiling, problem.element_bytes),
+    )
 
 
-class _GpuProduct(Matrix):
-    def __init__(self, writer: KernelWriter, variant: int) -> None:
-        super().__init__(writer)
-        self.type_name = c_type(self.product.dtype)
-        self.on_tensor_cores = self.target.has_tensor_cores and self.product.dtype == ex.FLOAT32
-        self.is_half = self.on_tensor_cores and self.target.half_precision
-        self.is_split = self.on_tensor_cores and not self.is_half
-        staged_type = ex.FLOAT16 if self.is_half else self.product.dtype
-        batches, rows, columns, depth = map(ix.evaluate, (self.batches, self.rows, self.columns, self.depth))
-        self.problem = Problem(
-            batches, rows, columns, depth, staged_type.itemsize, self.on_tensor_cores, self._epilogue()
-        )
-        self.tilings = [
-            t for t in ranked(self.problem, self.target) if t.stages > 1 or isinstance(self.depth, int)
-        ]
-        self.tiling = tiling = self.tilings[variant % len(self.tilings)]
-        self.staging = Staging(writer, tiling.group_size, staged_type)
-        self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, tiling.rows)))
-        self.column_tile = Variable(ix.extent(ix.ceil_div(self.columns, tiling.columns)))
-        # The results take the staged tiles' place, in several passes if they are larger.
-        self.pitch = tiling.columns + _ROW_PADDING
-        self.staged = tiling.staged_chunks(staged_type.itemsize)
-        row_chunks = tiling.splits * self.pitch * 4 // CHUNK_BYTES
-        room = max(self.staged, self.target.local_memory // CHUNK_BYTES)
-        self.pass_rows = min(tiling.rows, 1 << (room // row_chunks).bit_length() - 1)
-        self.result_chunks = self.pass_rows * row_chunks
+def _epilogue(matrix: Matrix) -> int:
+    """Operations for each result, with a function or a full-sized operand counted as eight."""
+    parts = list(ex.walk(*(store.value for store in matrix.writer.job.stores)))
+    slow = sum(
+        part.op in ("div", "erf", "exp", "tanh")
+        or (part.op == "load" and part.args[0].size == matrix.product.size)
+        for part in parts
+    )
+    return sum(part.op != "literal" for part in parts) + 8 * slow
 
-    def _epilogue(self) -> int:
-        """Operations for each result, with a function or a full-sized operand counted as eight."""
-        parts = list(ex.walk(*(store.value for store in self.writer.job.stores)))
-        slow = sum(
-            part.op in ("div", "erf", "exp", "tanh")
-            or (part.op == "load" and part.args[0].size == self.product.size)
-            for part in parts
-        )
-        return sum(part.op != "literal" for part in parts) + 8 * slow
 
-    def write(self) -> Grid:
-        writer, tiling = self.writer, self.tiling
-        writer.local_bytes = max(self.staged, self.result_chunks) * CHUNK_BYTES
-        loops = [self.batch, self.row_tile, self.column_tile]
-        decode(writer, "group", loops)
-        down, across = tiling.rows // tiling.crew_rows, tiling.columns // tiling.crew_columns
-        writer.line(f"const uint lane = item % {CREW}, crew = item / {CREW};")
-        writer.line(f"const uint crew_row = crew % {down} * {tiling.crew_rows};")
-        writer.line(f"const uint crew_column = crew / {down} % {across} * {tiling.crew_columns};")
-        writer.line(f"const uint split = crew / {down * across} % {tiling.splits};")
-        writer.line(f"const uint crew_chunk = split * {tiling.slices * SLICE_CHUNKS};")
-        inner = self._inner_tile()
-        self._write_steps(inner)
-        with writer.loop(part := Variable(tiling.rows // self.pass_rows), unroll=1):
-            self._gather_results(inner, part.index * self.pass_rows)
-            self._write_results(part.index * self.pass_rows)
-            if part.extent != 1:
-                writer.line(BARRIER)
-        kind = "float16" if self.is_half else "split float32"
-        cores = f"{kind} tensor cores" if self.on_tensor_cores else "portable"
-        method = f"{self.product.method}, {cores}, {tiling}"
-        needed = registers(tiling, self.problem.element_bytes)
-        return Grid(ix.count(loops), tiling.group_size, method, len(self.tilings), needed)
-
-    def _inner_tile(self) -> InnerTile:
-        writer, tiling = self.writer, self.tiling
-        if not self.on_tensor_cores:
-            return PortableTile(writer, tiling, self.type_name)
-        if not tiling.on_warpgroups:
-            return WarpTile(writer, tiling, is_half=self.is_half)
-        writer.line(f"local uint4* lows = shared + {tiling.stages * tiling.stage_size};")
-        return WarpgroupTile(writer, tiling, self.staging, is_half=self.is_half)
-
-    def _write_steps(self, inner: InnerTile) -> None:
-        """Steps past the depth fetch zeros, which keeps branches out of the loop."""
-        writer, tiling = self.writer, self.tiling
-        steps = ix.extent(ix.ceil_div(self.depth, tiling.chunks * self.staging.chunk_length))
-        is_resident = isinstance(steps, int) and steps <= tiling.stages
-        lead = int(steps) if is_resident else tiling.stages - 1
-
-        def stage(step: str) -> str:
-            return f"shared + ({step}) % {tiling.stages} * {tiling.stage_size}"
-
-        def publish(step: str) -> None:
-            self.staging.wait(lead - 1)
-            inner.prepare(f"{stage(step)} + {tiling.left.size}", step)
-
-        with (
-            writer.loop(early := Variable(lead), unroll=1),
-            self._fetching(early.index, stage(writer.size(early.index))),
-        ):
-            pass
-        publish("0")
-        writer.line(BARRIER)
-        with writer.loop(step := Variable(steps), unroll=1):
-            writer.line(f"const uint step = {writer.size(step.index)};")
-            writer.line(f"local const uint4* left = {stage('step')};")
-            writer.line(f"local const uint4* right = left + {tiling.left.size};")
-            with (
-                self.staging.fetching()
-                if is_resident
-                else self._fetching(step.index + lead, stage(f"step + {lead}"))
-            ):
-                inner.multiply()
-            if steps != 1:
-                publish("step + 1")
-            inner.settle()
-            writer.line(BARRIER)
-        if self.target.has_tensor_cores and not is_resident:
-            self.staging.wait(0)
-            writer.line(BARRIER)
-
-    def _fetching(self, step: Size, stage: str) -> AbstractContextManager[None]:
-        tiling, length = self.tiling, self.staging.chunk_length
-        origin = step * tiling.chunks * length
-
-        def at_depth(
-            operand: Expr, place: dict[Variable, Size], first: Size, lane: Size, exists: Expr = ex.TRUE
-        ) -> Expr:
-            if ix.is_multiple(self.depth, tiling.chunks * length):
-                inside = ex.within(origin, self.depth)
-            else:
-                inside = ex.within(
-                    origin + first + (0 if ix.is_multiple(self.depth, length) else lane), self.depth
-                )
-            return ex.guarded(
-                inside & exists,
-                ex.substitute(operand, place | ix.spread_over(origin + first + lane, self.product.depth)),
-            )
-
-        def left(line: Size, first: Size, lane: Size) -> Expr:
-            return at_depth(self.product.a, self.place(row=self._row(line)), first, lane)
-
-        def right(line: Size, first: Size, lane: Size) -> Expr:
-            column = self.column_tile.index * tiling.columns + line
-            exists = (
-                ex.TRUE if ix.is_multiple(self.columns, tiling.columns) else ex.within(column, self.columns)
-            )
-            return at_depth(self.product.b, self.place(column=column), first, lane, exists)
-
-        pointer = self.writer.let("local uint4*", stage, "next")
-        return self.staging.fetching(
-            Fetch(pointer, tiling.left, left), Fetch(f"{pointer} + {tiling.left.size}", tiling.right, right)
-        )
-
-    def _row(self, line: Size) -> Size:
-        return self.clamped(self.row_tile.index * self.tiling.rows + line, self.rows)
-
-    def _column(self, line: Size) -> Size:
-        return self.clamped(self.column_tile.index * self.tiling.columns + line, self.columns)
-
-    def _gather_results(self, inner: InnerTile, top: Size) -> None:
-        """The sums meet in local memory, where the splits are added and rows become vectors."""
-        writer = self.writer
-        writer.line(f"local {self.type_name}* results = (local {self.type_name}*)shared;")
-        for row, column, names in inner.sums():
-            line = f"crew_row + {row} - {writer.size(top)}"
-            place = f"results + (split * {self.pass_rows} + {line}) * {self.pitch} + crew_column + {column}"
-            in_pass = f"if ({line} < {self.pass_rows}) " * (self.pass_rows < self.tiling.rows)
-            vector = c_type(self.product.dtype, len(names))
-            writer.line(f"{in_pass}*(local {vector}*)({place}) = ({vector})({', '.join(names)});")
-        if not self.is_split:
-            writer.line(BARRIER)
-            return
-        total = writer.let("const float", " + ".join(name for sums in inner.sums() for name in sums.names))
-        inputs = f'"f"({total}), "r"(barrier_id), "r"({self.tiling.group_size})'
-        vote = "{ .reg .pred p; setp.nan.f32 p, %1, %1; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
-        writer.line(f'uint has_nan; __asm__ volatile("{vote}" : "=r"(has_nan) : {inputs} : "memory");')
-        with writer.block("if (has_nan)"):
-            self._repair(top)
-            writer.line(BARRIER)
-
-    def _repair(self, top: Size) -> None:
-        """Splitting turns an infinite or very large operand into NaN, so such sums are done again plainly."""
-        writer, tiling = self.writer, self.tiling
-        position, step = Variable(self.pass_rows * tiling.columns), Variable(self.depth)
-        line, column = ix.unflatten(position.index, (self.pass_rows, tiling.columns))
-        with writer.loop(position, "item", step=tiling.group_size, unroll=1):
-            first, *others = self._splits(line, column, 1)
-            with writer.block(f"if (isnan({' + '.join([first, *others])}))"):
-                place = self.place(self._row(top + line), self._column(column))
-                at = ex.Substituter(place | ix.spread_over(step.index, self.product.depth))
-                total = writer.let("float", "0", "sum")
-                with writer.loop(step, unroll=1):
-                    writer.line(
-                        f"{total} += {writer.value(at(self.product.a))} * {writer.value(at(self.product.b))};"
-                    )
-                writer.line(" ".join([f"{first} = {total};", *(f"{other} = 0;" for other in others)]))
-
-    def _splits(self, line: Size, column: Size, width: int) -> list[str]:
-        start = self.writer.size(line * self.pitch + column)
-        vector, distance = c_type(self.product.dtype, width), self.pass_rows * self.pitch
-        return [
-            f"*(local {vector}*)(results + {start} + {split * distance})"
-            for split in range(self.tiling.splits)
-        ]
-
-    def _write_results(self, top: Size) -> None:
-        """Past the last row, a work-item writes that row again: without a branch, loads can run ahead."""
-        writer, tiling, width = self.writer, self.tiling, self.target.vector_width
-        vectors = self.pass_rows * tiling.columns // width
-        turn = Variable(-(-vectors // tiling.group_size))
-        position = turn.index * tiling.group_size + writer.variable(tiling.group_size, "item")
-        line, across = ix.unflatten(position * width, (self.pass_rows, tiling.columns))
-        column = self.column_tile.index * tiling.columns + across
-
-        def results(offset: Size) -> str:
-            parts = self._splits(line, across + offset, writer.width)
-            return writer.let(c_type(self.product.dtype, writer.width), " + ".join(parts), "sum")
-
-        is_column = (
-            ex.TRUE if ix.is_multiple(self.columns, tiling.columns) else ex.within(column, self.columns)
-        )
-        row = self.row_tile.index * tiling.rows + top + line
-        with writer.loop(turn, unroll=4), writer.when(ex.within(position, vectors) & is_column):
-            is_whole = ix.is_multiple(self.rows, tiling.rows)
-            self.finish(row if is_whole else self.clamped(row, self.rows), column, width, results)
+def _is_regular(matrix: Matrix) -> bool:
+    """Whether the results are whole vectors, and every chunk of the operands can be copied as it lies."""
+    product, staging = matrix.product, Staging(matrix.writer, CREW, ex.FLOAT16)
+    length = staging.chunk_length
+    if not (ix.is_multiple(matrix.columns, 4) and ix.is_multiple(matrix.depth, length)):
+        return False
+    chunk = Variable(ix.extent(matrix.depth // length))
+    with matrix.writer.lanes(length) as lane:
+        depth = ix.spread_over(chunk.index * length + lane, product.depth)
+        return all(staging.can_copy(ex.substitute(operand, depth)) for operand in product.factors)

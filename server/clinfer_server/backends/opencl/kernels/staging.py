@@ -92,19 +92,27 @@ class Staging:
         if self._is_async:
             self._writer.line(f'__asm__ volatile("cp.async.wait_group {pending};" ::: "memory");')
 
-    def _start(self, value: Expr, slot: str) -> str:
+    def can_copy(self, value: Expr) -> bool:
         """A chunk that needs no work on the way can be copied without passing through registers."""
         writer = self._writer
-        if self._is_async and value.op == "load" and writer.job.stored_as(value.tensor) == self._dtype:
-            tensor, mask, address = value.tensor, value.mask, value.address
-            if writer.is_aligned_vector(address) and not writer.varies(mask):
-                source = writer.pointer(tensor, writer.first_lane(address))
-                cache = "ca" if ix.evaluate(tensor.size) <= _SMALL_TENSOR else "cg"
-                return (
-                    f'__asm__ volatile("cp.async.{cache}.shared.global [%0], [%1], 16, %2;" :: '
-                    f'"r"((uint)(size_t)({slot})), "l"({source}),'
-                    f' "r"({writer.value(mask)} ? 16 : 0) : "memory");'
-                )
+        is_stored = value.op == "load" and writer.job.stored_as(value.tensor) == self._dtype
+        return (
+            self._is_async
+            and is_stored
+            and writer.is_aligned_vector(value.address)
+            and not writer.varies(value.mask)
+        )
+
+    def _start(self, value: Expr, slot: str) -> str:
+        writer = self._writer
+        if self.can_copy(value):
+            source = writer.pointer(value.tensor, writer.first_lane(value.address))
+            cache = "ca" if ix.evaluate(value.tensor.size) <= _SMALL_TENSOR else "cg"
+            return (
+                f'__asm__ volatile("cp.async.{cache}.shared.global [%0], [%1], 16, %2;" :: '
+                f'"r"((uint)(size_t)({slot})), "l"({source}),'
+                f' "r"({writer.value(value.mask)} ? 16 : 0) : "memory");'
+            )
         held = writer.vector(value)
         if self._dtype == ex.FLOAT16:
             return f"vstore_half8({held}, 0, (half*)&{(raw := writer.let('uint4', '0'))}); *({slot}) = {raw};"

@@ -66,10 +66,3 @@ class Fragments:
         shuffle = f"shfl.sync.bfly.b32 %0, %1, {distance}, 31, -1;"
         self._writer.line(f'__asm__ volatile("{shuffle}" : "=f"({name}) : "f"({value}));')
         return name
-
-    def pair_of_halves(self, first: str, second: str) -> str:
-        name = self._writer.let("uint", "0")
-        self._writer.line(
-            f'__asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"({name}) : "f"({first}), "f"({second}));'
-        )
-        return name

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from clinfer_server.backends.opencl.hopper import LOCAL_MEMORY, RELAY_ITEMS, RELAY_REGISTERS
 from clinfer_server.backends.opencl.kernels.staging import CHUNK_BYTES, SLAB_CHUNKS, SLICE_CHUNKS, Tile
+from clinfer_server.backends.opencl.kernels.warpgroups import WARPGROUP
 from clinfer_server.backends.opencl.target import Target
 
 CREW = 32
@@ -28,10 +29,16 @@ class Tiling(NamedTuple):
     """Slices that each crew multiplies between two barriers."""
     stages: int
     on_warpgroups: bool = False
+    teams: int = 0
+    """In a pipelined group, how many tiles are being multiplied or finished. Another warpgroup fetches."""
+
+    @property
+    def crews(self) -> int:
+        return (self.rows // self.crew_rows) * (self.columns // self.crew_columns) * self.splits
 
     @property
     def group_size(self) -> int:
-        return CREW * (self.rows // self.crew_rows) * (self.columns // self.crew_columns) * self.splits
+        return self.teams * self.crews * CREW + WARPGROUP if self.teams else self.crews * CREW
 
     @property
     def chunks(self) -> int:
@@ -59,6 +66,7 @@ class Tiling(NamedTuple):
         return (
             "{}x{} in {}x{}, split {}, {} slices, {} stages".format(*self)
             + ", warpgroups" * self.on_warpgroups
+            + f", pipelined for {self.teams}" * bool(self.teams)
         )
 
 
@@ -71,13 +79,24 @@ class Problem(NamedTuple):
     on_tensor_cores: bool
     epilogue: int
     """A measure of the work on each result."""
+    can_pipeline: bool = False
 
 
 def local_limit(target: Target) -> int:
     return LOCAL_MEMORY if target.has_warpgroups else target.local_memory
 
 
+def shared_out(tiling: Tiling) -> tuple[int, int]:
+    """A pipelined group's registers for each work-item that fetches, and for each that multiplies."""
+    warpgroups = tiling.group_size // WARPGROUP
+    total = min(248, 65536 // tiling.group_size) // 8 * 8 * warpgroups
+    multiplying = min(248, (total - 56) // (warpgroups - 1) // 8 * 8)
+    return min(total // warpgroups, total - multiplying * (warpgroups - 1)), multiplying
+
+
 def registers(tiling: Tiling, element_bytes: int) -> int:
+    if tiling.teams:
+        return 256
     sums = tiling.crew_rows * tiling.crew_columns // CREW
     if element_bytes == 2:
         return 48 + sums + (0 if tiling.on_warpgroups else sums // 2)
@@ -114,29 +133,47 @@ def _possible(target: Target, on_tensor_cores: bool, element_bytes: int) -> list
     ]
 
 
+def _pipelined() -> Iterator[Tiling]:
+    for (rows, teams), columns in itertools.product(
+        ((128, 1), (192, 1), (256, 1), (64, 2), (128, 2)), (16, *range(32, 257, 32))
+    ):
+        tiling = Tiling(rows, columns, 16, columns, 1, 2, 1, on_warpgroups=True, teams=teams)
+        if 32 + columns // 2 <= 65536 // tiling.group_size:  # the assembler checks before they are shared out
+            yield tiling._replace(stages=min(8, LOCAL_MEMORY // CHUNK_BYTES // (tiling.stage_size + 1)))
+
+
 @lru_cache(1024)
 def ranked(problem: Problem, target: Target) -> list[Tiling]:
     """The tilings that the device can run, the most promising first."""
     possible = _possible(target, problem.on_tensor_cores, problem.element_bytes)
     useful = (t for t in possible if min(2, steps := _steps(t, problem)) <= t.stages <= max(2, steps))
-    return sorted(useful, key=lambda tiling: cycles(tiling, problem, target.compute_units))
+    times = {tiling: cycles(tiling, problem, target.compute_units) for tiling in useful}
+    for tiling in _pipelined() if problem.can_pipeline else ():
+        times[tiling] = pipelined_cycles(tiling, problem, target.compute_units)
+    return sorted(times, key=times.__getitem__)
 
 
 def _steps(tiling: Tiling, problem: Problem) -> int:
     return math.ceil(problem.depth * problem.element_bytes / (tiling.chunks * CHUNK_BYTES))
 
 
+def _tiles(tiling: Tiling, problem: Problem) -> int:
+    return (
+        problem.batches * math.ceil(problem.rows / tiling.rows) * math.ceil(problem.columns / tiling.columns)
+    )
+
+
 def cycles(tiling: Tiling, problem: Problem, units: int) -> float:
     """The longer of two times: that of a busy compute unit, and that of groups waiting for their own steps.
 
-    The constants are a fit to 4,300 timings of 224 products on an H200, where the first choice is on average
+    The constants are a fit to timings of 224 products on an H200, where the first choice is on average
     5% slower than the best. Without tensor cores, the rate is that card's too.
     """
     is_half, results = problem.element_bytes == 2, tiling.rows * tiling.columns
     if tiling.on_warpgroups:
         rate = (4940 if is_half else 560) / (1 + 31 / tiling.columns)
     else:
-        rate = (1880 if is_half else 277) if problem.on_tensor_cores else 140
+        rate = (1300 if is_half else 277) if problem.on_tensor_cores else 140
         rate /= 1 + 7 / tiling.crew_rows + 7 / tiling.crew_columns
     arithmetic = results * tiling.chunks * CHUNK_BYTES / problem.element_bytes / rate
     is_gathered = problem.depth * problem.element_bytes % CHUNK_BYTES != 0
@@ -150,21 +187,35 @@ def cycles(tiling: Tiling, problem: Problem, units: int) -> float:
     step = _longest(step, 880 / (tiling.stages - 1) if steps > tiling.stages else 0)
     alone = steps * step + ending + 1.5 * results / tiling.group_size + 650
 
-    groups = (
-        problem.batches * math.ceil(problem.rows / tiling.rows) * math.ceil(problem.columns / tiling.columns)
-    )
-    per_unit = math.ceil(groups / units)
+    per_unit = math.ceil(_tiles(tiling, problem) / units)
     local_bytes = max(
         tiling.staged_chunks(problem.element_bytes) * CHUNK_BYTES, min(48 << 10, 4 * results * tiling.splits)
     )
     by_memory, needed = (227 << 10) // (local_bytes + 2048), registers(tiling, problem.element_bytes)
     resident = max(1, min(by_memory, 65536 // (needed * tiling.group_size), 2048 // tiling.group_size))
-    total = _longest(per_unit * (steps * busy + ending), math.ceil(per_unit / resident) * alone)
+    total = _longest(
+        per_unit * (steps * busy + ending + 400 * problem.on_tensor_cores),
+        math.ceil(per_unit / resident) * alone,
+    )
     side_by_side = min(LOCAL_MEMORY // local_bytes, RELAY_ITEMS // tiling.group_size)
     is_relayed = needed <= RELAY_REGISTERS and per_unit <= side_by_side
-    return total if is_relayed or not problem.on_tensor_cores else max(total, _LAUNCH_CYCLES) + _GAP_CYCLES
+    return total if is_relayed or not problem.on_tensor_cores else _launched(total)
 
 
-def _longest(a: float, b: float) -> float:
+def pipelined_cycles(tiling: Tiling, problem: Problem, units: int) -> float:
+    """A fit to 1,200 timings of 110 products on an H200; the first choice is 5% slower than the best."""
+    fetching = (2 * tiling.left.size + tiling.right.size) * CHUNK_BYTES / 104
+    multiplying = _steps(tiling, problem) * (_longest(tiling.rows * tiling.columns / 31, fetching, 4) + 115)
+    columns = problem.columns / math.ceil(problem.columns / tiling.columns)
+    first = multiplying + tiling.rows * columns * 0.014 * problem.epilogue
+    later = first if tiling.teams == 1 else _longest(multiplying, first / 2)
+    return _launched(first + (math.ceil(_tiles(tiling, problem) / units) - 1) * later + 2400)
+
+
+def _launched(busy: float) -> float:
+    return max(busy, _LAUNCH_CYCLES) + _GAP_CYCLES
+
+
+def _longest(a: float, b: float, power: float = 1.7) -> float:
     """Two things that overlap, but not perfectly."""
-    return float((a**1.7 + b**1.7) ** (1 / 1.7))
+    return float((a**power + b**power) ** (1 / power))

@@ -1,0 +1,67 @@
+"""What a GPU's kernels for the matrix product share: the tile that a group is at, and its operands."""
+
+from contextlib import AbstractContextManager
+
+from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.index import Size, Variable
+from clinfer_server.backends.opencl.kernels.matrix import Matrix
+from clinfer_server.backends.opencl.kernels.memory import KernelWriter
+from clinfer_server.backends.opencl.kernels.staging import Fetch, Staging
+from clinfer_server.backends.opencl.kernels.tilings import Tiling
+
+
+class TiledMatrix(Matrix):
+    def __init__(self, writer: KernelWriter, tiling: Tiling, staged_type: DType, fetchers: int) -> None:
+        super().__init__(writer)
+        self.tiling = tiling
+        self.staging = Staging(writer, fetchers, staged_type)
+        self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, tiling.rows)))
+        self.column_tile = Variable(ix.extent(ix.ceil_div(self.columns, tiling.columns)))
+        self.loops = [self.batch, self.row_tile, self.column_tile]
+        self.steps = ix.extent(ix.ceil_div(self.depth, tiling.chunks * self.staging.chunk_length))
+
+    def fetching(self, step: Size, stage: str) -> AbstractContextManager[None]:
+        """Past an edge it fetches zeros. Copies of the last row would all queue for the same memory."""
+        tiling, length = self.tiling, self.staging.chunk_length
+        origin = step * tiling.chunks * length
+
+        def at_depth(
+            operand: Expr, place: dict[Variable, Size], first: Size, lane: Size, exists: Expr
+        ) -> Expr:
+            if ix.is_multiple(self.depth, tiling.chunks * length):
+                inside = ex.within(origin, self.depth)
+            else:
+                inside = ex.within(
+                    origin + first + (0 if ix.is_multiple(self.depth, length) else lane), self.depth
+                )
+            return ex.guarded(
+                inside & exists,
+                ex.substitute(operand, place | ix.spread_over(origin + first + lane, self.product.depth)),
+            )
+
+        def left(line: Size, first: Size, lane: Size) -> Expr:
+            row = self.row_tile.index * tiling.rows + line
+            return at_depth(self.product.a, self.place(row=row), first, lane, self.is_row(row))
+
+        def right(line: Size, first: Size, lane: Size) -> Expr:
+            column = self.column_tile.index * self.tiling.columns + self.staged_column(line)
+            return at_depth(self.product.b, self.place(column=column), first, lane, self.is_column(column))
+
+        pointer = self.writer.let("local uint4*", stage, "next")
+        return self.staging.fetching(
+            Fetch(pointer, tiling.left, left), Fetch(f"{pointer} + {tiling.left.size}", tiling.right, right)
+        )
+
+    def staged_column(self, line: Size) -> Size:
+        """Which of the tile's columns a line of the right tile holds."""
+        return line
+
+    def is_row(self, row: Size) -> Expr:
+        return ex.TRUE if ix.is_multiple(self.rows, self.tiling.rows) else ex.within(row, self.rows)
+
+    def is_column(self, column: Size) -> Expr:
+        is_whole = ix.is_multiple(self.columns, self.tiling.columns)
+        return ex.TRUE if is_whole else ex.within(column, self.columns)
