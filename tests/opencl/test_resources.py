@@ -19,6 +19,7 @@ from clinfer.tensor_info import Quantization
 from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Atom
+from clinfer_server.backends.opencl.proxy import Claims
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
@@ -64,6 +65,40 @@ def test_a_prepared_relu_is_pointed_at_imported_memory(native):
     plan.run([HostTensor(x)], [None])
     assert proxy.target is own
     assert (native.statistics, executable.device_bytes) == prepared
+
+
+def difference():
+    graph = clinfer.Graph()
+    graph.output("y", graph.input("a", (2048,)) - graph.input("b", (2048,)))
+    return graph.to_onnx()
+
+
+@pytest.mark.parametrize(("start", "is_copied"), [(0, True), (1024, True), (2048, False)])
+def test_of_two_imports_that_overlap_one_is_copied(native, start, is_copied):
+    memory = np.frombuffer(mmap.mmap(-1, 16384), np.float32)
+    a, b = (HostTensor(part, native.import_memory(part)) for part in (memory[:2048], memory[start:][:2048]))
+    with prepare(native, difference()) as executable:
+        for seed in range(2):
+            memory[...] = noise(4096, seed=seed)
+            (y,) = executable.plan([a.array, b.array]).run([a, b], [None]).outputs
+            np.testing.assert_array_equal(y, a.array - b.array)
+        first, second, _ = executable.lanes.made[0].proxies
+        assert (first.target, second.target) == (a.imported, second.own if is_copied else b.imported)
+
+
+def test_an_import_is_copied_while_another_run_uses_it(native):
+    memory = np.frombuffer(mmap.mmap(-1, 8192), np.float32)
+    shared, ones = HostTensor(memory, native.import_memory(memory)), HostTensor(np.ones(2048, np.float32))
+    other_run = Claims(native.context)
+    assert other_run.take(shared.imported)
+    with prepare(native, difference()) as executable:
+        for value, is_copied in ((3, True), (5, False)):
+            memory[...] = value
+            (y,) = executable.plan([memory, memory]).run([shared, ones], [None]).outputs
+            assert (y == value - 1).all()
+            assert (executable.lanes.made[0].proxies[0].target is not shared.imported) == is_copied
+            other_run.release()
+    assert not native.context.claimed
 
 
 def test_shapes_that_alternate_stay_right_as_memory_grows(backend):

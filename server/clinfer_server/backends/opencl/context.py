@@ -40,6 +40,8 @@ class Context:
         limit = max_bytes or int(device.memory_bytes * _USABLE_MEMORY)
         self.memory: Budget = sharing.memory if sharing else Budget(limit, _PAST_THE_LIMIT)
         self.watched: HangWatch = sharing.watched if sharing else HangWatch()
+        self.claimed: dict[Any, object] = sharing.claimed if sharing else {}
+        """Each import that a run is using, and that run's claims."""
         with driver.reporting(f"open {device.name}"):
             handles = [each.handle for each in (device, device.inline) if each]
             self.handle: cl.Context = sharing.handle if sharing else cl.Context(handles)

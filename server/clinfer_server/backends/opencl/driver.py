@@ -24,6 +24,8 @@ enqueue_kernel = _brief.clEnqueueNDRangeKernel
 enqueue_write = _library.clEnqueueWriteBuffer
 enqueue_read = _library.clEnqueueReadBuffer
 enqueue_pinned_write = _brief.clEnqueueWriteBuffer
+enqueue_barrier = _brief.clEnqueueBarrierWithWaitList
+flush = _brief.clFlush
 finish = _library.clFinish
 _set_argument = _brief.clSetKernelArg
 _create_kernel = _library.clCreateKernel
@@ -32,6 +34,11 @@ _create_kernel.restype = c_void_p
 
 def handle(owner: Any) -> c_void_p:
     return c_void_p(owner.int_ptr)
+
+
+def adopted(event: c_void_p) -> cl.Event:
+    """Released when it is dropped."""
+    return cl.Event.from_int_ptr(event.value or 0, retain=False)
 
 
 class Kernel:

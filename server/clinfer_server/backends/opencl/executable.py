@@ -22,9 +22,10 @@ from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
 from clinfer_server.backends.opencl.ir.tensor import Constant
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.lane import Lane, Lanes
-from clinfer_server.backends.opencl.launches import build_separately
+from clinfer_server.backends.opencl.launches import Launchers, build_separately
 from clinfer_server.backends.opencl.relay import build_relay, is_launch_bound
 from clinfer_server.backends.opencl.schedule import Schedule, schedule
+from clinfer_server.backends.opencl.sections import Sections, spans_of
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.backends.opencl.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.tuning import best_known
@@ -138,11 +139,17 @@ class OpenCLExecutable:
             is_inline = template.is_exact and is_brief(template.lay_out({}).outline.workloads)
             context = (is_inline and self.context.inline) or self.context
             return Compiled(template, context, build_chain(context, kernels, slots, progress))
-        is_relayed = not for_timing and is_launch_bound(template, self.target)
-        relay = build_relay(self.context, kernels, template.steps, slots, progress) if is_relayed else None
-        return Compiled(
-            template, self.context, relay or build_separately(self.context, kernels, template.steps, progress)
-        )
+        may_relay = self.target.has_warpgroups and template.is_exact and not for_timing
+        workloads = template.lay_out({}).outline.workloads if may_relay else ()
+
+        def launchers(span: slice) -> Launchers:
+            own = self.context, kernels[span], template.steps[span]
+            is_relayed = span.stop is None and is_launch_bound(workloads[span], self.target)
+            return (is_relayed and build_relay(*own, slots, progress)) or build_separately(*own, progress)
+
+        sections = list(map(launchers, spans_of(template.slicing)))
+        together = partial(Sections, template.slicing, sections) if template.slicing else sections[0]
+        return Compiled(template, self.context, together)
 
     def sized(self, compiled: Compiled, inputs: Sequence[Array]) -> OpenCLPlan | None:
         if (values := compiled.template.match(inputs)) is None:

@@ -3,7 +3,6 @@
 import mmap
 import time
 from collections.abc import Callable, Sequence
-from ctypes import c_void_p
 from functools import cache
 from queue import SimpleQueue
 from weakref import WeakKeyDictionary
@@ -16,7 +15,8 @@ from clinfer.tensor_info import TensorInfo
 from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.bindings import Binding, Compiled, Sized
 from clinfer_server.backends.opencl.context import Context
-from clinfer_server.backends.opencl.proxy import Imported, Memory, Proxy, Transfer, gather
+from clinfer_server.backends.opencl.proxy import Claims, Imported, Memory, Proxy, gather, transfer
+from clinfer_server.backends.opencl.sections import Sections, Uploader
 from clinfer_server.backends.opencl.template import ARENA, FAULTS, FIRST_PORT, UNIT
 from clinfer_server.backends.opencl.weights import Weights
 from clinfer_server.backends.protocol import HostTensor, Span
@@ -30,12 +30,17 @@ class Lane:
         self._arena = Memory(context.allocate(0))
         self._faults = _Faults(context, 1)
         self._bindings: WeakKeyDictionary[Compiled, Binding] = WeakKeyDictionary()
+        self._claims = Claims(context)
+        self._uploader: Uploader | None = None
         self._sized: Sized | None = None
         self._binding: Binding
 
     @property
     def device_bytes(self) -> int:
-        return self._arena.size + sum(proxy.own.size for proxy in self.proxies if proxy.own)
+        slices = self._uploader.memories if self._uploader else ()
+        return sum(
+            each.size for each in (self._arena, *slices, *(proxy.own for proxy in self.proxies)) if each
+        )
 
     def run(
         self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool
@@ -44,30 +49,36 @@ class Lane:
         started = time.perf_counter_ns() if timed else 0
         if sized is not self._sized:
             self._switch(sized)
-        binding, suspects = self._binding, sized.compiled.template.faults
-        writes: list[Transfer] = []
-        reads = [self._faults.read] if suspects else []
-        for position, proxy in enumerate(self.proxies):
-            array, _, parts = tensor = tensors[position]
-            binding.point(FIRST_PORT + position, target := proxy.aim(tensor))
-            if parts:
-                writes += gather(parts, target)
-            elif array.size and position < input_count:
-                writes.append(target.write(array))
-            elif array.size:
-                reads.append(target.read(array))
+        binding, template = self._binding, sized.compiled.template
+        suspects, slicing = template.faults, template.slicing
         timing = self._queue_on(sized.compiled.context, timed=True) if timed else None
         queue = driver.handle(timing) if timing else self._queue_handle
+        claims, reads = self._claims, [self._faults.read] if suspects else []
         with self._context.watched:
             try:
-                _transfer(queue, writes)
+                for position, proxy in enumerate(self.proxies):
+                    array, imported, parts = tensor = tensors[position]
+                    if slicing and position == slicing.position:
+                        self._send_slices(tensor, slicing.byte_ends)
+                        continue
+                    target = proxy.aim(array, claims.take(imported) if imported else None)
+                    binding.point(FIRST_PORT + position, target)
+                    if parts:
+                        transfer(queue, gather(parts, target))
+                    elif array.size and position < input_count:
+                        transfer(queue, (target.write(array),))
+                    elif array.size:
+                        reads.append(target.read(array))
                 if timing:
                     queued, events = time.perf_counter_ns() - started, binding.launcher.enqueue_timed(timing)
                 else:
                     binding.launcher.enqueue()
-                _transfer(queue, reads)
+                transfer(queue, reads)
             finally:
                 status = driver.finish(queue)
+                if slicing and self._uploader:
+                    status = driver.finish(self._uploader.handle) or status
+                claims.release()
         if status:
             raise driver.failure(status, "finish a run")
         if suspects and self._faults.flags.any():
@@ -75,6 +86,11 @@ class Lane:
             self._faults.clear(self._queue_on(sized.compiled.context))
             raise InvalidArgumentError(f"an index is out of range in {' or '.join(map(repr, nodes))}")
         return _spans(events, queued) if timed else ()
+
+    def _send_slices(self, tensor: HostTensor, ends: Sequence[int]) -> None:
+        sections, self._uploader = self._binding.launcher, self._uploader or Uploader(self._context)
+        assert isinstance(sections, Sections)
+        sections.arrivals = list(self._uploader.send(tensor, ends))
 
     def _switch(self, sized: Sized) -> None:
         self._sized = None
@@ -144,12 +160,6 @@ class _Faults:
         with driver.reporting("clear a fault"):
             cl.enqueue_copy(queue, self.memory.buffer, self.flags)
             queue.finish()
-
-
-def _transfer(queue: c_void_p, transfers: Sequence[Transfer]) -> None:
-    for enqueue, arguments in transfers:
-        if status := enqueue(queue, *arguments):
-            raise driver.failure(status, "move a tensor")
 
 
 def _spans(events: Sequence[cl.Event], queued: int) -> list[Span]:

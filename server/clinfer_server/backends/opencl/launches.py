@@ -77,7 +77,7 @@ def enqueue_all(launches: Sequence[tuple[Any, ...]]) -> None:
 def enqueue_with_event(arguments: tuple[Any, ...]) -> cl.Event:
     event = ctypes.c_void_p()
     enqueue_all([(*arguments, ctypes.byref(event))])
-    return cl.Event.from_int_ptr(event.value or 0, retain=False)
+    return driver.adopted(event)
 
 
 class _Ready(NamedTuple):

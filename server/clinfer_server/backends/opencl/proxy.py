@@ -1,15 +1,16 @@
 """Inputs and outputs as kernels see them: the network's own buffer, or memory that was imported."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_size_t, c_void_p
 from typing import Any, TypeAlias
 
 import pyopencl as cl
+from numpy.lib.array_utils import byte_bounds
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context
-from clinfer_server.backends.protocol import HostTensor
+from clinfer_server.backends.protocol import HostTensor, ImportedMemory
 
 Transfer: TypeAlias = tuple[Callable[..., int], tuple[Any, ...]]
 """A function of the driver, and its arguments but for the queue."""
@@ -62,10 +63,39 @@ class Imported(Memory):
 
     def __init__(self, context: Context, array: Array) -> None:
         super().__init__(context.wrap(array.reshape(-1).view("u1"), writable=array.flags.writeable))
-        self._address = c_void_p(array.ctypes.data)
+        self.start, self.end = byte_bounds(array)
+        self._address = c_void_p(self.start)
 
     def _address_of(self, array: Array) -> c_void_p:
         return self._address
+
+
+class Claims:
+    """The imports that one lane's run is using.
+
+    OpenCL does not define a buffer that two queues use at once, nor two buffers over the same memory.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._claimed: dict[Imported, object] = context.claimed
+        self._own: list[Imported] = []
+
+    def take(self, memory: ImportedMemory) -> Imported | None:
+        """None if it has to be copied. Lanes claim before they look, so in a race one sees the other."""
+        if not isinstance(memory, Imported) or self._claimed.setdefault(memory, self) is not self:
+            return None
+        if memory in self._own:
+            return memory
+        for other in self._claimed.copy():
+            if other.start < memory.end and memory.start < other.end and other is not memory:
+                del self._claimed[memory]
+                return None
+        self._own.append(memory)
+        return memory
+
+    def release(self) -> None:
+        while self._own:
+            del self._claimed[self._own.pop()]
 
 
 class Proxy:
@@ -84,16 +114,21 @@ class Proxy:
         shape = declared.shape if self._shape is None else self._shape
         return TensorInfo(declared.name, declared.dtype, shape, declared.quantization)
 
-    def aim(self, tensor: HostTensor) -> Memory:
-        """Target the tensor's import, or else the proxy's own buffer."""
-        array, imported, _ = tensor
+    def aim(self, array: Array, imported: Imported | None) -> Memory:
+        """Target the array's import, or else the proxy's own buffer."""
         self._shape = array.shape
-        if isinstance(imported, Imported):
+        if imported:
             self.target = imported
         else:
             own = self.own or Memory(self._context.allocate(array.nbytes))
             self.target = self.own = own.at_least(self._context, array.nbytes)
         return self.target
+
+
+def transfer(queue: c_void_p, transfers: Iterable[Transfer]) -> None:
+    for enqueue, arguments in transfers:
+        if status := enqueue(queue, *arguments):
+            raise driver.failure(status, "move a tensor")
 
 
 def gather(parts: Sequence[HostTensor], target: Memory) -> Iterator[Transfer]:

@@ -26,7 +26,7 @@ from clinfer_server.backends.opencl.launches import (
 )
 from clinfer_server.backends.opencl.table_kernel import TableKernel, buffer_of, buffer_parameters
 from clinfer_server.backends.opencl.target import Target
-from clinfer_server.backends.opencl.template import UNIT, Dispatch, Step, Template
+from clinfer_server.backends.opencl.template import UNIT, Dispatch, Step
 from clinfer_server.backends.protocol import Progress
 
 _LAUNCH_SECONDS = 6e-6
@@ -84,13 +84,11 @@ def _is_small(kernel: Kernel, units: int) -> bool:
     return groups <= units * _side_by_side(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
 
 
-def is_launch_bound(template: Template, target: Target) -> bool:
+def is_launch_bound(workloads: Sequence[Workload], target: Target) -> bool:
     """Whether the mean kernel is over before the next can be launched. If not, a relay only slows them."""
-    if not (target.has_warpgroups and template.is_exact):
-        return False
-    workloads, flops = template.lay_out({}).outline.workloads, 250e12 if target.half_precision else 50e12
-    seconds = sum(each.bytes / 2.5e12 + each.flops / flops for each in workloads)
-    return seconds < _LAUNCH_SECONDS * len(workloads)
+    return sum(target.seconds(each.bytes, each.flops) for each in workloads) < _LAUNCH_SECONDS * len(
+        workloads
+    )
 
 
 def build_relay(

@@ -26,6 +26,7 @@ from clinfer_server.backends.opencl.ir.tensor import (
 )
 from clinfer_server.backends.opencl.kernels.kernel import Job, Store
 from clinfer_server.backends.opencl.lowering import lower
+from clinfer_server.backends.opencl.slices import Sliced, Slicing, in_slices
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.graph import Graph
 
@@ -42,6 +43,9 @@ class Schedule:
     jobs: Sequence[Job]
     guards: Guards
     stored_as: Callable[[Tensor], DType]
+    pieces: Sequence[Tensor] = ()
+    """What the kernels read in place of the input that `slicing` cuts."""
+    slicing: Slicing | None = None
 
     @property
     def deciding(self) -> dict[int, bytes]:
@@ -66,18 +70,24 @@ def schedule(
     inputs = _inputs(graph, examples, None if exact else guards)
     outputs = _outputs(lower(graph, inputs, target))
     sketches = fuse(outputs, enabled=fusion)
-    needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
     for tensor in (tensor for sketch in sketches for tensor in sketch.values):
         check_elements(ix.evaluate(tensor.size))
-    halves = _operands(sketches) - {*inputs, *outputs} if target.half_precision else set()
+    is_fixed = fusion and all(isinstance(x.size, int) for x in inputs)
+    sketches, pieces, slicing = (
+        in_slices(sketches, inputs, outputs, target)
+        if is_fixed and target.has_own_memory
+        else Sliced(sketches)
+    )
+    needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
+    halves = _operands(sketches) - {*inputs, *pieces, *outputs} if target.half_precision else set()
 
     def stored_as(tensor: Tensor) -> DType:
         return ex.FLOAT16 if tensor in halves else tensor.dtype
 
     jobs = [Job(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]
-    if target.is_cpu and target.bands and fusion and all(isinstance(x.size, int) for x in inputs):
+    if target.is_cpu and target.bands and is_fixed:
         jobs = in_bands(jobs, outputs)
-    return Schedule(graph, inputs, outputs, jobs, guards, stored_as)
+    return Schedule(graph, inputs, outputs, jobs, guards, stored_as, pieces, slicing)
 
 
 def _inputs(graph: Graph, examples: Sequence[Array], guards: Guards | None) -> list[Input]:

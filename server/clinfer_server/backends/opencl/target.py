@@ -12,6 +12,7 @@ class Target:
     compute_units: int
     max_group_size: int
     local_memory: int
+    has_own_memory: bool = False
     has_float64: bool = False
     has_tensor_cores: bool = False
     has_warpgroups: bool = False
@@ -25,6 +26,10 @@ class Target:
     winograd: bool = True
     spare_weights: int = 0
     """By how many elements Winograd's method may grow one layer's weights."""
+
+    def seconds(self, moved_bytes: int, flops: int) -> float:
+        """Roughly what such work takes on a large GPU."""
+        return moved_bytes / 2.5e12 + flops / (250e12 if self.half_precision else 50e12)
 
     @property
     def busy_items(self) -> int:

@@ -89,6 +89,9 @@ class Template:
         places: dict[Tensor, Location | WeightKey | int] = {
             t: (FIRST_PORT + i, 0) for i, t in enumerate(ports)
         }
+        self.slicing = schedule.slicing
+        if self.slicing:
+            places |= dict.fromkeys(schedule.pieces, (FIRST_PORT + self.slicing.position, 0))
         places |= {fault: (FAULTS, i) for i, fault in enumerate(k.fault for k in kernels if k.fault)}
         self._intermediates: list[Intermediate] = []
         weights = {}

@@ -57,7 +57,7 @@ class Bench:
         writes = list(dict.fromkeys(store.tensor for store in job.stores))
         names = [tuple(f"port {tensor.serial}" for tensor in side) for side in (reads, writes)]
         graph = replace(scheduled.graph, inputs=names[0], outputs=names[1])
-        self._schedule = replace(scheduled, graph=graph, inputs=reads, outputs=writes, jobs=[job])
+        self._schedule = Schedule(graph, reads, writes, [job], scheduled.guards, scheduled.stored_as)
         self._executable = OpenCLExecutable(network.context, graph, network.target, fusion=True)
         random = np.random.default_rng(0)
         self._inputs, self._others = (

@@ -8,10 +8,9 @@ from clinfer.descriptions import Workload
 from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
-from clinfer_server.backends.opencl.ir.attention import Attention
 from clinfer_server.backends.opencl.ir.index import Size, Values
-from clinfer_server.backends.opencl.ir.narrow import PER_WORD
-from clinfer_server.backends.opencl.ir.tensor import Map, Product, Reduce, Tensor, Update
+from clinfer_server.backends.opencl.ir.tensor import Map, Reduce, Tensor
+from clinfer_server.backends.opencl.ir.work import flops
 from clinfer_server.backends.opencl.kernels.kernel import Job, Kernel
 from clinfer_server.backends.opencl.schedule import Schedule
 from clinfer_server.graph import Node
@@ -63,7 +62,7 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
         moved = sum(read.get(t, t.size) * schedule.stored_as(t).itemsize for t in kernel.tensors)
         yield Description(
             workload,
-            sum(map(_flops, job.sketch.values)),
+            sum(map(flops, job.sketch.values)),
             moved,
             _suspects(job, workload) if kernel.fault else (),
         )
@@ -96,17 +95,3 @@ def _read_in_part(job: Job) -> dict[Tensor, Size]:
     for load in ex.loads_in(*job.sketch.values.values(), *(each.term for each in job.sketch.accumulations)):
         counts[load.tensor] += ix.count(load.variables)
     return {tensor: n for tensor, n in counts.items() if ix.evaluate(n) < ix.evaluate(tensor.size)}
-
-
-def _flops(tensor: Tensor) -> Size:
-    if isinstance(tensor, Attention):
-        scores = ix.count((*tensor.batch, *tensor.rows, *tensor.depth))
-        return 2 * scores * (tensor.head.extent + tensor.columns[0].extent)
-    if isinstance(tensor, Product | Reduce):
-        loops = tensor.depth if isinstance(tensor, Product) else tensor.reduced
-        each = (
-            2 * PER_WORD.get(tensor.words, 1) if isinstance(tensor, Product) else 1 + (tensor.operations > 0)
-        )
-        return tensor.size * ix.count(loops) * each
-    elements = ix.count((*tensor.parallel, *tensor.steps)) if isinstance(tensor, Update) else tensor.size
-    return elements * tensor.operations

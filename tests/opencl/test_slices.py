@@ -1,0 +1,100 @@
+"""Batches that are uploaded in slices. Any device can stand in for one with memory of its own."""
+
+import mmap
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import clinfer
+from clinfer.errors import InvalidArgumentError
+from clinfer_server.backends.opencl import OpenCLBackend, slices
+from clinfer_server.backends.protocol import HostTensor
+from tests.opencl import random_graphs
+from tests.opencl.harness import assert_close, noise, prepare, reference, run
+
+
+@pytest.fixture(scope="module")
+def discrete(native):
+    backend = OpenCLBackend(portable=native.target.is_cpu)
+    backend.target = replace(backend.target, has_own_memory=True)
+    return backend
+
+
+@pytest.fixture
+def eager(discrete, monkeypatch):
+    """It slices all that it can, however small."""
+    monkeypatch.setattr(slices, "_BUS_BYTES_A_SECOND", 1)
+    monkeypatch.setattr(slices, "_EXTRA_KERNEL_SECONDS", 0)
+    monkeypatch.setattr(slices, "_LEAST_GAIN_SECONDS", 0)
+    return discrete
+
+
+def slicing_of(executable, feeds):
+    return executable.schedule([feeds[name] for name in executable.graph.inputs], exact=True).slicing
+
+
+def stem(shape):
+    """Its slices end in a concatenation, in an output, and in a tensor that is then read across samples."""
+    graph = clinfer.Graph()
+    gain, x = graph.input("gain", (shape[0], 1, 1, 1)), graph.input("x", shape)
+    first = graph.relu(graph.conv(x, noise(16, 3, 3, 3), noise(16), padding=1)) * gain
+    second = graph.conv(first, noise(16, 16, 3, 3) / 12, padding=1) + first
+    graph.output("pooled", graph.pool(second, "max", 2, stride=2))
+    graph.output("y", graph.softmax(graph.op("Concat", first, second, axis=1), axis=0))
+    return graph.to_onnx(), {"gain": noise(shape[0], 1, 1, 1), "x": noise(*shape)}
+
+
+@pytest.mark.parametrize(("shape", "is_sliced"), [((32, 3, 224, 224), True), ((32, 3, 32, 32), False)])
+def test_only_a_large_batch_is_sliced(discrete, shape, is_sliced):
+    model, feeds = stem(shape)
+    with prepare(discrete, model) as executable:
+        assert bool(slicing_of(executable, feeds)) == is_sliced
+
+
+@pytest.mark.parametrize(("batch", "ends"), [(2, [1, 2]), (7, [1, 3, 5, 7])])
+def test_slices_come_from_an_array_an_import_or_several_requests(eager, batch, ends):
+    model, feeds = stem((batch, 3, 9, 10))
+    expected, gain = reference(model), HostTensor(feeds["gain"])
+    shared = np.ndarray(feeds["x"].shape, np.float32, mmap.mmap(-1, feeds["x"].nbytes))
+    parts = [HostTensor(part) for part in np.split(shared, [1, 2, 6])]
+    given = [HostTensor(shared), HostTensor(shared, eager.import_memory(shared))]
+    with prepare(eager, model) as executable:
+        assert slicing_of(executable, feeds).byte_ends == [end * shared[0].nbytes for end in ends]
+        plan = executable.plan(list(feeds.values()), specialise=True)
+        for turn, x in enumerate([*given, HostTensor(np.zeros_like(shared), None, parts)] * 2):
+            shared[...] = noise(*shared.shape, seed=turn)
+            result = plan.run([gain, x], [None, None], timed=turn > 2)
+            found = dict(zip(executable.graph.outputs, result.outputs, strict=True))
+            assert_close(found, expected(feeds | {"x": shared}))
+            assert len(result.spans) == len(plan.outline.workloads) * (turn > 2)
+
+
+@pytest.mark.parametrize("mixing", ["Softmax", "ReduceMax", "Transpose"])
+def test_an_input_that_is_read_across_samples_stays_whole(eager, mixing):
+    graph, feeds = clinfer.Graph(opset=13), {"x": noise(4, 4)}
+    attributes = {"Softmax": {"axis": 0}, "ReduceMax": {"axes": [0]}, "Transpose": {}}[mixing]
+    x = graph.input("x", (4, 4))
+    graph.output("y", graph.relu(x @ noise(4, 4, seed=1)) + graph.op(mixing, x, **attributes))
+    with prepare(eager, graph.to_onnx()) as executable:
+        assert slicing_of(executable, feeds) is None
+
+
+def test_a_bad_index_in_the_last_slice_is_found(eager):
+    graph, table = clinfer.Graph(), noise(10, 4)
+    graph.output("y", graph.op("Gather", table, graph.input("ids", (8, 3), "int64")))
+    ids = np.arange(24).reshape(8, 3) % 10
+    with prepare(eager, graph.to_onnx()) as executable:
+        assert slicing_of(executable, {"ids": ids})
+        with pytest.raises(InvalidArgumentError, match="out of range"):
+            run(executable, {"ids": np.where(np.arange(8)[:, None] == 7, 10, ids)}, specialise=True)
+        np.testing.assert_array_equal(run(executable, {"ids": ids})["y"], table[ids])
+
+
+@pytest.mark.parametrize("seed", [0, 16, 38, 98, 376])
+def test_random_graphs_in_slices(eager, seed):
+    made = random_graphs.RandomGraph(seed, layers=4)
+    (feeds,) = made.feeds
+    with prepare(eager, made.model) as executable:
+        assert slicing_of(executable, feeds)
+        assert_close(run(executable, feeds), reference(made.model)(feeds), 2e-4)
