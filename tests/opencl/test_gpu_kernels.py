@@ -53,3 +53,14 @@ def test_activations_are_close_everywhere_and_keep_nan(gpu, precision, tolerance
     with prepare(gpu, graph.to_onnx(), precision=precision) as executable:
         for name, found in run(executable, {"x": x}).items():
             np.testing.assert_allclose(found, expected[name], tolerance, tolerance / 2, err_msg=name)
+
+
+@pytest.mark.parametrize(("width", "method"), [(2, "window"), (4, "window"), (8, "direct")])
+def test_the_groups_of_a_convolution_stay_apart(gpu, width, method):
+    x, graph = noise(5, 24, 21, 23), clinfer.Graph()
+    x[2, 0, 5, 5] = np.inf
+    weights = noise(24, width, 3, 3)
+    graph.output("y", graph.conv(graph.input("x", x.shape), weights, padding=1, groups=24 // width))
+    with prepare(gpu, graph.to_onnx()) as executable:
+        assert methods(executable, x)[0].startswith(method)
+        assert_close(run(executable, {"x": x}), reference(graph.to_onnx())({"x": x}))

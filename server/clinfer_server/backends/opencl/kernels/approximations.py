@@ -13,6 +13,9 @@ from clinfer_server.backends.opencl.target import Target
 _ROUNDER = 1.5 * 2**23
 """Adding it rounds to an integer, and leaves that integer in the low bits."""
 _LN2_HIGH = 0.693359375
+_LOG2_E = 1 / math.log(2)
+_ERF_AS_LOGISTIC = (2.2562868, 0.20816237, -0.00357295)
+"""The odd polynomial whose sigmoid is (1 + erf) / 2, to 4e-5."""
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -21,7 +24,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def _half_exp(x: Expr) -> Expr:
     """exp(x) / 2, for x from -86.9 to 89."""
-    rounded = x * (1 / math.log(2)) + _ROUNDER
+    rounded = x * _LOG2_E + _ROUNDER
     power = rounded - _ROUNDER
     rest = x - power * _LN2_HIGH - power * (math.log(2) - _LN2_HIGH)
     scale = ex.bits(apply("shift_left", ex.bits(rounded, np.uint32) + 126, 23), ex.FLOAT32)
@@ -69,13 +72,13 @@ def to_full_precision(expr: Expr) -> Expr | None:
 def to_half_precision(expr: Expr) -> Expr | None:
     """Sigmoid and both kinds of GELU, each from one exponential and one reciprocal of at least 10 bits."""
     if expr.op == "div" and expr.args[0].value == 1 and (x := _one_plus("exp", expr.args[1])) is not None:
-        return _sigmoid(x, -1)
+        return _logistic(x * _LOG2_E, 1)
     if (x := _one_plus("tanh", expr)) is not None:
-        return _sigmoid(x, 2) * 2
+        return _logistic(x * (-2 * _LOG2_E), 2)
     if (x := _one_plus("erf", expr)) is not None:
-        x = by_reciprocal(x)
-        square = where(x * x < 16, x * x, 16)
-        return _sigmoid(x * _polynomial(square, (2.2562868, 0.20816237, -0.00357295)), 1) * 2  # to 4e-5
+        x, scale = _unscaled(by_reciprocal(x))
+        odd = [-_LOG2_E * c * scale ** (2 * i + 1) for i, c in enumerate(_ERF_AS_LOGISTIC)]
+        return _logistic(x * _polynomial(apply("fmin", x * x, 16 / scale**2), odd), 2)
     return to_full_precision(expr)
 
 
@@ -85,8 +88,15 @@ def _one_plus(function: str, expr: Expr) -> Expr | None:
     return next((call.args[0] for one, call in pairs if one.value == 1 and call.op == function), None)
 
 
-def _sigmoid(x: Expr, scale: float) -> Expr:
-    return apply("half_recip", 1 + apply("half_exp2", x * (-scale / math.log(2))))
+def _unscaled(x: Expr) -> tuple[Expr, float]:
+    """A modest constant factor, taken out to go into a polynomial's coefficients."""
+    pairs = (x.args, x.args[::-1]) if x.op == "mul" else ()
+    return next(((a, float(c.value)) for a, c in pairs if c.op == "literal" and 0.1 < c.value < 10), (x, 1))
+
+
+def _logistic(exponent: Expr, height: float) -> Expr:
+    """`height / (1 + 2**exponent)`."""
+    return apply("half_recip", apply("half_exp2", exponent) * (1 / height) + 1 / height)
 
 
 def for_target(target: Target) -> Callable[[Expr], Expr | None]:

@@ -267,9 +267,7 @@ class _Attention(Matrix):
         ]
 
     def _exp(self, score: str, base: str) -> str:
-        name, exponent = self.writer.let("float", "0"), f"({score} - {base}) * M_LOG2E_F"
-        self.writer.line(f'__asm__("ex2.approx.ftz.f32 %0, %1;" : "=f"({name}) : "f"({exponent}));')
-        return name
+        return self.writer.power_of_two(f"({score} - {base}) * M_LOG2E_F")
 
     def _write_row(self, row: Size, pair: Size, state: _Row) -> None:
         writer, total = self.writer, state.total

@@ -153,6 +153,10 @@ class KernelWriter(Writer):
             return self._from_raw(self.to_raw(self.value(expr.args[0]), ex.FLOAT16, width), ex.FLOAT16, width)
         if self.job.target.is_cpu and width >= 8 and (extreme := self._extreme(expr)):
             return extreme
+        if expr.op == "half_exp2" and self.job.target.has_tensor_cores:
+            name = self.value(expr.args[0])
+            parts = [f"{name}.s{lane:x}" for lane in range(width)] if width > 1 else [name]
+            return f"({c_type(expr.dtype, width)})({', '.join(map(self.power_of_two, parts))})"
         if expr.op == "load":
             return self._from_raw(self._read(expr), self.job.stored_as(expr.tensor), width)
         return super()._text(expr)
@@ -196,6 +200,12 @@ class KernelWriter(Writer):
         """For NVIDIA. If a warpgroup's sums are rounded singly, its products wait for each other."""
         name = self.let("uint", "0")
         self.line(f'__asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"({name}) : "f"({first}), "f"({second}));')
+        return name
+
+    def power_of_two(self, exponent: str) -> str:
+        """For NVIDIA, whose OpenCL functions take three more instructions to give subnormal results."""
+        name = self.let("float", "0")
+        self.line(f'__asm__("ex2.approx.ftz.f32 %0, %1;" : "=f"({name}) : "f"({exponent}));')
         return name
 
     def is_aligned_vector(self, address: Size) -> bool:

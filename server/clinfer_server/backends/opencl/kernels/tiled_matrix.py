@@ -20,7 +20,11 @@ class TiledMatrix(Matrix):
         self.staging = Staging(writer, fetchers, staged_type)
         self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, tiling.rows)))
         self.column_tile = Variable(ix.extent(ix.ceil_div(self.columns, tiling.columns)))
-        self.loops = [self.batch, self.row_tile, self.column_tile]
+        # The groups of a convolution lie side by side in each pixel, and share its cache lines.
+        product = self.product
+        is_interleaved = product.rows[:1] == product.axes[:1]
+        outer = [self.row_tile, self.batch] if is_interleaved else [self.batch, self.row_tile]
+        self.loops = [*outer, self.column_tile]
         self.steps = ix.extent(ix.ceil_div(self.depth, tiling.chunks * self.staging.chunk_length))
 
     def fetching(self, step: Size, stage: str) -> AbstractContextManager[None]:

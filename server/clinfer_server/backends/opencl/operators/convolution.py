@@ -41,6 +41,7 @@ from clinfer_server.backends.opencl.operators.windows import (
 from clinfer_server.backends.opencl.target import Target
 
 _WIDE_TAPS = 5
+_NARROW_GROUP = 4
 
 
 @operator("Conv")
@@ -69,15 +70,23 @@ def conv(
         )
     kernel = kernel_of(w, kernel_shape)
     window = slides(x.shape[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
-    # A few filters would leave a product's vectors mostly empty.
-    is_narrow = int(w.shape[0]) // group * 3 <= call.target.vector_width and is_planar(x, window, call.target)
-    if (w.shape[1] == 1 and group > 1) or (is_narrow and isinstance(w.shape[1], int) and x.size != 0):
+    if (w.shape[1] == 1 and group > 1) or _is_narrow(x, w, window, group, call.target):
         result = _as_window(x, w, window, call.target)
     elif group == 1 and (tile := winograd.best_tile(w, window, call.target)):
         result = winograd.convolve(x, w, window, tile, call.target)
     else:
         result = _dense(x, w, window, group, call.target)
     return with_bias(result, bias)
+
+
+def _is_narrow(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> bool:
+    """A few filters would leave a product's vectors, or a GPU's tiles, mostly empty."""
+    filters, channels = int(w.shape[0]) // group, w.shape[1]
+    if not isinstance(channels, int) or x.size == 0:
+        return False
+    if target.is_cpu:
+        return filters * 3 <= target.vector_width and is_planar(x, window, target)
+    return group > 1 and max(filters, channels) <= _NARROW_GROUP
 
 
 def with_bias(result: Tensor, bias: Tensor | None) -> Tensor:

@@ -42,6 +42,7 @@ OPERATIONS = {
     "fmod": Operation("fmod({0}, {1})", np.fmod),
     "erf": Operation("erf({0})", math.erf),
     "half_exp2": Operation("half_exp2({0})", np.exp2),
+    "fmin": Operation("fmin({0}, {1})", np.fmin),
     "half_recip": Operation("half_recip({0})", np.reciprocal),
     **{name: Operation(name + "({0})", getattr(np, name)) for name in (*_SAME_NAME, *_ANGLES)},
     **{"a" + name: Operation("a" + name + "({0})", getattr(np, "arc" + name)) for name in _ANGLES},
