@@ -90,10 +90,10 @@ def report(results):
     print("| --- " * 9 + "|")
     gains = {}
     for (name, batch, precision), (times, errors) in results.items():
-        cells = [name, batch, precision, f"{times['clinfer']:.2f}", f"{times[PEER]:.2f}"]
+        cells = [name, batch, precision, f"{times['clinfer']:#.3g}", f"{times[PEER]:#.3g}"]
         gain = {who: times[PEER] / times[who] for who in ("clinfer", "portable") if who in times}
         cells += [f"{gain['clinfer']:.2f}x"]
-        cells += [f"{times['portable']:.2f}", f"{gain['portable']:.2f}x"] if "portable" in gain else ["", ""]
+        cells += [f"{times['portable']:#.3g}", f"{gain['portable']:.2f}x"] if "portable" in gain else ["", ""]
         error = max(errors[who] for who in gain)
         cells += [f"{error:.0e}" + ("" if error < TOLERANCES[precision] else " WRONG")]
         print(f"| {' | '.join(map(str, cells))} |")

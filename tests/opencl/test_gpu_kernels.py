@@ -55,7 +55,7 @@ def test_activations_are_close_everywhere_and_keep_nan(gpu, precision, tolerance
             np.testing.assert_allclose(found, expected[name], tolerance, tolerance / 2, err_msg=name)
 
 
-@pytest.mark.parametrize(("width", "method"), [(2, "window"), (4, "window"), (8, "direct")])
+@pytest.mark.parametrize(("width", "method"), [(2, "window"), (8, "window"), (12, "direct")])
 def test_the_groups_of_a_convolution_stay_apart(gpu, width, method):
     x, graph = noise(5, 24, 21, 23), clinfer.Graph()
     x[2, 0, 5, 5] = np.inf

@@ -18,6 +18,8 @@ from clinfer_server.backends.opencl.target import Target
 _SLICES = 4
 _BUS_BYTES_A_SECOND = 50e9
 _EXTRA_KERNEL_SECONDS = 2.5e-6
+_LAUNCH_SECONDS = 8e-6
+"""On a busy host. A slice's kernels must be launched by the time that the next slice arrives."""
 _LEAST_GAIN_SECONDS = 50e-6
 """It has to pay for more uploads, and for kernels that no longer fill the device."""
 
@@ -73,7 +75,7 @@ def _best_length(sketches: Sequence[KernelSketch], source: Input, count: int, ta
     upload, busy = _bytes(source) / _BUS_BYTES_A_SECOND, 0.0
     least = max((n for n, sketch in enumerate(sketches, 1) if source in sketch.inputs), default=1)
     gains, made = {0: _LEAST_GAIN_SECONDS}, set[Tensor]([source])
-    for length, sketch in enumerate(sketches, 1):
+    for length, sketch in enumerate(sketches[: int(upload / count / _LAUNCH_SECONDS)], 1):
         made |= sketch.values.keys()
         if not all(_keeps_samples_apart(tensor, source, made) for tensor in sketch.values):
             break

@@ -213,7 +213,8 @@ def pipelined_cycles(tiling: Tiling, problem: Problem, units: int) -> float:
 
 
 def _launched(busy: float) -> float:
-    return max(busy, _LAUNCH_CYCLES) + _GAP_CYCLES
+    """Of kernels that are all shorter than a launch, the shortest still comes first."""
+    return max(busy, 0.9 * _LAUNCH_CYCLES + 0.1 * busy) + _GAP_CYCLES
 
 
 def _longest(a: float, b: float, power: float = 1.7) -> float:

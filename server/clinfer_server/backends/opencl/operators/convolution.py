@@ -41,7 +41,7 @@ from clinfer_server.backends.opencl.operators.windows import (
 from clinfer_server.backends.opencl.target import Target
 
 _WIDE_TAPS = 5
-_NARROW_GROUP = 4
+_NARROW_GROUP = 8
 
 
 @operator("Conv")
@@ -86,7 +86,7 @@ def _is_narrow(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target
         return False
     if target.is_cpu:
         return filters * 3 <= target.vector_width and is_planar(x, window, target)
-    return group > 1 and max(filters, channels) <= _NARROW_GROUP
+    return group > 1 and max(filters, channels) * window[-1].stride <= _NARROW_GROUP
 
 
 def with_bias(result: Tensor, bias: Tensor | None) -> Tensor:
