@@ -34,11 +34,11 @@ def repeat(address, way, everyone):
         everyone.wait()
 
 
-def time_requests(address, way, name, shape):
-    """The first request, 19 that follow it at once, and 5 that each follow a pause."""
+def time_requests(address, way, name, shape, gap):
+    """The first request, the median of 19 more with `gap` before each, and that of 5 more after pauses."""
     seconds = []
     with calling(address, way, "first", name, np.ones(shape, "float32")) as run:
-        for pause in [0] * 20 + [0.05] * 5:
+        for pause in [gap] * 20 + [0.05] * 5:
             time.sleep(pause)
             began = time.perf_counter()
             run()

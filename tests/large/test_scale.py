@@ -4,9 +4,11 @@ import multiprocessing
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -101,13 +103,23 @@ def test_ten_times_the_clients(start_server, count, way):
     assert {process.exitcode for process in crowd} == {0}
 
 
+class Case(NamedTuple):
+    build: Callable[[], bytes]
+    shape: tuple[int, ...]
+    is_listed: bool = False
+    name: str = "x"
+    gap: float = 0
+
+
 FIRST_REQUESTS = {
-    "demo": (digits.MODEL.read_bytes, "image", (1, 1, 8, 8), False),
-    "MobileNet, batch 1": (mobilenet, "x", (1, 3, 224, 224), False),
-    "MobileNet, batch 4": (mobilenet, "x", (4, 3, 224, 224), False),
-    "MobileNet, batch 4 in shapes": (mobilenet, "x", (4, 3, 224, 224), True),
-    "encoder, 16 tokens": (encoder, "x", (1, 16, 384), False),
-    "encoder, 16 tokens in shapes": (encoder, "x", (1, 16, 384), True),
+    "demo": Case(digits.MODEL.read_bytes, (1, 1, 8, 8), name="image"),
+    "demo, 50 ms apart": Case(digits.MODEL.read_bytes, (1, 1, 8, 8), name="image", gap=0.05),
+    "ReLU of 25 MB, listed": Case(lambda: relu().to_onnx(), (3 * 1080 * 1920,), is_listed=True),
+    "MobileNet, batch 1": Case(mobilenet, (1, 3, 224, 224)),
+    "MobileNet, batch 4": Case(mobilenet, (4, 3, 224, 224)),
+    "MobileNet, batch 4, listed": Case(mobilenet, (4, 3, 224, 224), is_listed=True),
+    "encoder, 16 tokens": Case(encoder, (1, 16, 384)),
+    "encoder, 16 tokens, listed": Case(encoder, (1, 16, 384), is_listed=True),
 }
 
 
@@ -119,7 +131,7 @@ def test_the_first_request_compiles_nothing(tmp_path, case, way):
     def programs():
         return sum(server.metric(f"clinfer_program_cache_{kind}_total") for kind in ("hits", "misses"))
 
-    build, name, shape, is_listed = FIRST_REQUESTS[case]
+    build, shape, is_listed, name, gap = FIRST_REQUESTS[case]
     model, settings = tmp_path / "first.onnx", tmp_path / "settings.toml"
     model.write_bytes(build())
     settings.write_text(f"[networks.first]\nshapes = [{{ {name} = {list(shape)} }}]" if is_listed else "")
@@ -127,7 +139,8 @@ def test_the_first_request_compiles_nothing(tmp_path, case, way):
     for _ in range(5):
         with ServerProcess(model, "--config", settings) as server, ProcessPoolExecutor(1, SPAWN) as process:
             before = programs()
-            times.append(process.submit(callers.time_requests, server.address, way, name, shape).result())
+            timing = process.submit(callers.time_requests, server.address, way, name, shape, gap)
+            times.append(timing.result())
             is_specialising = way == "shared memory" and not is_listed
             assert programs() == before > 0 or is_specialising
     first, rest, paused = (median(column) * 1e3 for column in zip(*times, strict=True))
