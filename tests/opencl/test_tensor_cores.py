@@ -106,11 +106,14 @@ def similarities():
     graph = clinfer.Graph()
     a, b = (graph.relu(graph.input(name, ("batch", rows, 136))) for name, rows in (("a", 150), ("b", 44)))
     graph.output("y", a @ graph.op("Transpose", b, perm=[0, 2, 1]))
-    return graph.to_onnx(), {"a": noise(300, 150, 136), "b": noise(300, 44, 136)}
+    feeds = {"a": noise(300, 150, 136), "b": noise(300, 44, 136)}
+    feeds["a"][299, 149, 135] = feeds["b"][7, 43, 0] = np.inf
+    return graph.to_onnx(), feeds
 
 
+@pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize(("case", "exact"), [(bottleneck, True), (bottleneck, False), (similarities, True)])
-def test_every_pipelined_tiling_is_right(nvidia, monkeypatch, case, exact):
+def test_every_pipelined_tiling_is_right(nvidia, monkeypatch, case, exact, precision):
     if not nvidia.target.has_warpgroups:
         pytest.skip("the device has no warpgroups")
 
@@ -121,19 +124,20 @@ def test_every_pipelined_tiling_is_right(nvidia, monkeypatch, case, exact):
     monkeypatch.setattr(product_gpu, "ranked", ranked)
     model, feeds = case()
     expected = reference(model)(feeds)
-    with prepare(nvidia, model, precision="fp16") as executable:
+    with prepare(nvidia, model, precision=precision) as executable:
         assert "pipelined" in executable.outline(list(feeds.values())).workloads[-1].method
         for found in each_variant(executable, feeds, exact=exact):
-            assert_close(found, expected, TOLERANCES["fp16"])
+            assert_close(found, expected, TOLERANCES[precision])
 
 
-@pytest.mark.parametrize(("half", "pipelined"), [(True, [False, True, True]), (False, [False] * 3)])
-def test_large_float16_products_of_stored_operands_are_pipelined(portable, half, pipelined):
+@pytest.mark.parametrize("half", [True, False])
+def test_a_large_product_is_pipelined_if_its_operands_can_be_copied(portable, half):
     hopper = {"has_tensor_cores": True, "has_warpgroups": True, "compute_units": 132, "max_group_size": 1024}
     target = replace(portable.target, half_precision=half, has_own_memory=False, **hopper)
     model, feeds = bottleneck()
     jobs = schedule(simplify(read_model(model)), [feeds["x"]], target, exact=True, fusion=True).jobs
-    assert ["mbarrier" in generate(job).body for job in jobs[:3]] == pipelined
+    from_planes, _, from_pixels, _ = ("mbarrier" in generate(job).body for job in jobs)
+    assert (from_planes, from_pixels) == (False, True)
 
 
 def product(rows, depth, weights):

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from clinfer_server.backends.opencl.kernels.staging import SLICE_CHUNKS, Staging
+from clinfer_server.backends.opencl.kernels.staging import SLICE_CHUNKS, Staging, Tile
 from clinfer_server.backends.opencl.kernels.tensor_cores import Fragments
 from clinfer_server.backends.opencl.kernels.tilings import Tiling
 from clinfer_server.backends.opencl.kernels.warpgroups import STEP_CHUNKS, Warpgroup
@@ -31,7 +31,7 @@ class InnerTile:
         """Add one stage's products to the sums, or start to."""
         raise NotImplementedError
 
-    def prepare(self, right: str, step: str) -> None:
+    def prepare(self, right: str, lows: str) -> None:
         """Work on a stage whose chunks have just landed, before the barrier that publishes them."""
 
     def settle(self) -> None:
@@ -140,25 +140,30 @@ class WarpgroupTile(WarpTile):
         else:
             slices = [self._left(0, chunk) for chunk in steps[::2]]
             high, low = ([name for parts in slices for name in parts[part]] for part in (0, 1))
-            pairs = ((low, "right"), (high, f"lows + step % 2 * {tiling.right.size}"), (high, "right"))
+            pairs = ((low, "right"), (high, "lows"), (high, "right"))
             products = [
                 (part[2 * c : 2 * c + 4], right(pointer, c)) for part, pointer in pairs for c in steps
             ]
         warpgroup.begin(self._running)
         for position, factors in enumerate(products):
             warpgroup.multiply_add(self._running, *factors, keeps_sum=self._is_half or position > 0)
-        warpgroup.commit(self._running)
+        warpgroup.commit()
 
-    def prepare(self, right: str, step: str) -> None:
-        writer = self.writer
-        for _, _, place, exists in () if self._is_half else self._staging.shares(self.tiling.right):
-            with writer.when(exists):
-                bits = writer.let("const uint4", f"({right})[{place}]")
-                rounded_rest = f"as_uint4(as_float4({bits}) - as_float4({bits} & 0xffffe000)) + 0x1000"
-                writer.line(f"lows[({step}) % 2 * {self.tiling.right.size} + {place}] = {rounded_rest};")
+    def prepare(self, right: str, lows: str) -> None:
+        if not self._is_half:
+            write_low_parts(self.writer, self._staging, self.tiling.right, right, lows)
         self._warpgroup.see_local_memory()
 
     def settle(self) -> None:
         self._warpgroup.wait(self._running)
         for total, running in () if self._is_half else zip(self._totals, self._running, strict=True):
             self.writer.line(f"{total} += {running};")
+
+
+def write_low_parts(writer: Writer, staging: Staging, tile: Tile, right: str, lows: str) -> None:
+    """What TF32 leaves of the chunks that this work-item fetched."""
+    for _, _, place, exists in staging.shares(tile):
+        with writer.when(exists):
+            bits = writer.let("const uint4", f"({right})[{place}]")
+            rounded_rest = f"as_uint4(as_float4({bits}) - as_float4({bits} & 0xffffe000)) + 0x1000"
+            writer.line(f"({lows})[{place}] = {rounded_rest};")

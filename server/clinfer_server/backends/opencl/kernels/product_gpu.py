@@ -1,5 +1,6 @@
 """The matrix product on a GPU: what kind of problem it is, and so which tiling and which kernel."""
 
+from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Variable
@@ -20,14 +21,14 @@ def write_gpu_product(writer: KernelWriter, variant: int) -> Grid:
     batches, rows, columns, depth = map(
         ix.evaluate, (matrix.batches, matrix.rows, matrix.columns, matrix.depth)
     )
-    can_pipeline = is_half and target.has_warpgroups and _is_regular(matrix)
+    can_pipeline = on_tensor_cores and target.has_warpgroups and _is_regular(matrix, staged_type)
     problem = Problem(
         batches, rows, columns, depth, staged_type.itemsize, on_tensor_cores, _epilogue(matrix), can_pipeline
     )
     tilings = [t for t in ranked(problem, target) if t.stages > 1 or isinstance(matrix.depth, int)]
     tiling = tilings[variant % len(tilings)]
     kernel = (
-        PipelinedProduct(writer, tiling)
+        PipelinedProduct(writer, tiling, staged_type)
         if tiling.teams
         else LockstepProduct(writer, tiling, staged_type, on_tensor_cores=on_tensor_cores)
     )
@@ -50,9 +51,9 @@ def _epilogue(matrix: Matrix) -> int:
     return sum(part.op != "literal" for part in parts) + 8 * slow
 
 
-def _is_regular(matrix: Matrix) -> bool:
+def _is_regular(matrix: Matrix, staged_type: DType) -> bool:
     """Whether the results are whole vectors, and every chunk of the operands can be copied as it lies."""
-    product, staging = matrix.product, Staging(matrix.writer, CREW, ex.FLOAT16)
+    product, staging = matrix.product, Staging(matrix.writer, CREW, staged_type)
     length = staging.chunk_length
     if not (ix.is_multiple(matrix.columns, 4) and ix.is_multiple(matrix.depth, length)):
         return False

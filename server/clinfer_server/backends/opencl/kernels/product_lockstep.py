@@ -66,7 +66,6 @@ class LockstepProduct(TiledMatrix):
             return PortableTile(writer, tiling, self.type_name)
         if not tiling.on_warpgroups:
             return WarpTile(writer, tiling, is_half=self.is_half)
-        writer.line(f"local uint4* lows = shared + {tiling.stages * tiling.stage_size};")
         return WarpgroupTile(writer, tiling, self.staging, is_half=self.is_half)
 
     def _write_steps(self, inner: InnerTile) -> None:
@@ -78,9 +77,12 @@ class LockstepProduct(TiledMatrix):
         def stage(step: str) -> str:
             return f"shared + ({step}) % {tiling.stages} * {tiling.stage_size}"
 
+        def lows(step: str) -> str:
+            return f"shared + {tiling.stages * tiling.stage_size} + ({step}) % 2 * {tiling.right.size}"
+
         def publish(step: str) -> None:
             self.staging.wait(lead - 1)
-            inner.prepare(f"{stage(step)} + {tiling.left.size}", step)
+            inner.prepare(f"{stage(step)} + {tiling.left.size}", lows(step))
 
         with (
             writer.loop(early := Variable(lead), unroll=1),
@@ -93,6 +95,8 @@ class LockstepProduct(TiledMatrix):
             writer.line(f"const uint step = {writer.size(step.index)};")
             writer.line(f"local const uint4* left = {stage('step')};")
             writer.line(f"local const uint4* right = left + {tiling.left.size};")
+            if self.is_split and tiling.on_warpgroups:
+                writer.line(f"local const uint4* lows = {lows('step')};")
             with (
                 self.staging.fetching()
                 if is_resident
@@ -135,20 +139,13 @@ class LockstepProduct(TiledMatrix):
             writer.line(BARRIER)
 
     def _repair(self, top: Size) -> None:
-        """Splitting turns an infinite or very large operand into NaN, so such sums are done again plainly."""
         writer, tiling = self.writer, self.tiling
-        position, step = Variable(self.pass_rows * tiling.columns), Variable(self.depth)
+        position = Variable(self.pass_rows * tiling.columns)
         line, column = ix.unflatten(position.index, (self.pass_rows, tiling.columns))
         with writer.loop(position, "item", step=tiling.group_size, unroll=1):
             first, *others = self._splits(line, column, 1)
             with writer.block(f"if (isnan({' + '.join([first, *others])}))"):
-                place = self.place(self._row(top + line), self._column(column))
-                at = ex.Substituter(place | ix.spread_over(step.index, self.product.depth))
-                total = writer.let("float", "0", "sum")
-                with writer.loop(step, unroll=1):
-                    writer.line(
-                        f"{total} += {writer.value(at(self.product.a))} * {writer.value(at(self.product.b))};"
-                    )
+                total = self.plain_sum(self._row(top + line), self._column(column))
                 writer.line(" ".join([f"{first} = {total};", *(f"{other} = 0;" for other in others)]))
 
     def _splits(self, line: Size, column: Size, width: int) -> list[str]:

@@ -63,6 +63,17 @@ class TiledMatrix(Matrix):
         """Which of the tile's columns a line of the right tile holds."""
         return line
 
+    def plain_sum(self, row: Size, column: Size) -> str:
+        """Splitting turns an infinite or very large operand into NaN, so such sums are done again."""
+        writer, step = self.writer, Variable(self.depth)
+        at = ex.Substituter(self.place(row, column) | ix.spread_over(step.index, self.product.depth))
+        total = writer.let("float", "0", "sum")
+        with writer.loop(step, unroll=1):
+            writer.line(
+                f"{total} += {writer.value(at(self.product.a))} * {writer.value(at(self.product.b))};"
+            )
+        return total
+
     def is_row(self, row: Size) -> Expr:
         return ex.TRUE if ix.is_multiple(self.rows, self.tiling.rows) else ex.within(row, self.rows)
 

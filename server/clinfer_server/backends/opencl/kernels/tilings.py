@@ -62,6 +62,10 @@ class Tiling(NamedTuple):
             self.on_warpgroups and element_bytes == 4
         )
 
+    def ring_stage_size(self, element_bytes: int) -> int:
+        """A pipelined group keeps the low parts of float32 in every stage."""
+        return self.stage_size + self.right.size * (element_bytes == 4)
+
     def __str__(self) -> str:
         return (
             "{}x{} in {}x{}, split {}, {} slices, {} stages".format(*self)
@@ -133,13 +137,19 @@ def _possible(target: Target, on_tensor_cores: bool, element_bytes: int) -> list
     ]
 
 
-def _pipelined() -> Iterator[Tiling]:
+@cache
+def _pipelined(element_bytes: int) -> list[Tiling]:
+    """The assembler checks one product's registers before they are shared out."""
+    found = []
     for (rows, teams), columns in itertools.product(
         ((128, 1), (192, 1), (256, 1), (64, 2), (128, 2)), (16, *range(32, 257, 32))
     ):
         tiling = Tiling(rows, columns, 16, columns, 1, 2, 1, on_warpgroups=True, teams=teams)
-        if 32 + columns // 2 <= 65536 // tiling.group_size:  # the assembler checks before they are shared out
-            yield tiling._replace(stages=min(8, LOCAL_MEMORY // CHUNK_BYTES // (tiling.stage_size + 1)))
+        stages = min(8, LOCAL_MEMORY // CHUNK_BYTES // (tiling.ring_stage_size(element_bytes) + 1))
+        fits = element_bytes == 2 or 56 + columns <= shared_out(tiling)[1]
+        if fits and stages >= 3 and 32 + columns // 2 <= 65536 // tiling.group_size:
+            found.append(tiling._replace(stages=stages))
+    return found
 
 
 @lru_cache(1024)
@@ -148,7 +158,7 @@ def ranked(problem: Problem, target: Target) -> list[Tiling]:
     possible = _possible(target, problem.on_tensor_cores, problem.element_bytes)
     useful = (t for t in possible if min(2, steps := _steps(t, problem)) <= t.stages <= max(2, steps))
     times = {tiling: cycles(tiling, problem, target.compute_units) for tiling in useful}
-    for tiling in _pipelined() if problem.can_pipeline else ():
+    for tiling in _pipelined(problem.element_bytes) if problem.can_pipeline else ():
         times[tiling] = pipelined_cycles(tiling, problem, target.compute_units)
     return sorted(times, key=times.__getitem__)
 
@@ -203,13 +213,18 @@ def cycles(tiling: Tiling, problem: Problem, units: int) -> float:
 
 
 def pipelined_cycles(tiling: Tiling, problem: Problem, units: int) -> float:
-    """A fit to 1,200 timings of 110 products on an H200; the first choice is 5% slower than the best."""
-    fetching = (2 * tiling.left.size + tiling.right.size) * CHUNK_BYTES / 104
-    multiplying = _steps(tiling, problem) * (_longest(tiling.rows * tiling.columns / 31, fetching, 4) + 115)
+    """A fit to 1,700 timings of 200 products on an H200, on the scale of `cycles`."""
+    results, is_half = tiling.rows * tiling.columns, problem.element_bytes == 2
+    if is_half:
+        step = _longest(results / 31, (2 * tiling.left.size + tiling.right.size) * CHUNK_BYTES / 104, 4) + 115
+    else:
+        step = results / 14 + 2.5 * tiling.rows + 4.2 * tiling.columns + 300
+    multiplying = _steps(tiling, problem) * step
     columns = problem.columns / math.ceil(problem.columns / tiling.columns)
     first = multiplying + tiling.rows * columns * 0.014 * problem.epilogue
     later = first if tiling.teams == 1 else _longest(multiplying, first / 2)
-    return _launched(first + (math.ceil(_tiles(tiling, problem) / units) - 1) * later + 2400)
+    total = first + (math.ceil(_tiles(tiling, problem) / units) - 1) * later
+    return _launched(total * (1 if is_half else 0.72) + 2400)
 
 
 def _launched(busy: float) -> float:

@@ -31,8 +31,8 @@ class Warpgroup:
     def begin(self, sums: Sequence[str]) -> None:
         self.instruction("wgmma.fence.sync.aligned;", sums)
 
-    def commit(self, sums: Sequence[str] = ()) -> None:
-        self.instruction("wgmma.commit_group.sync.aligned;", sums)
+    def commit(self) -> None:
+        self.instruction("wgmma.commit_group.sync.aligned;")
 
     def wait(self, sums: Sequence[str] = (), pending: int = 0) -> None:
         self.instruction(f"wgmma.wait_group.sync.aligned {pending};", sums)
