@@ -168,3 +168,18 @@ def test_a_mask_of_keys_is_not_expanded_over_the_queries(runtime):
         assert_close(net.run(feeds), reference(graph.to_onnx())(feeds))
     of_mask, _ = (event for event in profile.events if event.name != "CopyMemGeneric")
     assert of_mask.bytes < feeds["x"].size
+
+
+@pytest.mark.parametrize("distance", [0, 1 << 20])
+def test_auxiliary_tensors_can_come_from_one_pool(native, distance):
+    if not native.target.is_cpu:
+        pytest.skip("only a CPU packs both operands")
+    graph, feeds = clinfer.Graph(), {"x": noise(1, 32, 40, 40), "w": noise(64, 32, 3, 3)}
+    sketch = Sketch(graph)
+    y = sketch.add(graph.conv(*(graph.input(name, x.shape) for name, x in feeds.items()), padding=1))
+    pool = np.frombuffer(mmap.mmap(-1, 4 << 20), np.uint8)
+    with sketch.configure({"y": y}) as configured:
+        for tensor, start in zip(configured.auxiliary, (0, distance), strict=True):
+            configured.import_auxiliary(tensor.name, pool[start:])
+        assert_close(configured.run(feeds), reference(graph.to_onnx({"y": y}))(feeds))
+    assert pool[distance:].any()

@@ -64,3 +64,17 @@ def test_the_groups_of_a_convolution_stay_apart(gpu, width, method):
     with prepare(gpu, graph.to_onnx()) as executable:
         assert methods(executable, x)[0].startswith(method)
         assert_close(run(executable, {"x": x}), reference(graph.to_onnx())({"x": x}))
+
+
+@pytest.mark.parametrize("as_rows", [True, False])
+def test_a_tile_that_hangs_over_a_table_finds_no_bad_index(gpu, as_rows):
+    graph = clinfer.Graph(opset=21)
+    x = graph.input("x", ("length", 32))
+    length = graph.op("Gather", graph.op("Shape", x), np.int64(0))
+    positions = graph.op("Gather", noise(40, 32), graph.op("Range", np.int64(0), length, np.int64(1)))
+    graph.output("y", positions @ noise(32, 32) + x if as_rows else x @ graph.op("Transpose", positions))
+    with prepare(gpu, graph.to_onnx()) as executable:
+        for feeds in ({"x": noise(37, 32)}, {"x": noise(40, 32)}):
+            assert_close(run(executable, feeds), reference(graph.to_onnx())(feeds))
+        with pytest.raises(clinfer.errors.InvalidArgumentError, match="out of range"):
+            run(executable, {"x": noise(41, 32)})

@@ -8,7 +8,9 @@ import pytest
 
 import clinfer
 from clinfer.errors import InvalidArgumentError
+from clinfer_server import Sketch
 from clinfer_server.backends.opencl import OpenCLBackend, slices
+from clinfer_server.backends.opencl.device import Device
 from clinfer_server.backends.protocol import HostTensor
 from tests.opencl import random_graphs
 from tests.opencl.harness import assert_close, noise, prepare, reference, run
@@ -17,7 +19,7 @@ from tests.opencl.harness import assert_close, noise, prepare, reference, run
 @pytest.fixture(scope="module")
 def discrete(native):
     backend = OpenCLBackend(portable=native.target.is_cpu)
-    backend.target = replace(backend.target, has_own_memory=True)
+    backend.target = replace(backend.target, slices=True)
     return backend
 
 
@@ -25,8 +27,7 @@ def discrete(native):
 def eager(discrete, monkeypatch):
     """It slices all that it can, however small."""
     monkeypatch.setattr(slices, "_BUS_BYTES_A_SECOND", 1)
-    monkeypatch.setattr(slices, "_EXTRA_KERNEL_SECONDS", 0)
-    monkeypatch.setattr(slices, "_LEAST_GAIN_SECONDS", 0)
+    monkeypatch.setattr(slices, "_EXTRA_KERNEL_SECONDS", -1)
     return discrete
 
 
@@ -50,6 +51,19 @@ def test_only_a_large_batch_is_sliced(discrete, shape, is_sliced):
     model, feeds = stem(shape)
     with prepare(discrete, model) as executable:
         assert bool(slicing_of(executable, feeds)) == is_sliced
+
+
+def test_a_layer_that_is_mostly_weights_is_not_sliced(discrete):
+    graph = clinfer.Graph()
+    graph.output("y", graph.input("x", (64, 16384)) @ np.zeros((16384, 2048), np.float32))
+    with prepare(discrete, graph.to_onnx()) as executable:
+        assert slicing_of(executable, {"x": np.zeros((64, 16384), np.float32)}) is None
+
+
+def test_a_sketch_stays_one_kernel(eager, monkeypatch):
+    monkeypatch.setattr(Device, "target", lambda *_, **__: eager.target)
+    graph = clinfer.Graph()
+    assert Sketch(graph).check(graph.input("x", (8, 16)) @ noise(16, 16)) is None
 
 
 @pytest.mark.parametrize(("batch", "ends"), [(2, [1, 2]), (7, [1, 3, 5, 7])])

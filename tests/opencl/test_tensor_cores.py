@@ -133,7 +133,7 @@ def test_every_pipelined_tiling_is_right(nvidia, monkeypatch, case, exact, preci
 @pytest.mark.parametrize("half", [True, False])
 def test_a_large_product_is_pipelined_if_its_operands_can_be_copied(portable, half):
     hopper = {"has_tensor_cores": True, "has_warpgroups": True, "compute_units": 132, "max_group_size": 1024}
-    target = replace(portable.target, half_precision=half, has_own_memory=False, **hopper)
+    target = replace(portable.target, half_precision=half, slices=False, **hopper)
     model, feeds = bottleneck()
     jobs = schedule(simplify(read_model(model)), [feeds["x"]], target, exact=True, fusion=True).jobs
     from_planes, _, from_pixels, _ = ("mbarrier" in generate(job).body for job in jobs)

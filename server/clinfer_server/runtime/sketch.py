@@ -55,7 +55,8 @@ class Sketch:
     ) -> None:
         self._builder = graph
         self._backend = OpenCLBackend(device, Path(cache_dir) if cache_dir else None, portable=portable)
-        self._backend.target = replace(self._backend.target, bands=False)  # they would hide a second anchor
+        # Bands would hide a second anchor, and slices would repeat the first.
+        self._backend.target = replace(self._backend.target, bands=False, slices=False)
         self._options = CompileOptions(precision, winograd=False)  # Winograd takes three kernels
         self._added: list[Tensor] = []
 
@@ -138,7 +139,8 @@ class FusedKernel:
             raise InvalidArgumentError(
                 f"{name!r} needs {sizes[name]} contiguous writable bytes, got an array of {memory.nbytes}"
             )
-        if isinstance(imported := self._backend.import_memory(memory), str):
+        used = memory.reshape(-1).view(np.uint8)[: sizes[name]]
+        if isinstance(imported := self._backend.import_memory(used), str):
             raise InvalidArgumentError(f"cannot import {name!r}: {imported}")
         self._memory[name] = HostTensor(np.empty(0), imported)  # nothing of it is moved to the host
 

@@ -55,7 +55,7 @@ class Device:
             compute_units=handle.max_compute_units,
             max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
             local_memory=handle.local_mem_size - _LOCAL_MEMORY_SLACK,
-            has_own_memory=not (is_cpu or handle.host_unified_memory),
+            slices=not (is_cpu or handle.host_unified_memory),
             has_float64="cl_khr_fp64" in extensions,
             has_tensor_cores=takes_ptx and handle.compute_capability_major_nv >= 8,
             has_warpgroups=takes_ptx and handle.compute_capability_major_nv == 9,

@@ -25,7 +25,7 @@ from clinfer_server.backends.opencl.lane import Lane, Lanes
 from clinfer_server.backends.opencl.launches import Launchers, build_separately
 from clinfer_server.backends.opencl.relay import build_relay, is_launch_bound
 from clinfer_server.backends.opencl.schedule import Schedule, schedule
-from clinfer_server.backends.opencl.sections import Sections, spans_of
+from clinfer_server.backends.opencl.sections import Sections, steps_by_section
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.backends.opencl.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.tuning import best_known
@@ -142,12 +142,13 @@ class OpenCLExecutable:
         may_relay = self.target.has_warpgroups and template.is_exact and not for_timing
         workloads = template.lay_out({}).outline.workloads if may_relay else ()
 
-        def launchers(span: slice) -> Launchers:
-            own = self.context, kernels[span], template.steps[span]
-            is_relayed = span.stop is None and is_launch_bound(workloads[span], self.target)
+        def launchers(steps: slice) -> Launchers:
+            own = self.context, kernels[steps], template.steps[steps]
+            is_last = steps.stop is None
+            is_relayed = may_relay and is_last and is_launch_bound(workloads[steps], self.target)
             return (is_relayed and build_relay(*own, slots, progress)) or build_separately(*own, progress)
 
-        sections = list(map(launchers, spans_of(template.slicing)))
+        sections = list(map(launchers, steps_by_section(template.slicing)))
         together = partial(Sections, template.slicing, sections) if template.slicing else sections[0]
         return Compiled(template, self.context, together)
 

@@ -57,12 +57,11 @@ class Lane:
         with self._context.watched:
             try:
                 for position, proxy in enumerate(self.proxies):
-                    array, imported, parts = tensor = tensors[position]
+                    array, _, parts = tensor = tensors[position]
                     if slicing and position == slicing.position:
                         self._send_slices(tensor, slicing.byte_ends)
                         continue
-                    target = proxy.aim(array, claims.take(imported) if imported else None)
-                    binding.point(FIRST_PORT + position, target)
+                    binding.point(FIRST_PORT + position, target := proxy.aim(tensor, claims))
                     if parts:
                         transfer(queue, gather(parts, target))
                     elif array.size and position < input_count:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context
-from clinfer_server.backends.protocol import HostTensor, ImportedMemory
+from clinfer_server.backends.protocol import HostTensor
 
 Transfer: TypeAlias = tuple[Callable[..., int], tuple[Any, ...]]
 """A function of the driver, and its arguments but for the queue."""
@@ -80,18 +80,18 @@ class Claims:
         self._claimed: dict[Imported, object] = context.claimed
         self._own: list[Imported] = []
 
-    def take(self, memory: ImportedMemory) -> Imported | None:
-        """None if it has to be copied. Lanes claim before they look, so in a race one sees the other."""
-        if not isinstance(memory, Imported) or self._claimed.setdefault(memory, self) is not self:
-            return None
+    def take(self, memory: Imported) -> bool:
+        """False if it has to be copied. Lanes claim before they look, so in a race one sees the other."""
+        if self._claimed.setdefault(memory, self) is not self:
+            return False
         if memory in self._own:
-            return memory
+            return True
         for other in self._claimed.copy():
             if other.start < memory.end and memory.start < other.end and other is not memory:
                 del self._claimed[memory]
-                return None
+                return False
         self._own.append(memory)
-        return memory
+        return True
 
     def release(self) -> None:
         while self._own:
@@ -114,14 +114,17 @@ class Proxy:
         shape = declared.shape if self._shape is None else self._shape
         return TensorInfo(declared.name, declared.dtype, shape, declared.quantization)
 
-    def aim(self, array: Array, imported: Imported | None) -> Memory:
-        """Target the array's import, or else the proxy's own buffer."""
-        self._shape = array.shape
-        if imported:
-            self.target = imported
-        else:
-            own = self.own or Memory(self._context.allocate(array.nbytes))
-            self.target = self.own = own.at_least(self._context, array.nbytes)
+    def aim(self, tensor: HostTensor, claims: Claims) -> Memory:
+        """Target the tensor's import, or else the proxy's own buffer."""
+        array, imported, _ = tensor
+        self._shape, size = array.shape, array.nbytes
+        if isinstance(imported, Imported):
+            if claims.take(imported):
+                self.target = imported
+                return imported
+            size = size or imported.size  # working memory has no array, since none of it goes to the host
+        own = self.own or Memory(self._context.allocate(size))
+        self.target = self.own = own.at_least(self._context, size)
         return self.target
 
 

@@ -74,9 +74,7 @@ def schedule(
         check_elements(ix.evaluate(tensor.size))
     is_fixed = fusion and all(isinstance(x.size, int) for x in inputs)
     sketches, pieces, slicing = (
-        in_slices(sketches, inputs, outputs, target)
-        if is_fixed and target.has_own_memory
-        else Sliced(sketches)
+        in_slices(sketches, inputs, outputs, target) if is_fixed and target.slices else Sliced(sketches)
     )
     needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
     halves = _operands(sketches) - {*inputs, *pieces, *outputs} if target.half_precision else set()

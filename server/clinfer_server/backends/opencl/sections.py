@@ -53,14 +53,14 @@ class Sections:
 
     def __init__(self, slicing: Slicing, launchers: Sequence[Launchers], queue: cl.CommandQueue) -> None:
         self._slot, self._queue = FIRST_PORT + slicing.position, queue
-        self._spans = spans_of(slicing)
+        self._steps = steps_by_section(slicing)
         self._launchers = [make(queue) for make in launchers]
         self.arrivals: Sequence[Arrival] = ()
         """For the next run."""
 
     def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
-        for launcher, span in zip(self._launchers, self._spans, strict=True):
-            launcher.bind(dispatches[span], workloads[span])
+        for launcher, steps in zip(self._launchers, self._steps, strict=True):
+            launcher.bind(dispatches[steps], workloads[steps])
 
     def point(self, slot: int, buffer: cl.Buffer) -> None:
         for launcher in self._launchers:
@@ -81,7 +81,7 @@ class Sections:
         yield self._launchers[-1]
 
 
-def spans_of(slicing: Slicing | None) -> list[slice]:
+def steps_by_section(slicing: Slicing | None) -> list[slice]:
     """The steps of each section."""
     return list(
         itertools.starmap(slice, itertools.pairwise([0, *(slicing.step_ends if slicing else ()), None]))

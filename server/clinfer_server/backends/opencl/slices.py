@@ -72,19 +72,22 @@ def _bytes(tensor: Tensor) -> int:
 
 def _best_length(sketches: Sequence[KernelSketch], source: Input, count: int, target: Target) -> int:
     """How many kernels to repeat. They must include all that read the input, which is nowhere whole."""
-    upload, busy = _bytes(source) / _BUS_BYTES_A_SECOND, 0.0
+    upload, busy, extra = _bytes(source) / _BUS_BYTES_A_SECOND, 0.0, 0.0
+    element_bytes = 2 if target.half_precision else 4
     least = max((n for n, sketch in enumerate(sketches, 1) if source in sketch.inputs), default=1)
     gains, made = {0: _LEAST_GAIN_SECONDS}, set[Tensor]([source])
     for length, sketch in enumerate(sketches[: int(upload / count / _LAUNCH_SECONDS)], 1):
         made |= sketch.values.keys()
         if not all(_keeps_samples_apart(tensor, source, made) for tensor in sketch.values):
             break
-        moved = sum(int(tensor.size) for tensor in (*sketch.inputs, sketch.anchor))
-        busy += target.seconds(
-            moved * (2 if target.half_precision else 4), int(sum(map(flops, sketch.values)))
-        )
+        reads = [
+            (tensor in made, int(tensor.size) * element_bytes) for tensor in (*sketch.inputs, sketch.anchor)
+        ]
+        in_parts, whole = (sum(size for is_cut, size in reads if is_cut == kind) for kind in (True, False))
+        busy += target.seconds(in_parts, int(sum(map(flops, sketch.values))))
+        extra += _EXTRA_KERNEL_SECONDS + target.seconds(whole, 0)  # every slice reads all the weights
         if length >= least:
-            gains[length] = (min(busy, upload) / count - length * _EXTRA_KERNEL_SECONDS) * (count - 1)
+            gains[length] = (min(busy, upload) / count - extra) * (count - 1)
     return max(gains, key=gains.__getitem__)
 
 
@@ -111,7 +114,7 @@ def _results(
     for tensor in tensors:
         assert isinstance(tensor, Map | Reduce | Product)
         piece = pieces[tensor] = _piece(tensor, Variable(first.shape[0]), start, pieces)
-        piece.node, piece.order = tensor.node, tensor.order
+        piece.node, piece.order, piece.is_auxiliary = tensor.node, tensor.order, tensor.is_auxiliary
         home = tensor.home if isinstance(tensor, Map) else None
         if home or tensor in needed:
             whole, (top, *others) = home or Home(tensor, (0,) * tensor.rank)

@@ -12,7 +12,6 @@ class Target:
     compute_units: int
     max_group_size: int
     local_memory: int
-    has_own_memory: bool = False
     has_float64: bool = False
     has_tensor_cores: bool = False
     has_warpgroups: bool = False
@@ -23,6 +22,8 @@ class Target:
     half_precision: bool = False
     bands: bool = True
     """Whether a CPU may run several kernels as one, band by band."""
+    slices: bool = False
+    """Whether a GPU has memory of its own, and may start on a batch while the rest is uploaded."""
     winograd: bool = True
     spare_weights: int = 0
     """By how many elements Winograd's method may grow one layer's weights."""

@@ -51,9 +51,9 @@ def as_index(x: Expr) -> Size:
 
 
 def guarded(condition: Expr, x: Expr, otherwise: Operand = 0) -> Expr:
-    """`x` where the condition holds; elsewhere nothing of `x` is read from memory."""
+    """`x` where the condition holds; elsewhere nothing of `x` is read from memory, and no index fails."""
     if condition.op != "literal":
-        x = rewrite(x, loads=lambda load: load.tensor.load(load.index, load.mask & condition))
+        x = _Guard(condition)(x)
         if x.op == "load" and alike(x, otherwise)[1] is literal(0, x.dtype):
             return x  # a masked load gives zeros by itself
     return where(condition, x, otherwise)
@@ -156,6 +156,18 @@ class Substituter(Rewriter):
 
 def substitute(expr: Expr, substitution: Substitution) -> Expr:
     return Substituter(substitution)(expr)
+
+
+class _Guard(Rewriter):
+    def __init__(self, condition: Expr) -> None:
+        super().__init__()
+        self._condition = condition
+
+    def replace(self, expr: Expr) -> Expr:
+        if expr.op == "checked":
+            index, limit = expr.args
+            return checked(where(self._condition, index, 0), limit)
+        return expr.tensor.load(expr.index, expr.mask & self._condition) if expr.op == "load" else expr
 
 
 class _Custom(Rewriter):
