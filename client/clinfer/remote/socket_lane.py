@@ -15,7 +15,9 @@ from clinfer.wire import frames, status
 from clinfer.wire.alignment import aligned_bytes
 from clinfer.wire.fields import Buffer, parse
 
-POLLED_SECONDS = 0.001
+POLLED_SECONDS = 0.002
+_EARLY_SECONDS = 0.0004
+_LONG_SECONDS = 0.02
 
 
 class SocketLane:
@@ -25,7 +27,7 @@ class SocketLane:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, frames.SEND_BUFFER_BYTES)
         self._socket.settimeout(timeout)
         self._socket.connect(server.socket_path)
-        self._is_on_gpu, self._was_quick = server.device_kind == "gpu", False
+        self._is_on_gpu, self._last_wait = server.device_kind == "gpu", _LONG_SECONDS
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
         greeting = frames.MAGIC + server.instance
@@ -48,13 +50,15 @@ class SocketLane:
         return _checked(*frames.finish_receiving(self._socket, start))
 
     def _poll_for_reply(self) -> bytes:
-        """Waking from sleep takes a fifth of a small model's run, so one thread stays awake for one."""
-        limit = monotonic() + POLLED_SECONDS
-        if self._was_quick and threading.current_thread() is threading.main_thread():
+        """Waking takes a fifth of a small model's run, so one thread is awake when the reply is due."""
+        sent = monotonic()
+        if self._last_wait < _LONG_SECONDS and threading.current_thread() is threading.main_thread():
+            self._readable.poll(max(0, int((self._last_wait - _EARLY_SECONDS) * 1000)))
+            limit = monotonic() + POLLED_SECONDS
             while not self._readable.poll(0) and monotonic() < limit:
                 os.sched_yield()  # the server may be waiting for this very core
         start = self._socket.recv(frames.FIRST_READ)
-        self._was_quick = monotonic() < limit
+        self._last_wait = monotonic() - sent
         return start
 
     async def exchange_on_loop(self, request: Sequence[Buffer]) -> Buffer:
