@@ -1,5 +1,6 @@
 """A repeated request skips its checks, so whatever could make those stale must be noticed."""
 
+import itertools
 import weakref
 
 import numpy as np
@@ -7,11 +8,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
-from clinfer_server.runtime import window_over
+from clinfer.descriptions import NetworkOptions
+from clinfer_server.runtime import warm_up, window_over
+from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.profiler import SAMPLE_PERIOD
 from tests.runtime.models import LOOK_UP, event_names, parse, scale
 from tests.runtime.test_scheduling import busy
 
+ONE_BY_ONE = NetworkOptions(shapes=[{"x": (1, 1)}])
 BRANCH = parse(
     """g (bool negate, float[2] x) => (float[2] y) {
         y = If(negate) <
@@ -50,6 +54,29 @@ def test_a_repeat_takes_the_branch_that_its_values_pick(runtime):
     for negate in (True, True, False, False, True):
         io.inputs["negate"][...] = negate
         assert_array_equal(io.run()["y"], [1, -2] if negate else [0, 2])
+
+
+def test_a_repeat_does_not_stay_with_the_backend_that_one_odd_run_needed(server):
+    fussy = parse(
+        """g (bool plain, float[2] x) => (float[2] y) {
+            y = If(plain) <
+                then_branch = a () => (float[2] z) { z = Neg(x) },
+                else_branch = b () => (float[2] z) <float half = {0.5}> {
+                    training = Not(plain)
+                    z = Dropout(x, half, training)
+                }
+            >
+        }"""
+    )
+    with server.connect() as client:
+        network = client.load_network(fussy, name="fussy", backends=["opencl", "reference"])
+        io = repeated(network, plain=True, x=[1, 2])
+        fallbacks = []
+        for plain in (False, True, True):
+            io.inputs["plain"][...] = plain
+            assert (io.run()["y"].tolist() == [-1, -2]) == plain
+            fallbacks.append(server.metric("clinfer_workloads_total", network="fussy", backend="reference"))
+    assert 0 < fallbacks[0] == fallbacks[-1]
 
 
 def test_a_repeat_can_fail_and_be_profiled(runtime):
@@ -95,6 +122,20 @@ def test_a_rehearsal_leaves_no_trace(engine):
     assert (x.tolist(), y.tolist(), engine.profile("n").events) == ([[21] * 3], [[-10] * 3], [])
     engine.set_profiling("n", False)
     assert_array_equal(engine.enqueue("n", inputs, outputs, key="key")["y"], [[42] * 3])
+
+
+@pytest.mark.parametrize(("shape", "rehearsals"), [((1, 3), 1), ((8, 1), 1), ((1, 1000), 0)])
+def test_imports_are_rehearsed_once_and_only_if_that_is_brief(engine, monkeypatch, shape, rehearsals):
+    ticks, runs = itertools.count(0, 0.001), []
+    monkeypatch.setattr(warm_up, "monotonic", lambda: next(ticks))
+    engine.load("n", parse("g (float[N, L] x) => (float[N, L] y) { y = Relu(x) }"), ONE_BY_ONE)
+    monkeypatch.setattr(Network, "run", lambda _, request: runs.append(request))
+    x, y = (window_over(np.zeros(shape, "float32")) for _ in range(2))
+    inputs = {"x": engine.import_tensors("n", "input", {"x": x})["x"].id}
+    outputs = {"y": engine.import_tensors("n", "output", {"y": y})["y"].id}
+    for key in ("first", "first", "second"):
+        engine.rehearse("n", inputs, outputs, key)
+    assert len(runs) == rehearsals
 
 
 def test_a_binding_survives_the_rejection_of_made_up_values(runtime):

@@ -228,6 +228,7 @@ class Engine:
         """Check a request that `enqueue` will get, and do its one-time work if it can become a routine."""
         era, network = self._routines.era, self._find(name)
         request = check_request(network.ports, self._imports, inputs, outputs)
+        request.overlaps()
         if key and (routine := self._routines.learn(key, era, network, request)):
             with self._watch.checking():
                 routine.rehearse()

@@ -139,9 +139,13 @@ class Network:
         pipeline = self._pipelines[0]
         while True:
             try:
-                return pipeline.run(request, trace)
+                results = pipeline.run(request, trace)
             except NodeRefusedError as refusal:
                 pipeline = self._after(pipeline, refusal)
+                continue
+            if pipeline is not self._pipelines[0]:
+                request.ran_as = None  # a repeat with other values may not need the fallback
+            return results
 
     def _after(self, pipeline: Pipeline, refusal: NodeRefusedError) -> Pipeline:
         """One odd request must not move a node to a slower backend for all the others."""

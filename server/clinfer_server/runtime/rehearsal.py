@@ -3,10 +3,11 @@
 That run lays out the plan, grows the arena and binds the kernels' arguments.
 """
 
-from collections.abc import Iterable
+import math
 
+from clinfer.descriptions import Shape
 from clinfer_server.graph import Graph
-from clinfer_server.runtime.request import Request, Value, array_of
+from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.samples import sample_value
 from clinfer_server.runtime.warm_up import Survey
 from clinfer_server.runtime.windows import Attachment, stand_in
@@ -17,15 +18,13 @@ _LONGEST_SECONDS = 0.25
 
 class Rehearser:
     def __init__(self, graph: Graph, survey: Survey) -> None:
-        """A run's time is taken to follow the size of its inputs, from that of the warm-up's."""
-        self._graph = graph
-        warmed = _bytes(survey.values[name] for name in graph.inputs) if survey.seconds else 0
-        is_brief = 0 < survey.seconds <= _LONGEST_SECONDS
-        self._most_bytes = warmed * _LONGEST_SECONDS / survey.seconds if is_brief else -1
+        self._graph, self._seconds = graph, survey.seconds
+        self._warmed = {name: survey.values[name].shape for name in graph.inputs} if survey.seconds else {}
 
     def stand_in(self, request: Request) -> Request | None:
-        """None if it would take too long."""
-        if _bytes(request.values.values()) > self._most_bytes:
+        """None if it might take too long, to judge by the warm-up."""
+        growths = (_growth(shape, request.values[name].shape) for name, shape in self._warmed.items())
+        if not 0 < self._seconds * max((1, *growths)) <= _LONGEST_SECONDS:
             return None
         made = Request({}, {}, counted=False)
         for name, value in request.values.items():
@@ -37,5 +36,9 @@ class Rehearser:
         return made
 
 
-def _bytes(values: Iterable[Value]) -> int:
-    return sum(array_of(value).nbytes for value in values)
+def _growth(before: Shape, after: Shape) -> float:
+    """Time follows the batch, and at worst the square of any other size, as in attention."""
+    if len(before) != len(after):
+        return math.inf
+    ratios = [max(1, new / max(1, old)) for old, new in zip(before, after, strict=True)]
+    return math.prod(ratios) * math.prod(ratios[1:])

@@ -34,9 +34,11 @@ class Routine:
         return self._results.copy()
 
     def rehearse(self) -> None:
-        """A busy network is not held up for it. Made-up values may fail where the caller's will not."""
+        """Once for each import, and never while others wait. Made-up values may fail where real ones pass."""
+        if all(tensor.is_rehearsed for tensor in self._tensors):
+            return
         for tensor in self._tensors:
-            tensor.map_pages()
+            tensor.is_rehearsed = True
         with suppress(InvalidArgumentError, ResourceExhaustedError, UnsupportedError):
             self.network.scheduler.run_if_idle(self._run_stand_in)
 
@@ -44,6 +46,8 @@ class Routine:
         if stand_in := self.network.rehearser.stand_in(Request(self.values, self.targets)):
             self.network.run(stand_in)
             self._follow(stand_in)
+            for tensor in self._tensors:
+                tensor.map_pages()
 
     def _follow(self, request: Request) -> None:
         if request.ran_as:

@@ -77,6 +77,7 @@ class Attachment:
         self.nbytes = self.extent[2] - self.extent[1]
         self.segment = window.region.segment
         self.mapped = window.region.memory is not None
+        self.is_rehearsed = False
         self._offset, self._whole = window.offset, whole
         self._tensors: dict[Backend, HostTensor] = {}
         self._reasons: dict[Backend, str] = {}
