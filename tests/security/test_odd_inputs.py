@@ -66,6 +66,38 @@ def test_a_product_may_have_no_rows_but_needs_a_depth(caller, dtype, nodes):
     assert run(0, 2).shape == (0, 32)
 
 
+@pytest.mark.parametrize(
+    ("opset", "options", "lengths", "steps", "none"),
+    [
+        (8, "", ",", (1, 3, 0), (1, 0, 3)),
+        (8, "", ",", (1, 3, 1), (0, 3, 1)),
+        (20, "", "", (3, 1, 0), (0, 1, 3)),
+        (20, ", scan_input_axes=[-1]", "", (0, 1, 3), (3, 1, 0)),
+    ],
+)
+def test_a_scan_may_have_empty_slices_but_needs_a_step(caller, opset, options, lengths, steps, none):
+    text = f"""g (float[N,2] start, float[A,B,C] x) => (float[N,2] y) {{
+        y = Scan<num_scan_inputs=1{options}, body=b (s, e) => (t) {{ t = Add(s, s) }}>({lengths} start, x)
+    }}"""
+    network = load(caller, text, ["cpu"], opset)
+    assert network.run({"start": full(1, 2), "x": full(*steps)})["y"].tolist() == [[56, 56]]
+    with pytest.raises(clinfer.InvalidArgumentError, match="cannot take an empty tensor"):
+        network.run({"start": full(none[0] if opset == 8 else 1, 2), "x": full(*none)})
+
+
+def test_a_scan_stacks_empty_slices_along_the_first_axis_only(caller):
+    text = """g (float[T,N] x, float[T,M] w) => (float[T,N] y, float[M,T] z) {
+        y, z = Scan<
+            num_scan_inputs=2, scan_output_axes=[0, 1], body=b (p, q) => (r, s) { r = Neg(p); s = Neg(q) }
+        >(x, w)
+    }"""
+    network = load(caller, text, ["cpu"])
+    results = network.run({"x": full(2, 0), "w": full(2, 1)})
+    assert [y.tolist() for y in results.values()] == [[[], []], [[-7, -7]]]
+    with pytest.raises(clinfer.InvalidArgumentError, match="cannot take an empty tensor"):
+        network.run({"x": full(2, 1), "w": full(2, 0)})
+
+
 @pytest.mark.parametrize("join", ["Concat<axis=0>(part, b)", "ConcatFromSequence<axis=0>(both)"])
 def test_an_empty_part_must_match_the_others_also_if_it_is_made_inside(caller, join):
     text = f"""g (float[N,M] a, float[K,L] b, int64[1] end) => (float[A] y) {{

@@ -20,6 +20,7 @@ _CRASHING = {
     **dict.fromkeys(("GRU", "LSTM", "AttnLSTM", "DynamicQuantizeLSTM"), (0, 1, 2)),
     **dict.fromkeys(("ConvTranspose", "InstanceNormalization", "Unique"), (0,)),
     "STFT": (2,),
+    "Scan": (-1,),
 }
 """For each operator, the inputs that it cannot be given empty."""
 
@@ -27,7 +28,6 @@ _UNWRITING = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), (1,)),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (3,)),
     "Attention": (0, 1, 2),
-    "Scan": (-1,),
 }
 """The inputs without which it writes nothing. For Microsoft's own operators, any input is taken to be one."""
 
@@ -60,11 +60,12 @@ class Guarded:
         self.complaints: dict[str, str] = {}
         self.graph = self.rewrite(graph)
 
-    def rewrite(self, graph: Graph) -> Graph:
+    def rewrite(self, graph: Graph, owner: Node | None = None) -> Graph:
         scope = _Scope(graph, self)
         for node in graph.nodes:
-            scope.add(with_subgraphs(node, self.rewrite))
-        return replace(graph, nodes=tuple(scope.nodes), constants=scope.constants)
+            scope.add(with_subgraphs(node, partial(self.rewrite, owner=node)))
+        outputs = scope.step_results(owner) if owner and owner.op == "Scan" else graph.outputs
+        return replace(graph, nodes=tuple(scope.nodes), outputs=outputs, constants=scope.constants)
 
 
 class _Scope:
@@ -76,7 +77,7 @@ class _Scope:
         self.constants = dict(graph.constants)
 
     def add(self, node: Node) -> None:
-        if (node.domain, node.op) == ("", "Div") and self._may_be_minus_one(node.inputs[1]):
+        if not node.domain and node.op in ("Div", "Mod") and self._may_be_minus_one(node.inputs[1]):
             return self._divide(node)
         inputs = {name: self._not_empty(node, name) for name in self._open(node, _crashing(node))}
         results = {name: self._fresh() for name in node.outputs if name}
@@ -93,12 +94,26 @@ class _Scope:
                 self.nodes.append(Node(self._fresh(), "Reshape", self._by_way_of(one, unchecked), (name,)))
         return None
 
+    def step_results(self, scan: Node) -> tuple[str, ...]:
+        """The outputs of its body. An empty one can be stacked along the first axis only."""
+        names, axes = self._graph.outputs, scan.attributes.get("scan_output_axes", ())
+        stacked = {name for name, axis in zip(names[::-1], axes[::-1], strict=False) if axis}
+        return tuple(
+            self._unless(self._is_empty(name), scan, name)
+            if name in stacked and self._may_be_empty(name)
+            else name
+            for name in names
+        )
+
     def _may_be_minus_one(self, name: str) -> bool:
         info, value = self._graph.tensors.get(name), self._graph.constants.get(name)
         return info is not None and info.dtype in (np.int32, np.int64) and (value is None or -1 in value)
 
     def _divide(self, node: Node) -> None:
-        """The smallest integer over -1 is a SIGFPE on x86, so the sign of a -1 moves to the quotient."""
+        """The smallest integer over -1 is a SIGFPE on x86, so a -1 becomes 1 and the result changes sign.
+
+        A remainder is 0 either way. ONNX Runtime 1.30 needs this for Mod too.
+        """
         dividend, divisor = node.inputs
         dtype = self._graph.tensors[divisor].dtype
         is_minus_one = self._emit("Equal", divisor, self._constant(np.array(-1, dtype)))
@@ -111,12 +126,20 @@ class _Scope:
 
     def _not_empty(self, node: Node, name: str) -> str:
         """The same tensor. It may be an empty batch of images, or hold no slices to compare."""
-        fault = self._is_empty(name)
+        fault = self._has_no_step(node, name) if node.op == "Scan" else self._is_empty(name)
         if node.op in ("ConvTranspose", "InstanceNormalization", "Unique"):
-            axis = self._constant(np.array(node.attributes.get("axis", 0), _INT64))
-            fault = self._emit("Mul", fault, self._emit("Gather", self._emit("Shape", name), axis))
+            fault = self._emit("Mul", fault, self._size_along(name, node.attributes.get("axis", 0)))
+        return self._unless(fault, node, name)
+
+    def _unless(self, fault: str, node: Node, name: str) -> str:
         one = self._check(fault, f"{node} cannot take an empty tensor")
         return self._emit("Reshape", *self._by_way_of(one, name))
+
+    def _has_no_step(self, scan: Node, last: str) -> str:
+        """Its slices may be empty. Before opset 9, a batch comes before the steps, and may not be."""
+        axis = (scan.attributes.get("scan_input_axes") or [0])[-1]
+        axes = (0, 1) if self._graph.opsets[""] < 9 else (axis,)
+        return self._sum([self._is_zero(self._size_along(last, each)) for each in axes])
 
     def _unwritten(self, node: Node, results: dict[str, str]) -> Iterator[str]:
         for name in self._open(node, self._unwriting(node)):
@@ -169,8 +192,14 @@ class _Scope:
         sizes = (size for axis, size in enumerate(info.shape) if but_for_axis not in (axis, axis - rank))
         return not all(isinstance(size, int) and size for size in sizes)
 
+    def _size_along(self, name: str, axis: int) -> str:
+        return self._emit("Gather", self._emit("Shape", name), self._constant(np.array(axis, _INT64)))
+
     def _is_empty(self, name: str) -> str:
-        is_zero = self._emit("Equal", self._emit("Size", name), self._constant(np.array(0, _INT64)))
+        return self._is_zero(self._emit("Size", name))
+
+    def _is_zero(self, count: str) -> str:
+        is_zero = self._emit("Equal", count, self._constant(np.array(0, _INT64)))
         return self._emit("Cast", is_zero, to=TensorProto.INT64)
 
     def _check(self, fault: str, complaint: str) -> str:
