@@ -97,12 +97,10 @@ def test_what_is_not_folded(body, left):
     assert operators(simplify(read_model(model))) == left
 
 
-@pytest.mark.parametrize(
-    ("value", "left"), [(300, ""), (1e10, "QuantizeLinear"), (-np.inf, "QuantizeLinear")]
-)
-def test_quantisation_is_folded_only_where_the_evaluator_saturates(value, left):
-    model = parse("", "y = QuantizeLinear(c, s, z)", c=np.float32([value]), s=np.float32(1), z=np.int8(-3))
-    assert operators(simplify(read_model(model))) == left
+def test_folded_quantisation_saturates_in_each_channel():
+    constants = {"c": np.float32([[5, 5], [-300, -3]]), "s": np.float32([1, 1e-12]), "z": np.int8([-3, 0])}
+    graph = simplify(read_model(parse("", "y = QuantizeLinear(c, s, z)", **constants)))
+    assert graph.constants["y"].tolist() == [[2, 127], [-128, -128]]
 
 
 @pytest.mark.parametrize(("dtype", "left"), [(np.float32, ""), (np.float16, "ReduceSum")])

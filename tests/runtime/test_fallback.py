@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import clinfer
 from clinfer_server import Runtime
+from tests import onnx_text
 from tests.runtime.models import COUNT, parse, scale, shared
 
 INPUTS = {
@@ -187,6 +188,47 @@ def test_integer_division_cannot_kill_the_process(client, dtype):
     ]
     with pytest.raises(clinfer.InvalidArgumentError, match="zero"):
         network.run({"a": [1], "b": [0]})
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_remainder_cannot_kill_the_process(client, dtype):
+    model = parse(f"g ({dtype}[N] a, {dtype}[N] b) => ({dtype}[N] y) {{ y = Mod(a, b) }}")
+    network = client.load_network(model, name="remainder", backends=["cpu"])
+    y = network.run({"a": [int(np.iinfo(dtype).min), 7, -7, 7], "b": [-1, -1, 3, -3]})["y"]
+    assert y.tolist() == [0, 0, 2, -2]
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+def test_the_evaluator_saturates_what_it_quantises(in_process, dtype):
+    text = f"g ({dtype}[5] x, {dtype} s, int8 z) => (int8[5] y) {{ y = QuantizeLinear(x, s, z) }}"
+    network = in_process.load_network(parse(text), name="saturated", backends=["reference"])
+    y = network.run({"x": [np.inf, 6e4, 2**-15, -6e4, -np.inf], "s": 2**-17, "z": -3})["y"]
+    assert y.tolist() == [127, 127, 1, -128, -128]
+
+
+@pytest.mark.parametrize(
+    ("opset", "node", "expected"),
+    [
+        (11, "Softmax(x)", np.exp([1, 2, 3, 4]) / np.exp([1, 2, 3, 4]).sum()),
+        (11, "LogSoftmax<axis=0>(x)", [1, 2, 3, 4] - np.log(np.exp([1, 2, 3, 4]).sum())),
+        (11, "Hardmax<axis=-2>(x)", [0, 0, 0, 1]),
+        (13, "Hardmax<axis=-2>(x)", [0, 0, 1, 1]),
+        (7, "BatchNormalization<epsilon=0.0, spatial=1>(x, c, c, c, c)", [1, 2, 2, 4]),
+        (9, "BatchNormalization<epsilon=0.0>(x, c, c, c, c)", [1, 2, 2, 4]),
+    ],
+)
+def test_the_evaluator_keeps_to_an_old_opset(in_process, opset, node, expected):
+    text = f"g (float[1,2,2] x) => (float[1,2,2] y) {{ y = {node} }}"
+    model = onnx_text.parse(text, opset, c=np.float32([1, 4])).SerializeToString()
+    network = in_process.load_network(model, name="old", backends=["reference"])
+    assert_allclose(network.run({"x": [[[1, 2], [3, 4]]]})["y"].ravel(), expected, rtol=1e-5)
+
+
+def test_the_evaluator_is_given_no_batched_scan(in_process):
+    scan = "Scan<num_scan_inputs=1, body=b (s, e) => (t) { t = Add(s, s) }>(lengths, x, x)"
+    model = onnx_text.parse(f"g (int64[1] lengths, float[1,2] x) => (float[1,2] y) {{ y = {scan} }}", 8)
+    with pytest.raises(clinfer.UnsupportedError, match="opset 9"):
+        in_process.load_network(model.SerializeToString(), name="old", backends=["reference"])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

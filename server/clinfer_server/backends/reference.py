@@ -26,6 +26,8 @@ class ReferenceBackend:
     def refusal(self, node: Node, graph: Graph) -> str | None:
         if schema_of(node, graph.opsets) is None:
             return f"ONNX defines no operator {node.op} in domain {node.domain or 'ai.onnx'}"
+        if node.op == "Scan" and graph.opsets[""] < 9:
+            return "ONNX's evaluator has Scan from opset 9 on"
         if ignored := _ignored_option(node):
             return f"ONNX's evaluator ignores {node.op}'s {ignored}"
         try:
@@ -48,9 +50,9 @@ def _ignored_option(node: Node) -> str | None:
 
 @cache
 def _evaluator_type() -> Any:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+    from clinfer_server.compiler.evaluator import Evaluator  # slow to import, and seldom needed
 
-    class Evaluator(ReferenceEvaluator):
+    class Timed(Evaluator):
         """Subgraphs get an evaluator of the same class, so each turn of a Loop looks at the clock."""
 
         def run(self, *args: Any, **keywords: Any) -> Any:
@@ -58,7 +60,7 @@ def _evaluator_type() -> Any:
                 clock.check()
             return super().run(*args, **keywords)
 
-    return Evaluator
+    return Timed
 
 
 def _first_line(error: BaseException) -> str:

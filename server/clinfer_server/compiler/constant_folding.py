@@ -24,7 +24,7 @@ _FOLDABLE = {
     *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Log", "Sin", "Cos"),
     *("Relu", "Sigmoid", "Tanh", "And", "Or", "Xor", "Not"),
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-    *("Cast", "CastLike", "ReduceMax", "ReduceMin"),
+    *("Cast", "CastLike", "QuantizeLinear", "ReduceMax", "ReduceMin"),
     *("Shape", "Size", "ConstantOfShape", "Range", "Expand", "Tile", "Trilu"),
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Concat", "Split", "Slice", "Gather"),
@@ -61,21 +61,10 @@ def _is_foldable(node: Node, inputs: Mapping[str, Array]) -> bool:
     if node.op == "DequantizeLinear":
         # Quantised weights stay small on the device.
         return inputs[node.inputs[0]].itemsize > 1
-    if node.op == "QuantizeLinear":
-        return _steps_fit_int32(inputs[node.inputs[0]], inputs[node.inputs[1]])
     if node.op in ("ReduceProd", "ReduceSum"):
         # The evaluator would round each step to a narrow float, in which 2048 and 1 make 2048.
         return inputs[node.inputs[0]].itemsize > 2
     return node.op in _FOLDABLE
-
-
-def _steps_fit_int32(x: Array, scale: Array) -> bool:
-    """The evaluator goes through int32 before it saturates, so a mask's huge values would change sign."""
-    if not (x.size and scale.size and np.can_cast(x.dtype, np.float64) and scale.dtype.kind == "f"):
-        return False
-    # By the largest scale, since a channel of zeros may have a tiny one, and its weights should still fold.
-    limit = min(2**30, float(np.finfo(scale.dtype).max)) * float(np.abs(scale).max())
-    return -limit < float(x.min()) and float(x.max()) < limit
 
 
 def _inline(editor: Editor, node: Node, branch: Graph) -> list[Node]:
@@ -98,7 +87,7 @@ def _evaluate(
     if schema is None:
         return None
     # Importing the evaluator takes a good part of a second, which many models never need.
-    from onnx.reference import ReferenceEvaluator
+    from clinfer_server.compiler.evaluator import Evaluator
 
     proto = to_node(node, opsets)
     types = {name: to_type(TensorInfo(name, value.dtype, value.shape)) for name, value in inputs.items()}
@@ -109,7 +98,7 @@ def _evaluate(
         if not all(_size(info) <= largest for info in expected):
             return None
         with np.errstate(all="ignore"):
-            values = ReferenceEvaluator(proto, opsets=dict(opsets)).run(None, dict(inputs))
+            values = Evaluator(proto, opsets=dict(opsets)).run(None, dict(inputs))
     except Exception:
         # The node stays, and the backend that gets it says what is wrong with it.
         return None
