@@ -53,13 +53,38 @@ def test_an_integer_to_a_real_power(run):
     same(y, i64([3**39, -27, 7, 0, 1999]))
 
 
+@pytest.mark.parametrize("dtype", [i32, i64, np.float64])
+def test_a_large_odd_exponent_keeps_the_sign(run, dtype):
+    odd = 2**24 + 1
+    y = run("y = Pow(a, b)", a=f32([-1, -1, -2, -0.0, 1, -2]), b=dtype([odd, odd + 1, odd, -odd, odd, -3]))
+    same(y, f32([-1, 1, -INF, -INF, 1, -0.125]))
+
+
 def test_the_mean_of_integers_whose_sum_overflows(run):
     same(run("y = ReduceMean(x)", x=i32([2**31 - 1, 2**31 - 3])), i32([2**31 - 2]))
 
 
 def test_interpolated_integers_stay_in_range(run):
     y = run('y = Resize<mode="linear">(x, , , size)', x=i32([2**31 - 1] * 2), size=i64([4]))
-    np.testing.assert_allclose(y, [2**31 - 1] * 4, rtol=1e-7)
+    same(y, i32([2**31 - 1] * 4))
+
+
+@pytest.mark.parametrize(("dtype", "step"), [(i32, 2**28 + 1), (i64, 2**40 + 1)])
+def test_wide_integers_are_interpolated_to_the_last_digit(run, dtype, step):
+    nodes = 'y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , , size)'
+    same(run(nodes, x=dtype([0, 3 * step]), size=i64([4])), dtype([0, 1, 2, 3]) * step)
+
+
+def test_a_sample_at_infinity_is_on_the_border(run):
+    grid = f32([[[[INF, -1], [-INF, INF]]]])
+    y = run('y = GridSample<padding_mode="border">(x, grid)', x=f32([[[[1, 2], [3, 4]]]]), grid=grid)
+    same(y, f32([[[[2, 3]]]]))
+
+
+@pytest.mark.parametrize("op", ["LayerNormalization<axis=1,", "GroupNormalization<num_groups=1,"])
+def test_statistics_may_be_asked_for_in_float64(run, op):
+    nodes = f"y = {op} epsilon=0.0, stash_type=11>(x, ones, zeros)"
+    same(run(nodes, x=f32([[2**23, 2**23 + 1]]), ones=f32([1, 1]), zeros=f32([0, 0])), f32([[-1, 1]]))
 
 
 @pytest.mark.parametrize(("opset", "last"), [(9, 0), (11, 1)])
@@ -133,6 +158,8 @@ def test_forms_with_no_kernel_are_refused(run, nodes, inputs):
         ('y = Gelu<approximate="sigmoid">(x)', "approximate"),
         ('n = Cast<to=2>(x); y = BitShift<direction="left">(n, n)', "direction"),
         ('y = MaxPool<kernel_shape=[1, 1], auto_pad="SAME">(x)', "auto_pad"),
+        ("y = Mod<fmod=2>(x, x)", "fmod"),
+        ("both = Concat<axis=0>(image, image); y = Unsqueeze(x, both)", "twice"),
         ('y = ConvTranspose<auto_pad="SAME">(x, x)', "auto_pad"),
         ("y = Conv<kernel_shape=[1, 1]>(x, x)", "kernel_shape"),
         ("y = ConvTranspose<kernel_shape=[1, 1]>(x, x)", "kernel_shape"),

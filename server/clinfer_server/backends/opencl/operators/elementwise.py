@@ -70,6 +70,8 @@ def divide(a: Expr, b: Expr) -> Expr:
 
 
 def modulo(a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
+    if fmod not in (0, 1):
+        raise ValueError(f"its fmod is {fmod}, which is neither 0 nor 1")
     rest = apply("fmod", a, b) if a.dtype.kind == "f" else _divide_integers("rem", a, b)
     if fmod:
         return rest
@@ -77,12 +79,21 @@ def modulo(a: Expr, b: Expr, *, fmod: int = 0) -> Expr:
     return where(equal(rest, 0), zero, where((rest < 0) ^ (b < 0), rest + b, rest))
 
 
+def _real_power(x: Expr, y: Expr) -> Expr:
+    result = apply("pow", x, ex.cast(y, x.dtype))
+    if y.dtype == x.dtype:
+        return result
+    # The cast rounds a large odd exponent to an even one.
+    is_odd = equal(absolute(apply("fmod", y, 2)) if y.dtype.kind == "f" else y & 1, 1)
+    return where(is_odd & (ex.bits(x, f"i{x.dtype.itemsize}") < 0), -absolute(result), result)
+
+
 def power(x: Expr, y: Expr) -> Expr:
     if y.value in (1, 2, 3, 4):
         return reduce(Expr.__mul__, [x] * int(y.value))
     if x.dtype.kind == "f":
         root = where(equal(x, -math.inf), math.inf, apply("sqrt", x))
-        return root if y.value == 0.5 else apply("pow", x, ex.cast(y, x.dtype))
+        return root if y.value == 0.5 else _real_power(x, y)
     if y.dtype.kind == "f":
         # `pow` may fall a few last places short of a whole root, which the cast would make a whole step.
         near = apply("pow", ex.cast(x, y.dtype), y) * (1 + 4 * float(np.finfo(y.dtype.name).eps))

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+from onnx import TensorProto
+
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
@@ -29,8 +31,19 @@ def standardise(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor,
     return elementwise(Expr.__mul__, centred, inverse), centre, inverse
 
 
+def _stashed(x: Tensor, stash_type: int, call: Call) -> Tensor:
+    """`x` in the type that its statistics are asked to have, if that is wider than float32."""
+    if stash_type != TensorProto.DOUBLE:
+        return x
+    if not call.target.has_float64:
+        raise Refusal("the device has no float64 arithmetic for this stash_type")
+    return convert(x, ex.FLOAT64)
+
+
 def affine(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    scaled = elementwise(Expr.__mul__, x, scale, dtype=scale.dtype)
+    scaled = elementwise(
+        lambda value, factor: ex.cast(value, factor.dtype) * factor, x, scale, dtype=scale.dtype
+    )
     return elementwise(Expr.__add__, scaled, bias) if bias else scaled
 
 
@@ -43,7 +56,9 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
+    call: Call,
 ) -> list[Tensor]:
+    x = _stashed(x, stash_type, call)
     standard, centre, inverse = standardise(x, range(axis_of(axis, x.rank), x.rank), epsilon)
     return [affine(standard, scale, bias), convert(centre, ex.FLOAT32), convert(inverse, ex.FLOAT32)]
 
@@ -84,7 +99,7 @@ def group_normalization(
 ) -> Tensor:
     """Before opset 21, the scale and the bias are one to a group."""
     groups = views.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    standard, _, _ = standardise(groups, range(2, groups.rank), epsilon)
+    standard, _, _ = standardise(_stashed(groups, stash_type, call), range(2, groups.rank), epsilon)
     if call.opset >= 21:
         standard = views.reshape(standard, x.shape)
     return views.reshape(

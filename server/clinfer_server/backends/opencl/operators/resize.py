@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
+import numpy as np
+
+from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import host, views
 from clinfer_server.backends.opencl.ir import index as ix
@@ -16,6 +19,7 @@ from clinfer_server.backends.opencl.ir.views import axis_of, replaced
 from clinfer_server.backends.opencl.operators.elementwise import absolute, ceil, floor, real, saturated
 from clinfer_server.backends.opencl.operators.padding import pixel
 from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.target import Target
 
 _MAX_EXACT_DENOMINATOR = 64
 _TIE = 1e-6
@@ -38,19 +42,22 @@ class _Stretch:
         factor = self.scale.value
         return int(factor) if factor is not None and factor.is_integer() else None
 
+    def real(self, size: Size) -> Expr:
+        return ex.number(size, self.scale.dtype)
+
     def half_pixel(self, place: Expr) -> Expr:
         return (place + 0.5) / self.scale - 0.5
 
     def symmetric(self, place: Expr) -> Expr:
-        return (real(self.size) - real(self.length) / self.scale) / 2 + self.half_pixel(place)
+        return (self.real(self.size) - self.real(self.length) / self.scale) / 2 + self.half_pixel(place)
 
     def corners(self, place: Expr) -> Expr:
-        return place * real(self.size - 1) / ex.maximum(real(self.length - 1), 1)
+        return place * self.real(self.size - 1) / ex.maximum(self.real(self.length - 1), 1)
 
     def cropped(self, place: Expr) -> Expr:
-        last = real(self.size - 1)
+        last = self.real(self.size - 1)
         spread = self.start * last + self.corners(place * (self.end - self.start))
-        return ex.where(real(self.length) > 1, spread, (self.start + self.end) * 0.5 * last)
+        return ex.where(self.real(self.length) > 1, spread, (self.start + self.end) * 0.5 * last)
 
 
 _Coordinate = Callable[[_Stretch, Expr], Expr]
@@ -58,7 +65,7 @@ _Coordinate = Callable[[_Stretch, Expr], Expr]
 _COORDINATES: dict[str, _Coordinate] = {
     "half_pixel": _Stretch.half_pixel,
     "half_pixel_symmetric": _Stretch.symmetric,
-    "pytorch_half_pixel": lambda s, place: ex.where(real(s.length) > 1, s.half_pixel(place), 0),
+    "pytorch_half_pixel": lambda s, place: ex.where(s.real(s.length) > 1, s.half_pixel(place), 0),
     "align_corners": _Stretch.corners,
     "asymmetric": lambda s, place: place / s.scale,
     "tf_half_pixel_for_nn": lambda s, place: (place + 0.5) / s.scale,
@@ -107,19 +114,17 @@ def _interpolated(
     antialias: bool,
     exclude_outside: bool,
 ) -> Tensor:
-    axis, dtype = stretch.axis, ex.FLOAT64 if x.dtype == ex.FLOAT64 else ex.FLOAT32
-    narrowing = ex.minimum(stretch.scale, 1) if antialias else real(1)
+    axis, dtype = stretch.axis, stretch.scale.dtype
+    narrowing = ex.minimum(stretch.scale, 1) if antialias else stretch.real(1)
     reach = ix.extent(_whole(ceil(radius / narrowing)))
 
     def source(place: Size, tap: Size) -> Expr:
-        return floor(coordinate(stretch, real(place))) + real(tap + 1 - reach)
+        return floor(coordinate(stretch, stretch.real(place))) + stretch.real(tap + 1 - reach)
 
     def share(place: Size, tap: Size) -> Expr:
         at = source(place, tap)
-        inside = (at >= 0) & (at < real(stretch.size)) if exclude_outside else ex.TRUE
-        return ex.cast(
-            ex.where(inside, weight((at - coordinate(stretch, real(place))) * narrowing), 0), dtype
-        )
+        inside = (at >= 0) & (at < stretch.real(stretch.size)) if exclude_outside else ex.TRUE
+        return ex.where(inside, weight((at - coordinate(stretch, stretch.real(place))) * narrowing), 0)
 
     def term(i: Shape, tap: Size) -> Expr:
         position = pixel(source(i[axis], tap), stretch.size)
@@ -149,7 +154,7 @@ def _scaled(size: Size, scale: Expr) -> Size:
 
 
 def _targets(
-    sizes: Shape, scales: Given | None, lengths: Tensor | None, policy: str
+    sizes: Shape, scales: Given | None, lengths: Tensor | None, policy: str, dtype: DType
 ) -> tuple[list[Size], list[Expr]]:
     """The new length and the scale of each axis, from whichever of the two is given."""
     given = host.sizes(lengths) if lengths else []
@@ -157,20 +162,34 @@ def _targets(
     if len(given or ratios) != len(sizes):
         raise ValueError(f"{len(sizes)} axes need as many scales or sizes, not {len(given or ratios)}")
     if ratios:
-        return list(map(_scaled, sizes, ratios)), ratios
+        return list(map(_scaled, sizes, ratios)), [ex.cast(ratio, dtype) for ratio in ratios]
     if any(new < 0 or (size == 0 and new > 0) for size, new in zip(sizes, given, strict=True)):
         raise ValueError(f"cannot resize {views.describe(sizes)} to {views.describe(given)}")
-    ratios = [_ratio(ix.extent(new), size) for size, new in zip(sizes, given, strict=True)]
+    ratios = [_ratio(ix.extent(new), size, dtype) for size, new in zip(sizes, given, strict=True)]
     choices = {"stretch": None, "not_larger": ex.minimum, "not_smaller": ex.maximum}
     if pick := chosen("keep_aspect_ratio_policy", policy, choices):
         scale = reduce(pick, ratios)
-        return [_whole(floor(real(size) * scale + 0.5)) for size in sizes], [scale] * len(sizes)
+        fitted = [_whole(floor(real(size) * ex.cast(scale, ex.FLOAT32) + 0.5)) for size in sizes]
+        return fitted, [scale] * len(sizes)
     return given, ratios
 
 
-def _ratio(length: Size, size: Size) -> Expr:
+def _ratio(length: Size, size: Size, dtype: DType) -> Expr:
     factor = ix.evaluate(length) // ix.evaluate(size) if size != 0 else 1
-    return real(factor) if length == size * factor else real(length) / real(size)
+    if length == size * factor:
+        return ex.number(factor, dtype)
+    return ex.number(length, dtype) / ex.number(size, dtype)
+
+
+def _interpolation_type(dtype: DType, target: Target) -> DType:
+    """The type of the coordinates, the weights and the sums."""
+    if dtype == ex.BOOL:
+        raise Refusal("there is no OpenCL kernel that interpolates booleans")
+    if np.can_cast(dtype, ex.FLOAT32):
+        return ex.FLOAT32
+    if not target.has_float64:
+        raise Refusal(f"the device has no float64 arithmetic to interpolate {dtype} in")
+    return ex.FLOAT64
 
 
 @operator("Resize", "Upsample")
@@ -201,13 +220,13 @@ def resize(
         "cubic": (partial(cubic_weight, a=cubic_coeff_a), 2),
     }
     smoothing = chosen("mode", mode, {"nearest": None, **filters})
-    if smoothing and x.dtype == ex.BOOL:
-        raise Refusal("there is no OpenCL kernel that interpolates booleans")
+    dtype = _interpolation_type(x.dtype, call.target) if smoothing else ex.FLOAT32
     crops = transformation == "tf_crop_and_resize"
     positions = range(x.rank) if axes is None else [axis_of(axis, x.rank) for axis in axes]
     old = tuple(x.shape[axis] for axis in positions)
     box = host.reals(roi) if crops and roi and roi.size != 0 else [real(0)] * len(old) + [real(1)] * len(old)
-    new = _targets(old, scales, sizes, keep_aspect_ratio_policy)
+    box = [ex.cast(side, dtype) for side in box]
+    new = _targets(old, scales, sizes, keep_aspect_ratio_policy, dtype)
     stretches = [
         _Stretch(*each) for each in zip(positions, old, *new, box[: len(old)], box[len(old) :], strict=True)
     ]
@@ -240,8 +259,8 @@ def resize(
     def element(i: Shape) -> Expr:
         value = result[i]
         for stretch in stretches if crops else ():
-            at = coordinate(stretch, real(i[stretch.axis]))
-            value = ex.where((at < 0) | (at > real(stretch.size - 1)), extrapolation_value, value)
+            at = coordinate(stretch, stretch.real(i[stretch.axis]))
+            value = ex.where((at < 0) | (at > stretch.real(stretch.size - 1)), extrapolation_value, value)
         return value if result.dtype == x.dtype or x.dtype.kind == "f" else saturated(value, x.dtype)
 
     return views.stored_like(view(result.shape, element, x.dtype), x)

@@ -72,10 +72,15 @@ def grid_sample(
     }
     pad = chosen("padding_mode", padding_mode, paddings)
 
+    def coordinate(fraction: Expr, size: Size) -> Expr:
+        at = (fraction + 1) * 0.5 * span(size) + low
+        # Further out every tap is on the border anyway, and an infinity would have NaN for weights.
+        return ex.clamp(at, -2, ex.number(size + 1, at.dtype)) if padding_mode == "border" else at
+
     def element(i: Shape) -> Expr:
         fractions = (grid[(i[0], *i[2:], axis)] for axis in reversed(range(rank)))
         taps = [
-            pad(around((fraction + 1) * 0.5 * span(size) + low), size)
+            pad(around(coordinate(fraction, size)), size)
             for fraction, size in zip(fractions, x.shape[2:], strict=True)
         ]
         return reduce(Expr.__add__, _weighted(x, i[:2], taps))

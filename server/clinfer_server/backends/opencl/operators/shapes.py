@@ -96,9 +96,12 @@ def squeeze(x: Tensor, axes: Given | None = None) -> Tensor:
 
 @operator("Unsqueeze")
 def unsqueeze(x: Tensor, axes: Given) -> Tensor:
-    added = host.ints(axes)
+    given = host.ints(axes)
+    added = {axis_of(axis, x.rank + len(given)) for axis in given}
+    if len(added) < len(given):
+        raise ValueError(f"its axes {given} name an axis twice")
     shape = list(x.shape)
-    for axis in sorted(axis_of(axis, x.rank + len(added)) for axis in added):
+    for axis in sorted(added):
         shape.insert(axis, 1)
     return views.reshape(x, shape)
 
