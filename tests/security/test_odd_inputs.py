@@ -176,3 +176,13 @@ def test_no_index_is_in_the_range_of_an_empty_tensor(client, node):
     with pytest.raises(clinfer.InvalidArgumentError, match="out of range"):
         network.run({"x": full(0), "i": [5, -9]})
     assert network.run({"x": full(0), "i": np.int64([])})["y"].shape == (0,)
+
+
+def test_empty_weights_leave_no_result_unwritten(client):
+    graph = clinfer.Graph()
+    graph.output(
+        "y", graph.op("MatMulInteger", graph.input("x", ("rows", 0), "uint8"), np.zeros((0, 64), "uint8"))
+    )
+    network = client.load_network(graph, name="empty-weights", backends=["cpu"])
+    with pytest.raises(clinfer.InvalidArgumentError, match="unwritten"):
+        network.run({"x": np.zeros((8, 0), "uint8")})

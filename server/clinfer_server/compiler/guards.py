@@ -180,9 +180,10 @@ class _Scope:
         return self._emit("Loop", self._emit("SequenceLength", sequence), *start, body=graph)
 
     def _open(self, node: Node, places: Sequence[int]) -> list[str]:
-        """Those of the inputs that a request could make empty."""
+        """Those of the inputs that are empty, or that a request could make empty."""
         names = dict.fromkeys(node.inputs[place] for place in places if place < len(node.inputs))
-        return [name for name in names if name and name not in self.constants and self._may_be_empty(name)]
+        filled = {name for name in names if name in self.constants and self.constants[name].size}
+        return [name for name in names if name and name not in filled and self._may_be_empty(name)]
 
     def _may_be_empty(self, name: str, but_for_axis: int | None = None) -> bool:
         info = self._graph.tensors.get(name)
