@@ -198,6 +198,12 @@ def test_a_remainder_cannot_kill_the_process(client, dtype):
     assert y.tolist() == [0, 0, 2, -2]
 
 
+def test_the_evaluator_sums_a_long_row_of_float16(in_process):
+    model = parse("g (float16[N] x) => (float16[N] y) { y = Softmax(x) }")
+    network = in_process.load_network(model, name="long-row", backends=["reference"])
+    assert_array_equal(network.run({"x": np.zeros(70_000, "float16")})["y"], np.float16(1 / 70_000))
+
+
 @pytest.mark.parametrize("dtype", ["float", "float16"])
 def test_the_evaluator_saturates_what_it_quantises(in_process, dtype):
     text = f"g ({dtype}[5] x, {dtype} s, int8 z) => (int8[5] y) {{ y = QuantizeLinear(x, s, z) }}"

@@ -47,6 +47,8 @@ def _along_rows(op: str) -> type:
     latest = load_op("", op)
 
     def run(self: Any, x: Array) -> Any:
+        if x.dtype == np.float16:  # a long row's total would overflow
+            return (run(self, x.astype(np.float32))[0].astype(x.dtype),)
         if self.run_params["opsets"][""] >= 13:
             return latest._run(self, x)
         first = next((each.i for each in self.onnx_node.attribute if each.name == "axis"), 1)
