@@ -1,6 +1,6 @@
 """What the runtime asks of a backend: Backend -> Executable (a subgraph) -> Plan (one set of shapes)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -62,10 +62,11 @@ class Span(NamedTuple):
 
 
 class Result(NamedTuple):
-    """`spans` has one entry for each of the plan's workloads when the run was timed, else none."""
-
     outputs: Sequence[Array]
     spans: Sequence[Span] = ()
+    """One for each of the plan's workloads if the run was timed, else none."""
+    copied: Collection[int] = ()
+    """The imported tensors that this run had to copy, by their places among the inputs, then the outputs."""
 
 
 class Plan(Protocol):

@@ -1,6 +1,6 @@
 """A checked request, on its way through the scheduler to a pipeline."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -68,6 +68,8 @@ class Request:
     deadline: float | None = None
     cancelled: Cancelled | None = None
     """Asked only if the request has to wait, or runs a Loop for long."""
+    on_turn: Callable[[], None] | None = None
+    """Called when the request leaves the queue, if it had to wait there."""
     counted: bool = True
     """A rehearsal is not."""
     ran_as: "tuple[Stage, Plan] | None" = None

@@ -1,7 +1,7 @@
 """One part of a network on its backend. `Stage.run` is the middle of the request path."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from time import perf_counter_ns
 from typing import cast
@@ -77,6 +77,8 @@ class Stage:
             outputs = self._bind(plan, outline.outputs, request, values, overlaps, scratch)
         start = 0 if trace is None else perf_counter_ns()
         result = plan.run(inputs, outputs, timed=trace is not None)
+        if result.copied:
+            inputs, outputs = _as_copied(inputs, outputs, result.copied)
         if trace is not None:
             trace += self._timeline.trace(outline, inputs, outputs, result, start, perf_counter_ns())
 
@@ -109,8 +111,9 @@ class Stage:
                     return False
             except NodeRefusedError:
                 return False
-            plan.run(inputs, outputs)
-            self._count(tally, moved, arrays, True)
+            results, _, copied = plan.run(inputs, outputs)
+            actual = self._measure(*_as_copied(inputs, outputs, copied), results) if copied else moved
+            self._count(tally, actual, arrays, True)
             return True
 
         return repeat
@@ -215,3 +218,17 @@ class Stage:
             return None
         attachment = scratch.take(name, dtype, shape)
         return None if attachment.copy_reason(self.backend) else attachment
+
+
+def _as_copied(
+    inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], copied: Collection[int]
+) -> tuple[list[HostTensor], list[HostTensor | None]]:
+    """A run's tensors as it really used them: those that it copied have no import."""
+
+    def used(place: int, tensor: HostTensor) -> HostTensor:
+        return tensor._replace(imported=None) if place in copied else tensor
+
+    return (
+        [used(place, tensor) for place, tensor in enumerate(inputs)],
+        [tensor and used(place, tensor) for place, tensor in enumerate(outputs, len(inputs))],
+    )

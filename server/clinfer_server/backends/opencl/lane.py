@@ -19,7 +19,7 @@ from clinfer_server.backends.opencl.proxy import Claims, Imported, Memory, Proxy
 from clinfer_server.backends.opencl.sections import Sections, Uploader
 from clinfer_server.backends.opencl.template import ARENA, FAULTS, FIRST_PORT, UNIT
 from clinfer_server.backends.opencl.weights import Weights
-from clinfer_server.backends.protocol import HostTensor, Span
+from clinfer_server.backends.protocol import HostTensor, Result, Span
 
 
 class Lane:
@@ -42,9 +42,7 @@ class Lane:
             each.size for each in (self._arena, *slices, *(proxy.own for proxy in self.proxies)) if each
         )
 
-    def run(
-        self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool
-    ) -> Sequence[Span]:
+    def run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
         """`tensors` are the inputs, then the outputs."""
         started = time.perf_counter_ns() if timed else 0
         if sized is not self._sized:
@@ -54,14 +52,17 @@ class Lane:
         timing = self._queue_on(sized.compiled.context, timed=True) if timed else None
         queue = driver.handle(timing) if timing else self._queue_handle
         claims, reads = self._claims, [self._faults.read] if suspects else []
+        copied = []
         with self._context.watched:
             try:
                 for position, proxy in enumerate(self.proxies):
-                    array, _, parts = tensor = tensors[position]
+                    array, imported, parts = tensor = tensors[position]
                     if slicing and position == slicing.position:
                         self._send_slices(tensor, slicing.byte_ends)
                         continue
                     binding.point(FIRST_PORT + position, target := proxy.aim(tensor, claims))
+                    if imported and target is not imported:
+                        copied.append(position)
                     if parts:
                         transfer(queue, gather(parts, target))
                     elif array.size and position < input_count:
@@ -84,7 +85,8 @@ class Lane:
             nodes = suspects[int(self._faults.flags.any(axis=1).argmax())]
             self._faults.clear(self._queue_on(sized.compiled.context))
             raise InvalidArgumentError(f"an index is out of range in {' or '.join(map(repr, nodes))}")
-        return _spans(events, queued) if timed else ()
+        outputs = [tensor.array for tensor in tensors[input_count:]]
+        return Result(outputs, _spans(events, queued) if timed else (), copied)
 
     def _send_slices(self, tensor: HostTensor, ends: Sequence[int]) -> None:
         sections, self._uploader = self._binding.launcher, self._uploader or Uploader(self._context)
@@ -136,7 +138,7 @@ class Lanes:
             except IndexError:
                 self.made.append(lane := self._make())
             try:
-                return lane.run(sized, tensors, input_count, timed)
+                return lane.run(sized, tensors, input_count, timed).spans
             finally:
                 self._idle.append(lane)
         finally:
