@@ -79,7 +79,7 @@ class Blueprint:
             self.inputs,
             self.outputs,
             survey.placement,
-            pipeline.fallbacks,
+            pipeline.placement.fallbacks,
             survey.weight_bytes,
             survey.arena_bytes,
         )

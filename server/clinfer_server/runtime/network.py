@@ -1,6 +1,5 @@
 """One loaded version of a network."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
@@ -9,12 +8,11 @@ from clinfer.descriptions import Direction, Shape
 from clinfer.errors import Error, InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.cancellation import Cancelled, LoopLimit, loop_limit
-from clinfer_server.backends.protocol import NodeRefusedError, Progress
+from clinfer_server.backends.protocol import Progress
 from clinfer_server.graph.pages import release_pages
 from clinfer_server.runtime.batching import RowBatcher
 from clinfer_server.runtime.blueprint import Blueprint
 from clinfer_server.runtime.counters import NetworkStatistics
-from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
 from clinfer_server.runtime.rehearsal import Rehearser
 from clinfer_server.runtime.request import Request
@@ -22,8 +20,6 @@ from clinfer_server.runtime.scheduler import Scheduler
 from clinfer_server.runtime.settings import Settings
 from clinfer_server.runtime.warm_up import has_loop, rehearse, settle, warm_up
 from clinfer_server.runtime.windows import Attachment
-
-_MOST_PIPELINES = 4
 
 
 class Network:
@@ -40,9 +36,7 @@ class Network:
         self.counters = blueprint.recipe.counters
         self._blueprint = blueprint
         self.rehearser = Rehearser(blueprint.recipe.graph, survey)
-        self._pipelines = [pipeline]
-        """The first serves. Each other one takes the shapes that a backend refused in the one before it."""
-        self._extending = threading.Lock()
+        self._pipeline = pipeline
         self.has_loop = has_loop(pipeline)
         self._loop_seconds = settings.loop_seconds if self.has_loop else None
         batcher = None
@@ -88,28 +82,23 @@ class Network:
         shapes = self._blueprint.complete(shapes)
         if all(info.is_fixed for info in self.info.outputs):
             return list(self.info.outputs)
-        pipeline = self._pipelines[0]
 
         def find(_: Request) -> dict[str, Array]:
-            nonlocal pipeline
-            while True:
-                try:
-                    values = rehearse(pipeline, shapes, only_shapes=True).values
-                    return {**pipeline.recipe.graph.constants, **values}
-                except NodeRefusedError as refusal:
-                    pipeline = self._after(pipeline, refusal)
-                except InvalidArgumentError as error:
-                    raise InvalidArgumentError(
-                        f"{error}. The outputs' shapes were sought with made-up values; if they depend on"
-                        " an input's values, import the outputs with import_outputs() or take them inline"
-                    ) from None
+            try:
+                values = rehearse(self._pipeline, shapes, only_shapes=True).values
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(
+                    f"{error}. The outputs' shapes were sought with made-up values; if they depend on"
+                    " an input's values, import the outputs with import_outputs() or take them inline"
+                ) from None
+            return {**self._pipeline.recipe.graph.constants, **values}
 
         values = self.scheduler.submit(Request({}, {}, cancelled=cancelled), find)
         return [replace(info, shape=values[info.name].shape) for info in self.info.outputs]
 
     def copy_reason(self, direction: Direction, name: str, attachment: Attachment) -> str:
         """Why this memory is copied when it is that input or output, or "" if it is not."""
-        stages = self._pipelines[0].stages
+        stages = self._pipeline.stages
         users = [s for s in stages if name in (s.graph.inputs if direction == "input" else s.graph.outputs)]
         if direction == "output" and not users:
             return "the output is a constant or an input, so no workload writes it"
@@ -117,10 +106,10 @@ class Network:
 
     @property
     def specialising(self) -> int:
-        return sum(stage.specialiser.pending for pipeline in self._pipelines for stage in pipeline.stages)
+        return sum(stage.specialiser.pending for stage in self._pipeline.all_stages)
 
     def statistics(self) -> NetworkStatistics:
-        device_bytes = sum(pipeline.device_bytes for pipeline in self._pipelines)
+        device_bytes = sum(stage.executable.device_bytes for stage in self._pipeline.all_stages)
         return self.counters.snapshot(
             self.info.name, self.scheduler.queued, self.scheduler.running, device_bytes
         )
@@ -128,31 +117,11 @@ class Network:
     def close(self) -> None:
         """Let the requests that were admitted finish, then free the device's memory."""
         self.scheduler.retire()
-        for pipeline in self._pipelines:
-            pipeline.close()
+        self._pipeline.close()
 
     def _execute(self, request: Request, trace: Trace | None) -> dict[str, Array]:
         seconds = self._loop_seconds
         if seconds is not None and request.deadline is not None:
             seconds = max(min(seconds, request.deadline - monotonic()), 0)
         loop_limit.set(None if seconds is None else LoopLimit(seconds, request.cancelled))
-        pipeline = self._pipelines[0]
-        while True:
-            try:
-                results = pipeline.run(request, trace)
-            except NodeRefusedError as refusal:
-                pipeline = self._after(pipeline, refusal)
-                continue
-            if pipeline is not self._pipelines[0]:
-                request.ran_as = None  # a repeat with other values may not need the fallback
-            return results
-
-    def _after(self, pipeline: Pipeline, refusal: NodeRefusedError) -> Pipeline:
-        """One odd request must not move a node to a slower backend for all the others."""
-        with self._extending:
-            place = self._pipelines.index(pipeline) + 1
-            if place == _MOST_PIPELINES:
-                raise refusal
-            if place == len(self._pipelines):
-                self._pipelines.append(pipeline.avoiding(refusal))
-            return self._pipelines[place]
+        return self._pipeline.run(request, trace)

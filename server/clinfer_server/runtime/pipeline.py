@@ -1,94 +1,45 @@
 """A network as stages that run one after another."""
 
 from collections.abc import Mapping
-from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
 from time import perf_counter_ns
 
 from clinfer.descriptions import Workload
 from clinfer.tensor_info import Array
 from clinfer_server.backends.names import COPY
-from clinfer_server.backends.protocol import Backend, CompileOptions, NodeRefusedError
-from clinfer_server.compiler.partition import partition
-from clinfer_server.graph import Graph, Node
-from clinfer_server.graph.structure import all_nodes
-from clinfer_server.runtime.counters import Counters
+from clinfer_server.backends.protocol import NodeRefusedError
+from clinfer_server.runtime.placement import Placement
+from clinfer_server.runtime.placement import Recipe as Recipe
 from clinfer_server.runtime.profiler import Trace
 from clinfer_server.runtime.request import Request, Value, array_of
 from clinfer_server.runtime.stage import Stage
+from clinfer_server.runtime.substitutes import Substitutes, Visit
 from clinfer_server.runtime.windows import Attachment, Scratch
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that a pipeline is made from."""
-
-    graph: Graph
-    backends: Mapping[str, Backend]
-    hints: Mapping[str, str]
-    options: CompileOptions
-    counters: Counters
-    worker: Executor
-    max_tensor_bytes: int
-    refused: Mapping[tuple[str, str], str] = field(default_factory=dict)
-    """For a backend and a node's name, the refusal that only planning found."""
-
-    def refusal(self, backend: str, node: Node) -> str | None:
-        return self.refused.get((backend, node.name)) or self.backends[backend].refusal(node, self.graph)
 
 
 class Pipeline:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        graph = recipe.graph
-        split = partition(graph, list(recipe.backends), recipe.hints, recipe.refusal)
-        self.fallbacks = split.fallbacks
-        self.stages: list[Stage] = []
-        made_on: dict[str, str] = {}
-        for part in split.parts:
-            backend = recipe.backends[part.backend]
-            borders = {
-                name: Workload(
-                    COPY,
-                    part.backend,
-                    (f"{graph.producers[name].name} -> {part.graph.consumers[name][0].name}",),
-                    f"{made_on[name]} -> {part.backend}",
-                )
-                for name in part.graph.inputs
-                if name in made_on
-            }
-            made_on.update(dict.fromkeys(part.graph.outputs, part.backend))
-            executable = backend.prepare(part.graph, recipe.options)
-            self.stages.append(
-                Stage(
-                    backend,
-                    executable,
-                    part.graph,
-                    borders,
-                    graph.outputs,
-                    recipe.counters,
-                    recipe.worker,
-                    recipe.max_tensor_bytes,
-                )
-            )
-        self._unmade = [name for name in graph.outputs if name not in made_on]
+        self.placement = Placement(recipe, recipe.graph, {})
+        self.stages = self.placement.stages
+        self._substitutes = Substitutes()
+        self._unmade = [name for name in recipe.graph.outputs if name not in self.placement.made_on]
         self._spare: list[Scratch] = []
+        self.concurrency = min((stage.executable.concurrency for stage in self.stages), default=1)
 
     @property
-    def concurrency(self) -> int:
-        return min((stage.executable.concurrency for stage in self.stages), default=1)
-
-    @property
-    def device_bytes(self) -> int:
-        return sum(stage.executable.device_bytes for stage in self.stages)
+    def all_stages(self) -> list[Stage]:
+        return [*self.stages, *self._substitutes.stages]
 
     def run(self, request: Request, trace: Trace | None) -> dict[str, Array]:
         overlaps = request.overlaps()
         values = request.values.copy()
         passed = self._pass_through(request, trace) if self._unmade else None
         if len(self.stages) == 1:
-            plan = (stage := self.stages[0]).run(request, values, overlaps, None, trace)
-            request.ran_as = None if passed else (stage, plan)
+            try:
+                plan = (stage := self.stages[0]).run(request, values, overlaps, None, trace)
+                request.ran_as = None if passed else (stage, plan)
+            except NodeRefusedError:
+                self._run_stages(request, values, overlaps, trace)
         else:
             self._run_stages(request, values, overlaps, trace)
         if passed:
@@ -100,18 +51,16 @@ class Pipeline:
             results[name] = array if isinstance(value, Attachment) else request.deliver(name, array)
         return results
 
-    def avoiding(self, refusal: NodeRefusedError) -> "Pipeline":
-        """A pipeline in which the refused node is on its next backend."""
-        for stage in self.stages:
-            for node in stage.graph.nodes:
-                if refusal.node in _names_in(node):
-                    refused = {**self.recipe.refused, (stage.backend.name, node.name): refusal.reason}
-                    return Pipeline(replace(self.recipe, refused=refused))
-        raise refusal
+    def walk(self, visit: Visit, *, fall_back: bool) -> None:
+        if fall_back:
+            self._substitutes.walk(self.placement, visit)
+        else:
+            for stage in self.stages:
+                visit(stage, stage is self.stages[-1])
 
     def close(self) -> None:
-        for stage in self.stages:
-            stage.close()
+        self._substitutes.close()
+        self.placement.close()
 
     def _run_stages(
         self,
@@ -125,10 +74,14 @@ class Pipeline:
         except IndexError:
             scratch = Scratch()
         try:
-            for stage in self.stages:
-                stage.run(request, values, overlaps, scratch, trace)
+            # A batch that is refused runs as its requests, which may not be.
+            self.walk(
+                lambda stage, _: stage.run(request, values, overlaps, scratch, trace),
+                fall_back=not request.joined,
+            )
         finally:
-            self._spare.append(scratch)
+            if len(self._spare) < self.concurrency:  # those that wait for the compiler may be many
+                self._spare.append(scratch)
 
     def _pass_through(self, request: Request, trace: Trace | None) -> dict[str, Array]:
         """Copies of the outputs that are inputs or constants, taken before anything can overwrite them."""
@@ -149,7 +102,3 @@ class Pipeline:
         traffic.copied_bytes += size
         if trace is not None:
             trace.append((Workload(COPY, backend, (tensor,), method, bytes=size), start, perf_counter_ns()))
-
-
-def _names_in(node: Node) -> set[str]:
-    return {node.name, *(inner.name for graph in node.subgraphs for inner in all_nodes(graph))}

@@ -3,13 +3,15 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from time import monotonic
 from typing import Protocol
 
 from clinfer.connection import Outputs
 from clinfer.errors import CancelledError, DeadlineExceededError, Error, ResourceExhaustedError
 from clinfer_server.backends.cancellation import POLL_SECONDS
+from clinfer_server.backends.turns import current_turn
 from clinfer_server.runtime.counters import Counters
 from clinfer_server.runtime.request import Request
 
@@ -22,14 +24,17 @@ class Batcher(Protocol):
     def choose(self, first: Request, waiting: Sequence[Request]) -> list[int]:
         """The places of the waiting requests that can run together with `first`."""
 
-    def run(self, requests: Sequence[Request]) -> Sequence[Outputs | Error]: ...
+    def run(self, requests: Sequence[Request]) -> Sequence[Outputs | Error] | None:
+        """None if each has to run alone."""
 
 
 class _Ticket:
     """A waiting request. `bell` is released once: when it has its turn, or when a batch has served it."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *, alone: bool = False) -> None:
         self.request = request
+        self.alone = alone
+        """It has had a turn before, and joins no batch."""
         self.arrival = monotonic()
         self.bell = threading.Lock()
         self.bell.acquire()
@@ -38,11 +43,19 @@ class _Ticket:
     def abandonment(self) -> Error | None:
         """Why nobody wants the result any more."""
         if self.request.deadline is not None and monotonic() >= self.request.deadline:
-            return DeadlineExceededError(
-                f"the deadline passed after {monotonic() - self.arrival:.3g} s in the queue; nothing was run"
-            )
+            waited = f"the deadline passed after {monotonic() - self.arrival:.3g} s"
+            where = "of waiting for the compiler or a turn" if self.alone else "in the queue; nothing was run"
+            return DeadlineExceededError(f"{waited} {where}")
         cancelled = self.request.cancelled
         return CancelledError("the request was cancelled") if cancelled and cancelled() else None
+
+    def acquire(self, lock: threading.Lock) -> bool:
+        """False if the request is abandoned first."""
+        deadline = math.inf if self.request.deadline is None else self.request.deadline
+        while not lock.acquire(timeout=min(POLL_SECONDS, max(deadline - monotonic(), 0))):
+            if self.abandonment():
+                return False
+        return True
 
     def result(self) -> Outputs:
         # An exception that its own traceback leads back to would keep the request's memory mapped.
@@ -56,6 +69,26 @@ class _Ticket:
             del outcome
 
 
+class _Turn:
+    __slots__ = ("is_held", "request", "scheduler")
+
+    def __init__(self, scheduler: "Scheduler", request: Request) -> None:
+        self.scheduler, self.request, self.is_held = scheduler, request, True
+
+    @contextmanager
+    def given_up(self, lock: threading.Lock) -> Iterator[None]:
+        scheduler, ticket = self.scheduler, _Ticket(self.request, alone=True)
+        scheduler._leave(self)
+        try:
+            if ticket.acquire(lock):
+                try:
+                    yield
+                finally:
+                    lock.release()
+        finally:
+            scheduler._come_back(self, ticket)
+
+
 class Scheduler:
     def __init__(self, slots: int, depth: int, counters: Counters, batcher: Batcher | None) -> None:
         self.running = 0
@@ -64,6 +97,8 @@ class Scheduler:
         self._counters = counters
         self.batcher = batcher
         self._waiting: deque[_Ticket] = deque()
+        self._away = 0
+        """Requests that have given up their turn until the compiler is done."""
         self._quorum: float = 1
         """How many must wait before a run starts beside another: as many as the last batch had.
 
@@ -75,7 +110,7 @@ class Scheduler:
 
     @property
     def queued(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting) + self._away
 
     def submit(self, request: Request, run: Callable[[Request], Outputs]) -> Outputs:
         if request.deadline is not None and monotonic() >= request.deadline:
@@ -97,10 +132,12 @@ class Scheduler:
                 )
         if ticket and not self._await_turn(ticket):
             return ticket.result()
+        token = current_turn.set(turn := _Turn(self, request))
         try:
             return self._lead(ticket, run) if ticket else run(request)
         finally:
-            self._pass_turn()
+            current_turn.reset(token)
+            self._pass_turn(turn.is_held)
 
     def run_if_idle(self, action: Callable[[], object]) -> None:
         """Take a turn that no counter sees, unless it would have to be waited for."""
@@ -108,35 +145,55 @@ class Scheduler:
             if self._retired or self.running:
                 return
             self.running += 1
+        token = current_turn.set(turn := _Turn(self, Request({}, {})))
         try:
             action()
         finally:
-            self._pass_turn()
+            current_turn.reset(token)
+            self._pass_turn(turn.is_held)
 
     def retire(self) -> None:
         """Admit nothing more, and wait for what was admitted."""
         with self._lock:
             self._retired = True
-            if not self.running:
+            if not self.running and not self._away:
                 self._drained.set()
         self._drained.wait()
         self.batcher = None  # It refers back to the network.
 
+    def _leave(self, turn: _Turn) -> None:
+        with self._lock:
+            if self._away >= self._depth:
+                raise ResourceExhaustedError(
+                    f"{self._depth} requests are waiting for the compiler, the limit; try again later"
+                )
+            turn.is_held = False
+            self._away += 1
+            self.running -= 1
+            self._admit()
+
+    def _come_back(self, turn: _Turn, ticket: _Ticket) -> None:
+        """It goes first. If it raises, it counts as away until it ends, so that nothing closes under it."""
+        ticket.outcome = ticket.abandonment()
+        if ticket.outcome:
+            ticket.result()
+        with self._lock:
+            self._waiting.appendleft(ticket)
+            self._admit()
+        if not self._await_turn(ticket):
+            ticket.result()
+        with self._lock:
+            turn.is_held = True
+            self._away -= 1
+
     def _await_turn(self, ticket: _Ticket) -> bool:
         """True if the ticket has a slot now; False if it has an outcome."""
-        deadline = ticket.request.deadline
         try:
-            while True:
-                patience = POLL_SECONDS
-                if deadline is not None:
-                    patience = min(patience, max(deadline - monotonic(), 0))
-                if ticket.bell.acquire(timeout=patience):
-                    return ticket.outcome is None
-                if ticket.abandonment():
-                    break
+            if ticket.acquire(ticket.bell):
+                return ticket.outcome is None
         except BaseException:  # KeyboardInterrupt: a slot that is handed to no one would be lost.
             if self._withdraw(ticket):
-                self._pass_turn()
+                self._pass_turn(True)
             raise
         return self._withdraw(ticket)
 
@@ -154,34 +211,37 @@ class Scheduler:
         """Use a slot that was waited for, taking along the waiting requests that can share the run."""
         if not self._starts(ticket):
             return ticket.result()
-        followers = self._take_followers(ticket)
+        if self.batcher and not ticket.alone and (followers := self._take_followers(self.batcher, ticket)):
+            self._run_batch(self.batcher, ticket, followers)
+        return run(ticket.request) if ticket.outcome is None else ticket.result()
+
+    def _run_batch(self, batcher: Batcher, leader: _Ticket, followers: list[_Ticket]) -> None:
+        """If the batch fails, each request takes a turn of its own, and so has its own deadline and error."""
         try:
-            batch = [ticket, *filter(self._starts, followers)]
-            if not self.batcher or len(batch) == 1:
-                return run(ticket.request)
-            outcomes = list(self.batcher.run([member.request for member in batch]))
-            for member in reversed(batch):
-                member.outcome = outcomes.pop()
-            return ticket.result()
+            batch = [leader, *filter(self._starts, followers)]
+            if len(batch) > 1 and (outcomes := batcher.run([member.request for member in batch])):
+                for member, outcome in zip(batch, outcomes, strict=True):
+                    member.outcome = outcome
         finally:
-            for follower in followers:
-                if follower.outcome is None:
-                    follower.outcome = CancelledError("the request's batch was interrupted")
-                follower.bell.release()
+            with self._lock:
+                for follower in reversed(followers):
+                    if follower.outcome is None:
+                        follower.alone = True
+                        self._waiting.appendleft(follower)
+                    else:
+                        follower.bell.release()
+                self._admit()
 
     def _starts(self, ticket: _Ticket) -> bool:
-        self._counters.add_wait(monotonic() - ticket.arrival)
+        if not ticket.alone:
+            self._counters.add_wait(monotonic() - ticket.arrival)
         ticket.outcome = ticket.abandonment()
         return ticket.outcome is None
 
-    def _take_followers(self, ticket: _Ticket) -> list[_Ticket]:
-        if not self.batcher:
-            return []
+    def _take_followers(self, batcher: Batcher, leader: _Ticket) -> list[_Ticket]:
         with self._lock:
-            waiting = list(self._waiting)
-            followers = [
-                waiting[i] for i in self.batcher.choose(ticket.request, [t.request for t in waiting])
-            ]
+            waiting = [ticket for ticket in self._waiting if not ticket.alone]
+            followers = [waiting[i] for i in batcher.choose(leader.request, [t.request for t in waiting])]
             for follower in followers:
                 self._waiting.remove(follower)
             self._quorum = 1 + len(followers)
@@ -195,13 +255,17 @@ class Scheduler:
         """With the lock held, give the oldest waiting request a slot if one is due."""
         if self._waiting and self._has_room_for(len(self._waiting)):
             self.running += 1
-            if self.batcher:
+            ticket = self._waiting.popleft()
+            if self.batcher and not ticket.alone:
                 self._quorum = math.inf  # until it has chosen its batch
-            self._waiting.popleft().bell.release()
+            ticket.bell.release()
 
-    def _pass_turn(self) -> None:
+    def _pass_turn(self, is_held: bool) -> None:
         with self._lock:
-            self.running -= 1
+            if is_held:
+                self.running -= 1
+            else:
+                self._away -= 1
             self._admit()
-            if self._retired and not self.running:
+            if self._retired and not self.running and not self._away:
                 self._drained.set()

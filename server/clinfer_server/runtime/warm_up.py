@@ -56,7 +56,7 @@ def settle(recipe: Recipe, attempt: Callable[[Pipeline], T]) -> tuple[Pipeline, 
             return pipeline, attempt(pipeline)
         except NodeRefusedError as refusal:
             pipeline.close()
-            pipeline = pipeline.avoiding(refusal)
+            pipeline = Pipeline(pipeline.placement.avoiding(refusal))
         except BaseException:
             pipeline.close()
             raise
@@ -103,10 +103,14 @@ def rehearse(
     progress: Progress | None = None,
     only_shapes: bool = False,
 ) -> Survey:
-    """One run that no counter sees. With `only_shapes`, the last stage is left out if it can be."""
+    """One run that no counter sees.
+
+    With `only_shapes` it stands for a request: nodes fall back, and the last stage is left out if it can be.
+    """
     survey = Survey(sample_inputs(pipeline.recipe.graph, shapes))
     loop_limit.set(LoopLimit(_REHEARSAL_LOOP_SECONDS) if has_loop(pipeline) else None)
-    for stage in pipeline.stages:
+
+    def run(stage: Stage, is_last: bool) -> None:
         graph = stage.graph
         arrays = [survey.values[name] for name in graph.inputs]
         exact = specialise or all(graph.tensors[name].is_fixed for name in graph.inputs)
@@ -114,15 +118,17 @@ def rehearse(
             stage.specialiser.claim(arrays)
         plan = stage.executable.plan(arrays, specialise=exact, progress=progress)
         stage.check_outline(plan.outline)
-        if only_shapes and stage is pipeline.stages[-1] and (known := plan.outline.outputs) is not None:
+        if only_shapes and is_last and (known := plan.outline.outputs) is not None:
             blanks = (np.broadcast_to(0, guess_shape(info)) for info in known)
             survey.values.update(zip(graph.outputs, blanks, strict=True))
-            break
+            return
         began = monotonic()
         result = plan.run([HostTensor(array) for array in arrays], stage.unbound)
         survey.seconds += monotonic() - began
         survey.add(stage, plan.outline)
         survey.values.update(zip(graph.outputs, result.outputs, strict=True))
+
+    pipeline.walk(run, fall_back=only_shapes)
     return survey
 
 

@@ -1,0 +1,85 @@
+"""A graph split into stages, each on its backend."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+
+from clinfer.descriptions import Workload
+from clinfer_server.backends.names import COPY
+from clinfer_server.backends.protocol import Backend, CompileOptions, NodeRefusedError
+from clinfer_server.compiler.partition import partition
+from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.structure import all_nodes
+from clinfer_server.runtime.counters import Counters
+from clinfer_server.runtime.stage import Stage
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a pipeline is made from."""
+
+    graph: Graph
+    backends: Mapping[str, Backend]
+    hints: Mapping[str, str]
+    options: CompileOptions
+    counters: Counters
+    worker: Executor
+    max_tensor_bytes: int
+    refused: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """For a backend and a node's name, the refusal that only planning found."""
+
+    def refusal(self, backend: str, node: Node) -> str | None:
+        return self.refused.get((backend, node.name)) or self.backends[backend].refusal(node, self.graph)
+
+
+class Placement:
+    def __init__(self, recipe: Recipe, graph: Graph, made_on: Mapping[str, str]) -> None:
+        """`graph` is the recipe's, or a part of it. `made_on` has the backend of each tensor made before."""
+        self.recipe = recipe
+        split = partition(graph, list(recipe.backends), recipe.hints, recipe.refusal)
+        self.fallbacks = split.fallbacks
+        self.made_on = {name: made_on[name] for name in graph.inputs if name in made_on}
+        self.stages: list[Stage] = []
+        for part in split.parts:
+            self.stages.append(self._stage(recipe.backends[part.backend], part.graph))
+            self.made_on.update(dict.fromkeys(part.graph.outputs, part.backend))
+
+    def avoiding(self, refusal: NodeRefusedError) -> Recipe:
+        """The recipe by which the refused node goes to its next backend."""
+        for stage in self.stages:
+            for node in stage.graph.nodes:
+                if refusal.node in _names_in(node):
+                    refused = {**self.recipe.refused, (stage.backend.name, node.name): refusal.reason}
+                    return replace(self.recipe, refused=refused)
+        raise refusal
+
+    def close(self) -> None:
+        for stage in self.stages:
+            stage.close()
+
+    def _stage(self, backend: Backend, graph: Graph) -> Stage:
+        recipe = self.recipe
+        borders = {
+            name: Workload(
+                COPY,
+                backend.name,
+                (f"{recipe.graph.producers[name].name} -> {graph.consumers[name][0].name}",),
+                f"{self.made_on[name]} -> {backend.name}",
+            )
+            for name in graph.inputs
+            if name in self.made_on
+        }
+        return Stage(
+            backend,
+            backend.prepare(graph, recipe.options),
+            graph,
+            borders,
+            recipe.graph.outputs,
+            recipe.counters,
+            recipe.worker,
+            recipe.max_tensor_bytes,
+        )
+
+
+def _names_in(node: Node) -> set[str]:
+    return {node.name, *(inner.name for graph in node.subgraphs for inner in all_nodes(graph))}
