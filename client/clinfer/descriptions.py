@@ -24,7 +24,7 @@ class NetworkOptions:
     shapes: Sequence[Mapping[str, Shape]] = ()
     """Sets of input shapes to compile kernels for before the network is ready."""
     max_batch: int = 0
-    """Above 1, waiting requests are joined along their first dimension, up to this many rows."""
+    """Above 1, waiting requests are joined, up to this many rows, if the rows are proved independent."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ class NetworkInfo:
     """Node name -> why it does not run on the first backend that was asked for."""
     weight_bytes: int
     arena_bytes: int
+    batch_axes: Mapping[str, int] = field(default_factory=dict)
+    """Input or output name -> the axis along which requests are joined. Empty if they are not."""
+    unbatched_reason: str = ""
+    """Why requests are not joined, though `max_batch` asks for it."""
 
 
 @dataclass(frozen=True)

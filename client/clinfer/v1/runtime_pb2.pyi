@@ -253,9 +253,7 @@ class NetworkOptions(_message.Message):
     disable_fusion: _builtins.bool
     disable_winograd: _builtins.bool
     max_batch: _builtins.int
-    """Above 1, waiting requests are joined along their first dimension, up to this many rows. That is
-    only right for a network whose rows are independent.
-    """
+    """Above 1, waiting requests are joined, up to this many rows, if the rows are proved independent."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Of "opencl", "cpu" and "reference", best first. Empty: the server's."""
@@ -420,6 +418,26 @@ class NetworkInfo(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class BatchAxesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
@@ -427,10 +445,14 @@ class NetworkInfo(_message.Message):
     FALLBACKS_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     ARENA_BYTES_FIELD_NUMBER: _builtins.int
+    BATCH_AXES_FIELD_NUMBER: _builtins.int
+    UNBATCHED_REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     weight_bytes: _builtins.int
     arena_bytes: _builtins.int
     """Memory for intermediate tensors."""
+    unbatched_reason: _builtins.str
+    """Why requests are not joined, though max_batch asks for it."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
     @_builtins.property
@@ -443,6 +465,12 @@ class NetworkInfo(_message.Message):
     def fallbacks(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Node name -> why it is not on the first backend asked for."""
 
+    @_builtins.property
+    def batch_axes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Input or output name -> the axis along which requests are joined. Empty if they are not. Requests are
+        joined only if they agree on each input that is not listed.
+        """
+
     def __init__(
         self,
         *,
@@ -453,10 +481,12 @@ class NetworkInfo(_message.Message):
         fallbacks: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         weight_bytes: _builtins.int = ...,
         arena_bytes: _builtins.int = ...,
+        batch_axes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        unbatched_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "fallbacks", b"fallbacks", "inputs", b"inputs", "name", b"name", "outputs", b"outputs", "placement", b"placement", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "batch_axes", b"batch_axes", "fallbacks", b"fallbacks", "inputs", b"inputs", "name", b"name", "outputs", b"outputs", "placement", b"placement", "unbatched_reason", b"unbatched_reason", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -689,7 +719,9 @@ class GetNetworkRequest(_message.Message):
     network: _builtins.str
     @_builtins.property
     def shapes(self) -> Global___InputShapes:
-        """If present, even empty, the reply's outputs have the exact shapes that these inputs give."""
+        """If present, even empty, the reply's outputs have the exact shapes that these inputs give. An output
+        whose shape depends on the inputs' values keeps its open sizes.
+        """
 
     def __init__(
         self,
@@ -854,16 +886,20 @@ class ClearImportedRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IDS_FIELD_NUMBER: _builtins.int
+    NO_WAIT_FIELD_NUMBER: _builtins.int
+    no_wait: _builtins.bool
+    """Return at once. A request that was admitted may then still write the memory."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         ids: _abc.Iterable[_builtins.str] | None = ...,
+        no_wait: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "no_wait", b"no_wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1040,6 +1076,43 @@ class WorkloadResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkloadResponse: _TypeAlias = WorkloadResponse  # noqa: Y015
+
+@_typing.final
+class CancelStreamsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Random, and of up to 64 characters."""
+
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelStreamsRequest: _TypeAlias = CancelStreamsRequest  # noqa: Y015
+
+@_typing.final
+class CancelStreamsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelStreamsResponse: _TypeAlias = CancelStreamsResponse  # noqa: Y015
 
 @_typing.final
 class SetProfilingRequest(_message.Message):

@@ -94,6 +94,11 @@ class RuntimeStub:
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.WorkloadRequest.SerializeToString,
                 response_deserializer=clinfer_dot_v1_dot_runtime__pb2.WorkloadResponse.FromString,
                 _registered_method=True)
+        self.CancelStreams = channel.unary_unary(
+                '/clinfer.v1.Runtime/CancelStreams',
+                request_serializer=clinfer_dot_v1_dot_runtime__pb2.CancelStreamsRequest.SerializeToString,
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.CancelStreamsResponse.FromString,
+                _registered_method=True)
         self.SetProfiling = channel.unary_unary(
                 '/clinfer.v1.Runtime/SetProfiling',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.SetProfilingRequest.SerializeToString,
@@ -172,7 +177,7 @@ class RuntimeServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ClearImported(self, request, context):
-        """An unknown id is NOT_FOUND.
+        """Returns once the requests that write the memory have ended. An unknown id is NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -188,6 +193,14 @@ class RuntimeServicer:
     def StreamWorkloads(self, request_iterator, context):
         """The same without the cost of a call for each request. Every request gets one reply; a failed one
         has `error` set, and the stream goes on. WorkloadRequest.id decides the order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelStreams(self, request, context):
+        """Cancels the streams that were opened with the metadata "clinfer-stream: KEY", also those that have yet
+        to arrive. Unlike gRPC's own cancellation it is answered, so none of their requests starts afterwards.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -268,6 +281,11 @@ def add_RuntimeServicer_to_server(servicer, server):
                     servicer.StreamWorkloads,
                     request_deserializer=clinfer_dot_v1_dot_runtime__pb2.WorkloadRequest.FromString,
                     response_serializer=clinfer_dot_v1_dot_runtime__pb2.WorkloadResponse.SerializeToString,
+            ),
+            'CancelStreams': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelStreams,
+                    request_deserializer=clinfer_dot_v1_dot_runtime__pb2.CancelStreamsRequest.FromString,
+                    response_serializer=clinfer_dot_v1_dot_runtime__pb2.CancelStreamsResponse.SerializeToString,
             ),
             'SetProfiling': grpc.unary_unary_rpc_method_handler(
                     servicer.SetProfiling,
@@ -604,6 +622,33 @@ class Runtime:
             '/clinfer.v1.Runtime/StreamWorkloads',
             clinfer_dot_v1_dot_runtime__pb2.WorkloadRequest.SerializeToString,
             clinfer_dot_v1_dot_runtime__pb2.WorkloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelStreams(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clinfer.v1.Runtime/CancelStreams',
+            clinfer_dot_v1_dot_runtime__pb2.CancelStreamsRequest.SerializeToString,
+            clinfer_dot_v1_dot_runtime__pb2.CancelStreamsResponse.FromString,
             options,
             channel_credentials,
             insecure,

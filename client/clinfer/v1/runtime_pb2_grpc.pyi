@@ -63,12 +63,16 @@ class RuntimeStub:
     """
     ImportOutputs: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ImportRequest, _runtime_pb2.ImportResponse]
     ClearImported: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ClearImportedRequest, _runtime_pb2.ClearImportedResponse]
-    """An unknown id is NOT_FOUND."""
+    """Returns once the requests that write the memory have ended. An unknown id is NOT_FOUND."""
     EnqueueWorkload: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.WorkloadRequest, _runtime_pb2.WorkloadResponse]
     """Runs a network once. Imported outputs are complete when the reply arrives."""
     StreamWorkloads: _grpc.StreamStreamMultiCallable[_runtime_pb2.WorkloadRequest, _runtime_pb2.WorkloadResponse]
     """The same without the cost of a call for each request. Every request gets one reply; a failed one
     has `error` set, and the stream goes on. WorkloadRequest.id decides the order.
+    """
+    CancelStreams: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.CancelStreamsRequest, _runtime_pb2.CancelStreamsResponse]
+    """Cancels the streams that were opened with the metadata "clinfer-stream: KEY", also those that have yet
+    to arrive. Unlike gRPC's own cancellation it is answered, so none of their requests starts afterwards.
     """
     SetProfiling: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.SetProfilingRequest, _runtime_pb2.SetProfilingResponse]
     """Switching the profiler on starts an empty profile."""
@@ -97,12 +101,16 @@ class RuntimeAsyncStub(RuntimeStub):
     """
     ImportOutputs: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ImportRequest, _runtime_pb2.ImportResponse]  # type: ignore[assignment]
     ClearImported: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ClearImportedRequest, _runtime_pb2.ClearImportedResponse]  # type: ignore[assignment]
-    """An unknown id is NOT_FOUND."""
+    """Returns once the requests that write the memory have ended. An unknown id is NOT_FOUND."""
     EnqueueWorkload: _aio.UnaryUnaryMultiCallable[_runtime_pb2.WorkloadRequest, _runtime_pb2.WorkloadResponse]  # type: ignore[assignment]
     """Runs a network once. Imported outputs are complete when the reply arrives."""
     StreamWorkloads: _aio.StreamStreamMultiCallable[_runtime_pb2.WorkloadRequest, _runtime_pb2.WorkloadResponse]  # type: ignore[assignment]
     """The same without the cost of a call for each request. Every request gets one reply; a failed one
     has `error` set, and the stream goes on. WorkloadRequest.id decides the order.
+    """
+    CancelStreams: _aio.UnaryUnaryMultiCallable[_runtime_pb2.CancelStreamsRequest, _runtime_pb2.CancelStreamsResponse]  # type: ignore[assignment]
+    """Cancels the streams that were opened with the metadata "clinfer-stream: KEY", also those that have yet
+    to arrive. Unlike gRPC's own cancellation it is answered, so none of their requests starts afterwards.
     """
     SetProfiling: _aio.UnaryUnaryMultiCallable[_runtime_pb2.SetProfilingRequest, _runtime_pb2.SetProfilingResponse]  # type: ignore[assignment]
     """Switching the profiler on starts an empty profile."""
@@ -188,7 +196,7 @@ class RuntimeServicer(metaclass=_abc_1.ABCMeta):
         request: _runtime_pb2.ClearImportedRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_runtime_pb2.ClearImportedResponse, _abc.Awaitable[_runtime_pb2.ClearImportedResponse]]:
-        """An unknown id is NOT_FOUND."""
+        """Returns once the requests that write the memory have ended. An unknown id is NOT_FOUND."""
 
     @_abc_1.abstractmethod
     def EnqueueWorkload(
@@ -206,6 +214,16 @@ class RuntimeServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_runtime_pb2.WorkloadResponse], _abc.AsyncIterator[_runtime_pb2.WorkloadResponse]]:
         """The same without the cost of a call for each request. Every request gets one reply; a failed one
         has `error` set, and the stream goes on. WorkloadRequest.id decides the order.
+        """
+
+    @_abc_1.abstractmethod
+    def CancelStreams(
+        self,
+        request: _runtime_pb2.CancelStreamsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runtime_pb2.CancelStreamsResponse, _abc.Awaitable[_runtime_pb2.CancelStreamsResponse]]:
+        """Cancels the streams that were opened with the metadata "clinfer-stream: KEY", also those that have yet
+        to arrive. Unlike gRPC's own cancellation it is answered, so none of their requests starts afterwards.
         """
 
     @_abc_1.abstractmethod

@@ -71,6 +71,8 @@ def network_to_proto(info: NetworkInfo) -> pb.NetworkInfo:
         fallbacks=info.fallbacks,
         weight_bytes=info.weight_bytes,
         arena_bytes=info.arena_bytes,
+        batch_axes=info.batch_axes,
+        unbatched_reason=info.unbatched_reason,
     )
 
 
@@ -83,6 +85,8 @@ def network_from_proto(info: pb.NetworkInfo) -> NetworkInfo:
         fallbacks=dict(info.fallbacks),
         weight_bytes=info.weight_bytes,
         arena_bytes=info.arena_bytes,
+        batch_axes=dict(info.batch_axes),
+        unbatched_reason=info.unbatched_reason,
     )
 
 

@@ -71,7 +71,7 @@ class Network:
             for _ in batch[1:]:
                 self.counters.add_wait(monotonic() - arrived)
             outcomes = batcher.run(batch) if len(batch) > 1 else [self.run(batch[0])]
-            for place, outcome in zip(places, outcomes, strict=True):
+            for place, outcome in zip(places, outcomes or (), strict=True):
                 served[place] = not isinstance(outcome, Error)
             return {}
 

@@ -235,6 +235,8 @@ class Scheduler:
     def _starts(self, ticket: _Ticket) -> bool:
         if not ticket.alone:
             self._counters.add_wait(monotonic() - ticket.arrival)
+        if ticket.request.on_turn:
+            ticket.request.on_turn()
         ticket.outcome = ticket.abandonment()
         return ticket.outcome is None
 
