@@ -1,7 +1,7 @@
 """What the runtime asks of a backend: Backend -> Executable (a subgraph) -> Plan (one set of shapes)."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from clinfer.descriptions import Workload
@@ -18,6 +18,8 @@ class CompileOptions:
     precision: Literal["fp32", "fp16"] = "fp32"
     fusion: bool = True
     winograd: bool = True
+    network: object = field(default_factory=object, compare=False, repr=False)
+    """The same object for all the parts of one network, which may share a worker process."""
 
 
 @dataclass(frozen=True)
