@@ -57,8 +57,7 @@ class OpenCLPlan:
         if self._borrows:
             return self._run_borrowing(inputs, outputs, timed)
         filled = [given or HostTensor(np.empty(*kind)) for given, kind in zip(outputs, self._outputs)]  # noqa: B905
-        spans = self._lanes.run(self.sized, [*inputs, *filled], len(inputs), timed)
-        return Result([tensor.array for tensor in filled], spans)
+        return self._lanes.run(self.sized, [*inputs, *filled], len(inputs), timed)
 
     def _run_borrowing(
         self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], timed: bool
@@ -69,8 +68,7 @@ class OpenCLPlan:
         with borrowed(self.compiled.context, [*inputs, *new]) as tensors:
             made = iter(tensors[len(inputs) :])
             filled = [given or next(made) for given in outputs]
-            spans = self._lanes.run(self.sized, [*tensors[: len(inputs)], *filled], len(inputs), timed)
-        return Result([tensor.array for tensor in filled], spans)
+            return self._lanes.run(self.sized, [*tensors[: len(inputs)], *filled], len(inputs), timed)
 
 
 class OpenCLExecutable:

@@ -128,9 +128,7 @@ class Lanes:
         for _ in range(count):
             self._permits.put(None)
 
-    def run(
-        self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool
-    ) -> Sequence[Span]:
+    def run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
         self._permits.get()
         try:
             try:
@@ -138,7 +136,7 @@ class Lanes:
             except IndexError:
                 self.made.append(lane := self._make())
             try:
-                return lane.run(sized, tensors, input_count, timed).spans
+                return lane.run(sized, tensors, input_count, timed)
             finally:
                 self._idle.append(lane)
         finally:
