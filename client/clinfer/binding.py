@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Self, cast
 
-from clinfer.connection import Outputs
+from clinfer.connection import Outputs, Pending
 from clinfer.descriptions import Import, NetworkInfo, Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.session import Session
@@ -32,12 +32,12 @@ class Binding:
         for shared in (*inputs.values(), *outputs.values()):
             shared.array.fill(0)  # a page is only made when it is first touched
 
-        owned: list[str] = []
-        self._abandon = weakref.finalize(self, session.abandoned.append, owned)
+        self._ids: list[str] = []
+        self._abandon = weakref.finalize(self, session.abandoned.append, self._ids)
         self.input_imports = connection.import_tensors(network.name, "input", inputs)
-        owned += _ids(self.input_imports).values()
+        self._ids += _ids(self.input_imports).values()
         self.output_imports = connection.import_tensors(network.name, "output", outputs)
-        owned += _ids(self.output_imports).values()
+        self._ids += _ids(self.output_imports).values()
 
         self.inputs = _Views({name: tensor.array for name, tensor in inputs.items()})
         self.outputs = _Views({name: tensor.array for name, tensor in outputs.items()})
@@ -54,15 +54,16 @@ class Binding:
     def submit(self, *, timeout: float | None = None) -> Future[Outputs]:
         """Start a run. The future's result is `outputs`."""
 
-        def call(timeout: float | None, future: Future[Outputs] | None) -> Outputs:
+        def call(timeout: float | None, future: Pending | None) -> Outputs:
             self._call(timeout, future)
             return self.outputs
 
         return self._session.submit(call, timeout)
 
     def close(self) -> None:
-        """Clear the imports. The arrays stay readable."""
-        self._abandon()
+        """Clear the imports, and wait for any run that is still writing them. The arrays stay readable."""
+        self._session.clear(self._ids)
+        self._abandon.detach()
         self._session.clear_abandoned()
 
     def __enter__(self) -> Self:

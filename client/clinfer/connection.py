@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
-from clinfer.errors import InvalidArgumentError
+from clinfer.errors import CancelledError, InvalidArgumentError
 from clinfer.profile import Profile
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
@@ -20,8 +20,20 @@ Progress: TypeAlias = Callable[[Literal["upload", "compile"], int, int], None]
 """Told the stage of a load, how many of its bytes or kernels are done, and how many there are."""
 
 
+class Pending(Future[Outputs]):
+    """A run's future. It can be cancelled until the result has arrived."""
+
+    _is_committed: bool | None = None
+
+    def commit(self) -> bool:
+        """False if it was cancelled. From now on it cannot be."""
+        if self._is_committed is None:
+            self._is_committed = self.set_running_or_notify_cancel()
+        return self._is_committed
+
+
 class Call(Protocol):
-    def __call__(self, timeout: float | None, future: Future[Outputs] | None, /) -> Outputs:
+    def __call__(self, timeout: float | None, future: Pending | None, /) -> Outputs:
         """Run once, wait, and return the outputs that were not bound. Thread-safe.
 
         If `future` is cancelled, nobody waits for the result any more.
@@ -50,7 +62,8 @@ class Connection(Protocol):
         self, network: str, direction: Direction, tensors: Mapping[str, SharedTensor | Array]
     ) -> dict[str, Import]: ...
 
-    def clear_imported(self, ids: Sequence[str]) -> None: ...
+    def clear_imported(self, ids: Sequence[str], *, wait: bool = True) -> None:
+        """With `wait`, no run is writing their memory when this returns."""
 
     def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
         """Input arrays are C-contiguous and in native byte order. Output arrays are filled."""
@@ -68,8 +81,10 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-def deliver(results: Outputs, destinations: Mapping[str, Array]) -> None:
-    """Move results into the caller's own arrays."""
+def deliver(results: Outputs, destinations: Mapping[str, Array], future: Pending | None) -> None:
+    """Move results into the caller's own arrays, which after a cancellation may hold later results."""
+    if future and not future.commit():
+        raise CancelledError("the request was cancelled")
     for name, destination in destinations.items():
         if name not in results:
             raise InvalidArgumentError(f"the network has no output {name!r}; it has {list(results)}")

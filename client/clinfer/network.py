@@ -75,7 +75,10 @@ class Network(Described):
         return self._connection.import_tensors(self.name, "output", tensors)
 
     def clear_imported(self, *imports: Import | Mapping[str, Import]) -> None:
-        """Release single imports, or whatever `import_inputs` and `import_outputs` returned."""
+        """Release single imports, or whatever `import_inputs` and `import_outputs` returned.
+
+        It waits for any run that is still writing their memory, such as one that has timed out.
+        """
         groups = ([group] if isinstance(group, Import) else group.values() for group in imports)
         self._connection.clear_imported([imported.id for group in groups for imported in group])
 

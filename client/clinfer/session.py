@@ -1,10 +1,11 @@
 """What a client shares with its networks and bindings."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from time import monotonic
 
-from clinfer.connection import Call, Connection, Outputs
+from clinfer.connection import Call, Connection, Outputs, Pending
 from clinfer.errors import DeadlineExceededError, NotFoundError, UnavailableError
 
 MAX_IN_FLIGHT = 64
@@ -20,25 +21,28 @@ class Session:
 
     def submit(self, call: Call, timeout: float | None) -> Future[Outputs]:
         self.connection.check_usable()
-        future: Future[Outputs] = Future()
+        future = Pending()
         try:
             self._workers.submit(_resolve, future, call, None if timeout is None else monotonic() + timeout)
         except RuntimeError as error:
             raise UnavailableError(f"the client takes no more requests: {error}") from None
         return future
 
+    def clear(self, ids: Sequence[str], *, wait: bool = True) -> None:
+        with suppress(NotFoundError, UnavailableError):  # they went with their network or connection
+            self.connection.clear_imported(ids, wait=wait)
+
     def clear_abandoned(self) -> None:
         with suppress(IndexError):
             while True:
-                with suppress(NotFoundError, UnavailableError):  # they went with their network or connection
-                    self.connection.clear_imported(self.abandoned.pop())
+                self.clear(self.abandoned.pop(), wait=False)
 
     def close(self) -> None:
         self._workers.shutdown(wait=False)
         self.connection.close()
 
 
-def _resolve(future: Future[Outputs], call: Call, deadline: float | None) -> None:
+def _resolve(future: Pending, call: Call, deadline: float | None) -> None:
     """The future stays pending until it has a result, so that it can be cancelled all the way."""
     try:
         timeout = None if deadline is None else deadline - monotonic()
@@ -46,8 +50,8 @@ def _resolve(future: Future[Outputs], call: Call, deadline: float | None) -> Non
             raise DeadlineExceededError("the deadline passed before the request was sent")
         outputs = {} if future.cancelled() else call(timeout, future)
     except Exception as error:
-        if future.set_running_or_notify_cancel():
+        if future.commit():
             future.set_exception(error)
     else:
-        if future.set_running_or_notify_cancel():
+        if future.commit():
             future.set_result(outputs)

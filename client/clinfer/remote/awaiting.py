@@ -1,6 +1,7 @@
 """Runs for asyncio. The event loop itself waits on the local socket, which saves two changes of thread."""
 
 import asyncio
+from concurrent.futures import wait
 from time import monotonic
 from weakref import WeakKeyDictionary
 
@@ -36,7 +37,13 @@ class Awaiter:
         async with self._rooms[loop]:
             if isinstance(call, RemoteCall) and (reply := await _exchange(call, deadline)) is not None:
                 return call.read(reply)
-            return await asyncio.wrap_future(self._session.submit(call, deadline and deadline - monotonic()))
+            future = self._session.submit(call, deadline and deadline - monotonic())
+            try:
+                return await asyncio.wrap_future(future)
+            except asyncio.CancelledError:
+                if not future.cancel():  # its thread is filling the caller's arrays, which takes a moment
+                    wait([future])
+                raise
 
 
 async def _exchange(call: RemoteCall, deadline: float | None) -> Buffer | None:
@@ -47,7 +54,7 @@ async def _exchange(call: RemoteCall, deadline: float | None) -> Buffer | None:
         lane = idle.pop()
     except IndexError:
         return None
-    if not isinstance(lane, SocketLane):
+    if not isinstance(lane, SocketLane) or call.pool.lost_streams:
         idle.append(lane)
         return None
     try:

@@ -1,11 +1,10 @@
 """Workloads on their way to a server."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache
 
-from clinfer.connection import Outputs, deliver
+from clinfer.connection import Outputs, Pending, deliver
 from clinfer.errors import InvalidArgumentError
 from clinfer.remote.pool import LanePool
 from clinfer.tensor_info import Array
@@ -48,10 +47,10 @@ class RemoteCall:
     repeatable: bool
     destinations: Outputs
 
-    def __call__(self, timeout: float | None, future: Future[Outputs] | None) -> Outputs:
-        return self.read(self.pool.exchange(self.request, timeout, future, self.repeatable))
+    def __call__(self, timeout: float | None, future: Pending | None) -> Outputs:
+        return self.read(self.pool.exchange(self.request, timeout, future, self.repeatable), future)
 
-    def read(self, reply: Buffer) -> Outputs:
+    def read(self, reply: Buffer, future: Pending | None = None) -> Outputs:
         results: Outputs = {}
         if reply:
             layout = self.reader.layout(reply)
@@ -62,7 +61,7 @@ class RemoteCall:
                 assert not isinstance(array, str)
                 results[name] = array.copy() if read_only else array
         if self.destinations:
-            deliver(results, self.destinations)
+            deliver(results, self.destinations, future)
         return results
 
 

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import BinaryIO
 import grpc
 
 from clinfer.client import Client
-from clinfer.connection import Call, Operand, Outputs, Progress
+from clinfer.connection import Call, Operand, Outputs, Pending, Progress
 from clinfer.defaults import ADDRESS
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import (
@@ -130,9 +129,9 @@ class RemoteConnection:
             name: Import(imports[name].id, imports[name].zero_copy, imports[name].reason) for name in tensors
         }
 
-    def clear_imported(self, ids: Sequence[str]) -> None:
+    def clear_imported(self, ids: Sequence[str], *, wait: bool = True) -> None:
         with self._link.calling() as stub:
-            stub.ClearImported(pb.ClearImportedRequest(ids=ids), metadata=self._metadata)
+            stub.ClearImported(pb.ClearImportedRequest(ids=ids, no_wait=not wait), metadata=self._metadata)
 
     def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
         if SharedTensor in map(type, (*inputs.values(), *outputs.values())):
@@ -167,7 +166,7 @@ class RemoteConnection:
         inputs: Mapping[str, Operand],
         outputs: Mapping[str, Operand],
         timeout: float | None,
-        future: Future[Outputs] | None,
+        future: Pending | None,
     ) -> Outputs:
         with ExitStack() as stack:
             given = stack.enter_context(self._imported(network, "input", inputs))
@@ -191,7 +190,8 @@ class RemoteConnection:
             yield plain | ids
         finally:
             if ids:
-                request = pb.ClearImportedRequest(ids=ids.values()).SerializeToString()
+                # Waiting for a run that has timed out would defeat the timeout.
+                request = pb.ClearImportedRequest(ids=ids.values(), no_wait=True).SerializeToString()
                 with suppress(Error):  # they went with their network or their server
                     self._link.exchange_as_owner(frames.CLEAR_IMPORTED, request, ())
 

@@ -6,9 +6,9 @@ import re
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import grpc
 
@@ -75,7 +75,7 @@ class Link:
         self._owner_lock = threading.Lock()
         self._channel = open_channel(address, tls)
         self._stub = RuntimeStub(self._channel)
-        self.pool = LanePool(address, self._open_lane, self.check_usable)
+        self.pool = LanePool(address, self._open_lane, self.check_usable, self._cancel_streams)
         _links.add(self)
 
     def connect(self, wait: float) -> None:
@@ -106,16 +106,9 @@ class Link:
             raise InvalidArgumentError(f"an argument has the wrong type or range: {error}") from error
 
     def server_info(self, deadline: float = math.inf, *, wait: bool = False) -> pb.ServerInfo:
-        timeout = CONNECT_SECONDS if deadline == math.inf else deadline - monotonic()
-        with self.calling() as stub:
-            # A blocking call would outlast its deadline if an earlier send is stuck in the network.
-            answer = stub.GetServerInfo.future(
-                pb.GetServerInfoRequest(), timeout=timeout, metadata=self.metadata, wait_for_ready=wait
-            )
-            try:
-                server: pb.ServerInfo = answer.result(max(timeout, 0))
-            except grpc.FutureTimeoutError:
-                raise DeadlineExceededError(f"{self.address} did not answer in time") from None
+        server: pb.ServerInfo = self._call_by(
+            deadline, self._stub.GetServerInfo, pb.GetServerInfoRequest(), wait
+        )
         if server.instance != self._instance:  # it was restarted
             self._instance = server.instance
             self.pool.close_idle()
@@ -131,16 +124,15 @@ class Link:
             )
         with self._owner_lock:
             for _ in range(2):  # the server may have been restarted since the last import
-                lane, self._owner = self._owner or self._open_socket(math.inf), None
+                lane = self._owner = self._owner or self._open_socket(math.inf)
                 try:
-                    reply = lane.exchange([request], method, descriptors)
-                except OSError:
-                    continue
+                    return lane.exchange([request], method, descriptors)
                 except Error:
-                    self._owner = lane
                     raise
-                self._owner = lane
-                return reply
+                except BaseException as error:  # a reply may still be on its way
+                    self._owner = None
+                    if not isinstance(error, OSError):
+                        raise
         raise UnavailableError(f"lost the connection to the local socket of {self.address}")
 
     def close(self) -> None:
@@ -149,11 +141,14 @@ class Link:
         self._refusal = "the client is closed; connect again"
         with self._lanes_lock:
             lanes = list(self._lanes)
+        owner, self._owner = self._owner, None
         for lane in lanes:
-            lane.interrupt()
+            if lane is not owner:
+                lane.interrupt()
         self.pool.close_idle()
-        self._owner = None
         self._channel.close()
+        if owner:
+            owner.finish()  # the server clears the imports, and waits for the runs that write them
 
     def abandon_after_fork(self) -> None:
         """The child's copies of the sockets would keep the parent's imports alive after it died."""
@@ -166,6 +161,20 @@ class Link:
                 lane.close()
         self._inherited, self.pool.idle = self.pool.idle, []  # gRPC's objects must not be touched here
 
+    def _call_by(self, deadline: float, method: Any, request: object, wait: bool = False) -> Any:
+        timeout = CONNECT_SECONDS if deadline == math.inf else deadline - monotonic()
+        with self.calling():
+            # A blocking call would outlast its deadline if an earlier send is stuck in the network.
+            answer = method.future(request, timeout=timeout, metadata=self.metadata, wait_for_ready=wait)
+            try:
+                return answer.result(max(timeout, 0))
+            except grpc.FutureTimeoutError:
+                raise DeadlineExceededError(f"{self.address} did not answer in time") from None
+
+    def _cancel_streams(self, keys: Sequence[str], deadline: float) -> None:
+        with suppress(UnsupportedError):  # an older server
+            self._call_by(deadline, self._stub.CancelStreams, pb.CancelStreamsRequest(keys=keys))
+
     def _open_lane(self, deadline: float) -> Lane:
         if self._transport == "auto":
             try:
@@ -175,7 +184,7 @@ class Link:
         else:
             self.server_info(deadline)  # a clearer failure than a stream's, if there is no server
         with self.calling():
-            lane = StreamLane(self._channel, self.metadata)
+            lane = StreamLane(self._channel, self.metadata, self.pool.lost_streams.add)
         with self._lanes_lock:
             self._lanes.add(lane)
         return lane

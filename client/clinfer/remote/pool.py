@@ -36,14 +36,21 @@ class Lane(Protocol):
 
 class LanePool:
     def __init__(
-        self, address: str, open_lane: Callable[[float], Lane], check_usable: Callable[[], None]
+        self,
+        address: str,
+        open_lane: Callable[[float], Lane],
+        check_usable: Callable[[], None],
+        cancel_streams: Callable[[Sequence[str], float], None],
     ) -> None:
-        """`open_lane` takes a deadline. `check_usable` raises once the client is closed."""
+        """The numbers are deadlines. `check_usable` raises once the client is closed."""
+        self._cancel_streams = cancel_streams
         self._address = address
         self._open_lane = open_lane
         self._check_usable = check_usable
         self._watchdog = Watchdog()
         self.idle: list[Lane] = []
+        self.lost_streams: set[str] = set()
+        """By key. The server may not know yet, and could run a request of theirs after a later one."""
 
     def exchange(
         self,
@@ -83,6 +90,9 @@ class LanePool:
     def _attempt(
         self, request: Sequence[Buffer], method: int, deadline: float, future: Future[Outputs] | None
     ) -> Buffer:
+        if self.lost_streams:
+            self._cancel_streams(keys := list(self.lost_streams), deadline)
+            self.lost_streams.difference_update(keys)
         try:
             lane = self.idle.pop()
         except IndexError:

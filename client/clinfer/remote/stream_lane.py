@@ -5,9 +5,10 @@ nearly doubles a small round trip. Its blocking unary calls do without them, thr
 that the calling thread drives. This file, and no other, uses that private layer for a stream.
 """
 
+import secrets
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -17,6 +18,7 @@ from clinfer.errors import UnsupportedError
 from clinfer.wire import fragments
 from clinfer.wire.fields import Buffer
 from clinfer.wire.frames import ENQUEUE_WORKLOAD
+from clinfer.wire.streams import KEY_METADATA
 
 core: Any = import_module("grpc._cython.cygrpc")
 
@@ -25,9 +27,16 @@ _NO_FLAGS = 0
 
 
 class StreamLane:
-    def __init__(self, channel: grpc.Channel, metadata: tuple[tuple[str, str], ...]) -> None:
+    def __init__(
+        self,
+        channel: grpc.Channel,
+        metadata: tuple[tuple[str, str], ...],
+        on_loss: Callable[[str], object] | None = None,
+    ) -> None:
+        """`on_loss` is given the stream's key if a request is left unanswered."""
         fragments.keep_freed_memory()
-        metadata = (*metadata, fragments.METADATA)
+        self._key, self._on_loss = secrets.token_hex(16), on_loss
+        metadata = (*metadata, fragments.METADATA, (KEY_METADATA, self._key))
         # Each batch of operations ends in one event, which carries the batch's tag.
         batches = (
             ((core.SendInitialMetadataOperation(metadata, _NO_FLAGS),), "opened"),
@@ -47,6 +56,25 @@ class StreamLane:
             raise UnsupportedError("a stream carries only workloads")
         if self._interrupted or "ended" not in self._due:
             raise BrokenPipeError("the stream has ended")
+        try:
+            return self._send_and_receive(request)
+        except BaseException:
+            self._report_loss()
+            raise
+
+    def interrupt(self) -> None:
+        self._report_loss()  # now, since whoever cancels may go on before `exchange` has failed
+        self._interrupted = True
+        self._call.cancel(core.StatusCode.cancelled, "")
+
+    def close(self) -> None:
+        self._close()
+
+    def _report_loss(self) -> None:
+        if self._on_loss:
+            self._on_loss(self._key)
+
+    def _send_and_receive(self, request: Sequence[Buffer]) -> Buffer:
         messages = iter(fragments.cut(request))
         message = next(messages)
         for following in messages:
@@ -54,13 +82,6 @@ class StreamLane:
             message = following
         first = self._receive(core.SendMessageOperation(message, _NO_FLAGS))
         return fragments.join(first, iter(self._receive, None))
-
-    def interrupt(self) -> None:
-        self._interrupted = True
-        self._call.cancel(core.StatusCode.cancelled, "")
-
-    def close(self) -> None:
-        self._close()
 
     def _receive(self, *alongside: object) -> bytes:
         receive = core.ReceiveMessageOperation(_NO_FLAGS)

@@ -2,7 +2,7 @@
 
 from clinfer_server.runtime.counters import NetworkStatistics, Statistics
 from clinfer_server.runtime.engine import Engine
-from clinfer_server.runtime.regions import NamedMode, Region, open_segment
+from clinfer_server.runtime.regions import NamedMode, Region, Registration, open_segment
 from clinfer_server.runtime.settings import Settings
 from clinfer_server.runtime.windows import Window, window_in_memfd, window_over
 
@@ -11,6 +11,7 @@ __all__ = [
     "NamedMode",
     "NetworkStatistics",
     "Region",
+    "Registration",
     "Settings",
     "Statistics",
     "Window",

@@ -1,11 +1,13 @@
 """The runtime's front door: networks by name, imports, and requests. Every method is thread-safe."""
 
 import contextlib
+import itertools
 import logging
 import math
 import re
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -31,9 +33,11 @@ from clinfer_server.runtime.blueprint import Blueprint, read_graph
 from clinfer_server.runtime.counters import Counters, Statistics
 from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.imports import ImportEntry, ImportTable
+from clinfer_server.runtime.leases import Footprint, Leases, footprint_of
 from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.pipeline import Recipe
 from clinfer_server.runtime.profiler import Profiler
+from clinfer_server.runtime.regions import Registration
 from clinfer_server.runtime.request import Operand, Request, check_request
 from clinfer_server.runtime.routines import Routines
 from clinfer_server.runtime.scheduler import RetiredError
@@ -67,6 +71,7 @@ class Engine:
         self._networks: dict[str, Network] = {}
         self._routines = Routines()
         self._imports = ImportTable(settings.max_imports, self._routines.forget)
+        self._leases = Leases()
         self._worker = Background()
         self._lock = threading.Lock()
         self._closed = False
@@ -141,6 +146,7 @@ class Engine:
             self._imports.clear_network(name)
             self._routines.forget()
         network.close()
+        self._leases.wait_for_network(name)
 
     def describe(self, name: str) -> NetworkInfo:
         return self._find(name).info
@@ -181,12 +187,26 @@ class Engine:
         made = zip(windows, ids, reasons, strict=True)
         return {tensor: Import(import_id, not reason, reason) for tensor, import_id, reason in made}
 
-    def clear_imported(self, ids: Iterable[str]) -> None:
-        self._imports.clear(ids)
+    def clear_imported(
+        self, ids: Iterable[str], cancelled: Cancelled | None = None, *, wait: bool = True
+    ) -> None:
+        """With `wait`, the memory is then quiet, even that of an id which had been cleared before."""
+        keys = set(ids)
+        try:
+            self._imports.clear(keys)
+        finally:
+            if wait:
+                self.wait_until_quiet(lambda registration: registration.key in keys, cancelled)
 
     def release(self, owner: Hashable) -> None:
         """Clear all that a client imported."""
         self._imports.release(owner)
+
+    def wait_until_quiet(
+        self, chosen: Callable[[Registration], bool], cancelled: Cancelled | None = None
+    ) -> None:
+        """Wait for the requests that now write the chosen memory, and for those given up that read it."""
+        self._leases.wait_for_memory(chosen, cancelled)
 
     def enqueue(
         self,
@@ -196,21 +216,25 @@ class Engine:
         deadline: float = math.inf,
         cancelled: Cancelled | None = None,
         key: Hashable = None,
+        on_turn: Callable[[], None] | None = None,
     ) -> dict[str, Array]:
         """Run on the calling thread, and return every output; one that was bound is a view of its memory.
 
         `deadline` is by `time.monotonic`. A request that names only imports is quicker with a `key`, which
         must stand for its network, inputs and outputs.
         """
+        footprint: Footprint | None
         while True:
             if routine := self._routines.find(key):
-                network = routine.network
-                request = Request(routine.values, routine.targets, True, False, deadline, cancelled)
+                network, footprint = routine.network, routine.footprint
+                request = Request(routine.values, routine.targets, True, False, deadline, cancelled, on_turn)
             else:
                 era, network = self._routines.era, self._find(name)
                 request = check_request(network.ports, self._imports, inputs, outputs)
-                request.deadline, request.cancelled = deadline, cancelled
+                request.deadline, request.cancelled, request.on_turn = deadline, cancelled, on_turn
                 routine = self._routines.learn(key, era, network, request) if key else None
+                footprint = footprint_of(name, request)
+            lease = footprint and self._leases.take(footprint, request)
             try:
                 return network.scheduler.submit(request, routine.run if routine else network.run)
             except RetiredError:
@@ -221,6 +245,9 @@ class Engine:
             except DeviceError as error:
                 self._watch.check(error)
                 raise
+            finally:
+                if lease:
+                    self._leases.release(lease)
 
     def rehearse(
         self, name: str, inputs: Mapping[str, Operand], outputs: Mapping[str, str], key: Hashable
@@ -238,15 +265,26 @@ class Engine:
         name: str,
         calls: Sequence[tuple[Mapping[str, Operand], Mapping[str, str]]],
         deadline: float,
-        cancelled: Cancelled | None = None,
+        cancelled: Sequence[Cancelled] = (),
     ) -> list[bool]:
-        """Run calls with imported outputs as a batch, and say which were served. `enqueue` takes the rest."""
+        """Run calls with imported outputs as a batch, and say which were served. `enqueue` takes the rest.
+
+        `cancelled` has a function for each call, or none at all.
+        """
+        leases = []
         try:
             network = self._find(name)
             requests = [check_request(network.ports, self._imports, *call) for call in calls]
-            return network.run_together(requests, deadline, cancelled)
+            for request, has_gone in itertools.zip_longest(requests, cancelled):
+                request.deadline, request.cancelled = deadline, has_gone
+                if footprint := footprint_of(name, request):
+                    leases.append(self._leases.take(footprint, request, wait=False))
+            return network.run_together(requests, deadline, lambda: any(ask() for ask in cancelled))
         except (Error, RetiredError):
             return [False] * len(calls)
+        finally:
+            for lease in leases:
+                self._leases.release(lease)
 
     def set_profiling(self, name: str, enabled: bool) -> None:
         self._find(name).profiler.switch(enabled)
@@ -256,10 +294,11 @@ class Engine:
 
     def statistics(self) -> Statistics:
         networks = self._networks.copy().values()
+        counts = [network.statistics() for network in networks]
         sizes = self._imports.sizes()
         compiler = self._opencl.statistics if self._opencl else None
         return Statistics(
-            networks=[network.statistics() for network in networks],
+            networks=[replace(each, queued=each.queued + self._leases.waiting(each.name)) for each in counts],
             imports=len(sizes),
             imported_bytes=sum(sizes),
             compile_seconds=compiler.compile_seconds if compiler else 0.0,

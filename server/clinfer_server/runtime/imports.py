@@ -3,10 +3,11 @@
 import secrets
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from clinfer.descriptions import Direction
 from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from clinfer_server.runtime.regions import Registration
 from clinfer_server.runtime.windows import Attachment
 
 
@@ -18,7 +19,7 @@ class ImportEntry(NamedTuple):
 
 
 class ImportTable:
-    """Removing an import only forgets it: a request that is using it keeps its memory until it ends."""
+    """Removing an import stops new requests. One that has its lease keeps the memory until it ends."""
 
     def __init__(self, limit: int, on_removal: Callable[[], None]) -> None:
         self._on_removal = on_removal
@@ -31,6 +32,8 @@ class ImportTable:
         if any(imported.attachment.segment for imported in imports):
             self._drop_unlinked()
         ids = [secrets.token_hex(16) for _ in imports]
+        for key, imported in zip(ids, imports, strict=True):
+            imported.attachment.registration = Registration(key, owner)
         with self._lock:
             if len(self._owned.get(owner, ())) + len(ids) > self._limit:
                 raise ResourceExhaustedError(f"a client may hold {self._limit} imports; clear some first")
@@ -74,6 +77,7 @@ class ImportTable:
             removed = {key: self._imports.pop(key) for key in ids if key in self._imports}
             for key, imported in removed.items():
                 self._owned.get(imported.owner, set()).discard(key)
+                cast(Registration, imported.attachment.registration).is_revoked = True
             if removed:
                 self._on_removal()
         return len(removed)

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from clinfer.client import Client
-from clinfer.connection import Call, Operand, Outputs, Progress, deliver
+from clinfer.connection import Call, Operand, Outputs, Pending, Progress, deliver
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import InvalidArgumentError, UnavailableError, UnsupportedError
 from clinfer.profile import Profile
@@ -78,8 +77,8 @@ class _Connection:
         windows = {name: _window(tensor) for name, tensor in tensors.items()}
         return self._engine.import_tensors(network, direction, windows)
 
-    def clear_imported(self, ids: Sequence[str]) -> None:
-        self._engine.clear_imported(ids)
+    def clear_imported(self, ids: Sequence[str], *, wait: bool = True) -> None:
+        self._engine.clear_imported(ids, wait=wait)
 
     def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
         operands = {name: _window(v) if isinstance(v, SharedTensor) else v for name, v in inputs.items()}
@@ -87,13 +86,14 @@ class _Connection:
         targets = {k: v if isinstance(v, str) else _window(v) for k, v in outputs.items() if k not in filled}
         key = _key(network, inputs, outputs)
 
-        def call(timeout: float | None, future: Future[Outputs] | None) -> Outputs:
+        def call(timeout: float | None, future: Pending | None) -> Outputs:
             deadline = math.inf if timeout is None else monotonic() + timeout
             cancelled = future.cancelled if future else None
             results = self._engine.enqueue(network, operands, targets, deadline, cancelled, key)
             for name in targets:
                 del results[name]
-            deliver(results, filled)
+            if filled:
+                deliver(results, filled, future)
             return results
 
         return call

@@ -6,7 +6,7 @@ import mmap
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -65,6 +65,16 @@ class Segment:
             rest = rest[done:]
 
 
+@dataclass(eq=False, slots=True)
+class Registration:
+    """What lets requests name some memory: an import, or a region of Triton's protocol."""
+
+    key: str
+    owner: Hashable
+    is_revoked: bool = False
+    """Set before its leases are waited for, which stops a request that had already looked it up."""
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
     """A block of bytes. It is unmapped once nothing refers to it, so a running request keeps it alive.
@@ -78,6 +88,7 @@ class Region:
     memory: Array | None = None
     """The bytes, or None if they must go through `segment`."""
     segment: Segment | None = None
+    registration: Registration | None = None
     recent: dict[object, Any] = field(default_factory=dict)
     """Windows that were imported for one call, kept because a device is slow to pin memory."""
 

@@ -1,5 +1,6 @@
 """A checked request, on its way through the scheduler to a pipeline."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
-from clinfer_server.backends.cancellation import Cancelled
+from clinfer_server.backends.cancellation import Cancelled, check_wanted
 from clinfer_server.backends.protocol import Backend, HostTensor, Plan
 from clinfer_server.runtime.imports import ImportTable
 from clinfer_server.runtime.regions import THIS_PROCESS
@@ -67,13 +68,19 @@ class Request:
     """A batch comes in too many sizes to compile each; the kernels for open sizes were tiled for it."""
     deadline: float | None = None
     cancelled: Cancelled | None = None
-    """Asked only if the request has to wait, or runs a Loop for long."""
+    """Whether the caller has gone. Any thread may ask."""
     on_turn: Callable[[], None] | None = None
     """Called when the request leaves the queue, if it had to wait there."""
     counted: bool = True
     """A rehearsal is not."""
     ran_as: "tuple[Stage, Plan] | None" = None
     """Left by a run that took just one plan."""
+    exposed: tuple[Attachment, ...] = ()
+    """The targets that a backend was given to write, which it does whether or not the caller has gone."""
+
+    @property
+    def may_expire(self) -> bool:
+        return self.deadline is not None and self.deadline < math.inf
 
     def arrays(self) -> dict[str, Array]:
         return {name: array_of(value) for name, value in self.values.items()}
@@ -81,7 +88,10 @@ class Request:
     def deliver(self, name: str, result: Array) -> Array:
         """Copy a result to its target, if it has one."""
         target = self.targets.get(name)
-        return result if target is None else target.fit(name, result.shape).checked().write(result)
+        if target is None:
+            return result
+        check_wanted(self.cancelled)
+        return target.fit(name, result.shape).checked().write(result)
 
     def overlaps(self) -> dict[str, list[str]]:
         """For each output that shares memory with inputs, their names. Raises if two outputs do."""

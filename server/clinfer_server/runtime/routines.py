@@ -8,6 +8,7 @@ from typing import cast
 from clinfer.connection import Outputs
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnsupportedError
 from clinfer_server.backends.cancellation import loop_limit
+from clinfer_server.runtime.leases import Footprint
 from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.windows import Attachment
@@ -21,14 +22,19 @@ class Routine:
     def __init__(self, network: Network, request: Request) -> None:
         self.network = network
         self.values, self.targets = request.values, request.targets
+        self.footprint = Footprint(network.info.name, request)
         self._tensors = [cast(Attachment, each) for each in (*self.values.values(), *self.targets.values())]
+        self._outputs = tuple(self._tensors[len(self.values) :])
+        self._is_in_place = bool(request.overlaps())
         self._results = {name: cast(Attachment, target).array for name, target in self.targets.items()}
         self._repeat: Callable[[], bool] | None = None
 
     def run(self, request: Request) -> Outputs:
         loop_limit.set(None)
-        repeat = self._repeat
+        repeat = None if self._is_in_place and request.may_expire else self._repeat
+        request.exposed = self._outputs
         if not (repeat and self.network.profiler.passes_over() and repeat()):
+            request.exposed = ()
             self.network.run(request)
             self._follow(request)
         return self._results.copy()

@@ -181,11 +181,15 @@ class Stage:
                 attachment = target.fit(name, shape)
                 if attachment.segment:
                     attachment = attachment.checked() if attachment.mapped else None
-                # With several stages, a later one may still need the input.
+                # A later stage may still need the input, and a caller that times out may rewrite it.
                 if name in overlaps and (
-                    scratch or not self._in_place(plan, name, attachment, values, overlaps)
+                    scratch
+                    or request.may_expire
+                    or not self._in_place(plan, name, attachment, values, overlaps)
                 ):
                     attachment = None
+                if attachment:
+                    request.exposed += (attachment,)
             elif scratch and name not in self._results:
                 attachment = self._border_memory(scratch, name, info.dtype, shape)
             if attachment:

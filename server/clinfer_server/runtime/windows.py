@@ -12,7 +12,14 @@ from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
 from clinfer.wire.workloads import check_shape
 from clinfer_server.backends.protocol import Backend, HostTensor
-from clinfer_server.runtime.regions import Region, allocate_region, check_fit, map_memfd, region_over
+from clinfer_server.runtime.regions import (
+    Region,
+    Registration,
+    allocate_region,
+    check_fit,
+    map_memfd,
+    region_over,
+)
 
 Extent = tuple[tuple[int, int], int, int]
 """A file, and the first byte and the end of a range in it."""
@@ -45,6 +52,10 @@ class Window:
         start = self.region.start + self.offset
         object.__setattr__(self, "extent", (self.region.file, start, start + size))
 
+    @property
+    def registration(self) -> Registration | None:
+        return self.region.registration
+
     def attach(self) -> "Attachment":
         """For one call."""
         key, recent = (self.offset, self.dtype, self.shape), self.region.recent
@@ -76,6 +87,7 @@ class Attachment:
         self.extent = window.extent
         self.nbytes = self.extent[2] - self.extent[1]
         self.segment = window.region.segment
+        self.registration = window.registration
         self.mapped = window.region.memory is not None
         self.is_rehearsed = False
         self._offset, self._whole = window.offset, whole

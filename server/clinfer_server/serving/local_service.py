@@ -60,6 +60,8 @@ class LocalService:
         finally:
             if not self.draining:  # requests on the client's other connections may still need them
                 self.engine.release(sock)
+            # The socket closes next, which tells a client that waits for it that its memory is quiet.
+            self.engine.wait_until_quiet(lambda registration: registration.owner is sock)
 
 
 class _Connection(Regular):
@@ -77,7 +79,7 @@ class _Connection(Regular):
             arrived, self._peeked = self._peeked or self._place.heard, None
             try:
                 if method == frames.ENQUEUE_WORKLOAD:
-                    reply = self._handler.handle(body, arrived, math.inf, self._cancelled)
+                    reply = self._handler.handle(body, arrived, math.inf, self.has_hung_up, self._note_turn)
                 else:
                     reply = [self._control(method, body, descriptors)]
             except Exception as exception:
@@ -100,7 +102,8 @@ class _Connection(Regular):
                 request, _DIRECTIONS[method], local=True, descriptors=descriptors, owner=self._socket
             ).SerializeToString()
         if method == frames.CLEAR_IMPORTED:
-            self._service.engine.clear_imported(list(parse(pb.ClearImportedRequest, body).ids))
+            clearing = parse(pb.ClearImportedRequest, body)
+            self._service.engine.clear_imported(clearing.ids, wait=not clearing.no_wait)
         elif method == frames.REHEARSE_WORKLOAD:
             self._handler.rehearse(body)
         elif method != frames.AUTHENTICATE:

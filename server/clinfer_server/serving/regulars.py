@@ -1,7 +1,7 @@
 """Local connections that repeat a request: which express takes them, and how it answers them."""
 
 import contextlib
-import select
+import ctypes
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ _QUICK_SECONDS = 300e-6
 _SLOW_RUNS_FORGIVEN = 3
 """On a busy machine any run can be slow now and then."""
 _KNOWN_FRAMES = 64
+_poll = ctypes.PyDLL(None).poll
+"""Unlike `select.poll`, it keeps the interpreter's lock, which a busy server would be slow to get back."""
 
 
 class Expresses:
@@ -52,6 +54,8 @@ class Regular(ABC):
 
     def __init__(self, sock: socket.socket, place: Place, handler: WorkloadHandler) -> None:
         self._socket, self._place, self._handler = sock, place, handler
+        self._hang_up = (ctypes.c_int * 2)(sock.fileno(), 0)
+        """A `struct pollfd` that asks for no event. A hang-up is always reported."""
         self._turn_came: float | None = None
         """When the request in hand left the queue, if it had to wait."""
         self._peeked: float | None = None
@@ -68,10 +72,8 @@ class Regular(ABC):
         """Read one frame and reply. Returns the express that should answer the next, if any."""
 
     def has_hung_up(self) -> bool:
-        """That is how a client cancels. Several threads may ask at once, and cannot share a poll object."""
-        hangup = select.poll()
-        hangup.register(self._socket, select.POLLHUP)
-        return bool(hangup.poll(0))
+        """That is how a client cancels."""
+        return bool(_poll(self._hang_up, 1, 0) > 0)
 
     def answer_if_quick(self) -> bool:
         began = monotonic()
@@ -95,14 +97,13 @@ class Regular(ABC):
             return [False] * len(members)
         repeats = [member._known[frame].repeat for member, frame in waiting.items()]
         outcomes = members[0]._handler.handle_together(
-            repeats, arrived, lambda: any(map(Regular.has_hung_up, waiting))
+            repeats, arrived, [member.has_hung_up for member in waiting]
         )
         served = dict(zip(waiting, outcomes, strict=True))
         return [served.get(member, False) and member._conclude(waiting[member]) for member in members]
 
-    def _cancelled(self) -> bool:
-        self._turn_came = monotonic()  # the runtime asks only if the request waits, and last at its turn
-        return self.has_hung_up()
+    def _note_turn(self) -> None:
+        self._turn_came = monotonic()
 
     def _remember(self, frame: bytes, seconds: float, expresses: Expresses) -> "Express[Regular] | None":
         """`frame` is a whole request with no inline output, which took that long once its turn had come."""

@@ -109,7 +109,7 @@ class RuntimeService:
         return self._importer.import_tensors(request, "output", local=is_local(context))
 
     def ClearImported(self, request: pb.ClearImportedRequest, context: Context) -> pb.ClearImportedResponse:
-        self._engine.clear_imported(list(request.ids))
+        self._engine.clear_imported(request.ids, ended(context), wait=not request.no_wait)
         return pb.ClearImportedResponse()
 
     def EnqueueWorkload(self, request: bytes, context: Context) -> bytes:
@@ -119,6 +119,10 @@ class RuntimeService:
         self, requests: Iterator[bytes], context: Context, send: Callable[[bytes | None], None]
     ) -> None:
         self._streams.serve(self._handlers("stream"), requests, context, send)
+
+    def CancelStreams(self, request: pb.CancelStreamsRequest, context: Context) -> pb.CancelStreamsResponse:
+        self._streams.cancel(request.keys)
+        return pb.CancelStreamsResponse()
 
     def SetProfiling(self, request: pb.SetProfilingRequest, context: Context) -> pb.SetProfilingResponse:
         self._engine.set_profiling(request.network, request.enabled)

@@ -2,22 +2,24 @@
 
 import math
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from time import monotonic
 from typing import Protocol
 
 import grpc
 
-from clinfer.errors import Error
+from clinfer.errors import Error, InvalidArgumentError
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import fragments, status
 from clinfer.wire.fields import Buffer
+from clinfer.wire.streams import KEY_METADATA, MAX_KEY_LENGTH
 from clinfer_server.backends.cancellation import Cancelled
 
 MAX_IN_FLIGHT = 64
 """Past this, a stream is not read until a reply has gone out."""
+_KEPT_KEYS = 16384
 
 
 def deadline_of(context: grpc.ServicerContext) -> float:
@@ -45,6 +47,9 @@ class Streams:
         fragments.keep_freed_memory()
         self._workers = workers
         self._open: set[WorkloadStream] = set()
+        self._cancelled: OrderedDict[str, None] = OrderedDict()
+        """The latest keys, for streams that are still on their way."""
+        self._lock = threading.Lock()
 
     def serve(
         self,
@@ -54,11 +59,26 @@ class Streams:
         send: Callable[[bytes | None], None],
     ) -> None:
         stream = WorkloadStream(handler, context, send)
-        self._open.add(stream)
+        with self._lock:
+            self._open.add(stream)
+            if stream.key in self._cancelled:
+                stream.cancel()
         try:
             stream.serve(messages, self._workers)
         finally:
             self._open.remove(stream)
+
+    def cancel(self, keys: Iterable[str]) -> None:
+        wanted = dict.fromkeys(keys)
+        if not all(0 < len(key) <= MAX_KEY_LENGTH for key in wanted):
+            raise InvalidArgumentError(f"a stream's key has 1 to {MAX_KEY_LENGTH} characters")
+        with self._lock:
+            self._cancelled.update(wanted)
+            while len(self._cancelled) > _KEPT_KEYS:
+                self._cancelled.popitem(last=False)
+        for stream in list(self._open):
+            if stream.key in wanted:
+                stream.cancel()
 
     def drain(self) -> None:
         for stream in list(self._open):
@@ -71,10 +91,12 @@ class WorkloadStream:
     ) -> None:
         self._handler = handler
         self._context = context
-        self._cancelled = ended(context)
+        self._is_cancelled = False
         self._send = send
         self._deadline = deadline_of(context)
-        self._fragmented = fragments.METADATA in context.invocation_metadata()
+        metadata = context.invocation_metadata()
+        self._fragmented = fragments.METADATA in metadata
+        self.key = next((value for name, value in metadata if name == KEY_METADATA), None)
         self._state = threading.Lock()
         self._answered = threading.Condition(self._state)
         self._unanswered = 0
@@ -113,6 +135,13 @@ class WorkloadStream:
             self._context.set_details(details)
             if not self._unanswered:
                 self._send(None)
+
+    def cancel(self) -> None:
+        self._is_cancelled = True  # gRPC would say so only a moment later
+        self._context.cancel()
+
+    def _cancelled(self) -> bool:
+        return self._is_cancelled or not self._context.is_active()
 
     def _answer(self, message: Buffer, number: int, arrived: float) -> None:
         try:

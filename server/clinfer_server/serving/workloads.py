@@ -56,7 +56,7 @@ class WorkloadHandler:
         self._engine.rehearse(layout.head.network, layout.tensors(message), layout.head.outputs, layout.whole)
 
     def handle_together(
-        self, repeats: Sequence[Repeat], arrived: float, cancelled: Callable[[], bool]
+        self, repeats: Sequence[Repeat], arrived: float, cancelled: Sequence[Callable[[], bool]]
     ) -> list[bool]:
         """Which of these requests to one network were served. `handle` serves the others, or says why not."""
         network = repeats[0].head.network
@@ -68,7 +68,12 @@ class WorkloadHandler:
         return served
 
     def handle(
-        self, message: Buffer, arrived: float, deadline: float, cancelled: Callable[[], bool]
+        self,
+        message: Buffer,
+        arrived: float,
+        deadline: float,
+        cancelled: Callable[[], bool],
+        on_turn: Callable[[], None] | None = None,
     ) -> list[Buffer]:
         """Times are `time.monotonic`'s; no deadline is infinity. Raises only clinfer's errors."""
         network = ""
@@ -78,7 +83,9 @@ class WorkloadHandler:
             if arrived + timeout < deadline:
                 deadline = arrived + timeout
             inputs = layout.tensors(message)
-            results = self._engine.enqueue(network, inputs, outputs, deadline, cancelled, layout.whole)
+            results = self._engine.enqueue(
+                network, inputs, outputs, deadline, cancelled, layout.whole, on_turn
+            )
             if len(results) == len(outputs):
                 reply: list[Buffer] = [reply_head]
             else:

@@ -3,17 +3,19 @@
 import threading
 import time
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, cast
 
 import grpc
 
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from clinfer.tensor_info import DType
-from clinfer_server.runtime import NamedMode, Region, Window, open_segment
+from clinfer_server.runtime import Engine, NamedMode, Region, Registration, Window, open_segment
 from clinfer_server.serving.access import is_local
 from clinfer_server.serving.imports import require_local
 from clinfer_server.serving.oip.callers import Caller, Callers
+from clinfer_server.serving.streams import ended
 
 MAX_NAME_LENGTH = 255
 _SWEEP_SECONDS = 0.5
@@ -33,9 +35,12 @@ class Registered(NamedTuple):
             )
         return Window(self.segment, self.offset + offset, dtype, shape, size)
 
+    def revoke(self) -> None:
+        cast(Registration, self.segment.registration).is_revoked = True
+
 
 class Regions:
-    """Removing a region only forgets it: a request that is using it keeps its memory until it ends."""
+    """Removing a region stops new requests. One that has its lease keeps the memory until it ends."""
 
     def __init__(self, mode: NamedMode, port: int, limit: int) -> None:
         self._mode: NamedMode = mode
@@ -57,24 +62,32 @@ class Regions:
                 f"{size} bytes at offset {offset} do not fit in segment {key!r} of {segment.size} bytes"
             )
         caller = self._callers.identify(context.peer())
+        segment = replace(segment, registration=Registration(name, caller))
         with self._lock:
             owned = self._owned.setdefault(caller, {})
             if name not in owned and len(owned) >= self._limit:
                 raise ResourceExhaustedError(
                     f"a client may hold {self._limit} regions; unregister some first"
                 )
+            if replaced := owned.get(name):
+                replaced.revoke()
             owned[name] = Registered(key, segment, offset, size)
             if not self._sweeping:
                 threading.Thread(target=self._sweep, name="clinfer-regions", daemon=True).start()
                 self._sweeping = True
 
-    def unregister(self, context: grpc.ServicerContext, name: str) -> None:
+    def unregister(self, context: grpc.ServicerContext, name: str, engine: Engine) -> None:
         """An empty name stands for all of the caller's. As in Triton, an unknown one is no error."""
-        owned = self.of(context)
-        if name:
-            owned.pop(name, None)
-        else:
-            owned.clear()
+        if not (is_local(context) and self._mode != "off"):
+            return
+        caller = self._callers.identify(context.peer())
+        with self._lock:
+            owned = self._owned.get(caller, {})
+            for each in owned.keys() & [name] if name else list(owned):
+                owned.pop(each).revoke()
+        engine.wait_until_quiet(
+            lambda used: used.is_revoked and used.owner == caller and name in ("", used.key), ended(context)
+        )
 
     def of(self, context: grpc.ServicerContext) -> dict[str, Registered]:
         if not (self._owned and is_local(context)):

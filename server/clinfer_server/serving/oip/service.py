@@ -140,7 +140,7 @@ class InferenceService:
     def SystemSharedMemoryUnregister(
         self, request: pb.SystemSharedMemoryUnregisterRequest, context: Context
     ) -> pb.SystemSharedMemoryUnregisterResponse:
-        self._regions.unregister(context, request.name)
+        self._regions.unregister(context, request.name, self._engine)
         return pb.SystemSharedMemoryUnregisterResponse()
 
     def CudaSharedMemoryUnregister(
