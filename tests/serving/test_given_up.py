@@ -1,0 +1,212 @@
+"""A request that timed out or was cancelled spoils no later result, and cleared memory is quiet."""
+
+import asyncio
+import random
+import signal
+from contextlib import contextmanager, suppress
+from multiprocessing import shared_memory
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
+
+import clinfer
+from clinfer.v1 import runtime_pb2 as pb
+from clinfer.v1.runtime_pb2_grpc import RuntimeStub
+from clinfer_server import Runtime
+from tests.runtime.models import parse
+from tests.servers import ServerProcess, wait_until
+
+CUBE = parse(
+    """g (float[N, N] x) => (float[1, 1] y) {
+        square = MatMul(x, x); cube = MatMul(square, x); y = ReduceMax(cube)
+    }"""
+)
+"""Its time goes with its input, and it writes its output last."""
+NEGATE = parse("g (float[N, 1] x) => (float[N, 1] y) { y = Neg(x) }")
+SLOW = np.ones((1200, 1200), "float32")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("given-up")
+    (folder / "cube.onnx").write_bytes(CUBE)
+    (folder / "negate.onnx").write_bytes(NEGATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def mapping(folder):
+    with ServerProcess(folder, "--named-shm", "map") as process:
+        yield process
+        assert "Traceback" not in process.log, process.log
+
+
+@pytest.fixture(scope="module")
+def copying(folder):
+    with ServerProcess(folder, "--named-shm", "copy") as process:
+        yield process
+
+
+@pytest.fixture(params=["auto", "grpc", "in process"])
+def caller(request, mapping):
+    """A client, and a function that counts the requests that its runtime holds."""
+    if request.param == "in process":
+        with Runtime() as runtime:
+            runtime.load_network(CUBE, name="cube")
+            runtime.load_network(NEGATE, name="negate")
+            yield runtime, lambda: sum(n.running + n.queued for n in runtime.statistics().networks)
+    else:
+        with mapping.connect(transport=request.param) as client:
+            yield client, lambda: held(mapping)
+
+
+def held(server):
+    return server.metric("clinfer_running_requests") + server.metric("clinfer_queued_requests")
+
+
+def cancel_while_running(submit, count):
+    """A quick device may finish first, and is then given the request again."""
+    for _ in range(20):
+        future = submit()
+        wait_until(lambda: count() or future.done())  # noqa: B023
+        if future.cancel():
+            return
+    pytest.skip("the device finishes each run before it can be cancelled")
+
+
+@contextmanager
+def stopped(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        wait_until(lambda: psutil.Process(server.process.pid).status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.parametrize("way", ["import", "shared tensor", "array"])
+def test_a_later_request_to_another_network_keeps_its_result(caller, way):
+    client, count = caller
+    cube, negate = client.network("cube"), client.network("negate")
+    result = client.shared_tensor((1, 1), "float32")
+    given = {"y": result.array if way == "array" else result}
+    first, later = (net.import_outputs(given) if way == "import" else given for net in (cube, negate))
+    cancel_while_running(lambda: cube.submit({"x": SLOW}, first), count)
+    negate.run({"x": [[7]]}, later)
+    wait_until(lambda: not count())
+    assert result.array == -7
+
+
+@pytest.mark.parametrize("ending", ["clear", "binding", "client", "unload"])
+def test_memory_is_quiet_afterwards(caller, ending):
+    client, count = caller
+    cube = client.load_network(CUBE, name="quiet")
+    io = cube.bind({"x": SLOW.shape})
+    io.inputs["x"][...] = SLOW
+    cancel_while_running(io.submit, count)
+    endings = {"binding": io.close, "client": client.close, "unload": cube.unload}
+    endings.get(ending, lambda: cube.clear_imported(io.output_imports))()
+    assert not count()
+    io.outputs["y"][...] = 5
+    wait_until(lambda: not count())
+    assert io.outputs["y"] == 5
+
+
+def test_a_late_run_delivers_nothing_of_inputs_that_were_rewritten(caller):
+    client, count = caller
+    with client.network("cube").bind({"x": SLOW.shape}) as io:
+        io.inputs["x"][...] = SLOW
+        cancel_while_running(io.submit, count)
+        io.inputs["x"][...] = 2
+    assert io.outputs["y"].item() in (0, len(SLOW) ** 2)  # the second if it ended just before the cancel
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_requests_that_time_out_on_their_way_never_run(mapping, transport):
+    with mapping.connect(transport=transport) as client:
+        negate = client.network("negate")
+        result = client.shared_tensor((1, 1), "float32")
+        outs = negate.import_outputs({"y": result})
+        for turn in range(1, 6):
+            for future in [negate.submit({"x": [[0]]}) for _ in range(8)]:  # which leaves lanes open
+                future.result()
+            with stopped(mapping):
+                with pytest.raises(clinfer.DeadlineExceededError):
+                    negate.run({"x": [[100]]}, outs, timeout=0.05)
+                later = negate.submit({"x": [[turn]]}, outs)
+            later.result()
+            client.networks()
+            assert result.array == -turn
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_timeouts_at_any_moment_with_asyncio(mapping, transport):
+    chance = random.Random(0)
+
+    async def main():
+        async with clinfer.aio.connect(mapping.address, transport=transport) as client:
+            cube, negate = await client.network("cube"), await client.network("negate")
+            result = client.shared_tensor((1, 1), "float32")
+            first, later = (
+                await cube.import_outputs({"y": result}),
+                await negate.import_outputs({"y": result}),
+            )
+            for turn in range(1, 40):
+                size = chance.choice([2, 100, 300])
+                with suppress(clinfer.DeadlineExceededError):
+                    await cube.run({"x": SLOW[:size, :size]}, first, timeout=chance.uniform(0, 0.004))
+                await negate.run({"x": [[turn]]}, later)
+                await cube.run({"x": [[1]]})
+                assert result.array == -turn
+
+    asyncio.run(main())
+
+
+def test_a_stream_can_be_cancelled_before_it_arrives(mapping):
+    request = pb.WorkloadRequest(
+        network="negate", inputs=[{"name": "x", "dtype": 1, "shape": [1, 1], "data": bytes(4)}]
+    )
+    with grpc.insecure_channel(mapping.address) as channel:
+        stub = RuntimeStub(channel)
+        stub.CancelStreams(pb.CancelStreamsRequest(keys=["late"]))
+        with pytest.raises(grpc.RpcError, match="CANCELLED"):
+            list(stub.StreamWorkloads(iter([request]), metadata=[("clinfer-stream", "late")]))
+        assert next(stub.StreamWorkloads(iter([request]), metadata=[("clinfer-stream", "other")])).outputs
+        with pytest.raises(grpc.RpcError, match="1 to 64 characters"):
+            stub.CancelStreams(pb.CancelStreamsRequest(keys=["k" * 65]))
+
+
+@pytest.mark.parametrize("mode", ["mapping", "copying"])
+@pytest.mark.parametrize("then", ["infer", "unregister"])
+def test_tritons_clients(request, mode, then):
+    server, block = request.getfixturevalue(mode), shared_memory.SharedMemory(create=True, size=4)
+    request.addfinalizer(block.unlink)
+    result = clinfer.Client.named_memory(block.name).tensor((), "float32").array
+
+    def operands(x, region):
+        tensor = triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)
+        output = triton.InferRequestedOutput("y")
+        output.set_shared_memory(region, 4)
+        return {"inputs": [tensor], "outputs": [output]}
+
+    with triton.InferenceServerClient(server.address) as client:
+        for region in ("first", "later"):
+            client.register_system_shared_memory(region, block.name, 4)
+        answers = []
+        call = client.async_infer("cube", callback=lambda **_: answers.append(1), **operands(SLOW, "first"))
+        wait_until(lambda: held(server) or answers)
+        call.cancel()
+        if then == "infer":
+            client.infer("negate", **operands(np.float32([[7]]), "later"))
+        else:
+            client.unregister_system_shared_memory("first")
+            assert not held(server)
+            result[...] = -7
+            with pytest.raises(InferenceServerException, match="no shared-memory region"):
+                client.infer("cube", **operands(SLOW[:1, :1], "first"))
+        wait_until(lambda: not held(server))
+    assert result == -7
