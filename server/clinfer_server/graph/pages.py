@@ -1,6 +1,8 @@
 """Constants that live in a nameless file of the server's own, and need not be resident."""
 
 import mmap
+import os
+import weakref
 from typing import IO
 
 import numpy as np
@@ -12,13 +14,19 @@ from clinfer_server.graph.structure import all_constants
 class _FileMapping(mmap.mmap):
     """Tells our mappings from other memory, whose pages could not be read back once dropped."""
 
+    descriptor: int
+    """Lets a worker process map the same file."""
+
 
 def map_file(file: IO[bytes]) -> mmap.mmap:
     file.flush()
-    return _FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapping = _FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapping.descriptor = os.dup(file.fileno())
+    weakref.finalize(mapping, os.close, mapping.descriptor)
+    return mapping
 
 
-def mapping_of(value: object) -> mmap.mmap | None:
+def mapping_of(value: object) -> _FileMapping | None:
     """The result of `map_file` that an array is a view of."""
     while isinstance(value, np.ndarray | memoryview):
         value = value.base if isinstance(value, np.ndarray) else value.obj
