@@ -17,6 +17,7 @@ from clinfer.errors import Error, InvalidModelError, NotFoundError, ResourceExha
 from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from clinfer_server.graph import limits
+from clinfer_server.graph.declarations import as_declared
 from clinfer_server.graph.onnx_proto import to_model
 from tests import onnx_text
 
@@ -75,7 +76,8 @@ def test_declared_shapes_are_not_trusted():
 
 def test_an_output_keeps_the_size_names_that_it_shares_with_an_input():
     model = parse("(float[N,6] x, int64[3] s) => (float[N,other,2] y) { y = Reshape(x, s) }")
-    assert simplify(read_model(model)).tensors["y"].shape == ("N", None, None)
+    graph = simplify(read_model(model))
+    assert as_declared(graph.tensors["y"], graph).shape == ("N", None, None)
 
 
 def test_a_computed_reshape_has_a_rank_in_old_opsets():

@@ -1,11 +1,14 @@
 """ONNX's NumPy evaluator, with some operators corrected. It is slow to import, so import it late."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op
 
 from clinfer.tensor_info import Array
@@ -42,6 +45,34 @@ class BatchNormalization(load_op("", "BatchNormalization")):  # type: ignore[mis
         return super()._run(*inputs, epsilon=epsilon, momentum=momentum, training_mode=training_mode)
 
 
+class Squeeze(OpRun):
+    """ONNX's takes an empty list for no axes, where ONNX Runtime takes it for all those of size 1."""
+
+    op_schema = None
+
+    def _run(self, x: Array, given: Array | None = None, axes: Sequence[int] | None = None) -> Any:
+        listed = np.ravel(axes or () if given is None else given).tolist()
+        return (np.squeeze(x, tuple(listed) or None),)
+
+
+class Loop(load_op("", "Loop")):  # type: ignore[misc]
+    """ONNX's joins the turns' results along their first axis, and fails if there is no turn."""
+
+    def _run(
+        self, most: Array | None, goes_on: Array, *state: Any, context: Any, body: Any, **options: Any
+    ) -> Any:
+        stacks: list[list[Array]] = [[] for _ in body.output_names[1 + len(state) :]]
+        for turn in itertools.count() if most is None else range(most.item()):
+            if not goes_on:
+                break
+            given = dict(zip(body.input_names, (np.array(turn), goes_on, *state), strict=True))
+            goes_on, *results = self._run_body({**context, **given}, **options)
+            for stack, result in zip(stacks, results[len(state) :], strict=True):
+                stack.append(result)
+            state = tuple(results[: len(state)])
+        return (*state, *(np.stack(stack) if stack else np.empty(0) for stack in stacks))
+
+
 def _along_rows(op: str) -> type:
     """Before opset 13, a row is everything from `axis` on. ONNX's evaluator knows only the later rule."""
     latest = load_op("", op)
@@ -59,7 +90,13 @@ def _along_rows(op: str) -> type:
     return type(op, (latest,), {"_run": run})
 
 
-_CORRECTED = [QuantizeLinear, BatchNormalization, *map(_along_rows, ("Softmax", "LogSoftmax", "Hardmax"))]
+_CORRECTED = [
+    QuantizeLinear,
+    BatchNormalization,
+    Squeeze,
+    Loop,
+    *map(_along_rows, ("Softmax", "LogSoftmax", "Hardmax")),
+]
 
 
 class Evaluator(ReferenceEvaluator):

@@ -6,6 +6,8 @@ import onnx
 
 from clinfer.errors import InvalidModelError, UnsupportedError
 from clinfer_server.graph import Graph, Node, limits
+from clinfer_server.graph.declarations import with_declarations
+from clinfer_server.graph.empty_axes import without_empty_axes
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.onnx_proto import schema_of, to_node
 from clinfer_server.graph.structure import all_nodes, with_subgraphs
@@ -18,7 +20,7 @@ def validated(graph: Graph) -> Graph:
     _check_ends(graph, graph.inputs, "input")
     for node in all_nodes(graph):
         _check_node(node, graph.opsets)
-    graph = infer_tensors(graph)
+    graph = with_declarations(infer_tensors(without_empty_axes(graph)), graph)
     _check_ends(graph, graph.outputs, "output")
     for info in graph.tensors.values():
         limits.check_shape(info.name, info.shape or ())

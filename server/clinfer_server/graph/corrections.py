@@ -11,6 +11,8 @@ from onnx import TensorProto, helper
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph.graph import Graph, Node
+from clinfer_server.graph.onnx_proto import graphs_in
+from clinfer_server.graph.stand_ins import UNKNOWN
 from clinfer_server.graph.structure import all_nodes, walk
 
 _BETTER_RULES = {
@@ -21,12 +23,6 @@ _BETTER_RULES = {
 """The opset from which an operator's inference is better, though the operator is the same."""
 
 _SIZE_TYPES = (TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE)
-
-
-def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for inner in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
-        yield from graphs_in(inner)
 
 
 def use_better_rules(model: onnx.ModelProto, opset: int) -> None:
@@ -54,20 +50,20 @@ def hide_narrow_casts(model: onnx.ModelProto) -> None:
 
 
 def open_wrong_sizes(model: onnx.ModelProto, graph: Graph, found: Mapping[str, TensorInfo]) -> bool:
-    """Have inference leave open the sizes that it got wrong in `found`. False if there are none."""
+    """Have inference leave open the sizes that it got wrong in `found`. False if it has no more."""
     constants = {name: value for each in walk(graph) for name, value in each.constants.items()}
     wrong = {node.name for node in all_nodes(graph) if _is_misjudged(node, constants, found)}
-    for node in _standard_nodes(model) if wrong else ():
-        if node.name in wrong:
-            node.CopyFrom(_of_open_size(node))
-    return bool(wrong)
+    nodes = [node for node in _standard_nodes(model) if node.name in wrong] if wrong else []
+    for node in nodes:
+        node.CopyFrom(_of_open_size(node))
+    return bool(nodes)
 
 
 def _of_open_size(node: onnx.NodeProto) -> onnx.NodeProto:
     """A node whose result has the same type and rank, and no known size."""
     if node.op_type == "Range":
         return helper.make_node("Unique", node.input[:1], node.output)
-    return helper.make_node("Tile", [node.input[0], f"{__name__}.unknown"], node.output)
+    return helper.make_node("Tile", [node.input[0], UNKNOWN.name], node.output)
 
 
 def _standard_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:

@@ -14,6 +14,7 @@ from clinfer.errors import InvalidModelError, UnsupportedError
 from clinfer.tensor_info import Array, Dimension, DType, TensorInfo
 from clinfer_server.graph import limits
 from clinfer_server.graph.graph import Graph, Node
+from clinfer_server.graph.onnx_proto import graphs_in
 from clinfer_server.graph.structure import Names, in_running_order
 
 TensorReader = Callable[[onnx.TensorProto], Array]
@@ -25,6 +26,9 @@ def from_model(model: onnx.ModelProto, read_tensor: TensorReader) -> Graph:
     """The model's graph, with `tensors` as the file declares them."""
     opsets = _opsets(entry for function in model.functions for entry in function.opset_import)
     opsets |= _opsets(model.opset_import)
+    nodes = (node for graph in graphs_in(model.graph) for node in graph.node)
+    if "com.microsoft" not in opsets and any(node.domain == "com.microsoft" for node in nodes):
+        opsets["com.microsoft"] = 1  # its only version, which ONNX Runtime's older tools did not name
     converter = _Converter(opsets, read_tensor, model.functions, model.graph.node)
     return converter.graph(model.graph, _Scope())
 
@@ -165,6 +169,7 @@ class _Converter:
     def _add_nodes(self, protos: Sequence[onnx.NodeProto], scope: _Scope) -> None:
         self._node_count += len(protos)
         limits.check_node_count(self._node_count)
+        protos = _without_repeated_constants(protos)
         # Files need not list nodes in running order, so every result is named before any is read.
         results = [tuple(name and self.define(name, scope) for name in proto.output) for proto in protos]
         for proto, outputs in zip(protos, results, strict=True):
@@ -231,6 +236,19 @@ class _Converter:
         except (IndexError, TypeError, ValueError):
             raise InvalidModelError(f"sparse tensor {name!r} has indices outside its shape {shape}") from None
         return dense
+
+
+def _without_repeated_constants(protos: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Some exporters write a Constant once for each use. Two values under one name are still a fault."""
+    first: dict[str, onnx.NodeProto] = {}
+
+    def is_repeat(proto: onnx.NodeProto) -> bool:
+        if proto.op_type != "Constant" or len(proto.output) != 1:
+            return False
+        earlier = first.setdefault(proto.output[0], proto)
+        return earlier is not proto and list(earlier.attribute) == list(proto.attribute)
+
+    return [proto for proto in protos if not is_repeat(proto)]
 
 
 def _constant_value(node: Node) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from clinfer.tensor_info import Array, TensorInfo
+from clinfer.tensor_info import Array, Dimension, TensorInfo
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,7 @@ class Graph:
 
     `tensors` describes every input and output, and each other tensor whose type is known.
     `opsets` maps a domain to its version; the default domain is "".
+    `declared` has the shapes that the file gives, in subgraphs too. Unlike `tensors`, it may be wrong.
     """
 
     nodes: tuple[Node, ...]
@@ -50,6 +51,7 @@ class Graph:
     constants: Mapping[str, Array]
     tensors: Mapping[str, TensorInfo]
     opsets: Mapping[str, int]
+    declared: Mapping[str, tuple[Dimension, ...]] = field(default_factory=dict)
 
     @cached_property
     def producers(self) -> Mapping[str, Node]:

@@ -1,69 +1,79 @@
 """Types and shapes of a graph's tensors, by ONNX's inference rules."""
 
-from collections.abc import Collection, Sequence
+import copy
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 import onnx
 from onnx import shape_inference
 
 from clinfer.errors import InvalidModelError
-from clinfer.tensor_info import Dimension, TensorInfo
-from clinfer_server.graph.corrections import graphs_in, hide_narrow_casts, open_wrong_sizes, use_better_rules
-from clinfer_server.graph.from_onnx import tensor_info
-from clinfer_server.graph.graph import Graph
-from clinfer_server.graph.onnx_proto import opaque_results, to_model
+from clinfer.tensor_info import TensorInfo
+from clinfer_server.graph.carried import CarriedShapes
+from clinfer_server.graph.corrections import hide_narrow_casts, open_wrong_sizes, use_better_rules
+from clinfer_server.graph.from_onnx import element_type, tensor_info
+from clinfer_server.graph.graph import Graph, Node
+from clinfer_server.graph.onnx_proto import graphs_in, has_inference, to_model, to_type
+from clinfer_server.graph.stand_ins import UNKNOWN, stand_ins
 from clinfer_server.graph.structure import with_subgraphs
 
 _LONGEST_TRACED_VECTOR = 100_000
+_STAND_IN_OPSET = 14
+_MOST_ROUNDS = 12
+"""Of inference with assumptions about Loops. One Loop takes two or three, and each in a chain one more."""
 
 
-def infer_tensors(graph: Graph) -> Graph:
-    """The graph with `tensors` worked out from its inputs and constants.
+def infer_tensors(graph: Graph, assuming: Mapping[str, TensorInfo] | None = None) -> Graph:
+    """The graph with `tensors` worked out from its inputs and constants, and what it is `assuming`.
 
     Of what was said about other tensors, only the element type is kept, and only where no rule gives one:
     files often declare the shapes of the one input size that they were exported with.
     """
-    named_sizes = {size for name in graph.inputs for size in _shape(graph.tensors.get(name))}
-    model = to_model(_undeclared(graph, inputs=graph.inputs), weights=False)
-    use_better_rules(model, graph.opsets.get("", 1))
+    bare = replace(_undeclared(graph, inputs=graph.inputs), opsets={"": _STAND_IN_OPSET, **graph.opsets})
+    model = to_model(bare, weights=False)
+    model.graph.input.add(name=UNKNOWN.name, type=to_type(UNKNOWN))
+    use_better_rules(model, bare.opsets[""])
     hide_narrow_casts(model)
-    found = _infer(model, named_sizes, trace_values=False)
-    # Following values through Shape, Gather and Concat finds more, but costs memory for each element
-    # of every vector in the graph.
-    vectors = (info.shape[0] for info in found.values() if info.shape and len(info.shape) == 1)
-    if traces := all(size <= _LONGEST_TRACED_VECTOR for size in vectors if isinstance(size, int)):
-        found = _infer(model, named_sizes, trace_values=True)
-    if open_wrong_sizes(model, graph, found):
-        found = _infer(model, named_sizes, trace_values=traces)
-    for name in found.keys() & graph.outputs:
-        found[name] = _with_size_names(found[name], _shape(graph.tensors.get(name)), named_sizes)
+    names, carried = size_names(graph), CarriedShapes(graph)
+
+    def infer(assumptions: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+        given = {**(assuming or {}), **{n: info for n, info in assumptions.items() if info.shape is not None}}
+        found = _infer_with_values(_told(model, given), names)
+        while open_wrong_sizes(model, graph, found):
+            found = _infer_with_values(_told(model, given), names)
+        return found
+
+    found = unassuming = infer({})
+    for _ in range(_MOST_ROUNDS):
+        if not carried.revise(found):
+            break
+        found = infer(carried.assumptions)
+    else:
+        found = unassuming
     found |= {name: graph.tensors[name] for name in graph.inputs if name in graph.tensors}
     return _described(graph, found)
 
 
-def _shape(info: TensorInfo | None) -> tuple[Dimension, ...]:
-    return info.shape or () if info else ()
-
-
-def _with_size_names(info: TensorInfo, declared: Sequence[Dimension], names: set[Dimension]) -> TensorInfo:
-    """A size that inference lost track of is still open if it takes an input's name, as the file says."""
-    if not info.shape or len(info.shape) != len(declared):
-        return info
-    named = (name if isinstance(name, str) and name in names else None for name in declared)
-    sizes = zip(info.shape, named, strict=True)
-    return replace(info, shape=tuple(name if size is None else size for size, name in sizes))
+def size_names(graph: Graph) -> set[str]:
+    """The names that the graph's inputs give to their open sizes."""
+    shapes = (graph.tensors[name].shape or () for name in graph.inputs if name in graph.tensors)
+    return {size for shape in shapes for size in shape if isinstance(size, str)}
 
 
 def _undeclared(graph: Graph, inputs: Collection[str] = ()) -> Graph:
-    """The graph with only what inference has to be told."""
+    """The graph with only what inference has to be told, and only operators that it has a rule for."""
     tensors = {
         name: graph.tensors[name] if name in inputs else replace(graph.tensors[name], shape=None)
-        for name in (*graph.inputs, *opaque_results(graph))
+        for name in graph.inputs
         if name in graph.tensors
     }
-    nodes = (
-        with_subgraphs(node, _undeclared_body if node.op == "Loop" else _undeclared) for node in graph.nodes
-    )
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if has_inference(node, graph.opsets):
+            nodes.append(with_subgraphs(node, _undeclared_body if node.op == "Loop" else _undeclared))
+        else:
+            nodes += stand_ins(node, graph)
     return replace(graph, nodes=tuple(nodes), tensors=tensors)
 
 
@@ -72,15 +82,41 @@ def _undeclared_body(body: Graph) -> Graph:
     return _undeclared(body, inputs=body.inputs[:2])
 
 
-def _infer(
-    model: onnx.ModelProto, named_sizes: set[Dimension], *, trace_values: bool
-) -> dict[str, TensorInfo]:
+def _told(model: onnx.ModelProto, given: Mapping[str, TensorInfo]) -> onnx.ModelProto:
+    """A copy of the model that declares the `given` tensors."""
+    if not given:
+        return model
+    model = copy.deepcopy(model)
+    for proto in graphs_in(model.graph):
+        results = {name for node in proto.node for name in node.output if name in given}
+        for name in results - {value.name for value in proto.output}:
+            proto.value_info.add(name=name)
+        for value in (*proto.input, *proto.value_info, *proto.output):
+            if value.name in given:
+                value.type.CopyFrom(to_type(given[value.name]))
+    return model
+
+
+def _infer_with_values(model: onnx.ModelProto, named_sizes: set[str]) -> dict[str, TensorInfo]:
+    """Following values through Shape, Gather and Concat finds more, but costs memory for each element."""
+    found = _infer(model, named_sizes, trace_values=False)
+    vectors = (info.shape[0] for info in found.values() if info.shape and len(info.shape) == 1)
+    if all(size <= _LONGEST_TRACED_VECTOR for size in vectors if isinstance(size, int)):
+        return _infer(model, named_sizes, trace_values=True)
+    return found
+
+
+def _infer(model: onnx.ModelProto, named_sizes: set[str], *, trace_values: bool) -> dict[str, TensorInfo]:
     try:
         inferred = shape_inference.infer_shapes(model, data_prop=trace_values)
     except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         raise InvalidModelError(f"the model is inconsistent: {error}") from None
-    found = {}
+    found: dict[str, TensorInfo] = {}
     for proto in graphs_in(inferred.graph):
+        found |= {
+            each.name: TensorInfo(each.name, element_type(each.name, each.data_type), tuple(each.dims))
+            for each in proto.initializer
+        }
         for value in (*proto.input, *proto.value_info, *proto.output):
             if info := tensor_info(value.name, value.type):
                 # Inference makes up names for the sizes that it cannot tell; they mean nothing to users.
@@ -106,5 +142,17 @@ def _described(graph: Graph, found: dict[str, TensorInfo]) -> Graph:
         tensors[name] = (
             replace(info, quantization=declared.quantization) if declared and declared.quantization else info
         )
-    nodes = tuple(with_subgraphs(node, lambda inner: _described(inner, found)) for node in graph.nodes)
-    return replace(graph, nodes=nodes, tensors=tensors)
+    nodes = (
+        with_subgraphs(
+            node, partial(_described, found=found) if has_inference(node, graph.opsets) else _apart
+        )
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes), tensors=tensors)
+
+
+def _apart(graph: Graph) -> Graph:
+    """A subgraph of an operator such as BeamSearch, which reads from its declared ends how to call it."""
+    inferred = infer_tensors(graph)
+    ends = {name: graph.tensors[name] for name in graph.outputs if name in graph.tensors}
+    return replace(inferred, tensors={**inferred.tensors, **ends})

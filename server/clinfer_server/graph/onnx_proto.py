@@ -1,6 +1,6 @@
 """Graph -> ONNX protobuf, for ONNX's own inference and for the backends that take a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -28,10 +28,22 @@ def schema_of(node: Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | Non
     return _schema(node.op, opsets.get(node.domain, 1), node.domain)
 
 
-def opaque_results(graph: Graph) -> list[str]:
+def has_inference(node: Node, opsets: Mapping[str, int]) -> bool:
+    """Whether ONNX has a rule for the types of the node's results."""
+    schema: Any = schema_of(node, opsets)
+    return bool(schema and (schema.has_type_and_shape_inference_function or schema.has_function))
+
+
+def _opaque_results(graph: Graph) -> list[str]:
     """The declared results of operators that ONNX does not define. Inference has to be told their types."""
     unknown = (node for node in graph.nodes if not schema_of(node, graph.opsets))
     return [name for node in unknown for name in node.outputs if name in graph.tensors]
+
+
+def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for inner in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
+        yield from graphs_in(inner)
 
 
 def to_model(graph: Graph, *, weights: bool = True) -> onnx.ModelProto:
@@ -92,4 +104,4 @@ def _fill_graph(proto: onnx.GraphProto, graph: Graph, weights: bool) -> None:
     proto.output.extend(map(described, graph.outputs))
     for name, value in graph.constants.items():
         proto.initializer.add().CopyFrom(to_tensor(name, value, weights=weights))
-    proto.value_info.extend(described(name) for name in opaque_results(graph) if name not in graph.outputs)
+    proto.value_info.extend(described(name) for name in _opaque_results(graph) if name not in graph.outputs)

@@ -50,7 +50,9 @@ def read_tflite(data: memoryview) -> Graph:
                 f"{tensor.name!r} is complex, which a network's inputs and outputs cannot be"
             )
         name = totals.names.fresh(tensor.name or "tensor")
-        infos[tensor] = TensorInfo(name, tensor.dtype, tensor.shape, tensor.quantization)
+        # A result of unknown rank is written like a scalar.
+        shape = tensor.shape if tensor.shape or tensor in main.inputs else None
+        infos[tensor] = TensorInfo(name, tensor.dtype, shape, tensor.quantization)
     builder = Builder(totals)
     results = _Translator(subgraphs).inline(builder, main, [infos[tensor].name for tensor in main.inputs])
     outputs = {infos[tensor]: result for tensor, result in zip(main.outputs, results, strict=True)}
