@@ -7,12 +7,14 @@ from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.launches import Launcher, Launchers
 from clinfer_server.backends.opencl.proxy import Memory
 from clinfer_server.backends.opencl.template import Dispatch, Dispatches, Template
+from clinfer_server.backends.opencl.weights import WeightSet
 from clinfer_server.backends.protocol import Outline
 
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
     template: Template
+    weights: WeightSet
     context: Context
     launchers: Launchers
 
@@ -38,6 +40,8 @@ class Binding:
         if self._dispatches is not sized.dispatches:
             self._dispatches = None
             self.launcher.bind([Dispatch(*fields) for fields in sized.dispatches], sized.outline.workloads)
+            for slot, slab in sized.compiled.weights.slabs.items():
+                self.point(slot, slab)
             self._dispatches = sized.dispatches
 
     def point(self, slot: int, memory: Memory) -> None:

@@ -5,9 +5,10 @@ import ctypes
 import gc
 import math
 import threading
+from collections import deque
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -17,24 +18,26 @@ from clinfer.wire.alignment import LARGE_BYTES
 from clinfer_server.backends.opencl.bindings import Compiled, Sized
 from clinfer_server.backends.opencl.borrowing import borrowed, new_output
 from clinfer_server.backends.opencl.chain import MAX_BUFFERS, build_chain, is_brief
+from clinfer_server.backends.opencl.conditions import Conditions
 from clinfer_server.backends.opencl.context import Context
-from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
+from clinfer_server.backends.opencl.ir.derived import snapshot
+from clinfer_server.backends.opencl.ir.index import Values
 from clinfer_server.backends.opencl.ir.tensor import Constant
 from clinfer_server.backends.opencl.kernels.kernel import Kernel
 from clinfer_server.backends.opencl.lane import Lane, Lanes
 from clinfer_server.backends.opencl.launches import Launchers, build_separately
+from clinfer_server.backends.opencl.plan_cache import MAX_PLANS, PlanCache
 from clinfer_server.backends.opencl.relay import build_relay, is_launch_bound
-from clinfer_server.backends.opencl.schedule import Schedule, schedule
+from clinfer_server.backends.opencl.schedule import Refused, Schedule, schedule
 from clinfer_server.backends.opencl.sections import Sections, steps_by_section
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.backends.opencl.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.tuning import best_known
 from clinfer_server.backends.opencl.weights import Weights
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress, Result
+from clinfer_server.backends.turns import out_of_turn
 from clinfer_server.graph import Graph, release_pages
 
-MAX_PLANS = 256
-MAX_TEMPLATES = 64
 _STEPS_WORTH_COLLECTING = 32
 
 
@@ -71,26 +74,31 @@ class OpenCLPlan:
             return self._lanes.run(self.sized, [*tensors[: len(inputs)], *filled], len(inputs), timed)
 
 
+class _Refusal(NamedTuple):
+    shapes: Hashable
+    conditions: Conditions
+    node: str
+    reason: str
+
+
 class OpenCLExecutable:
     def __init__(self, context: Context, graph: Graph, target: Target, *, fusion: bool) -> None:
         self.context, self.graph, self.target, self._fusion = context, graph, target, fusion
         # A second lane lets one run's transfers overlap another's kernels.
         self.concurrency = 1 if context.device.handle.host_unified_memory else 2
-        self._weights = Weights(context, FIRST_PORT + len(graph.inputs) + len(graph.outputs))
-        self._compiled: list[Compiled] = []
-        self._deciding: list[int] = []
-        self._plans: dict[Hashable, OpenCLPlan] = {}
-        self._refusals: dict[Hashable, tuple[str, str]] = {}
+        self._weights = Weights(context)
+        self._refusals: deque[_Refusal] = deque(maxlen=MAX_PLANS)
         unknown = TensorInfo("", np.dtype(np.void), None)
         ports = [graph.tensors.get(name, unknown) for name in (*graph.inputs, *graph.outputs)]
         self.lanes = Lanes(self.concurrency, partial(Lane, context, ports, self._weights))
+        self._plans = PlanCache(partial(_lay_out, self.lanes))
         self._lock = threading.Lock()
-        self._compiling = {exact: threading.Lock() for exact in (False, True)}
         self._uploading = threading.Lock()
+        self._compiling = {exact: threading.Lock() for exact in (False, True)}
 
     @property
     def device_bytes(self) -> int:
-        return sum(slab.size for slab in self._weights.slabs) + sum(x.device_bytes for x in self.lanes.made)
+        return self._weights.device_bytes + sum(x.device_bytes for x in self.lanes.made)
 
     def outline(self, inputs: Sequence[Array]) -> Outline:
         scheduled = self.schedule(inputs, exact=True)
@@ -99,22 +107,23 @@ class OpenCLExecutable:
     def plan(
         self, inputs: Sequence[Array], *, specialise: bool = False, progress: Progress | None = None
     ) -> OpenCLPlan:
-        if not specialise and (plan := self._plans.get(self._key(inputs))):
+        if not specialise and (plan := self._plans.get(inputs)):
             return plan
-        # Shared memory can change under us, and a plan must be filed under the values that it was made for.
-        inputs = [array.copy() if array.size <= MAX_ELEMENTS else array for array in inputs]
-        if plan := self._existing(inputs, exact=specialise):
+        # A plan must be filed under the values that it was made for.
+        inputs = list(map(snapshot, inputs))
+        if plan := self._plans.find(inputs, exact=specialise):
             return plan
-        request = (specialise, *((x.shape, x.size <= MAX_ELEMENTS and x.tobytes()) for x in inputs))
-        if refusal := self._refusals.get(request):
-            raise NodeRefusedError(*refusal)
-        with self._compiling[specialise]:
+        shapes = (specialise, *(array.shape for array in inputs))
+        for refusal in self._refusals.copy():
+            if refusal.shapes == shapes and refusal.conditions.match(inputs) is not None:
+                raise NodeRefusedError(refusal.node, refusal.reason)
+        with out_of_turn(self._compiling[specialise]):
             try:
-                return self._existing(inputs, exact=specialise) or self._compile(inputs, specialise, progress)
-            except NodeRefusedError as error:
-                if len(self._refusals) >= MAX_PLANS:
-                    self._refusals.clear()
-                self._refusals[request] = error.node, error.reason
+                return self._plans.find(inputs, exact=specialise) or self._compile(
+                    inputs, specialise, progress
+                )
+            except Refused as error:
+                self._refusals.append(_Refusal(shapes, error.conditions, error.node, error.reason))
                 raise
 
     def schedule(self, inputs: Sequence[Array], *, exact: bool) -> Schedule:
@@ -129,15 +138,17 @@ class OpenCLExecutable:
         for_timing: bool = False,
     ) -> Compiled:
         template = Template(scheduled, kernels)
+        first_slot = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs)
+        constants = (t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant))
         with self._uploading:
-            self._weights.upload(t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant))
+            weights = self._weights.upload(constants, first_slot)
             release_pages(self.graph)
-        slots = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs) + len(self._weights.slabs)
+        slots = first_slot + len(weights.slabs)
         if self.target.is_cpu and self.context.device.kind == "cpu" and slots <= MAX_BUFFERS:
-            is_inline = template.is_exact and is_brief(template.lay_out({}).outline.workloads)
+            is_inline = template.is_fixed and is_brief(template.lay_out({}).outline.workloads)
             context = (is_inline and self.context.inline) or self.context
-            return Compiled(template, context, build_chain(context, kernels, slots, progress))
-        may_relay = self.target.has_warpgroups and template.is_exact and not for_timing
+            return Compiled(template, weights, context, build_chain(context, kernels, slots, progress))
+        may_relay = self.target.has_warpgroups and template.is_fixed and not for_timing
         workloads = template.lay_out({}).outline.workloads if may_relay else ()
 
         def launchers(steps: slice) -> Launchers:
@@ -148,29 +159,17 @@ class OpenCLExecutable:
 
         sections = list(map(launchers, steps_by_section(template.slicing)))
         together = partial(Sections, template.slicing, sections) if template.slicing else sections[0]
-        return Compiled(template, self.context, together)
+        return Compiled(template, weights, self.context, together)
 
     def sized(self, compiled: Compiled, inputs: Sequence[Array]) -> OpenCLPlan | None:
-        if (values := compiled.template.match(inputs)) is None:
-            return None
-        layout = compiled.template.lay_out(values)
-        dispatches = compiled.template.dispatches(layout, self._weights.locations)
-        return OpenCLPlan(self.lanes, Sized(compiled, layout.outline, dispatches), inputs)
+        values = compiled.template.conditions.match(inputs)
+        return None if values is None else _lay_out(self.lanes, compiled, values, inputs)
 
     def close(self) -> None:
         with self._lock:
-            self._plans, self._compiled = {}, []
+            self._plans = PlanCache(partial(_lay_out, self.lanes))
             self.lanes.close()
-            self._weights.slabs.clear()
-
-    def _key(self, inputs: Sequence[Array]) -> Hashable:
-        return (*[array.shape for array in inputs], *[inputs[i].tobytes() for i in self._deciding])
-
-    def _existing(self, inputs: Sequence[Array], *, exact: bool) -> OpenCLPlan | None:
-        for compiled in reversed(self._compiled):
-            if (compiled.template.is_exact or not exact) and (plan := self.sized(compiled, inputs)):
-                return self._remember(inputs, plan)
-        return None
+            self._weights.close()
 
     def _compile(self, inputs: Sequence[Array], exact: bool, progress: Progress | None) -> OpenCLPlan:
         scheduled = self.schedule(inputs, exact=exact)
@@ -183,25 +182,15 @@ class OpenCLExecutable:
         if exact:
             _warm(plan, inputs)
         with self._lock:
-            # Exact ones go last, where they are looked for first; the first generic one is never dropped.
-            templates = sorted([*self._compiled, compiled], key=lambda each: each.template.is_exact)
-            if len(templates) > MAX_TEMPLATES:
-                templates.remove(self._compiled[1])
-            self._compiled = templates
-            self._deciding = sorted({*self._deciding, *compiled.template.deciding})
+            self._plans = plans = self._plans.adding(compiled)
         _return_free_memory()
-        return self._remember(inputs, plan)
+        return plans.find(inputs, exact=exact) or plan
 
-    def _remember(self, inputs: Sequence[Array], plan: OpenCLPlan) -> OpenCLPlan:
-        with self._lock:
-            key = self._key(inputs)
-            known = self._plans.get(key)
-            if known and (known.compiled is plan.compiled or known.compiled.template.is_exact):
-                return known
-            if len(self._plans) >= MAX_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = plan
-        return plan
+
+def _lay_out(lanes: Lanes, compiled: Compiled, values: Values, inputs: Sequence[Array]) -> OpenCLPlan:
+    layout = compiled.template.lay_out(values)
+    dispatches = compiled.template.dispatches(layout, compiled.weights.locations)
+    return OpenCLPlan(lanes, Sized(compiled, layout.outline, dispatches), inputs)
 
 
 def _warm(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:

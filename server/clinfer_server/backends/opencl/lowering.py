@@ -9,6 +9,7 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir.tensor import Constant, Refusal, Tensor, view
 from clinfer_server.backends.opencl.ir.views import describe
 from clinfer_server.backends.opencl.operators import OPERATORS
+from clinfer_server.backends.opencl.operators.control import settled
 from clinfer_server.backends.opencl.operators.elementwise import convert
 from clinfer_server.backends.opencl.operators.table import Call, Operator
 from clinfer_server.backends.opencl.target import Target
@@ -80,8 +81,10 @@ class _Scope:
             name: Constant.of(array) if owner else Constant.lent(array, name)
             for name, array in graph.constants.items()
         }
-        own.update(zip(graph.inputs, inputs, strict=True))
         self._tensors = ChainMap(own, dict(outer))
+        self._conditions = {node.inputs[0] for node in graph.nodes if node.op == "If" and node.inputs}
+        for name, tensor in zip(graph.inputs, inputs, strict=True):
+            self._define(name, tensor)
 
     def outputs(self) -> list[Tensor]:
         return [self._tensors[name] for name in self._graph.outputs]
@@ -101,8 +104,12 @@ class _Scope:
                 raise Refusal(f"the OpenCL kernel for {node.op} does not make output {position}")
             if reason := _type_refusal([result.dtype], self._target):
                 raise Refusal(reason)
-            self._tensors[name] = result
             _attribute(result, self._owner or node)
+            _attribute(self._define(name, result), self._owner or node)
+
+    def _define(self, name: str, tensor: Tensor) -> Tensor:
+        self._tensors[name] = settled(tensor) if name in self._conditions else tensor
+        return self._tensors[name]
 
     def _call(
         self, operator: Operator, node: Node, inputs: Sequence[Tensor | None]

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.bands import in_bands
+from clinfer_server.backends.opencl.conditions import Conditions
 from clinfer_server.backends.opencl.fusion import KernelSketch, computed, fuse
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
-from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
+from clinfer_server.backends.opencl.ir.derived import Request, RequestInput, depends_on_request, snapshot
 from clinfer_server.backends.opencl.ir.index import Guards, Size, Symbol
 from clinfer_server.backends.opencl.ir.tensor import (
     Constant,
@@ -28,6 +27,7 @@ from clinfer_server.backends.opencl.kernels.kernel import Job, Store
 from clinfer_server.backends.opencl.lowering import lower
 from clinfer_server.backends.opencl.slices import Sliced, Slicing, in_slices
 from clinfer_server.backends.opencl.target import Target
+from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.graph import Graph
 
 MAX_TENSOR_ELEMENTS = 2**31 - 1
@@ -35,7 +35,7 @@ MAX_TENSOR_ELEMENTS = 2**31 - 1
 
 @dataclass(frozen=True)
 class Schedule:
-    """It holds for every shape that satisfies `guards`, given the same values of inputs that decide it."""
+    """It holds for every request that satisfies `guards`."""
 
     graph: Graph
     inputs: Sequence[Tensor]
@@ -46,12 +46,20 @@ class Schedule:
     pieces: Sequence[Tensor] = ()
     """What the kernels read in place of the input that `slicing` cuts."""
     slicing: Slicing | None = None
+    request: Request | None = None
 
     @property
-    def deciding(self) -> dict[int, bytes]:
-        """The values of the inputs that decide a shape or a branch, by position."""
-        inputs = enumerate(self.inputs)
-        return {i: x.example.tobytes() for i, x in inputs if isinstance(x, Input) and x.decides_plan}
+    def deciding(self) -> set[int]:
+        """The positions of the inputs whose values decide a shape or a branch."""
+        return self.request.deciding if self.request else set()
+
+
+class Refused(NodeRefusedError):
+    """A refusal, and the conditions under which lowering comes to it for inputs of the same shapes."""
+
+    def __init__(self, error: NodeRefusedError, conditions: Conditions) -> None:
+        super().__init__(error.node, error.reason)
+        self.conditions = conditions
 
 
 def check_elements(count: int) -> None:
@@ -65,14 +73,19 @@ def check_elements(count: int) -> None:
 def schedule(
     graph: Graph, examples: Sequence[Array], target: Target, *, exact: bool, fusion: bool
 ) -> Schedule:
-    """Unless `exact`, the sizes that the graph leaves open stay open."""
+    """Unless `exact`, the inputs' open sizes stay open. Sizes that come from their values always do."""
     guards: Guards = {}
-    inputs = _inputs(graph, examples, None if exact else guards)
-    outputs = _outputs(lower(graph, inputs, target))
+    request = Request(guards)
+    inputs = _inputs(graph, examples, request, exact)
+    try:
+        outputs = _outputs(lower(graph, inputs, target))
+    except NodeRefusedError as error:
+        on_values = {size: is_negative for size, is_negative in guards.items() if depends_on_request(size)}
+        raise Refused(error, Conditions(inputs, [x.dtype for x in inputs], on_values, request)) from error
     sketches = fuse(outputs, enabled=fusion)
     for tensor in (tensor for sketch in sketches for tensor in sketch.values):
         check_elements(ix.evaluate(tensor.size))
-    is_fixed = fusion and all(isinstance(x.size, int) for x in inputs)
+    is_fixed = fusion and not request.open and all(isinstance(x.size, int) for x in inputs)
     sketches, pieces, slicing = (
         in_slices(sketches, inputs, outputs, target) if is_fixed and target.slices else Sliced(sketches)
     )
@@ -85,12 +98,12 @@ def schedule(
     jobs = [Job(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]
     if target.is_cpu and target.bands and is_fixed:
         jobs = in_bands(jobs, outputs)
-    return Schedule(graph, inputs, outputs, jobs, guards, stored_as, pieces, slicing)
+    return Schedule(graph, inputs, outputs, jobs, guards, stored_as, pieces, slicing, request)
 
 
-def _inputs(graph: Graph, examples: Sequence[Array], guards: Guards | None) -> list[Input]:
+def _inputs(graph: Graph, examples: Sequence[Array], request: Request, exact: bool) -> list[Input]:
     symbols: dict[object, Size] = {}
-    inputs = []
+    inputs: list[Input] = []
     for name, example in zip(graph.inputs, examples, strict=True):
         info = graph.tensors.get(name)
         declared = (
@@ -98,14 +111,11 @@ def _inputs(graph: Graph, examples: Sequence[Array], guards: Guards | None) -> l
         )
         shape: list[Size] = list(example.shape)
         for axis, (size, dimension) in enumerate(zip(example.shape, declared, strict=True)):
-            if guards is not None and size and not isinstance(dimension, int):
+            if not exact and size and not isinstance(dimension, int):
                 shape[axis] = symbols.setdefault(
-                    (dimension or (name, axis), size), Symbol(size, guards).index
+                    (dimension or (name, axis), size), Symbol(size, request.guards).index
                 )
-        # The example may be a client's memory, which can change and must not be kept.
-        inputs.append(
-            Input(shape, example.copy() if example.size <= MAX_ELEMENTS else np.empty(0, example.dtype))
-        )
+        inputs.append(RequestInput(shape, snapshot(example), request, len(inputs)))
     return inputs
 
 

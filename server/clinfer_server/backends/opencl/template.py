@@ -1,10 +1,11 @@
 """What is kept of a schedule: enough to lay out a run for any shape that it holds for, and no IR."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from clinfer.tensor_info import Array, TensorInfo
+from clinfer.tensor_info import TensorInfo
+from clinfer_server.backends.opencl.conditions import Conditions
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Size, Values
 from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor
@@ -73,10 +74,11 @@ def units(size: int) -> int:
 
 class Template:
     def __init__(self, schedule: Schedule, kernels: Sequence[Kernel]) -> None:
-        self._shapes = [tensor.shape for tensor in schedule.inputs]
-        self.is_exact = all(isinstance(size, int) for shape in self._shapes for size in shape)
-        self._dtypes = [schedule.stored_as(tensor) for tensor in schedule.inputs]
-        self.deciding = schedule.deciding
+        dtypes = [schedule.stored_as(tensor) for tensor in schedule.inputs]
+        self.conditions = Conditions(schedule.inputs, dtypes, schedule.guards, schedule.request)
+        self.is_exact = not self.conditions.has_open_shapes
+        self.is_fixed = self.is_exact and not self.conditions.derived
+        """Every size is written into the kernels."""
         self._outputs = [
             (n, schedule.stored_as(t), t.shape)
             for n, t in zip(schedule.graph.outputs, schedule.outputs, strict=True)
@@ -112,24 +114,6 @@ class Template:
             Step(k.name, k.grid.group_size, k.grid.groups, [places[t] for t in k.tensors], k.sizes)
             for k in kernels
         ]
-        self._guards = dict(schedule.guards)
-
-    def match(self, inputs: Sequence[Array]) -> Values | None:
-        """The values of the open sizes, if the template holds for these inputs."""
-        values: Values = {}
-        for shape, dtype, array in zip(self._shapes, self._dtypes, inputs, strict=True):
-            if (len(shape), dtype) != (array.ndim, array.dtype):
-                return None
-            for size, given in zip(shape, array.shape, strict=True):
-                expected = (
-                    size if isinstance(size, int) else values.setdefault(min(size.atoms), max(given, 1))
-                )
-                if expected != given:
-                    return None
-        if any(inputs[position].tobytes() != value for position, value in self.deciding.items()):
-            return None
-        holds = all((ix.evaluate(size, values) < 0) == negative for size, negative in self._guards.items())
-        return values if holds else None
 
     def lay_out(self, values: Values) -> Layout:
         shapes = [tuple(ix.evaluate(size, values) for size in shape) for _, _, shape in self._outputs]
@@ -150,7 +134,7 @@ class Template:
         )
         return Layout(outline, offsets, values)
 
-    def dispatches(self, layout: Layout, weights: dict[Hashable, Location]) -> Dispatches:
+    def dispatches(self, layout: Layout, weights: Mapping[Hashable, Location]) -> Dispatches:
         def locate(place: Location | WeightKey | int) -> Location:
             if isinstance(place, int):
                 return ARENA, layout.offsets[place]

@@ -1,8 +1,10 @@
-"""A network's weights on the device. Each is uploaded once, however many plans read it."""
+"""A network's weights on the device. Each is uploaded once, and freed with its last template."""
 
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyopencl as cl
@@ -11,39 +13,70 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.ir.tensor import Constant
+from clinfer_server.backends.opencl.proxy import Memory
 from clinfer_server.backends.opencl.template import UNIT, Location, units
 
 _MOST_THREADS = 4
 
 
-class Weights:
-    def __init__(self, context: Context, first_slot: int) -> None:
-        self._context, self._first_slot = context, first_slot
-        self.slabs: list[cl.Buffer] = []
-        self.locations: dict[Hashable, Location] = {}
+class WeightSet(NamedTuple):
+    """The weights of one template: its slabs by slot, and where each constant lies."""
 
-    def upload(self, constants: Iterable[Constant]) -> None:
-        """The new ones share as few buffers as the device's limit on one allows."""
+    slabs: Mapping[int, Memory]
+    locations: Mapping[Hashable, Location]
+
+
+class Weights:
+    slabs: tuple[cl.Buffer, ...] = ()
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._offsets: WeakKeyDictionary[Memory, dict[Hashable, int]] = WeakKeyDictionary()
+        """Where each constant lies in each slab. A slab lasts as long as a template that reads it."""
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(slab.size for slab in self._slabs())
+
+    def upload(self, constants: Iterable[Constant], first_slot: int) -> WeightSet:
+        wanted = {constant.key: constant for constant in constants}
+        slabs = [slab for slab in self._slabs() if not wanted.keys().isdisjoint(self._offsets[slab])]
+        stored = {key for slab in slabs for key in self._offsets[slab]}
+        slabs += self._new_slabs(constant for key, constant in wanted.items() if key not in stored)
+        slots = dict(enumerate(slabs, first_slot))
+        places = {key: (slot, at) for slot, slab in slots.items() for key, at in self._offsets[slab].items()}
+        return WeightSet(slots, places)
+
+    def close(self) -> None:
+        for slab in self._slabs():
+            slab.close()
+        self._offsets.clear()
+
+    def _slabs(self) -> list[Memory]:
+        """Unlike iterating, this is safe while another thread uploads."""
+        return [slab for reference in self._offsets.keyrefs() if (slab := reference())]
+
+    def _new_slabs(self, constants: Iterable[Constant]) -> Iterator[Memory]:
+        """As few as the device's limit on one buffer allows."""
         limit = self._context.device.handle.max_mem_alloc_size // UNIT
         batch: list[tuple[Constant, int]] = []
         end = 0
-        for constant in {c.key: c for c in constants if c.key not in self.locations}.values():
+        for constant in constants:
             size = units(int(constant.size) * constant.dtype.itemsize)
             if batch and end + size > limit:
-                self._add_slab(batch, end)
+                yield self._new_slab(batch, end)
                 batch, end = [], 0
             batch.append((constant, end))
             end += size
         if batch:
-            self._add_slab(batch, end)
+            yield self._new_slab(batch, end)
 
-    def _add_slab(self, constants: list[tuple[Constant, int]], size: int) -> None:
-        slab, queue = self._context.allocate(size * UNIT), self._context.queue()
+    def _new_slab(self, constants: list[tuple[Constant, int]], size: int) -> Memory:
+        slab, queue = Memory(self._context.allocate(size * UNIT)), self._context.queue()
         with driver.reporting("store the weights"):
-            (_fill_in_place if self._context.device.kind == "cpu" else _fill)(queue, slab, constants)
-        self.slabs.append(slab)
-        slot = self._first_slot + len(self.slabs) - 1
-        self.locations.update((constant.key, (slot, offset)) for constant, offset in constants)
+            (_fill_in_place if self._context.device.kind == "cpu" else _fill)(queue, slab.buffer, constants)
+        self._offsets[slab] = {constant.key: offset for constant, offset in constants}
+        return slab
 
 
 def _bytes_of(constant: Constant) -> Array:

@@ -1,32 +1,21 @@
-"""The values that decide a shape or a branch, worked out while the plan is made.
+"""The values that decide a shape or a branch, as sizes.
 
-Operators are not implemented a second time for this: their element expressions are folded.
+Operators are not implemented a second time for this: their element expressions are folded. What remains of
+a request's values becomes a derived size.
 """
 
 import itertools
 import operator
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.derived import MAX_ELEMENTS, depends_on_request, derive
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Size
-from clinfer_server.backends.opencl.ir.tensor import (
-    Constant,
-    Input,
-    Join,
-    Map,
-    Reduce,
-    Refusal,
-    Tensor,
-    Update,
-)
-
-MAX_ELEMENTS = 256
+from clinfer_server.backends.opencl.ir.tensor import Constant, Join, Map, Reduce, Refusal, Tensor, Update
 
 Given: TypeAlias = Tensor | Sequence[Any] | float
 """An argument that is an attribute in some opsets and an input in others."""
@@ -35,8 +24,8 @@ _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
 def sizes(given: Given) -> list[Size]:
-    """Integers, which stay open if they come from open sizes."""
-    return [_as_size(e) if isinstance(e, Expr) else int(e) for e in _elements(given)]
+    """Integers, which stay open if they come from open sizes or from a request's values."""
+    return [size_of(e) if isinstance(e, Expr) else int(e) for e in _elements(given)]
 
 
 def shape(given: Given) -> list[Size]:
@@ -47,37 +36,76 @@ def shape(given: Given) -> list[Size]:
 
 
 def ints(given: Given) -> list[int]:
-    return [int(size) for size in sizes(given)]
+    """Integers that shape the kernels, which then hold only for requests that give the same."""
+    return [int(size_of(e, is_open=False) if isinstance(e, Expr) else e) for e in _elements(given)]
 
 
-def floats(given: Given) -> list[float]:
-    """Real numbers. If they come from open sizes, the plan holds for the example's sizes alone."""
-    return [float(ex.rewrite(e, sizes=int).value if isinstance(e, Expr) else e) for e in _elements(given)]
-
-
-def whole(x: Tensor) -> Size | None:
-    """A number of any type as a size, if it is whole in every request: exporters cast sizes to float."""
+def scalar(x: Tensor) -> Expr:
+    """A tensor's one value, for `whole`, `fixed` or `derive`."""
     (value,) = _elements(x)
-    if not isinstance(value, Expr) or value.op == "literal":
-        number = value.value if isinstance(value, Expr) else value
-        return int(number) if float(number).is_integer() else None
-    if x.dtype.kind != "f":
-        return _as_size(value)
+    return value if isinstance(value, Expr) else ex.literal(value, x.dtype)
+
+
+def fixed(value: Expr) -> float:
+    """If the number comes from open sizes, the plan holds for the example's sizes alone."""
+    return float(ex.rewrite(value, sizes=int).value)
+
+
+def whole(value: Expr) -> Size | None:
+    """A number of any type as a size, if it is whole in every request: exporters cast sizes to float."""
+    if value.op == "literal":
+        return int(value.value) if float(value.value).is_integer() else None
+    if value.dtype.kind != "f":
+        return size_of(value)
     while value.op == "cast" and value.dtype.itemsize >= 4:
         value = value.args[0]
     return ex.as_index(value) if value.op == "size" else None
 
 
 def reals(given: Given) -> list[Expr]:
-    """Real numbers, which stay open if they come from open sizes."""
-    return [
+    """Real numbers, which stay open. One from a request's values reaches kernels as a size, by its bits."""
+    found = [
         ex.cast(e, ex.FLOAT32) if isinstance(e, Expr) else ex.literal(e, ex.FLOAT32) for e in _elements(given)
     ]
+    return [
+        ex.bits(ex.number(size_of(ex.bits(x, ex.INT32))), ex.FLOAT32) if depends_on_request(x) else x
+        for x in found
+    ]
+
+
+def size_of(value: Expr, *, is_open: bool = True) -> Size:
+    """A folded integer as a size."""
+    if _is_size(value) or not depends_on_request(value):
+        return _as_size(value)
+    return derive(int, value, is_open=is_open)
+
+
+def worked_out(function: Callable[..., Sequence[Size]], *arguments: Size) -> list[Size]:
+    """`function(*arguments)`, with no guard for the choices that it makes on a request's values.
+
+    For those it is called again with each request's numbers.
+    """
+    if not depends_on_request(*arguments):
+        return list(function(*arguments))
+    count = len(function(*map(ix.evaluate, arguments)))
+    return [derive(partial(_result, function, number), *arguments) for number in range(count)]
+
+
+def assume(condition: Expr) -> bool:
+    """Whether the condition holds for the example. If so it is guarded; if not, kernels must take either."""
+    if condition.op == "literal" or not depends_on_request(condition):
+        return condition is ex.TRUE
+    holds = size_of(condition, is_open=False)
+    return ix.evaluate(holds) > 0 and holds > 0
 
 
 def can_fold(x: Tensor) -> bool:
     """Whether it is small enough, whatever the request, for a shape or a branch to depend on its values."""
     return isinstance(x.size, int) and x.size <= MAX_ELEMENTS
+
+
+def _result(function: Callable[..., Sequence[Size]], number: int, *arguments: int) -> int:
+    return int(function(*arguments)[number])
 
 
 def _is_size(expr: Expr) -> bool:
@@ -98,13 +126,20 @@ def _elements(given: Given) -> list[Any]:
 
 
 def _positions(shape: Sequence[Size]) -> list[tuple[int, ...]]:
-    if ix.evaluate(ix.product(shape)) > MAX_ELEMENTS:
+    if ix.product(shape) > MAX_ELEMENTS:
         raise Refusal(f"a shape or a branch depends on the values of more than {MAX_ELEMENTS} elements")
     return list(itertools.product(*(range(int(size)) for size in shape)))
 
 
+def _has_fixed_parts(tensor: Tensor) -> bool:
+    """Whether one element can be followed to its definition, whatever the request's values."""
+    if isinstance(tensor, Join):
+        return not depends_on_request(*(part.size for part in tensor.parts))
+    return isinstance(tensor, Map)
+
+
 class _Folder(ex.Rewriter):
-    """Leaves literals, sizes, and expressions of sizes."""
+    """Leaves literals, sizes, loads that depend on a request's values, and expressions of these."""
 
     def __init__(self, written: dict[Update, dict[tuple[int, ...], Expr]] | None = None) -> None:
         super().__init__()
@@ -112,8 +147,14 @@ class _Folder(ex.Rewriter):
 
     def replace(self, expr: Expr) -> Expr:
         if expr.op == "load":
+            is_placed = expr.mask is ex.TRUE and not depends_on_request(*map(ex.number, expr.index))
+            is_traced = _has_fixed_parts(expr.tensor) or not depends_on_request(expr)
+            if not (is_placed and is_traced):
+                return expr
             return self._element(expr.tensor, [int(i) for i in expr.index])
-        if expr.op == "literal":
+        if expr.op == "literal" or (
+            (expr.dtype == ex.BOOL or expr.op == "checked") and depends_on_request(expr)
+        ):
             return expr
         if expr.dtype == ex.BOOL:
             return ex.literal(ex.as_index(ex.cast(expr, ex.INT32)) > 0, ex.BOOL)
@@ -138,10 +179,6 @@ class _Folder(ex.Rewriter):
         return ex.number(size, expr.dtype)
 
     def _element(self, tensor: Tensor, index: list[int]) -> Expr:
-        if isinstance(tensor, Input):
-            _positions(tensor.shape)
-            tensor.decides_plan = True
-            return ex.literal(np.asarray(tensor.example)[tuple(index)], tensor.dtype)
         if isinstance(tensor, Constant):
             return tensor[index]
         if isinstance(tensor, Map):

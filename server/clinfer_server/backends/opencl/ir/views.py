@@ -7,8 +7,8 @@ from numpy.typing import DTypeLike
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.derived import MAX_ELEMENTS
 from clinfer_server.backends.opencl.ir.expr import Expr
-from clinfer_server.backends.opencl.ir.host import MAX_ELEMENTS
 from clinfer_server.backends.opencl.ir.index import Shape, Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import (
     Join,
@@ -84,7 +84,7 @@ def transpose(x: Tensor, permutation: Sequence[int]) -> Tensor:
     return view([x.shape[axis] for axis in permutation], lambda i: x[[i[axis] for axis in inverse]], x.dtype)
 
 
-def narrow(x: Tensor, axis: int, start: Size, length: Size, step: int = 1) -> Tensor:
+def narrow(x: Tensor, axis: int, start: Size, length: Size, step: Size = 1) -> Tensor:
     if length == x.shape[axis] and step == 1:
         return x
     return view(

@@ -1,9 +1,11 @@
 """Control flow, which is settled when the plan is made: only the branch taken is compiled."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
 from clinfer_server.backends.opencl.ir import host, views
+from clinfer_server.backends.opencl.ir.derived import depends_on_request
 from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, copy
 from clinfer_server.backends.opencl.ir.views import axis_of
 from clinfer_server.backends.opencl.operators.steps import at_step, stacked, step_numbers
@@ -15,6 +17,14 @@ from clinfer_server.graph import Graph
 def branch(condition: Tensor, *, then_branch: Graph, else_branch: Graph, call: Call) -> list[Tensor]:
     (taken,) = host.ints(condition)
     return call.run_subgraph(then_branch if taken else else_branch, [])
+
+
+def settled(condition: Tensor) -> Tensor:
+    """A branch's condition as the host finds it. A kernel could round otherwise, and come to the opposite."""
+    with contextlib.suppress(Refusal, ValueError):  # these are for the If to report
+        if depends_on_request(host.scalar(condition)):
+            return views.full(condition.shape, host.ints(condition)[0], condition.dtype)
+    return condition
 
 
 @operator("Scan")

@@ -1,6 +1,7 @@
 """Padding."""
 
 from collections.abc import Callable
+from functools import partial
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import host, views
@@ -34,14 +35,20 @@ _SOURCES: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
+def _layout(axis: int, mode: str, size: Size, before: Size, after: Size) -> tuple[Size, Size, Size, Size]:
+    """The first element that is kept, how many are, where they go, and the new length."""
+    length, start = size + before + after, max(0, -before)
+    kept = max(size - start - max(0, -after), 0)
+    if length < 0 or (kept < 1 and length > 0 and mode != "constant"):
+        raise ValueError(f"pads of {views.describe([before, after])} leave nothing of axis {axis}")
+    return start, kept, before + start, length
+
+
 def padded(x: Tensor, axis: int, before: Size, after: Size, mode: str, filling: ex.Operand = 0) -> Tensor:
     """A view with more along one axis. A negative amount crops, which is done first."""
     source = chosen("mode", mode, _SOURCES)
-    length, start = x.shape[axis] + before + after, max(0, -before)
-    kept = max(x.shape[axis] - start - max(0, -after), 0)
-    if length < 0 or (kept < 1 and length > 0 and mode != "constant"):
-        raise ValueError(f"pads of {views.describe([before, after])} leave nothing of axis {axis}")
-    x, before = views.narrow(x, axis, start, kept), before + start
+    start, kept, before, length = host.worked_out(partial(_layout, axis, mode), x.shape[axis], before, after)
+    x = views.narrow(x, axis, start, kept)
     if length == kept:
         return x
 

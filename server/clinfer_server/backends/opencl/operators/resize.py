@@ -10,6 +10,7 @@ from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import host, views
 from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.derived import depends_on_request, derive
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.host import Given
 from clinfer_server.backends.opencl.ir.index import Shape, Size
@@ -21,9 +22,14 @@ from clinfer_server.backends.opencl.operators.padding import pixel
 from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
 from clinfer_server.backends.opencl.target import Target
 
+_UINT64 = np.dtype(np.uint64)
 _MAX_EXACT_DENOMINATOR = 64
 _TIE = 1e-6
 """A coordinate this near to halfway would be halfway, but for the rounding of its scale."""
+_SLACK = 2.0**-49
+"""The relative error of a coordinate in float64."""
+
+rint = partial(ex.apply, "rint")
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,16 @@ class _Stretch:
     def whole_factor(self) -> int | None:
         factor = self.scale.value
         return int(factor) if factor is not None and factor.is_integer() else None
+
+    @property
+    def is_idle(self) -> Expr:
+        """Whether the axis stays as it is."""
+        return ex.equal(self.scale, 1) & ex.equal(self.start, 0) & ex.equal(self.end, 1)
+
+    @property
+    def rests(self) -> Expr:
+        """`is_idle`, for a kernel that has to tell: only a request's values leave an idle axis in it."""
+        return self.is_idle if depends_on_request(self.scale, self.start, self.end) else ex.FALSE
 
     def real(self, size: Size) -> Expr:
         return ex.number(size, self.scale.dtype)
@@ -105,7 +121,8 @@ def _repeats(stretch: _Stretch, transformation: str, rounding: str) -> int | Non
 
 
 def _interpolated(
-    x: Tensor,
+    shape: Shape,
+    sample: Callable[[Shape, Shape], Expr],
     stretch: _Stretch,
     coordinate: _Coordinate,
     weight: Callable[[Expr], Expr],
@@ -114,7 +131,8 @@ def _interpolated(
     antialias: bool,
     exclude_outside: bool,
 ) -> Tensor:
-    axis, dtype = stretch.axis, stretch.scale.dtype
+    """`sample` gives the value that an element of the result takes from an index of the input."""
+    axis = stretch.axis
     narrowing = ex.minimum(stretch.scale, 1) if antialias else stretch.real(1)
     reach = ix.extent(_whole(ceil(radius / narrowing)))
 
@@ -128,9 +146,10 @@ def _interpolated(
 
     def term(i: Shape, tap: Size) -> Expr:
         position = pixel(source(i[axis], tap), stretch.size)
-        return ex.cast(x[replaced(i, axis, position)], dtype) * share(i[axis], tap)
+        value = sample(i, replaced(i, axis, position)) * share(i[axis], tap)
+        # A weight of 0 would still let a NaN from another row or channel through.
+        return ex.where(stretch.rests & ~ex.equal(ex.number(tap + 1 - reach), 0), 0, value)
 
-    shape = replaced(x.shape, axis, stretch.length)
     if reach == radius and not exclude_outside:
         return view(shape, lambda i: reduce(Expr.__add__, (term(i, tap) for tap in range(2 * radius))))
     shares = reduction("sum", [stretch.length], [2 * reach], lambda i, tap: share(*i, *tap))
@@ -138,12 +157,35 @@ def _interpolated(
     return view(shape, lambda i: sums[i] / shares[(i[axis],)])
 
 
+def _read_as(dtype: DType, x: Tensor, _: Shape, source: Shape) -> Expr:
+    return ex.cast(x[source], dtype)
+
+
+def _excess_over(base: Tensor, old_base: Tensor, old_excess: Tensor, index: Shape, source: Shape) -> Expr:
+    """How far the value at `source` is above the base at `index`."""
+    a, b = old_base[source], base[index]
+    distance = ex.cast(ex.bits(ex.maximum(a, b), _UINT64) - ex.bits(ex.minimum(a, b), _UINT64), ex.FLOAT64)
+    return ex.where(a < b, -distance, distance) + old_excess[source]
+
+
+def _moved(base: Expr, excess: Expr) -> Expr:
+    """The 64-bit integer that is nearest to their sum, with ties to even."""
+    limits, odd = np.iinfo(base.dtype.name), ex.cast(base & 1, ex.FLOAT64)
+    change = rint(excess + odd) - odd
+    step, start = saturated(absolute(change), _UINT64), ex.bits(base, _UINT64)
+    lowest, highest = (ex.bits(ex.literal(end, base.dtype), _UINT64) for end in (limits.min, limits.max))
+    down, up = start - ex.minimum(step, start - lowest), start + ex.minimum(step, highest - start)
+    return ex.bits(ex.where(change < 0, down, up), base.dtype)
+
+
 def _whole(value: Expr) -> Size:
-    return ex.as_index(ex.cast(value, ex.INT32))
+    return host.size_of(ex.cast(value, ex.INT64 if depends_on_request(value) else ex.INT32))
 
 
 def _scaled(size: Size, scale: Expr) -> Size:
     """Halves and doubles stay in the index algebra, where `2 * n // 2` is known to be `n`."""
+    if depends_on_request(scale):
+        return derive(_scaled_by_request, size, scale)
     if scale.value is not None:
         if not 0 < scale.value < 2**31:
             raise ValueError(f"a scale must be above 0 and below 2**31, not {scale.value}")
@@ -151,6 +193,10 @@ def _scaled(size: Size, scale: Expr) -> Size:
         if denominator <= _MAX_EXACT_DENOMINATOR:
             return size * numerator // denominator
     return _whole(floor(real(size) * scale))
+
+
+def _scaled_by_request(size: int, scale: float) -> int:
+    return int(_scaled(size, ex.literal(scale, ex.FLOAT32)))
 
 
 def _targets(
@@ -213,7 +259,7 @@ def resize(
     transformation = coordinate_transformation_mode
     if call.opset < 11:
         scales, transformation, nearest_mode = roi or scales, "asymmetric", "floor"
-    coordinate = chosen("coordinate_transformation_mode", transformation, _COORDINATES)
+    transform = chosen("coordinate_transformation_mode", transformation, _COORDINATES)
     rounding = chosen("nearest_mode", nearest_mode, _ROUNDINGS)
     filters: dict[str, tuple[Callable[[Expr], Expr], int]] = {
         "linear": (linear_weight, 1),
@@ -230,7 +276,13 @@ def resize(
     stretches = [
         _Stretch(*each) for each in zip(positions, old, *new, box[: len(old)], box[len(old) :], strict=True)
     ]
-    stretches = [s for s in stretches if (s.whole_factor, s.start.value, s.end.value) != (1, 0, 1)]
+    stretches = [stretch for stretch in stretches if not host.assume(stretch.is_idle)]
+    is_wide = bool(smoothing) and x.dtype.kind in "iu" and x.dtype.itemsize == 8
+
+    def coordinate(stretch: _Stretch, place: Expr) -> Expr:
+        at = ex.where(stretch.rests, place, transform(stretch, place))
+        # A scale's rounding must not mix in a neighbour that may differ by 2**64.
+        return ex.where(absolute(at - rint(at)) <= _SLACK * (at + 1), rint(at), at) if is_wide else at
 
     def rounded(stretch: _Stretch, place: Size) -> Size:
         if repeats := _repeats(stretch, transformation, nearest_mode):
@@ -240,27 +292,42 @@ def resize(
         at = ex.where(stretch.scale < 1, ceil(at), floor(at)) if call.opset < 11 else rounding(at)
         return pixel(at, stretch.size)
 
-    result = x
+    def interpolated(stretch: _Stretch, shape: Shape, sample: Callable[[Shape, Shape], Expr]) -> Tensor:
+        assert smoothing
+        return _interpolated(
+            replaced(shape, stretch.axis, stretch.length),
+            sample,
+            stretch,
+            coordinate,
+            *smoothing,
+            antialias=bool(antialias),
+            exclude_outside=bool(exclude_outside),
+        )
+
+    def closest(stretch: _Stretch, place: Size) -> Size:
+        return pixel(rint(coordinate(stretch, stretch.real(place))), stretch.size)
+
+    result, excess = x, views.full(x.shape, 0, dtype)
     for stretch in stretches:
-        if smoothing:
-            result = _interpolated(
-                result,
-                stretch,
-                coordinate,
-                *smoothing,
-                antialias=bool(antialias),
-                exclude_outside=bool(exclude_outside),
-            )
+        if is_wide:
+            # float64 cannot hold the values, so it holds how far each is from its closest element.
+            old_base, result = result, _nearest(result, stretch, partial(closest, stretch))
+            excess = interpolated(stretch, excess.shape, partial(_excess_over, result, old_base, excess))
+        elif smoothing:
+            result = interpolated(stretch, result.shape, partial(_read_as, dtype, result))
         else:
             result = _nearest(result, stretch, partial(rounded, stretch))
     if not smoothing and all(_repeats(stretch, transformation, nearest_mode) for stretch in stretches):
         return result
 
     def element(i: Shape) -> Expr:
-        value = result[i]
+        value = _moved(result[i], excess[i]) if is_wide else result[i]
+        filling = (
+            saturated(ex.literal(extrapolation_value, dtype), x.dtype) if is_wide else extrapolation_value
+        )
         for stretch in stretches if crops else ():
             at = coordinate(stretch, stretch.real(i[stretch.axis]))
-            value = ex.where((at < 0) | (at > stretch.real(stretch.size - 1)), extrapolation_value, value)
+            value = ex.where((at < 0) | (at > stretch.real(stretch.size - 1)), filling, value)
         return value if result.dtype == x.dtype or x.dtype.kind == "f" else saturated(value, x.dtype)
 
     return views.stored_like(view(result.shape, element, x.dtype), x)

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +11,13 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import host, views
 from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.derived import depends_on_request, derive
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.host import Given
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, compute, view
 from clinfer_server.backends.opencl.ir.views import axis_of, describe, expect
-from clinfer_server.backends.opencl.operators.elementwise import element_type
+from clinfer_server.backends.opencl.operators.elementwise import convert, element_type
 from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
 
 
@@ -32,7 +35,8 @@ def is_present(x: Tensor | None = None) -> Tensor:
 def dropout(
     x: Tensor, ratio: Given | None = None, training: Tensor | None = None, *, seed: int = 0, call: Call
 ) -> list[Tensor]:
-    if training and any(host.ints(training)) and (ratio is None or any(host.floats(ratio))):
+    drops = convert(ratio, ex.BOOL) if isinstance(ratio, Tensor) else ratio != 0
+    if training and any(host.ints(training)) and any(host.ints(drops)):
         raise Refusal("Dropout has no kernel for training")
     return [x, views.full(x.shape, 1, ex.BOOL if call.opset >= 10 else x.dtype)]
 
@@ -56,29 +60,48 @@ def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
 
 @operator("Range")
 def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    if host.floats(delta) == [0]:
-        raise ValueError("the step is 0")
-    low, high, step = map(host.whole, (start, limit, delta))
-    if low is None or high is None or step is None:
-        (first,), (last,), (stride,) = map(host.floats, (start, limit, delta))
-        count: Size = math.ceil((last - first) / stride)
+    numbers = [host.scalar(x) for x in (start, limit, delta)]
+    if depends_on_request(*numbers):
+        count = derive(_count_of_range, *numbers)
     else:
-        count = ix.ceil_div(high - low, step) if step > 0 else ix.ceil_div(low - high, -step)
+        wholes = list(map(host.whole, numbers))
+        count = _count_of_range(*(map(host.fixed, numbers) if None in wholes else wholes))
     origin, spacing = start[(0,) * start.rank], delta[(0,) * delta.rank]
-    return view([max(count, 0)], lambda i: origin + ex.number(i[0], start.dtype) * spacing, start.dtype)
+    return view([count], lambda i: origin + ex.number(i[0], start.dtype) * spacing, start.dtype)
+
+
+def _count_of_range(first: Any, limit: Any, step: Any) -> Any:
+    """From three sizes, or three floats."""
+    if not (step > 0 or step < 0):
+        raise ValueError(f"the step is {step if isinstance(step, float) else 0:g}")
+    if not isinstance(step, float):
+        return max(ix.ceil_div(limit - first, step) if step > 0 else ix.ceil_div(first - limit, -step), 0)
+    if not math.isfinite(count := (limit - first) / step):
+        raise ValueError(f"there is no range from {first} to {limit}")
+    return max(math.ceil(count), 0)
 
 
 @operator("Reshape")
 def reshape(x: Tensor, shape: Given, *, allowzero: int = 0) -> Tensor:
-    sizes = [ix.extent(size) for size in host.sizes(shape)]
-    if sizes.count(-1) > 1 or any(size < -1 for size in sizes) or (0 in sizes[x.rank :] and not allowzero):
-        raise ValueError(f"cannot reshape {describe(x.shape)} to {describe(sizes)}")
-    copied = {axis: x.shape[axis] for axis, size in enumerate(sizes) if size == 0 and not allowzero}
+    given = host.sizes(shape)
+    resolve = partial(_reshaped, x.rank, allowzero)
+    if not depends_on_request(*given):
+        return views.reshape(x, resolve(*x.shape, *given))
+    pairs = zip(given, host.worked_out(resolve, *x.shape, *given), strict=True)
+    return views.reshape(x, [new if depends_on_request(own) or own < 1 else own for own, new in pairs])
+
+
+def _reshaped(rank: int, allowzero: int, *both: Size) -> list[Size]:
+    """From the old shape followed by the wanted one, the new shape: with no -1, and no 0 that copies."""
+    old, sizes = both[:rank], [ix.extent(size) for size in both[rank:]]
+    if sizes.count(-1) > 1 or any(size < -1 for size in sizes) or (0 in sizes[rank:] and not allowzero):
+        raise ValueError(f"cannot reshape {describe(old)} to {describe(sizes)}")
+    copied = {axis: old[axis] for axis, size in enumerate(sizes) if size == 0 and not allowzero}
     # The copied sizes cancel out, so an empty batch leaves -1 the size that it has for any other.
-    whole = ix.product(size for axis, size in enumerate(x.shape) if axis not in copied)
+    whole = ix.product(size for axis, size in enumerate(old) if axis not in copied)
     known = ix.product(size for axis, size in enumerate(sizes) if axis not in copied and size != -1)
     sizes = [copied.get(axis, size) for axis, size in enumerate(sizes)]
-    return views.reshape(x, [(known and whole // known) if size == -1 else size for size in sizes])
+    return [(known and whole // known) if size == -1 else size for size in sizes]
 
 
 @operator("Flatten")
@@ -123,19 +146,24 @@ def slice_(
 ) -> Tensor:
     firsts, lasts = host.sizes(starts), host.sizes(ends)
     positions = range(len(firsts)) if axes is None else host.ints(axes)
-    strides = [1] * len(firsts) if steps is None else host.ints(steps)
+    strides = [1] * len(firsts) if steps is None else host.sizes(steps)
     for axis, first, last, step in zip(positions, firsts, lasts, strides, strict=True):
-        if step == 0:
-            raise ValueError("a step is 0")
-        size = x.shape[axis_of(axis, x.rank)]
-        first, last = (end + size if end < 0 else end for end in (first, last))
-        if step > 0:
-            first, last = min(max(first, 0), size), min(max(last, 0), size)
-        else:
-            first, last = min(max(first, 0), size - 1), min(max(last, -1), size - 1)
-        length = ix.ceil_div(last - first if step > 0 else first - last, abs(step))
-        x = views.narrow(x, axis % x.rank, first, max(length, 0), step)
+        axis, step = axis_of(axis, x.rank), step if depends_on_request(step) else int(step)
+        start, length = host.worked_out(_span, x.shape[axis], first, last, step)
+        x = views.narrow(x, axis, start, length, step)
     return x
+
+
+def _span(size: Size, first: Size, last: Size, step: Size) -> tuple[Size, Size]:
+    """Where a slice starts, and how many elements it has."""
+    if step == 0:
+        raise ValueError("a step is 0")
+    first, last = (end + size if end < 0 else end for end in (first, last))
+    if step > 0:
+        first, last = min(max(first, 0), size), min(max(last, 0), size)
+    else:
+        first, last = min(max(first, 0), size - 1), min(max(last, -1), size - 1)
+    return first, max(ix.ceil_div(last - first, step) if step > 0 else ix.ceil_div(first - last, -step), 0)
 
 
 @operator("Split")
