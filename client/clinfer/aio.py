@@ -70,7 +70,7 @@ class Binding(_Closing):
         self.outputs, self.output_imports = blocking.outputs, blocking.output_imports
 
     async def run(self, *, timeout: float | None = None) -> Outputs:
-        await self._awaiter.run(self._blocking._call, timeout)
+        self.outputs.update(await self._awaiter.run(self._blocking._call, timeout))
         return self.outputs
 
 

@@ -5,17 +5,22 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Self, cast
 
+import numpy as np
+
 from clinfer.connection import Outputs, Pending
 from clinfer.descriptions import Import, NetworkInfo, Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.session import Session
 from clinfer.shapes import narrowed
 from clinfer.shared_memory import allocate
-from clinfer.tensor_info import TensorInfo, shape_text
+from clinfer.tensor_info import Array, TensorInfo, shape_text
 
 
 class Binding:
-    """Write to `inputs`, run, and read `outputs`. Leave both alone while a run is in flight."""
+    """Write to `inputs`, run, and read `outputs`. Leave both alone while a run is in flight.
+
+    An output whose shape depends on the data has no shared memory: each run gives `outputs` a new array.
+    """
 
     def __init__(self, session: Session, network: NetworkInfo, shapes: Mapping[str, Shape]) -> None:
         session.clear_abandoned()
@@ -23,7 +28,8 @@ class Binding:
         shapes = {t.name: _shape(narrowed(t, network.inputs, shapes), shapes) for t in network.inputs} | dict(
             shapes
         )
-        exact_outputs = connection.output_infos(network.name, shapes)
+        all_outputs = connection.output_infos(network.name, shapes)
+        exact_outputs = [tensor for tensor in all_outputs if tensor.is_fixed]
         layouts = [(shapes[tensor.name], tensor.dtype) for tensor in network.inputs]
         layouts += [(cast(Shape, tensor.shape), tensor.dtype) for tensor in exact_outputs]
         memory = iter(allocate(layouts))
@@ -40,7 +46,9 @@ class Binding:
         self._ids += _ids(self.output_imports).values()
 
         self.inputs = _Views({name: tensor.array for name, tensor in inputs.items()})
-        self.outputs = _Views({name: tensor.array for name, tensor in outputs.items()})
+        self.outputs = _Views(
+            {t.name: outputs[t.name].array if t.is_fixed else _empty(t) for t in all_outputs}
+        )
         self._session = session
         request = network.name, _ids(self.input_imports), _ids(self.output_imports)
         self._call = connection.prepare(*request)
@@ -48,14 +56,16 @@ class Binding:
 
     def run(self, *, timeout: float | None = None) -> Outputs:
         """Run once, and return `outputs`."""
-        self._call(timeout, None)
+        if inline := self._call(timeout, None):
+            self.outputs.update(inline)
         return self.outputs
 
     def submit(self, *, timeout: float | None = None) -> Future[Outputs]:
         """Start a run. The future's result is `outputs`."""
 
         def call(timeout: float | None, future: Pending | None) -> Outputs:
-            self._call(timeout, future)
+            if (inline := self._call(timeout, future)) and future and future.commit():
+                self.outputs.update(inline)
             return self.outputs
 
         return self._session.submit(call, timeout)
@@ -81,6 +91,10 @@ class _Views(Outputs):
             raise InvalidArgumentError(
                 f"a binding's arrays are written in place: use [{name!r}][...] = value"
             )
+
+
+def _empty(tensor: TensorInfo) -> Array:
+    return np.empty([size if isinstance(size, int) else 0 for size in tensor.shape or [None]], tensor.dtype)
 
 
 def _ids(imports: Mapping[str, Import]) -> dict[str, str]:

@@ -56,7 +56,7 @@ class Connection(Protocol):
     def describe(self, network: str) -> NetworkInfo: ...
 
     def output_infos(self, network: str, shapes: Mapping[str, Shape]) -> Sequence[TensorInfo]:
-        """The exact outputs for these input shapes."""
+        """The outputs for these input shapes. Only sizes that depend on the data are open."""
 
     def import_tensors(
         self, network: str, direction: Direction, tensors: Mapping[str, SharedTensor | Array]

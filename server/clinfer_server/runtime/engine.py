@@ -162,7 +162,7 @@ class Engine:
     def output_infos(
         self, name: str, shapes: Mapping[str, Shape], cancelled: Cancelled | None = None
     ) -> list[TensorInfo]:
-        """The exact outputs for these input shapes. Sizes that depend on values are those for ones."""
+        """The outputs for these input shapes. Only sizes that depend on the data are open."""
         while True:
             with contextlib.suppress(RetiredError), self._watch.checking():
                 return self._find(name).output_infos(shapes, cancelled)

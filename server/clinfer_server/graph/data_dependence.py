@@ -1,0 +1,84 @@
+"""Which tensors have a shape that depends on the values of a graph's inputs, and not just on their shapes."""
+
+from collections.abc import Iterable, Sequence
+
+from clinfer_server.graph.graph import Graph, Node
+
+_ALL, _AFTER_THE_FIRST = slice(None), slice(1, None)
+
+_DECIDING_INPUTS = {
+    **dict.fromkeys(("ConstantOfShape", "NonMaxSuppression", "NonZero", "Range", "Unique"), _ALL),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _ALL),
+    **dict.fromkeys(("ImageDecoder", "StringNormalizer", "StringSplit"), _ALL),
+    **dict.fromkeys(("Expand", "Reshape", "Squeeze", "Tile", "Unsqueeze"), _AFTER_THE_FIRST),
+    **dict.fromkeys(("Compress", "DynamicSlice", "Slice", "Split", "TopK"), _AFTER_THE_FIRST),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Resize", "Upsample"), _AFTER_THE_FIRST),
+    **dict.fromkeys(("SequenceAt", "SequenceErase", "SplitToSequence"), _AFTER_THE_FIRST),
+    **dict.fromkeys(("MaxUnpool", "SequenceInsert"), slice(2, 3)),
+    **dict.fromkeys(("OneHot", "Pad", "STFT"), slice(1, None, 2)),
+    **dict.fromkeys(("Loop", "MelWeightMatrix"), slice(2)),
+    "If": slice(1),
+    # Microsoft's
+    **dict.fromkeys(("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"), _ALL),
+    **dict.fromkeys(("BifurcationDetector", "DynamicTimeWarping", "Tokenizer"), _ALL),
+    **dict.fromkeys(("ExpandDims", "RelativePositionBias", "RemovePadding"), _AFTER_THE_FIRST),
+    **dict.fromkeys(("GroupQueryAttention", "SparseAttention"), slice(5, 9)),
+    "CropAndResize": slice(3, 4),
+}
+"""By operator, the inputs whose values decide an output's shape. A reduction's axes do too."""
+
+_KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
+_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+
+
+def data_dependent_outputs(graph: Graph) -> set[str]:
+    """The outputs that may have different shapes in two runs on inputs of the same shapes."""
+    taint, size = _Taint(graph.inputs), -1
+    while size < (size := len(taint.values) + len(taint.shapes)):  # a Loop feeds its own next turn
+        taint.follow(graph)
+    return taint.shapes.intersection(graph.outputs)
+
+
+class _Taint:
+    """The tensors whose values depend on the data, and those among them whose shapes do."""
+
+    def __init__(self, inputs: Iterable[str]) -> None:
+        self.values = set(inputs)
+        self.shapes: set[str] = set()
+
+    def follow(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            sources, deciding = list(node.reads), list(_deciding_inputs(node))
+            for body in node.subgraphs:
+                for place, name in enumerate(body.inputs):
+                    self._derive(body, name, _sources_of_input(node, body, place))
+                self.follow(body)
+                sources += body.outputs
+                if node.op == "Loop":
+                    deciding += body.outputs[:1]
+            if node.op in ("Shape", "Size"):
+                sources = [name for name in sources if name in self.shapes]
+            for name in filter(None, node.outputs):
+                if node.op.startswith(_RANDOM):
+                    self.values.add(name)
+                self._derive(graph, name, sources, deciding)
+
+    def _derive(self, graph: Graph, name: str, sources: Sequence[str], deciding: Sequence[str] = ()) -> None:
+        if not self.values.isdisjoint(sources):
+            self.values.add(name)
+        is_fixed = name in graph.tensors and graph.tensors[name].is_fixed
+        if not (is_fixed or (self.shapes.isdisjoint(sources) and self.values.isdisjoint(deciding))):
+            self.shapes.add(name)
+
+
+def _deciding_inputs(node: Node) -> Sequence[str]:
+    if node.domain not in _KNOWN_DOMAINS:
+        return node.reads
+    default = _AFTER_THE_FIRST if node.op.startswith("Reduce") else slice(0)
+    return node.inputs[_DECIDING_INPUTS.get(node.op, default)]
+
+
+def _sources_of_input(node: Node, body: Graph, place: int) -> Sequence[str]:
+    if node.op != "Loop":
+        return (*node.reads, *body.outputs)
+    return (*node.inputs[place : place + 1], body.outputs[place - 1]) if place else ()
