@@ -54,7 +54,10 @@ def test_a_hinted_node_runs_on_the_other_backend(runtime, first, second, pooled,
 
     ends = [event for event in profile.events if event.method in ("input", "output")]
     assert steps(event for event in profile.events if event not in ends) == expected
-    assert [event.name for event in ends] == (["SyncMemGeneric"] if imported else ["CopyMemGeneric"] * 4)
+    readers, writer = [first, first, second], first if pooled else second
+    copies = ["CopyMemGeneric" for backend in readers if backend == "cpu" or not imported]
+    output = "SyncMemGeneric" if imported and writer == "opencl" else "CopyMemGeneric"
+    assert [event.name for event in ends] == [*copies, output]
 
 
 def test_a_hint_that_cannot_be_met_falls_through(runtime):
@@ -105,17 +108,18 @@ def test_shapes_that_depend_on_the_data_reach_the_next_backend(runtime):
 
 
 @pytest.mark.parametrize("hinted", ["scale", "negate"])
-def test_large_tensors_cross_a_border_in_shared_memory(runtime, hinted):
+def test_large_tensors_cross_a_border_with_a_worker_as_copies(runtime, hinted):
     graph = clinfer.Graph()
     graph.output(
         "y", graph.op("Neg", graph.mul(graph.input("x", ("rows", "columns")), 2, name="scale"), name="negate")
     )
     network = runtime.load_network(graph, name="split-large", hints={hinted: "cpu"})
-    for rows, crossing in [(300, "SyncMemGeneric"), (2, "CopyMemGeneric"), (900, "SyncMemGeneric")] * 2:
+    for rows in [300, 2, 900] * 2:
         values = np.random.default_rng(rows).random((rows, 100), "float32")
         with network.profile() as profile:
             assert_array_equal(network.run({"x": values})["y"], values * -2)
-        assert [event.name for event in profile.events if event.nodes == ("scale -> negate",)] == [crossing]
+        (crossing,) = (event for event in profile.events if event.nodes == ("scale -> negate",))
+        assert (crossing.name, crossing.bytes) == ("CopyMemGeneric", values.nbytes)
 
 
 def test_an_output_over_an_input_waits_for_the_last_stage(runtime):

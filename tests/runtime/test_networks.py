@@ -66,7 +66,7 @@ def test_scalars_empty_tensors_and_nan(runtime, backend):
 def test_an_index_out_of_range_is_an_error_and_indices_are_copied(runtime, backend):
     network = runtime.load_network(LOOK_UP, name="look-up", backends=[backend])
     io = network.bind({"index": [2]})
-    assert "indices" in io.input_imports["index"].reason
+    assert "gets a copy" in io.input_imports["index"].reason
     io.inputs["index"][...] = [1, 4]
     with pytest.raises(clinfer.InvalidArgumentError, match="4"):
         io.run()

@@ -104,7 +104,7 @@ def test_a_link_is_not_followed(segment, tmp_path):
 def test_a_named_segment_is_read_and_written(engine, segment, mode):
     before = segment.read_bytes()
     imported, run = bind(engine, open_segment(f"/{segment.name}", mode))
-    assert imported.zero_copy == (mode == "map")
+    assert ("--named-shm copy" in imported.reason) == (mode == "copy")
     run()
     engine.unload("n")
     assert segment.read_bytes() == before[:4096] + np.float32([2, 4]).tobytes() + before[4104:]

@@ -99,8 +99,8 @@ def test_repeats_are_counted_and_sampled_and_keep_no_memory(engine):
     for _ in range(runs):
         assert engine.enqueue("n", {"x": x}, {"y": y}, key="key") == {"y": 2}
     (counts,) = engine.statistics().networks
-    assert +counts.workloads == {("cpu", "MultiplicationWorkload"): runs, ("cpu", "SyncMemGeneric"): runs}
-    assert (counts.shared_bytes, counts.sampled_runs) == (8 * runs, 2)
+    assert +counts.workloads == {("cpu", "MultiplicationWorkload"): runs, ("cpu", "CopyMemGeneric"): 2 * runs}
+    assert (counts.copied_bytes, counts.shared_bytes, counts.sampled_runs) == (8 * runs, 0, 2)
 
     alive = [weakref.ref(array) for array in arrays]
     del arrays

@@ -114,7 +114,7 @@ def test_large_rows_are_gathered_from_where_they_lie(backend):
         engine.load("n", scale().to_onnx(), NetworkOptions(max_batch=8))
         page_aligned = np.ndarray(arrays[1].shape, "float32", mmap.mmap(-1, arrays[1].nbytes))
         imported = engine.import_tensors("n", "input", {"x": window_over(page_aligned)})["x"]
-        assert imported.zero_copy
+        assert imported.zero_copy == (backend == "opencl")
         for turn in range(2):
             arrays[1] = page_aligned[...] = arrays[1] + turn
             with busy(engine) as queue:

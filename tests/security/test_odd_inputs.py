@@ -1,5 +1,7 @@
 """Empty tensors and odd bytes get the right answer or an error, never a crash or another request's data."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -9,6 +11,7 @@ from tests.onnx_text import parse
 from tests.runtime.models import shared
 
 ONE = {"one": np.float32(1), "zero": np.uint8(0)}
+DEQUANTISED = "c = DequantizeLinear(a, one, zero); d = DequantizeLinear(b, one, zero)"
 IMAGES = "g (float[N,1,H,W] x) => (float[N,1,A,B] y) { y = %s }"
 
 
@@ -42,47 +45,72 @@ def test_a_mask_of_large_bytes_selects_no_more_than_there_is(caller):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "nodes"),
+    ("dtype", "nodes", "constant"),
     [
-        ("int32", "y = MatMulInteger(a, b)"),
-        ("uint8", "y = QLinearMatMul(a, one, zero, b, one, zero, one, zero)"),
-        ("float", "y = com.microsoft.MatMulIntegerToFloat(a, b, one, one)"),
-        ("float", "c = DequantizeLinear(a, one, zero); d = DequantizeLinear(b, one, zero); y = MatMul(c, d)"),
+        ("int32", "y = MatMulInteger(a, b)", 0),
+        ("uint8", "y = QLinearMatMul(a, one, zero, b, one, zero, one, three)", 3),
         (
             "float",
-            "c = DequantizeLinear(a, one); d = DequantizeLinear(b, one); e = Identity(d); y = Gemm(c, e)",
+            "c = MatMulInteger(a, b); d = Cast<to=1>(c); t = Mul(s, s); e = Mul(d, t); y = Add(e, bias)",
+            7,
         ),
+        ("float", f"{DEQUANTISED}; y = MatMul(c, d)", 0),
+        ("float", f"{DEQUANTISED}; e = Identity(d); y = Gemm(c, e, bias)", 7),
+        ("uint8", f"{DEQUANTISED}; e = MatMul(c, d); y = QuantizeLinear(e, one, three)", 3),
     ],
 )
-def test_a_product_may_have_no_rows_but_needs_a_depth(caller, dtype, nodes):
+def test_a_product_with_no_depth_is_its_zero_point_or_its_bias(caller, dtype, nodes, constant):
     def run(rows, depth):
-        return network.run({"a": full(rows, depth, dtype="uint8"), "b": full(depth, 32, dtype="uint8")})["y"]
+        a, b = full(rows, depth, dtype="uint8"), full(depth, 32, dtype="uint8")
+        return network.run({"a": a, "b": b, "s": 1})["y"]
 
-    text = f"g (uint8[N,K] a, uint8[K,M] b) => ({dtype}[N,M] y) {{ {nodes} }}"
-    network = load(caller, text, ["cpu"], **ONE)
-    assert run(32, 1).tolist() == [[49] * 32] * 32
-    with pytest.raises(clinfer.InvalidArgumentError, match="unwritten"):
-        run(32, 0)
+    text = f"g (uint8[N,K] a, uint8[K,32] b, float s) => ({dtype}[N,32] y) {{ {nodes} }}"
+    network = load(caller, text, ["cpu", "reference"], three=np.uint8(3), bias=full(32), **ONE)
+    assert run(32, 1).tolist() == [[49 + constant] * 32] * 32
+    assert run(32, 0).tolist() == [[constant] * 32] * 32
     assert run(0, 2).shape == (0, 32)
+
+
+def test_a_result_that_no_backend_can_give_is_an_error(caller):
+    product = "com.microsoft.MatMulIntegerToFloat(a, b, one, one, zero, zero, bias)"
+    text = f"g (uint8[N,K] a, uint8[K,2] b) => (float[N,2] y) {{ y = {product} }}"
+    network = load(caller, text, ["cpu", "reference"], bias=full(2), **ONE)
+    with pytest.raises(clinfer.UnsupportedError, match="unwritten"):
+        network.run({"a": full(1, 0, dtype="uint8"), "b": full(0, 2, dtype="uint8")})
+    y = network.run({"a": full(1, 1, dtype="uint8"), "b": full(1, 2, dtype="uint8")})["y"]
+    assert y.tolist() == [[56, 56]]
+
+
+@pytest.mark.parametrize("rows", [1, 16, 5000])
+def test_an_unwritten_result_holds_nothing_of_this_request_or_an_earlier_one(caller, rows):
+    """No guard watches this product, and `earlier` leaves memory of just the size that it wants."""
+    text = """g (uint8[N,K] a, uint8[K,M] b, int32[N,M] c) => (int32 top, int32[N,M] y) {
+        earlier = Neg(c); top = ReduceMin<keepdims=0>(earlier); small = Cast<to=2>(top); d = Max(a, small);
+        y = MatMulInteger(d, b)
+    }"""
+    network = load(caller, text, ["cpu"])
+    for depth in (1, 0, 1, 0, 0):
+        a, b = full(rows, depth, dtype="uint8"), full(depth, 8, dtype="uint8")
+        y = network.run({"a": a, "b": b, "c": -full(rows, 8, dtype="int32")})["y"]
+        assert_array_equal(y, np.full((rows, 8), 49 * depth))
 
 
 @pytest.mark.parametrize(
     ("opset", "options", "lengths", "steps", "none"),
     [
         (8, "", ",", (1, 3, 0), (1, 0, 3)),
-        (8, "", ",", (1, 3, 1), (0, 3, 1)),
         (20, "", "", (3, 1, 0), (0, 1, 3)),
         (20, ", scan_input_axes=[-1]", "", (0, 1, 3), (3, 1, 0)),
     ],
 )
-def test_a_scan_may_have_empty_slices_but_needs_a_step(caller, opset, options, lengths, steps, none):
+def test_a_scan_may_have_empty_slices_or_no_step(caller, opset, options, lengths, steps, none):
     text = f"""g (float[N,2] start, float[A,B,C] x) => (float[N,2] y) {{
         y = Scan<num_scan_inputs=1{options}, body=b (s, e) => (t) {{ t = Add(s, s) }}>({lengths} start, x)
     }}"""
     network = load(caller, text, ["cpu"], opset)
     assert network.run({"start": full(1, 2), "x": full(*steps)})["y"].tolist() == [[56, 56]]
-    with pytest.raises(clinfer.InvalidArgumentError, match="cannot take an empty tensor"):
-        network.run({"start": full(none[0] if opset == 8 else 1, 2), "x": full(*none)})
+    with pytest.raises(clinfer.UnsupportedError, match="unwritten") if opset == 8 else nullcontext():
+        assert network.run({"start": full(1, 2), "x": full(*none)})["y"].tolist() == [[7, 7]]
 
 
 def test_a_scan_stacks_empty_slices_along_the_first_axis_only(caller):
@@ -92,10 +120,10 @@ def test_a_scan_stacks_empty_slices_along_the_first_axis_only(caller):
         >(x, w)
     }"""
     network = load(caller, text, ["cpu"])
+    with pytest.raises(clinfer.Error, match="Scan"):
+        network.run({"x": full(2, 1), "w": full(2, 0)})
     results = network.run({"x": full(2, 0), "w": full(2, 1)})
     assert [y.tolist() for y in results.values()] == [[[], []], [[-7, -7]]]
-    with pytest.raises(clinfer.InvalidArgumentError, match="cannot take an empty tensor"):
-        network.run({"x": full(2, 1), "w": full(2, 0)})
 
 
 @pytest.mark.parametrize("join", ["Concat<axis=0>(part, b)", "ConcatFromSequence<axis=0>(both)"])
@@ -108,7 +136,7 @@ def test_an_empty_part_must_match_the_others_also_if_it_is_made_inside(caller, j
     assert network.run({"a": full(0, 8), "b": full(2, 8), "end": [8]})["y"].tolist() == [-7] * 16
     assert network.run({"a": full(32, 8), "b": full(2, 8), "end": [8]})["y"].tolist() == [-7] * 272
     y = shared(caller, np.zeros(272, "float32"))
-    with pytest.raises(clinfer.InvalidArgumentError, match="unwritten"):
+    with pytest.raises(clinfer.InvalidArgumentError, match="empty part whose other sizes differ"):
         network.run({"a": full(32, 8) * 0, "b": full(2, 8) * 0, "end": [0]}, {"y": y})
     assert not y.array.any()
 
@@ -149,21 +177,22 @@ def test_what_is_empty_only_in_the_warm_up_stays_on_its_backend(client):
 
 @pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
 @pytest.mark.parametrize("empty", [(0, 2, 1), (2, 0, 1)])
-def test_an_empty_sequence_or_batch_cannot_end_the_server(caller, op, gates, empty):
+def test_an_empty_sequence_or_batch_gives_an_empty_result(caller, op, gates, empty):
     text = f"g (float[T,N,1] x) => (float[T,1,N,1] y) {{ y = {op}<hidden_size=1>(x, w, w) }}"
-    network = load(caller, text, ["cpu"], w=full(1, gates, 1))
+    network = load(caller, text, ["cpu", "reference"], w=full(1, gates, 1))
     before = network.run({"x": full(2, 2, 1)})["y"]
-    with pytest.raises(clinfer.InvalidArgumentError, match=rf"\({op}\) cannot take an empty tensor"):
-        network.run({"x": full(*empty)})
+    assert network.run({"x": full(*empty)})["y"].shape == (empty[0], 1, empty[1], 1)
     assert_array_equal(network.run({"x": full(2, 2, 1)})["y"], before)
 
 
-@pytest.mark.parametrize("node", ["ConvTranspose(x, w)", "InstanceNormalization(x, s, s)"])
-def test_a_batch_may_be_empty_but_not_an_image(caller, node):
-    network = load(caller, IMAGES % node, ["cpu"], w=full(1, 1, 3, 3), s=full(1))
+@pytest.mark.parametrize(
+    ("node", "expected"),
+    [("ConvTranspose(x, w, s)", full(1, 1, 2, 6)), ("InstanceNormalization(x, s, s)", full(1, 1, 0, 4))],
+)
+def test_a_batch_or_an_image_may_be_empty(caller, node, expected):
+    network = load(caller, IMAGES % node, ["cpu", "reference"], w=full(1, 1, 3, 3), s=full(1))
     assert network.run({"x": full(0, 1, 4, 4)})["y"].size == 0
-    with pytest.raises(clinfer.InvalidArgumentError, match="cannot take an empty tensor"):
-        network.run({"x": full(1, 1, 0, 4)})
+    assert_array_equal(network.run({"x": full(1, 1, 0, 4)})["y"], expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -184,5 +213,4 @@ def test_empty_weights_leave_no_result_unwritten(client):
         "y", graph.op("MatMulInteger", graph.input("x", ("rows", 0), "uint8"), np.zeros((0, 64), "uint8"))
     )
     network = client.load_network(graph, name="empty-weights", backends=["cpu"])
-    with pytest.raises(clinfer.InvalidArgumentError, match="unwritten"):
-        network.run({"x": np.zeros((8, 0), "uint8")})
+    assert network.run({"x": np.zeros((8, 0), "uint8")})["y"].tolist() == [[0] * 64] * 8

@@ -114,7 +114,7 @@ def test_giving_up_leaks_nothing(private):
 def test_asyncio(loaded, frozen, transport):
     async def main():
         async with clinfer.aio.connect(loaded.address, transport=transport) as client:
-            net = await client.load_network(models.relu(), backends=["cpu"])
+            net = await client.load_network(models.relu())
             results = await asyncio.gather(*(net.run({"x": X * number}) for number in range(20)))
             assert_array_equal([result["y"] for result in results], [Y * number for number in range(20)])
 

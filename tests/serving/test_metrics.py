@@ -8,7 +8,9 @@ from tests.serving import models
 from tests.serving.models import X
 
 
-def test_requests_workloads_and_bytes_are_counted(private):
+@pytest.mark.parametrize(("backend", "syncs", "copies", "imported"), [("opencl", 3, 2, 96), ("cpu", 0, 8, 0)])
+def test_requests_workloads_and_bytes_are_counted(start_server, backend, syncs, copies, imported):
+    private = start_server("--backends", backend)
     with private.connect() as client:
         name = 'odd "name" \\ {é}'
         net = client.load_network(models.relu(), name=name)
@@ -22,10 +24,10 @@ def test_requests_workloads_and_bytes_are_counted(private):
         def metric(suffix, **labels):
             return private.metric(f"clinfer_{suffix}", network=name, **labels)
 
-        assert metric("workloads_total", backend="cpu", workload="ActivationWorkload") == 4
-        assert metric("workloads_total", workload="SyncMemGeneric") == 3
-        assert metric("workloads_total", workload="CopyMemGeneric") == 2
-        assert (metric("copied_bytes_total"), metric("imported_bytes_total")) == (32, 96)
+        assert metric("workloads_total", backend=backend, workload="ActivationWorkload") == 4
+        assert metric("workloads_total", workload="SyncMemGeneric") == syncs
+        assert metric("workloads_total", workload="CopyMemGeneric") == copies
+        assert (metric("copied_bytes_total"), metric("imported_bytes_total")) == (128 - imported, imported)
         assert metric("requests_total", status="OK") == 4
         assert metric("requests_total", status="INVALID_ARGUMENT") == 1
         assert metric("request_seconds_count") == metric("request_seconds_bucket", le="50.0") == 5

@@ -1,5 +1,6 @@
 """Giving up work whose caller has gone."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,32 +36,42 @@ def holding(lock: "threading.Lock | threading.Semaphore", cancelled: Cancelled |
         lock.release()
 
 
-class LoopLimit(NamedTuple):
-    seconds: float
+class RunLimit(NamedTuple):
+    """When a worker's run is stopped."""
+
+    loop_seconds: float = math.inf
+    """How long one subgraph may take, in a network that has a Loop."""
     cancelled: Cancelled | None = None
+    deadline: float | None = None
+    """By `time.monotonic`."""
 
 
-loop_limit: ContextVar[LoopLimit | None] = ContextVar("loop_limit", default=None)
-"""How long a subgraph that has a Loop may run for the current request."""
+run_limit: ContextVar[RunLimit | None] = ContextVar("run_limit", default=None)
+"""Of the current request."""
+
+LoopLimit, loop_limit = RunLimit, run_limit
 
 
-class LoopClock:
+class RunClock:
     """It runs from the moment it is made."""
 
-    def __init__(self, limit: LoopLimit) -> None:
+    def __init__(self, limit: RunLimit) -> None:
         self._limit = limit
-        self._polled = monotonic()
-        self._end = self._polled + limit.seconds
+        self._start = monotonic()
+        self._deadline = math.inf if limit.deadline is None else limit.deadline
+        self._end = min(self._start + limit.loop_seconds, self._deadline)
 
     @property
     def patience(self) -> float:
-        """Seconds until `check` could raise."""
-        return max(min(self._end, self._polled + POLL_SECONDS) - monotonic(), 0)
+        """Seconds until `check` is due."""
+        return max(min(self._end - monotonic(), POLL_SECONDS), 0)
 
     def check(self) -> None:
-        if self.patience:
-            return
-        self._polled = monotonic()
-        if self._polled >= self._end:
-            raise DeadlineExceededError(f"a Loop was stopped after {self._limit.seconds:.3g} s")
+        now = monotonic()
+        if now >= self._deadline:
+            raise DeadlineExceededError(
+                f"the run was stopped at its deadline, after {now - self._start:.3g} s"
+            )
+        if now >= self._end:
+            raise DeadlineExceededError(f"a Loop was stopped after {self._limit.loop_seconds:.3g} s")
         check_wanted(self._limit.cancelled)

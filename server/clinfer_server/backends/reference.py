@@ -1,27 +1,44 @@
 """The `reference` backend: ONNX's own NumPy evaluator. The last resort, and an oracle for tests."""
 
+import threading
 from collections.abc import Sequence
-from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from clinfer.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from clinfer.errors import CancelledError, InvalidArgumentError
 from clinfer.tensor_info import Array
-from clinfer_server.backends.cancellation import LoopClock, loop_limit
-from clinfer_server.backends.host import HostExecutable, alone, import_host_memory
+from clinfer_server.backends.host import HostBackend, HostExecutable, Run, alone
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
+from clinfer_server.backends.worker.handle import Library
+from clinfer_server.compiler.empty_loops import spell_empty_loops
 from clinfer_server.compiler.loops import explicit_loops
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model
 
-_clock: ContextVar[LoopClock | None] = ContextVar("clock", default=None)
+_stopped = threading.Event()
+"""A worker has one run at a time."""
 
 
-class ReferenceBackend:
+@cache
+def _evaluator_type() -> Any:
+    from clinfer_server.compiler.evaluator import Evaluator  # slow to import, and seldom needed
+
+    class Stoppable(Evaluator):
+        """Subgraphs get an evaluator of the same class, so each turn of a Loop can be its last."""
+
+        def run(self, *args: Any, **keywords: Any) -> Any:
+            if _stopped.is_set():
+                raise CancelledError("the run was stopped")
+            return super().run(*args, **keywords)
+
+    return Stoppable
+
+
+class ReferenceBackend(HostBackend):
     name = "reference"
-    import_memory = staticmethod(import_host_memory)
+    library = Library("NumPy", _evaluator_type)
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         if schema_of(node, graph.opsets) is None:
@@ -37,7 +54,13 @@ class ReferenceBackend:
         return None
 
     def prepare(self, graph: Graph, options: CompileOptions) -> HostExecutable:
-        return HostExecutable(self.name, "NumPy", graph, _Evaluation)
+        return _Executable(self, graph, options)
+
+
+class _Executable(HostExecutable):
+    def _prepare(self, inferred: Graph) -> Run:
+        self._load(_Evaluation)
+        return partial(self._worker.run, self._graph, _Evaluation)
 
 
 def _ignored_option(node: Node) -> str | None:
@@ -48,49 +71,36 @@ def _ignored_option(node: Node) -> str | None:
     return next(filter(node.attributes.get, ("activations", "clip", "input_forget")), None)
 
 
-@cache
-def _evaluator_type() -> Any:
-    from clinfer_server.compiler.evaluator import Evaluator  # slow to import, and seldom needed
-
-    class Timed(Evaluator):
-        """Subgraphs get an evaluator of the same class, so each turn of a Loop looks at the clock."""
-
-        def run(self, *args: Any, **keywords: Any) -> Any:
-            if clock := _clock.get():
-                clock.check()
-            return super().run(*args, **keywords)
-
-    return Timed
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.__cause__) if error.__cause__ else error
 
 
 def _first_line(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
+    error = _first_cause(error)
     return str(error).partition("\n")[0][:300] or type(error).__name__
 
 
 class _Evaluation:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._evaluator = _evaluator_type()(to_model(explicit_loops(graph)))
+        self._evaluator = _evaluator_type()(to_model(explicit_loops(spell_empty_loops(graph))))
         self._types = [graph.tensors[name].dtype if name in graph.tensors else None for name in graph.outputs]
 
-    def __call__(self, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> Sequence[Array]:
-        limit = loop_limit.get()
-        _clock.set(LoopClock(limit) if limit else None)
-        feeds = {name: array.copy() for name, array in zip(self._graph.inputs, inputs, strict=True)}
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        _stopped.clear()
+        feeds = dict(zip(self._graph.inputs, inputs, strict=True))
         try:
             with np.errstate(all="ignore"):
                 values = self._evaluator.run(None, feeds)
-            results = [np.array(*typed, order="C") for typed in zip(values, self._types, strict=True)]
-        except Error:
-            raise
+            return [np.asarray(*typed) for typed in zip(values, self._types, strict=True)]
         except NotImplementedError as error:
             raise NodeRefusedError(self._graph.nodes[0].name, _first_line(error)) from None
-        except MemoryError as error:
-            raise ResourceExhaustedError(f"the host is out of memory: {error}") from None
         except Exception as error:
+            if isinstance(_first_cause(error), MemoryError):
+                raise MemoryError from None
             raise InvalidArgumentError(
                 f"the network cannot take these inputs: {_first_line(error)}"
             ) from None
-        return results
+
+    def stop(self) -> None:
+        _stopped.set()

@@ -48,6 +48,9 @@ def serve(
     max_device_memory: Annotated[
         int | None, option("max-device-memory", "In MiB, for all networks together.", min=1)
     ] = None,
+    max_worker_memory: Annotated[
+        int | None, option("max-worker-memory", "In MiB, for each network on cpu or reference.", min=1)
+    ] = None,
     max_run_seconds: Annotated[
         float, option("max-run-seconds", "A device that takes longer over one run counts as lost.", min=0.1)
     ] = defaults.MAX_RUN_SECONDS,
@@ -79,9 +82,13 @@ def serve(
     paths, named = _sort_out(models or [])
     logs.configure(log_format)
     _prepare_process()
-    most_bytes = max_device_memory and max_device_memory << 20
     engine = Engine(
-        Settings(**local.settings(), max_device_bytes=most_bytes, max_run_seconds=max_run_seconds)
+        Settings(
+            **local.settings(),
+            max_device_bytes=max_device_memory and max_device_memory << 20,
+            max_worker_bytes=max_worker_memory and max_worker_memory << 20,
+            max_run_seconds=max_run_seconds,
+        )
     )
     if engine.device:
         log.info("the OpenCL device is %s (%s)", engine.device.name, engine.device.kind)

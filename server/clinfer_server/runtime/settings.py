@@ -27,6 +27,8 @@ class Settings:
     max_tensor_bytes: int = 4 << 30
     max_device_bytes: int | None = None
     """Of all networks together. Without it, nine tenths of what the device has."""
+    max_worker_bytes: int | None = None
+    """Of one network on `cpu` or `reference`. Without it, 3/4 of the container's or machine's memory."""
     max_run_seconds: float = MAX_RUN_SECONDS
     """A device that takes longer over one run counts as lost."""
     concurrent_loads: int = 4

@@ -1,0 +1,96 @@
+"""A worker's own side: it holds one network's programs, and answers the server until that hangs up."""
+
+import select
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from clinfer.errors import Error
+from clinfer.tensor_info import Array
+from clinfer_server.backends.protocol import HostTensor
+from clinfer_server.backends.worker import memory
+from clinfer_server.backends.worker.exchange import Exchange, Slot
+from clinfer_server.backends.worker.messages import Code, receive, send
+from clinfer_server.graph import Graph, release_pages
+
+_IDLE_MILLISECONDS = 2000
+_LONGEST_NUMBER = 32
+
+
+class Program(Protocol):
+    """A subgraph, as a library has loaded it."""
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """Raises a clinfer.Error or a MemoryError."""
+
+    def stop(self) -> None:
+        """Have the run that is under way on another thread fail soon."""
+
+
+class Child:
+    def __init__(self, requests: int, stops: int, exchange: int) -> None:
+        self._requests = socket.socket(fileno=requests)
+        self._stops = socket.socket(fileno=stops)
+        self._exchange = Exchange(exchange)
+        self._programs: dict[int, Program] = {}
+        self._running: dict[int, Program] = {}
+        """By the run's number, so that a late request to stop one run cannot stop the next."""
+        self._stopping = threading.Lock()
+
+    def serve(self, memory_limit: int) -> None:
+        memory.confine(memory_limit)
+        memory.allow_threads(1)
+        threading.Thread(target=self._stop_runs, daemon=True).start()
+        waiting = select.poll()
+        waiting.register(self._requests, select.POLLIN)
+        while True:
+            if not waiting.poll(_IDLE_MILLISECONDS):
+                memory.trim()
+                waiting.poll()
+            if self._answer() != Code.RUN:
+                memory.trim()
+
+    def _answer(self) -> int:
+        code, arguments, _ = receive(self._requests)
+        try:
+            send(self._requests, Code.DONE, _ACTIONS[code](self, *arguments))
+        except MemoryError:
+            send(self._requests, Code.FAILED, (MemoryError, ()))
+        except Error as error:
+            send(self._requests, Code.FAILED, (type(error), tuple(vars(error).values()) or error.args))
+        return code
+
+    def _call(self, function: Callable[[], object]) -> object:
+        return function()
+
+    def _load(self, key: int, graph: Graph, loader: Callable[[Graph], Program]) -> None:
+        self._unload(key)
+        self._programs[key] = loader(graph)
+        release_pages(graph)  # the library has its own copy, or reads them back
+
+    def _unload(self, key: int) -> None:
+        self._programs.pop(key, None)
+
+    def _run(self, key: int, number: int, slots: Sequence[Slot], end: int) -> tuple[list[Slot], int]:
+        program = self._running[number] = self._programs[key]
+        try:
+            outputs = program.run(self._exchange.read(slots, end))
+        finally:
+            with self._stopping:
+                del self._running[number]
+        return self._exchange.write([HostTensor(array) for array in outputs], end)
+
+    def _stop_runs(self) -> None:
+        while number := self._stops.recv(_LONGEST_NUMBER):
+            with self._stopping:
+                if int(number) in self._running:
+                    self._running[int(number)].stop()
+
+
+_ACTIONS: dict[int, Callable[..., Any]] = {
+    Code.CALL: Child._call,
+    Code.LOAD: Child._load,
+    Code.RUN: Child._run,
+    Code.UNLOAD: Child._unload,
+}

@@ -1,0 +1,93 @@
+"""The shared memory through which tensors pass between the server and one worker.
+
+A worker never maps a caller's own memory. So no caller can change a tensor between its being checked and its
+being used, a run that is stopped has written nothing, and a stray read finds no other request's tensors.
+"""
+
+import mmap
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from clinfer.descriptions import Shape
+from clinfer.errors import ResourceExhaustedError
+from clinfer.tensor_info import Array, DType
+from clinfer_server.backends.protocol import HostTensor
+
+Slot = tuple[Shape, str | DType, int] | Array
+"""A tensor's shape, type and offset. Strings are Python objects, so their array goes in the message."""
+
+_ALIGNMENT = 64
+_SMALLEST_BYTES = 1 << 20
+_MOST_SPARE_BYTES = 32 << 20
+"""A run that leaves more than this unused gives the pages back to the system."""
+
+
+class Exchange:
+    """A run's inputs, and then its outputs. The two sides take turns, and either may make it longer."""
+
+    def __init__(self, descriptor: int) -> None:
+        """It closes the descriptor in the end."""
+        self._file = os.fdopen(descriptor, "r+b", buffering=0)
+        self._map(_SMALLEST_BYTES)
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def write(self, tensors: Sequence[HostTensor], start: int) -> tuple[list[Slot], int]:
+        """Lay the tensors out from `start`. Gives their slots, and the end of the last."""
+        slots: list[Slot] = []
+        for array, _, parts in tensors:
+            dtype = array.dtype
+            if dtype.hasobject:
+                slots.append(np.concatenate([part.array for part in parts]) if parts else array)
+                continue
+            last = start + array.nbytes
+            end = last + -last % _ALIGNMENT
+            self._reach(end)
+            copy: Array = np.ndarray(array.shape, dtype, self._memory, start)
+            if parts:
+                np.concatenate([part.array for part in parts], out=copy)
+            else:
+                copy[...] = array
+            if dtype.kind == "b":  # ONNX Runtime adds the bytes up, and a client can send any
+                np.not_equal(copy.view(np.uint8), 0, out=copy)
+            self._memory[last:end] = bytes(end - last)
+            slots.append((array.shape, dtype.char if dtype.isbuiltin == 1 else dtype, start))
+            start = end
+        return slots, start
+
+    def read(self, slots: Sequence[Slot], end: int) -> list[Array]:
+        """Views that last until the next run."""
+        self._reach(end)
+        return [
+            np.ndarray(slot[0], slot[1], self._memory, slot[2]) if isinstance(slot, tuple) else slot
+            for slot in slots
+        ]
+
+    def clear(self, start: int, end: int) -> None:
+        if end - start > _MOST_SPARE_BYTES:
+            first_page = start + -start % mmap.PAGESIZE
+            self._memory.madvise(mmap.MADV_REMOVE, first_page, len(self._memory) - first_page)
+            end = first_page
+        self._bytes[start:end] = 0
+
+    def close(self) -> None:
+        """The memory goes with the last view of it."""
+        self._file.close()
+
+    def _reach(self, end: int) -> None:
+        if end > len(self._memory):
+            self._map(end + end // 4)
+
+    def _map(self, size: int) -> None:
+        try:
+            if os.fstat(self.fileno()).st_size < size:
+                self._file.truncate(size)
+            self._memory = mmap.mmap(self.fileno(), size)
+        except OSError as error:
+            raise ResourceExhaustedError(
+                f"cannot share {size} bytes with a worker: {error.strerror}"
+            ) from None
+        self._bytes = np.frombuffer(self._memory, np.uint8)

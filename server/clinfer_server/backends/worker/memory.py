@@ -1,0 +1,74 @@
+"""A worker's memory: its limit, and a heap that keeps nothing of an earlier request."""
+
+import ctypes
+import resource
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+ENVIRONMENT = {
+    # Blocks in glibc's cache for each thread would skip the clearing. Huge pages make a large heap quick.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1",
+    "LD_PRELOAD": "",  # another allocator would clear nothing
+    "OPENBLAS_NUM_THREADS": "1",  # a process that forks must have one thread
+}
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB, _M_ARENA_MAX = -1, -4, -6, -8
+_STACK_IF_UNLIMITED = 2 << 20
+_CGROUPS = {
+    "": ("/sys/fs/cgroup", "memory.max"),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+}
+"""By controller, in version 2 and in version 1: the tree, and the file with a group's limit."""
+
+_libc = ctypes.CDLL(None)
+
+
+def default_limit() -> int:
+    """Three quarters of the container's memory, or else of the machine's. The rest is for the server."""
+    return min([int(psutil.virtual_memory().total), *_cgroup_limits()]) * 3 // 4
+
+
+def _cgroup_limits() -> Iterator[int]:
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            if controller in _CGROUPS:
+                tree, file = _CGROUPS[controller]
+                for folder in (group, *PurePosixPath(group).parents):
+                    with suppress(OSError, ValueError):  # a container sees only part of the tree; "max"
+                        yield int(Path(f"{tree}/{folder}/{file}").read_text())
+
+
+def confine(limit: int) -> None:
+    """Let this process allocate `limit` more bytes, all zeros when allocated and overwritten when freed."""
+    _libc.mallopt(_M_PERTURB, 0xFF)
+    # One heap that keeps its pages from run to run, since a new page costs far more than clearing one.
+    _libc.mallopt(_M_ARENA_MAX, 1)
+    _libc.mallopt(_M_MMAP_MAX, 0)
+    _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    _limit_data(psutil.Process().memory_info().data + limit)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a request must not be able to fill the disk
+    with suppress(OSError):  # if the system runs out of memory, it ends a worker and not the server
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def allow_threads(count: int) -> None:
+    """The limit counts a thread's whole stack, of which little is ever used."""
+    stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
+    data, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    _limit_data(data + count * (_STACK_IF_UNLIMITED if stack == resource.RLIM_INFINITY else stack))
+
+
+def trim() -> None:
+    """Give the heap's free pages back to the system."""
+    _libc.malloc_trim(0)
+
+
+def _limit_data(size: int) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (size if most == resource.RLIM_INFINITY else min(size, most), most)
+    )
