@@ -90,7 +90,7 @@ class OpenCLExecutable:
         self._refusals: deque[_Refusal] = deque(maxlen=MAX_PLANS)
         unknown = TensorInfo("", np.dtype(np.void), None)
         ports = [graph.tensors.get(name, unknown) for name in (*graph.inputs, *graph.outputs)]
-        self.lanes = Lanes(self.concurrency, partial(Lane, context, ports, self._weights))
+        self.lanes = Lanes(self.concurrency, partial(Lane, context, ports))
         self._plans = PlanCache(partial(_lay_out, self.lanes))
         self._lock = threading.Lock()
         self._uploading = threading.Lock()

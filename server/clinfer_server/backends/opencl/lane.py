@@ -18,13 +18,12 @@ from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.proxy import Claims, Imported, Memory, Proxy, gather, transfer
 from clinfer_server.backends.opencl.sections import Sections, Uploader
 from clinfer_server.backends.opencl.template import ARENA, FAULTS, FIRST_PORT, UNIT
-from clinfer_server.backends.opencl.weights import Weights
 from clinfer_server.backends.protocol import HostTensor, Result, Span
 
 
 class Lane:
-    def __init__(self, context: Context, ports: Sequence[TensorInfo], weights: Weights) -> None:
-        self._context, self._weights = context, weights
+    def __init__(self, context: Context, ports: Sequence[TensorInfo]) -> None:
+        self._context = context
         self._queue_on = cache(Context.queue)
         self.proxies = [Proxy(context, info) for info in ports]
         self._arena = Memory(context.allocate(0))
@@ -111,8 +110,6 @@ class Lane:
     def _bind(self, sized: Sized, queue: cl.CommandQueue) -> Binding:
         binding = Binding(sized.compiled.launchers(queue))
         binding.resize(sized)
-        for slot, slab in enumerate(self._weights.slabs, FIRST_PORT + len(self.proxies)):
-            binding.launcher.point(slot, slab)
         self._bindings[sized.compiled] = binding
         return binding
 

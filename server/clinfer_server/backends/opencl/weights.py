@@ -27,8 +27,6 @@ class WeightSet(NamedTuple):
 
 
 class Weights:
-    slabs: tuple[cl.Buffer, ...] = ()
-
     def __init__(self, context: Context) -> None:
         self._context = context
         self._offsets: WeakKeyDictionary[Memory, dict[Hashable, int]] = WeakKeyDictionary()
