@@ -1,6 +1,7 @@
 """Kernels with no reduction loop: elementwise chains, copies, gathers and unrolled windows."""
 
 import itertools
+from collections.abc import Callable, Sequence
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
@@ -16,7 +17,10 @@ _ITEMS_PER_UNIT = 256
 """With fewer work-items than this to each compute unit, a GPU prefers more of them to longer ones."""
 
 
-def write_map(writer: KernelWriter, variant: int) -> Grid:
+def write_map(
+    writer: KernelWriter, variant: int, revise: Callable[[Sequence[ex.Substituter]], None] | None = None
+) -> Grid:
+    """`revise` is given the places of each tile, before anything of it is stored."""
     job, anchor = writer.job, writer.job.sketch.anchor
     assert isinstance(anchor, Map)
     tile = {anchor.axes[axis]: length for axis, length in anchor.tile.items() if anchor.shape[axis] != 1}
@@ -27,7 +31,7 @@ def write_map(writer: KernelWriter, variant: int) -> Grid:
     nest = Nest(job, apart=tile)
     # Instead of narrower vectors or a tail, a CPU's last vector moves back and repeats some results.
     may_repeat = job.target.is_cpu and not any(map(job.may_overwrite, job.sketch.inputs))
-    if may_repeat and not tile and (grid := write_transposing(writer, nest)):
+    if may_repeat and not (tile or revise) and (grid := write_transposing(writer, nest)):
         return grid._replace(method=anchor.method)
     across = next((axis for axis in reversed(nest.axes) if axis not in tile), Variable(1))
     overlaps = may_repeat and isinstance(across.extent, int)
@@ -46,6 +50,8 @@ def write_map(writer: KernelWriter, variant: int) -> Grid:
         if all(map(_is_always_inside, ex.loads_in(*values))):
             for value in values:
                 writer.value(value)
+        if revise:
+            revise(list(places.values()))
         write_tile(places, start, ())
 
     def write_tile(
