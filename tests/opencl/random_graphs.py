@@ -1,6 +1,6 @@
 """Random graphs, each checked fused and unfused against ONNX Runtime.
 
-For a long search: python -m tests.opencl.random_graphs 0 300 [--portable]
+For a long search: python -m tests.opencl.random_graphs 0 300 [--portable] [--views]
 """
 
 import argparse
@@ -19,11 +19,12 @@ from tests.opencl.harness import assert_close, prepare, reference, run
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 33)
 CASES = 3
-MOST_ELEMENTS = 20_000
 
 
 class RandomGraph:
     """A layer is kept if the reference runs it for every case of the open sizes."""
+
+    most_elements, follows_last = 20_000, 0.7
 
     def __init__(self, seed, layers=7):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
@@ -31,12 +32,7 @@ class RandomGraph:
         self.feeds = [{} for _ in range(CASES)]
         self.shapes, self.read = {}, set()
         is_open, pick = seed % 2, self.random.choice
-        sizes = [
-            (pick((1, 1, 2, 3)),) * CASES,
-            *((pick(SIZES),) * CASES for _ in range(pick((1, 2, 3, 3, 3)))),
-        ]
-        for axis in {0, self.random.randrange(len(sizes))} if is_open else ():
-            sizes[axis] = tuple(self.random.sample(SIZES[: 9 if axis else 3], CASES))
+        sizes = self.first_sizes(is_open)
         self.shapes[self.input(sizes)] = sizes
         for _ in range(40 * layers):
             if len(self.shapes) <= layers:
@@ -44,6 +40,19 @@ class RandomGraph:
         results = [x for x in self.shapes if x not in self.read] + [pick(list(self.shapes))]
         self.model = self.graph.to_onnx({f"y{i}": x for i, x in enumerate(results)})
         self.feeds = self.feeds if is_open else self.feeds[:1]
+
+    def first_sizes(self, is_open):
+        pick = self.random.choice
+        sizes = [
+            (pick((1, 1, 2, 3)),) * CASES,
+            *((pick(SIZES),) * CASES for _ in range(pick((1, 2, 3, 3, 3)))),
+        ]
+        for axis in {0, self.random.randrange(len(sizes))} if is_open else ():
+            sizes[axis] = tuple(self.random.sample(SIZES[: 9 if axis else 3], CASES))
+        return sizes
+
+    def layer(self):
+        return self.random.choice(LAYERS)
 
     def input(self, sizes, *, below=None):
         """Each of `sizes` has an axis's size in every case. With `below`, the input holds indices."""
@@ -70,14 +79,31 @@ class RandomGraph:
 
     def _try_layer(self):
         tensors = list(self.shapes)
-        x = tensors[-1] if self.random.random() < 0.7 else self.random.choice(tensors)
+        x = tensors[-1] if self.random.random() < self.follows_last else self.random.choice(tensors)
         with contextlib.suppress(Exception):
-            y = self.random.choice(LAYERS)(self, self.graph, x, self.shapes[x], self.random)
+            y = self.layer()(self, self.graph, x, self.shapes[x], self.random)
             evaluate = reference(self.graph.to_onnx({"y": y}))
             results = [evaluate(feeds)["y"] for feeds in self.feeds]
-            if all(r.ndim and 0 < r.size <= MOST_ELEMENTS and np.abs(r).max() < 100 for r in results):
+            if all(r.ndim and 0 < r.size <= self.most_elements and np.abs(r).max() < 100 for r in results):
                 self.shapes[y] = list(zip(*(result.shape for result in results), strict=True))
                 self.read.add(x)
+
+
+class ViewChain(RandomGraph):
+    """Views of views of about a million elements, whose index arithmetic can pass 32 bits.
+
+    Open sizes start small, so kernels that were made for a small shape are offered a large one.
+    """
+
+    most_elements, follows_last = 3_000_000, 1
+
+    def first_sizes(self, is_open):
+        sides = [(self.random.choice(SIZES), *self.random.sample(range(150, 400), 2)) for _ in range(2)]
+        sides = sides if is_open else [(side[1],) * CASES for side in sides]
+        return [(self.random.choice((1, 2)),) * CASES, (self.random.choice((3, 7, 8)),) * CASES, *sides]
+
+    def layer(self):
+        return self.random.choice((shuffle,) * 5 + (transpose, refold, narrow, pad, unary, unary))
 
 
 def is_fixed(size):
@@ -116,6 +142,15 @@ def reshape(maker, g, x, sizes, r):
     rest = [r.choice((1, 2, 3, 4)) for _ in range(r.randrange(3))]
     rest.insert(r.randint(0, len(rest)), -1)
     return g.reshape(x, [0] * kept + rest)
+
+
+def refold(maker, g, x, sizes, r):
+    order = ints(*r.sample(range(len(sizes)), len(sizes)))
+    return g.op("Reshape", x, g.op("Gather", g.op("Shape", x), order))
+
+
+def shuffle(maker, g, x, sizes, r):
+    return g.op("Reshape", transpose(maker, g, x, sizes, r), g.op("Shape", x))
 
 
 def narrow(maker, g, x, sizes, r):
@@ -192,8 +227,8 @@ LAYERS = (unary, transpose, reshape, narrow, pad, expand, concat, gather, normal
 LAYERS += (binary, binary, binary, conv, conv, conv, matmul, matmul, reduce, reduce)
 
 
-def check(backend, seed, layers=7):
-    made = RandomGraph(seed, layers)
+def check(backend, seed, layers=7, kind=RandomGraph):
+    made = kind(seed, layers)
     expected = reference(made.model)
     for fusion in (True, False):
         with prepare(backend, made.model, fusion=fusion) as executable:
@@ -205,6 +240,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", type=int, nargs=2, help="the first seed, and the one after the last")
     parser.add_argument("--portable", action="store_true")
+    parser.add_argument("--views", action="store_true", help="long chains of views of large tensors")
     parser.add_argument("--vectors", type=int, help="write a CPU's kernels, with vectors of this width")
     arguments = parser.parse_args()
     backend = OpenCLBackend(portable=arguments.portable)
@@ -215,7 +251,7 @@ def main():
     for seed in range(*arguments.seeds):
         print(f"seed {seed} on {backend.device.name}", flush=True)
         try:
-            check(backend, seed)
+            check(backend, seed, *((12, ViewChain) if arguments.views else ()))
         except Exception:
             traceback.print_exc(limit=-4, file=sys.stdout)
             failures += 1

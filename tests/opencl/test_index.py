@@ -100,3 +100,26 @@ def test_splitting_a_position_and_joining_it_costs_nothing(dimensions):
     assert ix.flatten(ix.unflatten(position, shape), shape) == position
     index = tuple(ix.Variable(size).index for size in shape)
     assert ix.unflatten(ix.flatten(index, shape), shape) == index
+
+
+@settings(max_examples=400)
+@given(formulas(*SYMBOLS, *LOOPS), SIZES, SIZES)
+def test_a_magnitude_bounds_its_position_for_any_shape(formula, example, sizes):
+    world = World(example)
+    bound = ix.magnitude(apply(formula, world.names))
+    assert not ix.variables_of(bound)
+    for point in world.points(sizes):
+        assert abs(apply(formula, point)) <= world.value(bound, point)
+
+
+def test_remainders_do_not_loosen_a_magnitude():
+    shape = (16, 1000, 1000)
+    channel, row, column = ix.unflatten(ix.Variable(math.prod(shape)).index, shape)
+    assert ix.magnitude(ix.flatten((column, row, channel), shape[::-1])) < 2 * math.prod(shape)
+
+
+def test_a_position_that_fits_is_guarded():
+    world = World()
+    assert ix.fits(world.names["j"] * world.names["n"])
+    assert world.holds({"m": 2**15, "n": 2**15})
+    assert not world.holds({"m": 2**16, "n": 2**16})

@@ -89,6 +89,8 @@ class KernelSketch:
             renaming = {loop: position // stride % loop.extent for loop, stride in strides.items()}
             if load.tensor.shape == tensor.shape and load.index == index_of(loops):
                 renaming = dict(zip(loops, self.places[load.tensor], strict=True))
+            elif not all(map(ix.is_cheap, renaming.values())):
+                return "its positions in this kernel would take too much index arithmetic"
             renamed = (ex.substitute(other, renaming) for other in loads if other.tensor in self.values)
             if all(other is other.tensor[self.places[other.tensor]] for other in renamed):
                 return self._same_rows(tensor, renaming) if isinstance(tensor, Reduce) else renaming

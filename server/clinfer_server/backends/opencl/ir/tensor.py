@@ -327,6 +327,13 @@ def copy(x: Tensor, *, order: Order | None = None) -> Map:
     return Map(axes, x[index_of(axes)], x.dtype, order=order)
 
 
+def materialised(x: Tensor) -> Tensor:
+    """`x`, stored if it ends a chain of views whose index arithmetic has grown too costly to repeat."""
+    parts = ex.walk(x.expr) if isinstance(x, View) else ()
+    positions = (arg for part in parts for arg in part.args if isinstance(arg, ix.Index))
+    return x if all(map(ix.is_cheap, positions)) else copy(x, order=tuple(range(x.rank)))
+
+
 def auxiliary(tensor: Tensor) -> Tensor:
     tensor.is_auxiliary = True
     return tensor

@@ -1,7 +1,7 @@
 """OpenCL C from sketches. Each kind of anchor has one generator, which its module puts in the table."""
 
 from clinfer_server.backends.opencl.ir.attention import Attention
-from clinfer_server.backends.opencl.ir.tensor import Map, Product
+from clinfer_server.backends.opencl.ir.tensor import Map, Product, Refusal
 from clinfer_server.backends.opencl.kernels import updates, windows  # noqa: F401 (they fill the table)
 from clinfer_server.backends.opencl.kernels.attention import write_attention
 from clinfer_server.backends.opencl.kernels.kernel import Bands, Grid, Job, Kernel
@@ -11,6 +11,7 @@ from clinfer_server.backends.opencl.kernels.product_cpu import write_cpu_product
 from clinfer_server.backends.opencl.kernels.product_gpu import write_gpu_product
 from clinfer_server.backends.opencl.kernels.rows import write_rows
 from clinfer_server.backends.opencl.kernels.table import GENERATORS, generator
+from clinfer_server.backends.protocol import NodeRefusedError
 
 
 @generator(Product)
@@ -29,7 +30,11 @@ generator(Attention)(write_attention)
 def generate(job: Job, variant: int = 0) -> Kernel:
     """Variant 0 is the generator's own best guess; a tuner may try the others."""
     writer = KernelWriter(job)
-    return writer.finish(_write_bands(writer, job.bands) if job.bands else _write(writer, variant))
+    try:
+        return writer.finish(_write_bands(writer, job.bands) if job.bands else _write(writer, variant))
+    except Refusal as error:
+        node = next(tensor.node for tensor in job.sketch.values if tensor.node)
+        raise NodeRefusedError(node.name, str(error)) from error
 
 
 def _write_bands(writer: KernelWriter, bands: Bands) -> Grid:

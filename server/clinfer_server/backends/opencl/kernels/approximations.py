@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 
 import numpy as np
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir.expr import Expr, apply, by_reciprocal, where
+from clinfer_server.backends.opencl.kernels.trigonometry import cos, sin, tan
 from clinfer_server.backends.opencl.target import Target
 
 _ROUNDER = 1.5 * 2**23
@@ -18,17 +18,13 @@ _ERF_AS_LOGISTIC = (2.2562868, 0.20816237, -0.00357295)
 """The odd polynomial whose sigmoid is (1 + erf) / 2, to 4e-5."""
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    return reduce(lambda total, c: total * x + c, coefficients[-2::-1], ex.literal(coefficients[-1], x.dtype))
-
-
 def _half_exp(x: Expr) -> Expr:
     """exp(x) / 2, for x from -86.9 to 89."""
     rounded = x * _LOG2_E + _ROUNDER
     power = rounded - _ROUNDER
     rest = x - power * _LN2_HIGH - power * (math.log(2) - _LN2_HIGH)
-    scale = ex.bits(apply("shift_left", ex.bits(rounded, np.uint32) + 126, 23), ex.FLOAT32)
-    return _polynomial(rest, (1, 1, 0.5, 0.16666518, 0.041666206, 0.008368888, 0.0013950486)) * scale
+    scale = ex.bits(ex.bits(rounded, np.uint32) + 126 << 23, ex.FLOAT32)
+    return ex.polynomial(rest, (1, 1, 0.5, 0.16666518, 0.041666206, 0.008368888, 0.0013950486)) * scale
 
 
 def exp(x: Expr) -> Expr:
@@ -39,7 +35,7 @@ def exp(x: Expr) -> Expr:
 def _odd_ratio(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
     """An odd function that has reached 1 at `limit`, as a ratio of polynomials."""
     x = ex.clamp(x, -limit, limit)
-    return ex.clamp(x * _polynomial(x * x, above) / _polynomial(x * x, below), -1, 1)
+    return ex.clamp(x * ex.polynomial(x * x, above) / ex.polynomial(x * x, below), -1, 1)
 
 
 def erf(x: Expr) -> Expr:
@@ -52,7 +48,8 @@ def tanh(x: Expr) -> Expr:
     return _odd_ratio(x, 9, above, (1, 0.46714342, 0.02587698, 0.0003285634, 7.776554e-07))
 
 
-_PLAIN: dict[str, Callable[[Expr], Expr]] = {f.__name__: f for f in (exp, erf, tanh)}
+_EVERYWHERE: dict[str, Callable[[Expr], Expr]] = {f.__name__: f for f in (sin, cos, tan)}
+_PLAIN = _EVERYWHERE | {f.__name__: f for f in (exp, erf, tanh)}
 
 
 def in_plain_arithmetic(expr: Expr) -> Expr | None:
@@ -66,7 +63,7 @@ def to_full_precision(expr: Expr) -> Expr | None:
         return apply("erf", scaled)
     if (x := _one_plus("tanh", expr)) is not None:
         return 2 / (1 + apply("exp", x * -2))
-    return None
+    return _EVERYWHERE[expr.op](*expr.args) if expr.op in _EVERYWHERE else None
 
 
 def to_half_precision(expr: Expr) -> Expr | None:
@@ -78,7 +75,7 @@ def to_half_precision(expr: Expr) -> Expr | None:
     if (x := _one_plus("erf", expr)) is not None:
         x, scale = _unscaled(by_reciprocal(x))
         odd = [-_LOG2_E * c * scale ** (2 * i + 1) for i, c in enumerate(_ERF_AS_LOGISTIC)]
-        return _logistic(x * _polynomial(apply("fmin", x * x, 16 / scale**2), odd), 2)
+        return _logistic(x * ex.polynomial(apply("fmin", x * x, 16 / scale**2), odd), 2)
     return to_full_precision(expr)
 
 

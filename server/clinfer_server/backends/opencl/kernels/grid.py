@@ -7,6 +7,7 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.kernels.kernel import Grid
 from clinfer_server.backends.opencl.kernels.memory import KernelWriter
+from clinfer_server.backends.opencl.kernels.writer import check_count
 from clinfer_server.backends.opencl.target import Target
 
 _TASKS_PER_CORE = 32
@@ -73,7 +74,7 @@ def group_size(items: int, target: Target, most: int = 256) -> int:
 @contextmanager
 def over_items(writer: KernelWriter, loops: Sequence[Variable]) -> Iterator[Grid]:
     """For a GPU: one work-item for each pass through the loops."""
-    total = ix.count(loops)
+    check_count(total := ix.count(loops))
     size = group_size(ix.evaluate(total), writer.job.target)
     position = writer.let("const uint", f"group * {size} + item", "i")
     with writer.block(f"if ({position} < {writer.size(total)})"):

@@ -15,7 +15,7 @@ from clinfer_server.backends.opencl.ir.index import Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor
 from clinfer_server.backends.opencl.kernels import approximations
 from clinfer_server.backends.opencl.kernels.kernel import Grid, Job, Kernel, Store
-from clinfer_server.backends.opencl.kernels.writer import UINT32, Writer, c_type
+from clinfer_server.backends.opencl.kernels.writer import UINT32, Writer, c_type, check_count
 
 # What C calls the stored form. A half is moved as 16 bits, which needs no extension.
 _RAW: dict[DType, DType] = {ex.BOOL: np.dtype(np.uint8), ex.FLOAT16: np.dtype(np.uint16)}
@@ -45,6 +45,7 @@ class KernelWriter(Writer):
         self.local_bytes = 0
 
     def finish(self, grid: Grid) -> Kernel:
+        check_count(grid.groups)
         declarations = [
             f"global {'const ' * (tensor not in self._written)}{self._raw_type(tensor)}* restrict {name}"
             for tensor, name in self._tensors.items()
@@ -98,7 +99,9 @@ class KernelWriter(Writer):
     def pointer(self, tensor: Tensor, address: Size) -> str:
         """The constant part stays outside the wrapping arithmetic, so it can be an instruction's offset."""
         offset = ix.terms(address).get((), 0)
-        moving = [f"(int){self.size(address - offset)}"] if isinstance(address, ix.Index) else []
+        if offset and not ix.fits(tensor.size + abs(offset)):
+            offset = 0
+        moving = [f"(int){self.size(address - offset)}"] if address != offset else []
         return f"({' + '.join([self._argument(tensor), *moving, *([str(offset)] if offset else [])])})"
 
     def destination(self, tensor: Tensor, address: Size) -> str:

@@ -1,6 +1,7 @@
 """Writes expressions as OpenCL C, for one element or for a vector of neighbours.
 
-Positions are `uint`: they may wrap on the way, and a negative one fails `< size` by itself.
+Positions are `uint`: they may wrap on the way, and a negative one fails `< size` by itself. One that is
+divided or compared is a `ulong` instead, unless range analysis shows that it fits.
 """
 
 from collections import ChainMap
@@ -15,8 +16,10 @@ from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Atom, Size, Variable
+from clinfer_server.backends.opencl.ir.tensor import Refusal
 
-UINT32 = np.dtype(np.uint32)
+UINT32, UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
+_WRAPPING = ("add", "sub", "mul", "neg", "shift_left")
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
 
@@ -38,6 +41,20 @@ def c_literal(value: Any) -> str:
     else:
         text = f"({c_type(value.dtype)}){'NAN' if np.isnan(value) else '-' * bool(value < 0) + 'INFINITY'}"
     return text if text[0].isdigit() else f"({text})"
+
+
+def type_holding(*sizes: Size) -> DType:
+    """The narrower unsigned type in which the sizes keep their sign and all their bits."""
+    for dtype in (UINT32, UINT64):
+        if all(ix.fits(size, 8 * dtype.itemsize) for size in sizes):
+            return dtype
+    raise Refusal("its index arithmetic needs more than 64 bits")
+
+
+def check_count(count: Size) -> None:
+    """Loops and grids count in `uint`, and may step a tile past their end."""
+    if count >= 1 << 31:
+        raise Refusal(f"a kernel would have {ix.evaluate(count):,} steps, and counts them in 32 bits")
 
 
 class Writer:
@@ -88,6 +105,7 @@ class Writer:
     def loop(
         self, variable: Variable, start: str = "0", stop: str = "", step: int = 1, *, unroll: int = 0
     ) -> Iterator[None]:
+        check_count(variable.extent)
         name = self.fresh("i")
         stop = stop or self.size(variable.extent)
         if unroll:
@@ -103,6 +121,7 @@ class Writer:
         return variable.index
 
     def define(self, variable: Variable, text: str) -> None:
+        check_count(variable.extent)
         self._names[variable] = self.let("const uint", text, "i")
 
     def assume(self, expr: Expr, name: str) -> None:
@@ -151,45 +170,53 @@ class Writer:
     def width_of(self, item: Expr | Size | Atom) -> int:
         return self.width if self.varies(item) else 1
 
-    def size(self, size: Size) -> str:
+    def size(self, size: Size, dtype: DType = UINT32) -> str:
+        """The size's low bits, as many as the unsigned type has."""
         if isinstance(size, int):
-            return f"{size % 2**32}u"
-        if size.on_host:
+            return f"{size % 2**32}u" if dtype == UINT32 else f"{size % 2**64}ul"
+        if size.on_host and dtype == UINT32:
             return self.sizes.setdefault(size, f"n{len(self.sizes)}")
-        if size not in self._names:
-            factors: dict[ix.Monomial, list[tuple[ix.Monomial, int]]] = {}
-            for monomial, coefficient in size.terms.items():
-                on_host = tuple(atom for atom in monomial if atom.on_host)
-                factors.setdefault(tuple(a for a in monomial if not a.on_host), []).append(
-                    (on_host, coefficient)
-                )
-            text = "".join(self._term(atoms, ix.polynomial(factors[atoms])) for atoms in sorted(factors))
+        if size.on_host:
+            return f"((ulong){self.size(size // 2**32)} << 32 | {self.size(size)})"
+        if (size, dtype) not in self._names:
+            text = "".join(self._term(*term, dtype) for term in ix.factors(size).items())
             text = text.removeprefix(" + ").strip()
-            self._names[size] = text if text.isalnum() else self.let(f"const {self._uint(size)}", text, "i")
-        return self._names[size]
+            self._names[size, dtype] = text if text.isalnum() else self._position(size, dtype, text)
+        return self._names[size, dtype]
 
-    def _uint(self, item: Size | Atom) -> str:
-        return c_type(UINT32, self.width_of(item))
+    def _position(self, item: Size | Atom, dtype: DType, text: str) -> str:
+        return self.let(f"const {c_type(dtype, self.width_of(item))}", text, "i")
 
-    def _term(self, atoms: ix.Monomial, factor: Size) -> str:
+    def _term(self, atoms: ix.Monomial, factor: Size, dtype: DType) -> str:
         negative = isinstance(factor, int) and factor < 0
         factor = -factor if negative else factor
-        parts = [*map(self._atom, atoms), *([self.size(factor)] if factor != 1 or not atoms else [])]
+        parts = [self._atom(atom, dtype) for atom in atoms]
+        parts += [self.size(factor, dtype)] if factor != 1 or not atoms else []
         return (" - " if negative else " + ") + " * ".join(parts)
 
-    def _atom(self, atom: Atom) -> str:
+    def _atom(self, atom: Atom, dtype: DType) -> str:
+        type_name = c_type(dtype, self.width_of(atom))
         if atom is self.lane:
-            return f"({self._uint(atom)})({', '.join(map(str, range(self.width)))})"
-        if atom not in self._names:
-            uint = self._uint(atom)
+            return f"({type_name})({', '.join(map(str, range(self.width)))})"
+        if isinstance(atom, Variable):
+            assert atom in self._names, f"{atom.key} is used outside its loop"
+            return self._names[atom] if dtype == UINT32 else f"(ulong){self._names[atom]}"
+        if (atom, dtype) not in self._names:
             if isinstance(atom, ex.Element):
-                text = f"convert_{uint}({self.value(atom.expr)})"
+                text = f"convert_{type_name}({self.value(atom.expr)})"
             else:
-                assert isinstance(atom, ix.Quotient), f"{atom.key} is used outside its loop"
-                a, b = self.size(atom.numerator), self.size(atom.divisor)
-                text = f"{a} / {b}" if atom.bounds else f"as_{uint[1:]}({a}) < 0 ? ~(~{a} / {b}) : {a} / {b}"
-            self._names[atom] = self.let(f"const {uint}", text, "i")
-        return self._names[atom]
+                assert isinstance(atom, ix.Quotient)
+                text = self._quotient(atom, dtype)
+            self._names[atom, dtype] = self._position(atom, dtype, text)
+        return self._names[atom, dtype]
+
+    def _quotient(self, atom: ix.Quotient, dtype: DType) -> str:
+        own, width = type_holding(atom.numerator, atom.divisor), self.width_of(atom)
+        as_signed = f"as_{c_type(own, width)[1:]}"
+        if own != dtype:
+            return f"convert_{c_type(dtype, width)}({as_signed}({self._atom(atom, own)}))"
+        a, b = self.size(atom.numerator, own), self.size(atom.divisor, own)
+        return f"{a} / {b}" if atom.bounds else f"{as_signed}({a}) < 0 ? ~(~{a} / {b}) : {a} / {b}"
 
     def value(self, expr: Expr) -> str:
         """The C name of the expression: a vector if it differs between components."""
@@ -232,9 +259,11 @@ class Writer:
     def _text(self, expr: Expr) -> str:
         width = self.width_of(expr)
         type_name = c_type(expr.dtype, width)
-        if expr.op in ("size", "within"):
-            sizes = [self.size(size) for size in expr.args]
-            return f"as_{c_type(ex.INT32, width)}({sizes[0]})" if expr.op == "size" else " < ".join(sizes)
+        if expr.op == "size":
+            return f"as_{type_name}({self.size(expr.args[0], _unsigned(expr.dtype))})"
+        if expr.op == "within":
+            dtype = type_holding(*expr.args)
+            return _as_boolean(" < ".join(self.size(size, dtype) for size in expr.args), dtype, width)
         if expr.op == "where":
             condition, a, b = expr.args
             mask = self.value(condition)
@@ -247,11 +276,36 @@ class Writer:
         args = [self.vector(arg, width) for arg in expr.args]
         if expr.op in ("cast", "bits"):
             return f"{'convert' if expr.op == 'cast' else 'as'}_{type_name}({args[0]})"
-        text = ex.OPERATIONS[expr.op].source.format(*args)
-        is_other_mask = ex.OPERATIONS[expr.op].compares and width > 1 and expr.args[0].dtype.itemsize != 4
-        return f"convert_{type_name}({text})" if is_other_mask else text
+        operation = ex.OPERATIONS[expr.op]
+        if expr.op in _WRAPPING and expr.dtype.kind != "f":
+            return _wrapping(operation.source, args, expr.dtype, width)
+        if width > 1 and expr.dtype in operation.scalar_types:
+            names = [self.let(f"const {type_name}", arg) for arg in args]
+            calls = (operation.source.format(*(f"{name}.s{i:x}" for name in names)) for i in range(width))
+            return f"({type_name})({', '.join(calls)})"
+        text = operation.source.format(*args)
+        return _as_boolean(text, expr.args[0].dtype, width) if operation.compares else text
 
     def _addend(self, expr: Expr, width: int) -> str:
         if expr.op == "mul" and self.width_of(expr) == width and expr not in self._names:
             return " * ".join(self.vector(arg, width) for arg in expr.args)
         return self.vector(expr, width)
+
+
+def _unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def _as_boolean(comparison: str, compared: DType, width: int) -> str:
+    """Comparing vectors gives a mask as wide as their components."""
+    return f"convert_int{width}({comparison})" if width > 1 and compared.itemsize != 4 else comparison
+
+
+def _wrapping(source: str, args: Sequence[str], dtype: DType, width: int) -> str:
+    """Integer arithmetic that wraps. C leaves signed overflow undefined, and makes narrow scalars signed."""
+    unsigned = c_type(_unsigned(dtype), width)
+    if width == 1 and dtype.itemsize < 4:
+        return f"as_{c_type(dtype)}(({unsigned})({source.format(*(f'(uint){arg}' for arg in args))}))"
+    if dtype.kind == "u":
+        return source.format(*args)
+    return f"as_{c_type(dtype, width)}({source.format(*(f'as_{unsigned}({arg})' for arg in args))})"

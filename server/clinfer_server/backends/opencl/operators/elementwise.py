@@ -26,12 +26,24 @@ def real(size: Size) -> Expr:
 
 
 def saturated(x: Expr, dtype: DTypeLike, offset: Expr | None = None) -> Expr:
-    """The nearest value of an integer type, with ties to even, moved by `offset`."""
+    """The nearest value of an integer type, with ties to even, moved by `offset`. NaN gives the least."""
     limits = np.iinfo(np.dtype(dtype).name)
     rounded = apply("rint", x) if offset is None else apply("rint", x) + ex.cast(offset, x.dtype)
     # A float may round the greatest value up, and so out of range.
     most = limits.max - (limits.max >> (np.finfo(x.dtype.name).nmant + 1))
-    return ex.cast(clamp(rounded, limits.min, most), dtype)
+    raised = where(rounded > limits.min, rounded, limits.min)
+    return ex.cast(minimum(raised, most), dtype)
+
+
+def truncated(x: Expr, dtype: DTypeLike) -> Expr:
+    """A float as an integer. Out of range, C leaves the result to the compiler; this gives an x86's."""
+    signed = np.promote_types(ex.INT32, dtype) if dtype != np.uint64 else ex.INT64
+    limit = 2.0 ** (8 * signed.itemsize - 1)
+    result = ex.cast(ex.cast(where(apply("fabs", x) < limit, x, -limit), signed), dtype)
+    if dtype != np.uint64:
+        return result
+    is_large = (x >= limit) & (x < 2 * limit)
+    return where(is_large, ex.cast(where(is_large, x, 0), dtype), result)
 
 
 def absolute(x: Expr) -> Expr:
@@ -97,7 +109,7 @@ def power(x: Expr, y: Expr) -> Expr:
     if y.dtype.kind == "f":
         # `pow` may fall a few last places short of a whole root, which the cast would make a whole step.
         near = apply("pow", ex.cast(x, y.dtype), y) * (1 + 4 * float(np.finfo(y.dtype.name).eps))
-        return where(equal(floor(y), y), power(x, ex.cast(y, ex.INT64)), ex.cast(near, x.dtype))
+        return where(equal(floor(y), y), power(x, truncated(y, ex.INT64)), truncated(near, x.dtype))
     # Six bits of the exponent cover every power that does not overflow.
     vanishes = (equal(x, 0) & (y > 0)) | ((absolute(x) > 1) & (y < 0))
     result = where(vanishes, 0, ex.literal(1, x.dtype))
@@ -221,7 +233,8 @@ def element_type(code: int) -> DType:
 
 
 def convert(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype == dtype else elementwise(partial(ex.cast, dtype=dtype), x, dtype=dtype)
+    function = truncated if x.dtype.kind == "f" and dtype.kind in "iu" else ex.cast
+    return x if x.dtype == dtype else elementwise(partial(function, dtype=dtype), x, dtype=dtype)
 
 
 # `saturate` and `round_mode` concern 8-bit floats alone, which are refused by type.

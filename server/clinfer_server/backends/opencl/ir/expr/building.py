@@ -1,6 +1,7 @@
 """Building expressions. Equal expressions are one object, and literals fold."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -108,6 +109,12 @@ class Expr:
     def __xor__(self, other: Operand) -> "Expr":
         return apply("xor", self, other)
 
+    def __lshift__(self, other: Operand) -> "Expr":
+        return apply("shift_left", self, other)
+
+    def __rshift__(self, other: Operand) -> "Expr":
+        return apply("shift_right", self, other)
+
     def __invert__(self) -> "Expr":
         return apply("not" if self.dtype == BOOL else "complement", self)
 
@@ -181,7 +188,7 @@ def choose(position: Size, options: Sequence[Expr]) -> Expr:
 def cast(x: Expr, dtype: DTypeLike) -> Expr:
     """`x` as another type; float16 is rounded to, then held as float32."""
     if dtype == FLOAT16:
-        x = cast(x, FLOAT32)
+        x = _rounded_to_odd(x) if x.dtype == FLOAT64 else cast(x, FLOAT32)
         with np.errstate(all="ignore"):
             return literal(np.float16(x.value), FLOAT32) if x.op == "literal" else Expr("to_half", FLOAT32, x)
     if x.dtype == dtype:
@@ -193,6 +200,14 @@ def cast(x: Expr, dtype: DTypeLike) -> Expr:
     return ~equal(x, 0) if dtype == BOOL else Expr("cast", np.dtype(dtype), x)
 
 
+def _rounded_to_odd(x: Expr) -> Expr:
+    """A float64 as a float32 whose last bit says that digits were lost, so it rounds again as `x` would."""
+    nearest = cast(x, FLOAT32)
+    back = cast(nearest, FLOAT64)
+    truncated = bits(nearest, np.uint32) - cast(apply("fabs", back) > apply("fabs", x), np.uint32)
+    return bits(truncated | cast(~equal(back, x), np.uint32), FLOAT32)
+
+
 def bits(x: Expr, dtype: DTypeLike) -> Expr:
     """The bits of `x`, read as another type of the same width."""
     return literal(x.value.view(dtype), dtype) if x.op == "literal" else Expr("bits", np.dtype(dtype), x)
@@ -202,7 +217,8 @@ def number(size: Size, dtype: DTypeLike = INT32) -> Expr:
     """A size or a position as a value."""
     if isinstance(size, int):
         return literal(size, dtype)
-    return cast(Expr("size", INT32, size), working_type(dtype))
+    held_as = INT32 if dtype == INT32 or ix.fits(size) else INT64
+    return cast(Expr("size", held_as, size), working_type(dtype))
 
 
 def within(position: Size, limit: Size) -> Expr:
@@ -244,6 +260,11 @@ def minimum(a: Expr, b: Operand) -> Expr:
 
 def clamp(x: Expr, low: Operand, high: Operand) -> Expr:
     return minimum(maximum(x, low), high)
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """By Horner's rule. The first coefficient is the constant term."""
+    return reduce(lambda total, c: total * x + c, coefficients[-2::-1], literal(coefficients[-1], x.dtype))
 
 
 def by_reciprocal(x: Expr) -> Expr:

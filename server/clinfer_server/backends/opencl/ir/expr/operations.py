@@ -12,6 +12,8 @@ class Operation(NamedTuple):
     """OpenCL C that works for scalars and for vectors."""
     fold: Callable[..., Any]
     compares: bool = False
+    scalar_types: tuple[type, ...] = ()
+    """Types for which it is called on one component at a time, because a driver's vector form is faulty."""
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -38,8 +40,9 @@ OPERATIONS = {
     "at_most": Operation("{0} <= {1}", np.less_equal, compares=True),
     "equal": Operation("{0} == {1}", np.equal, compares=True),
     "is_nan": Operation("{0} != {0}", np.isnan, compares=True),
-    "pow": Operation("pow({0}, {1})", np.power),
-    "fmod": Operation("fmod({0}, {1})", np.fmod),
+    # On PoCL 3.1, one component of these can spoil its neighbours, or keep `fmod` from ever returning.
+    "pow": Operation("pow({0}, {1})", np.power, scalar_types=(np.float64,)),
+    "fmod": Operation("fmod({0}, {1})", np.fmod, scalar_types=(np.float32, np.float64)),
     "erf": Operation("erf({0})", math.erf),
     "half_exp2": Operation("half_exp2({0})", np.exp2),
     "fmin": Operation("fmin({0}, {1})", np.fmin),

@@ -15,16 +15,17 @@ from clinfer_server.backends.opencl.ir.expr.building import (
     cast,
     checked,
     choose,
+    clamp,
     literal,
     number,
     where,
     within,
 )
 from clinfer_server.backends.opencl.ir.index import Atom, Index, Size, Substitution, Symbol, Values
-from clinfer_server.backends.opencl.ir.interning import Interned
+from clinfer_server.backends.opencl.ir.interning import Interned, cached_property
 
 
-class Element(Atom, metaclass=Interned):
+class Element(ix.Opaque, metaclass=Interned):
     """An integer expression that is used as a position or a size."""
 
     def __init__(self, expr: Expr) -> None:
@@ -35,11 +36,32 @@ class Element(Atom, metaclass=Interned):
         sizes = (arg for part in walk(expr) for arg in part.args if isinstance(arg, Index))
         self.symbols = frozenset[Symbol]().union(*(size.symbols for size in sizes))
 
+    @cached_property
+    def magnitude(self) -> Size:
+        return _magnitude(self.expr)
+
     def evaluate(self, values: Values) -> int:
         return int(rewrite(self.expr, sizes=lambda size: ix.evaluate(size, values)).value)
 
     def substitute(self, substitution: Substitution) -> Size:
         return as_index(substitute(self.expr, substitution))
+
+
+def _magnitude(x: Expr) -> Size:
+    """A bound on the absolute value of a position. Only a check or a clamp limits one from data."""
+    if x.op == "literal":
+        return abs(int(x.value))
+    if x.op in ("size", "checked"):
+        return ix.magnitude(x.args[-1])
+    if x.op == "neg" or (x.op == "cast" and x.args[0].dtype.kind == "i"):
+        return _magnitude(x.args[0])
+    if x.op in ("add", "sub"):
+        return sum(map(_magnitude, x.args))
+    if x.op == "where":
+        _, high, raised = x.args
+        is_clamp = raised.op == "where" and x is clamp(raised.args[2], raised.args[1], high)
+        return _magnitude(high) + _magnitude(raised.args[1] if is_clamp else raised)
+    return 1 << 31
 
 
 def as_index(x: Expr) -> Size:
@@ -80,7 +102,6 @@ def loads_in(*roots: Expr) -> list[Expr]:
 
 
 _BUILDERS: dict[str, Callable[..., Expr]] = {
-    "size": number,
     "within": within,
     "where": where,
     "checked": checked,
@@ -88,12 +109,13 @@ _BUILDERS: dict[str, Callable[..., Expr]] = {
     "choose": lambda position, *options: choose(position, options),
     "load": lambda tensor, mask, *index: tensor.load(index, mask),
 }
+_TYPED_BUILDERS: dict[str, Callable[..., Expr]] = {"size": number, "cast": cast, "bits": bits}
 
 
 def rebuild(expr: Expr, args: Sequence[Any]) -> Expr:
     """The same operation on other arguments, folded where that has become possible."""
-    if expr.op in ("cast", "bits"):
-        return (cast if expr.op == "cast" else bits)(args[0], expr.dtype)
+    if expr.op in _TYPED_BUILDERS:
+        return _TYPED_BUILDERS[expr.op](args[0], expr.dtype)
     return _BUILDERS[expr.op](*args) if expr.op in _BUILDERS else apply(expr.op, *args)
 
 

@@ -17,6 +17,7 @@ from clinfer_server.backends.opencl.ir.index.algebra import (
     ceil_div,
     evaluate,
     extent,
+    factors,
     is_multiple,
     is_within,
     polynomial,
@@ -36,6 +37,7 @@ from clinfer_server.backends.opencl.ir.index.loops import (
     stride_of,
     unflatten,
 )
+from clinfer_server.backends.opencl.ir.index.ranges import Opaque, fits, is_cheap, magnitude
 
 __all__ = [
     "Atom",
@@ -43,6 +45,7 @@ __all__ = [
     "Guards",
     "Index",
     "Monomial",
+    "Opaque",
     "Positive",
     "Quotient",
     "Shape",
@@ -56,9 +59,13 @@ __all__ = [
     "count",
     "evaluate",
     "extent",
+    "factors",
+    "fits",
     "flatten",
+    "is_cheap",
     "is_multiple",
     "is_within",
+    "magnitude",
     "polynomial",
     "position",
     "product",

@@ -137,6 +137,9 @@ class Quotient(Atom, metaclass=Interned):
 class Index:
     """A polynomial that is not a plain int. `==` compares its form; `same` compares its value."""
 
+    magnitude: Size | None = None
+    """What `ranges.magnitude` found."""
+
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
 
@@ -252,6 +255,15 @@ def polynomial(parts: Iterable[tuple[Monomial, int]], start: dict[Monomial, int]
     return Index(sums) if any(sums) else sums.get((), 0)
 
 
+def factors(size: Size) -> dict[Monomial, Size]:
+    """For each product of atoms that a kernel computes, the size that the host gives as its factor."""
+    parts: dict[Monomial, list[tuple[Monomial, int]]] = {}
+    for monomial, coefficient in terms(size).items():
+        on_host = tuple(atom for atom in monomial if atom.on_host)
+        parts.setdefault(tuple(a for a in monomial if not a.on_host), []).append((on_host, coefficient))
+    return {atoms: polynomial(parts[atoms]) for atoms in sorted(parts)}
+
+
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:
@@ -355,23 +367,23 @@ def _bounds(size: Size) -> tuple[Size, Size] | None:
 
 def _split(size: Size, divisor: Size) -> tuple[Size, Size]:
     """`(whole, rest)` with `size == whole * divisor + rest`, taking out the terms that divide evenly."""
-    ((factors, scale),) = terms(divisor).items()
+    ((atoms, scale),) = terms(divisor).items()
     whole = []
     for monomial, coefficient in terms(size).items():
         left = list(monomial)
-        for factor in factors:
+        for factor in atoms:
             if factor in left:
                 left.remove(factor)
-        if len(left) + len(factors) == len(monomial) and (coefficient % scale == 0 or not monomial):
+        if len(left) + len(atoms) == len(monomial) and (coefficient % scale == 0 or not monomial):
             whole.append((tuple(left), coefficient // scale))
     quotient = polynomial(whole)
     return quotient, size - quotient * divisor
 
 
 def _common_factors(size: Size, divisor: Size) -> Iterator[Size]:
-    ((factors, scale),) = terms(divisor).items()
+    ((atoms, scale),) = terms(divisor).items()
     yield from sorted({math.gcd(c, scale) for c in terms(size).values()} - {1}, reverse=True)
-    yield from (factor.index for factor in factors)
+    yield from (factor.index for factor in atoms)
 
 
 def _divide(size: Size, divisor: Size) -> Size:
