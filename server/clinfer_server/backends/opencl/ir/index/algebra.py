@@ -338,7 +338,8 @@ def _is_negative(size: Size) -> bool:
     if isinstance(size, int):
         return size < 0
     negative = evaluate(size) < 0
-    next(iter(size.symbols)).guards[size] = negative
+    for symbol in size.symbols:  # the step of an unrolled loop is a symbol with guards of its own
+        symbol.guards[size] = negative
     return negative
 
 
