@@ -170,15 +170,9 @@ def _unrolled(
     length: Size,
     backwards: bool,
 ) -> list[Tensor]:
-    """An open length is rounded up to a power of two, with the extra steps masked, so few plans cover all."""
-    count = length
-    if not isinstance(count, int):
-        count = _FEWEST_STEPS
-        while length > count:
-            count *= 2
-    steps, history = step_numbers(count)[:: -1 if backwards else 1], []
+    steps, history = step_numbers(length, _FEWEST_STEPS)[:: -1 if backwards else 1], []
     for step in steps:
-        states = after(step, 0, states, ex.TRUE if length == count else ex.within(step, length))
+        states = after(step, 0, states, ex.TRUE if length == len(steps) else ex.within(step, length))
         history.append(states[0])
     return [views.narrow(stacked(history, steps), 0, 0, length), *states]
 

@@ -111,9 +111,9 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: Given | None = None) -> Tensor:
-    if axes is None:
+    dropped = {axis_of(axis, x.rank) for axis in host.ints(() if axes is None else axes)}
+    if not dropped:
         return views.reshape(x, [size for size in x.shape if not ix.same(size, 1)])
-    dropped = {axis_of(axis, x.rank) for axis in host.ints(axes)}
     return views.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 

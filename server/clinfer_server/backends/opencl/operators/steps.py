@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.index import Size, Symbol
 from clinfer_server.backends.opencl.ir.tensor import Join, Refusal, Tensor, copy, view
@@ -10,10 +11,18 @@ from clinfer_server.backends.opencl.ir.views import expect, replaced
 MAX_STEPS = 2048
 
 
-def step_numbers(count: int) -> list[Size]:
-    """From 0 to `count`, in a form that a kernel takes as an argument."""
+def step_numbers(length: Size, fewest: int = 1) -> list[Size]:
+    """From 0 up, in a form that a kernel takes as an argument.
+
+    An open length is rounded up to a power of two, so few plans cover all. The caller masks the extra steps.
+    """
+    count = length if isinstance(length, int) else fewest
+    while length > count:
+        count *= 2
     if not 0 < count <= MAX_STEPS:
-        raise Refusal(f"OpenCL kernels take sequences of 1 to {MAX_STEPS:,} steps, not {count:,}")
+        raise Refusal(
+            f"OpenCL kernels take sequences of 1 to {MAX_STEPS:,} steps, not {ix.evaluate(length):,}"
+        )
     return [Symbol(step + 1, {}).index - 1 for step in range(count)]
 
 
