@@ -22,7 +22,7 @@ from clinfer_server.runtime.regions import map_memfd
 from clinfer_server.serving.uploads import Uploads
 from clinfer_server.serving.workers import Workers
 from tests.runtime.models import COUNT, parse, scale, shared
-from tests.servers import wait_until
+from tests.servers import run_script, wait_until
 from tests.serving.models import X, Y, relu
 from tests.serving.test_local_socket import connected, reply
 
@@ -133,7 +133,13 @@ def test_one_clients_imports(capped, client):
         assert other.network("relu").bind({"x": (1,)}).run()["y"] == 0
 
 
-def test_the_mappings_of_all_clients(capped, client):
+BIND = """
+import sys, clinfer
+print(clinfer.connect(sys.argv[1]).network("relu").bind({"x": (1,)}).run()["y"])
+"""
+
+
+def test_no_process_takes_all_the_mappings(capped, client):
     graph, names = clinfer.Graph(), [f"x{number}" for number in range(128)]
     graph.output("y", graph.op("Sum", *(graph.input(name, (1,)) for name in names)))
     client.load_network(graph, name="wide")
@@ -145,11 +151,10 @@ def test_the_mappings_of_all_clients(capped, client):
             for _ in range(Settings.max_imports // len(names)):
                 other.network("wide").import_inputs(tensors)
 
-    with (
-        ExitStack() as crowd,
-        pytest.raises(clinfer.ResourceExhaustedError, match=r"32,768 parts"),
-    ):
-        fill()
+    with ExitStack() as crowd:
+        with pytest.raises(clinfer.ResourceExhaustedError, match=r"32,768 parts.*has its share"):
+            fill()
+        assert run_script(BIND, capped.address) == ["[0.]"]
     wait_until(lambda: "memfd:clinfer" not in Path(f"/proc/{capped.process.pid}/maps").read_text())
     assert client.network("relu").bind({"x": (1,)}).run()["y"] == 0
 
@@ -175,6 +180,24 @@ def test_device_memory_is_shared_by_all_networks_and_comes_back(start_server):
         wait_until(lambda: not server.metric("clinfer_specialising"), 50)  # which would keep its memory
         small.unload()
         assert_array_equal(client.load_network(graph, name="second").run({"row": 9})["y"], table[9])
+
+
+def test_one_large_request_starves_no_other_network(start_server):
+    table = np.arange(4 << 20, dtype="int32").reshape(-1, 256)  # 16 MiB
+    graph = clinfer.Graph()
+    graph.output("y", graph.op("Gather", table, graph.input("row", (), "int64")))
+    server = start_server("--max-device-memory", 32, "--backends", "opencl")
+    with server.connect() as client:
+        first, second = (client.load_network(scale(), name=name) for name in ("first", "second"))
+        large = shared(client, np.ones((3072, 1024), "float32"), offset=4)  # not aligned, so it is copied
+        result = shared(client, large.array, offset=4)
+        for network in (first, second, first):
+            result.array[...] = 0
+            network.run({"x": large}, {"y": result})
+            assert (result.array == 2).all()
+        assert server.metric("clinfer_device_memory_bytes", network="second") < 1 << 20
+        assert_array_equal(client.load_network(graph).run({"row": 7})["y"], table[7])
+        assert first.run({"x": [[21]]})["y"] == 42
 
 
 def test_loads_wait_their_turn_and_one_too_many_is_refused():

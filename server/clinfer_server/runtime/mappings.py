@@ -3,18 +3,48 @@
 import ctypes
 import mmap
 import os
+import threading
 import weakref
+from collections import Counter
+from collections.abc import Hashable
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 
+from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
-from clinfer_server.backends.budget import Budget
 
-# Of all clients together. Without addresses or mappings left, the process could not even start a thread.
-_PAST_THE_LIMIT = "the server maps at most {limit:,} %s of shared memory; clear some imports first"
-_mapped_bytes = Budget(16 << 40, _PAST_THE_LIMIT % "bytes")
-_mapped_parts = Budget(32768, _PAST_THE_LIMIT % "parts")
+
+class _Shares:
+    """A total of which no caller may hold more than is left free, so that there is some for the next."""
+
+    def __init__(self, limit: int, unit: str) -> None:
+        self._limit, self._unit, self._free = limit, unit, limit
+        self._held: Counter[Hashable] = Counter()
+        self._lock = threading.RLock()  # the collector can give something back on a thread that holds it
+
+    def take(self, amount: int, caller: Hashable, holder: object) -> None:
+        """The amount comes back once nothing refers to `holder`."""
+        with self._lock:
+            if (held := self._held[caller]) + amount > self._free - amount:
+                raise ResourceExhaustedError(
+                    f"the server maps at most {self._limit:,} {self._unit} of shared memory, and this caller "
+                    f"has its share: {held:,}, with {self._free:,} free; clear some imports first"
+                )
+            self._add(amount, caller)
+        weakref.finalize(holder, self._add, -amount, caller).atexit = False
+
+    def _add(self, amount: int, caller: Hashable) -> None:
+        with self._lock:
+            self._free -= amount
+            self._held[caller] += amount
+            if not self._held[caller]:
+                del self._held[caller]
+
+
+# Without addresses or mappings left, the process could not even start a thread.
+_mapped_bytes = _Shares(16 << 40, "bytes")
+_mapped_parts = _Shares(32768, "parts")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes, _libc.mmap.restype = (c_void_p, c_size_t, c_int, c_int, c_int, c_int64), c_void_p
@@ -23,7 +53,9 @@ _MAP_FAILED = c_void_p(-1).value
 
 
 class _Mapping:
-    def __init__(self, descriptor: int, first: int, size: int) -> None:
+    def __init__(self, descriptor: int, first: int, size: int, caller: Hashable) -> None:
+        _mapped_parts.take(1, caller, self)
+        _mapped_bytes.take(size, caller, self)
         address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, first)
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -31,13 +63,9 @@ class _Mapping:
         self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "u1", "version": 3}
 
 
-def map_shared(descriptor: int, start: int, end: int) -> Array:
+def map_shared(descriptor: int, start: int, end: int, caller: Hashable) -> Array:
     """Those bytes of a file. They are unmapped once nothing refers to them."""
     if start == end:
         return np.empty(0, np.uint8)
     first = start - start % mmap.ALLOCATIONGRANULARITY
-    size = end - first
-    mapping = _mapped_parts.spend(
-        1, lambda: _mapped_bytes.spend(size, lambda: _Mapping(descriptor, first, size))
-    )
-    return np.asarray(mapping)[start - first :]
+    return np.asarray(_Mapping(descriptor, first, end - first, caller))[start - first :]

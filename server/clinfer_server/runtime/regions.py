@@ -112,7 +112,7 @@ def allocate_region(size: int) -> Region:
         return region_over(np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8))
 
 
-def map_memfd(descriptor: int, offset: int, size: int) -> Region:
+def map_memfd(descriptor: int, offset: int, size: int, caller: Hashable = None) -> Region:
     """Part of a memfd that no one can shrink, so that touching it never faults. It keeps no descriptor."""
     with _translated("use the descriptor"):
         # Huge-page memfds lie on another device. They can fault although they are sealed.
@@ -126,11 +126,14 @@ def map_memfd(descriptor: int, offset: int, size: int) -> Region:
         status = os.fstat(descriptor)  # Only a size that is read after the seal is final.
         check_fit(offset, size, _size_of(status))
         return Region(
-            size, (status.st_dev, status.st_ino), offset, map_shared(descriptor, offset, offset + size)
+            size,
+            (status.st_dev, status.st_ino),
+            offset,
+            map_shared(descriptor, offset, offset + size, caller),
         )
 
 
-def open_segment(name: str, mode: NamedMode) -> Region:
+def open_segment(name: str, mode: NamedMode, caller: Hashable = None) -> Region:
     """Open a segment that `shm_open` made. It is never created, resized or unlinked here."""
     if mode == "off":
         raise PermissionDeniedError(
@@ -150,7 +153,7 @@ def open_segment(name: str, mode: NamedMode) -> Region:
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise InvalidArgumentError(f"{name!r} is not a shared-memory segment")
-        memory = map_shared(descriptor, 0, _size_of(status)) if mode == "map" else None
+        memory = map_shared(descriptor, 0, _size_of(status), caller) if mode == "map" else None
         if memory is not None and memory.size:  # Touching a page that a full tmpfs cannot give is a SIGBUS.
             os.posix_fallocate(descriptor, 0, memory.size)
         return Region(status.st_size, (status.st_dev, status.st_ino), memory=memory, segment=segment)

@@ -3,6 +3,7 @@
 import math
 import mmap
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -184,9 +185,11 @@ def window_over(array: Array) -> Window:
     return Window(region_over(array), 0, array.dtype, array.shape)
 
 
-def window_in_memfd(descriptor: int, offset: int, dtype: DType, shape: Shape) -> Window:
+def window_in_memfd(
+    descriptor: int, offset: int, dtype: DType, shape: Shape, caller: Hashable = None
+) -> Window:
     """Only the tensor is mapped, so the slots of one large block do not each count as the whole."""
-    return Window(map_memfd(descriptor, offset, _byte_size(dtype, shape)), 0, dtype, shape)
+    return Window(map_memfd(descriptor, offset, _byte_size(dtype, shape), caller), 0, dtype, shape)
 
 
 def _byte_size(dtype: DType, shape: Shape) -> int:

@@ -28,12 +28,14 @@ class Importer:
         local: bool,
         descriptors: Sequence[int] = (),
         owner: Hashable = None,
+        caller: Hashable = None,
     ) -> pb.ImportResponse:
+        """The imports last as long as their `owner`, and count towards the `caller`'s share of mappings."""
         windows: dict[str, Window] = {}
         for tensor in request.tensors:
             if tensor.name in windows:
                 raise InvalidArgumentError(f"tensor {tensor.name!r} is given twice")
-            windows[tensor.name] = self._window(tensor, local, descriptors)
+            windows[tensor.name] = self._window(tensor, local, descriptors, caller)
         imports = self._engine.import_tensors(request.network, direction, windows, owner)
         return pb.ImportResponse(
             imports={
@@ -41,11 +43,13 @@ class Importer:
             }
         )
 
-    def _window(self, tensor: pb.SharedTensor, local: bool, descriptors: Sequence[int]) -> Window:
+    def _window(
+        self, tensor: pb.SharedTensor, local: bool, descriptors: Sequence[int], caller: Hashable
+    ) -> Window:
         layout = tensor.offset, dtype_from_proto(tensor.name, tensor.dtype), tuple(tensor.shape)
         if tensor.HasField("segment"):
             require_local(local)
-            return Window(open_segment(tensor.segment, self._named_shm), *layout)
+            return Window(open_segment(tensor.segment, self._named_shm, caller), *layout)
         if not tensor.HasField("descriptor"):
             raise InvalidArgumentError(f"tensor {tensor.name!r} needs a descriptor or a segment, got neither")
         if tensor.descriptor >= len(descriptors):
@@ -53,4 +57,4 @@ class Importer:
                 f"tensor {tensor.name!r} uses descriptor {tensor.descriptor}, but {len(descriptors)} came "
                 "with the request; descriptors travel only on the local socket"
             )
-        return window_in_memfd(descriptors[tensor.descriptor], *layout)
+        return window_in_memfd(descriptors[tensor.descriptor], *layout, caller)

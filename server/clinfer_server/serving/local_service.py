@@ -99,7 +99,12 @@ class _Connection(Regular):
             self._place.precious = True  # its imports would end with it
             request = parse(pb.ImportRequest, body)
             return self._service.importer.import_tensors(
-                request, _DIRECTIONS[method], local=True, descriptors=descriptors, owner=self._socket
+                request,
+                _DIRECTIONS[method],
+                local=True,
+                descriptors=descriptors,
+                owner=self._socket,
+                caller=self._place.caller,
             ).SerializeToString()
         if method == frames.CLEAR_IMPORTED:
             clearing = parse(pb.ClearImportedRequest, body)

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from clinfer_server.backends.opencl.cache import DiskCache
 from clinfer_server.backends.opencl.device import Device
 from clinfer_server.backends.opencl.hangs import HangWatch
 from clinfer_server.backends.opencl.programs import CompileCounts, Programs
+from clinfer_server.backends.opencl.spare_memory import NoRoomError, SpareMemory
 
 Program: TypeAlias = cl.Program
 
@@ -39,6 +41,7 @@ class Context:
         self.device = device
         limit = max_bytes or int(device.memory_bytes * _USABLE_MEMORY)
         self.memory: Budget = sharing.memory if sharing else Budget(limit, _PAST_THE_LIMIT)
+        self.spare: SpareMemory = sharing.spare if sharing else SpareMemory()
         self.watched: HangWatch = sharing.watched if sharing else HangWatch()
         self.claimed: dict[Any, object] = sharing.claimed if sharing else {}
         """Each import that a run is using, and that run's claims."""
@@ -71,18 +74,32 @@ class Context:
         if size > (limit := self.device.handle.max_mem_alloc_size):
             raise ResourceExhaustedError(f"a buffer of {size:,} bytes is needed; the device allows {limit:,}")
         with driver.reporting(f"allocate {size:,} bytes"):
-            return self.memory.spend(size, partial(self._new_buffer, max(size, 1)))
+            return self._spend(size, partial(self._new_buffer, max(size, 1)))
 
     def wrap(self, memory: Array, *, writable: bool) -> cl.Buffer:
         """A device with memory of its own keeps a copy there, which counts against the limit."""
         mirrored = 0 if self.device.handle.host_unified_memory else memory.nbytes
-        return self.memory.spend(mirrored, partial(self._buffer_over, memory, writable))
+        return self._spend(mirrored, partial(self._buffer_over, memory, writable))
 
     def close(self) -> None:
         self.watched.stop()
         self._programs.close()
         if self.inline:
             self.inline.close()
+
+    def _spend(self, size: int, make: Callable[[], _Buffer]) -> _Buffer:
+        def attempt() -> _Buffer:
+            try:
+                return self.memory.spend(size, make)
+            except ResourceExhaustedError as error:
+                raise (NoRoomError if size <= self.memory.limit else ResourceExhaustedError)(
+                    str(error)
+                ) from None
+
+        try:
+            return attempt()
+        except NoRoomError:
+            return self.spare.with_room(attempt)
 
     def _new_buffer(self, size: int) -> _Buffer:
         if self.device.kind != "cpu":

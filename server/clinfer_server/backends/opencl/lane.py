@@ -1,9 +1,10 @@
 """A queue with the memory for one run at a time. `Lane.run` is the end of the request path."""
 
 import mmap
+import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from queue import SimpleQueue
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,7 @@ from clinfer_server.backends.opencl.bindings import Binding, Compiled, Sized
 from clinfer_server.backends.opencl.context import Context
 from clinfer_server.backends.opencl.proxy import Claims, Imported, Memory, Proxy, gather, transfer
 from clinfer_server.backends.opencl.sections import Sections, Uploader
+from clinfer_server.backends.opencl.spare_memory import NoRoomError
 from clinfer_server.backends.opencl.template import ARENA, FAULTS, FIRST_PORT, UNIT
 from clinfer_server.backends.protocol import HostTensor, Result, Span
 
@@ -33,18 +35,67 @@ class Lane:
         self._uploader: Uploader | None = None
         self._sized: Sized | None = None
         self._binding: Binding
+        self._in_use = threading.Lock()
+        self.user: int | None = None
+        self.reserved: list[int] = []
+        """The bytes of the arena, then of each port, that its smallest run needed. The rest is spare."""
+        context.spare.add(self)
 
     @property
     def device_bytes(self) -> int:
-        slices = self._uploader.memories if self._uploader else ()
-        return sum(
-            each.size for each in (self._arena, *slices, *(proxy.own for proxy in self.proxies)) if each
-        )
+        return sum(each.size for each in (*self._buffers, *self._slices) if each)
+
+    @property
+    def spare_bytes(self) -> int:
+        pairs = zip(self._buffers, self.reserved, strict=False)
+        return self._spare_slices + sum(max(own.size - max(size, 1), 0) for own, size in pairs if own)
+
+    def shrink(self) -> None:
+        with self._in_use:
+            self.user, self._sized = threading.get_ident(), None
+            try:
+                if self._spare_slices:
+                    while self._slices:
+                        self._slices.pop().close()
+                self._arena = self._arena.at_most(self._context, self.reserved[0])
+                for proxy, size in zip(self.proxies, self.reserved[1:], strict=True):
+                    proxy.own = proxy.own and proxy.own.at_most(self._context, size)
+            finally:
+                self.user = None
 
     def run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
         """`tensors` are the inputs, then the outputs."""
+        try:
+            return self._run(sized, tensors, input_count, timed)
+        except NoRoomError:  # no kernel has run yet
+            return self._context.spare.with_room(partial(self._run, sized, tensors, input_count, timed))
+
+    @property
+    def _buffers(self) -> list[Memory | None]:
+        return [self._arena, *(proxy.own for proxy in self.proxies)]
+
+    @property
+    def _slices(self) -> list[Memory]:
+        return self._uploader.memories if self._uploader else []
+
+    @property
+    def _spare_slices(self) -> int:
+        size = sum(memory.size for memory in self._slices)
+        return size if size > max(self.reserved[1:], default=0) else 0
+
+    def _run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
+        with self._in_use:
+            self.user = threading.get_ident()
+            try:
+                return self._launch(sized, tensors, input_count, timed)
+            finally:
+                self.user = None
+
+    def _launch(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
         started = time.perf_counter_ns() if timed else 0
         if sized is not self._sized:
+            needed = [sized.outline.arena_bytes, *(tensor.array.nbytes for tensor in tensors)]
+            self.reserved = list(map(min, needed, self.reserved or needed))
             self._switch(sized)
         binding, template = self._binding, sized.compiled.template
         suspects, slicing = template.faults, template.slicing
@@ -131,7 +182,10 @@ class Lanes:
             try:
                 lane = self._idle.pop()
             except IndexError:
-                self.made.append(lane := self._make())
+                lane = self._make()
+                if self.made:  # a network can do without it
+                    lane.reserved = [0] * (1 + len(tensors))
+                self.made.append(lane)
             try:
                 return lane.run(sized, tensors, input_count, timed)
             finally:

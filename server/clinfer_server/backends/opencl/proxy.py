@@ -1,12 +1,14 @@
 """Inputs and outputs as kernels see them: the network's own buffer, or memory that was imported."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from ctypes import c_size_t, c_void_p
 from typing import Any, TypeAlias
 
 import pyopencl as cl
 from numpy.lib.array_utils import byte_bounds
 
+from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl import driver
 from clinfer_server.backends.opencl.context import Context
@@ -39,6 +41,16 @@ class Memory:
         larger = Memory(context.allocate(size))
         self.close()
         return larger
+
+    def at_most(self, context: Context, size: int) -> "Memory":
+        """Itself, or else a new buffer that takes its place: an empty one, if others took the room first."""
+        if self.size <= max(size, 1):
+            return self
+        empty = Memory(context.allocate(0))
+        self.close()
+        with suppress(ResourceExhaustedError):
+            return empty.at_least(context, size)
+        return empty
 
     def write(self, array: Array, offset: int = 0) -> Transfer:
         return driver.enqueue_write, self._span(array, offset)

@@ -56,12 +56,12 @@ class Regions:
             raise InvalidArgumentError(
                 f"a region's name has 1 to {MAX_NAME_LENGTH} characters, got {len(name)}"
             )
-        segment = open_segment(key, self._mode)
+        caller = self._callers.identify(context.peer())
+        segment = open_segment(key, self._mode, caller)
         if offset + size > segment.size:
             raise InvalidArgumentError(
                 f"{size} bytes at offset {offset} do not fit in segment {key!r} of {segment.size} bytes"
             )
-        caller = self._callers.identify(context.peer())
         segment = replace(segment, registration=Registration(name, caller))
         with self._lock:
             owned = self._owned.setdefault(caller, {})

@@ -1,0 +1,49 @@
+"""Device memory that lanes keep for their largest run, and give back before an allocation is refused."""
+
+import threading
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+from weakref import WeakSet
+
+from clinfer.errors import ResourceExhaustedError
+
+T = TypeVar("T")
+
+
+class NoRoomError(ResourceExhaustedError):
+    """A buffer was refused that might fit once others are freed."""
+
+
+class Holder(Protocol):
+    user: int | None
+    """The thread that is using it."""
+
+    @property
+    def spare_bytes(self) -> int: ...
+
+    def shrink(self) -> None:
+        """Wait until it is not in use, and free its spare memory."""
+
+
+class SpareMemory:
+    def __init__(self) -> None:
+        self._holders: WeakSet[Holder] = WeakSet()
+        self._lock = threading.Lock()
+
+    def add(self, holder: Holder) -> None:
+        with self._lock:
+            self._holders.add(holder)
+
+    def with_room(self, attempt: Callable[[], T]) -> T:
+        """Shrink one holder after another until the attempt succeeds: idle ones first, and the largest."""
+        with self._lock:
+            holders = list(self._holders)
+        # Two threads that each use a holder would wait for each other, so they have to let go and ask again.
+        if all(holder.user != threading.get_ident() for holder in holders):
+            for holder in sorted(holders, key=lambda each: (each.user is not None, -each.spare_bytes)):
+                if holder.spare_bytes:
+                    try:
+                        return attempt()
+                    except NoRoomError:
+                        holder.shrink()
+        return attempt()
