@@ -11,9 +11,10 @@ from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
-from clinfer_server.backends.opencl.ir.reductions import combiner, reduction
-from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, copy, view
+from clinfer_server.backends.opencl.ir.reductions import combiner
+from clinfer_server.backends.opencl.ir.tensor import Refusal, Tensor, axes_of, compute, copy, index_of, view
 from clinfer_server.backends.opencl.ir.views import expect
+from clinfer_server.backends.opencl.kernels.ragged import RaggedReduce
 from clinfer_server.backends.opencl.operators.convolution import conv
 from clinfer_server.backends.opencl.operators.elementwise import absolute, floor
 from clinfer_server.backends.opencl.operators.padding import pixel
@@ -34,11 +35,15 @@ def _inside(taps: Sequence[_Tap], size: Size) -> list[_Tap]:
 
 
 def _weighted(x: Tensor, leading: Shape, taps: Sequence[Sequence[_Tap]]) -> Iterator[Expr]:
-    """Each pixel under the taps times its weight. A tap outside the image reads its edge."""
+    """Each pixel under the taps times its weight. A tap outside the image reads its edge.
+
+    A weight of zero gives zero, even for a NaN or an infinity.
+    """
     for corner in itertools.product(*taps):
         places, weights = zip(*corner, strict=True)
         value = x[(*leading, *map(pixel, places, x.shape[2:]))]
-        yield value * ex.cast(reduce(Expr.__mul__, weights), value.dtype)
+        weight = ex.cast(reduce(Expr.__mul__, weights), value.dtype)
+        yield ex.where(ex.equal(weight, 0), 0, value) * weight
 
 
 def _mirrored(at: Expr, low: float, span: Expr) -> Expr:
@@ -102,32 +107,66 @@ def roi_align(
     coordinate_transformation_mode: str = "half_pixel",
     call: Call,
 ) -> Tensor:
-    if sampling_ratio < 1:
-        raise Refusal("RoiAlign has a kernel for a fixed sampling_ratio")
     _, channels, height, width = x.shape
     expect("rois", boxes, (images.size, 4))
     kind = chosen("mode", mode, {"avg": "sum", "max": "max"})
     shifts = {"half_pixel": call.opset >= 16, "output_half_pixel": False}
     is_centred = chosen("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
 
-    def taps_along(box: Size, side: int, size: Size, bins: int, place: Size, sample: Size) -> list[_Tap]:
+    def along(box: Size, side: int, size: Size, bins: int, place: Size) -> _Samples:
         start, end = (boxes[box, corner] * spatial_scale - 0.5 * is_centred for corner in (side, side + 2))
-        length = end - start if is_centred else ex.maximum(end - start, 1)
-        place_in_bins = ex.number(place, x.dtype) + (ex.number(sample, x.dtype) + 0.5) / sampling_ratio
-        at, limit = start + place_in_bins * (length / bins), ex.number(size, x.dtype)
-        is_near = (at >= -1) & (at <= limit)
-        return [(tap, ex.where(is_near, weight, 0)) for tap, weight in _taps(ex.clamp(at, 0, limit - 1))]
+        length = (end - start if is_centred else ex.maximum(end - start, 1)) / bins
+        return _Samples(start + ex.number(place, x.dtype) * length, length, sampling_ratio, size)
 
-    def term(i: Shape, sample: Shape) -> Expr:
-        rows = taps_along(i[0], 1, height, output_height, i[2], sample[0])
-        columns = taps_along(i[0], 0, width, output_width, i[3], sample[1])
-        image = ex.as_index(ex.checked(images[i[:1]], x.shape[0]))
-        value = reduce(combiner(kind, x.dtype).combine, _weighted(x, (image, i[1]), [rows, columns]))
-        return value / sampling_ratio**2 if kind == "sum" else value
+    def samples(box: Size, row: Size, column: Size) -> tuple[_Samples, _Samples]:
+        return along(box, 1, height, output_height, row), along(box, 0, width, output_width, column)
 
-    return reduction(
-        kind, (images.size, channels, output_height, output_width), [sampling_ratio] * 2, term, x.dtype
-    )
+    axes = axes_of((images.size, output_height, output_width, channels))
+    box, *place, channel = index_of(axes)
+    sides, image = samples(box, *place), ex.as_index(ex.checked(images[(box,)], x.shape[0]))
+    loops = axes_of(side.most for side in sides)
+    how = combiner(kind, x.dtype)
+    taps = [side.taps(loop.index) for side, loop in zip(sides, loops, strict=True)]
+    term = reduce(how.combine, _weighted(x, (image, channel), taps))
+    totals = RaggedReduce(axes, {loop: s.visited for loop, s in zip(loops, sides, strict=True)}, term, how)
+
+    def element(i: Shape) -> Expr:
+        total, (rows, columns) = totals[(i[0], *i[2:], i[1])], samples(i[0], *i[2:])
+        if kind == "sum":
+            return total / ex.maximum(rows.count * columns.count, 1)
+        # A sample beyond the image is a zero, and so is a bin with no samples.
+        return ex.where(rows.is_whole & columns.is_whole, total, ex.maximum(total, 0))
+
+    return compute((images.size, channels, output_height, output_width), element, x.dtype)
+
+
+class _Samples:
+    """The `count` samples along one side of a bin, of which so many are `visited` from the `first` on.
+
+    Without a fixed ratio they are over half a pixel apart, so however long the bin is, few touch the image.
+    """
+
+    def __init__(self, start: Expr, length: Expr, ratio: int, size: Size) -> None:
+        self._start, self._length, self._limit = start, length, ex.number(size, start.dtype)
+        if ratio > 0:
+            self.most: Size = ratio
+            self.count, self._first = ex.literal(ratio, start.dtype), ex.literal(0, start.dtype)
+            self.visited = ex.literal(ratio, ex.INT32)
+        else:
+            self.most = 2 * size + 6
+            self.count = ex.maximum(ex.apply("ceil", length), 0)
+            before, after = (floor((edge - start) * (self.count / length)) for edge in (-1, self._limit))
+            self._first = ex.maximum(before - 1, 0)
+            self.visited = ex.number(pixel(ex.minimum(after + 2, self.count) - self._first, self.most + 1))
+        self.is_whole = (self.visited > 0) & ex.equal(ex.cast(self.visited, start.dtype), self.count)
+
+    def taps(self, visit: Size) -> list[_Tap]:
+        sample = self._first + ex.number(visit, self._first.dtype)
+        at = self._start + (sample + 0.5) * self._length / self.count
+        is_near = (at >= -1) & (at <= self._limit)
+        return [
+            (tap, ex.where(is_near, weight, 0)) for tap, weight in _taps(ex.clamp(at, 0, self._limit - 1))
+        ]
 
 
 @operator("DeformConv", attributes_of=slides)
