@@ -273,6 +273,9 @@ class _Attention(Matrix):
         writer, total = self.writer, state.total
         for distance in (1, 2):
             writer.line(f"{total} += {self.fragments.neighbour(total, distance)};")
+        if not self.is_half:
+            with writer.block(f"if (isnan({' + '.join([total, *state.outputs])}))"):
+                self._repair(self.clamped(row, self.rows), pair, state)
         scale = writer.let("const float", f"1 / {total}")
 
         def write(column: Size, names: Sequence[str]) -> None:
@@ -293,6 +296,23 @@ class _Attention(Matrix):
         with writer.when(ex.within(row, self.rows)):
             for vector in vectors:
                 write(*vector)
+
+    def _repair(self, row: Size, pair: Size, state: _Row) -> None:
+        """Splitting turns an infinite or very large operand into NaN, so such a row is done again."""
+        writer, attention = self.writer, self.attention
+        (key,), head = attention.depth, attention.head
+        at = ex.Substituter(self.place(row=row))
+        writer.line(f"{state.peak} = -INFINITY; {' = '.join([state.total, *state.outputs])} = 0;")
+        with writer.loop(key, unroll=1):
+            dot = writer.let("float", "0", "sum")
+            with writer.loop(head, unroll=1):
+                writer.line(f"{dot} += {writer.value(at(attention.a))} * {writer.value(at(attention.key))};")
+            score = writer.value(attention.score(at, writer.named(dot, ex.FLOAT32)))
+            weight = self._exp(score, self._raise_peak(state, score))
+            writer.line(f"{state.total} += {weight};")
+            for i, name in enumerate(state.outputs):
+                value = ex.substitute(attention.b, self.place(column=i // 2 * 8 + pair + i % 2))
+                writer.line(f"{name} += {weight} * {writer.value(value)};")
 
     def _traded(self, names: Sequence[str]) -> list[str]:
         """Neighbours swap a pair, and have four results side by side: they then store whole sectors."""

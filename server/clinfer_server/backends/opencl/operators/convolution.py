@@ -116,6 +116,7 @@ def _unscaled(x: Tensor, kept: int) -> tuple[Tensor, Tensor | None]:
 
 def _dense(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
     filters, channels = w.shape[0] // group, w.shape[1]
+    own_taps = window[-1].taps
     if target.is_cpu:
         x, window = _as_bytes(x, w, window, target) or _streamable(x, window)
     elif target.half_precision and isinstance(w, Constant) and _is_wide_over_colours(x, w, window[-1]):
@@ -127,7 +128,11 @@ def _dense(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Ta
     depth = (*w.shape[2:], channels) if channel else w.shape[1:]
 
     def left(i: Shape, k: Shape) -> Expr:
-        return under_window(x, (i[0], i[-2] * channels + k[channel]), window, i[1:-2], k[taps])
+        element = under_window(x, (i[0], i[-2] * channels + k[channel]), window, i[1:-2], k[taps])
+        if window[-1].taps == own_taps:
+            return element
+        # The added tap's weight of zero would not stop a NaN or an infinity.
+        return ex.where(ex.number(k[taps][-1]) < own_taps, element, 0)
 
     def right(i: Shape, k: Shape) -> Expr:
         return w[(i[-2] * filters + i[-1], k[channel], *k[taps])]
