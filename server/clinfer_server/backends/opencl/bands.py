@@ -19,6 +19,7 @@ from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size, Variable
 from clinfer_server.backends.opencl.ir.tensor import Axes, Constant, Join, Map, Product, Reduce, Tensor
 from clinfer_server.backends.opencl.kernels.kernel import Bands, Job, Scratch, Store
+from clinfer_server.backends.opencl.kernels.verified import Check, VerifiedMap
 
 # In bytes, for a core with 1 MB of cache to itself.
 _CACHED = 50_000
@@ -59,10 +60,10 @@ def _band_count(jobs: Sequence[Job]) -> int | None:
     if sum(map(_size, _passed(jobs[:-1], jobs[-1:]))) < _CACHED * cores:
         return None
     tensors = {tensor for job in jobs for tensor in (*job.sketch.inputs, *(s.tensor for s in job.stores))}
-    if (
-        len(tensors) > MAX_ARGUMENTS
-        or sum(_size(t) for t in tensors if isinstance(t, Constant)) > _MOST_WEIGHTS
-    ):
+    verified = (job.sketch.anchor for job in jobs if isinstance(job.sketch.anchor, VerifiedMap))
+    seldom_read = {load.tensor for each in verified for load in ex.loads_in(each.check.term)}
+    weights = sum(_size(tensor) for tensor in tensors - seldom_read if isinstance(tensor, Constant))
+    if len(tensors) > MAX_ARGUMENTS or weights > _MOST_WEIGHTS:
         return None
     passed = _passed(jobs, jobs)
     size = sum(map(_size, passed))
@@ -132,6 +133,8 @@ def _keeps_to(job: Job, band: Variable, tensors: Sequence[Tensor]) -> bool:
     roots = (*job.sketch.values.values(), *(each.term for each in job.sketch.accumulations))
     if isinstance(anchor := job.sketch.anchor, Product):
         roots += anchor.expressions
+    elif isinstance(anchor, VerifiedMap):
+        roots += anchor.check
     loads = [load for load in ex.loads_in(*roots) if load.tensor not in job.sketch.values]
     if any(load.mask is not ex.TRUE for load in loads if load.tensor in tensors):
         return False
@@ -197,4 +200,6 @@ def _shortened(anchor: Tensor, shorter: dict[Variable, Variable], moved: Callabl
     if isinstance(anchor, Product):
         anchor.batch, anchor.rows = replaced(anchor.batch), replaced(anchor.rows)
         anchor.a, anchor.b = moved(anchor.a), moved(anchor.b)
+    elif isinstance(anchor, VerifiedMap):
+        anchor.check = Check(*map(moved, anchor.check))
     return anchor

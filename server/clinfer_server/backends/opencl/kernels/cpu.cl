@@ -87,6 +87,13 @@
 #define DOT_PAIRS_16 PLAIN_INT8
 #endif
 
+// Keeps a rare branch's needs out of the way of the common one.
+#if __has_builtin(__builtin_expect)
+#define UNLIKELY(condition) __builtin_expect(condition, 0)
+#else
+#define UNLIKELY(condition) (condition)
+#endif
+
 // Whether any component of a comparison holds.
 #if __has_builtin(__builtin_reduce_or)
 #define ANY(mask) (__builtin_reduce_or(mask) != 0)

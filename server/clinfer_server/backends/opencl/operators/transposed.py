@@ -15,7 +15,8 @@ from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.products import contract
 from clinfer_server.backends.opencl.ir.reductions import reduction
-from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor, view
+from clinfer_server.backends.opencl.ir.tensor import Constant, Tensor, axes_of, index_of, view
+from clinfer_server.backends.opencl.kernels.verified import Check, VerifiedMap
 from clinfer_server.backends.opencl.operators.convolution import conv, with_bias
 from clinfer_server.backends.opencl.operators.reductions import for_type
 from clinfer_server.backends.opencl.operators.table import Call, operator
@@ -111,7 +112,7 @@ def conv_transpose(
         window.append(Slide(ix.extent(size), taps, strides[axis], dilations[axis], before, after, places))
     is_narrow = call.target.is_cpu and group == 1 and ix.evaluate(w.shape[1]) < FEW_CHANNELS
     overlap = max(dilations) == 1 and max(map(_overlaps, window)) > 1 and all(s.before >= 0 for s in window)
-    if is_narrow and overlap and isinstance(w, Constant):
+    if is_narrow and overlap and isinstance(w, Constant) and ex.working_type(w.dtype) == ex.FLOAT32:
         return with_bias(_by_phases(x, w, window, call), bias)
     return with_bias(_tap_by_tap(x, w, window, group, call.target), bias)
 
@@ -140,7 +141,19 @@ def _by_phases(x: Tensor, w: Constant, window: Sequence[Slide], call: Call) -> T
         places, phase = zip(*((p // n, p % n) for p, n in zip(positions, strides, strict=True)), strict=True)
         return phased[(i[0], ix.flatten((*phase, i[1]), (*strides, filters)), *places)]
 
-    return view((x.shape[0], filters, *(slide.size for slide in window)), element, x.dtype)
+    result = view((x.shape[0], filters, *(slide.size for slide in window)), element, x.dtype)
+    return _without_spare_taps(result, x, w, window) if any(s.taps % s.stride for s in window) else result
+
+
+def _without_spare_taps(phased: Tensor, x: Tensor, w: Tensor, window: Sequence[Slide]) -> Tensor:
+    """The zeros that fill up the shorter phases spread a NaN or an infinity, so such sums are done again."""
+    axes, depth = axes_of(phased.shape), axes_of((*map(_overlaps, window), x.shape[1]))
+    (n, f, *positions), (*nth, c) = index_of(axes), index_of(depth)
+    places, taps, exists = zip(*map(_covering, window, positions, nth), strict=True)
+    term = ex.guarded(reduce(Expr.__and__, exists), x[(n, c, *places)] * w[(c, f, *taps)])
+    value = phased[index_of(axes)]
+    check = Check(term, ex.apply("fabs", value))
+    return VerifiedMap(axes, value, check, depth, x.dtype, order=tuple(range(x.rank)), method="phases")
 
 
 def _tap_by_tap(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:

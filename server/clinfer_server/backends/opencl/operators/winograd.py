@@ -14,8 +14,10 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
 from clinfer_server.backends.opencl.ir.expr import Expr
+from clinfer_server.backends.opencl.ir.packing import arranged
 from clinfer_server.backends.opencl.ir.products import contract
 from clinfer_server.backends.opencl.ir.tensor import Constant, Map, Tensor, auxiliary, axes_of, index_of
+from clinfer_server.backends.opencl.kernels.verified import Check, VerifiedMap
 from clinfer_server.backends.opencl.operators.windows import Slide, channels_last, under_window
 from clinfer_server.backends.opencl.target import Target
 from clinfer_server.graph import Graph
@@ -30,6 +32,7 @@ _TRANSFORM_COST = 12
 _LEAST_GAIN = 1.25
 _LEAST_SPARE = 1 << 20
 """Elements by which even a small network's weights may grow."""
+_LEAST_NORM = 2.0**-100
 
 
 class Transforms(NamedTuple):
@@ -133,7 +136,29 @@ def convolve(x: Tensor, w: Tensor, window: Sequence[Slide], tile: Sequence[int],
     points = [auxiliary(sums)[(n, *outer, point, f)] for point in range(count)]
     gathered = ex.choose(ix.flatten(inner, tile), _transformed(for_outputs, points))
     lengths = {axis: length for axis, length in enumerate(tile, 2) if length > 1}
-    return Map(axes, gathered, order=channels_last(rank + 2), tile=lengths, method=f"{method} output")
+    gains = [np.abs(matrix).max(axis=0, keepdims=True) for matrix in for_outputs]
+    (magnitude,) = _transformed(gains, [ex.apply("fabs", each) for each in points])
+    norms, depth = _norms(w), axes_of((*w.shape[2:], channels))
+    *taps, c = index_of(depth)
+    plain = arranged(w, (*range(2, w.rank), 1, 0))
+    term = under_window(x, (n, c), window, tuple(place), tuple(taps)) * plain[(f, c, *taps)]
+    check = Check(term, magnitude, norms[0, f], norms[1, f])
+    return VerifiedMap(
+        axes, gathered, check, depth, order=channels_last(rank + 2), tile=lengths, method=f"{method} output"
+    )
+
+
+def _norms(w: Constant) -> Constant:
+    """A row of each filter's Euclidean norm, and a row of their inverses."""
+
+    def make() -> Array:
+        rows = w.make().reshape(int(w.shape[0]), -1)
+        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)).clip(
+            _LEAST_NORM, 1 / _LEAST_NORM
+        )
+        return np.array([norms, 1 / norms], np.float32)
+
+    return Constant((w.key, "norms"), (2, int(w.shape[0])), w.dtype, make)
 
 
 def _transformed(matrices: Sequence[Array], values: Sequence[Expr]) -> list[Expr]:
