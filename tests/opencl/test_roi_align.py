@@ -41,6 +41,8 @@ def test_a_box_costs_no_more_than_the_image(backend, model):
     wild += [[0, 0, np.inf, np.inf], [9, 9, 2, 2], [4, 4, 4, 4], [0, np.nan, 4, 4], [-np.inf, 0, np.inf, 4]]
     with prepare(backend, model) as executable:
         found = run(executable, feeds(np.ones((2, 19, 16, 16), np.float32), wild))
+        with pytest.raises(clinfer.errors.InvalidArgumentError, match="out of range"):
+            run(executable, feeds(noise(2, 19, 16, 16), [[1e9, 1e9, 2e9, 2e9]]) | {"images": np.int64([2])})
     expected = np.zeros((len(wild), 19, 4, 2))
     expected[0, :, 0, 0] = 17 * 17 / (1500 * 3000)
     np.testing.assert_allclose(found["avg"][:7], expected[:7], rtol=1e-6, atol=1e-12)

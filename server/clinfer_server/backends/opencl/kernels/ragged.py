@@ -42,6 +42,9 @@ def write_ragged(writer: KernelWriter, variant: int) -> Grid:
     chunk = Variable(ix.extent(ix.ceil_div(along.extent, width)))
 
     def write(lane: Size) -> None:
+        for part in ex.walk(anchor.term):  # a bad index fails the request even if there are no terms
+            if part.op == "checked" and part.variables.isdisjoint((*anchor.counts, along)):
+                writer.value(part)
         at = ex.Substituter({along: start + lane})
         total = writer.let(c_type(anchor.dtype, writer.width), writer.vector(identity), "total")
         with ExitStack() as stack:

@@ -56,7 +56,7 @@ def _transforms(tile: int, taps: int) -> Transforms:
 
 
 def spare_weights(graph: Graph) -> int:
-    """By how many elements each layer's weights may grow, so that a network's grow by half at most."""
+    """By how many elements the transform may grow each layer's weights; by half of a network's in all."""
     convolutions = (n for n in graph.nodes if n.op == "Conv" and 1 in (n.attributes.get("strides") or [1]))
     filters = (graph.constants.get(node.inputs[1]) for node in convolutions)
     layers = sum(w is not None and w.ndim > 2 and w.shape[1] > 1 and max(w.shape[2:]) > 1 for w in filters)
