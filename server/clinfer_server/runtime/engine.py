@@ -28,6 +28,7 @@ from clinfer_server.backends.cancellation import Cancelled, check_wanted, holdin
 from clinfer_server.backends.cpu import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
+from clinfer_server.backends.worker.launcher import Launcher
 from clinfer_server.runtime.background import Background
 from clinfer_server.runtime.blueprint import Blueprint, read_graph
 from clinfer_server.runtime.counters import Counters, Statistics
@@ -61,10 +62,11 @@ class Engine:
         _check_backends(settings.backends)
         self._opencl = _open_device(settings)
         self.device = self._opencl.device if self._opencl else None
+        self._launcher = Launcher(settings.max_worker_bytes)
         every: dict[str, Backend | None] = {
             "opencl": self._opencl,
-            "cpu": CpuBackend(),
-            "reference": ReferenceBackend(),
+            "cpu": CpuBackend(self._launcher),
+            "reference": ReferenceBackend(self._launcher),
         }
         self._available = {name: backend for name, backend in every.items() if backend}
         self.backends = tuple(name for name in settings.backends if name in self._available)
@@ -314,6 +316,7 @@ class Engine:
             with contextlib.suppress(NotFoundError):
                 self.unload(name)
         self._worker.shutdown(wait=False)
+        self._launcher.close()
         if self._opencl:
             self._opencl.close()
 

@@ -7,7 +7,7 @@ from typing import cast
 
 from clinfer.connection import Outputs
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnsupportedError
-from clinfer_server.backends.cancellation import loop_limit
+from clinfer_server.backends.cancellation import RunLimit, run_limit
 from clinfer_server.runtime.leases import Footprint
 from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.request import Request
@@ -30,7 +30,7 @@ class Routine:
         self._repeat: Callable[[], bool] | None = None
 
     def run(self, request: Request) -> Outputs:
-        loop_limit.set(None)
+        run_limit.set(RunLimit(cancelled=request.cancelled, deadline=request.deadline))
         repeat = None if self._is_in_place and request.may_expire else self._repeat
         request.exposed = self._outputs
         if not (repeat and self.network.profiler.passes_over() and repeat()):
