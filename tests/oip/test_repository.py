@@ -85,6 +85,98 @@ def test_layouts(tmp_path):
     engine.close()
 
 
+@pytest.fixture
+def served(tmp_path):
+    """Loads a model's folder, and tells which of the files answers. The n-th file multiplies by n."""
+    engine = Engine(Settings(backends=("reference",)))
+
+    def serve(files, config=None):
+        for place, file in enumerate(files):
+            models.write(tmp_path / "m" / file, b"text" if file.endswith(".txt") else models.scale(place))
+        if config is not None:
+            models.write(tmp_path / "m/config.pbtxt", config.encode() if isinstance(config, str) else config)
+        repository = Repository(engine, RequestLog(engine), [tmp_path], {}, None, NetworkOptions())
+        repository.load_all()
+        file = files[int(engine.enqueue("m", {"x": X})["y"][1] / X[1])]
+        assert repository.version("m") == file.partition("/")[0]
+        return file
+
+    yield serve
+    engine.close()
+
+
+THREE = ["1/model.onnx", "2/model.onnx", "10/model.onnx"]
+PINNED = """name: "m"  # café
+platform: "onnxruntime_onnx"
+input [ { name: "x", data_type: TYPE_FP32, dims: [ -1 ] }, { name: "z" reshape: { shape: [ ] } } ]
+instance_group [ { count: 2 kind: KIND_GPU } ]
+parameters: { key: "version_policy" value: { string_value: "all {}" } }
+sequence_batching { control_input [ { name: 'a[' control [ { fp32_false_true: [ 0, 1e0 ] } ] } ] state [ ] }
+# version_policy: { all: {} }
+version_policy: { specific: { versions: [1, 2] } }
+"""
+
+
+@pytest.mark.parametrize(
+    ("files", "config", "chosen", "logged"),
+    [
+        (THREE, None, 2, ["m/1: one version serves", "m/2: one version serves"]),
+        (THREE, "version_policy { all {} }", 2, ["m/2: one version serves"]),
+        (THREE, "version_policy: { latest: { num_versions: 2 } }", 2, ["m/2: one version serves"]),
+        (THREE, PINNED, 1, ["m/10: version_policy does not list it", "m/1: one version serves"]),
+        (THREE, PINNED.replace("\n", "\r\n").encode("utf-8-sig"), 1, []),
+        (THREE, "version_policy { specific { versions: 1 versions: 7 } }", 0, ["m/7: version_policy lists"]),
+        (["1/model.onnx", "2/better.onnx", "2/labels.txt"], None, 1, []),
+        (["1/model.onnx", "2/better", "2/labels.txt"], None, 1, []),
+        (["1/model.onnx", "2/Better.ONNX/graph.onnx"], None, 1, []),
+        (["1/model.onnx", "1/other.onnx"], None, 0, ["other.onnx: model.onnx serves"]),
+        (["1/model.onnx", "1/b.bin"], 'default_model_filename: "b.bin"', 1, ["model.onnx: b.bin serves"]),
+        (["1/model.onnx", "2/a.txt", "03/model.onnx"], None, 0, ["m/2: it holds no", "m/03: a version's"]),
+    ],
+)
+def test_the_version_and_file_that_serve(served, caplog, files, config, chosen, logged):
+    caplog.set_level("INFO")
+    assert served(files, config) == files[chosen]
+    assert [line for line in logged if line not in caplog.text] == []
+
+
+@pytest.mark.parametrize(
+    ("files", "config", "message"),
+    [
+        (["1/model.onnx", "2/a.onnx", "2/b.onnx"], None, "2 holds several models"),
+        (["1/a.onnx", "2/b.onnx"], 'default_model_filename: "a.onnx"', "2 holds ['b.onnx']"),
+        (THREE, 'default_model_filename: "../1/model.onnx"', "inside a version's folder"),
+        (THREE, "version_policy { specific { versions: [3] } }", "none of them holds a model"),
+        (THREE, "version_policy { specific { version: 1 } }", "lists the versions []"),
+        (THREE, "version_policy { specfic { versions: 1 } }", "one of latest, all and specific"),
+        (THREE, "\nversion_policy { specific { versions: one } }", "as protobuf text: 2:"),
+        (THREE, PINNED.encode("utf-16"), "not UTF-8"),
+        (THREE, "version_policy { all {} }".encode("utf-16-le"), "not UTF-8"),
+        (["1/model.py", "1/helper.onnx"], 'backend: "python"', "holds no .onnx"),
+    ],
+)
+def test_no_other_model_serves_in_place_of_the_right_one(served, files, config, message):
+    with pytest.raises(clinfer.InvalidArgumentError, match=re.escape(message)):
+        served(files, config)
+
+
+@pytest.mark.parametrize("link", ["2", "2/model.onnx", "config.pbtxt"])
+def test_a_broken_link_does_not_bring_back_an_older_version(served, tmp_path, link):
+    (path := tmp_path / "m" / link).parent.mkdir(parents=True)
+    path.symlink_to(tmp_path / "unmounted")
+    with pytest.raises(clinfer.Error, match=f"cannot load.*m/{link}"):
+        served(["1/model.onnx"])
+
+
+def test_a_faulty_folder_holds_up_no_other_model(remote, folder):
+    for file in ("unsure/3/a.onnx", "unsure/3/b.onnx"):
+        models.write(folder / file, models.scale(3))
+    assert index(remote)["unsure"] == ("3", "UNAVAILABLE")
+    remote.load_model("flat")
+    with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*several models"):
+        remote.load_model("unsure")
+
+
 def test_unload_and_load(site, remote, folder):
     models.write(folder / "late/4/model.onnx", models.scale(7))
     assert index(remote)["late"] == ("4", "UNAVAILABLE")

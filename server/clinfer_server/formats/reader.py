@@ -1,6 +1,7 @@
 """Tells a model's format from its content, and reads it."""
 
 import os
+import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,9 @@ from clinfer_server.graph.pages import map_file
 
 _LARGE_FILE = 1 << 24
 _CHUNK = 1 << 30
+_TFLITE = re.compile(rb"....TFL3", re.DOTALL)
+_ONNX = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
+"""ONNX has no magic number, but writers start with its IR version and another of a model's fields."""
 
 
 def read_model(source: Path | bytes | onnx.ModelProto, scratch: Path | None = None) -> Graph:
@@ -31,13 +35,19 @@ def read_model(source: Path | bytes | onnx.ModelProto, scratch: Path | None = No
         (_contents(source, scratch), source) if isinstance(source, Path) else (memoryview(source), None)
     )
     head = bytes(data[:512])
-    if head[4:8] == b"TFL3":
+    if _TFLITE.match(head):
         # The schema's several hundred modules are imported only by those who need them.
         from clinfer_server.formats.tflite import read_tflite
 
         return validated(read_tflite(data))
     refuse_look_alike(head)
     return validated(read_onnx(data, path))
+
+
+def starts_like_a_model(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(8)
+    return bool(_TFLITE.match(head) or _ONNX.match(head))
 
 
 def _contents(path: Path, scratch: Path | None) -> memoryview:

@@ -34,7 +34,7 @@ class MetricsEndpoint(ThreadingWSGIServer):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _QuietHandler)
         app = make_wsgi_app(registry)
-        self.set_app(_guarded(app, token) if token else app)
+        self.set_app(_only_at_metrics(_guarded(app, token) if token else app))
         threading.Thread(target=self.serve_forever, name="clinfer-metrics", daemon=True).start()
 
     def get_request(self) -> tuple[socket.socket, Any]:
@@ -67,6 +67,18 @@ class _QuietHandler(WSGIRequestHandler):
 
     def log_message(self, format: str, *args: object) -> None:
         """A scrape is not news."""
+
+
+def _only_at_metrics(app: WSGIApplication) -> WSGIApplication:
+    """Prometheus's application answers every path, which a readiness probe would take for health."""
+
+    def routed(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if environ["PATH_INFO"] == "/metrics":
+            return app(environ, start_response)
+        start_response("404 Not Found", [("Content-Type", "text/plain")])
+        return [b"this port has only /metrics; health is on the gRPC port\n"]
+
+    return routed
 
 
 def _guarded(app: WSGIApplication, token: Token) -> WSGIApplication:

@@ -1,12 +1,10 @@
 """The models under the paths that the operator gave. A caller picks among them by name, never by path."""
 
 import logging
-import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from clinfer.defaults import MODEL_SUFFIXES
 from clinfer.descriptions import NetworkInfo, NetworkOptions
@@ -16,16 +14,9 @@ from clinfer_server.backends.cancellation import Cancelled, holding
 from clinfer_server.backends.protocol import Progress
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.request_log import RequestLog
+from clinfer_server.serving.versions import CONFIG, FIRST_VERSION, Choice, Model, choose_version
 
 log = logging.getLogger(__name__)
-
-_IN_A_VERSION = ("model.onnx", "model.tflite", "model.onnx/model.onnx")
-_FIRST_VERSION = "1"
-
-
-class Model(NamedTuple):
-    path: Path
-    version: str = _FIRST_VERSION
 
 
 class Repository:
@@ -50,26 +41,18 @@ class Repository:
         self._loading = threading.Lock()
 
     def scan(self) -> dict[str, Model]:
-        models = {name: Model(path) for name, path in self._named.items()}
-        for path in self._paths:
-            for name, model in _models_at(path):
-                if models.setdefault(name, model).path.resolve() != model.path.resolve():
-                    raise InvalidArgumentError(
-                        f"{models[name].path} and {model.path} would have one name; give one as NAME=FILE"
-                    )
-        return models
+        return {name: model for name, (model, _) in self._choices().items()}
 
     def load_all(self) -> None:
         for path in self._paths:
-            if not any(_models_at(path)):
+            choices = [choice for _, choice in _choices_at(path)]
+            for choice in choices:
+                if not choice.model:
+                    _log_what_is_passed_over(choice)
+            if not any(choice.model for choice in choices):
                 raise InvalidArgumentError(
                     f"{path} holds no {' or '.join(MODEL_SUFFIXES)} file, and no <name>/<version>/model.onnx"
                 )
-            for config in sorted([*path.glob("config.pbtxt"), *path.glob("*/config.pbtxt")]):
-                if _latest_version(config.parent):
-                    log.info("%s is not read; settings come from --config", config)
-                else:
-                    log.warning("skipping %s: it has no ONNX or TFLite version", config.parent)
         models = self.scan()
         self._options(list(models))  # a mistake is reported even if there is nothing to load
         for name in models:
@@ -78,12 +61,15 @@ class Repository:
     def load(self, name: str, cancelled: Cancelled | None = None) -> NetworkInfo:
         """Any network of that name serves until the new one is warm, and stays if that fails."""
         with holding(self._loading, cancelled):
-            models = self.scan()
+            models = self._choices()
             if name not in models:
                 raise NotFoundError(
                     f"the server's paths hold no model {name[:200]!r}; they hold {list(models)}"
                 )
-            path, version = models[name]
+            (path, version), choice = models[name]
+            _log_what_is_passed_over(choice)
+            if choice.fault:
+                raise InvalidArgumentError(f"cannot load {path}: {choice.fault}")
             options = self._options(list(models)).get(name)
             log.info("loading %s", path)
             try:
@@ -112,7 +98,7 @@ class Repository:
         self._requests.forget_unloaded()
 
     def version(self, name: str) -> str:
-        return self._versions.get(name, _FIRST_VERSION)
+        return self._versions.get(name, FIRST_VERSION)
 
     def served(self, name: str, wanted: str) -> tuple[NetworkInfo, str]:
         """A loaded network and its version, which must be the `wanted` one unless that is empty."""
@@ -120,6 +106,17 @@ class Repository:
         if wanted not in ("", version):
             raise NotFoundError(f"network {name!r} is served in version {version}, not {wanted[:200]!r}")
         return network, version
+
+    def _choices(self) -> dict[str, tuple[Model, Choice]]:
+        models = {name: (Model(path), Choice()) for name, path in self._named.items()}
+        for name, choice in (each for path in self._paths for each in _choices_at(path)):
+            if model := choice.model:
+                first, _ = models.setdefault(name, (model, choice))
+                if first.path.resolve() != model.path.resolve():
+                    raise InvalidArgumentError(
+                        f"{first.path} and {model.path} would have one name; give one as NAME=FILE"
+                    )
+        return models
 
     def _options(self, names: Sequence[str]) -> dict[str, NetworkOptions]:
         if self._config is None:
@@ -129,26 +126,26 @@ class Repository:
         return read_settings(self._config, names, self._defaults)
 
 
-def _models_at(path: Path) -> Iterator[tuple[str, Model]]:
+def _choices_at(path: Path) -> Iterator[tuple[str, Choice]]:
     if path.is_file():
-        yield path.stem, Model(path)
+        yield path.stem, Choice(Model(path))
         return
-    if latest := _latest_version(path):
-        yield (path.resolve() if path.name in ("", "..") else path).name, latest
+    own = choose_version(path)
+    if own.model or (path / CONFIG).exists():
+        yield (path.resolve() if path.name in ("", "..") else path).name, own
     for entry in sorted(path.glob("[!.]*")):
-        if entry.suffix in MODEL_SUFFIXES and not entry.is_dir():
-            yield entry.stem, Model(entry)
-        elif latest := _latest_version(entry):
-            yield entry.name, latest
+        if entry.is_dir():
+            choice = choose_version(entry)
+            if not (choice.model or choice.warnings):
+                choice.warnings.append(f"{entry}: it has no <version>/model.onnx")
+            if choice.model or not (own.model and entry.name.isdigit()):
+                yield entry.name, choice
+        elif entry.suffix in MODEL_SUFFIXES:
+            yield entry.stem, Choice(Model(entry))
 
 
-def _latest_version(folder: Path) -> Model | None:
-    """In Triton's layout."""
-    versions = (
-        Model(version / file, version.name)
-        for version in folder.glob("*/")
-        if re.fullmatch(r"0|[1-9][0-9]*", version.name)
-        for file in _IN_A_VERSION
-        if (version / file).is_file()
-    )
-    return max(versions, key=lambda model: int(model.version), default=None)
+def _log_what_is_passed_over(choice: Choice) -> None:
+    for warning in choice.warnings:
+        log.warning("skipping %s", warning)
+    for note in choice.passed_over:
+        log.info("skipping %s", note)
