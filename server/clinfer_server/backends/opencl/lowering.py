@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import DType, TensorInfo
 from clinfer_server.backends.opencl.ir import expr as ex
-from clinfer_server.backends.opencl.ir.tensor import Constant, Refusal, Tensor, view
+from clinfer_server.backends.opencl.ir.tensor import Constant, Refusal, Tensor, materialised, view
 from clinfer_server.backends.opencl.ir.views import describe
 from clinfer_server.backends.opencl.operators import OPERATORS
 from clinfer_server.backends.opencl.operators.control import settled
@@ -108,7 +108,7 @@ class _Scope:
             _attribute(self._define(name, result), self._owner or node)
 
     def _define(self, name: str, tensor: Tensor) -> Tensor:
-        self._tensors[name] = settled(tensor) if name in self._conditions else tensor
+        self._tensors[name] = settled(tensor) if name in self._conditions else materialised(tensor)
         return self._tensors[name]
 
     def _call(
