@@ -34,6 +34,7 @@ def test_inspect_shows_tensors_and_fusion(command):
     described = json.loads(command("inspect", MODEL, "--json").out)
     assert (described["name"], described["outputs"][0]["shape"]) == ("digits", ["batch", 10])
     assert described["weight_bytes"] >= 512 * 10 * 4
+    assert described["batch_axes"] == {"image": 0, "probabilities": 0}
 
 
 def test_inspect_gives_the_reason_for_a_fallback(command):
@@ -43,6 +44,7 @@ def test_inspect_gives_the_reason_for_a_fallback(command):
     reason = json.loads(command("inspect", "unique.onnx", "--json").out)["fallbacks"]["distinct"]
     report = command("inspect", "unique.onnx").out
     assert f"{reason}  distinct" in report
+    assert "requests cannot be joined: no input has an open axis" in report
     assert "nodes: 2;" in report  # the copy between them is none
 
 

@@ -113,7 +113,15 @@ def test_descriptions_survive_the_wire():
         TensorInfo("c", np.dtype("float16"), None),
     ]
     info = NetworkInfo(
-        "n", tensors, tensors[:1], [Workload("W", "cpu", ("x",), "m", 1, 2)], {"x": "why"}, 3, 4
+        "n",
+        tensors,
+        tensors[:1],
+        [Workload("W", "cpu", ("x",), "m", 1, 2)],
+        {"x": "why"},
+        3,
+        4,
+        {"a": 1},
+        "why not",
     )
     assert messages.network_from_proto(messages.network_to_proto(info)) == info
     for options in (

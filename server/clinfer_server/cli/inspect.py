@@ -19,13 +19,13 @@ def inspect(
     local: options.Local,
     remote: options.Remote,
 ) -> None:
-    """Show how a network runs. Lists its tensors, placement, fusion, memory and reasons for fallback."""
+    """Show how a network runs. Lists its tensors, placement, fusion, memory, fallback and batching."""
     from clinfer.profile import some
     from clinfer.tensor_info import shape_text
 
     with targets.open_client(target, local, remote) as client:
         if targets.is_file(target):
-            info = replace(client.validate_network(target), name=Path(target).stem)
+            info = replace(client.validate_network(target, max_batch=2), name=Path(target).stem)
         else:
             info = client.network(target).info
     if as_json:
@@ -48,7 +48,10 @@ def inspect(
         output.print_table(
             ("reason for fallback", "nodes"), ((why, some(nodes)) for why, nodes in nodes_by_reason.items())
         )
-    print(f"\n{summary(info)}")
+    print()
+    if verdict := batching(info):
+        print(output.printable(verdict))
+    print(summary(info))
 
 
 def summary(info: "NetworkInfo") -> str:
@@ -59,3 +62,10 @@ def summary(info: "NetworkInfo") -> str:
         f"nodes: {len(nodes)}; workloads: {workloads or 'none'}; "
         f"weights: {output.size(info.weight_bytes)}; intermediates: {output.size(info.arena_bytes)}"
     )
+
+
+def batching(info: "NetworkInfo") -> str:
+    if info.batch_axes:
+        axes = ", ".join(f"axis {axis} of {name!r}" for name, axis in info.batch_axes.items())
+        return f"with max_batch, requests are joined along {axes}"
+    return info.unbatched_reason and f"requests cannot be joined: {info.unbatched_reason}"

@@ -8,7 +8,7 @@ import typer
 import clinfer
 from clinfer.defaults import Precision
 from clinfer_server.cli import options, output
-from clinfer_server.cli.inspect import summary
+from clinfer_server.cli.inspect import batching, summary
 from clinfer_server.cli.options import option
 
 if TYPE_CHECKING:
@@ -91,6 +91,8 @@ def _report(loaded: "NetworkInfo", as_json: bool) -> None:
         output.print_json(asdict(loaded))
     else:
         print(f"loaded {loaded.name!r} ({summary(loaded)})")
+        if loaded.unbatched_reason:
+            print(output.printable(batching(loaded)))
 
 
 def _row(network: "clinfer.Network") -> tuple[str, ...]:

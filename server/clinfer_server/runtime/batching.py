@@ -1,121 +1,155 @@
-"""Joins waiting requests along their first dimension. Nothing ever waits for a batch to fill."""
+"""Joins waiting requests along the axes that a proof gives. Nothing ever waits for a batch to fill."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from time import perf_counter_ns
 
-from clinfer.errors import Error, InvalidArgumentError, ResourceExhaustedError
+import numpy as np
+
+from clinfer.errors import Error, ResourceExhaustedError
 from clinfer.tensor_info import Array
-from clinfer_server.graph import Graph, Node
+from clinfer_server.backends.turns import WouldWaitError, without_waiting
+from clinfer_server.compiler.batch_axis import Proof
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
-from clinfer_server.runtime.request import Request, Stack
+from clinfer_server.runtime.request import Request, Stack, Value, array_of
 
 Execute = Callable[[Request, Trace | None], dict[str, Array]]
 
-_SELECTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 _SMALLEST_GATHERED = 128 << 10
-"""Smaller inputs are joined here: that beats a transfer for each, and their values may decide shapes."""
+"""Smaller inputs are joined here, which beats a transfer for each."""
 
-
-def check_batchable(graph: Graph) -> None:
-    for info in (graph.tensors[name] for name in (*graph.inputs, *graph.outputs)):
-        if info.dtype.hasobject or (
-            info.shape is not None and (not info.shape or type(info.shape[0]) is int)
-        ):
-            raise InvalidArgumentError(
-                "batching needs numbers with an open first dimension in every input and output, "
-                f"but {info.name!r} is {info.dtype} {list(info.shape or ())}; leave max_batch out"
-            )
-    selectors = _Selections(graph).selectors
-    for name in filter(selectors.__contains__, graph.outputs):
-        raise InvalidArgumentError(
-            f"batching needs one row of output for each row of input, but {name!r} is made from what "
-            f"{selectors[name]} selects; leave max_batch out"
-        )
-
-
-class _Selections:
-    """Finds tensors whose rows may be any caller's, even if their number happens to fit."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.selectors: dict[str, Node] = {}
-        self._varying = set(graph.inputs)
-        self._places: set[str] = set()
-        """What NonZero found. A scatter to those puts each value back in its row."""
-        self._follow(graph)
-
-    def _follow(self, graph: Graph) -> None:
-        for node in graph.nodes:
-            is_size = node.op in ("Shape", "Size")
-            if not is_size and not self._varying.isdisjoint(node.reads):
-                self._varying.update(node.outputs, *(inner.inputs for inner in node.subgraphs))
-            if node.op == "NonZero" or (not is_size and not self._places.isdisjoint(node.inputs[:1])):
-                self._places.update(node.outputs)
-            for inner in node.subgraphs:
-                self._follow(inner)
-            if selector := self._selector(node):
-                self.selectors.update(dict.fromkeys(node.outputs, selector))
-
-    def _selector(self, node: Node) -> Node | None:
-        deciding = node.inputs[1:] if node.op == "Compress" else node.inputs
-        if node.op in _SELECTING and not self._varying.isdisjoint(deciding):
-            return node
-        sources = [*node.inputs, *(name for inner in node.subgraphs for name in inner.outputs)]
-        if node.op.startswith("Scatter") and node.inputs[1] in self._places:
-            sources = sources[:1]
-        return next(filter(None, map(self.selectors.get, sources)), None)
+_COMPARED_IN_QUEUE = 1024
+"""Elements of an input with no batch axis. The rest are compared once the queue's lock is free."""
 
 
 class RowBatcher:
-    def __init__(self, max_rows: int, pipeline: Pipeline, execute: Execute, profiler: Profiler) -> None:
+    def __init__(
+        self, max_rows: int, proof: Proof, pipeline: Pipeline, execute: Execute, profiler: Profiler
+    ) -> None:
+        """`execute` runs a request on `pipeline`, which is made from the proof's graph."""
         self._max_rows = max_rows
+        self._proof = proof
         self._pipeline = pipeline
         self._execute = execute
         self._profiler = profiler
+        self._counted = next(iter(proof.inputs.items()))
+        self._preparing: Future[None] | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def is_preparing(self) -> bool:
+        return self._preparing is not None and not self._preparing.done()
 
     def choose(self, first: Request, waiting: Sequence[Request]) -> list[int]:
-        rows, chosen = _rows(first), []
-        for place, request in enumerate(waiting if rows else ()):
-            more = _rows(request)
-            alike = all(v.shape[1:] == first.values[name].shape[1:] for name, v in request.values.items())
-            if more and alike and rows + more <= self._max_rows:
+        shapes = {name: value.shape for name, value in first.values.items()}
+        # A turn that is taken for other work has a request with no inputs.
+        if not (waiting and shapes and self._proof.holds_for(shapes)):
+            return []
+        rows, kind, chosen = self._rows(first), self._kind(first), []
+        for place, request in enumerate(waiting):
+            if rows >= self._max_rows:
+                break
+            more = self._rows(request) if request.values else 0
+            if 0 < more <= self._max_rows - rows and self._kind(request) == kind:
                 rows += more
                 chosen.append(place)
         return chosen
 
-    def run(self, requests: Sequence[Request]) -> Sequence[dict[str, Array] | Error]:
+    def run(self, requests: Sequence[Request]) -> Sequence[dict[str, Array] | Error] | None:
+        """None if each has to run alone, which also finds the one at fault."""
+        counts = list(map(self._rows, requests))
         trace = self._profiler.begin()
-        joined = self._run_joined(requests, trace)
-        if joined is None:  # Running each alone finds the one at fault.
-            outcomes = [_outcome(self._execute, request, trace) for request in requests]
-        else:
-            outcomes, first = [], 0
-            for request in requests:
-                rows = slice(first, first := first + _rows(request))
-                outcomes.append(
-                    _outcome(self._hand_out, request, {n: a[rows] for n, a in joined.items()}, trace)
-                )
-            self._pipeline.recipe.counters.batches += 1
-            self._pipeline.recipe.counters.batched_requests += len(requests)
+        if (joined := self._run_joined(requests, counts, trace)) is None:
+            return None
+        outcomes, first, total = [], 0, sum(counts)
+        for request, rows in zip(requests, counts, strict=True):
+            results = dict(joined)
+            for name, axis in self._proof.outputs.items():
+                inner = joined[name].shape[axis] // total
+                own = slice(first * inner, (first + rows) * inner)
+                results[name] = joined[name][(*[slice(None)] * axis, own)]
+            outcomes.append(_outcome(self._hand_out, request, results, trace))
+            first += rows
+        self._pipeline.recipe.counters.batches += 1
+        self._pipeline.recipe.counters.batched_requests += len(requests)
         if trace is not None:
             self._profiler.record(trace)
         return outcomes
 
-    def _run_joined(self, requests: Sequence[Request], trace: Trace | None) -> dict[str, Array] | None:
-        rows = sum(map(_rows, requests))
-        deadlines = [request.deadline for request in requests if request.deadline is not None]
-        batch = Request({}, {}, joined=True, deadline=min(deadlines, default=None))
-        batch.cancelled = lambda: any(request.cancelled and request.cancelled() for request in requests)
+    def stop(self, then: Callable[[], None]) -> None:
+        """Call `then` as soon as nothing runs in the background."""
+        if self._preparing is None or self._preparing.cancel():
+            then()
+        else:
+            self._preparing.add_done_callback(lambda _: then())
+
+    def _rows(self, request: Request) -> int:
+        name, axis = self._counted
+        return request.values[name].shape[axis]
+
+    def _kind(self, request: Request) -> dict[str, Hashable]:
+        """What the requests of a batch have in common. Each must have as many rows in every input."""
+        rows, kind = self._rows(request), dict[str, Hashable]()
+        for name, value in request.values.items():
+            shape = value.shape
+            if (axis := self._proof.inputs.get(name)) is None:
+                kind[name] = shape, array_of(value).reshape(-1)[:_COMPARED_IN_QUEUE].tobytes()
+            else:
+                kind[name] = shape[:axis], shape[axis] - rows, shape[axis + 1 :]
+        return kind
+
+    def _run_joined(
+        self, requests: Sequence[Request], counts: Sequence[int], trace: Trace | None
+    ) -> dict[str, Array] | None:
+        """It goes on for as long as any of its requests wants it to."""
+        deadline = max(math.inf if request.deadline is None else request.deadline for request in requests)
+        batch = Request({}, {}, joined=True, deadline=deadline)
+        batch.cancelled = lambda: all(request.cancelled and request.cancelled() for request in requests)
         try:
             for name in requests[0].values:
-                stack = Stack([request.values[name] for request in requests])
-                is_small = math.prod(stack.shape) * stack.dtype.itemsize < _SMALLEST_GATHERED
-                batch.values[name] = stack.array if is_small else stack
-            results = self._execute(batch, trace)
+                if (value := self._join(name, [request.values[name] for request in requests])) is None:
+                    return None
+                batch.values[name] = value
+            if self._proof.membership:
+                batch.values[self._proof.membership] = np.eye(len(counts), dtype=bool).repeat(counts, 1)
+            with without_waiting():
+                results = self._execute(batch, trace)
+        except WouldWaitError:
+            self._prepare(batch)
+            return None
         except (Error, MemoryError):
             return None
-        return results if all(array.shape[:1] == (rows,) for array in results.values()) else None
+        sizes = (results[name].shape[axis : axis + 1] for name, axis in self._proof.outputs.items())
+        # The proof takes no account of tensors that turn out empty.
+        return results if all(size and size[0] and size[0] % sum(counts) == 0 for size in sizes) else None
+
+    def _join(self, name: str, parts: Sequence[Value]) -> Value | None:
+        axis = self._proof.inputs.get(name)
+        if axis is None:
+            # A copy, since its owner can rewrite shared memory after the others were compared with it.
+            shared = array_of(parts[0]).copy()
+            content = shared.tobytes()
+            return shared if all(array_of(part).tobytes() == content for part in parts[1:]) else None
+        if axis:
+            return np.concatenate([array_of(part) for part in parts], axis)
+        stack = Stack(parts)
+        return stack.array if math.prod(stack.shape) * stack.dtype.itemsize < _SMALLEST_GATHERED else stack
+
+    def _prepare(self, batch: Request) -> None:
+        """Compile for such a batch in the background. Its requests may need no compiler, so none waits."""
+
+        def run() -> None:
+            with contextlib.suppress(Error, MemoryError):
+                self._execute(Request(values, {}, joined=True, counted=False), None)
+
+        with self._lock, contextlib.suppress(MemoryError):
+            if not self.is_preparing:
+                values: dict[str, Value] = {**batch.arrays()}
+                self._preparing = self._pipeline.recipe.worker.submit(run)
 
     def _hand_out(self, request: Request, rows: dict[str, Array], trace: Trace | None) -> dict[str, Array]:
         request.overlaps()
@@ -123,15 +157,10 @@ class RowBatcher:
         for name, array in rows.items():
             start = perf_counter_ns()
             # A view would lead its holder to the other requests' rows.
-            results[name] = request.deliver(name, array) if name in request.targets else array.copy()
+            own = array if name in request.targets and array.flags.c_contiguous else array.copy()
+            results[name] = request.deliver(name, own)
             self._pipeline.note_copy(name, "out of a batch", array.nbytes, start, trace)
         return results
-
-
-def _rows(request: Request) -> int:
-    """0 if its inputs disagree, or have no first dimension."""
-    sizes = {value.shape[0] if value.shape else 0 for value in request.values.values()}
-    return sizes.pop() if len(sizes) == 1 else 0
 
 
 def _outcome(action: Callable[..., dict[str, Array]], *arguments: object) -> dict[str, Array] | Error:

@@ -10,9 +10,10 @@ from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.shapes import guess_shape, narrowed
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.compiler import simplify, spill_constants
+from clinfer_server.compiler.batch_axis import Proof, UnprovedError, prove
 from clinfer_server.formats import read_model
 from clinfer_server.graph import Graph
-from clinfer_server.runtime.batching import check_batchable
+from clinfer_server.graph.declarations import as_declared
 from clinfer_server.runtime.pipeline import Pipeline, Recipe
 from clinfer_server.runtime.signature import Ports, check_size, describe_shapes
 from clinfer_server.runtime.warm_up import Survey, preview, settle
@@ -48,14 +49,22 @@ class Blueprint:
         self.ports = (Ports(name, "input", self.inputs, limit), Ports(name, "output", self.outputs, limit))
         for info in graph.tensors.values():
             check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
+        self.proof: Proof | None = None
+        self.unbatched_reason = ""
         if options.max_batch > 1:
-            check_batchable(graph)
+            try:
+                self.proof = prove(graph)
+            except UnprovedError as error:
+                self.give_up_batching(str(error))
         if len(options.shapes) > MAX_WARMED_SHAPES:
             raise ResourceExhaustedError(
                 f"a load compiles for at most {MAX_WARMED_SHAPES} sets of shapes, got {len(options.shapes)}; "
                 "other shapes run without being listed"
             )
         self.shapes = [self.complete(shapes) for shapes in options.shapes]
+
+    def give_up_batching(self, reason: str) -> None:
+        self.proof, self.unbatched_reason = None, reason
 
     def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
         """Checked shapes for every input. One that follows from the model or the rest need not be given."""
@@ -77,11 +86,13 @@ class Blueprint:
         return NetworkInfo(
             self.name,
             self.inputs,
-            self.outputs,
+            [as_declared(info, self.recipe.graph) for info in self.outputs],
             survey.placement,
             pipeline.placement.fallbacks,
             survey.weight_bytes,
             survey.arena_bytes,
+            {**self.proof.inputs, **self.proof.outputs} if self.proof else {},
+            self.unbatched_reason,
         )
 
     def _preview(self, pipeline: Pipeline) -> Survey:

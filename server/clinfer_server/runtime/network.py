@@ -1,34 +1,53 @@
 """One loaded version of a network."""
 
+import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 
 from clinfer.descriptions import Direction, Shape
-from clinfer.errors import Error, InvalidArgumentError
+from clinfer.errors import Error, InvalidArgumentError, UnsupportedError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.cancellation import Cancelled, LoopLimit, loop_limit
 from clinfer_server.backends.protocol import Progress
+from clinfer_server.backends.turns import WouldWaitError, without_waiting
 from clinfer_server.graph.pages import release_pages
 from clinfer_server.runtime.batching import RowBatcher
 from clinfer_server.runtime.blueprint import Blueprint
 from clinfer_server.runtime.counters import NetworkStatistics
+from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
 from clinfer_server.runtime.rehearsal import Rehearser
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduler import Scheduler
 from clinfer_server.runtime.settings import Settings
-from clinfer_server.runtime.warm_up import has_loop, rehearse, settle, warm_up
+from clinfer_server.runtime.warm_up import Survey, has_loop, rehearse, settle, warm_up, warm_up_batches
 from clinfer_server.runtime.windows import Attachment
+
+log = logging.getLogger(__name__)
 
 
 class Network:
     def __init__(
         self, blueprint: Blueprint, settings: Settings, profiler: Profiler, progress: Progress | None
     ) -> None:
+        proof = blueprint.proof if blueprint.proof and not blueprint.proof.membership else None
         pipeline, survey = settle(
-            blueprint.recipe, lambda each: warm_up(each, blueprint.shapes, blueprint.max_batch, progress)
+            blueprint.recipe,
+            lambda each: warm_up(each, blueprint.shapes, progress, proof, blueprint.max_batch),
         )
+        self._pipeline = pipeline
+        self._pipelines = [pipeline]
+        """The last runs batches."""
+        try:
+            self._pipelines += _pipeline_for_batches(blueprint, pipeline, survey, progress)
+        except BaseException:
+            pipeline.close()
+            raise
+        if blueprint.unbatched_reason:
+            log.warning("%r runs unbatched: %s", blueprint.name, blueprint.unbatched_reason)
         release_pages(blueprint.recipe.graph)
         self.info = blueprint.describe(pipeline, survey)
         self.ports = blueprint.ports
@@ -36,12 +55,15 @@ class Network:
         self.counters = blueprint.recipe.counters
         self._blueprint = blueprint
         self.rehearser = Rehearser(blueprint.recipe.graph, survey)
-        self._pipeline = pipeline
         self.has_loop = has_loop(pipeline)
         self._loop_seconds = settings.loop_seconds if self.has_loop else None
         batcher = None
-        if blueprint.max_batch > 1:
-            batcher = RowBatcher(blueprint.max_batch, pipeline, self._execute, profiler)
+        if blueprint.proof:
+            last = self._pipelines[-1]
+            batcher = RowBatcher(
+                blueprint.max_batch, blueprint.proof, last, partial(self._execute, last), profiler
+            )
+        self._batcher = batcher
         # A Loop may take any time, so each of its requests needs a thread that watches its deadline.
         is_joinable = batcher and not self.has_loop
         self.batching = (blueprint.max_batch, pipeline.concurrency) if is_joinable else None
@@ -49,7 +71,7 @@ class Network:
 
     def run(self, request: Request) -> dict[str, Array]:
         trace = self.profiler.begin() if request.counted else None
-        results = self._execute(request, trace)
+        results = self._execute(self._pipeline, request, trace)
         if trace is not None:
             self.profiler.record(trace)
         return results
@@ -70,9 +92,14 @@ class Network:
             batch = [requests[place] for place in places]
             for _ in batch[1:]:
                 self.counters.add_wait(monotonic() - arrived)
-            outcomes = batcher.run(batch) if len(batch) > 1 else [self.run(batch[0])]
-            for place, outcome in zip(places, outcomes or (), strict=True):
-                served[place] = not isinstance(outcome, Error)
+            if len(batch) > 1 and (outcomes := batcher.run(batch)):
+                for place, outcome in zip(places, outcomes, strict=True):
+                    served[place] = not isinstance(outcome, Error)
+                return {}
+            for place, request in zip(places, batch, strict=True):
+                with without_waiting(), contextlib.suppress(Error, WouldWaitError):
+                    self.run(request)
+                    served[place] = True
             return {}
 
         self.scheduler.submit(Request({}, {}, deadline=deadline, cancelled=cancelled), run)
@@ -80,8 +107,8 @@ class Network:
 
     def output_infos(self, shapes: Mapping[str, Shape], cancelled: Cancelled | None) -> list[TensorInfo]:
         shapes = self._blueprint.complete(shapes)
-        if all(info.is_fixed for info in self.info.outputs):
-            return list(self.info.outputs)
+        if all(info.is_fixed for info in self._blueprint.outputs):
+            return list(self._blueprint.outputs)
 
         def find(_: Request) -> dict[str, Array]:
             try:
@@ -106,10 +133,12 @@ class Network:
 
     @property
     def specialising(self) -> int:
-        return sum(stage.specialiser.pending for stage in self._pipeline.all_stages)
+        pending = sum(stage.specialiser.pending for stage in self._pipeline.all_stages)
+        return pending + bool((batcher := self._batcher) and batcher.is_preparing)
 
     def statistics(self) -> NetworkStatistics:
-        device_bytes = sum(stage.executable.device_bytes for stage in self._pipeline.all_stages)
+        stages = (stage for pipeline in self._pipelines for stage in pipeline.all_stages)
+        device_bytes = sum(stage.executable.device_bytes for stage in stages)
         return self.counters.snapshot(
             self.info.name, self.scheduler.queued, self.scheduler.running, device_bytes
         )
@@ -117,11 +146,37 @@ class Network:
     def close(self) -> None:
         """Let the requests that were admitted finish, then free the device's memory."""
         self.scheduler.retire()
-        self._pipeline.close()
+        batcher, self._batcher = self._batcher, None  # It refers back to the network.
+        if batcher:
+            batcher.stop(then=self._close_pipelines)
+        else:
+            self._close_pipelines()
 
-    def _execute(self, request: Request, trace: Trace | None) -> dict[str, Array]:
+    def _close_pipelines(self) -> None:
+        for pipeline in self._pipelines:
+            pipeline.close()
+
+    def _execute(self, pipeline: Pipeline, request: Request, trace: Trace | None) -> dict[str, Array]:
         seconds = self._loop_seconds
         if seconds is not None and request.deadline is not None:
             seconds = max(min(seconds, request.deadline - monotonic()), 0)
         loop_limit.set(None if seconds is None else LoopLimit(seconds, request.cancelled))
-        return self._pipeline.run(request, trace)
+        return pipeline.run(request, trace)
+
+
+def _pipeline_for_batches(
+    blueprint: Blueprint, pipeline: Pipeline, survey: Survey, progress: Progress | None
+) -> list[Pipeline]:
+    """One, if batches need a graph of their own."""
+    proof = blueprint.proof
+    if not (proof and proof.membership):
+        return []
+    shapes = {name: survey.values[name].shape for name in pipeline.recipe.graph.inputs}
+    warm = partial(
+        warm_up_batches, shapes=shapes, progress=progress, proof=proof, max_batch=blueprint.max_batch
+    )
+    try:
+        return [settle(replace(pipeline.recipe, graph=proof.graph), warm)[0]]
+    except UnsupportedError as error:
+        blueprint.give_up_batching(f"each request needs a scale of its own, and for that {error}")
+        return []

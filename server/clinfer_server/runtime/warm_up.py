@@ -16,6 +16,7 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.cancellation import LoopLimit, loop_limit
 from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress
+from clinfer_server.compiler.batch_axis import Proof
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.runtime.pipeline import Pipeline, Recipe
 from clinfer_server.runtime.samples import guess_shapes, may_steer, sample_inputs
@@ -63,13 +64,17 @@ def settle(recipe: Recipe, attempt: Callable[[Pipeline], T]) -> tuple[Pipeline, 
 
 
 def warm_up(
-    pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], max_batch: int, progress: Progress | None
+    pipeline: Pipeline,
+    wanted: Sequence[Mapping[str, Shape]],
+    progress: Progress | None,
+    proof: Proof | None = None,
+    max_batch: int = 0,
 ) -> Survey:
     """Compile and run kernels for any shape, then for exactly the `wanted` shapes.
 
     The first take their tiles from a wanted shape, or else from the first guess that the graph takes; if
-    requests are batched, from half a batch. Made-up values can be wrong for a graph that is right, so its
-    rejecting them fails nothing.
+    the pipeline runs batches, from half a batch. Made-up values can be wrong for a graph that is right, so
+    its rejecting them fails nothing.
     """
 
     def attempt(shapes: Mapping[str, Shape], *, specialise: bool) -> Survey | None:
@@ -83,9 +88,9 @@ def warm_up(
     exact: list[Survey] = []
     with contextlib.suppress(DeadlineExceededError):
         for shapes in (*wanted, *guess_shapes(pipeline.recipe.graph)):
-            rows = (max_batch // 2,) if max_batch > 3 else ()
-            if general := attempt({n: (*rows, *s[len(rows) :]) for n, s in shapes.items()}, specialise=False):
-                wanted = wanted or [shapes] * len(rows)
+            example = _half_batch(proof, shapes, max_batch) if proof else shapes
+            if general := attempt(example, specialise=False):
+                wanted = wanted or ([proof.with_rows(shapes, 1)] if proof else [])
                 break
         for shapes in wanted:
             exact += filter(None, [attempt(shapes, specialise=True)])
@@ -93,6 +98,19 @@ def warm_up(
         return survey
     log.warning("the network took no made-up input, so its first request may wait for the compiler")
     return preview(pipeline, wanted)
+
+
+def warm_up_batches(
+    pipeline: Pipeline, shapes: Mapping[str, Shape], progress: Progress | None, proof: Proof, max_batch: int
+) -> None:
+    """For a pipeline that runs only batches, of requests that have about these shapes."""
+    with contextlib.suppress(DeadlineExceededError, InvalidArgumentError):
+        rehearse(pipeline, _half_batch(proof, shapes, max_batch), progress=progress)
+
+
+def _half_batch(proof: Proof, shapes: Mapping[str, Shape], max_batch: int) -> dict[str, Shape]:
+    rows = max(max_batch // 2, 2)
+    return proof.with_rows(shapes, rows) | ({proof.membership: (rows, rows)} if proof.membership else {})
 
 
 def rehearse(
