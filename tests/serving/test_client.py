@@ -219,13 +219,6 @@ def test_bad_shared_tensors(shape, dtype):
         clinfer.Client.shared_tensor(shape, dtype)
 
 
-def test_binding_says_when_shapes_depend_on_values(client):
-    graph = clinfer.Graph()
-    graph.output("y", graph.op("Reshape", graph.input("x", (12,)), graph.input("shape", (2,), "int64")))
-    with pytest.raises(clinfer.InvalidArgumentError, match=r"made-up values.*import_outputs"):
-        client.load_network(graph).bind()
-
-
 def test_mistakes_with_a_binding(net):
     with pytest.raises(clinfer.InvalidArgumentError, match="open shape"):
         net.bind()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,13 +11,14 @@ from time import monotonic
 from clinfer.descriptions import Direction, Shape
 from clinfer.errors import Error, InvalidArgumentError, UnsupportedError
 from clinfer.tensor_info import Array, TensorInfo
-from clinfer_server.backends.cancellation import Cancelled, LoopLimit, loop_limit
+from clinfer_server.backends.cancellation import Cancelled, RunLimit, run_limit
 from clinfer_server.backends.protocol import Progress
 from clinfer_server.backends.turns import WouldWaitError, without_waiting
 from clinfer_server.graph.pages import release_pages
 from clinfer_server.runtime.batching import RowBatcher
 from clinfer_server.runtime.blueprint import Blueprint
 from clinfer_server.runtime.counters import NetworkStatistics
+from clinfer_server.runtime.output_shapes import infos_for
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiler import Profiler, Trace
 from clinfer_server.runtime.rehearsal import Rehearser
@@ -56,7 +58,7 @@ class Network:
         self._blueprint = blueprint
         self.rehearser = Rehearser(blueprint.recipe.graph, survey)
         self.has_loop = has_loop(pipeline)
-        self._loop_seconds = settings.loop_seconds if self.has_loop else None
+        self._loop_seconds = settings.loop_seconds if self.has_loop else math.inf
         batcher = None
         if blueprint.proof:
             last = self._pipelines[-1]
@@ -106,22 +108,19 @@ class Network:
         return served
 
     def output_infos(self, shapes: Mapping[str, Shape], cancelled: Cancelled | None) -> list[TensorInfo]:
-        shapes = self._blueprint.complete(shapes)
-        if all(info.is_fixed for info in self._blueprint.outputs):
-            return list(self._blueprint.outputs)
+        shapes, graph = self._blueprint.complete(shapes), self._pipeline.recipe.graph
 
         def find(_: Request) -> dict[str, Array]:
             try:
-                values = rehearse(self._pipeline, shapes, only_shapes=True).values
+                return {**graph.constants, **rehearse(self._pipeline, shapes, only_shapes=True).values}
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(
-                    f"{error}. The outputs' shapes were sought with made-up values; if they depend on"
-                    " an input's values, import the outputs with import_outputs() or take them inline"
+                    f"{error} (the outputs' shapes were sought with made-up values)"
                 ) from None
-            return {**self._pipeline.recipe.graph.constants, **values}
 
-        values = self.scheduler.submit(Request({}, {}, cancelled=cancelled), find)
-        return [replace(info, shape=values[info.name].shape) for info in self.info.outputs]
+        return infos_for(
+            graph, shapes, lambda: self.scheduler.submit(Request({}, {}, cancelled=cancelled), find)
+        )
 
     def copy_reason(self, direction: Direction, name: str, attachment: Attachment) -> str:
         """Why this memory is copied when it is that input or output, or "" if it is not."""
@@ -157,10 +156,7 @@ class Network:
             pipeline.close()
 
     def _execute(self, pipeline: Pipeline, request: Request, trace: Trace | None) -> dict[str, Array]:
-        seconds = self._loop_seconds
-        if seconds is not None and request.deadline is not None:
-            seconds = max(min(seconds, request.deadline - monotonic()), 0)
-        loop_limit.set(None if seconds is None else LoopLimit(seconds, request.cancelled))
+        run_limit.set(RunLimit(self._loop_seconds, request.cancelled, request.deadline))
         return pipeline.run(request, trace)
 
 

@@ -13,7 +13,7 @@ from clinfer.descriptions import Shape, Workload
 from clinfer.errors import DeadlineExceededError, InvalidArgumentError
 from clinfer.shapes import guess_shape
 from clinfer.tensor_info import Array
-from clinfer_server.backends.cancellation import LoopLimit, loop_limit
+from clinfer_server.backends.cancellation import RunLimit, run_limit
 from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress
 from clinfer_server.compiler.batch_axis import Proof
@@ -126,7 +126,7 @@ def rehearse(
     With `only_shapes` it stands for a request: nodes fall back, and the last stage is left out if it can be.
     """
     survey = Survey(sample_inputs(pipeline.recipe.graph, shapes))
-    loop_limit.set(LoopLimit(_REHEARSAL_LOOP_SECONDS) if has_loop(pipeline) else None)
+    run_limit.set(RunLimit(_REHEARSAL_LOOP_SECONDS) if has_loop(pipeline) else None)
 
     def run(stage: Stage, is_last: bool) -> None:
         graph = stage.graph
