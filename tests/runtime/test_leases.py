@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.runtime import Engine, Settings, window_over
+from clinfer_server.runtime import Engine, Registration, Settings, Window, window_over
 from clinfer_server.runtime.leases import Footprint, Leases
 from clinfer_server.runtime.request import Request
 from tests.runtime.models import scale
@@ -93,8 +94,19 @@ def test_writers_go_in_order_across_networks(engine):
     assert result == 3
 
 
-def test_requests_with_one_output_share_a_batch_unless_one_can_time_out(engine):
-    outs, before = imported(engine, "n", aligned()), counts(engine).batches
+def test_writers_go_in_order_within_a_network(engine):
+    outs = imported(engine, "n", aligned())
+    with busy(engine) as queue:
+        queue(ONE, outs)
+        with pytest.raises(clinfer.DeadlineExceededError, match="earlier request"):
+            engine.enqueue("n", ONE, outs, time.monotonic() + 0.05)
+
+
+def test_tritons_requests_with_one_output_share_a_batch_unless_one_can_time_out(engine):
+    region = replace(
+        window_over(aligned()).region, registration=Registration("y", None, allows_overtaking=True)
+    )
+    outs, before = {"y": Window(region, 0, np.dtype("float32"), None, 4)}, counts(engine).batches
     with busy(engine) as queue:
         for deadline in (math.inf, math.inf, time.monotonic() + 1000):
             queue(ONE, outs, deadline)

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import grpc
@@ -13,10 +13,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from numpy.testing import assert_allclose, assert_array_equal
 
 import clinfer
+from clinfer.descriptions import Workload
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.backends.opencl.cache import DiskCache
 from clinfer_server.backends.opencl.hangs import HangWatch
+from clinfer_server.runtime import Engine, Settings
 from tests.runtime.models import scale
 from tests.servers import ServerProcess
 from tests.serving.models import X, Y, relu
@@ -99,6 +101,33 @@ def test_only_a_wait_that_is_still_going_on_is_a_hang():
     assert not hung.wait(0.3)
     with watch:
         assert hung.wait(20)
+
+
+def test_a_large_run_is_not_taken_for_a_hang():
+    graph, hung = clinfer.Graph(), threading.Event()
+    x = graph.input("x", (1500, 1500))
+    graph.output("y", graph.op("MatMul", x, x))
+    with closing(Engine(Settings(backends=["opencl"]))) as engine:
+        engine.load("n", graph.to_onnx())
+        engine._opencl.context.watched.start(0.02, hung.set)
+        assert (engine.enqueue("n", {"x": np.ones((1500, 1500), "float32")})["y"] == 1500).all()
+        assert not hung.is_set()
+
+
+def test_a_large_run_excuses_the_waits_behind_it_until_it_ends():
+    watch, hung, done = HangWatch(), threading.Event(), threading.Event()
+
+    def wait_behind():
+        with watch:
+            done.wait(30)
+
+    watch.begin([Workload("GemmWorkload", "opencl", (), flops=10**12)])
+    threading.Thread(target=wait_behind).start()
+    watch.start(0.05, hung.set)
+    assert not hung.wait(0.3)
+    watch.end()
+    assert hung.wait(20)
+    done.set()
 
 
 def test_a_small_device_without_half_or_double_serves_float32(faults):

@@ -40,5 +40,8 @@ class DeviceWatch:
             raise
 
     def _give_up(self) -> None:
-        log.error("a run has been on the device for over %g s (--max-run-seconds)", self._max_run_seconds)
+        log.error(
+            "a run has been on the device for over %g s more than its size explains (--max-run-seconds)",
+            self._max_run_seconds,
+        )
         self.lost.set()

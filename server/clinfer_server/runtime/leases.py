@@ -60,6 +60,11 @@ class Lease:
         cancelled = self.request.cancelled
         return not (self.request.may_expire or (cancelled and cancelled()))
 
+    def may_be_overtaken_by(self, later: "Lease") -> bool:
+        writable = self.footprint.writable
+        is_allowed = bool(writable) and all(each.allows_overtaking for each in writable)
+        return is_allowed and self.footprint.network == later.footprint.network and self.is_awaited
+
 
 class Leases:
     """With nothing to wait for, taking and releasing need no lock: the dictionary gives the order."""
@@ -131,8 +136,7 @@ class Leases:
         footprint, request, ahead = lease.footprint, lease.request, []
         with self._released:
             for writer in writers:
-                # A load generator gives all its requests one output, and they should still share batches.
-                if writer.footprint.network == footprint.network and writer.is_awaited:
+                if writer.may_be_overtaken_by(lease):
                     writer.is_overtaken = True
                 else:
                     ahead.append(writer)

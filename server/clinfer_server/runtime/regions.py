@@ -71,6 +71,8 @@ class Registration:
 
     key: str
     owner: Hashable
+    allows_overtaking: bool = False
+    """perf_analyzer gives all its requests one output, and they should still share batches."""
     is_revoked: bool = False
     """Set before its leases are waited for, which stops a request that had already looked it up."""
 

@@ -1,5 +1,6 @@
 """Requests that name only imports, and so are checked and bound once however often they come."""
 
+import math
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -30,7 +31,7 @@ class Routine:
         self._repeat: Callable[[], bool] | None = None
 
     def run(self, request: Request) -> Outputs:
-        run_limit.set(RunLimit(cancelled=request.cancelled, deadline=request.deadline))
+        run_limit.set(RunLimit(math.inf, request.cancelled, request.deadline))
         repeat = None if self._is_in_place and request.may_expire else self._repeat
         request.exposed = self._outputs
         if not (repeat and self.network.profiler.passes_over() and repeat()):

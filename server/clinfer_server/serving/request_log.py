@@ -20,6 +20,7 @@ class Requests:
     statuses: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     buckets: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
     seconds: float = 0.0
+    failed_seconds: float = 0.0
 
 
 class RequestLog:
@@ -35,6 +36,8 @@ class RequestLog:
             requests.statuses[outcome] += 1
             requests.buckets[bisect_left(LATENCY_BOUNDS, seconds)] += 1
             requests.seconds += seconds
+            if outcome != "OK":
+                requests.failed_seconds += seconds
 
     def record_failure(self, network: str, transport: str, arrived: float, exception: Exception) -> Error:
         """Returns what the caller is told."""

@@ -1,26 +1,36 @@
 """Notices a wait for the device that does not end. OpenCL can neither stop a kernel nor time it out."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from clinfer.descriptions import Workload
 
 _TICKS = 8
 """In the time that a wait may take. Counting them, unlike a clock, leaves out a pause of the process."""
+_SLOWEST_RATE = 1e8
+"""Operations and bytes a second. Any working device is quicker, so a large run is not taken for a hang."""
 
 
 class HangWatch:
-    """Each wait for the device goes in a `with` block of this."""
+    """Each wait for the device goes in a `with` block of this, or between `begin` and `end`."""
 
     def __init__(self) -> None:
         self._tick = 0
-        self._began: dict[int, int] = {}
-        """By thread."""
+        self._waits: dict[int, tuple[int, Sequence[Workload]]] = {}
+        """By thread: the tick at which it began, and what it waits for."""
         self._stopped = threading.Event()
 
     def __enter__(self) -> None:
-        self._began[threading.get_ident()] = self._tick
+        self.begin(())
 
     def __exit__(self, *_: object) -> None:
-        del self._began[threading.get_ident()]
+        self.end()
+
+    def begin(self, workloads: Sequence[Workload]) -> None:
+        self._waits[threading.get_ident()] = self._tick, workloads
+
+    def end(self) -> None:
+        del self._waits[threading.get_ident()]
 
     def start(self, seconds: float, on_hang: Callable[[], None]) -> None:
         threading.Thread(
@@ -31,8 +41,17 @@ class HangWatch:
         self._stopped.set()
 
     def _watch(self, seconds: float, on_hang: Callable[[], None]) -> None:
-        while not self._stopped.wait(min(seconds / _TICKS, threading.TIMEOUT_MAX)):
+        period, last_excused = seconds / _TICKS, 0
+        while not self._stopped.wait(min(period, threading.TIMEOUT_MAX)):
             self._tick += 1
-            if any(self._tick - began > _TICKS for began in self._began.copy().values()):
+            waits = self._waits.copy().values()
+            # A large run excuses the other waits too, since they may be queued behind it.
+            if any((self._tick - began) * period < _most_seconds(workloads) for began, workloads in waits):
+                last_excused = self._tick
+            if any(self._tick - max(began, last_excused) > _TICKS for began, _ in waits):
                 on_hang()
                 return
+
+
+def _most_seconds(workloads: Sequence[Workload]) -> float:
+    return sum(workload.flops + workload.bytes for workload in workloads) / _SLOWEST_RATE

@@ -86,9 +86,11 @@ class Lane:
     def _run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
         with self._in_use:
             self.user = threading.get_ident()
+            self._context.watched.begin(sized.outline.workloads)
             try:
                 return self._launch(sized, tensors, input_count, timed)
             finally:
+                self._context.watched.end()
                 self.user = None
 
     def _launch(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
@@ -103,32 +105,31 @@ class Lane:
         queue = driver.handle(timing) if timing else self._queue_handle
         claims, reads = self._claims, [self._faults.read] if suspects else []
         copied = []
-        with self._context.watched:
-            try:
-                for position, proxy in enumerate(self.proxies):
-                    array, imported, parts = tensor = tensors[position]
-                    if slicing and position == slicing.position:
-                        self._send_slices(tensor, slicing.byte_ends)
-                        continue
-                    binding.point(FIRST_PORT + position, target := proxy.aim(tensor, claims))
-                    if imported and target is not imported:
-                        copied.append(position)
-                    if parts:
-                        transfer(queue, gather(parts, target))
-                    elif array.size and position < input_count:
-                        transfer(queue, (target.write(array),))
-                    elif array.size:
-                        reads.append(target.read(array))
-                if timing:
-                    queued, events = time.perf_counter_ns() - started, binding.launcher.enqueue_timed(timing)
-                else:
-                    binding.launcher.enqueue()
-                transfer(queue, reads)
-            finally:
-                status = driver.finish(queue)
-                if slicing and self._uploader:
-                    status = driver.finish(self._uploader.handle) or status
-                claims.release()
+        try:
+            for position, proxy in enumerate(self.proxies):
+                array, imported, parts = tensor = tensors[position]
+                if slicing and position == slicing.position:
+                    self._send_slices(tensor, slicing.byte_ends)
+                    continue
+                binding.point(FIRST_PORT + position, target := proxy.aim(tensor, claims))
+                if imported and target is not imported:
+                    copied.append(position)
+                if parts:
+                    transfer(queue, gather(parts, target))
+                elif array.size and position < input_count:
+                    transfer(queue, (target.write(array),))
+                elif array.size:
+                    reads.append(target.read(array))
+            if timing:
+                queued, events = time.perf_counter_ns() - started, binding.launcher.enqueue_timed(timing)
+            else:
+                binding.launcher.enqueue()
+            transfer(queue, reads)
+        finally:
+            status = driver.finish(queue)
+            if slicing and self._uploader:
+                status = driver.finish(self._uploader.handle) or status
+            claims.release()
         if status:
             raise driver.failure(status, "finish a run")
         if suspects and self._faults.flags.any():

@@ -35,7 +35,8 @@ def statistics(
 ) -> pb.ModelStatistics:
     succeeded = sum(requests.statuses["OK"] for requests in transports)
     failed = sum(sum(requests.statuses.values()) for requests in transports) - succeeded
-    seconds = sum(requests.seconds for requests in transports)
+    failed_seconds = sum(requests.failed_seconds for requests in transports)
+    seconds = sum(requests.seconds for requests in transports) - failed_seconds
 
     def took(seconds: float) -> pb.StatisticDuration:
         return pb.StatisticDuration(count=succeeded, ns=max(round(seconds * 1e9), 0))
@@ -47,7 +48,7 @@ def statistics(
         execution_count=max(succeeded - network.batched_requests, 0) + network.batches,
         inference_stats=pb.InferStatistics(
             success=took(seconds),
-            fail=pb.StatisticDuration(count=failed),
+            fail=pb.StatisticDuration(count=failed, ns=round(failed_seconds * 1e9)),
             queue=took(network.queue_seconds),
             compute_infer=took(seconds - network.queue_seconds),
             # These are not timed apart, but perf_analyzer aborts unless all three counts agree.

@@ -62,7 +62,7 @@ class Regions:
             raise InvalidArgumentError(
                 f"{size} bytes at offset {offset} do not fit in segment {key!r} of {segment.size} bytes"
             )
-        segment = replace(segment, registration=Registration(name, caller))
+        segment = replace(segment, registration=Registration(name, caller, allows_overtaking=True))
         with self._lock:
             owned = self._owned.setdefault(caller, {})
             if name not in owned and len(owned) >= self._limit:
