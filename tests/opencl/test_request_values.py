@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
+from clinfer_server import Runtime
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError
 from tests.onnx_text import parse
 from tests.opencl.harness import assert_close, noise, prepare, reference, run
+from tests.servers import wait_until
 
 MOST, LEAST = np.iinfo(np.int64).max, np.iinfo(np.int64).min
 IMAGE = noise(2, 3, 9, 11)
@@ -278,3 +280,24 @@ def test_a_compile_holds_up_no_request_that_has_kernels(native):
             np.testing.assert_array_equal(run(executable, {"x": x})["y"], x)
         released.set()
         other_branch.result()
+
+
+@pytest.mark.parametrize(("values", "compiles"), [([3], 1), ([3, 4, 5], 0)])
+def test_only_values_that_never_vary_get_kernels_of_their_own(values, compiles):
+    model = on_image("int64[1] a", "y = Slice(x, a, b, axes)", b=longs(MOST), axes=longs(3))
+    with Runtime(backends=["opencl"]) as runtime:
+        net = runtime.load_network(model)
+
+        def programs_after(starts):
+            for start in starts:
+                np.testing.assert_array_equal(
+                    net.run({"x": IMAGE, "a": longs(start)})["y"], IMAGE[..., start:]
+                )
+            wait_until(lambda: not runtime.statistics().specialising, 60)
+            return runtime.statistics().cache_hits + runtime.statistics().cache_misses
+
+        at_load = programs_after([])
+        assert programs_after(values) == at_load
+        settled = programs_after(values * 40)
+        assert (settled > at_load) == compiles
+        assert programs_after([*values, *np.repeat(range(-10, 10), 40)]) == settled

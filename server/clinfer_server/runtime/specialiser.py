@@ -1,6 +1,7 @@
 """Compiles kernels for hot shapes in the background, while the general kernels keep serving."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 
@@ -21,7 +22,7 @@ class Specialiser:
     def __init__(self, executable: Executable, worker: Executor) -> None:
         self._executable = executable
         self._worker = worker
-        self._shapes: set[object] = set()
+        self._claims: Counter[object] = Counter()
         self._jobs: list[Future[None]] = []
 
     @property
@@ -29,11 +30,17 @@ class Specialiser:
         return sum(not job.done() for job in self._jobs)
 
     def claim(self, inputs: Sequence[Array]) -> bool:
-        """Note that these shapes get their own kernels. False if they have them, or if too many do."""
+        """Note that these shapes get their own kernels. False if they have them, or if too many do.
+
+        Shapes with a small input have a second turn, for the sizes that its values may decide.
+        """
         shapes = tuple(array.shape for array in inputs)
-        if shapes in self._shapes or len(self._shapes) >= _MOST_SHAPES:
+        turns = 1 + any(array.size <= SHAPE_DATA_SIZE for array in inputs)
+        if self._claims[shapes] >= turns or (
+            shapes not in self._claims and len(self._claims) >= _MOST_SHAPES
+        ):
             return False
-        self._shapes.add(shapes)
+        self._claims[shapes] += 1
         return True
 
     def offer(self, inputs: Sequence[Array]) -> None:

@@ -112,6 +112,10 @@ class OpenCLExecutable:
         # A plan must be filed under the values that it was made for.
         inputs = list(map(snapshot, inputs))
         if plan := self._plans.find(inputs, exact=specialise):
+            if specialise and not plan.compiled.template.is_fixed and self._plans.is_steady(plan.compiled):
+                # Values that never vary are as good as constants, and are written in too.
+                with out_of_turn(self._compiling[True]):
+                    return self._compile(inputs, progress, exact=True, pinned=True)
             return plan
         shapes = (specialise, *(array.shape for array in inputs))
         for refusal in self._refusals.copy():
@@ -120,14 +124,14 @@ class OpenCLExecutable:
         with out_of_turn(self._compiling[specialise]):
             try:
                 return self._plans.find(inputs, exact=specialise) or self._compile(
-                    inputs, specialise, progress
+                    inputs, progress, exact=specialise
                 )
             except Refused as error:
                 self._refusals.append(_Refusal(shapes, error.conditions, error.node, error.reason))
                 raise
 
-    def schedule(self, inputs: Sequence[Array], *, exact: bool) -> Schedule:
-        return schedule(self.graph, inputs, self.target, exact=exact, fusion=self._fusion)
+    def schedule(self, inputs: Sequence[Array], *, exact: bool, pinned: bool = False) -> Schedule:
+        return schedule(self.graph, inputs, self.target, exact=exact, fusion=self._fusion, pinned=pinned)
 
     def build(
         self,
@@ -171,8 +175,10 @@ class OpenCLExecutable:
             self.lanes.close()
             self._weights.close()
 
-    def _compile(self, inputs: Sequence[Array], exact: bool, progress: Progress | None) -> OpenCLPlan:
-        scheduled = self.schedule(inputs, exact=exact)
+    def _compile(
+        self, inputs: Sequence[Array], progress: Progress | None, *, exact: bool, pinned: bool = False
+    ) -> OpenCLPlan:
+        scheduled = self.schedule(inputs, exact=exact, pinned=pinned)
         compiled = self.build(scheduled, best_known(self.context, scheduled.jobs), progress)
         del scheduled
         if len(compiled.template.steps) >= _STEPS_WORTH_COLLECTING:

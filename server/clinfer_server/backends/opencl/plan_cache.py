@@ -53,6 +53,11 @@ class PlanCache(Generic[P]):
                     return _keep(self._by_request, self._key(inputs), plan, room)
         return None
 
+    def is_steady(self, compiled: Compiled) -> bool:
+        """Whether the template has met one set of sizes only, apart from that of the warm-up."""
+        with self._lock:
+            return sum(key[0] is compiled for key in self._by_sizes) <= 2
+
     def adding(self, compiled: Compiled) -> "PlanCache[P]":
         """A cache with one more template. Old ones make room, except the first general one."""
         kept = list(self.templates)

@@ -71,11 +71,17 @@ def check_elements(count: int) -> None:
 
 
 def schedule(
-    graph: Graph, examples: Sequence[Array], target: Target, *, exact: bool, fusion: bool
+    graph: Graph,
+    examples: Sequence[Array],
+    target: Target,
+    *,
+    exact: bool,
+    fusion: bool,
+    pinned: bool = False,
 ) -> Schedule:
-    """Unless `exact`, the inputs' open sizes stay open. Sizes that come from their values always do."""
+    """The inputs' open sizes stay open unless `exact`, and sizes from their values unless `pinned`."""
     guards: Guards = {}
-    request = Request(guards)
+    request = Request(guards, is_pinned=pinned)
     inputs = _inputs(graph, examples, request, exact)
     try:
         outputs = _outputs(lower(graph, inputs, target))

@@ -37,8 +37,10 @@ Argument: TypeAlias = Size | Expr
 class Request(Symbol):
     """Stands for the values of a graph's inputs. It is among the symbols of every size derived from them."""
 
-    def __init__(self, guards: Guards) -> None:
+    def __init__(self, guards: Guards, *, is_pinned: bool) -> None:
         super().__init__(1, guards)
+        self.is_pinned = is_pinned
+        """Derived sizes are written into the kernels, which then hold for the example's alone."""
         self.deciding: set[int] = set()
         """The positions of the inputs that the host reads."""
         self.open: dict[Atom, None] = {}
@@ -91,6 +93,8 @@ def derive(function: Callable[..., int], *arguments: Argument, is_open: bool = T
             _admit(tensor)
         atom = request.derived[key] = Derived(request, function, arguments)
         ix.evaluate(atom.index)  # so that bad values are reported for the node that reads them
+    if request.is_pinned:
+        return int(atom.index)
     if is_open:
         request.open[atom] = None
     return atom.index
