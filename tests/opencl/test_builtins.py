@@ -166,3 +166,20 @@ def test_quantising_nan_gives_the_least_code(at_width):
         at_width, {"x": x}, lambda g, x: {"y": g.op("QuantizeLinear", x, np.float32(1), np.int8(0))}
     )
     np.testing.assert_array_equal(found["y"], np.resize([-128, 127, -128, 3], 35))
+
+
+def test_activations_at_reduced_precision(at_width):
+    x = mixed_floats(np.float32, 4)
+    x = x[np.isfinite(x)][: COUNT // 2]
+    found = results(
+        at_width,
+        {"x": x},
+        lambda g, x: (
+            {"sigmoid": g.op("Sigmoid", x)} | {k: g.op("Gelu", x, approximate=k) for k in ("none", "tanh")}
+        ),
+        precision="fp16",
+    )
+    x = x.astype(float)
+    gelu = x / 2 * (1 + FUNCTIONS["Erf"](x / math.sqrt(2)))
+    for name, expected in {"sigmoid": (1 + np.tanh(x / 2)) / 2, "none": gelu, "tanh": gelu}.items():
+        np.testing.assert_allclose(found[name], expected, rtol=2e-3, atol=2e-3, err_msg=name)

@@ -72,6 +72,8 @@ def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
 
 def _divide_integers(op: str, a: Expr, b: Expr) -> Expr:
     """Processors trap on a divisor of 0, and of -1 for the least integer, so neither is ever used."""
+    if a.dtype == b.dtype and a.dtype.itemsize < 4:  # Mesa 25.0 crashes on an 8-bit remainder
+        return ex.cast(_divide_integers(op, ex.cast(a, ex.INT32), ex.cast(b, ex.INT32)), a.dtype)
     minus_one = equal(b, -1) if b.dtype.kind == "i" else ex.FALSE
     result = apply(op, a, where(equal(b, 0) | minus_one, 1, b))
     return where(equal(b, 0), 0, where(minus_one, -result, result))
