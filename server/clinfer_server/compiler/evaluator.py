@@ -2,17 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto, defs
+from onnx.defs import OpSchema
 from onnx.helper import tensor_dtype_to_np_dtype
 from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
+from onnx.reference.op_run import OpFunction, OpRun
 from onnx.reference.ops import load_op
 
 from clinfer.tensor_info import Array
 
+_NARROW_FLOATS = tuple(map(tensor_dtype_to_np_dtype, (TensorProto.FLOAT16, TensorProto.BFLOAT16)))
 _MOST_STEPS = np.float32(2**20)
 """Beyond the range of every quantised type, and well within int32."""
 
@@ -45,6 +49,16 @@ class BatchNormalization(load_op("", "BatchNormalization")):  # type: ignore[mis
         return super()._run(*inputs, epsilon=epsilon, momentum=momentum, training_mode=training_mode)
 
 
+class ConvTranspose(load_op("", "ConvTranspose")):  # type: ignore[misc]
+    """ONNX's gives every group the first one's bias, and splits the weights by the output's channels."""
+
+    def _run(self, x: Array, w: Array, bias: Array | None = None, *, group: int, **options: Any) -> Any:
+        run = partial(super()._run, group=1, **options)
+        biases = [None] * group if bias is None else np.split(bias, group)
+        groups = zip(np.split(x, group, axis=1), np.split(w, group), biases, strict=True)
+        return (np.concatenate([run(*each)[0] for each in groups], axis=1),)
+
+
 class Squeeze(OpRun):
     """ONNX's takes an empty list for no axes, where ONNX Runtime takes it for all those of size 1."""
 
@@ -73,13 +87,22 @@ class Loop(load_op("", "Loop")):  # type: ignore[misc]
         return (*state, *(np.stack(stack) if stack else np.empty(0) for stack in stacks))
 
 
+@cache
+def _grid_sample(opset: int) -> type:
+    """Beyond a border, ONNX's moves the point to the edge. Each of a cubic's taps should move by itself."""
+
+    def clamp(self: Any, value: Any, low: int, high: int) -> Any:
+        reach = 0 if isinstance(value, int | np.integer) or not self.mode.endswith("cubic") else 2
+        return min(max(value, low - reach), high + reach)
+
+    return type("GridSample", (load_op("", "GridSample", opset),), {"_clamp": clamp})
+
+
 def _along_rows(op: str) -> type:
     """Before opset 13, a row is everything from `axis` on. ONNX's evaluator knows only the later rule."""
     latest = load_op("", op)
 
     def run(self: Any, x: Array) -> Any:
-        if x.dtype == np.float16:  # a long row's total would overflow
-            return (run(self, x.astype(np.float32))[0].astype(x.dtype),)
         if self.run_params["opsets"][""] >= 13:
             return latest._run(self, x)
         first = next((each.i for each in self.onnx_node.attribute if each.name == "axis"), 1)
@@ -93,12 +116,49 @@ def _along_rows(op: str) -> type:
 _CORRECTED = [
     QuantizeLinear,
     BatchNormalization,
+    ConvTranspose,
     Squeeze,
     Loop,
     *map(_along_rows, ("Softmax", "LogSoftmax", "Hardmax")),
 ]
 
 
+def _widened(operator: OpRun, schema: OpSchema) -> Callable[..., Any]:
+    """Computes narrow floats in float32, and rounds once. In float16, 2048 and 1 make 2048."""
+    run: Callable[..., Any] = operator.run
+    results = _type_names(schema.outputs, len(operator.output))
+    operands = _type_names(schema.inputs, len(operator.input))
+
+    def widened(*inputs: Any, **options: Any) -> Any:
+        narrow = {
+            name: value.dtype
+            for name, value in zip(operands, inputs, strict=False)
+            if name in results and isinstance(value, np.ndarray) and value.dtype in _NARROW_FLOATS
+        }
+        wide = (
+            value.astype(np.float32) if name in narrow and value is not None else value
+            for name, value in zip(operands, inputs, strict=True)
+        )
+        return tuple(
+            value.astype(narrow[name]) if name in narrow and value is not None else value
+            for name, value in zip(results, run(*wide, **options), strict=False)
+        )
+
+    return widened
+
+
+def _type_names(parameters: Sequence[OpSchema.FormalParameter], count: int) -> list[str]:
+    """The last parameter may stand for several tensors."""
+    return [parameters[min(place, len(parameters) - 1)].type_str for place in range(count)]
+
+
 class Evaluator(ReferenceEvaluator):
     def __init__(self, proto: Any, **options: Any) -> None:
-        super().__init__(proto, **{**options, "new_ops": _CORRECTED})
+        opsets = options.get("opsets") or {each.domain: each.version for each in proto.opset_import}
+        opset = opsets.get("", 1)
+        super().__init__(proto, **{**options, "new_ops": [*_CORRECTED, _grid_sample(max(opset, 16))]})
+        for operator in self.rt_nodes_:
+            # Subgraphs and functions have their types written in, and evaluators of their own.
+            is_plain = not (operator.domain or operator.has_subgraph or isinstance(operator, OpFunction))
+            if is_plain and defs.has(operator.op_type, opset):
+                operator.run = _widened(operator, defs.get_schema(operator.op_type, opset))
