@@ -156,13 +156,14 @@ def test_a_second_run_waits_for_as_many_requests_as_the_last_batch_had():
     assert not any(future.exception() for future in futures)
 
 
-def test_a_loop_in_a_batch_stops_at_the_first_deadline(engine):
+def test_a_loop_takes_the_turns_of_its_own_request(engine):
     engine.load("n", ROW_LOOP, NetworkOptions(max_batch=4))
     with busy(engine) as queue:
         endless = queue({"x": np.float32([[1e15]])}, deadline=time.monotonic() + 1)
         brief = queue({"x": np.float32([[2]])})
     assert isinstance(endless.exception(), clinfer.DeadlineExceededError)
     assert brief.result()["y"].tolist() == [[4]]
+    assert not counts(engine).batches
 
 
 def test_batching_is_off_unless_asked_for(engine):
@@ -201,13 +202,12 @@ def test_rows_that_are_selected_by_value_are_never_batched(engine):
     start = """g (float[N, 2] x) => (float[N, 2] y) <float zero = {0}, int64[2] pairs = {-1, 2}> {
         keep = Greater(x, zero); [pick] places = NonZero(keep); found = Transpose(places);"""
     detector = parse(start + "y = Cast<to = 1>(found) }")
-    with pytest.raises(clinfer.InvalidArgumentError, match=r"'y' is made from what node 'pick' \(NonZero\)"):
-        engine.load("n", detector, NetworkOptions(max_batch=8))
+    assert "node 'pick' (NonZero)" in engine.load("n", detector, NetworkOptions(max_batch=8)).unbatched_reason
     packing = """values = GatherND(x, found); count = Size(values); rows = Range(first, count, step);
         flat = Reshape(x, all); packed = ScatterElements(flat, rows, values); y = Reshape(packed, pairs) }"""
     constants = "<int64 first = {0}, int64 step = {1}, int64[1] all = {-1}, "
-    with pytest.raises(clinfer.InvalidArgumentError, match="NonZero"):
-        engine.load("n", parse(start.replace("<", constants) + packing), NetworkOptions(max_batch=8))
+    packer = parse(start.replace("<", constants) + packing)
+    assert "NonZero" in engine.load("n", packer, NetworkOptions(max_batch=8)).unbatched_reason
     masked_assignment = parse(
         start + "old = GatherND(x, found); new = Neg(old); y = ScatterND(x, found, new) }"
     )
@@ -241,9 +241,9 @@ def test_a_loop_ends_with_its_caller(engine, backend, max_batch):
     assert other.result()["y"].item() == 2
 
 
-def test_batching_needs_an_open_first_dimension(engine):
-    with pytest.raises(clinfer.InvalidArgumentError, match=r"'x' is float32 \[1, 3, 4, 1\]"):
-        engine.load("n", convolution().to_onnx(), NetworkOptions(max_batch=8))
+def test_batching_needs_an_open_axis(engine):
+    info = engine.load("n", convolution().to_onnx(), NetworkOptions(max_batch=8))
+    assert info.unbatched_reason == "no input has an open axis to join requests along"
 
 
 @pytest.mark.parametrize("max_batch", [0, 8])

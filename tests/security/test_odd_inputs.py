@@ -71,6 +71,18 @@ def test_a_product_with_no_depth_is_its_zero_point_or_its_bias(caller, dtype, no
     assert run(0, 2).shape == (0, 32)
 
 
+@pytest.mark.parametrize("backends", [["cpu", "reference"], ["opencl", "cpu", "reference"]])
+def test_a_depth_that_the_data_decides_may_be_none(client, backends):
+    text = """g (uint8[4,3] a, bool[3] c) => (int32[4,4] y, uint8[4,4] q) {
+        b = Compress<axis=1>(a, c); t = Transpose(b); y = MatMulInteger(b, t);
+        q = QLinearMatMul(b, one, zero, t, one, zero, one, three)
+    }"""
+    network = load(client, text, backends, three=np.uint8(3), **ONE)
+    for depth in (2, 0, 1):
+        results = network.run({"a": full(4, 3, dtype="uint8"), "c": np.arange(3) < depth})
+        assert [np.unique(y).tolist() for y in results.values()] == [[49 * depth], [49 * depth + 3]]
+
+
 def test_a_result_that_no_backend_can_give_is_an_error(caller):
     product = "com.microsoft.MatMulIntegerToFloat(a, b, one, one, zero, zero, bias)"
     text = f"g (uint8[N,K] a, uint8[K,2] b) => (float[N,2] y) {{ y = {product} }}"

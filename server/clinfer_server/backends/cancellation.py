@@ -49,8 +49,6 @@ class RunLimit(NamedTuple):
 run_limit: ContextVar[RunLimit | None] = ContextVar("run_limit", default=None)
 """Of the current request."""
 
-LoopLimit, loop_limit = RunLimit, run_limit
-
 
 class RunClock:
     """It runs from the moment it is made."""

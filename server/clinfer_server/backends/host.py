@@ -37,8 +37,8 @@ class HostBackend:
     name: str
     library: Library
 
-    def __init__(self, launcher: Launcher | None = None) -> None:
-        self._launcher = launcher or Launcher()
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
         self._workers: WeakValueDictionary[object, Worker] = WeakValueDictionary()
 
     def import_memory(self, array: Array) -> str:
@@ -129,10 +129,10 @@ class HostExecutable(ABC):
     def _new_plan(self, *shapes: Shape) -> HostPlan:
         inferred = _inferred(self._graph, shapes)
         outline = self._outline(inferred)
-        if outline.outputs and not all(map(all, shapes)) and all(map(_is_empty, outline.outputs)):
+        if outline.outputs and not all(map(all, shapes)) and all(map(is_empty, outline.outputs)):
             return HostPlan(outline, partial(_empty_results, outline.outputs), None)
         empty = {
-            name for name, info in inferred.tensors.items() if _is_empty(info)
+            name for name, info in inferred.tensors.items() if is_empty(info)
         } - inferred.constants.keys()
         readers = [node for node in inferred.nodes if not empty.isdisjoint(node.reads)]
         return HostPlan(outline, self._prepare(inferred), _heaviest(readers) if readers else None)
@@ -141,7 +141,7 @@ class HostExecutable(ABC):
         return Outline([self._workload], _exact_outputs(inferred), self._weight_bytes, 0)
 
 
-def _is_empty(info: TensorInfo) -> bool:
+def is_empty(info: TensorInfo) -> bool:
     return 0 in (info.shape or ())
 
 

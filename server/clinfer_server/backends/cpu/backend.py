@@ -8,10 +8,10 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, cast
 
 from clinfer.descriptions import Shape
-from clinfer.tensor_info import Array
+from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.cpu import session
 from clinfer_server.backends.cpu.session import Setup, is_extension, relabelled
-from clinfer_server.backends.host import HostBackend, HostExecutable, Run, alone
+from clinfer_server.backends.host import HostBackend, HostExecutable, Run, alone, is_empty
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.backends.worker.handle import CrashError, Library, Worker
 from clinfer_server.backends.worker.launcher import Launcher
@@ -29,8 +29,8 @@ class CpuBackend(HostBackend):
     name = "cpu"
     library = Library("ONNX Runtime", session.import_library)
 
-    def __init__(self, launcher: Launcher | None = None) -> None:
-        super().__init__(launcher := launcher or Launcher())
+    def __init__(self, launcher: Launcher) -> None:
+        super().__init__(launcher)
         self._trials = Worker(launcher, self.library)
         self._trial = lru_cache(_KEPT_TRIALS)(lambda model: self._trials.call(partial(session.trial, model)))
 
@@ -76,7 +76,9 @@ class _Executable(HostExecutable):
         inputs = (inferred.tensors[name] for name in inferred.inputs)
         size = sum(math.prod(cast(Shape, info.shape)) * info.dtype.itemsize for info in inputs)
         threads = _CORES if self._weight_bytes + size >= _BYTES_WORTH_THREADS else 1
-        needed = Setup(threads, _may_be_empty(inferred))
+        read = _tensors_read(inferred)
+        may_be_empty = frozenset(name for name, info in read.items() if not _has_elements(info))
+        needed = Setup(threads, may_be_empty, any(info and is_empty(info) for info in read.values()))
         self._load(self._setup or needed)
         return partial(self._run, needed)
 
@@ -84,8 +86,8 @@ class _Executable(HostExecutable):
         self, needed: Setup, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None]
     ) -> list[Array]:
         setup = self._setup or needed
-        if not setup.covers(needed):
-            if not needed.may_be_empty <= setup.may_be_empty:
+        if not (is_safe := setup.is_safe_for(needed)) or setup.threads < needed.threads:
+            if not is_safe:
                 # Inference also loses track of shapes that are wrong. Those fail here, and slow no one down.
                 self._worker.run(self._graph, setup, inputs, [None] * len(outputs))
             self._load(setup := setup | needed)
@@ -95,16 +97,15 @@ class _Executable(HostExecutable):
         return results
 
 
-def _may_be_empty(graph: Graph) -> frozenset[str]:
-    """What nodes read that is not known to have elements. An empty constant vector is an unused option."""
-    names = set()
-    for each in walk(graph):
-        for name in (name for node in each.nodes for name in node.inputs if name):
-            info = each.tensors.get(name)
-            if not (info and info.is_fixed and all(info.shape or ())):
-                names.add(name)
-    unused = (name for each in walk(graph) for name, value in each.constants.items() if value.shape == (0,))
-    return frozenset(names.difference(unused))
+def _tensors_read(graph: Graph) -> dict[str, TensorInfo | None]:
+    """But for empty constant vectors, which stand for options that are not used."""
+    unused = {name for each in walk(graph) for name, value in each.constants.items() if value.shape == (0,)}
+    names = ((each, name) for each in walk(graph) for node in each.nodes for name in node.inputs)
+    return {name: each.tensors.get(name) for each, name in names if name and name not in unused}
+
+
+def _has_elements(info: TensorInfo | None) -> bool:
+    return info is not None and info.is_fixed and not is_empty(info)
 
 
 def _foreign_type(node: Node, graph: Graph) -> str | None:

@@ -1,7 +1,7 @@
 """Nodes that keep ONNX Runtime from giving a wrong result.
 
-An operator with an empty input may write nothing, which leaves zeros. Where those are wrong, a check fails
-the run. Only tensors that may be empty are checked, so most graphs get no check at all.
+An operator with an empty input may write nothing. Where that is wrong, a check fails the run. Only tensors
+that may be empty are checked, so most graphs get no check at all.
 """
 
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -24,9 +24,10 @@ _INT64 = np.dtype(np.int64)
 class Guarded:
     """`graph` gives the same results, or fails at a node for whose name `failures` makes the error."""
 
-    def __init__(self, graph: Graph, may_be_empty: Set[str]) -> None:
+    def __init__(self, graph: Graph, may_be_empty: Set[str], *, starts_as_zeros: bool) -> None:
         self.names = names_in_use(graph)
         self.may_be_empty = may_be_empty
+        self.starts_as_zeros = starts_as_zeros
         self.is_quantised = any(node.op == "DequantizeLinear" for node in all_nodes(graph))
         self.failures: dict[str, Callable[[], Error]] = {}
         self.graph = self._rewrite(graph)
@@ -85,7 +86,7 @@ class _Scope:
             yield self._emit("Mul", self._is_zero(count), elements)
 
     def _needed(self, node: Node) -> Sequence[str]:
-        """The inputs without which it leaves zeros in the place of a zero point, a bias or a state."""
+        """The inputs without which it writes nothing, not even a zero point, a bias or a state."""
         if node.domain == "com.microsoft":  # an attention's cache starts empty
             return node.inputs[:1] if "Attention" in node.op else node.inputs
         match node.op:
@@ -93,8 +94,11 @@ class _Scope:
                 return node.inputs[3:4]
             case "Conv" | "Gemm" | "MatMul" if self._whole.is_quantised:  # it may be fused into one of those
                 return node.inputs[1:2]
-            case "MatMulInteger" if node.outputs[0] in self._graph.consumers:  # or with a bias
-                return node.inputs[1:2]
+            case "ConvInteger" | "MatMulInteger":  # zeros are right, unless it is fused with what follows
+                is_right = self._whole.starts_as_zeros and node.outputs[0] not in self._graph.consumers
+                return () if is_right else node.inputs[1:2]
+            case "Attention":
+                return node.inputs[:3]
             case "Scan" if self._graph.opsets[""] < 9:
                 return node.inputs[-1:]
         return ()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
@@ -71,28 +71,32 @@ class Setup:
 
     threads: int
     may_be_empty: frozenset[str]
+    has_empty: bool
+    """An operator with nothing to read may write nothing, so then no tensor may reuse another's memory."""
 
     def __call__(self, graph: Graph) -> "Session":
-        return Session(graph, self.threads, self.may_be_empty)
+        return Session(graph, self)
 
     def __or__(self, other: "Setup") -> "Setup":
-        return Setup(max(self.threads, other.threads), self.may_be_empty | other.may_be_empty)
+        threads = max(self.threads, other.threads)
+        return Setup(threads, self.may_be_empty | other.may_be_empty, self.has_empty or other.has_empty)
 
-    def covers(self, other: "Setup") -> bool:
-        return other.threads <= self.threads and other.may_be_empty <= self.may_be_empty
+    def is_safe_for(self, other: "Setup") -> bool:
+        return other.has_empty <= self.has_empty and other.may_be_empty <= self.may_be_empty
 
 
 class Session:
-    def __init__(self, graph: Graph, threads: int, may_be_empty: Set[str]) -> None:
+    def __init__(self, graph: Graph, setup: Setup) -> None:
         self._graph = graph
         self._run_options = import_library().RunOptions()
-        guarded = Guarded(spell_empty_loops(graph), may_be_empty)
+        guarded = Guarded(spell_empty_loops(graph), setup.may_be_empty, starts_as_zeros=setup.has_empty)
         self._failures = guarded.failures
-        allow_threads(threads - 1)
+        allow_threads(setup.threads - 1)
         try:
             model, self._weights = _serialised(relabelled(explicit_loops(guarded.graph), newest_opset()))
-            # An operator that has nothing to read may write nothing. Its result must then be zeros.
-            self._session = _open(model, self._weights, threads=threads, reuses_memory=not may_be_empty)
+            self._session = _open(
+                model, self._weights, threads=setup.threads, reuses_memory=not setup.has_empty
+            )
         except Exception as error:
             _check_memory(error)
             raise self._refusal(error) from None

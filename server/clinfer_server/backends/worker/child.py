@@ -16,6 +16,8 @@ from clinfer_server.graph import Graph, release_pages
 
 _IDLE_MILLISECONDS = 2000
 _LONGEST_NUMBER = 32
+_COPIES_OF_OUTPUTS = 3
+"""Here, in the exchange and in the server. The system's limit sees only the first."""
 
 
 class Program(Protocol):
@@ -29,7 +31,8 @@ class Program(Protocol):
 
 
 class Child:
-    def __init__(self, requests: int, stops: int, exchange: int) -> None:
+    def __init__(self, memory_limit: int, requests: int, stops: int, exchange: int) -> None:
+        self._memory_limit = memory_limit
         self._requests = socket.socket(fileno=requests)
         self._stops = socket.socket(fileno=stops)
         self._exchange = Exchange(exchange)
@@ -38,8 +41,8 @@ class Child:
         """By the run's number, so that a late request to stop one run cannot stop the next."""
         self._stopping = threading.Lock()
 
-    def serve(self, memory_limit: int) -> None:
-        memory.confine(memory_limit)
+    def serve(self) -> None:
+        memory.confine(self._memory_limit)
         memory.allow_threads(1)
         threading.Thread(target=self._stop_runs, daemon=True).start()
         waiting = select.poll()
@@ -79,6 +82,8 @@ class Child:
         finally:
             with self._stopping:
                 del self._running[number]
+        if _COPIES_OF_OUTPUTS * sum(array.nbytes for array in outputs) > self._memory_limit:
+            raise MemoryError
         return self._exchange.write([HostTensor(array) for array in outputs], end)
 
     def _stop_runs(self) -> None:

@@ -21,7 +21,7 @@ Slot = tuple[Shape, str | DType, int] | Array
 _ALIGNMENT = 64
 _SMALLEST_BYTES = 1 << 20
 _MOST_SPARE_BYTES = 32 << 20
-"""A run that leaves more than this unused gives the pages back to the system."""
+"""A run that leaves most of the memory unused, and this much more, gives the pages back to the system."""
 
 
 class Exchange:
@@ -31,6 +31,7 @@ class Exchange:
         """It closes the descriptor in the end."""
         self._file = os.fdopen(descriptor, "r+b", buffering=0)
         self._map(_SMALLEST_BYTES)
+        self._used = self._resident = 0
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -66,12 +67,21 @@ class Exchange:
             for slot in slots
         ]
 
-    def clear(self, start: int, end: int) -> None:
-        if end - start > _MOST_SPARE_BYTES:
-            first_page = start + -start % mmap.PAGESIZE
-            self._memory.madvise(mmap.MADV_REMOVE, first_page, len(self._memory) - first_page)
-            end = first_page
-        self._bytes[start:end] = 0
+    def begin(self, inputs: Sequence[HostTensor]) -> tuple[list[Slot], int]:
+        """In the server: write a run's inputs, and clear what the last run left beyond them."""
+        slots, end = self.write(inputs, 0)
+        self._bytes[end : self._used] = 0
+        self._used = end
+        return slots, end
+
+    def finish(self, slots: Sequence[Slot], end: int) -> list[Array]:
+        """In the server: read a run's outputs."""
+        outputs = self.read(slots, end)
+        self._used, self._resident = end, max(self._resident, end)
+        if self._resident > 2 * end + _MOST_SPARE_BYTES:
+            self._memory.madvise(mmap.MADV_REMOVE, end + -end % mmap.PAGESIZE)
+            self._resident = end
+        return outputs
 
     def close(self) -> None:
         """The memory goes with the last view of it."""

@@ -62,7 +62,7 @@ def _work(parent: int, descriptors: Sequence[int], memory_limit: int) -> NoRetur
         _libc.prctl(_PR_SET_NAME, b"clinfer-worker")
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() == parent:
-            Child(*descriptors).serve(memory_limit)
+            Child(memory_limit, *descriptors).serve()
     except MemoryError:
         os.kill(os.getpid(), signal.SIGKILL)  # as the system would
     except (EOFError, ConnectionError):

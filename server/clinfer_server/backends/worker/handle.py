@@ -151,7 +151,6 @@ class _Process:
         self._replies = select.poll()
         self._replies.register(self._requests, select.POLLIN)
         self._run_numbers = itertools.count()
-        self._used_bytes = 0
         self._loading_seconds = 0.0
         self.loaded: dict[Graph, Loader] = {}
         self.is_busy = False
@@ -168,7 +167,7 @@ class _Process:
         start, self.is_busy = monotonic(), True
         send_with_weights(self._requests, Code.LOAD, (id(graph), graph, loader))
         self._reply()
-        self._loading_seconds += monotonic() - start
+        self._loading_seconds = max(self._loading_seconds, monotonic() - start)
         self.loaded[graph] = loader
 
     def unload(self, graph: Graph) -> None:
@@ -180,15 +179,12 @@ class _Process:
         self, graph: Graph, loader: Loader, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None]
     ) -> list[Array]:
         self.load(graph, loader)
-        exchange, number = self._exchange, next(self._run_numbers)
-        slots, end = exchange.write(inputs, 0)
-        exchange.clear(end, self._used_bytes)
-        self._used_bytes = end
+        number = next(self._run_numbers)
+        slots, end = self._exchange.begin(inputs)
         self._send(Code.RUN, id(graph), number, slots, end)
         if limit := run_limit.get():
             self._wait(RunClock(limit), number)
-        slots, self._used_bytes = self._reply()
-        results = exchange.read(slots, self._used_bytes)
+        results = self._exchange.finish(*self._reply())
         for place, given in enumerate(outputs):
             if given:
                 given.array[...] = results[place]
@@ -227,5 +223,5 @@ class _Process:
             self._stops.send(b"%d" % number, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
             if self._replies.poll(_STOP_REPEAT_MILLISECONDS):
                 with suppress(Error, MemoryError):
-                    _, self._used_bytes = self._reply()
+                    self._exchange.finish(*self._reply())
                 return

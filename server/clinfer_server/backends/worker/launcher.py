@@ -49,7 +49,7 @@ class _ForkServer:
 
 
 class Launcher:
-    def __init__(self, memory_limit: int | None = None) -> None:
+    def __init__(self, memory_limit: int | None) -> None:
         self.memory_limit = memory_limit or memory.default_limit()
         self._fork_server: _ForkServer | None = None
         self._lock = threading.Lock()

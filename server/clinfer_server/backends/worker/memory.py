@@ -24,6 +24,8 @@ _CGROUPS = {
 """By controller, in version 2 and in version 1: the tree, and the file with a group's limit."""
 
 _libc = ctypes.CDLL(None)
+_most_data = 0
+"""In a worker: what it started with, and its limit."""
 
 
 def default_limit() -> int:
@@ -44,31 +46,30 @@ def _cgroup_limits() -> Iterator[int]:
 
 def confine(limit: int) -> None:
     """Let this process allocate `limit` more bytes, all zeros when allocated and overwritten when freed."""
+    global _most_data
     _libc.mallopt(_M_PERTURB, 0xFF)
     # One heap that keeps its pages from run to run, since a new page costs far more than clearing one.
     _libc.mallopt(_M_ARENA_MAX, 1)
     _libc.mallopt(_M_MMAP_MAX, 0)
     _libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    _limit_data(psutil.Process().memory_info().data + limit)
+    _most_data = psutil.Process().memory_info().data + limit
+    allow_threads(0)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a request must not be able to fill the disk
     with suppress(OSError):  # if the system runs out of memory, it ends a worker and not the server
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def allow_threads(count: int) -> None:
-    """The limit counts a thread's whole stack, of which little is ever used."""
+    """Make room for so many more. The limit counts a thread's whole stack, of which little is ever used."""
     stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
-    data, _ = resource.getrlimit(resource.RLIMIT_DATA)
-    _limit_data(data + count * (_STACK_IF_UNLIMITED if stack == resource.RLIM_INFINITY else stack))
+    stack = _STACK_IF_UNLIMITED if stack == resource.RLIM_INFINITY else stack
+    size = _most_data + stack * (psutil.Process().num_threads() - 1 + count)
+    _, most = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (size if most == resource.RLIM_INFINITY else min(size, most), most)
+    )
 
 
 def trim() -> None:
     """Give the heap's free pages back to the system."""
     _libc.malloc_trim(0)
-
-
-def _limit_data(size: int) -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(
-        resource.RLIMIT_DATA, (size if most == resource.RLIM_INFINITY else min(size, most), most)
-    )
