@@ -20,16 +20,16 @@ from clinfer_server.backends.opencl.ir.views import axis_of, replaced
 from clinfer_server.backends.opencl.operators.elementwise import absolute, ceil, floor, real, saturated
 from clinfer_server.backends.opencl.operators.padding import pixel
 from clinfer_server.backends.opencl.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.operators.wide_integers import excess_over, moved
 from clinfer_server.backends.opencl.target import Target
 
-_UINT64 = np.dtype(np.uint64)
 _MAX_EXACT_DENOMINATOR = 64
 _TIE = 1e-6
 """A coordinate this near to halfway would be halfway, but for the rounding of its scale."""
 _SLACK = 2.0**-49
 """The relative error of a coordinate in float64."""
 
-rint = partial(ex.apply, "rint")
+_rint = partial(ex.apply, "rint")
 
 
 @dataclass(frozen=True)
@@ -161,23 +161,6 @@ def _read_as(dtype: DType, x: Tensor, _: Shape, source: Shape) -> Expr:
     return ex.cast(x[source], dtype)
 
 
-def _excess_over(base: Tensor, old_base: Tensor, old_excess: Tensor, index: Shape, source: Shape) -> Expr:
-    """How far the value at `source` is above the base at `index`."""
-    a, b = old_base[source], base[index]
-    distance = ex.cast(ex.bits(ex.maximum(a, b), _UINT64) - ex.bits(ex.minimum(a, b), _UINT64), ex.FLOAT64)
-    return ex.where(a < b, -distance, distance) + old_excess[source]
-
-
-def _moved(base: Expr, excess: Expr) -> Expr:
-    """The 64-bit integer that is nearest to their sum, with ties to even."""
-    limits, odd = np.iinfo(base.dtype.name), ex.cast(base & 1, ex.FLOAT64)
-    change = rint(excess + odd) - odd
-    step, start = saturated(absolute(change), _UINT64), ex.bits(base, _UINT64)
-    lowest, highest = (ex.bits(ex.literal(end, base.dtype), _UINT64) for end in (limits.min, limits.max))
-    down, up = start - ex.minimum(step, start - lowest), start + ex.minimum(step, highest - start)
-    return ex.bits(ex.where(change < 0, down, up), base.dtype)
-
-
 def _whole(value: Expr) -> Size:
     return host.size_of(ex.cast(value, ex.INT64 if depends_on_request(value) else ex.INT32))
 
@@ -282,7 +265,7 @@ def resize(
     def coordinate(stretch: _Stretch, place: Expr) -> Expr:
         at = ex.where(stretch.rests, place, transform(stretch, place))
         # A scale's rounding must not mix in a neighbour that may differ by 2**64.
-        return ex.where(absolute(at - rint(at)) <= _SLACK * (at + 1), rint(at), at) if is_wide else at
+        return ex.where(absolute(at - _rint(at)) <= _SLACK * (at + 1), _rint(at), at) if is_wide else at
 
     def rounded(stretch: _Stretch, place: Size) -> Size:
         if repeats := _repeats(stretch, transformation, nearest_mode):
@@ -305,14 +288,13 @@ def resize(
         )
 
     def closest(stretch: _Stretch, place: Size) -> Size:
-        return pixel(rint(coordinate(stretch, stretch.real(place))), stretch.size)
+        return pixel(_rint(coordinate(stretch, stretch.real(place))), stretch.size)
 
     result, excess = x, views.full(x.shape, 0, dtype)
     for stretch in stretches:
         if is_wide:
-            # float64 cannot hold the values, so it holds how far each is from its closest element.
             old_base, result = result, _nearest(result, stretch, partial(closest, stretch))
-            excess = interpolated(stretch, excess.shape, partial(_excess_over, result, old_base, excess))
+            excess = interpolated(stretch, excess.shape, partial(excess_over, result, old_base, excess))
         elif smoothing:
             result = interpolated(stretch, result.shape, partial(_read_as, dtype, result))
         else:
@@ -321,7 +303,7 @@ def resize(
         return result
 
     def element(i: Shape) -> Expr:
-        value = _moved(result[i], excess[i]) if is_wide else result[i]
+        value = moved(result[i], excess[i]) if is_wide else result[i]
         filling = (
             saturated(ex.literal(extrapolation_value, dtype), x.dtype) if is_wide else extrapolation_value
         )
