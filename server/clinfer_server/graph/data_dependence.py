@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from clinfer_server.graph.graph import Graph, Node
 
-_ALL, _AFTER_THE_FIRST = slice(None), slice(1, None)
+_ALL, _AFTER_THE_FIRST, _NONE = slice(None), slice(1, None), slice(0)
 
 _DECIDING_INPUTS = {
     **dict.fromkeys(("ConstantOfShape", "NonMaxSuppression", "NonZero", "Range", "Unique"), _ALL),
     **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _ALL),
     **dict.fromkeys(("ImageDecoder", "StringNormalizer", "StringSplit"), _ALL),
-    **dict.fromkeys(("Expand", "Reshape", "Squeeze", "Tile", "Unsqueeze"), _AFTER_THE_FIRST),
+    **dict.fromkeys(("Expand", "Reshape", "Squeeze", "Tile", "Unpack", "Unsqueeze"), _AFTER_THE_FIRST),
     **dict.fromkeys(("Compress", "DynamicSlice", "Slice", "Split", "TopK"), _AFTER_THE_FIRST),
     **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Resize", "Upsample"), _AFTER_THE_FIRST),
     **dict.fromkeys(("SequenceAt", "SequenceErase", "SplitToSequence"), _AFTER_THE_FIRST),
@@ -20,14 +20,12 @@ _DECIDING_INPUTS = {
     "If": slice(1),
     # Microsoft's
     **dict.fromkeys(("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"), _ALL),
-    **dict.fromkeys(("BifurcationDetector", "DynamicTimeWarping", "Tokenizer"), _ALL),
-    **dict.fromkeys(("ExpandDims", "RelativePositionBias", "RemovePadding"), _AFTER_THE_FIRST),
-    **dict.fromkeys(("GroupQueryAttention", "SparseAttention"), slice(5, 9)),
-    "CropAndResize": slice(3, 4),
+    **dict.fromkeys(("DynamicTimeWarping", "Tokenizer"), _ALL),
+    **dict.fromkeys(("Attention", "MultiHeadAttention", "QAttention", "RotaryEmbedding"), _NONE),
+    **dict.fromkeys(("EmbedLayerNormalization", "GatherBlockQuantized", "QEmbedLayerNormalization"), _NONE),
 }
 """By operator, the inputs whose values decide an output's shape. A reduction's axes do too."""
 
-_KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
 
 
@@ -48,7 +46,7 @@ class _Taint:
 
     def follow(self, graph: Graph) -> None:
         for node in graph.nodes:
-            sources, deciding = list(node.reads), list(_deciding_inputs(node))
+            sources, deciding = list(node.reads), list(_deciding_inputs(node, graph))
             for body in node.subgraphs:
                 for place, name in enumerate(body.inputs):
                     self._derive(body, name, _sources_of_input(node, body, place))
@@ -71,11 +69,14 @@ class _Taint:
             self.shapes.add(name)
 
 
-def _deciding_inputs(node: Node) -> Sequence[str]:
-    if node.domain not in _KNOWN_DOMAINS:
-        return node.reads
-    default = _AFTER_THE_FIRST if node.op.startswith("Reduce") else slice(0)
-    return node.inputs[_DECIDING_INPUTS.get(node.op, default)]
+def _deciding_inputs(node: Node, graph: Graph) -> Sequence[str]:
+    if node.op in _DECIDING_INPUTS:
+        return node.inputs[_DECIDING_INPUTS[node.op]]
+    if node.domain in ("", "ai.onnx.ml"):
+        return node.inputs[_AFTER_THE_FIRST if node.op.startswith("Reduce") else _NONE]
+    # Other domains gain operators all the time, so any integer that could hold a size is taken for one.
+    types = ((name, graph.tensors[name].dtype if name in graph.tensors else None) for name in node.reads)
+    return [name for name, dtype in types if dtype is None or (dtype.kind in "iu" and dtype.itemsize > 2)]
 
 
 def _sources_of_input(node: Node, body: Graph, place: int) -> Sequence[str]:

@@ -1,6 +1,5 @@
 """Requests that name only imports, and so are checked and bound once however often they come."""
 
-import math
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -29,10 +28,13 @@ class Routine:
         self._is_in_place = bool(request.overlaps())
         self._results = {name: cast(Attachment, target).array for name, target in self.targets.items()}
         self._repeat: Callable[[], bool] | None = None
+        self._can_be_stopped = False
+        """A worker's run can, and a kernel cannot."""
 
     def run(self, request: Request) -> Outputs:
-        run_limit.set(RunLimit(math.inf, request.cancelled, request.deadline))
         repeat = None if self._is_in_place and request.may_expire else self._repeat
+        if self._can_be_stopped:
+            run_limit.set(RunLimit(cancelled=request.cancelled, deadline=request.deadline))
         request.exposed = self._outputs
         if not (repeat and self.network.profiler.passes_over() and repeat()):
             request.exposed = ()
@@ -59,6 +61,7 @@ class Routine:
     def _follow(self, request: Request) -> None:
         if request.ran_as:
             stage, plan = request.ran_as
+            self._can_be_stopped |= stage.backend.name != "opencl"
             self._repeat = stage.repeater(Request(self.values, self.targets), plan)
 
 

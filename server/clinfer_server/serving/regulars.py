@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from weakref import WeakValueDictionary
@@ -21,7 +21,7 @@ _QUICK_SECONDS = 300e-6
 _SLOW_RUNS_FORGIVEN = 3
 """On a busy machine any run can be slow now and then."""
 _KNOWN_FRAMES = 64
-_poll = ctypes.PyDLL(None).poll
+_poll: Callable[[object, int, int], int] = ctypes.PyDLL(None).poll
 """Unlike `select.poll`, it keeps the interpreter's lock, which a busy server would be slow to get back."""
 
 
@@ -73,7 +73,7 @@ class Regular(ABC):
 
     def has_hung_up(self) -> bool:
         """That is how a client cancels."""
-        return bool(_poll(self._hang_up, 1, 0) > 0)
+        return _poll(self._hang_up, 1, 0) > 0
 
     def answer_if_quick(self) -> bool:
         began = monotonic()

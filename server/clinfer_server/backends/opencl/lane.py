@@ -39,7 +39,8 @@ class Lane:
         self.user: int | None = None
         self.reserved: list[int] = []
         """The bytes of the arena, then of each port, that its smallest run needed. The rest is spare."""
-        context.spare.add(self)
+        self.spare = context.spare
+        self.spare.add(self)
 
     @property
     def device_bytes(self) -> int:
@@ -65,10 +66,15 @@ class Lane:
 
     def run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
         """`tensors` are the inputs, then the outputs."""
-        try:
-            return self._run(sized, tensors, input_count, timed)
-        except NoRoomError:  # no kernel has run yet
-            return self._context.spare.with_room(partial(self._run, sized, tensors, input_count, timed))
+        watched = self._context.watched
+        with self._in_use:
+            self.user = threading.get_ident()
+            watched.begin(sized.outline.workloads)
+            try:
+                return self._launch(sized, tensors, input_count, timed)
+            finally:
+                self.user = None
+                watched.end()
 
     @property
     def _buffers(self) -> list[Memory | None]:
@@ -82,16 +88,6 @@ class Lane:
     def _spare_slices(self) -> int:
         size = sum(memory.size for memory in self._slices)
         return size if size > max(self.reserved[1:], default=0) else 0
-
-    def _run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
-        with self._in_use:
-            self.user = threading.get_ident()
-            self._context.watched.begin(sized.outline.workloads)
-            try:
-                return self._launch(sized, tensors, input_count, timed)
-            finally:
-                self._context.watched.end()
-                self.user = None
 
     def _launch(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
         started = time.perf_counter_ns() if timed else 0
@@ -189,6 +185,8 @@ class Lanes:
                 self.made.append(lane)
             try:
                 return lane.run(sized, tensors, input_count, timed)
+            except NoRoomError:  # no kernel has run yet
+                return lane.spare.with_room(partial(lane.run, sized, tensors, input_count, timed))
             finally:
                 self._idle.append(lane)
         finally:

@@ -77,6 +77,14 @@ class Imported(Memory):
         super().__init__(context.wrap(array.reshape(-1).view("u1"), writable=array.flags.writeable))
         self.start, self.end = byte_bounds(array)
         self._address = c_void_p(self.start)
+        whole = self._span(array, 0)
+        self._write_all, self._read_all = (driver.enqueue_write, whole), (driver.enqueue_read, whole)
+
+    def write(self, array: Array, offset: int = 0) -> Transfer:
+        return self._write_all if array.nbytes == self.size else super().write(array, offset)
+
+    def read(self, array: Array) -> Transfer:
+        return self._read_all if array.nbytes == self.size else super().read(array)
 
     def _address_of(self, array: Array) -> c_void_p:
         return self._address
@@ -99,7 +107,7 @@ class Claims:
         if memory in self._own:
             return True
         for other in self._claimed.copy():
-            if other.start < memory.end and memory.start < other.end and other is not memory:
+            if other is not memory and other.start < memory.end and memory.start < other.end:
                 del self._claimed[memory]
                 return False
         self._own.append(memory)
