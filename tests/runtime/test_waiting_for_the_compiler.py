@@ -12,6 +12,7 @@ import clinfer
 from clinfer.descriptions import NetworkOptions
 from clinfer_server.runtime import Engine, Settings
 from tests.runtime.models import parse
+from tests.runtime.test_scheduling import busy, counts
 from tests.servers import wait_until
 
 BRANCHES = parse(
@@ -28,7 +29,7 @@ NEW = {"x": np.float32([[1, -2]]), "keep": np.array(False)}
 @pytest.fixture
 def engine():
     with closing(Engine(Settings(backends=("opencl",), queue_depth=2))) as engine:
-        engine.load("n", BRANCHES, NetworkOptions())
+        engine.load("n", BRANCHES, NetworkOptions(max_batch=4))
         yield engine
 
 
@@ -58,6 +59,25 @@ def test_a_deadline_or_a_cancellation_ends_the_wait(engine):
             engine.enqueue("n", NEW, cancelled=lambda: scheduler.queued == 1)
     assert (scheduler.queued, scheduler.running) == (0, 0)
     assert not any(engine.statistics().networks[0].workloads.values())
+
+
+def test_a_batch_never_waits_and_is_compiled_in_the_background(engine):
+    def release_when_all_wait():
+        wait_until(lambda: engine.statistics().specialising and not counts(engine).running)
+        served.append(engine.enqueue("n", KNOWN)["y"].tolist())
+        compiler.release()
+
+    served, compiler = [], compiler_of(engine)
+    compiler.acquire()
+    with busy(engine) as queue:
+        futures = [queue(NEW), queue(NEW)]
+        threading.Thread(target=release_when_all_wait).start()
+    assert (served, counts(engine).batches) == ([[[1, 2]]], 0)
+    wait_until(lambda: not engine.statistics().specialising)
+    with busy(engine) as queue:
+        futures += [queue(NEW), queue(NEW)]
+    assert [future.result()["y"].tolist() for future in futures] == [[[-1, 2]]] * 4
+    assert counts(engine).batches == 1
 
 
 def test_unloading_waits_for_a_request_that_is_compiling(engine):

@@ -163,9 +163,9 @@ class Scheduler:
 
     def _leave(self, turn: _Turn) -> None:
         with self._lock:
-            if self._away >= self._depth:
+            if self._away >= max(self._depth, 1):
                 raise ResourceExhaustedError(
-                    f"{self._depth} requests are waiting for the compiler, the limit; try again later"
+                    f"{self._away} requests are waiting for the compiler, the limit; try again later"
                 )
             turn.is_held = False
             self._away += 1

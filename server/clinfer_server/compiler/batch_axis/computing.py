@@ -18,7 +18,7 @@ def microsoft(ops: str) -> str:
     "Ceil Celu Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish",
     "Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu",
     "Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh",
-    "ThresholdedRelu Where Xor",
+    "ThresholdedRelu Where Xor BitCast Expm1 Log1p",
     microsoft("BiasGelu FastGelu Gelu QuickGelu"),
 )
 def _elementwise(step: Step) -> list[Fact]:
@@ -143,11 +143,15 @@ def _fourier(step: Step) -> list[Fact]:
     return step.follow({0: aligned(step[0].rank)}, renamed(step[0].rank, [*axes, -1]))
 
 
-@rule("MatMul")
+@rule("MatMul", microsoft("FusedMatMul"))
 def _matrix_product(step: Step) -> list[Fact]:
+    if step.attribute("transBatchA") or step.attribute("transBatchB"):
+        raise UnprovedError("has a form that no rule covers")
     a, b = step[0].rank, step[1].rank
     rows, columns = ["m"][: a - 1], ["n"][: b - 1]
-    operands = {0: [*aligned(a - 2), *rows, "k"], 1: [*aligned(b - 2), "k", *columns]}
+    left = ["k", *rows] if step.attribute("transA") else [*rows, "k"]
+    right = [*columns, "k"] if step.attribute("transB") else ["k", *columns]
+    operands = {0: [*aligned(a - 2), *left], 1: [*aligned(b - 2), *right]}
     return step.follow(operands, [*aligned(max(a, b) - 2), *rows, *columns], broadcasts=True)
 
 
@@ -199,13 +203,20 @@ def _spelt(term: str, ellipsis: Labels) -> list[Hashable]:
 
 
 def _by_signature(signature: str, step: Step) -> list[Fact]:
-    """An input with no labels is shared. "..." is the first input's other axes, and "*" as many new ones."""
+    """Labels as in Einsum, with "b" for the only axis that may be the batch. An input with none is shared.
+
+    "..." stands for the first input's other axes, "*" for as many new ones, and "_" for an input's own.
+    """
     terms, results = (side.split(",") for side in signature.split("->"))
-    span = step[0].rank - len(terms[0].replace("...", ""))
-    operands = {index: _spelt(term, aligned(span)) for index, term in enumerate(terms) if term}
+    span = max(step[0].rank - len(terms[0].strip("._")), 0)
+    operands = {}
+    for index, term in enumerate(terms):
+        if term and step.get(index):
+            own = [(index, axis) for axis in range(step[index].rank - len(term) + 1)]
+            operands[index] = [*term[:-1], *own] if "_" in term else _spelt(term, aligned(span))
     new = renamed(span, range(span))
     outputs = [_spelt(term.replace("*", "..."), new if "*" in term else aligned(span)) for term in results]
-    if any(step[i].axis not in (None, term.index("b")) for i, term in operands.items() if step.get(i)):
+    if any(step[i].axis not in (None, term.index("b")) for i, term in operands.items()):
         raise UnprovedError("works across the rows of the batch")
     return step.follow(operands, *outputs)
 
@@ -214,12 +225,17 @@ _SIGNATURES = {
     "b...->b*": "Conv ConvTranspose QLinearConv AveragePool LpPool MaxPool GlobalAveragePool GlobalLpPool "
     "GlobalMaxPool DepthToSpace SpaceToDepth",  # MaxPool's indices count the rows before, so it has no rule
     "b...->b...": "InstanceNormalization GroupNormalization LRN",
-    "bcyx,bhwp->bchw": "GridSample",
+    "b...,b_->b*": "GridSample",
+    "b...,,b_,,b_->b*": "DeformConv",
+    "bmn->b": "Det",
     "bti->bfkc": "STFT",
     "bf->bf": "ai.onnx.ml.Imputer ai.onnx.ml.Normalizer ai.onnx.ml.Scaler",
-    "bf->bn": "ai.onnx.ml.LinearRegressor ai.onnx.ml.SVMRegressor ai.onnx.ml.TreeEnsemble "
-    "ai.onnx.ml.TreeEnsembleRegressor",
+    "bf->bn": "ai.onnx.ml.ArrayFeatureExtractor ai.onnx.ml.LinearRegressor ai.onnx.ml.SVMRegressor "
+    "ai.onnx.ml.TreeEnsemble ai.onnx.ml.TreeEnsembleRegressor",
     "bf->b,bn": "ai.onnx.ml.LinearClassifier ai.onnx.ml.SVMClassifier ai.onnx.ml.TreeEnsembleClassifier",
+    "bt,bt,,,,,,bt,bt->bth,b,bth": microsoft("EmbedLayerNormalization"),
+    "bti,,,b_,xb_,b_->bth": microsoft("Attention"),
+    "bt_,b_,b_,,b_,b_,b_,b_->bth,bnsd,bnse": microsoft("MultiHeadAttention"),
     "bth,bth->bth,btx,btx,bth": microsoft("SkipLayerNormalization SkipSimplifiedLayerNormalization"),
 }
 for _signature, _ops in _SIGNATURES.items():

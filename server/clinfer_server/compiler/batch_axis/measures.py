@@ -117,6 +117,7 @@ def _maximum(*values: Size) -> Size | None:
 _ON_INTEGERS: dict[str, Callable[..., Size | None]] = {
     "Add": plus,
     "Sub": lambda a, b: plus(a, b * -1),
+    "Neg": lambda a: a * -1,
     "Mul": lambda a, b: a * b,
     "Div": _divide,
     "Equal": _equal,
@@ -167,6 +168,12 @@ def _expand(step: Step, x: Array) -> Array:
     return np.broadcast_to(x, _check_small(np.broadcast_shapes(x.shape, tuple(step.integers(1, "sizes")))))
 
 
+def _range(step: Step, _: Array) -> Array:
+    numbers = range(*(step.integers(index, "bounds")[0] for index in range(3)))
+    _check_small((len(numbers),))
+    return np.array(numbers, object)
+
+
 def _product(step: Step, x: Array) -> Array:
     if x.ndim != 1 or step[0].dtype not in _INTEGERS or step.attribute("noop_with_empty_axes"):
         raise UnprovedError("computes with the size of the batch")
@@ -188,5 +195,6 @@ _MOVES: dict[str, Callable[[Step, Array], Array | list[Array]]] = {
     "Split": _split,
     "Expand": _expand,
     "ConstantOfShape": _fill,
+    "Range": _range,
     "ReduceProd": _product,
 }
