@@ -29,7 +29,7 @@ class Rehearser:
         made = Request({}, {}, counted=False)
         for name, value in request.values.items():
             made.values[name] = attachment = stand_in(value.dtype, value.shape)
-            attachment.array.fill(sample_value(self._graph, name))
+            attachment.array[...] = sample_value(self._graph, name)
         for name, target in request.targets.items():
             assert isinstance(target, Attachment)
             made.targets[name] = stand_in(target.dtype, target.shape)
