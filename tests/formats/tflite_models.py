@@ -122,7 +122,12 @@ def run_litert(model, *, delegate=False):
     for detail, value in zip(interpreter.get_input_details(), model.feeds, strict=True):
         interpreter.set_tensor(detail["index"], value)
     interpreter.invoke()
-    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+    return [  # LiteRT cannot hand out an empty tensor
+        interpreter.get_tensor(each["index"])
+        if all(each["shape"])
+        else np.zeros(each["shape"], each["dtype"])
+        for each in interpreter.get_output_details()
+    ]
 
 
 def run_translated(model):

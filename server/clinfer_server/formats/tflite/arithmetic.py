@@ -87,8 +87,9 @@ def _floor_mod(call: Call) -> Value:
 
 def _select(call: Call) -> Value:
     condition = call[0]
-    # A vector chooses whole rows.
-    if call.rank(0) == 1 < call.rank(1):
+    if call.tensor(0).shape == (1,):
+        condition = call.b.reshape(condition, [])
+    elif call.rank(0) == 1 < call.rank(1):  # a vector chooses whole rows
         condition = call.b.op("Unsqueeze", condition, int64(range(1, call.rank(1))))
     return call.b.op("Where", condition, call[1], call[2])
 
@@ -111,7 +112,17 @@ def _reduction(op: str, call: Call) -> Value:
     axes = call.vector(1)
     if isinstance(axes, np.ndarray):
         axes = np.unique(np.where(axes < 0, axes + call.rank(0), axes))
-    return call.b.op(op, call[0], axes, keepdims=int(call.options["KeepDims"]), noop_with_empty_axes=1)
+    y = call.b.op(op, call[0], axes, keepdims=int(call.options["KeepDims"]), noop_with_empty_axes=1)
+    x = call.tensor(0)
+    reduced = axes.tolist() if isinstance(axes, np.ndarray) else range(len(x.shape))
+    may_be_empty = any(not size for axis, size in enumerate(x.shape) if axis in reduced)
+    if may_be_empty and op in ("ReduceMax", "ReduceMin") and x.dtype.kind == "f":
+        # Of no elements, TFLite gives the type's last finite number, and ONNX an infinity.
+        limits = np.finfo(x.dtype)
+        return call.b.op(
+            op.removeprefix("Reduce"), y, call.number(limits.min if op == "ReduceMax" else limits.max)
+        )
+    return y
 
 
 def _arg_extreme(op: str, call: Call) -> Value:

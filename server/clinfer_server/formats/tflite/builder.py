@@ -39,6 +39,9 @@ _ON_SMALL_INTEGERS: dict[str, Callable[..., Any]] = {
     "Sub": np.subtract,
     "Mul": np.multiply,
     "Equal": np.equal,
+    "Less": np.less,
+    "And": np.logical_and,
+    "ReduceSum": lambda values: values.sum(keepdims=True),
     "Where": np.where,
     "Gather": lambda data, indices, axis=0: np.take(data, indices, axis),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
@@ -140,8 +143,8 @@ class Builder:
         if isinstance(value, np.ndarray) and isinstance(target, np.ndarray):
             return value.reshape(target)
         # In TFLite a 0 is a size, where ONNX would by default copy the input's.
-        is_empty = isinstance(target, np.ndarray) and not target.all()
-        return self.op("Reshape", value, target, **({"allowzero": 1} if is_empty else {}))
+        has_no_zero = isinstance(target, np.ndarray) and target.all()
+        return self.op("Reshape", value, target, **({} if has_no_zero else {"allowzero": 1}))
 
     def vector(self, parts: Iterable[Value | int]) -> Value:
         """Sizes, given as numbers and as one-element tensors, in one tensor."""

@@ -158,7 +158,7 @@ class _Parser:
         signature = self._numbers(table.ShapeSignatureAsNumpy()) or sizes
         shape = tuple(None if size < 0 else size for size in signature)
         limits.check_shape(name, shape)
-        data = self._constant(table, name, kind, sizes)
+        data = self._constant(table, name, kind, sizes, is_empty=0 in shape and None not in shape)
         quantization = (
             self._quantization(table.Quantization(), _DTYPES[kind], sizes) if "INT" in kind else None
         )
@@ -166,14 +166,16 @@ class _Parser:
             name, _DTYPES[kind], shape if data is None else sizes, quantization, data, table.IsVariable()
         )
 
-    def _constant(self, table: Any, name: str, kind: str, shape: tuple[int, ...]) -> Array | None:
+    def _constant(
+        self, table: Any, name: str, kind: str, shape: tuple[int, ...], *, is_empty: bool
+    ) -> Array | None:
         buffer = self._buffers[table.Buffer()]
         # A model over 2 GB keeps its buffers after the flatbuffer.
         if buffer.Offset() > 1:
             raw = np.frombuffer(self._data, np.uint8, buffer.Size(), buffer.Offset())
         else:
             raw = _vector(buffer.DataAsNumpy())
-        if not raw.size and 0 not in shape:
+        if not raw.size and not is_empty:
             return None
         limits.check_shape(name, shape)
         if kind == "INT4" or table.Sparsity():

@@ -1,9 +1,11 @@
 """Operators that move elements or make tensors, and compute nothing."""
 
+import math
+
 import numpy as np
 import tflite
 
-from clinfer_server.formats.tflite.builder import Quantized, Value, int64
+from clinfer_server.formats.tflite.builder import Builder, Quantized, Value, int64
 from clinfer_server.formats.tflite.call import Call, Translation
 
 _END = np.iinfo(np.int32).max
@@ -40,14 +42,20 @@ def _split(call: Call) -> list[Value]:
 
 
 def _split_by_sizes(call: Call) -> list[Value]:
-    sizes, [axis] = call.ints(1), call.ints(2)
-    total = call.b.vector([call.sizes(0)[axis]])
-    rest = call.b.op("Sub", total, int64([sum(size for size in sizes if size != -1)]))
-    split = call.b.vector(rest if size == -1 else size for size in sizes)
-    return call.b.multi_op("Split", call[0], split, outputs=len(sizes), axis=axis)
+    b, sizes, [axis] = call.b, call.indices(1), call.ints(2)
+    if not isinstance(sizes, np.ndarray) or -1 in sizes:
+        # The sum counts the -1 too.
+        rest = b.op("Sub", b.vector([call.sizes(0)[axis]]), b.op("Add", b.op("ReduceSum", sizes), int64(1)))
+        if isinstance(sizes, np.ndarray):
+            sizes = b.vector(rest if size == -1 else size for size in sizes.tolist())
+        else:
+            sizes = b.op("Where", b.op("Equal", sizes, int64(-1)), rest, sizes)
+    return b.multi_op("Split", call[0], sizes, outputs=len(call.operator.outputs), axis=axis)
 
 
 def _slice(call: Call) -> Value:
+    if call.tensor(1).shape == (0,):  # of a scalar
+        return call[0]
     b, starts, sizes = call.b, call.indices(1), call.indices(2)
     ends = b.op("Where", b.op("Equal", sizes, int64(-1)), int64(_END), b.op("Add", starts, sizes))
     return b.op("Slice", call[0], starts, ends)
@@ -68,11 +76,24 @@ def _strided_slice(call: Call) -> Value:
         x = b.op("Unsqueeze", x, axes[new])
 
     starts, ends = call.indices(1), call.indices(2)
-    if call.options["Offset"]:
-        ends = b.op("Add", starts, ends)
     steps = np.where(shrink, 1, steps)
+    backwards = (steps < 0) & ~from_start
+    if call.options["Offset"] or backwards.any():
+        sizes = call.sizes(0)
+        for axis in axes[new]:
+            sizes.insert(axis, 1)
+        lengths = b.vector(
+            1 if skipped else sizes[axis] for axis, skipped in zip(axes, ellipsis, strict=True)
+        )
+        first = b.op("Add", starts, b.op("Where", b.op("Less", starts, int64(0)), lengths, int64(0)))
+    if call.options["Offset"]:
+        ends = b.op("Add", first, ends)
+        ends = b.op("Where", b.op("Less", ends, int64(0)), int64(-_END), ends)
     starts = b.op("Where", from_start, np.where(steps > 0, 0, _END), starts)
     ends = b.op("Where", to_end, np.where(steps > 0, _END, -_END), ends)
+    if backwards.any():
+        # From before the start, TFLite takes nothing, and ONNX would take the first element.
+        ends = b.op("Where", b.op("And", backwards, b.op("Less", first, int64(0))), int64(0), ends)
     after = b.op("Where", b.op("Equal", starts, int64(-1)), int64(_END), b.op("Add", starts, int64(1)))
     ends = b.op("Where", shrink, after, ends)
     [sliced] = np.nonzero(~(ellipsis | new))
@@ -99,31 +120,36 @@ def _mirror_pad(call: Call) -> Value:
     return x
 
 
+def _quotient(b: Builder, size: Value | int, divisor: int) -> Value:
+    size = b.vector([size])
+    return size // divisor if isinstance(size, np.ndarray) else b.op("Div", size, int64(divisor))
+
+
 def _space_to_batch(call: Call) -> Value:
     b, blocks, sizes = call.b, call.ints(1), call.sizes(0)
     pairs = np.zeros((len(sizes), 2), np.int64)
     pairs[1 : 1 + len(blocks)] = int64(call.ints(2)).reshape(-1, 2)
     counts = [
-        (size + extra) // block
-        if isinstance(size, int)
-        else b.op("Div", b.op("Add", size, int64(extra)), int64(block))
+        _quotient(b, b.op("Add", b.vector([size]), int64(extra)), block)
         for size, extra, block in zip(sizes[1:], pairs.sum(1).tolist()[1:], blocks, strict=False)
     ]
     rest, end = sizes[1 + len(blocks) :], 1 + 2 * len(blocks)
     split = [each for pair in zip(counts, blocks, strict=True) for each in pair]
-    x = b.reshape(b.op("Pad", call[0], pairs.T.ravel()), b.vector([-1, *split, *rest]))
+    x = b.reshape(b.op("Pad", call[0], pairs.T.ravel()), b.vector([sizes[0], *split, *rest]))
     x = b.transpose(x, (*range(2, end, 2), 0, *range(1, end, 2), *range(end, end + len(rest))))
-    return b.reshape(x, b.vector([-1, *counts, *rest]))
+    batch = b.op("Mul", b.vector(sizes[:1]), int64(math.prod(blocks)))
+    return b.reshape(x, b.vector([batch, *counts, *rest]))
 
 
 def _batch_to_space(call: Call) -> Value:
-    b, blocks, sizes = call.b, call.ints(1), call.sizes(0)[1:]
+    b, blocks, (images, *sizes) = call.b, call.ints(1), call.sizes(0)
+    batch = _quotient(b, images, math.prod(blocks))
     count, crops = len(blocks), int64(call.ints(2)).reshape(-1, 2)
-    x = b.reshape(call[0], b.vector([*blocks, -1, *sizes]))
+    x = b.reshape(call[0], b.vector([*blocks, batch, *sizes]))
     interleaved = (each for axis in range(count) for each in (count + 1 + axis, axis))
     x = b.transpose(x, (count, *interleaved, *range(2 * count + 1, count + 1 + len(sizes))))
     grown = b.op("Mul", b.vector(sizes), int64(blocks + [1] * (len(sizes) - count)))
-    x = b.reshape(x, b.vector([-1, grown]))
+    x = b.reshape(x, b.vector([batch, grown]))
     return b.op(
         "Slice", x, crops[:, 0], np.where(crops[:, 1], -crops[:, 1], _END), int64(range(1, count + 1))
     )

@@ -161,6 +161,8 @@ def _padded(call: Call, x: Value, index: int, axes: Sequence[int], fill: Value |
 
 
 def _pad(call: Call) -> Value:
+    if call.tensor(1).shape == (0, 2):  # of a scalar
+        return call[0]
     fill = call.b.reshape(call[2], []) if call.has(2) else None
     if call.rank(0) != 4:
         return _padded(call, call[0], 1, range(call.rank(0)), fill)
