@@ -3,12 +3,13 @@
 Each scan output is then empty, with the other sizes that a first turn would have given it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from clinfer.errors import InvalidModelError
 from clinfer.tensor_info import Array, Dimension, TensorInfo
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.declarations import as_declared
@@ -55,7 +56,8 @@ class _Speller:
     def _loop(self, node: Node, body: Graph) -> list[Node]:
         carried = node.inputs[2:]
         counters = [self._tensors[name].shape if name in self._tensors else () for name in body.inputs[:2]]
-        turn = self._first_turn(body, [*counters, *map(self._open_shape, carried)])[1 + len(carried) :]
+        pairs = zip(body.inputs[2:], body.outputs[1:], strict=False)
+        turn = self._first_turn(body, [*counters, *map(self._open_shape, carried)], pairs)[1 + len(carried) :]
         outputs, nodes = list(node.outputs), list[Node]()
         for place, (name, result) in enumerate(zip(node.outputs[len(carried) :], turn, strict=False)):
             if name and result:
@@ -79,7 +81,8 @@ class _Speller:
         lengths = [shape and shape.pop(axis) for shape, axis in zip(shapes, axes, strict=True)]
         if any(isinstance(length, int) and length for length in lengths):
             return [node]
-        turn = self._first_turn(body, [*map(self._open_shape, states), *shapes])[len(states) :]
+        pairs = zip(body.inputs[: len(states)], body.outputs, strict=False)
+        turn = self._first_turn(body, [*map(self._open_shape, states), *shapes], pairs)[len(states) :]
         if None in turn or len(states) + len(turn) != len(node.outputs):
             return [node]
         nodes, empty = list[Node](), list[Node]()
@@ -96,19 +99,24 @@ class _Speller:
         return nodes
 
     def _open_shape(self, name: str) -> list[Dimension] | None:
-        """The tensor's shape, with a name of its own for each open size."""
+        """The tensor's shape, with a name in `_origins` for each open size."""
         info = self._tensors.get(name)
         if info is None or info.shape is None:
             return None
         shape = list(info.shape)
         for axis, size in enumerate(info.shape):
-            if not isinstance(size, int):
+            if not isinstance(size, int) and size not in self._origins:
                 shape[axis] = symbol = f"{name}[{axis}]"
                 self._origins[symbol] = name, axis
         return shape
 
-    def _first_turn(self, body: Graph, shapes: Sequence[_Shape | None]) -> list[TensorInfo | None]:
-        """The body's results, as declared where inference cannot tell. None if neither gives a rank."""
+    def _first_turn(
+        self, body: Graph, shapes: Sequence[_Shape | None], carried: Iterable[tuple[str, str]]
+    ) -> list[TensorInfo | None]:
+        """The body's results, as declared where inference cannot tell. None if neither gives a rank.
+
+        `carried` pairs each carried value's input with its output.
+        """
         constants = {name: self._constants[name] for name in body.captures if name in self._constants}
         given = dict(zip(body.inputs, shapes, strict=False))
         given |= {name: self._open_shape(name) for name in body.captures if name not in constants}
@@ -123,7 +131,14 @@ class _Speller:
             constants={**body.constants, **constants},
             tensors={**body.tensors, **tensors},
         )
-        found = infer_tensors(alone).tensors
+        # A scan output has one shape in all turns, so a carried value that it is made from has too.
+        steady = {
+            after: _open_sizes(tensors[before], after) for before, after in carried if before in tensors
+        }
+        try:
+            found = infer_tensors(alone, assuming=steady).tensors
+        except InvalidModelError:
+            found = body.tensors
         infos = (found.get(name) for name in body.outputs)
         described = (info and as_declared(info, self._whole) for info in infos)
         return [info if info and info.shape is not None else None for info in described]
@@ -167,3 +182,9 @@ class _Speller:
     def _emit(self, nodes: list[Node], op: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(Node(name := self._names.fresh("no_turn"), op, inputs, (name,), attributes))
         return name
+
+
+def _open_sizes(info: TensorInfo, name: str) -> TensorInfo:
+    """The tensor under another name, with only its rank and the names of its open sizes."""
+    shape = info.shape and tuple(size if isinstance(size, str) else None for size in info.shape)
+    return TensorInfo(name, info.dtype, shape)
