@@ -73,23 +73,36 @@ def write_verified(writer: KernelWriter, variant: int) -> Grid:
 
 
 def _verify(writer: KernelWriter, anchor: VerifiedMap, places: Sequence[ex.Substituter]) -> None:
-    results = [at(writer.job.sketch.values[anchor]) for at in places]
-    names = [writer.let(c_type(each.dtype, writer.width), writer.vector(each), "sum") for each in results]
+    # The magnitude goes first, since the results would otherwise wait for it in registers.
     check, first = anchor.check, places[0]
     peak = _greatest_lane(writer, first(check.magnitude * check.inverse_unit))
+    results = [at(writer.job.sketch.values[anchor]) for at in places]
+    names = [writer.let(c_type(each.dtype, writer.width), writer.vector(each), "sum") for each in results]
     least = peak * (1 / _MOST_CANCELLATION) * first(check.unit)
+    sizes = [ex.apply("fabs", result) for result in results]
 
-    def passes(at: ex.Substituter, result: Expr) -> str:
-        is_large = ex.apply("fabs", result) > least
+    def is_large(size: Expr) -> str:
+        return f"{'ANY' * writer.varies(size > least)}({writer.value(size > least)})"
+
+    def passes(at: ex.Substituter, size: Expr) -> str:
         inside = (ex.within(at.size(axis.index), axis.extent) for axis in anchor.tiled_axes)
-        is_unused = ~reduce(Expr.__and__, inside, ex.TRUE)
-        return f"({writer.value(is_unused)} | {'ANY' * writer.varies(is_large)}({writer.value(is_large)}))"
+        return f"({writer.value(~reduce(Expr.__and__, inside, ex.TRUE))} | {is_large(size)})"
 
-    is_accurate = " & ".join(map(passes, places, results))
-    with writer.block(f"if (UNLIKELY(!({is_accurate}) && {writer.value(peak)} != 0))"):
+    # Nearly always, one lane has large results all over the tile, and that is quicker to see.
+    with (
+        writer.block(f"if (UNLIKELY(!{is_large(_least(sizes))} && {writer.value(peak)} != 0))"),
+        writer.block(f"if (!({' & '.join(map(passes, places, sizes))}))"),
+    ):
         _sum_directly(writer, anchor, places, names)
     for result, name in zip(results, names, strict=True):
         writer.assume(result, name)
+
+
+def _least(values: Sequence[Expr]) -> Expr:
+    if len(values) == 1:
+        return values[0]
+    a, b = _least(values[::2]), _least(values[1::2])
+    return ex.where(b < a, b, a)
 
 
 def _greatest_lane(writer: KernelWriter, magnitude: Expr) -> Expr:
