@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import onnx
 
 from clinfer.errors import CancelledError, InvalidArgumentError
 from clinfer.tensor_info import Array
@@ -36,9 +37,15 @@ def _evaluator_type() -> Any:
     return Stoppable
 
 
+def _preload() -> None:
+    """ONNX builds its table of operators on first use. Workers inherit it from this."""
+    _evaluator_type()
+    onnx.defs.has("Identity")
+
+
 class ReferenceBackend(HostBackend):
     name = "reference"
-    library = Library("NumPy", _evaluator_type)
+    library = Library("NumPy", _preload)
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         if schema_of(node, graph.opsets) is None:

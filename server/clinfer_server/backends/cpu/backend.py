@@ -27,7 +27,7 @@ _KEPT_TRIALS = 256
 
 class CpuBackend(HostBackend):
     name = "cpu"
-    library = Library("ONNX Runtime", session.import_library)
+    library = Library("ONNX Runtime", session.preload)
 
     def __init__(self, launcher: Launcher) -> None:
         super().__init__(launcher)

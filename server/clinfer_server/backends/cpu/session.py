@@ -1,4 +1,4 @@
-"""A subgraph in ONNX Runtime. Whatever here calls `import_library` runs only in a worker."""
+"""A subgraph in ONNX Runtime. Whatever here calls `_ort` runs only in a child process."""
 
 import os
 import re
@@ -8,14 +8,16 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from clinfer.errors import Error, InvalidArgumentError
-from clinfer.tensor_info import Array, DType
+from clinfer.tensor_info import Array, DType, TensorInfo
 from clinfer_server.backends.cpu.guards import Guarded
 from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.backends.worker.memory import allow_threads
 from clinfer_server.compiler.empty_loops import spell_empty_loops
 from clinfer_server.compiler.loops import explicit_loops
-from clinfer_server.graph import Graph
+from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import to_model, to_tensor
 
 _FATAL_ONLY = 4
@@ -30,7 +32,7 @@ _NOISE = re.compile(
 
 
 @cache
-def import_library() -> ModuleType:
+def _ort() -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -41,8 +43,18 @@ def import_library() -> ModuleType:
 
 @cache
 def newest_opset() -> int:
-    kernels = import_library().capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+    kernels = _ort().capi.onnxruntime_pybind11_state.get_all_opkernel_def()
     return max(int(kernel.version_range[0]) for kernel in kernels if not kernel.domain)
+
+
+@cache
+def preload() -> None:
+    """ONNX and ONNX Runtime build their tables of operators on first use. Workers inherit them from this."""
+    tensors = {name: TensorInfo(name, np.dtype(np.float32), ()) for name in "xy"}
+    graph = Graph(
+        (Node("copy", "Identity", ("x",), ("y",)),), ("x",), ("y",), {}, tensors, {"": _OLDEST_OPSET}
+    )
+    Session(graph, Setup(1, frozenset(), has_empty=False)).run([np.zeros((), np.float32)])
 
 
 def trial(model: bytes) -> str | None:
@@ -88,10 +100,11 @@ class Setup:
 class Session:
     def __init__(self, graph: Graph, setup: Setup) -> None:
         self._graph = graph
-        self._run_options = import_library().RunOptions()
+        self._run_options = _ort().RunOptions()
         guarded = Guarded(spell_empty_loops(graph), setup.may_be_empty, starts_as_zeros=setup.has_empty)
         self._failures = guarded.failures
-        allow_threads(setup.threads - 1)
+        if setup.threads > 1:
+            allow_threads(setup.threads - 1)
         try:
             model, self._weights = _serialised(relabelled(explicit_loops(guarded.graph), newest_opset()))
             self._session = _open(
@@ -133,7 +146,7 @@ def _open(model: bytes, weights: Mapping[str, Any], *, threads: int, reuses_memo
 
     `reuses_memory` lets a tensor take the place of an earlier one of the same run, with no clearing between.
     """
-    options = import_library().SessionOptions()
+    options = _ort().SessionOptions()
     if weights:
         options.add_external_initializers(list(weights), list(weights.values()))
     options.intra_op_num_threads = threads
@@ -141,7 +154,7 @@ def _open(model: bytes, weights: Mapping[str, Any], *, threads: int, reuses_memo
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = options.enable_mem_reuse = reuses_memory
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return import_library().InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    return _ort().InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
 
 
 def _serialised(graph: Graph) -> tuple[bytes, dict[str, Any]]:
@@ -157,7 +170,7 @@ def _serialised(graph: Graph) -> tuple[bytes, dict[str, Any]]:
         stub.CopyFrom(to_tensor(name, value, weights=False))
         stub.data_location = stub.EXTERNAL
         stub.external_data.add(key="location", value="memory")
-    weights = {name: import_library().OrtValue.ortvalue_from_numpy(value) for name, value in large.items()}
+    weights = {name: _ort().OrtValue.ortvalue_from_numpy(value) for name, value in large.items()}
     return model.SerializeToString(), weights
 
 

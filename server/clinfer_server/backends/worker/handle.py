@@ -37,7 +37,7 @@ _STOP_REPEAT_MILLISECONDS = 10
 class Library:
     name: str
     preload: Callable[[], object]
-    """Imports it."""
+    """Imports it and does its one-time work, in the fork server. It must start no thread."""
 
 
 Loader = Callable[[Graph], Program]
