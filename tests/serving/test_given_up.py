@@ -1,9 +1,12 @@
 """A request that timed out or was cancelled spoils no later result, and cleared memory is quiet."""
 
 import asyncio
+import itertools
 import random
 import signal
-from contextlib import contextmanager, suppress
+import socket
+import threading
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing import shared_memory
 
 import grpc
@@ -122,6 +125,7 @@ def test_a_late_run_delivers_nothing_of_inputs_that_were_rewritten(caller):
         io.inputs["x"][...] = SLOW
         cancel_while_running(io.submit, count)
         io.inputs["x"][...] = 2
+        wait_until(lambda: not count())
     assert io.outputs["y"].item() in (0, len(SLOW) ** 2)  # the second if it ended just before the cancel
 
 
@@ -164,6 +168,47 @@ def test_timeouts_at_any_moment_with_asyncio(mapping, transport):
                 assert result.array == -turn
 
     asyncio.run(main())
+
+
+@contextmanager
+def delaying(server):
+    """The address of a proxy to the server, and a lock that holds up its first connection."""
+    lock = threading.Lock()
+
+    def pump(source, sink, gate):
+        with suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                with gate:
+                    sink.sendall(data)
+
+    def accept():
+        with suppress(OSError):
+            for gate in itertools.chain([lock], itertools.repeat(nullcontext())):
+                near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", server.port))
+                for ends in ((near, far, gate), (far, near, nullcontext())):
+                    threading.Thread(target=pump, args=ends, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}", lock
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_request_that_the_network_delays_past_a_later_one_never_runs(mapping):
+    with (
+        delaying(mapping) as (address, held_back),
+        clinfer.connect(address, transport="grpc") as slow,
+        clinfer.connect(address) as other,
+    ):
+        first, later = slow.network("negate"), other.network("negate")
+        result = other.shared_tensor((1, 1), "float32")
+        outs = later.import_outputs({"y": result})
+        with held_back:
+            with pytest.raises(clinfer.DeadlineExceededError):
+                first.run({"x": [[100]]}, outs, timeout=0.2)
+            later.run({"x": [[7]]}, outs)
+        first.run({"x": [[0]]})
+        assert result.array == -7
 
 
 def test_a_stream_can_be_cancelled_before_it_arrives(mapping):

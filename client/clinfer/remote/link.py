@@ -100,6 +100,7 @@ class Link:
         try:
             yield self._stub
         except grpc.RpcError as error:
+            self.check_usable()
             raise status.from_rpc_error(error, self.address) from None
         except (TypeError, ValueError) as error:  # from protobuf, or from a channel that was just closed
             self.check_usable()

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from time import monotonic, sleep
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from clinfer.connection import Outputs
 from clinfer.errors import CancelledError, DeadlineExceededError, Error, UnavailableError
@@ -22,6 +23,11 @@ from clinfer.wire.frames import ENQUEUE_WORKLOAD
 _LONGEST_TIMEOUT = 1e9
 _RETRY_PAUSES = (0, 0.05, 0.15, 0.3, 0.5)
 """Seconds. They add up to about what a load balancer needs to notice that a replica is gone."""
+_lost_streams: WeakValueDictionary[str, set[str]] = WeakValueDictionary()
+"""By address, the keys of streams that left a request unanswered, whichever client had them.
+
+The server may not know yet, and could run that request after a later one.
+"""
 
 
 class Lane(Protocol):
@@ -49,8 +55,7 @@ class LanePool:
         self._check_usable = check_usable
         self._watchdog = Watchdog()
         self.idle: list[Lane] = []
-        self.lost_streams: set[str] = set()
-        """By key. The server may not know yet, and could run a request of theirs after a later one."""
+        self.lost_streams = _lost_streams.setdefault(address, set())
 
     def exchange(
         self,

@@ -25,6 +25,8 @@ Moved = tuple[int, int, int, int]
 _HOT_RUNS = 32
 _SMALLEST_SHARED_BORDER = 64 << 10
 """A smaller tensor is copied: that costs less than keeping imported memory for it."""
+_LARGEST_SHARED_BORDER = 16 << 20
+"""So is a larger one, since that memory is kept until the network is unloaded."""
 
 
 class Stage:
@@ -218,7 +220,8 @@ class Stage:
         )
 
     def _border_memory(self, scratch: Scratch, name: str, dtype: DType, shape: Shape) -> Attachment | None:
-        if dtype.hasobject or math.prod(shape) * dtype.itemsize < _SMALLEST_SHARED_BORDER:
+        size = math.prod(shape) * dtype.itemsize
+        if dtype.hasobject or not _SMALLEST_SHARED_BORDER <= size < _LARGEST_SHARED_BORDER:
             return None
         attachment = scratch.take(name, dtype, shape)
         return None if attachment.copy_reason(self.backend) else attachment
