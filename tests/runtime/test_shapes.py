@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from clinfer import InvalidModelError
+from clinfer import InvalidModelError, TensorInfo
 from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from tests import onnx_text
@@ -161,6 +161,19 @@ def test_a_declared_rank_is_shown_and_decides_nothing(load, outputs, values, sha
     with network.bind({"x": x.shape}) as io:
         io.inputs["x"][...] = x
         np.testing.assert_array_equal(io.run()["y"], expected, strict=True)
+
+
+@pytest.mark.parametrize("branch", ["(k) { k = Constant<value_floats=[1.0, 2.0]>() }", "(x) { }"])
+def test_a_branch_may_give_a_constant_or_a_captured_tensor(branch):
+    text = f"""(float[2] x, bool c) => (y) {{
+        a = If(c) <then_branch = t () => {branch}, else_branch = e () => (b) {{ b = Neg(x) }}>;
+        y = Abs(a) }}"""
+    assert read_model(parse(text)).tensors["y"] == TensorInfo("y", np.dtype(np.float32), (2,))
+
+
+def test_a_declared_type_is_passed_on_where_a_rule_gives_none():
+    text = "(string[] x) => (y) <int64[9] n> { words, n = StringSplit(x); y = Neg(n) }"
+    assert read_model(parse(text, 20)).tensors["y"].dtype == np.int64
 
 
 def test_an_output_has_the_rank_that_its_branches_declare(load):

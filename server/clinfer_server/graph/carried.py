@@ -38,7 +38,7 @@ class CarriedShapes:
             name: replace(info, name=name)
             for value, info in self._assumed.items()
             for name in (value.before_turn, value.final)
-            if name
+            if name and info.shape is not None
         }
 
     def revise(self, found: Mapping[str, TensorInfo]) -> bool:

@@ -1,7 +1,9 @@
 """Types and shapes of a graph's tensors, by ONNX's inference rules."""
 
 import copy
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +18,7 @@ from clinfer_server.graph.from_onnx import element_type, tensor_info
 from clinfer_server.graph.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import graphs_in, has_inference, to_model, to_type
 from clinfer_server.graph.stand_ins import UNKNOWN, stand_ins
-from clinfer_server.graph.structure import with_subgraphs
+from clinfer_server.graph.structure import walk, with_subgraphs
 
 _LONGEST_TRACED_VECTOR = 100_000
 _STAND_IN_OPSET = 14
@@ -30,7 +32,10 @@ def infer_tensors(graph: Graph, assuming: Mapping[str, TensorInfo] | None = None
     Of what was said about other tensors, only the element type is kept, and only where no rule gives one:
     files often declare the shapes of the one input size that they were exported with.
     """
-    bare = replace(_undeclared(graph, inputs=graph.inputs), opsets={"": _STAND_IN_OPSET, **graph.opsets})
+    copies = (f"{__name__}.copy{number}" for number in itertools.count())
+    bare = replace(
+        _undeclared(graph, copies, inputs=graph.inputs), opsets={"": _STAND_IN_OPSET, **graph.opsets}
+    )
     model = to_model(bare, weights=False)
     model.graph.input.add(name=UNKNOWN.name, type=to_type(UNKNOWN))
     use_better_rules(model, bare.opsets[""])
@@ -38,13 +43,17 @@ def infer_tensors(graph: Graph, assuming: Mapping[str, TensorInfo] | None = None
     names, carried = size_names(graph), CarriedShapes(graph)
 
     def infer(assumptions: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
-        given = {**(assuming or {}), **{n: info for n, info in assumptions.items() if info.shape is not None}}
+        given = {**(assuming or {}), **assumptions}
         found = _infer_with_values(_told(model, given), names)
         while open_wrong_sizes(model, graph, found):
             found = _infer_with_values(_told(model, given), names)
         return found
 
-    found = unassuming = infer({})
+    found = infer({})
+    if untyped := _declared_only(graph, found):
+        with suppress(InvalidModelError):
+            found, assuming = infer(untyped), {**untyped, **(assuming or {})}
+    unassuming = found
     for _ in range(_MOST_ROUNDS):
         if not carried.revise(found):
             break
@@ -55,14 +64,27 @@ def infer_tensors(graph: Graph, assuming: Mapping[str, TensorInfo] | None = None
     return _described(graph, found)
 
 
+def _declared_only(graph: Graph, found: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """The results whose rule gave no type, as some do without a rank, but that have a declared one."""
+    return {
+        name: replace(each.tensors[name], shape=None)
+        for each in walk(graph)
+        for name in each.producers
+        if name not in found and name in each.tensors
+    }
+
+
 def size_names(graph: Graph) -> set[str]:
     """The names that the graph's inputs give to their open sizes."""
     shapes = (graph.tensors[name].shape or () for name in graph.inputs if name in graph.tensors)
     return {size for shape in shapes for size in shape if isinstance(size, str)}
 
 
-def _undeclared(graph: Graph, inputs: Collection[str] = ()) -> Graph:
-    """The graph with only what inference has to be told, and only operators that it has a rule for."""
+def _undeclared(graph: Graph, copies: Iterator[str], inputs: Collection[str] = ()) -> Graph:
+    """The graph with only what inference has to be told, and only operators that it has a rule for.
+
+    `copies` has unused names.
+    """
     tensors = {
         name: graph.tensors[name] if name in inputs else replace(graph.tensors[name], shape=None)
         for name in graph.inputs
@@ -71,15 +93,22 @@ def _undeclared(graph: Graph, inputs: Collection[str] = ()) -> Graph:
     nodes: list[Node] = []
     for node in graph.nodes:
         if has_inference(node, graph.opsets):
-            nodes.append(with_subgraphs(node, _undeclared_body if node.op == "Loop" else _undeclared))
+            change = _undeclared_body if node.op == "Loop" else _undeclared
+            nodes.append(with_subgraphs(node, partial(change, copies=copies)))
         else:
             nodes += stand_ins(node, graph)
-    return replace(graph, nodes=tuple(nodes), tensors=tensors)
+    # Inference gives no type to an output that is a constant, an input or captured.
+    outputs = list(graph.outputs)
+    for place, name in enumerate(graph.outputs):
+        if name not in graph.producers:
+            outputs[place] = next(copies)
+            nodes.append(Node("", "Identity", (name,), (outputs[place],)))
+    return replace(graph, nodes=tuple(nodes), outputs=tuple(outputs), tensors=tensors)
 
 
-def _undeclared_body(body: Graph) -> Graph:
+def _undeclared_body(body: Graph, copies: Iterator[str]) -> Graph:
     """Only the file can say whether a Loop's counter and condition are scalars or one-element vectors."""
-    return _undeclared(body, inputs=body.inputs[:2])
+    return _undeclared(body, copies, inputs=body.inputs[:2])
 
 
 def _told(model: onnx.ModelProto, given: Mapping[str, TensorInfo]) -> onnx.ModelProto:
