@@ -126,6 +126,23 @@ CASES = {
         on_image("int64[2] s", "y = CenterCropPad<axes=[2,3]>(x, s)"),
         lambda r: {"s": r.integers(1, 20, 2)},
     ),
+    "pad into a convolution": (
+        model_of("float[1,32,20,20] x, int64[8] p", "q = Pad(x, p); y = Conv(q, w)", w=noise(32, 32, 3, 3)),
+        lambda r: {"x": noise(1, 32, 20, 20)} | pads(r, 0),
+    ),
+    "affine grids": (
+        model_of(
+            "float[1,2,3] t, int64[4] s, float[2,3,4] u, int64[5] v",
+            "y = AffineGrid(t, s); z = AffineGrid<align_corners=1>(u, v)",
+            "float y, float z",
+        ),
+        lambda r: {
+            "t": noise(1, 2, 3),
+            "s": longs(1, 3, *r.integers(1, 9, 2)),
+            "u": noise(2, 3, 4),
+            "v": longs(2, 3, *r.integers(2, 6, 3)),
+        },
+    ),
     "nearest by scales": resizing("nearest"),
     "linear by scales": resizing("linear"),
     "cubic by sizes": resizing("cubic", "sizes"),

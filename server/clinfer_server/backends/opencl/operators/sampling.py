@@ -7,8 +7,8 @@ from functools import partial, reduce
 from typing import Any
 
 from clinfer_server.backends.opencl.ir import expr as ex
+from clinfer_server.backends.opencl.ir import host, views
 from clinfer_server.backends.opencl.ir import index as ix
-from clinfer_server.backends.opencl.ir import views
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.reductions import combiner
@@ -49,6 +49,26 @@ def _weighted(x: Tensor, leading: Shape, taps: Sequence[Sequence[_Tap]]) -> Iter
 def _mirrored(at: Expr, low: float, span: Expr) -> Expr:
     distance = absolute(at - low)
     return span - absolute(distance - floor(distance / (span * 2)) * span * 2 - span) + low
+
+
+@operator("AffineGrid")
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    """ONNX's function for it squeezes away a batch of one."""
+    batch, _, *sides = map(ix.extent, host.shape(size))
+    expect("theta", theta, (batch, len(sides), len(sides) + 1))
+    dtype = ex.working_type(theta.dtype)
+
+    def coordinate(place: Size, side: Size) -> Expr:
+        if align_corners:
+            return ex.number(2 * place, dtype) / ex.maximum(ex.number(side - 1, dtype), 1) - 1
+        return ex.number(2 * place + 1, dtype) / ex.number(side, dtype) - 1
+
+    def element(i: Shape) -> Expr:
+        point = reversed(list(map(coordinate, i[1:-1], sides)))
+        terms = (theta[i[0], i[-1], column] * value for column, value in enumerate(point))
+        return reduce(Expr.__add__, terms) + theta[i[0], i[-1], len(sides)]
+
+    return compute((batch, *sides, len(sides)), element, theta.dtype)
 
 
 @operator("GridSample")

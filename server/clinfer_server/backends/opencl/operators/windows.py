@@ -7,6 +7,7 @@ from functools import reduce
 
 from clinfer_server.backends.opencl.ir import expr as ex
 from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.ir.derived import depends_on_request
 from clinfer_server.backends.opencl.ir.expr import Expr
 from clinfer_server.backends.opencl.ir.index import Shape, Size
 from clinfer_server.backends.opencl.ir.tensor import (
@@ -46,7 +47,9 @@ class Slide:
 
     def inside(self, output: Size, tap: Size) -> Expr:
         overhang = self.position(self.outputs - 1, self.taps - 1) - self.size
-        if self.before == 0 and overhang < 0:
+        # With a stride the overhang turns on the size's remainder, and each would be a compile.
+        may_guard = self.stride == 1 or not depends_on_request(self.size)
+        if self.before == 0 and may_guard and overhang < 0:
             return ex.TRUE
         return ex.within(self.position(output, tap), self.size)
 
