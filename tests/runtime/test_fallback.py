@@ -202,6 +202,16 @@ def test_a_remainder_cannot_kill_the_process(client, dtype):
     assert y.tolist() == [0, 0, 2, -2]
 
 
+def test_int8_that_is_named_twice_survives_onnx_runtimes_change_to_uint8(in_process):
+    model = parse(
+        """g (float[2] x) => (float[2] y) <float half = {0.5}, int8 zero = {-3}> {
+            q = QuantizeLinear<output_dtype = 3>(x, half, zero); y = DequantizeLinear(q, half, zero)
+        }"""
+    )
+    network = in_process.load_network(model, name="int8", backends=["cpu"])
+    assert network.run({"x": [1.1, -100]})["y"].tolist() == [1, -62.5]
+
+
 def test_the_evaluator_sums_a_long_row_of_float16(in_process):
     model = parse("g (float16[N] x) => (float16[N] y) { y = Softmax(x) }")
     network = in_process.load_network(model, name="long-row", backends=["reference"])

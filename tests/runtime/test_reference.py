@@ -34,6 +34,15 @@ def test_each_group_of_a_transposed_convolution_has_its_own_weights_and_bias(in_
 
 
 @pytest.mark.parametrize(
+    ("start", "end", "step", "expected"),
+    [(-9, -9, -1, [1]), (9, -9, -2, [3, 1]), (-9, 2, 1, [1, 2]), (-9, 0, -1, []), (1, 2**63 - 1, 1, [2, 3])],
+)
+def test_a_slice_clamps_its_start(in_process, start, end, step, expected):
+    text = "g (float[3] x) => (float[N] y) { y = Slice(x, start, end, , step) }"
+    assert run(in_process, text, {"x": [1, 2, 3]}, start=[start], end=[end], step=[step]).tolist() == expected
+
+
+@pytest.mark.parametrize(
     ("nodes", "expected"),
     [
         ("y = ReduceSum(x, first)", 5000),

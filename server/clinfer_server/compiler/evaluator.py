@@ -59,6 +59,22 @@ class ConvTranspose(load_op("", "ConvTranspose")):  # type: ignore[misc]
         return (np.concatenate([run(*each)[0] for each in groups], axis=1),)
 
 
+class Slice(OpRun):
+    """Going backwards from before the first element, ONNX's takes nothing. The start should be clamped."""
+
+    op_schema = None
+
+    def _run(self, x: Array, *inputs: Array | None, **attributes: Sequence[int]) -> Any:
+        given = dict(zip(("starts", "ends", "axes", "steps"), inputs, strict=False)) | attributes
+        lists = {name: np.ravel(value).tolist() for name, value in given.items() if value is not None}
+        count = len(lists["starts"])
+        axes, steps = lists.get("axes", range(count)), lists.get("steps", [1] * count)
+        slices = [slice(None)] * x.ndim
+        for start, end, axis, step in zip(lists["starts"], lists["ends"], axes, steps, strict=True):
+            slices[axis] = slice(max(start, -x.shape[axis]), end, step)
+        return (x[tuple(slices)],)
+
+
 class Squeeze(OpRun):
     """ONNX's takes an empty list for no axes, where ONNX Runtime takes it for all those of size 1."""
 
@@ -117,6 +133,7 @@ _CORRECTED = [
     QuantizeLinear,
     BatchNormalization,
     ConvTranspose,
+    Slice,
     Squeeze,
     Loop,
     *map(_along_rows, ("Softmax", "LogSoftmax", "Hardmax")),

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -154,7 +154,15 @@ def _open(model: bytes, weights: Mapping[str, Any], *, threads: int, reuses_memo
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = options.enable_mem_reuse = reuses_memory
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return _ort().InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    start = partial(_ort().InferenceSession, model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    try:
+        return start()
+    except Exception as error:
+        if "output_dtype INT8 does not match" not in str(error):
+            raise
+    # It changes int8 to uint8, which is quicker on x86, but from opset 21 on it can leave half unchanged.
+    options.add_session_config_entry("session.qdqisint8allowed", "1")
+    return start()
 
 
 def _serialised(graph: Graph) -> tuple[bytes, dict[str, Any]]:
