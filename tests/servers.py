@@ -2,13 +2,16 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import clinfer
@@ -86,6 +89,16 @@ class ServerProcess:
         """The sum of the samples of that name that have these labels."""
         samples = (s for family in text_string_to_metric_families(self.scrape()) for s in family.samples)
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    @contextmanager
+    def frozen(self):
+        """It answers nothing until the block ends."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            wait_until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def stop(self):
         """Send SIGTERM, and return the exit status."""

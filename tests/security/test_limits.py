@@ -159,10 +159,14 @@ def test_no_process_takes_all_the_mappings(capped, client):
     assert client.network("relu").bind({"x": (1,)}).run()["y"] == 0
 
 
-def test_device_memory_is_shared_by_all_networks_and_comes_back(start_server):
-    table = np.arange(3 << 20, dtype="int32").reshape(-1, 256)  # 12 MiB
-    graph = clinfer.Graph()
+def look_up(mebibytes):
+    table, graph = np.arange(mebibytes << 18, dtype="int32").reshape(-1, 256), clinfer.Graph()
     graph.output("y", graph.op("Gather", table, graph.input("row", (), "int64")))
+    return table, graph
+
+
+def test_device_memory_is_shared_by_all_networks_and_comes_back(start_server):
+    table, graph = look_up(mebibytes=12)
     server = start_server("--max-device-memory", 20, "--backends", "opencl")
     with server.connect() as client:
         first, small = client.load_network(graph, name="first"), client.load_network(scale())
@@ -183,9 +187,7 @@ def test_device_memory_is_shared_by_all_networks_and_comes_back(start_server):
 
 
 def test_one_large_request_starves_no_other_network(start_server):
-    table = np.arange(4 << 20, dtype="int32").reshape(-1, 256)  # 16 MiB
-    graph = clinfer.Graph()
-    graph.output("y", graph.op("Gather", table, graph.input("row", (), "int64")))
+    table, graph = look_up(mebibytes=16)
     server = start_server("--max-device-memory", 32, "--backends", "opencl")
     with server.connect() as client:
         first, second = (client.load_network(scale(), name=name) for name in ("first", "second"))

@@ -1,12 +1,8 @@
-import signal
-from contextlib import contextmanager
-
 import grpc
-import psutil
 import pytest
 
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
-from tests.servers import ServerProcess, wait_until
+from tests.servers import ServerProcess
 from tests.serving import models
 
 
@@ -59,14 +55,4 @@ def private(model_folder):
 @pytest.fixture
 def frozen(loaded):
     """Within `with frozen():` the shared server answers nothing."""
-
-    @contextmanager
-    def freeze():
-        loaded.process.send_signal(signal.SIGSTOP)
-        try:
-            wait_until(lambda: psutil.Process(loaded.process.pid).status() == psutil.STATUS_STOPPED)
-            yield
-        finally:
-            loaded.process.send_signal(signal.SIGCONT)
-
-    return freeze
+    return loaded.frozen

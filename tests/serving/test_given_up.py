@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import random
-import signal
 import socket
 import threading
 from contextlib import contextmanager, nullcontext, suppress
@@ -11,7 +10,6 @@ from multiprocessing import shared_memory
 
 import grpc
 import numpy as np
-import psutil
 import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
@@ -81,16 +79,6 @@ def cancel_while_running(submit, count):
     pytest.skip("the device finishes each run before it can be cancelled")
 
 
-@contextmanager
-def stopped(server):
-    server.process.send_signal(signal.SIGSTOP)
-    try:
-        wait_until(lambda: psutil.Process(server.process.pid).status() == psutil.STATUS_STOPPED)
-        yield
-    finally:
-        server.process.send_signal(signal.SIGCONT)
-
-
 @pytest.mark.parametrize("way", ["import", "shared tensor", "array"])
 def test_a_later_request_to_another_network_keeps_its_result(caller, way):
     client, count = caller
@@ -138,7 +126,7 @@ def test_requests_that_time_out_on_their_way_never_run(mapping, transport):
         for turn in range(1, 6):
             for future in [negate.submit({"x": [[0]]}) for _ in range(8)]:  # which leaves lanes open
                 future.result()
-            with stopped(mapping):
+            with mapping.frozen():
                 with pytest.raises(clinfer.DeadlineExceededError):
                     negate.run({"x": [[100]]}, outs, timeout=0.05)
                 later = negate.submit({"x": [[turn]]}, outs)
