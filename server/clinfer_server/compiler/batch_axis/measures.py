@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 from onnx import TensorProto
@@ -107,10 +107,19 @@ def _whole(a: Size) -> Size | None:
     return a if is_count(a) else None
 
 
-def _maximum(*values: Size) -> Size | None:
-    if all(isinstance(value, int) for value in values):
-        return max(value for value in values if isinstance(value, int))
-    others = {value for value in values if value != 1 or ROWS not in values}
+def _remainder(a: Size, b: Size) -> Size | None:
+    if not (is_count(a) and is_count(b)):
+        return None
+    if isinstance(a, int) and isinstance(b, int) and b:
+        return a % b
+    return 0 if quotient(a, b) else derived("remainder", a, b)
+
+
+def _extreme(pick: Callable[[list[int]], int], *values: Size) -> Size | None:
+    numbers = [value for value in values if isinstance(value, int)]
+    if len(numbers) == len(values):
+        return pick(numbers)
+    others = {value for value in values if not (pick is max and value == 1 and ROWS in values)}
     return others.pop() if len(others) == 1 else None
 
 
@@ -123,7 +132,10 @@ _ON_INTEGERS: dict[str, Callable[..., Size | None]] = {
     "Equal": _equal,
     "Less": _less,
     "Where": _where,
-    "Max": _maximum,
+    "Greater": lambda a, b: _less(b, a),
+    "Mod": _remainder,
+    "Max": partial(_extreme, max),
+    "Min": partial(_extreme, min),
     **dict.fromkeys(("Abs", "Floor", "Ceil"), _whole),
 }
 """Each gives None where it cannot tell."""

@@ -99,6 +99,9 @@ class Walk:
 
     def _expand(self, step: Step) -> list[Fact]:
         """By the function that defines the operator in ONNX."""
+        for index in step.present:
+            if step[index].per_request:
+                raise step.fault(index)
         infos = [
             TensorInfo(name, fact.dtype, tuple(s if isinstance(s, int) else None for s in fact.shape))
             if fact and fact.dtype is not None
