@@ -26,12 +26,15 @@ def noise(*shape):
 
 def together(engine, requests):
     """Checks the results against those of each request alone, and counts the requests that were joined."""
-    alone, before = [engine.enqueue("n", inputs) for inputs in requests], counts(engine).batched_requests
-    with busy(engine) as queue:
-        futures = [queue(inputs) for inputs in requests]
-    for future, expected in zip(futures, alone, strict=True):
-        for name, array in expected.items():
-            assert_allclose(future.result()[name], array, rtol=1e-5, atol=1e-6, strict=True)
+    alone = [engine.enqueue("n", inputs) for inputs in requests]
+    for _ in range(2):  # The first batch of its kind may have to be compiled, and then runs apart.
+        wait_until(lambda: not engine.statistics().specialising)
+        before = counts(engine).batched_requests
+        with busy(engine) as queue:
+            futures = [queue(inputs) for inputs in requests]
+        for future, expected in zip(futures, alone, strict=True):
+            for name, array in expected.items():
+                assert_allclose(future.result()[name], array, rtol=1e-5, atol=1e-6, strict=True)
     return counts(engine).batched_requests - before
 
 
@@ -78,6 +81,8 @@ QUANTISED = {
         both = Mul(s, steps) f = Cast<to = 1>(p) y = Mul(f, both)""",
     "flattened": """m = Flatten<axis = 2>(x) q, s, z = DynamicQuantizeLinear(m)
         p = MatMulInteger(q, matrix, z) f = Cast<to = 1>(p) y = Mul(f, s)""",
+    "steps first": """t = Transpose<perm = [1, 0, 2]>(x) m = Flatten<axis = 2>(t) size = Shape(t)
+        q, s, z = DynamicQuantizeLinear(m) d = DequantizeLinear(q, s, z) y = Reshape(d, size)""",
     "two activations": """t = Transpose<perm = [0, 2, 1]>(x) e = Neg(t) q, s, z = DynamicQuantizeLinear(x)
         r, u, v = DynamicQuantizeLinear(e) p = MatMulInteger(q, r, z, v) both = Mul(s, u) f = Cast<to = 1>(p)
         y = Mul(both, f)""",
@@ -91,7 +96,7 @@ QUANTISED = {
 @pytest.mark.parametrize("case", QUANTISED)
 def test_each_request_has_a_dynamic_scale_of_its_own(each_engine, case):
     model = onnx_text.parse(
-        f"g (float[N, 3, 8] x, bool c) => (y) {{ {QUANTISED[case]} }}",
+        f"g (float[N, {3 if case == 'convolution' else 'T'}, 8] x, bool c) => (y) {{ {QUANTISED[case]} }}",
         13 if case == "product" else 20,
         matrix=RANDOM.integers(-60, 60, (8, 4), "int8"),
         zeros=np.int8([0, 1, -2, 3]),

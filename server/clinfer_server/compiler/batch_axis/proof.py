@@ -65,8 +65,11 @@ def prove(graph: Graph) -> Proof:
         try:
             return _prove_along(graph, axes, open_sizes, walk)
         except UnprovedError as error:
-            reasons.append(str(error))
-    raise UnprovedError(reasons[0] if reasons else "no input has an open axis to join requests along")
+            reasons.append((*next(iter(axes.items())), str(error)))
+    if not reasons:
+        raise UnprovedError("no input has an open axis to join requests along")
+    name, axis, reason = reasons[0]
+    raise UnprovedError(f"with the batch on axis {axis} of {name!r}, {reason}" if reasons[1:] else reason)
 
 
 def _open_sizes(infos: Sequence[TensorInfo]) -> dict[Place, Hashable]:

@@ -13,9 +13,10 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from clinfer.tensor_info import Array, TensorInfo
+from clinfer.errors import InvalidModelError
+from clinfer.tensor_info import Array, DType, TensorInfo
 from clinfer_server.compiler.batch_axis.facts import Fact
-from clinfer_server.compiler.batch_axis.sizes import ROWS, UnprovedError
+from clinfer_server.compiler.batch_axis.sizes import ROWS, UnprovedError, quotient
 from clinfer_server.compiler.batch_axis.walk import Visit
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.inference import infer_tensors
@@ -33,12 +34,21 @@ def with_scale_for_each_request(graph: Graph, visits: Mapping[Node, Visit]) -> t
         inputs=(*graph.inputs, name),
         tensors={**graph.tensors, name: TensorInfo(name, np.dtype(bool), (None, None))},
     )
-    return infer_tensors(prune(changed)), name
+    try:
+        return infer_tensors(prune(changed)), name
+    except InvalidModelError as error:
+        raise UnprovedError(f"with a dynamic scale for each request, {error}") from None
 
 
 class _Operand(NamedTuple):
     name: str
     fact: Fact
+
+    @property
+    def dtype(self) -> DType:
+        if self.fact.dtype is None:
+            raise UnprovedError(f"reads {self.name!r}, whose type is unknown")
+        return self.fact.dtype
 
 
 class _Rewriter:
@@ -99,23 +109,19 @@ class _Rewriter:
 
     def _extreme(self, kind: str, x: _Operand) -> str:
         """For each row, the least or the greatest of 0 and all its request's elements."""
-        _check_layout(x.fact)
         others = [axis for axis in range(x.fact.rank) if axis != x.fact.axis]
         of_rows = self._reduce(kind, x.name, others) if others else x.name
         if ROWS not in x.fact.shape:
-            shape = self._add("Concat", self._size(self.membership, 1), np.array([-1]), axis=0)
-            of_rows = self._reduce(kind, self._add("Reshape", of_rows, shape), [1])
+            of_rows = self._reduce(kind, self._add("Reshape", of_rows, self._layout(x)), [0, 2])
         of_requests = self._reduce(kind, self._add("Where", self.membership, of_rows, _ZERO), [1], keepdims=1)
-        return self._add(
-            kind, self._reduce(kind, self._add("Where", self.membership, of_requests, _ZERO), [0]), _ZERO
-        )
+        of_rows = self._reduce(kind, self._add("Where", self.membership, of_requests, _ZERO), [0])
+        return self._add(kind, of_rows, _ZERO)
 
     def _dequantise(self, node: Node, q: _Operand, scale: _Operand | None, zero: _Operand | None) -> None:
         assert scale
-        assert scale.fact.dtype
         if any(each.fact.size != 1 for each in (scale, zero) if each) or node.attributes.get("output_dtype"):
             raise UnprovedError("cannot take a dynamic scale for each request")
-        steps = self._add("Cast", self._centred(q, zero), to=np_dtype_to_tensor_dtype(scale.fact.dtype))
+        steps = self._add("Cast", self._centred(q, zero), to=np_dtype_to_tensor_dtype(scale.dtype))
         self._add("Mul", steps, self._spread(scale, q.fact, q), output=node.outputs[0])
 
     def _multiply(self, node: Node, result: Fact, a: _Operand, *others: _Operand | None) -> None:
@@ -125,10 +131,9 @@ class _Rewriter:
         b_zero_name = b_zero.name if b_zero else ""
         is_constant = b.name in self._weights and (not b_zero or b_zero.name in self._weights)
         if node.op == "ConvInteger":
-            assert a.fact.dtype
             shape = self._add("Gather", self._add("Shape", a.name), np.arange(1, a.fact.rank))
             one_row = self._add("Concat", np.ones(1, np.int64), shape, axis=0)
-            ones = self._add("Expand", np.ones((), a.fact.dtype), one_row)
+            ones = self._add("Expand", np.ones((), a.dtype), one_row)
             of_ones: str | Array = self._add(node.op, ones, b.name, "", b_zero_name, **node.attributes)
         elif is_constant and b.fact.rank == 2:
             weights, zeros = self._weights[b.name], self._weights.get(b_zero_name, np.zeros(1)).ravel()
@@ -159,17 +164,27 @@ class _Rewriter:
         if result.axis is None:
             return self._add("Reshape", operand.name, np.array([-1, *shape]))
         assert batched
-        assert batched.fact.axis is not None
-        _check_layout(result)
         if math.prod(shape[: result.axis + 1]) != 1:
             raise UnprovedError("cannot take a dynamic scale of that shape for each request")
         name = operand.name
         if ROWS not in result.shape:
-            inner = self._add("Div", self._size(batched.name, batched.fact.axis), self._size(name, 0))
-            repeats = self._add("Concat", inner, np.ones(1, np.int64), axis=0)
+            repeats = self._add("Concat", self._layout(batched), np.array([1]), axis=0)
             name = self._add("Expand", self._add("Reshape", name, np.array([-1, 1, math.prod(own)])), repeats)
         shape[result.axis] = -1
         return self._add("Reshape", name, np.array(shape))
+
+    def _layout(self, x: _Operand) -> str:
+        """The batch axis as three sizes: outer, rows and inner."""
+        assert x.fact.axis is not None
+        outer = x.fact.outer or 1
+        inner = quotient(x.fact.shape[x.fact.axis], ROWS * outer)
+        if not isinstance(known := outer if isinstance(outer, int) else inner, int):
+            raise UnprovedError("needs a scale for each request where their rows lie between open sizes")
+        rows, fixed = self._size(self.membership, 1), np.array([known])
+        other = self._add("Div", self._size(x.name, x.fact.axis), self._add("Mul", rows, fixed))
+        return self._add(
+            "Concat", *((fixed, rows, other) if known == outer else (other, rows, fixed)), axis=0
+        )
 
     def _size(self, name: str, axis: int) -> str:
         return self._add("Gather", self._add("Shape", name), np.array([axis]))
@@ -191,8 +206,3 @@ class _Rewriter:
         output = output or self._names.fresh(f"{name}_output")
         self._nodes.append(Node(name, op, tuple(names), (output,), attributes))
         return output
-
-
-def _check_layout(fact: Fact) -> None:
-    if fact.outer not in (1, None):
-        raise UnprovedError("needs a scale for each request where their rows are interleaved")
