@@ -139,6 +139,14 @@ def test_an_empty_attribute_of_axes(load, backend, call, opset, shape):
     assert network.run({"x": ramp(1, 2)})["y"].shape == network.outputs[0].shape == shape
 
 
+@pytest.mark.parametrize("backends", [(), ("reference",)])
+def test_a_split_into_ones_may_drop_its_axis(load, backends):
+    text = "(float[2,3] x) => (float[] y) { s = SplitToSequence<keepdims=0>(x, one); y = SequenceAt(s, one) }"
+    network = load(parse(text, one=np.int64(1)), *backends)
+    assert network.outputs[0].shape == (3,)
+    assert network.run({"x": ramp(2, 3)})["y"].tolist() == [3, 4, 5]
+
+
 @pytest.mark.parametrize(
     ("outputs", "values", "shape"),
     [

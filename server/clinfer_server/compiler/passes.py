@@ -12,7 +12,7 @@ from clinfer_server.compiler.product_scales import move_product_scales
 from clinfer_server.compiler.sibling_products import merge_sibling_products
 from clinfer_server.compiler.transposes import merge_transposes
 from clinfer_server.graph import Graph
-from clinfer_server.graph.empty_axes import without_empty_axes
+from clinfer_server.graph.defaults import without_defaults
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.structure import prune, with_subgraphs
 
@@ -31,7 +31,7 @@ _PASSES = (
 
 def simplify(graph: Graph, keep: Collection[str] = ()) -> Graph:
     """An equivalent graph that does less work. The nodes named in `keep` stay, unless nothing uses them."""
-    return infer_tensors(without_empty_axes(_simplified(graph, frozenset(keep), None)))
+    return infer_tensors(without_defaults(_simplified(graph, frozenset(keep), None)))
 
 
 def _simplified(graph: Graph, keep: Collection[str], outer: Editor | None) -> Graph:

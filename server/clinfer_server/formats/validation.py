@@ -7,7 +7,7 @@ import onnx
 from clinfer.errors import InvalidModelError, UnsupportedError
 from clinfer_server.graph import Graph, Node, limits
 from clinfer_server.graph.declarations import with_declarations
-from clinfer_server.graph.empty_axes import without_empty_axes
+from clinfer_server.graph.defaults import without_defaults
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.onnx_proto import schema_of, to_node
 from clinfer_server.graph.structure import all_nodes, with_subgraphs
@@ -20,7 +20,7 @@ def validated(graph: Graph) -> Graph:
     _check_ends(graph, graph.inputs, "input")
     for node in all_nodes(graph):
         _check_node(node, graph.opsets)
-    graph = with_declarations(infer_tensors(without_empty_axes(graph)), graph)
+    graph = with_declarations(infer_tensors(without_defaults(graph)), graph)
     _check_ends(graph, graph.outputs, "output")
     for info in graph.tensors.values():
         limits.check_shape(info.name, info.shape or ())
