@@ -9,6 +9,9 @@ from clinfer.errors import ResourceExhaustedError
 
 T = TypeVar("T")
 
+_ROUNDS = 3
+"""Another run may take the room that was made."""
+
 
 class NoRoomError(ResourceExhaustedError):
     """A buffer was refused that might fit once others are freed."""
@@ -29,6 +32,7 @@ class SpareMemory:
     def __init__(self) -> None:
         self._holders: WeakSet[Holder] = WeakSet()
         self._lock = threading.Lock()
+        self._making_room = threading.Lock()
 
     def add(self, holder: Holder) -> None:
         with self._lock:
@@ -39,11 +43,14 @@ class SpareMemory:
         with self._lock:
             holders = list(self._holders)
         # Two threads that each use a holder would wait for each other, so they have to let go and ask again.
-        if all(holder.user != threading.get_ident() for holder in holders):
-            for holder in sorted(holders, key=lambda each: (each.user is not None, -each.spare_bytes)):
-                if holder.spare_bytes:
-                    try:
-                        return attempt()
-                    except NoRoomError:
-                        holder.shrink()
-        return attempt()
+        if any(holder.user == threading.get_ident() for holder in holders):
+            return attempt()
+        with self._making_room:
+            for _ in range(_ROUNDS):
+                for holder in sorted(holders, key=lambda each: (each.user is not None, -each.spare_bytes)):
+                    if holder.spare_bytes:
+                        try:
+                            return attempt()
+                        except NoRoomError:
+                            holder.shrink()
+            return attempt()
