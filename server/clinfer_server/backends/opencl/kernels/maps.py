@@ -46,12 +46,12 @@ def write_map(
         places = {
             o: nest.at(start | {a: start[a] + i for a, i in zip(tile, o, strict=True)}) for o in offsets
         }
+        if revise:
+            revise(list(places.values()))
         values = [at(job.sketch.values[anchor]) for at in places.values()] if tile else []
         if all(map(_is_always_inside, ex.loads_in(*values))):
             for value in values:
                 writer.value(value)
-        if revise:
-            revise(list(places.values()))
         write_tile(places, start, ())
 
     def write_tile(
