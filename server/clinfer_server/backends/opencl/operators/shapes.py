@@ -100,6 +100,9 @@ def _reshaped(rank: int, allowzero: int, *both: Size) -> list[Size]:
     # The copied sizes cancel out, so an empty batch leaves -1 the size that it has for any other.
     whole = ix.product(size for axis, size in enumerate(old) if axis not in copied)
     known = ix.product(size for axis, size in enumerate(sizes) if axis not in copied and size != -1)
+    if allowzero and 0 in sizes and -1 in sizes:
+        # ONNX forbids this. TFLite leaves the zeros out on both sides.
+        whole, known = (ix.product(size for size in each if size > 0) for each in (old, sizes))
     sizes = [copied.get(axis, size) for axis, size in enumerate(sizes)]
     return [(known and whole // known) if size == -1 else size for size in sizes]
 
