@@ -61,6 +61,18 @@ def test_each_backend_gives_what_litert_does(runtime, code, inputs, table, expec
             np.testing.assert_array_equal(result, np.float32(wanted), strict=True)
 
 
+def test_a_size_of_zero_leaves_minus_one_the_rest(runtime):
+    model = single("RESHAPE", [x(0, 4), i32([0, -1, 2], fed=True)], [T()])
+    assert run(runtime, model, "opencl")[0].shape == run_litert(model)[0].shape == (0, 2, 2)
+
+
+def test_an_8_bit_pool_of_an_open_size_runs_on_cpu(runtime):
+    image = T(np.int8([[[[2], [4]]]]), fed=True, scale=0.5, open_axes=(0,))
+    table = options("Pool2D", padding=1, strideH=1, strideW=1, filterHeight=1, filterWidth=2)
+    model = single("AVERAGE_POOL_2D", [image], [T(dtype=np.int8, scale=0.5)], table)
+    assert run(runtime, model, "cpu")[0].tolist() == [[[[3]]]]
+
+
 def test_an_open_size_may_be_stored_as_zero(runtime):
     model = single("NEG", [x(0, 2)], [T()])
     assert run(runtime, model, "reference", [np.float32([[1, 2]])])[0].tolist() == [[-1, -2]]

@@ -31,7 +31,9 @@ def _window(call: Call, kernel: Sequence[Any], *, dilated: bool) -> dict[str, An
     axes = "DHW"[-len(kernel) :]
     strides = [call.options[f"Stride{axis}"] for axis in axes]
     dilations = [call.options[f"Dilation{axis}Factor"] if dilated else 1 for axis in axes]
-    attributes = {"kernel_shape": list(kernel), "strides": strides, "dilations": dilations}
+    attributes = {"kernel_shape": list(kernel), "strides": strides}
+    if dilated:  # ONNX Runtime's 8-bit pooling refuses the attribute
+        attributes["dilations"] = dilations
     if call.options["Padding"] == tflite.Padding.VALID:
         return attributes
     totals = []
