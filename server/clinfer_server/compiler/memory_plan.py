@@ -17,17 +17,20 @@ def plan_arena(blocks: Sequence[Block]) -> tuple[list[int], int]:
     offsets = [0] * len(blocks)
     steps = max((block.last + 1 for block in blocks), default=0)
     taken: list[list[tuple[int, int]]] = [[] for _ in range(steps)]
+    starting: list[list[tuple[int, int]]] = [[] for _ in range(steps)]
     for position in sorted(range(len(blocks)), key=lambda position: -blocks[position].size):
         size, first, last = blocks[position]
-        alive = taken[first : last + 1]
+        # Each block that meets this one is listed once, however many steps they share.
+        met = set(taken[first]).union(*starting[first + 1 : last + 1])
         offset = 0
-        for start, end in sorted({span for spans in alive for span in spans}):
+        for start, end in sorted(met):
             if offset + size <= start:
                 break
             offset = max(offset, end)
         offsets[position] = offset
-        for spans in alive:
-            spans.append((offset, offset + size))
+        span = offset, offset + size
+        for spans in (starting[first], *taken[first : last + 1]):
+            spans.append(span)
     return offsets, max(
         (offset + block.size for offset, block in zip(offsets, blocks, strict=True)), default=0
     )
