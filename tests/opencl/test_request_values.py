@@ -219,6 +219,13 @@ def test_a_known_template_rejects_bad_sizes(native):
             run(executable, {"x": IMAGE, "s": floats(1, 1, 2, 2**32 / 11 + 64)})
 
 
+def test_a_long_sum_that_was_planned_for_one_column_takes_more(backend):
+    with prepare(backend, model_of("float[n,m] x", "y = ReduceSum(x)")) as executable:
+        for columns in (1, 3):
+            (y,) = run(executable, {"x": np.ones((20_000, columns), np.float32)}).values()
+            assert y.tolist() == [[20_000 * columns]]
+
+
 def test_an_axis_that_a_request_leaves_alone_spreads_no_nan(native):
     x = IMAGE.copy()
     x[0, 0, 4, 5] = np.nan

@@ -66,7 +66,7 @@ def reduce_axes(kind: str, x: Tensor, axes: Sequence[int], dtype: DTypeLike | No
             partial = _reduce_once(kind, x, long_axes[1:], None)
             return _reduce_once(kind, partial, long_axes[:1], dtype or x.dtype)
         if length * 4 > _BLOCK * results * 16:
-            return _reduce_in_blocks(kind, x, long_axes[0], dtype or x.dtype)
+            return _reduce_in_blocks(kind, x, long_axes, dtype or x.dtype)
     return _reduce_once(kind, x, axes, dtype or x.dtype)
 
 
@@ -78,11 +78,14 @@ def _reduce_once(kind: str, x: Tensor, axes: Sequence[int], dtype: DTypeLike | N
     return reduction(kind, shape, [x.shape[axis] for axis in axes], term, dtype)
 
 
-def _reduce_in_blocks(kind: str, x: Tensor, axis: int, dtype: DTypeLike) -> Tensor:
+def _reduce_in_blocks(kind: str, x: Tensor, axes: Sequence[int], dtype: DTypeLike) -> Tensor:
+    """The first axis is cut into blocks. The others have a size of 1 in the example, but may be open."""
+    axis = axes[0]
+
     def term(index: Shape, step: Shape) -> Expr:
         position = index[axis] * _BLOCK + step[0]
         element = x[(*index[:axis], position, *index[axis + 1 :])]
         return ex.guarded(ex.within(position, x.shape[axis]), element, combiner(kind, x.dtype).identity)
 
     blocks = (*x.shape[:axis], ix.ceil_div(x.shape[axis], _BLOCK), *x.shape[axis + 1 :])
-    return _reduce_once(kind, reduction(kind, blocks, [_BLOCK], term), [axis], dtype)
+    return _reduce_once(kind, reduction(kind, blocks, [_BLOCK], term), sorted(axes), dtype)
