@@ -146,6 +146,7 @@ class Writer:
         self, start: Size, limit: Size, width: int, body: Callable[[Size], None], piece: int = 1
     ) -> None:
         """`body(offset)` for the `width` positions from `start`: a vector, or in pieces near `limit`."""
+        check_count(limit)
         if ix.is_multiple(limit, width):
             with self.lanes(width) as lane:
                 return body(lane)
