@@ -52,7 +52,12 @@ def serve(
         int | None, option("max-worker-memory", "In MiB, for each network on cpu or reference.", min=1)
     ] = None,
     max_run_seconds: Annotated[
-        float, option("max-run-seconds", "A device that takes longer over one run counts as lost.", min=0.1)
+        float,
+        option(
+            "max-run-seconds",
+            "A device is lost if a run takes this much longer than its size explains.",
+            min=0.1,
+        ),
     ] = defaults.MAX_RUN_SECONDS,
     named_shm: Annotated[
         Literal["off", "copy", "map"], option("named-shm", "How local callers may use POSIX segments.")
