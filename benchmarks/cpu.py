@@ -13,8 +13,8 @@ import psutil
 
 from benchmarks.contest import distance, take_turns
 from benchmarks.cpu_peers import PEERS, SECOND_OPINIONS
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
+from clinfer_server.passes import simplify
 from tests.servers import ServerProcess
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.contest import take_turns
 from clinfer.shapes import guess_shape
-from clinfer_server.runtime.profiler import SAMPLE_PERIOD
+from clinfer_server.runtime.profiling.profiler import SAMPLE_PERIOD
 from tests.servers import ServerProcess
 
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from clinfer_server.backends.opencl.operators import OPERATORS
+from clinfer_server.backends.opencl.compiler.lowering.operators import OPERATORS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/operators.md"
 HEADER = "| Family | Operators |\n| --- | --- |\n"

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from clinfer_server.compiler import simplify
-from clinfer_server.compiler.batch_axis import UnprovedError, prove
 from clinfer_server.formats import read_model
+from clinfer_server.passes import simplify
+from clinfer_server.passes.batch_axis import UnprovedError, prove
 from tests import onnx_text
 from tests.compiler.random_batches import RandomBatch
 

@@ -9,13 +9,13 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from clinfer.errors import ResourceExhaustedError
-from clinfer_server.compiler import simplify, spill_constants
-from clinfer_server.compiler.picked_rows import pick_rows_early
+from clinfer_server.backends.opencl.targets.cpu.row_pruning import pick_rows_early
 from clinfer_server.formats import read_model
 from clinfer_server.graph import release_pages
 from clinfer_server.graph.functions import function_body
 from clinfer_server.graph.onnx_proto import to_model
 from clinfer_server.graph.structure import all_nodes
+from clinfer_server.passes import simplify, spill_constants
 from tests import onnx_text
 
 random = np.random.default_rng(0)

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
 from clinfer.graph import Graph
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from clinfer_server.graph.onnx_proto import to_model
+from clinfer_server.passes import simplify
 from tests.opencl.harness import reference
 
 # Every tensor has this shape, so any layer fits anywhere and a mixed-up axis still gives wrong values.

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from clinfer.descriptions import NetworkOptions
 from clinfer_server.cli import app
-from clinfer_server.serving.network_settings import read_settings
+from clinfer_server.serving.models.network_settings import read_settings
 from tests.docs.pages import PAGES, ROOT, blocks, is_excerpt, name_of, pages_with
 from tests.servers import ServerProcess, environment
 

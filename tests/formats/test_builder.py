@@ -9,9 +9,9 @@ from onnx.reference import ReferenceEvaluator
 
 from clinfer.errors import InvalidModelError
 from clinfer.graph import Graph
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from clinfer_server.graph.onnx_proto import to_model
+from clinfer_server.passes import simplify
 
 IMAGE = np.float32([1, 5, 2, 3, 8, 7, 3, 6, 3, 3, 9, 1]).reshape(1, 3, 4, 1)
 FILTER = np.float32([4, 5, 6, 0, 0, 0, 3, 2, 1]).reshape(1, 3, 3, 1)

@@ -14,11 +14,11 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from clinfer.errors import Error, InvalidModelError, NotFoundError, ResourceExhaustedError, UnsupportedError
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from clinfer_server.graph import limits
 from clinfer_server.graph.declarations import as_declared
 from clinfer_server.graph.onnx_proto import to_model
+from clinfer_server.passes import simplify
 from tests import onnx_text
 
 WEIGHTS = np.random.default_rng(0).standard_normal((200, 100)).astype(np.float32)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from clinfer.errors import Error, InvalidModelError, ResourceExhaustedError, UnsupportedError
 from clinfer.tensor_info import Quantization, TensorInfo
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
+from clinfer_server.passes import simplify
 from tests.formats.tflite_models import Model, T, assert_matches_litert, options, run_translated, single
 
 random = np.random.default_rng(0)

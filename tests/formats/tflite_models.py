@@ -8,9 +8,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from clinfer_server.graph.onnx_proto import to_model
+from clinfer_server.passes import simplify
 
 
 @dataclass

@@ -13,9 +13,9 @@ from tritonclient.utils import InferenceServerException
 import clinfer
 from clinfer.descriptions import NetworkOptions
 from clinfer_server.runtime import Engine, Settings
-from clinfer_server.serving.network_settings import read_settings
-from clinfer_server.serving.repository import Repository
-from clinfer_server.serving.request_log import RequestLog
+from clinfer_server.serving.metrics.request_log import RequestLog
+from clinfer_server.serving.models.network_settings import read_settings
+from clinfer_server.serving.models.repository import Repository
 from tests.oip import models
 from tests.oip.models import X, inline
 from tests.servers import COMMAND, ServerProcess, environment, wait_until

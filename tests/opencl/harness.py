@@ -6,8 +6,8 @@ import numpy as np
 import onnxruntime
 
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
+from clinfer_server.passes import simplify
 
 
 def prepare(backend, model, **options):

@@ -7,7 +7,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir import index as ix
 
 SYMBOLS, LOOPS = ("m", "n"), ("i", "j", "k")
 SIZES = st.tuples(st.integers(1, 9), st.integers(1, 9))

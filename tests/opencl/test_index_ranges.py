@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from clinfer_server.backends.opencl.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.protocol import NodeRefusedError
 from tests.onnx_text import parse
 from tests.opencl import random_graphs

@@ -13,7 +13,7 @@ import pytest
 import clinfer
 from clinfer.errors import InvalidArgumentError
 from clinfer_server.backends.opencl import OpenCLBackend
-from clinfer_server.backends.opencl.kernels import generate
+from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.protocol import HostTensor
 from tests.opencl import random_graphs
 from tests.opencl.harness import assert_close, noise, prepare, reference, run

@@ -8,8 +8,8 @@ import weakref
 import numpy as np
 import pytest
 
-from clinfer_server.backends.opencl.kernels import generate
-from clinfer_server.backends.opencl.plan_cache import MAX_TEMPLATES
+from clinfer_server.backends.opencl.compiler.codegen import generate
+from clinfer_server.backends.opencl.execution.plan_cache import MAX_TEMPLATES
 from tests.onnx_text import parse
 from tests.opencl.harness import assert_close, noise, prepare, run
 

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clinfer_server.compiler.memory_plan import Block, plan_arena
+from clinfer_server.backends.opencl.compiler.memory_plan import Block, plan_arena
 
 BLOCKS = st.builds(
     lambda size, first, steps: Block(size, first, first + steps),

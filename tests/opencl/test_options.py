@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import clinfer
-from clinfer_server.backends.opencl import OpenCLBackend, tuning
-from clinfer_server.backends.opencl.ir.tensor import Product
-from clinfer_server.backends.opencl.kernels import generate
-from clinfer_server.backends.opencl.trials import Bench
+from clinfer_server.backends.opencl import OpenCLBackend
+from clinfer_server.backends.opencl.compiler.codegen import generate
+from clinfer_server.backends.opencl.compiler.ir.tensor import Product
+from clinfer_server.backends.opencl.execution import tuning_cache
+from clinfer_server.backends.opencl.tuning.trials import Bench
 from tests.opencl.harness import assert_close, noise, prepare, reference, run
 from tests.servers import COMMAND, environment
 
@@ -116,11 +117,11 @@ def test_a_saved_variant_serves_its_own_shape_in_later_loads(tmp_path):
 
     context = OpenCLBackend(cache_dir=tmp_path).context
     job, default = kernel(24)
-    tuning.remember(context, generate(job), 1, generate(job, 1))
+    tuning_cache.remember(context, generate(job), 1, generate(job, 1))
     assert kernel(24)[1] == generate(job, 1).name != default
     other_job, other = kernel(48)
     assert other == generate(other_job).name
-    tuning.remember(context, generate(job), 2, generate(job, 1))  # as after an upgrade of the generator
+    tuning_cache.remember(context, generate(job), 2, generate(job, 1))  # as after an upgrade of the generator
     assert kernel(24)[1] == default
 
 

@@ -17,12 +17,12 @@ import clinfer
 from clinfer.errors import DeviceError
 from clinfer.tensor_info import Quantization
 from clinfer_server.backends.opencl import OpenCLBackend
-from clinfer_server.backends.opencl.ir.expr import Expr
-from clinfer_server.backends.opencl.ir.index import Atom
-from clinfer_server.backends.opencl.proxy import Claims
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Atom
+from clinfer_server.backends.opencl.device.buffers import Claims
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
+from clinfer_server.passes import simplify
 from tests.opencl.harness import assert_close, noise, prepare, reference, run
 from tests.servers import environment, wait_until
 

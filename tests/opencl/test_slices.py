@@ -9,8 +9,9 @@ import pytest
 import clinfer
 from clinfer.errors import InvalidArgumentError
 from clinfer_server import Sketch
-from clinfer_server.backends.opencl import OpenCLBackend, slices
-from clinfer_server.backends.opencl.device import Device
+from clinfer_server.backends.opencl import OpenCLBackend
+from clinfer_server.backends.opencl.compiler.passes import batch_slicing
+from clinfer_server.backends.opencl.device.discovery import Device
 from clinfer_server.backends.protocol import HostTensor
 from tests.opencl import random_graphs
 from tests.opencl.harness import assert_close, noise, prepare, reference, run
@@ -26,8 +27,8 @@ def discrete(native):
 @pytest.fixture
 def eager(discrete, monkeypatch):
     """It slices all that it can, however small."""
-    monkeypatch.setattr(slices, "_BUS_BYTES_A_SECOND", 1)
-    monkeypatch.setattr(slices, "_EXTRA_KERNEL_SECONDS", -1)
+    monkeypatch.setattr(batch_slicing, "_BUS_BYTES_A_SECOND", 1)
+    monkeypatch.setattr(batch_slicing, "_EXTRA_KERNEL_SECONDS", -1)
     return discrete
 
 

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import clinfer
-from clinfer_server.backends.opencl.ir.attention import Attention
-from clinfer_server.backends.opencl.kernels import generate, product_gpu, tilings
-from clinfer_server.backends.opencl.schedule import schedule
+from clinfer_server.backends.opencl.compiler.codegen import generate
+from clinfer_server.backends.opencl.compiler.schedule import schedule
+from clinfer_server.backends.opencl.targets.gpu import matmul, tilings
+from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention
 from clinfer_server.backends.protocol import HostTensor
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
+from clinfer_server.passes import simplify
 from tests.opencl.harness import assert_close, noise, prepare, reference, run
 
 TOLERANCES = {"fp32": 1e-5, "fp16": 5e-3}
@@ -121,7 +122,7 @@ def test_every_pipelined_tiling_is_right(nvidia, monkeypatch, case, exact, preci
         every = tilings.ranked(problem, target)
         return [tiling for tiling in every if tiling.teams] or every[:1]
 
-    monkeypatch.setattr(product_gpu, "ranked", ranked)
+    monkeypatch.setattr(matmul, "ranked", ranked)
     model, feeds = case()
     expected = reference(model)(feeds)
     with prepare(nvidia, model, precision=precision) as executable:

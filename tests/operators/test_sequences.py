@@ -8,7 +8,7 @@ from onnx import parser
 
 import clinfer
 from clinfer_server.backends.opencl import OpenCLBackend
-from clinfer_server.backends.opencl.kernels import generate
+from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.protocol import CompileOptions
 from clinfer_server.formats import read_model
 from tests.operators.bundle import reference

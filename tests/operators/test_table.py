@@ -2,7 +2,7 @@
 
 import onnx
 
-from clinfer_server.backends.opencl.operators import OPERATORS
+from clinfer_server.backends.opencl.compiler.lowering.operators import OPERATORS
 from tools.list_operators import PAGE, with_fresh_table
 
 NEWEST_KNOWN_OPSET = 29

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.backends.opencl.proxy import Claims
+from clinfer_server.backends.opencl.device.buffers import Claims
 from clinfer_server.runtime import Engine, Settings, window_over
 from tests.runtime.models import parse
 from tests.runtime.test_scheduling import busy, counts

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import clinfer
 from clinfer.descriptions import NetworkOptions
 from clinfer_server.runtime import Engine, Registration, Settings, Window, window_over
-from clinfer_server.runtime.leases import Footprint, Leases
+from clinfer_server.runtime.memory.leases import Footprint, Leases
 from clinfer_server.runtime.request import Request
 from tests.runtime.models import scale
 from tests.runtime.test_scheduling import ONE, busy, counts

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import clinfer
-from clinfer_server.compiler.partition import partition
 from clinfer_server.formats import read_model
+from clinfer_server.passes.partition import partition
 from tests.runtime.models import parse
 
 

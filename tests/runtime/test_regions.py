@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import clinfer
 from clinfer_server.runtime import Window, open_segment, window_in_memfd, window_over
-from clinfer_server.runtime.regions import map_memfd
+from clinfer_server.runtime.memory.regions import map_memfd
 from clinfer_server.runtime.request import Request
 from tests.runtime.models import scale
 

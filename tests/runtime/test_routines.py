@@ -9,9 +9,10 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.runtime import warm_up, window_over
+from clinfer_server.runtime import window_over
+from clinfer_server.runtime.loading import warm_up
 from clinfer_server.runtime.network import Network
-from clinfer_server.runtime.profiler import SAMPLE_PERIOD
+from clinfer_server.runtime.profiling.profiler import SAMPLE_PERIOD
 from tests.runtime.models import LOOK_UP, event_names, parse, scale
 from tests.runtime.test_scheduling import busy
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import clinfer
 from clinfer.descriptions import NetworkOptions
 from clinfer_server.runtime import Engine, Settings, window_over
-from clinfer_server.runtime.counters import Counters
+from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.request import Request, Stack
 from clinfer_server.runtime.scheduler import Scheduler
 from tests.runtime.models import LOOK_UP, ROW_LOOP, convolution, parse, scale

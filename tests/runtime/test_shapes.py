@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from clinfer import InvalidModelError, TensorInfo
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
+from clinfer_server.passes import simplify
 from tests import onnx_text
 
 BACKENDS = ["opencl", "cpu", "reference"]

@@ -20,7 +20,7 @@ from numpy.testing import assert_array_equal
 import clinfer
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer_server.runtime import Engine, Settings
-from clinfer_server.serving.metrics_endpoint import MAX_SCRAPERS
+from clinfer_server.serving.metrics.endpoint import MAX_SCRAPERS
 from clinfer_server.serving.server import Server
 from clinfer_server.serving.settings import ServerSettings
 from tests.servers import COMMAND, ServerProcess, environment

@@ -20,9 +20,9 @@ from clinfer.remote.stream_lane import StreamLane
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.runtime import Settings
-from clinfer_server.serving.places import Place, Places
+from clinfer_server.serving.admission import Place, Places
+from clinfer_server.serving.grpc.streams import MAX_IN_FLIGHT
 from clinfer_server.serving.settings import GREETING_SECONDS, MAX_CALLS, MAX_CONNECTIONS, MAX_HEALTH_CALLS
-from clinfer_server.serving.streams import MAX_IN_FLIGHT
 from tests.servers import ServerProcess, run_script, wait_until
 from tests.serving.models import X, Y, relu
 from tests.serving.test_local_socket import REQUEST, TENSOR, connected, frame, reply

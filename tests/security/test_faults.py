@@ -16,8 +16,8 @@ import clinfer
 from clinfer.descriptions import Workload
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
-from clinfer_server.backends.opencl.cache import DiskCache
-from clinfer_server.backends.opencl.hangs import HangWatch
+from clinfer_server.backends.opencl.device.disk_cache import DiskCache
+from clinfer_server.backends.opencl.device.watchdog import HangWatch
 from clinfer_server.runtime import Engine, Settings
 from tests.runtime.models import scale
 from tests.servers import ServerProcess

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import clinfer
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
+from clinfer_server.passes import simplify
 from clinfer_server.serving.oip import inference_pb2 as oip
 from tests.formats.test_onnx_files import SAMPLE
 from tests.formats.test_tflite_models import SAMPLES

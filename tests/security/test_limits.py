@@ -18,9 +18,9 @@ from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.graph import limits
 from clinfer_server.runtime import Engine, Settings
-from clinfer_server.runtime.regions import map_memfd
-from clinfer_server.serving.uploads import Uploads
-from clinfer_server.serving.workers import Workers
+from clinfer_server.runtime.memory.regions import map_memfd
+from clinfer_server.serving.grpc.thread_pool import Workers
+from clinfer_server.serving.grpc.uploads import Uploads
 from tests.runtime.models import COUNT, parse, scale, shared
 from tests.servers import run_script, wait_until
 from tests.serving.models import X, Y, relu
@@ -236,7 +236,7 @@ def test_uploads_count_only_what_has_come_and_only_while_it_is_held():
 
 
 def test_an_upload_that_falls_silent_is_ended_but_not_one_that_is_being_loaded(monkeypatch):
-    monkeypatch.setattr("clinfer_server.serving.uploads.SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("clinfer_server.serving.grpc.uploads.SILENCE_SECONDS", 0.2)
     uploads, ended = Uploads(Workers()), threading.Event()
     with uploads.receive(iter([HEADER, MEGABYTE]), ended.set):
         assert not ended.wait(0.6)

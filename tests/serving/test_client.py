@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
-from clinfer_server.backends.opencl.device import select_device
+from clinfer_server.backends.opencl.device.discovery import select_device
 from tests.runtime.models import parse
 from tests.servers import wait_until
 from tests.serving import models

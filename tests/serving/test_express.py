@@ -18,10 +18,10 @@ from clinfer.descriptions import NetworkOptions
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames
 from clinfer_server.runtime import Engine, Settings, window_over
-from clinfer_server.serving import express
-from clinfer_server.serving.regulars import Expresses, Regular
-from clinfer_server.serving.request_log import RequestLog
-from clinfer_server.serving.workloads import WorkloadHandler
+from clinfer_server.serving.handler import WorkloadHandler
+from clinfer_server.serving.local import event_loop
+from clinfer_server.serving.local.repeats import Expresses, Regular
+from clinfer_server.serving.metrics.request_log import RequestLog
 from tests.runtime.models import LOOK_UP, ROW_LOOP
 from tests.runtime.test_scheduling import busy
 from tests.servers import wait_until
@@ -55,8 +55,8 @@ class Echo:
 @pytest.fixture
 def members(monkeypatch):
     """Three members, each with the future of its stay."""
-    monkeypatch.setattr(express, "PATIENCE_SECONDS", 0.5)
-    shared = express.Express(lambda echoes: [echo.answer_if_quick() for echo in echoes])
+    monkeypatch.setattr(event_loop, "PATIENCE_SECONDS", 0.5)
+    shared = event_loop.Express(lambda echoes: [echo.answer_if_quick() for echo in echoes])
     with ThreadPoolExecutor(3) as threads:
         yield [(echo, threads.submit(shared.serve, echo)) for echo in (Echo(), Echo(), Echo())]
 
@@ -83,14 +83,14 @@ def test_a_slow_request_lets_the_others_go(members):
 
 
 def test_while_one_thread_is_busy_the_other_waits_for_an_even_share(monkeypatch):
-    monkeypatch.setattr(express, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(event_loop, "PATIENCE_SECONDS", 1)
     turns, echoes = [], [Echo() for _ in range(4)]
 
     def answer(members):
         turns.append(len(members))
         return [member.answer_if_quick() for member in members]
 
-    shared = express.Express(answer, together=4, threads=2)
+    shared = event_loop.Express(answer, together=4, threads=2)
     with ThreadPoolExecutor(4) as threads:
         for echo in echoes:
             threads.submit(shared.serve, echo)

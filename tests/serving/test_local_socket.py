@@ -18,7 +18,7 @@ import clinfer
 from clinfer.remote import socket_lane
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
-from clinfer_server.serving.local_listener import default_path
+from clinfer_server.serving.local.listener import default_path
 from tests.servers import environment, wait_until
 from tests.serving.models import X, Y
 

@@ -13,10 +13,10 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.host import HostBackend, HostExecutable, Run, alone
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
 from clinfer_server.backends.worker.handle import Library
-from clinfer_server.compiler.empty_loops import spell_empty_loops
-from clinfer_server.compiler.loops import explicit_loops
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model
+from clinfer_server.passes.empty_loops import spell_empty_loops
+from clinfer_server.passes.loops import explicit_loops
 
 _stopped = threading.Event()
 """A worker has one run at a time."""
@@ -24,7 +24,7 @@ _stopped = threading.Event()
 
 @cache
 def _evaluator_type() -> Any:
-    from clinfer_server.compiler.evaluator import Evaluator  # slow to import, and seldom needed
+    from clinfer_server.passes.evaluator import Evaluator  # slow to import, and seldom needed
 
     class Stoppable(Evaluator):
         """Subgraphs get an evaluator of the same class, so each turn of a Loop can be its last."""

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 def devices(as_json: options.Json = False) -> None:
     """List the OpenCL devices and try a kernel on each. If none works, say why."""
-    from clinfer_server.backends.opencl.device import list_devices, select_device
+    from clinfer_server.backends.opencl.device.discovery import list_devices, select_device
     from clinfer_server.cli.diagnosis import diagnose
 
     found = list_devices()

@@ -1,10 +1,10 @@
 """Networks, imported memory, scheduling and the profiler. It knows no transport."""
 
-from clinfer_server.runtime.counters import NetworkStatistics, Statistics
 from clinfer_server.runtime.engine import Engine
-from clinfer_server.runtime.regions import NamedMode, Region, Registration, open_segment
+from clinfer_server.runtime.memory.attachments import Window, window_in_memfd, window_over
+from clinfer_server.runtime.memory.regions import NamedMode, Region, Registration, open_segment
+from clinfer_server.runtime.profiling.counters import NetworkStatistics, Statistics
 from clinfer_server.runtime.settings import Settings
-from clinfer_server.runtime.windows import Window, window_in_memfd, window_over
 
 __all__ = [
     "Engine",

@@ -12,9 +12,9 @@ import numpy as np
 from clinfer.errors import Error, ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.turns import WouldWaitError, without_waiting
-from clinfer_server.compiler.batch_axis import Proof
+from clinfer_server.passes.batch_axis import Proof
 from clinfer_server.runtime.pipeline import Pipeline
-from clinfer_server.runtime.profiler import Profiler, Trace
+from clinfer_server.runtime.profiling.profiler import Profiler, Trace
 from clinfer_server.runtime.request import Request, Stack, Value, array_of
 
 Execute = Callable[[Request, Trace | None], dict[str, Array]]

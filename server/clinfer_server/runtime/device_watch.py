@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from clinfer.errors import DeviceError
 
 if TYPE_CHECKING:
-    from clinfer_server.backends.opencl.context import Context
+    from clinfer_server.backends.opencl.device.device_context import Context
 
 log = logging.getLogger(__name__)
 

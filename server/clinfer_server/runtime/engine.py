@@ -25,26 +25,26 @@ from clinfer.profile import Profile
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.budget import Budget
 from clinfer_server.backends.cancellation import Cancelled, check_wanted, holding
-from clinfer_server.backends.cpu import CpuBackend
+from clinfer_server.backends.onnxruntime import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
 from clinfer_server.backends.worker.launcher import Launcher
 from clinfer_server.runtime.background import Background
-from clinfer_server.runtime.blueprint import Blueprint, read_graph
-from clinfer_server.runtime.counters import Counters, Statistics
 from clinfer_server.runtime.device_watch import DeviceWatch
-from clinfer_server.runtime.imports import ImportEntry, ImportTable
-from clinfer_server.runtime.leases import Footprint, Leases, footprint_of
+from clinfer_server.runtime.loading.validated_model import Blueprint, read_graph
+from clinfer_server.runtime.memory.attachments import Attachment, Window
+from clinfer_server.runtime.memory.imports import ImportEntry, ImportTable
+from clinfer_server.runtime.memory.leases import Footprint, Leases, footprint_of
+from clinfer_server.runtime.memory.regions import Registration
 from clinfer_server.runtime.network import Network
 from clinfer_server.runtime.pipeline import Recipe
-from clinfer_server.runtime.profiler import Profiler
-from clinfer_server.runtime.regions import Registration
+from clinfer_server.runtime.prepared import Routines
+from clinfer_server.runtime.profiling.counters import Counters, Statistics
+from clinfer_server.runtime.profiling.profiler import Profiler
 from clinfer_server.runtime.request import Operand, Request, check_request
-from clinfer_server.runtime.routines import Routines
 from clinfer_server.runtime.scheduler import RetiredError
 from clinfer_server.runtime.settings import Settings
 from clinfer_server.runtime.signature import describe_shapes
-from clinfer_server.runtime.windows import Attachment, Window
 
 if TYPE_CHECKING:
     from clinfer_server.backends.opencl import OpenCLBackend

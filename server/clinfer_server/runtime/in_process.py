@@ -17,10 +17,10 @@ from clinfer.errors import InvalidArgumentError, UnavailableError, UnsupportedEr
 from clinfer.profile import Profile
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
-from clinfer_server.runtime.counters import Statistics
 from clinfer_server.runtime.engine import Engine
+from clinfer_server.runtime.memory.attachments import Window, window_over
+from clinfer_server.runtime.profiling.counters import Statistics
 from clinfer_server.runtime.settings import Settings
-from clinfer_server.runtime.windows import Window, window_over
 
 
 class Runtime(Client):

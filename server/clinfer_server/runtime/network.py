@@ -16,17 +16,24 @@ from clinfer_server.backends.protocol import Progress
 from clinfer_server.backends.turns import WouldWaitError, without_waiting
 from clinfer_server.graph.pages import release_pages
 from clinfer_server.runtime.batching import RowBatcher
-from clinfer_server.runtime.blueprint import Blueprint
-from clinfer_server.runtime.counters import NetworkStatistics
-from clinfer_server.runtime.output_shapes import infos_for
+from clinfer_server.runtime.loading.output_shapes import infos_for
+from clinfer_server.runtime.loading.request_warm_up import Rehearser
+from clinfer_server.runtime.loading.validated_model import Blueprint
+from clinfer_server.runtime.loading.warm_up import (
+    Survey,
+    has_loop,
+    rehearse,
+    settle,
+    warm_up,
+    warm_up_batches,
+)
+from clinfer_server.runtime.memory.attachments import Attachment
 from clinfer_server.runtime.pipeline import Pipeline
-from clinfer_server.runtime.profiler import Profiler, Trace
-from clinfer_server.runtime.rehearsal import Rehearser
+from clinfer_server.runtime.profiling.counters import NetworkStatistics
+from clinfer_server.runtime.profiling.profiler import Profiler, Trace
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduler import Scheduler
 from clinfer_server.runtime.settings import Settings
-from clinfer_server.runtime.warm_up import Survey, has_loop, rehearse, settle, warm_up, warm_up_batches
-from clinfer_server.runtime.windows import Attachment
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from clinfer.descriptions import Workload
 from clinfer.tensor_info import Array
 from clinfer_server.backends.names import COPY
 from clinfer_server.backends.protocol import NodeRefusedError
+from clinfer_server.runtime.memory.attachments import Attachment, Scratch
 from clinfer_server.runtime.placement import Placement
 from clinfer_server.runtime.placement import Recipe as Recipe
-from clinfer_server.runtime.profiler import Trace
+from clinfer_server.runtime.profiling.profiler import Trace
 from clinfer_server.runtime.request import Request, Value, array_of
 from clinfer_server.runtime.stage import Stage
 from clinfer_server.runtime.substitutes import Substitutes, Visit
-from clinfer_server.runtime.windows import Attachment, Scratch
 
 
 class Pipeline:

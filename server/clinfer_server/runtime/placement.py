@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from clinfer.descriptions import Workload
 from clinfer_server.backends.names import COPY
 from clinfer_server.backends.protocol import Backend, CompileOptions, NodeRefusedError
-from clinfer_server.compiler.partition import partition
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.structure import all_nodes
-from clinfer_server.runtime.counters import Counters
+from clinfer_server.passes.partition import partition
+from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.stage import Stage
 
 

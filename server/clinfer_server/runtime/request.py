@@ -13,10 +13,10 @@ from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.cancellation import Cancelled, check_wanted
 from clinfer_server.backends.protocol import Backend, HostTensor, Plan
-from clinfer_server.runtime.imports import ImportTable
-from clinfer_server.runtime.regions import THIS_PROCESS
+from clinfer_server.runtime.memory.attachments import Attachment, Window
+from clinfer_server.runtime.memory.imports import ImportTable
+from clinfer_server.runtime.memory.regions import THIS_PROCESS
 from clinfer_server.runtime.signature import Ports
-from clinfer_server.runtime.windows import Attachment, Window
 
 if TYPE_CHECKING:
     from clinfer_server.runtime.stage import Stage

@@ -12,7 +12,7 @@ from clinfer.connection import Outputs
 from clinfer.errors import CancelledError, DeadlineExceededError, Error, ResourceExhaustedError
 from clinfer_server.backends.cancellation import POLL_SECONDS
 from clinfer_server.backends.turns import current_turn
-from clinfer_server.runtime.counters import Counters
+from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.request import Request
 
 

@@ -20,15 +20,15 @@ from clinfer.graph import Tensor
 from clinfer.shapes import guess_shape
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl import OpenCLBackend
-from clinfer_server.backends.opencl.executable import OpenCLExecutable
-from clinfer_server.backends.opencl.schedule import Schedule
-from clinfer_server.backends.opencl.tuning import best_known
+from clinfer_server.backends.opencl.compiler.schedule import Schedule
+from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.execution.tuning_cache import best_known
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
-from clinfer_server.compiler import simplify
 from clinfer_server.formats import read_model
 from clinfer_server.graph import Graph
 from clinfer_server.graph.structure import prune
-from clinfer_server.runtime.samples import sample_inputs
+from clinfer_server.passes import simplify
+from clinfer_server.runtime.loading.dummy_inputs import sample_inputs
 from clinfer_server.runtime.signature import Ports
 
 

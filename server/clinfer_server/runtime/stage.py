@@ -11,13 +11,13 @@ from clinfer.tensor_info import Array, DType, TensorInfo
 from clinfer_server.backends.protocol import Backend, Executable, HostTensor, NodeRefusedError, Outline, Plan
 from clinfer_server.graph import Graph
 from clinfer_server.graph.limits import check_shape
-from clinfer_server.runtime.counters import Counters, Tally
-from clinfer_server.runtime.profiler import Trace
+from clinfer_server.runtime.memory.attachments import Attachment, Scratch
+from clinfer_server.runtime.profiling.counters import Counters, Tally
+from clinfer_server.runtime.profiling.profiler import Trace
+from clinfer_server.runtime.profiling.timeline import Timeline
 from clinfer_server.runtime.request import Request, Value, host_tensor
 from clinfer_server.runtime.signature import check_size
 from clinfer_server.runtime.specialiser import Specialiser
-from clinfer_server.runtime.timeline import Timeline
-from clinfer_server.runtime.windows import Attachment, Scratch
 
 Moved = tuple[int, int, int, int]
 """What one run adds to each field of its backend's `Traffic`."""

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from clinfer.descriptions import Shape
 from clinfer.errors import UnsupportedError
-from clinfer_server.backends.opencl.executable import OpenCLExecutable
-from clinfer_server.backends.opencl.tuner import Finding, Tuner
+from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.tuning.search import Finding, Tuner
 from clinfer_server.backends.protocol import Progress
-from clinfer_server.runtime.blueprint import Blueprint
-from clinfer_server.runtime.warm_up import preview, settle
+from clinfer_server.runtime.loading.validated_model import Blueprint
+from clinfer_server.runtime.loading.warm_up import preview, settle
 
 
 class Tuned(NamedTuple):

@@ -7,7 +7,7 @@ from clinfer.errors import InvalidArgumentError, PermissionDeniedError
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.messages import dtype_from_proto
 from clinfer_server.runtime import Engine, Window, open_segment, window_in_memfd
-from clinfer_server.runtime.regions import NamedMode
+from clinfer_server.runtime.memory.regions import NamedMode
 
 
 def require_local(local: bool) -> None:

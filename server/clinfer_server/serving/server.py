@@ -16,17 +16,22 @@ from clinfer.errors import InvalidArgumentError, UnavailableError
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.fields import MAX_MESSAGE_BYTES
 from clinfer_server.runtime import Engine
-from clinfer_server.serving import access, health, local_listener, service
+from clinfer_server.serving import auth
+from clinfer_server.serving.admission import Places
+from clinfer_server.serving.grpc import health, service
+from clinfer_server.serving.grpc.registration import Entrance
+from clinfer_server.serving.grpc.streams import Streams
+from clinfer_server.serving.grpc.thread_pool import Workers
+from clinfer_server.serving.handler import WorkloadHandler
 from clinfer_server.serving.imports import Importer
-from clinfer_server.serving.local_service import LocalService
-from clinfer_server.serving.metrics import make_registry
-from clinfer_server.serving.metrics_endpoint import MetricsEndpoint
+from clinfer_server.serving.local import listener
+from clinfer_server.serving.local.service import LocalService
+from clinfer_server.serving.metrics.collector import make_registry
+from clinfer_server.serving.metrics.endpoint import MetricsEndpoint
+from clinfer_server.serving.metrics.request_log import RequestLog
+from clinfer_server.serving.models.repository import Repository
 from clinfer_server.serving.oip import service as oip
 from clinfer_server.serving.oip.regions import Regions
-from clinfer_server.serving.places import Places
-from clinfer_server.serving.repository import Repository
-from clinfer_server.serving.request_log import RequestLog
-from clinfer_server.serving.rpc import Entrance
 from clinfer_server.serving.settings import (
     GREETING_SECONDS,
     MAX_CALLS,
@@ -34,10 +39,7 @@ from clinfer_server.serving.settings import (
     MAX_HEALTH_CALLS,
     ServerSettings,
 )
-from clinfer_server.serving.streams import Streams
 from clinfer_server.serving.tls import Tls, load_tls
-from clinfer_server.serving.workers import Workers
-from clinfer_server.serving.workloads import WorkloadHandler
 
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # by default a second server would silently share the port
@@ -61,7 +63,7 @@ class Server:
     """It listens from the moment it is made; health says NOT_SERVING until `mark_ready`."""
 
     def __init__(self, engine: Engine, settings: ServerSettings) -> None:
-        host = access.resolve(settings.host)
+        host = auth.resolve(settings.host)
         if not (host.is_loopback or settings.token or settings.insecure):
             raise InvalidArgumentError(
                 f"other machines can reach {settings.host}: set a token in CLINFER_TOKEN, "
@@ -71,7 +73,7 @@ class Server:
             raise InvalidArgumentError(
                 "the default socket's folder is private: --socket-group needs a --socket elsewhere"
             )
-        tokens = access.Tokens(settings.token, settings.admin_token)
+        tokens = auth.Tokens(settings.token, settings.admin_token)
         tls = load_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         bracketed = f"[{host}]" if host.version == 6 else str(host)
         self._drain_seconds = settings.drain_seconds
@@ -79,7 +81,7 @@ class Server:
         self._grpc = grpc.server(workers, options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_THREADS)  # type: ignore[arg-type]
         port = self._bind(f"{bracketed}:{settings.port}", tls)
         self.address = f"{bracketed}:{port}"
-        self.socket_path = (settings.socket or local_listener.default_path(str(host), port)).absolute()
+        self.socket_path = (settings.socket or listener.default_path(str(host), port)).absolute()
         info = pb.ServerInfo(
             version=__version__,
             device=engine.device.name if engine.device else "",
@@ -108,7 +110,7 @@ class Server:
         )
 
         with ExitStack() as undo:
-            self._local = local_listener.LocalListener(
+            self._local = listener.LocalListener(
                 self.socket_path, settings.socket_group, self._local_service.serve
             )
             undo.callback(self._local.stop)
@@ -153,7 +155,7 @@ class Server:
             ) from None
 
     def _add_services(
-        self, tokens: access.Tokens, runtime: service.RuntimeService, inference: oip.InferenceService
+        self, tokens: auth.Tokens, runtime: service.RuntimeService, inference: oip.InferenceService
     ) -> None:
         guarded = Entrance(self._grpc, tokens, Places(MAX_CALLS, "calls in progress"))
         guarded.add(service.DESCRIPTOR, runtime, service.RAW_METHODS)

@@ -6,7 +6,7 @@ from pathlib import Path
 from resource import RLIM_INFINITY, RLIMIT_AS, RLIMIT_DATA, RLIMIT_STACK, getrlimit
 
 from clinfer import defaults
-from clinfer_server.runtime.regions import NamedMode
+from clinfer_server.runtime.memory.regions import NamedMode
 
 _STACK_IF_UNLIMITED = 2 << 20
 

@@ -5,6 +5,6 @@ A graph is lowered to the IR (`lowering`, `operators`, `ir`), fused (`fusion`), 
 """
 
 from clinfer_server.backends.opencl.backend import OpenCLBackend
-from clinfer_server.backends.opencl.device import Device, list_devices
+from clinfer_server.backends.opencl.device.discovery import Device, list_devices
 
 __all__ = ["Device", "OpenCLBackend", "list_devices"]

@@ -8,14 +8,14 @@ import pyopencl as cl
 
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
-from clinfer_server.backends.opencl import driver, lowering
-from clinfer_server.backends.opencl.context import Context
-from clinfer_server.backends.opencl.device import select_device
-from clinfer_server.backends.opencl.executable import OpenCLExecutable
-from clinfer_server.backends.opencl.operators import winograd
-from clinfer_server.backends.opencl.proxy import Imported
+from clinfer_server.backends.opencl.compiler.lowering import lower, winograd
+from clinfer_server.backends.opencl.device import driver
+from clinfer_server.backends.opencl.device.buffers import Imported
+from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.device.discovery import select_device
+from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.targets.cpu.row_pruning import pick_rows_early
 from clinfer_server.backends.protocol import CompileOptions
-from clinfer_server.compiler.picked_rows import pick_rows_early
 from clinfer_server.graph import Graph, Node
 
 LEAST_BFLOAT16_WEIGHTS = 1 << 23
@@ -39,7 +39,7 @@ class OpenCLBackend:
         self.target = self.device.target(portable=portable)
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
-        return lowering.refusal(node, graph, self.target)
+        return lower.refusal(node, graph, self.target)
 
     def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable:
         is_reduced = options.precision == "fp16"

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import psutil
 
-from clinfer_server.serving.access import endpoint_of
+from clinfer_server.serving.auth import endpoint_of
 
 Endpoint: TypeAlias = tuple[str, int]
 

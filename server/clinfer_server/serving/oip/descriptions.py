@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from clinfer.descriptions import NetworkInfo
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.runtime import NetworkStatistics
+from clinfer_server.serving.metrics.request_log import Requests
 from clinfer_server.serving.oip import inference_pb2 as pb
 from clinfer_server.serving.oip.tensors import datatype_of
-from clinfer_server.serving.request_log import Requests
 
 PLATFORM = "clinfer"
 

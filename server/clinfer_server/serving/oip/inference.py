@@ -13,12 +13,12 @@ from clinfer.wire import status
 from clinfer.wire.fields import Buffer, parse, prefix, split
 from clinfer.wire.workloads import MAX_FIELDS, check_total
 from clinfer_server.runtime import Engine, Window
+from clinfer_server.serving.grpc.streams import ended
+from clinfer_server.serving.metrics.request_log import RequestLog
+from clinfer_server.serving.models.repository import Repository
 from clinfer_server.serving.oip import inference_pb2 as pb
 from clinfer_server.serving.oip import tensors
 from clinfer_server.serving.oip.regions import Regions, Registered, find
-from clinfer_server.serving.repository import Repository
-from clinfer_server.serving.request_log import RequestLog
-from clinfer_server.serving.streams import ended
 
 Parameters = Mapping[str, pb.InferParameter]
 

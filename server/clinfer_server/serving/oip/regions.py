@@ -12,10 +12,10 @@ from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from clinfer.tensor_info import DType
 from clinfer_server.runtime import Engine, NamedMode, Region, Registration, Window, open_segment
-from clinfer_server.serving.access import is_local
+from clinfer_server.serving.auth import is_local
+from clinfer_server.serving.grpc.streams import ended
 from clinfer_server.serving.imports import require_local
 from clinfer_server.serving.oip.callers import Caller, Callers
-from clinfer_server.serving.streams import ended
 
 MAX_NAME_LENGTH = 255
 _SWEEP_SECONDS = 0.5

@@ -7,14 +7,14 @@ from time import monotonic
 from clinfer import __version__
 from clinfer.errors import NotFoundError, UnsupportedError
 from clinfer_server.runtime import Engine
+from clinfer_server.serving.grpc.service import Context
+from clinfer_server.serving.grpc.streams import Streams, deadline_of, ended
+from clinfer_server.serving.metrics.request_log import RequestLog
+from clinfer_server.serving.models.repository import Repository
 from clinfer_server.serving.oip import descriptions
 from clinfer_server.serving.oip import inference_pb2 as pb
 from clinfer_server.serving.oip.inference import Inference, StreamHandler
 from clinfer_server.serving.oip.regions import Regions, find
-from clinfer_server.serving.repository import Repository
-from clinfer_server.serving.request_log import RequestLog
-from clinfer_server.serving.service import Context
-from clinfer_server.serving.streams import Streams, deadline_of, ended
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 RAW_METHODS = ("ModelInfer", "ModelStreamInfer")

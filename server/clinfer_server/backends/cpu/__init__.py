@@ -1,5 +1,0 @@
-"""The `cpu` backend: ONNX Runtime, so that a rare operator never stops a model from loading."""
-
-from clinfer_server.backends.cpu.backend import CpuBackend
-
-__all__ = ["CpuBackend"]

@@ -1,0 +1,98 @@
+"""Sliding windows: a row of neighbouring results in registers.
+
+The row runs `across` the second last axis in memory, and vectors along the last: the channels, or each
+channel's own rows.
+"""
+
+from contextlib import ExitStack
+
+from clinfer_server.backends.opencl.compiler.codegen.grid import over_device, overlapping
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
+from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
+from clinfer_server.backends.opencl.compiler.codegen.nest import widest_vector
+from clinfer_server.backends.opencl.compiler.codegen.table import generator
+from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
+from clinfer_server.backends.opencl.compiler.ir.tensor import Window
+
+_LONGEST_ROW = 8
+_LONGEST_RUN = 8
+_MOST_UNROLLED_TAPS = 49
+
+
+@generator(Window)
+def write_window(writer: KernelWriter, variant: int) -> Grid:
+    window, target = writer.job.sketch.anchor, writer.job.target
+    assert isinstance(window, Window)
+    *outer, across, along = writer.job.sketch.axes
+    longest = (6 if target.vector_width == 8 else _LONGEST_ROW) >> variant
+    length = _row_length(ix.evaluate(across.extent), longest)
+    is_known = isinstance(along.extent, int)
+    width = widest_vector(along, target) if is_known else target.vector_width
+    tile = Variable(ix.extent(ix.ceil_div(across.extent, length)))
+    chunk = Variable(ix.extent(ix.ceil_div(along.extent, width)))
+    work = 2 * length * int(ix.count(window.reduced))
+    # A few rows of results follow one another, while the inputs that they share are in the nearest cache.
+    down = outer.pop() if len(outer) > 1 else Variable(1)
+    most = _LONGEST_RUN if target.is_cpu else 1
+    run = Variable(next(n for n in range(most, 0, -1) if ix.is_multiple(down.extent, n)))
+    runs = Variable(down.extent // run.extent)
+
+    def write(lane: Size) -> None:
+        lanes = start + lane
+        if ix.is_within(first + length - 1, across.extent):
+            _write_row(writer, window, first, length, lanes)
+        else:
+            with writer.when(ex.within(first + length - 1, across.extent)):
+                whole = writer.variable(across.extent - length + 1, writer.size(first))
+                _write_row(writer, window, whole, length, lanes)
+            with writer.block("else"), writer.loop(place := Variable(across.extent), writer.size(first)):
+                _write_row(writer, window, place.index, 1, lanes)
+
+    with over_device(writer, [*outer, runs, tile, chunk, run], work) as grid:
+        writer.define(down, writer.size(runs.index * run.extent + run.index))
+        first = overlapping(writer, tile.index, length, across.extent)
+        start = overlapping(writer, chunk.index, width, along.extent)
+        writer.each_lane(start, width if is_known else along.extent, width, write)
+    return grid._replace(method=window.method, variants=1 if target.is_cpu else 3)
+
+
+def _row_length(outputs: int, most: int) -> int:
+    """Longer rows share more loads, and keep more sums in flight."""
+    return min(range(1, most + 1), key=lambda length: -(-outputs // length) * (max(length, 4) + 2))
+
+
+def _write_row(writer: KernelWriter, window: Window, first: Size, length: int, lanes: Size) -> None:
+    """The window's rows are a loop. The taps of one row are unrolled, so that neighbours share loads."""
+    ((result, term, (combine, identity)),) = writer.job.sketch.accumulations
+    *_, across, along = writer.job.sketch.axes
+    # The taps that move as `across` does, if there are not too many, are those that neighbours share.
+    loads = ex.loads_in(term)
+    shared = (
+        tap
+        for tap in window.reduced
+        if any({tap, across} <= ix.variables_of(i) for load in loads for i in load.index)
+    )
+    taps = next((tap for tap in shared if int(tap.extent) <= _MOST_UNROLLED_TAPS), Variable(1))
+    window_rows = [tap for tap in window.reduced if tap is not taps and tap.extent != 1]
+    places = [{across: first + i, along: lanes} for i in range(length)]
+    type_name = c_type(identity.dtype, writer.width)
+    totals = [writer.let(type_name, writer.vector(identity), "total") for _ in places]
+    with ExitStack() as stack:
+        for loop in window_rows:
+            stack.enter_context(writer.loop(loop, unroll=1))
+        is_optional = term.op == "where" and term.args[2] is identity
+        if is_optional and term.args[0].variables.isdisjoint((across, taps, along)):
+            stack.enter_context(writer.when(term.args[0]))
+            term = term.args[1]
+        for total, place in zip(totals, places, strict=True):
+            value = writer.named(total, identity.dtype)
+            for tap in range(int(taps.extent)):
+                value = combine(value, ex.substitute(term, place | {taps: tap}))
+            writer.line(f"{total} = {writer.vector(value)};")
+    for total, place in zip(totals, places, strict=True):
+        at = ex.Substituter(place)
+        writer.assume(at(result), total)
+        writer.store_all(writer.job.stores, at)

@@ -1,0 +1,343 @@
+"""The few kinds of tensor that every operator is lowered to.
+
+A View costs nothing: reading it is reading its definition. A Map, Reduce, Product or Update is computed
+by a kernel, which it may share with its neighbours.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from clinfer.tensor_info import Array
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size, Variable
+from clinfer_server.graph import Node
+
+Axes = tuple[Variable, ...]
+Order = tuple[int, ...]
+"""A tensor's axes as they lie in memory, the slowest first."""
+
+
+class Refusal(Exception):
+    """The operator is valid, but this backend has no kernel for this use of it."""
+
+
+def axes_of(shape: Iterable[Size]) -> Axes:
+    return tuple(Variable(ix.extent(size)) for size in shape)
+
+
+def index_of(axes: Axes) -> Shape:
+    return tuple(axis.index for axis in axes)
+
+
+class Tensor:
+    node: Node | None = None
+    """The node that it was made for."""
+    is_auxiliary = False
+    """It only prepares an operand for another tensor's kernel."""
+
+    def __init__(self, shape: Iterable[Size], dtype: DTypeLike) -> None:
+        self.shape = tuple(map(ix.extent, shape))
+        self.dtype = np.dtype(dtype)
+        self.rank = len(self.shape)
+        self.size = ix.product(self.shape)
+        self.order: Order = tuple(range(self.rank))
+        self.serial = next(ix.serials)  # a tensor is made after its sources
+
+    def __getitem__(self, index: Sequence[Size]) -> Expr:
+        return self.load(index, ex.TRUE)
+
+    def load(self, index: Sequence[Size], mask: Expr) -> Expr:
+        """The element, or zero where the mask does not hold."""
+        if mask is ex.FALSE or self.size == 0:
+            return ex.literal(0, self.dtype)
+        return Expr("load", ex.working_type(self.dtype), self, mask, *index)
+
+    def address(self, index: Sequence[Size]) -> Size:
+        return ix.flatten([index[axis] for axis in self.order], [self.shape[axis] for axis in self.order])
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def operations(self) -> int:
+        """The arithmetic for each element."""
+        parts = list(ex.walk(*self.expressions))
+        options = max((len(part.args) - 1 for part in parts if part.op == "choose"), default=1)
+        return sum(part.op in ex.OPERATIONS and part.dtype != ex.BOOL for part in parts) // options
+
+    @cached_property
+    def sources(self) -> list["Tensor"]:
+        """The stored tensors that it is made from."""
+        return list(dict.fromkeys(load.tensor for load in ex.loads_in(*self.expressions)))
+
+
+class Input(Tensor):
+    def __init__(self, shape: Iterable[Size], example: Array) -> None:
+        super().__init__(shape, example.dtype)
+        self.example = example
+        self.decides_plan = False
+
+
+class Constant(Tensor):
+    """Weights. `key` names the contents, so that plans share one copy and `make` seldom runs."""
+
+    def __init__(
+        self, key: Hashable, shape: Iterable[int], dtype: DTypeLike, make: Callable[[], Array]
+    ) -> None:
+        super().__init__(shape, dtype)
+        self.key = key
+        self.make = make
+
+    @classmethod
+    def of(cls, array: Array, key: Hashable = None) -> "Constant":
+        return cls(
+            key or (array.dtype.str, array.shape, array.tobytes()), array.shape, array.dtype, lambda: array
+        )
+
+    @classmethod
+    def lent(cls, array: Array, key: Hashable) -> "Constant":
+        """An array that its graph keeps alive. The IR has cycles, and must not pin the model's mapping."""
+        return cls(key, array.shape, array.dtype, cast(Callable[[], Array], weakref.ref(array)))
+
+    @cached_property
+    def _is_uniform_mask(self) -> bool:
+        return self.dtype == ex.BOOL and bool(self.make().all() or not self.make().any())
+
+    def load(self, index: Sequence[Size], mask: Expr) -> Expr:
+        fixed = (0,) * self.rank if self._is_uniform_mask else tuple(i for i in index if isinstance(i, int))
+        if len(fixed) < self.rank or self.size == 0:
+            return super().load(index, mask)
+        inside = all(0 <= i < size for i, size in zip(fixed, self.shape, strict=True))
+        return ex.where(mask, ex.literal(self.make()[fixed] if inside else 0, self.dtype), 0)
+
+
+class Defined(Tensor):
+    """A tensor whose element at `axes` is given by `expr`."""
+
+    def __init__(self, axes: Axes, expr: Expr, dtype: DTypeLike | None = None) -> None:
+        super().__init__((axis.extent for axis in axes), expr.dtype if dtype is None else dtype)
+        self.axes = axes
+        self.expr = expr
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.expr,)
+
+    def at(self, index: Sequence[Size]) -> Expr:
+        return ex.substitute(self.expr, dict(zip(self.axes, index, strict=True)))
+
+
+class View(Defined):
+    def load(self, index: Sequence[Size], mask: Expr) -> Expr:
+        return ex.guarded(mask, self.at(index))
+
+
+class Home(NamedTuple):
+    """A place inside another tensor, where a Map is stored."""
+
+    tensor: Tensor
+    offsets: Shape
+
+
+class Map(Defined):
+    """`tile` asks that one work-item computes so many neighbours on an axis, since they share work."""
+
+    home: Home | None = None
+
+    def __init__(
+        self,
+        axes: Axes,
+        expr: Expr,
+        dtype: DTypeLike | None = None,
+        *,
+        order: Order | None = None,
+        tile: dict[int, int] | None = None,
+        method: str = "",
+    ) -> None:
+        super().__init__(axes, expr, dtype)
+        self.order = memory_order(axes, expr) if order is None else order
+        self.tile = tile or {}
+        self.method = method
+
+
+class Combiner(NamedTuple):
+    combine: Callable[[Expr, Expr], Expr]
+    identity: Expr
+
+
+class Reduce(Defined):
+    """`expr` combined over every value of `reduced`."""
+
+    method = ""
+
+    def __init__(self, axes: Axes, reduced: Axes, expr: Expr, combiner: Combiner, dtype: DTypeLike) -> None:
+        super().__init__(axes, expr, dtype)
+        self.order = memory_order(axes, expr)
+        self.reduced = reduced
+        self.combiner = combiner
+
+
+class Window(Reduce):
+    """A reduction over a sliding window, in a kernel of its own where neighbours share their loads."""
+
+    method = "window"
+
+
+class Product(Tensor):
+    """The sum of `a * b` over `depth`: a matrix product, whatever the indices of the two operands mean.
+
+    Only `a` depends on `rows` and only `b` on `columns`; both may depend on `batch`.
+    """
+
+    words = ""
+    """The kind of narrow numbers, if each step multiplies a 32-bit word of them."""
+
+    def __init__(self, axes: Axes, depth: Axes, columns: Axes, a: Expr, b: Expr, *, method: str) -> None:
+        super().__init__((axis.extent for axis in axes), a.dtype)
+        self.axes, self.depth, self.columns = axes, depth, columns
+        self.batch = tuple(axis for axis in axes if axis in b.variables and axis not in columns)
+        self.rows = tuple(axis for axis in axes if axis not in (*self.batch, *columns))
+        self.order = tuple(sorted(self.order, key=lambda axis: axes[axis] in columns))
+        self.a, self.b = a, b
+        self.method = method
+
+    @property
+    def factors(self) -> tuple[Expr, ...]:
+        return self.a, self.b
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.factors
+
+
+class Join(Tensor):
+    """A tensor that its parts are written straight into."""
+
+    def __init__(self, shape: Iterable[Size], dtype: DTypeLike, parts: Sequence[tuple[Map, Shape]]) -> None:
+        super().__init__(shape, dtype)
+        self.parts = [part for part, _ in parts]
+        self.order = max(self.parts, key=lambda part: ix.evaluate(part.size)).order
+        for part, offsets in parts:
+            part.home = Home(self, offsets)
+
+    @cached_property
+    def sources(self) -> list[Tensor]:
+        return list(self.parts)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where `condition` holds, the element at `index` becomes `value`."""
+
+    index: Shape
+    value: Expr
+    condition: Expr = ex.TRUE
+    is_bid: bool = False
+    """The element keeps the greatest int32 that any work-item gives it, so positions may meet."""
+
+
+class Update(Tensor):
+    """A tensor that is written in steps, which may read what earlier steps wrote: a scatter or a scan.
+
+    One work-item for each `parallel` position runs the `serial` loops in order, so different `parallel`
+    positions must touch different elements. Without a `start`, the steps must write every element.
+    """
+
+    def __init__(
+        self,
+        shape: Iterable[Size],
+        dtype: DTypeLike,
+        *,
+        start: Tensor | None,
+        parallel: Iterable[Size],
+        serial: Iterable[Size],
+        step: Callable[[Tensor, Shape, Shape], Step],
+    ) -> None:
+        self.start = None if start is None else copy(start, order=tuple(range(start.rank)))
+        super().__init__(shape, dtype)
+        if self.start:
+            self.start.home = Home(self, (0,) * self.rank)
+        self.parallel, self.steps = axes_of(parallel), axes_of(serial)
+        self.step = step(self, index_of(self.parallel), index_of(self.steps))
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.step.value, self.step.condition, *map(ex.number, self.step.index)
+
+    @cached_property
+    def sources(self) -> list[Tensor]:
+        sources = dict.fromkeys([self.start, *(load.tensor for load in ex.loads_in(*self.expressions))])
+        return [source for source in sources if source not in (None, self)]
+
+
+def memory_order(axes: Axes, expr: Expr) -> Order:
+    """The order of axes that walks the expression's main operand from front to back."""
+    loads = [load for load in ex.loads_in(expr) if not isinstance(load.tensor, Constant)]
+    if not loads:
+        return tuple(range(len(axes)))
+    main = max(loads, key=lambda load: (len(load.variables.intersection(axes)), load.tensor.serial))
+    address = main.address
+    distances = [_step_length(address, axis) for axis in axes]
+    # An axis that the operand does not have stays outside the axis that follows it.
+    for axis in reversed(range(len(axes))):
+        distances[axis] = distances[axis] or (distances[axis + 1] if axis + 1 < len(axes) else 0)
+    return tuple(sorted(range(len(axes)), key=lambda axis: (axes[axis].extent != 1, -distances[axis])))
+
+
+def _step_length(address: Size, axis: Variable) -> int:
+    """How far the address moves when it first moves along the axis; 0 if it never does."""
+    if axis not in ix.variables_of(address):
+        return 0
+    assert isinstance(address, ix.Index)
+    origin: ix.Values = {atom: 0 for atom in address.atoms if isinstance(atom, ex.Element)}
+    origin |= dict.fromkeys(address.variables, 0)
+    positions = (ix.evaluate(address, origin | {axis: step}) for step in (0, 1, 2, 4, 8, 16))
+    try:
+        start = next(positions)
+        return next((abs(position - start) for position in positions if position != start), 0)
+    except TypeError:  # a quotient of data
+        return 0
+
+
+def view(shape: Iterable[Size], element: Callable[[Shape], Expr], dtype: DTypeLike | None = None) -> View:
+    axes = axes_of(shape)
+    return View(axes, element(index_of(axes)), dtype)
+
+
+def compute(
+    shape: Iterable[Size], element: Callable[[Shape], Expr], dtype: DTypeLike | None = None
+) -> Tensor:
+    """A Map; or a View if only weights and sizes go into it, so that 8-bit weights are never widened."""
+    axes = axes_of(shape)
+    expr = element(index_of(axes))
+    return View(axes, expr, dtype) if reads_only_weights(expr) else Map(axes, expr, dtype)
+
+
+def copy(x: Tensor, *, order: Order | None = None) -> Map:
+    axes = axes_of(x.shape)
+    return Map(axes, x[index_of(axes)], x.dtype, order=order)
+
+
+def materialised(x: Tensor) -> Tensor:
+    """`x`, stored if it ends a chain of views whose index arithmetic has grown too costly to repeat."""
+    parts = ex.walk(x.expr) if isinstance(x, View) else ()
+    positions = (arg for part in parts for arg in part.args if isinstance(arg, ix.Index))
+    return x if all(map(ix.is_cheap, positions)) else copy(x, order=tuple(range(x.rank)))
+
+
+def auxiliary(tensor: Tensor) -> Tensor:
+    tensor.is_auxiliary = True
+    return tensor
+
+
+def reads_only_weights(expr: Expr) -> bool:
+    return all(isinstance(load.tensor, Constant) for load in ex.loads_in(expr))

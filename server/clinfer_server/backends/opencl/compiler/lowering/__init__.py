@@ -1,0 +1,1 @@
+"""Lowering: ONNX's operators as tensors of the IR."""

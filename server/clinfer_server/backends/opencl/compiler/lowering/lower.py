@@ -1,0 +1,161 @@
+"""From a graph and its inputs' shapes to IR tensors."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+
+from clinfer.errors import InvalidArgumentError
+from clinfer.tensor_info import DType, TensorInfo
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Refusal, Tensor, materialised, view
+from clinfer_server.backends.opencl.compiler.ir.views import describe
+from clinfer_server.backends.opencl.compiler.lowering.operators import OPERATORS
+from clinfer_server.backends.opencl.compiler.lowering.operators.control import settled
+from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, Operator
+from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.protocol import NodeRefusedError
+from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.functions import function_body
+from clinfer_server.graph.onnx_proto import schema_of
+
+
+def refusal(node: Node, graph: Graph, target: Target) -> str | None:
+    """Why there is no kernel for the node, as far as can be told without shapes."""
+    names = (*node.inputs, *node.outputs)
+    known = (graph.constants.get(name, graph.tensors.get(name)) for name in names)
+    if reason := _type_refusal((tensor.dtype for tensor in known if tensor is not None), target):
+        return reason
+    if operator := OPERATORS.get(_full_name(node)):
+        if unknown := node.attributes.keys() - operator.parameters:
+            return f"the OpenCL kernel for {node.op} does not take the attribute {min(unknown)!r}"
+        inner = ((each, refusal(each, body, target)) for body in node.subgraphs for each in body.nodes)
+        return next((f"{each}: {reason}" for each, reason in inner if reason), None)
+    schema = schema_of(node, graph.opsets)
+    if schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
+        return None
+    return f"there is no OpenCL kernel for {_full_name(node)}"
+
+
+def _full_name(node: Node) -> str:
+    return f"{node.domain}.{node.op}" if node.domain else node.op
+
+
+def _type_refusal(dtypes: Iterable[DType], target: Target) -> str | None:
+    for dtype in dtypes:
+        if dtype.char not in "?bBhHiIlLqQefd":
+            return f"there are no OpenCL kernels for {dtype} tensors"
+        if dtype == ex.FLOAT64 and not target.has_float64:
+            return "the device has no float64 arithmetic (cl_khr_fp64)"
+    return None
+
+
+def lower(graph: Graph, inputs: Sequence[Tensor], target: Target) -> list[Tensor]:
+    """The graph's outputs. Each tensor on the way knows the node that it was made for."""
+    scope = _Scope(graph, inputs, target, {})
+    for node in graph.nodes:
+        try:
+            scope.add(node)
+        except Refusal as error:
+            raise NodeRefusedError(node.name, str(error)) from error
+        except RecursionError:
+            raise NodeRefusedError(node.name, "it depends on too long a chain of other nodes") from None
+        except ValueError as error:
+            raise InvalidArgumentError(f"{node} cannot take these inputs: {error}") from error
+    return scope.outputs()
+
+
+class _Scope:
+    """The tensors of one graph. `owner` is the node whose function body the graph is."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[Tensor],
+        target: Target,
+        outer: Mapping[str, Tensor],
+        owner: Node | None = None,
+    ) -> None:
+        self._graph, self._target, self._owner = graph, target, owner
+        # The names in a function body are not unique in the model, so there the contents are the key.
+        own: dict[str, Tensor] = {
+            name: Constant.of(array) if owner else Constant.lent(array, name)
+            for name, array in graph.constants.items()
+        }
+        self._tensors = ChainMap(own, dict(outer))
+        self._conditions = {node.inputs[0] for node in graph.nodes if node.op == "If" and node.inputs}
+        for name, tensor in zip(graph.inputs, inputs, strict=True):
+            self._define(name, tensor)
+
+    def outputs(self) -> list[Tensor]:
+        return [self._tensors[name] for name in self._graph.outputs]
+
+    def add(self, node: Node) -> None:
+        inputs = [self._tensors[name] if name else None for name in node.inputs]
+        present = [x for x in inputs if x]
+        reason = refusal(node, self._graph, self._target)
+        if reason := reason or _type_refusal((x.dtype for x in present), self._target):
+            raise Refusal(reason)
+        operator = OPERATORS.get(_full_name(node))
+        results = self._call(operator, node, inputs) if operator else self._expand(node, inputs)
+        for position, name in enumerate(node.outputs):
+            if not name:
+                continue
+            if position >= len(results) or (result := results[position]) is None:
+                raise Refusal(f"the OpenCL kernel for {node.op} does not make output {position}")
+            if reason := _type_refusal([result.dtype], self._target):
+                raise Refusal(reason)
+            _attribute(result, self._owner or node)
+            _attribute(self._define(name, result), self._owner or node)
+
+    def _define(self, name: str, tensor: Tensor) -> Tensor:
+        self._tensors[name] = settled(tensor) if name in self._conditions else materialised(tensor)
+        return self._tensors[name]
+
+    def _call(
+        self, operator: Operator, node: Node, inputs: Sequence[Tensor | None]
+    ) -> Sequence[Tensor | None]:
+        attributes = dict(node.attributes)
+        if "call" in operator.parameters:
+            attributes["call"] = Call(node, self._graph.opsets.get("", 0), self._target, self._run_subgraph)
+        try:
+            results = operator.lower(*inputs, **attributes)
+        except (ArithmeticError, IndexError, TypeError) as error:
+            # Nothing has checked the ranks and attributes of a model whose shapes were open.
+            shapes = ", ".join(describe(x.shape) for x in inputs if x)
+            raise Refusal(
+                f"the OpenCL kernel for {node.op} does not take inputs of {shapes} ({error})"
+            ) from error
+        return [results] if isinstance(results, Tensor) else results
+
+    def _expand(self, node: Node, inputs: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """A float16 node is worked out in float32 and rounded once, as a kernel of its own would do."""
+        is_half = {x.dtype for x in inputs if x and x.dtype.kind == "f"} == {ex.FLOAT16}
+        inputs = [x and view(x.shape, x.__getitem__) if is_half else x for x in inputs]
+        infos = [
+            TensorInfo(name, x.dtype, tuple(s if isinstance(s, int) else None for s in x.shape))
+            if x
+            else None
+            for name, x in zip(node.inputs, inputs, strict=True)
+        ]
+        if (body := function_body(node, infos, self._graph.opsets)) is None:
+            raise Refusal(f"there is no OpenCL kernel for this form of {node.op}")
+        scope = _Scope(body, [x for x in inputs if x], self._target, {}, self._owner or node)
+        results = (convert(y, ex.FLOAT16) if is_half and y.dtype == ex.FLOAT32 else y for y in scope._run())
+        return [next(results) if name else None for name in node.outputs]
+
+    def _run_subgraph(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return _Scope(graph, inputs, self._target, self._tensors, self._owner)._run()
+
+    def _run(self) -> list[Tensor]:
+        for node in self._graph.nodes:
+            self.add(node)
+        return self.outputs()
+
+
+def _attribute(result: Tensor, node: Node) -> None:
+    pending = [result]
+    while pending:
+        tensor = pending.pop()
+        if tensor.node is None:
+            tensor.node = node
+            pending.extend(tensor.sources)

@@ -1,0 +1,110 @@
+"""Pooling."""
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
+from clinfer_server.backends.opencl.compiler.ir.reductions import reduce_axes, reduction
+from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor, compute, view
+from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert
+from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import lp_norm, mean, total
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.window_geometry import Slide, slides, under_window
+from clinfer_server.backends.opencl.compiler.lowering.window_reduction import over_window
+from clinfer_server.backends.opencl.compiler.target import Target
+
+
+def pool(kind: str, x: Tensor, window: Sequence[Slide], target: Target) -> Tensor:
+    """A large window whose places overlap is taken one axis at a time."""
+    dtype = ex.working_type(x.dtype) if kind == "sum" else x.dtype
+    sizes, outputs = (
+        [ix.evaluate(size) for size in each] for each in (x.shape[2:], [s.outputs for s in window])
+    )
+    in_turn = sum(s.taps * math.prod(outputs[: i + 1] + sizes[i + 1 :]) for i, s in enumerate(window))
+    if math.prod([slide.taps for slide in window] + outputs) <= in_turn * (2 if target.is_cpu else 4):
+        return over_window(kind, x, window, dtype, target)
+    for axis, slide in enumerate(window):
+        still = [Slide(size, 1, 1, 1, 0, 0, size) for size in x.shape[2:]]
+        x = over_window(kind, x, [*still[:axis], slide, *still[axis + 1 :]], dtype, target)
+    return x
+
+
+@operator("MaxPool", attributes_of=slides)
+def max_pool(
+    x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, call: Call, **geometry: Any
+) -> list[Tensor]:
+    window = slides(x.shape[2:], kernel_shape, **geometry)
+    if not any(call.node.outputs[1:]):
+        return [pool("max", x, window, call.target)]
+    # A peak that was rounded to float16 might equal none of the elements.
+    peaks = pool("max", view(x.shape, x.__getitem__), window, call.target)
+    return [convert(peaks, x.dtype), _peak_indices(x, peaks, window, storage_order)]
+
+
+def _peak_indices(x: Tensor, peaks: Tensor, window: Sequence[Slide], column_major: int) -> Tensor:
+    """The flat position of the first element under each window that equals its peak."""
+
+    def candidate(i: Shape, taps: Shape) -> Expr:
+        value = under_window(x, i[:2], window, i[2:], taps)
+        inside = reduce(Expr.__and__, map(Slide.inside, window, i[2:], taps))
+        flat = ex.number(ix.flatten(list(map(Slide.position, window, i[2:], taps)), x.shape[2:]))
+        return ex.where(inside & (ex.equal(value, peaks[i]) | ex.is_nan(value)), flat, ex.number(x.size))
+
+    firsts = reduction("min", peaks.shape, [slide.taps for slide in window], candidate)
+
+    def element(i: Shape) -> Expr:
+        place, order = ix.unflatten(ex.as_index(firsts[i]), x.shape[2:]), -1 if column_major else 1
+        return ex.number(
+            ix.flatten((*i[:2], *place[::order]), (*x.shape[:2], *x.shape[2:][::order])), ex.INT64
+        )
+
+    return compute(peaks.shape, element)
+
+
+@operator("AveragePool", attributes_of=slides)
+def average_pool(
+    x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, call: Call, **geometry: Any
+) -> Tensor:
+    window = slides(x.shape[2:], kernel_shape, **geometry)
+    sums = pool("sum", x, window, call.target)
+
+    def counted(slide: Slide, output: Size) -> Expr:
+        before, after = (slide.before, slide.after) if count_include_pad else (0, 0)
+        last = slide.position(slide.outputs - 1, slide.taps - 1)
+        if slide.position(0, 0) >= -before and last < slide.size + after:
+            return ex.literal(slide.taps, sums.dtype)
+        if count_include_pad and slide.dilation > 1:
+            raise Refusal("implementations of AveragePool differ on counting a dilated window past its pads")
+        inside = (
+            ex.within(slide.position(output, t) + before, before + slide.size + after)
+            for t in range(slide.taps)
+        )
+        return reduce(Expr.__add__, (ex.cast(tap, sums.dtype) for tap in inside))
+
+    return compute(sums.shape, lambda i: sums[i] / reduce(Expr.__mul__, map(counted, window, i[2:])), x.dtype)
+
+
+@operator("LpPool", attributes_of=slides)
+def lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, call: Call, **geometry: Any) -> Tensor:
+    window = slides(x.shape[2:], kernel_shape, **geometry)
+    return convert(lp_norm(x, p, lambda powers: pool("sum", powers, window, call.target)), x.dtype)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return mean(x, range(2, x.rank))
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return reduce_axes("max", x, range(2, x.rank))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return convert(lp_norm(x, p, partial(total, axes=range(2, x.rank))), x.dtype)

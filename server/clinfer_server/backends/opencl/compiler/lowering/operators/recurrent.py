@@ -1,0 +1,297 @@
+"""RNN, GRU and LSTM. One product takes in every step's input; then the steps are looped or unrolled."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.compiler.codegen.recurrence import MOST_SUMS, Recurrence
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir import views
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
+from clinfer_server.backends.opencl.compiler.ir.reductions import reduction
+from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor, compute, copy, view
+from clinfer_server.backends.opencl.compiler.ir.views import elementwise, expect
+from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import EXPRESSIONS, convert
+from clinfer_server.backends.opencl.compiler.lowering.operators.matmul import matmul
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.compiler.lowering.packing import arranged
+from clinfer_server.backends.opencl.compiler.lowering.unrolling import at_step, stacked, step_numbers
+from clinfer_server.backends.opencl.compiler.target import Target
+
+_Activation = Callable[[Expr], Expr]
+
+_FEWEST_STEPS = 8
+_MOST_LOOPED_ON_A_GPU = 1 << 17
+"""Up to here, one of a GPU's work-groups reads a step's weights sooner than the step could be launched."""
+_MOST_LOOPED_ON_A_CPU = 1 << 15
+"""Multiplications in a step. Past this, the cores gain by sharing it."""
+_MOST_LOOPED_IF_OPEN = 1 << 20
+"""Weights. A CPU's loop then takes up to twice as long, but spares a compile for each range of lengths."""
+
+
+def _affine(x: Expr, *, alpha: float = 1.0, beta: float = 0.0) -> Expr:
+    return x * alpha + beta
+
+
+def _scaled_tanh(x: Expr, *, alpha: float = 1.0, beta: float = 1.0) -> Expr:
+    return ex.apply("tanh", x * beta) * alpha
+
+
+def _thresholded(x: Expr, *, alpha: float = 1.0) -> Expr:
+    """Unlike the operator ThresholdedRelu, it lets alpha itself through."""
+    return ex.where(x >= alpha, x, 0)
+
+
+_ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[str, ...]]] = {
+    "affine": (_affine, ("alpha", "beta")),
+    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
+    "hardsigmoid": (EXPRESSIONS["HardSigmoid"], ("alpha", "beta")),
+    "thresholdedrelu": (_thresholded, ("alpha",)),
+    **{op.lower(): (EXPRESSIONS[op], ("alpha",)) for op in ("LeakyRelu", "Elu")},
+    **{op.lower(): (EXPRESSIONS[op], ()) for op in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
+}
+
+
+class _Cell(NamedTuple):
+    """One direction of a layer. `weights` and `bias` are those of the state, with a block for each gate."""
+
+    weights: Tensor
+    bias: Tensor
+    peepholes: Tensor | None
+    activations: Sequence[_Activation]
+    clip: float | None
+    target: Target
+    is_one_row: bool = False
+    """It is a step of a Recurrence, which has no use for tiles."""
+
+    def recur(self, state: Tensor, first: int, gates: int) -> Tensor:
+        hidden = self.weights.shape[1]
+        weights, bias = (
+            views.narrow(x, 0, first * hidden, gates * hidden) for x in (self.weights, self.bias)
+        )
+        if self.is_one_row:
+            sums = self._times_row(weights, state)
+        else:
+            sums = matmul(state, views.transpose(weights, (1, 0)), self.target)
+        return elementwise(Expr.__add__, sums, bias)
+
+    def _times_row(self, weights: Tensor, state: Tensor) -> Tensor:
+        """The weights lie in the order in which they are read, which on a CPU is panel by panel."""
+        count, hidden = weights.shape
+        panel: Size = MOST_SUMS * self.target.vector_width
+        panel = panel if self.target.is_cpu and count % panel == 0 else count
+        panels = arranged(views.reshape(weights, (count // panel, panel, hidden)), (0, 2, 1))
+
+        def term(i: Shape, k: Shape) -> Expr:
+            return state[0, k[0]] * panels[i[1] // panel, i[1] % panel, k[0]]
+
+        return reduction("sum", (1, count), [hidden], term)
+
+    def gate(self, sums: Tensor, number: int, i: Shape) -> Expr:
+        return sums[(*i[:-1], number * self.weights.shape[1] + i[-1])]
+
+    def activate(self, number: int, value: Expr) -> Expr:
+        return self.activations[number](
+            value if self.clip is None else ex.clamp(value, -self.clip, self.clip)
+        )
+
+
+_Advance = Callable[[_Cell, Tensor, Sequence[Tensor]], Callable[[Shape], Sequence[Expr]]]
+"""From a step's projected input and the states, to the elements of the next states."""
+
+
+def _activations(
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> Iterator[_Activation]:
+    """Each function takes the next alpha and beta, if it has a use for them."""
+    left = {"alpha": list(alphas), "beta": list(betas)}
+    for name in names:
+        function, parameters = chosen("activation", name.lower(), _ACTIVATIONS)
+        yield partial(function, **{each: left[each].pop(0) for each in parameters if left[each]})
+
+
+def _run(
+    cell: _Cell,
+    advance: _Advance,
+    inputs: Tensor,
+    states: Sequence[Tensor],
+    lengths: Tensor | None,
+    backwards: bool,
+) -> list[Tensor]:
+    """Every step's output, then the last states."""
+    length, batch, _ = inputs.shape
+
+    def is_real(step: Size, row: Size) -> Expr:
+        return ex.number(step) < ex.checked(lengths[(row,)], length + 1) if lengths else ex.TRUE
+
+    def after(cell: _Cell, step: Size, first_row: Size, old: Sequence[Tensor], inside: Expr) -> list[Tensor]:
+        """The next states of as many rows as `old` has. A step that is not `inside` changes nothing."""
+        x = view(
+            (old[0].shape[0], inputs.shape[2]), lambda i: inputs.load((step, first_row + i[0], i[1]), inside)
+        )
+        new = advance(cell, x, old)
+
+        def element(which: int, i: Shape) -> Expr:
+            return ex.where(inside & is_real(step, first_row + i[0]), new(i)[which], old[which][i])
+
+        return [copy(view(x.shape, partial(element, which)), order=(0, 1)) for which, x in enumerate(old)]
+
+    if _is_better_looped(cell, length, batch):
+        each_step = partial(after, cell._replace(is_one_row=True), inside=ex.TRUE)
+        every = Recurrence(states, length, each_step, backwards=backwards)
+        history = [at_step(every, which) for which in range(len(states))]
+        outputs, states = history[0], [at_step(x, 0 if backwards else length - 1) for x in history]
+    else:
+        outputs, *states = _unrolled(partial(after, cell), states, length, backwards)
+    if not lengths:
+        return [outputs, *states]
+    last = (view(x.shape, partial(lambda x, i: ex.where(is_real(0, i[0]), x[i], 0), x)) for x in states)
+    return [view(outputs.shape, lambda i: ex.where(is_real(*i[:2]), outputs[i], 0)), *last]
+
+
+def _is_better_looped(cell: _Cell, length: Size, batch: Size) -> bool:
+    weights, target = cell.weights.size, cell.target
+    if not isinstance(weights, int) or not weights or (isinstance(length, int) and length < 2):
+        return False
+    if not target.is_cpu:
+        return weights <= _MOST_LOOPED_ON_A_GPU
+    if isinstance(length, int):
+        return ix.evaluate(batch) * weights <= _MOST_LOOPED_ON_A_CPU
+    rows = max(target.compute_units, _MOST_LOOPED_IF_OPEN // 2 // weights)
+    return weights <= _MOST_LOOPED_IF_OPEN and batch <= rows
+
+
+def _unrolled(
+    after: Callable[[Size, Size, Sequence[Tensor], Expr], list[Tensor]],
+    states: Sequence[Tensor],
+    length: Size,
+    backwards: bool,
+) -> list[Tensor]:
+    steps, history = step_numbers(length, _FEWEST_STEPS)[:: -1 if backwards else 1], []
+    for step in steps:
+        states = after(step, 0, states, ex.TRUE if length == len(steps) else ex.within(step, length))
+        history.append(states[0])
+    return [views.narrow(stacked(history, steps), 0, 0, length), *states]
+
+
+def _layer(
+    advance: _Advance,
+    gates: int,
+    defaults: Sequence[str],
+    tensors: Sequence[Tensor | None],
+    *,
+    hidden_size: int = 0,
+    direction: str = "forward",
+    layout: int = 0,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    call: Call,
+) -> list[Tensor]:
+    x, w, r, bias, lengths, *initial, peepholes = [*tensors, *[None] * 8][:8]
+    if not (x and w and r):
+        raise ValueError("it needs the inputs X, W and R")
+    ways = chosen(
+        "direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+    )
+    if layout:
+        x, initial = (
+            views.transpose(x, (1, 0, 2)),
+            [state and views.transpose(state, (1, 0, 2)) for state in initial],
+        )
+    (_, batch, width), hidden = x.shape, r.shape[-1]
+    bias = bias or views.full((len(ways), 2 * gates * hidden), 0, x.dtype)
+    states = [
+        state or views.full((len(ways), batch, hidden), 0, x.dtype) for state in initial[: 1 + (gates == 4)]
+    ]
+    for name, given, shape in (
+        ("W", w, (len(ways), gates * hidden, width)),
+        ("R", r, (len(ways), gates * hidden, hidden)),
+        ("B", bias, (len(ways), 2 * gates * hidden)),
+        ("P", peepholes, (len(ways), 3 * hidden)),
+        ("sequence_lens", lengths, (batch,)),
+        *(("the initial state", state, (len(ways), batch, hidden)) for state in states),
+    ):
+        if given:
+            expect(name, given, shape)
+    functions = list(_activations(activations or [*defaults] * len(ways), activation_alpha, activation_beta))
+    results = []
+    for way, backwards in enumerate(ways):
+        input_bias, state_bias = (
+            views.narrow(at_step(bias, way), 0, n * gates * hidden, gates * hidden) for n in (0, 1)
+        )
+        projected = matmul(x, views.transpose(at_step(w, way), (1, 0)), call.target)
+        inputs = elementwise(Expr.__add__, projected, input_bias)
+        own = functions[way * len(defaults) :]
+        cell = _Cell(
+            at_step(r, way), state_bias, peepholes and at_step(peepholes, way), own, clip, call.target
+        )
+        results.append(
+            _run(cell, advance, inputs, [at_step(state, way) for state in states], lengths, backwards)
+        )
+    return [_both_ways(parts, layout, x.dtype) for parts in zip(*results, strict=True)]
+
+
+def _both_ways(parts: Sequence[Tensor], layout: int, dtype: DType) -> Tensor:
+    """The directions go on an axis before the batch; with `layout`, the batch then goes first."""
+    *time, batch, hidden = parts[0].shape
+    joined = views.concatenate([views.reshape(part, (*time, 1, batch, hidden)) for part in parts], len(time))
+    batch_first = (joined.rank - 2, *range(joined.rank - 2), joined.rank - 1)
+    return convert(views.transpose(joined, batch_first) if layout else joined, dtype)
+
+
+@operator("RNN", attributes_of=_layer)
+def rnn(*tensors: Tensor | None, **attributes: Any) -> list[Tensor]:
+    def advance(cell: _Cell, x: Tensor, states: Sequence[Tensor]) -> Callable[[Shape], Sequence[Expr]]:
+        sums = cell.recur(states[0], 0, 1)
+        return lambda i: [cell.activate(0, x[i] + sums[i])]
+
+    return _layer(advance, 1, ["Tanh"], tensors, **attributes)
+
+
+@operator("GRU", attributes_of=_layer)
+def gru(*tensors: Tensor | None, linear_before_reset: int = 0, **attributes: Any) -> list[Tensor]:
+    def advance(cell: _Cell, x: Tensor, states: Sequence[Tensor]) -> Callable[[Shape], Sequence[Expr]]:
+        (state,) = states
+        sums = cell.recur(state, 0, 3 if linear_before_reset else 2)
+
+        def opening(number: int, i: Shape) -> Expr:
+            return cell.activate(0, cell.gate(x, number, i) + cell.gate(sums, number, i))
+
+        if linear_before_reset:
+            recalled: Tensor = view(state.shape, lambda i: opening(1, i) * cell.gate(sums, 2, i))
+        else:
+            recalled = cell.recur(compute(state.shape, lambda i: opening(1, i) * state[i]), 2, 1)
+
+        def element(i: Shape) -> list[Expr]:
+            fresh = cell.activate(1, cell.gate(x, 2, i) + recalled[i])
+            return [(1 - opening(0, i)) * fresh + opening(0, i) * state[i]]
+
+        return element
+
+    return _layer(advance, 3, ["Sigmoid", "Tanh"], tensors, **attributes)
+
+
+@operator("LSTM", attributes_of=_layer)
+def lstm(*tensors: Tensor | None, input_forget: int = 0, **attributes: Any) -> list[Tensor]:
+    def advance(cell: _Cell, x: Tensor, states: Sequence[Tensor]) -> Callable[[Shape], Sequence[Expr]]:
+        sums = elementwise(Expr.__add__, cell.recur(states[0], 0, 4), x)
+
+        def opening(number: int, i: Shape, memory: Expr) -> Expr:
+            peep = cell.gate(cell.peepholes, number, i[1:]) * memory if cell.peepholes else 0
+            return cell.activate(0, cell.gate(sums, number, i) + peep)
+
+        def element(i: Shape) -> list[Expr]:
+            memory = states[1][i]
+            admitted = opening(0, i, memory)
+            kept = 1 - admitted if input_forget else opening(2, i, memory)
+            memory = kept * memory + admitted * cell.activate(1, cell.gate(sums, 3, i))
+            return [opening(1, i, memory) * cell.activations[2](memory), memory]
+
+        return element
+
+    return _layer(advance, 4, ["Sigmoid", "Tanh", "Tanh"], tensors, **attributes)

@@ -1,0 +1,198 @@
+"""Writing at positions that are data. Updates that meet do so in a fixed order, so a run is repeatable."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import host, views
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Shape
+from clinfer_server.backends.opencl.compiler.ir.reductions import combiner, reduce_axes
+from clinfer_server.backends.opencl.compiler.ir.tensor import Step, Tensor, Update, compute
+from clinfer_server.backends.opencl.compiler.ir.views import axis_of, elementwise, expect, replaced
+from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert, divide, modulo
+from clinfer_server.backends.opencl.compiler.lowering.operators.gather import (
+    check_elementwise,
+    position,
+    tuple_at,
+)
+from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import for_type, with_headroom
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.compiler.target import Target
+
+_Place = Callable[[Shape], Shape]
+
+_KINDS = {"none": None, "add": "sum", "mul": "product", "max": "max", "min": "min", "mean": "sum"}
+_FEW_STEPS = 32
+_MOST_PARTIAL_ELEMENTS = 1 << 23
+
+
+def _scatter(
+    x: Tensor, updates: Tensor, place: _Place, serial: range, reduction: str, target: Target
+) -> Tensor:
+    """Each update goes to `place(its index)`. Only those that differ on the `serial` axes can meet."""
+    kind = chosen("reduction", reduction, _KINDS)
+    if updates.size == 0:
+        return x
+    if reduction == "mean":
+        return _mean(
+            x, updates, partial(_scatter, place=place, serial=serial, reduction="add", target=target)
+        )
+    kind = kind and for_type(kind, x.dtype)
+    steps = ix.evaluate(ix.product(updates.shape[serial.start : serial.stop]))
+    # Into how many shares the steps must be cut for a GPU to be busy.
+    shares = min(target.busy_items * steps // ix.evaluate(updates.size), steps // _FEW_STEPS)
+    if target.is_cpu or shares < 2 or x.size == 0 or host.can_fold(updates):
+        return _in_turn(x, updates, place, serial, kind)
+    return _in_shares(x, updates, place, serial, kind, shares) if kind else _by_bids(x, updates, place)
+
+
+def _mean(x: Tensor, updates: Tensor, add: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    counts = add(*(views.full(each.shape, 1, ex.INT32) for each in (x, updates)))
+    return convert(elementwise(_average, add(with_headroom(x), with_headroom(updates)), counts), x.dtype)
+
+
+def _in_turn(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: str | None) -> Tensor:
+    def step(result: Tensor, outer: Shape, inner: Shape) -> Step:
+        index = (*outer[: serial.start], *inner, *outer[serial.start :])
+        value = updates[index]
+        return Step(
+            place(index), combiner(kind, x.dtype).combine(result[place(index)], value) if kind else value
+        )
+
+    return Update(
+        x.shape,
+        x.dtype,
+        start=x,
+        parallel=(*updates.shape[: serial.start], *updates.shape[serial.stop :]),
+        serial=updates.shape[serial.start : serial.stop],
+        step=step,
+    )
+
+
+def _by_bids(x: Tensor, updates: Tensor, place: _Place) -> Tensor:
+    """All updates bid for their places at once, with their own numbers. So the last one wins."""
+
+    def bid(_: Tensor, i: Shape, __: Shape) -> Step:
+        return Step(place(i), ex.number(ix.flatten(i, updates.shape)), is_bid=True)
+
+    unclaimed = views.full(x.shape, -1, ex.INT32)
+    winners = Update(x.shape, ex.INT32, start=unclaimed, parallel=updates.shape, serial=(), step=bid)
+    flat = views.reshape(updates, [updates.size])
+    return compute(
+        x.shape, lambda i: ex.guarded(winners[i] >= 0, flat[[ex.as_index(winners[i])]], x[i]), x.dtype
+    )
+
+
+def _in_shares(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: str, shares: int) -> Tensor:
+    """Each share of the steps goes to a tensor of its own, and those are then combined in a fixed order."""
+    shares = min(shares, _MOST_PARTIAL_ELEMENTS // ix.evaluate(x.size))
+    if shares < 2 or shares * x.size > 4 * _MOST_PARTIAL_ELEMENTS:  # an open size may grow so far
+        return _in_turn(x, updates, place, serial, kind)
+    (combine, identity), steps = combiner(kind, x.dtype), updates.shape[serial.start : serial.stop]
+    total = ix.product(steps)
+
+    def step(copies: Tensor, outer: Shape, inner: Shape) -> Step:
+        share, *others = outer
+        number = inner[0] * shares + share
+        index = (*others[: serial.start], *ix.unflatten(number, steps), *others[serial.start :])
+        at = (share, *place(index))
+        return Step(at, combine(copies[at], updates[index]), ex.within(number, total))
+
+    blank = views.full((shares, *x.shape), identity.value, identity.dtype)
+    parallel = (shares, *updates.shape[: serial.start], *updates.shape[serial.stop :])
+    copies = Update(
+        blank.shape,
+        blank.dtype,
+        start=blank,
+        parallel=parallel,
+        serial=[ix.ceil_div(total, shares)],
+        step=step,
+    )
+    return elementwise(combine, x, views.reshape(reduce_axes(kind, copies, [0]), x.shape), dtype=x.dtype)
+
+
+def _average(total: Expr, count: Expr) -> Expr:
+    """Integers are rounded down."""
+    count = ex.cast(count, total.dtype)
+    return divide(total if total.dtype.kind == "f" else total - modulo(total, count), count)
+
+
+@operator("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none", call: Call
+) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    check_elementwise(x, indices, axis)
+    expect("updates", updates, indices.shape)
+
+    def place(i: Shape) -> Shape:
+        return replaced(i, axis, position(indices[i], x.shape[axis]))
+
+    return _scatter(x, updates, place, range(axis, axis + 1), reduction, call.target)
+
+
+@operator("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", call: Call) -> Tensor:
+    outer = indices.rank - 1
+    expect("updates", updates, (*indices.shape[:-1], *x.shape[int(indices.shape[-1]) :]))
+    return _scatter(
+        x,
+        updates,
+        lambda i: (*tuple_at(indices, i[:outer], x.shape), *i[outer:]),
+        range(outer),
+        reduction,
+        call.target,
+    )
+
+
+@operator("TensorScatter")
+def update_cache(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    axis, wraps = axis_of(axis, cache.rank), chosen("mode", mode, {"linear": False, "circular": True})
+    size, length = cache.shape[axis], update.shape[axis]
+    expect("update", update, replaced(cache.shape, axis, min(length, size)))
+    starts = starts or views.full(cache.shape[:1], 0, ex.INT64)
+    expect("write_indices", starts, cache.shape[:1])
+
+    def element(i: Shape) -> Expr:
+        start = starts[i[:1]]
+        if wraps:
+            offset = modulo(ex.number(i[axis], ex.INT64) - start, ex.number(size, ex.INT64))
+        else:
+            offset = ex.number(i[axis]) - ex.checked(start, size - length + 1)
+        source = ex.as_index(offset)
+        return ex.guarded(ex.within(source, length), update[replaced(i, axis, source)], cache[i])
+
+    return compute(cache.shape, element, cache.dtype)
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    call: Call,
+) -> Tensor:
+    rank = len(kernel_shape)
+    strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
+    axes = zip(x.shape[2:], kernel_shape, strides, pads[:rank], pads[rank:], strict=True)
+    shape = [
+        *x.shape[:2],
+        *((size - 1) * stride + taps - before - after for size, taps, stride, before, after in axes),
+    ]
+    shape = host.shape(output_shape) if output_shape else shape
+    expect("indices", indices, x.shape)
+    zeros = views.full(shape, 0, x.dtype)
+
+    def place(i: Shape) -> Shape:
+        """Each index should lie in its own channel's plane, but nothing promises that."""
+        return ix.unflatten(ex.as_index(ex.checked(indices[i], zeros.size)), zeros.shape)
+
+    return _scatter(zeros, x, place, range(x.rank), "none", call.target)

@@ -1,0 +1,116 @@
+"""Reductions over a sliding window: pooling, and convolution with few filters to a group."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from numpy.typing import DTypeLike
+
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Shape
+from clinfer_server.backends.opencl.compiler.ir.reductions import combiner, reduction
+from clinfer_server.backends.opencl.compiler.ir.tensor import (
+    Map,
+    Order,
+    Tensor,
+    Window,
+    axes_of,
+    index_of,
+    memory_order,
+)
+from clinfer_server.backends.opencl.compiler.lowering.packing import arranged
+from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
+    FEW_CHANNELS,
+    Slide,
+    channels_last,
+    under_window,
+    with_padding,
+)
+from clinfer_server.backends.opencl.compiler.target import Target
+
+_MAX_UNROLLED_TAPS = 49
+_FEWEST_LOOPED_TAPS = 25
+_RESULTS_PER_UNIT = 256
+_NEIGHBOURS = 4
+
+
+def over_window(
+    kind: str,
+    x: Tensor,
+    window: Sequence[Slide],
+    dtype: DTypeLike,
+    target: Target,
+    filters: Tensor | None = None,
+) -> Tensor:
+    """The elements under each place of the window, combined; or their products with `filters`, as in Conv."""
+    channels, depth = filters.shape[:2] if filters else (x.shape[1], 1)
+    per_group = channels * depth // x.shape[1] if filters else 1
+    shape = (x.shape[0], channels, *(slide.outputs for slide in window))
+    kernel = [int(depth), *(slide.taps for slide in window)]
+    padding = combiner(kind, x.dtype).identity
+    planar = is_planar(x, window, target)
+    order = tuple(range(x.rank)) if planar else channels_last(x.rank)
+    if planar and window[-1].padded_size != window[-1].size:
+        x, window = with_padding(x, window, order, padding)
+    if filters and not planar:
+        filters = arranged(filters, (*range(1, x.rank), 0))
+
+    def term(i: Shape, taps: Shape) -> Expr:
+        channel = i[1] // per_group * depth + taps[0]
+        element = under_window(x, (i[0], channel), window, i[2:], taps[1:], padding)
+        return element * filters[(i[1], *taps)] if filters else element
+
+    overlapping = window[-1].stride < window[-1].taps and ix.evaluate(shape[-1]) >= _NEIGHBOURS
+    has_channels = isinstance(channels, int) and channels >= _NEIGHBOURS
+    is_large = math.prod(kernel) > _MAX_UNROLLED_TAPS
+    shares_loads = overlapping and has_channels and (filters or is_large)
+    if planar or (shares_loads and _suits_rows(shape, kernel, target)):
+        return _row_by_row(kind, shape, kernel, window, term, dtype, order)
+    if is_large:
+        return reduction(kind, shape, kernel, term, dtype)
+    axes = axes_of(shape)
+    terms = [term(index_of(axes), taps) for taps in itertools.product(*map(range, kernel))]
+    expr = reduce(combiner(kind, terms[0].dtype).combine, terms)
+    if ix.evaluate(channels) < _NEIGHBOURS:
+        return Map(axes, expr, dtype, method="window")
+    neighbours = next((n for n in (_NEIGHBOURS, 7, 5, 3) if ix.is_multiple(shape[-1], n)), _NEIGHBOURS)
+    tile = {len(shape) - 1: neighbours} if overlapping else None
+    return Map(axes, expr, dtype, order=order, tile=tile, method="window")
+
+
+def is_planar(x: Tensor, window: Sequence[Slide], target: Target) -> bool:
+    """Whether a CPU's vectors had better run along the rows of each channel than across the channels."""
+    axes, outputs = axes_of(x.shape), ix.evaluate(window[-1].outputs)
+    is_long = outputs >= FEW_CHANNELS or outputs > ix.evaluate(x.shape[1])
+    return target.is_cpu and is_long and memory_order(axes, x[index_of(axes)])[-1] == x.rank - 1
+
+
+def _suits_rows(shape: Shape, kernel: Sequence[int], target: Target) -> bool:
+    """A GPU runs out of registers on a large unrolled window. With little work, it prefers one anyway."""
+    is_plenty = ix.evaluate(ix.product(shape)) >= _RESULTS_PER_UNIT * target.compute_units
+    is_large = math.prod(kernel) >= _FEWEST_LOOPED_TAPS
+    return target.is_cpu or (is_plenty and is_large)
+
+
+def _row_by_row(
+    kind: str,
+    shape: Shape,
+    kernel: Sequence[int],
+    window: Sequence[Slide],
+    term: Callable[[Shape, Shape], Expr],
+    dtype: DTypeLike,
+    order: Order,
+) -> Tensor:
+    """A loop over the rows of the window, which skips those that lie on padding."""
+    axes, taps = axes_of(shape), axes_of(kernel)
+    value = term(index_of(axes), index_of(taps))
+    how = combiner(kind, value.dtype)
+    if order[-1] == 1:
+        rows = map(Slide.inside, window[:-1], index_of(axes)[2:], index_of(taps)[1:])
+        value = ex.where(reduce(Expr.__and__, rows, ex.TRUE), value, how.identity)
+    result = Window(axes, taps, value, how, dtype)
+    result.order = order
+    return result

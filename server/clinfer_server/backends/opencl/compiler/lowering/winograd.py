@@ -1,0 +1,186 @@
+"""Winograd's method for convolution (Lavin and Gray, 2016): two transforms around a batched product."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, reduce
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+
+from clinfer.tensor_info import Array
+from clinfer_server.backends.opencl.compiler.codegen.verified import Check, VerifiedMap
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.tensor import (
+    Constant,
+    Map,
+    Tensor,
+    auxiliary,
+    axes_of,
+    index_of,
+)
+from clinfer_server.backends.opencl.compiler.lowering.contraction import contract
+from clinfer_server.backends.opencl.compiler.lowering.packing import arranged
+from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
+    Slide,
+    channels_last,
+    under_window,
+)
+from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.graph import Graph
+
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+_MOST_SIDE = {1: 8, 2: 6}
+"""By the number of axes that are transformed. Longer patches would lose too much accuracy."""
+
+# In multiply-adds: fetching one weight from memory, and transforming one element.
+_WEIGHT_COST = 8
+_TRANSFORM_COST = 12
+_LEAST_GAIN = 1.25
+_LEAST_SPARE = 1 << 20
+"""Elements by which even a small network's weights may grow."""
+_LEAST_NORM = 2.0**-100
+
+
+class Transforms(NamedTuple):
+    inputs: Array
+    filters: Array
+    outputs: Array
+
+
+@cache
+def _transforms(tile: int, taps: int) -> Transforms:
+    """Toom and Cook's: polynomials are evaluated at some points and at infinity, and interpolated."""
+    points = _POINTS[: tile + taps - 2]
+    others = [polyfromroots([other for other in points if other != point]) for point in points]
+
+    def powers(count: int) -> Array:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    inputs = np.array([*(np.append(other, 0) for other in others), polyfromroots(points)])
+    scales = np.array([*map(polyval, points, others), 1])
+    return Transforms(inputs, powers(taps) / scales[:, None], powers(tile).T)
+
+
+def spare_weights(graph: Graph) -> int:
+    """By how many elements the transform may grow each layer's weights; by half of a network's in all."""
+    convolutions = (n for n in graph.nodes if n.op == "Conv" and 1 in (n.attributes.get("strides") or [1]))
+    filters = (graph.constants.get(node.inputs[1]) for node in convolutions)
+    layers = sum(w is not None and w.ndim > 2 and w.shape[1] > 1 and max(w.shape[2:]) > 1 for w in filters)
+    return max(_LEAST_SPARE, sum(array.size for array in graph.constants.values()) // 2) // (layers or 1)
+
+
+def best_tile(w: Tensor, window: Sequence[Slide], target: Target) -> tuple[int, ...] | None:
+    """The shape of the output tile that is quickest, or None if the direct method is about as quick."""
+    if not (target.winograd and target.is_cpu and isinstance(w, Constant) and w.dtype == ex.FLOAT32):
+        return None
+    filters, channels = map(int, w.shape[:2])
+    most = _MOST_SIDE.get(sum(slide.taps > 1 for slide in window))
+    if not most or any(slide.taps > 1 and (slide.stride, slide.dilation) != (1, 1) for slide in window):
+        return None
+    # The transforms would magnify the rounding of bfloat16.
+    if min(filters, channels) < target.vector_width or target.bfloat16_products:
+        return None
+    outputs, taps = [ix.evaluate(slide.outputs) for slide in window], math.prod(s.taps for s in window)
+
+    def points(tile: Sequence[int]) -> int:
+        return math.prod(length + slide.taps - 1 for length, slide in zip(tile, window, strict=True))
+
+    def cost(tile: Sequence[int]) -> float:
+        tiles = math.prod(-(-size // length) for size, length in zip(outputs, tile, strict=True))
+        return points(tile) * (tiles * (1 + _TRANSFORM_COST * (1 / filters + 1 / channels)) + _WEIGHT_COST)
+
+    lengths = ([1] if s.taps == 1 else [n for n in (2, 4, 6) if n + s.taps - 1 <= most] for s in window)
+    tiles = [
+        t
+        for t in itertools.product(*lengths)
+        if (points(t) - taps) * filters * channels <= target.spare_weights
+    ]
+    tile = min(tiles, key=cost, default=None)
+    return tile if tile and cost(tile) * _LEAST_GAIN < taps * (math.prod(outputs) + _WEIGHT_COST) else None
+
+
+def convolve(x: Tensor, w: Tensor, window: Sequence[Slide], tile: Sequence[int], target: Target) -> Tensor:
+    assert isinstance(w, Constant)
+    method, rank = f"winograd {'x'.join(map(str, tile))}", len(window)
+    for_inputs, for_filters, for_outputs = zip(*map(_transforms, tile, (s.taps for s in window)), strict=True)
+    filters, channels = map(int, w.shape[:2])
+    patches = [
+        replace(s, taps=s.taps + n - 1, stride=s.stride * n, outputs=ix.extent(ix.ceil_div(s.outputs, n)))
+        for s, n in zip(window, tile, strict=True)
+    ]
+    tiles = (x.shape[0], *(patch.outputs for patch in patches))
+    offsets = list(itertools.product(*(range(patch.taps) for patch in patches)))
+    count = len(offsets)
+
+    axes = axes_of((*tiles, count, channels))
+    n, *place, point, c = index_of(axes)
+    patch = [under_window(x, (n, c), patches, tuple(place), offset) for offset in offsets]
+    spread = ex.choose(point, _transformed(for_inputs, patch))
+    order = tuple(range(rank + 3))
+    inputs = auxiliary(Map(axes, spread, order=order, tile={rank + 1: count}, method=f"{method} input"))
+
+    def transform_filters() -> Array:
+        matrix = reduce(np.kron, for_filters).astype(np.float32)
+        return np.asarray(matrix @ w.make().reshape(filters * channels, -1).T).reshape(-1, filters, channels)
+
+    weights = Constant((w.key, method), (count, filters, channels), w.dtype, transform_filters)
+    sums = contract(
+        (*tiles, count, filters),
+        [channels],
+        lambda i, k: inputs[(*i[:-1], *k)],
+        lambda i, k: weights[(*i[-2:], *k)],
+        w.dtype,
+        target,
+        method,
+    )
+
+    axes = axes_of((x.shape[0], filters, *(slide.outputs for slide in window)))
+    n, f, *place = index_of(axes)
+    outer, inner = zip(
+        *((i // length, i % length) for i, length in zip(place, tile, strict=True)), strict=True
+    )
+    points = [auxiliary(sums)[(n, *outer, point, f)] for point in range(count)]
+    gathered = ex.choose(ix.flatten(inner, tile), _transformed(for_outputs, points))
+    lengths = {axis: length for axis, length in enumerate(tile, 2) if length > 1}
+    gains = [np.abs(matrix).max(axis=0, keepdims=True) for matrix in for_outputs]
+    (magnitude,) = _transformed(gains, [ex.apply("fabs", each) for each in points])
+    norms, depth = _norms(w), axes_of((*w.shape[2:], channels))
+    *taps, c = index_of(depth)
+    plain = arranged(w, (*range(2, w.rank), 1, 0))
+    term = under_window(x, (n, c), window, tuple(place), tuple(taps)) * plain[(f, c, *taps)]
+    check = Check(term, magnitude, norms[0, f], norms[1, f])
+    return VerifiedMap(
+        axes, gathered, check, depth, order=channels_last(rank + 2), tile=lengths, method=f"{method} output"
+    )
+
+
+def _norms(w: Constant) -> Constant:
+    """A row of each filter's Euclidean norm, and a row of their inverses."""
+
+    def make() -> Array:
+        rows = w.make().reshape(int(w.shape[0]), -1)
+        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)).clip(
+            _LEAST_NORM, 1 / _LEAST_NORM
+        )
+        return np.array([norms, 1 / norms], np.float32)
+
+    return Constant((w.key, "norms"), (2, int(w.shape[0])), w.dtype, make)
+
+
+def _transformed(matrices: Sequence[Array], values: Sequence[Expr]) -> list[Expr]:
+    """A flat patch, with each matrix applied along its own axis."""
+    for matrix in reversed(matrices):
+        side = matrix.shape[1]
+        values = [_weighted(row, values[i : i + side]) for row in matrix for i in range(0, len(values), side)]
+    return list(values)
+
+
+def _weighted(weights: Array, values: Sequence[Expr]) -> Expr:
+    terms = sorted(((w, v) for w, v in zip(weights, values, strict=True) if w), key=lambda term: term[0] != 1)
+    first, *rest = (value * float(weight) for weight, value in terms)
+    return reduce(Expr.__add__, rest, first)

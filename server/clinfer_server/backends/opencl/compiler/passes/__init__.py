@@ -1,0 +1,1 @@
+"""Passes over the IR, which decide what each kernel computes."""

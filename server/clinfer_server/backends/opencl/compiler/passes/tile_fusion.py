@@ -1,0 +1,213 @@
+"""Running consecutive kernels band by band on a CPU, so that what passes between them stays in cache.
+
+Each kernel's outer loops are cut into the same number of bands. If every band of one kernel reads only
+the same band of what those before it wrote, one task can run them all, and a tensor that nothing else reads
+shrinks to one band. This joins Winograd's three steps, depthwise with pointwise layers, and attention.
+"""
+
+import copy
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Bands, Job, Scratch, Store
+from clinfer_server.backends.opencl.compiler.codegen.verified import Check, VerifiedMap
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size, Variable
+from clinfer_server.backends.opencl.compiler.ir.tensor import (
+    Axes,
+    Constant,
+    Join,
+    Map,
+    Product,
+    Reduce,
+    Tensor,
+)
+from clinfer_server.backends.opencl.compiler.passes.fusion import MAX_ARGUMENTS, Accumulation
+
+# In bytes, for a core with 1 MB of cache to itself.
+_CACHED = 50_000
+"""Nothing is gained on a tensor that has less than this for each core."""
+_MOST_BAND = 640_000
+_BEST_BAND = 160_000
+_MOST_WEIGHTS = 640_000
+
+_LEAST_ROWS = 12
+_LEAST_BANDS_PER_CORE = 3
+_MOST_STAGES = 4
+
+
+def in_bands(jobs: Sequence[Job], outputs: Sequence[Tensor]) -> list[Job]:
+    readers = Counter([*outputs, *(tensor for job in jobs for tensor in job.sketch.inputs)])
+    result: list[Job] = []
+    while jobs:
+        length, count = 1, None
+        while length < min(len(jobs), _MOST_STAGES) and (found := _band_count(jobs[: length + 1])):
+            length, count = length + 1, found
+        result.append(_joined(jobs[:length], count, readers) if count else jobs[0])
+        jobs = jobs[length:]
+    return result
+
+
+def _size(tensor: Tensor) -> int:
+    return ix.evaluate(tensor.size) * tensor.dtype.itemsize
+
+
+def _passed(writers: Sequence[Job], readers: Sequence[Job]) -> list[Tensor]:
+    written = dict.fromkeys(store.tensor for job in writers for store in job.stores)
+    return [tensor for tensor in written if any(tensor in job.sketch.inputs for job in readers)]
+
+
+def _band_count(jobs: Sequence[Job]) -> int | None:
+    """How many bands suit these jobs, or None if the last should not join the others."""
+    cores = jobs[0].target.compute_units
+    if sum(map(_size, _passed(jobs[:-1], jobs[-1:]))) < _CACHED * cores:
+        return None
+    tensors = {tensor for job in jobs for tensor in (*job.sketch.inputs, *(s.tensor for s in job.stores))}
+    verified = (job.sketch.anchor for job in jobs if isinstance(job.sketch.anchor, VerifiedMap))
+    seldom_read = {load.tensor for each in verified for load in ex.loads_in(each.check.term)}
+    weights = sum(_size(tensor) for tensor in tensors - seldom_read if isinstance(tensor, Constant))
+    if len(tensors) > MAX_ARGUMENTS or weights > _MOST_WEIGHTS:
+        return None
+    passed = _passed(jobs, jobs)
+    size = sum(map(_size, passed))
+
+    def idleness(count: int) -> float:
+        return -(-count // cores) * cores / count - 1
+
+    def cost(count: int) -> float:
+        return idleness(count) + 0.03 * abs(math.log2(size / count / _BEST_BAND))
+
+    least = max(cores * _LEAST_BANDS_PER_CORE, size // _MOST_BAND)
+    counts = set.intersection(*(set(_cuts(job)) for job in jobs))
+    for count in sorted((n for n in sorted(counts) if n >= least and idleness(n) < 0.1), key=cost)[:3]:
+        band = Variable(count)
+        if all(_keeps_to(job, band, passed) for job in jobs):
+            return count
+    return None
+
+
+def _units(job: Job) -> dict[Variable, int]:
+    """The loops that can be cut, from the outermost, and into how many parts at most."""
+    anchor, axes = job.sketch.anchor, job.sketch.axes
+    if not isinstance(anchor, Map | Reduce | Product):
+        return {}
+    if isinstance(anchor, Product):
+        axes = tuple(axis for axis in axes if axis not in anchor.columns)
+    elif anchor.method or not job.sketch.accumulations:
+        axes = axes[:-1]  # vectors run along the last
+    tile = (
+        {anchor.axes[axis]: length for axis, length in anchor.tile.items()} if isinstance(anchor, Map) else {}
+    )
+    whole = itertools.takewhile(lambda axis: ix.is_multiple(axis.extent, tile.get(axis, 1)), axes)
+    return {axis: int(axis.extent) // tile.get(axis, 1) for axis in whole}
+
+
+def _cuts(job: Job) -> Iterator[int]:
+    """The numbers of equal bands that suit the job. A product needs enough rows to fill its tiles."""
+    rows = job.sketch.anchor.rows if isinstance(job.sketch.anchor, Product) else ()
+    outer, row_count = 1, int(ix.count(rows))
+    for axis, units in _units(job).items():
+        for parts in (parts for parts in range(1, units + 1) if units % parts == 0):
+            if axis in rows and parts > 1 and row_count // parts < _LEAST_ROWS:
+                return
+            yield outer * parts
+        outer, row_count = outer * units, row_count // units if axis in rows else row_count
+
+
+def _cut(job: Job, band: Variable) -> tuple[dict[Variable, Variable], dict[Variable, Size]]:
+    """For the outer loops: the shorter ones that replace them inside a band, and their whole positions."""
+    parts, left = {}, int(band.extent)
+    for axis, units in _units(job).items():
+        parts[axis] = min(left, units)
+        left //= parts[axis]
+    shorter = {axis: Variable(axis.extent // count) for axis, count in parts.items()}
+    starts = ix.unflatten(band.index, list(parts.values()))
+    moves = zip(shorter.items(), starts, strict=True)
+    return shorter, {axis: start * new.extent + new.index for (axis, new), start in moves}
+
+
+def _offset(tensor: Tensor, index: Shape, band: Variable) -> Size:
+    return tensor.address(index) - band.index * (tensor.size // band.extent)
+
+
+def _keeps_to(job: Job, band: Variable, tensors: Sequence[Tensor]) -> bool:
+    """Whether a band of the job touches no more than the same band of these tensors."""
+    at = ex.Substituter(_cut(job, band)[1])
+    roots = (*job.sketch.values.values(), *(each.term for each in job.sketch.accumulations))
+    if isinstance(anchor := job.sketch.anchor, Product):
+        roots += anchor.expressions
+    elif isinstance(anchor, VerifiedMap):
+        roots += anchor.check
+    loads = [load for load in ex.loads_in(*roots) if load.tensor not in job.sketch.values]
+    if any(load.mask is not ex.TRUE for load in loads if load.tensor in tensors):
+        return False
+    places = [*((load.tensor, load.index) for load in loads), *((s.tensor, s.place) for s in job.stores)]
+    return all(
+        isinstance(tensor.size, int)
+        and tensor.size % band.extent == 0
+        and ix.is_within(_offset(tensor, tuple(map(at.size, index)), band), tensor.size // band.extent)
+        for tensor, index in places
+        if tensor in tensors
+    )
+
+
+def _joined(jobs: Sequence[Job], count: int, readers: Counter[Tensor]) -> Job:
+    band = Variable(count)
+    scratch = {
+        tensor: Scratch([tensor.size // count], tensor.dtype)
+        for tensor in _passed(jobs, jobs)
+        if readers[tensor] == sum(tensor in job.sketch.inputs for job in jobs)
+        and not isinstance(tensor, Join)
+    }
+    sketch = copy.copy(next((job for job in jobs if isinstance(job.sketch.anchor, Product)), jobs[0]).sketch)
+    sketch.values = {tensor: value for job in jobs for tensor, value in job.sketch.values.items()}
+    sketch.inputs = {t: None for job in jobs for t in job.sketch.inputs if t not in sketch.values}
+    sketch.refusal = jobs[0].sketch.refusal
+    stores = [store for job in jobs for store in job.stores if store.tensor not in scratch]
+    bands = Bands(band, [_stage(job, band, scratch) for job in jobs], list(scratch.values()))
+    return replace(jobs[0], sketch=sketch, stores=stores, bands=bands)
+
+
+def _stage(job: Job, band: Variable, scratch: dict[Tensor, Scratch]) -> Job:
+    """The job for one band."""
+    shorter, moves = _cut(job, band)
+    at = ex.Substituter(moves)
+
+    def located(tensor: Tensor, index: Shape) -> tuple[Tensor, Shape]:
+        return (scratch[tensor], (_offset(tensor, index, band),)) if tensor in scratch else (tensor, index)
+
+    def reload(load: Expr) -> Expr:
+        tensor, index = located(load.tensor, load.index)
+        return load if load.tensor in job.sketch.values else tensor.load(index, load.mask)
+
+    def moved(expr: Expr) -> Expr:
+        return ex.rewrite(at(expr), loads=reload)
+
+    sketch = copy.copy(old := job.sketch)
+    sketch.anchor = _shortened(old.anchor, shorter, moved)
+    sketch.axes = tuple(shorter.get(axis, axis) for axis in old.axes)
+    sketch.values = {**old.values, sketch.anchor: moved(old.values[old.anchor])}
+    sketch.accumulations = [Accumulation(moved(r), moved(term), how) for r, term, how in old.accumulations]
+    stores = [Store(*located(t, tuple(map(at.size, place))), moved(value)) for t, place, value in job.stores]
+    return replace(job, sketch=sketch, stores=stores)
+
+
+def _shortened(anchor: Tensor, shorter: dict[Variable, Variable], moved: Callable[[Expr], Expr]) -> Tensor:
+    def replaced(axes: Axes) -> Axes:
+        return tuple(shorter.get(axis, axis) for axis in axes)
+
+    assert isinstance(anchor, Map | Reduce | Product)
+    anchor = copy.copy(anchor)
+    anchor.axes = replaced(anchor.axes)
+    anchor.shape = tuple(axis.extent for axis in anchor.axes)
+    if isinstance(anchor, Product):
+        anchor.batch, anchor.rows = replaced(anchor.batch), replaced(anchor.rows)
+        anchor.a, anchor.b = moved(anchor.a), moved(anchor.b)
+    elif isinstance(anchor, VerifiedMap):
+        anchor.check = Check(*map(moved, anchor.check))
+    return anchor

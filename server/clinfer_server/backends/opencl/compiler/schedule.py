@@ -1,0 +1,168 @@
+"""From a graph and example inputs to kernels in running order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from clinfer.errors import ResourceExhaustedError
+from clinfer.tensor_info import Array, DType
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Job, Store
+from clinfer_server.backends.opencl.compiler.conditions import Conditions
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.derived import (
+    Request,
+    RequestInput,
+    depends_on_request,
+    snapshot,
+)
+from clinfer_server.backends.opencl.compiler.ir.index import Guards, Size, Symbol
+from clinfer_server.backends.opencl.compiler.ir.tensor import (
+    Constant,
+    Input,
+    Join,
+    Map,
+    Product,
+    Reduce,
+    Tensor,
+    Update,
+    copy,
+)
+from clinfer_server.backends.opencl.compiler.lowering.lower import lower
+from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Sliced, Slicing, in_slices
+from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch, computed, fuse
+from clinfer_server.backends.opencl.compiler.passes.tile_fusion import in_bands
+from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.protocol import NodeRefusedError
+from clinfer_server.graph import Graph
+
+MAX_TENSOR_ELEMENTS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """It holds for every request that satisfies `guards`."""
+
+    graph: Graph
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    jobs: Sequence[Job]
+    guards: Guards
+    stored_as: Callable[[Tensor], DType]
+    pieces: Sequence[Tensor] = ()
+    """What the kernels read in place of the input that `slicing` cuts."""
+    slicing: Slicing | None = None
+    request: Request | None = None
+
+    @property
+    def deciding(self) -> set[int]:
+        """The positions of the inputs whose values decide a shape or a branch."""
+        return self.request.deciding if self.request else set()
+
+
+class Refused(NodeRefusedError):
+    """A refusal, and the conditions under which lowering comes to it for inputs of the same shapes."""
+
+    def __init__(self, error: NodeRefusedError, conditions: Conditions) -> None:
+        super().__init__(error.node, error.reason)
+        self.conditions = conditions
+
+
+def check_elements(count: int) -> None:
+    if count > MAX_TENSOR_ELEMENTS:
+        raise ResourceExhaustedError(
+            f"the network needs a tensor of {count:,} elements for these inputs;"
+            f" the limit is {MAX_TENSOR_ELEMENTS:,}"
+        )
+
+
+def schedule(
+    graph: Graph,
+    examples: Sequence[Array],
+    target: Target,
+    *,
+    exact: bool,
+    fusion: bool,
+    pinned: bool = False,
+) -> Schedule:
+    """The inputs' open sizes stay open unless `exact`, and sizes from their values unless `pinned`."""
+    guards: Guards = {}
+    request = Request(guards, is_pinned=pinned)
+    inputs = _inputs(graph, examples, request, exact)
+    try:
+        outputs = _outputs(lower(graph, inputs, target))
+    except NodeRefusedError as error:
+        on_values = {size: is_negative for size, is_negative in guards.items() if depends_on_request(size)}
+        raise Refused(error, Conditions(inputs, [x.dtype for x in inputs], on_values, request)) from error
+    sketches = fuse(outputs, enabled=fusion)
+    for tensor in (tensor for sketch in sketches for tensor in sketch.values):
+        check_elements(ix.evaluate(tensor.size))
+    is_fixed = fusion and not request.open and all(isinstance(x.size, int) for x in inputs)
+    sketches, pieces, slicing = (
+        in_slices(sketches, inputs, outputs, target) if is_fixed and target.slices else Sliced(sketches)
+    )
+    needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
+    halves = _operands(sketches) - {*inputs, *pieces, *outputs} if target.half_precision else set()
+
+    def stored_as(tensor: Tensor) -> DType:
+        return ex.FLOAT16 if tensor in halves else tensor.dtype
+
+    jobs = [Job(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]
+    if target.is_cpu and target.bands and is_fixed:
+        jobs = in_bands(jobs, outputs)
+    return Schedule(graph, inputs, outputs, jobs, guards, stored_as, pieces, slicing, request)
+
+
+def _inputs(graph: Graph, examples: Sequence[Array], request: Request, exact: bool) -> list[Input]:
+    symbols: dict[object, Size] = {}
+    inputs: list[Input] = []
+    for name, example in zip(graph.inputs, examples, strict=True):
+        info = graph.tensors.get(name)
+        declared = (
+            info.shape if info and info.shape and len(info.shape) == example.ndim else (None,) * example.ndim
+        )
+        shape: list[Size] = list(example.shape)
+        for axis, (size, dimension) in enumerate(zip(example.shape, declared, strict=True)):
+            if not exact and size and not isinstance(dimension, int):
+                shape[axis] = symbols.setdefault(
+                    (dimension or (name, axis), size), Symbol(size, request.guards).index
+                )
+        inputs.append(RequestInput(shape, snapshot(example), request, len(inputs)))
+    return inputs
+
+
+def _outputs(results: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors in row-major order that no kernel reads again, since a client may be writing to them."""
+    read = {source for tensor in computed(results) for source in tensor.sources}
+
+    def output(tensor: Tensor) -> Tensor:
+        row_major = tuple(range(tensor.rank))
+        is_whole = isinstance(tensor, Join | Update) and tensor.order == row_major
+        if is_whole and tensor not in read and results.count(tensor) == 1:
+            return tensor
+        result = copy(tensor, order=row_major)
+        result.node = tensor.node
+        return result
+
+    return list(map(output, results))
+
+
+def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
+    """What products and windows read. With `fp16`, that alone is stored as float16.
+
+    Sums along a residual path, scores before a softmax and the like keep their range and precision.
+    """
+    anchors = (s.anchor for s in sketches if isinstance(s.anchor, Product | Map | Reduce) and s.anchor.method)
+    reads = (anchor.factors if isinstance(anchor, Product) else anchor.expressions for anchor in anchors)
+    sources = (load.tensor for expressions in reads for load in ex.loads_in(*expressions))
+    return {s for s in sources if s.dtype == ex.FLOAT32 and not isinstance(s, Constant | Update)}
+
+
+def _stores(sketch: KernelSketch, needed: set[Tensor]) -> list[Store]:
+    stores = []
+    for tensor, value in sketch.values.items():
+        if isinstance(tensor, Map) and tensor.home:
+            place = zip(sketch.places[tensor], tensor.home.offsets, strict=True)
+            stores.append(Store(tensor.home.tensor, tuple(i + offset for i, offset in place), value))
+        elif tensor in needed and tensor in sketch.places:
+            stores.append(Store(tensor, sketch.places[tensor], value))
+    return stores

@@ -1,0 +1,158 @@
+"""What is kept of a schedule: enough to lay out a run for any shape that it holds for, and no IR."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from clinfer.tensor_info import TensorInfo
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.conditions import Conditions
+from clinfer_server.backends.opencl.compiler.descriptions import SizedWorkloads, describe
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.index import Size, Values
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor
+from clinfer_server.backends.opencl.compiler.memory_plan import Block, plan_arena
+from clinfer_server.backends.opencl.compiler.schedule import Schedule, check_elements
+from clinfer_server.backends.protocol import Outline
+
+UNIT = 128
+"""Tensors start on multiples of this many bytes, and offsets count in it."""
+
+ARENA, FAULTS, FIRST_PORT = 0, 1, 2
+"""A run's buffers by slot: these two, one for each input and output, then those of the weights."""
+
+
+Location: TypeAlias = tuple[int, int]
+"""A slot and an offset. Plans hold very many, and the cycle collector skips only plain tuples."""
+
+
+class Intermediate(NamedTuple):
+    elements: Size
+    itemsize: int
+    first: int
+    last: int
+
+
+class WeightKey(NamedTuple):
+    key: Hashable
+
+
+class Dispatch(NamedTuple):
+    """One kernel's arguments and grid, for one shape."""
+
+    locations: Sequence[Location]
+    sizes: Sequence[int]
+    groups: int
+
+
+Dispatches: TypeAlias = tuple[tuple[Sequence[Location], Sequence[int], int], ...]
+"""The fields of each step's Dispatch, as plain tuples for the same reason."""
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: str
+    group_size: int
+    groups: Size
+    tensors: Sequence[Location | WeightKey | int]
+    """An int is a position among the template's intermediates."""
+    sizes: Sequence[Size]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A template for one set of shapes."""
+
+    outline: Outline
+    offsets: Sequence[int]
+    values: Values
+
+
+def units(size: int) -> int:
+    return -(-size // UNIT)
+
+
+class Template:
+    def __init__(self, schedule: Schedule, kernels: Sequence[Kernel]) -> None:
+        dtypes = [schedule.stored_as(tensor) for tensor in schedule.inputs]
+        self.conditions = Conditions(schedule.inputs, dtypes, schedule.guards, schedule.request)
+        self.is_exact = not self.conditions.has_open_shapes
+        self.is_fixed = self.is_exact and not self.conditions.derived
+        """Every size is written into the kernels."""
+        self._outputs = [
+            (n, schedule.stored_as(t), t.shape)
+            for n, t in zip(schedule.graph.outputs, schedule.outputs, strict=True)
+        ]
+        self._descriptions = list(describe(schedule, kernels))
+        self.in_place = set(_in_place(schedule))
+        self.faults = [each.suspects for each in self._descriptions if each.suspects]
+
+        ports = (*schedule.inputs, *schedule.outputs)
+        places: dict[Tensor, Location | WeightKey | int] = {
+            t: (FIRST_PORT + i, 0) for i, t in enumerate(ports)
+        }
+        self.slicing = schedule.slicing
+        if self.slicing:
+            places |= dict.fromkeys(schedule.pieces, (FIRST_PORT + self.slicing.position, 0))
+        places |= {fault: (FAULTS, i) for i, fault in enumerate(k.fault for k in kernels if k.fault)}
+        self._intermediates: list[Intermediate] = []
+        weights = {}
+        for step, kernel in enumerate(kernels):
+            for tensor in kernel.tensors:
+                if isinstance(tensor, Constant):
+                    places[tensor] = WeightKey(tensor.key)
+                    weights[tensor.key] = int(tensor.size) * tensor.dtype.itemsize
+                elif tensor not in places:
+                    places[tensor] = len(self._intermediates)
+                    self._intermediates.append(
+                        Intermediate(tensor.size, schedule.stored_as(tensor).itemsize, step, step)
+                    )
+                elif isinstance(position := places[tensor], int):
+                    self._intermediates[position] = self._intermediates[position]._replace(last=step)
+        self._weight_bytes = sum(weights.values())
+        self.steps = [
+            Step(k.name, k.grid.group_size, k.grid.groups, [places[t] for t in k.tensors], k.sizes)
+            for k in kernels
+        ]
+
+    def lay_out(self, values: Values) -> Layout:
+        shapes = [tuple(ix.evaluate(size, values) for size in shape) for _, _, shape in self._outputs]
+        counts = [ix.evaluate(each.elements, values) for each in self._intermediates]
+        check_elements(max((*counts, *(int(ix.product(shape)) for shape in shapes)), default=0))
+        pairs = zip(counts, self._intermediates, strict=True)
+        offsets, size = plan_arena(
+            [Block(units(n * each.itemsize), each.first, each.last) for n, each in pairs]
+        )
+        outline = Outline(
+            workloads=SizedWorkloads(self._descriptions, values),
+            outputs=[
+                TensorInfo(n, dtype, shape)
+                for (n, dtype, _), shape in zip(self._outputs, shapes, strict=True)
+            ],
+            weight_bytes=self._weight_bytes,
+            arena_bytes=size * UNIT,
+        )
+        return Layout(outline, offsets, values)
+
+    def dispatches(self, layout: Layout, weights: Mapping[Hashable, Location]) -> Dispatches:
+        def locate(place: Location | WeightKey | int) -> Location:
+            if isinstance(place, int):
+                return ARENA, layout.offsets[place]
+            return weights[place.key] if isinstance(place, WeightKey) else place
+
+        return tuple(
+            (
+                tuple(map(locate, step.tensors)),
+                tuple(ix.evaluate(size, layout.values) % 2**32 for size in step.sizes),
+                ix.evaluate(step.groups, layout.values),
+            )
+            for step in self.steps
+        )
+
+
+def _in_place(schedule: Schedule) -> Iterator[tuple[int, int]]:
+    """The inputs and outputs that can be one memory, which takes a lone kernel."""
+    for job in schedule.jobs if len(schedule.jobs) == 1 else ():
+        for position, tensor in enumerate(schedule.inputs):
+            if job.may_overwrite(tensor):
+                yield position, schedule.outputs.index(job.stores[0].tensor)

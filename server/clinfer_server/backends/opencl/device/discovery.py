@@ -1,0 +1,111 @@
+"""Finding OpenCL devices, choosing one, and reading what it can do."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyopencl as cl
+
+from clinfer.errors import NotFoundError
+from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.device import pocl
+
+_KINDS = {"gpu": cl.device_type.GPU, "accelerator": cl.device_type.ACCELERATOR, "cpu": cl.device_type.CPU}
+_LOCAL_MEMORY_SLACK = 128
+"""A driver may keep a few bytes before a kernel's aligned array."""
+_NO_DRIVER = (
+    "no OpenCL device was found. Install your GPU's OpenCL driver, or PoCL to use the CPU"
+    " (Debian and Ubuntu: apt install pocl-opencl-icd)"
+)
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    name: str
+    kind: str
+    platform: str
+    driver: str
+    memory_bytes: int
+    alignment: int
+    """Memory that starts on a multiple of this can be imported."""
+    handle: cl.Device = field(repr=False)
+    inline: "Device | None" = field(repr=False)
+    """The same processor without worker threads, for runs that are shorter than waking them."""
+
+    def matches(self, selector: str) -> bool:
+        if selector in _KINDS or selector.isdecimal():
+            return selector in (self.kind, str(self.index))
+        return selector in f"{self.platform} {self.name}".lower()
+
+    def target(self, *, portable: bool = False) -> Target:
+        """`portable` asks for the kernels that any GPU runs, whatever this device could do better."""
+        handle, extensions = self.handle, self.handle.extensions.split()
+        is_cpu = self.kind == "cpu" and not portable
+        takes_ptx = "cl_nv_device_attribute_query" in extensions and not portable
+        width = max(4, handle.native_vector_width_float) if is_cpu else 4
+        flags = _processor_flags() if is_cpu else set()
+        return Target(
+            is_cpu=is_cpu,
+            vector_width=width,
+            int8_products=width >= 8 and "avx2" in flags,
+            has_vnni={16: "avx512_vnni", 8: "avx_vnni"}.get(width) in flags,
+            bfloat16_products=width == 16 and "avx512_bf16" in flags,
+            compute_units=handle.max_compute_units,
+            max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+            local_memory=handle.local_mem_size - _LOCAL_MEMORY_SLACK,
+            slices=not (is_cpu or handle.host_unified_memory),
+            has_float64="cl_khr_fp64" in extensions,
+            has_tensor_cores=takes_ptx and handle.compute_capability_major_nv >= 8,
+            has_warpgroups=takes_ptx and handle.compute_capability_major_nv == 9,
+        )
+
+
+def _processor_flags() -> set[str]:
+    """OpenCL says nothing of a CPU's instructions, and a CPU device is this machine's processor."""
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((set(line.split()) for line in lines if line.startswith("flags")), set())
+
+
+def list_devices() -> list[Device]:
+    if os.environ.get("OCL_ICD_FILENAMES") == "":
+        del os.environ["OCL_ICD_FILENAMES"]  # given an empty list, the loader can damage the heap
+    with pocl.starting():
+        try:
+            platforms = cl.get_platforms()
+        except cl.LogicError:  # how the loader says that no driver is installed
+            return []
+        handles = [handle for platform in platforms for handle in platform.get_devices()]
+    inline = [handle for handle in handles if pocl.is_inline(handle.name)]
+    listed = [handle for handle in handles if handle not in inline] or handles
+    return [_describe(index, handle, inline) for index, handle in enumerate(listed)]
+
+
+def _describe(index: int, handle: cl.Device, inline: Sequence[cl.Device] = ()) -> Device:
+    kind = next((kind for kind, bit in _KINDS.items() if handle.type & bit), "accelerator")
+    twins = (each for each in inline if kind == "cpu" and each.platform == handle.platform and each != handle)
+    return Device(
+        index=index,
+        name=handle.name.strip(),
+        kind=kind,
+        platform=handle.platform.name,
+        driver=handle.driver_version,
+        memory_bytes=handle.global_mem_size,
+        alignment=handle.mem_base_addr_align // 8,
+        handle=handle,
+        inline=next((_describe(index, twin) for twin in twins), None),
+    )
+
+
+def select_device(selector: str | None) -> Device:
+    """By kind, by index, or by part of its name. Of several, a GPU comes first, then the most memory."""
+    devices = list_devices()
+    if not devices:
+        raise NotFoundError(_NO_DRIVER)
+    matching = [device for device in devices if not selector or device.matches(selector.lower())]
+    if not matching:
+        found = "; ".join(f"{device.index}: {device.name} ({device.kind})" for device in devices)
+        raise NotFoundError(f"no OpenCL device matches {selector!r}. The devices are {found}")
+    order = list(_KINDS)
+    return min(matching, key=lambda d: (order.index(d.kind), d.handle.host_unified_memory, -d.memory_bytes))

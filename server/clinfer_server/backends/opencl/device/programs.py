@@ -1,0 +1,93 @@
+"""A device's programs, each compiled once and kept on disk."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import pyopencl as cl
+
+from clinfer.errors import DeviceError
+from clinfer_server.backends.opencl.device import driver, pocl
+from clinfer_server.backends.opencl.device.build_pool import Compilers, compile_error
+from clinfer_server.backends.opencl.device.discovery import Device
+from clinfer_server.backends.opencl.device.disk_cache import DiskCache
+from clinfer_server.backends.opencl.targets.nvidia import hopper
+from clinfer_server.backends.protocol import Progress
+
+
+@dataclass
+class CompileCounts:
+    compile_seconds: float = 0.0
+    cache_hits: int = 0
+    cache_misses: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Programs:
+    def __init__(self, context: cl.Context, device: Device, cache_dir: Path, counts: CompileCounts) -> None:
+        self._context, self._device, self._counts = context, device, counts
+        self._options = "-cl-std=CL1.2 -w"
+        if device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
+        self.scope = f"{device.handle.platform.version}|{device.name}|{device.driver}|{self._options}"
+        """All but its source that decides what a program compiles to."""
+        self._binaries = DiskCache(cache_dir / "programs", self.scope)
+        self._compilers = Compilers(device, self._options)
+        self._in_use: WeakValueDictionary[str, cl.Program] = WeakValueDictionary()
+
+    def build(self, sources: Sequence[str], progress: Progress | None = None) -> list[cl.Program]:
+        distinct = list(dict.fromkeys(sources))
+        programs: dict[str, cl.Program] = {}
+        report = progress or (lambda done, total: None)
+        report(0, len(distinct))
+        with ThreadPoolExecutor(self._compilers.count) as pool:  # the threads only wait for the compilers
+            for source, program in zip(distinct, pool.map(self._program, distinct), strict=True):
+                programs[source] = self._in_use[source] = program
+                report(len(programs), len(distinct))
+        return [programs[source] for source in sources]
+
+    def close(self) -> None:
+        self._compilers.close()
+
+    def _program(self, source: str) -> cl.Program:
+        if program := self._in_use.get(source) or self._from_disk(source):
+            with self._counts.lock:
+                self._counts.cache_hits += 1
+            return program
+        started = time.perf_counter()
+        binary = self._compilers.compile(source)
+        if hopper.MARK in source:
+            binary = hopper.unlocked(binary)
+            self._compilers.compile(binary)  # the driver caches what it assembles, so loading it is quick
+        self._binaries.put(source, binary)
+        program = self._load(binary)
+        with self._counts.lock:
+            self._counts.cache_misses += 1
+            self._counts.compile_seconds += time.perf_counter() - started
+        return program
+
+    def _from_disk(self, source: str) -> cl.Program | None:
+        if self._device.kind == "cpu":
+            pocl.check_room()
+        with contextlib.suppress(DeviceError):
+            return self._load(binary) if (binary := self._binaries.get(source)) else None
+        return None
+
+    def _load(self, binary: bytes) -> cl.Program:
+        """pyopencl's own cache is passed by: it is not checksummed, and it takes a lock on its folder."""
+        handle = self._device.handle
+        with driver.reporting("take a program"):
+            program = cl._cl._Program(self._context, [handle], [binary])
+        try:
+            program._build(self._options.encode(), [handle])
+        except cl.Error as error:
+            message: object = driver.status_name(error.code)
+            with contextlib.suppress(cl.Error):  # a build that never began has no log
+                message = program.get_build_info(handle, cl.program_build_info.LOG)
+            raise compile_error(str(message)) from error
+        return cl.Program(program)

@@ -1,0 +1,221 @@
+"""A queue with the memory for one run at a time. `Lane.run` is the end of the request path."""
+
+import mmap
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from queue import SimpleQueue
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pyopencl as cl
+
+from clinfer.errors import InvalidArgumentError
+from clinfer.tensor_info import TensorInfo
+from clinfer_server.backends.opencl.compiler.template import ARENA, FAULTS, FIRST_PORT, UNIT
+from clinfer_server.backends.opencl.device import driver
+from clinfer_server.backends.opencl.device.buffers import Claims, Imported, Memory, Proxy, gather, transfer
+from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.device.spare_memory import NoRoomError
+from clinfer_server.backends.opencl.execution.compiled import Binding, Compiled, Sized
+from clinfer_server.backends.opencl.launch.overlap import Sections, Uploader
+from clinfer_server.backends.protocol import HostTensor, Result, Span
+
+
+class Lane:
+    def __init__(self, context: Context, ports: Sequence[TensorInfo]) -> None:
+        self._context = context
+        self._queue_on = cache(Context.queue)
+        self.proxies = [Proxy(context, info) for info in ports]
+        self._arena = Memory(context.allocate(0))
+        self._faults = _Faults(context, 1)
+        self._bindings: WeakKeyDictionary[Compiled, Binding] = WeakKeyDictionary()
+        self._claims = Claims(context)
+        self._uploader: Uploader | None = None
+        self._sized: Sized | None = None
+        self._binding: Binding
+        self._in_use = threading.Lock()
+        self.user: int | None = None
+        self.reserved: list[int] = []
+        """The bytes of the arena, then of each port, that its smallest run needed. The rest is spare."""
+        self.spare = context.spare
+        self.spare.add(self)
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(each.size for each in (*self._buffers, *self._slices) if each)
+
+    @property
+    def spare_bytes(self) -> int:
+        pairs = zip(self._buffers, self.reserved, strict=False)
+        return self._spare_slices + sum(max(own.size - max(size, 1), 0) for own, size in pairs if own)
+
+    def shrink(self) -> None:
+        with self._in_use:
+            self.user, self._sized = threading.get_ident(), None
+            try:
+                if self._spare_slices:
+                    while self._slices:
+                        self._slices.pop().close()
+                self._arena = self._arena.at_most(self._context, self.reserved[0])
+                for proxy, size in zip(self.proxies, self.reserved[1:], strict=True):
+                    proxy.own = proxy.own and proxy.own.at_most(self._context, size)
+            finally:
+                self.user = None
+
+    def run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
+        """`tensors` are the inputs, then the outputs."""
+        watched = self._context.watched
+        with self._in_use:
+            self.user = threading.get_ident()
+            watched.begin(sized.outline.workloads)
+            try:
+                return self._launch(sized, tensors, input_count, timed)
+            finally:
+                self.user = None
+                watched.end()
+
+    @property
+    def _buffers(self) -> list[Memory | None]:
+        return [self._arena, *(proxy.own for proxy in self.proxies)]
+
+    @property
+    def _slices(self) -> list[Memory]:
+        return self._uploader.memories if self._uploader else []
+
+    @property
+    def _spare_slices(self) -> int:
+        size = sum(memory.size for memory in self._slices)
+        return size if size > max(self.reserved[1:], default=0) else 0
+
+    def _launch(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
+        started = time.perf_counter_ns() if timed else 0
+        if sized is not self._sized:
+            needed = [sized.outline.arena_bytes, *(tensor.array.nbytes for tensor in tensors)]
+            self.reserved = list(map(min, needed, self.reserved or needed))
+            self._switch(sized)
+        binding, template = self._binding, sized.compiled.template
+        suspects, slicing = template.faults, template.slicing
+        timing = self._queue_on(sized.compiled.context, timed=True) if timed else None
+        queue = driver.handle(timing) if timing else self._queue_handle
+        claims, reads = self._claims, [self._faults.read] if suspects else []
+        copied = []
+        try:
+            for position, proxy in enumerate(self.proxies):
+                array, imported, parts = tensor = tensors[position]
+                if slicing and position == slicing.position:
+                    self._send_slices(tensor, slicing.byte_ends)
+                    continue
+                binding.point(FIRST_PORT + position, target := proxy.aim(tensor, claims))
+                if imported and target is not imported:
+                    copied.append(position)
+                if parts:
+                    transfer(queue, gather(parts, target))
+                elif array.size and position < input_count:
+                    transfer(queue, (target.write(array),))
+                elif array.size:
+                    reads.append(target.read(array))
+            if timing:
+                queued, events = time.perf_counter_ns() - started, binding.launcher.enqueue_timed(timing)
+            else:
+                binding.launcher.enqueue()
+            transfer(queue, reads)
+        finally:
+            status = driver.finish(queue)
+            if slicing and self._uploader:
+                status = driver.finish(self._uploader.handle) or status
+            claims.release()
+        if status:
+            raise driver.failure(status, "finish a run")
+        if suspects and self._faults.flags.any():
+            nodes = suspects[int(self._faults.flags.any(axis=1).argmax())]
+            self._faults.clear(self._queue_on(sized.compiled.context))
+            raise InvalidArgumentError(f"an index is out of range in {' or '.join(map(repr, nodes))}")
+        outputs = [tensor.array for tensor in tensors[input_count:]]
+        return Result(outputs, _spans(events, queued) if timed else (), copied)
+
+    def _send_slices(self, tensor: HostTensor, ends: Sequence[int]) -> None:
+        sections, self._uploader = self._binding.launcher, self._uploader or Uploader(self._context)
+        assert isinstance(sections, Sections)
+        sections.arrivals = list(self._uploader.send(tensor, ends))
+
+    def _switch(self, sized: Sized) -> None:
+        self._sized = None
+        queue = self._queue_on(sized.compiled.context)
+        self._queue_handle = driver.handle(queue)
+        with driver.reporting("prepare a run"):
+            self._arena = self._arena.at_least(self._context, sized.outline.arena_bytes)
+            self._binding = self._bindings.get(sized.compiled) or self._bind(sized, queue)
+            self._binding.resize(sized)
+            self._binding.point(ARENA, self._arena)
+            if count := len(sized.compiled.template.faults):
+                if count > len(self._faults.flags):
+                    self._faults = _Faults(self._context, count)
+                self._binding.point(FAULTS, self._faults.memory)
+        self._sized = sized
+
+    def _bind(self, sized: Sized, queue: cl.CommandQueue) -> Binding:
+        binding = Binding(sized.compiled.launchers(queue))
+        binding.resize(sized)
+        self._bindings[sized.compiled] = binding
+        return binding
+
+
+class Lanes:
+    """Up to `count` lanes, made as they are needed."""
+
+    def __init__(self, count: int, make: Callable[[], Lane]) -> None:
+        self._make = make
+        self.made: list[Lane] = []
+        self._idle: list[Lane] = []
+        self._permits: SimpleQueue[None] = SimpleQueue()  # a semaphore takes ten times as long
+        for _ in range(count):
+            self._permits.put(None)
+
+    def run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
+        self._permits.get()
+        try:
+            try:
+                lane = self._idle.pop()
+            except IndexError:
+                lane = self._make()
+                if self.made:  # a network can do without it
+                    lane.reserved = [0] * (1 + len(tensors))
+                self.made.append(lane)
+            try:
+                return lane.run(sized, tensors, input_count, timed)
+            except NoRoomError:  # no kernel has run yet
+                return lane.spare.with_room(partial(lane.run, sized, tensors, input_count, timed))
+            finally:
+                self._idle.append(lane)
+        finally:
+            self._permits.put(None)
+
+    def close(self) -> None:
+        self.made, self._idle = [], []
+
+
+class _Faults:
+    """A flag for each kernel that checks indices, in imported memory: each run reads them back."""
+
+    def __init__(self, context: Context, count: int) -> None:
+        self.flags = np.ndarray((count, UNIT), np.uint8, mmap.mmap(-1, count * UNIT))
+        self.memory = Imported(context, self.flags)
+        self.read = self.memory.read(self.flags)
+
+    def clear(self, queue: cl.CommandQueue) -> None:
+        self.flags[...] = 0
+        with driver.reporting("clear a fault"):
+            cl.enqueue_copy(queue, self.memory.buffer, self.flags)
+            queue.finish()
+
+
+def _spans(events: Sequence[cl.Event], queued: int) -> list[Span]:
+    """The device's clock is tied to the host's at the moment the first kernel was queued."""
+    try:
+        cl.wait_for_events(events)  # NVIDIA's driver can complete them a moment after their queue
+        origin = events[0].profile.queued - queued if events else 0
+        return [Span(event.profile.start - origin, event.profile.end - origin) for event in events]
+    except cl.Error:  # the results are good, and times are not worth a failed request
+        return [Span(queued, queued)] * len(events)

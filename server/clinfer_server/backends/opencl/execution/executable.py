@@ -1,0 +1,212 @@
+"""A graph on the device: its weights, the kernels compiled for it so far, and a plan for each shape met."""
+
+import contextlib
+import ctypes
+import gc
+import math
+import threading
+from collections import deque
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from clinfer.errors import InvalidArgumentError
+from clinfer.tensor_info import Array, TensorInfo
+from clinfer.wire.alignment import LARGE_BYTES
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.conditions import Conditions
+from clinfer_server.backends.opencl.compiler.ir.derived import snapshot
+from clinfer_server.backends.opencl.compiler.ir.index import Values
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
+from clinfer_server.backends.opencl.compiler.schedule import Refused, Schedule, schedule
+from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
+from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.execution.compiled import Compiled, Sized
+from clinfer_server.backends.opencl.execution.context import Lane, Lanes
+from clinfer_server.backends.opencl.execution.inline_imports import borrowed, new_output
+from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS, PlanCache
+from clinfer_server.backends.opencl.execution.tuning_cache import best_known
+from clinfer_server.backends.opencl.execution.weights import Weights
+from clinfer_server.backends.opencl.launch.overlap import Sections, steps_by_section
+from clinfer_server.backends.opencl.launch.separate import Launchers, build_separately
+from clinfer_server.backends.opencl.targets.cpu.persistent import MAX_BUFFERS, build_chain, is_brief
+from clinfer_server.backends.opencl.targets.nvidia.persistent import build_relay, is_launch_bound
+from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress, Result
+from clinfer_server.backends.turns import out_of_turn
+from clinfer_server.graph import Graph, release_pages
+
+_STEPS_WORTH_COLLECTING = 32
+
+
+class OpenCLPlan:
+    def __init__(self, lanes: Lanes, sized: Sized, inputs: Sequence[Array]) -> None:
+        self._lanes, self.sized = lanes, sized
+        self.compiled, self.outline = sized.compiled, sized.outline
+        self._outputs = [
+            (cast(tuple[int, ...], info.shape), info.dtype) for info in sized.outline.outputs or ()
+        ]
+        sizes = [*(a.nbytes for a in inputs), *(math.prod(s) * t.itemsize for s, t in self._outputs)]
+        self._borrows = self.compiled.context.device.kind == "cpu" and max(sizes, default=0) >= LARGE_BYTES
+
+    def can_share(self, input_index: int, output_index: int) -> bool:
+        return (input_index, output_index) in self.compiled.template.in_place
+
+    def run(
+        self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], *, timed: bool = False
+    ) -> Result:
+        if self._borrows:
+            return self._run_borrowing(inputs, outputs, timed)
+        filled = [given or HostTensor(np.empty(*kind)) for given, kind in zip(outputs, self._outputs)]  # noqa: B905
+        return self._lanes.run(self.sized, [*inputs, *filled], len(inputs), timed)
+
+    def _run_borrowing(
+        self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], timed: bool
+    ) -> Result:
+        """An output that is given may overlap an input, so it is left as it is."""
+        pairs = zip(outputs, self._outputs, strict=True)
+        new = [HostTensor(new_output(*kind)) for given, kind in pairs if given is None]
+        with borrowed(self.compiled.context, [*inputs, *new]) as tensors:
+            made = iter(tensors[len(inputs) :])
+            filled = [given or next(made) for given in outputs]
+            return self._lanes.run(self.sized, [*tensors[: len(inputs)], *filled], len(inputs), timed)
+
+
+class _Refusal(NamedTuple):
+    shapes: Hashable
+    conditions: Conditions
+    node: str
+    reason: str
+
+
+class OpenCLExecutable:
+    def __init__(self, context: Context, graph: Graph, target: Target, *, fusion: bool) -> None:
+        self.context, self.graph, self.target, self._fusion = context, graph, target, fusion
+        # A second lane lets one run's transfers overlap another's kernels.
+        self.concurrency = 1 if context.device.handle.host_unified_memory else 2
+        self._weights = Weights(context)
+        self._refusals: deque[_Refusal] = deque(maxlen=MAX_PLANS)
+        unknown = TensorInfo("", np.dtype(np.void), None)
+        ports = [graph.tensors.get(name, unknown) for name in (*graph.inputs, *graph.outputs)]
+        self.lanes = Lanes(self.concurrency, partial(Lane, context, ports))
+        self._plans = PlanCache(partial(_lay_out, self.lanes))
+        self._lock = threading.Lock()
+        self._uploading = threading.Lock()
+        self._compiling = {exact: threading.Lock() for exact in (False, True)}
+
+    @property
+    def device_bytes(self) -> int:
+        return self._weights.device_bytes + sum(x.device_bytes for x in self.lanes.made)
+
+    def outline(self, inputs: Sequence[Array]) -> Outline:
+        scheduled = self.schedule(inputs, exact=True)
+        return Template(scheduled, best_known(self.context, scheduled.jobs)).lay_out({}).outline
+
+    def plan(
+        self, inputs: Sequence[Array], *, specialise: bool = False, progress: Progress | None = None
+    ) -> OpenCLPlan:
+        if not specialise and (plan := self._plans.get(inputs)):
+            return plan
+        # A plan must be filed under the values that it was made for.
+        inputs = list(map(snapshot, inputs))
+        if plan := self._plans.find(inputs, exact=specialise):
+            if specialise and not plan.compiled.template.is_fixed and self._plans.is_steady(plan.compiled):
+                # Values that never vary are as good as constants, and are written in too.
+                with out_of_turn(self._compiling[True]):
+                    return self._compile(inputs, progress, exact=True, pinned=True)
+            return plan
+        shapes = (specialise, *(array.shape for array in inputs))
+        for refusal in self._refusals.copy():
+            if refusal.shapes == shapes and refusal.conditions.match(inputs) is not None:
+                raise NodeRefusedError(refusal.node, refusal.reason)
+        with out_of_turn(self._compiling[specialise]):
+            try:
+                return self._plans.find(inputs, exact=specialise) or self._compile(
+                    inputs, progress, exact=specialise
+                )
+            except Refused as error:
+                self._refusals.append(_Refusal(shapes, error.conditions, error.node, error.reason))
+                raise
+
+    def schedule(self, inputs: Sequence[Array], *, exact: bool, pinned: bool = False) -> Schedule:
+        return schedule(self.graph, inputs, self.target, exact=exact, fusion=self._fusion, pinned=pinned)
+
+    def build(
+        self,
+        scheduled: Schedule,
+        kernels: Sequence[Kernel],
+        progress: Progress | None = None,
+        *,
+        for_timing: bool = False,
+    ) -> Compiled:
+        template = Template(scheduled, kernels)
+        first_slot = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs)
+        constants = (t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant))
+        with self._uploading:
+            weights = self._weights.upload(constants, first_slot)
+            release_pages(self.graph)
+        slots = first_slot + len(weights.slabs)
+        if self.target.is_cpu and self.context.device.kind == "cpu" and slots <= MAX_BUFFERS:
+            is_inline = template.is_fixed and is_brief(template.lay_out({}).outline.workloads)
+            context = (is_inline and self.context.inline) or self.context
+            return Compiled(template, weights, context, build_chain(context, kernels, slots, progress))
+        may_relay = self.target.has_warpgroups and template.is_fixed and not for_timing
+        workloads = template.lay_out({}).outline.workloads if may_relay else ()
+
+        def launchers(steps: slice) -> Launchers:
+            own = self.context, kernels[steps], template.steps[steps]
+            is_last = steps.stop is None
+            is_relayed = may_relay and is_last and is_launch_bound(workloads[steps], self.target)
+            return (is_relayed and build_relay(*own, slots, progress)) or build_separately(*own, progress)
+
+        sections = list(map(launchers, steps_by_section(template.slicing)))
+        together = partial(Sections, template.slicing, sections) if template.slicing else sections[0]
+        return Compiled(template, weights, self.context, together)
+
+    def sized(self, compiled: Compiled, inputs: Sequence[Array]) -> OpenCLPlan | None:
+        values = compiled.template.conditions.match(inputs)
+        return None if values is None else _lay_out(self.lanes, compiled, values, inputs)
+
+    def close(self) -> None:
+        with self._lock:
+            self._plans = PlanCache(partial(_lay_out, self.lanes))
+            self.lanes.close()
+            self._weights.close()
+
+    def _compile(
+        self, inputs: Sequence[Array], progress: Progress | None, *, exact: bool, pinned: bool = False
+    ) -> OpenCLPlan:
+        scheduled = self.schedule(inputs, exact=exact, pinned=pinned)
+        compiled = self.build(scheduled, best_known(self.context, scheduled.jobs), progress)
+        del scheduled
+        if len(compiled.template.steps) >= _STEPS_WORTH_COLLECTING:
+            gc.collect()  # the IR is garbage now, and a request should not be the one to find that out
+        plan = self.sized(compiled, inputs)
+        assert plan is not None
+        if exact:
+            _warm(plan, inputs)
+        with self._lock:
+            self._plans = plans = self._plans.adding(compiled)
+        _return_free_memory()
+        return plans.find(inputs, exact=exact) or plan
+
+
+def _lay_out(lanes: Lanes, compiled: Compiled, values: Values, inputs: Sequence[Array]) -> OpenCLPlan:
+    layout = compiled.template.lay_out(values)
+    dispatches = compiled.template.dispatches(layout, compiled.weights.locations)
+    return OpenCLPlan(lanes, Sized(compiled, layout.outline, dispatches), inputs)
+
+
+def _warm(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:
+    """Drivers finish a kernel at its first launch, whatever it then makes of the values."""
+    blank = [HostTensor(np.zeros(array.shape, array.dtype)) for array in inputs]
+    with contextlib.suppress(InvalidArgumentError):
+        plan.run(blank, [None] * len(plan.outline.outputs or ()))
+
+
+def _return_free_memory() -> None:
+    """Compiling and packing weights take tens of megabytes for a moment, and glibc would keep the pages."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,1 @@
+"""Enqueueing a template's kernels."""

@@ -1,0 +1,88 @@
+"""Running a template whose input is in slices, which a second queue uploads while the kernels run."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from ctypes import byref, c_void_p
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from clinfer.descriptions import Workload
+from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Slicing
+from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Dispatch
+from clinfer_server.backends.opencl.device import driver
+from clinfer_server.backends.opencl.device.buffers import Memory, transfer
+from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.launch.separate import Launcher, Launchers
+from clinfer_server.backends.protocol import HostTensor
+
+
+class Arrival(NamedTuple):
+    memory: Memory
+    event: cl.Event
+
+
+class Uploader:
+    """Each slice has a buffer of its own, since two queues may not use one at a time if either writes."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._queue = context, context.queue()
+        self.handle = driver.handle(self._queue)
+        self.memories: list[Memory] = []
+
+    def send(self, tensor: HostTensor, ends: Sequence[int]) -> Iterator[Arrival]:
+        rows = [part.array.reshape(-1).view(np.uint8) for part in tensor.parts or [tensor]]
+        starts = list(itertools.accumulate((part.size for part in rows[:-1]), initial=0))
+        for number, (first, end) in enumerate(itertools.pairwise([0, *ends])):
+            if number == len(self.memories):
+                self.memories.append(Memory(self._context.allocate(end - first)))
+            memory = self.memories[number] = self.memories[number].at_least(self._context, end - first)
+            *others, (enqueue, last) = (
+                memory.write(part[max(first - start, 0) : end - start], max(start - first, 0))
+                for part, start in zip(rows, starts, strict=True)
+                if first < start + part.size and start < end and part.size
+            )
+            event = c_void_p()
+            transfer(self.handle, [*others, (enqueue, (*last[:-1], byref(event))), (driver.flush, ())])
+            yield Arrival(memory, driver.adopted(event))
+
+
+class Sections:
+    """A launcher for each slice's steps, and one for those that follow."""
+
+    def __init__(self, slicing: Slicing, launchers: Sequence[Launchers], queue: cl.CommandQueue) -> None:
+        self._slot, self._queue = FIRST_PORT + slicing.position, queue
+        self._steps = steps_by_section(slicing)
+        self._launchers = [make(queue) for make in launchers]
+        self.arrivals: Sequence[Arrival] = ()
+        """For the next run."""
+
+    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
+        for launcher, steps in zip(self._launchers, self._steps, strict=True):
+            launcher.bind(dispatches[steps], workloads[steps])
+
+    def point(self, slot: int, buffer: cl.Buffer) -> None:
+        for launcher in self._launchers:
+            launcher.point(slot, buffer)
+
+    def enqueue(self) -> None:
+        for launcher in self._in_turn(self._queue):
+            launcher.enqueue()
+
+    def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
+        return [event for launcher in self._in_turn(queue) for event in launcher.enqueue_timed(queue)]
+
+    def _in_turn(self, queue: cl.CommandQueue) -> Iterator[Launcher]:
+        for launcher, (memory, event) in zip(self._launchers[:-1], self.arrivals, strict=True):
+            launcher.point(self._slot, memory.buffer)
+            transfer(driver.handle(queue), [(driver.enqueue_barrier, (1, byref(driver.handle(event)), None))])
+            yield launcher
+        yield self._launchers[-1]
+
+
+def steps_by_section(slicing: Slicing | None) -> list[slice]:
+    """The steps of each section."""
+    return list(
+        itertools.starmap(slice, itertools.pairwise([0, *(slicing.step_ends if slicing else ()), None]))
+    )

@@ -1,0 +1,1 @@
+"""CPUs: a work-item for each core, which loops over wide vectors."""

@@ -1,0 +1,45 @@
+"""A product of one-hot rows by weights picks rows of the weights, as an embedding does."""
+
+import numpy as np
+
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Variable
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Map
+
+
+def picked(a: Expr, b: Expr, step: Variable) -> Expr | None:
+    """The sum of `a * b` over the step without a loop, if `a` is 1 where an integer equals the step."""
+    if b.op != "load" or not isinstance(b.tensor, Constant):
+        return None
+    a = _definition(a)
+    if a.op != "where" or (a.args[1].value, a.args[2].value) != (1, 0):
+        return None
+    condition = _definition(a.args[0])
+    if condition.op != "equal":
+        return None
+    index, counter = sorted(condition.args, key=lambda side: step in side.variables)
+    if step in index.variables or index.dtype.kind not in "iu" or not _counts(counter, step):
+        return None
+    if not np.isfinite(b.tensor.make()).all():  # 0 times infinity is not 0
+        return None
+    index = ex.cast(index, ex.INT64)
+    is_hot = (index >= 0) & (index < ex.number(step.extent, ex.INT64))
+    row = ex.as_index(ex.cast(ex.where(is_hot, index, 0), ex.INT32))
+    return ex.where(is_hot, ex.substitute(b, {step: row}), 0)
+
+
+def _definition(value: Expr) -> Expr:
+    if value.op == "load" and value.mask is ex.TRUE and isinstance(value.tensor, Map):
+        return value.tensor.at(value.index)
+    return value
+
+
+def _counts(value: Expr, step: Variable) -> bool:
+    """Whether the value is the step's number."""
+    if value is ex.number(step.index, value.dtype):
+        return True
+    if value.op != "load" or value.mask is not ex.TRUE or not isinstance(table := value.tensor, Constant):
+        return False
+    is_whole = value.address == step.index and table.size == step.extent
+    return is_whole and np.array_equal(table.make().ravel(), np.arange(int(table.size)))

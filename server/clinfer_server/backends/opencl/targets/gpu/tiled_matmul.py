@@ -1,0 +1,82 @@
+"""What a GPU's kernels for the matrix product share: the tile that a group is at, and its operands."""
+
+from contextlib import AbstractContextManager
+
+from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
+from clinfer_server.backends.opencl.compiler.codegen.matmul import Matrix
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
+from clinfer_server.backends.opencl.targets.gpu.staging import Fetch, Staging
+from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling
+
+
+class TiledMatrix(Matrix):
+    def __init__(self, writer: KernelWriter, tiling: Tiling, staged_type: DType, fetchers: int) -> None:
+        super().__init__(writer)
+        self.tiling = tiling
+        self.staging = Staging(writer, fetchers, staged_type)
+        self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, tiling.rows)))
+        self.column_tile = Variable(ix.extent(ix.ceil_div(self.columns, tiling.columns)))
+        # The groups of a convolution lie side by side in each pixel, and share its cache lines.
+        product = self.product
+        is_interleaved = product.rows[:1] == product.axes[:1]
+        outer = [self.row_tile, self.batch] if is_interleaved else [self.batch, self.row_tile]
+        self.loops = [*outer, self.column_tile]
+        self.steps = ix.extent(ix.ceil_div(self.depth, tiling.chunks * self.staging.chunk_length))
+
+    def fetching(self, step: Size, stage: str) -> AbstractContextManager[None]:
+        """Past an edge it fetches zeros. Copies of the last row would all queue for the same memory."""
+        tiling, length = self.tiling, self.staging.chunk_length
+        origin = step * tiling.chunks * length
+
+        def at_depth(
+            operand: Expr, place: dict[Variable, Size], first: Size, lane: Size, exists: Expr
+        ) -> Expr:
+            if ix.is_multiple(self.depth, tiling.chunks * length):
+                inside = ex.within(origin, self.depth)
+            else:
+                inside = ex.within(
+                    origin + first + (0 if ix.is_multiple(self.depth, length) else lane), self.depth
+                )
+            return ex.guarded(
+                inside & exists,
+                ex.substitute(operand, place | ix.spread_over(origin + first + lane, self.product.depth)),
+            )
+
+        def left(line: Size, first: Size, lane: Size) -> Expr:
+            row = self.row_tile.index * tiling.rows + line
+            return at_depth(self.product.a, self.place(row=row), first, lane, self.is_row(row))
+
+        def right(line: Size, first: Size, lane: Size) -> Expr:
+            column = self.column_tile.index * self.tiling.columns + self.staged_column(line)
+            return at_depth(self.product.b, self.place(column=column), first, lane, self.is_column(column))
+
+        pointer = self.writer.let("local uint4*", stage, "next")
+        return self.staging.fetching(
+            Fetch(pointer, tiling.left, left), Fetch(f"{pointer} + {tiling.left.size}", tiling.right, right)
+        )
+
+    def staged_column(self, line: Size) -> Size:
+        """Which of the tile's columns a line of the right tile holds."""
+        return line
+
+    def plain_sum(self, row: Size, column: Size) -> str:
+        """Splitting turns an infinite or very large operand into NaN, so such sums are done again."""
+        writer, step = self.writer, Variable(self.depth)
+        at = ex.Substituter(self.place(row, column) | ix.spread_over(step.index, self.product.depth))
+        total = writer.let("float", "0", "sum")
+        with writer.loop(step, unroll=1):
+            writer.line(
+                f"{total} += {writer.value(at(self.product.a))} * {writer.value(at(self.product.b))};"
+            )
+        return total
+
+    def is_row(self, row: Size) -> Expr:
+        return ex.TRUE if ix.is_multiple(self.rows, self.tiling.rows) else ex.within(row, self.rows)
+
+    def is_column(self, column: Size) -> Expr:
+        is_whole = ix.is_multiple(self.columns, self.tiling.columns)
+        return ex.TRUE if is_whole else ex.within(column, self.columns)

@@ -1,0 +1,326 @@
+"""Attention on tensor cores, with a running softmax (Dao et al., 2022) so that scores stay in registers.
+
+Each warp owns 16 queries. The group stages a block of keys and values while it works on the one before.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from clinfer_server.backends.opencl.compiler.codegen.grid import decode
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
+from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
+from clinfer_server.backends.opencl.compiler.codegen.matmul import Matrix
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
+from clinfer_server.backends.opencl.targets.gpu.inner_tile import WarpgroupTile, WarpTile
+from clinfer_server.backends.opencl.targets.gpu.staging import (
+    BARRIER,
+    CHUNK_BYTES,
+    SLICE_CHUNKS,
+    Fetch,
+    Staging,
+    Tile,
+)
+from clinfer_server.backends.opencl.targets.gpu.tilings import CREW
+from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention
+from clinfer_server.backends.opencl.targets.nvidia.attention_tilings import QUERIES, Heads, ranked
+from clinfer_server.backends.opencl.targets.nvidia.mma import Fragments
+from clinfer_server.backends.opencl.targets.nvidia.wgmma import ROWS, Warpgroup
+
+
+class _Row(NamedTuple):
+    """A work-item's running state for one query: the greatest score, and sums relative to it."""
+
+    peak: str
+    total: str
+    outputs: list[str]
+
+
+def write_attention(writer: KernelWriter, variant: int) -> Grid:
+    return _Attention(writer, variant).write()
+
+
+class _Attention(Matrix):
+    def __init__(self, writer: KernelWriter, variant: int) -> None:
+        super().__init__(writer)
+        assert isinstance(self.product, Attention)
+        self.attention, self.is_half = self.product, self.target.half_precision
+        self.fragments = Fragments(writer, is_half=self.is_half)
+        self.warpgroup = Warpgroup(writer, is_half=self.is_half)
+        staged_type = ex.FLOAT16 if self.is_half else ex.FLOAT32
+        length = CHUNK_BYTES // staged_type.itemsize
+        self.slice_length = SLICE_CHUNKS * length
+        count, queries, keys = map(ix.evaluate, (self.batches, self.rows, self.depth))
+        widths = int(self.attention.head.extent), int(self.columns)
+        self.heads = Heads(count, queries, keys, *widths, length, isinstance(self.depth, int))
+        self.tilings = ranked(self.heads, self.target)
+        self.scores = self.tilings[variant % len(self.tilings)]
+        self.splits = self.scores.columns // self.scores.crew_columns
+        self.staging = Staging(writer, self.scores.group_size, staged_type)
+        self.values = Tile(self.scores.columns, self.heads.chunks(self.heads.value_width))
+        self.stage_size = self.scores.right.size + self.values.size
+        self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, self.scores.rows)))
+
+    def write(self) -> Grid:
+        writer, scores = self.writer, self.scores
+        writer.local_bytes = self.heads.local_bytes(scores)
+        decode(writer, "group", [self.batch, self.row_tile])
+        down = scores.rows // QUERIES
+        writer.line(f"const uint lane = item % {CREW}, crew_row = item / {CREW} % {down} * {QUERIES};")
+        writer.line(f"const uint split = item / {CREW * down} % {self.splits};")
+        writer.line(f"const uint crew_column = split * {scores.crew_columns}, crew_chunk = 0;")
+        writer.line(f"local uint4 *left = shared, *stages = shared + {scores.left.size};")
+        first_row = self.row_tile.index * scores.rows + writer.variable(
+            scores.rows - 8, "crew_row + lane / 4"
+        )
+        pair = writer.variable(4, "lane % 4") * 2
+        outputs = {j: self.fragments.zeros() for j in range(0, int(self.columns), 8)}
+        states = [
+            _Row(
+                writer.let("float", "-INFINITY", "peak"),
+                writer.let("float", "0", "total"),
+                _half(outputs.values(), half),
+            )
+            for half in (0, 1)
+        ]
+        self._write_blocks(
+            [self.clamped(first_row + 8 * half, self.rows) for half in (0, 1)], pair, outputs, states
+        )
+        if self.splits > 1:
+            self._merge_splits(states)
+        with writer.block("if (crew_column == 0)"):
+            for half, state in enumerate(states):
+                self._write_row(first_row + 8 * half, pair, state)
+        registers = 40 + (int(self.columns) + scores.crew_columns) * (2 if self.is_half else 4) // 3
+        cores = "float16" if self.is_half else "split float32"
+        method = f"attention, {cores} tensor cores, {scores.rows}x{scores.crew_columns}, split {self.splits}"
+        return Grid(
+            ix.count([self.batch, self.row_tile]), scores.group_size, method, len(self.tilings), registers
+        )
+
+    def _write_blocks(
+        self, rows: Sequence[Size], pair: Size, outputs: dict[int, list[str]], states: Sequence[_Row]
+    ) -> None:
+        writer, scores = self.writer, self.scores
+        top = self.row_tile.index * scores.rows
+
+        def query(line: Size, first: Size, lane: Size) -> Expr:
+            place = self.place(row=top + line) | {self.attention.head: first + lane}
+            exists = ex.within(top + line, self.rows) & ex.within(first, self.attention.head.extent)
+            return ex.guarded(exists, ex.substitute(self.attention.a, place))
+
+        def stage(block: Size) -> str:
+            return f"stages + {writer.size(block)} % 2 * {self.stage_size}"
+
+        self._fetch(0, stage(0), Fetch("left", scores.left, query))
+        own_keys = writer.variable(scores.columns - scores.crew_columns + 1, "crew_column")
+        together = ROWS if scores.on_warpgroups else QUERIES
+        own_rows = writer.variable(scores.rows - together + 1, f"crew_row / {together} * {together}")
+        with writer.loop(block := Variable(ix.extent(ix.ceil_div(self.depth, scores.columns))), unroll=1):
+            self.staging.wait(0)
+            if scores.on_warpgroups:
+                self.warpgroup.see_local_memory()
+            writer.line(BARRIER)
+            if block.extent != 1:
+                with writer.when(ex.within(block.index + 1, block.extent)):
+                    self._fetch(block.index + 1, stage(block.index + 1))
+            writer.line(f"local const uint4* right = {stage(block.index)};")
+            first_key = block.index * scores.columns + own_keys
+            with writer.when(ex.within(top + own_rows, self.rows) & ex.within(first_key, self.depth)):
+                weights = self._write_scores(rows, first_key + pair)
+                for half, state in enumerate(states):
+                    self._write_softmax(_half(weights, half), state)
+                if scores.on_warpgroups:
+                    self._write_outputs_together(weights, list(itertools.chain(*outputs.values())))
+                else:
+                    self._write_outputs(weights, outputs)
+
+    def _fetch(self, block: Size, stage: str, *others: Fetch) -> None:
+        attention = self.attention
+
+        def of(operand: Expr, across: Variable) -> Callable[[Size, Size, Size], Expr]:
+            def element(line: Size, first: Size, lane: Size) -> Expr:
+                key = block * self.scores.columns + line
+                place = self.place() | {attention.depth[0]: key, across: first + lane}
+                is_key = (
+                    ex.TRUE if ix.is_multiple(self.depth, self.scores.columns) else ex.within(key, self.depth)
+                )
+                return ex.guarded(is_key & ex.within(first, across.extent), ex.substitute(operand, place))
+
+            return element
+
+        keys = Fetch(stage, self.scores.right, of(attention.key, attention.head))
+        values = Fetch(
+            f"{stage} + {self.scores.right.size}", self.values, of(attention.b, attention.columns[0])
+        )
+        with self.staging.fetching(*others, keys, values):
+            pass
+
+    def _write_scores(self, rows: Sequence[Size], first_key: Size) -> list[list[str]]:
+        """For each eight keys, two neighbouring scores in each of the work-item's two rows."""
+        writer = self.writer
+        tile = (
+            WarpgroupTile(writer, self.scores, self.staging, is_half=self.is_half)
+            if self.scores.on_warpgroups
+            else WarpTile(writer, self.scores, is_half=self.is_half)
+        )
+        tile.multiply()
+        tile.settle()
+        for (j, names), (half, row) in itertools.product(tile.totals[0].items(), enumerate(rows)):
+            first, second = _half([names], half)
+            with writer.lanes(2) as lane:
+                key = first_key + j + lane
+                at = ex.Substituter(self.place(row=row) | {self.attention.depth[0]: key})
+                dots = writer.named(writer.let("const float2", f"(float2)({first}, {second})"), ex.FLOAT32)
+                is_key = ex.within(first_key + j if ix.is_multiple(self.depth, 2) else key, self.depth)
+                pair = writer.vector(ex.guarded(is_key, self.attention.score(at, dots), -math.inf))
+            writer.line(f"{first} = ({pair}).x; {second} = ({pair}).y;")
+        return list(tile.totals[0].values())
+
+    def _write_softmax(self, scores: Sequence[str], row: _Row) -> None:
+        """Scores become weights relative to the row's peak so far."""
+        writer = self.writer
+        highest = writer.let("float", scores[0])
+        writer.line(" ".join(f"{highest} = fmax({highest}, {score});" for score in scores[1:]))
+        for distance in (1, 2):
+            writer.line(f"{highest} = fmax({highest}, {self.fragments.neighbour(highest, distance)});")
+        base = self._raise_peak(row, highest)
+        writer.line(" ".join(f"{score} = {self._exp(score, base)};" for score in scores))
+        writer.line(f"{row.total} += {' + '.join(scores)};")
+
+    def _raise_peak(self, row: _Row, score: str) -> str:
+        """Scale the sums to a new peak, and give what to subtract from scores.
+
+        `fmax` passes over a NaN, but its weight is NaN, and so then is the row's total.
+        """
+        writer = self.writer
+        peak = writer.let("const float", f"fmax({row.peak}, {score})")
+        base = writer.let("const float", f"{peak} == -INFINITY ? 0 : {peak}")
+        scale = writer.let("const float", self._exp(row.peak, base))
+        writer.line(
+            " ".join(
+                [f"{row.peak} = {peak};", *(f"{name} *= {scale};" for name in (row.total, *row.outputs))]
+            )
+        )
+        return base
+
+    def _merge_splits(self, states: Sequence[_Row]) -> None:
+        """The first warp of each 16 queries takes in what the others found in their keys."""
+        writer, items = self.writer, self.scores.group_size
+        names = [name for row in states for name in (row.peak, row.total, *row.outputs)]
+        writer.line(BARRIER)
+        writer.line("local float* states = (local float*)shared + item;")
+        writer.line(" ".join(f"states[{position * items}] = {name};" for position, name in enumerate(names)))
+        writer.line(BARRIER)
+        with writer.block("if (crew_column == 0)"):
+            for split, row in itertools.product(range(1, self.splits), states):
+                other = {
+                    name: f"states[{names.index(name) * items + split * items // self.splits}]"
+                    for name in names
+                }
+                scale = writer.let(
+                    "const float", self._exp(other[row.peak], self._raise_peak(row, other[row.peak]))
+                )
+                writer.line(
+                    " ".join(f"{name} += {other[name]} * {scale};" for name in (row.total, *row.outputs))
+                )
+
+    def _write_outputs(self, weights: Sequence[Sequence[str]], outputs: dict[int, list[str]]) -> None:
+        """The weights already lie as a left operand needs them, given the right order of keys."""
+        fragments, per_slice = self.fragments, self.slice_length // 8
+        for part in range(len(weights) // per_slice):
+            eights = weights[part * per_slice : (part + 1) * per_slice]
+            if self.is_half:
+                left = [self.writer.pair_of_halves(*names[i : i + 2]) for names in eights for i in (0, 2)]
+            else:
+                left = [f"as_uint({names[i]})" for names in eights for i in (0, 2, 1, 3)]
+            rights = {j: fragments.parts(self._value_fragment(part * self.slice_length, j)) for j in outputs}
+            fragments.accumulate(outputs, fragments.parts(left), rights)
+
+    def _write_outputs_together(self, weights: Sequence[Sequence[str]], outputs: Sequence[str]) -> None:
+        warpgroup, values = self.warpgroup, f"right + {self.scores.right.size}"
+        pairs = [self.writer.pair_of_halves(*names[i : i + 2]) for names in weights for i in (0, 2)]
+        warpgroup.begin(outputs)
+        for first in range(0, len(pairs), 4):
+            right = warpgroup.operand(values, self.values, str(4 * first))
+            warpgroup.multiply_add(outputs, pairs[first : first + 4], right, transposed=True)
+        warpgroup.commit()
+        warpgroup.wait(outputs)
+
+    def _value_fragment(self, key: int, column: int) -> list[str]:
+        values = f"right + {self.scores.right.size}"
+        if self.is_half:
+            return self.fragments.load(
+                f"{values} + {self.values.at('crew_column + lane', '0', key, column // 8)}", transposed=True
+            )
+        places = (
+            self.values.at("crew_column + lane % 4 * 2", "lane / 16", key + step, column // 4)
+            for step in (0, 1, 8, 9)
+        )
+        return [
+            self.writer.let("const uint", f"((local const uint*)({values} + {place}))[lane / 4 % 4]")
+            for place in places
+        ]
+
+    def _exp(self, score: str, base: str) -> str:
+        return self.writer.power_of_two(f"({score} - {base}) * M_LOG2E_F")
+
+    def _write_row(self, row: Size, pair: Size, state: _Row) -> None:
+        writer, total = self.writer, state.total
+        for distance in (1, 2):
+            writer.line(f"{total} += {self.fragments.neighbour(total, distance)};")
+        if not self.is_half:
+            with writer.block(f"if (isnan({' + '.join([total, *state.outputs])}))"):
+                self._repair(self.clamped(row, self.rows), pair, state)
+        scale = writer.let("const float", f"1 / {total}")
+
+        def write(column: Size, names: Sequence[str]) -> None:
+            type_name = f"float{len(names)}"
+            result = f"({type_name})({', '.join(names)}) * {scale}"
+            name = writer.let(
+                f"const {type_name}", f"{total} > 0 ? {result} : 0" if self.attention.zeroes_nan else result
+            )
+            self.finish(row, column, len(names), lambda _: name)
+
+        vectors = [(4 * i + pair, state.outputs[i : i + 2]) for i in range(0, len(state.outputs), 2)]
+        if len(vectors) % 2 == 0:
+            column = pair % 4 * 4 + pair // 4 * 4
+            vectors = [
+                (4 * i + column, self._traded(state.outputs[i : i + 4]))
+                for i in range(0, len(state.outputs), 4)
+            ]
+        with writer.when(ex.within(row, self.rows)):
+            for vector in vectors:
+                write(*vector)
+
+    def _repair(self, row: Size, pair: Size, state: _Row) -> None:
+        """Splitting turns an infinite or very large operand into NaN, so such a row is done again."""
+        writer, attention = self.writer, self.attention
+        (key,), head = attention.depth, attention.head
+        at = ex.Substituter(self.place(row=row))
+        writer.line(f"{state.peak} = -INFINITY; {' = '.join([state.total, *state.outputs])} = 0;")
+        with writer.loop(key, unroll=1):
+            dot = writer.let("float", "0", "sum")
+            with writer.loop(head, unroll=1):
+                writer.line(f"{dot} += {writer.value(at(attention.a))} * {writer.value(at(attention.key))};")
+            score = writer.value(attention.score(at, writer.named(dot, ex.FLOAT32)))
+            weight = self._exp(score, self._raise_peak(state, score))
+            writer.line(f"{state.total} += {weight};")
+            for i, name in enumerate(state.outputs):
+                value = ex.substitute(attention.b, self.place(column=i // 2 * 8 + pair + i % 2))
+                writer.line(f"{name} += {weight} * {writer.value(value)};")
+
+    def _traded(self, names: Sequence[str]) -> list[str]:
+        """Neighbours swap a pair, and have four results side by side: they then store whole sectors."""
+        low, high = names[:2], names[2:]
+        got = [self.fragments.neighbour(f"lane % 2 ? {a} : {b}", 1) for a, b in zip(low, high, strict=True)]
+        return [f"(lane % 2 ? {odd} : {even})" for even, odd in zip([*low, *got], [*got, *high], strict=True)]
+
+
+def _half(fragments: Iterable[Sequence[str]], half: int) -> list[str]:
+    """The registers of one of the two rows that a work-item has in each fragment."""
+    return [name for names in fragments for name in names[2 * half : 2 * half + 2]]

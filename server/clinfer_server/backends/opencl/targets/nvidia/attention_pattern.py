@@ -1,0 +1,114 @@
+"""Recognising attention: a product whose left operand is the softmax of another product's rows."""
+
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Variable
+from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Product, Reduce, Tensor
+from clinfer_server.backends.opencl.compiler.target import Target
+
+_MAX_DISTANCE = 16
+"""How many tensors may lie between the two products."""
+
+_DOT = Expr("named", ex.FLOAT32, "dot")
+
+
+class Attention(Product):
+    """`softmax(score(sum of query * key over head)) @ b`, with the scores never stored.
+
+    With `zeroes_nan`, a row whose softmax is NaN, as when all of it is masked, counts as zeros.
+    """
+
+    def __init__(
+        self, outer: Product, head: Variable, query: Expr, key: Expr, score: Expr, *, zeroes_nan: bool
+    ) -> None:
+        super().__init__(outer.axes, outer.depth, outer.columns, query, outer.b, method="attention")
+        self.head, self.key, self._score, self.zeroes_nan = head, key, score, zeroes_nan
+
+    @property
+    def factors(self) -> tuple[Expr, ...]:
+        return self.a, self.key, self.b
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return *self.factors, self._score
+
+    def score(self, at: ex.Rewriter, dot: Expr) -> Expr:
+        class WithDot(ex.Rewriter):
+            def replace(self, expr: Expr) -> Expr:
+                return dot if expr is _DOT else ex.by_reciprocal(expr)
+
+        return WithDot()(at(self._score))
+
+
+def as_attention(outer: Product, target: Target) -> Attention | None:
+    if len(outer.depth) != 1 or not _fits(outer.columns, target):
+        return None
+    (key,) = outer.depth
+    found = _path_to_scores(outer.a, ix.count((*outer.batch, *outer.rows, key)))
+    if found is None or not _fits(found[0].depth, target):
+        return None
+    inner, between = found
+
+    def inline(expr: Expr) -> Expr:
+        def definition(load: Expr) -> Expr:
+            tensor = load.tensor
+            is_plain = tensor in between and load.mask is ex.TRUE
+            return inline(tensor.at(load.index)) if is_plain and isinstance(tensor, Map) else load
+
+        return ex.rewrite(expr, loads=definition)
+
+    def reduces(load: Expr, term: Expr, identity: float) -> bool:
+        tensor = load.tensor if load.op == "load" else None
+        if not isinstance(tensor, Reduce) or [axis.extent for axis in tensor.reduced] != [key.extent]:
+            return False
+        own = inline(ex.substitute(tensor.at(load.index), {tensor.reduced[0]: key.index}))
+        return own is term and key not in load.variables and tensor.combiner.identity.value == identity
+
+    weights = inline(outer.a)
+    is_zeroed = weights.op == "where" and weights is ex.where(ex.is_nan(weights.args[2]), 0, weights.args[2])
+    match weights.args[2] if is_zeroed else weights:
+        case Expr(
+            op="mul",
+            args=(
+                Expr(op="exp", args=(Expr(op="sub", args=(score, peak)),)) as power,
+                Expr(op="div", args=(one, total)),
+            ),
+        ):
+            if not (one.value == 1 and reduces(peak, score, float("-inf")) and reduces(total, power, 0)):
+                return None
+        case _:
+            return None
+    dots = [load for load in ex.loads_in(score) if load.tensor is inner or load.tensor in between]
+    if len(dots) != 1 or dots[0].tensor is not inner or dots[0].mask is not ex.TRUE:
+        return None
+    at = ex.Substituter(dict(zip(inner.axes, dots[0].index, strict=True)))
+    query, keys = sorted((at(inner.a), at(inner.b)), key=lambda operand: key in operand.variables)
+    if key in query.variables or not keys.variables.isdisjoint(outer.rows):
+        return None
+    score = ex.rewrite(score, loads=lambda load: _DOT if load is dots[0] else load)
+    return Attention(outer, inner.depth[0], query, keys, score, zeroes_nan=is_zeroed)
+
+
+def _fits(axes: tuple[Variable, ...], target: Target) -> bool:
+    """Whether a head of that size suits the fragments, and its tiles the local memory."""
+    most = 128 if target.has_warpgroups else 64
+    return len(axes) == 1 and isinstance(size := axes[0].extent, int) and size <= most and size % 8 == 0
+
+
+def _path_to_scores(weights: Expr, size: ix.Size) -> tuple[Product, set[Tensor]] | None:
+    """The nearest float32 product of that size behind the weights, and the tensors made from it."""
+    pending = {load.tensor for load in ex.loads_in(weights)}
+    passed: list[Tensor] = []
+    while pending and len(passed) < _MAX_DISTANCE:
+        pending.remove(newest := max(pending, key=lambda tensor: tensor.serial))
+        if type(newest) is Product and newest.size == size and newest.dtype == ex.FLOAT32:
+            between: set[Tensor] = set()
+            for tensor in reversed(passed):
+                if any(source is newest or source in between for source in tensor.sources):
+                    between.add(tensor)
+            return newest, between
+        if isinstance(newest, Map | Reduce):
+            passed.append(newest)
+            pending.update(newest.sources)
+    return None

@@ -1,0 +1,236 @@
+"""Running consecutive small kernels in one launch on a Hopper GPU.
+
+A launch costs the host 6 to 10 microseconds, which at batch 1 is longer than most kernels take.
+"""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+
+from clinfer.descriptions import Workload
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
+from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, Step
+from clinfer_server.backends.opencl.device import driver
+from clinfer_server.backends.opencl.device.device_context import Context, Program
+from clinfer_server.backends.opencl.launch.persistent import TableKernel, buffer_of, buffer_parameters
+from clinfer_server.backends.opencl.launch.separate import (
+    PREAMBLE,
+    Launchers,
+    SeparateLaunches,
+    enqueue_all,
+    enqueue_with_event,
+    source_of,
+)
+from clinfer_server.backends.opencl.targets.nvidia import hopper
+from clinfer_server.backends.protocol import Progress
+
+_LAUNCH_SECONDS = 6e-6
+_BARRIERS = 15
+_MOST_BUFFERS = 16
+_TABLE_BYTES = 16 << 10
+_SHORTEST_RUN = 3
+_MOST_ROUNDS = 3
+_MOST_AHEAD = 12 << 20
+"""Larger weights are a table that is read in part, or would push the current step out of the cache."""
+_COUNTER_WORDS = 96
+_PRELUDE = """\
+#define barrier(_) __asm__ volatile("bar.sync %0, %1;" :: "r"(barrier_id), "r"(items) : "memory")
+// Keeps the compiler from working out every kernel's indices at the start, and running out of registers.
+#define FORGET(x) __asm__ volatile("" : "+r"(x))
+"""
+
+
+class Leg(NamedTuple):
+    """A relayed step: its kernel's number, and which argument of the next step to fetch ahead."""
+
+    number: int
+    next_weights: int
+    next_bytes: int
+
+
+def _largest_weights(kernels: Sequence[Kernel]) -> tuple[int, int]:
+    constants = (
+        (i, t) for kernel in kernels for i, t in enumerate(kernel.tensors) if isinstance(t, Constant)
+    )
+    sizes = ((position, int(tensor.size) * tensor.dtype.itemsize) for position, tensor in constants)
+    return max((each for each in sizes if each[1] <= _MOST_AHEAD), key=lambda each: each[1], default=(0, 0))
+
+
+def _side_by_side(kernel: Kernel) -> int:
+    """How many of the kernel's groups fit in one of the relay's."""
+    return min(
+        hopper.RELAY_ITEMS // kernel.grid.group_size,
+        _BARRIERS,
+        hopper.LOCAL_MEMORY // max(_footprint(kernel), 1),
+    )
+
+
+def _footprint(kernel: Kernel) -> int:
+    return -(-kernel.local_bytes // hopper.ALIGNMENT) * hopper.ALIGNMENT
+
+
+def _is_small(kernel: Kernel, units: int) -> bool:
+    if (
+        kernel.sizes
+        or not isinstance(groups := kernel.grid.groups, int)
+        or kernel.grid.registers > hopper.RELAY_REGISTERS
+    ):
+        return False
+    return groups <= units * _side_by_side(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
+
+
+def is_launch_bound(workloads: Sequence[Workload], target: Target) -> bool:
+    """Whether the mean kernel is over before the next can be launched. If not, a relay only slows them."""
+    return sum(target.seconds(each.bytes, each.flops) for each in workloads) < _LAUNCH_SECONDS * len(
+        workloads
+    )
+
+
+def build_relay(
+    context: Context, kernels: Sequence[Kernel], steps: Sequence[Step], slots: int, progress: Progress | None
+) -> Launchers | None:
+    """None if the kernels gain nothing from it."""
+    units = context.device.handle.max_compute_units
+    stretches = itertools.groupby(range(len(kernels)), lambda step: _is_small(kernels[step], units))
+    runs = [run for is_small, stretch in stretches if is_small and len(run := list(stretch)) >= _SHORTEST_RUN]
+    relayed = [kernels[step] for run in runs for step in run]
+    if (
+        not runs
+        or slots > _MOST_BUFFERS
+        or sum(24 + 8 * len(kernel.tensors) for kernel in relayed) > _TABLE_BYTES
+    ):
+        return None
+    distinct = {kernel.name: kernel for kernel in relayed}
+    legs = {
+        step: Leg(list(distinct).index(kernels[step].name), *_largest_weights(kernels[step + 1 : step + 2]))
+        for run in runs
+        for step in run
+    }
+    others = [step for step in range(len(kernels)) if step not in legs]
+    source = _source(
+        list(distinct.values()), len(relayed), sum(1 + len(kernel.tensors) for kernel in relayed)
+    )
+    relay, *programs = context.build([source, *(source_of(kernels[step]) for step in others)], progress)
+    separate = partial(SeparateLaunches, programs, [steps[step] for step in others])
+    return lambda queue: Relay(context, relay, runs, legs, separate(queue), queue)
+
+
+def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
+    """Groups that run side by side each have a barrier and a part of local memory of their own."""
+    text = [PREAMBLE, _PRELUDE]
+    cases = []
+    for number, kernel in enumerate(kernels):
+        size, together = kernel.grid.group_size, _side_by_side(kernel)
+        fixed = ["const uint group", "const uint item", "const uint barrier_id", "local uint4* shared"]
+        parameters = ",\n    ".join([*fixed, *kernel.declarations])
+        text.append(f"__attribute__((always_inline)) static void {kernel.name}(\n    {parameters})")
+        text.append(f"{{\n    const uint items = {size};\n{kernel.body}\n    barrier(0);\n}}\n")
+        tensors = ", ".join(f"(global void*)at[{i}]" for i in range(len(kernel.tensors)))
+        own = f"group, item % {size}, 1 + part, shared + part * {_footprint(kernel) // 16}"
+        cases += [
+            f"    case {number}:",
+            '        _Pragma("unroll 1")',
+            f"        for (uint part = item / {size}, group = chunk + part * chunks;"
+            f" part < {together} && group < row.y; group += {together} * chunks) {{",
+            "            FORGET(item);",
+            f"            {kernel.name}({own}, {tensors});",
+            "        }",
+            "        break;",
+        ]
+    shared = max(hopper.ALIGNMENT, *(_footprint(kernel) * _side_by_side(kernel) for kernel in kernels))
+    definitions = {
+        "ITEMS": hopper.RELAY_ITEMS,
+        "UNIT": UNIT,
+        "STEPS": steps,
+        "ARGUMENTS": arguments,
+        "BUFFER_COUNT": _MOST_BUFFERS,
+        "BUFFER_PARAMETERS": buffer_parameters(_MOST_BUFFERS),
+        "STORE_BUFFERS": " ".join(f"buffers[{i}] = (ulong)buffer{i};" for i in range(_MOST_BUFFERS)),
+        "DECLARE_SHARED": hopper.large_local_memory("shared", shared),
+    }
+    text += [
+        "#undef barrier",
+        "__attribute__((always_inline))",
+        "static void run_chunk(",
+        "    uint4 row, uint chunk, uint chunks, uint item, local const ulong* at, local uint4* shared)",
+        "{\n    switch (row.x) {",
+        *cases,
+        "    }\n}",
+        *(f"#define {name} {value}" for name, value in definitions.items()),
+        files(__package__).joinpath("persistent.cl").read_text(),
+    ]
+    return "\n".join(text)
+
+
+class Relay:
+    """`runs` are the stretches of steps that share a launch; `separate` launches the other steps."""
+
+    def __init__(
+        self,
+        context: Context,
+        program: Program,
+        runs: Sequence[Sequence[int]],
+        legs: dict[int, Leg],
+        separate: SeparateLaunches,
+        queue: cl.CommandQueue,
+    ) -> None:
+        self._context, self._legs, self._separate, self._queue = context, legs, separate, queue
+        self._units = context.device.handle.max_compute_units
+        self._rows = {step: row for row, step in enumerate(legs)}
+        new_kernel = partial(TableKernel, program, "relay", buffer_of(context, [0] * _COUNTER_WORDS))
+        self._kernels = {run[0]: new_kernel(_MOST_BUFFERS) for run in runs}
+        for run in runs:
+            self._kernels[run[0]].span(self._rows[run[0]], self._rows[run[-1]] + 1)
+        self._timed = new_kernel(_MOST_BUFFERS)
+        self._launches: list[tuple[Any, ...]] = []
+        self._steps = range(0)
+
+    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
+        self._steps = range(len(dispatches))
+        self._separate.bind(
+            [dispatch for step, dispatch in enumerate(dispatches) if step not in self._legs], ()
+        )
+        rows: list[int] = []
+        arguments: list[int] = []
+        for step, leg in self._legs.items():
+            dispatch = dispatches[step]
+            share = leg.next_bytes // min(dispatch.groups, self._units) // UNIT * UNIT
+            ahead = dispatches[step + 1].locations[leg.next_weights] if share else dispatch.locations[0]
+            rows += [leg.number, dispatch.groups, len(arguments) // 2, share]
+            arguments += itertools.chain(ahead, *dispatch.locations)
+        table = buffer_of(self._context, [*rows, *arguments])
+        for kernel in (*self._kernels.values(), self._timed):
+            kernel.follow(table)
+        others, self._launches = iter(self._separate.arguments(self._queue)), []
+        for step in self._steps:
+            if step in self._kernels:
+                self._launches.append((*self._arguments(self._queue, self._kernels[step]), None))
+            elif step not in self._legs:
+                self._launches.append((*next(others), None))
+
+    def point(self, slot: int, buffer: cl.Buffer) -> None:
+        self._separate.point(slot, buffer)
+        for kernel in (*self._kernels.values(), self._timed):
+            kernel.point(slot, buffer)
+
+    def enqueue(self) -> None:
+        enqueue_all(self._launches)
+
+    def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
+        others, events = iter(self._separate.arguments(queue)), []
+        for step in self._steps:
+            if step in self._rows:
+                self._timed.span(self._rows[step], self._rows[step] + 1)
+                events.append(enqueue_with_event(self._arguments(queue, self._timed)))
+            else:
+                events.append(enqueue_with_event(next(others)))
+        return events
+
+    def _arguments(self, queue: cl.CommandQueue, kernel: TableKernel) -> tuple[Any, ...]:
+        return driver.launch_arguments(queue, kernel.handle, self._units, hopper.RELAY_ITEMS)

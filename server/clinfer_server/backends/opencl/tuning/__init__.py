@@ -1,0 +1,1 @@
+"""Autotuning: timing the variants of each kernel, and saving the quickest."""

@@ -1,6 +1,0 @@
-"""Passes over the graph that do not depend on input shapes or on a backend."""
-
-from clinfer_server.compiler.passes import simplify
-from clinfer_server.compiler.spill import spill_constants
-
-__all__ = ["simplify", "spill_constants"]

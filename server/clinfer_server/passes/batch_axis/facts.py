@@ -1,0 +1,113 @@
+"""What is known about one tensor of a run, whichever requests make up that run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from clinfer.tensor_info import Array, DType
+from clinfer_server.passes.batch_axis.sizes import (
+    ROWS,
+    Size,
+    UnprovedError,
+    derived,
+    fresh,
+    has_rows,
+    quotient,
+)
+
+MOST_VALUES = 64
+"""A larger tensor is taken for data, and its values are not followed."""
+
+EXACT_IN_FLOAT = 2**24
+
+
+@dataclass(frozen=True)
+class Fact:
+    """A tensor is of one of four kinds.
+
+    | kind | shown by | each request alone would have |
+    | --- | --- | --- |
+    | batched | `ROWS` in one size | its own rows of it |
+    | a measure of the batch | `ROWS` in `values` | the same, with its own number of rows |
+    | one for each request | `per_request` | one of its own, as of a dynamic scale |
+    | shared | none of these | the same |
+    """
+
+    sizes: tuple[Size, ...] | None
+    """None if even the rank is unknown, which only a shared tensor's may be."""
+    outer: Size | None = 1
+    """The batch axis is [outer, rows, inner], flattened. None: nothing varies along it, so any split fits."""
+    values: tuple[Size, ...] | None = None
+    per_request: bool = False
+    dtype: DType | None = field(default=None, compare=False)
+    axis: int | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        axes = [axis for axis, size in enumerate(self.sizes or ()) if has_rows(size)]
+        if len(axes) > 1 or any(has_rows(quotient(self.shape[axis], ROWS) or 0) for axis in axes):
+            raise UnprovedError("has the size of the batch in its shape twice")
+        if any(isinstance(size, int) and not 0 <= size < 2**63 for size in self.sizes or ()):
+            raise UnprovedError("has a size that no tensor can have")
+        object.__setattr__(self, "axis", axes[0] if axes else None)
+        if not axes:
+            object.__setattr__(self, "outer", 1)
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        if self.sizes is None:
+            raise UnprovedError("reads a tensor whose rank is unknown")
+        return self.sizes
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return math.prod(self.shape)
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...] | None:
+        fixed = tuple(size for size in self.sizes or () if isinstance(size, int))
+        return fixed if fixed == self.sizes else None
+
+    @property
+    def measures_batch(self) -> bool:
+        return any(map(has_rows, self.values or ()))
+
+    @property
+    def is_shared(self) -> bool:
+        return self.axis is None and not self.per_request and not self.measures_batch
+
+    @property
+    def array(self) -> Array:
+        """The values, as an array of sizes."""
+        assert self.fixed_shape is not None
+        return np.array(self.values, object).reshape(self.fixed_shape)
+
+    def with_symbols(self) -> "Fact":
+        """A small shared tensor may hold sizes, so each value that is unknown gets a symbol."""
+        shape = self.fixed_shape
+        if self.values is not None or self.per_request or shape is None or math.prod(shape) > MOST_VALUES:
+            return self
+        return replace(self, values=tuple(fresh(is_count=False) for _ in range(math.prod(shape))))
+
+
+def of_values(values: Sequence[Size] | Size | Array) -> Fact:
+    array = np.asarray(values, object)
+    if array.size > MOST_VALUES:
+        raise UnprovedError("computes with the size of the batch")
+    return Fact(array.shape, values=tuple(array.flat))
+
+
+def of_constant(array: Array) -> Fact:
+    def size_of(value: float) -> Size:
+        if isinstance(value, int) or (value.is_integer() and abs(value) < EXACT_IN_FLOAT):
+            return int(value)
+        return derived("number", value, is_count=False)
+
+    is_followed = array.size <= MOST_VALUES and array.dtype.char in "?bBhHiIlLqQefd"
+    values = tuple(map(size_of, array.ravel().tolist())) if is_followed else None
+    return Fact(array.shape, values=values, dtype=array.dtype)

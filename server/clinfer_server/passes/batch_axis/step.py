@@ -1,0 +1,217 @@
+"""One node as a rule sees it, and the table of rules.
+
+A rule gives the facts of a node's outputs. It has to account for each input that is not shared, by `follow`,
+`take` or `values`; a node with any other such input is not proved.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from clinfer.errors import InvalidModelError
+from clinfer.tensor_info import TensorInfo
+from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.inference import infer_tensors
+from clinfer_server.passes.batch_axis.facts import Fact
+from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError, broadcast, fresh
+
+Labels: TypeAlias = Sequence[Hashable]
+"""A label for each axis of a tensor, as in Einsum."""
+
+Rule: TypeAlias = Callable[["Step"], Sequence[Fact]]
+R = TypeVar("R", bound=Rule)
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*ops: str) -> Callable[[R], R]:
+    """Each argument names operators, parted by spaces."""
+
+    def register(function: R) -> R:
+        RULES.update(dict.fromkeys(" ".join(ops).split(), function))
+        return function
+
+    return register
+
+
+def full_name(node: Node) -> str:
+    return f"{node.domain}.{node.op}" if node.domain else node.op
+
+
+@dataclass
+class Step:
+    node: Node
+    inputs: Sequence[Fact | None]
+    opsets: Mapping[str, int]
+    enter: Callable[[Graph, Sequence[Fact]], list[Fact]]
+    """From a subgraph's inputs to its outputs."""
+    accounted: set[int] = field(default_factory=set)
+
+    def __getitem__(self, index: int) -> Fact:
+        if (fact := self.get(index)) is None:
+            raise UnprovedError(f"lacks input {index}")
+        return fact
+
+    def get(self, index: int) -> Fact | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    @property
+    def present(self) -> list[int]:
+        return [index for index, fact in enumerate(self.inputs) if fact]
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get("", 1)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes.get(name, default)
+
+    def axis(self, default: int = 0, rank: int | None = None) -> int:
+        """The attribute `axis`, for the first input unless a rank is given."""
+        return range(self[0].rank if rank is None else rank)[int(self.attribute("axis", default))]
+
+    def take(self, index: int) -> Fact:
+        """A batched or shared input."""
+        if self[index].axis is None and not self[index].is_shared:
+            raise self.fault(index)
+        self.accounted.add(index)
+        return self[index]
+
+    def values(self, index: int, attribute: str = "") -> Sequence[Size] | None:
+        """An input's values, which may hold `ROWS`; or those of the attribute that older opsets have."""
+        if (fact := self.get(index)) is None:
+            return None if (given := self.attribute(attribute)) is None else np.ravel(given).tolist()
+        if fact.values is None:
+            raise self.fault(index)
+        self.accounted.add(index)
+        return fact.values
+
+    def integers(self, index: int, attribute: str) -> list[int]:
+        values = self.values(index, attribute) or ()
+        known = [value for value in values if isinstance(value, int)]
+        if len(known) < len(values):
+            raise UnprovedError(f"has {attribute} that are not known at load")
+        return known
+
+    def accept_scales(self, *indices: int) -> None:
+        """These inputs may be one for each request. `scales.py` must know how to rewrite the node."""
+        self.accounted.update(index for index in indices if (fact := self.get(index)) and fact.per_request)
+
+    def fault(self, index: int) -> UnprovedError:
+        fact, name = self[index], self.node.inputs[index]
+        if fact.measures_batch:
+            return UnprovedError(f"computes with the size of the batch, through {name!r}")
+        if fact.per_request:
+            return UnprovedError(f"cannot take a dynamic scale for each request in {name!r}")
+        if fact.axis is None:
+            return UnprovedError(f"depends on {name!r}, whose length is unknown")
+        return UnprovedError(f"takes {name!r} for the whole batch, but it differs from row to row")
+
+    def follow(
+        self,
+        operands: Mapping[int, Labels],
+        *outputs: Labels,
+        sizes: Mapping[Hashable, Size] | None = None,
+        broadcasts: bool = False,
+    ) -> list[Fact]:
+        """For an operator that treats each place along a label that it keeps alike, and apart from the rest.
+
+        The size of a label that only outputs have is in `sizes`, or else is left to ONNX's inference.
+        """
+        labelled = [(self.take(index), labels) for index, labels in operands.items() if self.get(index)]
+        return self.combine(labelled, *outputs, sizes=sizes, broadcasts=broadcasts)
+
+    def combine(
+        self,
+        operands: Sequence[tuple[Fact, Labels]],
+        *outputs: Labels,
+        sizes: Mapping[Hashable, Size] | None = None,
+        broadcasts: bool = False,
+    ) -> list[Fact]:
+        """As `follow`, for facts that are accounted for."""
+        found: dict[Hashable, list[Size]] = {}
+        for fact, labels in operands:
+            for label, size in zip(labels, fact.shape, strict=True):
+                found.setdefault(label, []).append(size)
+        batched = [(fact, labels[fact.axis]) for fact, labels in operands if fact.axis is not None]
+        outers = {fact.outer for fact, _ in batched} - {None}
+        if len({label for _, label in batched}) > 1 or len(outers) > 1:
+            raise UnprovedError("pairs each row with other rows")
+        for fact, label in batched[:1]:
+            assert fact.axis is not None
+            size = fact.shape[fact.axis]
+            if any(list(labels).count(label) != 1 for labels in outputs[: len(self.node.outputs)]):
+                raise UnprovedError("works across the rows of the batch")
+            if any(other != size and not (broadcasts and other == 1) for other in found[label]):
+                raise UnprovedError("pairs the batch axis with an axis of another size")
+            found[label] = [size]
+
+        def size_of(output: int, axis: int, label: Hashable) -> Size:
+            if label in found:
+                return reduce(broadcast, found[label]) if broadcasts else found[label][0]
+            if sizes and label in sizes:
+                return sizes[label]
+            inferred = self.inferred[output].sizes
+            return inferred[axis] if inferred and len(inferred) == len(outputs[output]) else fresh()
+
+        outer = next(iter(outers), None)
+        return [
+            Fact(tuple(size_of(output, axis, label) for axis, label in enumerate(labels)), outer)
+            for output, labels in enumerate(outputs[: len(self.node.outputs)])
+        ]
+
+    def like(self, op: str, indices: Sequence[int], **attributes: Any) -> Sequence[Fact]:
+        """By the rule of a standard operator, which takes just these inputs."""
+        indices = [index for index in indices if self.get(index)]
+        names = tuple(self.node.inputs[index] for index in indices)
+        node = Node(self.node.name, op, names, self.node.outputs, {**self.node.attributes, **attributes})
+        step = replace(self, node=node, inputs=[self[index] for index in indices], accounted=set())
+        outputs = RULES[op](step)
+        self.accounted.update(indices[place] for place in step.accounted)
+        return outputs
+
+    @cached_property
+    def inferred(self) -> list[Fact]:
+        """The outputs' shapes by ONNX's inference on this node alone, which trusts no declaration."""
+        unknown = [Fact(None)] * len(self.node.outputs)
+        given = {self.node.inputs[index]: self[index] for index in self.present}
+        if any(self.node.subgraphs):
+            return unknown
+        tensors, constants, named = {}, {}, dict[object, Size]()
+        for name, fact in given.items():
+            if fact.dtype is None:
+                return unknown
+            named.update((repr(size), size) for size in fact.sizes or ())
+            shape = tuple(s if isinstance(s, int) else repr(s) for s in fact.sizes or ())
+            tensors[name] = TensorInfo(name, fact.dtype, None if fact.sizes is None else shape)
+            if fact.values is not None and all(isinstance(value, int) for value in fact.values):
+                constants[name] = fact.array.astype(fact.dtype)
+        inputs = tuple(name for name in given if name not in constants)
+        outputs = tuple(filter(None, self.node.outputs))
+        try:
+            found = infer_tensors(Graph((self.node,), inputs, outputs, constants, tensors, self.opsets))
+        except InvalidModelError:
+            return unknown
+        shapes = (found.tensors[name].shape if name in found.tensors else None for name in self.node.outputs)
+        return [
+            Fact(None)
+            if shape is None
+            else Fact(tuple(s if isinstance(s, int) else named.get(s) or fresh() for s in shape))
+            for shape in shapes
+        ]
+
+
+def aligned(rank: int) -> list[Hashable]:
+    """Labels that count from the last axis, as broadcasting does."""
+    return list(range(-rank, 0))
+
+
+def renamed(rank: int, axes: Sequence[int], tag: object = "new") -> list[Hashable]:
+    """As `aligned`, with labels of their own for these axes."""
+    labels = aligned(rank)
+    for axis in axes:
+        labels[axis] = (tag, axis % rank)
+    return labels

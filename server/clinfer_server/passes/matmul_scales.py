@@ -1,0 +1,78 @@
+"""Moves a scalar factor from the operands of a product of two activations to its result.
+
+Exporters scale attention's queries and keys, which costs a kernel for each. After the product, the factor
+joins the product's own kernel.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from clinfer_server.graph import Node
+from clinfer_server.passes.editor import Editor
+
+_VIEWS = ("Transpose", "Reshape", "Squeeze", "Unsqueeze")
+_MILD = 2.0**12
+"""A factor further from 1 than this may be what keeps the product in range."""
+
+_LONGEST_FORMULA = 12
+
+
+def move_product_scales(editor: Editor) -> None:
+    for node in editor.nodes("MatMul"):
+        info = editor.tensors.get(node.outputs[0])
+        if info is None or info.dtype != np.float32 or any(name in editor.constants for name in node.inputs):
+            continue
+        if node.inputs[0] == node.inputs[1]:
+            continue
+        product = node
+        for side in (0, 1):
+            if found := _scaling(editor, product.inputs[side], editor.rank(node.outputs[0]) or 0):
+                product = _moved(editor, product, *found)
+
+
+def _scaling(editor: Editor, name: str, product_rank: int) -> tuple[Node, str, str] | None:
+    """The Mul or Div behind an operand whose values nothing else sees, with its tensor and its factor."""
+    while name not in editor.outputs and sum(each.op != "Shape" for each in editor.readers(name)) == 1:
+        node = editor.producer(name, "Mul", "Div", *_VIEWS)
+        if node is None:
+            break
+        if node.op in _VIEWS:
+            name = node.inputs[0]
+            continue
+        for source, factor in (node.inputs, node.inputs[::-1])[: 2 if node.op == "Mul" else 1]:
+            info = editor.tensors.get(factor)
+            shape = info.shape if info else None
+            if shape is None or set(shape) - {1} or len(shape) > min(editor.rank(source) or 0, product_rank):
+                continue
+            if _is_mild(editor, factor):
+                return node, source, factor
+        break
+    return None
+
+
+def _is_mild(editor: Editor, factor: str) -> bool:
+    """Whether the factor is a constant near 1, or a short formula of sizes."""
+    if factor in editor.constants:
+        return bool(1 / _MILD <= abs(editor.constants[factor].item()) <= _MILD)
+    pending = [factor]
+    for _ in range(_LONGEST_FORMULA):
+        node = editor.producer(pending.pop())
+        if node is None or any(node.subgraphs):
+            return False
+        if node.op != "Shape":
+            pending += (name for name in node.reads if name not in editor.constants)
+        if not pending:
+            return True
+    return False
+
+
+def _moved(editor: Editor, product: Node, scaling: Node, source: str, factor: str) -> Node:
+    result = product.outputs[0]
+    unscaled = editor.fresh(f"{result}/unscaled")
+    inputs = tuple(source if name == scaling.outputs[0] else name for name in product.inputs)
+    moved = replace(product, inputs=inputs, outputs=(unscaled,))
+    editor.replace(product, moved, replace(scaling, inputs=(unscaled, factor), outputs=(result,)))
+    editor.redirect(scaling.outputs[0], source)
+    editor.replace(scaling)
+    return moved

@@ -1,0 +1,114 @@
+"""From a model file to a network that has been checked, but not compiled."""
+
+import contextlib
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from clinfer.descriptions import NetworkInfo, NetworkOptions, Shape
+from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
+from clinfer.shapes import guess_shape, narrowed
+from clinfer.tensor_info import TensorInfo
+from clinfer_server.formats import read_model
+from clinfer_server.graph import Graph
+from clinfer_server.graph.declarations import as_declared
+from clinfer_server.passes import simplify, spill_constants
+from clinfer_server.passes.batch_axis import Proof, UnprovedError, prove
+from clinfer_server.runtime.loading.warm_up import Survey, preview, settle
+from clinfer_server.runtime.pipeline import Pipeline, Recipe
+from clinfer_server.runtime.signature import Ports, check_size, describe_shapes
+
+log = logging.getLogger(__name__)
+
+MAX_WARMED_SHAPES = 64
+
+
+def read_graph(source: Path | bytes, hinted: Mapping[str, str], folder: Path) -> Graph:
+    """The simplified graph, with its weights in a nameless file in `folder` if that can be written."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    graph = read_model(source, scratch=folder)
+    names = [node.name for node in graph.nodes]
+    if unknown := sorted(hinted.keys() - names):
+        raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
+    graph = simplify(graph, keep=hinted)
+    try:
+        return spill_constants(graph, folder)
+    except ResourceExhaustedError as error:
+        log.warning("the weights stay in host memory too: %s", error)
+        return graph
+
+
+class Blueprint:
+    def __init__(self, name: str, recipe: Recipe, options: NetworkOptions) -> None:
+        self.name = name
+        self.recipe = recipe
+        self.max_batch = options.max_batch
+        graph, limit = recipe.graph, recipe.max_tensor_bytes
+        self.inputs, self.outputs = _infos(graph, graph.inputs), _infos(graph, graph.outputs)
+        self.ports = (Ports(name, "input", self.inputs, limit), Ports(name, "output", self.outputs, limit))
+        for info in graph.tensors.values():
+            check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
+        self.proof: Proof | None = None
+        self.unbatched_reason = ""
+        if options.max_batch > 1:
+            try:
+                self.proof = prove(graph)
+            except UnprovedError as error:
+                self.give_up_batching(str(error))
+        if len(options.shapes) > MAX_WARMED_SHAPES:
+            raise ResourceExhaustedError(
+                f"a load compiles for at most {MAX_WARMED_SHAPES} sets of shapes, got {len(options.shapes)}; "
+                "other shapes run without being listed"
+            )
+        self.shapes = [self.complete(shapes) for shapes in options.shapes]
+
+    def give_up_batching(self, reason: str) -> None:
+        self.proof, self.unbatched_reason = None, reason
+
+    def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+        """Checked shapes for every input. One that follows from the model or the rest need not be given."""
+        given = {name: tuple(shape) for name, shape in shapes.items()}
+        for name, shape in given.items():
+            port = self.ports[0][name]
+            port.check(port.dtype, shape)
+        infos = (narrowed(info, self.inputs, given) for info in self.inputs)
+        complete = {info.name: guess_shape(info) for info in infos if info.is_fixed}
+        self.ports[0].require_all(complete)
+        return complete
+
+    def validate(self) -> NetworkInfo:
+        pipeline, survey = settle(self.recipe, self._preview)
+        pipeline.close()
+        return self.describe(pipeline, survey)
+
+    def describe(self, pipeline: Pipeline, survey: Survey) -> NetworkInfo:
+        return NetworkInfo(
+            self.name,
+            self.inputs,
+            [as_declared(info, self.recipe.graph) for info in self.outputs],
+            survey.placement,
+            pipeline.placement.fallbacks,
+            survey.weight_bytes,
+            survey.arena_bytes,
+            {**self.proof.inputs, **self.proof.outputs} if self.proof else {},
+            self.unbatched_reason,
+        )
+
+    def _preview(self, pipeline: Pipeline) -> Survey:
+        surveys = [self._preview_listed(pipeline, shapes) for shapes in self.shapes]
+        return surveys[0] if surveys else preview(pipeline, ())
+
+    def _preview_listed(self, pipeline: Pipeline, shapes: Mapping[str, Shape]) -> Survey:
+        try:
+            return preview(pipeline, [shapes], strict=True)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(
+                f"the network cannot take {describe_shapes(shapes)}: {error}"
+            ) from None
+
+
+def _infos(graph: Graph, names: Sequence[str]) -> list[TensorInfo]:
+    if untyped := [name for name in names if name not in graph.tensors]:
+        raise InvalidArgumentError(f"{untyped[0]!r} is not a tensor of a known type, so it cannot be sent")
+    return [graph.tensors[name] for name in names]

@@ -1,0 +1,194 @@
+"""Takes a pipeline through made-up inputs: to compile it, or only to see what it would do."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from time import monotonic
+from typing import TypeVar
+
+import numpy as np
+
+from clinfer.descriptions import Shape, Workload
+from clinfer.errors import DeadlineExceededError, InvalidArgumentError
+from clinfer.shapes import guess_shape
+from clinfer.tensor_info import Array
+from clinfer_server.backends.cancellation import RunLimit, run_limit
+from clinfer_server.backends.names import workload_name
+from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress
+from clinfer_server.graph.structure import all_nodes
+from clinfer_server.passes.batch_axis import Proof
+from clinfer_server.runtime.loading.dummy_inputs import guess_shapes, may_steer, sample_inputs
+from clinfer_server.runtime.pipeline import Pipeline, Recipe
+from clinfer_server.runtime.stage import Stage
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_REHEARSAL_LOOP_SECONDS = 1.0
+
+
+@dataclass
+class Survey:
+    """What one run does and needs."""
+
+    values: dict[str, Array]
+    placement: list[Workload] = field(default_factory=list)
+    weight_bytes: int = 0
+    arena_bytes: int = 0
+    seconds: float = 0
+    """The time that it ran for, if it did."""
+
+    def add(self, stage: Stage, outline: Outline) -> None:
+        self.placement += (
+            replace(copy, bytes=self.values[name].nbytes) for name, copy in stage.borders.items()
+        )
+        self.placement += outline.workloads
+        self.weight_bytes += outline.weight_bytes
+        self.arena_bytes += outline.arena_bytes
+
+
+def settle(recipe: Recipe, attempt: Callable[[Pipeline], T]) -> tuple[Pipeline, T]:
+    """Move refused nodes to their next backend until `attempt` gets through."""
+    pipeline = Pipeline(recipe)
+    while True:
+        try:
+            return pipeline, attempt(pipeline)
+        except NodeRefusedError as refusal:
+            pipeline.close()
+            pipeline = Pipeline(pipeline.placement.avoiding(refusal))
+        except BaseException:
+            pipeline.close()
+            raise
+
+
+def warm_up(
+    pipeline: Pipeline,
+    wanted: Sequence[Mapping[str, Shape]],
+    progress: Progress | None,
+    proof: Proof | None = None,
+    max_batch: int = 0,
+) -> Survey:
+    """Compile and run kernels for any shape, then for exactly the `wanted` shapes.
+
+    The first take their tiles from a wanted shape, or else from the first guess that the graph takes; if
+    the pipeline runs batches, from half a batch. Made-up values can be wrong for a graph that is right, so
+    its rejecting them fails nothing.
+    """
+
+    def attempt(shapes: Mapping[str, Shape], *, specialise: bool) -> Survey | None:
+        try:
+            return rehearse(pipeline, shapes, specialise=specialise, progress=progress)
+        except InvalidArgumentError as error:
+            log.log(logging.WARNING if specialise else logging.DEBUG, "no warm-up with %s: %s", shapes, error)
+            return None
+
+    general: Survey | None = None
+    exact: list[Survey] = []
+    with contextlib.suppress(DeadlineExceededError):
+        for shapes in (*wanted, *guess_shapes(pipeline.recipe.graph)):
+            example = _half_batch(proof, shapes, max_batch) if proof else shapes
+            if general := attempt(example, specialise=False):
+                wanted = wanted or ([proof.with_rows(shapes, 1)] if proof else [])
+                break
+        for shapes in wanted:
+            exact += filter(None, [attempt(shapes, specialise=True)])
+    if survey := exact[0] if exact else general:
+        return survey
+    log.warning("the network took no made-up input, so its first request may wait for the compiler")
+    return preview(pipeline, wanted)
+
+
+def warm_up_batches(
+    pipeline: Pipeline, shapes: Mapping[str, Shape], progress: Progress | None, proof: Proof, max_batch: int
+) -> None:
+    """For a pipeline that runs only batches, of requests that have about these shapes."""
+    with contextlib.suppress(DeadlineExceededError, InvalidArgumentError):
+        rehearse(pipeline, _half_batch(proof, shapes, max_batch), progress=progress)
+
+
+def _half_batch(proof: Proof, shapes: Mapping[str, Shape], max_batch: int) -> dict[str, Shape]:
+    rows = max(max_batch // 2, 2)
+    return proof.with_rows(shapes, rows) | ({proof.membership: (rows, rows)} if proof.membership else {})
+
+
+def rehearse(
+    pipeline: Pipeline,
+    shapes: Mapping[str, Shape],
+    *,
+    specialise: bool = False,
+    progress: Progress | None = None,
+    only_shapes: bool = False,
+) -> Survey:
+    """One run that no counter sees.
+
+    With `only_shapes` it stands for a request: nodes fall back, and the last stage is left out if it can be.
+    """
+    survey = Survey(sample_inputs(pipeline.recipe.graph, shapes))
+    run_limit.set(RunLimit(_REHEARSAL_LOOP_SECONDS) if has_loop(pipeline) else None)
+
+    def run(stage: Stage, is_last: bool) -> None:
+        graph = stage.graph
+        arrays = [survey.values[name] for name in graph.inputs]
+        exact = specialise or all(graph.tensors[name].is_fixed for name in graph.inputs)
+        if exact:
+            stage.specialiser.claim(arrays)
+        plan = stage.executable.plan(arrays, specialise=exact, progress=progress)
+        stage.check_outline(plan.outline)
+        if only_shapes and is_last and (known := plan.outline.outputs) is not None:
+            blanks = (np.broadcast_to(0, guess_shape(info)) for info in known)
+            survey.values.update(zip(graph.outputs, blanks, strict=True))
+            return
+        began = monotonic()
+        result = plan.run([HostTensor(array) for array in arrays], stage.unbound)
+        survey.seconds += monotonic() - began
+        survey.add(stage, plan.outline)
+        survey.values.update(zip(graph.outputs, result.outputs, strict=True))
+
+    pipeline.walk(run, fall_back=only_shapes)
+    return survey
+
+
+def preview(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], *, strict: bool = False) -> Survey:
+    """What a run would do, with nothing compiled or run. A stage that takes no guess lists its nodes.
+
+    If `strict`, it raises instead, for as long as made-up values cannot be the cause.
+    """
+    best, fewest = Survey({}), len(pipeline.stages) + 1
+    for shapes in wanted[:1] or guess_shapes(pipeline.recipe.graph):
+        survey, rejections = Survey(sample_inputs(pipeline.recipe.graph, shapes)), 0
+        for stage in pipeline.stages:
+            graph = stage.graph
+            arrays = [survey.values[name] for name in graph.inputs]
+            strict = strict and not any(map(may_steer, arrays))
+            try:
+                outline = stage.executable.outline(arrays)
+            except InvalidArgumentError:
+                if strict:
+                    raise
+                outline = _node_by_node(stage)
+                rejections += 1
+            stage.check_outline(outline)
+            survey.add(stage, outline)
+            if strict and outline.outputs is None:  # a library on the host only tells by running
+                strict = False
+                if not has_loop(pipeline):
+                    stage.executable.plan(arrays).run([HostTensor(array) for array in arrays], stage.unbound)
+            infos = outline.outputs or [graph.tensors[name] for name in graph.outputs]
+            made = dict(zip(graph.outputs, map(guess_shape, infos), strict=True))
+            survey.values.update(sample_inputs(graph, made))
+        if not rejections:
+            return survey
+        if rejections < fewest:
+            best, fewest = survey, rejections
+    return best
+
+
+def has_loop(pipeline: Pipeline) -> bool:
+    return any(node.op == "Loop" for node in all_nodes(pipeline.recipe.graph))
+
+
+def _node_by_node(stage: Stage) -> Outline:
+    workloads = [Workload(workload_name(n.op), stage.backend.name, (n.name,)) for n in stage.graph.nodes]
+    return Outline(workloads, None, sum(value.nbytes for value in stage.graph.constants.values()), 0)

@@ -1,0 +1,1 @@
+"""Memory that callers share with the runtime."""

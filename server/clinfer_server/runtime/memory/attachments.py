@@ -1,0 +1,196 @@
+"""Tensors inside regions, and the backends' imports of them."""
+
+import math
+import mmap
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from clinfer.descriptions import Shape
+from clinfer.errors import InvalidArgumentError
+from clinfer.tensor_info import Array, DType
+from clinfer.wire.workloads import check_shape
+from clinfer_server.backends.protocol import Backend, HostTensor
+from clinfer_server.runtime.memory.regions import (
+    Region,
+    Registration,
+    allocate_region,
+    check_fit,
+    map_memfd,
+    region_over,
+)
+
+Extent = tuple[tuple[int, int], int, int]
+"""A file, and the first byte and the end of a range in it."""
+
+_KEPT_ATTACHMENTS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """A tensor at a byte offset in a region. With no shape, it is room for an output of `size` bytes."""
+
+    region: Region
+    offset: int
+    dtype: DType
+    shape: Shape | None
+    size: int | None = None
+    extent: Extent = field(init=False)
+
+    def __post_init__(self) -> None:
+        if self.dtype.hasobject:
+            raise InvalidArgumentError("shared memory holds numbers; send strings inline")
+        size = self.size or 0
+        if self.shape is not None:
+            size = _byte_size(self.dtype, self.shape)
+            if self.size is not None and self.size < size:
+                raise InvalidArgumentError(
+                    f"{self.dtype} {list(self.shape)} needs {size} bytes, got a window of {self.size}"
+                )
+        check_fit(self.offset, self.size or size, self.region.size)
+        start = self.region.start + self.offset
+        object.__setattr__(self, "extent", (self.region.file, start, start + size))
+
+    @property
+    def registration(self) -> Registration | None:
+        return self.region.registration
+
+    def attach(self) -> "Attachment":
+        """For one call."""
+        key, recent = (self.offset, self.dtype, self.shape), self.region.recent
+        attachment = recent.get(key)
+        if attachment is None:
+            if len(recent) >= _KEPT_ATTACHMENTS:
+                recent.clear()
+            attachment = recent[key] = Attachment(self)
+        return attachment
+
+    def fit(self, name: str, shape: Shape) -> "Attachment":
+        """The start of this room, as the output `name` now that its shape is known."""
+        if (needed := _byte_size(self.dtype, shape)) > (self.size or 0):
+            raise InvalidArgumentError(
+                f"output {name!r} has shape {list(shape)}: expected room for {needed} bytes, got {self.size}"
+            )
+        return Window(self.region, self.offset, self.dtype, shape).attach()
+
+
+class Attachment:
+    """A window that is ready for runs. The backends' imports close when the last reference goes."""
+
+    def __init__(self, window: Window, whole: "Attachment | None" = None) -> None:
+        """The start of a `whole` uses its imports."""
+        if window.shape is None:
+            raise InvalidArgumentError("a tensor in shared memory needs a shape")
+        self.dtype = window.dtype
+        self.shape = window.shape
+        self.extent = window.extent
+        self.nbytes = self.extent[2] - self.extent[1]
+        self.segment = window.region.segment
+        self.registration = window.registration
+        self.mapped = window.region.memory is not None
+        self.is_rehearsed = False
+        self._offset, self._whole = window.offset, whole
+        self._tensors: dict[Backend, HostTensor] = {}
+        self._reasons: dict[Backend, str] = {}
+        if window.region.memory is not None:
+            self.array: Array = np.ndarray(self.shape, self.dtype, window.region.memory, window.offset)
+
+    def on(self, backend: Backend) -> HostTensor:
+        """The mapped memory, imported by the backend if it can be."""
+        return self._tensors.get(backend) or self._import(backend)
+
+    def copy_reason(self, backend: Backend) -> str:
+        """Why the backend has to copy this memory, or "" if it does not."""
+        if not self.mapped:
+            return "named segments are read and written through a copy (--named-shm copy)"
+        self.on(backend)
+        return self._reasons.get(backend, "")
+
+    def fit(self, name: str, shape: Shape) -> "Attachment":
+        if shape != self.shape:
+            raise InvalidArgumentError(
+                f"output {name!r}: expected shape {shape} for these inputs, got memory of shape {self.shape}."
+                " If its size depends on the inputs' values, take it inline"
+            )
+        return self
+
+    def checked(self) -> "Attachment":
+        """Itself, if its named segment is still whole."""
+        if self.segment:
+            self.segment.check(self._offset + self.nbytes)
+        return self
+
+    def map_pages(self) -> None:
+        """A mapping gets each page by a fault, which costs more than a simple kernel spends on the page."""
+        self.array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
+
+    def read(self) -> Array:
+        if self.mapped:
+            return self.array
+        assert self.segment
+        array = np.empty(self.shape, self.dtype)
+        self.segment.read(self._offset, array)
+        return array
+
+    def write(self, result: Array) -> Array:
+        if self.mapped:
+            self.array[...] = result
+            return self.array
+        assert self.segment
+        self.segment.write(self._offset, result)
+        return result
+
+    def _import(self, backend: Backend) -> HostTensor:
+        if self._whole and self.nbytes:
+            self._reasons[backend] = self._whole.copy_reason(backend)
+            return HostTensor(self.array, self._whole.on(backend).imported)
+        imported = backend.import_memory(self.array) if self.nbytes else "it is empty"
+        if isinstance(imported, str):
+            self._reasons[backend] = imported
+            return self._tensors.setdefault(backend, HostTensor(self.array))
+        weakref.finalize(self, imported.close).atexit = False
+        return self._tensors.setdefault(backend, HostTensor(self.array, imported))
+
+
+class Scratch:
+    """The runtime's own importable memory, kept from run to run. One run uses it at a time."""
+
+    def __init__(self) -> None:
+        self._rooms: dict[str, tuple[Region, Attachment]] = {}
+
+    def take(self, name: str, dtype: DType, shape: Shape) -> Attachment:
+        """Every shape uses the start of one import: a device can pin a page only once, and slowly."""
+        size = _byte_size(dtype, shape)
+        if name not in self._rooms or self._rooms[name][0].size < size:
+            region = allocate_region(1 << size.bit_length())
+            self._rooms[name] = region, Attachment(Window(region, 0, np.dtype(np.uint8), (region.size,)))
+        region, whole = self._rooms[name]
+        return Attachment(Window(region, 0, dtype, shape), whole)
+
+
+def stand_in(dtype: DType, shape: Shape) -> Attachment:
+    """New memory of the runtime's own."""
+    return Attachment(Window(allocate_region(max(_byte_size(dtype, shape), 1)), 0, dtype, shape))
+
+
+def window_over(array: Array) -> Window:
+    """An array of this process as a window. It is used in place, so it cannot be rearranged first."""
+    if not array.flags.c_contiguous or not array.dtype.isnative or array.dtype.hasobject:
+        raise InvalidArgumentError(
+            "an imported array must hold numbers in C order and native byte order, "
+            f"got {array.dtype.str} with strides {array.strides}; pass it to run() instead"
+        )
+    return Window(region_over(array), 0, array.dtype, array.shape)
+
+
+def window_in_memfd(
+    descriptor: int, offset: int, dtype: DType, shape: Shape, caller: Hashable = None
+) -> Window:
+    """Only the tensor is mapped, so the slots of one large block do not each count as the whole."""
+    return Window(map_memfd(descriptor, offset, _byte_size(dtype, shape), caller), 0, dtype, shape)
+
+
+def _byte_size(dtype: DType, shape: Shape) -> int:
+    return math.prod(check_shape("a tensor in shared memory", shape)) * dtype.itemsize

@@ -1,0 +1,185 @@
+"""Orders the requests that use the same shared memory, whatever their network, import or transport.
+
+A kernel cannot be stopped, so a run goes on writing its outputs after its caller has given up. Therefore:
+
+- A request takes a lease on its shared memory, and waits for the earlier leases that write any of it.
+- Only then is its caller asked for. So a request that was given up is either waited for, or never starts.
+- A run that outlives its caller may have read inputs that were meant for a later one, so it leaves zeros.
+- Clearing an import waits for the leases on it.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from time import monotonic
+
+from clinfer.errors import CancelledError, DeadlineExceededError, InvalidArgumentError, NotFoundError
+from clinfer_server.backends.cancellation import POLL_SECONDS, Cancelled, check_wanted
+from clinfer_server.runtime.memory.attachments import Attachment, Extent
+from clinfer_server.runtime.memory.regions import Registration
+from clinfer_server.runtime.request import Request
+
+
+class Footprint:
+    """The shared memory of a request. Its repeats have the same."""
+
+    def __init__(self, network: str, request: Request) -> None:
+        inputs = {name: value for name, value in request.values.items() if isinstance(value, Attachment)}
+        outputs = request.targets.values()
+        self.network = network
+        self.reads = {name: value.extent for name, value in inputs.items()}
+        self.writes = [target.extent for target in outputs]
+        self.writable = [target.registration for target in outputs if target.registration]
+        self.registrations = self.writable + [
+            each.registration for each in inputs.values() if each.registration
+        ]
+        self.extents = [*self.reads.values(), *self.writes]
+        # Bounds on all the extents, which settle most comparisons.
+        self.start = min(self.extents)[:2]
+        self.end = max([(file, end) for file, _, end in self.extents])
+
+
+def footprint_of(network: str, request: Request) -> Footprint | None:
+    is_shared = request.targets or Attachment in map(type, request.values.values())
+    return Footprint(network, request) if is_shared else None
+
+
+class Lease:
+    __slots__ = ("footprint", "is_overtaken", "request", "zeroed")
+
+    def __init__(self, footprint: Footprint, request: Request) -> None:
+        self.footprint, self.request = footprint, request
+        self.is_overtaken = False
+        """Whether a later request on the same memory went ahead beside this one."""
+        self.zeroed: Iterable[Extent] = ()
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether its caller still waits, and has set no time at which to stop."""
+        cancelled = self.request.cancelled
+        return not (self.request.may_expire or (cancelled and cancelled()))
+
+    def may_be_overtaken_by(self, later: "Lease") -> bool:
+        writable = self.footprint.writable
+        is_allowed = bool(writable) and all(each.allows_overtaking for each in writable)
+        return is_allowed and self.footprint.network == later.footprint.network and self.is_awaited
+
+
+class Leases:
+    """With nothing to wait for, taking and releasing need no lock: the dictionary gives the order."""
+
+    def __init__(self) -> None:
+        self._held: dict[Lease, None] = {}
+        self._released = threading.Condition()
+        self._waiters: list[str | None] = []
+        """For each thread that waits, the network of its request if it has one."""
+
+    def waiting(self, network: str) -> int:
+        return self._waiters.count(network)
+
+    def take(self, footprint: Footprint, request: Request, *, wait: bool = True) -> Lease:
+        """Without `wait`, a request that would have to wait is refused."""
+        lease = Lease(footprint, request)
+        self._held[lease] = None
+        try:
+            for registration in footprint.registrations:
+                if registration.is_revoked:
+                    raise NotFoundError(
+                        "the request's shared memory was cleared; import or register it again"
+                    )
+            if len(self._held) > 1 and (writers := self._earlier_writers(lease)):
+                self._follow(lease, writers, wait)
+            if footprint.writes and request.cancelled and request.cancelled():
+                raise CancelledError("the request was cancelled")
+        except BaseException:
+            self.release(lease)
+            raise
+        return lease
+
+    def release(self, lease: Lease) -> None:
+        request = lease.request
+        try:
+            if request.exposed and request.cancelled and request.cancelled():
+                self._zero(lease)
+        finally:
+            del self._held[lease]
+            if self._waiters:
+                with self._released:
+                    self._released.notify_all()
+
+    def wait_for_memory(self, chosen: Callable[[Registration], bool], cancelled: Cancelled | None) -> None:
+        """Until those registrations are quiet. A request that is awaited may go on reading them."""
+
+        def is_in_the_way(lease: Lease) -> bool:
+            writable, all_used = lease.footprint.writable, lease.footprint.registrations
+            return any(map(chosen, writable)) or (any(map(chosen, all_used)) and not lease.is_awaited)
+
+        self._wait(list(filter(is_in_the_way, list(self._held))), None, math.inf, cancelled)
+
+    def wait_for_network(self, network: str) -> None:
+        leases = [lease for lease in list(self._held) if lease.footprint.network == network]
+        self._wait(leases, None, math.inf, None)
+
+    def _earlier_writers(self, lease: Lease) -> list[Lease]:
+        own, writers = lease.footprint, []
+        start, end = own.start, own.end
+        for earlier in list(self._held):
+            if earlier is lease:
+                break
+            other = earlier.footprint
+            if other.start < end and start < other.end and _overlap(other.writes, own.extents):
+                writers.append(earlier)
+        return writers
+
+    def _follow(self, lease: Lease, writers: Iterable[Lease], wait: bool) -> None:
+        footprint, request, ahead = lease.footprint, lease.request, []
+        with self._released:
+            for writer in writers:
+                if writer.may_be_overtaken_by(lease):
+                    writer.is_overtaken = True
+                else:
+                    ahead.append(writer)
+        deadline = math.inf if request.deadline is None else request.deadline
+        self._wait(ahead, footprint.network, deadline if wait else 0, request.cancelled)
+        zeroed = [extent for writer in ahead for extent in writer.zeroed]
+        for name, extent in footprint.reads.items():
+            if _overlap(zeroed, [extent]):
+                raise InvalidArgumentError(
+                    f"input {name!r} was overwritten by a run that had been given up; write it again"
+                )
+
+    def _zero(self, lease: Lease) -> None:
+        with self._released:
+            if lease.is_overtaken:
+                return
+        lease.zeroed = [output.extent for output in lease.request.exposed]
+        for output in lease.request.exposed:
+            with suppress(InvalidArgumentError):  # its segment has shrunk, or is gone
+                output.checked().array.fill(0)
+
+    def _wait(
+        self, leases: list[Lease], network: str | None, deadline: float, cancelled: Cancelled | None
+    ) -> None:
+        with self._released:
+            self._waiters.append(network)
+            try:
+                for lease in reversed(leases):
+                    while lease in self._held:
+                        if (remaining := deadline - monotonic()) <= 0:
+                            raise DeadlineExceededError(
+                                "the deadline passed while an earlier request was writing this one's memory; "
+                                "nothing was run"
+                            )
+                        check_wanted(cancelled)
+                        self._released.wait(min(remaining, POLL_SECONDS))
+            finally:
+                self._waiters.remove(network)
+
+
+def _overlap(some: Iterable[Extent], others: list[Extent]) -> bool:
+    return any(
+        file == other_file and max(start, other_start) < min(end, other_end)
+        for file, start, end in some
+        for other_file, other_start, other_end in others
+    )

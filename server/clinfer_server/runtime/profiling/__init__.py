@@ -1,0 +1,1 @@
+"""Counters for the metrics, and timed runs for profiles."""

@@ -1,0 +1,140 @@
+"""The local socket's file, and a thread for each connection to it."""
+
+import grp
+import logging
+import os
+import socket
+import stat
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import platformdirs
+
+from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from clinfer_server.serving.admission import Place, Places, hang_up
+from clinfer_server.serving.settings import MAX_CALLS
+
+log = logging.getLogger(__name__)
+
+_CREDENTIALS = struct.Struct("iII")
+"""A process, its user and its group."""
+
+
+def default_path(host: str, port: int) -> Path:
+    folder = platformdirs.user_runtime_path("clinfer")
+    try:
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise UnavailableError(f"cannot make {folder}: {error.strerror}; choose a --socket") from None
+    if any(path.lstat().st_uid not in (0, os.geteuid()) for path in (folder, folder.parent)):
+        raise UnavailableError(f"{folder} belongs to another user; choose a --socket")
+    return folder / f"{host}-{port}.sock"
+
+
+class LocalListener:
+    """Only the server's user can connect, and `group` if there is one."""
+
+    def __init__(self, path: Path, group: str | None, serve: Callable[[socket.socket, Place], None]) -> None:
+        self._path = path
+        self._serve = serve
+        self._connections: dict[socket.socket, threading.Thread] = {}
+        self._places = Places(MAX_CALLS, "local connections")
+        self._stopping = False
+        group_id = _group_id(group) if group else -1
+        self._listener = socket.socket(socket.AF_UNIX)
+        try:
+            _remove_if_stale(path)
+            self._listener.bind(str(path))
+            path.chmod(0o660 if group else 0o600)  # nobody can connect before listen()
+            os.chown(path, -1, group_id)
+            self._listener.listen(MAX_CALLS)
+        except OSError as error:
+            self._listener.close()
+            raise UnavailableError(f"cannot listen on {path}: {error}; choose another --socket") from None
+        self._acceptor = threading.Thread(target=self._accept, name="clinfer-accept", daemon=True)
+        self._acceptor.start()
+
+    def stop(self) -> None:
+        """Take no more connections or requests. Those in progress are still answered."""
+        if self._stopping:
+            return
+        self._stopping = True
+        self._path.unlink(missing_ok=True)
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._listener.close()
+        for connection in list(self._connections):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RD)
+
+    def wait(self, deadline: float) -> bool:
+        """Whether every connection ended in time."""
+        for thread in list(self._connections.values()):
+            thread.join(deadline - time.monotonic())
+        return not self._connections
+
+    def _accept(self) -> None:
+        while not self._stopping:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError as error:
+                if not self._stopping:
+                    log.warning("cannot accept a local connection: %s", error)
+                    time.sleep(0.5)  # out of descriptors, until a client leaves
+                continue
+            self._admit(connection)
+
+    def _admit(self, connection: socket.socket) -> None:
+        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        process, user, _ = _CREDENTIALS.unpack(peer)
+        # A process in another container has no number here.
+        place = Place(user, process or connection, partial(hang_up, connection))
+        thread = threading.Thread(
+            target=self._run, args=(connection, place), name="clinfer-local", daemon=True
+        )
+        self._connections[connection] = thread
+        try:
+            self._places.take(place)
+            thread.start()
+        except ResourceExhaustedError:
+            self._forget(connection, place)
+        except RuntimeError as error:  # out of threads, which must not end the accepting for good
+            log.warning("cannot serve a local connection: %s", error)
+            self._forget(connection, place)
+
+    def _run(self, connection: socket.socket, place: Place) -> None:
+        try:
+            with suppress(OSError):  # the client went away
+                self._serve(connection, place)
+        finally:
+            self._forget(connection, place)
+
+    def _forget(self, connection: socket.socket, place: Place) -> None:
+        self._places.leave(place)
+        connection.close()
+        del self._connections[connection]
+
+
+def _group_id(group: str) -> int:
+    try:
+        return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+    except KeyError:
+        raise InvalidArgumentError(
+            f"there is no group {group!r}; give --socket-group a name or number"
+        ) from None
+
+
+def _remove_if_stale(path: Path) -> None:
+    """A killed server leaves its socket behind. Anything else at the path is left for bind() to refuse."""
+    with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        if stat.S_ISSOCK(path.lstat().st_mode):
+            try:
+                probe.connect(str(path))
+            except ConnectionRefusedError:
+                path.unlink()

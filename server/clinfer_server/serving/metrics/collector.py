@@ -1,0 +1,98 @@
+"""Prometheus metrics. Requests only add to plain counters; all else is done when they are scraped."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily as Histogram
+from prometheus_client.core import InfoMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from clinfer.v1 import runtime_pb2 as pb
+from clinfer_server.runtime import Engine
+from clinfer_server.serving.metrics.request_log import LATENCY_BOUNDS, RequestLog
+
+# The metric's type, name and help, and the field of the runtime's statistics that holds it.
+_OF_THE_SERVER = (
+    (Gauge, "imports", "Live imports.", "imports"),
+    (Gauge, "import_memory_bytes", "Memory of the live imports.", "imported_bytes"),
+    (Gauge, "specialising", "Hot shapes that wait for kernels of their own.", "specialising"),
+    (Counter, "compile_seconds", "Time spent compiling OpenCL programs.", "compile_seconds"),
+    (Counter, "program_cache_hits", "Programs read from the cache.", "cache_hits"),
+    (Counter, "program_cache_misses", "Programs that had to be compiled.", "cache_misses"),
+)
+_OF_A_NETWORK = (
+    (Counter, "copied_bytes", "Tensor bytes that were copied.", "copied_bytes"),
+    (Counter, "imported_bytes", "Tensor bytes that were used in place.", "shared_bytes"),
+    (Gauge, "queued_requests", "Requests that wait for their turn.", "queued"),
+    (Gauge, "running_requests", "Requests that are running.", "running"),
+    (Gauge, "device_memory_bytes", "Device memory held for weights and intermediates.", "device_bytes"),
+    (Counter, "sampled_runs", "Runs whose workloads were timed.", "sampled_runs"),
+    (Counter, "batches", "Runs that served several requests.", "batches"),
+    (Counter, "batched_requests", "Requests that were served in batches.", "batched_requests"),
+)
+_OF_A_WORKLOAD = (
+    ("workloads", "Workloads that were run, copies and syncs among them.", "workloads"),
+    ("workload_sampled_seconds", "Time that workloads took in the sampled runs.", "sampled_seconds"),
+)
+
+
+def make_registry(engine: Engine, info: pb.ServerInfo, log: RequestLog) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_ServerCollector(engine, info, log))
+    ProcessCollector(registry=registry)
+    return registry
+
+
+class _ServerCollector(Collector):
+    def __init__(self, engine: Engine, info: pb.ServerInfo, log: RequestLog) -> None:
+        self._engine = engine
+        self._info = info
+        self._log = log
+
+    def collect(self) -> Iterator[Metric]:
+        labels = {"version": self._info.version, "device": self._info.device}
+        yield InfoMetricFamily("clinfer_server", "The server's version and device.", labels)
+        yield from self._runtime_metrics()
+        yield from self._request_metrics()
+
+    def _runtime_metrics(self) -> Iterator[Metric]:
+        statistics = self._engine.statistics()
+        yield Gauge("clinfer_networks", "Loaded networks.", len(statistics.networks))
+        for kind, name, text, field in _OF_THE_SERVER:
+            yield kind(f"clinfer_{name}", text, getattr(statistics, field))
+        for kind, name, text, field in _OF_A_NETWORK:
+            family = kind(f"clinfer_{name}", text, labels=["network"])
+            for network in statistics.networks:
+                family.add_metric([network.name], getattr(network, field))
+            yield family
+        for name, text, field in _OF_A_WORKLOAD:
+            family = Counter(f"clinfer_{name}", text, labels=["network", "backend", "workload"])
+            for network in statistics.networks:
+                for labels, value in getattr(network, field).items():
+                    family.add_metric([network.name, *labels], value)
+            yield family
+        queue = Histogram("clinfer_queue_seconds", "Time that requests waited to run.", labels=["network"])
+        for network in statistics.networks:
+            queue.add_metric([network.name], _buckets(network.queue_buckets), network.queue_seconds)
+        yield queue
+
+    def _request_metrics(self) -> Iterator[Metric]:
+        labels = ["network", "transport"]
+        counts = Counter("clinfer_requests", "Workload requests, by gRPC status.", labels=[*labels, "status"])
+        latency = Histogram(
+            "clinfer_request_seconds", "From a request's arrival to its reply.", labels=labels
+        )
+        for key, requests in self._log.snapshot().items():
+            for status, count in requests.statuses.items():
+                counts.add_metric([*key, status], count)
+            cumulative = zip((*LATENCY_BOUNDS, float("inf")), accumulate(requests.buckets), strict=True)
+            latency.add_metric(key, _buckets(list(cumulative)), requests.seconds)
+        yield from (counts, latency)
+
+
+def _buckets(cumulative: Sequence[tuple[float, int]]) -> list[tuple[str, float]]:
+    return [(floatToGoString(round(bound, 9)), count) for bound, count in cumulative]  # type: ignore[no-untyped-call]
