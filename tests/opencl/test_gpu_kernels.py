@@ -36,7 +36,7 @@ def test_a_large_depthwise_window_is_a_loop_over_rows(gpu, taps, stride, channel
     y = graph.conv(graph.input("x", x.shape), weights, stride=stride, padding=taps // 2, groups=channels)
     graph.output("y", graph.relu(y))
     with prepare(gpu, graph.to_onnx()) as executable:
-        assert executable.schedule([x], exact=True).jobs[0].sketch.accumulations
+        assert executable.schedule([x], exact=True).specs[0].sketch.accumulations
         assert_close(run(executable, {"x": x}), reference(graph.to_onnx())({"x": x}))
 
 

@@ -58,11 +58,11 @@ def test_every_variant_of_a_product_is_right(backend):
     model, x = graph.to_onnx(), noise(1, 20, 7, 11)
     with prepare(backend, model) as executable:
         scheduled = executable.schedule([x], exact=True)
-        count = max(generate(job).grid.variants for job in scheduled.jobs)
+        count = max(generate(spec).grid.variants for spec in scheduled.specs)
         assert count > 1
         # There are hundreds of tilings for a GPU, and a CPU takes a second to compile each.
         for variant in range(0, count, -(-count // (4 if backend.device.kind == "cpu" else 40))):
-            kernels = [generate(job, variant % generate(job).grid.variants) for job in scheduled.jobs]
+            kernels = [generate(spec, variant % generate(spec).grid.variants) for spec in scheduled.specs]
             plan = executable.sized(executable.build(scheduled, kernels), [x])
             plan.run([HostTensor(x + 1)], [None])
             assert_close({"y": plan.run([HostTensor(x)], [None]).outputs[0]}, reference(model)({"x": x}))

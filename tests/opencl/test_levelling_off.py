@@ -83,7 +83,7 @@ def test_weights_go_with_their_last_template(native):
     with prepare(native, model_of(text)) as executable:
         before = native.context.memory.used
         scheduled = executable.schedule([noise(1, 300, 1)], exact=True)
-        first, second = (executable.build(scheduled, list(map(generate, scheduled.jobs))) for _ in range(2))
+        first, second = (executable.build(scheduled, list(map(generate, scheduled.specs))) for _ in range(2))
         table = executable.device_bytes
         assert 300 * 300 * 8 <= table < 2 * 300 * 300 * 8
         del first

@@ -10,7 +10,7 @@ import pytest
 import clinfer
 from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.compiler.codegen import generate
-from clinfer_server.backends.opencl.compiler.ir.tensor import Product
+from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
 from clinfer_server.backends.opencl.execution import tuning_cache
 from clinfer_server.backends.opencl.tuning.trials import Bench
 from tests.opencl.harness import assert_close, noise, prepare, reference, run
@@ -57,8 +57,8 @@ def test_fp16_halves_the_weights_and_stays_close(start_server):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_portable_kernels_are_plain_opencl(portable, precision):
     with prepare(portable, dense(512), precision=precision) as executable:
-        (job,) = executable.schedule([noise(512, 64)], exact=True).jobs
-    bodies = [generate(job, variant).body for variant in range(generate(job).grid.variants)]
+        (spec,) = executable.schedule([noise(512, 64)], exact=True).specs
+    bodies = [generate(spec, variant).body for variant in range(generate(spec).grid.variants)]
     assert not any("asm" in body or "__builtin" in body for body in bodies)
 
 
@@ -112,16 +112,18 @@ def test_a_saved_variant_serves_its_own_shape_in_later_loads(tmp_path):
         with prepare(OpenCLBackend(cache_dir=tmp_path), dense("rows")) as executable:
             feeds = {"x": noise(rows, 64)}
             assert_close(run(executable, feeds, specialise=True), reference(dense("rows"))(feeds))
-            (job,) = executable.schedule([feeds["x"]], exact=True).jobs
-            return job, executable.plan([feeds["x"]]).sized.compiled.template.steps[0].kernel
+            (spec,) = executable.schedule([feeds["x"]], exact=True).specs
+            return spec, executable.plan([feeds["x"]]).sized.compiled.template.steps[0].kernel
 
     context = OpenCLBackend(cache_dir=tmp_path).context
-    job, default = kernel(24)
-    tuning_cache.remember(context, generate(job), 1, generate(job, 1))
-    assert kernel(24)[1] == generate(job, 1).name != default
+    spec, default = kernel(24)
+    tuning_cache.remember(context, generate(spec), 1, generate(spec, 1))
+    assert kernel(24)[1] == generate(spec, 1).name != default
     other_job, other = kernel(48)
     assert other == generate(other_job).name
-    tuning_cache.remember(context, generate(job), 2, generate(job, 1))  # as after an upgrade of the generator
+    tuning_cache.remember(
+        context, generate(spec), 2, generate(spec, 1)
+    )  # as after an upgrade of the generator
     assert kernel(24)[1] == default
 
 
@@ -129,13 +131,13 @@ def test_a_saved_variant_serves_its_own_shape_in_later_loads(tmp_path):
 def test_the_tuner_rejects_a_wrong_variant(native, fault):
     with prepare(native, dense()) as executable:
         scheduled = executable.schedule([noise(24, 64)], exact=True)
-        (job,) = (job for job in scheduled.jobs if isinstance(job.sketch.anchor, Product))
-        default = generate(job)
-        output = f"p{default.tensors.index(job.stores[0].tensor)}"
+        (spec,) = (spec for spec in scheduled.specs if isinstance(spec.sketch.anchor, Matmul))
+        default = generate(spec)
+        output = f"p{default.tensors.index(spec.stores[0].tensor)}"
         body = {
             "none": default.body,
             "one element": f"{default.body}\n{output}[0] = 99;",
             "no store": f"if (group > 99999) {output}[0] = 0;",
         }[fault]
-        gain = Bench(executable, scheduled, job, default).gain(replace(default, body=body))
+        gain = Bench(executable, scheduled, spec, default).gain(replace(default, body=body))
     assert (gain > 0) == (fault == "none")

@@ -53,9 +53,11 @@ def test_only_true_attention_becomes_one_kernel(portable, form, is_fused):
     target = replace(portable.target, has_tensor_cores=True, has_warpgroups=True)
     graph = simplify(read_model(attention(32, **form)))
     feeds = attention_inputs(32, 40, 40)
-    jobs = schedule(graph, [feeds[name] for name in graph.inputs], target, exact=False, fusion=True).jobs
-    assert [isinstance(job.sketch.anchor, Attention) for job in jobs] == ([True] if is_fused else [False] * 3)
-    assert "mma" in generate(jobs[-1]).body
+    specs = schedule(graph, [feeds[name] for name in graph.inputs], target, exact=False, fusion=True).specs
+    assert [isinstance(spec.sketch.anchor, Attention) for spec in specs] == (
+        [True] if is_fused else [False] * 3
+    )
+    assert "mma" in generate(specs[-1]).body
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
@@ -80,13 +82,13 @@ def test_every_tiling_of_attention_is_right(nvidia, head, queries, keys):
 def each_variant(executable, feeds, *, exact):
     arrays = [feeds[name] for name in executable.graph.inputs]
     scheduled = executable.schedule(arrays, exact=exact)
-    count = generate(scheduled.jobs[-1]).grid.variants
+    count = generate(scheduled.specs[-1]).grid.variants
 
     def build(kernels):
         return executable.build(scheduled, kernels, for_timing=True)
 
     with ThreadPoolExecutor(4) as pool:
-        built = list(pool.map(build, [[generate(job, n) for job in scheduled.jobs] for n in range(count)]))
+        built = list(pool.map(build, [[generate(spec, n) for spec in scheduled.specs] for n in range(count)]))
     for compiled in built:
         plan = executable.sized(compiled, arrays)
         plan.run([HostTensor(array + 1) for array in arrays], [None])
@@ -120,7 +122,7 @@ def test_every_pipelined_tiling_is_right(nvidia, monkeypatch, case, exact, preci
 
     def ranked(problem, target):
         every = tilings.ranked(problem, target)
-        return [tiling for tiling in every if tiling.teams] or every[:1]
+        return [tiling for tiling in every if tiling.consumers] or every[:1]
 
     monkeypatch.setattr(matmul, "ranked", ranked)
     model, feeds = case()
@@ -136,8 +138,8 @@ def test_a_large_product_is_pipelined_if_its_operands_can_be_copied(portable, ha
     hopper = {"has_tensor_cores": True, "has_warpgroups": True, "compute_units": 132, "max_group_size": 1024}
     target = replace(portable.target, half_precision=half, slices=False, **hopper)
     model, feeds = bottleneck()
-    jobs = schedule(simplify(read_model(model)), [feeds["x"]], target, exact=True, fusion=True).jobs
-    from_planes, _, from_pixels, _ = ("mbarrier" in generate(job).body for job in jobs)
+    specs = schedule(simplify(read_model(model)), [feeds["x"]], target, exact=True, fusion=True).specs
+    from_planes, _, from_pixels, _ = ("mbarrier" in generate(spec).body for spec in specs)
     assert (from_planes, from_pixels) == (False, True)
 
 

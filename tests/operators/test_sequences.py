@@ -70,9 +70,9 @@ def test_steps_share_their_kernels_and_small_ones_their_launch(bundle, is_cpu, b
     backend.target = replace(backend.target, is_cpu=is_cpu)
     layer(model, "LSTM", model.input((30, batch, WIDTH)))
     executable = backend.prepare(read_model(model.graph.to_onnx()), CompileOptions())
-    jobs = executable.schedule(list(model.feeds().values()), exact=True).jobs
-    assert len({generate(job).name for job in jobs}) < 10
-    assert len(jobs) in launches
+    specs = executable.schedule(list(model.feeds().values()), exact=True).specs
+    assert len({generate(spec).name for spec in specs}) < 10
+    assert len(specs) in launches
 
 
 @pytest.mark.parametrize("hidden", [1, 3, 64, 75])

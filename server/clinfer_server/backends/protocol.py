@@ -18,6 +18,10 @@ class CompileOptions:
     precision: Literal["fp32", "fp16"] = "fp32"
     fusion: bool = True
     winograd: bool = True
+    # Internal switches for the fast paths, which `benchmarks.ablation` turns off one at a time.
+    persistent_kernels: bool = True
+    tile_fusion: bool = True
+    overlapped_upload: bool = True
     network: object = field(default_factory=object, compare=False, repr=False)
     """The same object for all the parts of one network, which may share a worker process."""
 

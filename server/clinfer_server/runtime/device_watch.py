@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from clinfer.errors import DeviceError
 
 if TYPE_CHECKING:
-    from clinfer_server.backends.opencl.device.device_context import Context
+    from clinfer_server.backends.opencl.device.device_context import DeviceContext
 
 log = logging.getLogger(__name__)
 
 
 class DeviceWatch:
-    def __init__(self, context: "Context | None", max_run_seconds: float) -> None:
+    def __init__(self, context: "DeviceContext | None", max_run_seconds: float) -> None:
         self.lost = threading.Event()
         """Set once the device hangs, or fails the simplest command. Only a new process can bring it back."""
         self._context = context

@@ -55,9 +55,8 @@ class Sketch:
     ) -> None:
         self._builder = graph
         self._backend = OpenCLBackend(device, Path(cache_dir) if cache_dir else None, portable=portable)
-        # Bands would hide a second anchor, and slices would repeat the first.
-        self._backend.target = replace(self._backend.target, bands=False, slices=False)
-        self._options = CompileOptions(precision, winograd=False)  # Winograd takes three kernels
+        # Winograd takes three kernels, tile fusion would hide a second anchor, and slices repeat the first.
+        self._options = CompileOptions(precision, winograd=False, tile_fusion=False, overlapped_upload=False)
         self._added: list[Tensor] = []
 
     def check(self, tensor: Tensor) -> str | None:
@@ -95,7 +94,7 @@ class Sketch:
         scheduled = executable.schedule(_examples(graph), exact=True)
         if scheduled.deciding:
             raise UnsupportedError("an input's values decide a shape, and a sketch has one shape")
-        main = [job.sketch for job in scheduled.jobs if not job.sketch.anchor.is_auxiliary]
+        main = [spec.sketch for spec in scheduled.specs if not spec.sketch.anchor.is_auxiliary]
         if len(main) > 1:
             raise UnsupportedError(main[1].refusal)
         return scheduled
@@ -107,7 +106,10 @@ class FusedKernel:
     def __init__(self, backend: OpenCLBackend, options: CompileOptions, scheduled: Schedule) -> None:
         graph = scheduled.graph
         working = [
-            store.tensor for job in scheduled.jobs if job.sketch.anchor.is_auxiliary for store in job.stores
+            store.tensor
+            for spec in scheduled.specs
+            if spec.sketch.anchor.is_auxiliary
+            for store in spec.stores
         ]
         working = [tensor for tensor in working if tensor not in scheduled.outputs]
         self.auxiliary = [
@@ -122,7 +124,7 @@ class FusedKernel:
         self._backend, self._outputs = backend, graph.outputs
         self._inputs = Ports("sketch", "input", (graph.tensors[name] for name in graph.inputs), sys.maxsize)
         self._executable: OpenCLExecutable = backend.prepare(ported, options)
-        compiled = self._executable.build(scheduled, best_known(backend.context, scheduled.jobs))
+        compiled = self._executable.build(scheduled, best_known(backend.context, scheduled.specs))
         self._plan = self._executable.sized(compiled, _examples(graph))
         assert self._plan is not None
         self.workloads = list(self._plan.outline.workloads)

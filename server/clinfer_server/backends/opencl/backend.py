@@ -1,6 +1,5 @@
 """The `opencl` backend."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
@@ -8,18 +7,15 @@ import pyopencl as cl
 
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
-from clinfer_server.backends.opencl.compiler.lowering import lower, winograd
+from clinfer_server.backends.opencl.compiler.lowering import lower
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Imported
-from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.discovery import select_device
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
-from clinfer_server.backends.opencl.targets.cpu.row_pruning import pick_rows_early
+from clinfer_server.backends.opencl.targets.choice import targets_for
 from clinfer_server.backends.protocol import CompileOptions
 from clinfer_server.graph import Graph, Node
-
-LEAST_BFLOAT16_WEIGHTS = 1 << 23
-"""bfloat16 has 8 bits. That moves large networks' outputs by under 1%, but compact ones' by several."""
 
 
 class OpenCLBackend:
@@ -34,26 +30,18 @@ class OpenCLBackend:
         max_bytes: int | None = None,
     ) -> None:
         self.device = select_device(device)
-        self.context = Context(self.device, cache_dir or platformdirs.user_cache_path("clinfer"), max_bytes)
+        self.context = DeviceContext(
+            self.device, cache_dir or platformdirs.user_cache_path("clinfer"), max_bytes
+        )
         self.statistics = self.context.statistics
-        self.target = self.device.target(portable=portable)
+        self.target = targets_for(self.device, portable=portable)[0]
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         return lower.refusal(node, graph, self.target)
 
     def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable:
-        is_reduced = options.precision == "fp16"
-        is_large = sum(array.size for array in graph.constants.values()) >= LEAST_BFLOAT16_WEIGHTS
-        target = replace(
-            self.target,
-            half_precision=is_reduced and not self.target.is_cpu,
-            bfloat16_products=is_reduced and is_large and self.target.bfloat16_products,
-            winograd=options.winograd,
-            spare_weights=winograd.spare_weights(graph),
-        )
-        if target.is_cpu and options.fusion:
-            graph = pick_rows_early(graph)
-        return OpenCLExecutable(self.context, graph, target, fusion=options.fusion)
+        target = self.target.for_network(graph, options)
+        return OpenCLExecutable(self.context, target.rewrite_graph(graph), target)
 
     def close(self) -> None:
         self.context.close()

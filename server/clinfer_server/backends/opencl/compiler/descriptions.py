@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from clinfer.descriptions import Workload
 from clinfer_server.backends.names import workload_name
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Job, Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.flops import flops
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Reduce, Tensor
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.schedule import Schedule
 from clinfer_server.graph import Node
 from clinfer_server.graph.structure import walk
@@ -46,31 +47,33 @@ class SizedWorkloads(Sequence[Workload]):
 
 
 def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Description]:
-    own = [list(dict.fromkeys(t.node for t in job.sketch.values if t.node)) for job in schedule.jobs]
+    own = [list(dict.fromkeys(t.node for t in spec.sketch.values if t.node)) for spec in schedule.specs]
     listed = {node for nodes in own for node in nodes}
     order = {node: position for position, node in enumerate(schedule.graph.nodes)}
     producers = {name: node for graph in walk(schedule.graph) for name, node in graph.producers.items()}
     results = dict(zip(schedule.outputs, schedule.graph.outputs, strict=True))
-    for job, kernel, nodes in zip(schedule.jobs, kernels, own, strict=True):
+    for spec, kernel, nodes in zip(schedule.specs, kernels, own, strict=True):
         name = workload_name(nodes[0].op if nodes else "Identity")
         names = [name for node in nodes for name in node.reads]
         names += (results[tensor] for tensor in kernel.tensors if tensor in results)
         groups = (nodes, list(_views(names, producers, listed)))
         every = [node for group in groups for node in sorted(group, key=lambda node: order.get(node, -1))]
         workload = Workload(name, "opencl", tuple(node.name for node in every), kernel.grid.method)
-        read = _read_in_part(job)
+        read = _read_in_part(spec)
         moved = sum(read.get(t, t.size) * schedule.stored_as(t).itemsize for t in kernel.tensors)
         yield Description(
             workload,
-            sum(map(flops, job.sketch.values)),
+            sum(map(flops, spec.sketch.values)),
             moved,
-            _suspects(job, workload) if kernel.fault else (),
+            _suspects(spec, workload) if kernel.fault else (),
         )
 
 
-def _suspects(job: Job, workload: Workload) -> Sequence[str]:
+def _suspects(spec: KernelSpec, workload: Workload) -> Sequence[str]:
     """The nodes that check an index, and not all that the kernel has fused."""
-    checking = (t for t in job.sketch.values if any(part.op == "checked" for part in ex.walk(*t.expressions)))
+    checking = (
+        t for t in spec.sketch.values if any(part.op == "checked" for part in ex.walk(*t.expressions))
+    )
     return (
         list(dict.fromkeys(t.node.name for t in checking if t.node))
         or list(workload.nodes)
@@ -87,11 +90,11 @@ def _views(names: list[str], producers: Mapping[str, Node], listed: set[Node]) -
             yield producer
 
 
-def _read_in_part(job: Job) -> dict[Tensor, Size]:
+def _read_in_part(spec: KernelSpec) -> dict[Tensor, Size]:
     """How many elements a plain kernel reads of each tensor that it only picks from, as a look-up does."""
-    if job.bands or not isinstance(job.sketch.anchor, Map | Reduce):
+    if spec.bands or not isinstance(spec.sketch.anchor, Map | Reduce):
         return {}
     counts: dict[Tensor, Size] = defaultdict(int)
-    for load in ex.loads_in(*job.sketch.values.values(), *(each.term for each in job.sketch.accumulations)):
+    for load in ex.loads_in(*spec.sketch.values.values(), *(each.term for each in spec.sketch.accumulations)):
         counts[load.tensor] += ix.count(load.variables)
     return {tensor: n for tensor, n in counts.items() if ix.evaluate(n) < ix.evaluate(tensor.size)}

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array, DType
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Job, Store
 from clinfer_server.backends.opencl.compiler.conditions import Conditions
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
@@ -21,16 +20,16 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Input,
     Join,
     Map,
-    Product,
-    Reduce,
+    Matmul,
     Tensor,
     Update,
+    computed,
     copy,
 )
 from clinfer_server.backends.opencl.compiler.lowering.lower import lower
-from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Sliced, Slicing, in_slices
-from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch, computed, fuse
-from clinfer_server.backends.opencl.compiler.passes.tile_fusion import in_bands
+from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Sliced, Slicing
+from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch, fuse
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec, Store
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.graph import Graph
@@ -45,7 +44,7 @@ class Schedule:
     graph: Graph
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    jobs: Sequence[Job]
+    specs: Sequence[KernelSpec]
     guards: Guards
     stored_as: Callable[[Tensor], DType]
     pieces: Sequence[Tensor] = ()
@@ -81,7 +80,6 @@ def schedule(
     target: Target,
     *,
     exact: bool,
-    fusion: bool,
     pinned: bool = False,
 ) -> Schedule:
     """The inputs' open sizes stay open unless `exact`, and sizes from their values unless `pinned`."""
@@ -93,12 +91,12 @@ def schedule(
     except NodeRefusedError as error:
         on_values = {size: is_negative for size, is_negative in guards.items() if depends_on_request(size)}
         raise Refused(error, Conditions(inputs, [x.dtype for x in inputs], on_values, request)) from error
-    sketches = fuse(outputs, enabled=fusion)
+    sketches = fuse(outputs, enabled=target.options.fusion)
     for tensor in (tensor for sketch in sketches for tensor in sketch.values):
         check_elements(ix.evaluate(tensor.size))
-    is_fixed = fusion and not request.open and all(isinstance(x.size, int) for x in inputs)
-    sketches, pieces, slicing = (
-        in_slices(sketches, inputs, outputs, target) if is_fixed and target.slices else Sliced(sketches)
+    is_fixed = target.options.fusion and not request.open and all(isinstance(x.size, int) for x in inputs)
+    sketches, pieces, slicing = (is_fixed and target.slice_batch(sketches, inputs, outputs)) or Sliced(
+        sketches
     )
     needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
     halves = _operands(sketches) - {*inputs, *pieces, *outputs} if target.half_precision else set()
@@ -106,10 +104,10 @@ def schedule(
     def stored_as(tensor: Tensor) -> DType:
         return ex.FLOAT16 if tensor in halves else tensor.dtype
 
-    jobs = [Job(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]
-    if target.is_cpu and target.bands and is_fixed:
-        jobs = in_bands(jobs, outputs)
-    return Schedule(graph, inputs, outputs, jobs, guards, stored_as, pieces, slicing, request)
+    specs = [KernelSpec(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]
+    if is_fixed:
+        specs = target.fuse_tiles(specs, outputs)
+    return Schedule(graph, inputs, outputs, specs, guards, stored_as, pieces, slicing, request)
 
 
 def _inputs(graph: Graph, examples: Sequence[Array], request: Request, exact: bool) -> list[Input]:
@@ -151,8 +149,8 @@ def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
 
     Sums along a residual path, scores before a softmax and the like keep their range and precision.
     """
-    anchors = (s.anchor for s in sketches if isinstance(s.anchor, Product | Map | Reduce) and s.anchor.method)
-    reads = (anchor.factors if isinstance(anchor, Product) else anchor.expressions for anchor in anchors)
+    anchors = (s.anchor for s in sketches if s.anchor.is_anchor)
+    reads = (anchor.factors if isinstance(anchor, Matmul) else anchor.expressions for anchor in anchors)
     sources = (load.tensor for expressions in reads for load in ex.loads_in(*expressions))
     return {s for s in sources if s.dtype == ex.FLOAT32 and not isinstance(s, Constant | Update)}
 
@@ -160,9 +158,9 @@ def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
 def _stores(sketch: KernelSketch, needed: set[Tensor]) -> list[Store]:
     stores = []
     for tensor, value in sketch.values.items():
-        if isinstance(tensor, Map) and tensor.home:
-            place = zip(sketch.places[tensor], tensor.home.offsets, strict=True)
-            stores.append(Store(tensor.home.tensor, tuple(i + offset for i, offset in place), value))
+        if isinstance(tensor, Map) and tensor.alias:
+            place = zip(sketch.places[tensor], tensor.alias.offsets, strict=True)
+            stores.append(Store(tensor.alias.tensor, tuple(i + offset for i, offset in place), value))
         elif tensor in needed and tensor in sketch.places:
             stores.append(Store(tensor, sketch.places[tensor], value))
     return stores

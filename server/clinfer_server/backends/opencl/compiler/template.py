@@ -152,7 +152,7 @@ class Template:
 
 def _in_place(schedule: Schedule) -> Iterator[tuple[int, int]]:
     """The inputs and outputs that can be one memory, which takes a lone kernel."""
-    for job in schedule.jobs if len(schedule.jobs) == 1 else ():
+    for spec in schedule.specs if len(schedule.specs) == 1 else ():
         for position, tensor in enumerate(schedule.inputs):
-            if job.may_overwrite(tensor):
-                yield position, schedule.outputs.index(job.stores[0].tensor)
+            if spec.may_overwrite(tensor):
+                yield position, schedule.outputs.index(spec.stores[0].tensor)

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.device import driver
-from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.protocol import HostTensor
 
 Transfer: TypeAlias = tuple[Callable[..., int], tuple[Any, ...]]
@@ -34,7 +34,7 @@ class Memory:
     def close(self) -> None:
         self._buffer = None
 
-    def at_least(self, context: Context, size: int) -> "Memory":
+    def at_least(self, context: DeviceContext, size: int) -> "Memory":
         """Itself, or else a new buffer that takes its place."""
         if size <= self.size:
             return self
@@ -42,7 +42,7 @@ class Memory:
         self.close()
         return larger
 
-    def at_most(self, context: Context, size: int) -> "Memory":
+    def at_most(self, context: DeviceContext, size: int) -> "Memory":
         """Itself, or else a new buffer that takes its place: an empty one, if others took the room first."""
         if self.size <= max(size, 1):
             return self
@@ -73,7 +73,7 @@ class Imported(Memory):
     and a device that shares the memory skips it.
     """
 
-    def __init__(self, context: Context, array: Array) -> None:
+    def __init__(self, context: DeviceContext, array: Array) -> None:
         super().__init__(context.wrap(array.reshape(-1).view("u1"), writable=array.flags.writeable))
         self.start, self.end = byte_bounds(array)
         self._address = c_void_p(self.start)
@@ -96,12 +96,12 @@ class Claims:
     OpenCL does not define a buffer that two queues use at once, nor two buffers over the same memory.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: DeviceContext) -> None:
         self._claimed: dict[Imported, object] = context.claimed
         self._own: list[Imported] = []
 
     def take(self, memory: Imported) -> bool:
-        """False if it has to be copied. Lanes claim before they look, so in a race one sees the other."""
+        """False if it has to be copied. Runs claim before they look, so in a race one sees the other."""
         if self._claimed.setdefault(memory, self) is not self:
             return False
         if memory in self._own:
@@ -121,7 +121,7 @@ class Claims:
 class Proxy:
     """Stands for one input or output. Pointing it elsewhere changes kernel arguments, and nothing else."""
 
-    def __init__(self, context: Context, info: TensorInfo) -> None:
+    def __init__(self, context: DeviceContext, info: TensorInfo) -> None:
         self._context, self._declared = context, info
         self._shape: tuple[int, ...] | None = None
         self.own: Memory | None = None

@@ -33,9 +33,13 @@ class _Buffer(cl.Buffer):
     """Unlike pyopencl's own, it can be referred to weakly."""
 
 
-class Context:
+class DeviceContext:
     def __init__(
-        self, device: Device, cache_dir: Path, max_bytes: int | None = None, sharing: "Context | None" = None
+        self,
+        device: Device,
+        cache_dir: Path,
+        max_bytes: int | None = None,
+        sharing: "DeviceContext | None" = None,
     ) -> None:
         """A context that is `sharing` another's has the same buffers, and programs and queues of its own."""
         self.device = device
@@ -55,7 +59,7 @@ class Context:
         self._programs = Programs(self.handle, device, cache_dir, self.statistics)
         self.build = self._programs.build
         self.tunings = DiskCache(cache_dir / "tunings", self._programs.scope)
-        self.inline = Context(device.inline, cache_dir, sharing=self) if device.inline else None
+        self.inline = DeviceContext(device.inline, cache_dir, sharing=self) if device.inline else None
 
     def queue(self, *, timed: bool = False) -> cl.CommandQueue:
         properties = cl.command_queue_properties.PROFILING_ENABLE if timed else 0

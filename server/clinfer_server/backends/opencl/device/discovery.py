@@ -1,19 +1,15 @@
-"""Finding OpenCL devices, choosing one, and reading what it can do."""
+"""Finding OpenCL devices, and choosing one."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import pyopencl as cl
 
 from clinfer.errors import NotFoundError
-from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.device import pocl
 
 _KINDS = {"gpu": cl.device_type.GPU, "accelerator": cl.device_type.ACCELERATOR, "cpu": cl.device_type.CPU}
-_LOCAL_MEMORY_SLACK = 128
-"""A driver may keep a few bytes before a kernel's aligned array."""
 _NO_DRIVER = (
     "no OpenCL device was found. Install your GPU's OpenCL driver, or PoCL to use the CPU"
     " (Debian and Ubuntu: apt install pocl-opencl-icd)"
@@ -38,34 +34,6 @@ class Device:
         if selector in _KINDS or selector.isdecimal():
             return selector in (self.kind, str(self.index))
         return selector in f"{self.platform} {self.name}".lower()
-
-    def target(self, *, portable: bool = False) -> Target:
-        """`portable` asks for the kernels that any GPU runs, whatever this device could do better."""
-        handle, extensions = self.handle, self.handle.extensions.split()
-        is_cpu = self.kind == "cpu" and not portable
-        takes_ptx = "cl_nv_device_attribute_query" in extensions and not portable
-        width = max(4, handle.native_vector_width_float) if is_cpu else 4
-        flags = _processor_flags() if is_cpu else set()
-        return Target(
-            is_cpu=is_cpu,
-            vector_width=width,
-            int8_products=width >= 8 and "avx2" in flags,
-            has_vnni={16: "avx512_vnni", 8: "avx_vnni"}.get(width) in flags,
-            bfloat16_products=width == 16 and "avx512_bf16" in flags,
-            compute_units=handle.max_compute_units,
-            max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
-            local_memory=handle.local_mem_size - _LOCAL_MEMORY_SLACK,
-            slices=not (is_cpu or handle.host_unified_memory),
-            has_float64="cl_khr_fp64" in extensions,
-            has_tensor_cores=takes_ptx and handle.compute_capability_major_nv >= 8,
-            has_warpgroups=takes_ptx and handle.compute_capability_major_nv == 9,
-        )
-
-
-def _processor_flags() -> set[str]:
-    """OpenCL says nothing of a CPU's instructions, and a CPU device is this machine's processor."""
-    with Path("/proc/cpuinfo").open() as lines:
-        return next((set(line.split()) for line in lines if line.startswith("flags")), set())
 
 
 def list_devices() -> list[Device]:

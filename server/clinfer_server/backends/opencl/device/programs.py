@@ -3,10 +3,12 @@
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 import pyopencl as cl
@@ -16,8 +18,10 @@ from clinfer_server.backends.opencl.device import driver, pocl
 from clinfer_server.backends.opencl.device.build_pool import Compilers, compile_error
 from clinfer_server.backends.opencl.device.discovery import Device
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
-from clinfer_server.backends.opencl.targets.nvidia import hopper
 from clinfer_server.backends.protocol import Progress
+
+Edit: TypeAlias = Callable[[str, bytes], bytes]
+"""A target's change to the binary that the driver made of a source."""
 
 
 @dataclass
@@ -40,13 +44,17 @@ class Programs:
         self._compilers = Compilers(device, self._options)
         self._in_use: WeakValueDictionary[str, cl.Program] = WeakValueDictionary()
 
-    def build(self, sources: Sequence[str], progress: Progress | None = None) -> list[cl.Program]:
+    def build(
+        self, sources: Sequence[str], progress: Progress | None = None, edit: Edit | None = None
+    ) -> list[cl.Program]:
         distinct = list(dict.fromkeys(sources))
         programs: dict[str, cl.Program] = {}
         report = progress or (lambda done, total: None)
         report(0, len(distinct))
         with ThreadPoolExecutor(self._compilers.count) as pool:  # the threads only wait for the compilers
-            for source, program in zip(distinct, pool.map(self._program, distinct), strict=True):
+            for source, program in zip(
+                distinct, pool.map(partial(self._program, edit), distinct), strict=True
+            ):
                 programs[source] = self._in_use[source] = program
                 report(len(programs), len(distinct))
         return [programs[source] for source in sources]
@@ -54,15 +62,15 @@ class Programs:
     def close(self) -> None:
         self._compilers.close()
 
-    def _program(self, source: str) -> cl.Program:
+    def _program(self, edit: Edit | None, source: str) -> cl.Program:
         if program := self._in_use.get(source) or self._from_disk(source):
             with self._counts.lock:
                 self._counts.cache_hits += 1
             return program
         started = time.perf_counter()
         binary = self._compilers.compile(source)
-        if hopper.MARK in source:
-            binary = hopper.unlocked(binary)
+        if edit and (edited := edit(source, binary)) is not binary:
+            binary = edited
             self._compilers.compile(binary)  # the driver caches what it assembles, so loading it is quick
         self._binaries.put(source, binary)
         program = self._load(binary)

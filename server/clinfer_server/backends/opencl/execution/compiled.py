@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from clinfer_server.backends.opencl.compiler.template import Dispatch, Dispatches, Template
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory
-from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.weights import WeightSet
-from clinfer_server.backends.opencl.launch.separate import Launcher, Launchers
+from clinfer_server.backends.opencl.launch.launcher import Launcher, Launchers
 from clinfer_server.backends.protocol import Outline
 
 
@@ -15,7 +15,7 @@ from clinfer_server.backends.protocol import Outline
 class Compiled:
     template: Template
     weights: WeightSet
-    context: Context
+    context: DeviceContext
     launchers: Launchers
 
 

@@ -1,4 +1,4 @@
-"""A queue with the memory for one run at a time. `Lane.run` is the end of the request path."""
+"""A queue with the memory for one run at a time. `ExecutionContext.run` is the end of the request path."""
 
 import mmap
 import threading
@@ -16,17 +16,17 @@ from clinfer.tensor_info import TensorInfo
 from clinfer_server.backends.opencl.compiler.template import ARENA, FAULTS, FIRST_PORT, UNIT
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Claims, Imported, Memory, Proxy, gather, transfer
-from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.spare_memory import NoRoomError
 from clinfer_server.backends.opencl.execution.compiled import Binding, Compiled, Sized
 from clinfer_server.backends.opencl.launch.overlap import Sections, Uploader
 from clinfer_server.backends.protocol import HostTensor, Result, Span
 
 
-class Lane:
-    def __init__(self, context: Context, ports: Sequence[TensorInfo]) -> None:
+class ExecutionContext:
+    def __init__(self, context: DeviceContext, ports: Sequence[TensorInfo]) -> None:
         self._context = context
-        self._queue_on = cache(Context.queue)
+        self._queue_on = cache(DeviceContext.queue)
         self.proxies = [Proxy(context, info) for info in ports]
         self._arena = Memory(context.allocate(0))
         self._faults = _Faults(context, 1)
@@ -162,13 +162,13 @@ class Lane:
         return binding
 
 
-class Lanes:
+class ContextPool:
     """Up to `count` lanes, made as they are needed."""
 
-    def __init__(self, count: int, make: Callable[[], Lane]) -> None:
+    def __init__(self, count: int, make: Callable[[], ExecutionContext]) -> None:
         self._make = make
-        self.made: list[Lane] = []
-        self._idle: list[Lane] = []
+        self.made: list[ExecutionContext] = []
+        self._idle: list[ExecutionContext] = []
         self._permits: SimpleQueue[None] = SimpleQueue()  # a semaphore takes ten times as long
         for _ in range(count):
             self._permits.put(None)
@@ -199,7 +199,7 @@ class Lanes:
 class _Faults:
     """A flag for each kernel that checks indices, in imported memory: each run reads them back."""
 
-    def __init__(self, context: Context, count: int) -> None:
+    def __init__(self, context: DeviceContext, count: int) -> None:
         self.flags = np.ndarray((count, UNIT), np.uint8, mmap.mmap(-1, count * UNIT))
         self.memory = Imported(context, self.flags)
         self.read = self.memory.read(self.flags)

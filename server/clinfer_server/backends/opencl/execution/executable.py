@@ -21,19 +21,15 @@ from clinfer_server.backends.opencl.compiler.ir.derived import snapshot
 from clinfer_server.backends.opencl.compiler.ir.index import Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
 from clinfer_server.backends.opencl.compiler.schedule import Refused, Schedule, schedule
-from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
-from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.compiled import Compiled, Sized
-from clinfer_server.backends.opencl.execution.context import Lane, Lanes
+from clinfer_server.backends.opencl.execution.context import ContextPool, ExecutionContext
 from clinfer_server.backends.opencl.execution.inline_imports import borrowed, new_output
 from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS, PlanCache
 from clinfer_server.backends.opencl.execution.tuning_cache import best_known
 from clinfer_server.backends.opencl.execution.weights import Weights
-from clinfer_server.backends.opencl.launch.overlap import Sections, steps_by_section
-from clinfer_server.backends.opencl.launch.separate import Launchers, build_separately
-from clinfer_server.backends.opencl.targets.cpu.persistent import MAX_BUFFERS, build_chain, is_brief
-from clinfer_server.backends.opencl.targets.nvidia.persistent import build_relay, is_launch_bound
+from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress, Result
 from clinfer_server.backends.turns import out_of_turn
 from clinfer_server.graph import Graph, release_pages
@@ -42,7 +38,7 @@ _STEPS_WORTH_COLLECTING = 32
 
 
 class OpenCLPlan:
-    def __init__(self, lanes: Lanes, sized: Sized, inputs: Sequence[Array]) -> None:
+    def __init__(self, lanes: ContextPool, sized: Sized, inputs: Sequence[Array]) -> None:
         self._lanes, self.sized = lanes, sized
         self.compiled, self.outline = sized.compiled, sized.outline
         self._outputs = [
@@ -82,15 +78,15 @@ class _Refusal(NamedTuple):
 
 
 class OpenCLExecutable:
-    def __init__(self, context: Context, graph: Graph, target: Target, *, fusion: bool) -> None:
-        self.context, self.graph, self.target, self._fusion = context, graph, target, fusion
+    def __init__(self, context: DeviceContext, graph: Graph, target: DeviceTarget) -> None:
+        self.context, self.graph, self.target = context, graph, target
         # A second lane lets one run's transfers overlap another's kernels.
         self.concurrency = 1 if context.device.handle.host_unified_memory else 2
         self._weights = Weights(context)
         self._refusals: deque[_Refusal] = deque(maxlen=MAX_PLANS)
         unknown = TensorInfo("", np.dtype(np.void), None)
         ports = [graph.tensors.get(name, unknown) for name in (*graph.inputs, *graph.outputs)]
-        self.lanes = Lanes(self.concurrency, partial(Lane, context, ports))
+        self.lanes = ContextPool(self.concurrency, partial(ExecutionContext, context, ports))
         self._plans = PlanCache(partial(_lay_out, self.lanes))
         self._lock = threading.Lock()
         self._uploading = threading.Lock()
@@ -102,7 +98,7 @@ class OpenCLExecutable:
 
     def outline(self, inputs: Sequence[Array]) -> Outline:
         scheduled = self.schedule(inputs, exact=True)
-        return Template(scheduled, best_known(self.context, scheduled.jobs)).lay_out({}).outline
+        return Template(scheduled, best_known(self.context, scheduled.specs)).lay_out({}).outline
 
     def plan(
         self, inputs: Sequence[Array], *, specialise: bool = False, progress: Progress | None = None
@@ -131,7 +127,7 @@ class OpenCLExecutable:
                 raise
 
     def schedule(self, inputs: Sequence[Array], *, exact: bool, pinned: bool = False) -> Schedule:
-        return schedule(self.graph, inputs, self.target, exact=exact, fusion=self._fusion, pinned=pinned)
+        return schedule(self.graph, inputs, self.target, exact=exact, pinned=pinned)
 
     def build(
         self,
@@ -148,22 +144,8 @@ class OpenCLExecutable:
             weights = self._weights.upload(constants, first_slot)
             release_pages(self.graph)
         slots = first_slot + len(weights.slabs)
-        if self.target.is_cpu and self.context.device.kind == "cpu" and slots <= MAX_BUFFERS:
-            is_inline = template.is_fixed and is_brief(template.lay_out({}).outline.workloads)
-            context = (is_inline and self.context.inline) or self.context
-            return Compiled(template, weights, context, build_chain(context, kernels, slots, progress))
-        may_relay = self.target.has_warpgroups and template.is_fixed and not for_timing
-        workloads = template.lay_out({}).outline.workloads if may_relay else ()
-
-        def launchers(steps: slice) -> Launchers:
-            own = self.context, kernels[steps], template.steps[steps]
-            is_last = steps.stop is None
-            is_relayed = may_relay and is_last and is_launch_bound(workloads[steps], self.target)
-            return (is_relayed and build_relay(*own, slots, progress)) or build_separately(*own, progress)
-
-        sections = list(map(launchers, steps_by_section(template.slicing)))
-        together = partial(Sections, template.slicing, sections) if template.slicing else sections[0]
-        return Compiled(template, weights, self.context, together)
+        built = self.target.build(self.context, template, kernels, slots, progress, for_timing=for_timing)
+        return Compiled(template, weights, *built)
 
     def sized(self, compiled: Compiled, inputs: Sequence[Array]) -> OpenCLPlan | None:
         values = compiled.template.conditions.match(inputs)
@@ -179,7 +161,7 @@ class OpenCLExecutable:
         self, inputs: Sequence[Array], progress: Progress | None, *, exact: bool, pinned: bool = False
     ) -> OpenCLPlan:
         scheduled = self.schedule(inputs, exact=exact, pinned=pinned)
-        compiled = self.build(scheduled, best_known(self.context, scheduled.jobs), progress)
+        compiled = self.build(scheduled, best_known(self.context, scheduled.specs), progress)
         del scheduled
         if len(compiled.template.steps) >= _STEPS_WORTH_COLLECTING:
             gc.collect()  # the IR is garbage now, and a request should not be the one to find that out
@@ -193,7 +175,7 @@ class OpenCLExecutable:
         return plans.find(inputs, exact=exact) or plan
 
 
-def _lay_out(lanes: Lanes, compiled: Compiled, values: Values, inputs: Sequence[Array]) -> OpenCLPlan:
+def _lay_out(lanes: ContextPool, compiled: Compiled, values: Values, inputs: Sequence[Array]) -> OpenCLPlan:
     layout = compiled.template.lay_out(values)
     dispatches = compiled.template.dispatches(layout, compiled.weights.locations)
     return OpenCLPlan(lanes, Sized(compiled, layout.outline, dispatches), inputs)

@@ -14,7 +14,7 @@ from clinfer.descriptions import Shape
 from clinfer.tensor_info import Array, DType
 from clinfer.wire.alignment import LARGE_BYTES, aligned_bytes
 from clinfer_server.backends.opencl.device.buffers import Imported
-from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.protocol import HostTensor
 
 
@@ -23,7 +23,7 @@ def new_output(shape: Shape, dtype: DType) -> Array:
 
 
 @contextmanager
-def borrowed(context: Context, tensors: Sequence[HostTensor]) -> Iterator[list[HostTensor]]:
+def borrowed(context: DeviceContext, tensors: Sequence[HostTensor]) -> Iterator[list[HostTensor]]:
     """The tensors, with those that are large and aligned imported until the block ends."""
     lent = [_imported(context, tensor) for tensor in tensors]
     try:
@@ -34,7 +34,7 @@ def borrowed(context: Context, tensors: Sequence[HostTensor]) -> Iterator[list[H
                 after.imported.close()
 
 
-def _imported(context: Context, tensor: HostTensor) -> HostTensor:
+def _imported(context: DeviceContext, tensor: HostTensor) -> HostTensor:
     array, imported, parts = tensor
     if not (imported or parts or array.nbytes < LARGE_BYTES or array.ctypes.data % context.device.alignment):
         with suppress(cl.Error):

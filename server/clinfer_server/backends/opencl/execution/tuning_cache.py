@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from clinfer_server.backends.opencl.compiler.codegen import generate
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Job, Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
 
 
 def identity(kernel: Kernel) -> str:
@@ -13,18 +14,18 @@ def identity(kernel: Kernel) -> str:
     return f"{kernel.name}{[ix.evaluate(size) for size in (kernel.grid.groups, *kernel.sizes)]}"
 
 
-def best_known(context: Context, jobs: Sequence[Job]) -> list[Kernel]:
-    return [recall(context, job, generate(job))[1] for job in jobs]
+def best_known(context: DeviceContext, specs: Sequence[KernelSpec]) -> list[Kernel]:
+    return [recall(context, spec, generate(spec))[1] for spec in specs]
 
 
-def remember(context: Context, default: Kernel, variant: int, winner: Kernel) -> None:
+def remember(context: DeviceContext, default: Kernel, variant: int, winner: Kernel) -> None:
     context.tunings.put(identity(default), f"{variant} {identity(winner)}".encode())
 
 
-def recall(context: Context, job: Job, default: Kernel) -> tuple[int, Kernel]:
+def recall(context: DeviceContext, spec: KernelSpec, default: Kernel) -> tuple[int, Kernel]:
     """The saved variant, if the generator still writes the very kernel that was checked and timed."""
     if default.grid.variants > 1 and (saved := context.tunings.get(identity(default))):
         number, _, winner = saved.decode().partition(" ")
-        if (variant := int(number)) and identity(kernel := generate(job, variant)) == winner:
+        if (variant := int(number)) and identity(kernel := generate(spec, variant)) == winner:
             return variant, kernel
     return 0, default

@@ -14,7 +14,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
 from clinfer_server.backends.opencl.compiler.template import UNIT, Location, units
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory
-from clinfer_server.backends.opencl.device.device_context import Context
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
 
 _MOST_THREADS = 4
 
@@ -27,7 +27,7 @@ class WeightSet(NamedTuple):
 
 
 class Weights:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: DeviceContext) -> None:
         self._context = context
         self._offsets: WeakKeyDictionary[Memory, dict[Hashable, int]] = WeakKeyDictionary()
         """Where each constant lies in each slab. A slab lasts as long as a template that reads it."""

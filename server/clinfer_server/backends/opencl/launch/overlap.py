@@ -13,8 +13,8 @@ from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Slicing
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Dispatch
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory, transfer
-from clinfer_server.backends.opencl.device.device_context import Context
-from clinfer_server.backends.opencl.launch.separate import Launcher, Launchers
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
+from clinfer_server.backends.opencl.launch.launcher import Launcher, Launchers
 from clinfer_server.backends.protocol import HostTensor
 
 
@@ -26,7 +26,7 @@ class Arrival(NamedTuple):
 class Uploader:
     """Each slice has a buffer of its own, since two queues may not use one at a time if either writes."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: DeviceContext) -> None:
         self._context, self._queue = context, context.queue()
         self.handle = driver.handle(self._queue)
         self.memories: list[Memory] = []

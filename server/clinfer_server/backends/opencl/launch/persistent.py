@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 
 from clinfer_server.backends.opencl.device import driver
-from clinfer_server.backends.opencl.device.device_context import Context, Program
+from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
 
 _TABLE, _COUNTERS, _FIRST, _LAST, _FIRST_BUFFER = range(5)
 
@@ -16,7 +16,7 @@ def buffer_parameters(count: int) -> str:
     return ", ".join(f"global char* buffer{i}" for i in range(count))
 
 
-def buffer_of(context: Context, numbers: Sequence[int]) -> cl.Buffer:
+def buffer_of(context: DeviceContext, numbers: Sequence[int]) -> cl.Buffer:
     return cl.Buffer(context.handle, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.array(numbers, np.uint32))
 
 

@@ -1,9 +1,9 @@
 """Running a template as one launch for each kernel, which every device can do."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import pyopencl as cl
 
@@ -11,34 +11,18 @@ from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, Step
 from clinfer_server.backends.opencl.device import driver
-from clinfer_server.backends.opencl.device.device_context import Context, Program
+from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
+from clinfer_server.backends.opencl.device.programs import Edit
+from clinfer_server.backends.opencl.launch.launcher import (
+    PREAMBLE,
+    Launchers,
+    enqueue_all,
+    enqueue_with_event,
+)
 from clinfer_server.backends.protocol import Progress
 
-PREAMBLE = """\
-#ifdef cl_khr_fp64
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
-#endif
-"""
 _PACK = 16
 _READY_SHAPES = 32
-
-
-class Launcher(Protocol):
-    """One lane's kernel objects for a template."""
-
-    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
-        """Take on a shape. Slots stay where they were pointed."""
-
-    def point(self, slot: int, buffer: cl.Buffer) -> None: ...
-
-    def enqueue(self) -> None: ...
-
-    def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
-        """An event for each step."""
-
-
-Launchers = Callable[[cl.CommandQueue], Launcher]
-"""Makes a launcher for a lane's queue."""
 
 
 def source_of(kernel: Kernel) -> str:
@@ -61,23 +45,15 @@ def source_of(kernel: Kernel) -> str:
 
 
 def build_separately(
-    context: Context, kernels: Sequence[Kernel], steps: Sequence[Step], progress: Progress | None
+    context: DeviceContext,
+    kernels: Sequence[Kernel],
+    steps: Sequence[Step],
+    progress: Progress | None,
+    edit: Edit | None = None,
 ) -> Launchers:
     return partial(
-        SeparateLaunches, context.build([source_of(kernel) for kernel in kernels], progress), steps
+        SeparateLaunches, context.build([source_of(kernel) for kernel in kernels], progress, edit), steps
     )
-
-
-def enqueue_all(launches: Sequence[tuple[Any, ...]]) -> None:
-    for arguments in launches:
-        if status := driver.enqueue_kernel(*arguments):
-            raise driver.failure(status, "launch a kernel")
-
-
-def enqueue_with_event(arguments: tuple[Any, ...]) -> cl.Event:
-    event = ctypes.c_void_p()
-    enqueue_all([(*arguments, ctypes.byref(event))])
-    return driver.adopted(event)
 
 
 class _Ready(NamedTuple):

@@ -53,7 +53,7 @@ class Tuner:
     def __init__(self, executable: OpenCLExecutable, inputs: Sequence[Array]) -> None:
         self._executable, self._inputs = executable, inputs
         self._schedule = executable.schedule(inputs, exact=True)
-        self.defaults = [generate(job) for job in self._schedule.jobs]
+        self.defaults = [generate(spec) for spec in self._schedule.specs]
 
     def tune(self, seconds: float, progress: Progress | None = None) -> list[Finding]:
         """Try variants for so long, the most promising first; then save the winners."""
@@ -81,16 +81,16 @@ class Tuner:
             if kernel.grid.variants > 1:
                 shared.setdefault(tuning_cache.identity(kernel), []).append(step)
         for steps in shared.values():
-            job, default = self._schedule.jobs[steps[0]], self.defaults[steps[0]]
-            saved, _ = tuning_cache.recall(self._executable.context, job, default)
+            spec, default = self._schedule.specs[steps[0]], self.defaults[steps[0]]
+            saved, _ = tuning_cache.recall(self._executable.context, spec, default)
             yield _Search(steps, sorted(range(1, default.grid.variants), key=lambda v: v != saved), saved)
 
     def _advance(self, search: _Search) -> None:
         started, variant = time.monotonic(), search.waiting.pop(0)
-        job, default = self._schedule.jobs[search.steps[0]], self.defaults[search.steps[0]]
+        spec, default = self._schedule.specs[search.steps[0]], self.defaults[search.steps[0]]
         try:
-            search.bench = search.bench or Bench(self._executable, self._schedule, job, default)
-            gain = search.bench.gain(generate(job, variant))
+            search.bench = search.bench or Bench(self._executable, self._schedule, spec, default)
+            gain = search.bench.gain(generate(spec, variant))
         except (DeviceError, InvalidArgumentError, ResourceExhaustedError) as error:
             log.debug("variant %d of %s does not run: %s", variant, default.name, error)
             gain = 0
@@ -104,7 +104,7 @@ class Tuner:
         winners = list(self.defaults)
         for search in searches:
             for step in search.steps if search.best else ():
-                winners[step] = generate(self._schedule.jobs[step], search.best)
+                winners[step] = generate(self._schedule.specs[step], search.best)
         timings = time_plans([default, self._plan(winners)], self._inputs)
         for search in searches:
             first, variants = search.steps[0], self.defaults[search.steps[0]].grid.variants

@@ -8,8 +8,9 @@ import numpy as np
 
 from clinfer.descriptions import Workload
 from clinfer.tensor_info import Array, DType
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Job, Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Input, Tensor
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.schedule import Schedule
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable, OpenCLPlan
 from clinfer_server.backends.protocol import HostTensor
@@ -50,15 +51,17 @@ def time_plans(plans: Sequence[OpenCLPlan], inputs: Sequence[Array]) -> list[Tim
 
 
 class Bench:
-    """One job as a network of its own, so that no later layer can hide a wrong result."""
+    """One spec as a network of its own, so that no later layer can hide a wrong result."""
 
-    def __init__(self, network: OpenCLExecutable, scheduled: Schedule, job: Job, default: Kernel) -> None:
-        reads = [tensor for tensor in job.sketch.inputs if not isinstance(tensor, Constant)]
-        writes = list(dict.fromkeys(store.tensor for store in job.stores))
+    def __init__(
+        self, network: OpenCLExecutable, scheduled: Schedule, spec: KernelSpec, default: Kernel
+    ) -> None:
+        reads = [tensor for tensor in spec.sketch.inputs if not isinstance(tensor, Constant)]
+        writes = list(dict.fromkeys(store.tensor for store in spec.stores))
         names = [tuple(f"port {tensor.serial}" for tensor in side) for side in (reads, writes)]
         graph = replace(scheduled.graph, inputs=names[0], outputs=names[1])
-        self._schedule = Schedule(graph, reads, writes, [job], scheduled.guards, scheduled.stored_as)
-        self._executable = OpenCLExecutable(network.context, graph, network.target, fusion=True)
+        self._schedule = Schedule(graph, reads, writes, [spec], scheduled.guards, scheduled.stored_as)
+        self._executable = OpenCLExecutable(network.context, graph, network.target)
         random = np.random.default_rng(0)
         self._inputs, self._others = (
             [_made_up(tensor, scheduled.stored_as(tensor), random) for tensor in reads] for _ in range(2)

@@ -8,7 +8,6 @@ import numpy as np
 from clinfer_server.backends.opencl.compiler.codegen.trigonometry import cos, sin, tan
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr, apply, by_reciprocal, where
-from clinfer_server.backends.opencl.compiler.target import Target
 
 _ROUNDER = 1.5 * 2**23
 """Adding it rounds to an integer, and leaves that integer in the low bits."""
@@ -94,9 +93,3 @@ def _unscaled(x: Expr) -> tuple[Expr, float]:
 def _logistic(exponent: Expr, height: float) -> Expr:
     """`height / (1 + 2**exponent)`."""
     return apply("half_recip", apply("half_exp2", exponent) * (1 / height) + 1 / height)
-
-
-def for_target(target: Target) -> Callable[[Expr], Expr | None]:
-    if target.is_cpu:
-        return in_plain_arithmetic
-    return to_half_precision if target.half_precision else to_full_precision

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from clinfer_server.backends.opencl.compiler.codegen.grid import over_device, overlapping
+from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.nest import Nest, vector_width, widest_vector
@@ -11,31 +11,24 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map
-from clinfer_server.backends.opencl.targets.cpu.transposes import write_transposing
-
-_ITEMS_PER_UNIT = 256
-"""With fewer work-items than this to each compute unit, a GPU prefers more of them to longer ones."""
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 
 
 def write_map(
     writer: KernelWriter, variant: int, revise: Callable[[Sequence[ex.Substituter]], None] | None = None
 ) -> Grid:
     """`revise` is given the places of each tile, before anything of it is stored."""
-    job, anchor = writer.job, writer.job.sketch.anchor
+    spec, anchor = writer.spec, writer.spec.sketch.anchor
     assert isinstance(anchor, Map)
     tile = {anchor.axes[axis]: length for axis, length in anchor.tile.items() if anchor.shape[axis] != 1}
-    items = ix.evaluate(anchor.size // job.target.vector_width // ix.product(tile.values()))
-    is_optional = bool(tile) and not job.target.is_cpu and anchor.method == "window"
-    if is_optional and (items < job.target.compute_units * _ITEMS_PER_UNIT) != bool(variant):
+    items = ix.evaluate(anchor.size // spec.target.hardware.vector_width // ix.product(tile.values()))
+    is_optional = bool(tile) and spec.target.heuristics.tunes_windows
+    if is_optional and (items < spec.target.busy_items) != bool(variant):
         tile = {}
-    nest = Nest(job, apart=tile)
-    # Instead of narrower vectors or a tail, a CPU's last vector moves back and repeats some results.
-    may_repeat = job.target.is_cpu and not any(map(job.may_overwrite, job.sketch.inputs))
-    if may_repeat and not (tile or revise) and (grid := write_transposing(writer, nest)):
-        return grid._replace(method=anchor.method)
+    nest = Nest(spec, apart=tile)
     across = next((axis for axis in reversed(nest.axes) if axis not in tile), Variable(1))
-    overlaps = may_repeat and isinstance(across.extent, int)
-    width = widest_vector(across, job.target) if overlaps else vector_width(across.extent, job.target)
+    overlaps = may_overlap(spec) and isinstance(across.extent, int)
+    width = widest_vector(across, spec.target) if overlaps else vector_width(across.extent, spec.target)
     steps = {**dict.fromkeys(nest.axes, 1), **tile, across: width}
     loops = {axis: Variable(ix.extent(ix.ceil_div(axis.extent, step))) for axis, step in steps.items()}
     origin = {axis: loop.index * steps[axis] for axis, loop in loops.items()}
@@ -48,7 +41,7 @@ def write_map(
         }
         if revise:
             revise(list(places.values()))
-        values = [at(job.sketch.values[anchor]) for at in places.values()] if tile else []
+        values = [at(spec.sketch.values[anchor]) for at in places.values()] if tile else []
         if all(map(_is_always_inside, ex.loads_in(*values))):
             for value in values:
                 writer.value(value)
@@ -59,7 +52,7 @@ def write_map(
     ) -> None:
         """Each step past the tile's first nests in the one before, so that it sees what that computed."""
         if len(at) == len(tile):
-            return writer.store_all(job.stores, places[at])
+            return writer.store_all(spec.stores, places[at])
         axis = list(tile)[len(at)]
 
         def write_from(offset: int) -> None:
@@ -72,11 +65,16 @@ def write_map(
 
         return write_from(0)
 
-    with over_device(writer, list(loops.values()), nest.work * int(ix.product(tile.values()))) as grid:
+    with writer.over_grid(list(loops.values()), nest.work * int(ix.product(tile.values()))) as grid:
         if overlaps:
             origin[across] = overlapping(writer, loops[across].index, width, across.extent)
         writer.each_lane(origin[across], width if overlaps else across.extent, width, write_lanes)
     return grid._replace(method=anchor.method, variants=1 + is_optional)
+
+
+def may_overlap(spec: KernelSpec) -> bool:
+    """Whether the last vector may move back and repeat some results, in place of a tail."""
+    return spec.target.heuristics.wide_tails and not any(map(spec.may_overwrite, spec.sketch.inputs))
 
 
 def _is_always_inside(load: ex.Expr) -> bool:

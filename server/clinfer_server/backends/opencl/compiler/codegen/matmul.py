@@ -6,22 +6,22 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import Kernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.compiler.ir.tensor import Product
+from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
 
 
-class Matrix:
+class MatmulKernel:
     """A product as `batches` matrices of `rows` by `columns`, each element a sum of `depth` terms."""
 
     def __init__(self, writer: KernelWriter) -> None:
-        product = writer.job.sketch.anchor
-        assert isinstance(product, Product)
-        self.writer, self.product, self.target = writer, product, writer.job.target
+        product = writer.spec.sketch.anchor
+        assert isinstance(product, Matmul)
+        self.writer, self.matmul, self.target = writer, product, writer.target
         self.batches, self.rows = ix.count(product.batch), ix.count(product.rows)
         self.columns, self.depth = ix.count(product.columns), ix.count(product.depth)
         self.batch = Variable(self.batches)
 
     def place(self, row: Size = 0, column: Size = 0) -> dict[Variable, Size]:
-        product = self.product
+        product = self.matmul
         return (
             ix.spread_over(self.batch.index, product.batch)
             | ix.spread_over(row, product.rows)
@@ -40,13 +40,13 @@ class Matrix:
 
         `sums(offset)` gives the results from that offset, at the writer's current width.
         """
-        writer, job = self.writer, self.writer.job
+        writer, spec = self.writer, self.writer.spec
 
         def write(lane: Size) -> None:
             at = ex.Substituter(self.place(row, column + lane))
-            writer.assume(at(job.sketch.values[self.product]), sums(writer.first_lane(lane)))
-            writer.store_all(job.stores, at)
+            writer.assume(at(spec.sketch.values[self.matmul]), sums(writer.first_lane(lane)))
+            writer.store_all(spec.stores, at)
 
-        pieces = (8, 4, 2, 1) if self.target.is_cpu else (1,)
+        pieces = (8, 4, 2, 1) if self.target.heuristics.wide_tails else (1,)
         piece = next(piece for piece in pieces if ix.is_multiple(self.columns, piece))
         writer.each_lane(column, self.columns, width, write, piece)

@@ -2,27 +2,27 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Job
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.target import Target
 
 
 class Nest:
     """Loops, with neighbours merged wherever every position runs straight through both."""
 
-    def __init__(self, job: Job, apart: Collection[Variable] = ()) -> None:
-        roots = [*(store.value for store in job.stores), *(each.term for each in job.sketch.accumulations)]
-        parts = [p for p in ex.walk(*roots) if p.op != "load" or p.tensor not in job.sketch.values]
+    def __init__(self, spec: KernelSpec, apart: Collection[Variable] = ()) -> None:
+        roots = [*(store.value for store in spec.stores), *(each.term for each in spec.sketch.accumulations)]
+        parts = [p for p in ex.walk(*roots) if p.op != "load" or p.tensor not in spec.sketch.values]
         self.work = len(parts)
-        positions = [*(store.address for store in job.stores), *positions_in(parts)]
-        self.axes, self.renaming = merged(job.sketch.axes, positions, apart)
-        self.reduced, renaming = merged(job.sketch.reduced, positions, apart)
+        positions = [*(store.address for store in spec.stores), *positions_in(parts)]
+        self.axes, self.renaming = merged(spec.sketch.axes, positions, apart)
+        self.reduced, renaming = merged(spec.sketch.reduced, positions, apart)
         self.renaming |= renaming
         # On a CPU, the loop that vectors run along should not be divided.
-        last = self.axes[-1] if self.axes and job.target.is_cpu and not self.reduced else None
+        last = self.axes[-1] if self.axes and spec.target.heuristics.wide_tails and not self.reduced else None
         if last and last not in apart and (halves := split(last, positions)):
             self.axes[-1:] = halves
             self.renaming[last] = ix.position(halves)
@@ -68,13 +68,13 @@ def split(loop: Variable, positions: Sequence[Size]) -> tuple[Variable, Variable
 
 def vector_width(extent: Size, target: Target) -> int:
     """A GPU takes only widths that divide the loop; a CPU also takes the widest that fits, with a tail."""
-    widths = [width for width in (16, 8, 4, 2) if width <= target.vector_width]
+    widths = [width for width in (16, 8, 4, 2) if width <= target.hardware.vector_width]
     even = next((width for width in widths if ix.is_multiple(extent, width)), 1)
-    if not target.is_cpu or 2 * even >= target.vector_width:
+    if not target.heuristics.wide_tails or 2 * even >= target.hardware.vector_width:
         return even
     return next((width for width in widths if not isinstance(extent, int) or width <= extent), 1)
 
 
 def widest_vector(loop: Variable, target: Target) -> int:
     """The widest that fits in a loop of a known length."""
-    return min(target.vector_width, 1 << int(loop.extent).bit_length() - 1)
+    return min(target.hardware.vector_width, 1 << int(loop.extent).bit_length() - 1)

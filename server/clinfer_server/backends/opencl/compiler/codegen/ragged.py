@@ -1,43 +1,27 @@
-"""Reductions whose number of terms is data, and differs from one result to the next."""
+"""The kernel of a ragged reduction: for each result, loops that stop at its own counts."""
 
 from contextlib import ExitStack
 
-from clinfer_server.backends.opencl.compiler.codegen.grid import over_device, overlapping
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Store
+from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.nest import vector_width, widest_vector
-from clinfer_server.backends.opencl.compiler.codegen.table import generator
 from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.compiler.ir.tensor import Axes, Combiner, Tensor, index_of
+from clinfer_server.backends.opencl.compiler.ir.ragged import RaggedReduce
+from clinfer_server.backends.opencl.compiler.ir.tensor import index_of
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Store
 
 _USUAL_TERMS = 4
 
 
-class RaggedReduce(Tensor):
-    """`term` combined over loops that each stop at their own `int32` count.
-
-    Vectors run along the last axis, on which no count may depend.
-    """
-
-    def __init__(self, axes: Axes, counts: dict[Variable, Expr], term: Expr, combiner: Combiner) -> None:
-        super().__init__((axis.extent for axis in axes), term.dtype)
-        self.axes, self.counts, self.term, self.combiner = axes, counts, term, combiner
-
-    @property
-    def expressions(self) -> tuple[Expr, ...]:
-        return self.term, *self.counts.values()
-
-
-@generator(RaggedReduce)
 def write_ragged(writer: KernelWriter, variant: int) -> Grid:
-    anchor, target = writer.job.sketch.anchor, writer.job.target
+    anchor, target = writer.spec.sketch.anchor, writer.target
     assert isinstance(anchor, RaggedReduce)
     (*outer, along), (combine, identity) = anchor.axes, anchor.combiner
-    overlaps = target.is_cpu and isinstance(along.extent, int)
+    overlaps = target.heuristics.wide_tails and isinstance(along.extent, int)
     width = widest_vector(along, target) if overlaps else vector_width(along.extent, target)
     chunk = Variable(ix.extent(ix.ceil_div(along.extent, width)))
 
@@ -56,7 +40,7 @@ def write_ragged(writer: KernelWriter, variant: int) -> Grid:
             writer.line(f"{total} = {writer.vector(combined)};")
         writer.store(Store(anchor, index_of(anchor.axes), writer.named(total, anchor.dtype)), at)
 
-    with over_device(writer, [outer[0], chunk, *outer[1:]], _USUAL_TERMS * anchor.operations) as grid:
+    with writer.over_grid([outer[0], chunk, *outer[1:]], _USUAL_TERMS * anchor.operations) as grid:
         start = overlapping(writer, chunk.index, width, along.extent) if overlaps else chunk.index * width
         writer.each_lane(start, width if overlaps else along.extent, width, write)
     return grid._replace(method="ragged")

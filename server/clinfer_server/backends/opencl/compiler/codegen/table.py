@@ -1,16 +1,32 @@
-"""The table of generators: for each class of anchor, the function that writes its kernel."""
+"""The generators that every target shares, by the class of anchor. A target adds or replaces some."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TypeAlias, TypeVar
 
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
-from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
+from clinfer_server.backends.opencl.compiler.codegen.maps import write_map
+from clinfer_server.backends.opencl.compiler.codegen.ragged import write_ragged
+from clinfer_server.backends.opencl.compiler.codegen.row_reduction import write_rows
+from clinfer_server.backends.opencl.compiler.codegen.updates import write_update
+from clinfer_server.backends.opencl.compiler.codegen.window_reduction import write_window
+from clinfer_server.backends.opencl.compiler.ir.ragged import RaggedReduce
+from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Reduce, Tensor, Update, Window
 
-Generator = Callable[[KernelWriter, int], Grid]
-"""It is given the number of a variant, and says how the kernel is launched."""
+W = TypeVar("W", bound=KernelWriter)
+Generators: TypeAlias = Mapping[type[Tensor], Callable[[W, int], Grid]]
+"""A generator writes a kernel's body in the variant of that number, and says how it is launched."""
 
-GENERATORS: dict[type[Tensor], Generator] = {}
+SHARED: Generators[KernelWriter] = {
+    Map: write_map,
+    RaggedReduce: write_ragged,
+    Reduce: write_rows,
+    Update: write_update,
+    Window: write_window,
+}
 
 
-def generator(anchor: type[Tensor]) -> Callable[[Generator], Generator]:
-    return lambda write: GENERATORS.setdefault(anchor, write)
+def write_body(writer: W, variant: int, own: Generators[W]) -> Grid:
+    sketch = writer.spec.sketch
+    kind = Reduce if type(sketch.anchor) is Map and sketch.accumulations else type(sketch.anchor)
+    return (own.get(kind) or SHARED[kind])(writer, variant)

@@ -1,23 +1,21 @@
 """Scatters and scans: each work-item takes some elements through every step, in order."""
 
-from clinfer_server.backends.opencl.compiler.codegen.grid import over_device
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Store
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.nest import merged, positions_in, vector_width
-from clinfer_server.backends.opencl.compiler.codegen.table import generator
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Update
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Store
 
 _LONGEST_RUN = 1024
 """How many neighbours a CPU takes through one step before the next, which then finds them in its cache."""
 _WORK_OF_A_STEP = 10
 
 
-@generator(Update)
 def write_update(writer: KernelWriter, variant: int) -> Grid:
-    update, target = writer.job.sketch.anchor, writer.job.target
+    update, target = writer.spec.sketch.anchor, writer.target
     assert isinstance(update, Update)
     step, time = update.step, Variable(ix.count(update.steps))
     address = update.address(step.index)
@@ -27,14 +25,19 @@ def write_update(writer: KernelWriter, variant: int) -> Grid:
     renaming |= ix.spread_over(time.index, update.steps)
     # Where neighbouring positions write neighbouring elements, they go through the steps together.
     is_side_by_side = loops and ix.stride_of(ix.substitute(address, renaming), loops[-1]) == 1
-    across = loops.pop() if is_side_by_side and step.condition is ex.TRUE and not step.is_bid else Variable(1)
+    across = (
+        loops.pop()
+        if is_side_by_side and step.condition is ex.TRUE and not step.is_atomic_max
+        else Variable(1)
+    )
     width = vector_width(across.extent, target)
     vectors = ix.extent(ix.ceil_div(across.extent, width))
     runs = max(
         ix.evaluate(across.extent) // _LONGEST_RUN,
-        ix.ceil_div(target.compute_units, ix.evaluate(ix.count(loops))),
+        ix.ceil_div(target.hardware.compute_units, ix.evaluate(ix.count(loops))),
     )
-    vector = Variable(ix.ceil_div(ix.evaluate(vectors), runs) if target.is_cpu else 1)
+    takes_runs = target.heuristics.items_per_unit == 1
+    vector = Variable(ix.ceil_div(ix.evaluate(vectors), runs) if takes_runs else 1)
     run = Variable(ix.extent(ix.ceil_div(vectors, vector.extent)))
     start = (run.index * vector.extent + vector.index) * width
 
@@ -42,19 +45,17 @@ def write_update(writer: KernelWriter, variant: int) -> Grid:
         moves = {across: start + lane}
         at = ex.Substituter(moves | {old: ix.substitute(new, moves) for old, new in renaming.items()})
         with writer.when(at(step.condition)):
-            if step.is_bid:
+            if step.is_atomic_max:
                 pointer = writer.destination(update, at.size(address))
                 writer.line(f"atomic_max({pointer}, {writer.value(at(step.value))});")
             else:
                 writer.store(Store(update, step.index, step.value), at)
 
     with (
-        over_device(
-            writer, [*loops, run], _WORK_OF_A_STEP * ix.evaluate(time.extent * vector.extent)
-        ) as grid,
+        writer.over_grid([*loops, run], _WORK_OF_A_STEP * ix.evaluate(time.extent * vector.extent)) as grid,
         writer.loop(time),
         writer.loop(vector),
-        writer.when(ex.within(start, across.extent) if target.is_cpu else ex.TRUE),
+        writer.when(ex.within(start, across.extent) if takes_runs else ex.TRUE),
     ):
         writer.each_lane(start, across.extent, width, write)
-    return grid._replace(method="serial")
+    return grid._replace(method="serial", slowdown=4)

@@ -6,11 +6,10 @@ channel's own rows.
 
 from contextlib import ExitStack
 
-from clinfer_server.backends.opencl.compiler.codegen.grid import over_device, overlapping
+from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.nest import widest_vector
-from clinfer_server.backends.opencl.compiler.codegen.table import generator
 from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
@@ -18,25 +17,23 @@ from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Window
 
 _LONGEST_ROW = 8
-_LONGEST_RUN = 8
 _MOST_UNROLLED_TAPS = 49
 
 
-@generator(Window)
 def write_window(writer: KernelWriter, variant: int) -> Grid:
-    window, target = writer.job.sketch.anchor, writer.job.target
+    window, target = writer.spec.sketch.anchor, writer.target
     assert isinstance(window, Window)
-    *outer, across, along = writer.job.sketch.axes
-    longest = (6 if target.vector_width == 8 else _LONGEST_ROW) >> variant
+    *outer, across, along = writer.spec.sketch.axes
+    longest = (6 if target.hardware.vector_width == 8 else _LONGEST_ROW) >> variant
     length = _row_length(ix.evaluate(across.extent), longest)
     is_known = isinstance(along.extent, int)
-    width = widest_vector(along, target) if is_known else target.vector_width
+    width = widest_vector(along, target) if is_known else target.hardware.vector_width
     tile = Variable(ix.extent(ix.ceil_div(across.extent, length)))
     chunk = Variable(ix.extent(ix.ceil_div(along.extent, width)))
     work = 2 * length * int(ix.count(window.reduced))
     # A few rows of results follow one another, while the inputs that they share are in the nearest cache.
     down = outer.pop() if len(outer) > 1 else Variable(1)
-    most = _LONGEST_RUN if target.is_cpu else 1
+    most = target.heuristics.window_rows
     run = Variable(next(n for n in range(most, 0, -1) if ix.is_multiple(down.extent, n)))
     runs = Variable(down.extent // run.extent)
 
@@ -51,12 +48,12 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
             with writer.block("else"), writer.loop(place := Variable(across.extent), writer.size(first)):
                 _write_row(writer, window, place.index, 1, lanes)
 
-    with over_device(writer, [*outer, runs, tile, chunk, run], work) as grid:
+    with writer.over_grid([*outer, runs, tile, chunk, run], work) as grid:
         writer.define(down, writer.size(runs.index * run.extent + run.index))
         first = overlapping(writer, tile.index, length, across.extent)
         start = overlapping(writer, chunk.index, width, along.extent)
         writer.each_lane(start, width if is_known else along.extent, width, write)
-    return grid._replace(method=window.method, variants=1 if target.is_cpu else 3)
+    return grid._replace(method=window.method, variants=3 if target.heuristics.tunes_windows else 1)
 
 
 def _row_length(outputs: int, most: int) -> int:
@@ -66,8 +63,8 @@ def _row_length(outputs: int, most: int) -> int:
 
 def _write_row(writer: KernelWriter, window: Window, first: Size, length: int, lanes: Size) -> None:
     """The window's rows are a loop. The taps of one row are unrolled, so that neighbours share loads."""
-    ((result, term, (combine, identity)),) = writer.job.sketch.accumulations
-    *_, across, along = writer.job.sketch.axes
+    ((result, term, (combine, identity)),) = writer.spec.sketch.accumulations
+    *_, across, along = writer.spec.sketch.axes
     # The taps that move as `across` does, if there are not too many, are those that neighbours share.
     loads = ex.loads_in(term)
     shared = (
@@ -95,4 +92,4 @@ def _write_row(writer: KernelWriter, window: Window, first: Size, length: int, l
     for total, place in zip(totals, places, strict=True):
         at = ex.Substituter(place)
         writer.assume(at(result), total)
-        writer.store_all(writer.job.stores, at)
+        writer.store_all(writer.spec.stores, at)

@@ -239,15 +239,6 @@ class Writer:
             return name
         return f"({c_type(expr.dtype, width)})({'-' * (expr.dtype == ex.BOOL)}{name})"
 
-    def picked(self, vectors: Sequence[str], picks: Sequence[tuple[int, int]], itemsize: int) -> str:
-        """For a CPU: a vector of components, each named by its vector's number and its place there."""
-        mask, width = c_type(np.dtype(f"u{itemsize}"), self.width), self.width
-        result, places = vectors[0], [place for _, place in picks]
-        for number, vector in enumerate(vectors[1:] or vectors, 1):
-            places = [width + p if n == number else old for old, (n, p) in zip(places, picks, strict=True)]
-            result, places = f"PICK({mask}, {result}, {vector}, {str(places)[1:-1]})", list(range(width))
-        return result
-
     def _expansion(self, expr: Expr) -> Expr | None:
         if expr.op == "choose":
             position, *options = expr.args

@@ -2,7 +2,7 @@
 
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size
-from clinfer_server.backends.opencl.compiler.ir.tensor import Product, Reduce, Tensor, Update
+from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul, Reduce, Tensor, Update
 from clinfer_server.backends.opencl.targets.cpu.packed_dot import PER_WORD
 from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention
 
@@ -11,10 +11,10 @@ def flops(tensor: Tensor) -> Size:
     if isinstance(tensor, Attention):
         scores = ix.count((*tensor.batch, *tensor.rows, *tensor.depth))
         return 2 * scores * (tensor.head.extent + tensor.columns[0].extent)
-    if isinstance(tensor, Product | Reduce):
-        loops = tensor.depth if isinstance(tensor, Product) else tensor.reduced
+    if isinstance(tensor, Matmul | Reduce):
+        loops = tensor.depth if isinstance(tensor, Matmul) else tensor.reduced
         each = (
-            2 * PER_WORD.get(tensor.words, 1) if isinstance(tensor, Product) else 1 + (tensor.operations > 0)
+            2 * PER_WORD.get(tensor.words, 1) if isinstance(tensor, Matmul) else 1 + (tensor.operations > 0)
         )
         return tensor.size * ix.count(loops) * each
     elements = ix.count((*tensor.parallel, *tensor.steps)) if isinstance(tensor, Update) else tensor.size

@@ -199,8 +199,8 @@ class _Folder(ex.Rewriter):
             return self(reduce(tensor.combiner.combine, terms))
         if isinstance(tensor, Join):
             for part in tensor.parts:
-                assert part.home
-                own = [i - ix.evaluate(offset) for i, offset in zip(index, part.home.offsets, strict=True)]
+                assert part.alias
+                own = [i - ix.evaluate(offset) for i, offset in zip(index, part.alias.offsets, strict=True)]
                 if all(0 <= i < int(size) for i, size in zip(own, part.shape, strict=True)):
                     return self(part.at(own))
         if isinstance(tensor, Update):

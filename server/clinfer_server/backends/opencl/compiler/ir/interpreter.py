@@ -101,8 +101,8 @@ class Interpreter:
         result = np.zeros(self._shape(tensor.shape), ex.working_type(tensor.dtype))
         if isinstance(tensor, Join):
             for part in tensor.parts:
-                assert part.home
-                ranges = zip(self._shape(part.home.offsets), self._shape(part.shape), strict=True)
+                assert part.alias
+                ranges = zip(self._shape(part.alias.offsets), self._shape(part.shape), strict=True)
                 result[tuple(slice(start, start + size) for start, size in ranges)] = self._tensor(part)
             return result
         assert isinstance(tensor, Update)
@@ -131,7 +131,7 @@ class Interpreter:
             address = ix.flatten([self._size(i, known) for i in step.index], result.shape)
             parts = np.asarray(address), self._value(step.value, known), self._value(step.condition, known)
             places, new, wanted = np.broadcast_arrays(*parts)
-            (np.maximum.at if step.is_bid else np.put)(result.reshape(-1), places[wanted], new[wanted])
+            (np.maximum.at if step.is_atomic_max else np.put)(result.reshape(-1), places[wanted], new[wanted])
         return result
 
 

@@ -1,6 +1,6 @@
 """The few kinds of tensor that every operator is lowered to.
 
-A View costs nothing: reading it is reading its definition. A Map, Reduce, Product or Update is computed
+A View costs nothing: reading it is reading its definition. A Map, Reduce, Matmul or Update is computed
 by a kernel, which it may share with its neighbours.
 """
 
@@ -42,6 +42,10 @@ class Tensor:
     """The node that it was made for."""
     is_auxiliary = False
     """It only prepares an operand for another tensor's kernel."""
+    is_anchor = False
+    """A Map or Reduce whose loops are tuned for itself, so that it never joins another tensor's kernel."""
+    method = ""
+    """How it is computed, for people to read."""
 
     def __init__(self, shape: Iterable[Size], dtype: DTypeLike) -> None:
         self.shape = tuple(map(ix.extent, shape))
@@ -141,7 +145,7 @@ class View(Defined):
         return ex.guarded(mask, self.at(index))
 
 
-class Home(NamedTuple):
+class Alias(NamedTuple):
     """A place inside another tensor, where a Map is stored."""
 
     tensor: Tensor
@@ -151,7 +155,7 @@ class Home(NamedTuple):
 class Map(Defined):
     """`tile` asks that one work-item computes so many neighbours on an axis, since they share work."""
 
-    home: Home | None = None
+    alias: Alias | None = None
 
     def __init__(
         self,
@@ -161,9 +165,11 @@ class Map(Defined):
         *,
         order: Order | None = None,
         tile: dict[int, int] | None = None,
+        is_anchor: bool = False,
         method: str = "",
     ) -> None:
         super().__init__(axes, expr, dtype)
+        self.is_anchor = is_anchor
         self.order = memory_order(axes, expr) if order is None else order
         self.tile = tile or {}
         self.method = method
@@ -177,8 +183,6 @@ class Combiner(NamedTuple):
 class Reduce(Defined):
     """`expr` combined over every value of `reduced`."""
 
-    method = ""
-
     def __init__(self, axes: Axes, reduced: Axes, expr: Expr, combiner: Combiner, dtype: DTypeLike) -> None:
         super().__init__(axes, expr, dtype)
         self.order = memory_order(axes, expr)
@@ -189,15 +193,17 @@ class Reduce(Defined):
 class Window(Reduce):
     """A reduction over a sliding window, in a kernel of its own where neighbours share their loads."""
 
+    is_anchor = True
     method = "window"
 
 
-class Product(Tensor):
+class Matmul(Tensor):
     """The sum of `a * b` over `depth`: a matrix product, whatever the indices of the two operands mean.
 
     Only `a` depends on `rows` and only `b` on `columns`; both may depend on `batch`.
     """
 
+    is_anchor = True
     words = ""
     """The kind of narrow numbers, if each step multiplies a 32-bit word of them."""
 
@@ -227,7 +233,7 @@ class Join(Tensor):
         self.parts = [part for part, _ in parts]
         self.order = max(self.parts, key=lambda part: ix.evaluate(part.size)).order
         for part, offsets in parts:
-            part.home = Home(self, offsets)
+            part.alias = Alias(self, offsets)
 
     @cached_property
     def sources(self) -> list[Tensor]:
@@ -241,7 +247,7 @@ class Step:
     index: Shape
     value: Expr
     condition: Expr = ex.TRUE
-    is_bid: bool = False
+    is_atomic_max: bool = False
     """The element keeps the greatest int32 that any work-item gives it, so positions may meet."""
 
 
@@ -265,7 +271,7 @@ class Update(Tensor):
         self.start = None if start is None else copy(start, order=tuple(range(start.rank)))
         super().__init__(shape, dtype)
         if self.start:
-            self.start.home = Home(self, (0,) * self.rank)
+            self.start.alias = Alias(self, (0,) * self.rank)
         self.parallel, self.steps = axes_of(parallel), axes_of(serial)
         self.step = step(self, index_of(self.parallel), index_of(self.steps))
 
@@ -341,3 +347,15 @@ def auxiliary(tensor: Tensor) -> Tensor:
 
 def reads_only_weights(expr: Expr) -> bool:
     return all(isinstance(load.tensor, Constant) for load in ex.loads_in(expr))
+
+
+def computed(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors that need a kernel, each after its sources."""
+    found: set[Tensor] = set()
+    pending = list(outputs)
+    while pending:
+        tensor = pending.pop()
+        if tensor not in found and tensor.size != 0 and not isinstance(tensor, Input | Constant):
+            found.add(tensor)
+            pending += tensor.sources
+    return sorted(found, key=lambda tensor: tensor.serial)

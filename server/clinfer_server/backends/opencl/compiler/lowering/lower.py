@@ -44,7 +44,7 @@ def _type_refusal(dtypes: Iterable[DType], target: Target) -> str | None:
     for dtype in dtypes:
         if dtype.char not in "?bBhHiIlLqQefd":
             return f"there are no OpenCL kernels for {dtype} tensors"
-        if dtype == ex.FLOAT64 and not target.has_float64:
+        if dtype == ex.FLOAT64 and not target.hardware.has_float64:
             return "the device has no float64 arithmetic (cl_khr_fp64)"
     return None
 

@@ -136,6 +136,8 @@ def with_padding(x: Tensor, window: Sequence[Slide], order: Order, padding: ex.O
     if order[-1] == 1 and ix.evaluate(x.shape[1]) < FEW_CHANNELS:  # so that a row of pixels is one loop
         ranges[-1] = (places[-1] * x.shape[1] + c, window[-1].size * x.shape[1])
     inside = reduce(Expr.__and__, itertools.starmap(ex.within, ranges))
-    copy = Map(axes, ex.guarded(inside, x[(n, c, *places)], padding), order=order, method="pack")
+    copy = Map(
+        axes, ex.guarded(inside, x[(n, c, *places)], padding), order=order, is_anchor=True, method="pack"
+    )
     sizes = zip(window, copy.shape[2:], strict=True)
     return auxiliary(copy), [replace(slide, size=size, before=0, after=0) for slide, size in sizes]

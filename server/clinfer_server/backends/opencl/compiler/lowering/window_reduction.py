@@ -32,8 +32,6 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
 from clinfer_server.backends.opencl.compiler.target import Target
 
 _MAX_UNROLLED_TAPS = 49
-_FEWEST_LOOPED_TAPS = 25
-_RESULTS_PER_UNIT = 256
 _NEIGHBOURS = 4
 
 
@@ -75,24 +73,28 @@ def over_window(
     terms = [term(index_of(axes), taps) for taps in itertools.product(*map(range, kernel))]
     expr = reduce(combiner(kind, terms[0].dtype).combine, terms)
     if ix.evaluate(channels) < _NEIGHBOURS:
-        return Map(axes, expr, dtype, method="window")
+        return Map(axes, expr, dtype, is_anchor=True, method="window")
     neighbours = next((n for n in (_NEIGHBOURS, 7, 5, 3) if ix.is_multiple(shape[-1], n)), _NEIGHBOURS)
     tile = {len(shape) - 1: neighbours} if overlapping else None
-    return Map(axes, expr, dtype, order=order, tile=tile, method="window")
+    return Map(axes, expr, dtype, order=order, tile=tile, is_anchor=True, method="window")
 
 
 def is_planar(x: Tensor, window: Sequence[Slide], target: Target) -> bool:
     """Whether a CPU's vectors had better run along the rows of each channel than across the channels."""
     axes, outputs = axes_of(x.shape), ix.evaluate(window[-1].outputs)
     is_long = outputs >= FEW_CHANNELS or outputs > ix.evaluate(x.shape[1])
-    return target.is_cpu and is_long and memory_order(axes, x[index_of(axes)])[-1] == x.rank - 1
+    return (
+        target.heuristics.planar_windows
+        and is_long
+        and memory_order(axes, x[index_of(axes)])[-1] == x.rank - 1
+    )
 
 
 def _suits_rows(shape: Shape, kernel: Sequence[int], target: Target) -> bool:
     """A GPU runs out of registers on a large unrolled window. With little work, it prefers one anyway."""
-    is_plenty = ix.evaluate(ix.product(shape)) >= _RESULTS_PER_UNIT * target.compute_units
-    is_large = math.prod(kernel) >= _FEWEST_LOOPED_TAPS
-    return target.is_cpu or (is_plenty and is_large)
+    heuristics, units = target.heuristics, target.hardware.compute_units
+    is_plenty = ix.evaluate(ix.product(shape)) >= heuristics.least_looped_results * units
+    return is_plenty and math.prod(kernel) >= heuristics.least_looped_taps
 
 
 def _row_by_row(

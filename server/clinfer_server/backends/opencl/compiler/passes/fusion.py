@@ -15,13 +15,12 @@ from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size, Substi
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Axes,
     Combiner,
-    Constant,
-    Input,
     Join,
     Map,
-    Product,
+    Matmul,
     Reduce,
     Tensor,
+    computed,
     index_of,
     memory_order,
 )
@@ -53,7 +52,7 @@ class KernelSketch:
         self.places: dict[Tensor, Shape] = {}
         """Where the loops are in each member, and in each other tensor that is read whole."""
         self.inputs = dict.fromkeys(anchor.sources)
-        if isinstance(anchor, Map | Reduce | Product):
+        if isinstance(anchor, Map | Reduce | Matmul):
             self.axes = tuple(anchor.axes[axis] for axis in anchor.order)
             self._take(anchor, {})
         else:
@@ -70,9 +69,9 @@ class KernelSketch:
         return None
 
     def _fit(self, tensor: Tensor) -> Substitution | str:
-        if not self.places or not isinstance(tensor, Map | Reduce) or _is_anchor(tensor):
+        if not self.places or not isinstance(tensor, Map | Reduce) or tensor.is_anchor:
             return "a kernel has one anchor, and this operator needs to be one"
-        if isinstance(tensor, Reduce) and (isinstance(self.anchor, Product) or _is_anchor(self.anchor)):
+        if isinstance(tensor, Reduce) and self.anchor.is_anchor:
             return "a reduction needs whole rows, and this kernel works on tiles"
         if len(self.values) >= MAX_MEMBERS or len({*self.inputs, *tensor.sources}) > MAX_ARGUMENTS:
             return "the kernel is full"
@@ -102,7 +101,7 @@ class KernelSketch:
         """Independent maps can share plain loops, as the two look-ups of an embedding sum do."""
         anchor = self.anchor
         return (
-            all(isinstance(each, Map) and not each.method for each in (anchor, tensor))
+            all(isinstance(each, Map) and not each.is_anchor for each in (anchor, tensor))
             and not self.accumulations
             and (tensor.shape, tensor.order) == (anchor.shape, anchor.order)
             and self.values.keys().isdisjoint(tensor.sources)
@@ -117,10 +116,10 @@ class KernelSketch:
             return "it reduces over other axes than the kernel does"
         return renaming
 
-    def _take(self, tensor: Map | Reduce | Product, renaming: Substitution) -> None:
+    def _take(self, tensor: Map | Reduce | Matmul, renaming: Substitution) -> None:
         self.places[tensor] = tuple(ix.substitute(i, renaming) for i in index_of(tensor.axes))
         result = tensor[self.places[tensor]]
-        if isinstance(tensor, Product):
+        if isinstance(tensor, Matmul):
             self.values[tensor] = result
             return
         rename = ex.Substituter(renaming)
@@ -138,10 +137,6 @@ class KernelSketch:
             self.axes = tuple(axis for axis in self.axes if axis not in reduced)
         self.values[tensor] = result
         self.accumulations.append(Accumulation(result, expr, tensor.combiner))
-
-
-def _is_anchor(tensor: Tensor) -> bool:
-    return isinstance(tensor, Map | Reduce) and bool(tensor.method)
 
 
 def _loops(tensor: Map | Reduce) -> Axes:
@@ -208,15 +203,3 @@ def _place(tensor: Tensor, candidates: Sequence[KernelSketch]) -> KernelSketch:
             return sketch
         refusals.append(refusal)
     return KernelSketch(tensor, next(iter(refusals), None))
-
-
-def computed(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that need a kernel, each after its sources."""
-    found: set[Tensor] = set()
-    pending = list(outputs)
-    while pending:
-        tensor = pending.pop()
-        if tensor not in found and tensor.size != 0 and not isinstance(tensor, Input | Constant):
-            found.add(tensor)
-            pending += tensor.sources
-    return sorted(found, key=lambda tensor: tensor.serial)

@@ -4,10 +4,9 @@ import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from clinfer_server.backends.opencl.compiler.codegen.grid import over_tasks, overlapping
+from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
-from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
-from clinfer_server.backends.opencl.compiler.codegen.matmul import Matrix
+from clinfer_server.backends.opencl.compiler.codegen.matmul import MatmulKernel
 from clinfer_server.backends.opencl.compiler.codegen.nest import positions_in, split
 from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
@@ -15,7 +14,9 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
-from clinfer_server.backends.opencl.compiler.lowering.contraction import panel_width, runs_straight
+from clinfer_server.backends.opencl.targets.cpu.grid import over_tasks
+from clinfer_server.backends.opencl.targets.cpu.matmul_lowering import panel_width, runs_straight
+from clinfer_server.backends.opencl.targets.cpu.writer import CpuWriter
 
 _CACHED_ELEMENTS = 1 << 16
 """How much of one operand stays in a core's cache while the other passes."""
@@ -29,16 +30,18 @@ _SHALLOW = 128
 """Up to this depth the epilogue's time shows, so a short one is unrolled."""
 
 
-def write_cpu_product(writer: KernelWriter, variant: int) -> Grid:
-    return _CpuProduct(writer, variant).write()
+def write_cpu_matmul(writer: CpuWriter, variant: int) -> Grid:
+    return _CpuMatmul(writer, variant).write()
 
 
-class _CpuProduct(Matrix):
-    def __init__(self, writer: KernelWriter, variant: int) -> None:
+class _CpuMatmul(MatmulKernel):
+    writer: CpuWriter
+
+    def __init__(self, writer: CpuWriter, variant: int) -> None:
         super().__init__(writer)
-        self.width = self.target.vector_width
+        self.width = self.target.hardware.vector_width
         self.vectors = panel_width(self.columns, self.target) // self.width
-        self.by_pairs = self.product.words == "int8" and not self.target.has_vnni
+        self.by_pairs = self.matmul.words == "int8" and "vnni" not in self.target.hardware.features
         self.heights = self._heights()
         self.height = self.heights[variant % len(self.heights)]
         self.tiles = ix.extent(ix.ceil_div(self.rows, self.height))
@@ -47,7 +50,7 @@ class _CpuProduct(Matrix):
     def _heights(self) -> list[int]:
         """Rows in a register tile, the best first. AVX2 has 16 vector registers, the others 32."""
         rows, row = ix.evaluate(self.rows), Variable(self.rows)
-        loads = ex.loads_in(ex.substitute(self.product.a, self.place(row=row.index)))
+        loads = ex.loads_in(ex.substitute(self.matmul.a, self.place(row=row.index)))
         # Rows that are not a fixed distance apart each take a register for their address.
         is_even = isinstance(self.rows, int) and all(
             isinstance(ix.stride_of(load.address, row), int) and load.mask is ex.TRUE for load in loads
@@ -72,12 +75,12 @@ class _CpuProduct(Matrix):
             first = overlapping(writer, tile, self.height, self.rows)
             sums = self._write_sums(first, column := self._first_column(), self._start_prefetching(member))
             self._write_epilogue(first, column, sums)
-        return grid._replace(method=self.product.method, variants=len(self.heights))
+        return grid._replace(method=self.matmul.method, variants=len(self.heights))
 
     def _first_column(self) -> Size:
         """Packed panels are padded. In a plain matrix the last one moves back instead."""
         span = self.vectors * self.width
-        if runs_straight(self.product.b, self.product.columns):
+        if runs_straight(self.matmul.b, self.matmul.columns):
             return overlapping(self.writer, self.panel.index, span, self.columns)
         return self.panel.index * span
 
@@ -87,7 +90,7 @@ class _CpuProduct(Matrix):
         if columns * depth <= _CACHED_ELEMENTS and columns <= rows * 4:
             return Variable(self.tiles), Variable(1)
         blocks = ix.ceil_div(self.tiles, max(_CACHED_ELEMENTS // depth, _LEAST_BLOCK) // self.height + 1)
-        cores = 1 if self.writer.is_banded else self.target.compute_units
+        cores = 1 if self.writer.spec.is_stage else self.target.hardware.compute_units
         if 2 * rows * (depth + columns) >= depth * columns * cores:
             blocks = ix.ceil_div(blocks, cores) * cores  # so that a core keeps its rows from layer to layer
         block = Variable(ix.extent(blocks))
@@ -95,12 +98,12 @@ class _CpuProduct(Matrix):
 
     def _start_prefetching(self, member: Variable) -> str | None:
         """The statement, for each step, by which the tiles of a block fetch the next panel of weights."""
-        loads = [load for load in ex.loads_in(self.product.b) if isinstance(load.tensor, Constant)]
+        loads = [load for load in ex.loads_in(self.matmul.b) if isinstance(load.tensor, Constant)]
         if not loads or member.extent == 1:
             return None
         weights = max(loads, key=lambda load: int(load.tensor.size))
         writer, span = self.writer, self.vectors * self.width
-        place = self.place(column=(self.panel.index + 1) * span) | dict.fromkeys(self.product.depth, 0)
+        place = self.place(column=(self.panel.index + 1) * span) | dict.fromkeys(self.matmul.depth, 0)
         panel = writer.pointer(weights.tensor, ix.substitute(weights.address, place))
         stride = ix.ceil_div(span * weights.tensor.dtype.itemsize, member.extent)
         share = writer.size(member.index * self.depth * stride)
@@ -108,7 +111,7 @@ class _CpuProduct(Matrix):
         return f"PREFETCH({ahead} += {writer.size(stride)});"
 
     def _write_sums(self, first: Size, first_column: Size, prefetch: str | None) -> list[str]:
-        writer, product = self.writer, self.product
+        writer, product = self.writer, self.matmul
         sums = [
             writer.let(c_type(product.dtype, self.width), "0", "sum")
             for _ in range(self.height * self.vectors)
@@ -133,7 +136,7 @@ class _CpuProduct(Matrix):
         return sums
 
     def _write_step(self, sums: Sequence[str], lefts: Sequence[Expr], rights: Sequence[Expr]) -> None:
-        writer, words = self.writer, self.product.words
+        writer, words = self.writer, self.matmul.words
         instruction = "PAIRS" if self.by_pairs else words.upper()
         vectors = [writer.vector(right) for right in rights]
         for i, left in enumerate(lefts):
@@ -144,9 +147,9 @@ class _CpuProduct(Matrix):
 
     def _write_epilogue(self, first: Size, first_column: Size, sums: Sequence[str]) -> None:
         """The sums pass through an array, so that the fused operators are written once, in a loop."""
-        writer, dtype = self.writer, self.product.dtype
+        writer, dtype = self.writer, self.matmul.dtype
         writer.line(f"const {c_type(dtype, self.width)} sums[] = {{{', '.join(sums)}}};")
-        is_short = len(list(ex.walk(*(store.value for store in writer.job.stores)))) <= _SHORT_EPILOGUE
+        is_short = len(list(ex.walk(*(store.value for store in writer.spec.stores)))) <= _SHORT_EPILOGUE
         if not is_short:
             writer.line("FREE_REGISTERS();")
         i, j = Variable(self.height), Variable(self.vectors)

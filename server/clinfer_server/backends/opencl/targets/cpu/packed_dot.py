@@ -29,13 +29,19 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
 )
 from clinfer_server.backends.opencl.compiler.ir.views import replaced
 from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, pack
-from clinfer_server.backends.opencl.compiler.target import Target
 
 PER_WORD = {"int8": 4, "bfloat16": 2}
 
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 _BFLOAT16 = tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
 _MOST_INT8_STEPS = (2**31 - 1) // 255**2
+
+
+class PackedDots(NamedTuple):
+    """Which packed dot products a network's kernels use."""
+
+    int8: bool = False
+    bfloat16: bool = False
 
 
 class Words(NamedTuple):
@@ -68,14 +74,14 @@ def centred(value: Expr, steps: Axes) -> Centred | None:
     return Centred(code.args[0], ex.cast(zero, code.args[0].dtype)) if is_code else None
 
 
-def in_words(a: Expr, b: Expr, outer: Axes, steps: Axes, target: Target) -> Words | None:
+def in_words(a: Expr, b: Expr, outer: Axes, steps: Axes, dots: PackedDots) -> Words | None:
     """The operands as words, if the device and they allow it. `outer` are the other axes of `b`."""
-    if target.int8_products and (left := centred(a, steps)) and (right := centred(b, steps)):
+    if dots.int8 and (left := centred(a, steps)) and (right := centred(b, steps)):
         is_short = ix.evaluate(ix.count(steps)) <= _MOST_INT8_STEPS
         is_plain = _are_plain(left.code, right.code, outer, steps) and left.code.mask is ex.TRUE
         if is_short and is_plain and (codes := _in_whole_words(left.code, steps[-1])) is not None:
             return _int8(left._replace(code=codes), right, outer, steps, a.dtype)
-    is_plain = target.bfloat16_products and a.dtype == ex.FLOAT32 and _are_plain(a, b, outer, steps)
+    is_plain = dots.bfloat16 and a.dtype == ex.FLOAT32 and _are_plain(a, b, outer, steps)
     if is_plain and _has_words(a, steps[-1], PER_WORD["bfloat16"]):
         weights = _derived(b, outer, steps, "bfloat16", lambda w: w.astype(_BFLOAT16).view(np.int32))
         operands = _by_word(_converted(a, _to_bfloat16), weights, outer, steps, "bfloat16")

@@ -14,14 +14,14 @@ from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch
 from clinfer_server.backends.opencl.device import driver
-from clinfer_server.backends.opencl.device.device_context import Context, Program
-from clinfer_server.backends.opencl.launch.persistent import TableKernel, buffer_of, buffer_parameters
-from clinfer_server.backends.opencl.launch.separate import (
+from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
+from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
     Launchers,
     enqueue_all,
     enqueue_with_event,
 )
+from clinfer_server.backends.opencl.launch.persistent import TableKernel, buffer_of, buffer_parameters
 from clinfer_server.backends.protocol import Progress
 
 MAX_BUFFERS = 120
@@ -32,7 +32,6 @@ _MOST_STEPS = 1 << 15
 _CHUNKS_PER_WORKER = 16
 # Costs are in operations; a core does about 100 of them in a nanosecond.
 _COST_OF_A_BYTE = 2
-_COST_OF_A_BYTE_WITHOUT_VECTORS = {"heap": 32, "serial": 8}
 _COST_OF_WAKING = 4_000_000
 _MOST_COST_INLINE = 12_000_000
 """Up to here, one core is done before the driver's threads have woken, shared the work and answered."""
@@ -48,27 +47,24 @@ class Link(NamedTuple):
     kernels: dict[str, int]
 
 
-def _cost(workload: Workload) -> int:
-    return (
-        workload.flops
-        + _COST_OF_A_BYTE_WITHOUT_VECTORS.get(workload.method, _COST_OF_A_BYTE) * workload.bytes
-    )
+def _costs(slowdowns: Sequence[int], workloads: Sequence[Workload]) -> list[int]:
+    pairs = zip(slowdowns, workloads, strict=True)
+    return [each.flops + _COST_OF_A_BYTE * slowdown * each.bytes for slowdown, each in pairs]
 
 
-def is_brief(workloads: Sequence[Workload]) -> bool:
-    return sum(map(_cost, workloads)) <= _MOST_COST_INLINE
+def is_brief(kernels: Sequence[Kernel], workloads: Sequence[Workload]) -> bool:
+    return sum(_costs([kernel.grid.slowdown for kernel in kernels], workloads)) <= _MOST_COST_INLINE
 
 
 def build_chain(
-    context: Context, kernels: Sequence[Kernel], slots: int, progress: Progress | None
+    context: DeviceContext, kernels: Sequence[Kernel], slots: int, progress: Progress | None
 ) -> Launchers:
     buffers = next(count for count in (12, 40, MAX_BUFFERS) if slots <= count)
     links = list(_links(kernels))
     sources = [_source({k.name: k for k in kernels[link.first : link.last]}, buffers) for link in links]
     numbers = [link.kernels[kernel.name] for link in links for kernel in kernels[link.first : link.last]]
-    return partial(
-        Chain, context, list(zip(links, context.build(sources, progress), strict=True)), numbers, buffers
-    )
+    programs = list(zip(links, context.build(sources, progress), strict=True))
+    return partial(Chain, context, programs, numbers, [kernel.grid.slowdown for kernel in kernels], buffers)
 
 
 def _links(kernels: Sequence[Kernel]) -> Iterator[Link]:
@@ -111,13 +107,15 @@ def _source(kernels: dict[str, Kernel], buffers: int) -> str:
 class Chain:
     def __init__(
         self,
-        context: Context,
+        context: DeviceContext,
         links: Sequence[tuple[Link, Program]],
         numbers: Sequence[int],
+        slowdowns: Sequence[int],
         buffers: int,
         queue: cl.CommandQueue,
     ) -> None:
         self._context, self._numbers, self._queue = context, numbers, queue
+        self._slowdowns = slowdowns
         self._workers = context.device.handle.max_compute_units
         counters = context.allocate((2 + self._workers) * UNIT)
         self._kernels = [(link, TableKernel(program, "chain", counters, buffers)) for link, program in links]
@@ -132,7 +130,7 @@ class Chain:
             rows += [number, dispatch.groups, chunks, 4 * len(dispatches) + len(arguments)]
             arguments += [*(part for location in dispatch.locations for part in location), *dispatch.sizes]
         table = buffer_of(self._context, [*rows, *arguments, 0])
-        self._costs = [_cost(workload) for workload in workloads]
+        self._costs = _costs(self._slowdowns, workloads)
         self._turns = []
         for link, kernel in self._kernels:
             kernel.follow(table)

@@ -1,15 +1,14 @@
 """The best few of each row on a CPU: a heap of the best so far, which most vectors of a long row pass by."""
 
-from clinfer_server.backends.opencl.compiler.codegen.grid import over_tasks
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
-from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
-from clinfer_server.backends.opencl.compiler.codegen.table import generator
 from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor, axes_of, index_of
+from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor, axes_of, index_of, view
+from clinfer_server.backends.opencl.targets.cpu.grid import over_tasks
+from clinfer_server.backends.opencl.targets.cpu.writer import CpuWriter
 
 _STEPS_FOR_A_WINNER = 100
 
@@ -27,9 +26,13 @@ class Selection(Tensor):
         return (self.key,)
 
 
-@generator(Selection)
-def write_selection(writer: KernelWriter, variant: int) -> Grid:
-    selection, width = writer.job.sketch.anchor, writer.job.target.vector_width
+def top_positions(keys: Tensor, count: Size) -> Tensor:
+    pairs = Selection(keys, count)
+    return view(pairs.shape[:-1], lambda i: pairs[(*i, 1)])
+
+
+def write_selection(writer: CpuWriter, variant: int) -> Grid:
+    selection, width = writer.spec.sketch.anchor, writer.target.hardware.vector_width
     assert isinstance(selection, Selection)
     *rows, along = selection.axes
     chunk, key_type = Variable(ix.extent(ix.ceil_div(along.extent, width))), c_type(selection.key.dtype)
@@ -54,4 +57,4 @@ def write_selection(writer: KernelWriter, variant: int) -> Grid:
         with writer.loop(chunk):
             writer.each_lane(start, along.extent, width, offer)
         writer.line(f"sort_heap({heap}, {count});")
-    return grid._replace(method="heap")
+    return grid._replace(method="heap", slowdown=16)

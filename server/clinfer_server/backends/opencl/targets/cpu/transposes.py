@@ -3,27 +3,40 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from clinfer_server.backends.opencl.compiler.codegen.grid import over_tasks, overlapping
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Store
-from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import MOST_SHUFFLED_STRIDE, KernelWriter
+from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
+from clinfer_server.backends.opencl.compiler.codegen.maps import may_overlap, write_map
 from clinfer_server.backends.opencl.compiler.codegen.nest import Nest, widest_vector
 from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
+from clinfer_server.backends.opencl.compiler.ir.tensor import Map
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Store
+from clinfer_server.backends.opencl.targets.cpu.grid import over_tasks
+from clinfer_server.backends.opencl.targets.cpu.writer import MOST_SHUFFLED_STRIDE, CpuWriter
 
 _MOST_INTERLEAVED = 3
 _LEAST_SIDE = 4
 
 
-def write_transposing(writer: KernelWriter, nest: Nest) -> Grid | None:
+def write_cpu_map(writer: CpuWriter, variant: int) -> Grid:
+    anchor = writer.spec.sketch.anchor
+    assert isinstance(anchor, Map)
+    is_tiled = any(anchor.shape[axis] != 1 for axis in anchor.tile)
+    if may_overlap(writer.spec) and not is_tiled and (grid := _write_transposing(writer, Nest(writer.spec))):
+        return grid._replace(method=anchor.method)
+    return write_map(writer, variant)
+
+
+def _write_transposing(writer: CpuWriter, nest: Nest) -> Grid | None:
     """Writes nothing, and gives None, if plain vectors along the last loop are as good."""
     if len(nest.axes) < 2 or not isinstance((across := nest.axes[-1]).extent, int):
         return None
     long = [axis for axis in nest.axes[:-1] if isinstance(axis.extent, int) and axis.extent >= _LEAST_SIDE]
     if across.extent <= _MOST_INTERLEAVED:
         return _write_interleaved(writer, nest) if nest.axes[-2] in long else None
-    at, stores = nest.at({}), writer.job.stores
+    at, stores = nest.at({}), writer.spec.stores
     loads = ex.loads_in(*(store.value for store in stores))
     for down in reversed(long):
 
@@ -41,7 +54,7 @@ def write_transposing(writer: KernelWriter, nest: Nest) -> Grid | None:
 
 @contextmanager
 def _over_tiles(
-    writer: KernelWriter, nest: Nest, sides: dict[Variable, int]
+    writer: CpuWriter, nest: Nest, sides: dict[Variable, int]
 ) -> Iterator[tuple[Grid, dict[Variable, Size]]]:
     """Gives where each tile starts. The last one on an axis moves back, and repeats some results."""
     tiles = {axis: Variable(ix.ceil_div(axis.extent, side)) for axis, side in sides.items()}
@@ -51,11 +64,11 @@ def _over_tiles(
 
 
 def _write_squares(
-    writer: KernelWriter, nest: Nest, down: Variable, loads: Sequence[ex.Expr], stores: Sequence[Store]
+    writer: CpuWriter, nest: Nest, down: Variable, loads: Sequence[ex.Expr], stores: Sequence[Store]
 ) -> Grid:
     """These loads and stores run `down`. Each is moved as a square of vectors, which is transposed."""
     across = nest.axes[-1]
-    side = min(widest_vector(axis, writer.job.target) for axis in (down, across))
+    side = min(widest_vector(axis, writer.target) for axis in (down, across))
 
     @contextmanager
     def each_vector(along: Variable, other: Variable) -> Iterator[tuple[str, ex.Substituter]]:
@@ -81,7 +94,7 @@ def _write_squares(
         with each_vector(across, down) as (row, at):
             for load, name in read.items():
                 writer.assume(at(load), f"{name}[{row}]")
-            writer.store_all((store for store in writer.job.stores if store not in written), at)
+            writer.store_all((store for store in writer.spec.stores if store not in written), at)
             for store, name in written.items():
                 writer.line(f"{name}[{row}] = {writer.vector(at(store.value))};")
         for store, name in written.items():
@@ -91,13 +104,13 @@ def _write_squares(
     return grid
 
 
-def _write_interleaved(writer: KernelWriter, nest: Nest) -> Grid:
+def _write_interleaved(writer: CpuWriter, nest: Nest) -> Grid:
     """The last loop is too short for vectors, as a pixel's colours are. So they run along the one before."""
     *_, along, short = nest.axes
-    width, count = widest_vector(along, writer.job.target), int(short.extent)
+    width, count = widest_vector(along, writer.target), int(short.extent)
     with _over_tiles(writer, nest, {along: width}) as (grid, start), writer.lanes(width) as lane:
         places = [nest.at({along: start[along] + lane, short: i}) for i in range(count)]
-        for store in writer.job.stores:
+        for store in writer.spec.stores:
             address = nest.at({}).size(store.address)
             if (ix.stride_of(address, along), ix.stride_of(address, short)) != (count, 1):
                 for at in places:

@@ -1,7 +1,7 @@
-"""How a crew multiplies staged tiles: in portable OpenCL C, or on NVIDIA's tensor cores.
+"""How a subgroup multiplies staged tiles: the interface, and the tile in portable OpenCL C.
 
-`left` and `right` point at the tiles. `lane` is the work-item's place in its crew, whose block of the result
-starts at `crew_row` and `crew_column`, and whose part of each line starts at chunk `crew_chunk`.
+`left` and `right` point at the tiles. `lane` is the work-item's place in its subgroup, whose block of the
+result starts at `subgroup_row` and `subgroup_column`. Its part of each line starts at chunk `subgroup_chunk`.
 """
 
 import itertools
@@ -9,14 +9,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from clinfer_server.backends.opencl.compiler.codegen.writer import Writer
-from clinfer_server.backends.opencl.targets.gpu.staging import SLICE_CHUNKS, Staging, Tile
+from clinfer_server.backends.opencl.targets.gpu.staging import SLICE_CHUNKS
 from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling
-from clinfer_server.backends.opencl.targets.nvidia.mma import Fragments
-from clinfer_server.backends.opencl.targets.nvidia.wgmma import STEP_CHUNKS, Warpgroup
 
 
 class Sums(NamedTuple):
-    """Neighbouring results that a work-item holds, and where they lie in its crew's block."""
+    """Neighbouring results that a work-item holds, and where they lie in its subgroup's block."""
 
     row: str
     column: str
@@ -31,9 +29,6 @@ class InnerTile:
         """Add one stage's products to the sums, or start to."""
         raise NotImplementedError
 
-    def prepare(self, right: str, lows: str) -> None:
-        """Work on a stage whose chunks have just landed, before the barrier that publishes them."""
-
     def settle(self) -> None:
         """Finish what `multiply` started."""
 
@@ -42,12 +37,12 @@ class InnerTile:
 
 
 class PortableTile(InnerTile):
-    """The crew is 4 by 8, and each work-item takes every fourth row and every eighth column."""
+    """The subgroup is 4 by 8, and each work-item takes every fourth row and every eighth column."""
 
     def __init__(self, writer: Writer, tiling: Tiling, type_name: str) -> None:
         super().__init__(writer, tiling)
         self._vector = f"{type_name}4"
-        self._rows, self._columns = range(0, tiling.crew_rows, 4), range(0, tiling.crew_columns, 8)
+        self._rows, self._columns = range(0, tiling.subgroup_rows, 4), range(0, tiling.subgroup_columns, 8)
         self._sums = {
             at: writer.let(type_name, "0", "sum") for at in itertools.product(self._rows, self._columns)
         }
@@ -55,11 +50,13 @@ class PortableTile(InnerTile):
     def multiply(self) -> None:
         writer, tiling = self.writer, self.tiling
         for chunk in range(SLICE_CHUNKS * tiling.slices):
-            places = {i: tiling.left.at("crew_row + lane / 8", "crew_chunk", i, chunk) for i in self._rows}
+            places = {
+                i: tiling.left.at("subgroup_row + lane / 8", "subgroup_chunk", i, chunk) for i in self._rows
+            }
             lefts = {i: self._read(f"left[{place}]") for i, place in places.items()}
             for j in self._columns:
                 right = self._read(
-                    f"right[{tiling.right.at('crew_column + lane % 8', 'crew_chunk', j, chunk)}]"
+                    f"right[{tiling.right.at('subgroup_column + lane % 8', 'subgroup_chunk', j, chunk)}]"
                 )
                 for part, (i, left) in itertools.product("xyzw", lefts.items()):
                     writer.line(f"{self._sums[i, j]} += {left}.{part} * {right}.{part};")
@@ -69,101 +66,3 @@ class PortableTile(InnerTile):
 
     def sums(self) -> Iterator[Sums]:
         return (Sums(f"lane / 8 + {i}", f"lane % 8 + {j}", [name]) for (i, j), name in self._sums.items())
-
-
-class WarpTile(InnerTile):
-    """Each warp multiplies 16x8 fragments by itself."""
-
-    def __init__(self, writer: Writer, tiling: Tiling, *, is_half: bool) -> None:
-        super().__init__(writer, tiling)
-        self.fragments = Fragments(writer, is_half=is_half)
-        columns = range(0, tiling.crew_columns, 8)
-        self.totals = {
-            i: {j: self.fragments.zeros() for j in columns} for i in range(0, tiling.crew_rows, 16)
-        }
-
-    def multiply(self) -> None:
-        tiling, fragments = self.tiling, self.fragments
-        for chunk in range(0, SLICE_CHUNKS * tiling.slices, SLICE_CHUNKS):
-            places = {
-                j: tiling.right.at("crew_column + lane % 8", "crew_chunk + lane / 8", j, chunk)
-                for j in self.totals[0]
-            }
-            rights = {j: fragments.parts(fragments.load(f"right + {place}")) for j, place in places.items()}
-            for i, totals in self.totals.items():
-                fragments.accumulate(totals, self._left(i, chunk), rights)
-
-    def _left(self, row: int, chunk: int) -> list[list[str]]:
-        places = (
-            self.tiling.left.at("crew_row + lane % 16", "crew_chunk + lane / 16", row, chunk + c)
-            for c in (0, 2)
-        )
-        return self.fragments.parts(
-            [name for place in places for name in self.fragments.load(f"left + {place}")]
-        )
-
-    def sums(self) -> Iterator[Sums]:
-        for i, totals in self.totals.items():
-            for (j, names), half in itertools.product(totals.items(), (0, 1)):
-                yield Sums(
-                    f"lane / 4 + {i + 8 * half}", f"lane % 4 * 2 + {j}", names[2 * half : 2 * half + 2]
-                )
-
-
-class WarpgroupTile(WarpTile):
-    """Four warps multiply together, straight from local memory, while they fetch.
-
-    For float32 the left operand is split in registers. Of the right one the tensor cores see the high part
-    by ignoring the low bits, and the rest is written beside it, at `lows`.
-    """
-
-    def __init__(self, writer: Writer, tiling: Tiling, staging: Staging, *, is_half: bool) -> None:
-        super().__init__(writer, tiling, is_half=is_half)
-        self._staging, self._is_half = staging, is_half
-        self._warpgroup = Warpgroup(writer, is_half=is_half)
-        self._totals = [name for names in self.totals[0].values() for name in names]
-        self._running = self._totals if is_half else [writer.let("float", "0", "sum") for _ in self._totals]
-
-    def multiply(self) -> None:
-        tiling, warpgroup = self.tiling, self._warpgroup
-        steps = range(0, SLICE_CHUNKS * tiling.slices, STEP_CHUNKS)
-
-        def left(chunk: int) -> str:
-            return warpgroup.operand("left", tiling.left, "crew_row / 64 * 64", f"crew_chunk + {chunk}")
-
-        def right(pointer: str, chunk: int) -> str:
-            return warpgroup.operand(pointer, tiling.right, "crew_column", f"crew_chunk + {chunk}")
-
-        products: list[tuple[str | list[str], str]]
-        if self._is_half:
-            products = [(left(c), right("right", c)) for c in steps]
-        else:
-            slices = [self._left(0, chunk) for chunk in steps[::2]]
-            high, low = ([name for parts in slices for name in parts[part]] for part in (0, 1))
-            pairs = ((low, "right"), (high, "lows"), (high, "right"))
-            products = [
-                (part[2 * c : 2 * c + 4], right(pointer, c)) for part, pointer in pairs for c in steps
-            ]
-        warpgroup.begin(self._running)
-        for position, factors in enumerate(products):
-            warpgroup.multiply_add(self._running, *factors, keeps_sum=self._is_half or position > 0)
-        warpgroup.commit()
-
-    def prepare(self, right: str, lows: str) -> None:
-        if not self._is_half:
-            write_low_parts(self.writer, self._staging, self.tiling.right, right, lows)
-        self._warpgroup.see_local_memory()
-
-    def settle(self) -> None:
-        self._warpgroup.wait(self._running)
-        for total, running in () if self._is_half else zip(self._totals, self._running, strict=True):
-            self.writer.line(f"{total} += {running};")
-
-
-def write_low_parts(writer: Writer, staging: Staging, tile: Tile, right: str, lows: str) -> None:
-    """What TF32 leaves of the chunks that this work-item fetched."""
-    for _, _, place, exists in staging.shares(tile):
-        with writer.when(exists):
-            bits = writer.let("const uint4", f"({right})[{place}]")
-            rounded_rest = f"as_uint4(as_float4({bits}) - as_float4({bits} & 0xffffe000)) + 0x1000"
-            writer.line(f"({lows})[{place}] = {rounded_rest};")

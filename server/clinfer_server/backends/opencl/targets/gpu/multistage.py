@@ -6,38 +6,29 @@ Every work-item stages operands through local memory, a few steps ahead of their
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.compiler.codegen.grid import decode
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
-from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.targets.gpu.inner_tile import (
-    InnerTile,
-    PortableTile,
-    WarpgroupTile,
-    WarpTile,
-)
+from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile, PortableTile
 from clinfer_server.backends.opencl.targets.gpu.staging import BARRIER, CHUNK_BYTES, SLICE_CHUNKS
-from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import TiledMatrix
-from clinfer_server.backends.opencl.targets.gpu.tilings import CREW, Tiling
+from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import TiledMatmul
+from clinfer_server.backends.opencl.targets.gpu.tilings import SUBGROUP, Tiling
+from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 
 _ROW_PADDING = 8
 """Spreads the rows of results over local memory's banks."""
 
 
-class LockstepProduct(TiledMatrix):
-    def __init__(
-        self, writer: KernelWriter, tiling: Tiling, staged_type: DType, *, on_tensor_cores: bool
-    ) -> None:
+class MultistageMatmul(TiledMatmul):
+    def __init__(self, writer: GpuWriter, tiling: Tiling, staged_type: DType) -> None:
         super().__init__(writer, tiling, staged_type, tiling.group_size)
-        self.type_name = c_type(self.product.dtype)
-        self.on_tensor_cores, self.is_half = on_tensor_cores, staged_type == ex.FLOAT16
-        self.is_split = on_tensor_cores and not self.is_half
+        self.type_name = c_type(self.matmul.dtype)
         # The results take the staged tiles' place, in several passes if they are larger.
         self.pitch = tiling.columns + _ROW_PADDING
         self.staged = tiling.staged_chunks(staged_type.itemsize)
         row_chunks = tiling.splits * self.pitch * 4 // CHUNK_BYTES
-        room = max(self.staged, self.target.local_memory // CHUNK_BYTES)
+        room = max(self.staged, self.target.hardware.local_memory // CHUNK_BYTES)
         self.pass_rows = min(tiling.rows, 1 << (room // row_chunks).bit_length() - 1)
         self.result_chunks = self.pass_rows * row_chunks
 
@@ -45,12 +36,12 @@ class LockstepProduct(TiledMatrix):
         writer, tiling = self.writer, self.tiling
         writer.local_bytes = max(self.staged, self.result_chunks) * CHUNK_BYTES
         decode(writer, "group", self.loops)
-        down, across = tiling.rows // tiling.crew_rows, tiling.columns // tiling.crew_columns
-        writer.line(f"const uint lane = item % {CREW}, crew = item / {CREW};")
-        writer.line(f"const uint crew_row = crew % {down} * {tiling.crew_rows};")
-        writer.line(f"const uint crew_column = crew / {down} % {across} * {tiling.crew_columns};")
-        writer.line(f"const uint split = crew / {down * across} % {tiling.splits};")
-        writer.line(f"const uint crew_chunk = split * {tiling.slices * SLICE_CHUNKS};")
+        down, across = tiling.rows // tiling.subgroup_rows, tiling.columns // tiling.subgroup_columns
+        writer.line(f"const uint lane = item % {SUBGROUP}, subgroup = item / {SUBGROUP};")
+        writer.line(f"const uint subgroup_row = subgroup % {down} * {tiling.subgroup_rows};")
+        writer.line(f"const uint subgroup_column = subgroup / {down} % {across} * {tiling.subgroup_columns};")
+        writer.line(f"const uint split = subgroup / {down * across} % {tiling.splits};")
+        writer.line(f"const uint subgroup_chunk = split * {tiling.slices * SLICE_CHUNKS};")
         inner = self._inner_tile()
         self._write_steps(inner)
         with writer.loop(part := Variable(tiling.rows // self.pass_rows), unroll=1):
@@ -61,12 +52,17 @@ class LockstepProduct(TiledMatrix):
         return Grid(ix.count(self.loops), tiling.group_size)
 
     def _inner_tile(self) -> InnerTile:
-        writer, tiling = self.writer, self.tiling
-        if not self.on_tensor_cores:
-            return PortableTile(writer, tiling, self.type_name)
-        if not tiling.on_warpgroups:
-            return WarpTile(writer, tiling, is_half=self.is_half)
-        return WarpgroupTile(writer, tiling, self.staging, is_half=self.is_half)
+        return PortableTile(self.writer, self.tiling, self.type_name)
+
+    def _stage(self, step: str) -> str:
+        return f"shared + ({step}) % {self.tiling.stages} * {self.tiling.stage_size}"
+
+    def _prepare(self, inner: InnerTile, step: str) -> None:
+        """Work on a step's stage once its chunks have landed, before the barrier that publishes them."""
+
+    def _point_at_operands(self) -> None:
+        self.writer.line(f"local const uint4* left = {self._stage('step')};")
+        self.writer.line(f"local const uint4* right = left + {self.tiling.left.size};")
 
     def _write_steps(self, inner: InnerTile) -> None:
         """Steps past the depth fetch zeros, which keeps branches out of the loop."""
@@ -74,42 +70,32 @@ class LockstepProduct(TiledMatrix):
         is_resident = isinstance(steps, int) and steps <= tiling.stages
         lead = int(steps) if is_resident else tiling.stages - 1
 
-        def stage(step: str) -> str:
-            return f"shared + ({step}) % {tiling.stages} * {tiling.stage_size}"
-
-        def lows(step: str) -> str:
-            return f"shared + {tiling.stages * tiling.stage_size} + ({step}) % 2 * {tiling.right.size}"
-
         def publish(step: str) -> None:
             self.staging.wait(lead - 1)
-            inner.prepare(f"{stage(step)} + {tiling.left.size}", lows(step))
+            self._prepare(inner, step)
 
         with (
             writer.loop(early := Variable(lead), unroll=1),
-            self.fetching(early.index, stage(writer.size(early.index))),
+            self.fetching(early.index, self._stage(writer.size(early.index))),
         ):
             pass
         publish("0")
         writer.line(BARRIER)
         with writer.loop(step := Variable(steps), unroll=1):
             writer.line(f"const uint step = {writer.size(step.index)};")
-            writer.line(f"local const uint4* left = {stage('step')};")
-            writer.line(f"local const uint4* right = left + {tiling.left.size};")
-            if self.is_split and tiling.on_warpgroups:
-                writer.line(f"local const uint4* lows = {lows('step')};")
+            self._point_at_operands()
             with (
                 self.staging.fetching()
                 if is_resident
-                else self.fetching(step.index + lead, stage(f"step + {lead}"))
+                else self.fetching(step.index + lead, self._stage(f"step + {lead}"))
             ):
                 inner.multiply()
             if steps != 1:
                 publish("step + 1")
             inner.settle()
             writer.line(BARRIER)
-        if self.target.has_tensor_cores and not is_resident:
-            self.staging.wait(0)
-            writer.line(BARRIER)
+        if not is_resident:
+            self.staging.drain()
 
     def _row(self, line: Size) -> Size:
         return self.clamped(self.row_tile.index * self.tiling.rows + line, self.rows)
@@ -122,35 +108,21 @@ class LockstepProduct(TiledMatrix):
         writer = self.writer
         writer.line(f"local {self.type_name}* results = (local {self.type_name}*)shared;")
         for row, column, names in inner.sums():
-            line = f"crew_row + {row} - {writer.size(top)}"
-            place = f"results + (split * {self.pass_rows} + {line}) * {self.pitch} + crew_column + {column}"
+            line = f"subgroup_row + {row} - {writer.size(top)}"
+            place = (
+                f"results + (split * {self.pass_rows} + {line}) * {self.pitch} + subgroup_column + {column}"
+            )
             in_pass = f"if ({line} < {self.pass_rows}) " * (self.pass_rows < self.tiling.rows)
-            vector = c_type(self.product.dtype, len(names))
+            vector = c_type(self.matmul.dtype, len(names))
             writer.line(f"{in_pass}*(local {vector}*)({place}) = ({vector})({', '.join(names)});")
-        if not self.is_split:
-            writer.line(BARRIER)
-            return
-        total = writer.let("const float", " + ".join(name for sums in inner.sums() for name in sums.names))
-        inputs = f'"f"({total}), "r"(barrier_id), "r"({self.tiling.group_size})'
-        vote = "{ .reg .pred p; setp.nan.f32 p, %1, %1; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
-        writer.line(f'uint has_nan; __asm__ volatile("{vote}" : "=r"(has_nan) : {inputs} : "memory");')
-        with writer.block("if (has_nan)"):
-            self._repair(top)
-            writer.line(BARRIER)
+        self._publish_results(inner, top)
 
-    def _repair(self, top: Size) -> None:
-        writer, tiling = self.writer, self.tiling
-        position = Variable(self.pass_rows * tiling.columns)
-        line, column = ix.unflatten(position.index, (self.pass_rows, tiling.columns))
-        with writer.loop(position, "item", step=tiling.group_size, unroll=1):
-            first, *others = self._splits(line, column, 1)
-            with writer.block(f"if (isnan({' + '.join([first, *others])}))"):
-                total = self.plain_sum(self._row(top + line), self._column(column))
-                writer.line(" ".join([f"{first} = {total};", *(f"{other} = 0;" for other in others)]))
+    def _publish_results(self, inner: InnerTile, top: Size) -> None:
+        self.writer.line(BARRIER)
 
     def _splits(self, line: Size, column: Size, width: int) -> list[str]:
         start = self.writer.size(line * self.pitch + column)
-        vector, distance = c_type(self.product.dtype, width), self.pass_rows * self.pitch
+        vector, distance = c_type(self.matmul.dtype, width), self.pass_rows * self.pitch
         return [
             f"*(local {vector}*)(results + {start} + {split * distance})"
             for split in range(self.tiling.splits)
@@ -158,7 +130,7 @@ class LockstepProduct(TiledMatrix):
 
     def _write_results(self, top: Size) -> None:
         """Past the last row, a work-item writes that row again: without a branch, loads can run ahead."""
-        writer, tiling, width = self.writer, self.tiling, self.target.vector_width
+        writer, tiling, width = self.writer, self.tiling, self.target.hardware.vector_width
         vectors = self.pass_rows * tiling.columns // width
         turn = Variable(-(-vectors // tiling.group_size))
         position = turn.index * tiling.group_size + writer.variable(tiling.group_size, "item")
@@ -167,7 +139,7 @@ class LockstepProduct(TiledMatrix):
 
         def results(offset: Size) -> str:
             parts = self._splits(row - first, across + offset, writer.width)
-            return writer.let(c_type(self.product.dtype, writer.width), " + ".join(parts), "sum")
+            return writer.let(c_type(self.matmul.dtype, writer.width), " + ".join(parts), "sum")
 
         first = self.row_tile.index * tiling.rows + top
         with (

@@ -3,29 +3,33 @@
 from contextlib import AbstractContextManager
 
 from clinfer.tensor_info import DType
-from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
-from clinfer_server.backends.opencl.compiler.codegen.matmul import Matrix
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
+from clinfer_server.backends.opencl.compiler.codegen.matmul import MatmulKernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.targets.gpu.staging import Fetch, Staging
+from clinfer_server.backends.opencl.targets.gpu.staging import Fetch
 from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling
+from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 
 
-class TiledMatrix(Matrix):
-    def __init__(self, writer: KernelWriter, tiling: Tiling, staged_type: DType, fetchers: int) -> None:
+class TiledMatmul(MatmulKernel):
+    def __init__(self, writer: GpuWriter, tiling: Tiling, staged_type: DType, fetchers: int) -> None:
         super().__init__(writer)
         self.tiling = tiling
-        self.staging = Staging(writer, fetchers, staged_type)
+        self.staging = writer.staging(fetchers, staged_type)
         self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, tiling.rows)))
         self.column_tile = Variable(ix.extent(ix.ceil_div(self.columns, tiling.columns)))
         # The groups of a convolution lie side by side in each pixel, and share its cache lines.
-        product = self.product
+        product = self.matmul
         is_interleaved = product.rows[:1] == product.axes[:1]
         outer = [self.row_tile, self.batch] if is_interleaved else [self.batch, self.row_tile]
         self.loops = [*outer, self.column_tile]
         self.steps = ix.extent(ix.ceil_div(self.depth, tiling.chunks * self.staging.chunk_length))
+
+    def write(self) -> Grid:
+        raise NotImplementedError
 
     def fetching(self, step: Size, stage: str) -> AbstractContextManager[None]:
         """Past an edge it fetches zeros. Copies of the last row would all queue for the same memory."""
@@ -43,16 +47,16 @@ class TiledMatrix(Matrix):
                 )
             return ex.guarded(
                 inside & exists,
-                ex.substitute(operand, place | ix.spread_over(origin + first + lane, self.product.depth)),
+                ex.substitute(operand, place | ix.spread_over(origin + first + lane, self.matmul.depth)),
             )
 
         def left(line: Size, first: Size, lane: Size) -> Expr:
             row = self.row_tile.index * tiling.rows + line
-            return at_depth(self.product.a, self.place(row=row), first, lane, self.is_row(row))
+            return at_depth(self.matmul.a, self.place(row=row), first, lane, self.is_row(row))
 
         def right(line: Size, first: Size, lane: Size) -> Expr:
             column = self.column_tile.index * self.tiling.columns + self.staged_column(line)
-            return at_depth(self.product.b, self.place(column=column), first, lane, self.is_column(column))
+            return at_depth(self.matmul.b, self.place(column=column), first, lane, self.is_column(column))
 
         pointer = self.writer.let("local uint4*", stage, "next")
         return self.staging.fetching(
@@ -66,12 +70,10 @@ class TiledMatrix(Matrix):
     def plain_sum(self, row: Size, column: Size) -> str:
         """Splitting turns an infinite or very large operand into NaN, so such sums are done again."""
         writer, step = self.writer, Variable(self.depth)
-        at = ex.Substituter(self.place(row, column) | ix.spread_over(step.index, self.product.depth))
+        at = ex.Substituter(self.place(row, column) | ix.spread_over(step.index, self.matmul.depth))
         total = writer.let("float", "0", "sum")
         with writer.loop(step, unroll=1):
-            writer.line(
-                f"{total} += {writer.value(at(self.product.a))} * {writer.value(at(self.product.b))};"
-            )
+            writer.line(f"{total} += {writer.value(at(self.matmul.a))} * {writer.value(at(self.matmul.b))};")
         return total
 
     def is_row(self, row: Size) -> Expr:

@@ -10,26 +10,26 @@ from typing import NamedTuple
 
 from clinfer_server.backends.opencl.compiler.codegen.grid import decode
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
-from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
-from clinfer_server.backends.opencl.compiler.codegen.matmul import Matrix
+from clinfer_server.backends.opencl.compiler.codegen.matmul import MatmulKernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.targets.gpu.inner_tile import WarpgroupTile, WarpTile
 from clinfer_server.backends.opencl.targets.gpu.staging import (
     BARRIER,
     CHUNK_BYTES,
     SLICE_CHUNKS,
     Fetch,
-    Staging,
     Tile,
 )
-from clinfer_server.backends.opencl.targets.gpu.tilings import CREW
+from clinfer_server.backends.opencl.targets.gpu.tilings import SUBGROUP, Limits
 from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention
 from clinfer_server.backends.opencl.targets.nvidia.attention_tilings import QUERIES, Heads, ranked
+from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import WarpgroupTile, WarpTile
 from clinfer_server.backends.opencl.targets.nvidia.mma import Fragments
+from clinfer_server.backends.opencl.targets.nvidia.tilings import WgmmaTiling
 from clinfer_server.backends.opencl.targets.nvidia.wgmma import ROWS, Warpgroup
+from clinfer_server.backends.opencl.targets.nvidia.writer import NvidiaWriter
 
 
 class _Row(NamedTuple):
@@ -40,15 +40,17 @@ class _Row(NamedTuple):
     outputs: list[str]
 
 
-def write_attention(writer: KernelWriter, variant: int) -> Grid:
-    return _Attention(writer, variant).write()
+def write_attention(writer: NvidiaWriter, variant: int, limits: Limits, *, has_wgmma: bool) -> Grid:
+    return _Attention(writer, variant, limits, has_wgmma).write()
 
 
-class _Attention(Matrix):
-    def __init__(self, writer: KernelWriter, variant: int) -> None:
+class _Attention(MatmulKernel):
+    writer: NvidiaWriter
+
+    def __init__(self, writer: NvidiaWriter, variant: int, limits: Limits, has_wgmma: bool) -> None:
         super().__init__(writer)
-        assert isinstance(self.product, Attention)
-        self.attention, self.is_half = self.product, self.target.half_precision
+        assert isinstance(self.matmul, Attention)
+        self.attention, self.is_half = self.matmul, self.target.half_precision
         self.fragments = Fragments(writer, is_half=self.is_half)
         self.warpgroup = Warpgroup(writer, is_half=self.is_half)
         staged_type = ex.FLOAT16 if self.is_half else ex.FLOAT32
@@ -57,10 +59,11 @@ class _Attention(Matrix):
         count, queries, keys = map(ix.evaluate, (self.batches, self.rows, self.depth))
         widths = int(self.attention.head.extent), int(self.columns)
         self.heads = Heads(count, queries, keys, *widths, length, isinstance(self.depth, int))
-        self.tilings = ranked(self.heads, self.target)
+        self.tilings = ranked(self.heads, limits, is_half=self.is_half, has_wgmma=has_wgmma)
         self.scores = self.tilings[variant % len(self.tilings)]
-        self.splits = self.scores.columns // self.scores.crew_columns
-        self.staging = Staging(writer, self.scores.group_size, staged_type)
+        self.on_warpgroups = isinstance(self.scores, WgmmaTiling)
+        self.splits = self.scores.columns // self.scores.subgroup_columns
+        self.staging = writer.staging(self.scores.group_size, staged_type)
         self.values = Tile(self.scores.columns, self.heads.chunks(self.heads.value_width))
         self.stage_size = self.scores.right.size + self.values.size
         self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, self.scores.rows)))
@@ -70,12 +73,14 @@ class _Attention(Matrix):
         writer.local_bytes = self.heads.local_bytes(scores)
         decode(writer, "group", [self.batch, self.row_tile])
         down = scores.rows // QUERIES
-        writer.line(f"const uint lane = item % {CREW}, crew_row = item / {CREW} % {down} * {QUERIES};")
-        writer.line(f"const uint split = item / {CREW * down} % {self.splits};")
-        writer.line(f"const uint crew_column = split * {scores.crew_columns}, crew_chunk = 0;")
+        writer.line(
+            f"const uint lane = item % {SUBGROUP}, subgroup_row = item / {SUBGROUP} % {down} * {QUERIES};"
+        )
+        writer.line(f"const uint split = item / {SUBGROUP * down} % {self.splits};")
+        writer.line(f"const uint subgroup_column = split * {scores.subgroup_columns}, subgroup_chunk = 0;")
         writer.line(f"local uint4 *left = shared, *stages = shared + {scores.left.size};")
         first_row = self.row_tile.index * scores.rows + writer.variable(
-            scores.rows - 8, "crew_row + lane / 4"
+            scores.rows - 8, "subgroup_row + lane / 4"
         )
         pair = writer.variable(4, "lane % 4") * 2
         outputs = {j: self.fragments.zeros() for j in range(0, int(self.columns), 8)}
@@ -92,12 +97,14 @@ class _Attention(Matrix):
         )
         if self.splits > 1:
             self._merge_splits(states)
-        with writer.block("if (crew_column == 0)"):
+        with writer.block("if (subgroup_column == 0)"):
             for half, state in enumerate(states):
                 self._write_row(first_row + 8 * half, pair, state)
-        registers = 40 + (int(self.columns) + scores.crew_columns) * (2 if self.is_half else 4) // 3
+        registers = 40 + (int(self.columns) + scores.subgroup_columns) * (2 if self.is_half else 4) // 3
         cores = "float16" if self.is_half else "split float32"
-        method = f"attention, {cores} tensor cores, {scores.rows}x{scores.crew_columns}, split {self.splits}"
+        method = (
+            f"attention, {cores} tensor cores, {scores.rows}x{scores.subgroup_columns}, split {self.splits}"
+        )
         return Grid(
             ix.count([self.batch, self.row_tile]), scores.group_size, method, len(self.tilings), registers
         )
@@ -117,12 +124,12 @@ class _Attention(Matrix):
             return f"stages + {writer.size(block)} % 2 * {self.stage_size}"
 
         self._fetch(0, stage(0), Fetch("left", scores.left, query))
-        own_keys = writer.variable(scores.columns - scores.crew_columns + 1, "crew_column")
-        together = ROWS if scores.on_warpgroups else QUERIES
-        own_rows = writer.variable(scores.rows - together + 1, f"crew_row / {together} * {together}")
+        own_keys = writer.variable(scores.columns - scores.subgroup_columns + 1, "subgroup_column")
+        together = ROWS if self.on_warpgroups else QUERIES
+        own_rows = writer.variable(scores.rows - together + 1, f"subgroup_row / {together} * {together}")
         with writer.loop(block := Variable(ix.extent(ix.ceil_div(self.depth, scores.columns))), unroll=1):
             self.staging.wait(0)
-            if scores.on_warpgroups:
+            if self.on_warpgroups:
                 self.warpgroup.see_local_memory()
             writer.line(BARRIER)
             if block.extent != 1:
@@ -134,7 +141,7 @@ class _Attention(Matrix):
                 weights = self._write_scores(rows, first_key + pair)
                 for half, state in enumerate(states):
                     self._write_softmax(_half(weights, half), state)
-                if scores.on_warpgroups:
+                if self.on_warpgroups:
                     self._write_outputs_together(weights, list(itertools.chain(*outputs.values())))
                 else:
                     self._write_outputs(weights, outputs)
@@ -165,7 +172,7 @@ class _Attention(Matrix):
         writer = self.writer
         tile = (
             WarpgroupTile(writer, self.scores, self.staging, is_half=self.is_half)
-            if self.scores.on_warpgroups
+            if self.on_warpgroups
             else WarpTile(writer, self.scores, is_half=self.is_half)
         )
         tile.multiply()
@@ -216,7 +223,7 @@ class _Attention(Matrix):
         writer.line("local float* states = (local float*)shared + item;")
         writer.line(" ".join(f"states[{position * items}] = {name};" for position, name in enumerate(names)))
         writer.line(BARRIER)
-        with writer.block("if (crew_column == 0)"):
+        with writer.block("if (subgroup_column == 0)"):
             for split, row in itertools.product(range(1, self.splits), states):
                 other = {
                     name: f"states[{names.index(name) * items + split * items // self.splits}]"
@@ -255,10 +262,11 @@ class _Attention(Matrix):
         values = f"right + {self.scores.right.size}"
         if self.is_half:
             return self.fragments.load(
-                f"{values} + {self.values.at('crew_column + lane', '0', key, column // 8)}", transposed=True
+                f"{values} + {self.values.at('subgroup_column + lane', '0', key, column // 8)}",
+                transposed=True,
             )
         places = (
-            self.values.at("crew_column + lane % 4 * 2", "lane / 16", key + step, column // 4)
+            self.values.at("subgroup_column + lane % 4 * 2", "lane / 16", key + step, column // 4)
             for step in (0, 1, 8, 9)
         )
         return [

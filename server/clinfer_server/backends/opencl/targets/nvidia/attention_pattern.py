@@ -4,8 +4,7 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Variable
-from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Product, Reduce, Tensor
-from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Matmul, Reduce, Tensor
 
 _MAX_DISTANCE = 16
 """How many tensors may lie between the two products."""
@@ -13,14 +12,14 @@ _MAX_DISTANCE = 16
 _DOT = Expr("named", ex.FLOAT32, "dot")
 
 
-class Attention(Product):
+class Attention(Matmul):
     """`softmax(score(sum of query * key over head)) @ b`, with the scores never stored.
 
     With `zeroes_nan`, a row whose softmax is NaN, as when all of it is masked, counts as zeros.
     """
 
     def __init__(
-        self, outer: Product, head: Variable, query: Expr, key: Expr, score: Expr, *, zeroes_nan: bool
+        self, outer: Matmul, head: Variable, query: Expr, key: Expr, score: Expr, *, zeroes_nan: bool
     ) -> None:
         super().__init__(outer.axes, outer.depth, outer.columns, query, outer.b, method="attention")
         self.head, self.key, self._score, self.zeroes_nan = head, key, score, zeroes_nan
@@ -41,12 +40,12 @@ class Attention(Product):
         return WithDot()(at(self._score))
 
 
-def as_attention(outer: Product, target: Target) -> Attention | None:
-    if len(outer.depth) != 1 or not _fits(outer.columns, target):
+def as_attention(outer: Matmul, widest_head: int) -> Attention | None:
+    if len(outer.depth) != 1 or not _fits(outer.columns, widest_head):
         return None
     (key,) = outer.depth
     found = _path_to_scores(outer.a, ix.count((*outer.batch, *outer.rows, key)))
-    if found is None or not _fits(found[0].depth, target):
+    if found is None or not _fits(found[0].depth, widest_head):
         return None
     inner, between = found
 
@@ -90,19 +89,18 @@ def as_attention(outer: Product, target: Target) -> Attention | None:
     return Attention(outer, inner.depth[0], query, keys, score, zeroes_nan=is_zeroed)
 
 
-def _fits(axes: tuple[Variable, ...], target: Target) -> bool:
+def _fits(axes: tuple[Variable, ...], most: int) -> bool:
     """Whether a head of that size suits the fragments, and its tiles the local memory."""
-    most = 128 if target.has_warpgroups else 64
     return len(axes) == 1 and isinstance(size := axes[0].extent, int) and size <= most and size % 8 == 0
 
 
-def _path_to_scores(weights: Expr, size: ix.Size) -> tuple[Product, set[Tensor]] | None:
+def _path_to_scores(weights: Expr, size: ix.Size) -> tuple[Matmul, set[Tensor]] | None:
     """The nearest float32 product of that size behind the weights, and the tensors made from it."""
     pending = {load.tensor for load in ex.loads_in(weights)}
     passed: list[Tensor] = []
     while pending and len(passed) < _MAX_DISTANCE:
         pending.remove(newest := max(pending, key=lambda tensor: tensor.serial))
-        if type(newest) is Product and newest.size == size and newest.dtype == ex.FLOAT32:
+        if type(newest) is Matmul and newest.size == size and newest.dtype == ex.FLOAT32:
             between: set[Tensor] = set()
             for tensor in reversed(passed):
                 if any(source is newest or source in between for source in tensor.sources):

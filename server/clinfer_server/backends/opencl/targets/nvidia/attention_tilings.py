@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.targets.gpu.staging import CHUNK_BYTES, SLICE_CHUNKS
-from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling, local_limit
+from clinfer_server.backends.opencl.targets.gpu.tilings import Limits, Tiling
+from clinfer_server.backends.opencl.targets.nvidia.tilings import WgmmaTiling
 from clinfer_server.backends.opencl.targets.nvidia.wgmma import MOST_COLUMNS, ROWS
 
 QUERIES = 16
@@ -31,26 +31,24 @@ class Heads(NamedTuple):
     def local_bytes(self, scores: Tiling) -> int:
         stages = 1 if self.is_fixed and self.keys <= scores.columns else 2
         stage = scores.right.size + scores.columns * self.chunks(self.value_width)
-        merged = scores.group_size * (4 + self.value_width // 2) * (scores.columns > scores.crew_columns)
+        merged = scores.group_size * (4 + self.value_width // 2) * (scores.columns > scores.subgroup_columns)
         return max((scores.left.size + stages * stage) * CHUNK_BYTES, merged * 4)
 
 
-def ranked(heads: Heads, target: Target) -> list[Tiling]:
+def ranked(heads: Heads, limits: Limits, *, is_half: bool, has_wgmma: bool) -> list[Tiling]:
     """The best guess comes first. With few queries, warps divide the keys too."""
-    warps = heads.number * -(-heads.queries // QUERIES) / target.compute_units
+    warps = heads.number * -(-heads.queries // QUERIES) / limits.compute_units
     slices = heads.chunks(heads.width) // SLICE_CHUNKS
-    together = [
-        Tiling(queries, keys, QUERIES, keys, 1, slices, 2, on_warpgroups=True)
-        for queries, keys in (
-            _for_warpgroups(heads) if target.half_precision and target.has_warpgroups else ()
-        )
+    together: list[Tiling] = [
+        WgmmaTiling(queries, keys, QUERIES, keys, 1, slices, 2)
+        for queries, keys in (_for_warpgroups(heads) if is_half and has_wgmma else ())
     ]
     plenty, few = (
         [Tiling(down * QUERIES, across * keys, QUERIES, keys, 1, slices, 2) for down, across, keys in shapes]
-        for shapes in (_for_plenty(heads, target), _for_few(heads, warps))
+        for shapes in (_for_plenty(heads, is_half), _for_few(heads, warps))
     )
     order = together + plenty if warps > 4 else plenty if heads.keys <= 32 else few + plenty + together
-    return [tiling for tiling in order if heads.local_bytes(tiling) <= local_limit(target)]
+    return [tiling for tiling in order if heads.local_bytes(tiling) <= limits.local_memory]
 
 
 def _for_warpgroups(heads: Heads) -> Iterator[tuple[int, int]]:
@@ -66,13 +64,13 @@ def _for_warpgroups(heads: Heads) -> Iterator[tuple[int, int]]:
             yield queries, 16 * -(-sixteens // blocks) if heads.is_fixed else most
 
 
-def _for_plenty(heads: Heads, target: Target) -> list[tuple[int, int, int]]:
+def _for_plenty(heads: Heads, is_half: bool) -> list[tuple[int, int, int]]:
     """Warps down, warps across, and the keys of each."""
     short = 2 * SLICE_CHUNKS * heads.chunk_length
     shapes = [(4, 1, 2 * short), (4, 1, short), (8, 1, short), (2, 1, 2 * short), (2, 1, 32)]
-    if target.half_precision and -heads.keys % (2 * short) > heads.keys / 4:
+    if is_half and -heads.keys % (2 * short) > heads.keys / 4:
         shapes.reverse()  # so much padding outweighs longer blocks
-    elif not target.half_precision and heads.value_width > 32:
+    elif not is_half and heads.value_width > 32:
         shapes.insert(0, shapes.pop(1))
     return shapes
 

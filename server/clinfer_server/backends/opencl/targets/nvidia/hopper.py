@@ -25,7 +25,9 @@ def large_local_memory(name: str, size: int) -> str:
     )
 
 
-def unlocked(ptx: bytes) -> bytes:
+def unlocked(source: str, ptx: bytes) -> bytes:
+    if MARK not in source:
+        return ptx
     retargeted, found = re.subn(rb"\.target sm_90\b", b".target sm_90a", ptx)
     if not found:
         raise DeviceError("this driver's programs are not PTX for sm_90; start the server with --portable")

@@ -13,24 +13,22 @@ import pyopencl as cl
 
 from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
-from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, Step
 from clinfer_server.backends.opencl.device import driver
-from clinfer_server.backends.opencl.device.device_context import Context, Program
-from clinfer_server.backends.opencl.launch.persistent import TableKernel, buffer_of, buffer_parameters
-from clinfer_server.backends.opencl.launch.separate import (
+from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
+from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
     Launchers,
-    SeparateLaunches,
     enqueue_all,
     enqueue_with_event,
-    source_of,
 )
+from clinfer_server.backends.opencl.launch.persistent import TableKernel, buffer_of, buffer_parameters
+from clinfer_server.backends.opencl.launch.separate import SeparateLaunches, source_of
 from clinfer_server.backends.opencl.targets.nvidia import hopper
 from clinfer_server.backends.protocol import Progress
 
-_LAUNCH_SECONDS = 6e-6
 _BARRIERS = 15
 _MOST_BUFFERS = 16
 _TABLE_BYTES = 16 << 10
@@ -85,15 +83,19 @@ def _is_small(kernel: Kernel, units: int) -> bool:
     return groups <= units * _side_by_side(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
 
 
-def is_launch_bound(workloads: Sequence[Workload], target: Target) -> bool:
+def is_launch_bound(workloads: Sequence[Workload], rates: Rates) -> bool:
     """Whether the mean kernel is over before the next can be launched. If not, a relay only slows them."""
-    return sum(target.seconds(each.bytes, each.flops) for each in workloads) < _LAUNCH_SECONDS * len(
+    return sum(rates.seconds(each.bytes, each.flops) for each in workloads) < rates.launch_seconds * len(
         workloads
     )
 
 
 def build_relay(
-    context: Context, kernels: Sequence[Kernel], steps: Sequence[Step], slots: int, progress: Progress | None
+    context: DeviceContext,
+    kernels: Sequence[Kernel],
+    steps: Sequence[Step],
+    slots: int,
+    progress: Progress | None,
 ) -> Launchers | None:
     """None if the kernels gain nothing from it."""
     units = context.device.handle.max_compute_units
@@ -116,7 +118,9 @@ def build_relay(
     source = _source(
         list(distinct.values()), len(relayed), sum(1 + len(kernel.tensors) for kernel in relayed)
     )
-    relay, *programs = context.build([source, *(source_of(kernels[step]) for step in others)], progress)
+    relay, *programs = context.build(
+        [source, *(source_of(kernels[step]) for step in others)], progress, hopper.unlocked
+    )
     separate = partial(SeparateLaunches, programs, [steps[step] for step in others])
     return lambda queue: Relay(context, relay, runs, legs, separate(queue), queue)
 
@@ -173,7 +177,7 @@ class Relay:
 
     def __init__(
         self,
-        context: Context,
+        context: DeviceContext,
         program: Program,
         runs: Sequence[Sequence[int]],
         legs: dict[int, Leg],

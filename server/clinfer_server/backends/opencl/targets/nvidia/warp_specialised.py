@@ -9,26 +9,47 @@ from collections.abc import Sequence
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.compiler.codegen.grid import decode
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
-from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
+from clinfer_server.backends.opencl.compiler.codegen.matmul import MatmulKernel
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.targets.gpu.inner_tile import WarpgroupTile, write_low_parts
-from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import TiledMatrix
-from clinfer_server.backends.opencl.targets.gpu.tilings import CREW, Tiling, shared_out
+from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import TiledMatmul
+from clinfer_server.backends.opencl.targets.gpu.tilings import SUBGROUP
+from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
+from clinfer_server.backends.opencl.targets.nvidia.async_staging import AsyncStaging
+from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import WarpgroupTile, write_low_parts
 from clinfer_server.backends.opencl.targets.nvidia.ring_buffer import Ring
+from clinfer_server.backends.opencl.targets.nvidia.tilings import WarpSpecialisedTiling
 from clinfer_server.backends.opencl.targets.nvidia.wgmma import ROWS, WARPGROUP, Warpgroup
 
 
-class PipelinedProduct(TiledMatrix):
-    def __init__(self, writer: KernelWriter, tiling: Tiling, staged_type: DType) -> None:
+def can_specialise(writer: GpuWriter, staged_type: DType) -> bool:
+    """Whether the results are whole vectors, and every chunk of the operands can be copied as it lies."""
+    matrix = MatmulKernel(writer)
+    product, staging = matrix.matmul, AsyncStaging(writer, SUBGROUP, staged_type)
+    length = staging.chunk_length
+    if not (ix.is_multiple(matrix.columns, 4) and ix.is_multiple(matrix.depth, length)):
+        return False
+    chunk = Variable(ix.extent(matrix.depth // length))
+    with matrix.writer.lanes(length) as lane:
+        depth = ix.spread_over(chunk.index * length + lane, product.depth)
+        return all(staging.can_copy(ex.substitute(operand, depth)) for operand in product.factors)
+
+
+class WarpSpecialisedMatmul(TiledMatmul):
+    tiling: WarpSpecialisedTiling
+
+    def __init__(self, writer: GpuWriter, tiling: WarpSpecialisedTiling, staged_type: DType) -> None:
         super().__init__(writer, tiling, staged_type, WARPGROUP)
         self.is_half = staged_type.itemsize == 2
         self.warpgroup = Warpgroup(writer, is_half=self.is_half)
-        self.ring = Ring(writer, tiling.stages, tiling.ring_stage_size(staged_type.itemsize), tiling.crews)
-        is_narrow = all(writer.job.stored_as(store.tensor).itemsize <= 2 for store in writer.job.stores)
+        self.ring = Ring(
+            writer, tiling.stages, tiling.ring_stage_size(staged_type.itemsize), tiling.subgroups
+        )
+        is_narrow = all(writer.spec.stored_as(store.tensor).itemsize <= 2 for store in writer.spec.stores)
         self.width = 8 if is_narrow and tiling.columns % 32 == 0 and ix.is_multiple(self.columns, 8) else 4
         """How many neighbouring results a work-item has."""
-        self.tiles, units = ix.count(self.loops), self.target.compute_units
+        self.tiles, units = ix.count(self.loops), self.target.hardware.compute_units
         self.groups = min(self.tiles, units) if isinstance(self.tiles, int) else units
 
     def staged_column(self, line: Size) -> Size:
@@ -41,7 +62,7 @@ class PipelinedProduct(TiledMatrix):
         # Passed through a shuffle, it is known to be the same across a warp.
         shuffle = "shfl.sync.idx.b32 %0, %1, 0, 31, -1;"
         writer.line(f'uint role; __asm__ volatile("{shuffle}" : "=r"(role) : "r"(item / {WARPGROUP}));')
-        fetching, multiplying = shared_out(self.tiling)
+        fetching, multiplying = self.tiling.register_split()
         with writer.block("if (role == 0)"):
             self.warpgroup.instruction(f"setmaxnreg.dec.sync.aligned.u32 {fetching};")
             self._write_fetching()
@@ -87,9 +108,9 @@ class PipelinedProduct(TiledMatrix):
         writer, tiling = self.writer, self.tiling
         members = tiling.rows // ROWS
         writer.line(f"const uint team = (role - 1) / {members}, top = (role - 1) % {members} * {ROWS};")
-        writer.line(f"const uint lane = item % {CREW}, crew_row = top + item / {CREW} % 4 * 16;")
-        writer.line("const uint crew_column = 0, crew_chunk = 0;")
-        first, stride = f"group + team * {self.groups}", tiling.teams * self.groups
+        writer.line(f"const uint lane = item % {SUBGROUP}, subgroup_row = top + item / {SUBGROUP} % 4 * 16;")
+        writer.line("const uint subgroup_column = 0, subgroup_chunk = 0;")
+        first, stride = f"group + team * {self.groups}", tiling.consumers * self.groups
         with writer.loop(tile := Variable(self.tiles), first, step=stride, unroll=1):
             position = writer.size(tile.index)
             self.ring.start(f"{position} / {self.groups} * {writer.size(self.steps)}")
@@ -105,8 +126,8 @@ class PipelinedProduct(TiledMatrix):
 
     def _take_turn(self, action: str, team: str, condition: str) -> None:
         """A barrier tells only odd laps from even ones, so a team must not wait on it a lap early."""
-        if self.tiling.teams > 1:
-            text = f"bar.{action} %0, {2 * self.tiling.crews * CREW};"
+        if self.tiling.consumers > 1:
+            text = f"bar.{action} %0, {2 * self.tiling.subgroups * SUBGROUP};"
             self.writer.line(f'if ({condition}) __asm__ volatile("{text}" :: "r"(1 + {team}) : "memory");')
 
     def _write_steps(self, inner: WarpgroupTile) -> None:
@@ -130,7 +151,7 @@ class PipelinedProduct(TiledMatrix):
 
     def _write_ending(self, sums: Sequence[str]) -> None:
         writer, tiling = self.writer, self.tiling
-        row = self.row_tile.index * tiling.rows + writer.variable(tiling.rows - 8, "crew_row + lane / 4")
+        row = self.row_tile.index * tiling.rows + writer.variable(tiling.rows - 8, "subgroup_row + lane / 4")
         column = self.column_tile.index * tiling.columns + writer.variable(4, "lane % 4") * self.width
         if self.is_half:
             self._write_results(row, column, sums)

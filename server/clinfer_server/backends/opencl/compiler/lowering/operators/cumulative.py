@@ -40,7 +40,12 @@ def _running(kind: str, x: Tensor, axis: int, exclusive: int, reverse: int, targ
     Products are not cut, since a block's could overflow where the running one does not.
     """
     length, rows = x.shape[axis], ix.evaluate(ix.product(replaced(x.shape, axis)))
-    if target.is_cpu or kind != "sum" or ix.evaluate(length) < _LONG or not 0 < rows < target.busy_items:
+    if (
+        not target.heuristics.splits_serial_loops
+        or kind != "sum"
+        or ix.evaluate(length) < _LONG
+        or not 0 < rows < target.busy_items
+    ):
         return _in_turn(kind, x, axis, exclusive, reverse)
     count = ix.extent(ix.ceil_div(length, _BLOCK))
     whole = view(

@@ -208,7 +208,7 @@ for _op, _expression in EXPRESSIONS.items():
 
 @operator("Pow")
 def raise_to(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
-    if x.dtype.kind != "f" and y.dtype.kind == "f" and call.target.has_float64:
+    if x.dtype.kind != "f" and y.dtype.kind == "f" and call.target.hardware.has_float64:
         y = convert(y, ex.FLOAT64)
     return elementwise(power, x, y, dtype=x.dtype)
 

@@ -35,7 +35,7 @@ def _stashed(x: Tensor, stash_type: int, call: Call) -> Tensor:
     """`x` in the type that its statistics are asked to have, if that is wider than float32."""
     if stash_type != TensorProto.DOUBLE:
         return x
-    if not call.target.has_float64:
+    if not call.target.hardware.has_float64:
         raise Refusal("the device has no float64 arithmetic for this stash_type")
     return convert(x, ex.FLOAT64)
 

@@ -26,7 +26,10 @@ def pool(kind: str, x: Tensor, window: Sequence[Slide], target: Target) -> Tenso
         [ix.evaluate(size) for size in each] for each in (x.shape[2:], [s.outputs for s in window])
     )
     in_turn = sum(s.taps * math.prod(outputs[: i + 1] + sizes[i + 1 :]) for i, s in enumerate(window))
-    if math.prod([slide.taps for slide in window] + outputs) <= in_turn * (2 if target.is_cpu else 4):
+    if (
+        math.prod([slide.taps for slide in window] + outputs)
+        <= in_turn * target.heuristics.separable_pooling_gain
+    ):
         return over_window(kind, x, window, dtype, target)
     for axis, slide in enumerate(window):
         still = [Slide(size, 1, 1, 1, 0, 0, size) for size in x.shape[2:]]

@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from clinfer.tensor_info import DType
-from clinfer_server.backends.opencl.compiler.codegen.recurrence import MOST_SUMS, Recurrence
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
-from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir import views
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
+from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
 from clinfer_server.backends.opencl.compiler.ir.reductions import reduction
 from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor, compute, copy, view
 from clinfer_server.backends.opencl.compiler.ir.views import elementwise, expect
@@ -24,12 +23,6 @@ from clinfer_server.backends.opencl.compiler.target import Target
 _Activation = Callable[[Expr], Expr]
 
 _FEWEST_STEPS = 8
-_MOST_LOOPED_ON_A_GPU = 1 << 17
-"""Up to here, one of a GPU's work-groups reads a step's weights sooner than the step could be launched."""
-_MOST_LOOPED_ON_A_CPU = 1 << 15
-"""Multiplications in a step. Past this, the cores gain by sharing it."""
-_MOST_LOOPED_IF_OPEN = 1 << 20
-"""Weights. A CPU's loop then takes up to twice as long, but spares a compile for each range of lengths."""
 
 
 def _affine(x: Expr, *, alpha: float = 1.0, beta: float = 0.0) -> Expr:
@@ -81,8 +74,7 @@ class _Cell(NamedTuple):
     def _times_row(self, weights: Tensor, state: Tensor) -> Tensor:
         """The weights lie in the order in which they are read, which on a CPU is panel by panel."""
         count, hidden = weights.shape
-        panel: Size = MOST_SUMS * self.target.vector_width
-        panel = panel if self.target.is_cpu and count % panel == 0 else count
+        panel = self.target.recurrent_panel(count)
         panels = arranged(views.reshape(weights, (count // panel, panel, hidden)), (0, 2, 1))
 
         def term(i: Shape, k: Shape) -> Expr:
@@ -156,12 +148,7 @@ def _is_better_looped(cell: _Cell, length: Size, batch: Size) -> bool:
     weights, target = cell.weights.size, cell.target
     if not isinstance(weights, int) or not weights or (isinstance(length, int) and length < 2):
         return False
-    if not target.is_cpu:
-        return weights <= _MOST_LOOPED_ON_A_GPU
-    if isinstance(length, int):
-        return ix.evaluate(batch) * weights <= _MOST_LOOPED_ON_A_CPU
-    rows = max(target.compute_units, _MOST_LOOPED_IF_OPEN // 2 // weights)
-    return weights <= _MOST_LOOPED_IF_OPEN and batch <= rows
+    return target.loops_recurrence(weights, length, batch)
 
 
 def _unrolled(

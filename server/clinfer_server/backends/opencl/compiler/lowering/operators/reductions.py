@@ -110,14 +110,16 @@ for _op, _reduction in _REDUCTIONS.items():
     _register(_op, _reduction)
 
 
-def softmax(x: Tensor, axis: int, *, logarithm: bool = False, on_cpu: bool = False) -> Tensor:
-    shifted = elementwise(Expr.__sub__, x, reduce_axes("peak" if on_cpu else "max", x, [axis]))
+def softmax(x: Tensor, axis: int, *, logarithm: bool = False, defers_scale: bool = False) -> Tensor:
+    shifted = elementwise(Expr.__sub__, x, reduce_axes("peak" if defers_scale else "max", x, [axis]))
     powers = _of_floats("exp", shifted)
     sums = total(powers, [axis])
     if logarithm:
         return elementwise(Expr.__sub__, shifted, _of_floats("log", sums))
     inverse = elementwise(lambda value: 1 / value, sums)
-    if on_cpu:  # a product that reads it then scales its results instead, which saves a pass over each row
+    if (
+        defers_scale
+    ):  # a product that reads it then scales its results instead, which saves a pass over each row
         return view(x.shape, lambda i: powers[i] * inverse[replaced(i, axis, 0)], x.dtype)
     return elementwise(Expr.__mul__, powers, inverse)
 
@@ -133,5 +135,9 @@ def along_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int |
 
 @operator("Softmax", "LogSoftmax")
 def softmax_operator(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
-    function = partial(softmax, logarithm=call.node.op == "LogSoftmax", on_cpu=call.target.is_cpu)
+    function = partial(
+        softmax,
+        logarithm=call.node.op == "LogSoftmax",
+        defers_scale=call.target.heuristics.defers_softmax_scale,
+    )
     return along_rows(function, x, axis, call.opset)

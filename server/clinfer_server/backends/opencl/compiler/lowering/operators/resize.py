@@ -222,7 +222,7 @@ def _interpolation_type(dtype: DType, target: Target) -> DType:
         raise Refusal("there is no OpenCL kernel that interpolates booleans")
     if np.can_cast(dtype, ex.FLOAT32):
         return ex.FLOAT32
-    if not target.has_float64:
+    if not target.hardware.has_float64:
         raise Refusal(f"the device has no float64 arithmetic to interpolate {dtype} in")
     return ex.FLOAT64
 

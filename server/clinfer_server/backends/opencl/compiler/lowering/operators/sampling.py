@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from clinfer_server.backends.opencl.compiler.codegen.ragged import RaggedReduce
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import host, views
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
+from clinfer_server.backends.opencl.compiler.ir.ragged import RaggedReduce
 from clinfer_server.backends.opencl.compiler.ir.reductions import combiner
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Refusal,

@@ -43,7 +43,7 @@ def _scatter(
     steps = ix.evaluate(ix.product(updates.shape[serial.start : serial.stop]))
     # Into how many shares the steps must be cut for a GPU to be busy.
     shares = min(target.busy_items * steps // ix.evaluate(updates.size), steps // _FEW_STEPS)
-    if target.is_cpu or shares < 2 or x.size == 0 or host.can_fold(updates):
+    if not target.heuristics.splits_serial_loops or shares < 2 or x.size == 0 or host.can_fold(updates):
         return _in_turn(x, updates, place, serial, kind)
     return _in_shares(x, updates, place, serial, kind, shares) if kind else _by_bids(x, updates, place)
 
@@ -75,7 +75,7 @@ def _by_bids(x: Tensor, updates: Tensor, place: _Place) -> Tensor:
     """All updates bid for their places at once, with their own numbers. So the last one wins."""
 
     def bid(_: Tensor, i: Shape, __: Shape) -> Step:
-        return Step(place(i), ex.number(ix.flatten(i, updates.shape)), is_bid=True)
+        return Step(place(i), ex.number(ix.flatten(i, updates.shape)), is_atomic_max=True)
 
     unclaimed = views.full(x.shape, -1, ex.INT32)
     winners = Update(x.shape, ex.INT32, start=unclaimed, parallel=updates.shape, serial=(), step=bid)

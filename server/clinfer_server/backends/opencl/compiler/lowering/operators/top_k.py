@@ -15,7 +15,6 @@ from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise impo
 from clinfer_server.backends.opencl.compiler.lowering.operators.padding import padded
 from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import along_rows, without
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
-from clinfer_server.backends.opencl.targets.cpu.top_k import Selection
 
 _LEAST_BLOCK = 64
 _BLOCK_PER_WINNER = 4
@@ -106,11 +105,6 @@ def _tournament(rows: Tensor, count: Size, largest: int) -> Tensor:
     return _winners(keys_at(origins), origins, count)
 
 
-def _heap(rows: Tensor, count: Size, largest: int) -> Tensor:
-    pairs = Selection(view(rows.shape, lambda i: _key(rows[i], largest)), count)
-    return view(pairs.shape[:-1], lambda i: pairs[(*i, 1)])
-
-
 @operator("TopK")
 def top_k(
     x: Tensor, k: Given, *, axis: int = -1, largest: int = 1, sorted: int = 1, call: Call
@@ -121,9 +115,10 @@ def top_k(
         raise ValueError(
             f"k is {ix.evaluate(count)}, but axis {axis} has {ix.evaluate(x.shape[axis])} elements"
         )
-    # A heap is quickest for one core. A small tensor may decide a shape, and the host cannot fold a heap.
-    best_of = _heap if call.target.is_cpu and not host.can_fold(x) else _tournament
-    best = best_of(views.transpose(x, [*range(axis), *range(axis + 1, x.rank), axis]), count, largest)
+    rows = views.transpose(x, [*range(axis), *range(axis + 1, x.rank), axis])
+    keys = view(rows.shape, lambda i: _key(rows[i], largest))
+    # A small tensor may decide a shape, and the host can evaluate only the shared method.
+    best = (not host.can_fold(x) and call.target.top_k(keys, count)) or _tournament(rows, count, largest)
     indices = view(replaced(x.shape, axis, count), lambda i: best[(*replaced(i, axis), i[axis])])
     values = compute(indices.shape, lambda i: x[replaced(i, axis, ex.as_index(indices[i]))], x.dtype)
     return [values, convert(indices, ex.INT64)]

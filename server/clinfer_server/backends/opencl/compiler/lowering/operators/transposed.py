@@ -1,27 +1,21 @@
 """Windows that spread their values out: each place of the input adds to the outputs under its window."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-import numpy as np
-
-from clinfer.tensor_info import Array
-from clinfer_server.backends.opencl.compiler.codegen.verified import Check, VerifiedMap
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import host, views
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
 from clinfer_server.backends.opencl.compiler.ir.reductions import reduction
-from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor, axes_of, index_of, view
+from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor, view
 from clinfer_server.backends.opencl.compiler.lowering.contraction import contract
-from clinfer_server.backends.opencl.compiler.lowering.operators.convolution import conv, with_bias
+from clinfer_server.backends.opencl.compiler.lowering.operators.convolution import with_bias
 from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import for_type
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
-    FEW_CHANNELS,
     Slide,
     check_auto_pad,
     kernel_of,
@@ -30,12 +24,12 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
 from clinfer_server.backends.opencl.compiler.target import Target
 
 
-def _overlaps(slide: Slide) -> int:
+def overlap_count(slide: Slide) -> int:
     """How many windows may cover one position."""
     return -(-slide.taps // slide.stride) if slide.dilation == 1 else slide.taps
 
 
-def _covering(slide: Slide, position: Size, nth: Size) -> tuple[Size, Size, Expr]:
+def covering(slide: Slide, position: Size, nth: Size) -> tuple[Size, Size, Expr]:
     """The place of the nth window that may cover a position, its tap there, and whether it exists."""
     position += slide.before
     tap = position % slide.stride + nth * slide.stride if slide.dilation == 1 else nth
@@ -53,10 +47,10 @@ def overlap_add(
     """For each position under the windows, the sum of `value(leading index, places, taps)` that lie on it."""
 
     def term(i: Shape, nth: Shape) -> Expr:
-        places, taps, exists = zip(*map(_covering, window, i[2:], nth), strict=True)
+        places, taps, exists = zip(*map(covering, window, i[2:], nth), strict=True)
         return ex.guarded(reduce(Expr.__and__, exists), value(i[:2], places, taps))
 
-    shape, overlaps = (*leading, *(slide.size for slide in window)), list(map(_overlaps, window))
+    shape, overlaps = (*leading, *(slide.size for slide in window)), list(map(overlap_count, window))
     if max(overlaps) == 1:
         return view(shape, lambda i: term(i, (0,) * len(window)), like.dtype)
     return reduction(for_type("sum", like.dtype), shape, overlaps, term, like.dtype)
@@ -110,50 +104,8 @@ def conv_transpose(
             raise ValueError(f"its pads leave nothing of axis {axis + 2}")
         after = whole - extra[axis] - before - size
         window.append(Slide(ix.extent(size), taps, strides[axis], dilations[axis], before, after, places))
-    is_narrow = call.target.is_cpu and group == 1 and ix.evaluate(w.shape[1]) < FEW_CHANNELS
-    overlap = max(dilations) == 1 and max(map(_overlaps, window)) > 1 and all(s.before >= 0 for s in window)
-    if is_narrow and overlap and isinstance(w, Constant) and ex.working_type(w.dtype) == ex.FLOAT32:
-        return with_bias(_by_phases(x, w, window, call), bias)
-    return with_bias(_tap_by_tap(x, w, window, group, call.target), bias)
-
-
-def _by_phases(x: Tensor, w: Constant, window: Sequence[Slide], call: Call) -> Tensor:
-    """Few filters would leave a CPU's vectors empty, so each offset in a stride counts as more of them."""
-    (channels, filters), rank = map(int, w.shape[:2]), len(window)
-    overlaps, strides = list(map(_overlaps, window)), [slide.stride for slide in window]
-    shape = (math.prod(strides) * filters, channels, *overlaps)
-
-    def make() -> Array:
-        spare = [
-            (0, count * slide.stride - slide.taps) for count, slide in zip(overlaps, window, strict=True)
-        ]
-        sides = itertools.chain(*zip(overlaps, strides, strict=True))
-        taps = np.pad(w.make(), [(0, 0), (0, 0), *spare]).reshape(channels, filters, *sides)
-        windows, phases = (range(first, 2 + 2 * rank, 2) for first in (2, 3))
-        return np.flip(taps, tuple(windows)).transpose(*phases, 1, 0, *windows).reshape(shape)
-
-    after = [(slide.before + slide.size - 1) // slide.stride + 1 - slide.outputs for slide in window]
-    pads = [*(count - 1 for count in overlaps), *(pad if pad > 0 else 0 for pad in after)]
-    phased = conv(x, Constant((w.key, "phases", *strides), shape, w.dtype, make), pads=pads, call=call)
-
-    def element(i: Shape) -> Expr:
-        positions = [place + slide.before for place, slide in zip(i[2:], window, strict=True)]
-        places, phase = zip(*((p // n, p % n) for p, n in zip(positions, strides, strict=True)), strict=True)
-        return phased[(i[0], ix.flatten((*phase, i[1]), (*strides, filters)), *places)]
-
-    result = view((x.shape[0], filters, *(slide.size for slide in window)), element, x.dtype)
-    return _without_spare_taps(result, x, w, window) if any(s.taps % s.stride for s in window) else result
-
-
-def _without_spare_taps(phased: Tensor, x: Tensor, w: Tensor, window: Sequence[Slide]) -> Tensor:
-    """The zeros that fill up the shorter phases spread a NaN or an infinity, so such sums are done again."""
-    axes, depth = axes_of(phased.shape), axes_of((*map(_overlaps, window), x.shape[1]))
-    (n, f, *positions), (*nth, c) = index_of(axes), index_of(depth)
-    places, taps, exists = zip(*map(_covering, window, positions, nth), strict=True)
-    term = ex.guarded(reduce(Expr.__and__, exists), x[(n, c, *places)] * w[(c, f, *taps)])
-    value = phased[index_of(axes)]
-    check = Check(term, ex.apply("fabs", value))
-    return VerifiedMap(axes, value, check, depth, x.dtype, order=tuple(range(x.rank)), method="phases")
+    result = call.target.transposed_convolution(x, w, window, group)
+    return with_bias(result or _tap_by_tap(x, w, window, group, call.target), bias)
 
 
 def _tap_by_tap(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
@@ -161,7 +113,7 @@ def _tap_by_tap(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, targe
     rank, channels, filters = len(window), w.shape[0] // group, w.shape[1]
     # With each tap beside its place, windows that do not overlap are a reshape, which fusion sees through.
     order = list(range(2 * rank + 3))
-    if target.is_cpu:
+    if target.heuristics.interleaves_taps:
         order = [
             0,
             *(1 + axis + shift for axis in range(rank) for shift in (0, rank + 1)),

@@ -15,14 +15,13 @@ from typing import NamedTuple
 
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
-from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.maps import write_map
-from clinfer_server.backends.opencl.compiler.codegen.table import generator
 from clinfer_server.backends.opencl.compiler.codegen.writer import UINT32, c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Axes, Map, Order
+from clinfer_server.backends.opencl.targets.cpu.writer import CpuWriter
 
 _MOST_CANCELLATION = 2.0**10
 """That leaves 14 bits at worst. In trained networks a 4x4 tile cancels by 2**6, and seldom by 2**9."""
@@ -53,7 +52,7 @@ class VerifiedMap(Map):
         tile: dict[int, int] | None = None,
         method: str,
     ) -> None:
-        super().__init__(axes, expr, dtype, order=order, tile=tile, method=method)
+        super().__init__(axes, expr, dtype, order=order, tile=tile, is_anchor=True, method=method)
         self.check, self.depth = check, depth
 
     @property
@@ -65,18 +64,17 @@ class VerifiedMap(Map):
         return tuple(self.axes[axis] for axis in self.tile)
 
 
-@generator(VerifiedMap)
-def write_verified(writer: KernelWriter, variant: int) -> Grid:
-    anchor = writer.job.sketch.anchor
+def write_verified(writer: CpuWriter, variant: int) -> Grid:
+    anchor = writer.spec.sketch.anchor
     assert isinstance(anchor, VerifiedMap)
     return write_map(writer, variant, partial(_verify, writer, anchor))
 
 
-def _verify(writer: KernelWriter, anchor: VerifiedMap, places: Sequence[ex.Substituter]) -> None:
+def _verify(writer: CpuWriter, anchor: VerifiedMap, places: Sequence[ex.Substituter]) -> None:
     # The magnitude goes first, since the results would otherwise wait for it in registers.
     check, first = anchor.check, places[0]
     peak = _greatest_lane(writer, first(check.magnitude * check.inverse_unit))
-    results = [at(writer.job.sketch.values[anchor]) for at in places]
+    results = [at(writer.spec.sketch.values[anchor]) for at in places]
     names = [writer.let(c_type(each.dtype, writer.width), writer.vector(each), "sum") for each in results]
     least = peak * (1 / _MOST_CANCELLATION) * first(check.unit)
     sizes = [ex.apply("fabs", result) for result in results]
@@ -105,7 +103,7 @@ def _least(values: Sequence[Expr]) -> Expr:
     return ex.where(b < a, b, a)
 
 
-def _greatest_lane(writer: KernelWriter, magnitude: Expr) -> Expr:
+def _greatest_lane(writer: CpuWriter, magnitude: Expr) -> Expr:
     """Their bits are in the same order as the numbers, with NaN above them all."""
     name, width = writer.vector(ex.bits(magnitude, UINT32)), writer.width
     while width > 1:
@@ -118,7 +116,7 @@ def _greatest_lane(writer: KernelWriter, magnitude: Expr) -> Expr:
 
 
 def _sum_directly(
-    writer: KernelWriter, anchor: VerifiedMap, places: Sequence[ex.Substituter], sums: Sequence[str]
+    writer: CpuWriter, anchor: VerifiedMap, places: Sequence[ex.Substituter], sums: Sequence[str]
 ) -> None:
     """A tile that hangs over an edge repeats the last place."""
     *outer, inner = anchor.depth

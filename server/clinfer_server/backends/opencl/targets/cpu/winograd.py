@@ -11,7 +11,6 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from clinfer.tensor_info import Array
-from clinfer_server.backends.opencl.compiler.codegen.verified import Check, VerifiedMap
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
@@ -31,6 +30,7 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     under_window,
 )
 from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.targets.cpu.verified import Check, VerifiedMap
 from clinfer_server.graph import Graph
 
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
@@ -74,16 +74,18 @@ def spare_weights(graph: Graph) -> int:
     return max(_LEAST_SPARE, sum(array.size for array in graph.constants.values()) // 2) // (layers or 1)
 
 
-def best_tile(w: Tensor, window: Sequence[Slide], target: Target) -> tuple[int, ...] | None:
-    """The shape of the output tile that is quickest, or None if the direct method is about as quick."""
-    if not (target.winograd and target.is_cpu and isinstance(w, Constant) and w.dtype == ex.FLOAT32):
+def best_tile(w: Tensor, window: Sequence[Slide], vector_width: int, spare: int) -> tuple[int, ...] | None:
+    """The shape of the output tile that is quickest, or None if the direct method is about as quick.
+
+    The transformed weights may have `spare` more elements than the plain ones.
+    """
+    if not (isinstance(w, Constant) and w.dtype == ex.FLOAT32):
         return None
     filters, channels = map(int, w.shape[:2])
     most = _MOST_SIDE.get(sum(slide.taps > 1 for slide in window))
     if not most or any(slide.taps > 1 and (slide.stride, slide.dilation) != (1, 1) for slide in window):
         return None
-    # The transforms would magnify the rounding of bfloat16.
-    if min(filters, channels) < target.vector_width or target.bfloat16_products:
+    if min(filters, channels) < vector_width:
         return None
     outputs, taps = [ix.evaluate(slide.outputs) for slide in window], math.prod(s.taps for s in window)
 
@@ -95,11 +97,7 @@ def best_tile(w: Tensor, window: Sequence[Slide], target: Target) -> tuple[int, 
         return points(tile) * (tiles * (1 + _TRANSFORM_COST * (1 / filters + 1 / channels)) + _WEIGHT_COST)
 
     lengths = ([1] if s.taps == 1 else [n for n in (2, 4, 6) if n + s.taps - 1 <= most] for s in window)
-    tiles = [
-        t
-        for t in itertools.product(*lengths)
-        if (points(t) - taps) * filters * channels <= target.spare_weights
-    ]
+    tiles = [t for t in itertools.product(*lengths) if (points(t) - taps) * filters * channels <= spare]
     tile = min(tiles, key=cost, default=None)
     return tile if tile and cost(tile) * _LEAST_GAIN < taps * (math.prod(outputs) + _WEIGHT_COST) else None
 
@@ -122,7 +120,9 @@ def convolve(x: Tensor, w: Tensor, window: Sequence[Slide], tile: Sequence[int],
     patch = [under_window(x, (n, c), patches, tuple(place), offset) for offset in offsets]
     spread = ex.choose(point, _transformed(for_inputs, patch))
     order = tuple(range(rank + 3))
-    inputs = auxiliary(Map(axes, spread, order=order, tile={rank + 1: count}, method=f"{method} input"))
+    inputs = auxiliary(
+        Map(axes, spread, order=order, tile={rank + 1: count}, is_anchor=True, method=f"{method} input")
+    )
 
     def transform_filters() -> Array:
         matrix = reduce(np.kron, for_filters).astype(np.float32)

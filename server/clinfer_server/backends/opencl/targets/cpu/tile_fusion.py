@@ -12,8 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Bands, Job, Scratch, Store
-from clinfer_server.backends.opencl.compiler.codegen.verified import Check, VerifiedMap
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
@@ -23,11 +21,13 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Constant,
     Join,
     Map,
-    Product,
+    Matmul,
     Reduce,
     Tensor,
 )
 from clinfer_server.backends.opencl.compiler.passes.fusion import MAX_ARGUMENTS, Accumulation
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Bands, KernelSpec, Scratch, Store
+from clinfer_server.backends.opencl.targets.cpu.verified import Check, VerifiedMap
 
 # In bytes, for a core with 1 MB of cache to itself.
 _CACHED = 50_000
@@ -41,15 +41,15 @@ _LEAST_BANDS_PER_CORE = 3
 _MOST_STAGES = 4
 
 
-def in_bands(jobs: Sequence[Job], outputs: Sequence[Tensor]) -> list[Job]:
-    readers = Counter([*outputs, *(tensor for job in jobs for tensor in job.sketch.inputs)])
-    result: list[Job] = []
-    while jobs:
+def in_bands(specs: Sequence[KernelSpec], outputs: Sequence[Tensor]) -> list[KernelSpec]:
+    readers = Counter([*outputs, *(tensor for spec in specs for tensor in spec.sketch.inputs)])
+    result: list[KernelSpec] = []
+    while specs:
         length, count = 1, None
-        while length < min(len(jobs), _MOST_STAGES) and (found := _band_count(jobs[: length + 1])):
+        while length < min(len(specs), _MOST_STAGES) and (found := _band_count(specs[: length + 1])):
             length, count = length + 1, found
-        result.append(_joined(jobs[:length], count, readers) if count else jobs[0])
-        jobs = jobs[length:]
+        result.append(_joined(specs[:length], count, readers) if count else specs[0])
+        specs = specs[length:]
     return result
 
 
@@ -57,23 +57,23 @@ def _size(tensor: Tensor) -> int:
     return ix.evaluate(tensor.size) * tensor.dtype.itemsize
 
 
-def _passed(writers: Sequence[Job], readers: Sequence[Job]) -> list[Tensor]:
-    written = dict.fromkeys(store.tensor for job in writers for store in job.stores)
-    return [tensor for tensor in written if any(tensor in job.sketch.inputs for job in readers)]
+def _passed(writers: Sequence[KernelSpec], readers: Sequence[KernelSpec]) -> list[Tensor]:
+    written = dict.fromkeys(store.tensor for spec in writers for store in spec.stores)
+    return [tensor for tensor in written if any(tensor in spec.sketch.inputs for spec in readers)]
 
 
-def _band_count(jobs: Sequence[Job]) -> int | None:
-    """How many bands suit these jobs, or None if the last should not join the others."""
-    cores = jobs[0].target.compute_units
-    if sum(map(_size, _passed(jobs[:-1], jobs[-1:]))) < _CACHED * cores:
+def _band_count(specs: Sequence[KernelSpec]) -> int | None:
+    """How many bands suit these specs, or None if the last should not join the others."""
+    cores = specs[0].target.hardware.compute_units
+    if sum(map(_size, _passed(specs[:-1], specs[-1:]))) < _CACHED * cores:
         return None
-    tensors = {tensor for job in jobs for tensor in (*job.sketch.inputs, *(s.tensor for s in job.stores))}
-    verified = (job.sketch.anchor for job in jobs if isinstance(job.sketch.anchor, VerifiedMap))
+    tensors = {tensor for spec in specs for tensor in (*spec.sketch.inputs, *(s.tensor for s in spec.stores))}
+    verified = (spec.sketch.anchor for spec in specs if isinstance(spec.sketch.anchor, VerifiedMap))
     seldom_read = {load.tensor for each in verified for load in ex.loads_in(each.check.term)}
     weights = sum(_size(tensor) for tensor in tensors - seldom_read if isinstance(tensor, Constant))
     if len(tensors) > MAX_ARGUMENTS or weights > _MOST_WEIGHTS:
         return None
-    passed = _passed(jobs, jobs)
+    passed = _passed(specs, specs)
     size = sum(map(_size, passed))
 
     def idleness(count: int) -> float:
@@ -83,22 +83,22 @@ def _band_count(jobs: Sequence[Job]) -> int | None:
         return idleness(count) + 0.03 * abs(math.log2(size / count / _BEST_BAND))
 
     least = max(cores * _LEAST_BANDS_PER_CORE, size // _MOST_BAND)
-    counts = set.intersection(*(set(_cuts(job)) for job in jobs))
+    counts = set.intersection(*(set(_cuts(spec)) for spec in specs))
     for count in sorted((n for n in sorted(counts) if n >= least and idleness(n) < 0.1), key=cost)[:3]:
         band = Variable(count)
-        if all(_keeps_to(job, band, passed) for job in jobs):
+        if all(_keeps_to(spec, band, passed) for spec in specs):
             return count
     return None
 
 
-def _units(job: Job) -> dict[Variable, int]:
+def _units(spec: KernelSpec) -> dict[Variable, int]:
     """The loops that can be cut, from the outermost, and into how many parts at most."""
-    anchor, axes = job.sketch.anchor, job.sketch.axes
-    if not isinstance(anchor, Map | Reduce | Product):
+    anchor, axes = spec.sketch.anchor, spec.sketch.axes
+    if not isinstance(anchor, Map | Reduce | Matmul):
         return {}
-    if isinstance(anchor, Product):
+    if isinstance(anchor, Matmul):
         axes = tuple(axis for axis in axes if axis not in anchor.columns)
-    elif anchor.method or not job.sketch.accumulations:
+    elif anchor.is_anchor or not spec.sketch.accumulations:
         axes = axes[:-1]  # vectors run along the last
     tile = (
         {anchor.axes[axis]: length for axis, length in anchor.tile.items()} if isinstance(anchor, Map) else {}
@@ -107,11 +107,11 @@ def _units(job: Job) -> dict[Variable, int]:
     return {axis: int(axis.extent) // tile.get(axis, 1) for axis in whole}
 
 
-def _cuts(job: Job) -> Iterator[int]:
-    """The numbers of equal bands that suit the job. A product needs enough rows to fill its tiles."""
-    rows = job.sketch.anchor.rows if isinstance(job.sketch.anchor, Product) else ()
+def _cuts(spec: KernelSpec) -> Iterator[int]:
+    """The numbers of equal bands that suit the spec. A product needs enough rows to fill its tiles."""
+    rows = spec.sketch.anchor.rows if isinstance(spec.sketch.anchor, Matmul) else ()
     outer, row_count = 1, int(ix.count(rows))
-    for axis, units in _units(job).items():
+    for axis, units in _units(spec).items():
         for parts in (parts for parts in range(1, units + 1) if units % parts == 0):
             if axis in rows and parts > 1 and row_count // parts < _LEAST_ROWS:
                 return
@@ -119,10 +119,10 @@ def _cuts(job: Job) -> Iterator[int]:
         outer, row_count = outer * units, row_count // units if axis in rows else row_count
 
 
-def _cut(job: Job, band: Variable) -> tuple[dict[Variable, Variable], dict[Variable, Size]]:
+def _cut(spec: KernelSpec, band: Variable) -> tuple[dict[Variable, Variable], dict[Variable, Size]]:
     """For the outer loops: the shorter ones that replace them inside a band, and their whole positions."""
     parts, left = {}, int(band.extent)
-    for axis, units in _units(job).items():
+    for axis, units in _units(spec).items():
         parts[axis] = min(left, units)
         left //= parts[axis]
     shorter = {axis: Variable(axis.extent // count) for axis, count in parts.items()}
@@ -135,18 +135,18 @@ def _offset(tensor: Tensor, index: Shape, band: Variable) -> Size:
     return tensor.address(index) - band.index * (tensor.size // band.extent)
 
 
-def _keeps_to(job: Job, band: Variable, tensors: Sequence[Tensor]) -> bool:
-    """Whether a band of the job touches no more than the same band of these tensors."""
-    at = ex.Substituter(_cut(job, band)[1])
-    roots = (*job.sketch.values.values(), *(each.term for each in job.sketch.accumulations))
-    if isinstance(anchor := job.sketch.anchor, Product):
+def _keeps_to(spec: KernelSpec, band: Variable, tensors: Sequence[Tensor]) -> bool:
+    """Whether a band of the spec touches no more than the same band of these tensors."""
+    at = ex.Substituter(_cut(spec, band)[1])
+    roots = (*spec.sketch.values.values(), *(each.term for each in spec.sketch.accumulations))
+    if isinstance(anchor := spec.sketch.anchor, Matmul):
         roots += anchor.expressions
     elif isinstance(anchor, VerifiedMap):
         roots += anchor.check
-    loads = [load for load in ex.loads_in(*roots) if load.tensor not in job.sketch.values]
+    loads = [load for load in ex.loads_in(*roots) if load.tensor not in spec.sketch.values]
     if any(load.mask is not ex.TRUE for load in loads if load.tensor in tensors):
         return False
-    places = [*((load.tensor, load.index) for load in loads), *((s.tensor, s.place) for s in job.stores)]
+    places = [*((load.tensor, load.index) for load in loads), *((s.tensor, s.place) for s in spec.stores)]
     return all(
         isinstance(tensor.size, int)
         and tensor.size % band.extent == 0
@@ -156,26 +156,28 @@ def _keeps_to(job: Job, band: Variable, tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def _joined(jobs: Sequence[Job], count: int, readers: Counter[Tensor]) -> Job:
+def _joined(specs: Sequence[KernelSpec], count: int, readers: Counter[Tensor]) -> KernelSpec:
     band = Variable(count)
     scratch = {
         tensor: Scratch([tensor.size // count], tensor.dtype)
-        for tensor in _passed(jobs, jobs)
-        if readers[tensor] == sum(tensor in job.sketch.inputs for job in jobs)
+        for tensor in _passed(specs, specs)
+        if readers[tensor] == sum(tensor in spec.sketch.inputs for spec in specs)
         and not isinstance(tensor, Join)
     }
-    sketch = copy.copy(next((job for job in jobs if isinstance(job.sketch.anchor, Product)), jobs[0]).sketch)
-    sketch.values = {tensor: value for job in jobs for tensor, value in job.sketch.values.items()}
-    sketch.inputs = {t: None for job in jobs for t in job.sketch.inputs if t not in sketch.values}
-    sketch.refusal = jobs[0].sketch.refusal
-    stores = [store for job in jobs for store in job.stores if store.tensor not in scratch]
-    bands = Bands(band, [_stage(job, band, scratch) for job in jobs], list(scratch.values()))
-    return replace(jobs[0], sketch=sketch, stores=stores, bands=bands)
+    sketch = copy.copy(
+        next((spec for spec in specs if isinstance(spec.sketch.anchor, Matmul)), specs[0]).sketch
+    )
+    sketch.values = {tensor: value for spec in specs for tensor, value in spec.sketch.values.items()}
+    sketch.inputs = {t: None for spec in specs for t in spec.sketch.inputs if t not in sketch.values}
+    sketch.refusal = specs[0].sketch.refusal
+    stores = [store for spec in specs for store in spec.stores if store.tensor not in scratch]
+    bands = Bands(band, [_stage(spec, band, scratch) for spec in specs], list(scratch.values()))
+    return replace(specs[0], sketch=sketch, stores=stores, bands=bands)
 
 
-def _stage(job: Job, band: Variable, scratch: dict[Tensor, Scratch]) -> Job:
-    """The job for one band."""
-    shorter, moves = _cut(job, band)
+def _stage(spec: KernelSpec, band: Variable, scratch: dict[Tensor, Scratch]) -> KernelSpec:
+    """The spec for one band."""
+    shorter, moves = _cut(spec, band)
     at = ex.Substituter(moves)
 
     def located(tensor: Tensor, index: Shape) -> tuple[Tensor, Shape]:
@@ -183,29 +185,29 @@ def _stage(job: Job, band: Variable, scratch: dict[Tensor, Scratch]) -> Job:
 
     def reload(load: Expr) -> Expr:
         tensor, index = located(load.tensor, load.index)
-        return load if load.tensor in job.sketch.values else tensor.load(index, load.mask)
+        return load if load.tensor in spec.sketch.values else tensor.load(index, load.mask)
 
     def moved(expr: Expr) -> Expr:
         return ex.rewrite(at(expr), loads=reload)
 
-    sketch = copy.copy(old := job.sketch)
+    sketch = copy.copy(old := spec.sketch)
     sketch.anchor = _shortened(old.anchor, shorter, moved)
     sketch.axes = tuple(shorter.get(axis, axis) for axis in old.axes)
     sketch.values = {**old.values, sketch.anchor: moved(old.values[old.anchor])}
     sketch.accumulations = [Accumulation(moved(r), moved(term), how) for r, term, how in old.accumulations]
-    stores = [Store(*located(t, tuple(map(at.size, place))), moved(value)) for t, place, value in job.stores]
-    return replace(job, sketch=sketch, stores=stores)
+    stores = [Store(*located(t, tuple(map(at.size, place))), moved(value)) for t, place, value in spec.stores]
+    return replace(spec, sketch=sketch, stores=stores, is_stage=True)
 
 
 def _shortened(anchor: Tensor, shorter: dict[Variable, Variable], moved: Callable[[Expr], Expr]) -> Tensor:
     def replaced(axes: Axes) -> Axes:
         return tuple(shorter.get(axis, axis) for axis in axes)
 
-    assert isinstance(anchor, Map | Reduce | Product)
+    assert isinstance(anchor, Map | Reduce | Matmul)
     anchor = copy.copy(anchor)
     anchor.axes = replaced(anchor.axes)
     anchor.shape = tuple(axis.extent for axis in anchor.axes)
-    if isinstance(anchor, Product):
+    if isinstance(anchor, Matmul):
         anchor.batch, anchor.rows = replaced(anchor.batch), replaced(anchor.rows)
         anchor.a, anchor.b = moved(anchor.a), moved(anchor.b)
     elif isinstance(anchor, VerifiedMap):

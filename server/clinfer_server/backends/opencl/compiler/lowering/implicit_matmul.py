@@ -1,0 +1,58 @@
+"""Convolution as an implicit matmul: each row reads the input under one place of the window."""
+
+from collections.abc import Sequence
+
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Shape
+from clinfer_server.backends.opencl.compiler.ir.tensor import (
+    Tensor,
+    view,
+)
+from clinfer_server.backends.opencl.compiler.lowering.contraction import contract
+from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
+    Slide,
+    under_window,
+)
+from clinfer_server.backends.opencl.compiler.target import Target
+
+
+def implicit_matmul(
+    x: Tensor,
+    w: Tensor,
+    window: Sequence[Slide],
+    group: int,
+    target: Target,
+    *,
+    channels_inner: bool,
+    real_taps: int | None = None,
+) -> Tensor:
+    """The depth runs over the channels last if `channels_inner`, and else first.
+
+    If the weights' last axis has been padded, `real_taps` is its own length.
+    """
+    filters, channels = w.shape[0] // group, w.shape[1]
+    channel, taps = (-1, slice(-1)) if channels_inner else (0, slice(1, None))
+    depth = (*w.shape[2:], channels) if channel else w.shape[1:]
+
+    def left(i: Shape, k: Shape) -> Expr:
+        element = under_window(x, (i[0], i[-2] * channels + k[channel]), window, i[1:-2], k[taps])
+        if real_taps is None or real_taps == window[-1].taps:
+            return element
+        # The added tap's weight of zero would not stop a NaN or an infinity.
+        return ex.where(ex.number(k[taps][-1]) < real_taps, element, 0)
+
+    def right(i: Shape, k: Shape) -> Expr:
+        return w[(i[-2] * filters + i[-1], k[channel], *k[taps])]
+
+    places = [slide.outputs for slide in window]
+    grouped = contract((x.shape[0], *places, group, filters), depth, left, right, w.dtype, target)
+    return view(
+        (x.shape[0], w.shape[0], *places),
+        lambda i: grouped[(i[0], *i[2:], i[1] // filters, i[1] % filters)],
+        w.dtype,
+    )
+
+
+def is_depthwise(w: Tensor, group: int) -> bool:
+    return w.shape[1] == 1 and group > 1

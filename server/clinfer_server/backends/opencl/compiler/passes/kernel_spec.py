@@ -1,0 +1,59 @@
+"""What a generator is given: a sketch, and the stores that its kernel makes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr, loads_in
+from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size, Variable
+from clinfer_server.backends.opencl.compiler.ir.tensor import Input, Map, Tensor
+from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch
+from clinfer_server.backends.opencl.compiler.target import Target
+
+
+class Store(NamedTuple):
+    tensor: Tensor
+    place: Shape
+    value: Expr
+
+    @property
+    def address(self) -> Size:
+        return self.tensor.address(self.place)
+
+
+class Scratch(Tensor):
+    """One band of a tensor, in a work-item's private memory."""
+
+
+class Bands(NamedTuple):
+    """One work-item for each value of `band` runs the stages in order."""
+
+    band: Variable
+    stages: Sequence["KernelSpec"]
+    scratch: Sequence[Scratch]
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """A sketch, which of its tensors go to memory, and the type that each tensor is stored as."""
+
+    sketch: KernelSketch
+    stores: Sequence[Store]
+    stored_as: Callable[[Tensor], DType]
+    target: Target
+    bands: Bands | None = None
+    is_stage: bool = False
+    """It is one of the stages of `bands`, so a single work-item runs all its loops."""
+
+    def may_overwrite(self, tensor: Tensor) -> bool:
+        """Whether the result can share the input's memory: each element is written where it was read."""
+        anchor = self.sketch.anchor
+        is_plain = isinstance(anchor, Map) and not (
+            anchor.is_anchor or self.sketch.accumulations or self.bands
+        )
+        if not (is_plain and isinstance(tensor, Input) and len(self.stores) == 1):
+            return False
+        (store,) = self.stores
+        addresses = {load.address for load in loads_in(store.value) if load.tensor is tensor}
+        return tensor.dtype.itemsize == store.tensor.dtype.itemsize and addresses <= {store.address}

@@ -1,0 +1,28 @@
+"""A target with its launcher, which is all that execution asks of a family of devices."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.compiler.template import Template
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
+from clinfer_server.backends.opencl.launch.launcher import Built
+from clinfer_server.backends.protocol import Progress
+
+
+@dataclass(frozen=True)
+class DeviceTarget(Target):
+    @abstractmethod
+    def build(
+        self,
+        context: DeviceContext,
+        template: Template,
+        kernels: Sequence[Kernel],
+        slots: int,
+        progress: Progress | None,
+        *,
+        for_timing: bool,
+    ) -> Built:
+        """Compile the template's kernels, which use `slots` buffers. `for_timing`: they run one by one."""

@@ -1,0 +1,157 @@
+"""The CPU target. Its features are "avx2", "vnni" and "bfloat16"."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel
+from clinfer_server.backends.opencl.compiler.codegen.table import Generators, write_body
+from clinfer_server.backends.opencl.compiler.ir.index import Size
+from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
+from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Matmul, Reduce, Tensor
+from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
+from clinfer_server.backends.opencl.compiler.lowering.window_geometry import Slide
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Bands, KernelSpec
+from clinfer_server.backends.opencl.compiler.target import Heuristics
+from clinfer_server.backends.opencl.compiler.template import Template
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
+from clinfer_server.backends.opencl.launch.launcher import Built
+from clinfer_server.backends.opencl.launch.separate import build_separately
+from clinfer_server.backends.opencl.targets.base import DeviceTarget
+from clinfer_server.backends.opencl.targets.cpu import winograd
+from clinfer_server.backends.opencl.targets.cpu.convolution import lower_convolution
+from clinfer_server.backends.opencl.targets.cpu.matmul import write_cpu_matmul
+from clinfer_server.backends.opencl.targets.cpu.matmul_lowering import lower_matmul
+from clinfer_server.backends.opencl.targets.cpu.packed_dot import PackedDots
+from clinfer_server.backends.opencl.targets.cpu.persistent import MAX_BUFFERS, build_chain, is_brief
+from clinfer_server.backends.opencl.targets.cpu.recurrence import (
+    MOST_SUMS,
+    is_better_looped,
+    write_cpu_recurrence,
+)
+from clinfer_server.backends.opencl.targets.cpu.row_pruning import pick_rows_early
+from clinfer_server.backends.opencl.targets.cpu.row_reduction import write_cpu_rows
+from clinfer_server.backends.opencl.targets.cpu.tile_fusion import in_bands
+from clinfer_server.backends.opencl.targets.cpu.top_k import Selection, top_positions, write_selection
+from clinfer_server.backends.opencl.targets.cpu.transposed_convolution import lower_transposed
+from clinfer_server.backends.opencl.targets.cpu.transposes import write_cpu_map
+from clinfer_server.backends.opencl.targets.cpu.verified import VerifiedMap, write_verified
+from clinfer_server.backends.opencl.targets.cpu.writer import CpuWriter
+from clinfer_server.backends.protocol import CompileOptions, Progress
+from clinfer_server.graph import Graph
+
+LEAST_BFLOAT16_WEIGHTS = 1 << 23
+"""bfloat16 has 8 bits. That moves large networks' outputs by under 1%, but compact ones' by several."""
+
+_GENERATORS: Generators[CpuWriter] = {
+    Map: write_cpu_map,
+    Matmul: write_cpu_matmul,
+    Recurrence: write_cpu_recurrence,
+    Reduce: write_cpu_rows,
+    Selection: write_selection,
+    VerifiedMap: write_verified,
+}
+
+
+def processor_features(vector_width: int) -> frozenset[str]:
+    """OpenCL says nothing of a CPU's instructions, and a CPU device is this machine's processor."""
+    with Path("/proc/cpuinfo").open() as lines:
+        flags = next((set(line.split()) for line in lines if line.startswith("flags")), set())
+    needs = {
+        8: {"avx2": "avx2", "vnni": "avx_vnni"},
+        16: {"avx2": "avx2", "vnni": "avx512_vnni", "bfloat16": "avx512_bf16"},
+    }
+    return frozenset(feature for feature, flag in needs.get(vector_width, {}).items() if flag in flags)
+
+
+@dataclass(frozen=True)
+class CpuTarget(DeviceTarget):
+    is_large: bool = False
+    """Whether the network has enough weights to bear bfloat16."""
+    spare_weights: int = 0
+    """By how many elements Winograd's method may grow one layer's weights."""
+
+    heuristics = Heuristics(
+        items_per_unit=1,
+        splits_serial_loops=False,
+        defers_softmax_scale=True,
+        separable_pooling_gain=2,
+        planar_windows=True,
+        least_looped_taps=0,
+        least_looped_results=0,
+        window_rows=8,
+        tunes_windows=False,
+        interleaves_taps=True,
+        wide_tails=True,
+    )
+
+    @property
+    def dots(self) -> PackedDots:
+        features, is_reduced = self.hardware.features, self.options.precision == "fp16"
+        return PackedDots("avx2" in features, "bfloat16" in features and is_reduced and self.is_large)
+
+    def for_network(self, graph: Graph, options: CompileOptions) -> Self:
+        is_large = sum(array.size for array in graph.constants.values()) >= LEAST_BFLOAT16_WEIGHTS
+        return replace(self, options=options, is_large=is_large, spare_weights=winograd.spare_weights(graph))
+
+    def matmul(self, contraction: Contraction) -> Tensor:
+        return lower_matmul(contraction, self, self.dots)
+
+    def convolution(self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> Tensor:
+        return lower_convolution(x, w, window, group, self, self.dots, self.spare_weights)
+
+    def transposed_convolution(
+        self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int
+    ) -> Tensor | None:
+        return lower_transposed(x, w, window, group, self)
+
+    def top_k(self, keys: Tensor, count: Size) -> Tensor:
+        return top_positions(keys, count)
+
+    def loops_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
+        return is_better_looped(weights, length, batch, self.hardware.compute_units)
+
+    def recurrent_panel(self, rows: Size) -> Size:
+        panel = MOST_SUMS * self.hardware.vector_width
+        return panel if rows % panel == 0 else rows
+
+    def rewrite_graph(self, graph: Graph) -> Graph:
+        return pick_rows_early(graph) if self.options.fusion else graph
+
+    def fuse_tiles(self, specs: list[KernelSpec], outputs: Sequence[Tensor]) -> list[KernelSpec]:
+        return in_bands(specs, outputs) if self.options.tile_fusion else specs
+
+    def write(self, spec: KernelSpec, variant: int) -> Kernel:
+        writer = CpuWriter(spec)
+        grid = _write_bands(writer, spec.bands) if spec.bands else write_body(writer, variant, _GENERATORS)
+        return writer.finish(grid)
+
+    def build(
+        self,
+        context: DeviceContext,
+        template: Template,
+        kernels: Sequence[Kernel],
+        slots: int,
+        progress: Progress | None,
+        *,
+        for_timing: bool,
+    ) -> Built:
+        if not (self.options.persistent_kernels and context.device.kind == "cpu" and slots <= MAX_BUFFERS):
+            return Built(context, build_separately(context, kernels, template.steps, progress))
+        is_inline = template.is_fixed and is_brief(kernels, template.lay_out({}).outline.workloads)
+        context = (is_inline and context.inline) or context
+        return Built(context, build_chain(context, kernels, slots, progress))
+
+
+def _write_bands(writer: CpuWriter, bands: Bands) -> Grid:
+    writer.define(bands.band, "group")
+    for tensor in bands.scratch:
+        writer.declare(tensor)
+    methods = []
+    for writer.spec in bands.stages:
+        with writer.block():
+            methods.append(write_body(writer, 0, _GENERATORS).method)
+            writer.line("FREE_REGISTERS();")
+    methods = [method.removesuffix(" input").removesuffix(" output") for method in methods if method]
+    return Grid(bands.band.extent, 1, " + ".join(dict.fromkeys(methods)))

@@ -1,0 +1,74 @@
+"""Transposed convolution with few filters on a CPU, by polyphase decomposition."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from clinfer.tensor_info import Array
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
+from clinfer_server.backends.opencl.compiler.ir.index import Shape
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor, axes_of, index_of, view
+from clinfer_server.backends.opencl.compiler.lowering.operators.transposed import covering, overlap_count
+from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
+    FEW_CHANNELS,
+    Slide,
+    slides,
+)
+from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.targets.cpu.verified import Check, VerifiedMap
+
+
+def lower_transposed(
+    x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target
+) -> Tensor | None:
+    """None unless the filters are few and the windows overlap."""
+    is_narrow = group == 1 and ix.evaluate(w.shape[1]) < FEW_CHANNELS
+    overlap = max(map(overlap_count, window)) > 1 and all(s.dilation == 1 and s.before >= 0 for s in window)
+    if is_narrow and overlap and isinstance(w, Constant) and ex.working_type(w.dtype) == ex.FLOAT32:
+        return _by_phases(x, w, window, target)
+    return None
+
+
+def _by_phases(x: Tensor, w: Constant, window: Sequence[Slide], target: Target) -> Tensor:
+    """Few filters would leave a CPU's vectors empty, so each offset in a stride counts as more of them."""
+    (channels, filters), rank = map(int, w.shape[:2]), len(window)
+    overlaps, strides = list(map(overlap_count, window)), [slide.stride for slide in window]
+    shape = (math.prod(strides) * filters, channels, *overlaps)
+
+    def make() -> Array:
+        spare = [
+            (0, count * slide.stride - slide.taps) for count, slide in zip(overlaps, window, strict=True)
+        ]
+        sides = itertools.chain(*zip(overlaps, strides, strict=True))
+        taps = np.pad(w.make(), [(0, 0), (0, 0), *spare]).reshape(channels, filters, *sides)
+        windows, phases = (range(first, 2 + 2 * rank, 2) for first in (2, 3))
+        return np.flip(taps, tuple(windows)).transpose(*phases, 1, 0, *windows).reshape(shape)
+
+    after = [(slide.before + slide.size - 1) // slide.stride + 1 - slide.outputs for slide in window]
+    pads = [*(count - 1 for count in overlaps), *(pad if pad > 0 else 0 for pad in after)]
+    weights = Constant((w.key, "phases", *strides), shape, w.dtype, make)
+    phased = target.convolution(x, weights, slides(x.shape[2:], overlaps, pads=pads), 1)
+
+    def element(i: Shape) -> Expr:
+        positions = [place + slide.before for place, slide in zip(i[2:], window, strict=True)]
+        places, phase = zip(*((p // n, p % n) for p, n in zip(positions, strides, strict=True)), strict=True)
+        return phased[(i[0], ix.flatten((*phase, i[1]), (*strides, filters)), *places)]
+
+    result = view((x.shape[0], filters, *(slide.size for slide in window)), element, x.dtype)
+    return _without_spare_taps(result, x, w, window) if any(s.taps % s.stride for s in window) else result
+
+
+def _without_spare_taps(phased: Tensor, x: Tensor, w: Tensor, window: Sequence[Slide]) -> Tensor:
+    """The zeros that fill up the shorter phases spread a NaN or an infinity, so such sums are done again."""
+    axes, depth = axes_of(phased.shape), axes_of((*map(overlap_count, window), x.shape[1]))
+    (n, f, *positions), (*nth, c) = index_of(axes), index_of(depth)
+    places, taps, exists = zip(*map(covering, window, positions, nth), strict=True)
+    term = ex.guarded(reduce(Expr.__and__, exists), x[(n, c, *places)] * w[(c, f, *taps)])
+    value = phased[index_of(axes)]
+    check = Check(term, ex.apply("fabs", value))
+    return VerifiedMap(axes, value, check, depth, x.dtype, order=tuple(range(x.rank)), method="phases")

@@ -1,0 +1,50 @@
+"""A recurrent layer on a GPU: a work-group for each row, with a step's tensors in local memory."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
+from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
+from clinfer_server.backends.opencl.compiler.codegen.recurrence import write_recurrence, write_totals
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir.index import Variable
+from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
+from clinfer_server.backends.opencl.compiler.ir.tensor import Reduce, Tensor
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Store
+from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter, group_size
+
+MOST_LOOPED_WEIGHTS = 1 << 17
+"""Up to here, one work-group reads a step's weights sooner than the step could be launched."""
+
+
+def write_gpu_recurrence(writer: GpuWriter, variant: int) -> Grid:
+    layer = writer.spec.sketch.anchor
+    assert isinstance(layer, Recurrence)
+    return write_recurrence(writer, layer, _Group(writer, layer))
+
+
+class _Group:
+    """A GPU's work-items, which take a row's elements in turn."""
+
+    def __init__(self, writer: KernelWriter, layer: Recurrence) -> None:
+        widest = max(int(stage.size) for stage in layer.stages)
+        self.size = min(group_size(1 << 30, writer.target), max(64, 1 << (widest - 1).bit_length()))
+        self._writer = writer
+
+    def keep(self, tensor: Tensor) -> None:
+        self._writer.share(tensor)
+
+    def store(self, loop: Variable, stores: Sequence[Store]) -> None:
+        with self._together(loop):
+            for store in stores:
+                self._writer.store(store, ex.Substituter({}))
+
+    def reduce(self, stage: Reduce) -> None:
+        with self._together(stage.axes[1]):
+            write_totals(self._writer, stage, [ex.Substituter({})], unroll=16)
+
+    @contextmanager
+    def _together(self, loop: Variable) -> Iterator[None]:
+        with self._writer.loop(loop, "item", step=self.size, unroll=1):
+            yield
+        self._writer.line("barrier(CLK_LOCAL_MEM_FENCE);")

@@ -1,0 +1,148 @@
+"""The portable GPU target, which a target for matrix instructions extends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel
+from clinfer_server.backends.opencl.compiler.codegen.table import Generators, write_body
+from clinfer_server.backends.opencl.compiler.costs import Rates
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir.index import Size
+from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
+from clinfer_server.backends.opencl.compiler.ir.tensor import Input, Matmul, Reduce, Tensor
+from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
+from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, pack
+from clinfer_server.backends.opencl.compiler.lowering.window_geometry import Slide
+from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Sliced, in_slices
+from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
+from clinfer_server.backends.opencl.compiler.target import Heuristics
+from clinfer_server.backends.opencl.compiler.template import Step, Template
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
+from clinfer_server.backends.opencl.launch.launcher import Built, Launchers
+from clinfer_server.backends.opencl.launch.overlap import Sections, steps_by_section
+from clinfer_server.backends.opencl.launch.separate import build_separately
+from clinfer_server.backends.opencl.targets.base import DeviceTarget
+from clinfer_server.backends.opencl.targets.gpu.convolution import lower_convolution
+from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
+from clinfer_server.backends.opencl.targets.gpu.matmul import write_best
+from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
+from clinfer_server.backends.opencl.targets.gpu.recurrence import MOST_LOOPED_WEIGHTS, write_gpu_recurrence
+from clinfer_server.backends.opencl.targets.gpu.row_reduction import write_gpu_rows
+from clinfer_server.backends.opencl.targets.gpu.tilings import Limits, Tiling
+from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
+from clinfer_server.backends.protocol import Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTarget(DeviceTarget):
+    costs: GpuCosts
+
+    heuristics = Heuristics(
+        items_per_unit=256,
+        splits_serial_loops=True,
+        defers_softmax_scale=False,
+        separable_pooling_gain=4,
+        planar_windows=False,
+        least_looped_taps=25,
+        least_looped_results=256,
+        window_rows=1,
+        tunes_windows=True,
+        interleaves_taps=False,
+        wide_tails=False,
+    )
+
+    @property
+    def half_precision(self) -> bool:
+        return self.options.precision == "fp16"
+
+    @property
+    def rates(self) -> Rates:
+        return self.costs.float16 if self.half_precision else self.costs.float32
+
+    @property
+    def limits(self) -> Limits:
+        hardware = self.hardware
+        return Limits(hardware.compute_units, hardware.max_group_size, hardware.local_memory, self.costs)
+
+    def matmul(self, contraction: Contraction) -> Tensor:
+        contraction = contraction.unscaled()
+        steps, columns, b = contraction.steps, contraction.columns, contraction.b
+        if can_pack(b):
+            b = pack(b, contraction.batch, columns, steps, 1, ex.FLOAT16 if self.half_precision else None)
+        matmul = Matmul(contraction.axes, steps, columns, contraction.a, b, method=contraction.method)
+        return contraction.result(self._fuse_matmuls(matmul))
+
+    def _fuse_matmuls(self, matmul: Matmul) -> Matmul:
+        """The matmul, or one that also computes an earlier one, as attention does."""
+        return matmul
+
+    def convolution(self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> Tensor:
+        return lower_convolution(x, w, window, group, self)
+
+    def loops_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
+        return weights <= MOST_LOOPED_WEIGHTS
+
+    def slice_batch(
+        self, sketches: list[KernelSketch], inputs: Sequence[Input], outputs: Sequence[Tensor]
+    ) -> Sliced | None:
+        can_overlap = self.hardware.has_own_memory and self.options.overlapped_upload
+        return in_slices(sketches, inputs, outputs, self.rates) if can_overlap else None
+
+    def write(self, spec: KernelSpec, variant: int) -> Kernel:
+        writer = GpuWriter(spec)
+        return writer.finish(write_body(writer, variant, self._generators))
+
+    @property
+    def _generators(self) -> Generators[GpuWriter]:
+        return {Matmul: self._write_matmul, Recurrence: write_gpu_recurrence, Reduce: write_gpu_rows}
+
+    def _write_matmul(self, writer: GpuWriter, variant: int) -> Grid:
+        dtype = writer.spec.sketch.anchor.dtype
+        return write_best(writer, variant, {Tiling: MultistageMatmul}, self.limits, dtype, "portable")
+
+    def build(
+        self,
+        context: DeviceContext,
+        template: Template,
+        kernels: Sequence[Kernel],
+        slots: int,
+        progress: Progress | None,
+        *,
+        for_timing: bool,
+    ) -> Built:
+        *first, last = steps_by_section(template.slicing)
+        sections = [
+            self._build_separately(context, kernels[each], template.steps[each], progress) for each in first
+        ]
+        shared = (
+            None if for_timing else self._build_persistent(context, template, kernels, last, slots, progress)
+        )
+        sections.append(
+            shared or self._build_separately(context, kernels[last], template.steps[last], progress)
+        )
+        return Built(
+            context, partial(Sections, template.slicing, sections) if template.slicing else sections[0]
+        )
+
+    def _build_separately(
+        self,
+        context: DeviceContext,
+        kernels: Sequence[Kernel],
+        steps: Sequence[Step],
+        progress: Progress | None,
+    ) -> Launchers:
+        return build_separately(context, kernels, steps, progress)
+
+    def _build_persistent(
+        self,
+        context: DeviceContext,
+        template: Template,
+        kernels: Sequence[Kernel],
+        steps: slice,
+        slots: int,
+        progress: Progress | None,
+    ) -> Launchers | None:
+        """Those steps with fewer launches, if the target has a persistent kernel and they gain by it."""
+        return None

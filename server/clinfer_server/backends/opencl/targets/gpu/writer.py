@@ -1,0 +1,45 @@
+"""A GPU's writer: one work-item for each pass through the loops, and tiles staged through registers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.compiler.codegen import approximations
+from clinfer_server.backends.opencl.compiler.codegen.grid import decode
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
+from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
+from clinfer_server.backends.opencl.compiler.codegen.writer import check_count
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.index import Variable
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
+from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.targets.gpu.staging import Staging
+
+
+def group_size(items: int, target: Target, most: int = 256) -> int:
+    """A power of two, small enough that every compute unit gets a group."""
+    size = min(most, 1 << target.hardware.max_group_size.bit_length() - 1)
+    while size > 64 and items < size * target.hardware.compute_units * 2:
+        size //= 2
+    return size
+
+
+class GpuWriter(KernelWriter):
+    def __init__(self, spec: KernelSpec) -> None:
+        is_half = spec.target.half_precision
+        super().__init__(
+            spec, approximations.to_half_precision if is_half else approximations.to_full_precision
+        )
+
+    @contextmanager
+    def over_grid(self, loops: Sequence[Variable], work: int) -> Iterator[Grid]:
+        check_count(total := ix.count(loops))
+        size = group_size(ix.evaluate(total), self.target)
+        position = self.let("const uint", f"group * {size} + item", "i")
+        with self.block(f"if ({position} < {self.size(total)})"):
+            decode(self, position, [loop for loop in loops if loop.extent != 1])
+            yield Grid(ix.ceil_div(total, size), size)
+
+    def staging(self, group_size: int, dtype: DType) -> Staging:
+        """How so many work-items bring tiles of that type into local memory."""
+        return Staging(self, group_size, dtype)

@@ -1,0 +1,106 @@
+"""NVIDIA's targets: one for `mma.sync`, and one that adds Hopper's instructions and persistent kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel
+from clinfer_server.backends.opencl.compiler.codegen.table import Generators, write_body
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
+from clinfer_server.backends.opencl.compiler.template import Step, Template
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
+from clinfer_server.backends.opencl.launch.launcher import Launchers
+from clinfer_server.backends.opencl.launch.separate import build_separately
+from clinfer_server.backends.opencl.targets.gpu.matmul import Kernels, write_best
+from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
+from clinfer_server.backends.opencl.targets.gpu.tilings import Limits
+from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
+from clinfer_server.backends.opencl.targets.nvidia import hopper
+from clinfer_server.backends.opencl.targets.nvidia.attention import write_attention
+from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention, as_attention
+from clinfer_server.backends.opencl.targets.nvidia.multistage import MmaMatmul, WgmmaMatmul
+from clinfer_server.backends.opencl.targets.nvidia.persistent import build_relay, is_launch_bound
+from clinfer_server.backends.opencl.targets.nvidia.tilings import (
+    MmaTiling,
+    WarpSpecialisedTiling,
+    WgmmaTiling,
+)
+from clinfer_server.backends.opencl.targets.nvidia.warp_specialised import (
+    WarpSpecialisedMatmul,
+    can_specialise,
+)
+from clinfer_server.backends.opencl.targets.nvidia.writer import HopperWriter, NvidiaWriter
+from clinfer_server.backends.protocol import Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaTarget(GpuTarget):
+    _writer: ClassVar[type[NvidiaWriter]] = NvidiaWriter
+    _has_wgmma: ClassVar[bool] = False
+    _widest_head: ClassVar[int] = 64
+    """Of attention, whose tiles must fit the local memory."""
+
+    def _fuse_matmuls(self, matmul: Matmul) -> Matmul:
+        return as_attention(matmul, self._widest_head) or matmul
+
+    def write(self, spec: KernelSpec, variant: int) -> Kernel:
+        writer = self._writer(spec)
+        attention = partial(write_attention, limits=self.limits, has_wgmma=self._has_wgmma)
+        generators: Generators[NvidiaWriter] = {**self._generators, Attention: attention}
+        return writer.finish(write_body(writer, variant, generators))
+
+    def _write_matmul(self, writer: GpuWriter, variant: int) -> Grid:
+        if writer.spec.sketch.anchor.dtype != ex.FLOAT32:
+            return super()._write_matmul(writer, variant)
+        dtype, name = (ex.FLOAT16, "float16") if self.half_precision else (ex.FLOAT32, "split float32")
+        return write_best(
+            writer, variant, self._kernels(writer, dtype), self.limits, dtype, f"{name} tensor cores"
+        )
+
+    def _kernels(self, writer: GpuWriter, staged_type: DType) -> Kernels:
+        return {MmaTiling: MmaMatmul}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperTarget(MmaTarget):
+    _writer = HopperWriter
+    _has_wgmma = True
+    _widest_head = 128
+
+    @property
+    def limits(self) -> Limits:
+        return super().limits._replace(local_memory=hopper.LOCAL_MEMORY)
+
+    def _kernels(self, writer: GpuWriter, staged_type: DType) -> Kernels:
+        kernels: Kernels = {MmaTiling: MmaMatmul, WgmmaTiling: WgmmaMatmul}
+        if can_specialise(writer, staged_type):
+            return {**kernels, WarpSpecialisedTiling: WarpSpecialisedMatmul}
+        return kernels
+
+    def _build_separately(
+        self,
+        context: DeviceContext,
+        kernels: Sequence[Kernel],
+        steps: Sequence[Step],
+        progress: Progress | None,
+    ) -> Launchers:
+        return build_separately(context, kernels, steps, progress, hopper.unlocked)
+
+    def _build_persistent(
+        self,
+        context: DeviceContext,
+        template: Template,
+        kernels: Sequence[Kernel],
+        steps: slice,
+        slots: int,
+        progress: Progress | None,
+    ) -> Launchers | None:
+        if not (self.options.persistent_kernels and template.is_fixed):
+            return None
+        if not is_launch_bound(template.lay_out({}).outline.workloads[steps], self.rates):
+            return None
+        return build_relay(context, kernels[steps], template.steps[steps], slots, progress)
