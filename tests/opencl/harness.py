@@ -1,13 +1,27 @@
 """Running a graph straight on the OpenCL backend, and what it should give."""
 
+import copy
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
 
+from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
+
+
+def with_target(backend, target=None, **hardware):
+    """The backend with another target, or with a device that has these properties."""
+    changed, target = copy.copy(backend), target or backend.target
+    changed.target = replace(target, hardware=replace(target.hardware, **hardware))
+    return changed
+
+
+def is_cpu(backend):
+    return isinstance(backend.target, CpuTarget)
 
 
 def prepare(backend, model, **options):

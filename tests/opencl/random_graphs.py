@@ -9,13 +9,13 @@ import math
 import random
 import sys
 import traceback
-from dataclasses import replace
 
 import numpy as np
 
 import clinfer
 from clinfer_server.backends.opencl import OpenCLBackend
-from tests.opencl.harness import assert_close, prepare, reference, run
+from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
+from tests.opencl.harness import assert_close, prepare, reference, run, with_target
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 33)
 CASES = 3
@@ -243,10 +243,9 @@ def main():
     parser.add_argument("--views", action="store_true", help="long chains of views of large tensors")
     parser.add_argument("--vectors", type=int, help="write a CPU's kernels, with vectors of this width")
     arguments = parser.parse_args()
-    backend = OpenCLBackend(portable=arguments.portable)
-    backend.target = replace(backend.target, has_float64=False)
+    backend = with_target(OpenCLBackend(portable=arguments.portable), has_float64=False)
     if arguments.vectors:
-        backend.target = replace(backend.target, is_cpu=True, vector_width=arguments.vectors)
+        backend = with_target(backend, CpuTarget(backend.target.hardware), vector_width=arguments.vectors)
     failures = 0
     for seed in range(*arguments.seeds):
         print(f"seed {seed} on {backend.device.name}", flush=True)

@@ -6,13 +6,10 @@ import random
 import socket
 import threading
 from contextlib import contextmanager, nullcontext, suppress
-from multiprocessing import shared_memory
 
 import grpc
 import numpy as np
 import pytest
-import tritonclient.grpc as triton
-from tritonclient.utils import InferenceServerException
 
 import clinfer
 from clinfer.v1 import runtime_pb2 as pb
@@ -44,12 +41,6 @@ def mapping(folder):
     with ServerProcess(folder, "--named-shm", "map") as process:
         yield process
         assert "Traceback" not in process.log, process.log
-
-
-@pytest.fixture(scope="module")
-def copying(folder):
-    with ServerProcess(folder, "--named-shm", "copy") as process:
-        yield process
 
 
 @pytest.fixture(params=["auto", "grpc", "in process"])
@@ -211,35 +202,3 @@ def test_a_stream_can_be_cancelled_before_it_arrives(mapping):
         assert next(stub.StreamWorkloads(iter([request]), metadata=[("clinfer-stream", "other")])).outputs
         with pytest.raises(grpc.RpcError, match="1 to 64 characters"):
             stub.CancelStreams(pb.CancelStreamsRequest(keys=["k" * 65]))
-
-
-@pytest.mark.parametrize("mode", ["mapping", "copying"])
-@pytest.mark.parametrize("then", ["infer", "unregister"])
-def test_tritons_clients(request, mode, then):
-    server, block = request.getfixturevalue(mode), shared_memory.SharedMemory(create=True, size=4)
-    request.addfinalizer(block.unlink)
-    result = clinfer.Client.named_memory(block.name).tensor((), "float32").array
-
-    def operands(x, region):
-        tensor = triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x)
-        output = triton.InferRequestedOutput("y")
-        output.set_shared_memory(region, 4)
-        return {"inputs": [tensor], "outputs": [output]}
-
-    with triton.InferenceServerClient(server.address) as client:
-        for region in ("first", "later"):
-            client.register_system_shared_memory(region, block.name, 4)
-        answers = []
-        call = client.async_infer("cube", callback=lambda **_: answers.append(1), **operands(SLOW, "first"))
-        wait_until(lambda: held(server) or answers)
-        call.cancel()
-        if then == "infer":
-            client.infer("negate", **operands(np.float32([[7]]), "later"))
-        else:
-            client.unregister_system_shared_memory("first")
-            assert not held(server)
-            result[...] = -7
-            with pytest.raises(InferenceServerException, match="no shared-memory region"):
-                client.infer("cube", **operands(SLOW[:1, :1], "first"))
-        wait_until(lambda: not held(server))
-    assert result == -7

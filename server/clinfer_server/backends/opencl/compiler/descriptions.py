@@ -9,7 +9,6 @@ from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.compiler.ir.flops import flops
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
@@ -63,7 +62,7 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
         moved = sum(read.get(t, t.size) * schedule.stored_as(t).itemsize for t in kernel.tensors)
         yield Description(
             workload,
-            sum(map(flops, spec.sketch.values)),
+            sum(tensor.flops for tensor in spec.sketch.values),
             moved,
             _suspects(spec, workload) if kernel.fault else (),
         )

@@ -78,6 +78,11 @@ class Tensor:
         options = max((len(part.args) - 1 for part in parts if part.op == "choose"), default=1)
         return sum(part.op in ex.OPERATIONS and part.dtype != ex.BOOL for part in parts) // options
 
+    @property
+    def flops(self) -> Size:
+        """The arithmetic for the whole tensor."""
+        return self.size * self.operations
+
     @cached_property
     def sources(self) -> list["Tensor"]:
         """The stored tensors that it is made from."""
@@ -189,6 +194,10 @@ class Reduce(Defined):
         self.reduced = reduced
         self.combiner = combiner
 
+    @property
+    def flops(self) -> Size:
+        return self.size * ix.count(self.reduced) * (1 + (self.operations > 0))
+
 
 class Window(Reduce):
     """A reduction over a sliding window, in a kernel of its own where neighbours share their loads."""
@@ -206,6 +215,8 @@ class Matmul(Tensor):
     is_anchor = True
     words = ""
     """The kind of narrow numbers, if each step multiplies a 32-bit word of them."""
+    per_step = 1
+    """How many numbers such a word holds."""
 
     def __init__(self, axes: Axes, depth: Axes, columns: Axes, a: Expr, b: Expr, *, method: str) -> None:
         super().__init__((axis.extent for axis in axes), a.dtype)
@@ -223,6 +234,10 @@ class Matmul(Tensor):
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return self.factors
+
+    @property
+    def flops(self) -> Size:
+        return self.size * ix.count(self.depth) * 2 * self.per_step
 
 
 class Join(Tensor):
@@ -278,6 +293,10 @@ class Update(Tensor):
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return self.step.value, self.step.condition, *map(ex.number, self.step.index)
+
+    @property
+    def flops(self) -> Size:
+        return ix.count((*self.parallel, *self.steps)) * self.operations
 
     @cached_property
     def sources(self) -> list[Tensor]:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
-from clinfer_server.backends.opencl.compiler.ir.flops import flops
 from clinfer_server.backends.opencl.compiler.ir.index import Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Alias,
@@ -90,7 +89,7 @@ def _best_length(sketches: Sequence[KernelSketch], source: Input, count: int, ra
             for tensor in (*sketch.inputs, sketch.anchor)
         ]
         in_parts, whole = (sum(size for is_cut, size in reads if is_cut == kind) for kind in (True, False))
-        busy += rates.seconds(in_parts, int(sum(map(flops, sketch.values))))
+        busy += rates.seconds(in_parts, int(sum(tensor.flops for tensor in sketch.values)))
         extra += rates.kernel_seconds + rates.seconds(whole, 0)  # every slice reads all the weights
         if length >= least:
             gains[length] = (min(busy, upload) / count - extra) * (count - 1)

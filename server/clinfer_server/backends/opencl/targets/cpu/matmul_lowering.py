@@ -19,7 +19,7 @@ from clinfer_server.backends.opencl.compiler.lowering.contraction import Contrac
 from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, pack
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.targets.cpu.one_hot import picked
-from clinfer_server.backends.opencl.targets.cpu.packed_dot import PackedDots, in_words
+from clinfer_server.backends.opencl.targets.cpu.packed_dot import PER_WORD, PackedDots, in_words
 
 # The time for each multiplication, by how many vectors a register tile spans. AVX2 has half the registers.
 _SPAN_COSTS = {3: 1.0, 4: 1.0, 2: 1.0, 1: 1.2}
@@ -59,6 +59,7 @@ def lower_matmul(contraction: Contraction, target: Target, dots: PackedDots) -> 
     if not words:
         return contraction.result(matmul)
     matmul.words, matmul.dtype, matmul.method = words.kind, words.dtype, f"{matmul.method} {words.kind}"
+    matmul.per_step = PER_WORD[words.kind]
     return contraction.result(matmul, words.finish)
 
 

@@ -32,6 +32,11 @@ class Attention(Matmul):
     def expressions(self) -> tuple[Expr, ...]:
         return *self.factors, self._score
 
+    @property
+    def flops(self) -> ix.Size:
+        scores = ix.count((*self.batch, *self.rows, *self.depth))
+        return 2 * scores * (self.head.extent + self.columns[0].extent)
+
     def score(self, at: ex.Rewriter, dot: Expr) -> Expr:
         class WithDot(ex.Rewriter):
             def replace(self, expr: Expr) -> Expr:

@@ -6,15 +6,13 @@ Set CLINFER_EVERY_WIDTH=1 to check a new driver. The default is the width that i
 import itertools
 import math
 import os
-from copy import copy
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from onnx.helper import np_dtype_to_tensor_dtype
 
 import clinfer
-from tests.opencl.harness import prepare, run
+from tests.opencl.harness import prepare, run, with_target
 
 COUNT = 1 << 13
 INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"]
@@ -32,9 +30,7 @@ OF_TWO = {"Pow": np.power, "Mod": np.fmod, "Div": np.divide}
 
 @pytest.fixture(params=[1, 2, 4, 8, 16] if os.environ.get("CLINFER_EVERY_WIDTH") else [None])
 def at_width(backend, request):
-    changed = copy(backend)
-    changed.target = replace(backend.target, vector_width=request.param or backend.target.vector_width)
-    return changed
+    return with_target(backend, vector_width=request.param or backend.target.hardware.vector_width)
 
 
 def mixed_floats(dtype, seed):
@@ -62,7 +58,7 @@ def mixed_integers(dtype, seed):
 
 
 def results(backend, feeds, build, **options):
-    if any(x.dtype == np.float64 for x in feeds.values()) and not backend.target.has_float64:
+    if any(x.dtype == np.float64 for x in feeds.values()) and not backend.target.hardware.has_float64:
         pytest.skip("the device has no float64")
     graph = clinfer.Graph(opset=21)
     outputs = build(graph, *(graph.input(name, x.shape, x.dtype) for name, x in feeds.items()))
@@ -146,7 +142,7 @@ def test_conversions(at_width, source):
     x = mixed_floats(source, 3) if source.kind == "f" else mixed_integers(source, 3)
     if source == np.float64:  # just past a tie between two float16s, and a tie once it is a float32
         x[:2] = 1 + 2.0**-11 + 2.0**-40, -(1 + 3 * 2.0**-11 - 2.0**-40)
-    floats = ["f2", "f4", *(["f8"] if at_width.target.has_float64 else [])]
+    floats = ["f2", "f4", *(["f8"] if at_width.target.hardware.has_float64 else [])]
     targets = [t for t in itertools.chain(INTEGERS, map(np.dtype, floats)) if t != source]
     found = results(
         at_width,

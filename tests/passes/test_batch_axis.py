@@ -7,7 +7,7 @@ from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
 from clinfer_server.passes.batch_axis import UnprovedError, prove
 from tests import onnx_text
-from tests.compiler.random_batches import RandomBatch
+from tests.passes.random_batches import RandomBatch
 
 CONSTANTS = {
     **{f"i{n}": np.int64(n) for n in range(4)},

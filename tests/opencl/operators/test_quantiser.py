@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnxruntime import quantization
 
-from tests.operators.bundle import onnx_runtime
+from tests.opencl.operators.bundle import onnx_runtime
 
 
 class Samples(quantization.CalibrationDataReader):

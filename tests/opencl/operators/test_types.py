@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.operators.bundle import reference
+from tests.opencl.operators.bundle import reference
 
 SIZES = ({"n": 3, "m": 37}, {"n": 5, "m": 70})
 

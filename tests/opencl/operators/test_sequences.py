@@ -1,7 +1,5 @@
 """Recurrences, transforms and products along a sequence."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from onnx import parser
@@ -9,9 +7,11 @@ from onnx import parser
 import clinfer
 from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.compiler.codegen import generate
+from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
 from clinfer_server.backends.protocol import CompileOptions
 from clinfer_server.formats import read_model
-from tests.operators.bundle import reference
+from tests.opencl.harness import with_target
+from tests.opencl.operators.bundle import reference
 
 HIDDEN, WIDTH = 21, 10
 
@@ -62,12 +62,12 @@ def test_recurrences_with_every_option(bundle, batch):
 
 
 @pytest.mark.parametrize(
-    ("is_cpu", "batch", "launches"),
+    ("on_cpu", "batch", "launches"),
     [(True, 1, range(2, 5)), (True, 40, range(60, 70)), (False, 40, range(2, 5))],
 )
-def test_steps_share_their_kernels_and_small_ones_their_launch(bundle, is_cpu, batch, launches):
+def test_steps_share_their_kernels_and_small_ones_their_launch(bundle, on_cpu, batch, launches):
     model, backend = bundle(), OpenCLBackend(portable=True)
-    backend.target = replace(backend.target, is_cpu=is_cpu)
+    backend = with_target(backend, CpuTarget(backend.target.hardware)) if on_cpu else backend
     layer(model, "LSTM", model.input((30, batch, WIDTH)))
     executable = backend.prepare(read_model(model.graph.to_onnx()), CompileOptions())
     specs = executable.schedule(list(model.feeds().values()), exact=True).specs

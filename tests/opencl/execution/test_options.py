@@ -13,7 +13,7 @@ from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
 from clinfer_server.backends.opencl.execution import tuning_cache
 from clinfer_server.backends.opencl.tuning.trials import Bench
-from tests.opencl.harness import assert_close, noise, prepare, reference, run
+from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run
 from tests.servers import COMMAND, environment
 
 
@@ -30,7 +30,7 @@ def scaled(factor):
 
 
 def test_winograd_is_shown_and_can_be_switched_off(start_server, native):
-    if not native.target.is_cpu:
+    if not is_cpu(native):
         pytest.skip("Winograd is for a CPU's kernels")
     graph = clinfer.Graph()
     graph.output("y", graph.conv(graph.input("x", (1, 64, 28, 28)), noise(64, 64, 3, 3), padding=1))

@@ -1,32 +1,24 @@
 """The tiles that CPUs use, at each vector width. The layers of a test share a graph, and so one compile."""
 
-import copy
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import clinfer
-from tests.opencl.harness import assert_close, noise, prepare, reference, run
-
-
-def with_target(backend, **changes):
-    changed = copy.copy(backend)
-    changed.target = replace(backend.target, **changes)
-    return changed
+from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run, with_target
 
 
 @pytest.fixture(scope="module")
 def cpu(native):
-    if not native.target.is_cpu:
+    if not is_cpu(native):
         pytest.skip("needs a CPU device")
     return native
 
 
 @pytest.fixture(params=[16, 8, 4])
 def each_width(request, cpu):
-    return with_target(cpu, vector_width=request.param, int8_products=False, bfloat16_products=False)
+    return with_target(cpu, vector_width=request.param, features=frozenset())
 
 
 def methods(executable, feeds):
@@ -103,12 +95,14 @@ def test_functions_are_accurate_and_keep_their_limits(cpu):
 @pytest.fixture(params=["dot products", "pairs", "narrow pairs", "portable"])
 def integers(request, cpu):
     if request.param == "portable":
-        return with_target(cpu, int8_products=False)
-    if not cpu.target.int8_products:
+        return with_target(cpu, features=frozenset())
+    if not cpu.target.dots.int8:
         pytest.skip("the processor has no int8 dot products")
     if request.param == "dot products":
         return cpu
-    return with_target(cpu, has_vnni=False, **{"vector_width": 8} if request.param == "narrow pairs" else {})
+    return with_target(
+        cpu, features=frozenset({"avx2"}), **{"vector_width": 8} if request.param == "narrow pairs" else {}
+    )
 
 
 def test_integer_products_are_exact(integers):
@@ -124,7 +118,7 @@ def test_integer_products_are_exact(integers):
             expected[key] = (feeds[name].astype(np.int32) - 101) @ (b.astype(np.int32) - b_zero)
     with prepare(integers, g.to_onnx(results)) as executable:
         assert_close(run(executable, feeds), expected, tolerance=0)
-        assert methods(executable, feeds).count("direct int8") == 4 * integers.target.int8_products
+        assert methods(executable, feeds).count("direct int8") == 4 * integers.target.dots.int8
 
 
 def test_dequantised_convolutions_pad_with_the_zero_point(integers):
@@ -142,17 +136,17 @@ def test_dequantised_convolutions_pad_with_the_zero_point(integers):
         g.op("Conv", x, weights(8, 1, 3, 3), noise(8), group=8, pads=[1] * 4),
     ]
     used = check(integers, g, results, *({"x": codes(np.int8, 1, 8, h, 11)} for h in (9, 4)))
-    assert used.count("direct int8") == 2 * integers.target.int8_products
+    assert used.count("direct int8") == 2 * integers.target.dots.int8
 
 
 def test_bfloat16_products_are_for_large_networks_that_ask(cpu, monkeypatch):
-    if not cpu.target.bfloat16_products:
+    if "bfloat16" not in cpu.target.hardware.features:
         pytest.skip("the processor has no bfloat16 dot products")
     g = clinfer.Graph(opset=21)
     hidden = g.relu(g.conv(g.input("x", (1, 16, 9, 10)), noise(32, 16, 1, 1)))
     results, feeds = [g.conv(hidden, noise(20, 32, 3, 3), padding=1)], {"x": noise(1, 16, 9, 10)}
     feeds["x"][0, 0, 0, 0] = np.uint32(0x7FFFFFFF).view(np.float32)
     assert "direct bfloat16" not in check(cpu, g, results, feeds, precision="fp16", winograd=False)
-    monkeypatch.setattr("clinfer_server.backends.opencl.backend.LEAST_BFLOAT16_WEIGHTS", 1000)
+    monkeypatch.setattr("clinfer_server.backends.opencl.targets.cpu.target.LEAST_BFLOAT16_WEIGHTS", 1000)
     assert check(cpu, g, results, feeds, tolerance=1e-2, precision="fp16").count("direct bfloat16") == 2
     assert "direct bfloat16" not in check(cpu, g, results, feeds, winograd=False)

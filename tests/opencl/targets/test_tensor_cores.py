@@ -9,19 +9,24 @@ import pytest
 import clinfer
 from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.schedule import schedule
+from clinfer_server.backends.opencl.compiler.target import Hardware
+from clinfer_server.backends.opencl.targets.choice import GPUS
 from clinfer_server.backends.opencl.targets.gpu import matmul, tilings
 from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention
-from clinfer_server.backends.protocol import HostTensor
+from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget, MmaTarget
+from clinfer_server.backends.opencl.targets.nvidia.tilings import WarpSpecialisedTiling
+from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
 from tests.opencl.harness import assert_close, noise, prepare, reference, run
 
 TOLERANCES = {"fp32": 1e-5, "fp16": 5e-3}
+HOPPER = GPUS["hopper"].target_for(Hardware(132, 4, max_group_size=1024, local_memory=48 << 10))
 
 
 @pytest.fixture
 def nvidia(native):
-    if not native.target.has_tensor_cores:
+    if not isinstance(native.target, MmaTarget):
         pytest.skip("the device has no tensor cores")
     return native
 
@@ -49,11 +54,10 @@ def attention_inputs(head, queries, keys):
     ("form", "is_fused"),
     [({}, True), ({"zeroes_nan": True}, True), ({"axis": -2}, False), ({"between": "Sqrt"}, False)],
 )
-def test_only_true_attention_becomes_one_kernel(portable, form, is_fused):
-    target = replace(portable.target, has_tensor_cores=True, has_warpgroups=True)
+def test_only_true_attention_becomes_one_kernel(form, is_fused):
     graph = simplify(read_model(attention(32, **form)))
     feeds = attention_inputs(32, 40, 40)
-    specs = schedule(graph, [feeds[name] for name in graph.inputs], target, exact=False, fusion=True).specs
+    specs = schedule(graph, [feeds[name] for name in graph.inputs], HOPPER, exact=False).specs
     assert [isinstance(spec.sketch.anchor, Attention) for spec in specs] == (
         [True] if is_fused else [False] * 3
     )
@@ -117,12 +121,12 @@ def similarities():
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize(("case", "exact"), [(bottleneck, True), (bottleneck, False), (similarities, True)])
 def test_every_pipelined_tiling_is_right(nvidia, monkeypatch, case, exact, precision):
-    if not nvidia.target.has_warpgroups:
+    if not isinstance(nvidia.target, HopperTarget):
         pytest.skip("the device has no warpgroups")
 
-    def ranked(problem, target):
-        every = tilings.ranked(problem, target)
-        return [tiling for tiling in every if tiling.consumers] or every[:1]
+    def ranked(space, problem):
+        every = tilings.ranked(space, problem)
+        return [tiling for tiling in every if isinstance(tiling, WarpSpecialisedTiling)] or every[:1]
 
     monkeypatch.setattr(matmul, "ranked", ranked)
     model, feeds = case()
@@ -133,12 +137,11 @@ def test_every_pipelined_tiling_is_right(nvidia, monkeypatch, case, exact, preci
             assert_close(found, expected, TOLERANCES[precision])
 
 
-@pytest.mark.parametrize("half", [True, False])
-def test_a_large_product_is_pipelined_if_its_operands_can_be_copied(portable, half):
-    hopper = {"has_tensor_cores": True, "has_warpgroups": True, "compute_units": 132, "max_group_size": 1024}
-    target = replace(portable.target, half_precision=half, slices=False, **hopper)
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_a_large_product_is_pipelined_if_its_operands_can_be_copied(precision):
+    target = replace(HOPPER, options=CompileOptions(precision))
     model, feeds = bottleneck()
-    specs = schedule(simplify(read_model(model)), [feeds["x"]], target, exact=True, fusion=True).specs
+    specs = schedule(simplify(read_model(model)), [feeds["x"]], target, exact=True).specs
     from_planes, _, from_pixels, _ = ("mbarrier" in generate(spec).body for spec in specs)
     assert (from_planes, from_pixels) == (False, True)
 

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from clinfer_server import Runtime
-from tests.operators.bundle import Bundle
+from tests.opencl.operators.bundle import Bundle
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.operators.bundle import reference
+from tests.opencl.operators.bundle import reference
 
 IMAGE = ("n", 19, "h", "w")
 SIZES = ({"n": 2, "h": 13, "w": 21}, {"n": 3, "h": 18, "w": 37})

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.protocol import HostTensor
 from tests.opencl import random_graphs
-from tests.opencl.harness import assert_close, noise, prepare, reference, run
+from tests.opencl.harness import assert_close, noise, prepare, reference, run, with_target
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -42,8 +41,7 @@ def test_a_small_simulated_device_finds_no_race_and_no_stray_access(tmp_path):
 
 
 def test_a_device_without_float64_refuses_it_by_name():
-    backend = OpenCLBackend()
-    backend.target = replace(backend.target, has_float64=False)
+    backend = with_target(OpenCLBackend(), has_float64=False)
     graph = clinfer.Graph()
     graph.output("y", graph.relu(graph.input("x", (4,), "float64")))
     with prepare(backend, graph.to_onnx()) as executable:

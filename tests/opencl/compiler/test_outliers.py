@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import clinfer
-from tests.opencl.harness import assert_close, noise, prepare, reference, run
-from tests.opencl.test_cpu_kernels import cpu, methods, with_target  # noqa: F401
-from tests.opencl.test_tensor_cores import attention, attention_inputs, each_variant, nvidia  # noqa: F401
+from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run, with_target
+from tests.opencl.targets.test_cpu_kernels import cpu, methods  # noqa: F401
+from tests.opencl.targets.test_tensor_cores import attention, attention_inputs, each_variant, nvidia  # noqa: F401
 
 NOT_FINITE = (np.nan, np.inf, -np.inf)
 TOLERANCES = {"fp32": 5e-4, "fp16": 1e-2}
@@ -161,7 +161,7 @@ def linear_operators(count):
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_linear_operators_keep_an_outlier_to_what_depends_on_it(backend, precision):
-    if backend.target.is_cpu and precision == "fp16":
+    if is_cpu(backend) and precision == "fp16":
         pytest.skip("a CPU stores nothing as float16")
     is_stand_in = backend.device.kind == "cpu" and precision == "fp16"
     model, huge = linear_operators(2 if is_stand_in else None), 3e4 if precision == "fp16" else 1e30

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import clinfer
-from tests.operators.bundle import reference
+from tests.opencl.operators.bundle import reference
 
 SIZES = ({"n": 3, "m": 37}, {"n": 5, "m": 70})
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import clinfer
-from tests.opencl.harness import assert_close, noise, prepare, reference, run
+from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run
 
 
 @pytest.fixture
 def gpu(native, portable):
-    return portable if native.target.is_cpu else native
+    return portable if is_cpu(native) else native
 
 
 def methods(executable, x):
@@ -30,7 +30,7 @@ def test_a_wide_first_convolution_in_half_precision(gpu, taps, padding):
 
 @pytest.mark.parametrize(("taps", "stride", "channels"), [(7, 1, 24), (5, 2, 22)])
 def test_a_large_depthwise_window_is_a_loop_over_rows(gpu, taps, stride, channels):
-    x = noise(gpu.target.compute_units, channels, 27, 37)
+    x = noise(gpu.target.hardware.compute_units, channels, 27, 37)
     graph = clinfer.Graph()
     weights = noise(channels, 1, taps, taps)
     y = graph.conv(graph.input("x", x.shape), weights, stride=stride, padding=taps // 2, groups=channels)

@@ -5,8 +5,8 @@ import pytest
 
 import clinfer
 from clinfer_server import Sketch
-from tests.opencl.harness import noise, prepare
-from tests.opencl.test_cpu_kernels import check, cpu, with_target  # noqa: F401
+from tests.opencl.harness import noise, prepare, with_target
+from tests.opencl.targets.test_cpu_kernels import check, cpu  # noqa: F401
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import clinfer
 from clinfer_server import Sketch
 from clinfer_server.formats import read_model
-from tests.opencl.harness import assert_close, noise, reference
+from tests.opencl.harness import assert_close, is_cpu, noise, reference
 
 FEEDS = {"x": noise(1, 12, 12, 384), "w": noise(16, 1, 1, 384), "side": noise(1, 12, 12, 16)}
 CONVOLVED = FEEDS["x"].astype(np.float64) @ FEEDS["w"].reshape(16, 384).T
@@ -61,7 +61,7 @@ def test_a_second_convolution_is_refused_and_the_compiler_starts_another_kernel(
 
 
 def test_auxiliary_memory_can_be_imported(kernel, native):
-    if not native.target.is_cpu:
+    if not is_cpu(native):
         pytest.skip("only a CPU's kernel packs weights that come at run time")
     (packed,) = kernel.auxiliary
     assert packed.size >= FEEDS["w"].nbytes
@@ -172,7 +172,7 @@ def test_a_mask_of_keys_is_not_expanded_over_the_queries(runtime):
 
 @pytest.mark.parametrize("distance", [0, 1 << 20])
 def test_auxiliary_tensors_can_come_from_one_pool(native, distance):
-    if not native.target.is_cpu:
+    if not is_cpu(native):
         pytest.skip("only a CPU packs both operands")
     graph, feeds = clinfer.Graph(), {"x": noise(1, 32, 40, 40), "w": noise(64, 32, 3, 3)}
     sketch = Sketch(graph)

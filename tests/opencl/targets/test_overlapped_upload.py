@@ -10,26 +10,24 @@ import clinfer
 from clinfer.errors import InvalidArgumentError
 from clinfer_server import Sketch
 from clinfer_server.backends.opencl import OpenCLBackend
-from clinfer_server.backends.opencl.compiler.passes import batch_slicing
-from clinfer_server.backends.opencl.device.discovery import Device
 from clinfer_server.backends.protocol import HostTensor
 from tests.opencl import random_graphs
-from tests.opencl.harness import assert_close, noise, prepare, reference, run
+from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run, with_target
 
 
 @pytest.fixture(scope="module")
 def discrete(native):
-    backend = OpenCLBackend(portable=native.target.is_cpu)
-    backend.target = replace(backend.target, slices=True)
-    return backend
+    return with_target(OpenCLBackend(portable=is_cpu(native)), has_own_memory=True)
 
 
 @pytest.fixture
-def eager(discrete, monkeypatch):
+def eager(discrete):
     """It slices all that it can, however small."""
-    monkeypatch.setattr(batch_slicing, "_BUS_BYTES_A_SECOND", 1)
-    monkeypatch.setattr(batch_slicing, "_EXTRA_KERNEL_SECONDS", -1)
-    return discrete
+    costs = discrete.target.costs
+    slow = {
+        name: replace(getattr(costs, name), bus_bytes=1, kernel_seconds=-1) for name in ("float32", "float16")
+    }
+    return with_target(discrete, replace(discrete.target, costs=replace(costs, **slow)))
 
 
 def slicing_of(executable, feeds):
@@ -62,7 +60,7 @@ def test_a_layer_that_is_mostly_weights_is_not_sliced(discrete):
 
 
 def test_a_sketch_stays_one_kernel(eager, monkeypatch):
-    monkeypatch.setattr(Device, "target", lambda *_, **__: eager.target)
+    monkeypatch.setattr("clinfer_server.backends.opencl.backend.targets_for", lambda *_, **__: [eager.target])
     graph = clinfer.Graph()
     assert Sketch(graph).check(graph.input("x", (8, 16)) @ noise(16, 16)) is None
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.operators import test_sequences
-from tests.operators.bundle import reference
+from tests.opencl.operators import test_sequences
+from tests.opencl.operators.bundle import reference
 
 
 def test_long_scans_crowded_scatters_and_large_pools(each_bundle):
