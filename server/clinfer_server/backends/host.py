@@ -18,7 +18,7 @@ from clinfer_server.backends.protocol import (
     CompileOptions,
     HostTensor,
     NodeRefusedError,
-    Outline,
+    PlanInfo,
     Progress,
     Result,
     Span,
@@ -63,7 +63,7 @@ Run = Callable[[Sequence[HostTensor], Sequence[HostTensor | None]], list[Array]]
 
 @dataclass
 class HostPlan:
-    outline: Outline
+    info: PlanInfo
     compute: Run
     suspect: Node | None
     """A node that reads an empty tensor, which is what a library is least prepared for."""
@@ -104,8 +104,8 @@ class HostExecutable(ABC):
         self._workload = Workload(name, backend.name, nodes, backend.library.name)
         self._plans = lru_cache(_KEPT_PLANS)(self._new_plan)
 
-    def outline(self, inputs: Sequence[Array]) -> Outline:
-        return self._outline(_inferred(self._graph, [array.shape for array in inputs]))
+    def describe(self, inputs: Sequence[Array]) -> PlanInfo:
+        return self._plan_info(_inferred(self._graph, [array.shape for array in inputs]))
 
     def plan(
         self, inputs: Sequence[Array], *, specialise: bool = False, progress: Progress | None = None
@@ -128,17 +128,17 @@ class HostExecutable(ABC):
 
     def _new_plan(self, *shapes: Shape) -> HostPlan:
         inferred = _inferred(self._graph, shapes)
-        outline = self._outline(inferred)
-        if outline.outputs and not all(map(all, shapes)) and all(map(is_empty, outline.outputs)):
-            return HostPlan(outline, partial(_empty_results, outline.outputs), None)
+        plan_info = self._plan_info(inferred)
+        if plan_info.outputs and not all(map(all, shapes)) and all(map(is_empty, plan_info.outputs)):
+            return HostPlan(plan_info, partial(_empty_results, plan_info.outputs), None)
         empty = {
             name for name, info in inferred.tensors.items() if is_empty(info)
         } - inferred.constants.keys()
         readers = [node for node in inferred.nodes if not empty.isdisjoint(node.reads)]
-        return HostPlan(outline, self._prepare(inferred), _heaviest(readers) if readers else None)
+        return HostPlan(plan_info, self._prepare(inferred), _heaviest(readers) if readers else None)
 
-    def _outline(self, inferred: Graph) -> Outline:
-        return Outline([self._workload], _exact_outputs(inferred), self._weight_bytes, 0)
+    def _plan_info(self, inferred: Graph) -> PlanInfo:
+        return PlanInfo([self._workload], _exact_outputs(inferred), self._weight_bytes, 0)
 
 
 def is_empty(info: TensorInfo) -> bool:

@@ -27,7 +27,7 @@ class CompileOptions:
 
 
 @dataclass(frozen=True)
-class Outline:
+class PlanInfo:
     """What a plan would do and need, found without compiling or allocating."""
 
     workloads: Sequence[Workload]
@@ -77,8 +77,8 @@ class Result(NamedTuple):
 
 class Plan(Protocol):
     @property
-    def outline(self) -> Outline:
-        """`outline.outputs` is None if only running tells the outputs' shapes."""
+    def info(self) -> PlanInfo:
+        """`info.outputs` is None if only running tells the outputs' shapes."""
 
     def can_share(self, input_index: int, output_index: int) -> bool:
         """Whether that input and that output may be the very same memory."""
@@ -88,7 +88,7 @@ class Plan(Protocol):
     ) -> Result:
         """Run and wait. Thread-safe.
 
-        An output that is given has the type and shape in `outline.outputs`, and is filled; for None, a
+        An output that is given has the type and shape in `info.outputs`, and is filled; for None, a
         new array is returned. An output that is not imported is written after every input was read.
         """
 
@@ -102,7 +102,7 @@ class Executable(Protocol):
     def device_bytes(self) -> int:
         """The device memory that it holds now."""
 
-    def outline(self, inputs: Sequence[Array]) -> Outline: ...
+    def describe(self, inputs: Sequence[Array]) -> PlanInfo: ...
 
     def plan(
         self, inputs: Sequence[Array], *, specialise: bool = False, progress: Progress | None = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from clinfer.errors import Error, ResourceExhaustedError
 from clinfer.tensor_info import Array
-from clinfer_server.backends.turns import WouldWaitError, without_waiting
+from clinfer_server.backends.run_slot import WouldWaitError, without_waiting
 from clinfer_server.passes.batch_axis import Proof
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiling.profiler import Profiler, Trace

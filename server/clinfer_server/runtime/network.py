@@ -13,7 +13,7 @@ from clinfer.errors import Error, InvalidArgumentError, UnsupportedError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.cancellation import Cancelled, RunLimit, run_limit
 from clinfer_server.backends.protocol import Progress
-from clinfer_server.backends.turns import WouldWaitError, without_waiting
+from clinfer_server.backends.run_slot import WouldWaitError, without_waiting
 from clinfer_server.graph.pages import release_pages
 from clinfer_server.runtime.batching import RowBatcher
 from clinfer_server.runtime.loading.output_shapes import infos_for

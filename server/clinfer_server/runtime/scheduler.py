@@ -11,7 +11,7 @@ from typing import Protocol
 from clinfer.connection import Outputs
 from clinfer.errors import CancelledError, DeadlineExceededError, Error, ResourceExhaustedError
 from clinfer_server.backends.cancellation import POLL_SECONDS
-from clinfer_server.backends.turns import current_turn
+from clinfer_server.backends.run_slot import current_slot
 from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.request import Request
 
@@ -132,11 +132,11 @@ class Scheduler:
                 )
         if ticket and not self._await_turn(ticket):
             return ticket.result()
-        token = current_turn.set(turn := _Turn(self, request))
+        token = current_slot.set(turn := _Turn(self, request))
         try:
             return self._lead(ticket, run) if ticket else run(request)
         finally:
-            current_turn.reset(token)
+            current_slot.reset(token)
             self._pass_turn(turn.is_held)
 
     def run_if_idle(self, action: Callable[[], object]) -> None:
@@ -145,11 +145,11 @@ class Scheduler:
             if self._retired or self.running:
                 return
             self.running += 1
-        token = current_turn.set(turn := _Turn(self, Request({}, {})))
+        token = current_slot.set(turn := _Turn(self, Request({}, {})))
         try:
             action()
         finally:
-            current_turn.reset(token)
+            current_slot.reset(token)
             self._pass_turn(turn.is_held)
 
     def retire(self) -> None:

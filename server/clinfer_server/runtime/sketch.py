@@ -127,7 +127,7 @@ class FusedKernel:
         compiled = self._executable.build(scheduled, best_known(backend.context, scheduled.specs))
         self._plan = self._executable.sized(compiled, _examples(graph))
         assert self._plan is not None
-        self.workloads = list(self._plan.outline.workloads)
+        self.workloads = list(self._plan.info.workloads)
         self._memory: dict[str, HostTensor] = {}
 
     def import_auxiliary(self, name: str, memory: Array) -> None:

@@ -8,7 +8,7 @@ from typing import cast
 
 from clinfer.descriptions import Shape, Workload
 from clinfer.tensor_info import Array, DType, TensorInfo
-from clinfer_server.backends.protocol import Backend, Executable, HostTensor, NodeRefusedError, Outline, Plan
+from clinfer_server.backends.protocol import Backend, Executable, HostTensor, NodeRefusedError, Plan, PlanInfo
 from clinfer_server.graph import Graph
 from clinfer_server.graph.limits import check_shape
 from clinfer_server.runtime.memory.attachments import Attachment, Scratch
@@ -71,18 +71,18 @@ class Stage:
             inputs.append(tensor)
             arrays.append(tensor.array)
         plan = self.executable.plan(arrays)
-        outline = plan.outline
-        tally = self._counters.tallies.get(id(outline)) or self._meet(outline)
+        plan_info = plan.info
+        tally = self._counters.tallies.get(id(plan_info)) or self._meet(plan_info)
 
         outputs: Sequence[HostTensor | None] = self.unbound
-        if (request.targets or scratch) and outline.outputs:
-            outputs = self._bind(plan, outline.outputs, request, values, overlaps, scratch)
+        if (request.targets or scratch) and plan_info.outputs:
+            outputs = self._bind(plan, plan_info.outputs, request, values, overlaps, scratch)
         start = 0 if trace is None else perf_counter_ns()
         result = plan.run(inputs, outputs, timed=trace is not None)
         if result.copied:
             inputs, outputs = _as_copied(inputs, outputs, result.copied)
         if trace is not None:
-            trace += self._timeline.trace(outline, inputs, outputs, result, start, perf_counter_ns())
+            trace += self._timeline.trace(plan_info, inputs, outputs, result, start, perf_counter_ns())
 
         for name, given, array in zip(self.graph.outputs, outputs, result.outputs):  # noqa: B905
             if given is None:
@@ -97,11 +97,11 @@ class Stage:
 
         It declines once the inputs' values pick another plan, or the specialiser has made a better one.
         """
-        values, outline = request.values.copy(), plan.outline
-        if not outline.outputs:
+        values, plan_info = request.values.copy(), plan.info
+        if not plan_info.outputs:
             return None
         inputs = [host_tensor(values[name], self.backend) for name in self.graph.inputs]
-        outputs = self._bind(plan, outline.outputs, request, values, request.overlaps(), None)
+        outputs = self._bind(plan, plan_info.outputs, request, values, request.overlaps(), None)
         if not all(outputs):
             return None
         arrays, tallies = [tensor.array for tensor in inputs], self._counters.tallies
@@ -109,7 +109,7 @@ class Stage:
 
         def repeat() -> bool:
             try:
-                if self.executable.plan(arrays) is not plan or not (tally := tallies.get(id(outline))):
+                if self.executable.plan(arrays) is not plan or not (tally := tallies.get(id(plan_info))):
                     return False
             except NodeRefusedError:
                 return False
@@ -120,8 +120,8 @@ class Stage:
 
         return repeat
 
-    def check_outline(self, outline: Outline) -> None:
-        for info in outline.outputs or ():
+    def check_plan_info(self, plan_info: PlanInfo) -> None:
+        for info in plan_info.outputs or ():
             check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), self._max_tensor_bytes)
             check_shape(info.name, info.shape or ())  # an empty tensor has no bytes, but may be too wide
 
@@ -162,9 +162,9 @@ class Stage:
             tally.cold = False
             self.specialiser.offer(arrays)
 
-    def _meet(self, outline: Outline) -> Tally:
-        self.check_outline(outline)
-        return self._counters.new_tally(outline)
+    def _meet(self, plan_info: PlanInfo) -> Tally:
+        self.check_plan_info(plan_info)
+        return self._counters.new_tally(plan_info)
 
     def _bind(
         self,

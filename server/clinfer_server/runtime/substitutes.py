@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from clinfer_server.backends.protocol import NodeRefusedError
-from clinfer_server.backends.turns import out_of_turn
+from clinfer_server.backends.run_slot import slot_released
 from clinfer_server.runtime.placement import Placement
 from clinfer_server.runtime.stage import Stage
 
@@ -62,7 +62,7 @@ class Substitutes:
 
     def _place(self, placement: Placement, stage: Stage, error: NodeRefusedError) -> Placement:
         refusal = stage, error.node
-        with out_of_turn(self._placing):
+        with slot_released(self._placing):
             if refusal not in self._placements:
                 recipe = placement.avoiding(error)
                 self._placements[refusal] = Placement(recipe, stage.graph, placement.made_on)

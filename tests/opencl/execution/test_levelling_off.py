@@ -42,8 +42,8 @@ def test_two_templates_and_no_weights_serve_every_fourier_length(backend):
             expected = as_pairs(np.fft.fft(x[..., 0])).astype(np.float32)
             assert_close(run(executable, {"x": x}), {"y": expected}, 1e-5)
             plan = executable.plan([x])
-            assert plan.outline.weight_bytes < 1000
-            assert plan.outline.arena_bytes < max(length * 250, 5 << 20)
+            assert plan.info.weight_bytes < 1000
+            assert plan.info.arena_bytes < max(length * 250, 5 << 20)
             templates.add(plan.compiled)
         assert len(templates) == 2
 

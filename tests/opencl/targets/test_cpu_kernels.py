@@ -23,7 +23,7 @@ def each_width(request, cpu):
 
 def methods(executable, feeds):
     plan = executable.plan([feeds[name] for name in executable.graph.inputs])
-    return [workload.method for workload in plan.outline.workloads]
+    return [workload.method for workload in plan.info.workloads]
 
 
 def check(backend, graph, results, *all_feeds, tolerance=1e-5, **options):

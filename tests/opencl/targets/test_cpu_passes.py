@@ -36,7 +36,7 @@ def test_winograd_grows_the_weights_by_less_than_half(one_core):
     for seed in range(4):
         x = g.op("Conv", x, noise(256, 256, 3, 3, seed=seed), pads=[1] * 4)
     with prepare(one_core, g.to_onnx({"y": x})) as executable:
-        assert executable.outline([noise(1, 256, 32, 32)]).weight_bytes < 1.5 * 4 * 256 * 256 * 9 * 4
+        assert executable.describe([noise(1, 256, 32, 32)]).weight_bytes < 1.5 * 4 * 256 * 256 * 9 * 4
 
 
 def test_large_tensors_pass_between_kernels_in_bands(one_core):
@@ -85,7 +85,7 @@ def test_only_the_picked_row_of_a_sequence_is_computed(one_core, row, is_narrowe
     feeds = {"x": noise(2, 9, 16)}
     check(one_core, g, [y], feeds)
     with prepare(one_core, g.to_onnx({"y": y})) as executable:
-        flops = sum(workload.flops for workload in executable.outline([feeds["x"]]).workloads)
+        flops = sum(workload.flops for workload in executable.describe([feeds["x"]]).workloads)
     assert (flops < 2 * 2 * 9 * 16 * 32) == is_narrowed
 
 

@@ -13,7 +13,7 @@ def gpu(native, portable):
 
 
 def methods(executable, x):
-    return [workload.method for workload in executable.outline([x]).workloads]
+    return [workload.method for workload in executable.describe([x]).workloads]
 
 
 @pytest.mark.parametrize(("taps", "padding"), [(7, 3), (6, 0)])

@@ -80,7 +80,7 @@ def test_slices_come_from_an_array_an_import_or_several_requests(eager, batch, e
             result = plan.run([gain, x], [None, None], timed=turn > 2)
             found = dict(zip(executable.graph.outputs, result.outputs, strict=True))
             assert_close(found, expected(feeds | {"x": shared}))
-            assert len(result.spans) == len(plan.outline.workloads) * (turn > 2)
+            assert len(result.spans) == len(plan.info.workloads) * (turn > 2)
 
 
 @pytest.mark.parametrize("mixing", ["Softmax", "ReduceMax", "Transpose"])

@@ -132,7 +132,7 @@ def test_every_pipelined_tiling_is_right(nvidia, monkeypatch, case, exact, preci
     model, feeds = case()
     expected = reference(model)(feeds)
     with prepare(nvidia, model, precision=precision) as executable:
-        assert "pipelined" in executable.outline(list(feeds.values())).workloads[-1].method
+        assert "pipelined" in executable.describe(list(feeds.values())).workloads[-1].method
         for found in each_variant(executable, feeds, exact=exact):
             assert_close(found, expected, TOLERANCES[precision])
 

@@ -15,7 +15,7 @@ from clinfer.shapes import guess_shape
 from clinfer.tensor_info import Array
 from clinfer_server.backends.cancellation import RunLimit, run_limit
 from clinfer_server.backends.names import workload_name
-from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress
+from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, PlanInfo, Progress
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes.batch_axis import Proof
 from clinfer_server.runtime.loading.dummy_inputs import guess_shapes, may_steer, sample_inputs
@@ -40,13 +40,13 @@ class Survey:
     seconds: float = 0
     """The time that it ran for, if it did."""
 
-    def add(self, stage: Stage, outline: Outline) -> None:
+    def add(self, stage: Stage, plan_info: PlanInfo) -> None:
         self.placement += (
             replace(copy, bytes=self.values[name].nbytes) for name, copy in stage.borders.items()
         )
-        self.placement += outline.workloads
-        self.weight_bytes += outline.weight_bytes
-        self.arena_bytes += outline.arena_bytes
+        self.placement += plan_info.workloads
+        self.weight_bytes += plan_info.weight_bytes
+        self.arena_bytes += plan_info.arena_bytes
 
 
 def settle(recipe: Recipe, attempt: Callable[[Pipeline], T]) -> tuple[Pipeline, T]:
@@ -135,15 +135,15 @@ def rehearse(
         if exact:
             stage.specialiser.claim(arrays)
         plan = stage.executable.plan(arrays, specialise=exact, progress=progress)
-        stage.check_outline(plan.outline)
-        if only_shapes and is_last and (known := plan.outline.outputs) is not None:
+        stage.check_plan_info(plan.info)
+        if only_shapes and is_last and (known := plan.info.outputs) is not None:
             blanks = (np.broadcast_to(0, guess_shape(info)) for info in known)
             survey.values.update(zip(graph.outputs, blanks, strict=True))
             return
         began = monotonic()
         result = plan.run([HostTensor(array) for array in arrays], stage.unbound)
         survey.seconds += monotonic() - began
-        survey.add(stage, plan.outline)
+        survey.add(stage, plan.info)
         survey.values.update(zip(graph.outputs, result.outputs, strict=True))
 
     pipeline.walk(run, fall_back=only_shapes)
@@ -163,19 +163,19 @@ def preview(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], *, strict
             arrays = [survey.values[name] for name in graph.inputs]
             strict = strict and not any(map(may_steer, arrays))
             try:
-                outline = stage.executable.outline(arrays)
+                plan_info = stage.executable.describe(arrays)
             except InvalidArgumentError:
                 if strict:
                     raise
-                outline = _node_by_node(stage)
+                plan_info = _node_by_node(stage)
                 rejections += 1
-            stage.check_outline(outline)
-            survey.add(stage, outline)
-            if strict and outline.outputs is None:  # a library on the host only tells by running
+            stage.check_plan_info(plan_info)
+            survey.add(stage, plan_info)
+            if strict and plan_info.outputs is None:  # a library on the host only tells by running
                 strict = False
                 if not has_loop(pipeline):
                     stage.executable.plan(arrays).run([HostTensor(array) for array in arrays], stage.unbound)
-            infos = outline.outputs or [graph.tensors[name] for name in graph.outputs]
+            infos = plan_info.outputs or [graph.tensors[name] for name in graph.outputs]
             made = dict(zip(graph.outputs, map(guess_shape, infos), strict=True))
             survey.values.update(sample_inputs(graph, made))
         if not rejections:
@@ -189,6 +189,6 @@ def has_loop(pipeline: Pipeline) -> bool:
     return any(node.op == "Loop" for node in all_nodes(pipeline.recipe.graph))
 
 
-def _node_by_node(stage: Stage) -> Outline:
+def _node_by_node(stage: Stage) -> PlanInfo:
     workloads = [Workload(workload_name(n.op), stage.backend.name, (n.name,)) for n in stage.graph.nodes]
-    return Outline(workloads, None, sum(value.nbytes for value in stage.graph.constants.values()), 0)
+    return PlanInfo(workloads, None, sum(value.nbytes for value in stage.graph.constants.values()), 0)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from clinfer.descriptions import Workload
 from clinfer_server.backends.names import COPY, SYNC
-from clinfer_server.backends.protocol import Outline
+from clinfer_server.backends.protocol import PlanInfo
 
 _QUEUE_BOUNDS = (1e-5, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, math.inf)
 _KEPT_TALLIES = 64
@@ -51,9 +51,9 @@ class Statistics:
 
 @dataclass(slots=True)
 class Tally:
-    """The runs of one plan. It holds the plan's outline, whose id is its key, but not the plan's memory."""
+    """The runs of one plan. It holds the plan's info, whose id is its key, but not the plan's memory."""
 
-    outline: Outline
+    info: PlanInfo
     runs: int = 0
     cold: bool = True
 
@@ -81,11 +81,11 @@ class Counters:
         self._sampled_runs = 0
         self._lock = threading.Lock()
 
-    def new_tally(self, outline: Outline) -> Tally:
+    def new_tally(self, plan_info: PlanInfo) -> Tally:
         with self._lock:
             if len(self.tallies) >= _KEPT_TALLIES:
                 self._retired.update(_workloads([self.tallies.pop(next(iter(self.tallies)))]))
-            return self.tallies.setdefault(id(outline), Tally(outline))
+            return self.tallies.setdefault(id(plan_info), Tally(plan_info))
 
     def add_wait(self, seconds: float) -> None:
         self.waits[bisect_left(_QUEUE_BOUNDS, seconds)] += 1
@@ -124,6 +124,6 @@ class Counters:
 def _workloads(tallies: Iterable[Tally]) -> Counter[tuple[str, str]]:
     counts: Counter[tuple[str, str]] = Counter()
     for tally in tallies:
-        for workload in tally.outline.workloads:
+        for workload in tally.info.workloads:
             counts[workload.backend, workload.name] += tally.runs
     return counts

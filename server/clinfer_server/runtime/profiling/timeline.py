@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from clinfer.descriptions import Workload
 from clinfer_server.backends.names import COPY, SYNC
-from clinfer_server.backends.protocol import HostTensor, Outline, Result
+from clinfer_server.backends.protocol import HostTensor, PlanInfo, Result
 from clinfer_server.graph import Graph
 from clinfer_server.runtime.profiling.profiler import Trace
 
@@ -18,7 +18,7 @@ class Timeline:
 
     def trace(
         self,
-        outline: Outline,
+        plan_info: PlanInfo,
         inputs: Sequence[HostTensor],
         outputs: Sequence[HostTensor | None],
         result: Result,
@@ -28,7 +28,7 @@ class Timeline:
         """Transfers have no clock of their own: they get the time before and after the computing."""
         computing = [
             (workload, start + span.start, start + span.end)
-            for workload, span in zip(outline.workloads, result.spans, strict=True)
+            for workload, span in zip(plan_info.workloads, result.spans, strict=True)
         ]
         before = [
             self._transfer(name, "input", array.nbytes, imported is not None)

@@ -13,7 +13,7 @@ from clinfer_server.backends.opencl.compiler.ir.index import Size, Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor
 from clinfer_server.backends.opencl.compiler.memory_plan import Block, plan_arena
 from clinfer_server.backends.opencl.compiler.schedule import Schedule, check_elements
-from clinfer_server.backends.protocol import Outline
+from clinfer_server.backends.protocol import PlanInfo
 
 UNIT = 128
 """Tensors start on multiples of this many bytes, and offsets count in it."""
@@ -63,7 +63,7 @@ class Step:
 class Layout:
     """A template for one set of shapes."""
 
-    outline: Outline
+    info: PlanInfo
     offsets: Sequence[int]
     values: Values
 
@@ -123,7 +123,7 @@ class Template:
         offsets, size = plan_arena(
             [Block(units(n * each.itemsize), each.first, each.last) for n, each in pairs]
         )
-        outline = Outline(
+        plan_info = PlanInfo(
             workloads=SizedWorkloads(self._descriptions, values),
             outputs=[
                 TensorInfo(n, dtype, shape)
@@ -132,7 +132,7 @@ class Template:
             weight_bytes=self._weight_bytes,
             arena_bytes=size * UNIT,
         )
-        return Layout(outline, offsets, values)
+        return Layout(plan_info, offsets, values)
 
     def dispatches(self, layout: Layout, weights: Mapping[Hashable, Location]) -> Dispatches:
         def locate(place: Location | WeightKey | int) -> Location:

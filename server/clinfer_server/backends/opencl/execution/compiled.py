@@ -8,7 +8,7 @@ from clinfer_server.backends.opencl.device.buffers import Memory
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.weights import WeightSet
 from clinfer_server.backends.opencl.launch.launcher import Launcher, Launchers
-from clinfer_server.backends.protocol import Outline
+from clinfer_server.backends.protocol import PlanInfo
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Sized:
     """A compiled template, for one set of shapes."""
 
     compiled: Compiled
-    outline: Outline
+    info: PlanInfo
     dispatches: Dispatches
 
 
@@ -39,7 +39,7 @@ class Binding:
     def resize(self, sized: Sized) -> None:
         if self._dispatches is not sized.dispatches:
             self._dispatches = None
-            self.launcher.bind([Dispatch(*fields) for fields in sized.dispatches], sized.outline.workloads)
+            self.launcher.bind([Dispatch(*fields) for fields in sized.dispatches], sized.info.workloads)
             for slot, slab in sized.compiled.weights.slabs.items():
                 self.point(slot, slab)
             self._dispatches = sized.dispatches

@@ -69,7 +69,7 @@ class ExecutionContext:
         watched = self._context.watched
         with self._in_use:
             self.user = threading.get_ident()
-            watched.begin(sized.outline.workloads)
+            watched.begin(sized.info.workloads)
             try:
                 return self._launch(sized, tensors, input_count, timed)
             finally:
@@ -92,7 +92,7 @@ class ExecutionContext:
     def _launch(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
         started = time.perf_counter_ns() if timed else 0
         if sized is not self._sized:
-            needed = [sized.outline.arena_bytes, *(tensor.array.nbytes for tensor in tensors)]
+            needed = [sized.info.arena_bytes, *(tensor.array.nbytes for tensor in tensors)]
             self.reserved = list(map(min, needed, self.reserved or needed))
             self._switch(sized)
         binding, template = self._binding, sized.compiled.template
@@ -145,7 +145,7 @@ class ExecutionContext:
         queue = self._queue_on(sized.compiled.context)
         self._queue_handle = driver.handle(queue)
         with driver.reporting("prepare a run"):
-            self._arena = self._arena.at_least(self._context, sized.outline.arena_bytes)
+            self._arena = self._arena.at_least(self._context, sized.info.arena_bytes)
             self._binding = self._bindings.get(sized.compiled) or self._bind(sized, queue)
             self._binding.resize(sized)
             self._binding.point(ARENA, self._arena)

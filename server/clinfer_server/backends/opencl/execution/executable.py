@@ -30,8 +30,8 @@ from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS, PlanC
 from clinfer_server.backends.opencl.execution.tuning_cache import best_known
 from clinfer_server.backends.opencl.execution.weights import Weights
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
-from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, Outline, Progress, Result
-from clinfer_server.backends.turns import out_of_turn
+from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, PlanInfo, Progress, Result
+from clinfer_server.backends.run_slot import slot_released
 from clinfer_server.graph import Graph, release_pages
 
 _STEPS_WORTH_COLLECTING = 32
@@ -40,10 +40,8 @@ _STEPS_WORTH_COLLECTING = 32
 class OpenCLPlan:
     def __init__(self, lanes: ContextPool, sized: Sized, inputs: Sequence[Array]) -> None:
         self._lanes, self.sized = lanes, sized
-        self.compiled, self.outline = sized.compiled, sized.outline
-        self._outputs = [
-            (cast(tuple[int, ...], info.shape), info.dtype) for info in sized.outline.outputs or ()
-        ]
+        self.compiled, self.info = sized.compiled, sized.info
+        self._outputs = [(cast(tuple[int, ...], info.shape), info.dtype) for info in sized.info.outputs or ()]
         sizes = [*(a.nbytes for a in inputs), *(math.prod(s) * t.itemsize for s, t in self._outputs)]
         self._borrows = self.compiled.context.device.kind == "cpu" and max(sizes, default=0) >= LARGE_BYTES
 
@@ -96,9 +94,9 @@ class OpenCLExecutable:
     def device_bytes(self) -> int:
         return self._weights.device_bytes + sum(x.device_bytes for x in self.lanes.made)
 
-    def outline(self, inputs: Sequence[Array]) -> Outline:
+    def describe(self, inputs: Sequence[Array]) -> PlanInfo:
         scheduled = self.schedule(inputs, exact=True)
-        return Template(scheduled, best_known(self.context, scheduled.specs)).lay_out({}).outline
+        return Template(scheduled, best_known(self.context, scheduled.specs)).lay_out({}).info
 
     def plan(
         self, inputs: Sequence[Array], *, specialise: bool = False, progress: Progress | None = None
@@ -110,14 +108,14 @@ class OpenCLExecutable:
         if plan := self._plans.find(inputs, exact=specialise):
             if specialise and not plan.compiled.template.is_fixed and self._plans.is_steady(plan.compiled):
                 # Values that never vary are as good as constants, and are written in too.
-                with out_of_turn(self._compiling[True]):
+                with slot_released(self._compiling[True]):
                     return self._compile(inputs, progress, exact=True, pinned=True)
             return plan
         shapes = (specialise, *(array.shape for array in inputs))
         for refusal in self._refusals.copy():
             if refusal.shapes == shapes and refusal.conditions.match(inputs) is not None:
                 raise NodeRefusedError(refusal.node, refusal.reason)
-        with out_of_turn(self._compiling[specialise]):
+        with slot_released(self._compiling[specialise]):
             try:
                 return self._plans.find(inputs, exact=specialise) or self._compile(
                     inputs, progress, exact=specialise
@@ -178,14 +176,14 @@ class OpenCLExecutable:
 def _lay_out(lanes: ContextPool, compiled: Compiled, values: Values, inputs: Sequence[Array]) -> OpenCLPlan:
     layout = compiled.template.lay_out(values)
     dispatches = compiled.template.dispatches(layout, compiled.weights.locations)
-    return OpenCLPlan(lanes, Sized(compiled, layout.outline, dispatches), inputs)
+    return OpenCLPlan(lanes, Sized(compiled, layout.info, dispatches), inputs)
 
 
 def _warm(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:
     """Drivers finish a kernel at its first launch, whatever it then makes of the values."""
     blank = [HostTensor(np.zeros(array.shape, array.dtype)) for array in inputs]
     with contextlib.suppress(InvalidArgumentError):
-        plan.run(blank, [None] * len(plan.outline.outputs or ()))
+        plan.run(blank, [None] * len(plan.info.outputs or ()))
 
 
 def _return_free_memory() -> None:

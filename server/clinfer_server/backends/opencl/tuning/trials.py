@@ -28,7 +28,7 @@ class Timing(NamedTuple):
 def run(
     plan: OpenCLPlan, inputs: Sequence[Array], *, timed: bool = False
 ) -> tuple[Sequence[Array], list[int]]:
-    unbound = [None] * len(plan.outline.outputs or ())
+    unbound = [None] * len(plan.info.outputs or ())
     result = plan.run([HostTensor(array) for array in inputs], unbound, timed=timed)
     return result.outputs, [span.end - span.start for span in result.spans]
 
@@ -45,7 +45,7 @@ def time_plans(plans: Sequence[OpenCLPlan], inputs: Sequence[Array]) -> list[Tim
     """The plans take turns, so that other work on the machine slows them alike."""
     times = [[run(plan, inputs, timed=True)[1] for plan in plans] for _ in range(_RUNS)]
     return [
-        Timing(plan.outline.workloads, np.quantile(own, 0.25, axis=0) / 1e9)
+        Timing(plan.info.workloads, np.quantile(own, 0.25, axis=0) / 1e9)
         for plan, own in zip(plans, zip(*times, strict=True), strict=True)
     ]
 

@@ -139,7 +139,7 @@ class CpuTarget(DeviceTarget):
     ) -> Built:
         if not (self.options.persistent_kernels and context.device.kind == "cpu" and slots <= MAX_BUFFERS):
             return Built(context, build_separately(context, kernels, template.steps, progress))
-        is_inline = template.is_fixed and is_brief(kernels, template.lay_out({}).outline.workloads)
+        is_inline = template.is_fixed and is_brief(kernels, template.lay_out({}).info.workloads)
         context = (is_inline and context.inline) or context
         return Built(context, build_chain(context, kernels, slots, progress))
 

@@ -101,6 +101,6 @@ class HopperTarget(MmaTarget):
     ) -> Launchers | None:
         if not (self.options.persistent_kernels and template.is_fixed):
             return None
-        if not is_launch_bound(template.lay_out({}).outline.workloads[steps], self.rates):
+        if not is_launch_bound(template.lay_out({}).info.workloads[steps], self.rates):
             return None
         return build_relay(context, kernels[steps], template.steps[steps], slots, progress)
