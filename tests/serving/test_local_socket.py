@@ -63,15 +63,22 @@ def test_the_client_finds_the_socket_by_itself(private):
         assert private.metric("clinfer_requests_total", transport=used) == before + 1
 
 
-def test_a_lane_that_polls_for_a_gpu_gets_replies_errors_and_hangups(private, monkeypatch):
+@pytest.mark.parametrize("disabled", ["", "spinning"])
+def test_a_lane_that_polls_for_a_gpu_gets_replies_errors_and_hangups(private, monkeypatch, disabled):
+    spins = []
+    monkeypatch.setenv("CLINFER_DISABLE", disabled)
+    monkeypatch.setattr(os, "sched_yield", lambda: spins.append(None))
     monkeypatch.setattr(socket_lane, "POLLED_SECONDS", 60)
+    monkeypatch.setattr(socket_lane, "_EARLY_SECONDS", 60)
+    monkeypatch.setattr(socket_lane, "_LONG_SECONDS", 60)
     with grpc.insecure_channel(private.address) as channel:
         info = RuntimeStub(channel).GetServerInfo(pb.GetServerInfoRequest())
     assert bool(info.device_kind) == bool(info.device)
     info.device_kind = "gpu"
     with closing(socket_lane.SocketLane(info, None, 20)) as lane:
-        for _ in range(3):
+        for _ in range(50):
             assert pb.WorkloadResponse.FromString(lane.exchange([REQUEST])).outputs[0].data == Y.tobytes()
+        assert bool(spins) == (not disabled)
         with pytest.raises(clinfer.NotFoundError):
             lane.exchange([pb.WorkloadRequest(network="missing").SerializeToString()])
         lane.interrupt()

@@ -140,7 +140,7 @@ class RemoteConnection:
 
     def rehearse(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
         request = self._caller.prepare(network, inputs, outputs).request
-        with suppress(Error):  # a stream or an older server cannot, and a run will report any other cause
+        with suppress(Error):  # a stream cannot, and a run will report any other cause
             self._link.pool.exchange(request, None, None, True, frames.REHEARSE_WORKLOAD)
 
     def set_profiling(self, network: str, enabled: bool) -> None:

@@ -6,7 +6,7 @@ import re
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from time import monotonic
 from typing import Any, Literal, TypeAlias
 
@@ -173,8 +173,7 @@ class Link:
                 raise DeadlineExceededError(f"{self.address} did not answer in time") from None
 
     def _cancel_streams(self, keys: Sequence[str], deadline: float) -> None:
-        with suppress(UnsupportedError):  # an older server
-            self._call_by(deadline, self._stub.CancelStreams, pb.CancelStreamsRequest(keys=keys))
+        self._call_by(deadline, self._stub.CancelStreams, pb.CancelStreamsRequest(keys=keys))
 
     def _open_lane(self, deadline: float) -> Lane:
         if self._transport == "auto":

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
 
+from clinfer import fast_paths
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames, status
 from clinfer.wire.alignment import aligned_bytes
@@ -22,12 +23,13 @@ _LONG_SECONDS = 0.02
 
 class SocketLane:
     def __init__(self, server: pb.ServerInfo, token: str | None, timeout: float) -> None:
+        self._spins = fast_paths.enabled().spinning and server.device_kind == "gpu"
         self._socket = socket.socket(socket.AF_UNIX)
         self._close = weakref.finalize(self, self._socket.close)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, frames.SEND_BUFFER_BYTES)
         self._socket.settimeout(timeout)
         self._socket.connect(server.socket_path)
-        self._is_on_gpu, self._last_wait = server.device_kind == "gpu", _LONG_SECONDS
+        self._last_wait = _LONG_SECONDS
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
         greeting = frames.MAGIC + server.instance
@@ -46,7 +48,7 @@ class SocketLane:
         descriptors: Sequence[int] = (),
     ) -> Buffer:
         frames.send(self._socket, method, request, descriptors)
-        start = self._poll_for_reply() if self._is_on_gpu else self._socket.recv(frames.FIRST_READ)
+        start = self._poll_for_reply() if self._spins else self._socket.recv(frames.FIRST_READ)
         return _checked(*frames.finish_receiving(self._socket, start))
 
     def _poll_for_reply(self) -> bytes:

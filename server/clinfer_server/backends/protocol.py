@@ -18,7 +18,7 @@ class CompileOptions:
     precision: Literal["fp32", "fp16"] = "fp32"
     fusion: bool = True
     winograd: bool = True
-    # Internal switches for the fast paths, which `benchmarks.ablation` turns off one at a time.
+    # Internal switches for the fast paths; see `clinfer.fast_paths`.
     persistent_kernels: bool = True
     tile_fusion: bool = True
     overlapped_upload: bool = True

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from clinfer import fast_paths
 from clinfer.defaults import BACKENDS
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Precision, Shape
 from clinfer.errors import (
@@ -60,6 +61,7 @@ class Engine:
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings = settings or Settings()
         _check_backends(settings.backends)
+        self._fast_paths = fast_paths.enabled()
         self._opencl = _open_device(settings)
         self.device = self._opencl.device if self._opencl else None
         self._launcher = Launcher(settings.max_worker_bytes)
@@ -354,7 +356,14 @@ class Engine:
         precision = options.precision or self.settings.precision
         if precision not in get_args(Precision):
             raise InvalidArgumentError(f"expected a precision in {get_args(Precision)}, got {precision!r}")
-        compile_options = CompileOptions(precision, options.fusion, options.winograd)
+        compile_options = CompileOptions(
+            precision,
+            options.fusion,
+            options.winograd,
+            persistent_kernels=self._fast_paths.persistent_kernels,
+            tile_fusion=self._fast_paths.tile_fusion,
+            overlapped_upload=self._fast_paths.overlapped_upload,
+        )
         # The cache is on a disk, where the folder for temporary files is often in memory.
         graph = read_graph(source, options.hints, self.settings.cache_folder)
         limit = self.settings.max_tensor_bytes

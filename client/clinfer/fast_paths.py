@@ -1,0 +1,24 @@
+"""Internal switches that turn fast paths off, so that a benchmark can measure what each one gains."""
+
+import os
+from typing import NamedTuple
+
+from clinfer.errors import InvalidArgumentError
+
+
+class FastPaths(NamedTuple):
+    persistent_kernels: bool
+    tile_fusion: bool
+    overlapped_upload: bool
+    spinning: bool
+    """The client polls for a GPU server's reply instead of sleeping."""
+
+
+def enabled() -> FastPaths:
+    """All but those in $CLINFER_DISABLE, a comma-separated list."""
+    disabled = {name.strip() for name in os.environ.get("CLINFER_DISABLE", "").split(",")} - {""}
+    if unknown := sorted(disabled.difference(FastPaths._fields)):
+        raise InvalidArgumentError(
+            f"CLINFER_DISABLE takes names among {list(FastPaths._fields)}, got {unknown}"
+        )
+    return FastPaths(*(name not in disabled for name in FastPaths._fields))
