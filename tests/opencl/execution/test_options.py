@@ -141,3 +141,17 @@ def test_the_tuner_rejects_a_wrong_variant(native, fault):
         }[fault]
         gain = Bench(executable, scheduled, spec, default).gain(replace(default, body=body))
     assert (gain > 0) == (fault == "none")
+
+
+@pytest.mark.parametrize("specialise", [False, True])
+def test_the_cpus_persistent_kernel_runs_every_step_in_one_launch(native, specialise):
+    if not is_cpu(native):
+        pytest.skip("the device is not a CPU")
+    graph = clinfer.Graph()
+    graph.output("y", graph.softmax(graph.input("x", ("rows", 64)) @ noise(64, 48)))
+    feeds = {"x": noise(24, 64)}
+    for is_on in (True, False):
+        with prepare(native, graph.to_onnx(), persistent_kernels=is_on, tile_fusion=False) as executable:
+            assert_close(run(executable, feeds, specialise=specialise), reference(graph.to_onnx())(feeds))
+            plan = executable.plan([feeds["x"]])
+            assert (len(plan.info.workloads), plan.count_launches()) == (2, 1 if is_on else 2)

@@ -23,7 +23,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
 from clinfer_server.backends.opencl.compiler.schedule import Refused, Schedule, schedule
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
-from clinfer_server.backends.opencl.execution.compiled import Compiled, Sized
+from clinfer_server.backends.opencl.execution.compiled import Binding, Compiled, Sized
 from clinfer_server.backends.opencl.execution.context import ContextPool, ExecutionContext
 from clinfer_server.backends.opencl.execution.inline_imports import borrowed, new_output
 from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS, PlanCache
@@ -44,6 +44,12 @@ class OpenCLPlan:
         self._outputs = [(cast(tuple[int, ...], info.shape), info.dtype) for info in sized.info.outputs or ()]
         sizes = [*(a.nbytes for a in inputs), *(math.prod(s) * t.itemsize for s, t in self._outputs)]
         self._borrows = self.compiled.context.device.kind == "cpu" and max(sizes, default=0) >= LARGE_BYTES
+
+    def count_launches(self) -> int:
+        """How many kernel launches a run makes: fewer than its workloads, if a persistent kernel has some."""
+        binding = Binding(self.compiled.launchers(self.compiled.context.queue()))
+        binding.resize(self.sized)
+        return binding.launcher.launch_count
 
     def can_share(self, input_index: int, output_index: int) -> bool:
         return (input_index, output_index) in self.compiled.template.in_place

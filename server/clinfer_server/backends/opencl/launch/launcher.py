@@ -21,6 +21,10 @@ PREAMBLE = """\
 class Launcher(Protocol):
     """One lane's kernel objects for a template."""
 
+    @property
+    def launch_count(self) -> int:
+        """How many kernel launches `enqueue` makes for the bound shape."""
+
     def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         """Take on a shape. Slots stay where they were pointed."""
 

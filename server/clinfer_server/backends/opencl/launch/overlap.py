@@ -58,6 +58,10 @@ class Sections:
         self.arrivals: Sequence[Arrival] = ()
         """For the next run."""
 
+    @property
+    def launch_count(self) -> int:
+        return sum(launcher.launch_count for launcher in self._launchers)
+
     def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         for launcher, steps in zip(self._launchers, self._steps, strict=True):
             launcher.bind(dispatches[steps], workloads[steps])

@@ -87,6 +87,10 @@ class SeparateLaunches:
         self._users: dict[int, list[tuple[driver.Kernel, int]]] = {}
         self._launches: list[tuple[Any, ...]] = []
 
+    @property
+    def launch_count(self) -> int:
+        return len(self._launches)
+
     def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         if not self._users:
             for kernel, dispatch in zip(self._kernels, dispatches, strict=True):

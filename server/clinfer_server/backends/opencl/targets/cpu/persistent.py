@@ -122,6 +122,10 @@ class Chain:
         self._costs: list[int] = []
         self._turns: list[tuple[TableKernel, int, int, tuple[Any, ...]]] = []
 
+    @property
+    def launch_count(self) -> int:
+        return len(self._turns)
+
     def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         rows: list[int] = []
         arguments: list[int] = []

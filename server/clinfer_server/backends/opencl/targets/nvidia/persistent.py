@@ -195,6 +195,10 @@ class Relay:
         self._launches: list[tuple[Any, ...]] = []
         self._steps = range(0)
 
+    @property
+    def launch_count(self) -> int:
+        return len(self._launches)
+
     def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         self._steps = range(len(dispatches))
         self._separate.bind(
