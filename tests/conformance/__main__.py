@@ -37,7 +37,7 @@ def main():
                     print(f"{verdict:8}{case.name}: {reason[:300]}", flush=True)
             totals = ", ".join(f"{counts[verdict]} {verdict}" for verdict in (PASSED, REFUSED, WRONG))
             print(f"{backends}: of {len(cases)} cases, {totals}", flush=True)
-            # A fallback's answers are another project's, so there only the floor is held.
+            # A fallback backend's wrong answers are another project's, so they only count against the floor.
             failed |= backends == "opencl" and counts[WRONG] > 0
             failed |= not options.pattern and counts[PASSED] < FLOORS.get(backends, 0)
     return int(failed)

@@ -1,4 +1,4 @@
-"""ONNX's own operator cases, and what a runtime makes of each."""
+"""ONNX's own operator cases, and a runtime's verdict on each."""
 
 import warnings
 from functools import cache
@@ -57,11 +57,11 @@ def judge(runtime, case):
     except clinfer.Error as error:
         return WRONG, f"at load: {error}"
     try:
-        for actual, expected in zip(network.run(case.inputs).values(), case.outputs, strict=True):
+        for (name, actual), expected in zip(network.run(case.inputs).items(), case.outputs, strict=True):
             if expected.dtype.kind == "f":
-                np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-5, strict=True)
+                np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-5, err_msg=name, strict=True)
             else:
-                np.testing.assert_array_equal(actual, expected, strict=True)
+                np.testing.assert_array_equal(actual, expected, err_msg=name, strict=True)
     except (AssertionError, clinfer.Error) as error:
         return WRONG, " ".join(str(error).split())
     return PASSED, ""
@@ -73,5 +73,5 @@ def _runtime_for(backends):
 
 
 def verdict_on(backends, case):
-    """For worker processes, each of which keeps its runtimes."""
+    """`judge` for a worker process, which keeps one runtime for each list of backends."""
     return judge(_runtime_for(backends), case)

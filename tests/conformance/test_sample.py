@@ -1,4 +1,4 @@
-"""A seeded few of ONNX's cases. `make conformance` runs them all."""
+"""A seeded sample of ONNX's cases, and the checks that judge them. `make conformance` runs them all."""
 
 import random
 import subprocess
@@ -8,20 +8,9 @@ import numpy as np
 import pytest
 
 from clinfer_server import Runtime
-from tests.conformance.cases import PASSED, REFUSED, WRONG, collect, judge
+from tests.conformance.cases import PASSED, REFUSED, WRONG, judge
 
 SAMPLE = 16
-
-
-@pytest.fixture(scope="module")
-def cases():
-    return {case.name: case for case in collect()}
-
-
-@pytest.fixture(scope="module")
-def opencl():
-    with Runtime(backends=["opencl"]) as runtime:
-        yield runtime
 
 
 def test_a_sample_passes_or_is_refused(cases, opencl):
