@@ -5,11 +5,12 @@ result starts at `subgroup_row` and `subgroup_column`. Its part of each line sta
 """
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from clinfer_server.backends.opencl.compiler.codegen.writer import Writer
-from clinfer_server.backends.opencl.targets.gpu.staging import SLICE_CHUNKS
+from clinfer_server.backends.opencl.compiler.codegen.writer import Writer, c_type
+from clinfer_server.backends.opencl.targets.gpu.staging import SLICE_CHUNKS, Staging
 from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling
 
 
@@ -21,26 +22,37 @@ class Sums(NamedTuple):
     names: list[str]
 
 
-class InnerTile:
-    def __init__(self, writer: Writer, tiling: Tiling) -> None:
-        self.writer, self.tiling = writer, tiling
+class InnerTile(ABC):
+    """Making one declares its accumulators. The operands in local memory have the type `staging.dtype`."""
 
+    def __init__(self, writer: Writer, tiling: Tiling, staging: Staging) -> None:
+        self.writer, self.tiling, self.staging = writer, tiling, staging
+
+    def prepare(self, step: str) -> None:  # noqa: B027
+        """Work on a K tile once this work-item's chunks have arrived, before the barrier that shares them."""
+
+    def point_at(self, step: str) -> None:
+        """Declare the pointers to a K tile that `multiply` reads."""
+        self.writer.line(f"local const uint4* left = {self.tiling.stage(step)};")
+        self.writer.line(f"local const uint4* right = left + {self.tiling.left.size};")
+
+    @abstractmethod
     def multiply(self) -> None:
-        """Add one stage's products to the sums, or start to."""
-        raise NotImplementedError
+        """Add one K tile's products to the accumulators, or start to if the instruction is asynchronous."""
 
-    def settle(self) -> None:
+    def settle(self) -> None:  # noqa: B027
         """Finish what `multiply` started."""
 
-    def sums(self) -> Iterator[Sums]:
-        raise NotImplementedError
+    @abstractmethod
+    def sums(self) -> Iterator[Sums]: ...
 
 
 class PortableTile(InnerTile):
     """The subgroup is 4 by 8, and each work-item takes every fourth row and every eighth column."""
 
-    def __init__(self, writer: Writer, tiling: Tiling, type_name: str) -> None:
-        super().__init__(writer, tiling)
+    def __init__(self, writer: Writer, tiling: Tiling, staging: Staging) -> None:
+        super().__init__(writer, tiling, staging)
+        type_name = c_type(staging.dtype)
         self._vector = f"{type_name}4"
         self._rows, self._columns = range(0, tiling.subgroup_rows, 4), range(0, tiling.subgroup_columns, 8)
         self._sums = {

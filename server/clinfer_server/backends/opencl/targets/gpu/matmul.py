@@ -1,6 +1,7 @@
 """The matmul on a GPU: the best tiling among those of a target's inner tiles, and its kernel."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 from clinfer.tensor_info import DType
@@ -8,6 +9,8 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.matmul import MatmulKernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.targets.gpu.inner_tile import PortableTile
+from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import TiledMatmul
 from clinfer_server.backends.opencl.targets.gpu.tilings import Limits, Problem, SearchSpace, Tiling, ranked
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
@@ -15,24 +18,33 @@ from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 Kernels: TypeAlias = Mapping[type[Tiling], Callable[[GpuWriter, Any, DType], TiledMatmul]]
 """For each kind of tiling, the kernel that runs it."""
 
+_PORTABLE: Kernels = {Tiling: partial(MultistageMatmul, inner_tile=PortableTile)}
 
-def write_best(
-    writer: GpuWriter, variant: int, kernels: Kernels, limits: Limits, staged_type: DType, label: str
+
+def write_matmul(
+    writer: GpuWriter, variant: int, kernels: Kernels, staged_type: DType, limits: Limits
 ) -> Grid:
+    """`kernels` use matrix instructions on `staged_type`. The portable kernel takes what they cannot."""
     matrix = MatmulKernel(writer)
-    batches, rows, columns, depth = map(
-        ix.evaluate, (matrix.batches, matrix.rows, matrix.columns, matrix.depth)
-    )
-    problem = Problem(batches, rows, columns, depth, staged_type.itemsize, _epilogue(matrix))
-    tilings = ranked(SearchSpace(tuple(kernels), limits), problem)
-    tilings = [tiling for tiling in tilings if tiling.stages > 1 or isinstance(matrix.depth, int)]
+    tilings = _tilings(matrix, kernels, staged_type, limits) if matrix.matmul.dtype == ex.FLOAT32 else []
+    if not tilings:
+        kernels, staged_type = _PORTABLE, matrix.matmul.dtype
+        tilings = _tilings(matrix, kernels, staged_type, limits)
     tiling = tilings[variant % len(tilings)]
     grid = kernels[type(tiling)](writer, tiling, staged_type).write()
     return grid._replace(
-        method=f"{matrix.matmul.method}, {label}, {tiling}",
+        method=f"{matrix.matmul.method}, {tiling.label(staged_type.itemsize)}, {tiling}",
         variants=len(tilings),
-        registers=tiling.registers(problem.element_bytes),
+        registers=tiling.registers(staged_type.itemsize),
     )
+
+
+def _tilings(matrix: MatmulKernel, kernels: Kernels, staged_type: DType, limits: Limits) -> list[Tiling]:
+    """The best first. One stage holds all of K, so it will not do if K is open."""
+    batches, rows, columns, k = map(ix.evaluate, (matrix.batches, matrix.rows, matrix.columns, matrix.depth))
+    problem = Problem(batches, rows, columns, k, staged_type.itemsize, _epilogue(matrix))
+    tilings = ranked(SearchSpace(tuple(kernels), limits), problem)
+    return [tiling for tiling in tilings if tiling.stages > 1 or isinstance(matrix.depth, int)]
 
 
 def _epilogue(matrix: MatmulKernel) -> int:

@@ -10,10 +10,10 @@ from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile, PortableTile
+from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile
 from clinfer_server.backends.opencl.targets.gpu.staging import BARRIER, CHUNK_BYTES, SLICE_CHUNKS
 from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import TiledMatmul
-from clinfer_server.backends.opencl.targets.gpu.tilings import SUBGROUP, Tiling
+from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 
 _ROW_PADDING = 8
@@ -21,8 +21,11 @@ _ROW_PADDING = 8
 
 
 class MultistageMatmul(TiledMatmul):
-    def __init__(self, writer: GpuWriter, tiling: Tiling, staged_type: DType) -> None:
+    def __init__(
+        self, writer: GpuWriter, tiling: Tiling, staged_type: DType, inner_tile: type[InnerTile]
+    ) -> None:
         super().__init__(writer, tiling, staged_type, tiling.group_size)
+        self._inner_tile = inner_tile
         self.type_name = c_type(self.matmul.dtype)
         # The results take the staged tiles' place, in several passes if they are larger.
         self.pitch = tiling.columns + _ROW_PADDING
@@ -37,12 +40,14 @@ class MultistageMatmul(TiledMatmul):
         writer.local_bytes = max(self.staged, self.result_chunks) * CHUNK_BYTES
         decode(writer, "group", self.loops)
         down, across = tiling.rows // tiling.subgroup_rows, tiling.columns // tiling.subgroup_columns
-        writer.line(f"const uint lane = item % {SUBGROUP}, subgroup = item / {SUBGROUP};")
+        writer.line(
+            f"const uint lane = item % {tiling.SUBGROUP_SIZE}, subgroup = item / {tiling.SUBGROUP_SIZE};"
+        )
         writer.line(f"const uint subgroup_row = subgroup % {down} * {tiling.subgroup_rows};")
         writer.line(f"const uint subgroup_column = subgroup / {down} % {across} * {tiling.subgroup_columns};")
         writer.line(f"const uint split = subgroup / {down * across} % {tiling.splits};")
         writer.line(f"const uint subgroup_chunk = split * {tiling.slices * SLICE_CHUNKS};")
-        inner = self._inner_tile()
+        inner = self._inner_tile(writer, tiling, self.staging)
         self._write_steps(inner)
         with writer.loop(part := Variable(tiling.rows // self.pass_rows), unroll=1):
             self._gather_results(inner, part.index * self.pass_rows)
@@ -50,19 +55,6 @@ class MultistageMatmul(TiledMatmul):
             if part.extent != 1:
                 writer.line(BARRIER)
         return Grid(ix.count(self.loops), tiling.group_size)
-
-    def _inner_tile(self) -> InnerTile:
-        return PortableTile(self.writer, self.tiling, self.type_name)
-
-    def _stage(self, step: str) -> str:
-        return f"shared + ({step}) % {self.tiling.stages} * {self.tiling.stage_size}"
-
-    def _prepare(self, inner: InnerTile, step: str) -> None:
-        """Work on a step's stage once its chunks have landed, before the barrier that publishes them."""
-
-    def _point_at_operands(self) -> None:
-        self.writer.line(f"local const uint4* left = {self._stage('step')};")
-        self.writer.line(f"local const uint4* right = left + {self.tiling.left.size};")
 
     def _write_steps(self, inner: InnerTile) -> None:
         """Steps past the depth fetch zeros, which keeps branches out of the loop."""
@@ -72,22 +64,22 @@ class MultistageMatmul(TiledMatmul):
 
         def publish(step: str) -> None:
             self.staging.wait(lead - 1)
-            self._prepare(inner, step)
+            inner.prepare(step)
 
         with (
             writer.loop(early := Variable(lead), unroll=1),
-            self.fetching(early.index, self._stage(writer.size(early.index))),
+            self.fetching(early.index, tiling.stage(writer.size(early.index))),
         ):
             pass
         publish("0")
         writer.line(BARRIER)
         with writer.loop(step := Variable(steps), unroll=1):
             writer.line(f"const uint step = {writer.size(step.index)};")
-            self._point_at_operands()
+            inner.point_at("step")
             with (
                 self.staging.fetching()
                 if is_resident
-                else self.fetching(step.index + lead, self._stage(f"step + {lead}"))
+                else self.fetching(step.index + lead, tiling.stage(f"step + {lead}"))
             ):
                 inner.multiply()
             if steps != 1:

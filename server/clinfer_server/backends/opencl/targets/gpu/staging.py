@@ -51,7 +51,7 @@ class Fetch(NamedTuple):
 
 class Staging:
     def __init__(self, writer: KernelWriter, group_size: int, dtype: DType) -> None:
-        self._writer, self._group_size, self._dtype = writer, group_size, dtype
+        self._writer, self._group_size, self.dtype = writer, group_size, dtype
         self.chunk_length = CHUNK_BYTES // dtype.itemsize
 
     def shares(self, tile: Tile) -> Iterator[tuple[Size, Size, str, Expr]]:
@@ -95,6 +95,6 @@ class Staging:
         """Start to load a chunk, and give the statement that puts it in its slot."""
         writer = self._writer
         held = writer.vector(value)
-        if self._dtype == ex.FLOAT16:
+        if self.dtype == ex.FLOAT16:
             return f"vstore_half8({held}, 0, (half*)&{(raw := writer.let('uint4', '0'))}); *({slot}) = {raw};"
         return f"*({slot}) = as_uint4({held});"

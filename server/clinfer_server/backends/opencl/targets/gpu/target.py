@@ -1,9 +1,16 @@
-"""The portable GPU target, which a target for matrix instructions extends."""
+"""The GPU target: portable as it stands, and the base of those with matrix instructions.
 
-from collections.abc import Sequence
+To add a GPU that has such instructions, subclass `InnerTile` to emit them and `Tiling` to say which shapes
+they take and what those cost. Name the pair in a subclass's `matrix_tiles`, and give that a row in
+`targets.choice`.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
+from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel
 from clinfer_server.backends.opencl.compiler.codegen.table import Generators, write_body
 from clinfer_server.backends.opencl.compiler.costs import Rates
@@ -26,7 +33,8 @@ from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.gpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
-from clinfer_server.backends.opencl.targets.gpu.matmul import write_best
+from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile
+from clinfer_server.backends.opencl.targets.gpu.matmul import Kernels, write_matmul
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.recurrence import MOST_LOOPED_WEIGHTS, write_gpu_recurrence
 from clinfer_server.backends.opencl.targets.gpu.row_reduction import write_gpu_rows
@@ -39,6 +47,8 @@ from clinfer_server.backends.protocol import Progress
 class GpuTarget(DeviceTarget):
     costs: GpuCosts
 
+    matrix_tiles: ClassVar[Mapping[type[Tiling], type[InnerTile]]] = {}
+    """The inner tiles with matrix instructions, by the kind of tiling that each takes."""
     heuristics = Heuristics(
         items_per_unit=256,
         splits_serial_loops=True,
@@ -99,8 +109,12 @@ class GpuTarget(DeviceTarget):
         return {Matmul: self._write_matmul, Recurrence: write_gpu_recurrence, Reduce: write_gpu_rows}
 
     def _write_matmul(self, writer: GpuWriter, variant: int) -> Grid:
-        dtype = writer.spec.sketch.anchor.dtype
-        return write_best(writer, variant, {Tiling: MultistageMatmul}, self.limits, dtype, "portable")
+        staged_type = ex.FLOAT16 if self.half_precision else ex.FLOAT32
+        kernels = self._matmul_kernels(writer, staged_type)
+        return write_matmul(writer, variant, kernels, staged_type, self.limits)
+
+    def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> Kernels:
+        return {kind: partial(MultistageMatmul, inner_tile=tile) for kind, tile in self.matrix_tiles.items()}
 
     def build(
         self,

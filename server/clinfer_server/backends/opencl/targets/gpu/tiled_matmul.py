@@ -1,5 +1,6 @@
 """What a GPU's kernels for the matrix product share: the tile that a group is at, and its operands."""
 
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 
 from clinfer.tensor_info import DType
@@ -14,7 +15,7 @@ from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 
 
-class TiledMatmul(MatmulKernel):
+class TiledMatmul(MatmulKernel, ABC):
     def __init__(self, writer: GpuWriter, tiling: Tiling, staged_type: DType, fetchers: int) -> None:
         super().__init__(writer)
         self.tiling = tiling
@@ -28,8 +29,8 @@ class TiledMatmul(MatmulKernel):
         self.loops = [*outer, self.column_tile]
         self.steps = ix.extent(ix.ceil_div(self.depth, tiling.chunks * self.staging.chunk_length))
 
-    def write(self) -> Grid:
-        raise NotImplementedError
+    @abstractmethod
+    def write(self) -> Grid: ...
 
     def fetching(self, step: Size, stage: str) -> AbstractContextManager[None]:
         """Past an edge it fetches zeros. Copies of the last row would all queue for the same memory."""
@@ -66,15 +67,6 @@ class TiledMatmul(MatmulKernel):
     def staged_column(self, line: Size) -> Size:
         """Which of the tile's columns a line of the right tile holds."""
         return line
-
-    def plain_sum(self, row: Size, column: Size) -> str:
-        """Splitting turns an infinite or very large operand into NaN, so such sums are done again."""
-        writer, step = self.writer, Variable(self.depth)
-        at = ex.Substituter(self.place(row, column) | ix.spread_over(step.index, self.matmul.depth))
-        total = writer.let("float", "0", "sum")
-        with writer.loop(step, unroll=1):
-            writer.line(f"{total} += {writer.value(at(self.matmul.a))} * {writer.value(at(self.matmul.b))};")
-        return total
 
     def is_row(self, row: Size) -> Expr:
         return ex.TRUE if ix.is_multiple(self.rows, self.tiling.rows) else ex.within(row, self.rows)

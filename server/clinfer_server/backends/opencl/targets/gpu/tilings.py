@@ -10,9 +10,10 @@ from typing import ClassVar, NamedTuple, Self
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.staging import CHUNK_BYTES, SLICE_CHUNKS, Tile
 
-SUBGROUP = 32
-"""Work-items that share one block of the result. Only tensor cores need them to run in lockstep."""
-_MOST_ITEM_REGISTERS = 255
+_MOST_EPILOGUE_BYTES = 48 << 10
+"""The cost model takes a larger tile of results to pass through local memory in parts."""
+_GROUP_OVERHEAD_BYTES = 2048
+"""The local memory that the cost model allows each resident work-group, beyond its own."""
 
 
 class Problem(NamedTuple):
@@ -50,8 +51,12 @@ class Tiling:
     """Slices that each subgroup multiplies between two barriers."""
     stages: int
 
+    SUBGROUP_SIZE: ClassVar[int] = 32
+    """The portable inner tile only counts work-items by it. Matrix instructions need the hardware's size."""
     STAGES: ClassVar[tuple[int, ...]] = (1, 2)
     MOST_ITEMS: ClassVar[int] = 256
+    MOST_REGISTERS: ClassVar[int] = 255
+    """Of one work-item."""
     LEAST_CHUNKS: ClassVar[int] = 0
     MOST_FETCHES: ClassVar[int] = 8
     """Chunks of a stage for each work-item."""
@@ -71,7 +76,7 @@ class Tiling:
 
     @property
     def group_size(self) -> int:
-        return self.subgroups * SUBGROUP
+        return self.subgroups * self.SUBGROUP_SIZE
 
     @property
     def chunks(self) -> int:
@@ -92,7 +97,15 @@ class Tiling:
     @property
     def sums(self) -> int:
         """Of each work-item."""
-        return self.subgroup_rows * self.subgroup_columns // SUBGROUP
+        return self.subgroup_rows * self.subgroup_columns // self.SUBGROUP_SIZE
+
+    def stage(self, step: str) -> str:
+        """The pointer to the stage that holds a K tile."""
+        return f"shared + ({step}) % {self.stages} * {self.stage_size}"
+
+    def label(self, element_bytes: int) -> str:
+        """The inner tile's name, for profiles."""
+        return "portable"
 
     def __str__(self) -> str:
         return (
@@ -114,7 +127,7 @@ class Tiling:
             and self.stage_size <= self.MOST_FETCHES * self.group_size
             and self.staged_chunks(element_bytes) * CHUNK_BYTES <= limits.local_memory
             and self.registers(element_bytes)
-            <= min(_MOST_ITEM_REGISTERS, limits.costs.registers // self.group_size)
+            <= min(self.MOST_REGISTERS, limits.costs.registers // self.group_size)
         )
 
     def suits(self, problem: Problem) -> bool:
@@ -129,7 +142,7 @@ class Tiling:
         return math.ceil(problem.batches * tiles / limits.compute_units)
 
     def local_bytes(self, element_bytes: int) -> int:
-        results = min(48 << 10, 4 * self.rows * self.columns * self.splits)
+        results = min(_MOST_EPILOGUE_BYTES, 4 * self.rows * self.columns * self.splits)
         return max(self.staged_chunks(element_bytes) * CHUNK_BYTES, results)
 
     def cycles(self, problem: Problem, limits: Limits) -> float:
@@ -152,7 +165,7 @@ class Tiling:
 
         per_unit = self.tiles_per_unit(problem, limits)
         resident = min(
-            costs.local_memory // (self.local_bytes(element_bytes) + 2048),
+            costs.local_memory // (self.local_bytes(element_bytes) + _GROUP_OVERHEAD_BYTES),
             costs.registers // (self.registers(element_bytes) * self.group_size),
             costs.items // self.group_size,
         )

@@ -26,7 +26,7 @@ class AsyncStaging(Staging):
     def can_copy(self, value: Expr) -> bool:
         """A chunk can be copied without passing through registers if it is as stored, or ends in zeros."""
         writer, (load, is_kept) = self._writer, _selected(value)
-        is_stored = load.op == "load" and writer.spec.stored_as(load.tensor) == self._dtype
+        is_stored = load.op == "load" and writer.spec.stored_as(load.tensor) == self.dtype
         return is_stored and writer.is_aligned_vector(load.address) and self._holds_up_to_a_lane(is_kept)
 
     def _holds_up_to_a_lane(self, condition: Expr) -> bool:
@@ -54,7 +54,7 @@ class AsyncStaging(Staging):
         source = writer.pointer(load.tensor, writer.first_lane(load.address))
         cache = "ca" if ix.evaluate(load.tensor.size) <= _SMALL_TENSOR else "cg"
         runs = Counter(self._by_lane(is_kept)).items()
-        size = " + ".join(f"({writer.value(each)} ? {n * self._dtype.itemsize} : 0)" for each, n in runs)
+        size = " + ".join(f"({writer.value(each)} ? {n * self.dtype.itemsize} : 0)" for each, n in runs)
         return (
             f'__asm__ volatile("cp.async.{cache}.shared.global [%0], [%1], 16, %2;" :: '
             f'"r"((uint)(size_t)({slot})), "l"({source}),'

@@ -22,11 +22,11 @@ from clinfer_server.backends.opencl.targets.gpu.staging import (
     Fetch,
     Tile,
 )
-from clinfer_server.backends.opencl.targets.gpu.tilings import SUBGROUP, Limits
+from clinfer_server.backends.opencl.targets.gpu.tilings import Limits
 from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention
 from clinfer_server.backends.opencl.targets.nvidia.attention_tilings import QUERIES, Heads, ranked
 from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import WarpgroupTile, WarpTile
-from clinfer_server.backends.opencl.targets.nvidia.mma import Fragments
+from clinfer_server.backends.opencl.targets.nvidia.mma import WARP, Fragments
 from clinfer_server.backends.opencl.targets.nvidia.tilings import WgmmaTiling
 from clinfer_server.backends.opencl.targets.nvidia.wgmma import ROWS, Warpgroup
 from clinfer_server.backends.opencl.targets.nvidia.writer import NvidiaWriter
@@ -73,10 +73,8 @@ class _Attention(MatmulKernel):
         writer.local_bytes = self.heads.local_bytes(scores)
         decode(writer, "group", [self.batch, self.row_tile])
         down = scores.rows // QUERIES
-        writer.line(
-            f"const uint lane = item % {SUBGROUP}, subgroup_row = item / {SUBGROUP} % {down} * {QUERIES};"
-        )
-        writer.line(f"const uint split = item / {SUBGROUP * down} % {self.splits};")
+        writer.line(f"const uint lane = item % {WARP}, subgroup_row = item / {WARP} % {down} * {QUERIES};")
+        writer.line(f"const uint split = item / {WARP * down} % {self.splits};")
         writer.line(f"const uint subgroup_column = split * {scores.subgroup_columns}, subgroup_chunk = 0;")
         writer.line(f"local uint4 *left = shared, *stages = shared + {scores.left.size};")
         first_row = self.row_tile.index * scores.rows + writer.variable(
@@ -101,10 +99,8 @@ class _Attention(MatmulKernel):
             for half, state in enumerate(states):
                 self._write_row(first_row + 8 * half, pair, state)
         registers = 40 + (int(self.columns) + scores.subgroup_columns) * (2 if self.is_half else 4) // 3
-        cores = "float16" if self.is_half else "split float32"
-        method = (
-            f"attention, {cores} tensor cores, {scores.rows}x{scores.subgroup_columns}, split {self.splits}"
-        )
+        label = scores.label(self.staging.dtype.itemsize)
+        method = f"attention, {label}, {scores.rows}x{scores.subgroup_columns}, split {self.splits}"
         return Grid(
             ix.count([self.batch, self.row_tile]), scores.group_size, method, len(self.tilings), registers
         )
@@ -170,11 +166,7 @@ class _Attention(MatmulKernel):
     def _write_scores(self, rows: Sequence[Size], first_key: Size) -> list[list[str]]:
         """For each eight keys, two neighbouring scores in each of the work-item's two rows."""
         writer = self.writer
-        tile = (
-            WarpgroupTile(writer, self.scores, self.staging, is_half=self.is_half)
-            if self.on_warpgroups
-            else WarpTile(writer, self.scores, is_half=self.is_half)
-        )
+        tile = (WarpgroupTile if self.on_warpgroups else WarpTile)(writer, self.scores, self.staging)
         tile.multiply()
         tile.settle()
         for (j, names), (half, row) in itertools.product(tile.totals[0].items(), enumerate(rows)):

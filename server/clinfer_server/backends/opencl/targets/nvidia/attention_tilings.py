@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from clinfer_server.backends.opencl.targets.gpu.staging import CHUNK_BYTES, SLICE_CHUNKS
-from clinfer_server.backends.opencl.targets.gpu.tilings import Limits, Tiling
-from clinfer_server.backends.opencl.targets.nvidia.tilings import WgmmaTiling
+from clinfer_server.backends.opencl.targets.gpu.tilings import Limits
+from clinfer_server.backends.opencl.targets.nvidia.tilings import MmaTiling, WgmmaTiling
 from clinfer_server.backends.opencl.targets.nvidia.wgmma import MOST_COLUMNS, ROWS
 
 QUERIES = 16
@@ -28,23 +28,26 @@ class Heads(NamedTuple):
     def chunks(self, length: int) -> int:
         return max(SLICE_CHUNKS, 1 << (-(-length // self.chunk_length) - 1).bit_length())
 
-    def local_bytes(self, scores: Tiling) -> int:
+    def local_bytes(self, scores: MmaTiling) -> int:
         stages = 1 if self.is_fixed and self.keys <= scores.columns else 2
         stage = scores.right.size + scores.columns * self.chunks(self.value_width)
         merged = scores.group_size * (4 + self.value_width // 2) * (scores.columns > scores.subgroup_columns)
         return max((scores.left.size + stages * stage) * CHUNK_BYTES, merged * 4)
 
 
-def ranked(heads: Heads, limits: Limits, *, is_half: bool, has_wgmma: bool) -> list[Tiling]:
+def ranked(heads: Heads, limits: Limits, *, is_half: bool, has_wgmma: bool) -> list[MmaTiling]:
     """The best guess comes first. With few queries, warps divide the keys too."""
     warps = heads.number * -(-heads.queries // QUERIES) / limits.compute_units
     slices = heads.chunks(heads.width) // SLICE_CHUNKS
-    together: list[Tiling] = [
+    together: list[MmaTiling] = [
         WgmmaTiling(queries, keys, QUERIES, keys, 1, slices, 2)
         for queries, keys in (_for_warpgroups(heads) if is_half and has_wgmma else ())
     ]
     plenty, few = (
-        [Tiling(down * QUERIES, across * keys, QUERIES, keys, 1, slices, 2) for down, across, keys in shapes]
+        [
+            MmaTiling(down * QUERIES, across * keys, QUERIES, keys, 1, slices, 2)
+            for down, across, keys in shapes
+        ]
         for shapes in (_for_plenty(heads, is_half), _for_few(heads, warps))
     )
     order = together + plenty if warps > 4 else plenty if heads.keys <= 32 else few + plenty + together

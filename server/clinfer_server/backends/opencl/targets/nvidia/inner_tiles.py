@@ -4,19 +4,22 @@ import itertools
 from collections.abc import Iterator
 
 from clinfer_server.backends.opencl.compiler.codegen.writer import Writer
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile, Sums
-from clinfer_server.backends.opencl.targets.gpu.staging import SLICE_CHUNKS, Staging, Tile
+from clinfer_server.backends.opencl.targets.gpu.staging import SLICE_CHUNKS, Staging
 from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling
 from clinfer_server.backends.opencl.targets.nvidia.mma import Fragments
+from clinfer_server.backends.opencl.targets.nvidia.tf32 import write_low_parts
 from clinfer_server.backends.opencl.targets.nvidia.wgmma import STEP_CHUNKS, Warpgroup
 
 
 class WarpTile(InnerTile):
     """Each warp multiplies 16x8 fragments by itself."""
 
-    def __init__(self, writer: Writer, tiling: Tiling, *, is_half: bool) -> None:
-        super().__init__(writer, tiling)
-        self.fragments = Fragments(writer, is_half=is_half)
+    def __init__(self, writer: Writer, tiling: Tiling, staging: Staging) -> None:
+        super().__init__(writer, tiling, staging)
+        self._is_half = staging.dtype == ex.FLOAT16
+        self.fragments = Fragments(writer, is_half=self._is_half)
         columns = range(0, tiling.subgroup_columns, 8)
         self.totals = {
             i: {j: self.fragments.zeros() for j in columns} for i in range(0, tiling.subgroup_rows, 16)
@@ -57,12 +60,13 @@ class WarpgroupTile(WarpTile):
     by ignoring the low bits, and the rest is written beside it, at `lows`.
     """
 
-    def __init__(self, writer: Writer, tiling: Tiling, staging: Staging, *, is_half: bool) -> None:
-        super().__init__(writer, tiling, is_half=is_half)
-        self._staging, self._is_half = staging, is_half
-        self._warpgroup = Warpgroup(writer, is_half=is_half)
+    def __init__(self, writer: Writer, tiling: Tiling, staging: Staging) -> None:
+        super().__init__(writer, tiling, staging)
+        self._warpgroup = Warpgroup(writer, is_half=self._is_half)
         self._totals = [name for names in self.totals[0].values() for name in names]
-        self._running = self._totals if is_half else [writer.let("float", "0", "sum") for _ in self._totals]
+        self._running = (
+            self._totals if self._is_half else [writer.let("float", "0", "sum") for _ in self._totals]
+        )
 
     def multiply(self) -> None:
         tiling, warpgroup = self.tiling, self._warpgroup
@@ -91,22 +95,23 @@ class WarpgroupTile(WarpTile):
             warpgroup.multiply_add(self._running, *factors, keeps_sum=self._is_half or position > 0)
         warpgroup.commit()
 
-    def prepare(self, right: str, lows: str) -> None:
-        """Work on a stage whose chunks have just landed, before the barrier that publishes them."""
+    def prepare(self, step: str) -> None:
         if not self._is_half:
-            write_low_parts(self.writer, self._staging, self.tiling.right, right, lows)
+            right = f"{self.tiling.stage(step)} + {self.tiling.left.size}"
+            write_low_parts(self.writer, self.staging, self.tiling.right, right, self._low_parts(step))
         self._warpgroup.see_local_memory()
+
+    def point_at(self, step: str) -> None:
+        super().point_at(step)
+        if not self._is_half:
+            self.writer.line(f"local const uint4* lows = {self._low_parts(step)};")
+
+    def _low_parts(self, step: str) -> str:
+        """The pointer to the low parts of a K tile's right operand, double buffered after the stages."""
+        tiling = self.tiling
+        return f"shared + {tiling.stages * tiling.stage_size} + ({step}) % 2 * {tiling.right.size}"
 
     def settle(self) -> None:
         self._warpgroup.wait(self._running)
         for total, running in () if self._is_half else zip(self._totals, self._running, strict=True):
             self.writer.line(f"{total} += {running};")
-
-
-def write_low_parts(writer: Writer, staging: Staging, tile: Tile, right: str, lows: str) -> None:
-    """What TF32 leaves of the chunks that this work-item fetched."""
-    for _, _, place, exists in staging.shares(tile):
-        with writer.when(exists):
-            bits = writer.let("const uint4", f"({right})[{place}]")
-            rounded_rest = f"as_uint4(as_float4({bits}) - as_float4({bits} & 0xffffe000)) + 0x1000"
-            writer.line(f"({lows})[{place}] = {rounded_rest};")

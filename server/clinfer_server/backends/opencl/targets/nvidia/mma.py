@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from clinfer_server.backends.opencl.compiler.codegen.writer import Writer
 
+WARP = 32
+
 Parts = Sequence[Sequence[str]]
 """An operand's registers; for float32, those of its high part and those of its low part."""
 

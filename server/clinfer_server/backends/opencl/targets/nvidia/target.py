@@ -6,7 +6,7 @@ from functools import partial
 from typing import ClassVar
 
 from clinfer.tensor_info import DType
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.codegen.table import Generators, write_body
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
@@ -15,15 +15,17 @@ from clinfer_server.backends.opencl.compiler.template import Step, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.launch.launcher import Launchers
 from clinfer_server.backends.opencl.launch.separate import build_separately
-from clinfer_server.backends.opencl.targets.gpu.matmul import Kernels, write_best
+from clinfer_server.backends.opencl.targets.gpu.matmul import Kernels
+from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
 from clinfer_server.backends.opencl.targets.gpu.tilings import Limits
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 from clinfer_server.backends.opencl.targets.nvidia import hopper
 from clinfer_server.backends.opencl.targets.nvidia.attention import write_attention
 from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention, as_attention
-from clinfer_server.backends.opencl.targets.nvidia.multistage import MmaMatmul, WgmmaMatmul
+from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import WarpgroupTile, WarpTile
 from clinfer_server.backends.opencl.targets.nvidia.persistent import build_relay, is_launch_bound
+from clinfer_server.backends.opencl.targets.nvidia.tf32 import Tf32Matmul
 from clinfer_server.backends.opencl.targets.nvidia.tilings import (
     MmaTiling,
     WarpSpecialisedTiling,
@@ -39,6 +41,7 @@ from clinfer_server.backends.protocol import Progress
 
 @dataclass(frozen=True, kw_only=True)
 class MmaTarget(GpuTarget):
+    matrix_tiles: ClassVar = {MmaTiling: WarpTile}
     _writer: ClassVar[type[NvidiaWriter]] = NvidiaWriter
     _has_wgmma: ClassVar[bool] = False
     _widest_head: ClassVar[int] = 64
@@ -53,20 +56,14 @@ class MmaTarget(GpuTarget):
         generators: Generators[NvidiaWriter] = {**self._generators, Attention: attention}
         return writer.finish(write_body(writer, variant, generators))
 
-    def _write_matmul(self, writer: GpuWriter, variant: int) -> Grid:
-        if writer.spec.sketch.anchor.dtype != ex.FLOAT32:
-            return super()._write_matmul(writer, variant)
-        dtype, name = (ex.FLOAT16, "float16") if self.half_precision else (ex.FLOAT32, "split float32")
-        return write_best(
-            writer, variant, self._kernels(writer, dtype), self.limits, dtype, f"{name} tensor cores"
-        )
-
-    def _kernels(self, writer: GpuWriter, staged_type: DType) -> Kernels:
-        return {MmaTiling: MmaMatmul}
+    def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> Kernels:
+        kernel = MultistageMatmul if staged_type == ex.FLOAT16 else Tf32Matmul
+        return {kind: partial(kernel, inner_tile=tile) for kind, tile in self.matrix_tiles.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class HopperTarget(MmaTarget):
+    matrix_tiles: ClassVar = {MmaTiling: WarpTile, WgmmaTiling: WarpgroupTile}
     _writer = HopperWriter
     _has_wgmma = True
     _widest_head = 128
@@ -75,8 +72,8 @@ class HopperTarget(MmaTarget):
     def limits(self) -> Limits:
         return super().limits._replace(local_memory=hopper.LOCAL_MEMORY)
 
-    def _kernels(self, writer: GpuWriter, staged_type: DType) -> Kernels:
-        kernels: Kernels = {MmaTiling: MmaMatmul, WgmmaTiling: WgmmaMatmul}
+    def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> Kernels:
+        kernels = super()._matmul_kernels(writer, staged_type)
         if can_specialise(writer, staged_type):
             return {**kernels, WarpSpecialisedTiling: WarpSpecialisedMatmul}
         return kernels

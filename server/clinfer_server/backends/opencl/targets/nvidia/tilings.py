@@ -8,8 +8,9 @@ from typing import Self
 
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.staging import CHUNK_BYTES, SLAB_CHUNKS
-from clinfer_server.backends.opencl.targets.gpu.tilings import SUBGROUP, Limits, Problem, Tiling, overlapped
+from clinfer_server.backends.opencl.targets.gpu.tilings import Limits, Problem, Tiling, overlapped
 from clinfer_server.backends.opencl.targets.nvidia.hopper import LOCAL_MEMORY, RELAY_ITEMS, RELAY_REGISTERS
+from clinfer_server.backends.opencl.targets.nvidia.mma import WARP
 from clinfer_server.backends.opencl.targets.nvidia.wgmma import WARPGROUP
 
 _REGISTERS = 65536
@@ -20,9 +21,13 @@ _LAUNCH_CYCLES, _GAP_CYCLES = 14000, 1500
 
 @dataclass(frozen=True)
 class MmaTiling(Tiling):
+    SUBGROUP_SIZE = WARP
     STAGES = (1, 2, 3, 4, 6)
     MOST_ITEMS = 512
     START_CYCLES = 400
+
+    def label(self, element_bytes: int) -> str:
+        return f"{'float16' if element_bytes == 2 else 'split float32'} tensor cores"
 
     def registers(self, element_bytes: int) -> int:
         return 48 + self.sums + self.sums // 2 if element_bytes == 2 else super().registers(element_bytes)
@@ -83,7 +88,7 @@ class WarpSpecialisedTiling(WgmmaTiling):
 
     @property
     def group_size(self) -> int:
-        return self.consumers * self.subgroups * SUBGROUP + WARPGROUP
+        return self.consumers * self.subgroups * WARP + WARPGROUP
 
     def __str__(self) -> str:
         return f"{super().__str__()}, pipelined for {self.consumers}"

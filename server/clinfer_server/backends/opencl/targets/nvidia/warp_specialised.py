@@ -14,11 +14,12 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import TiledMatmul
-from clinfer_server.backends.opencl.targets.gpu.tilings import SUBGROUP
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 from clinfer_server.backends.opencl.targets.nvidia.async_staging import AsyncStaging
-from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import WarpgroupTile, write_low_parts
+from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import WarpgroupTile
+from clinfer_server.backends.opencl.targets.nvidia.mma import WARP
 from clinfer_server.backends.opencl.targets.nvidia.ring_buffer import Ring
+from clinfer_server.backends.opencl.targets.nvidia.tf32 import plain_sum, write_low_parts
 from clinfer_server.backends.opencl.targets.nvidia.tilings import WarpSpecialisedTiling
 from clinfer_server.backends.opencl.targets.nvidia.wgmma import ROWS, WARPGROUP, Warpgroup
 
@@ -26,7 +27,7 @@ from clinfer_server.backends.opencl.targets.nvidia.wgmma import ROWS, WARPGROUP,
 def can_specialise(writer: GpuWriter, staged_type: DType) -> bool:
     """Whether the results are whole vectors, and every chunk of the operands can be copied as it lies."""
     matrix = MatmulKernel(writer)
-    product, staging = matrix.matmul, AsyncStaging(writer, SUBGROUP, staged_type)
+    product, staging = matrix.matmul, AsyncStaging(writer, WARP, staged_type)
     length = staging.chunk_length
     if not (ix.is_multiple(matrix.columns, 4) and ix.is_multiple(matrix.depth, length)):
         return False
@@ -41,7 +42,7 @@ class WarpSpecialisedMatmul(TiledMatmul):
 
     def __init__(self, writer: GpuWriter, tiling: WarpSpecialisedTiling, staged_type: DType) -> None:
         super().__init__(writer, tiling, staged_type, WARPGROUP)
-        self.is_half = staged_type.itemsize == 2
+        self.is_half = staged_type == ex.FLOAT16
         self.warpgroup = Warpgroup(writer, is_half=self.is_half)
         self.ring = Ring(
             writer, tiling.stages, tiling.ring_stage_size(staged_type.itemsize), tiling.subgroups
@@ -108,13 +109,13 @@ class WarpSpecialisedMatmul(TiledMatmul):
         writer, tiling = self.writer, self.tiling
         members = tiling.rows // ROWS
         writer.line(f"const uint team = (role - 1) / {members}, top = (role - 1) % {members} * {ROWS};")
-        writer.line(f"const uint lane = item % {SUBGROUP}, subgroup_row = top + item / {SUBGROUP} % 4 * 16;")
+        writer.line(f"const uint lane = item % {WARP}, subgroup_row = top + item / {WARP} % 4 * 16;")
         writer.line("const uint subgroup_column = 0, subgroup_chunk = 0;")
         first, stride = f"group + team * {self.groups}", tiling.consumers * self.groups
         with writer.loop(tile := Variable(self.tiles), first, step=stride, unroll=1):
             position = writer.size(tile.index)
             self.ring.start(f"{position} / {self.groups} * {writer.size(self.steps)}")
-            inner = WarpgroupTile(writer, tiling, self.staging, is_half=self.is_half)
+            inner = WarpgroupTile(writer, tiling, self.staging)
             self._take_turn("sync", "team", f"{position} >= {self.groups}")
             self._write_steps(inner)
             self._take_turn("arrive", "1 - team", f"{position} + {self.groups} < {writer.size(self.tiles)}")
@@ -127,7 +128,7 @@ class WarpSpecialisedMatmul(TiledMatmul):
     def _take_turn(self, action: str, team: str, condition: str) -> None:
         """A barrier tells only odd laps from even ones, so a team must not wait on it a lap early."""
         if self.tiling.consumers > 1:
-            text = f"bar.{action} %0, {2 * self.tiling.subgroups * SUBGROUP};"
+            text = f"bar.{action} %0, {2 * self.tiling.subgroups * WARP};"
             self.writer.line(f'if ({condition}) __asm__ volatile("{text}" :: "r"(1 + {team}) : "memory");')
 
     def _write_steps(self, inner: WarpgroupTile) -> None:
@@ -182,5 +183,5 @@ class WarpSpecialisedMatmul(TiledMatmul):
             half, vector, lane = ix.unflatten(result.index, shape)
             row, column = row + 8 * half, column + 4 * self.width * vector + lane
             with writer.when(self.is_row(row) & self.is_column(column)):
-                total = self.plain_sum(row, column)
+                total = plain_sum(self, row, column)
                 self.finish(row, column, 1, lambda _: total)

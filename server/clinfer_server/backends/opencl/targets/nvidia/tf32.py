@@ -1,30 +1,29 @@
 """The multistage matmul on tensor cores. float32 is split into TF32 parts, and three products are summed."""
 
-from clinfer.tensor_info import DType
+from clinfer_server.backends.opencl.compiler.codegen.matmul import MatmulKernel
+from clinfer_server.backends.opencl.compiler.codegen.writer import Writer
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
-from clinfer_server.backends.opencl.targets.gpu.staging import BARRIER
-from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling
-from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
-from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import WarpgroupTile, WarpTile
+from clinfer_server.backends.opencl.targets.gpu.staging import BARRIER, Staging, Tile
 
 
-class MmaMatmul(MultistageMatmul):
-    def __init__(self, writer: GpuWriter, tiling: Tiling, staged_type: DType) -> None:
-        super().__init__(writer, tiling, staged_type)
-        self.is_half = staged_type == ex.FLOAT16
+def write_low_parts(writer: Writer, staging: Staging, tile: Tile, right: str, lows: str) -> None:
+    """What TF32 leaves of the chunks that this work-item fetched."""
+    for _, _, place, exists in staging.shares(tile):
+        with writer.when(exists):
+            bits = writer.let("const uint4", f"({right})[{place}]")
+            rounded_rest = f"as_uint4(as_float4({bits}) - as_float4({bits} & 0xffffe000)) + 0x1000"
+            writer.line(f"({lows})[{place}] = {rounded_rest};")
 
-    def _inner_tile(self) -> InnerTile:
-        return WarpTile(self.writer, self.tiling, is_half=self.is_half)
+
+class Tf32Matmul(MultistageMatmul):
+    """The multistage GEMM, which recomputes the results that came out as NaN."""
 
     def _publish_results(self, inner: InnerTile, top: Size) -> None:
         """For float32, the barrier is also a vote on whether any sum has to be done again."""
-        if self.is_half:
-            super()._publish_results(inner, top)
-            return
         writer = self.writer
         total = writer.let("const float", " + ".join(name for sums in inner.sums() for name in sums.names))
         inputs = f'"f"({total}), "r"(barrier_id), "r"({self.tiling.group_size})'
@@ -41,24 +40,15 @@ class MmaMatmul(MultistageMatmul):
         with writer.loop(position, "item", step=tiling.group_size, unroll=1):
             first, *others = self._splits(line, column, 1)
             with writer.block(f"if (isnan({' + '.join([first, *others])}))"):
-                total = self.plain_sum(self._row(top + line), self._column(column))
+                total = plain_sum(self, self._row(top + line), self._column(column))
                 writer.line(" ".join([f"{first} = {total};", *(f"{other} = 0;" for other in others)]))
 
 
-class WgmmaMatmul(MmaMatmul):
-    def _inner_tile(self) -> InnerTile:
-        return WarpgroupTile(self.writer, self.tiling, self.staging, is_half=self.is_half)
-
-    def _lows(self, step: str) -> str:
-        """Where the low parts of a step's right tile lie."""
-        tiling = self.tiling
-        return f"shared + {tiling.stages * tiling.stage_size} + ({step}) % 2 * {tiling.right.size}"
-
-    def _prepare(self, inner: InnerTile, step: str) -> None:
-        assert isinstance(inner, WarpgroupTile)
-        inner.prepare(f"{self._stage(step)} + {self.tiling.left.size}", self._lows(step))
-
-    def _point_at_operands(self) -> None:
-        super()._point_at_operands()
-        if not self.is_half:
-            self.writer.line(f"local const uint4* lows = {self._lows('step')};")
+def plain_sum(kernel: MatmulKernel, row: Size, column: Size) -> str:
+    """One result in scalar float32, without tensor cores."""
+    writer, matmul, k = kernel.writer, kernel.matmul, Variable(kernel.depth)
+    at = ex.Substituter(kernel.place(row, column) | ix.spread_over(k.index, matmul.depth))
+    total = writer.let("float", "0", "sum")
+    with writer.loop(k, unroll=1):
+        writer.line(f"{total} += {writer.value(at(matmul.a))} * {writer.value(at(matmul.b))};")
+    return total
