@@ -67,6 +67,9 @@ class Heuristics:
     """Whether a transposed convolution stores each tap beside its place, so that fusion sees a reshape."""
     wide_tails: bool
     """Whether a loop keeps its widest vectors if they do not divide it, and ends on a tail or an overlap."""
+    update_block: int | None = None
+    """Cache blocking for scans and scatters: about how many contiguous elements a work-item takes through
+    one step before the next. With None, each work-item has a single vector."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,11 @@ class Target(ABC):
     def half_precision(self) -> bool:
         """Whether what matmuls and windows read is stored as float16."""
         return False
+
+    @property
+    def max_window_tile(self) -> int:
+        """How many neighbouring results of a window reduction a work-item can accumulate in registers."""
+        return 8
 
     def for_network(self, graph: Graph, options: CompileOptions) -> Self:
         return replace(self, options=options)
