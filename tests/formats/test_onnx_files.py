@@ -239,7 +239,7 @@ def test_a_file_that_is_not_a_model_is_told_what_it_is(message):
         read_model(LOOK_ALIKES[message])
 
 
-ENDS = "(float[2] x) => (float[2] y)"
+SIGNATURE = "(float[2] x) => (float[2] y)"
 DOUBLING = "".join(
     f"{FUNCTION} f{i} (x) => (y) {{ {'; '.join(f'a{j} = custom.f{i + 1}(x)' for j in range(9))} y = Neg(x) }}"
     for i in range(12)
@@ -249,15 +249,15 @@ DOUBLING = "".join(
 @pytest.mark.parametrize(
     ("text", "opset", "error", "message"),
     [
-        (ENDS + "{ a = Neg(y); y = Add(x, a) }", 20, InvalidModelError, "cycle.*'Neg' -> 'Add'"),
-        (ENDS + "{ y = Add(x, z) }", 20, InvalidModelError, "needs tensor 'z'"),
-        (ENDS + "{ y = Neg(x); y = Abs(x) }", 20, InvalidModelError, "'y' is defined twice"),
-        (ENDS + "{ y = Concat(x, x) }", 20, InvalidModelError, "attribute 'axis' is missing"),
-        (ENDS + '{ y = Concat<axis = 0>(x, "", x) }', 20, InvalidModelError, "list has no name"),
-        (ENDS + '{ y = Sum(x, "") }', 20, InvalidModelError, "list has no name"),
-        (ENDS + "{ y = other.Neg(x) }", 20, InvalidModelError, "domain 'other'"),
-        (ENDS + "{ y = Add(x, x) }", 6, UnsupportedError, "oldest supported is 7"),
-        (ENDS + "{ y = Neg(x) }", 999, UnsupportedError, "opset 999"),
+        (SIGNATURE + "{ a = Neg(y); y = Add(x, a) }", 20, InvalidModelError, "cycle.*'Neg' -> 'Add'"),
+        (SIGNATURE + "{ y = Add(x, z) }", 20, InvalidModelError, "needs tensor 'z'"),
+        (SIGNATURE + "{ y = Neg(x); y = Abs(x) }", 20, InvalidModelError, "'y' is defined twice"),
+        (SIGNATURE + "{ y = Concat(x, x) }", 20, InvalidModelError, "attribute 'axis' is missing"),
+        (SIGNATURE + '{ y = Concat<axis = 0>(x, "", x) }', 20, InvalidModelError, "list has no name"),
+        (SIGNATURE + '{ y = Sum(x, "") }', 20, InvalidModelError, "list has no name"),
+        (SIGNATURE + "{ y = other.Neg(x) }", 20, InvalidModelError, "domain 'other'"),
+        (SIGNATURE + "{ y = Add(x, x) }", 6, UnsupportedError, "oldest supported is 7"),
+        (SIGNATURE + "{ y = Neg(x) }", 999, UnsupportedError, "opset 999"),
         ("(seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }", 20, UnsupportedError, "type sequence"),
         ("(map(int64, float) x) => (float y) { y = custom.F(x) }", 20, UnsupportedError, "type map"),
         ("(float[9999999,9999999] x) => (float[] y) { y = Neg(x) }", 20, ResourceExhaustedError, "elements"),
@@ -266,7 +266,7 @@ DOUBLING = "".join(
             *(20, ResourceExhaustedError, "'y' has the shape"),
         ),
         (
-            f"{ENDS} {{ y = custom.f(x) }} {FUNCTION} f (x) => (y) {{ y = custom.f(x) }}",
+            f"{SIGNATURE} {{ y = custom.f(x) }} {FUNCTION} f (x) => (y) {{ y = custom.f(x) }}",
             *(20, ResourceExhaustedError, "deeper than the limit of 16"),
         ),
     ],
@@ -279,7 +279,7 @@ def test_a_bad_graph_is_told_its_fault(text, opset, error, message):
 def test_functions_cannot_multiply_past_the_node_limit(monkeypatch):
     monkeypatch.setattr(limits, "MAX_NODES", 2000)
     with pytest.raises(ResourceExhaustedError, match="limit of 2,000 nodes"):
-        read_model(parse(f"{ENDS} {{ y = custom.f0(x) }} {DOUBLING}"))
+        read_model(parse(f"{SIGNATURE} {{ y = custom.f0(x) }} {DOUBLING}"))
 
 
 def test_weights_that_do_not_fill_their_shape():

@@ -94,7 +94,7 @@ def elementwise():
         yield "GELU", [x(20)], F, options("Gelu", approximate=approximate)
 
 
-def reductions_and_products():
+def reductions_and_matmuls():
     for code, keep in product(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"), (False, True)):
         yield code, [x(2, 3, 4), i32([0, -1, 2])], F, options("Reducer", keepDims=keep)
     yield "SUM", [x(2, 3), i32(1)], F, options("Reducer")
@@ -309,7 +309,7 @@ def suppression():
     yield "NON_MAX_SUPPRESSION_V5", [*inputs, f32(0)], INT + F + INT
 
 
-GROUPS = (elementwise, reductions_and_products, spatial, movement, quantization, recurrent, suppression)
+GROUPS = (elementwise, reductions_and_matmuls, spatial, movement, quantization, recurrent, suppression)
 CASES = [case for group in GROUPS for case in group()]
 
 

@@ -79,12 +79,14 @@ class RandomBatch:
     def noise(self, *shape):
         return self.random.normal(size=shape).astype("float32")
 
-    def measure(self, name, axis):
+    def size_along(self, name, axis):
         return self.add("Gather", self.add("Shape", name), [axis])
 
     def some_size(self):
         name = self.pick(self.data)
-        return self.measure(name, self.any_axis(name)) if self.random.random() < 0.7 else [self.pick((1, 2))]
+        return (
+            self.size_along(name, self.any_axis(name)) if self.random.random() < 0.7 else [self.pick((1, 2))]
+        )
 
     def add(self, op, *inputs, output=None, **attributes):
         names = []
@@ -112,7 +114,7 @@ class _UnfitError(Exception):
 
 def _reshape(b, x):
     sizes = [
-        b.measure(x, axis) if b.random.random() < 0.8 else [size] for axis, size in enumerate(b.sizes(x))
+        b.size_along(x, axis) if b.random.random() < 0.8 else [size] for axis, size in enumerate(b.sizes(x))
     ]
     first, second = b.pick(range(len(sizes))), b.pick(range(len(sizes)))
     match b.pick(("merge", "split", "swap", "copy")):
@@ -138,7 +140,7 @@ def _with_weights(b, x):
 
 def _with_range(b, x):
     axis = b.any_axis(x) % len(b.sizes(x))
-    numbers = b.add("Range", 0, b.add("Squeeze", b.measure(x, axis), [0]), 1)
+    numbers = b.add("Range", 0, b.add("Squeeze", b.size_along(x, axis), [0]), 1)
     shape = [-1] + [1] * (len(b.sizes(x)) - axis - 1)
     return b.add("Add", x, b.add("Reshape", b.add("Cast", numbers, to=TensorProto.FLOAT), shape))
 

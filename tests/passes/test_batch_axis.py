@@ -29,15 +29,15 @@ def proof_of(nodes, inputs="float[N, T, 6] x", outputs="y", opset=23):
     return prove(simplify(read_model(model.SerializeToString())))
 
 
-def loop(turns, body, condition="on = Identity(go)"):
-    return f"""y = Loop({turns}, yes, x) <body = turn (int64 i, bool go, a) => (bool on, b) {{
+def loop(trip_count, body, condition="on = Identity(go)"):
+    return f"""y = Loop({trip_count}, yes, x) <body = iteration (int64 i, bool go, a) => (bool on, b) {{
         {condition} {body} }}>"""
 
 
 def scan(axis):
     return f"""h = ReduceSum<keepdims = 0>(x, v{axis})
         last, y = Scan<num_scan_inputs = 1, scan_input_axes = [{axis}],
-            body = turn (before, item) => (after, out) {{
+            body = iteration (before, item) => (after, out) {{
                 after = Add(before, item) out = Neg(after)
             }}>(h, x)"""
 

@@ -133,7 +133,7 @@ NORMALIZED = "n = BatchNormalization(p, g, o, m, v); s = Mul(c, n); t = Sub(s, c
 
 
 @pytest.mark.parametrize(
-    ("shape", "product", "weights", "channel_shape"),
+    ("shape", "node", "weights", "channel_shape"),
     [
         ("1,4,5,5", "Conv(x, w, g)", (6, 4, 3, 3), (6, 1, 1)),
         ("1,4,5", "Conv<group=2>(x, w)", (6, 2, 3), (1, 6, 1)),
@@ -143,16 +143,16 @@ NORMALIZED = "n = BatchNormalization(p, g, o, m, v); s = Mul(c, n); t = Sub(s, c
         ("2,4", "MatMul(x, w)", (4, 6), (6,)),
     ],
 )
-def test_channel_scales_and_shifts_join_the_weights(shape, product, weights, channel_shape):
+def test_channel_scales_and_shifts_join_the_weights(shape, node, weights, channel_shape):
     constants = {name: w(6) for name in "gomv"} | {"w": w(*weights), "c": w(*channel_shape), "k": w()}
-    op = product.split("(")[0].split("<")[0]
-    left = simplified(parse(f"float[{shape}] x", f"p = {product}; {NORMALIZED}", **constants))
+    op = node.split("(")[0].split("<")[0]
+    left = simplified(parse(f"float[{shape}] x", f"p = {node}; {NORMALIZED}", **constants))
     assert left == ("MatMul Add" if op == "MatMul" else op)
 
 
-@pytest.mark.parametrize("product", ["Conv", "ConvTranspose"])
-def test_a_scalar_shift_becomes_a_bias_for_each_channel(product):
-    model = parse("float[1,3,4] x", f"p = {product}(x, w); y = Add(p, c)", w=w(3, 3, 1), c=np.float32(2))
+@pytest.mark.parametrize("node", ["Conv", "ConvTranspose"])
+def test_a_scalar_shift_becomes_a_bias_for_each_channel(node):
+    model = parse("float[1,3,4] x", f"p = {node}(x, w); y = Add(p, c)", w=w(3, 3, 1), c=np.float32(2))
     graph = simplify(read_model(model))
     assert graph.constants[graph.nodes[0].inputs[2]].tolist() == [2, 2, 2]
 
@@ -210,14 +210,14 @@ def test_common_subexpressions_merge():
 
 @pytest.mark.parametrize("opset", [9, 11, 20])
 @pytest.mark.parametrize(
-    ("products", "left"),
+    ("matmuls", "left"),
     [
         ("a = MatMul(x, u); q = Add(b, a); k = MatMul(x, v); c = MatMul(x, w); r = Add(c, d)", "MatMul Add"),
         ("q = Gemm(x, u, b); k = Gemm<transB=1>(x, v, b); r = Gemm(x, w, d)", "Gemm"),
     ],
 )
-def test_sibling_products_become_one(products, left, opset):
-    body = f"{products}; t = Transpose(k); s = MatMul(q, t); y = MatMul(s, r)"
+def test_sibling_matmuls_become_one(matmuls, left, opset):
+    body = f"{matmuls}; t = Transpose(k); s = MatMul(q, t); y = MatMul(s, r)"
     model = parse("float[5,4] x", body, opset, u=w(4, 4), v=w(4, 4), w=w(4, 3), b=w(4), d=w(3))
     assert simplified(model) == f"{left} Split Transpose MatMul MatMul"
 
@@ -239,7 +239,7 @@ SCALED = "a = Mul(s, q); b = Div(k, s); t = Transpose(b); p = MatMul(a, t);"
         ("a = Mul(q, s); y = MatMul(a, a)", 0.3, "Mul MatMul"),
     ],
 )
-def test_scalar_factors_move_after_a_product(body, factor, left):
+def test_scalar_factors_move_after_a_matmul(body, factor, left):
     assert simplified(parse("float[4,4] q, float[4,4] k", body, s=np.float32(factor))) == left
 
 

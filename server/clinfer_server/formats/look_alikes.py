@@ -1,4 +1,4 @@
-"""Files that people mistake for models, known by their first bytes."""
+"""Recognises files that people mistake for models by their first bytes, to say what they are."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""ONNX files: where each tensor's bytes are, and which opsets are taken."""
+"""Reads an ONNX file and its external weights, and checks its opsets."""
 
 import math
 from collections.abc import Mapping

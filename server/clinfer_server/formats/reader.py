@@ -1,4 +1,4 @@
-"""Tells a model's format from its content, and reads it."""
+"""Detects a model's format from its content, and reads it."""
 
 import os
 import re
@@ -27,7 +27,7 @@ _ONNX = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 def read_model(source: Path | bytes | onnx.ModelProto, scratch: Path | None = None) -> Graph:
     """Read an ONNX or TFLite model. Only a model given by its path may name external weight files.
 
-    With a `scratch` folder, a large file's weights stay in a nameless copy there instead of in memory.
+    With a `scratch` folder, a large file's weights stay in an unlinked copy there instead of in memory.
     """
     if isinstance(source, onnx.ModelProto):
         return validated(convert_onnx(source))

@@ -1,4 +1,4 @@
-"""What every graph must satisfy before the compiler sees it, whatever file it came from."""
+"""Validates a graph and infers its types, whatever format it was read from."""
 
 from collections.abc import Mapping
 
@@ -12,22 +12,20 @@ from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.onnx_proto import schema_of, to_node
 from clinfer_server.graph.structure import all_nodes, with_subgraphs
 
-_OLDEST_OPSET = 7
-
 
 def validated(graph: Graph) -> Graph:
     """The graph with its tensors' types inferred. An unknown operator passes: a backend may know it."""
-    _check_ends(graph, graph.inputs, "input")
+    _check_declared(graph, graph.inputs, "input")
     for node in all_nodes(graph):
         _check_node(node, graph.opsets)
     graph = with_declarations(infer_tensors(without_defaults(graph)), graph)
-    _check_ends(graph, graph.outputs, "output")
+    _check_declared(graph, graph.outputs, "output")
     for info in graph.tensors.values():
         limits.check_shape(info.name, info.shape or ())
     return graph
 
 
-def _check_ends(graph: Graph, names: tuple[str, ...], role: str) -> None:
+def _check_declared(graph: Graph, names: tuple[str, ...], role: str) -> None:
     for name in names:
         if name not in graph.tensors:
             raise InvalidModelError(
@@ -45,10 +43,10 @@ def _check_node(node: Node, opsets: Mapping[str, int]) -> None:
     if schema is None:
         return
     # An older opset is fine for an operator that has not changed since.
-    oldest = schema_of(node, {**opsets, "": _OLDEST_OPSET})
+    oldest = schema_of(node, {**opsets, "": limits.OLDEST_OPSET})
     if oldest and oldest.since_version > schema.since_version:
         raise UnsupportedError(
-            f"{node} is from ONNX opset {opsets['']}, and the oldest supported is {_OLDEST_OPSET}; "
+            f"{node} is from ONNX opset {opsets['']}, and the oldest supported is {limits.OLDEST_OPSET}; "
             "upgrade the model with onnx.version_converter"
         )
     if schema.deprecated:
@@ -56,7 +54,7 @@ def _check_node(node: Node, opsets: Mapping[str, int]) -> None:
     context = onnx.checker.C.CheckerContext()
     context.ir_version = onnx.IR_VERSION
     context.opset_imports = dict(opsets)
-    # Subgraphs have their own turn, and ONNX would not know the tensors that they capture.
+    # Subgraphs are checked separately: here ONNX would not know the tensors that they capture.
     alone = with_subgraphs(node, lambda _: Graph((), (), (), {}, {}, opsets))
     try:
         onnx.checker.check_node(to_node(alone, opsets), context)

@@ -1,4 +1,4 @@
-"""Which tensors have a shape that depends on the values of a graph's inputs, and not just on their shapes."""
+"""Taint analysis: finds the outputs whose shapes depend on the inputs' values, not just on their shapes."""
 
 from collections.abc import Iterable, Sequence
 
@@ -26,14 +26,12 @@ _DECIDING_INPUTS = {
 }
 """By operator, the inputs whose values decide an output's shape. A reduction's axes do too."""
 
-_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
-
 
 def data_dependent_outputs(graph: Graph) -> set[str]:
     """The outputs that may have different shapes in two runs on inputs of the same shapes."""
     taint, size = _Taint(graph.inputs), -1
-    while size < (size := len(taint.values) + len(taint.shapes)):  # a Loop feeds its own next turn
-        taint.follow(graph)
+    while size < (size := len(taint.values) + len(taint.shapes)):  # to a fixed point, because of Loops
+        taint.propagate(graph)
     return taint.shapes.intersection(graph.outputs)
 
 
@@ -44,20 +42,20 @@ class _Taint:
         self.values = set(inputs)
         self.shapes: set[str] = set()
 
-    def follow(self, graph: Graph) -> None:
+    def propagate(self, graph: Graph) -> None:
         for node in graph.nodes:
             sources, deciding = list(node.reads), list(_deciding_inputs(node, graph))
             for body in node.subgraphs:
-                for place, name in enumerate(body.inputs):
-                    self._derive(body, name, _sources_of_input(node, body, place))
-                self.follow(body)
+                for position, name in enumerate(body.inputs):
+                    self._derive(body, name, _sources_of_input(node, body, position))
+                self.propagate(body)
                 sources += body.outputs
                 if node.op == "Loop":
                     deciding += body.outputs[:1]
             if node.op in ("Shape", "Size"):
                 sources = [name for name in sources if name in self.shapes]
             for name in filter(None, node.outputs):
-                if node.op.startswith(_RANDOM):
+                if node.may_be_random:
                     self.values.add(name)
                 self._derive(graph, name, sources, deciding)
 
@@ -79,7 +77,7 @@ def _deciding_inputs(node: Node, graph: Graph) -> Sequence[str]:
     return [name for name, dtype in types if dtype is None or (dtype.kind in "iu" and dtype.itemsize > 2)]
 
 
-def _sources_of_input(node: Node, body: Graph, place: int) -> Sequence[str]:
+def _sources_of_input(node: Node, body: Graph, position: int) -> Sequence[str]:
     if node.op != "Loop":
         return (*node.reads, *body.outputs)
-    return (*node.inputs[place : place + 1], body.outputs[place - 1]) if place else ()
+    return (*node.inputs[position : position + 1], body.outputs[position - 1]) if position else ()

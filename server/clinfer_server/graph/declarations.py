@@ -1,4 +1,4 @@
-"""What a file declares about shapes. It may be wrong, so it describes outputs and decides no computation."""
+"""The shapes that a file declares. They may be wrong, so they only describe outputs to the user."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -7,7 +7,7 @@ from clinfer.errors import InvalidModelError
 from clinfer.tensor_info import Dimension, TensorInfo
 from clinfer_server.graph.graph import Graph
 from clinfer_server.graph.inference import infer_tensors, size_names
-from clinfer_server.graph.structure import walk
+from clinfer_server.graph.structure import tensors_by_name, walk
 
 _Shape = tuple[Dimension, ...]
 
@@ -18,11 +18,10 @@ def with_declarations(inferred: Graph, read: Graph) -> Graph:
     Exporters write the sizes of the one input that they traced, so an output keeps only its rank, the sizes
     that it names after an input's, and what follows from the ranks of the tensors before it.
     """
-    infos = {name: info for each in walk(read) for name, info in each.tensors.items()}
-    declared = {name: info.shape for name, info in infos.items() if info.shape is not None}
-    following, names = _following_ranks(inferred, declared), size_names(inferred)
+    declared = {name: info.shape for name, info in tensors_by_name(read).items() if info.shape is not None}
+    ranked, names = _inferred_with_declared_ranks(inferred, declared), size_names(inferred)
     for name in read.outputs:
-        shape = following[name].shape if name in following else None
+        shape = ranked[name].shape if name in ranked else None
         if name in declared:
             named = tuple(size if size in names else None for size in declared[name])
             shape = _filled(shape, named) if shape and len(shape) == len(named) else named
@@ -36,8 +35,8 @@ def as_declared(info: TensorInfo, graph: Graph) -> TensorInfo:
     return replace(info, shape=_filled(info.shape, graph.declared.get(info.name)))
 
 
-def _following_ranks(graph: Graph, declared: dict[str, _Shape]) -> dict[str, TensorInfo]:
-    """The graph's tensors, if those whose rank inference lost have the declared one."""
+def _inferred_with_declared_ranks(graph: Graph, declared: dict[str, _Shape]) -> dict[str, TensorInfo]:
+    """The graph's tensors, inferred again with the declared rank wherever inference lost the rank."""
     lost = [info for each in walk(graph) for info in each.tensors.values() if info.shape is None]
     ranked = {
         info.name: replace(info, shape=(None,) * len(declared[info.name]))
@@ -51,7 +50,7 @@ def _following_ranks(graph: Graph, declared: dict[str, _Shape]) -> dict[str, Ten
 
 
 def _filled(shape: _Shape | None, other: _Shape | None) -> _Shape | None:
-    """`shape`, with what it leaves unsaid taken from `other` if their ranks agree."""
+    """`shape`, with its unknown sizes taken from `other` if their ranks agree."""
     if shape is None:
         return other
     if other is None or len(shape) != len(other):

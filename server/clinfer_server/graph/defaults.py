@@ -1,6 +1,6 @@
-"""Leaves out the operands that ONNX Runtime takes for absent ones, such as an empty list of axes.
+"""Canonicalises operands that ONNX Runtime treats as absent, such as an empty list of axes.
 
-ONNX's inference and evaluator take them literally, so all later code is shown the one form.
+ONNX's inference and evaluator take them literally, so they are removed before either runs.
 """
 
 from collections import ChainMap
@@ -17,15 +17,15 @@ _Known = Mapping[str, Array | TensorInfo]
 
 
 def without_defaults(graph: Graph, outer: _Known | None = None) -> Graph:
-    """It goes by constants and the network's inputs, which need no inference."""
+    """Looks only at constants and the network's inputs, since it runs before inference."""
     if outer is None:
         outer = {name: graph.tensors[name] for name in graph.inputs if name in graph.tensors}
     known: _Known = ChainMap(graph.constants, outer)  # type: ignore[arg-type]
     nodes = (with_subgraphs(node, lambda inner: without_defaults(inner, known)) for node in graph.nodes)
-    return replace(graph, nodes=tuple(_tidied(node, known) for node in nodes))
+    return replace(graph, nodes=tuple(_canonical(node, known) for node in nodes))
 
 
-def _tidied(node: Node, known: _Known) -> Node:
+def _canonical(node: Node, known: _Known) -> Node:
     if node.domain or node.op not in ("Resize", "SplitToSequence", "Squeeze", "Unsqueeze"):
         return node
     if isinstance(axes := node.attributes.get("axes"), tuple) and not axes:

@@ -15,7 +15,7 @@ from clinfer.tensor_info import Array, Dimension, DType, TensorInfo
 from clinfer_server.graph import limits
 from clinfer_server.graph.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import graphs_in
-from clinfer_server.graph.structure import Names, in_running_order
+from clinfer_server.graph.structure import Names, topologically_sorted
 
 TensorReader = Callable[[onnx.TensorProto], Array]
 
@@ -86,7 +86,7 @@ def _opsets(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 @dataclass
 class _Scope:
-    """One graph in the making, as seen from its own nodes or from a function inlined into it."""
+    """A graph under construction, as seen from its own nodes or from a function inlined into it."""
 
     names: ChainMap[str, str] = field(default_factory=lambda: ChainMap({"": ""}))
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -141,7 +141,7 @@ class _Converter:
         tensors = scope.tensors | {
             name: TensorInfo(name, value.dtype, value.shape) for name, value in scope.constants.items()
         }
-        nodes = in_running_order(scope.nodes)
+        nodes = topologically_sorted(scope.nodes)
         return Graph(nodes, tuple(inputs), tuple(outputs), scope.constants, tensors, self._opsets)
 
     def define(self, name: str, scope: _Scope) -> str:
@@ -170,7 +170,7 @@ class _Converter:
         self._node_count += len(protos)
         limits.check_node_count(self._node_count)
         protos = _without_repeated_constants(protos)
-        # Files need not list nodes in running order, so every result is named before any is read.
+        # Files need not list nodes in topological order, so every result is named before any is read.
         results = [tuple(name and self.define(name, scope) for name in proto.output) for proto in protos]
         for proto, outputs in zip(protos, results, strict=True):
             op, domain = _text(proto.op_type), _domain(proto.domain)
@@ -188,11 +188,11 @@ class _Converter:
             else:
                 scope.nodes.append(node)
 
-    def _node_name(self, wish: str, op: str, scope: _Scope) -> str:
-        if scope.depth == 0 and wish in self._reserved:
-            self._reserved.remove(wish)
-            return wish
-        return self._node_names.fresh(wish or op)
+    def _node_name(self, preferred: str, op: str, scope: _Scope) -> str:
+        if scope.depth == 0 and preferred in self._reserved:
+            self._reserved.remove(preferred)
+            return preferred
+        return self._node_names.fresh(preferred or op)
 
     def _attributes(self, protos: Iterable[AttributeProto], scope: _Scope) -> dict[str, Any]:
         attributes = {}
@@ -239,7 +239,7 @@ class _Converter:
 
 
 def _without_repeated_constants(protos: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """Some exporters write a Constant once for each use. Two values under one name are still a fault."""
+    """Some exporters write a Constant once for each use. Two values under one name are still an error."""
     first: dict[str, onnx.NodeProto] = {}
 
     def is_repeat(proto: onnx.NodeProto) -> bool:

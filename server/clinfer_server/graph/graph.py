@@ -26,6 +26,10 @@ class Node:
     def subgraphs(self) -> Iterator["Graph"]:
         return (value for value in self.attributes.values() if isinstance(value, Graph))
 
+    @property
+    def may_be_random(self) -> bool:
+        return self.op.startswith(("Bernoulli", "Dropout", "Multinomial", "Random"))
+
     @cached_property
     def reads(self) -> tuple[str, ...]:
         """Every tensor that the node needs: its inputs, and what its subgraphs capture."""
@@ -38,7 +42,7 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes in an order that can be run. Node names are unique, and so are tensor names.
+    """Nodes in topological order. Node names are unique, and so are tensor names.
 
     `tensors` describes every input and output, and each other tensor whose type is known.
     `opsets` maps a domain to its version; the default domain is "".

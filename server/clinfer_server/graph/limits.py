@@ -1,10 +1,13 @@
-"""What a model may ask for. Each limit is far above what real models need."""
+"""Limits on a model's opset and size. Each is far beyond what real models need."""
 
 import math
 from collections.abc import Iterable
 
 from clinfer.errors import InvalidModelError, ResourceExhaustedError
 from clinfer.tensor_info import Dimension
+
+OLDEST_OPSET = 7
+"""The first with NumPy's broadcasting, and the oldest that ONNX Runtime runs."""
 
 MAX_NODES = 200_000
 """In the whole model: subgraphs and each call of a function count."""

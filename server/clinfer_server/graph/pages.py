@@ -1,4 +1,4 @@
-"""Constants that live in a nameless file of the server's own, and need not be resident."""
+"""Memory-mapped constants: they live in an unlinked file, so their pages can be dropped and read back."""
 
 import mmap
 import os
@@ -12,7 +12,7 @@ from clinfer_server.graph.structure import all_constants
 
 
 class _FileMapping(mmap.mmap):
-    """Tells our mappings from other memory, whose pages could not be read back once dropped."""
+    """Marks a mapping made by `map_file`. Other memory could not be read back once dropped."""
 
     descriptor: int
     """Lets a worker process map the same file."""

@@ -1,4 +1,4 @@
-"""Walking, ordering and naming: what every reader and pass needs."""
+"""Graph utilities: traversal, fresh names, topological sort and dead-code elimination."""
 
 import heapq
 from collections import Counter
@@ -7,7 +7,7 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from clinfer.errors import InvalidModelError
-from clinfer.tensor_info import Array
+from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph.graph import Graph, Node
 
 
@@ -18,11 +18,11 @@ class Names:
         self._taken = {"", *taken}
         self._suffixes: Counter[str] = Counter()
 
-    def fresh(self, wish: str) -> str:
-        name = wish
+    def fresh(self, preferred: str) -> str:
+        name = preferred
         while name in self._taken:
-            self._suffixes[wish] += 1
-            name = f"{wish}_{self._suffixes[wish]}"
+            self._suffixes[preferred] += 1
+            name = f"{preferred}_{self._suffixes[preferred]}"
         self._taken.add(name)
         return name
 
@@ -43,6 +43,16 @@ def all_constants(graph: Graph) -> Iterator[Array]:
     return (value for each in walk(graph) for value in each.constants.values())
 
 
+def constants_by_name(graph: Graph) -> dict[str, Array]:
+    """The constants of the graph and of its subgraphs."""
+    return {name: value for each in walk(graph) for name, value in each.constants.items()}
+
+
+def tensors_by_name(graph: Graph) -> dict[str, TensorInfo]:
+    """The tensors of the graph and of its subgraphs."""
+    return {name: info for each in walk(graph) for name, info in each.tensors.items()}
+
+
 def names_in_use(graph: Graph) -> Names:
     """For making names that no tensor or node has, in the graph or in its subgraphs."""
     groups = ((*g.inputs, *g.constants, *g.producers, *(node.name for node in g.nodes)) for g in walk(graph))
@@ -55,8 +65,8 @@ def with_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Node:
     return replace(node, attributes={**node.attributes, **changed}) if changed else node
 
 
-def in_running_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """The nodes with each after those that it reads from, and otherwise in the order given."""
+def topologically_sorted(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Kahn's algorithm. Among nodes that are ready, the given order is kept."""
     producer = {name: index for index, node in enumerate(nodes) for name in node.outputs}
     sources = {
         index: [producer[name] for name in node.reads if name in producer] for index, node in enumerate(nodes)

@@ -1,4 +1,4 @@
-"""Folds a scale and a shift for each output channel into the weights and bias of the product before them."""
+"""Batch-norm folding: moves a per-channel scale and shift into the preceding convolution or matmul."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from clinfer_server.passes.editor import Editor
 
 
 class _Channels(NamedTuple):
-    """Where a product's result has its channels. `axis` counts from the end."""
+    """The channel axis of a convolution's or matmul's result. `axis` counts from the end."""
 
     size: int
     axis: int
@@ -51,16 +51,16 @@ def _fold_followers(editor: Editor, node: Node, weights: Array, channels: _Chann
     bias = editor.constants[node.inputs[2]] if any(node.inputs[2:]) else np.zeros(1)
     if bias.shape[-1:] not in ((), (1,), (channels.size,)):
         return
-    ones = np.ones(channels.size)  # a convolution takes no bias but one with a value for each channel
+    ones = np.ones(channels.size)  # a convolution's bias must have a value for each channel
     total = _Affine(ones, bias * ones * node.attributes.get("beta", 1.0))
     result = node.outputs[0]
     followers = []
     with np.errstate(all="ignore"):
         while follower := editor.sole_reader(result, "BatchNormalization", "Add", "Sub", "Mul", "Div"):
-            step = _as_affine(editor, follower, result, channels)
-            if step is None:
+            affine = _as_affine(editor, follower, result, channels)
+            if affine is None:
                 break
-            total = _Affine(total.scale * step.scale, total.shift * step.scale + step.shift)
+            total = _Affine(total.scale * affine.scale, total.shift * affine.scale + affine.shift)
             followers.append(follower)
             result = follower.outputs[0]
         scale, shift = (values.astype(weights.dtype) for values in total)
@@ -70,7 +70,7 @@ def _fold_followers(editor: Editor, node: Node, weights: Array, channels: _Chann
             return
         if is_scaled:
             # Weights that several nodes share would have to be copied for each.
-            if not editor.is_private(node.inputs[1]):
+            if not editor.has_one_reader(node.inputs[1]):
                 return
             weights = _scaled(node, weights, scale)
     if not np.isfinite(shift).all() or (is_scaled and not np.isfinite(weights).all()):

@@ -1,4 +1,4 @@
-"""Computes at load what depends on constants alone, and picks the branch of an If on a constant."""
+"""Constant folding, which also inlines the taken branch of an If on a constant."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -15,10 +15,10 @@ from clinfer_server.passes.editor import Editor
 _SMALL_RESULT = 1 << 16
 """A result with no more elements than this may be larger than its inputs."""
 
-_ALLOWANCE = 1 << 24
+_BASE_BUDGET = 1 << 24
 """The elements that folding may compute in a graph with no weights."""
 
-# Operators whose cost is in step with their result's size. None is random, and none loops.
+# Operators whose cost is proportional to their result's size. None is random, and none loops.
 _FOLDABLE = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Clip", "Where"),
     *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Log", "Sin", "Cos"),
@@ -32,7 +32,7 @@ _FOLDABLE = {
 
 
 def fold_constants(editor: Editor) -> None:
-    allowance = _ALLOWANCE + _allowance_for(editor.own_constants.values())
+    budget = _BASE_BUDGET + _budget_for(editor.own_constants.values())
     pending = list(editor.nodes())[::-1]
     while pending:
         node = pending.pop()
@@ -41,18 +41,18 @@ def fold_constants(editor: Editor) -> None:
         inputs = {name: editor.constants[name] for name in node.inputs if name}
         if node.op == "If" and (condition := inputs[node.inputs[0]]).size == 1:
             branch: Graph = node.attributes["then_branch" if condition.item() else "else_branch"]
-            allowance += _allowance_for(branch.constants.values())
+            budget += _budget_for(branch.constants.values())
             pending += filter(editor.is_open, reversed(_inline(editor, node, branch)))
         elif _is_foldable(node, inputs):
-            largest = min(allowance, max(_SMALL_RESULT, sum(value.size for value in inputs.values())))
+            largest = min(budget, max(_SMALL_RESULT, sum(value.size for value in inputs.values())))
             if results := _evaluate(node, inputs, editor.opsets, largest):
                 for name, value in results.items():
                     editor.set_constant(name, value)
-                    allowance -= value.size
+                    budget -= value.size
                 editor.replace(node)
 
 
-def _allowance_for(constants: Iterable[Array]) -> int:
+def _budget_for(constants: Iterable[Array]) -> int:
     """Enough for every weight to go through a few operators."""
     return 4 * sum(value.size for value in constants)
 
@@ -62,7 +62,7 @@ def _is_foldable(node: Node, inputs: Mapping[str, Array]) -> bool:
         # Quantised weights stay small on the device.
         return inputs[node.inputs[0]].itemsize > 1
     if node.op in ("ReduceProd", "ReduceSum"):
-        # The evaluator would round each step to a narrow float, in which 2048 and 1 make 2048.
+        # The evaluator would round each step to a narrow float, in which 2048 + 1 is 2048.
         return inputs[node.inputs[0]].itemsize > 2
     return node.op in _FOLDABLE
 
@@ -82,12 +82,12 @@ def _inline(editor: Editor, node: Node, branch: Graph) -> list[Node]:
 def _evaluate(
     node: Node, inputs: Mapping[str, Array], opsets: Mapping[str, int], largest: int
 ) -> dict[str, Array] | None:
-    """The node's results, or None if they would be too large or cannot be had here."""
+    """The node's results, or None if they would be too large or cannot be computed here."""
     schema = schema_of(node, opsets)
     if schema is None:
         return None
     # Importing the evaluator takes a good part of a second, which many models never need.
-    from clinfer_server.passes.evaluator import Evaluator
+    from clinfer_server.graph.evaluator import Evaluator
 
     proto = to_node(node, opsets)
     types = {name: to_type(TensorInfo(name, value.dtype, value.shape)) for name, value in inputs.items()}

@@ -1,4 +1,4 @@
-"""A graph that a pass changes node by node, each change at a cost that does not grow with the graph."""
+"""A mutable graph with use-def chains, in which a pass replaces a node in constant time."""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph import Graph, Node
-from clinfer_server.graph.structure import Names, in_running_order, names_in_use, prune, with_subgraphs
+from clinfer_server.graph.structure import Names, names_in_use, prune, topologically_sorted, with_subgraphs
 
-_Place: TypeAlias = list["Node | _Place"]
-"""A spot in the running order: one node, none, or the places of the nodes that replaced it."""
+_Position: TypeAlias = list["Node | _Position"]
+"""A position in the node order: one node, none, or the positions of the nodes that replaced it."""
 
 
 class Editor:
@@ -30,8 +30,8 @@ class Editor:
         self._keep = keep
         self._producers: dict[str, Node] = {}
         self._readers: defaultdict[str, dict[Node, None]] = defaultdict(dict)
-        self._order: _Place = []
-        self._place_of: dict[Node, _Place] = {}
+        self._order: _Position = []
+        self._position_of: dict[Node, _Position] = {}
         self._fill(self._order, graph.nodes)
 
     def is_open(self, node: Node, ops: Collection[str] = ()) -> bool:
@@ -57,12 +57,12 @@ class Editor:
     def is_used(self, name: str) -> bool:
         return bool(self._readers[name]) or name in self.outputs
 
-    def is_private(self, name: str) -> bool:
+    def has_one_reader(self, name: str) -> bool:
         """Whether one node reads the tensor and nothing else sees it."""
         return len(self._readers[name]) == 1 and name not in self.outputs
 
     def sole_reader(self, name: str, *ops: str) -> Node | None:
-        if not self.is_private(name):
+        if not self.has_one_reader(name):
             return None
         [node] = self._readers[name]
         return node if self.is_open(node, ops) else None
@@ -71,16 +71,16 @@ class Editor:
         info = self.tensors.get(name)
         return None if info is None or info.shape is None else len(info.shape)
 
-    def fresh(self, wish: str) -> str:
-        return self._names.fresh(wish)
+    def fresh(self, preferred: str) -> str:
+        return self._names.fresh(preferred)
 
     def set_constant(self, name: str, value: Array) -> str:
         self.constants[name] = value
         self.tensors[name] = TensorInfo(name, value.dtype, value.shape)
         return name
 
-    def add_constant(self, wish: str, value: Array) -> str:
-        return self.set_constant(self.fresh(wish), value)
+    def add_constant(self, preferred: str, value: Array) -> str:
+        return self.set_constant(self.fresh(preferred), value)
 
     def new_node(
         self, near: Node, op: str, inputs: Sequence[str], output: str = "", **attributes: Any
@@ -90,15 +90,15 @@ class Editor:
         return Node(name, op, tuple(inputs), (output or self.fresh(f"{name}_output"),), attributes)
 
     def replace(self, old: Node, *new: Node) -> None:
-        """Put any number of nodes in the place of one."""
-        place = self._place_of.pop(old)
-        place.clear()
+        """Put any number of nodes instead of one."""
+        position = self._position_of.pop(old)
+        position.clear()
         for name in old.reads:
             del self._readers[name][old]
         for name in old.outputs:
             if self._producers.get(name) is old:
                 del self._producers[name]
-        self._fill(place, new)
+        self._fill(position, new)
         for name in old.reads:
             # Weights that were folded into others are freed at once, which keeps a load's peak low.
             if not self.is_used(name):
@@ -114,31 +114,31 @@ class Editor:
             self.replace(node, _reading(node, {name: source}))
 
     def finish(self) -> Graph:
-        nodes = in_running_order(list(self.all_nodes()))
+        nodes = topologically_sorted(list(self.all_nodes()))
         return prune(
             replace(self._graph, nodes=nodes, constants=self.own_constants, tensors=self.tensors.maps[0])
         )
 
-    def _fill(self, place: _Place, nodes: Sequence[Node]) -> None:
+    def _fill(self, position: _Position, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            # A lone node takes the place itself, so that replacing it again and again nests nothing.
+            # A lone node takes the position itself, so that replacing it again and again nests nothing.
             if len(nodes) == 1:
-                self._link(node, place)
+                self._link(node, position)
             else:
-                own: _Place = []
-                place.append(own)
+                own: _Position = []
+                position.append(own)
                 self._link(node, own)
 
-    def _link(self, node: Node, place: _Place) -> None:
-        place.append(node)
-        self._place_of[node] = place
+    def _link(self, node: Node, position: _Position) -> None:
+        position.append(node)
+        self._position_of[node] = position
         for name in node.reads:
             self._readers[name][node] = None
         self._producers.update((name, node) for name in node.outputs if name)
 
 
-def _nodes_in(place: _Place) -> Iterator[Node]:
-    for item in tuple(place):
+def _nodes_in(position: _Position) -> Iterator[Node]:
+    for item in tuple(position):
         yield from [item] if isinstance(item, Node) else _nodes_in(item)
 
 

@@ -1,4 +1,4 @@
-"""Removes nodes that pass their input on unchanged."""
+"""Removes no-ops: Identity, Dropout in inference, and a Cast to the same type."""
 
 from dataclasses import replace
 

@@ -1,7 +1,7 @@
-"""Moves a scalar factor from the operands of a product of two activations to its result.
+"""Moves a scalar factor from the operands of a matmul of two activations to its result.
 
-Exporters scale attention's queries and keys, which costs a kernel for each. After the product, the factor
-joins the product's own kernel.
+Exporters scale attention's queries and keys, which costs a kernel for each. After the matmul, the factor
+is fused into its epilogue.
 """
 
 from dataclasses import replace
@@ -12,26 +12,26 @@ from clinfer_server.graph import Node
 from clinfer_server.passes.editor import Editor
 
 _VIEWS = ("Transpose", "Reshape", "Squeeze", "Unsqueeze")
-_MILD = 2.0**12
-"""A factor further from 1 than this may be what keeps the product in range."""
+_LARGEST_FACTOR = 2.0**12
+"""A factor further from 1 than this may be what keeps the matmul in range."""
 
 _LONGEST_FORMULA = 12
 
 
-def move_product_scales(editor: Editor) -> None:
+def move_matmul_scales(editor: Editor) -> None:
     for node in editor.nodes("MatMul"):
         info = editor.tensors.get(node.outputs[0])
         if info is None or info.dtype != np.float32 or any(name in editor.constants for name in node.inputs):
             continue
         if node.inputs[0] == node.inputs[1]:
             continue
-        product = node
+        matmul = node
         for side in (0, 1):
-            if found := _scaling(editor, product.inputs[side], editor.rank(node.outputs[0]) or 0):
-                product = _moved(editor, product, *found)
+            if found := _scaling(editor, matmul.inputs[side], editor.rank(node.outputs[0]) or 0):
+                matmul = _moved(editor, matmul, *found)
 
 
-def _scaling(editor: Editor, name: str, product_rank: int) -> tuple[Node, str, str] | None:
+def _scaling(editor: Editor, name: str, result_rank: int) -> tuple[Node, str, str] | None:
     """The Mul or Div behind an operand whose values nothing else sees, with its tensor and its factor."""
     while name not in editor.outputs and sum(each.op != "Shape" for each in editor.readers(name)) == 1:
         node = editor.producer(name, "Mul", "Div", *_VIEWS)
@@ -43,18 +43,18 @@ def _scaling(editor: Editor, name: str, product_rank: int) -> tuple[Node, str, s
         for source, factor in (node.inputs, node.inputs[::-1])[: 2 if node.op == "Mul" else 1]:
             info = editor.tensors.get(factor)
             shape = info.shape if info else None
-            if shape is None or set(shape) - {1} or len(shape) > min(editor.rank(source) or 0, product_rank):
+            if shape is None or set(shape) - {1} or len(shape) > min(editor.rank(source) or 0, result_rank):
                 continue
-            if _is_mild(editor, factor):
+            if _is_moderate(editor, factor):
                 return node, source, factor
         break
     return None
 
 
-def _is_mild(editor: Editor, factor: str) -> bool:
+def _is_moderate(editor: Editor, factor: str) -> bool:
     """Whether the factor is a constant near 1, or a short formula of sizes."""
     if factor in editor.constants:
-        return bool(1 / _MILD <= abs(editor.constants[factor].item()) <= _MILD)
+        return bool(1 / _LARGEST_FACTOR <= abs(editor.constants[factor].item()) <= _LARGEST_FACTOR)
     pending = [factor]
     for _ in range(_LONGEST_FORMULA):
         node = editor.producer(pending.pop())
@@ -67,12 +67,12 @@ def _is_mild(editor: Editor, factor: str) -> bool:
     return False
 
 
-def _moved(editor: Editor, product: Node, scaling: Node, source: str, factor: str) -> Node:
-    result = product.outputs[0]
+def _moved(editor: Editor, matmul: Node, scaling: Node, source: str, factor: str) -> Node:
+    result = matmul.outputs[0]
     unscaled = editor.fresh(f"{result}/unscaled")
-    inputs = tuple(source if name == scaling.outputs[0] else name for name in product.inputs)
-    moved = replace(product, inputs=inputs, outputs=(unscaled,))
-    editor.replace(product, moved, replace(scaling, inputs=(unscaled, factor), outputs=(result,)))
+    inputs = tuple(source if name == scaling.outputs[0] else name for name in matmul.inputs)
+    moved = replace(matmul, inputs=inputs, outputs=(unscaled,))
+    editor.replace(matmul, moved, replace(scaling, inputs=(unscaled, factor), outputs=(result,)))
     editor.redirect(scaling.outputs[0], source)
     editor.replace(scaling)
     return moved

@@ -1,4 +1,4 @@
-"""Splits a graph into a few large parts, each for one backend."""
+"""Partitions a graph among backends into few, large parts, by greedy list scheduling."""
 
 import heapq
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -21,14 +21,14 @@ class Part:
 
 @dataclass(frozen=True)
 class Partition:
-    """Parts in running order, and why each node that missed its first choice of backend did."""
+    """Parts in execution order, and why each node that missed its first choice of backend did."""
 
     parts: Sequence[Part]
     fallbacks: Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class _Group:
+class _NodeGroup:
     backend: str
     nodes: set[Node]
 
@@ -41,15 +41,15 @@ def partition(graph: Graph, backends: Sequence[str], hints: Mapping[str, str], r
     graph = prune(graph)
     refusal = cache(refusal)
     chosen, fallbacks = _choose(graph, backends, hints, refusal)
-    floating = {node for node in _shape_arithmetic(graph) if node.name not in hints}
+    movable = {node for node in _shape_arithmetic(graph) if node.name not in hints}
 
     def fits(node: Node, backend: str) -> bool:
-        return chosen[node] == backend or (node in floating and refusal(backend, node) is None)
+        return chosen[node] == backend or (node in movable and refusal(backend, node) is None)
 
     starts = [backend for backend in backends if backend in chosen.values()]
     groups = min((_grow(graph, first, chosen, fits) for first in starts), key=len, default=[])
-    _sink(graph, groups, floating, fits)
-    while span := _untyped_border(graph, groups):
+    _sink(graph, groups, movable, fits)
+    while span := _untyped_boundary(graph, groups):
         groups[span] = [_merge(groups[span], backends, refusal, fallbacks)]
     return Partition(_parts(graph, groups), fallbacks)
 
@@ -73,7 +73,7 @@ def _choose(
     return chosen, fallbacks
 
 
-def _measures(node: Node) -> bool:
+def _reads_only_shape(node: Node) -> bool:
     return not node.domain and node.op in ("Shape", "Size")
 
 
@@ -82,7 +82,7 @@ def _shape_arithmetic(graph: Graph) -> list[Node]:
     known = set(graph.constants)
     nodes = []
     for node in graph.nodes:
-        if _measures(node) or known.issuperset(node.reads):
+        if _reads_only_shape(node) or known.issuperset(node.reads):
             known.update(node.outputs)
             nodes.append(node)
     return nodes
@@ -90,14 +90,14 @@ def _shape_arithmetic(graph: Graph) -> list[Node]:
 
 def _grow(
     graph: Graph, backend: str, chosen: Mapping[Node, str], fits: Callable[[Node, str], bool]
-) -> list[_Group]:
+) -> list[_NodeGroup]:
     """Stay on a backend for as long as it has a node that is ready, then follow the oldest ready node."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     missing = {node: sum(name in graph.producers for name in node.reads) for node in graph.nodes}
     ready = [position[node] for node in graph.nodes if not missing[node]]
     groups = []
     while ready:
-        group, passed = _Group(backend, set()), []
+        group, passed = _NodeGroup(backend, set()), []
         while ready:
             node = graph.nodes[heapq.heappop(ready)]
             if not fits(node, backend):
@@ -120,22 +120,22 @@ def _readers(graph: Graph, node: Node) -> list[Node]:
 
 
 def _sink(
-    graph: Graph, groups: list[_Group], floating: Collection[Node], fits: Callable[[Node, str], bool]
+    graph: Graph, groups: list[_NodeGroup], movable: Collection[Node], fits: Callable[[Node, str], bool]
 ) -> None:
-    """Move floating nodes down to their first reader, so that at most a shape crosses the border."""
-    home = _homes(groups)
+    """Move movable nodes down to their first reader, so that at most a shape crosses a partition boundary."""
+    group_of = _group_indices(groups)
     for node in reversed(graph.nodes):
-        if node not in floating:
+        if node not in movable:
             continue
-        target = min((home[reader] for reader in _readers(graph, node)), default=home[node])
-        sources = graph.consumers[node.inputs[0]] if _measures(node) else None
+        target = min((group_of[reader] for reader in _readers(graph, node)), default=group_of[node])
+        sources = graph.consumers[node.inputs[0]] if _reads_only_shape(node) else None
         adds_copy = sources is not None and groups[target].nodes.isdisjoint(sources)
         if not adds_copy and fits(node, groups[target].backend):
-            groups[home[node]].nodes.remove(node)
+            groups[group_of[node]].nodes.remove(node)
             groups[target].nodes.add(node)
-            home[node] = target
+            group_of[node] = target
 
-    joined: list[_Group] = []
+    joined: list[_NodeGroup] = []
     for group in groups:
         if joined and joined[-1].backend == group.backend:
             joined[-1].nodes.update(group.nodes)
@@ -144,23 +144,23 @@ def _sink(
     groups[:] = joined
 
 
-def _homes(groups: Sequence[_Group]) -> dict[Node, int]:
+def _group_indices(groups: Sequence[_NodeGroup]) -> dict[Node, int]:
     return {node: index for index, group in enumerate(groups) for node in group.nodes}
 
 
-def _untyped_border(graph: Graph, groups: Sequence[_Group]) -> slice | None:
+def _untyped_boundary(graph: Graph, groups: Sequence[_NodeGroup]) -> slice | None:
     """Groups that must become one, because what passes between them is not a tensor of a known type."""
-    home = _homes(groups)
+    group_of = _group_indices(groups)
     for name, producer in graph.producers.items():
-        last = max((home[reader] for reader in graph.consumers.get(name, ())), default=0)
-        if name not in graph.tensors and last > home[producer]:
-            return slice(home[producer], last + 1)
+        last = max((group_of[reader] for reader in graph.consumers.get(name, ())), default=0)
+        if name not in graph.tensors and last > group_of[producer]:
+            return slice(group_of[producer], last + 1)
     return None
 
 
 def _merge(
-    groups: Sequence[_Group], backends: Sequence[str], refusal: Refusal, fallbacks: dict[str, str]
-) -> _Group:
+    groups: Sequence[_NodeGroup], backends: Sequence[str], refusal: Refusal, fallbacks: dict[str, str]
+) -> _NodeGroup:
     nodes = {node for group in groups for node in group.nodes}
     backend = next((name for name in backends if not any(refusal(name, node) for node in nodes)), None)
     reason = "it lies between the two ends of a value that is not a tensor of a known type"
@@ -170,14 +170,14 @@ def _merge(
     for group in groups:
         if group.backend != backend:
             fallbacks.update({node.name: f"{group.backend}: {reason}" for node in group.nodes})
-    return _Group(backend, nodes)
+    return _NodeGroup(backend, nodes)
 
 
-def _parts(graph: Graph, groups: Sequence[_Group]) -> list[Part]:
-    home = _homes(groups)
+def _parts(graph: Graph, groups: Sequence[_NodeGroup]) -> list[Part]:
+    group_of = _group_indices(groups)
     members: list[list[Node]] = [[] for _ in groups]
     for node in graph.nodes:
-        members[home[node]].append(node)
+        members[group_of[node]].append(node)
     results = set(graph.outputs)
     parts = []
     for group, nodes in zip(groups, members, strict=True):

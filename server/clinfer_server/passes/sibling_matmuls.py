@@ -1,6 +1,6 @@
-"""Merges products of one tensor with different weights, such as attention's queries, keys and values.
+"""Horizontal fusion of matmuls that share an input, such as attention's query, key and value projections.
 
-One wide product and a Split take one launch, and read the tensor once.
+One wide matmul and a Split take one launch, and read the tensor once.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ from clinfer.tensor_info import Array
 from clinfer_server.graph import Node
 from clinfer_server.passes.editor import Editor
 
-# These read a part of the merged result in place. An activation would instead have joined its own product.
+# These read part of the merged result in place. An activation is better fused into its own matmul.
 _IN_PLACE_READERS = {"Reshape", "Transpose", "Unsqueeze", "Shape", "Split", "Slice", "MatMul", "Attention"}
 
 
@@ -26,19 +26,19 @@ class _Linear(NamedTuple):
     bias: Array
 
 
-def merge_sibling_products(editor: Editor) -> None:
-    families: defaultdict[Hashable, list[_Linear]] = defaultdict(list)
+def merge_sibling_matmuls(editor: Editor) -> None:
+    groups: defaultdict[Hashable, list[_Linear]] = defaultdict(list)
     for node in editor.nodes("MatMul", "Gemm"):
         if linear := _as_linear(editor, node):
-            families[node.op, node.inputs[0], len(linear.weights), linear.weights.dtype].append(linear)
-    for family in families.values():
-        if len(family) > 1:
-            _merge(editor, family)
+            groups[node.op, node.inputs[0], len(linear.weights), linear.weights.dtype].append(linear)
+    for siblings in groups.values():
+        if len(siblings) > 1:
+            _merge(editor, siblings)
 
 
 def _as_linear(editor: Editor, node: Node) -> _Linear | None:
     weights = editor.constants.get(node.inputs[1])
-    if weights is None or weights.ndim != 2 or not weights.size or not editor.is_private(node.inputs[1]):
+    if weights is None or weights.ndim != 2 or not weights.size or not editor.has_one_reader(node.inputs[1]):
         return None
     if node.attributes.get("transA") or any(node.attributes.get(key, 1) != 1 for key in ("alpha", "beta")):
         return None
@@ -59,27 +59,29 @@ def _as_linear(editor: Editor, node: Node) -> _Linear | None:
     return _Linear(nodes, weights, bias)
 
 
-def _merge(editor: Editor, family: Sequence[_Linear]) -> None:
-    first, opset = family[0].nodes[0], editor.opsets[""]
+def _merge(editor: Editor, siblings: Sequence[_Linear]) -> None:
+    first, opset = siblings[0].nodes[0], editor.opsets[""]
     rank = editor.rank(first.outputs[0])
     # Split counts axes from the end only since opset 11.
     if rank is None and opset < 11:
         return
-    weights = editor.add_constant(first.inputs[1], np.hstack([each.weights for each in family]))
+    weights = editor.add_constant(first.inputs[1], np.hstack([each.weights for each in siblings]))
     merged = editor.fresh(f"{first.name}/merged")
     nodes = [replace(first, inputs=(first.inputs[0], weights), outputs=(merged,), attributes={})]
-    values = np.hstack([each.bias for each in family])
+    values = np.hstack([each.bias for each in siblings])
     if first.op == "Gemm":
         nodes[0] = replace(nodes[0], inputs=(*nodes[0].inputs, editor.add_constant(f"{merged}/bias", values)))
     elif values.any():
         nodes.append(editor.new_node(first, "Add", [merged, editor.add_constant(f"{merged}/bias", values)]))
 
-    sizes, axis = tuple(len(each.bias) for each in family), -1 if rank is None else rank - 1
+    sizes, axis = tuple(len(each.bias) for each in siblings), -1 if rank is None else rank - 1
     if opset < 13:
         split = editor.new_node(first, "Split", nodes[-1].outputs, axis=axis, split=sizes)
     else:
         sizes_name = editor.add_constant(f"{merged}/sizes", np.array(sizes, np.int64))
         split = editor.new_node(first, "Split", [*nodes[-1].outputs, sizes_name], axis=axis)
-    editor.replace(first, *nodes, replace(split, outputs=tuple(each.nodes[-1].outputs[0] for each in family)))
-    for node in (node for each in family for node in each.nodes if node is not first):
+    editor.replace(
+        first, *nodes, replace(split, outputs=tuple(each.nodes[-1].outputs[0] for each in siblings))
+    )
+    for node in (node for each in siblings for node in each.nodes if node is not first):
         editor.replace(node)

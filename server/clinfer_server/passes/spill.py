@@ -1,4 +1,4 @@
-"""Moves a graph's weights out of the process, so that the device's copy is the only resident one."""
+"""Spills a graph's weights to mapped files, so that the device's copy is the only resident one."""
 
 import tempfile
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _ALIGNMENT = 128
 
 
 def spill_constants(graph: Graph, folder: Path | None = None) -> Graph:
-    """The graph with its large constants in nameless files in `folder`, mapped read-only.
+    """The graph with its large constants in unlinked files in `folder`, mapped read-only.
 
     The result shares no heap memory with `graph`, whose constants may be views that keep a whole model
     file in memory. A file goes when the last of its arrays does.

@@ -1,4 +1,4 @@
-"""Merges a Transpose of a Transpose, as there is between any two convolutions with channels last."""
+"""Merges a Transpose of a Transpose, such as the pair between two channels-last convolutions."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Which nodes ONNX Runtime takes, and how its sessions are set up. The server itself never imports it."""
+"""The server's side of the `cpu` backend: which nodes ONNX Runtime takes, and its sessions' options."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from clinfer.descriptions import Shape
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.host import HostBackend, HostExecutable, Run, alone, is_empty
 from clinfer_server.backends.onnxruntime import session
-from clinfer_server.backends.onnxruntime.session import Setup, is_extension, relabelled
+from clinfer_server.backends.onnxruntime.session import SessionConfig, is_extension, with_supported_opset
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.backends.worker.handle import CrashError, Library, Worker
 from clinfer_server.backends.worker.launcher import Launcher
@@ -21,7 +21,7 @@ from clinfer_server.graph.structure import all_nodes, walk
 
 _CORES = len(os.sched_getaffinity(0))
 _BYTES_WORTH_THREADS = 64 << 10
-"""Of weights and inputs. Each threaded session has a pool of its own, which sleeps as soon as a run ends."""
+"""A session whose weights and inputs are smaller gets one thread: waking a pool would cost more."""
 _KEPT_TRIALS = 256
 
 
@@ -36,12 +36,12 @@ class CpuBackend(HostBackend):
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         only = replace(graph, nodes=(node,))
-        if reason := self._too_new(only) or _foreign_type(node, graph) or _departure(node):
+        if reason := self._too_new(only) or _unsupported_type(node, graph) or _known_bug(node):
             return reason
         probe = alone(node, graph)
         if probe.tensors.keys() != set(probe.inputs):
             return None  # It cannot be tried without its neighbours.
-        model = to_model(relabelled(probe, self._newest_opset))
+        model = to_model(with_supported_opset(probe, self._newest_opset))
         model.graph.node[0].name = ""
         if not any(node.subgraphs):
             _anonymise(model)
@@ -67,10 +67,10 @@ class CpuBackend(HostBackend):
 
 
 class _Executable(HostExecutable):
-    """It has one session, so that the weights are held once. A run that needs more of it replaces it."""
+    """Has one session, so the weights are held once. A run that needs other options reopens it."""
 
-    _setup: Setup | None = None
-    """What the runs that succeeded have needed."""
+    _config: SessionConfig | None = None
+    """The union of the options that successful runs have needed."""
 
     def _prepare(self, inferred: Graph) -> Run:
         inputs = (inferred.tensors[name] for name in inferred.inputs)
@@ -78,27 +78,27 @@ class _Executable(HostExecutable):
         threads = _CORES if self._weight_bytes + size >= _BYTES_WORTH_THREADS else 1
         read = _tensors_read(inferred)
         may_be_empty = frozenset(name for name, info in read.items() if not _has_elements(info))
-        needed = Setup(threads, may_be_empty, any(info and is_empty(info) for info in read.values()))
-        self._load(self._setup or needed)
+        needed = SessionConfig(threads, may_be_empty, any(info and is_empty(info) for info in read.values()))
+        self._load(self._config or needed)
         return partial(self._run, needed)
 
     def _run(
-        self, needed: Setup, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None]
+        self, needed: SessionConfig, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None]
     ) -> list[Array]:
-        setup = self._setup or needed
-        if not (is_safe := setup.is_safe_for(needed)) or setup.threads < needed.threads:
+        config = self._config or needed
+        if not (is_safe := config.is_safe_for(needed)) or config.threads < needed.threads:
             if not is_safe:
-                # Inference also loses track of shapes that are wrong. Those fail here, and slow no one down.
-                self._worker.run(self._graph, setup, inputs, [None] * len(outputs))
-            self._load(setup := setup | needed)
-            self._setup = setup
-        results = self._worker.run(self._graph, setup, inputs, outputs)
-        self._setup = self._setup or setup
+                # Invalid shapes also look possibly empty. Fail on those before moving to slower options.
+                self._worker.run(self._graph, config, inputs, [None] * len(outputs))
+            self._load(config := config | needed)
+            self._config = config
+        results = self._worker.run(self._graph, config, inputs, outputs)
+        self._config = self._config or config
         return results
 
 
 def _tensors_read(graph: Graph) -> dict[str, TensorInfo | None]:
-    """But for empty constant vectors, which stand for options that are not used."""
+    """Every node input but empty constant vectors, which stand for unused options."""
     unused = {name for each in walk(graph) for name, value in each.constants.items() if value.shape == (0,)}
     names = ((each, name) for each in walk(graph) for node in each.nodes for name in node.inputs)
     return {name: each.tensors.get(name) for each, name in names if name and name not in unused}
@@ -108,14 +108,14 @@ def _has_elements(info: TensorInfo | None) -> bool:
     return info is not None and info.is_fixed and not is_empty(info)
 
 
-def _foreign_type(node: Node, graph: Graph) -> str | None:
+def _unsupported_type(node: Node, graph: Graph) -> str | None:
     for name in (*node.reads, *node.outputs):
         if name in graph.tensors and name not in graph.constants and is_extension(graph.tensors[name].dtype):
             return f"ONNX Runtime cannot exchange {graph.tensors[name].dtype} with NumPy"
     return None
 
 
-def _departure(node: Node) -> str | None:
+def _known_bug(node: Node) -> str | None:
     """Where ONNX Runtime gives an answer that differs from the specification's."""
     dilated = max(node.attributes.get("dilations", ()), default=1) > 1
     if dilated and node.op.endswith("Pool") and node.attributes.get("auto_pad", "").startswith("SAME"):
@@ -126,7 +126,7 @@ def _departure(node: Node) -> str | None:
 
 
 def _anonymise(model: Any) -> None:
-    """Number the tensors of a one-node model, so that like nodes share one trial."""
+    """Number the tensors of a one-node model, so that equal nodes share one trial load."""
     values = (*model.graph.input, *model.graph.output)
     numbers = {"": ""} | {value.name: str(index) for index, value in enumerate(values)}
     for value in values:

@@ -1,4 +1,4 @@
-"""A subgraph in ONNX Runtime. Whatever here calls `_ort` runs only in a child process."""
+"""An ONNX Runtime session for one subgraph. Code that calls `_ort` runs only in a child process."""
 
 import os
 import re
@@ -12,16 +12,15 @@ import numpy as np
 
 from clinfer.errors import Error, InvalidArgumentError
 from clinfer.tensor_info import Array, DType, TensorInfo
-from clinfer_server.backends.onnxruntime.guards import Guarded
+from clinfer_server.backends.loop_workarounds import with_loop_workarounds
+from clinfer_server.backends.onnxruntime.workarounds import Workarounds
 from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.backends.worker.memory import allow_threads
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.limits import OLDEST_OPSET
 from clinfer_server.graph.onnx_proto import to_model, to_tensor
-from clinfer_server.passes.empty_loops import spell_empty_loops
-from clinfer_server.passes.loops import explicit_loops
 
 _FATAL_ONLY = 4
-_OLDEST_OPSET = 7
 _LARGE_WEIGHT = 16 << 10
 _OUT_OF_MEMORY = re.compile("bad_alloc|Failed to allocate|Cannot allocate memory")
 _LACKING = re.compile("NOT_IMPLEMENTED|not supported|Unsupported|is not defined for")
@@ -52,9 +51,9 @@ def preload() -> None:
     """ONNX and ONNX Runtime build their tables of operators on first use. Workers inherit them from this."""
     tensors = {name: TensorInfo(name, np.dtype(np.float32), ()) for name in "xy"}
     graph = Graph(
-        (Node("copy", "Identity", ("x",), ("y",)),), ("x",), ("y",), {}, tensors, {"": _OLDEST_OPSET}
+        (Node("copy", "Identity", ("x",), ("y",)),), ("x",), ("y",), {}, tensors, {"": OLDEST_OPSET}
     )
-    Session(graph, Setup(1, frozenset(), has_empty=False)).run([np.zeros((), np.float32)])
+    Session(graph, SessionConfig(1, frozenset(), has_empty=False)).run([np.zeros((), np.float32)])
 
 
 def trial(model: bytes) -> str | None:
@@ -71,44 +70,48 @@ def is_extension(dtype: DType) -> bool:
     return dtype.isbuiltin == 2
 
 
-def relabelled(graph: Graph, newest: int) -> Graph:
-    """The graph with an opset that ONNX Runtime knows; the reader and the refusals made that safe."""
-    opset = max(graph.opsets.get("", 1), _OLDEST_OPSET)
+def with_supported_opset(graph: Graph, newest: int) -> Graph:
+    """The graph with an opset that ONNX Runtime knows; a node whose meaning would change was refused."""
+    opset = max(graph.opsets.get("", 1), OLDEST_OPSET)
     return replace(graph, opsets={**graph.opsets, "": min(opset, newest)})
 
 
 @dataclass(frozen=True)
-class Setup:
-    """How a session is opened."""
+class SessionConfig:
+    """The options that a session is opened with. Calling it opens one, so it is a worker's `Loader`."""
 
     threads: int
     may_be_empty: frozenset[str]
     has_empty: bool
-    """An operator with nothing to read may write nothing, so then no tensor may reuse another's memory."""
+    """Whether a tensor is empty. Its reader may then write nothing, so memory reuse is turned off."""
 
     def __call__(self, graph: Graph) -> "Session":
         return Session(graph, self)
 
-    def __or__(self, other: "Setup") -> "Setup":
+    def __or__(self, other: "SessionConfig") -> "SessionConfig":
         threads = max(self.threads, other.threads)
-        return Setup(threads, self.may_be_empty | other.may_be_empty, self.has_empty or other.has_empty)
+        return SessionConfig(
+            threads, self.may_be_empty | other.may_be_empty, self.has_empty or other.has_empty
+        )
 
-    def is_safe_for(self, other: "Setup") -> bool:
+    def is_safe_for(self, other: "SessionConfig") -> bool:
         return other.has_empty <= self.has_empty and other.may_be_empty <= self.may_be_empty
 
 
 class Session:
-    def __init__(self, graph: Graph, setup: Setup) -> None:
+    def __init__(self, graph: Graph, config: SessionConfig) -> None:
         self._graph = graph
         self._run_options = _ort().RunOptions()
-        guarded = Guarded(spell_empty_loops(graph), setup.may_be_empty, starts_as_zeros=setup.has_empty)
-        self._failures = guarded.failures
-        if setup.threads > 1:
-            allow_threads(setup.threads - 1)
+        rewritten = Workarounds(
+            with_loop_workarounds(graph), config.may_be_empty, starts_as_zeros=config.has_empty
+        )
+        self._failures = rewritten.failures
+        if config.threads > 1:
+            allow_threads(config.threads - 1)
         try:
-            model, self._weights = _serialised(relabelled(explicit_loops(guarded.graph), newest_opset()))
+            model, self._weights = _serialised(with_supported_opset(rewritten.graph, newest_opset()))
             self._session = _open(
-                model, self._weights, threads=setup.threads, reuses_memory=not setup.has_empty
+                model, self._weights, threads=config.threads, reuses_memory=not config.has_empty
             )
         except Exception as error:
             _check_memory(error)
@@ -144,7 +147,7 @@ class Session:
 def _open(model: bytes, weights: Mapping[str, Any], *, threads: int, reuses_memory: bool) -> Any:
     """With no arena, each run takes its memory from the worker's heap, which clears it.
 
-    `reuses_memory` lets a tensor take the place of an earlier one of the same run, with no clearing between.
+    `reuses_memory` lets tensors of one run share memory, with no clearing between them.
     """
     options = _ort().SessionOptions()
     if weights:
@@ -160,7 +163,7 @@ def _open(model: bytes, weights: Mapping[str, Any], *, threads: int, reuses_memo
     except Exception as error:
         if "output_dtype INT8 does not match" not in str(error):
             raise
-    # It changes int8 to uint8, which is quicker on x86, but from opset 21 on it can leave half unchanged.
+    # ONNX Runtime rewrites int8 as uint8 for x86. From opset 21 it can miss a node, so turn that off.
     options.add_session_config_entry("session.qdqisint8allowed", "1")
     return start()
 

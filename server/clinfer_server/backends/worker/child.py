@@ -1,4 +1,4 @@
-"""A worker's own side: it holds one network's programs, and answers the server until that hangs up."""
+"""A worker's main loop: it holds one network's subgraphs, and answers until the server disconnects."""
 
 import select
 import socket
@@ -10,17 +10,17 @@ from clinfer.errors import Error
 from clinfer.tensor_info import Array
 from clinfer_server.backends.protocol import HostTensor
 from clinfer_server.backends.worker import memory
-from clinfer_server.backends.worker.exchange import Exchange, Slot
+from clinfer_server.backends.worker.exchange import Exchange, TensorRef
 from clinfer_server.backends.worker.messages import Code, receive, send
 from clinfer_server.graph import Graph, release_pages
 
 _IDLE_MILLISECONDS = 2000
 _LONGEST_NUMBER = 32
 _COPIES_OF_OUTPUTS = 3
-"""Here, in the exchange and in the server. The system's limit sees only the first."""
+"""One here, one in the exchange and one in the server. RLIMIT_DATA counts only the first."""
 
 
-class Program(Protocol):
+class LoadedGraph(Protocol):
     """A subgraph, as a library has loaded it."""
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -30,14 +30,14 @@ class Program(Protocol):
         """Have the run that is under way on another thread fail soon."""
 
 
-class Child:
+class WorkerLoop:
     def __init__(self, memory_limit: int, requests: int, stops: int, exchange: int) -> None:
         self._memory_limit = memory_limit
         self._requests = socket.socket(fileno=requests)
         self._stops = socket.socket(fileno=stops)
         self._exchange = Exchange(exchange)
-        self._programs: dict[int, Program] = {}
-        self._running: dict[int, Program] = {}
+        self._loaded: dict[int, LoadedGraph] = {}
+        self._running: dict[int, LoadedGraph] = {}
         """By the run's number, so that a late request to stop one run cannot stop the next."""
         self._stopping = threading.Lock()
 
@@ -67,18 +67,18 @@ class Child:
     def _call(self, function: Callable[[], object]) -> object:
         return function()
 
-    def _load(self, key: int, graph: Graph, loader: Callable[[Graph], Program]) -> None:
+    def _load(self, key: int, graph: Graph, loader: Callable[[Graph], LoadedGraph]) -> None:
         self._unload(key)
-        self._programs[key] = loader(graph)
+        self._loaded[key] = loader(graph)
         release_pages(graph)  # the library has its own copy, or reads them back
 
     def _unload(self, key: int) -> None:
-        self._programs.pop(key, None)
+        self._loaded.pop(key, None)
 
-    def _run(self, key: int, number: int, slots: Sequence[Slot], end: int) -> tuple[list[Slot], int]:
-        program = self._running[number] = self._programs[key]
+    def _run(self, key: int, number: int, refs: Sequence[TensorRef], end: int) -> tuple[list[TensorRef], int]:
+        loaded = self._running[number] = self._loaded[key]
         try:
-            outputs = program.run(self._exchange.read(slots, end))
+            outputs = loaded.run(self._exchange.read(refs, end))
         finally:
             with self._stopping:
                 del self._running[number]
@@ -94,8 +94,8 @@ class Child:
 
 
 _ACTIONS: dict[int, Callable[..., Any]] = {
-    Code.CALL: Child._call,
-    Code.LOAD: Child._load,
-    Code.RUN: Child._run,
-    Code.UNLOAD: Child._unload,
+    Code.CALL: WorkerLoop._call,
+    Code.LOAD: WorkerLoop._load,
+    Code.RUN: WorkerLoop._run,
+    Code.UNLOAD: WorkerLoop._unload,
 }

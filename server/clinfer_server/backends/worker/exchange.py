@@ -15,7 +15,7 @@ from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.protocol import HostTensor
 
-Slot = tuple[Shape, str | DType, int] | Array
+TensorRef = tuple[Shape, str | DType, int] | Array
 """A tensor's shape, type and offset. Strings are Python objects, so their array goes in the message."""
 
 _ALIGNMENT = 64
@@ -25,10 +25,10 @@ _MOST_SPARE_BYTES = 32 << 20
 
 
 class Exchange:
-    """A run's inputs, and then its outputs. The two sides take turns, and either may make it longer."""
+    """A memfd that holds a run's inputs, then its outputs. One side uses it at a time; either may grow it."""
 
     def __init__(self, descriptor: int) -> None:
-        """It closes the descriptor in the end."""
+        """Takes ownership of the descriptor."""
         self._file = os.fdopen(descriptor, "r+b", buffering=0)
         self._map(_SMALLEST_BYTES)
         self._used = self._resident = 0
@@ -36,17 +36,17 @@ class Exchange:
     def fileno(self) -> int:
         return self._file.fileno()
 
-    def write(self, tensors: Sequence[HostTensor], start: int) -> tuple[list[Slot], int]:
-        """Lay the tensors out from `start`. Gives their slots, and the end of the last."""
-        slots: list[Slot] = []
+    def write(self, tensors: Sequence[HostTensor], start: int) -> tuple[list[TensorRef], int]:
+        """Lay the tensors out from `start`. Returns their references and the end offset."""
+        refs: list[TensorRef] = []
         for array, _, parts in tensors:
             dtype = array.dtype
             if dtype.hasobject:
-                slots.append(np.concatenate([part.array for part in parts]) if parts else array)
+                refs.append(np.concatenate([part.array for part in parts]) if parts else array)
                 continue
             last = start + array.nbytes
             end = last + -last % _ALIGNMENT
-            self._reach(end)
+            self._reserve(end)
             copy: Array = np.ndarray(array.shape, dtype, self._memory, start)
             if parts:
                 np.concatenate([part.array for part in parts], out=copy)
@@ -55,28 +55,28 @@ class Exchange:
             if dtype.kind == "b":  # ONNX Runtime adds the bytes up, and a client can send any
                 np.not_equal(copy.view(np.uint8), 0, out=copy)
             self._memory[last:end] = bytes(end - last)
-            slots.append((array.shape, dtype.char if dtype.isbuiltin == 1 else dtype, start))
+            refs.append((array.shape, dtype.char if dtype.isbuiltin == 1 else dtype, start))
             start = end
-        return slots, start
+        return refs, start
 
-    def read(self, slots: Sequence[Slot], end: int) -> list[Array]:
+    def read(self, refs: Sequence[TensorRef], end: int) -> list[Array]:
         """Views that last until the next run."""
-        self._reach(end)
+        self._reserve(end)
         return [
-            np.ndarray(slot[0], slot[1], self._memory, slot[2]) if isinstance(slot, tuple) else slot
-            for slot in slots
+            np.ndarray(ref[0], ref[1], self._memory, ref[2]) if isinstance(ref, tuple) else ref
+            for ref in refs
         ]
 
-    def begin(self, inputs: Sequence[HostTensor]) -> tuple[list[Slot], int]:
+    def begin(self, inputs: Sequence[HostTensor]) -> tuple[list[TensorRef], int]:
         """In the server: write a run's inputs, and clear what the last run left beyond them."""
-        slots, end = self.write(inputs, 0)
+        refs, end = self.write(inputs, 0)
         self._bytes[end : self._used] = 0
         self._used = end
-        return slots, end
+        return refs, end
 
-    def finish(self, slots: Sequence[Slot], end: int) -> list[Array]:
+    def finish(self, refs: Sequence[TensorRef], end: int) -> list[Array]:
         """In the server: read a run's outputs."""
-        outputs = self.read(slots, end)
+        outputs = self.read(refs, end)
         self._used, self._resident = end, max(self._resident, end)
         if self._resident > 2 * end + _MOST_SPARE_BYTES:
             self._memory.madvise(mmap.MADV_REMOVE, end + -end % mmap.PAGESIZE)
@@ -84,10 +84,10 @@ class Exchange:
         return outputs
 
     def close(self) -> None:
-        """The memory goes with the last view of it."""
+        """The memory is freed with the last view of it."""
         self._file.close()
 
-    def _reach(self, end: int) -> None:
+    def _reserve(self, end: int) -> None:
         if end > len(self._memory):
             self._map(end + end // 4)
 

@@ -1,4 +1,4 @@
-"""A program that forks workers for its parent, until the parent hangs up or ends.
+"""The fork server: a process that forks workers for its parent, until the parent disconnects or exits.
 
 It has one thread, so it can fork safely, and it has imported the libraries, so a worker starts in
 milliseconds and shares their pages. It never sees a model or a tensor.
@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from clinfer_server.backends.worker.child import Child
+from clinfer_server.backends.worker.child import WorkerLoop
 from clinfer_server.backends.worker.messages import Code, receive, send
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
@@ -62,7 +62,7 @@ def _work(parent: int, descriptors: Sequence[int], memory_limit: int) -> NoRetur
         _libc.prctl(_PR_SET_NAME, b"clinfer-worker")
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() == parent:
-            Child(memory_limit, *descriptors).serve()
+            WorkerLoop(memory_limit, *descriptors).serve()
     except MemoryError:
         os.kill(os.getpid(), signal.SIGKILL)  # as the system would
     except (EOFError, ConnectionError):

@@ -1,4 +1,4 @@
-"""The server's side of a worker: it loads programs there, runs them, and replaces a process that ended."""
+"""The server's side of a worker: loads subgraphs there, runs them, and restarts a process that has died."""
 
 import itertools
 import logging
@@ -18,7 +18,7 @@ from clinfer.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.cancellation import RunClock, run_limit
 from clinfer_server.backends.protocol import HostTensor
-from clinfer_server.backends.worker.child import Program
+from clinfer_server.backends.worker.child import LoadedGraph
 from clinfer_server.backends.worker.exchange import Exchange
 from clinfer_server.backends.worker.launcher import Launcher
 from clinfer_server.backends.worker.messages import Code, receive, send, send_with_weights
@@ -40,16 +40,16 @@ class Library:
     """Imports it and does its one-time work, in the fork server. It must start no thread."""
 
 
-Loader = Callable[[Graph], Program]
-"""It is pickled, and called in the worker. Loaders that are equal make the same program."""
+Loader = Callable[[Graph], LoadedGraph]
+"""It is pickled, and called in the worker. Loaders that are equal give the same result."""
 
 
 class CrashError(InvalidArgumentError):
-    """The library ended its process, on a fault of its own."""
+    """The library crashed its worker process."""
 
 
 class Worker:
-    """Its process starts when it is needed, and ends with its last program. It does one thing at a time."""
+    """Its process starts on first use, and ends when its last graph is unloaded. Calls are serialised."""
 
     def __init__(self, launcher: Launcher, library: Library) -> None:
         self._launcher = launcher
@@ -61,7 +61,7 @@ class Worker:
         return cast(T, self._with_process(_Process.call, function))
 
     def load(self, graph: Graph, loader: Loader) -> None:
-        """Have the graph's program be what this loader makes."""
+        """Load the graph with this loader, unless that has been done."""
         if not ((process := self._process) and process.loaded.get(graph) == loader):
             self._with_process(_Process.load, graph, loader)
 
@@ -87,11 +87,11 @@ class Worker:
                     try:
                         return action(self._process, *arguments, **keywords)
                     except ConnectionError:  # it ended with the request unread, so that is not the cause
-                        self._death()
+                        self._reap()
                 self._process = self._start()
                 return action(self._process, *arguments, **keywords)
             except (EOFError, ConnectionError):
-                raise self._death() from None
+                raise self._reap() from None
             except MemoryError:
                 raise ResourceExhaustedError(
                     f"{self._library.name} ran out of memory; {self._limit_in_words}"
@@ -118,7 +118,7 @@ class Worker:
         assert process
         return process.end()
 
-    def _death(self) -> Error:
+    def _reap(self) -> Error:
         status = self._end()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         log.warning("a worker for %s ended (%s); its network gets a new one", self._library.name, cause)
@@ -131,7 +131,7 @@ class Worker:
 
 
 class _Process:
-    """One life of a worker. Its methods raise EOFError or ConnectionError if the process has ended."""
+    """One worker process. Its methods raise EOFError or ConnectionError if the process has ended."""
 
     def __init__(self, launcher: Launcher, library: Library) -> None:
         with ExitStack() as ours, ExitStack() as theirs:
@@ -180,15 +180,15 @@ class _Process:
     ) -> list[Array]:
         self.load(graph, loader)
         number = next(self._run_numbers)
-        slots, end = self._exchange.begin(inputs)
-        self._send(Code.RUN, id(graph), number, slots, end)
+        refs, end = self._exchange.begin(inputs)
+        self._send(Code.RUN, id(graph), number, refs, end)
         if limit := run_limit.get():
             self._wait(RunClock(limit), number)
         results = self._exchange.finish(*self._reply())
-        for place, given in enumerate(outputs):
+        for index, given in enumerate(outputs):
             if given:
-                given.array[...] = results[place]
-            results[place] = given.array if given else results[place].copy()
+                given.array[...] = results[index]
+            results[index] = given.array if given else results[index].copy()
         return results
 
     def end(self) -> int:
@@ -217,7 +217,7 @@ class _Process:
             raise
 
     def _stop(self, number: int) -> None:
-        """A library stops only between nodes. That is worth waiting for as long as a new process takes."""
+        """Ask for a stop, which comes only between nodes. Wait no longer than a restart would take."""
         end = monotonic() + max(self._loading_seconds, _LEAST_SECONDS_TO_STOP)
         while monotonic() < end:
             self._stops.send(b"%d" % number, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)

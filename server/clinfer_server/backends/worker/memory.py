@@ -25,7 +25,7 @@ _CGROUPS = {
 
 _libc = ctypes.CDLL(None)
 _most_data = 0
-"""In a worker: what it started with, and its limit."""
+"""In a worker: its data size at start plus its memory limit."""
 
 
 def default_limit() -> int:
@@ -60,7 +60,7 @@ def confine(limit: int) -> None:
 
 
 def allow_threads(count: int) -> None:
-    """Make room for so many more. The limit counts a thread's whole stack, of which little is ever used."""
+    """Raise the limit for `count` more threads, since it counts each one's whole stack, used or not."""
     stack, _ = resource.getrlimit(resource.RLIMIT_STACK)
     stack = _STACK_IF_UNLIMITED if stack == resource.RLIM_INFINITY else stack
     size = _most_data + stack * (psutil.Process().num_threads() - 1 + count)

@@ -1,4 +1,4 @@
-"""What the server and its child processes say to each other, and how it crosses a socket."""
+"""The protocol between the server and its child processes: pickled messages in frames on a Unix socket."""
 
 import io
 import os
@@ -35,7 +35,7 @@ def send(sock: socket.socket, code: Code, message: object, descriptors: Sequence
 
 
 def send_with_weights(sock: socket.socket, code: Code, message: object) -> None:
-    """An array that lies in a mapped file goes as its place in that file."""
+    """An array in a mapped file is sent by reference: the file's descriptor and an offset."""
     pickler = _Pickler(body := io.BytesIO())
     pickler.dump(message)
     frames.send(sock, code, [body.getbuffer()], pickler.descriptors)
@@ -74,6 +74,6 @@ class _Unpickler(pickle.Unpickler):
             with os.fdopen(descriptor, "rb") as weights:
                 self._mappings.append(map_file(weights))
 
-    def persistent_load(self, place: tuple[int, Sequence[int], DType, int, Sequence[int]]) -> Array:
-        file, shape, dtype, offset, strides = place
+    def persistent_load(self, reference: tuple[int, Sequence[int], DType, int, Sequence[int]]) -> Array:
+        file, shape, dtype, offset, strides = reference
         return np.ndarray(shape, dtype, self._mappings[file], offset, strides)

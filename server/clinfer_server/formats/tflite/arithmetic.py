@@ -1,4 +1,4 @@
-"""Elementwise operators, reductions and matrix products."""
+"""Translations of elementwise operators, reductions and matmuls."""
 
 from functools import partial, reduce
 
@@ -6,7 +6,7 @@ import numpy as np
 import tflite
 
 from clinfer_server.formats.tflite.builder import Quantized, Value, int64
-from clinfer_server.formats.tflite.call import CLAMPS, Call, Translation
+from clinfer_server.formats.tflite.call import CLAMPS, TfliteCall, Translation
 
 _SAME_IN_ONNX = {
     "ABS": "Abs",
@@ -53,30 +53,30 @@ _REDUCTIONS = {
 }
 
 
-def _same(op: str, call: Call) -> Value:
+def _same(op: str, call: TfliteCall) -> Value:
     return call.b.op(op, *call.values)
 
 
-def _with_activation(op: str, call: Call) -> Value:
+def _with_activation(op: str, call: TfliteCall) -> Value:
     return call.activated(_same(op, call))
 
 
-def _clamp(name: str, call: Call) -> Value:
+def _clamp(name: str, call: TfliteCall) -> Value:
     return call.activation(name, call[0])
 
 
-def _squared_difference(call: Call) -> Value:
+def _squared_difference(call: TfliteCall) -> Value:
     difference = _same("Sub", call)
     return call.b.op("Mul", difference, difference)
 
 
-def _floor_div(call: Call) -> Value:
+def _floor_div(call: TfliteCall) -> Value:
     if call.is_real(0):
         return call.b.op("Floor", _same("Div", call))
     return call.b.op("Div", call.b.op("Sub", call[0], _same("Mod", call)), call[1])
 
 
-def _floor_mod(call: Call) -> Value:
+def _floor_mod(call: TfliteCall) -> Value:
     b = call.b
     if not call.is_real(0):
         return _same("Mod", call)
@@ -85,7 +85,7 @@ def _floor_mod(call: Call) -> Value:
     return b.op("Where", signs_differ, b.op("Add", remainder, call[1]), remainder)
 
 
-def _select(call: Call) -> Value:
+def _select(call: TfliteCall) -> Value:
     condition = call[0]
     if call.tensor(0).shape == (1,):
         condition = call.b.reshape(condition, [])
@@ -94,21 +94,21 @@ def _select(call: Call) -> Value:
     return call.b.op("Where", condition, call[1], call[2])
 
 
-def _dequantize(call: Call) -> Value:
+def _dequantize(call: TfliteCall) -> Value:
     return call[0] if isinstance(call[0], Quantized) else call.b.cast(call[0], call.result.dtype)
 
 
-def _softmax(call: Call) -> Value:
+def _softmax(call: TfliteCall) -> Value:
     beta = call.options["Beta"]
     return call.b.op("Softmax", call[0] if beta == 1 else call.b.op("Mul", call[0], call.number(beta)))
 
 
-def _l2_normalization(call: Call) -> Value:
+def _l2_normalization(call: TfliteCall) -> Value:
     norm = call.b.op("ReduceL2", call[0], int64([-1]))
     return call.b.op("Div", call[0], call.b.op("Max", norm, call.number(1e-6)))
 
 
-def _reduction(op: str, call: Call) -> Value:
+def _reduction(op: str, call: TfliteCall) -> Value:
     axes = call.vector(1)
     if isinstance(axes, np.ndarray):
         axes = np.unique(np.where(axes < 0, axes + call.rank(0), axes))
@@ -125,21 +125,21 @@ def _reduction(op: str, call: Call) -> Value:
     return y
 
 
-def _arg_extreme(op: str, call: Call) -> Value:
+def _arg_extreme(op: str, call: TfliteCall) -> Value:
     return call.b.cast(call.b.op(op, call[0], axis=call.ints(1)[0], keepdims=0), call.result.dtype)
 
 
-def _cumulative_sum(call: Call) -> Value:
+def _cumulative_sum(call: TfliteCall) -> Value:
     exclusive, reverse = int(call.options["Exclusive"]), int(call.options["Reverse"])
     return call.b.op("CumSum", call[0], call.b.reshape(call[1], []), exclusive=exclusive, reverse=reverse)
 
 
-def _top_k(call: Call) -> list[Value]:
+def _top_k(call: TfliteCall) -> list[Value]:
     values, indices = call.b.multi_op("TopK", call[0], call.vector(1), outputs=2)
     return [values, call.b.cast(indices, call.operator.outputs[1].dtype)]
 
 
-def _fully_connected(call: Call) -> Value:
+def _fully_connected(call: TfliteCall) -> Value:
     b, x, weights, bias = call.b, call[0], call.weights(1), call.bias(2)
     if call.options["WeightsFormat"] != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
         call.refuse("shuffled weights")
@@ -151,7 +151,7 @@ def _fully_connected(call: Call) -> Value:
     return call.activated(b.op("Gemm", x, weights, *([] if bias is None else [bias]), transB=1))
 
 
-def _batch_matmul(call: Call) -> Value:
+def _batch_matmul(call: TfliteCall) -> Value:
     def operand(index: int, adjoint: str) -> Value:
         *batch, rows, columns = range(call.rank(index))
         return (

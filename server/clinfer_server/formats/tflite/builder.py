@@ -53,8 +53,8 @@ def int64(values: ArrayLike) -> Array:
 
 
 @dataclass
-class Totals:
-    """What all the graphs of one model share."""
+class ModelTotals:
+    """The names in use, and the counts that limits apply to, across all of a model's graphs."""
 
     file_size: int
     names: Names = field(default_factory=Names)
@@ -73,7 +73,7 @@ class Totals:
 class Builder:
     """New nodes and tensors are named after `prefix`."""
 
-    def __init__(self, totals: Totals) -> None:
+    def __init__(self, totals: ModelTotals) -> None:
         self.totals = totals
         self.prefix = ""
         self._nodes: list[Node] = []
@@ -158,13 +158,13 @@ class Builder:
             if info.name != self.name(value):
                 node = self.totals.names.fresh(f"{info.name}/Identity")
                 self.add(Node(node, "Identity", (self.name(value),), (info.name,)))
-        ends = [*inputs, *(info for info, _ in outputs)]
+        infos = [*inputs, *(info for info, _ in outputs)]
         return Graph(
             tuple(self._nodes),
             tuple(info.name for info in inputs),
             tuple(info.name for info, _ in outputs),
             self._constants,
-            {info.name: info for info in ends},
+            {info.name: info for info in infos},
             OPSETS,
         )
 

@@ -1,4 +1,4 @@
-"""What the translation of one operator is given."""
+"""One TFLite operator with its translated inputs, as a translation function sees it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ import numpy as np
 from clinfer.errors import UnsupportedError
 from clinfer.tensor_info import Array
 from clinfer_server.formats.tflite.builder import Builder, Complex, Quantized, Value
-from clinfer_server.formats.tflite.file import Operator, Options, Subgraph, Tensor
+from clinfer_server.formats.tflite.file import Options, Subgraph, TfliteOperator, TfliteTensor
 
-Translation: TypeAlias = Callable[["Call"], Value | list[Value] | list[Complex]]
+Translation: TypeAlias = Callable[["TfliteCall"], Value | list[Value] | list[Complex]]
 Inliner: TypeAlias = Callable[[Builder, Subgraph, Sequence[Value]], list[Value]]
 
 ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH")
@@ -19,11 +19,11 @@ CLAMPS = {"RELU_N1_TO_1": (-1, 1), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1)}
 
 
 @dataclass(frozen=True)
-class Call:
-    """`call[i]` is input i in real numbers, or None. A translation returns real numbers too."""
+class TfliteCall:
+    """`call[i]` is input i, dequantised. A translation returns dequantised values too."""
 
     b: Builder
-    operator: Operator
+    operator: TfliteOperator
     values: Sequence[Any]
     subgraphs: Sequence[Subgraph]
     inline: Inliner
@@ -39,13 +39,13 @@ class Call:
         return self.operator.options
 
     @property
-    def result(self) -> Tensor:
+    def result(self) -> TfliteTensor:
         return self.operator.outputs[0]
 
     def has(self, index: int) -> bool:
         return index < len(self.values) and self.values[index] is not None
 
-    def tensor(self, index: int) -> Tensor:
+    def tensor(self, index: int) -> TfliteTensor:
         tensor = self.operator.inputs[index]
         if tensor is None:
             raise ValueError(f"input {index} is missing")

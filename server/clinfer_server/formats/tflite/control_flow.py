@@ -1,4 +1,4 @@
-"""Operators that run other subgraphs. Values cross a subgraph's border as they are stored."""
+"""Translations of operators that run subgraphs. Quantised values enter and leave them still quantised."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,19 +6,19 @@ import numpy as np
 
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.formats.tflite.builder import Builder, Value
-from clinfer_server.formats.tflite.call import Call, Translation
+from clinfer_server.formats.tflite.call import TfliteCall, Translation
 from clinfer_server.formats.tflite.file import Subgraph
 from clinfer_server.graph import Graph
 
 _BOOL = np.dtype(bool)
 
 
-def _subgraph(call: Call, option: str) -> Subgraph:
+def _subgraph(call: TfliteCall, option: str) -> Subgraph:
     return dict(enumerate(call.subgraphs))[call.options[f"{option}SubgraphIndex"]]
 
 
 def _nested(
-    call: Call,
+    call: TfliteCall,
     inputs: Sequence[TensorInfo],
     outputs: Sequence[TensorInfo],
     build: Callable[[Builder, list[Value]], Sequence[Value]],
@@ -31,11 +31,11 @@ def _nested(
     return inner.finish(inputs, list(zip(renamed(outputs), results, strict=True)))
 
 
-def _results(call: Call) -> list[TensorInfo]:
+def _results(call: TfliteCall) -> list[TensorInfo]:
     return [TensorInfo(each.name, each.dtype, (None,) * len(each.shape)) for each in call.operator.outputs]
 
 
-def _if(call: Call) -> list[Value]:
+def _if(call: TfliteCall) -> list[Value]:
     def branch(option: str) -> Graph:
         subgraph = _subgraph(call, option)
         return _nested(call, [], _results(call), lambda b, _: call.inline(b, subgraph, call.values[1:]))
@@ -46,18 +46,18 @@ def _if(call: Call) -> list[Value]:
     )
 
 
-def _while(call: Call) -> list[Value]:
-    def goes_on(b: Builder, state: Sequence[Value]) -> Value:
+def _while(call: TfliteCall) -> list[Value]:
+    def condition(b: Builder, state: Sequence[Value]) -> Value:
         return b.reshape(call.inline(b, _subgraph(call, "Cond"), state)[0], [])
 
-    def step(b: Builder, inputs: list[Value]) -> list[Value]:
+    def iteration(b: Builder, inputs: list[Value]) -> list[Value]:
         state = call.inline(b, _subgraph(call, "Body"), inputs[2:])
-        return [goes_on(b, state), *state]
+        return [condition(b, state), *state]
 
     carried = [TensorInfo("condition", _BOOL, ()), *_results(call)]
-    body = _nested(call, [TensorInfo("iteration", np.dtype(np.int64), ()), *carried], carried, step)
+    body = _nested(call, [TensorInfo("iteration", np.dtype(np.int64), ()), *carried], carried, iteration)
     return call.b.multi_op(
-        "Loop", None, goes_on(call.b, call.values), *call.values, outputs=len(carried) - 1, body=body
+        "Loop", None, condition(call.b, call.values), *call.values, outputs=len(carried) - 1, body=body
     )
 
 

@@ -1,4 +1,4 @@
-"""Non-maximum suppression, with outputs of a fixed size whose unused rows are zero."""
+"""Translations of non-maximum suppression. Outputs have a fixed size, and their unused rows are zero."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 from clinfer_server.formats.tflite.builder import Builder, Value, int64
-from clinfer_server.formats.tflite.call import Call, Translation
+from clinfer_server.formats.tflite.call import TfliteCall, Translation
 
 _LARGEST_OPTIONS = 4096
 _LOWEST = np.float32(-np.inf)
 
 
-def _detection_post_process(call: Call) -> list[Value]:
+def _detection_post_process(call: TfliteCall) -> list[Value]:
     b, options = call.b, _options(call)
     limit, classes = int(options["max_detections"]), int(options["num_classes"])
     boxes = _decoded_boxes(call, options)
@@ -53,13 +53,13 @@ def _detection_post_process(call: Call) -> list[Value]:
     ]
 
 
-def _options(call: Call) -> dict[str, Any]:
+def _options(call: TfliteCall) -> dict[str, Any]:
     stored = flexbuffers.GetRoot(bytes(call.operator.custom_options[:_LARGEST_OPTIONS])).AsMap
     keys = (stored.Keys[index].AsKey for index in range(len(stored)))
     return {key: stored[key].AsFloat for key in keys if stored[key].IsNumeric or stored[key].IsBool}
 
 
-def _decoded_boxes(call: Call, options: dict[str, Any]) -> Value:
+def _decoded_boxes(call: TfliteCall, options: dict[str, Any]) -> Value:
     """[anchors, 4] of top, left, bottom and right, from offsets to each anchor's centre and size."""
     b = call.b
     encoded = b.slice(b.reshape(call[0], b.vector([-1, call.sizes(0)[2]])), 1, 0, 4)
@@ -71,7 +71,7 @@ def _decoded_boxes(call: Call, options: dict[str, Any]) -> Value:
     return b.op("Concat", b.op("Sub", centre, half), b.op("Add", centre, half), axis=1)
 
 
-def _non_max_suppression(call: Call) -> list[Value]:
+def _non_max_suppression(call: TfliteCall) -> list[Value]:
     b, has_scores = call.b, call.has(5)
     if has_scores and not (isinstance(call[5], np.ndarray) and not np.any(call.values[5])):
         call.refuse("soft suppression")

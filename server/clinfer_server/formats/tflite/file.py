@@ -1,4 +1,4 @@
-"""A TFLite flatbuffer as plain tensors, operators and subgraphs."""
+"""Parses a TFLite flatbuffer into plain tensors, operators and subgraphs."""
 
 import math
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ _DTYPES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class TfliteTensor:
     """None in `shape` is an open size. A variable is state that an operator keeps."""
 
     name: str
@@ -58,21 +58,21 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Operator:
+class TfliteOperator:
     """None in `inputs` is an optional one that is left out."""
 
     code: str
-    inputs: tuple[Tensor | None, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: tuple[TfliteTensor | None, ...]
+    outputs: tuple[TfliteTensor, ...]
     options: Options
     custom_options: memoryview
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    operators: tuple[Operator, ...]
+    inputs: tuple[TfliteTensor, ...]
+    outputs: tuple[TfliteTensor, ...]
+    operators: tuple[TfliteOperator, ...]
 
 
 def parse(data: memoryview) -> list[Subgraph]:
@@ -91,7 +91,7 @@ class _Parser:
         self.model = tflite.Model.GetRootAs(data)
         self._data = data
         # Tables can share their parts, so a small file could describe an endless model.
-        self._allowance = 4 * len(data)
+        self._budget = 4 * len(data)
         self._entries = 0
         self._dense_elements = 0
         self._buffers = self.tables(self.model, "Buffers")
@@ -112,8 +112,8 @@ class _Parser:
         return Subgraph(inputs, outputs, operators)
 
     def _spend(self, count: int) -> None:
-        self._allowance -= count
-        if self._allowance < 0:
+        self._budget -= count
+        if self._budget < 0:
             raise ValueError("it describes more than its size allows")
 
     def _numbers(self, vector: Array | int) -> tuple[Any, ...]:
@@ -130,7 +130,7 @@ class _Parser:
             return f"custom {self._text(table.CustomCode())}"
         return _OPERATORS.get(code, f"builtin {code}")
 
-    def _operator(self, table: Any, tensors: dict[int, Tensor]) -> Operator:
+    def _operator(self, table: Any, tensors: dict[int, TfliteTensor]) -> TfliteOperator:
         if table.BuiltinOptions2Type():
             kind, stored = _MORE_OPTIONS.get(table.BuiltinOptions2Type()), table.BuiltinOptions2()
         else:
@@ -139,7 +139,7 @@ class _Parser:
         if stored and kind not in (None, "NONE"):
             options = getattr(tflite, str(kind))()
             options.Init(stored.Bytes, stored.Pos)
-        return Operator(
+        return TfliteOperator(
             self._codes[table.OpcodeIndex()],
             tuple(None if index == -1 else tensors[index] for index in self._numbers(table.InputsAsNumpy())),
             tuple(tensors[index] for index in self._numbers(table.OutputsAsNumpy())),
@@ -147,7 +147,7 @@ class _Parser:
             _vector(table.CustomOptionsAsNumpy()).data,
         )
 
-    def _tensor(self, table: Any) -> Tensor:
+    def _tensor(self, table: Any) -> TfliteTensor:
         name, kind = self._text(table.Name()), _TYPES.get(table.Type(), str(table.Type()))
         if kind not in _DTYPES:
             advice = "; export it with its state as inputs and outputs" if kind == "RESOURCE" else ""
@@ -162,7 +162,7 @@ class _Parser:
         quantization = (
             self._quantization(table.Quantization(), _DTYPES[kind], sizes) if "INT" in kind else None
         )
-        return Tensor(
+        return TfliteTensor(
             name, _DTYPES[kind], shape if data is None else sizes, quantization, data, table.IsVariable()
         )
 

@@ -1,4 +1,4 @@
-"""Operators that move elements or make tensors, and compute nothing."""
+"""Translations of operators that move elements or create tensors."""
 
 import math
 
@@ -6,13 +6,13 @@ import numpy as np
 import tflite
 
 from clinfer_server.formats.tflite.builder import Builder, Quantized, Value, int64
-from clinfer_server.formats.tflite.call import Call, Translation
+from clinfer_server.formats.tflite.call import TfliteCall, Translation
 
 _END = np.iinfo(np.int32).max
 """Past the end of any dimension. Negated, it is before the start."""
 
 
-def _reshape(call: Call) -> Value:
+def _reshape(call: TfliteCall) -> Value:
     if call.has(1) and call.rank(1) == 1:
         return call.b.reshape(call[0], call.indices(1))
     shape = call.options.vector("NewShape")
@@ -20,28 +20,28 @@ def _reshape(call: Call) -> Value:
     return call.b.reshape(call[0], [] if shape == [0] else shape)
 
 
-def _squeeze(call: Call) -> Value:
+def _squeeze(call: TfliteCall) -> Value:
     axes = sorted({axis % call.rank(0) for axis in call.options.vector("SqueezeDims")})
     return call.b.op("Squeeze", call[0], *([int64(axes)] if axes else []))
 
 
-def _pack(call: Call) -> Value:
+def _pack(call: TfliteCall) -> Value:
     axis = call.options["Axis"]
     return call.b.op("Concat", *(call.b.op("Unsqueeze", x, int64([axis])) for x in call.values), axis=axis)
 
 
-def _unpack(call: Call) -> list[Value]:
+def _unpack(call: TfliteCall) -> list[Value]:
     axis, count = call.options["Axis"], len(call.operator.outputs)
     parts = call.b.multi_op("Split", call[0], outputs=count, axis=axis, num_outputs=count)
     return [call.b.op("Squeeze", part, int64([axis])) for part in parts]
 
 
-def _split(call: Call) -> list[Value]:
+def _split(call: TfliteCall) -> list[Value]:
     count = len(call.operator.outputs)
     return call.b.multi_op("Split", call[1], outputs=count, axis=call.ints(0)[0], num_outputs=count)
 
 
-def _split_by_sizes(call: Call) -> list[Value]:
+def _split_by_sizes(call: TfliteCall) -> list[Value]:
     b, sizes, [axis] = call.b, call.indices(1), call.ints(2)
     if not isinstance(sizes, np.ndarray) or -1 in sizes:
         # The sum counts the -1 too.
@@ -53,7 +53,7 @@ def _split_by_sizes(call: Call) -> list[Value]:
     return b.multi_op("Split", call[0], sizes, outputs=len(call.operator.outputs), axis=axis)
 
 
-def _slice(call: Call) -> Value:
+def _slice(call: TfliteCall) -> Value:
     if call.tensor(1).shape == (0,):  # of a scalar
         return call[0]
     b, starts, sizes = call.b, call.indices(1), call.indices(2)
@@ -61,7 +61,7 @@ def _slice(call: Call) -> Value:
     return b.op("Slice", call[0], starts, ends)
 
 
-def _strided_slice(call: Call) -> Value:
+def _strided_slice(call: TfliteCall) -> Value:
     b, x, steps = call.b, call[0], int64(call.ints(3))
     ellipsis, new, shrink, from_start, to_end = (
         np.array([call.options[f"{name}Mask"] >> index & 1 for index in range(len(steps))], bool)
@@ -102,13 +102,13 @@ def _strided_slice(call: Call) -> Value:
     return b.op("Squeeze", x, axes[shrink]) if shrink.any() else x
 
 
-def _reverse(call: Call) -> Value:
+def _reverse(call: TfliteCall) -> Value:
     axes = call.ints(1)
     starts, ends, steps = (int64([each] * len(axes)) for each in (-1, -_END, -1))
     return call.b.op("Slice", call[0], starts, ends, int64(axes), steps)
 
 
-def _mirror_pad(call: Call) -> Value:
+def _mirror_pad(call: TfliteCall) -> Value:
     b, x, pairs = call.b, call[0], int64(call.ints(1)).reshape(-1, 2)
     if call.options["Mode"] == tflite.MirrorPadMode.REFLECT:
         return b.op("Pad", x, pairs.T.ravel(), mode="reflect")
@@ -125,7 +125,7 @@ def _quotient(b: Builder, size: Value | int, divisor: int) -> Value:
     return size // divisor if isinstance(size, np.ndarray) else b.op("Div", size, int64(divisor))
 
 
-def _space_to_batch(call: Call) -> Value:
+def _space_to_batch(call: TfliteCall) -> Value:
     b, blocks, sizes = call.b, call.ints(1), call.sizes(0)
     pairs = np.zeros((len(sizes), 2), np.int64)
     pairs[1 : 1 + len(blocks)] = int64(call.ints(2)).reshape(-1, 2)
@@ -141,7 +141,7 @@ def _space_to_batch(call: Call) -> Value:
     return b.reshape(x, b.vector([batch, *counts, *rest]))
 
 
-def _batch_to_space(call: Call) -> Value:
+def _batch_to_space(call: TfliteCall) -> Value:
     b, blocks, (images, *sizes) = call.b, call.ints(1), call.sizes(0)
     batch = _quotient(b, images, math.prod(blocks))
     count, crops = len(blocks), int64(call.ints(2)).reshape(-1, 2)
@@ -155,7 +155,7 @@ def _batch_to_space(call: Call) -> Value:
     )
 
 
-def _looked_up(call: Call, table: Value, indices: Value, axis: int) -> Value:
+def _looked_up(call: TfliteCall, table: Value, indices: Value, axis: int) -> Value:
     if isinstance(table, Quantized) and table.quantization.axis is None:
         # Only the rows that are picked are dequantised.
         rows = call.b.name(call.b.op("Gather", call.b.name(table.stored), indices, axis=axis))
@@ -163,7 +163,7 @@ def _looked_up(call: Call, table: Value, indices: Value, axis: int) -> Value:
     return call.b.op("Gather", table, indices, axis=axis)
 
 
-def _gather(call: Call) -> Value:
+def _gather(call: TfliteCall) -> Value:
     axis, batch = call.options["Axis"] % call.rank(0), call.options["BatchDims"]
     if batch == 0:
         return _looked_up(call, call[0], call.indices(1), axis)
@@ -174,15 +174,15 @@ def _gather(call: Call) -> Value:
     )
 
 
-def _zeros(call: Call, shape: Value, like: int) -> Value:
+def _zeros(call: TfliteCall, shape: Value, like: int) -> Value:
     return call.b.op("Expand", call.number(0, like), shape)
 
 
-def _scatter(call: Call) -> Value:
+def _scatter(call: TfliteCall) -> Value:
     return call.b.op("ScatterND", _zeros(call, call.indices(2), 1), call.indices(0), call[1], reduction="add")
 
 
-def _one_hot(call: Call) -> Value:
+def _one_hot(call: TfliteCall) -> Value:
     b, rank = call.b, call.rank(0) + 1
     axis = call.options["Axis"] % rank
     classes = b.op("Range", int64(0), b.reshape(call.indices(1), []), int64(1))
@@ -192,7 +192,7 @@ def _one_hot(call: Call) -> Value:
     )
 
 
-MOVES: dict[str, Translation] = {
+MOVEMENT: dict[str, Translation] = {
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "BROADCAST_TO": lambda call: call.b.op("Expand", call[0], call.indices(1)),
     "CONCATENATION": lambda call: call.b.op("Concat", *call.values, axis=call.options["Axis"]),
@@ -214,7 +214,7 @@ MOVES: dict[str, Translation] = {
 }
 """These never look at a value, so they can move quantised integers or the parts of complex numbers."""
 
-MAKERS: dict[str, Translation] = {
+CREATION: dict[str, Translation] = {
     "EMBEDDING_LOOKUP": lambda call: _looked_up(call, call[1], call.indices(0), 0),
     "FILL": lambda call: call.b.op("Expand", call[1], call.indices(0)),
     "ONE_HOT": _one_hot,

@@ -1,4 +1,4 @@
-"""Operators on images. TFLite has channels last and ONNX has them first, so each has two Transposes."""
+"""Translations of image operators. TFLite is NHWC and ONNX is NCHW, so each gets two Transposes."""
 
 import struct
 from collections.abc import Sequence
@@ -8,18 +8,18 @@ from typing import Any
 import tflite
 
 from clinfer_server.formats.tflite.builder import Value, int64
-from clinfer_server.formats.tflite.call import Call, Translation
+from clinfer_server.formats.tflite.call import TfliteCall, Translation
 
 _SAME_IN_C = 1
 """TfLitePadding's code, which custom operators use. The schema's is different."""
 
 
-def _channels_first(call: Call, index: int = 0) -> Value:
+def _channels_first(call: TfliteCall, index: int = 0) -> Value:
     last = call.rank(index) - 1
     return call.b.transpose(call[index], (0, last, *range(1, last)))
 
 
-def _channels_last(call: Call, value: Value, like: int = 0) -> Value:
+def _channels_last(call: TfliteCall, value: Value, like: int = 0) -> Value:
     return call.b.transpose(value, (0, *range(2, call.rank(like)), 1))
 
 
@@ -27,7 +27,7 @@ def _same_padding(size: int, kernel: int, stride: int) -> int:
     return max(kernel - 1 - (size - 1) % stride, 0)
 
 
-def _window(call: Call, kernel: Sequence[Any], *, dilated: bool) -> dict[str, Any]:
+def _window(call: TfliteCall, kernel: Sequence[Any], *, dilated: bool) -> dict[str, Any]:
     axes = "DHW"[-len(kernel) :]
     strides = [call.options[f"Stride{axis}"] for axis in axes]
     dilations = [call.options[f"Dilation{axis}Factor"] if dilated else 1 for axis in axes]
@@ -46,7 +46,7 @@ def _window(call: Call, kernel: Sequence[Any], *, dilated: bool) -> dict[str, An
     return {**attributes, "pads": [total // 2 for total in totals] + [total - total // 2 for total in totals]}
 
 
-def _convolution(call: Call, perm: Sequence[int], groups: int) -> Value:
+def _convolution(call: TfliteCall, perm: Sequence[int], groups: int) -> Value:
     kernel = [call.tensor(1).shape[axis] for axis in perm[2:]]
     weights, bias = call.b.transpose(call.weights(1), perm), call.bias(2)
     inputs = [_channels_first(call), weights, *([] if bias is None else [bias])]
@@ -54,19 +54,25 @@ def _convolution(call: Call, perm: Sequence[int], groups: int) -> Value:
     return _channels_last(call, call.activated(y))
 
 
-def _conv_2d(call: Call) -> Value:
+def _conv_2d(call: TfliteCall) -> Value:
     channels, per_group = call.tensor(0).shape[-1], call.tensor(1).shape[-1]
     return _convolution(call, (0, 3, 1, 2), channels // per_group if channels and per_group else 1)
 
 
-def _depthwise_conv_2d(call: Call) -> Value:
+def _depthwise_conv_2d(call: TfliteCall) -> Value:
     filters: Any = call.tensor(1).shape[-1]
     groups = call.tensor(0).shape[-1] or filters // max(call.options["DepthMultiplier"], 1)
     return _convolution(call, (3, 0, 1, 2), groups)
 
 
 def _transposed(
-    call: Call, data: int, bias: Value | None, sizes: Sequence[int | None], strides: list[int], *, same: bool
+    call: TfliteCall,
+    data: int,
+    bias: Value | None,
+    sizes: Sequence[int | None],
+    strides: list[int],
+    *,
+    same: bool,
 ) -> Value:
     """The result, channels first, with the height and width in `sizes`: the stride's multiple where open."""
     kernel: Any = call.tensor(1).shape[1:3]
@@ -90,7 +96,7 @@ def _transposed(
     )
 
 
-def _transpose_conv(call: Call) -> Value:
+def _transpose_conv(call: TfliteCall) -> Value:
     is_computed = isinstance(call[0], str)
     sizes = call.result.shape[1:3] if is_computed else call.ints(0)[1:3]
     strides = [call.options["StrideH"], call.options["StrideW"]]
@@ -103,7 +109,7 @@ def _transpose_conv(call: Call) -> Value:
     return call.b.reshape(y, call.indices(0)) if is_assumed else y
 
 
-def _transpose_conv_with_bias(call: Call) -> Value:
+def _transpose_conv_with_bias(call: TfliteCall) -> Value:
     padding, stride_w, stride_h = struct.unpack_from("<3i", call.operator.custom_options)
     sizes, strides = call.result.shape[1:3], [stride_h, stride_w]
     return _channels_last(
@@ -111,22 +117,22 @@ def _transpose_conv_with_bias(call: Call) -> Value:
     )
 
 
-def _pooled(op: str, call: Call, x: Value) -> Value:
+def _pooled(op: str, call: TfliteCall, x: Value) -> Value:
     kernel = [call.options["FilterHeight"], call.options["FilterWidth"]]
     return call.b.op(op, x, **_window(call, kernel, dilated=False))
 
 
-def _pool(op: str, call: Call) -> Value:
+def _pool(op: str, call: TfliteCall) -> Value:
     return _channels_last(call, call.activated(_pooled(op, call, _channels_first(call))))
 
 
-def _l2_pool(call: Call) -> Value:
+def _l2_pool(call: TfliteCall) -> Value:
     x = _channels_first(call)
     mean_square = _pooled("AveragePool", call, call.b.op("Mul", x, x))
     return _channels_last(call, call.activated(call.b.op("Sqrt", mean_square)))
 
 
-def _resize(mode: str, call: Call) -> Value:
+def _resize(mode: str, call: TfliteCall) -> Value:
     if call.options["AlignCorners"]:
         coordinates = "align_corners"
     else:
@@ -144,25 +150,25 @@ def _resize(mode: str, call: Call) -> Value:
     return _channels_last(call, y)
 
 
-def _rearrange_blocks(op: str, call: Call) -> Value:
+def _rearrange_blocks(op: str, call: TfliteCall) -> Value:
     return _channels_last(call, call.b.op(op, _channels_first(call), blocksize=call.options["BlockSize"]))
 
 
-def _local_response_normalization(call: Call) -> Value:
+def _local_response_normalization(call: TfliteCall) -> Value:
     size = 2 * call.options["Radius"] + 1
     alpha, beta, bias = (float(call.options[name]) for name in ("Alpha", "Beta", "Bias"))
     y = call.b.op("LRN", _channels_first(call), size=size, alpha=alpha * size, beta=beta, bias=bias)
     return _channels_last(call, y)
 
 
-def _padded(call: Call, x: Value, index: int, axes: Sequence[int], fill: Value | None = None) -> Value:
+def _padded(call: TfliteCall, x: Value, index: int, axes: Sequence[int], fill: Value | None = None) -> Value:
     """`x` padded with zeros or `fill`, by these rows of the [before, after] pairs in input `index`."""
     pairs = call.b.op("Gather", call.indices(index), int64(axes))
     pads = call.b.reshape(call.b.transpose(pairs, (1, 0)), [-1])
     return call.b.op("Pad", x, pads, *([] if fill is None else [fill]))
 
 
-def _pad(call: Call) -> Value:
+def _pad(call: TfliteCall) -> Value:
     if call.tensor(1).shape == (0, 2):  # of a scalar
         return call[0]
     fill = call.b.reshape(call[2], []) if call.has(2) else None

@@ -1,4 +1,4 @@
-"""Walks a TFLite model's operators, and puts quantisation around the translation of each."""
+"""Translates a TFLite model. A quantised operator becomes QDQ form: dequantise, compute, quantise."""
 
 import struct
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from clinfer.errors import InvalidModelError, UnsupportedError
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.formats.tflite.arithmetic import ARITHMETIC
 from clinfer_server.formats.tflite.audio import AUDIO
-from clinfer_server.formats.tflite.builder import Builder, Complex, Quantized, Totals, Value
-from clinfer_server.formats.tflite.call import Call, Translation
+from clinfer_server.formats.tflite.builder import Builder, Complex, ModelTotals, Quantized, Value
+from clinfer_server.formats.tflite.call import TfliteCall, Translation
 from clinfer_server.formats.tflite.control_flow import CONTROL_FLOW
 from clinfer_server.formats.tflite.detection import DETECTION
-from clinfer_server.formats.tflite.file import Operator, Subgraph, Tensor, parse
-from clinfer_server.formats.tflite.movement import MAKERS, MOVES
+from clinfer_server.formats.tflite.file import Subgraph, TfliteOperator, TfliteTensor, parse
+from clinfer_server.formats.tflite.movement import CREATION, MOVEMENT
 from clinfer_server.formats.tflite.spatial import SPATIAL
 from clinfer_server.graph import Graph, limits
 
@@ -24,9 +24,9 @@ _ON_STORED_VALUES: dict[str, Translation] = {
     **CONTROL_FLOW,
     "CAST": lambda call: call.b.cast(call[0], call.result.dtype),
 }
-TRANSLATIONS = {**ARITHMETIC, **AUDIO, **DETECTION, **MAKERS, **MOVES, **SPATIAL, **_ON_STORED_VALUES}
+TRANSLATIONS = {**ARITHMETIC, **AUDIO, **DETECTION, **CREATION, **MOVEMENT, **SPATIAL, **_ON_STORED_VALUES}
 
-# What reading a field, an operand or an option that is not there, or not sensible, comes to.
+# What is raised on reading a field, an operand or an option that is missing or invalid.
 _MALFORMED = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -42,7 +42,7 @@ def read_tflite(data: memoryview) -> Graph:
     if not main.outputs:
         raise InvalidModelError("the model has no outputs")
 
-    totals = Totals(len(data))
+    totals = ModelTotals(len(data))
     infos = {}
     for tensor in dict.fromkeys((*main.inputs, *main.outputs)):
         if tensor.dtype.kind == "c":
@@ -74,18 +74,18 @@ def _check_operators(subgraphs: Sequence[Subgraph]) -> None:
         )
 
 
-def _is_quantized(tensor: Tensor) -> bool:
+def _is_quantized(tensor: TfliteTensor) -> bool:
     """Wider integers with a scale are biases, which the operators that take one convert."""
     return tensor.quantization is not None and tensor.dtype.itemsize <= 2
 
 
-def _real(tensor: Tensor, stored: Any) -> Any:
+def _real(tensor: TfliteTensor, stored: Any) -> Any:
     if tensor.quantization and _is_quantized(tensor):
         return Quantized(stored, tensor.dtype, tensor.quantization)
     return stored
 
 
-def _stored(b: Builder, tensor: Tensor, real: Any) -> Any:
+def _stored(b: Builder, tensor: TfliteTensor, real: Any) -> Any:
     if tensor.quantization and _is_quantized(tensor):
         if not (
             isinstance(real, Quantized)
@@ -105,13 +105,13 @@ class _Translator:
         """Add the subgraph's nodes to the builder. Arguments and results are as stored."""
         limits.check_nesting(self._depth)
         self._depth += 1
-        stored: dict[Tensor, Any] = dict(zip(subgraph.inputs, arguments, strict=True))
+        stored: dict[TfliteTensor, Any] = dict(zip(subgraph.inputs, arguments, strict=True))
         for operator in subgraph.operators:
             b.totals.count_node()
             try:
                 b.prefix = operator.outputs[0].name or operator.code
                 inputs = [tensor and _value(b, tensor, stored) for tensor in operator.inputs]
-                results = self._translate(Call(b, operator, inputs, self._subgraphs, self.inline))
+                results = self._translate(TfliteCall(b, operator, inputs, self._subgraphs, self.inline))
                 stored.update(zip(operator.outputs, results, strict=True))
             except _MALFORMED as error:
                 raise InvalidModelError(
@@ -120,9 +120,9 @@ class _Translator:
         self._depth -= 1
         return [_value(b, tensor, stored) for tensor in subgraph.outputs]
 
-    def _translate(self, call: Call) -> list[Any]:
+    def _translate(self, call: TfliteCall) -> list[Any]:
         code, inputs, outputs = call.operator.code, call.operator.inputs, call.operator.outputs
-        if code in MOVES and any(isinstance(value, Complex) for value in call.values):
+        if code in MOVEMENT and any(isinstance(value, Complex) for value in call.values):
             real, imaginary = (
                 _results(
                     replace(call, values=[x[part] if isinstance(x, Complex) else x for x in call.values])
@@ -130,19 +130,19 @@ class _Translator:
                 for part in (0, 1)
             )
             return list(map(Complex, real, imaginary))
-        if code in _ON_STORED_VALUES or (code in MOVES and _keeps_quantization(call.operator)):
+        if code in _ON_STORED_VALUES or (code in MOVEMENT and _keeps_quantization(call.operator)):
             return _results(call)
         values = [tensor and _real(tensor, value) for tensor, value in zip(inputs, call.values, strict=True)]
         results = _results(replace(call, values=values))
         return [_stored(call.b, tensor, value) for tensor, value in zip(outputs, results, strict=True)]
 
 
-def _results(call: Call) -> list[Any]:
+def _results(call: TfliteCall) -> list[Any]:
     results = TRANSLATIONS[call.operator.code](call)
     return results if isinstance(results, list) else [results]
 
 
-def _keeps_quantization(operator: Operator) -> bool:
+def _keeps_quantization(operator: TfliteOperator) -> bool:
     quantized = [
         tensor for tensor in (*operator.inputs, *operator.outputs) if tensor and _is_quantized(tensor)
     ]
@@ -150,7 +150,7 @@ def _keeps_quantization(operator: Operator) -> bool:
     return len(kinds) == 1 and operator.outputs[0] in quantized
 
 
-def _value(b: Builder, tensor: Tensor, stored: dict[Tensor, Any]) -> Any:
+def _value(b: Builder, tensor: TfliteTensor, stored: dict[TfliteTensor, Any]) -> Any:
     if tensor in stored:
         return stored[tensor]
     if tensor.data is not None:

@@ -1,7 +1,8 @@
-"""Proves that requests can be joined, by following the batch axis through a graph.
+"""Proves that requests can be batched, by abstract interpretation that follows the batch axis.
 
-The claim is this: if a run of the joined inputs succeeds, each request would succeed alone, and would give
-its own rows of the joined outputs. Whatever no rule covers is not proved.
+The claim: if a run of the joined inputs succeeds, each request would succeed alone, and would give its own
+rows of the joined outputs. `facts.py` and `sizes.py` are the abstract domain, and `transfer/` has a transfer
+function for each operator. The analysis is conservative: what none of them covers is not proved.
 """
 
 from clinfer_server.passes.batch_axis.proof import Proof, prove

@@ -1,4 +1,4 @@
-"""What is known about one tensor of a run, whichever requests make up that run."""
+"""The abstract domain: what is known about a tensor, whichever requests make up the batch."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from clinfer_server.passes.batch_axis.sizes import (
 )
 
 MOST_VALUES = 64
-"""A larger tensor is taken for data, and its values are not followed."""
+"""The values of larger tensors are not tracked: they are data, not shapes."""
 
 EXACT_IN_FLOAT = 2**24
 
@@ -30,8 +30,8 @@ class Fact:
     | kind | shown by | each request alone would have |
     | --- | --- | --- |
     | batched | `ROWS` in one size | its own rows of it |
-    | a measure of the batch | `ROWS` in `values` | the same, with its own number of rows |
-    | one for each request | `per_request` | one of its own, as of a dynamic scale |
+    | holds the batch size | `ROWS` in `values` | the same, with its own number of rows |
+    | per request | `per_request` | one of its own, as of a dynamic scale |
     | shared | none of these | the same |
     """
 
@@ -74,12 +74,12 @@ class Fact:
         return fixed if fixed == self.sizes else None
 
     @property
-    def measures_batch(self) -> bool:
+    def holds_batch_size(self) -> bool:
         return any(map(has_rows, self.values or ()))
 
     @property
     def is_shared(self) -> bool:
-        return self.axis is None and not self.per_request and not self.measures_batch
+        return self.axis is None and not self.per_request and not self.holds_batch_size
 
     @property
     def array(self) -> Array:
@@ -108,6 +108,6 @@ def of_constant(array: Array) -> Fact:
             return int(value)
         return derived("number", value, is_count=False)
 
-    is_followed = array.size <= MOST_VALUES and array.dtype.char in "?bBhHiIlLqQefd"
-    values = tuple(map(size_of, array.ravel().tolist())) if is_followed else None
+    is_tracked = array.size <= MOST_VALUES and array.dtype.char in "?bBhHiIlLqQefd"
+    values = tuple(map(size_of, array.ravel().tolist())) if is_tracked else None
     return Fact(array.shape, values=values, dtype=array.dtype)

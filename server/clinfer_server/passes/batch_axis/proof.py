@@ -1,4 +1,4 @@
-"""Finds the axes along which a graph's inputs can be joined."""
+"""Searches for the input axes along which requests can be joined, and interprets the graph for each."""
 
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from clinfer.descriptions import Shape
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.graph import Graph
+from clinfer_server.graph.limits import OLDEST_OPSET
 from clinfer_server.graph.structure import all_nodes
+from clinfer_server.passes.batch_axis.dynamic_scales import with_scale_for_each_request
 from clinfer_server.passes.batch_axis.facts import Fact
-from clinfer_server.passes.batch_axis.scales import with_scale_for_each_request
+from clinfer_server.passes.batch_axis.interpreter import Interpreter
 from clinfer_server.passes.batch_axis.sizes import ROWS, UnprovedError, derived
-from clinfer_server.passes.batch_axis.walk import Walk
 
-_OLDEST_OPSET = 7
 _MOST_ATTEMPTS = 32
 _MOST_STEPS_FOR_A_NODE = 16
 _SPARE_STEPS = 10_000
 
-Place = tuple[str, int]
+InputAxis = tuple[str, int]
 """An input, and one of its axes."""
 
 
@@ -29,19 +29,19 @@ class Proof:
     inputs: Mapping[str, int]
     """The batch axis of each input that has one."""
     outputs: Mapping[str, int]
-    """Likewise. Each row has an equal, unbroken share of the axis. Other outputs are the same for all."""
-    equal_sizes: Sequence[Sequence[Place]]
+    """The same for outputs. Each row has an equal, contiguous part of the axis. Other outputs are shared."""
+    equal_sizes: Sequence[Sequence[InputAxis]]
     """Sizes that the model names alike. The proof holds for requests in which they are equal."""
     graph: Graph
     """What runs a batch: the graph itself, unless it quantises dynamically."""
     membership: str | None
-    """The extra input of such a graph: booleans [requests, rows] that say whose each row is."""
+    """The extra input of such a graph: booleans [requests, rows] that give each row's request."""
 
     def holds_for(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether a request has no empty input, and equal sizes where the proof takes them to be."""
         return not any(0 in shape for shape in shapes.values()) and all(
-            len({shapes[name][axis] for name, axis in places}) == 1
-            for places in (self.inputs.items(), *self.equal_sizes)
+            len({shapes[name][axis] for name, axis in group}) == 1
+            for group in (self.inputs.items(), *self.equal_sizes)
         )
 
     def with_rows(self, shapes: Mapping[str, Shape], rows: int) -> dict[str, Shape]:
@@ -56,14 +56,14 @@ def prove(graph: Graph) -> Proof:
     for name in (*graph.inputs, *graph.outputs):
         if graph.tensors[name].dtype.hasobject:
             raise UnprovedError(f"{name!r} holds text, and only numbers are joined")
-    if graph.opsets.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
-        raise UnprovedError(f"the model's opset is older than {_OLDEST_OPSET}, and broadcasts by other rules")
+    if graph.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
+        raise UnprovedError(f"the model's opset is older than {OLDEST_OPSET}, and broadcasts by other rules")
     open_sizes = _open_sizes([graph.tensors[name] for name in graph.inputs])
-    walk = Walk(_SPARE_STEPS + _MOST_STEPS_FOR_A_NODE * sum(1 for _ in all_nodes(graph)))
+    interpreter = Interpreter(_SPARE_STEPS + _MOST_STEPS_FOR_A_NODE * sum(1 for _ in all_nodes(graph)))
     reasons = []
     for axes in itertools.islice(_choices(open_sizes), _MOST_ATTEMPTS):
         try:
-            return _prove_along(graph, axes, open_sizes, walk)
+            return _prove_along(graph, axes, open_sizes, interpreter)
         except UnprovedError as error:
             reasons.append((*next(iter(axes.items())), str(error)))
     if not reasons:
@@ -72,8 +72,8 @@ def prove(graph: Graph) -> Proof:
     raise UnprovedError(f"with the batch on axis {axis} of {name!r}, {reason}" if reasons[1:] else reason)
 
 
-def _open_sizes(infos: Sequence[TensorInfo]) -> dict[Place, Hashable]:
-    """The name of each, or else its place. A name that one input has twice, such as "?", says nothing."""
+def _open_sizes(infos: Sequence[TensorInfo]) -> dict[InputAxis, Hashable]:
+    """Each open size's name, or else its own axis. A name that one input repeats, like "?", is ignored."""
     shapes = {info.name: info.shape or () for info in infos}
     vague = {None, *(size for shape in shapes.values() for size in shape if shape.count(size) > 1)}
     return {
@@ -84,8 +84,8 @@ def _open_sizes(infos: Sequence[TensorInfo]) -> dict[Place, Hashable]:
     }
 
 
-def _choices(open_sizes: Mapping[Place, Hashable]) -> Iterator[dict[str, int]]:
-    """Each open size in turn is the batch. An input that lacks it has the batch on another axis, or none."""
+def _choices(open_sizes: Mapping[InputAxis, Hashable]) -> Iterator[dict[str, int]]:
+    """Tries each open size as the batch. An input that lacks it has the batch on another axis, or none."""
 
     def completions(size: Hashable) -> Iterator[dict[str, int]]:
         named = {name: axis for (name, axis), each in open_sizes.items() if each == size}
@@ -106,9 +106,13 @@ def _choices(open_sizes: Mapping[Place, Hashable]) -> Iterator[dict[str, int]]:
 
 
 def _prove_along(
-    graph: Graph, axes: Mapping[str, int], open_sizes: Mapping[Place, Hashable], walk: Walk
+    graph: Graph, axes: Mapping[str, int], open_sizes: Mapping[InputAxis, Hashable], interpreter: Interpreter
 ) -> Proof:
-    others = {place: size for place, size in open_sizes.items() if axes.get(place[0]) != place[1]}
+    others = {
+        input_axis: size
+        for input_axis, size in open_sizes.items()
+        if axes.get(input_axis[0]) != input_axis[1]
+    }
 
     def fact_of(name: str) -> Fact:
         shape = graph.tensors[name].shape
@@ -118,19 +122,25 @@ def _prove_along(
         )
         return Fact(None if shape is None else tuple(sizes))
 
-    walk.scaled.clear()
-    outputs = dict(zip(graph.outputs, walk.through({}, graph, list(map(fact_of, graph.inputs))), strict=True))
+    interpreter.per_request_nodes.clear()
+    outputs = dict(
+        zip(graph.outputs, interpreter.run({}, graph, list(map(fact_of, graph.inputs))), strict=True)
+    )
     for name, fact in outputs.items():
         if fact.axis is None and not fact.is_shared:
             raise UnprovedError(f"output {name!r} holds the size of the batch, or a dynamic scale")
         if fact.outer not in (1, None):
             raise UnprovedError(f"output {name!r} interleaves the rows of the batch")
-    alike: dict[Hashable, list[Place]] = {}
-    for place, size in others.items():
-        alike.setdefault(size, []).append(place)
+    alike: dict[Hashable, list[InputAxis]] = {}
+    for input_axis, size in others.items():
+        alike.setdefault(size, []).append(input_axis)
     return Proof(
         axes,
         {name: fact.axis for name, fact in outputs.items() if fact.axis is not None},
-        [places for places in alike.values() if len(places) > 1],
-        *(with_scale_for_each_request(graph, walk.scaled) if walk.scaled else (graph, None)),
+        [group for group in alike.values() if len(group) > 1],
+        *(
+            with_scale_for_each_request(graph, interpreter.per_request_nodes)
+            if interpreter.per_request_nodes
+            else (graph, None)
+        ),
     )

@@ -1,4 +1,4 @@
-"""Sizes as products of symbols, which is what it takes to follow an axis through a Reshape."""
+"""Symbolic sizes as monomials, which is enough to follow an axis through a Reshape."""
 
 import hashlib
 import itertools
@@ -14,46 +14,46 @@ class UnprovedError(Exception):
     """Why rows may not be independent."""
 
 
-class Symbol(NamedTuple):
+class Variable(NamedTuple):
     name: str
     is_count: bool
     """Whether it is known to be a whole number, and not negative."""
 
 
 @dataclass(frozen=True)
-class Product:
+class Monomial:
     coefficient: int
-    symbols: tuple[Symbol, ...]
+    symbols: tuple[Variable, ...]
     """Sorted, and never empty."""
 
     def __mul__(self, other: "Size") -> "Size":
         coefficient, symbols = _factors(other)
-        return _product(self.coefficient * coefficient, (*self.symbols, *symbols))
+        return _monomial(self.coefficient * coefficient, (*self.symbols, *symbols))
 
     __rmul__ = __mul__
 
 
-Size: TypeAlias = int | Product
-"""Equal sizes have equal values. Unequal ones may have too."""
+Size: TypeAlias = int | Monomial
+"""Equal sizes have equal values. Unequal ones may or may not."""
 
-_ROWS = Symbol("rows", True)
-ROWS = Product(1, (_ROWS,))
+_ROWS = Variable("rows", True)
+ROWS = Monomial(1, (_ROWS,))
 """The number of rows in a run. No other symbol depends on it, or on any row's values."""
 
 
-def fresh(*, is_count: bool = True) -> Product:
-    return Product(1, (Symbol(str(next(_serials)), is_count),))
+def fresh(*, is_count: bool = True) -> Monomial:
+    return Monomial(1, (Variable(str(next(_serials)), is_count),))
 
 
-def derived(*recipe: object, is_count: bool = True) -> Product:
-    """A symbol for the result of a calculation. The same recipe gives the same symbol."""
-    if any(isinstance(part, Product) and has_rows(part) for part in recipe):
+def derived(*expression: object, is_count: bool = True) -> Monomial:
+    """An opaque symbol for an expression's value. Equal expressions give the same symbol."""
+    if any(isinstance(part, Monomial) and has_rows(part) for part in expression):
         raise UnprovedError("computes with the size of the batch")
-    return Product(1, (Symbol(hashlib.sha256(repr(recipe).encode()).hexdigest(), is_count),))
+    return Monomial(1, (Variable(hashlib.sha256(repr(expression).encode()).hexdigest(), is_count),))
 
 
 def has_rows(size: Size) -> bool:
-    return isinstance(size, Product) and _ROWS in size.symbols
+    return isinstance(size, Monomial) and _ROWS in size.symbols
 
 
 def is_count(size: Size) -> bool:
@@ -62,7 +62,7 @@ def is_count(size: Size) -> bool:
 
 
 def as_count(value: Size) -> Size:
-    """A value that an operator takes for a size, so that it fails unless the value is one."""
+    """A value that an operator uses as a size. It is a count, or else the run fails."""
     return value if is_count(value) else derived("count", value)
 
 
@@ -71,13 +71,13 @@ def quotient(a: Size, b: Size) -> Size | None:
     (top, above), (bottom, below) = _factors(a), _factors(b)
     if not bottom or top % bottom or Counter(below) - Counter(above):
         return None
-    return _product(top // bottom, tuple((Counter(above) - Counter(below)).elements()))
+    return _monomial(top // bottom, tuple((Counter(above) - Counter(below)).elements()))
 
 
 def plus(a: Size, b: Size) -> Size:
     (first, symbols), (second, others) = _factors(a), _factors(b)
     if symbols == others or not first or not second:
-        return _product(first + second, symbols or others)
+        return _monomial(first + second, symbols or others)
     return derived("sum", *sorted((a, b), key=repr), is_count=is_count(a) and is_count(b))
 
 
@@ -86,33 +86,37 @@ def at_most(size: Size, limit: Size) -> Size:
         return min(size, limit)
     if size == limit:
         return size
-    # With a constant, the symbol's name shows the size that was cut short, for `broadcast` to see.
-    cut, bound = (limit, size) if isinstance(size, int) else (size, limit)
-    name = f"{_cut_from(cut)}{derived(bound).symbols[0].name}"
-    return Product(1, (Symbol(name, True),))
+    # The name records the open size, so that `broadcast` can reduce (n, min(n, limit)) to n.
+    open_size, bound = (limit, size) if isinstance(size, int) else (size, limit)
+    name = f"{_at_most_prefix(open_size)}{derived(bound).symbols[0].name}"
+    return Monomial(1, (Variable(name, True),))
 
 
 def broadcast(a: Size, b: Size) -> Size:
-    """The size that two axes have together, given that they fit."""
+    """The size that two axes broadcast to, given that they are compatible."""
     for size, other in ((a, b), (b, a)):
         if other in (1, size) or (isinstance(size, int) and size != 1):
             return size
     for size, other in ((a, b), (b, a)):
         _, symbols = _factors(other)
-        if len(symbols) == 1 and other == Product(1, symbols) and symbols[0].name.startswith(_cut_from(size)):
+        if (
+            len(symbols) == 1
+            and other == Monomial(1, symbols)
+            and symbols[0].name.startswith(_at_most_prefix(size))
+        ):
             return size
     return derived("broadcast", *sorted((a, b), key=repr))
 
 
-def _cut_from(size: Size) -> str:
+def _at_most_prefix(size: Size) -> str:
     return f"{derived(size).symbols[0].name} at most "
 
 
-def _factors(size: Size) -> tuple[int, tuple[Symbol, ...]]:
+def _factors(size: Size) -> tuple[int, tuple[Variable, ...]]:
     return (size, ()) if isinstance(size, int) else (size.coefficient, size.symbols)
 
 
-def _product(coefficient: int, symbols: tuple[Symbol, ...]) -> Size:
+def _monomial(coefficient: int, symbols: tuple[Variable, ...]) -> Size:
     if len(symbols) > _MOST_FACTORS or abs(coefficient) >= 2**63:
         raise UnprovedError("has a size that is too large to follow")
-    return Product(coefficient, tuple(sorted(symbols))) if coefficient and symbols else coefficient
+    return Monomial(coefficient, tuple(sorted(symbols))) if coefficient and symbols else coefficient

@@ -1,4 +1,4 @@
-"""The order of the passes."""
+"""The pass pipeline, run on a graph and then on its subgraphs."""
 
 from collections.abc import Collection
 
@@ -7,13 +7,13 @@ from clinfer_server.graph.defaults import without_defaults
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.structure import prune, with_subgraphs
 from clinfer_server.passes.channel_affine import fold_channel_affine
+from clinfer_server.passes.common_subexpressions import eliminate_common_subexpressions
 from clinfer_server.passes.constant_folding import fold_constants
-from clinfer_server.passes.duplicates import merge_duplicates
 from clinfer_server.passes.editor import Editor
 from clinfer_server.passes.identities import remove_identities
-from clinfer_server.passes.matmul_scales import move_product_scales
+from clinfer_server.passes.matmul_scales import move_matmul_scales
 from clinfer_server.passes.padding import fold_padding
-from clinfer_server.passes.sibling_matmuls import merge_sibling_products
+from clinfer_server.passes.sibling_matmuls import merge_sibling_matmuls
 from clinfer_server.passes.transposes import merge_transposes
 
 _PASSES = (
@@ -21,11 +21,11 @@ _PASSES = (
     fold_constants,
     merge_transposes,
     remove_identities,
-    merge_duplicates,
+    eliminate_common_subexpressions,
     fold_padding,
     fold_channel_affine,
-    move_product_scales,
-    merge_sibling_products,
+    move_matmul_scales,
+    merge_sibling_matmuls,
 )
 
 

@@ -1,4 +1,4 @@
-"""Merges equal small constants, then nodes that compute the same thing from the same tensors."""
+"""Common-subexpression elimination by value numbering. Equal small constants are merged first."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -9,10 +9,9 @@ from clinfer_server.graph import Node
 from clinfer_server.passes.editor import Editor
 
 _MOST_COMPARED_ELEMENTS = 64
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
-def merge_duplicates(editor: Editor) -> None:
+def eliminate_common_subexpressions(editor: Editor) -> None:
     constants: dict[Hashable, str] = {}
     for name, value in list(editor.own_constants.items()):
         if value.size <= _MOST_COMPARED_ELEMENTS and editor.is_used(name):
@@ -22,7 +21,7 @@ def merge_duplicates(editor: Editor) -> None:
 
     nodes: dict[Hashable, Node] = {}
     for node in editor.nodes():
-        if node.op.startswith(_RANDOM) or any(node.subgraphs):
+        if node.may_be_random or any(node.subgraphs):
             continue
         attributes = frozenset((key, _key(value)) for key, value in node.attributes.items())
         original = nodes.setdefault((node.op, node.inputs, tuple(map(bool, node.outputs)), attributes), node)
@@ -33,7 +32,7 @@ def merge_duplicates(editor: Editor) -> None:
 
 
 def _key(value: Any) -> Hashable:
-    """Tells apart what == does not, such as 0.0 and -0.0."""
+    """A hashable form that is stricter than ==: 0.0 and -0.0 differ."""
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
     return tuple(map(_key, value)) if isinstance(value, tuple) else repr(value)

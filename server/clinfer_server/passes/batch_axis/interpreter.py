@@ -1,4 +1,4 @@
-"""Takes facts through a graph, node by node."""
+"""The abstract interpreter: propagates facts run a graph, node by node."""
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,9 @@ from clinfer.tensor_info import TensorInfo
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.functions import function_body
 from clinfer_server.graph.inference import infer_tensors
-from clinfer_server.passes.batch_axis import computing, control, moving  # noqa: F401 (they fill RULES)
 from clinfer_server.passes.batch_axis.facts import Fact, of_constant
-from clinfer_server.passes.batch_axis.measures import evaluate
 from clinfer_server.passes.batch_axis.sizes import UnprovedError
-from clinfer_server.passes.batch_axis.step import RULES, Step, full_name
+from clinfer_server.passes.batch_axis.transfer import TRANSFER_FUNCTIONS, NodeContext, evaluate
 
 _MALFORMED = (
     ArithmeticError,
@@ -27,10 +25,10 @@ _MALFORMED = (
     TypeError,
     ValueError,
 )
-"""Nothing has checked the ranks and attributes of a model whose shapes are open."""
+"""Raised by a transfer function on a malformed node. With open shapes, inference lets many through."""
 
 
-class Visit(NamedTuple):
+class NodeFacts(NamedTuple):
     inputs: Sequence[Fact | None]
     outputs: Sequence[Fact]
 
@@ -39,26 +37,26 @@ class _NodeUnprovedError(UnprovedError):
     """Its message names the node."""
 
 
-class Walk:
+class Interpreter:
     def __init__(self, most_steps: int) -> None:
         self.steps_left = most_steps
-        self.scaled: dict[Node, Visit] = {}
-        """The nodes that make or read a tensor of which each request has its own."""
+        self.per_request_nodes: dict[Node, NodeFacts] = {}
+        """The nodes that write or read a per-request tensor."""
 
-    def through(self, outer: Mapping[str, Fact], graph: Graph, inputs: Sequence[Fact]) -> list[Fact]:
+    def run(self, outer: Mapping[str, Fact], graph: Graph, inputs: Sequence[Fact]) -> list[Fact]:
         facts = ChainMap({name: of_constant(value) for name, value in graph.constants.items()}, outer)  # type: ignore[arg-type]
 
-        def note(name: str, fact: Fact) -> None:
+        def record(name: str, fact: Fact) -> None:
             info = graph.tensors.get(name)
             facts[name] = replace(fact, dtype=info.dtype if info else fact.dtype).with_symbols()
 
         for name, fact in zip(graph.inputs, inputs, strict=True):
-            note(name, fact)
+            record(name, fact)
         for node in graph.nodes:
             given = [facts[name] if name else None for name in node.inputs]
-            step = Step(node, given, graph.opsets, partial(self.through, facts))
+            ctx = NodeContext(node, given, graph.opsets, partial(self.run, facts))
             try:
-                results = self._outputs(step, all(facts[name].is_shared for name in node.reads))
+                results = self._outputs(ctx, all(facts[name].is_shared for name in node.reads))
             except _NodeUnprovedError:
                 raise
             except UnprovedError as error:
@@ -66,58 +64,60 @@ class Walk:
             except _MALFORMED:
                 raise _NodeUnprovedError(f"{node} has a form that no rule covers") from None
             if any(fact and fact.per_request for fact in (*given, *results)):
-                self.scaled[node] = Visit(given, results)
+                self.per_request_nodes[node] = NodeFacts(given, results)
             for name, fact in zip(node.outputs, results, strict=False):
-                note(name, fact)
+                record(name, fact)
         return [facts[name] for name in graph.outputs]
 
-    def _outputs(self, step: Step, is_shared: bool) -> Sequence[Fact]:
+    def _outputs(self, ctx: NodeContext, is_shared: bool) -> Sequence[Fact]:
         self.steps_left -= 1
         if self.steps_left < 0:
             raise UnprovedError("is nested too deeply to follow")
-        if _is_random(step):
+        if _is_random(ctx):
             raise UnprovedError("is random, so that a joined run would not draw what a lone one does")
-        with suppress(UnprovedError, *_MALFORMED):  # then its rule has the last word
-            if results := evaluate(step):
+        with suppress(UnprovedError, *_MALFORMED):  # then its transfer function decides
+            if results := evaluate(ctx):
                 return results
         try:
-            return self._by_rule(replace(step, accounted=set()))
+            return self._transfer(replace(ctx, accounted=set()))
         except (UnprovedError, *_MALFORMED):
-            # A function of shared tensors is shared: for that, a rule only gives a better shape.
-            if is_shared and not step.node.domain and not any(step.node.subgraphs):
-                return step.inferred
+            # A function of shared tensors is shared: a transfer function would only refine its shape.
+            if is_shared and not ctx.node.domain and not any(ctx.node.subgraphs):
+                return ctx.inferred
             raise
 
-    def _by_rule(self, step: Step) -> Sequence[Fact]:
-        results = RULES.get(full_name(step.node), self._expand)(step)
-        if any(step.node.outputs[len(results) :]):
+    def _transfer(self, ctx: NodeContext) -> Sequence[Fact]:
+        results = TRANSFER_FUNCTIONS.get(f"{ctx.node.domain}.{ctx.node.op}".removeprefix("."), self._expand)(
+            ctx
+        )
+        if any(ctx.node.outputs[len(results) :]):
             raise UnprovedError("has an output that no rule covers")
-        for index in step.present:
-            if index not in step.accounted and not step[index].is_shared:
-                raise step.fault(index)
+        for index in ctx.present:
+            if index not in ctx.accounted and not ctx[index].is_shared:
+                raise ctx.unproved(index)
         return results
 
-    def _expand(self, step: Step) -> list[Fact]:
-        """By the function that defines the operator in ONNX."""
-        for index in step.present:
-            if step[index].per_request:
-                raise step.fault(index)
+    def _expand(self, ctx: NodeContext) -> list[Fact]:
+        """Interprets the function that defines the operator in ONNX."""
+        for index in ctx.present:
+            if ctx[index].per_request:
+                raise ctx.unproved(index)
         infos = [
             TensorInfo(name, fact.dtype, tuple(s if isinstance(s, int) else None for s in fact.shape))
             if fact and fact.dtype is not None
             else None
-            for name, fact in zip(step.node.inputs, step.inputs, strict=True)
+            for name, fact in zip(ctx.node.inputs, ctx.inputs, strict=True)
         ]
-        if (body := function_body(step.node, infos, step.opsets)) is None:
+        if (body := function_body(ctx.node, infos, ctx.opsets)) is None:
             raise UnprovedError("is not known to keep rows apart")
         try:
-            results = iter(self.through({}, infer_tensors(body), list(map(step.take, step.present))))
+            results = iter(self.run({}, infer_tensors(body), list(map(ctx.take, ctx.present))))
         except _NodeUnprovedError as error:
             raise UnprovedError(f"is not proved: in its definition, {error}") from None
-        return [next(results) if name else Fact(None) for name in step.node.outputs]
+        return [next(results) if name else Fact(None) for name in ctx.node.outputs]
 
 
-def _is_random(step: Step) -> bool:
-    if step.node.op == "Dropout":
-        return (training := step.get(2)) is not None and training.values != (0,)
-    return step.node.op.startswith("Random") or step.node.op in ("Bernoulli", "Multinomial")
+def _is_random(ctx: NodeContext) -> bool:
+    if ctx.node.op == "Dropout":
+        return (training := ctx.get(2)) is not None and training.values != (0,)
+    return ctx.node.may_be_random

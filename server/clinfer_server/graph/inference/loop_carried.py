@@ -1,4 +1,4 @@
-"""The shapes that a Loop's carried values have in every turn, which ONNX's inference does not look for."""
+"""Infers the shapes of loop-carried values by fixed-point iteration, which ONNX's inference does not do."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,55 +9,55 @@ from clinfer_server.graph.graph import Graph
 from clinfer_server.graph.structure import all_nodes
 
 
-class _Value(NamedTuple):
-    """The names of one carried value."""
+class _LoopCarried(NamedTuple):
+    """The tensor names of one loop-carried value."""
 
     initial: str
-    before_turn: str
-    after_turn: str
+    body_input: str
+    body_output: str
     final: str
 
 
-class CarriedShapes:
-    """A proof by induction: assume the initial shapes, and open each size that a turn changes."""
+class LoopCarriedShapes:
+    """Assumes the initial shapes, then opens each size that an iteration changes, until none does."""
 
     def __init__(self, graph: Graph) -> None:
         self._values = [
-            _Value(*names)
+            _LoopCarried(*names)
             for node in all_nodes(graph)
             if (node.domain, node.op) == ("", "Loop")
             for body in node.subgraphs
             for names in zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs, strict=False)
         ]
-        self._initial: dict[_Value, TensorInfo] = {}
-        self._assumed: dict[_Value, TensorInfo] = {}
+        self._initial: dict[_LoopCarried, TensorInfo] = {}
+        self._assumed: dict[_LoopCarried, TensorInfo] = {}
 
     @property
     def assumptions(self) -> dict[str, TensorInfo]:
         return {
             name: replace(info, name=name)
             for value, info in self._assumed.items()
-            for name in (value.before_turn, value.final)
+            for name in (value.body_input, value.final)
             if name and info.shape is not None
         }
 
     def revise(self, found: Mapping[str, TensorInfo]) -> bool:
-        """Take in what was inferred from the assumptions. False if that bears them all out."""
+        """Update the assumptions with what was inferred from them. False at the fixed point."""
         initial = {value: found[value.initial] for value in self._values if value.initial in found}
         before = self._assumed
         if initial != self._initial:
-            # These come from another Loop, and have to settle before a turn's results mean anything.
+            # An earlier Loop's outputs have changed. They must converge before this body's are used.
             self._assumed = {
                 value: before[value] if self._initial.get(value) == info else info
                 for value, info in initial.items()
             }
             self._initial = initial
             return True
-        self._assumed = {value: _common(info, found.get(value.after_turn)) for value, info in before.items()}
+        self._assumed = {value: _join(info, found.get(value.body_output)) for value, info in before.items()}
         return self._assumed != before
 
 
-def _common(info: TensorInfo, other: TensorInfo | None) -> TensorInfo:
+def _join(info: TensorInfo, other: TensorInfo | None) -> TensorInfo:
     if info.shape is None or other is None or other.shape is None or len(info.shape) != len(other.shape):
         return replace(info, shape=None)
     sizes = zip(info.shape, other.shape, strict=True)

@@ -1,6 +1,6 @@
-"""Where ONNX's inference gives a shape other than the one that is computed.
+"""Corrections for the cases in which ONNX's inference gives a shape other than the computed one.
 
-These functions change a model that is only inferred from, and never run.
+They edit the copy of a model that inference sees, which is never run.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,9 +11,9 @@ from onnx import TensorProto, helper
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph.graph import Graph, Node
+from clinfer_server.graph.inference.surrogates import UNKNOWN
 from clinfer_server.graph.onnx_proto import graphs_in
-from clinfer_server.graph.stand_ins import UNKNOWN
-from clinfer_server.graph.structure import all_nodes, walk
+from clinfer_server.graph.structure import all_nodes, constants_by_name
 
 _BETTER_RULES = {
     "Reshape": 14,  # finds a rank when the target is computed
@@ -31,8 +31,8 @@ def use_better_rules(model: onnx.ModelProto, opset: int) -> None:
     for node in _standard_nodes(model):
         if (version := _BETTER_RULES.get(node.op_type, 0)) <= opset:
             continue
-        inputs = [f"input{place}" for place in range(len(node.input))]
-        outputs = [f"output{place}" for place in range(len(node.output))]
+        inputs = [f"input{index}" for index in range(len(node.input))]
+        outputs = [f"output{index}" for index in range(len(node.output))]
         body = onnx.NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=node.attribute)
         if (key := body.SerializeToString()) not in functions:
             name, opsets = f"{node.op_type}{len(functions)}", [helper.make_opsetid("", version)]
@@ -43,16 +43,16 @@ def use_better_rules(model: onnx.ModelProto, opset: int) -> None:
 
 
 def hide_narrow_casts(model: onnx.ModelProto) -> None:
-    """Inference follows a size through a Cast as if no type could change it."""
+    """Stop data propagation at a Cast to a narrow type, which it would treat as keeping every value."""
     for node in _standard_nodes(model):
         if node.op_type == "Cast" and (to := helper.get_node_attr_value(node, "to")) not in _SIZE_TYPES:
             node.CopyFrom(helper.make_node("RandomUniformLike", node.input, node.output, dtype=to))
 
 
 def open_wrong_sizes(model: onnx.ModelProto, graph: Graph, found: Mapping[str, TensorInfo]) -> bool:
-    """Have inference leave open the sizes that it got wrong in `found`. False if it has no more."""
-    constants = {name: value for each in walk(graph) for name, value in each.constants.items()}
-    wrong = {node.name for node in all_nodes(graph) if _is_misjudged(node, constants, found)}
+    """Make inference leave open the sizes that it got wrong in `found`. False if there were none."""
+    constants = constants_by_name(graph)
+    wrong = {node.name for node in all_nodes(graph) if _is_inferred_wrongly(node, constants, found)}
     nodes = [node for node in _standard_nodes(model) if node.name in wrong] if wrong else []
     for node in nodes:
         node.CopyFrom(_of_open_size(node))
@@ -70,11 +70,11 @@ def _standard_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     return (node for graph in graphs_in(model.graph) for node in graph.node if not node.domain)
 
 
-def _is_misjudged(node: Node, constants: Mapping[str, Array], found: Mapping[str, TensorInfo]) -> bool:
+def _is_inferred_wrongly(node: Node, constants: Mapping[str, Array], found: Mapping[str, TensorInfo]) -> bool:
     if node.domain:
         return False
     if node.op == "ConvTranspose":
-        # Inference adds the output padding to a size that automatic padding has already settled.
+        # Inference adds the output padding to a size that automatic padding has already fixed.
         is_automatic = node.attributes.get("auto_pad", "").startswith("SAME")
         if is_automatic and any(node.attributes.get("output_padding", ())):
             return True
@@ -82,7 +82,7 @@ def _is_misjudged(node: Node, constants: Mapping[str, Array], found: Mapping[str
         shapes = (found[name].shape for name in (node.inputs[0], *node.outputs) if name in found)
         return len({len(shape) for shape in shapes if shape}) > 1
     if node.op == "Range":
-        return _is_miscounted(*map(constants.get, node.inputs))
+        return _is_range_length_wrong(*map(constants.get, node.inputs))
     if node.op not in ("Resize", "Upsample") or node.inputs[0] not in found:
         return False
     # Inference multiplies in float64, where 10 times the float32 nearest to 0.7 is less than 7.
@@ -97,7 +97,7 @@ def _is_misjudged(node: Node, constants: Mapping[str, Array], found: Mapping[str
     return False
 
 
-def _is_miscounted(*bounds: Array | None) -> bool:
+def _is_range_length_wrong(*bounds: Array | None) -> bool:
     """Inference subtracts a Range's ends in float32, where 1.1 less 0.1 is not above 1."""
     numbers = [
         each.item() for each in bounds if each is not None and each.size == 1 and each.dtype == np.float32

@@ -1,4 +1,4 @@
-"""Arithmetic on shapes: the values of small tensors, in which the size of the batch may stand."""
+"""Symbolic evaluation of small tensors that hold shapes, and so may hold the size of the batch."""
 
 import math
 from collections.abc import Callable
@@ -18,38 +18,38 @@ from clinfer_server.passes.batch_axis.sizes import (
     plus,
     quotient,
 )
-from clinfer_server.passes.batch_axis.step import Step, rule
+from clinfer_server.passes.batch_axis.transfer.context import NodeContext, transfer
 
 _INTEGERS = (np.dtype(np.int32), np.dtype(np.int64))
 
 
-@rule("Shape", "Size")
-def _measure(step: Step) -> list[Fact]:
-    if (x := step[0]).per_request:
-        raise step.fault(0)
-    step.accounted.add(0)
-    if step.node.op == "Size":
+@transfer("Shape", "Size")
+def _shape(ctx: NodeContext) -> list[Fact]:
+    if (x := ctx[0]).per_request:
+        raise ctx.unproved(0)
+    ctx.accounted.add(0)
+    if ctx.node.op == "Size":
         return [of_values(x.size)]
-    return [of_values(x.shape[step.attribute("start") : step.attribute("end")])]
+    return [of_values(x.shape[ctx.attribute("start") : ctx.attribute("end")])]
 
 
-def evaluate(step: Step) -> list[Fact] | None:
-    """The outputs with their values, if the node is arithmetic on values that are all followed."""
-    op, facts = step.node.op, [step[index] for index in step.present]
-    if step.node.domain or not facts or any(fact.values is None or fact.dtype is None for fact in facts):
+def evaluate(ctx: NodeContext) -> list[Fact] | None:
+    """The outputs with their values, if the node is arithmetic on values that are all tracked."""
+    op, facts = ctx.node.op, [ctx[index] for index in ctx.present]
+    if ctx.node.domain or not facts or any(fact.values is None or fact.dtype is None for fact in facts):
         return None
     if op in _MOVES:
-        result = _MOVES[op](step, facts[0].array)
+        result = _MOVES[op](ctx, facts[0].array)
     elif op == "Cast" or op in _ON_INTEGERS:
         _check_small(np.broadcast_shapes(*(fact.array.shape for fact in facts)))
-        result = np.frompyfunc(_element(step), len(facts), 1)(*(fact.array for fact in facts))
+        result = np.frompyfunc(_element(ctx), len(facts), 1)(*(fact.array for fact in facts))
     else:
         return None
     return [of_values(each) for each in (result if isinstance(result, list) else [result])]
 
 
-def _element(step: Step) -> Callable[..., Size]:
-    op, dtype, to = step.node.op, step[step.present[-1]].dtype, step.attribute("to")
+def _element(ctx: NodeContext) -> Callable[..., Size]:
+    op, dtype, to = ctx.node.op, ctx[ctx.present[-1]].dtype, ctx.attribute("to")
 
     def element(*values: Size) -> Size:
         if op == "Cast":
@@ -146,7 +146,7 @@ _ON_FLOATS: dict[str, Callable[..., Size | None]] = {
     "Where": _where,
     **dict.fromkeys(("Abs", "Floor", "Ceil"), _whole),
 }
-"""Only what cannot round. They serve narrow integers too."""
+"""Only exact cases. They are used for narrow integers too."""
 
 
 def _check_small(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -155,58 +155,56 @@ def _check_small(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def _slice(step: Step, x: Array) -> Array:
-    starts, ends = step.integers(1, "starts"), step.integers(2, "ends")
-    axes, steps = step.integers(3, "axes") or range(len(starts)), step.integers(4, "steps")
+def _slice(ctx: NodeContext, x: Array) -> Array:
+    starts, ends = ctx.integers(1, "starts"), ctx.integers(2, "ends")
+    axes, steps = ctx.integers(3, "axes") or range(len(starts)), ctx.integers(4, "steps")
     key = [slice(None)] * x.ndim
     for axis, start, end, stride in zip(axes, starts, ends, steps or [1] * len(starts), strict=True):
         key[axis] = slice(max(start, -x.shape[axis]), end, stride)
     return x[tuple(key)]
 
 
-def _split(step: Step, x: Array) -> list[Array]:
-    lengths = step.integers(1, "split")
-    return np.split(x, np.cumsum(lengths[:-1], dtype=int) if lengths else len(step.node.outputs), step.axis())
+def _split(ctx: NodeContext, x: Array) -> list[Array]:
+    lengths = ctx.integers(1, "split")
+    return np.split(x, np.cumsum(lengths[:-1], dtype=int) if lengths else len(ctx.node.outputs), ctx.axis())
 
 
-def _fill(step: Step, _: Array) -> Array:
-    value = np.asarray(step.attribute("value", 0.0))
+def _fill(ctx: NodeContext, _: Array) -> Array:
+    value = np.asarray(ctx.attribute("value", 0.0))
     if value.dtype not in _INTEGERS:
         raise UnprovedError("fills a tensor with floats")
-    return np.full(_check_small(tuple(step.integers(0, "sizes"))), value.item(), object)
+    return np.full(_check_small(tuple(ctx.integers(0, "sizes"))), value.item(), object)
 
 
-def _expand(step: Step, x: Array) -> Array:
-    return np.broadcast_to(x, _check_small(np.broadcast_shapes(x.shape, tuple(step.integers(1, "sizes")))))
+def _expand(ctx: NodeContext, x: Array) -> Array:
+    return np.broadcast_to(x, _check_small(np.broadcast_shapes(x.shape, tuple(ctx.integers(1, "sizes")))))
 
 
-def _range(step: Step, _: Array) -> Array:
-    numbers = range(*(step.integers(index, "bounds")[0] for index in range(3)))
+def _range(ctx: NodeContext, _: Array) -> Array:
+    numbers = range(*(ctx.integers(index, "bounds")[0] for index in range(3)))
     _check_small((len(numbers),))
     return np.array(numbers, object)
 
 
-def _product(step: Step, x: Array) -> Array:
-    if x.ndim != 1 or step[0].dtype not in _INTEGERS or step.attribute("noop_with_empty_axes"):
+def _reduce_product(ctx: NodeContext, x: Array) -> Array:
+    if x.ndim != 1 or ctx[0].dtype not in _INTEGERS or ctx.attribute("noop_with_empty_axes"):
         raise UnprovedError("computes with the size of the batch")
     total = np.array(reduce(lambda a, b: a * b, x, 1), object)
-    return total[None] if step.attribute("keepdims", 1) else total
+    return total[None] if ctx.attribute("keepdims", 1) else total
 
 
-_MOVES: dict[str, Callable[[Step, Array], Array | list[Array]]] = {
-    "Identity": lambda step, x: x,
-    "Gather": lambda step, x: x.take(
-        np.reshape(step.integers(1, "indices"), step[1].array.shape), step.axis()
-    ),
-    "Concat": lambda step, x: np.concatenate([step[index].array for index in step.present], step.axis()),
-    "Reshape": lambda step, x: x.reshape(step.integers(1, "sizes")),
-    "Squeeze": lambda step, x: x.squeeze(tuple(step.integers(1, "axes")) or None),
-    "Unsqueeze": lambda step, x: np.expand_dims(x, step.integers(1, "axes")),
-    "Transpose": lambda step, x: x.transpose(step.attribute("perm")),
+_MOVES: dict[str, Callable[[NodeContext, Array], Array | list[Array]]] = {
+    "Identity": lambda ctx, x: x,
+    "Gather": lambda ctx, x: x.take(np.reshape(ctx.integers(1, "indices"), ctx[1].array.shape), ctx.axis()),
+    "Concat": lambda ctx, x: np.concatenate([ctx[index].array for index in ctx.present], ctx.axis()),
+    "Reshape": lambda ctx, x: x.reshape(ctx.integers(1, "sizes")),
+    "Squeeze": lambda ctx, x: x.squeeze(tuple(ctx.integers(1, "axes")) or None),
+    "Unsqueeze": lambda ctx, x: np.expand_dims(x, ctx.integers(1, "axes")),
+    "Transpose": lambda ctx, x: x.transpose(ctx.attribute("perm")),
     "Slice": _slice,
     "Split": _split,
     "Expand": _expand,
     "ConstantOfShape": _fill,
     "Range": _range,
-    "ReduceProd": _product,
+    "ReduceProd": _reduce_product,
 }

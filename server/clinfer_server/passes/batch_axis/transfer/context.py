@@ -1,7 +1,7 @@
-"""One node as a rule sees it, and the table of rules.
+"""The table of transfer functions, and one node as a transfer function sees it.
 
-A rule gives the facts of a node's outputs. It has to account for each input that is not shared, by `follow`,
-`take` or `values`; a node with any other such input is not proved.
+A transfer function gives the facts of a node's outputs. It must account for each input that is not shared,
+by `follow`, `take` or `values`; a node with any other such input is not proved.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -21,33 +21,29 @@ from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError, broadcas
 Labels: TypeAlias = Sequence[Hashable]
 """A label for each axis of a tensor, as in Einsum."""
 
-Rule: TypeAlias = Callable[["Step"], Sequence[Fact]]
-R = TypeVar("R", bound=Rule)
+TransferFunction: TypeAlias = Callable[["NodeContext"], Sequence[Fact]]
+R = TypeVar("R", bound=TransferFunction)
 
-RULES: dict[str, Rule] = {}
+TRANSFER_FUNCTIONS: dict[str, TransferFunction] = {}
 
 
-def rule(*ops: str) -> Callable[[R], R]:
-    """Each argument names operators, parted by spaces."""
+def transfer(*ops: str) -> Callable[[R], R]:
+    """Registers a transfer function. Each argument is a list of operators, separated by spaces."""
 
     def register(function: R) -> R:
-        RULES.update(dict.fromkeys(" ".join(ops).split(), function))
+        TRANSFER_FUNCTIONS.update(dict.fromkeys(" ".join(ops).split(), function))
         return function
 
     return register
 
 
-def full_name(node: Node) -> str:
-    return f"{node.domain}.{node.op}" if node.domain else node.op
-
-
 @dataclass
-class Step:
+class NodeContext:
     node: Node
     inputs: Sequence[Fact | None]
     opsets: Mapping[str, int]
     enter: Callable[[Graph, Sequence[Fact]], list[Fact]]
-    """From a subgraph's inputs to its outputs."""
+    """Interprets a subgraph: from the facts of its inputs to those of its outputs."""
     accounted: set[int] = field(default_factory=set)
 
     def __getitem__(self, index: int) -> Fact:
@@ -76,7 +72,7 @@ class Step:
     def take(self, index: int) -> Fact:
         """A batched or shared input."""
         if self[index].axis is None and not self[index].is_shared:
-            raise self.fault(index)
+            raise self.unproved(index)
         self.accounted.add(index)
         return self[index]
 
@@ -85,7 +81,7 @@ class Step:
         if (fact := self.get(index)) is None:
             return None if (given := self.attribute(attribute)) is None else np.ravel(given).tolist()
         if fact.values is None:
-            raise self.fault(index)
+            raise self.unproved(index)
         self.accounted.add(index)
         return fact.values
 
@@ -97,12 +93,13 @@ class Step:
         return known
 
     def accept_scales(self, *indices: int) -> None:
-        """These inputs may be one for each request. `scales.py` must know how to rewrite the node."""
+        """Let these inputs be per-request. `dynamic_scales.py` must know how to rewrite the node."""
         self.accounted.update(index for index in indices if (fact := self.get(index)) and fact.per_request)
 
-    def fault(self, index: int) -> UnprovedError:
+    def unproved(self, index: int) -> UnprovedError:
+        """The error for an input that this node cannot take."""
         fact, name = self[index], self.node.inputs[index]
-        if fact.measures_batch:
+        if fact.holds_batch_size:
             return UnprovedError(f"computes with the size of the batch, through {name!r}")
         if fact.per_request:
             return UnprovedError(f"cannot take a dynamic scale for each request in {name!r}")
@@ -117,7 +114,7 @@ class Step:
         sizes: Mapping[Hashable, Size] | None = None,
         broadcasts: bool = False,
     ) -> list[Fact]:
-        """For an operator that treats each place along a label that it keeps alike, and apart from the rest.
+        """For an operator that is independent, and the same, at each index of every label that it keeps.
 
         The size of a label that only outputs have is in `sizes`, or else is left to ONNX's inference.
         """
@@ -164,13 +161,13 @@ class Step:
         ]
 
     def like(self, op: str, indices: Sequence[int], **attributes: Any) -> Sequence[Fact]:
-        """By the rule of a standard operator, which takes just these inputs."""
+        """Apply a standard operator's transfer function to just these inputs."""
         indices = [index for index in indices if self.get(index)]
         names = tuple(self.node.inputs[index] for index in indices)
         node = Node(self.node.name, op, names, self.node.outputs, {**self.node.attributes, **attributes})
-        step = replace(self, node=node, inputs=[self[index] for index in indices], accounted=set())
-        outputs = RULES[op](step)
-        self.accounted.update(indices[place] for place in step.accounted)
+        ctx = replace(self, node=node, inputs=[self[index] for index in indices], accounted=set())
+        outputs = TRANSFER_FUNCTIONS[op](ctx)
+        self.accounted.update(indices[index] for index in ctx.accounted)
         return outputs
 
     @cached_property

@@ -1,6 +1,6 @@
-"""The types in ONNX Runtime's operator schemas.
+"""Reads the type signatures of ONNX Runtime's operators.
 
-This file is also a script, which `runtime_types` runs so that the library stays out of the server's process.
+This file is also a script, run in a subprocess so that the server never imports the library.
 """
 
 import json
@@ -15,26 +15,26 @@ from typing import Any, NamedTuple
 log = logging.getLogger(__name__)
 
 
-class Types(NamedTuple):
+class Signature(NamedTuple):
     """An operator's formal parameters: each has a type such as "tensor(float)", or a variable such as "T"."""
 
     inputs: Sequence[str]
     outputs: Sequence[str]
 
 
-def types_in(schema: Any) -> Types:
-    """Of a schema of ONNX's or of ONNX Runtime's, which spell one attribute differently."""
+def signature_of(schema: Any) -> Signature:
+    """Takes a schema of ONNX's or of ONNX Runtime's, which name the type attribute differently."""
     choices = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
 
     def type_of(parameter: Any) -> str:
         name: str = getattr(parameter, "type_str", None) or parameter.typeStr
         return str(choices[name][0]) if len(choices.get(name, ())) == 1 else name
 
-    return Types(list(map(type_of, schema.inputs)), list(map(type_of, schema.outputs)))
+    return Signature(list(map(type_of, schema.inputs)), list(map(type_of, schema.outputs)))
 
 
 @cache
-def runtime_types() -> Mapping[tuple[str, str], Types]:
+def onnxruntime_signatures() -> Mapping[tuple[str, str], Signature]:
     """By domain and operator."""
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     try:
@@ -44,7 +44,7 @@ def runtime_types() -> Mapping[tuple[str, str], Types]:
     except (OSError, subprocess.CalledProcessError) as error:
         log.warning("cannot read ONNX Runtime's schemas, so fewer nodes may run on OpenCL: %s", error)
         return {}
-    return {(domain, op): Types(*types) for domain, op, types in json.loads(listing)}
+    return {(domain, op): Signature(*types) for domain, op, types in json.loads(listing)}
 
 
 if __name__ == "__main__":
@@ -53,4 +53,4 @@ if __name__ == "__main__":
     schemas = onnxruntime.capi.onnxruntime_pybind11_state.get_all_operator_schema()
     # The oldest version comes last, and wins: it is the one for opsets in which ONNX lacks the operator.
     schemas.sort(key=lambda schema: -schema.since_version)
-    json.dump([(schema.domain, schema.name, types_in(schema)) for schema in schemas], sys.stdout)
+    json.dump([(schema.domain, schema.name, signature_of(schema)) for schema in schemas], sys.stdout)

@@ -1,4 +1,4 @@
-"""Types and shapes of a graph's tensors, by ONNX's inference rules."""
+"""Runs ONNX's type and shape inference on a graph."""
 
 import copy
 import itertools
@@ -12,18 +12,18 @@ from onnx import shape_inference
 
 from clinfer.errors import InvalidModelError
 from clinfer.tensor_info import TensorInfo
-from clinfer_server.graph.carried import CarriedShapes
-from clinfer_server.graph.corrections import hide_narrow_casts, open_wrong_sizes, use_better_rules
 from clinfer_server.graph.from_onnx import element_type, tensor_info
 from clinfer_server.graph.graph import Graph, Node
+from clinfer_server.graph.inference.corrections import hide_narrow_casts, open_wrong_sizes, use_better_rules
+from clinfer_server.graph.inference.loop_carried import LoopCarriedShapes
+from clinfer_server.graph.inference.surrogates import UNKNOWN, surrogates
 from clinfer_server.graph.onnx_proto import graphs_in, has_inference, to_model, to_type
-from clinfer_server.graph.stand_ins import UNKNOWN, stand_ins
 from clinfer_server.graph.structure import walk, with_subgraphs
 
-_LONGEST_TRACED_VECTOR = 100_000
-_STAND_IN_OPSET = 14
+_LONGEST_PROPAGATED_VECTOR = 100_000
+_SURROGATE_OPSET = 14
 _MOST_ROUNDS = 12
-"""Of inference with assumptions about Loops. One Loop takes two or three, and each in a chain one more."""
+"""Bounds the search for loop-carried shapes. A Loop takes two or three, and each later Loop one more."""
 
 
 def infer_tensors(graph: Graph, assuming: Mapping[str, TensorInfo] | None = None) -> Graph:
@@ -34,38 +34,38 @@ def infer_tensors(graph: Graph, assuming: Mapping[str, TensorInfo] | None = None
     """
     copies = (f"{__name__}.copy{number}" for number in itertools.count())
     bare = replace(
-        _undeclared(graph, copies, inputs=graph.inputs), opsets={"": _STAND_IN_OPSET, **graph.opsets}
+        _undeclared(graph, copies, inputs=graph.inputs), opsets={"": _SURROGATE_OPSET, **graph.opsets}
     )
     model = to_model(bare, weights=False)
     model.graph.input.add(name=UNKNOWN.name, type=to_type(UNKNOWN))
     use_better_rules(model, bare.opsets[""])
     hide_narrow_casts(model)
-    names, carried = size_names(graph), CarriedShapes(graph)
+    names, carried = size_names(graph), LoopCarriedShapes(graph)
 
     def infer(assumptions: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
         given = {**(assuming or {}), **assumptions}
-        found = _infer_with_values(_told(model, given), names)
+        found = _infer_with_values(_declaring(model, given), names)
         while open_wrong_sizes(model, graph, found):
-            found = _infer_with_values(_told(model, given), names)
+            found = _infer_with_values(_declaring(model, given), names)
         return found
 
     found = infer({})
     if untyped := _declared_only(graph, found):
         with suppress(InvalidModelError):
             found, assuming = infer(untyped), {**untyped, **(assuming or {})}
-    unassuming = found
+    without_loop_shapes = found
     for _ in range(_MOST_ROUNDS):
         if not carried.revise(found):
             break
         found = infer(carried.assumptions)
     else:
-        found = unassuming
+        found = without_loop_shapes
     found |= {name: graph.tensors[name] for name in graph.inputs if name in graph.tensors}
-    return _described(graph, found)
+    return _annotated(graph, found)
 
 
 def _declared_only(graph: Graph, found: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
-    """The results whose rule gave no type, as some do without a rank, but that have a declared one."""
+    """The declared types of the results that inference left untyped, as some rules do without a rank."""
     return {
         name: replace(each.tensors[name], shape=None)
         for each in walk(graph)
@@ -96,13 +96,13 @@ def _undeclared(graph: Graph, copies: Iterator[str], inputs: Collection[str] = (
             change = _undeclared_body if node.op == "Loop" else _undeclared
             nodes.append(with_subgraphs(node, partial(change, copies=copies)))
         else:
-            nodes += stand_ins(node, graph)
+            nodes += surrogates(node, graph)
     # Inference gives no type to an output that is a constant, an input or captured.
     outputs = list(graph.outputs)
-    for place, name in enumerate(graph.outputs):
+    for index, name in enumerate(graph.outputs):
         if name not in graph.producers:
-            outputs[place] = next(copies)
-            nodes.append(Node("", "Identity", (name,), (outputs[place],)))
+            outputs[index] = next(copies)
+            nodes.append(Node("", "Identity", (name,), (outputs[index],)))
     return replace(graph, nodes=tuple(nodes), outputs=tuple(outputs), tensors=tensors)
 
 
@@ -111,7 +111,7 @@ def _undeclared_body(body: Graph, copies: Iterator[str]) -> Graph:
     return _undeclared(body, copies, inputs=body.inputs[:2])
 
 
-def _told(model: onnx.ModelProto, given: Mapping[str, TensorInfo]) -> onnx.ModelProto:
+def _declaring(model: onnx.ModelProto, given: Mapping[str, TensorInfo]) -> onnx.ModelProto:
     """A copy of the model that declares the `given` tensors."""
     if not given:
         return model
@@ -127,17 +127,17 @@ def _told(model: onnx.ModelProto, given: Mapping[str, TensorInfo]) -> onnx.Model
 
 
 def _infer_with_values(model: onnx.ModelProto, named_sizes: set[str]) -> dict[str, TensorInfo]:
-    """Following values through Shape, Gather and Concat finds more, but costs memory for each element."""
-    found = _infer(model, named_sizes, trace_values=False)
+    """Data propagation, as through Shape and Gather, finds more shapes but costs memory for each element."""
+    found = _infer(model, named_sizes, propagate_data=False)
     vectors = (info.shape[0] for info in found.values() if info.shape and len(info.shape) == 1)
-    if all(size <= _LONGEST_TRACED_VECTOR for size in vectors if isinstance(size, int)):
-        return _infer(model, named_sizes, trace_values=True)
+    if all(size <= _LONGEST_PROPAGATED_VECTOR for size in vectors if isinstance(size, int)):
+        return _infer(model, named_sizes, propagate_data=True)
     return found
 
 
-def _infer(model: onnx.ModelProto, named_sizes: set[str], *, trace_values: bool) -> dict[str, TensorInfo]:
+def _infer(model: onnx.ModelProto, named_sizes: set[str], *, propagate_data: bool) -> dict[str, TensorInfo]:
     try:
-        inferred = shape_inference.infer_shapes(model, data_prop=trace_values)
+        inferred = shape_inference.infer_shapes(model, data_prop=propagate_data)
     except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         raise InvalidModelError(f"the model is inconsistent: {error}") from None
     found: dict[str, TensorInfo] = {}
@@ -156,7 +156,7 @@ def _infer(model: onnx.ModelProto, named_sizes: set[str], *, trace_values: bool)
     return found
 
 
-def _described(graph: Graph, found: dict[str, TensorInfo]) -> Graph:
+def _annotated(graph: Graph, found: dict[str, TensorInfo]) -> Graph:
     tensors = {}
     for name in (*graph.inputs, *graph.constants, *graph.producers, *graph.captures):
         declared = graph.tensors.get(name)
@@ -173,15 +173,16 @@ def _described(graph: Graph, found: dict[str, TensorInfo]) -> Graph:
         )
     nodes = (
         with_subgraphs(
-            node, partial(_described, found=found) if has_inference(node, graph.opsets) else _apart
+            node,
+            partial(_annotated, found=found) if has_inference(node, graph.opsets) else _inferred_separately,
         )
         for node in graph.nodes
     )
     return replace(graph, nodes=tuple(nodes), tensors=tensors)
 
 
-def _apart(graph: Graph) -> Graph:
-    """A subgraph of an operator such as BeamSearch, which reads from its declared ends how to call it."""
+def _inferred_separately(graph: Graph) -> Graph:
+    """For a subgraph of an operator such as BeamSearch, which needs the declared output shapes kept."""
     inferred = infer_tensors(graph)
-    ends = {name: graph.tensors[name] for name in graph.outputs if name in graph.tensors}
-    return replace(inferred, tensors={**inferred.tensors, **ends})
+    outputs = {name: graph.tensors[name] for name in graph.outputs if name in graph.tensors}
+    return replace(inferred, tensors={**inferred.tensors, **outputs})
