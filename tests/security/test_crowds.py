@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import clinfer
+from clinfer.remote.segregated_call import SegregatedStream
 from clinfer.remote.stream_lane import StreamLane
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
@@ -109,7 +110,7 @@ def test_a_caller_with_every_stream_is_refused_and_others_are_not(server):
     before = threads(server)
     with own_channel(server) as channel, ExitStack() as crowd:
         for _ in range(MAX_CALLS):
-            crowd.enter_context(closing(StreamLane(channel, ()))).exchange([REQUEST])
+            crowd.enter_context(closing(StreamLane(SegregatedStream, channel, ()))).exchange([REQUEST])
         with pytest.raises(grpc.RpcError, match=r"(?s)RESOURCE_EXHAUSTED.*limit of 1024 calls"):
             RuntimeStub(channel).GetServerInfo(pb.GetServerInfoRequest())
         assert_serves_others(server)

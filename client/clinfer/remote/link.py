@@ -23,6 +23,7 @@ from clinfer.errors import (
 from clinfer.remote.pool import Lane, LanePool
 from clinfer.remote.socket_lane import SocketLane
 from clinfer.remote.stream_lane import StreamLane
+from clinfer.remote.streams import stream_type
 from clinfer.remote.tls import tls_from_environment
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
@@ -163,7 +164,7 @@ class Link:
         self._inherited, self.pool.idle = self.pool.idle, []  # gRPC's objects must not be touched here
 
     def _call_by(self, deadline: float, method: Any, request: object, wait: bool = False) -> Any:
-        timeout = CONNECT_SECONDS if deadline == math.inf else deadline - monotonic()
+        timeout = _timeout(deadline)
         with self.calling():
             # A blocking call would outlast its deadline if an earlier send is stuck in the network.
             answer = method.future(request, timeout=timeout, metadata=self.metadata, wait_for_ready=wait)
@@ -183,8 +184,11 @@ class Link:
                 pass
         else:
             self.server_info(deadline)  # a clearer failure than a stream's, if there is no server
+        kind = stream_type(
+            self._channel, self.metadata, _timeout(deadline), lambda: self.server_info(deadline)
+        )
         with self.calling():
-            lane = StreamLane(self._channel, self.metadata, self.pool.lost_streams.add)
+            lane = StreamLane(kind, self._channel, self.metadata, self.pool.lost_streams.add)
         with self._lanes_lock:
             self._lanes.add(lane)
         return lane
@@ -202,6 +206,10 @@ class Link:
         with self._lanes_lock:
             self._lanes.add(lane)
         return lane
+
+
+def _timeout(deadline: float) -> float:
+    return CONNECT_SECONDS if deadline == math.inf else deadline - monotonic()
 
 
 def _abandon_links() -> None:
