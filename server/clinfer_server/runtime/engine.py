@@ -21,6 +21,7 @@ from clinfer.errors import (
     NotFoundError,
     ResourceExhaustedError,
     UnavailableError,
+    UnsupportedError,
 )
 from clinfer.profile import Profile
 from clinfer.tensor_info import Array, TensorInfo
@@ -379,16 +380,18 @@ def _check_backends(names: Sequence[str]) -> None:
 def _open_device(settings: Settings) -> "OpenCLBackend | None":
     if "opencl" not in settings.backends:
         return None
-    from clinfer_server.backends.opencl import OpenCLBackend  # Loading the drivers is slow.
-
     try:
+        try:
+            from clinfer_server.backends.opencl import OpenCLBackend  # Loading the drivers is slow.
+        except (AttributeError, ImportError, OSError) as error:
+            raise UnsupportedError(f"the OpenCL binding (pyopencl) is broken: {error}") from error
         return OpenCLBackend(
             settings.device,
             settings.cache_folder,
             portable=settings.portable,
             max_bytes=settings.max_device_bytes,
         )
-    except NotFoundError as error:
+    except (NotFoundError, UnsupportedError) as error:
         others = [name for name in settings.backends if name != "opencl"]
         if settings.device is not None or not others:
             raise
