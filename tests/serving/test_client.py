@@ -57,6 +57,9 @@ def test_validation_blames_shapes_and_never_made_up_values(client):
         client.validate_network(fixed, shapes=[{"x": (2, 5)}])
     given = parse("g (float[A,B] x, int64[1] size) => (float[C] y) { y = Reshape(x, size) }")
     assert client.validate_network(given, shapes=[{"x": (2, 5)}]).placement
+    parts = ", ".join(f"part{i}" for i in range(1, 100))
+    long = parse(f"g (float[A,B] x, int64[100] sizes) => (float[C,B] y) {{ y, {parts} = Split(x, sizes) }}")
+    assert client.validate_network(long, shapes=[{"x": (200, 5)}]).placement
 
 
 def test_listed_shapes_reach_inputs_that_share_their_names(client):

@@ -9,11 +9,11 @@ from clinfer.descriptions import Shape
 from clinfer.shapes import guess_shape
 from clinfer.tensor_info import Array
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.onnx_proto import SHAPE_DATA_SIZE
 
 _LIKELY_SIZES = (128, 224, 512, 48, 32, 1)
 _LARGEST_GUESS = 1 << 24
 """In elements."""
-_LONGEST_STEERING_VECTOR = 64
 
 
 def guess_shapes(graph: Graph) -> Iterator[dict[str, Shape]]:
@@ -38,7 +38,7 @@ def sample_inputs(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, Array]
 
 def may_steer(array: Array) -> bool:
     """Whether its values could decide a shape: sizes, pads, scales and conditions are short vectors."""
-    return array.ndim <= 1 and array.size <= _LONGEST_STEERING_VECTOR
+    return array.ndim <= 1 and array.size <= SHAPE_DATA_SIZE
 
 
 def sample_value(graph: Graph, name: str) -> object:
