@@ -11,12 +11,11 @@ import onnx
 from clinfer.errors import CancelledError, InvalidArgumentError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.host import HostBackend, HostExecutable, Run, alone
+from clinfer_server.backends.loop_workarounds import with_loop_workarounds
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
 from clinfer_server.backends.worker.handle import Library
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model
-from clinfer_server.passes.empty_loops import spell_empty_loops
-from clinfer_server.passes.loops import explicit_loops
 
 _stopped = threading.Event()
 """A worker has one run at a time."""
@@ -24,7 +23,7 @@ _stopped = threading.Event()
 
 @cache
 def _evaluator_type() -> Any:
-    from clinfer_server.passes.evaluator import Evaluator  # slow to import, and seldom needed
+    from clinfer_server.graph.evaluator import Evaluator  # slow to import, and seldom needed
 
     class Stoppable(Evaluator):
         """Subgraphs get an evaluator of the same class, so each turn of a Loop can be its last."""
@@ -90,7 +89,7 @@ def _first_line(error: BaseException) -> str:
 class _Evaluation:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._evaluator = _evaluator_type()(to_model(explicit_loops(spell_empty_loops(graph))))
+        self._evaluator = _evaluator_type()(to_model(with_loop_workarounds(graph)))
         self._types = [graph.tensors[name].dtype if name in graph.tensors else None for name in graph.outputs]
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
