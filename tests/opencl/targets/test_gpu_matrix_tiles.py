@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import clinfer
-from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile, Sums
+from clinfer_server.backends.opencl.targets.gpu.inner_tile import Accumulators, InnerTile
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
 from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling
 from tests.opencl.harness import assert_close, noise, prepare, run, with_target
@@ -19,7 +19,7 @@ class DotTiling(Tiling):
     @classmethod
     def candidates(cls, element_bytes):
         if element_bytes == 2:
-            yield cls(32, 16, 16, 8, splits=1, slices=1, stages=2)
+            yield cls(32, 16, 16, 8, splits=1, k_blocks=1, stages=2)
 
     def label(self, element_bytes):
         return "dot"
@@ -39,8 +39,8 @@ class DotTile(InnerTile):
             a, b = (f"vload_half4({part}, (local const half*)({pointer}))" for pointer in (left, right))
             self.writer.line(f"{name} += dot({a}, {b});")
 
-    def sums(self):
-        return (Sums("lane", str(column), [name]) for column, name in enumerate(self.names))
+    def accumulators(self):
+        return (Accumulators("lane", str(column), [name]) for column, name in enumerate(self.names))
 
 
 class DotTarget(GpuTarget):

@@ -1,4 +1,4 @@
-"""Lowering a convolution for a GPU: as a window if its groups are narrow, and else as an implicit matmul."""
+"""Lowering a convolution for a GPU: a window reduction if its groups are small, or else an implicit GEMM."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,43 +22,45 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
 from clinfer_server.backends.opencl.compiler.lowering.window_reduction import over_window
 from clinfer_server.backends.opencl.compiler.target import Target
 
-_WIDE_TAPS = 5
-_NARROW_GROUP = 8
+_MIN_STEM_TAPS = 5
+_MAX_SMALL_GROUP = 8
 
 
 def lower_convolution(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
-    if is_depthwise(w, group) or _is_narrow(x, w, window, group):
+    if is_depthwise(w, group) or _has_small_groups(x, w, window, group):
         return over_window("sum", x, window, x.dtype, target, w)
     real_taps = window[-1].taps
-    if target.half_precision and isinstance(w, Constant) and _is_wide_over_colours(x, w, window[-1]):
+    if target.half_precision and isinstance(w, Constant) and _is_stem(x, w, window[-1]):
         (x, window), w = _in_pixel_pairs(x, window), _for_pixel_pairs(w)
-    # The depth runs as the input lies in memory: a network's own input is usually channels first.
+    # K follows the input's order in memory: a network's own input is usually channels first.
     return implicit_matmul(x, w, window, group, target, channels_inner=runs_along(x, 1), real_taps=real_taps)
 
 
-def _is_narrow(x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> bool:
+def _has_small_groups(x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> bool:
     """A few filters to a group would leave a matmul's tiles mostly empty."""
     filters, channels = int(w.shape[0]) // group, w.shape[1]
     if not isinstance(channels, int) or x.size == 0:
         return False
-    return group > 1 and max(filters, channels) * window[-1].stride <= _NARROW_GROUP
+    return group > 1 and max(filters, channels) * window[-1].stride <= _MAX_SMALL_GROUP
 
 
-def _is_wide_over_colours(x: Tensor, w: Tensor, slide: Slide) -> bool:
-    is_wide = slide.stride == 2 and slide.dilation == 1 and slide.taps >= _WIDE_TAPS
-    return is_wide and x.shape[1] == w.shape[1] and w.shape[1] in (3, 4) and x.dtype == ex.FLOAT32
+def _is_stem(x: Tensor, w: Tensor, slide: Slide) -> bool:
+    """A large filter with stride 2 over an image's 3 or 4 channels, as in ResNet's first layer."""
+    is_large = slide.stride == 2 and slide.dilation == 1 and slide.taps >= _MIN_STEM_TAPS
+    return is_large and x.shape[1] == w.shape[1] and w.shape[1] in (3, 4) and x.dtype == ex.FLOAT32
 
 
 def _in_pixel_pairs(x: Tensor, window: Sequence[Slide]) -> Prepared:
-    """Four channels and an even number of taps, so that a GPU fetches two float16 pixels as one chunk."""
+    """Pad to four channels and an even number of taps, so that two float16 pixels are one chunk."""
     *others, last = window
     taps = last.taps + last.taps % 2
     last = replace(last, taps=taps, after=2 * (last.outputs - 1) + taps - last.before - last.size)
-    colours = view((x.shape[0], 4, *x.shape[2:]), lambda i: ex.guarded(ex.within(i[1], x.shape[1]), x[i]))
-    return with_padding(colours, [*others, last], channels_last(x.rank))
+    padded = view((x.shape[0], 4, *x.shape[2:]), lambda i: ex.guarded(ex.within(i[1], x.shape[1]), x[i]))
+    return with_padding(padded, [*others, last], channels_last(x.rank))
 
 
 def _for_pixel_pairs(w: Constant) -> Constant:
+    """The filters, padded with zeros to match."""
     filters, channels, *others, taps = map(int, w.shape)
     shape = (filters, 4, *others, taps + taps % 2)
     zeros = [(0, 0), (0, 4 - channels), *[(0, 0)] * len(others), (0, taps % 2)]

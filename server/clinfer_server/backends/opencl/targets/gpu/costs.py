@@ -1,4 +1,4 @@
-"""What things cost on a GPU. OpenCL reports none of this, so each row in `targets.choice` names its own."""
+"""What things cost on a GPU. OpenCL reports none of this, so each row in `targets.choice` gives its own."""
 
 from dataclasses import dataclass
 
@@ -10,12 +10,12 @@ class GpuCosts:
     float32: Rates
     float16: Rates
     multiplications: float
-    """For each cycle of a compute unit, without matrix instructions."""
+    """Multiply-adds per cycle of a compute unit, without matrix instructions."""
     fetched_bytes: float
-    """Into local memory, for each cycle of a compute unit."""
+    """Bytes per cycle that a compute unit can copy from global to local memory."""
     fetch_cycles: float
-    """From asking for a tile until it has landed."""
-    # What the groups that are resident on one compute unit share:
+    """The latency of such a copy."""
+    # What limits occupancy. The work-groups that are resident on one compute unit share these:
     registers: int
     local_memory: int
     items: int

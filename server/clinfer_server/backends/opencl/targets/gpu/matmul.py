@@ -1,4 +1,4 @@
-"""The matmul on a GPU: the best tiling among those of a target's inner tiles, and its kernel."""
+"""Choosing a GPU's matmul kernel: the tiling that the cost model ranks first, or a tuned one."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,47 +12,55 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.targets.gpu.inner_tile import PortableTile
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import TiledMatmul
-from clinfer_server.backends.opencl.targets.gpu.tilings import Limits, Problem, SearchSpace, Tiling, ranked
+from clinfer_server.backends.opencl.targets.gpu.tilings import (
+    MatmulProblem,
+    SearchSpace,
+    Tiling,
+    TilingLimits,
+    ranked,
+)
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 
-Kernels: TypeAlias = Mapping[type[Tiling], Callable[[GpuWriter, Any, DType], TiledMatmul]]
+MatmulKernels: TypeAlias = Mapping[type[Tiling], Callable[[GpuWriter, Any, DType], TiledMatmul]]
 """For each kind of tiling, the kernel that runs it."""
 
-_PORTABLE: Kernels = {Tiling: partial(MultistageMatmul, inner_tile=PortableTile)}
+_PORTABLE: MatmulKernels = {Tiling: partial(MultistageMatmul, inner_tile=PortableTile)}
 
 
 def write_matmul(
-    writer: GpuWriter, variant: int, kernels: Kernels, staged_type: DType, limits: Limits
+    writer: GpuWriter, variant: int, kernels: MatmulKernels, staged_type: DType, limits: TilingLimits
 ) -> Grid:
     """`kernels` use matrix instructions on `staged_type`. The portable kernel takes what they cannot."""
-    matrix = MatmulKernel(writer)
-    tilings = _tilings(matrix, kernels, staged_type, limits) if matrix.matmul.dtype == ex.FLOAT32 else []
+    kernel = MatmulKernel(writer)
+    tilings = _tilings(kernel, kernels, staged_type, limits) if kernel.matmul.dtype == ex.FLOAT32 else []
     if not tilings:
-        kernels, staged_type = _PORTABLE, matrix.matmul.dtype
-        tilings = _tilings(matrix, kernels, staged_type, limits)
+        kernels, staged_type = _PORTABLE, kernel.matmul.dtype
+        tilings = _tilings(kernel, kernels, staged_type, limits)
     tiling = tilings[variant % len(tilings)]
     grid = kernels[type(tiling)](writer, tiling, staged_type).write()
     return grid._replace(
-        method=f"{matrix.matmul.method}, {tiling.label(staged_type.itemsize)}, {tiling}",
+        method=f"{kernel.matmul.method}, {tiling.label(staged_type.itemsize)}, {tiling}",
         variants=len(tilings),
         registers=tiling.registers(staged_type.itemsize),
     )
 
 
-def _tilings(matrix: MatmulKernel, kernels: Kernels, staged_type: DType, limits: Limits) -> list[Tiling]:
+def _tilings(
+    kernel: MatmulKernel, kernels: MatmulKernels, staged_type: DType, limits: TilingLimits
+) -> list[Tiling]:
     """The best first. One stage holds all of K, so it will not do if K is open."""
-    batches, rows, columns, k = map(ix.evaluate, (matrix.batches, matrix.rows, matrix.columns, matrix.depth))
-    problem = Problem(batches, rows, columns, k, staged_type.itemsize, _epilogue(matrix))
+    batches, rows, columns, k = map(ix.evaluate, (kernel.batches, kernel.rows, kernel.columns, kernel.depth))
+    problem = MatmulProblem(batches, rows, columns, k, staged_type.itemsize, _epilogue_cost(kernel))
     tilings = ranked(SearchSpace(tuple(kernels), limits), problem)
-    return [tiling for tiling in tilings if tiling.stages > 1 or isinstance(matrix.depth, int)]
+    return [tiling for tiling in tilings if tiling.stages > 1 or isinstance(kernel.depth, int)]
 
 
-def _epilogue(matrix: MatmulKernel) -> int:
-    """Operations for each result, with a function or a full-sized operand counted as eight."""
-    parts = list(ex.walk(*(store.value for store in matrix.writer.spec.stores)))
+def _epilogue_cost(kernel: MatmulKernel) -> int:
+    """Operations per result. A division, a transcendental function or a full-sized operand adds eight."""
+    parts = list(ex.walk(*(store.value for store in kernel.writer.spec.stores)))
     slow = sum(
         part.op in ("div", "erf", "exp", "tanh")
-        or (part.op == "load" and part.args[0].size == matrix.matmul.size)
+        or (part.op == "load" and part.args[0].size == kernel.matmul.size)
         for part in parts
     )
     return sum(part.op != "literal" for part in parts) + 8 * slow

@@ -1,4 +1,4 @@
-"""A recurrent layer on a GPU: a work-group for each row, with a step's tensors in local memory."""
+"""A persistent RNN on a GPU: a work-group loops over each sequence, with its state in local memory."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,18 +13,18 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Store
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter, group_size
 
-MOST_LOOPED_WEIGHTS = 1 << 17
-"""Up to here, one work-group reads a step's weights sooner than the step could be launched."""
+MAX_LOOPED_WEIGHTS = 1 << 17
+"""Up to this many, one work-group reads a time step's weights in less time than a launch takes."""
 
 
 def write_gpu_recurrence(writer: GpuWriter, variant: int) -> Grid:
     layer = writer.spec.sketch.anchor
     assert isinstance(layer, Recurrence)
-    return write_recurrence(writer, layer, _Group(writer, layer))
+    return write_recurrence(writer, layer, _WorkGroup(writer, layer))
 
 
-class _Group:
-    """A GPU's work-items, which take a row's elements in turn."""
+class _WorkGroup:
+    """Runs each stage of a time step as a loop that the work-items share, and then a barrier."""
 
     def __init__(self, writer: KernelWriter, layer: Recurrence) -> None:
         widest = max(int(stage.size) for stage in layer.stages)
@@ -35,16 +35,16 @@ class _Group:
         self._writer.share(tensor)
 
     def store(self, loop: Variable, stores: Sequence[Store]) -> None:
-        with self._together(loop):
+        with self._strided_loop(loop):
             for store in stores:
                 self._writer.store(store, ex.Substituter({}))
 
     def reduce(self, stage: Reduce) -> None:
-        with self._together(stage.axes[1]):
+        with self._strided_loop(stage.axes[1]):
             write_totals(self._writer, stage, [ex.Substituter({})], unroll=16)
 
     @contextmanager
-    def _together(self, loop: Variable) -> Iterator[None]:
+    def _strided_loop(self, loop: Variable) -> Iterator[None]:
         with self._writer.loop(loop, "item", step=self.size, unroll=1):
             yield
         self._writer.line("barrier(CLK_LOCAL_MEM_FENCE);")

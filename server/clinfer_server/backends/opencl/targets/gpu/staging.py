@@ -1,4 +1,4 @@
-"""Bringing tiles of an operand into local memory, 16 bytes at a time."""
+"""Staging: copying tiles of an operand from global to swizzled local memory, in chunks of 16 bytes."""
 
 import itertools
 import math
@@ -14,15 +14,16 @@ from clinfer_server.backends.opencl.compiler.ir.index import Size
 
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 CHUNK_BYTES = 16
-SLICE_CHUNKS = 4
-"""Inner tiles multiply 64 bytes of each line at a time."""
+K_BLOCK_CHUNKS = 4
+"""A K block: inner tiles multiply 64 bytes of each line at a time."""
 SLAB_CHUNKS = 8
 
 
-class Tile(NamedTuple):
-    """`lines` of `chunks` in local memory, as slabs 128 bytes wide.
+class LocalTile(NamedTuple):
+    """An operand's tile in local memory. A line is a row of the left operand, or a column of the right.
 
-    A line's chunks are swizzled, so that one chunk of eight lines in a row covers every bank.
+    It is stored as slabs 128 bytes wide. An XOR swizzle puts the same chunk of eight consecutive lines in
+    different banks.
     """
 
     lines: int
@@ -33,7 +34,7 @@ class Tile(NamedTuple):
         return self.lines * self.chunks
 
     def at(self, line: str, chunk: str, down: int = 0, along: int = 0) -> str:
-        """Where a chunk lies. The literal steps are kept apart, to become an instruction's offset."""
+        """The offset of chunk `chunk + along` of line `line + down`. The constants become an immediate."""
         width = min(self.chunks, SLAB_CHUNKS)
         line, chunk = f"({line} + {down % 8})", f"({chunk} + {along % width})"
         swizzled = f"({chunk} % {width} ^ {line} / {8 // width} % {width})"
@@ -42,20 +43,22 @@ class Tile(NamedTuple):
 
 
 class Fetch(NamedTuple):
-    """`element(line, first, lane)` is the operand at position `first + lane` of a line of the tile."""
+    """One tile to copy. `element(line, first, lane)` is the operand at position `first + lane` of a line."""
 
     pointer: str
-    tile: Tile
+    tile: LocalTile
     element: Callable[[Size, Size, Size], Expr]
 
 
 class Staging:
+    """Copies through registers. A target that has asynchronous copies overrides it."""
+
     def __init__(self, writer: KernelWriter, group_size: int, dtype: DType) -> None:
         self._writer, self._group_size, self.dtype = writer, group_size, dtype
         self.chunk_length = CHUNK_BYTES // dtype.itemsize
 
-    def shares(self, tile: Tile) -> Iterator[tuple[Size, Size, str, Expr]]:
-        """This work-item's chunks of the tile: line, chunk, place, and whether it has such a chunk."""
+    def own_chunks(self, tile: LocalTile) -> Iterator[tuple[Size, Size, str, Expr]]:
+        """The chunks that this work-item copies: line, chunk, offset, and whether the chunk exists."""
         writer, items = self._writer, self._group_size
         across = min(tile.chunks, max(SLAB_CHUNKS, items // math.gcd(items, tile.lines)))
         line, chunk = f"item / {across}", f"item % {across}"
@@ -68,33 +71,34 @@ class Staging:
 
     @contextmanager
     def fetching(self, *fetches: Fetch) -> Iterator[None]:
-        """Loads start before the block and land after it, so that its arithmetic hides them."""
+        """Load before the block and store after it, so that its arithmetic hides the latency."""
         writer = self._writer
-        landings = []
+        stores = []
         for fetch in fetches:
-            for line, chunk, place, exists in self.shares(fetch.tile):
+            for line, chunk, place, exists in self.own_chunks(fetch.tile):
                 with writer.lanes(self.chunk_length) as lane:
                     value = ex.guarded(exists, fetch.element(line, chunk * self.chunk_length, lane))
-                    landings.append((exists, self._start(value, f"{fetch.pointer} + {place}")))
+                    stores.append((exists, self._start(value, f"{fetch.pointer} + {place}")))
         yield
-        for exists, statement in landings:
+        for exists, statement in stores:
             with writer.when(exists):
                 writer.line(statement)
         self._commit()
 
     def _commit(self) -> None:
-        """End a set of fetches, which `wait` counts."""
+        """Close a group of copies, which `wait` counts."""
 
     def wait(self, pending: int) -> None:
-        """Until this work-item's own fetches have landed, but for the newest `pending` of them."""
+        """Wait for this work-item's copies, all but the newest `pending` groups of them."""
 
     def drain(self) -> None:
-        """Until no fetch of the group is in flight, so that its stages can be reused."""
+        """Wait for all the work-group's copies, so that the stages' memory can be reused."""
 
-    def _start(self, value: Expr, slot: str) -> str:
-        """Start to load a chunk, and give the statement that puts it in its slot."""
+    def _start(self, value: Expr, destination: str) -> str:
+        """Start to load a chunk, and return the statement that stores it."""
         writer = self._writer
-        held = writer.vector(value)
+        loaded = writer.vector(value)
         if self.dtype == ex.FLOAT16:
-            return f"vstore_half8({held}, 0, (half*)&{(raw := writer.let('uint4', '0'))}); *({slot}) = {raw};"
-        return f"*({slot}) = as_uint4({held});"
+            raw = writer.let("uint4", "0")
+            return f"vstore_half8({loaded}, 0, (half*)&{raw}); *({destination}) = {raw};"
+        return f"*({destination}) = as_uint4({loaded});"

@@ -34,11 +34,11 @@ from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.gpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile
-from clinfer_server.backends.opencl.targets.gpu.matmul import Kernels, write_matmul
+from clinfer_server.backends.opencl.targets.gpu.matmul import MatmulKernels, write_matmul
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
-from clinfer_server.backends.opencl.targets.gpu.recurrence import MOST_LOOPED_WEIGHTS, write_gpu_recurrence
-from clinfer_server.backends.opencl.targets.gpu.row_reduction import write_gpu_rows
-from clinfer_server.backends.opencl.targets.gpu.tilings import Limits, Tiling
+from clinfer_server.backends.opencl.targets.gpu.recurrence import MAX_LOOPED_WEIGHTS, write_gpu_recurrence
+from clinfer_server.backends.opencl.targets.gpu.row_reduction import write_gpu_row_reduction
+from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling, TilingLimits
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 from clinfer_server.backends.protocol import Progress
 
@@ -72,9 +72,11 @@ class GpuTarget(DeviceTarget):
         return self.costs.float16 if self.half_precision else self.costs.float32
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> TilingLimits:
         hardware = self.hardware
-        return Limits(hardware.compute_units, hardware.max_group_size, hardware.local_memory, self.costs)
+        return TilingLimits(
+            hardware.compute_units, hardware.max_group_size, hardware.local_memory, self.costs
+        )
 
     def matmul(self, contraction: Contraction) -> Tensor:
         contraction = contraction.unscaled()
@@ -85,14 +87,14 @@ class GpuTarget(DeviceTarget):
         return contraction.result(self._fuse_matmuls(matmul))
 
     def _fuse_matmuls(self, matmul: Matmul) -> Matmul:
-        """The matmul, or one that also computes an earlier one, as attention does."""
+        """The matmul, or one that also computes an earlier matmul, as flash attention does."""
         return matmul
 
     def convolution(self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> Tensor:
         return lower_convolution(x, w, window, group, self)
 
     def loops_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
-        return weights <= MOST_LOOPED_WEIGHTS
+        return weights <= MAX_LOOPED_WEIGHTS
 
     def slice_batch(
         self, sketches: list[KernelSketch], inputs: Sequence[Input], outputs: Sequence[Tensor]
@@ -106,14 +108,14 @@ class GpuTarget(DeviceTarget):
 
     @property
     def _generators(self) -> Generators[GpuWriter]:
-        return {Matmul: self._write_matmul, Recurrence: write_gpu_recurrence, Reduce: write_gpu_rows}
+        return {Matmul: self._write_matmul, Recurrence: write_gpu_recurrence, Reduce: write_gpu_row_reduction}
 
     def _write_matmul(self, writer: GpuWriter, variant: int) -> Grid:
         staged_type = ex.FLOAT16 if self.half_precision else ex.FLOAT32
         kernels = self._matmul_kernels(writer, staged_type)
         return write_matmul(writer, variant, kernels, staged_type, self.limits)
 
-    def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> Kernels:
+    def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> MatmulKernels:
         return {kind: partial(MultistageMatmul, inner_tile=tile) for kind, tile in self.matrix_tiles.items()}
 
     def build(
@@ -130,11 +132,11 @@ class GpuTarget(DeviceTarget):
         sections = [
             self._build_separately(context, kernels[each], template.steps[each], progress) for each in first
         ]
-        shared = (
+        persistent = (
             None if for_timing else self._build_persistent(context, template, kernels, last, slots, progress)
         )
         sections.append(
-            shared or self._build_separately(context, kernels[last], template.steps[last], progress)
+            persistent or self._build_separately(context, kernels[last], template.steps[last], progress)
         )
         return Built(
             context, partial(Sections, template.slicing, sections) if template.slicing else sections[0]

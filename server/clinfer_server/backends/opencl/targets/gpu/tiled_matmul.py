@@ -1,4 +1,4 @@
-"""What a GPU's kernels for the matrix product share: the tile that a group is at, and its operands."""
+"""What a GPU's GEMM kernels share: a work-group's tile of the result, and the copies of its operands."""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
@@ -23,23 +23,20 @@ class TiledMatmul(MatmulKernel, ABC):
         self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, tiling.rows)))
         self.column_tile = Variable(ix.extent(ix.ceil_div(self.columns, tiling.columns)))
         # The groups of a convolution lie side by side in each pixel, and share its cache lines.
-        product = self.matmul
-        is_interleaved = product.rows[:1] == product.axes[:1]
+        is_interleaved = self.matmul.rows[:1] == self.matmul.axes[:1]
         outer = [self.row_tile, self.batch] if is_interleaved else [self.batch, self.row_tile]
         self.loops = [*outer, self.column_tile]
-        self.steps = ix.extent(ix.ceil_div(self.depth, tiling.chunks * self.staging.chunk_length))
+        self.k_tiles = ix.extent(ix.ceil_div(self.depth, tiling.chunks * self.staging.chunk_length))
 
     @abstractmethod
     def write(self) -> Grid: ...
 
-    def fetching(self, step: Size, stage: str) -> AbstractContextManager[None]:
-        """Past an edge it fetches zeros. Copies of the last row would all queue for the same memory."""
+    def fetching(self, k_tile: Size, stage: str) -> AbstractContextManager[None]:
+        """Copy a K tile into a stage, with zeros past an edge: clamped loads would contend for one row."""
         tiling, length = self.tiling, self.staging.chunk_length
-        origin = step * tiling.chunks * length
+        origin = k_tile * tiling.chunks * length
 
-        def at_depth(
-            operand: Expr, place: dict[Variable, Size], first: Size, lane: Size, exists: Expr
-        ) -> Expr:
+        def at_k(operand: Expr, place: dict[Variable, Size], first: Size, lane: Size, exists: Expr) -> Expr:
             if ix.is_multiple(self.depth, tiling.chunks * length):
                 inside = ex.within(origin, self.depth)
             else:
@@ -53,11 +50,11 @@ class TiledMatmul(MatmulKernel, ABC):
 
         def left(line: Size, first: Size, lane: Size) -> Expr:
             row = self.row_tile.index * tiling.rows + line
-            return at_depth(self.matmul.a, self.place(row=row), first, lane, self.is_row(row))
+            return at_k(self.matmul.a, self.place(row=row), first, lane, self.is_row(row))
 
         def right(line: Size, first: Size, lane: Size) -> Expr:
             column = self.column_tile.index * self.tiling.columns + self.staged_column(line)
-            return at_depth(self.matmul.b, self.place(column=column), first, lane, self.is_column(column))
+            return at_k(self.matmul.b, self.place(column=column), first, lane, self.is_column(column))
 
         pointer = self.writer.let("local uint4*", stage, "next")
         return self.staging.fetching(

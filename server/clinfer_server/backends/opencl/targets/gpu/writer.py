@@ -1,4 +1,4 @@
-"""A GPU's writer: one work-item for each pass through the loops, and tiles staged through registers."""
+"""A GPU's kernel writer: one work-item for each iteration of the parallel loops."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,9 +16,9 @@ from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.targets.gpu.staging import Staging
 
 
-def group_size(items: int, target: Target, most: int = 256) -> int:
-    """A power of two, small enough that every compute unit gets a group."""
-    size = min(most, 1 << target.hardware.max_group_size.bit_length() - 1)
+def group_size(items: int, target: Target, limit: int = 256) -> int:
+    """A work-group size: a power of two, small enough that every compute unit gets work."""
+    size = min(limit, 1 << target.hardware.max_group_size.bit_length() - 1)
     while size > 64 and items < size * target.hardware.compute_units * 2:
         size //= 2
     return size

@@ -1,6 +1,6 @@
-"""Attention on tensor cores, with a running softmax (Dao et al., 2022) so that scores stay in registers.
+"""Flash attention (Dao et al., 2022) on tensor cores: an online softmax keeps the scores in registers.
 
-Each warp owns 16 queries. The group stages a block of keys and values while it works on the one before.
+Each warp owns 16 queries. The work-group double buffers blocks of keys and values in local memory.
 """
 
 import itertools
@@ -18,59 +18,61 @@ from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.targets.gpu.staging import (
     BARRIER,
     CHUNK_BYTES,
-    SLICE_CHUNKS,
+    K_BLOCK_CHUNKS,
     Fetch,
-    Tile,
+    LocalTile,
 )
-from clinfer_server.backends.opencl.targets.gpu.tilings import Limits
+from clinfer_server.backends.opencl.targets.gpu.tilings import TilingLimits
 from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention
-from clinfer_server.backends.opencl.targets.nvidia.attention_tilings import QUERIES, Heads, ranked
-from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import WarpgroupTile, WarpTile
-from clinfer_server.backends.opencl.targets.nvidia.mma import WARP, Fragments
+from clinfer_server.backends.opencl.targets.nvidia.attention_tilings import QUERIES, AttentionProblem, ranked
+from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import MmaTile, WgmmaTile
+from clinfer_server.backends.opencl.targets.nvidia.mma import WARP, Mma
 from clinfer_server.backends.opencl.targets.nvidia.tilings import WgmmaTiling
-from clinfer_server.backends.opencl.targets.nvidia.wgmma import ROWS, Warpgroup
+from clinfer_server.backends.opencl.targets.nvidia.wgmma import ROWS, Wgmma
 from clinfer_server.backends.opencl.targets.nvidia.writer import NvidiaWriter
 
 
-class _Row(NamedTuple):
-    """A work-item's running state for one query: the greatest score, and sums relative to it."""
+class _RowState(NamedTuple):
+    """The online softmax of one query: its greatest score so far, and sums relative to that."""
 
-    peak: str
+    maximum: str
     total: str
     outputs: list[str]
 
 
-def write_attention(writer: NvidiaWriter, variant: int, limits: Limits, *, has_wgmma: bool) -> Grid:
-    return _Attention(writer, variant, limits, has_wgmma).write()
+def write_attention(writer: NvidiaWriter, variant: int, limits: TilingLimits, *, has_wgmma: bool) -> Grid:
+    return _FlashAttention(writer, variant, limits, has_wgmma).write()
 
 
-class _Attention(MatmulKernel):
+class _FlashAttention(MatmulKernel):
     writer: NvidiaWriter
 
-    def __init__(self, writer: NvidiaWriter, variant: int, limits: Limits, has_wgmma: bool) -> None:
+    def __init__(self, writer: NvidiaWriter, variant: int, limits: TilingLimits, has_wgmma: bool) -> None:
         super().__init__(writer)
         assert isinstance(self.matmul, Attention)
         self.attention, self.is_half = self.matmul, self.target.half_precision
-        self.fragments = Fragments(writer, is_half=self.is_half)
-        self.warpgroup = Warpgroup(writer, is_half=self.is_half)
+        self.mma = Mma(writer, is_half=self.is_half)
+        self.wgmma = Wgmma(writer, is_half=self.is_half)
         staged_type = ex.FLOAT16 if self.is_half else ex.FLOAT32
         length = CHUNK_BYTES // staged_type.itemsize
-        self.slice_length = SLICE_CHUNKS * length
+        self.k_block_length = K_BLOCK_CHUNKS * length
         count, queries, keys = map(ix.evaluate, (self.batches, self.rows, self.depth))
-        widths = int(self.attention.head.extent), int(self.columns)
-        self.heads = Heads(count, queries, keys, *widths, length, isinstance(self.depth, int))
-        self.tilings = ranked(self.heads, limits, is_half=self.is_half, has_wgmma=has_wgmma)
+        head_sizes = int(self.attention.head.extent), int(self.columns)
+        self.problem = AttentionProblem(
+            count, queries, keys, *head_sizes, length, isinstance(self.depth, int)
+        )
+        self.tilings = ranked(self.problem, limits, is_half=self.is_half, has_wgmma=has_wgmma)
         self.scores = self.tilings[variant % len(self.tilings)]
-        self.on_warpgroups = isinstance(self.scores, WgmmaTiling)
+        self.uses_wgmma = isinstance(self.scores, WgmmaTiling)
         self.splits = self.scores.columns // self.scores.subgroup_columns
         self.staging = writer.staging(self.scores.group_size, staged_type)
-        self.values = Tile(self.scores.columns, self.heads.chunks(self.heads.value_width))
+        self.values = LocalTile(self.scores.columns, self.problem.chunks(self.problem.value_head_size))
         self.stage_size = self.scores.right.size + self.values.size
         self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, self.scores.rows)))
 
     def write(self) -> Grid:
         writer, scores = self.writer, self.scores
-        writer.local_bytes = self.heads.local_bytes(scores)
+        writer.local_bytes = self.problem.local_bytes(scores)
         decode(writer, "group", [self.batch, self.row_tile])
         down = scores.rows // QUERIES
         writer.line(f"const uint lane = item % {WARP}, subgroup_row = item / {WARP} % {down} * {QUERIES};")
@@ -81,16 +83,16 @@ class _Attention(MatmulKernel):
             scores.rows - 8, "subgroup_row + lane / 4"
         )
         pair = writer.variable(4, "lane % 4") * 2
-        outputs = {j: self.fragments.zeros() for j in range(0, int(self.columns), 8)}
+        outputs = {j: self.mma.zeros() for j in range(0, int(self.columns), 8)}
         states = [
-            _Row(
-                writer.let("float", "-INFINITY", "peak"),
+            _RowState(
+                writer.let("float", "-INFINITY", "maximum"),
                 writer.let("float", "0", "total"),
-                _half(outputs.values(), half),
+                _row_registers(outputs.values(), half),
             )
             for half in (0, 1)
         ]
-        self._write_blocks(
+        self._write_main_loop(
             [self.clamped(first_row + 8 * half, self.rows) for half in (0, 1)], pair, outputs, states
         )
         if self.splits > 1:
@@ -105,8 +107,8 @@ class _Attention(MatmulKernel):
             ix.count([self.batch, self.row_tile]), scores.group_size, method, len(self.tilings), registers
         )
 
-    def _write_blocks(
-        self, rows: Sequence[Size], pair: Size, outputs: dict[int, list[str]], states: Sequence[_Row]
+    def _write_main_loop(
+        self, rows: Sequence[Size], pair: Size, outputs: dict[int, list[str]], states: Sequence[_RowState]
     ) -> None:
         writer, scores = self.writer, self.scores
         top = self.row_tile.index * scores.rows
@@ -121,12 +123,14 @@ class _Attention(MatmulKernel):
 
         self._fetch(0, stage(0), Fetch("left", scores.left, query))
         own_keys = writer.variable(scores.columns - scores.subgroup_columns + 1, "subgroup_column")
-        together = ROWS if self.on_warpgroups else QUERIES
-        own_rows = writer.variable(scores.rows - together + 1, f"subgroup_row / {together} * {together}")
+        shared_rows = ROWS if self.uses_wgmma else QUERIES
+        own_rows = writer.variable(
+            scores.rows - shared_rows + 1, f"subgroup_row / {shared_rows} * {shared_rows}"
+        )
         with writer.loop(block := Variable(ix.extent(ix.ceil_div(self.depth, scores.columns))), unroll=1):
             self.staging.wait(0)
-            if self.on_warpgroups:
-                self.warpgroup.see_local_memory()
+            if self.uses_wgmma:
+                self.wgmma.fence_proxy()
             writer.line(BARRIER)
             if block.extent != 1:
                 with writer.when(ex.within(block.index + 1, block.extent)):
@@ -134,13 +138,13 @@ class _Attention(MatmulKernel):
             writer.line(f"local const uint4* right = {stage(block.index)};")
             first_key = block.index * scores.columns + own_keys
             with writer.when(ex.within(top + own_rows, self.rows) & ex.within(first_key, self.depth)):
-                weights = self._write_scores(rows, first_key + pair)
+                probabilities = self._write_scores(rows, first_key + pair)
                 for half, state in enumerate(states):
-                    self._write_softmax(_half(weights, half), state)
-                if self.on_warpgroups:
-                    self._write_outputs_together(weights, list(itertools.chain(*outputs.values())))
+                    self._write_softmax(_row_registers(probabilities, half), state)
+                if self.uses_wgmma:
+                    self._multiply_values_wgmma(probabilities, list(itertools.chain(*outputs.values())))
                 else:
-                    self._write_outputs(weights, outputs)
+                    self._multiply_values_mma(probabilities, outputs)
 
     def _fetch(self, block: Size, stage: str, *others: Fetch) -> None:
         attention = self.attention
@@ -164,13 +168,13 @@ class _Attention(MatmulKernel):
             pass
 
     def _write_scores(self, rows: Sequence[Size], first_key: Size) -> list[list[str]]:
-        """For each eight keys, two neighbouring scores in each of the work-item's two rows."""
+        """S = Q K^T. For each eight keys, two adjacent scores in each of the work-item's two rows."""
         writer = self.writer
-        tile = (WarpgroupTile if self.on_warpgroups else WarpTile)(writer, self.scores, self.staging)
+        tile = (WgmmaTile if self.uses_wgmma else MmaTile)(writer, self.scores, self.staging)
         tile.multiply()
-        tile.settle()
+        tile.wait()
         for (j, names), (half, row) in itertools.product(tile.totals[0].items(), enumerate(rows)):
-            first, second = _half([names], half)
+            first, second = _row_registers([names], half)
             with writer.lanes(2) as lane:
                 key = first_key + j + lane
                 at = ex.Substituter(self.place(row=row) | {self.attention.depth[0]: key})
@@ -180,37 +184,42 @@ class _Attention(MatmulKernel):
             writer.line(f"{first} = ({pair}).x; {second} = ({pair}).y;")
         return list(tile.totals[0].values())
 
-    def _write_softmax(self, scores: Sequence[str], row: _Row) -> None:
-        """Scores become weights relative to the row's peak so far."""
+    def _write_softmax(self, scores: Sequence[str], row: _RowState) -> None:
+        """P = exp(S - maximum), in place, with the row's running maximum."""
         writer = self.writer
-        highest = writer.let("float", scores[0])
-        writer.line(" ".join(f"{highest} = fmax({highest}, {score});" for score in scores[1:]))
+        block_maximum = writer.let("float", scores[0])
+        writer.line(" ".join(f"{block_maximum} = fmax({block_maximum}, {score});" for score in scores[1:]))
         for distance in (1, 2):
-            writer.line(f"{highest} = fmax({highest}, {self.fragments.neighbour(highest, distance)});")
-        base = self._raise_peak(row, highest)
+            writer.line(
+                f"{block_maximum} = fmax({block_maximum}, {self.mma.shuffle_xor(block_maximum, distance)});"
+            )
+        base = self._rescale(row, block_maximum)
         writer.line(" ".join(f"{score} = {self._exp(score, base)};" for score in scores))
         writer.line(f"{row.total} += {' + '.join(scores)};")
 
-    def _raise_peak(self, row: _Row, score: str) -> str:
-        """Scale the sums to a new peak, and give what to subtract from scores.
+    def _rescale(self, row: _RowState, score: str) -> str:
+        """Rescale the row's sums to a new maximum, and return what to subtract from scores.
 
-        `fmax` passes over a NaN, but its weight is NaN, and so then is the row's total.
+        `fmax` ignores a NaN, but its probability is NaN, and so then is the row's total.
         """
         writer = self.writer
-        peak = writer.let("const float", f"fmax({row.peak}, {score})")
-        base = writer.let("const float", f"{peak} == -INFINITY ? 0 : {peak}")
-        scale = writer.let("const float", self._exp(row.peak, base))
+        maximum = writer.let("const float", f"fmax({row.maximum}, {score})")
+        base = writer.let("const float", f"{maximum} == -INFINITY ? 0 : {maximum}")
+        scale = writer.let("const float", self._exp(row.maximum, base))
         writer.line(
             " ".join(
-                [f"{row.peak} = {peak};", *(f"{name} *= {scale};" for name in (row.total, *row.outputs))]
+                [
+                    f"{row.maximum} = {maximum};",
+                    *(f"{name} *= {scale};" for name in (row.total, *row.outputs)),
+                ]
             )
         )
         return base
 
-    def _merge_splits(self, states: Sequence[_Row]) -> None:
-        """The first warp of each 16 queries takes in what the others found in their keys."""
+    def _merge_splits(self, states: Sequence[_RowState]) -> None:
+        """Where warps split the keys, the first warp of each 16 queries merges the others' states."""
         writer, items = self.writer, self.scores.group_size
-        names = [name for row in states for name in (row.peak, row.total, *row.outputs)]
+        names = [name for row in states for name in (row.maximum, row.total, *row.outputs)]
         writer.line(BARRIER)
         writer.line("local float* states = (local float*)shared + item;")
         writer.line(" ".join(f"states[{position * items}] = {name};" for position, name in enumerate(names)))
@@ -222,38 +231,40 @@ class _Attention(MatmulKernel):
                     for name in names
                 }
                 scale = writer.let(
-                    "const float", self._exp(other[row.peak], self._raise_peak(row, other[row.peak]))
+                    "const float", self._exp(other[row.maximum], self._rescale(row, other[row.maximum]))
                 )
                 writer.line(
                     " ".join(f"{name} += {other[name]} * {scale};" for name in (row.total, *row.outputs))
                 )
 
-    def _write_outputs(self, weights: Sequence[Sequence[str]], outputs: dict[int, list[str]]) -> None:
-        """The weights already lie as a left operand needs them, given the right order of keys."""
-        fragments, per_slice = self.fragments, self.slice_length // 8
-        for part in range(len(weights) // per_slice):
-            eights = weights[part * per_slice : (part + 1) * per_slice]
+    def _multiply_values_mma(
+        self, probabilities: Sequence[Sequence[str]], outputs: dict[int, list[str]]
+    ) -> None:
+        """O += P V. The accumulators of P already have a left fragment's layout, if V's keys are permuted."""
+        mma, per_k_block = self.mma, self.k_block_length // 8
+        for part in range(len(probabilities) // per_k_block):
+            eights = probabilities[part * per_k_block : (part + 1) * per_k_block]
             if self.is_half:
-                left = [self.writer.pair_of_halves(*names[i : i + 2]) for names in eights for i in (0, 2)]
+                left = [self.writer.pack_half2(*names[i : i + 2]) for names in eights for i in (0, 2)]
             else:
                 left = [f"as_uint({names[i]})" for names in eights for i in (0, 2, 1, 3)]
-            rights = {j: fragments.parts(self._value_fragment(part * self.slice_length, j)) for j in outputs}
-            fragments.accumulate(outputs, fragments.parts(left), rights)
+            rights = {j: mma.parts(self._value_fragment(part * self.k_block_length, j)) for j in outputs}
+            mma.accumulate(outputs, mma.parts(left), rights)
 
-    def _write_outputs_together(self, weights: Sequence[Sequence[str]], outputs: Sequence[str]) -> None:
-        warpgroup, values = self.warpgroup, f"right + {self.scores.right.size}"
-        pairs = [self.writer.pair_of_halves(*names[i : i + 2]) for names in weights for i in (0, 2)]
-        warpgroup.begin(outputs)
+    def _multiply_values_wgmma(self, probabilities: Sequence[Sequence[str]], outputs: Sequence[str]) -> None:
+        wgmma, values = self.wgmma, f"right + {self.scores.right.size}"
+        pairs = [self.writer.pack_half2(*names[i : i + 2]) for names in probabilities for i in (0, 2)]
+        wgmma.fence(outputs)
         for first in range(0, len(pairs), 4):
-            right = warpgroup.operand(values, self.values, str(4 * first))
-            warpgroup.multiply_add(outputs, pairs[first : first + 4], right, transposed=True)
-        warpgroup.commit()
-        warpgroup.wait(outputs)
+            right = wgmma.descriptor(values, self.values, str(4 * first))
+            wgmma.multiply_add(outputs, pairs[first : first + 4], right, transposed=True)
+        wgmma.commit()
+        wgmma.wait(outputs)
 
     def _value_fragment(self, key: int, column: int) -> list[str]:
         values = f"right + {self.scores.right.size}"
         if self.is_half:
-            return self.fragments.load(
+            return self.mma.load(
                 f"{values} + {self.values.at('subgroup_column + lane', '0', key, column // 8)}",
                 transposed=True,
             )
@@ -267,15 +278,15 @@ class _Attention(MatmulKernel):
         ]
 
     def _exp(self, score: str, base: str) -> str:
-        return self.writer.power_of_two(f"({score} - {base}) * M_LOG2E_F")
+        return self.writer.exp2(f"({score} - {base}) * M_LOG2E_F")
 
-    def _write_row(self, row: Size, pair: Size, state: _Row) -> None:
+    def _write_row(self, row: Size, pair: Size, state: _RowState) -> None:
         writer, total = self.writer, state.total
         for distance in (1, 2):
-            writer.line(f"{total} += {self.fragments.neighbour(total, distance)};")
+            writer.line(f"{total} += {self.mma.shuffle_xor(total, distance)};")
         if not self.is_half:
             with writer.block(f"if (isnan({' + '.join([total, *state.outputs])}))"):
-                self._repair(self.clamped(row, self.rows), pair, state)
+                self._recompute_row(self.clamped(row, self.rows), pair, state)
         scale = writer.let("const float", f"1 / {total}")
 
         def write(column: Size, names: Sequence[str]) -> None:
@@ -290,37 +301,37 @@ class _Attention(MatmulKernel):
         if len(vectors) % 2 == 0:
             column = pair % 4 * 4 + pair // 4 * 4
             vectors = [
-                (4 * i + column, self._traded(state.outputs[i : i + 4]))
+                (4 * i + column, self._swap_pairs(state.outputs[i : i + 4]))
                 for i in range(0, len(state.outputs), 4)
             ]
         with writer.when(ex.within(row, self.rows)):
             for vector in vectors:
                 write(*vector)
 
-    def _repair(self, row: Size, pair: Size, state: _Row) -> None:
-        """Splitting turns an infinite or very large operand into NaN, so such a row is done again."""
+    def _recompute_row(self, row: Size, pair: Size, state: _RowState) -> None:
+        """The row in scalar float32, since 3xTF32 gave a NaN."""
         writer, attention = self.writer, self.attention
         (key,), head = attention.depth, attention.head
         at = ex.Substituter(self.place(row=row))
-        writer.line(f"{state.peak} = -INFINITY; {' = '.join([state.total, *state.outputs])} = 0;")
+        writer.line(f"{state.maximum} = -INFINITY; {' = '.join([state.total, *state.outputs])} = 0;")
         with writer.loop(key, unroll=1):
             dot = writer.let("float", "0", "sum")
             with writer.loop(head, unroll=1):
                 writer.line(f"{dot} += {writer.value(at(attention.a))} * {writer.value(at(attention.key))};")
             score = writer.value(attention.score(at, writer.named(dot, ex.FLOAT32)))
-            weight = self._exp(score, self._raise_peak(state, score))
+            weight = self._exp(score, self._rescale(state, score))
             writer.line(f"{state.total} += {weight};")
             for i, name in enumerate(state.outputs):
                 value = ex.substitute(attention.b, self.place(column=i // 2 * 8 + pair + i % 2))
                 writer.line(f"{name} += {weight} * {writer.value(value)};")
 
-    def _traded(self, names: Sequence[str]) -> list[str]:
-        """Neighbours swap a pair, and have four results side by side: they then store whole sectors."""
+    def _swap_pairs(self, names: Sequence[str]) -> list[str]:
+        """Adjacent lanes swap a pair, so each has four adjacent results and a quad stores whole sectors."""
         low, high = names[:2], names[2:]
-        got = [self.fragments.neighbour(f"lane % 2 ? {a} : {b}", 1) for a, b in zip(low, high, strict=True)]
+        got = [self.mma.shuffle_xor(f"lane % 2 ? {a} : {b}", 1) for a, b in zip(low, high, strict=True)]
         return [f"(lane % 2 ? {odd} : {even})" for even, odd in zip([*low, *got], [*got, *high], strict=True)]
 
 
-def _half(fragments: Iterable[Sequence[str]], half: int) -> list[str]:
+def _row_registers(fragments: Iterable[Sequence[str]], half: int) -> list[str]:
     """The registers of one of the two rows that a work-item has in each fragment."""
     return [name for names in fragments for name in names[2 * half : 2 * half + 2]]

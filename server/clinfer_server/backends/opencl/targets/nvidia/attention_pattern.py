@@ -1,4 +1,4 @@
-"""Recognising attention: a product whose left operand is the softmax of another product's rows."""
+"""Pattern matching for attention: a matmul whose left operand is the softmax of another matmul's rows."""
 
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
@@ -7,7 +7,7 @@ from clinfer_server.backends.opencl.compiler.ir.index import Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Matmul, Reduce, Tensor
 
 _MAX_DISTANCE = 16
-"""How many tensors may lie between the two products."""
+"""How many tensors may lie between the two matmuls."""
 
 _DOT = Expr("named", ex.FLOAT32, "dot")
 
@@ -45,12 +45,13 @@ class Attention(Matmul):
         return WithDot()(at(self._score))
 
 
-def as_attention(outer: Matmul, widest_head: int) -> Attention | None:
-    if len(outer.depth) != 1 or not _fits(outer.columns, widest_head):
+def as_attention(outer: Matmul, max_head_size: int) -> Attention | None:
+    """The two matmuls and the softmax as one node, if `outer` ends that pattern."""
+    if len(outer.depth) != 1 or not _fits(outer.columns, max_head_size):
         return None
     (key,) = outer.depth
     found = _path_to_scores(outer.a, ix.count((*outer.batch, *outer.rows, key)))
-    if found is None or not _fits(found[0].depth, widest_head):
+    if found is None or not _fits(found[0].depth, max_head_size):
         return None
     inner, between = found
 
@@ -75,11 +76,11 @@ def as_attention(outer: Matmul, widest_head: int) -> Attention | None:
         case Expr(
             op="mul",
             args=(
-                Expr(op="exp", args=(Expr(op="sub", args=(score, peak)),)) as power,
+                Expr(op="exp", args=(Expr(op="sub", args=(score, maximum)),)) as power,
                 Expr(op="div", args=(one, total)),
             ),
         ):
-            if not (one.value == 1 and reduces(peak, score, float("-inf")) and reduces(total, power, 0)):
+            if not (one.value == 1 and reduces(maximum, score, float("-inf")) and reduces(total, power, 0)):
                 return None
         case _:
             return None
@@ -94,13 +95,13 @@ def as_attention(outer: Matmul, widest_head: int) -> Attention | None:
     return Attention(outer, inner.depth[0], query, keys, score, zeroes_nan=is_zeroed)
 
 
-def _fits(axes: tuple[Variable, ...], most: int) -> bool:
-    """Whether a head of that size suits the fragments, and its tiles the local memory."""
-    return len(axes) == 1 and isinstance(size := axes[0].extent, int) and size <= most and size % 8 == 0
+def _fits(axes: tuple[Variable, ...], limit: int) -> bool:
+    """Whether the head size is whole fragments, and small enough for local memory."""
+    return len(axes) == 1 and isinstance(size := axes[0].extent, int) and size <= limit and size % 8 == 0
 
 
 def _path_to_scores(weights: Expr, size: ix.Size) -> tuple[Matmul, set[Tensor]] | None:
-    """The nearest float32 product of that size behind the weights, and the tensors made from it."""
+    """The nearest float32 matmul of that size behind the weights, and the tensors made from it."""
     pending = {load.tensor for load in ex.loads_in(weights)}
     passed: list[Tensor] = []
     while pending and len(passed) < _MAX_DISTANCE:

@@ -1,4 +1,4 @@
-"""One warp's work on NVIDIA's tensor cores, as inline PTX."""
+"""`mma.sync`, `ldmatrix` and shuffles: a warp's tensor core instructions, as inline PTX."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -17,11 +17,11 @@ def operands(constraint: str, names: Sequence[str]) -> str:
     return ", ".join(f'"{constraint}"({name})' for name in names)
 
 
-class Fragments:
-    """`mma.sync` on float16, or on float32 as the sum of two TF32 parts.
+class Mma:
+    """Writes `mma.sync` on float16, or on float32 by 3xTF32 (see `tf32`).
 
-    Three of the four partial products keep float32's precision. Tensor cores round their sums toward zero,
-    so each slice's sum starts from zero and is added to the total in plain float32.
+    Tensor cores round their sums toward zero. So with 3xTF32 each K block's sum starts from zero, and is
+    added to the total in plain float32.
     """
 
     def __init__(self, writer: Writer, *, is_half: bool) -> None:
@@ -31,7 +31,7 @@ class Fragments:
         return [self._writer.let("float", "0", "sum") for _ in range(4)]
 
     def load(self, pointer: str, *, transposed: bool = False) -> list[str]:
-        """Four registers; each work-item gives the address of one chunk."""
+        """`ldmatrix` of four 8x8 matrices, one to a register. Each lane gives the address of one chunk."""
         names = [self._writer.fresh("f") for _ in range(4)]
         self._writer.line(f"uint {', '.join(names)};")
         instruction = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
@@ -42,6 +42,7 @@ class Fragments:
         return names
 
     def parts(self, registers: Sequence[str]) -> list[list[str]]:
+        """A fragment as `Parts`. The high part of a float32 is rounded to TF32."""
         if self._is_half:
             return [list(registers)]
         high = [self._writer.let("const uint", f"({x} + 0x1000) & 0xffffe000") for x in registers]
@@ -49,21 +50,23 @@ class Fragments:
         return [high, [self._writer.let("const uint", rest) for rest in rests]]
 
     def accumulate(self, totals: Mapping[int, list[str]], left: Parts, rights: Mapping[int, Parts]) -> None:
-        """One slice of 16 rows, times that slice of each eight columns."""
-        sums = totals if self._is_half else {j: self.zeros() for j in rights}
+        """Add the product of one K block: 16 rows of the left operand, by each eight columns of the right."""
+        accumulators = totals if self._is_half else {j: self.zeros() for j in rights}
         shape = "m16n8k16.row.col.f32.f16.f16.f32" if self._is_half else "m16n8k8.row.col.f32.tf32.tf32.f32"
         pairs = [(0, 0)] if self._is_half else [(1, 0), (0, 1), (0, 0)]
         for (a, b), step, j in itertools.product(pairs, (0, 1), rights):
             inputs = [*left[a][4 * step : 4 * step + 4], *rights[j][b][2 * step : 2 * step + 2]]
             self._writer.line(
                 f'__asm__("mma.sync.aligned.{shape} {_MMA_OPERANDS};"'
-                f" : {operands('+f', sums[j])} : {operands('r', inputs)});"
+                f" : {operands('+f', accumulators[j])} : {operands('r', inputs)});"
             )
         for j in () if self._is_half else rights:
-            self._writer.line(" ".join(f"{a} += {b};" for a, b in zip(totals[j], sums[j], strict=True)))
+            self._writer.line(
+                " ".join(f"{a} += {b};" for a, b in zip(totals[j], accumulators[j], strict=True))
+            )
 
-    def neighbour(self, value: str, distance: int) -> str:
-        """The value of the work-item that far away among the four that share a row."""
+    def shuffle_xor(self, value: str, distance: int) -> str:
+        """The value in lane `lane ^ distance`. The four lanes of a quad hold one row of a fragment."""
         name = self._writer.let("float", "0")
         shuffle = f"shfl.sync.bfly.b32 %0, %1, {distance}, 31, -1;"
         self._writer.line(f'__asm__ volatile("{shuffle}" : "=f"({name}) : "f"({value}));')

@@ -15,15 +15,15 @@ from clinfer_server.backends.opencl.compiler.template import Step, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.launch.launcher import Launchers
 from clinfer_server.backends.opencl.launch.separate import build_separately
-from clinfer_server.backends.opencl.targets.gpu.matmul import Kernels
+from clinfer_server.backends.opencl.targets.gpu.matmul import MatmulKernels
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
-from clinfer_server.backends.opencl.targets.gpu.tilings import Limits
+from clinfer_server.backends.opencl.targets.gpu.tilings import TilingLimits
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 from clinfer_server.backends.opencl.targets.nvidia import hopper
 from clinfer_server.backends.opencl.targets.nvidia.attention import write_attention
 from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention, as_attention
-from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import WarpgroupTile, WarpTile
+from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import MmaTile, WgmmaTile
 from clinfer_server.backends.opencl.targets.nvidia.persistent import build_relay, is_launch_bound
 from clinfer_server.backends.opencl.targets.nvidia.tf32 import Tf32Matmul
 from clinfer_server.backends.opencl.targets.nvidia.tilings import (
@@ -41,14 +41,14 @@ from clinfer_server.backends.protocol import Progress
 
 @dataclass(frozen=True, kw_only=True)
 class MmaTarget(GpuTarget):
-    matrix_tiles: ClassVar = {MmaTiling: WarpTile}
+    matrix_tiles: ClassVar = {MmaTiling: MmaTile}
     _writer: ClassVar[type[NvidiaWriter]] = NvidiaWriter
     _has_wgmma: ClassVar[bool] = False
-    _widest_head: ClassVar[int] = 64
-    """Of attention, whose tiles must fit the local memory."""
+    _max_head_size: ClassVar[int] = 64
+    """For flash attention, whose tiles must fit the local memory."""
 
     def _fuse_matmuls(self, matmul: Matmul) -> Matmul:
-        return as_attention(matmul, self._widest_head) or matmul
+        return as_attention(matmul, self._max_head_size) or matmul
 
     def write(self, spec: KernelSpec, variant: int) -> Kernel:
         writer = self._writer(spec)
@@ -56,23 +56,23 @@ class MmaTarget(GpuTarget):
         generators: Generators[NvidiaWriter] = {**self._generators, Attention: attention}
         return writer.finish(write_body(writer, variant, generators))
 
-    def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> Kernels:
+    def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> MatmulKernels:
         kernel = MultistageMatmul if staged_type == ex.FLOAT16 else Tf32Matmul
         return {kind: partial(kernel, inner_tile=tile) for kind, tile in self.matrix_tiles.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class HopperTarget(MmaTarget):
-    matrix_tiles: ClassVar = {MmaTiling: WarpTile, WgmmaTiling: WarpgroupTile}
+    matrix_tiles: ClassVar = {MmaTiling: MmaTile, WgmmaTiling: WgmmaTile}
     _writer = HopperWriter
     _has_wgmma = True
-    _widest_head = 128
+    _max_head_size = 128
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> TilingLimits:
         return super().limits._replace(local_memory=hopper.LOCAL_MEMORY)
 
-    def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> Kernels:
+    def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> MatmulKernels:
         kernels = super()._matmul_kernels(writer, staged_type)
         if can_specialise(writer, staged_type):
             return {**kernels, WarpSpecialisedTiling: WarpSpecialisedMatmul}
