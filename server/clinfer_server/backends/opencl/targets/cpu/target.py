@@ -84,12 +84,18 @@ class CpuTarget(DeviceTarget):
         tunes_windows=False,
         interleaves_taps=True,
         wide_tails=True,
+        update_block=1024,
     )
 
     @property
     def dots(self) -> PackedDots:
         features, is_reduced = self.hardware.features, self.options.precision == "fp16"
         return PackedDots("avx2" in features, "bfloat16" in features and is_reduced and self.is_large)
+
+    @property
+    def max_window_tile(self) -> int:
+        """AVX2 has 16 vector registers, where AVX-512 has 32."""
+        return 6 if self.hardware.vector_width == 8 else 8
 
     def for_network(self, graph: Graph, options: CompileOptions) -> Self:
         is_large = sum(array.size for array in graph.constants.values()) >= LEAST_BFLOAT16_WEIGHTS

@@ -61,6 +61,7 @@ class GpuTarget(DeviceTarget):
         tunes_windows=True,
         interleaves_taps=False,
         wide_tails=False,
+        update_block=None,
     )
 
     @property
