@@ -48,7 +48,7 @@ def test_a_device_without_float64_refuses_it_by_name():
         assert "cl_khr_fp64" in backend.refusal(executable.graph.nodes[0], executable.graph)
 
 
-def test_every_variant_of_a_product_is_right(backend):
+def test_every_variant_of_a_matmul_is_right(backend):
     """Odd sizes leave a tail on each axis of each tiling."""
     graph = clinfer.Graph()
     x = graph.input("x", (1, 20, 7, 11))
@@ -98,7 +98,7 @@ def test_nan_and_infinity_are_kept_and_do_not_reach_the_next_run(backend):
     graph.output("clip", graph.op("Clip", x, -1, 1))
     graph.output("pool", graph.pool(x, "max", 2))
     graph.output("max", graph.op("ReduceMax", x, np.array([3]), keepdims=0))
-    graph.output("product", x @ np.ones((8, 3), np.float32))
+    graph.output("matmul", x @ np.ones((8, 3), np.float32))
     clean = noise(1, 4, 4, 8)
     spoilt = clean.copy()
     spoilt[0, 0, 0, 0], spoilt[0, 1, 1, 7], spoilt[0, 2, 2, 2], spoilt[0, 3, 3, 3] = (
@@ -114,7 +114,7 @@ def test_nan_and_infinity_are_kept_and_do_not_reach_the_next_run(backend):
                 "clip": np.clip(x, -1, 1),
                 "pool": x.reshape(1, 4, 2, 2, 4, 2).max(axis=(3, 5)),
                 "max": x.max(axis=3),
-                "product": x.sum(axis=3, keepdims=True).repeat(3, axis=3),
+                "matmul": x.sum(axis=3, keepdims=True).repeat(3, axis=3),
             }
             assert_close(run(executable, {"x": x}), expected)
 

@@ -90,8 +90,8 @@ def test_winograd_keeps_an_outlier_to_its_windows(cpu, width, shape):  # noqa: F
 
 
 @pytest.fixture(scope="module")
-def banded(cpu):  # noqa: F811
-    """Each channel and each filter has a scale of its own, and its three kernels run band by band."""
+def tile_fused(cpu):  # noqa: F811
+    """Each channel and each filter has a scale of its own, and its three kernels are tile-fused."""
     channels, filters = (10 ** np.linspace(-4, 4, n, dtype=np.float32)[:, None, None] for n in (32, 48))
     g = clinfer.Graph(opset=21)
     x = g.op("Transpose", g.input("x", (2, 40, 24, 32)), perm=[0, 3, 1, 2])
@@ -102,8 +102,8 @@ def banded(cpu):  # noqa: F811
         yield executable, model
 
 
-def test_winograd_in_bands_keeps_an_outlier_to_its_windows(banded):
-    executable, model = banded
+def test_tile_fused_winograd_keeps_an_outlier_to_its_windows(tile_fused):
+    executable, model = tile_fused
     direct, clean = reference(model), run(executable, {"x": noise(2, 40, 24, 32)})["y"]
     for value, channel in itertools.product((*NOT_FINITE, 1e3, 1e7), (0, 31, slice(None))):
         x, expected, sizes = planted(direct, noise(2, 40, 24, 32), (0, 39, 11, channel), value)
@@ -112,10 +112,10 @@ def test_winograd_in_bands_keeps_an_outlier_to_its_windows(banded):
         np.testing.assert_array_equal(found["y"][1], clean[1])
 
 
-def test_winograd_gives_zero_for_a_window_of_zeros(banded):
+def test_winograd_gives_zero_for_a_window_of_zeros(tile_fused):
     x = noise(2, 40, 24, 32)
     x[:, 10:31] = 0
-    assert not run(banded[0], {"x": x})["y"][:, :, 11:30].any()
+    assert not run(tile_fused[0], {"x": x})["y"][:, :, 11:30].any()
 
 
 def test_winograd_is_kept_for_ordinary_data_and_does_not_overflow(cpu):  # noqa: F811
@@ -132,7 +132,7 @@ def test_winograd_is_kept_for_ordinary_data_and_does_not_overflow(cpu):  # noqa:
 
 
 def linear_operators(count):
-    """Of an image, with every kind of padding in the kernels: of taps, groups, tiles and depths."""
+    """Of an image, with every kind of padding in the kernels: of taps, groups, tiles and K."""
     g = clinfer.Graph(opset=21)
     x = g.input("x", (2, 18, 13, 21))
     colours = g.op("Slice", x, *np.int64([[0], [3], [1]]))
@@ -147,7 +147,7 @@ def linear_operators(count):
         "phases": g.op("ConvTranspose", x, noise(18, 3, 3, 5), strides=[2, 3], pads=[1, 0, 0, 1]),
         "winograd phases": g.op("ConvTranspose", x, noise(18, 3, 9, 9), strides=[4, 4]),
         "taps": g.op("ConvTranspose", x, noise(18, 9, 3, 3), strides=[2, 2], output_padding=[1, 1]),
-        "product": g.op("MatMul", x, noise(21, 37)),
+        "matmul": g.op("MatMul", x, noise(21, 37)),
         "pool": g.op("AveragePool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4, ceil_mode=1),
         "mean": g.op("ReduceMean", x, np.int64([3])),
         "deformed": g.op("DeformConv", x, noise(5, 18, 2, 2), np.rint(noise(2, 8, 12, 20) * 4) / 2),
@@ -202,7 +202,7 @@ def test_attention_keeps_an_outlier_to_what_depends_on_it(native, precision, que
 
 
 @pytest.mark.parametrize("rows", [24, 4096])
-def test_a_product_of_two_inputs_has_the_whole_range_of_float32(native, rows):
+def test_a_matmul_of_two_inputs_has_the_whole_range_of_float32(native, rows):
     """NVIDIA's tensor cores split each operand in two, and not both in the same way."""
     g = clinfer.Graph()
     model = g.to_onnx({"y": g.input("a", (rows, 136)) @ g.op("Transpose", g.input("b", (72, 136)))})

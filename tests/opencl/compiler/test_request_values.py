@@ -322,6 +322,6 @@ def test_only_values_that_never_vary_get_kernels_of_their_own(values, compiles):
 
         at_load = programs_after([])
         assert programs_after(values) == at_load
-        settled = programs_after(values * 40)
-        assert (settled > at_load) == compiles
-        assert programs_after([*values, *np.repeat(range(-10, 10), 40)]) == settled
+        steady = programs_after(values * 40)
+        assert (steady > at_load) == compiles
+        assert programs_after([*values, *np.repeat(range(-10, 10), 40)]) == steady

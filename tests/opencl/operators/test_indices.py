@@ -23,7 +23,7 @@ def test_gathers(bundle):
     model.check(*SIZES)
 
 
-def test_scatters_and_running_totals(bundle):
+def test_scatters_and_cumulative_sums(bundle):
     model = bundle()
     x = model.input(("n", 11, "m"))
     indices, updates = model.input(("n", 20, "m"), "int64", (-11, 11)), model.input(("n", 20, "m"))
@@ -38,7 +38,7 @@ def test_scatters_and_running_totals(bundle):
     model.check(*SIZES)
 
 
-def test_ranking_long_rows_with_ties(bundle):
+def test_top_k_of_long_rows_with_ties(bundle):
     model = bundle()
     logits = model.input(("n", "vocabulary"), then=lambda values: values.round(1))
     model.add("TopK", logits, [50], outputs=2)
@@ -48,7 +48,7 @@ def test_ranking_long_rows_with_ties(bundle):
     model.check({"n": 2, "vocabulary": 50257}, {"n": 3, "vocabulary": 32003})
 
 
-def test_ranking_special_values(bundle):
+def test_top_k_of_special_values(bundle):
     model = bundle()
     row = np.full(200, -np.inf, np.float32)
     row[[3, 70, 150, 151, 199]] = [-0.0, np.nan, 0.0, np.inf, np.nan]
@@ -118,7 +118,7 @@ def test_empty_tensors(bundle):
     model.check(oracle=reference)
 
 
-def test_a_shape_may_pass_through_scatters_and_running_totals(bundle):
+def test_a_shape_may_pass_through_scatters_and_cumulative_sums(bundle):
     model = bundle()
     graph, x = model.graph, model.input(("n", 6, "m"))
     shape = graph.op("Shape", x)

@@ -13,7 +13,7 @@ from tests.opencl.operators import test_sequences
 from tests.opencl.operators.bundle import reference
 
 
-def test_long_scans_crowded_scatters_and_large_pools(each_bundle):
+def test_long_scans_colliding_scatters_and_large_pools(each_bundle):
     model = each_bundle
     model.add("CumSum", model.input((4200,), "int64", (-(2**40), 2**40)), 0, exclusive=1)
     model.add("CumSum", model.input((2, "n", 19)), 1, reverse=1)
@@ -36,7 +36,7 @@ def test_a_simulated_gpu_finds_no_race_in_those_or_in_recurrences(tmp_path):
     # Its optimiser hoists loads above their conditions, and would then report those.
     checks = ["--data-races", "--build-options", "-cl-opt-disable"]
     tests = [
-        f"{__file__}::{test_long_scans_crowded_scatters_and_large_pools.__name__}[portable]",
+        f"{__file__}::{test_long_scans_colliding_scatters_and_large_pools.__name__}[portable]",
         f"{test_sequences.__file__}::{test_sequences.test_recurrences_with_every_option.__name__}",
     ]
     command = ["oclgrind", *checks, sys.executable, "-m", "pytest", "-s", "-p", "no:cacheprovider", *tests]
@@ -59,7 +59,7 @@ def test_the_root_of_minus_infinity_is_as_in_c(bundle):
     np.testing.assert_array_equal(*model.load().run(model.feeds()).values(), [np.inf, np.nan, 2])
 
 
-def test_the_best_few_of_any_type_and_order(bundle):
+def test_top_k_of_any_type_and_order(bundle):
     model = bundle()
     model.add("TopK", model.input((3, 300), then=np.sort), [17], outputs=2)
     model.add("TopK", model.input((2, 150), "int32", (-9, 9)), [150], outputs=2, largest=0)
@@ -118,7 +118,7 @@ def test_windows_along_planes_and_axis_by_axis(bundle):
     model.check({"h": 20, "w": 45}, {"h": 23, "w": 33})
 
 
-def test_thin_products_ragged_words_and_long_transforms(bundle):
+def test_thin_matmuls_partial_packed_dots_and_long_transforms(bundle):
     model = bundle()
     model.add("MatMul", model.input((2, 33)), model.input((33, 101)))
     model.add("Gemm", model.input((2, 150)), model.input((37, 150)), transB=1)

@@ -1,4 +1,4 @@
-"""Recurrences, transforms and products along a sequence."""
+"""Recurrences, Fourier transforms, Einsum and attention."""
 
 import numpy as np
 import pytest

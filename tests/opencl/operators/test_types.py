@@ -85,7 +85,7 @@ def test_quantisation(bundle):
     model.check(*SIZES)
 
 
-def test_integer_products(bundle):
+def test_integer_matmuls(bundle):
     model = bundle()
     a, image = (
         model.input(("n", "m", 67), "uint8", (0, 256)),

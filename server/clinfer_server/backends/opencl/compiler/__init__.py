@@ -1,1 +1,1 @@
-"""From a graph to OpenCL C: lower, fuse, generate, and plan the memory. It never calls the driver."""
+"""The compiler, from a graph to OpenCL C and a memory plan. It never calls the driver."""

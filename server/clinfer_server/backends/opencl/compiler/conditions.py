@@ -1,10 +1,10 @@
-"""Which requests a schedule holds for."""
+"""Guard checking: whether a compiled schedule is valid for a request's inputs."""
 
 from collections.abc import Sequence
 
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.compiler.ir.derived import Request, RequestValues
+from clinfer_server.backends.opencl.compiler.ir.derived import RequestSymbol, RequestValues
 from clinfer_server.backends.opencl.compiler.ir.index import Guards, Size, Symbol, Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
 
@@ -13,29 +13,29 @@ class Conditions:
     """The inputs' types and shapes, and the guards that lowering recorded."""
 
     def __init__(
-        self, inputs: Sequence[Tensor], dtypes: Sequence[DType], guards: Guards, request: Request | None
+        self, inputs: Sequence[Tensor], dtypes: Sequence[DType], guards: Guards, request: RequestSymbol | None
     ) -> None:
         """Without `request`, derived sizes keep their example's values, as for a kernel that is run alone."""
-        self._kinds = [(x.rank, dtype) for x, dtype in zip(inputs, dtypes, strict=True)]
+        self._signature = [(x.rank, dtype) for x, dtype in zip(inputs, dtypes, strict=True)]
         self._sizes = [_symbol_or_number(size) for x in inputs for size in x.shape]
         self._guards = dict(guards)
-        self._reads = bool(request and request.derived)
+        self._reads_values = bool(request and request.derived)
         self.has_open_shapes = any(isinstance(size, Symbol) for size in self._sizes)
         self.deciding = sorted(request.deciding) if request else []
-        """The inputs whose values the host reads."""
+        """The positions of the inputs whose values decide a shape or a branch."""
         self.derived = [atom.index for atom in request.open] if request else []
-        """The open sizes that come from those values."""
+        """The open sizes that are derived from those values."""
 
     def match(self, inputs: Sequence[Array]) -> Values | None:
         """The values of the open sizes, if the conditions hold for these inputs."""
-        if [(array.ndim, array.dtype) for array in inputs] != self._kinds:
+        if [(array.ndim, array.dtype) for array in inputs] != self._signature:
             return None
-        values: Values = RequestValues(inputs) if self._reads else {}
+        values: Values = RequestValues(inputs) if self._reads_values else {}
         for size, given in zip(self._sizes, (n for array in inputs for n in array.shape), strict=True):
             if given != (size if isinstance(size, int) else values.setdefault(size, max(given, 1))):
                 return None
         try:
-            # In the order of their making, since a size may have a value only where earlier guards hold.
+            # In the order of recording, since a size may be defined only where earlier guards hold.
             if any((ix.evaluate(size, values) < 0) != negative for size, negative in self._guards.items()):
                 return None
             for derived in self.derived:

@@ -1,20 +1,20 @@
-"""What work costs on a GPU: a roofline model, for the passes that weigh one plan against another."""
+"""A roofline cost model, for passes that choose between plans."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Rates:
-    """A device's rates at one precision. Those of bytes and operations are for a second."""
+    """A device's rates at one precision. `flops`, `memory_bytes` and `bus_bytes` are per second."""
 
     element_bytes: int
     flops: float
     memory_bytes: float
     bus_bytes: float
     kernel_seconds: float
-    """What one more kernel adds on the device, however little it does."""
+    """The fixed cost of a kernel on the device."""
     launch_seconds: float
-    """What a launch takes of an idle host."""
+    """The host's time for a launch when it is idle; `busy_launch_seconds` is that under load."""
     busy_launch_seconds: float
 
     def seconds(self, moved_bytes: int, flops: int) -> float:

@@ -1,4 +1,4 @@
-"""Describing each kernel to the user: its name, its nodes, and how much it computes and moves."""
+"""Each kernel as a workload for the profiler: its name, its nodes, its operations and its bytes."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,12 +21,15 @@ class Description(NamedTuple):
     workload: Workload
     flops: Size
     bytes: Size
-    suspects: Sequence[str]
+    checking_nodes: Sequence[str]
     """The nodes to name if the kernel meets an index that is out of range; none if it cannot."""
 
 
 class SizedWorkloads(Sequence[Workload]):
-    """Made when they are read: an object for each step of each plan would make collections pause requests."""
+    """The workloads for one set of shapes, built lazily.
+
+    An object for each kernel of each plan would lengthen the garbage collector's pauses.
+    """
 
     def __init__(self, descriptions: Sequence[Description], values: Values) -> None:
         self._descriptions = descriptions
@@ -64,12 +67,12 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
             workload,
             sum(tensor.flops for tensor in spec.sketch.values),
             moved,
-            _suspects(spec, workload) if kernel.fault else (),
+            _checking_nodes(spec, workload) if kernel.fault else (),
         )
 
 
-def _suspects(spec: KernelSpec, workload: Workload) -> Sequence[str]:
-    """The nodes that check an index, and not all that the kernel has fused."""
+def _checking_nodes(spec: KernelSpec, workload: Workload) -> Sequence[str]:
+    """The fused nodes that contain a bounds check."""
     checking = (
         t for t in spec.sketch.values if any(part.op == "checked" for part in ex.walk(*t.expressions))
     )
@@ -90,7 +93,7 @@ def _views(names: list[str], producers: Mapping[str, Node], listed: set[Node]) -
 
 
 def _read_in_part(spec: KernelSpec) -> dict[Tensor, Size]:
-    """How many elements a plain kernel reads of each tensor that it only picks from, as a look-up does."""
+    """The number of elements read from each tensor that the kernel reads only in part, as Gather does."""
     if spec.bands or not isinstance(spec.sketch.anchor, Map | Reduce):
         return {}
     counts: dict[Tensor, Size] = defaultdict(int)

@@ -1,4 +1,9 @@
-"""Places for intermediate tensors in one arena, so that those never alive together share memory."""
+"""The memory planner: offsets in one arena, assigned greedily by size.
+
+A block's lifetime is the range of steps that use it. Blocks whose lifetimes overlap must not share memory.
+They are placed from the largest down, each in the lowest gap that those already placed leave (first fit).
+See Pisarchyk and Lee, "Efficient Memory Management for Deep Neural Net Inference" (2020).
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,23 +18,23 @@ class Block(NamedTuple):
 
 
 def plan_arena(blocks: Sequence[Block]) -> tuple[list[int], int]:
-    """Each block's offset, and the arena's size. The largest go first, each to the lowest gap that fits."""
+    """Each block's offset, and the arena's size."""
     offsets = [0] * len(blocks)
     steps = max((block.last + 1 for block in blocks), default=0)
-    taken: list[list[tuple[int, int]]] = [[] for _ in range(steps)]
+    live: list[list[tuple[int, int]]] = [[] for _ in range(steps)]
     starting: list[list[tuple[int, int]]] = [[] for _ in range(steps)]
     for position in sorted(range(len(blocks)), key=lambda position: -blocks[position].size):
         size, first, last = blocks[position]
-        # Each block that meets this one is listed once, however many steps they share.
-        met = set(taken[first]).union(*starting[first + 1 : last + 1])
+        # An overlapping block is live at `first` or starts later, so each is visited once.
+        overlapping = set(live[first]).union(*starting[first + 1 : last + 1])
         offset = 0
-        for start, end in sorted(met):
+        for start, end in sorted(overlapping):
             if offset + size <= start:
                 break
             offset = max(offset, end)
         offsets[position] = offset
         span = offset, offset + size
-        for spans in (starting[first], *taken[first : last + 1]):
+        for spans in (starting[first], *live[first : last + 1]):
             spans.append(span)
     return offsets, max(
         (offset + block.size for offset, block in zip(offsets, blocks, strict=True)), default=0

@@ -1,4 +1,4 @@
-"""From a graph and example inputs to kernels in running order."""
+"""The compiler's pipeline: lowering, fusion and the target's passes, from a graph to ordered kernel specs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from clinfer_server.backends.opencl.compiler.conditions import Conditions
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.derived import (
-    Request,
     RequestInput,
+    RequestSymbol,
     depends_on_request,
     snapshot,
 )
@@ -39,7 +39,7 @@ MAX_TENSOR_ELEMENTS = 2**31 - 1
 
 @dataclass(frozen=True)
 class Schedule:
-    """It holds for every request that satisfies `guards`."""
+    """A graph's kernels in running order, valid for every request that satisfies `guards`."""
 
     graph: Graph
     inputs: Sequence[Tensor]
@@ -47,10 +47,10 @@ class Schedule:
     specs: Sequence[KernelSpec]
     guards: Guards
     stored_as: Callable[[Tensor], DType]
-    pieces: Sequence[Tensor] = ()
-    """What the kernels read in place of the input that `slicing` cuts."""
+    input_slices: Sequence[Tensor] = ()
+    """The batch slices that kernels read in place of the input that `slicing` cuts."""
     slicing: Slicing | None = None
-    request: Request | None = None
+    request: RequestSymbol | None = None
 
     @property
     def deciding(self) -> set[int]:
@@ -59,7 +59,7 @@ class Schedule:
 
 
 class Refused(NodeRefusedError):
-    """A refusal, and the conditions under which lowering comes to it for inputs of the same shapes."""
+    """A refused node, with the conditions under which other inputs of the same shapes are refused too."""
 
     def __init__(self, error: NodeRefusedError, conditions: Conditions) -> None:
         super().__init__(error.node, error.reason)
@@ -82,9 +82,12 @@ def schedule(
     exact: bool,
     pinned: bool = False,
 ) -> Schedule:
-    """The inputs' open sizes stay open unless `exact`, and sizes from their values unless `pinned`."""
+    """Open sizes become kernel arguments, and example values are used to record guards.
+
+    `exact` specialises on the inputs' shapes, and `pinned` on the sizes that are derived from their values.
+    """
     guards: Guards = {}
-    request = Request(guards, is_pinned=pinned)
+    request = RequestSymbol(guards, is_pinned=pinned)
     inputs = _inputs(graph, examples, request, exact)
     try:
         outputs = _outputs(lower(graph, inputs, target))
@@ -95,22 +98,22 @@ def schedule(
     for tensor in (tensor for sketch in sketches for tensor in sketch.values):
         check_elements(ix.evaluate(tensor.size))
     is_fixed = target.options.fusion and not request.open and all(isinstance(x.size, int) for x in inputs)
-    sketches, pieces, slicing = (is_fixed and target.slice_batch(sketches, inputs, outputs)) or Sliced(
+    sketches, input_slices, slicing = (is_fixed and target.slice_batch(sketches, inputs, outputs)) or Sliced(
         sketches
     )
     needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
-    halves = _operands(sketches) - {*inputs, *pieces, *outputs} if target.half_precision else set()
+    as_float16 = _operands(sketches) - {*inputs, *input_slices, *outputs} if target.half_precision else set()
 
     def stored_as(tensor: Tensor) -> DType:
-        return ex.FLOAT16 if tensor in halves else tensor.dtype
+        return ex.FLOAT16 if tensor in as_float16 else tensor.dtype
 
     specs = [KernelSpec(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]
     if is_fixed:
         specs = target.fuse_tiles(specs, outputs)
-    return Schedule(graph, inputs, outputs, specs, guards, stored_as, pieces, slicing, request)
+    return Schedule(graph, inputs, outputs, specs, guards, stored_as, input_slices, slicing, request)
 
 
-def _inputs(graph: Graph, examples: Sequence[Array], request: Request, exact: bool) -> list[Input]:
+def _inputs(graph: Graph, examples: Sequence[Array], request: RequestSymbol, exact: bool) -> list[Input]:
     symbols: dict[object, Size] = {}
     inputs: list[Input] = []
     for name, example in zip(graph.inputs, examples, strict=True):
@@ -145,7 +148,7 @@ def _outputs(results: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
-    """What products and windows read. With `fp16`, that alone is stored as float16.
+    """The operands of matmuls and window reductions. With `fp16`, only these are stored as float16.
 
     Sums along a residual path, scores before a softmax and the like keep their range and precision.
     """

@@ -1,7 +1,8 @@
-"""The target interface: all that the compiler knows of a device, and the parts that it leaves to one.
+"""The target interface: all that the compiler knows of a device, and the decisions that it delegates.
 
-A target keeps three things apart: what the device is (`Hardware`), which methods are quicker on it
-(`Heuristics`), and what the user asked for (`CompileOptions`). The families of devices are in `targets`.
+A target keeps three things apart: what the device is (`Hardware`), which methods are faster on it
+(`Heuristics`), and what the user asked for (`CompileOptions`). Shared code reads these and calls the hooks
+of `Target`; it never asks what kind of device it has. The implementations are in `targets`.
 """
 
 from __future__ import annotations
@@ -27,46 +28,47 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a device is."""
+    """A device's limits and capabilities."""
 
     compute_units: int
     vector_width: int
-    """How many floats a work-item's vectors hold."""
+    """The most floats in one of a work-item's vectors."""
     max_group_size: int
     local_memory: int
-    """The bytes that a work-group can use in plain OpenCL C."""
+    """The bytes of local memory that a work-group can declare in plain OpenCL C."""
     has_float64: bool = False
     has_own_memory: bool = False
-    """Whether inputs must cross a bus to reach it."""
+    """Whether the device's memory is separate from the host's, so that inputs cross a bus."""
     features: frozenset[str] = frozenset()
-    """Optional instructions, by the names that its family's target knows."""
+    """Optional instructions. Only the target that names them reads them."""
 
 
 @dataclass(frozen=True)
 class Heuristics:
-    """The choices of the shared operators and generators that differ between families of devices."""
+    """Settings of the shared operators and generators. They affect speed, and at most the rounding."""
 
     items_per_unit: int
-    """How many independent work-items keep a compute unit busy."""
+    """How many independent work-items saturate a compute unit."""
     splits_serial_loops: bool
-    """Whether scans and scatters with too few rows are cut into blocks, at the price of more passes."""
+    """Whether a scan or scatter with few independent rows is parallelised, at the cost of more kernels."""
     defers_softmax_scale: bool
-    """Whether the division by a row's sum is left to the reader: a matmul then scales its results instead."""
+    """Whether softmax leaves the division by a row's sum to its consumer, so a matmul scales its results."""
     separable_pooling_gain: int
-    """By what factor pooling one axis at a time must cut the work, to pay for its extra kernels."""
+    """The factor by which pooling one axis at a time must cut the work, to pay for its extra kernels."""
     planar_windows: bool
-    """Whether a window's vectors may run along the rows of one channel, and not across the channels."""
+    """Whether a window reduction may be vectorised along a channel's rows, and not only across channels."""
     least_looped_taps: int
+    """The fewest taps for which a window reduction is a loop, since unrolling would spill registers."""
     least_looped_results: int
-    """From this size, and so many results for each compute unit, a window is a loop and is not unrolled."""
+    """The fewest results for each compute unit for which it is a loop. Less work is unrolled regardless."""
     window_rows: int
-    """How many rows of a window's results one work-item computes, while their inputs are in its cache."""
+    """The most consecutive rows of a window reduction for one work-item, which reuses their cached inputs."""
     tunes_windows: bool
-    """Whether a window's tile is worth tuning, since a small layer may gain more from more work-items."""
+    """Whether a window reduction's tile is tuned, since a small layer may gain more from more work-items."""
     interleaves_taps: bool
-    """Whether a transposed convolution stores each tap beside its place, so that fusion sees a reshape."""
+    """Whether a transposed convolution puts each tap axis after its spatial axis, to fuse as a reshape."""
     wide_tails: bool
-    """Whether a loop keeps its widest vectors if they do not divide it, and ends on a tail or an overlap."""
+    """Whether a loop may use vectors whose width does not divide it, and end on a tail or an overlap."""
     update_block: int | None = None
     """Cache blocking for scans and scatters: about how many contiguous elements a work-item takes through
     one step before the next. With None, each work-item has a single vector."""
@@ -74,18 +76,23 @@ class Heuristics:
 
 @dataclass(frozen=True)
 class Target(ABC):
+    """A device, a network's options, and the hooks for each phase of the compiler.
+
+    A new target sets `heuristics` and implements the abstract methods. The other hooks are optional.
+    """
+
     hardware: Hardware
     options: CompileOptions = field(default_factory=CompileOptions)
     heuristics: ClassVar[Heuristics]
 
     @property
     def busy_items(self) -> int:
-        """How many independent work-items keep the device busy."""
+        """How many independent work-items saturate the device."""
         return self.hardware.compute_units * self.heuristics.items_per_unit
 
     @property
     def half_precision(self) -> bool:
-        """Whether what matmuls and windows read is stored as float16."""
+        """Whether the operands of matmuls and window reductions are stored as float16."""
         return False
 
     @property
@@ -94,53 +101,55 @@ class Target(ABC):
         return 8
 
     def for_network(self, graph: Graph, options: CompileOptions) -> Self:
+        """This target, configured to compile the graph with the user's options."""
         return replace(self, options=options)
 
     # Lowering
 
     @abstractmethod
     def matmul(self, contraction: Contraction) -> Tensor:
-        """The contraction, with its operands in the layout that this target's kernel reads best."""
+        """The contraction as IR, with its operands in the layout that this target's matmul kernel reads."""
 
     @abstractmethod
     def convolution(self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> Tensor:
-        """A convolution without its bias, by the method that is quickest here."""
+        """A convolution without its bias, by the algorithm that is fastest on this target."""
 
     def transposed_convolution(
         self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int
     ) -> Tensor | None:
-        """A transposed convolution without its bias, if this target has a method of its own."""
+        """A transposed convolution without its bias, or None for the shared matmul and col2im."""
         return None
 
     def top_k(self, keys: Tensor, count: Size) -> Tensor | None:
-        """The positions of each row's greatest integers, if this target has a method of its own."""
+        """The indices of each row's `count` greatest integer keys, best first, or None for the default."""
         return None
 
     @abstractmethod
     def loops_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
-        """Whether a recurrent layer with so many recurrent weights is one kernel, and is not unrolled."""
+        """Whether a layer with so many recurrent weights loops over time in one kernel, or is unrolled."""
 
     def recurrent_panel(self, rows: Size) -> Size:
-        """How many rows of a looped layer's recurrent weights are packed side by side."""
+        """The height of the panels that a looped layer's weights are packed in. It divides `rows`."""
         return rows
 
     # Passes
 
     def rewrite_graph(self, graph: Graph) -> Graph:
+        """The graph after this target's own rewrites, before it is lowered."""
         return graph
 
     def slice_batch(
         self, sketches: list[KernelSketch], inputs: Sequence[Input], outputs: Sequence[Tensor]
     ) -> Sliced | None:
-        """For fixed sizes: the first kernels cut along the batch, so that they overlap its upload."""
+        """The first kernels split along the batch to overlap its upload, or None. All sizes are fixed."""
         return None
 
     def fuse_tiles(self, specs: list[KernelSpec], outputs: Sequence[Tensor]) -> list[KernelSpec]:
-        """For fixed sizes: consecutive kernels merged, so that they run tile by tile."""
+        """The specs after tile fusion, which runs consecutive kernels tile by tile. All sizes are fixed."""
         return specs
 
     # Code generation
 
     @abstractmethod
     def write(self, spec: KernelSpec, variant: int) -> Kernel:
-        """The kernel, by this target's writer, and its own generator for the anchor if it has one."""
+        """The spec's OpenCL C. Variant 0 is the default, and the kernel's grid says how many there are."""

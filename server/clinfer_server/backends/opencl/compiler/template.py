@@ -1,4 +1,4 @@
-"""What is kept of a schedule: enough to lay out a run for any shape that it holds for, and no IR."""
+"""Plan templates: a compiled schedule without its IR, laid out anew for each shape that passes its guards."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,14 +19,16 @@ UNIT = 128
 """Tensors start on multiples of this many bytes, and offsets count in it."""
 
 ARENA, FAULTS, FIRST_PORT = 0, 1, 2
-"""A run's buffers by slot: these two, one for each input and output, then those of the weights."""
+"""Buffer indices: the arena, the fault flags, then a port for each input and output, then the weights."""
 
 
 Location: TypeAlias = tuple[int, int]
-"""A slot and an offset. Plans hold very many, and the cycle collector skips only plain tuples."""
+"""A buffer index and an offset. Plans hold very many, and the garbage collector skips only plain tuples."""
 
 
 class Intermediate(NamedTuple):
+    """A tensor in the arena, and the first and last steps that use it."""
+
     elements: Size
     itemsize: int
     first: int
@@ -51,6 +53,8 @@ Dispatches: TypeAlias = tuple[tuple[Sequence[Location], Sequence[int], int], ...
 
 @dataclass(frozen=True)
 class Step:
+    """One kernel launch, in terms of the open sizes."""
+
     kernel: str
     group_size: int
     groups: Size
@@ -60,8 +64,8 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A template for one set of shapes."""
+class PlanLayout:
+    """A template's memory plan and sizes for one set of shapes."""
 
     info: PlanInfo
     offsets: Sequence[int]
@@ -78,44 +82,44 @@ class Template:
         self.conditions = Conditions(schedule.inputs, dtypes, schedule.guards, schedule.request)
         self.is_exact = not self.conditions.has_open_shapes
         self.is_fixed = self.is_exact and not self.conditions.derived
-        """Every size is written into the kernels."""
+        """Whether every size is a literal in the kernels."""
         self._outputs = [
             (n, schedule.stored_as(t), t.shape)
             for n, t in zip(schedule.graph.outputs, schedule.outputs, strict=True)
         ]
         self._descriptions = list(describe(schedule, kernels))
         self.in_place = set(_in_place(schedule))
-        self.faults = [each.suspects for each in self._descriptions if each.suspects]
+        self.faults = [each.checking_nodes for each in self._descriptions if each.checking_nodes]
 
         ports = (*schedule.inputs, *schedule.outputs)
-        places: dict[Tensor, Location | WeightKey | int] = {
+        storage: dict[Tensor, Location | WeightKey | int] = {
             t: (FIRST_PORT + i, 0) for i, t in enumerate(ports)
         }
         self.slicing = schedule.slicing
         if self.slicing:
-            places |= dict.fromkeys(schedule.pieces, (FIRST_PORT + self.slicing.position, 0))
-        places |= {fault: (FAULTS, i) for i, fault in enumerate(k.fault for k in kernels if k.fault)}
+            storage |= dict.fromkeys(schedule.input_slices, (FIRST_PORT + self.slicing.position, 0))
+        storage |= {fault: (FAULTS, i) for i, fault in enumerate(k.fault for k in kernels if k.fault)}
         self._intermediates: list[Intermediate] = []
         weights = {}
         for step, kernel in enumerate(kernels):
             for tensor in kernel.tensors:
                 if isinstance(tensor, Constant):
-                    places[tensor] = WeightKey(tensor.key)
+                    storage[tensor] = WeightKey(tensor.key)
                     weights[tensor.key] = int(tensor.size) * tensor.dtype.itemsize
-                elif tensor not in places:
-                    places[tensor] = len(self._intermediates)
+                elif tensor not in storage:
+                    storage[tensor] = len(self._intermediates)
                     self._intermediates.append(
                         Intermediate(tensor.size, schedule.stored_as(tensor).itemsize, step, step)
                     )
-                elif isinstance(position := places[tensor], int):
+                elif isinstance(position := storage[tensor], int):
                     self._intermediates[position] = self._intermediates[position]._replace(last=step)
         self._weight_bytes = sum(weights.values())
         self.steps = [
-            Step(k.name, k.grid.group_size, k.grid.groups, [places[t] for t in k.tensors], k.sizes)
+            Step(k.name, k.grid.group_size, k.grid.groups, [storage[t] for t in k.tensors], k.sizes)
             for k in kernels
         ]
 
-    def lay_out(self, values: Values) -> Layout:
+    def lay_out(self, values: Values) -> PlanLayout:
         shapes = [tuple(ix.evaluate(size, values) for size in shape) for _, _, shape in self._outputs]
         counts = [ix.evaluate(each.elements, values) for each in self._intermediates]
         check_elements(max((*counts, *(int(ix.product(shape)) for shape in shapes)), default=0))
@@ -132,13 +136,13 @@ class Template:
             weight_bytes=self._weight_bytes,
             arena_bytes=size * UNIT,
         )
-        return Layout(plan_info, offsets, values)
+        return PlanLayout(plan_info, offsets, values)
 
-    def dispatches(self, layout: Layout, weights: Mapping[Hashable, Location]) -> Dispatches:
-        def locate(place: Location | WeightKey | int) -> Location:
-            if isinstance(place, int):
-                return ARENA, layout.offsets[place]
-            return weights[place.key] if isinstance(place, WeightKey) else place
+    def dispatches(self, layout: PlanLayout, weights: Mapping[Hashable, Location]) -> Dispatches:
+        def locate(where: Location | WeightKey | int) -> Location:
+            if isinstance(where, int):
+                return ARENA, layout.offsets[where]
+            return weights[where.key] if isinstance(where, WeightKey) else where
 
         return tuple(
             (
@@ -151,7 +155,7 @@ class Template:
 
 
 def _in_place(schedule: Schedule) -> Iterator[tuple[int, int]]:
-    """The inputs and outputs that can be one memory, which takes a lone kernel."""
+    """The pairs of an input and an output that may share memory. Only a schedule of one kernel has any."""
     for spec in schedule.specs if len(schedule.specs) == 1 else ():
         for position, tensor in enumerate(schedule.inputs):
             if spec.may_overwrite(tensor):

@@ -7,7 +7,7 @@ from clinfer_server.backends.protocol import NodeRefusedError
 
 
 def generate(spec: KernelSpec, variant: int = 0) -> Kernel:
-    """Variant 0 is the generator's own best guess; a tuner may try the others."""
+    """The spec's kernel. Variant 0 is the generator's default; the tuner may try the others."""
     try:
         return spec.target.write(spec, variant)
     except Refusal as error:

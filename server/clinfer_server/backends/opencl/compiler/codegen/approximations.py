@@ -1,4 +1,4 @@
-"""Quicker ways to write float32 expressions. The polynomials are minimax fits, and each keeps NaN."""
+"""Faster forms of float32 functions, for targets to choose from: minimax fits that all propagate NaN."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ def _half_exp(x: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    """Results under 2e-38 are 0, since subnormal numbers slow a CPU down."""
+    """Results under 2e-38 are flushed to 0, since subnormal numbers can be very slow."""
     return where(x < -86.9, 0, _half_exp(ex.clamp(x, -86.9, 89)) * 2)
 
 
@@ -52,12 +52,12 @@ _PLAIN = _EVERYWHERE | {f.__name__: f for f in (exp, erf, tanh)}
 
 
 def in_plain_arithmetic(expr: Expr) -> Expr | None:
-    """For CPU drivers, whose own work one component at a time. Right to a few units in the last place."""
+    """For drivers whose built-in functions are not vectorised. Accurate to a few units in the last place."""
     return _PLAIN[expr.op](*expr.args) if expr.op in _PLAIN else None
 
 
 def to_full_precision(expr: Expr) -> Expr | None:
-    """GELU's division by a constant is slow on a GPU, and a driver's tanh may never quite reach -1."""
+    """Keeps most built-in functions, but avoids GELU's slow division and a tanh that may never reach -1."""
     if expr.op == "erf" and (scaled := by_reciprocal(expr.args[0])) is not expr.args[0]:
         return apply("erf", scaled)
     if (x := _one_plus("tanh", expr)) is not None:

@@ -1,4 +1,4 @@
-"""Positions in a grid: loop counters from a flat number, and tiles that overlap at an edge."""
+"""Grid indexing: loop counters from a flat id, and an edge tile that overlaps the one before it."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What a generator makes: a kernel's source, its arguments and its grid."""
+"""The output of code generation: a kernel's source, its arguments and its grid."""
 
 import hashlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Grid(NamedTuple):
     method: str = ""
     variants: int = 1
     registers: int = 0
-    """An estimate for each work-item, from generators that can need many."""
+    """An estimate of the registers for each work-item, from generators that can need many."""
     slowdown: int = 1
     """How many times longer it takes for each byte than a kernel that streams whole vectors."""
 

@@ -1,4 +1,4 @@
-"""The writer's loads and stores, and the kernel arguments that they bring."""
+"""The writer of a whole kernel: loads, stores, local memory, and the arguments that they need."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -16,18 +16,18 @@ from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec, Store
 
-# What C calls the stored form. A half is moved as 16 bits, which needs no extension.
+# The C types that these are stored as. A half is moved as 16 bits, which needs no extension.
 _RAW: dict[DType, DType] = {ex.BOOL: np.dtype(np.uint8), ex.FLOAT16: np.dtype(np.uint16)}
 
 
 class KernelWriter(Writer, ABC):
-    """Writes a kernel's body, in which `group` is the work-group's number and `item` the place in it."""
+    """Writes a kernel's body, in which `group` is the work-group's id and `item` the local id."""
 
     preamble = ""
     """Definitions that the target's kernels need."""
 
-    def __init__(self, spec: KernelSpec, quicker: Callable[[Expr], Expr | None]) -> None:
-        super().__init__(quicker)
+    def __init__(self, spec: KernelSpec, approximate: Callable[[Expr], Expr | None]) -> None:
+        super().__init__(approximate)
         self.spec, self.target = spec, spec.target
         self._scratch: dict[Tensor, str] = {}
         self._tensors: dict[Tensor, str] = {}
@@ -145,7 +145,7 @@ class KernelWriter(Writer, ABC):
         return f"vload{self.width}(0, {pointer})"
 
     def _read_scattered(self, load: Expr) -> str:
-        """A vector whose components are not neighbours in memory, or are not all wanted."""
+        """A gather: a vector whose components are not contiguous, or are masked one by one."""
         tensor, mask, width = load.tensor, load.mask, self.width
         raw_type, address = self._raw_type(tensor, width), load.address
         elements = self._components(tensor, address)

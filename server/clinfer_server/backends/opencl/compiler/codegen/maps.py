@@ -1,4 +1,4 @@
-"""Kernels with no reduction loop: elementwise chains, copies, gathers and unrolled windows."""
+"""The generator for Map: elementwise chains, copies, gathers and unrolled windows."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpe
 def write_map(
     writer: KernelWriter, variant: int, revise: Callable[[Sequence[ex.Substituter]], None] | None = None
 ) -> Grid:
-    """`revise` is given the places of each tile, before anything of it is stored."""
+    """`revise` is called before a tile is stored, with a substituter for each of its elements."""
     spec, anchor = writer.spec, writer.spec.sketch.anchor
     assert isinstance(anchor, Map)
     tile = {anchor.axes[axis]: length for axis, length in anchor.tile.items() if anchor.shape[axis] != 1}
@@ -50,7 +50,7 @@ def write_map(
     def write_tile(
         places: dict[tuple[int, ...], ex.Substituter], start: dict[Variable, Size], at: tuple[int, ...]
     ) -> None:
-        """Each step past the tile's first nests in the one before, so that it sees what that computed."""
+        """Each element's bounds check nests in that of the one before, so that it can reuse its values."""
         if len(at) == len(tile):
             return writer.store_all(spec.stores, places[at])
         axis = list(tile)[len(at)]

@@ -1,4 +1,4 @@
-"""What the matrix product's kernels share: the flat view of its axes, and its epilogue."""
+"""The base of every target's matmul generator: the flattened axes, and the fused epilogue."""
 
 from collections.abc import Callable
 
@@ -10,22 +10,22 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
 
 
 class MatmulKernel:
-    """A product as `batches` matrices of `rows` by `columns`, each element a sum of `depth` terms."""
+    """A matmul as `batches` matrices of `rows` by `columns`, each element a sum of `k` terms."""
 
     def __init__(self, writer: KernelWriter) -> None:
-        product = writer.spec.sketch.anchor
-        assert isinstance(product, Matmul)
-        self.writer, self.matmul, self.target = writer, product, writer.target
-        self.batches, self.rows = ix.count(product.batch), ix.count(product.rows)
-        self.columns, self.depth = ix.count(product.columns), ix.count(product.depth)
+        matmul = writer.spec.sketch.anchor
+        assert isinstance(matmul, Matmul)
+        self.writer, self.matmul, self.target = writer, matmul, writer.target
+        self.batches, self.rows = ix.count(matmul.batch), ix.count(matmul.rows)
+        self.columns, self.depth = ix.count(matmul.columns), ix.count(matmul.depth)
         self.batch = Variable(self.batches)
 
     def place(self, row: Size = 0, column: Size = 0) -> dict[Variable, Size]:
-        product = self.matmul
+        matmul = self.matmul
         return (
-            ix.spread_over(self.batch.index, product.batch)
-            | ix.spread_over(row, product.rows)
-            | ix.spread_over(column, product.columns)
+            ix.spread_over(self.batch.index, matmul.batch)
+            | ix.spread_over(row, matmul.rows)
+            | ix.spread_over(column, matmul.columns)
         )
 
     def clamped(self, position: Size, limit: Size) -> Size:
@@ -47,6 +47,6 @@ class MatmulKernel:
             writer.assume(at(spec.sketch.values[self.matmul]), sums(writer.first_lane(lane)))
             writer.store_all(spec.stores, at)
 
-        pieces = (8, 4, 2, 1) if self.target.heuristics.wide_tails else (1,)
-        piece = next(piece for piece in pieces if ix.is_multiple(self.columns, piece))
-        writer.each_lane(column, self.columns, width, write, piece)
+        tail_widths = (8, 4, 2, 1) if self.target.heuristics.wide_tails else (1,)
+        tail_width = next(n for n in tail_widths if ix.is_multiple(self.columns, n))
+        writer.each_lane(column, self.columns, width, write, tail_width)

@@ -1,4 +1,4 @@
-"""Simplifying a sketch's loops before they are written."""
+"""Loop collapsing and splitting for a sketch's loop nest, and the choice of a vector width."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -11,7 +11,7 @@ from clinfer_server.backends.opencl.compiler.target import Target
 
 
 class Nest:
-    """Loops, with neighbours merged wherever every position runs straight through both."""
+    """A sketch's loops, with adjacent ones merged wherever every index is contiguous across both."""
 
     def __init__(self, spec: KernelSpec, apart: Collection[Variable] = ()) -> None:
         roots = [*(store.value for store in spec.stores), *(each.term for each in spec.sketch.accumulations)]
@@ -21,7 +21,7 @@ class Nest:
         self.axes, self.renaming = merged(spec.sketch.axes, positions, apart)
         self.reduced, renaming = merged(spec.sketch.reduced, positions, apart)
         self.renaming |= renaming
-        # On a CPU, the loop that vectors run along should not be divided.
+        # Vector loads need an innermost counter that no index divides, even if that brings tails.
         last = self.axes[-1] if self.axes and spec.target.heuristics.wide_tails and not self.reduced else None
         if last and last not in apart and (halves := split(last, positions)):
             self.axes[-1:] = halves
@@ -43,7 +43,7 @@ def positions_in(parts: Iterable[Expr]) -> list[Size]:
 def merged(
     loops: Sequence[Variable], positions: Sequence[Size], apart: Collection[Variable] = ()
 ) -> tuple[list[Variable], dict[Variable, Size]]:
-    """The fewest loops that do the same, and where the old ones are in them."""
+    """The fewest equivalent loops, and the old counters in terms of them."""
     runs: list[list[Variable]] = []
     for loop in (loop for loop in loops if loop.extent != 1):
         is_free = runs and loop not in apart and runs[-1][-1] not in apart
@@ -57,7 +57,7 @@ def merged(
 
 
 def split(loop: Variable, positions: Sequence[Size]) -> tuple[Variable, Variable] | None:
-    """Two loops in place of one that a position divides, such that none divides the inner."""
+    """An outer and an inner loop for one whose counter an index divides, which removes the division."""
     for atom in sorted(atom for each in positions if isinstance(each, ix.Index) for atom in each.atoms):
         if not (isinstance(atom, ix.Quotient) and atom.numerator == loop.index):
             continue
@@ -67,7 +67,7 @@ def split(loop: Variable, positions: Sequence[Size]) -> tuple[Variable, Variable
 
 
 def vector_width(extent: Size, target: Target) -> int:
-    """A GPU takes only widths that divide the loop; a CPU also takes the widest that fits, with a tail."""
+    """The widest vector that divides the loop; or a much wider one with a tail, if the target allows it."""
     widths = [width for width in (16, 8, 4, 2) if width <= target.hardware.vector_width]
     even = next((width for width in widths if ix.is_multiple(extent, width)), 1)
     if not target.heuristics.wide_tails or 2 * even >= target.hardware.vector_width:
@@ -76,5 +76,5 @@ def vector_width(extent: Size, target: Target) -> int:
 
 
 def widest_vector(loop: Variable, target: Target) -> int:
-    """The widest that fits in a loop of a known length."""
+    """The widest vector that fits in a loop of a known length."""
     return min(target.hardware.vector_width, 1 << int(loop.extent).bit_length() - 1)

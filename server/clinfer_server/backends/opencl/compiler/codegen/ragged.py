@@ -1,4 +1,4 @@
-"""The kernel of a ragged reduction: for each result, loops that stop at its own counts."""
+"""The generator for RaggedReduce: for each result, loops that stop at its own counts."""
 
 from contextlib import ExitStack
 

@@ -1,7 +1,7 @@
-"""Every step of a recurrent layer in one kernel, with a work-group for each row of the batch.
+"""The generator for Recurrence: all time steps in one kernel, with a work-group for each batch row.
 
-A launch would take longer than a small step, and one loop serves sequences of every length. On a GPU a step's
-tensors lie in local memory, and a barrier follows each of them. On a CPU they lie on the stack.
+A launch would take longer than a small step, and one loop serves sequences of every length. The target's
+`RecurrenceGroup` decides where a step's tensors are kept, and how the work-items share and synchronise them.
 """
 
 from collections.abc import Sequence
@@ -18,41 +18,43 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Reduce, Tenso
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Store
 
 
-class Team(Protocol):
+class RecurrenceGroup(Protocol):
     """The work-items that take one row of the batch through every step."""
 
     size: int
 
     def keep(self, tensor: Tensor) -> None:
-        """Give one step's tensor memory that the whole team reaches."""
+        """Allocate one step's tensor in memory that the whole group can read."""
 
-    def store(self, loop: Variable, stores: Sequence[Store]) -> None: ...
+    def store(self, loop: Variable, stores: Sequence[Store]) -> None:
+        """Make the stores for each value of the loop, and make them visible to the group."""
 
-    def reduce(self, stage: Reduce) -> None: ...
+    def reduce(self, stage: Reduce) -> None:
+        """Compute the stage, and make it visible to the group."""
 
 
-def write_recurrence(writer: KernelWriter, layer: Recurrence, team: Team) -> Grid:
-    place = layer.place.index
+def write_recurrence(writer: KernelWriter, layer: Recurrence, group: RecurrenceGroup) -> Grid:
+    unit = layer.unit.index
     writer.define(layer.row, "group")
     for tensor in (*layer.states, *layer.stages):
-        team.keep(tensor)
-    team.store(layer.place, [Store(s, (0, place), x) for s, x in zip(layer.states, layer.first, strict=True)])
+        group.keep(tensor)
+    group.store(layer.unit, [Store(s, (0, unit), x) for s, x in zip(layer.states, layer.first, strict=True)])
     with writer.loop(layer.count, unroll=1):
         for stage in layer.stages:
             if isinstance(stage, Reduce):
-                team.reduce(stage)
+                group.reduce(stage)
             else:
                 assert isinstance(stage, Map)
-                team.store(stage.axes[1], [_whole(stage, stage.expr)])
+                group.store(stage.axes[1], [_store_of(stage, stage.expr)])
         results = []
         for number, (state, value) in enumerate(zip(layer.states, layer.next, strict=True)):
-            results.append(Store(state, (0, place), value))
-            results.append(Store(layer, (number, layer.time, layer.row.index, place), value))
-        team.store(layer.place, results)
-    return Grid(layer.row.extent, team.size, "recurrence")
+            results.append(Store(state, (0, unit), value))
+            results.append(Store(layer, (number, layer.time, layer.row.index, unit), value))
+        group.store(layer.unit, results)
+    return Grid(layer.row.extent, group.size, "recurrence")
 
 
-def _whole(stage: Map | Reduce, value: Expr) -> Store:
+def _store_of(stage: Map | Reduce, value: Expr) -> Store:
     return Store(stage, (0, stage.axes[1].index), value)
 
 
@@ -67,4 +69,4 @@ def write_totals(writer: KernelWriter, stage: Reduce, places: Sequence[ex.Substi
                 f"{name} = {writer.vector(combine(writer.named(name, identity.dtype), at(stage.expr)))};"
             )
     for name, at in zip(names, places, strict=True):
-        writer.store(_whole(stage, writer.named(name, identity.dtype)), at)
+        writer.store(_store_of(stage, writer.named(name, identity.dtype)), at)

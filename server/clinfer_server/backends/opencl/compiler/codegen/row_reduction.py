@@ -1,4 +1,4 @@
-"""Kernels that reduce: one pass over the row for each reduction, and a last one for what they feed."""
+"""The generator for Reduce: one pass over a row for each fused reduction, and a last for their consumers."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -110,7 +110,7 @@ class RowReduction:
         return share
 
     def _stores_the_row(self) -> Expr:
-        """Whether this work-item stores what there is one of for each row."""
+        """Whether this work-item stores the results that have one value for each row."""
         return ex.TRUE
 
     def _accumulate(

@@ -1,4 +1,4 @@
-"""The generators that every target shares, by the class of anchor. A target adds or replaces some."""
+"""The table of shared generators, by the class of the anchor. A target adds or replaces some."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias, TypeVar
@@ -11,7 +11,7 @@ from clinfer_server.backends.opencl.compiler.codegen.row_reduction import write_
 from clinfer_server.backends.opencl.compiler.codegen.updates import write_update
 from clinfer_server.backends.opencl.compiler.codegen.window_reduction import write_window
 from clinfer_server.backends.opencl.compiler.ir.ragged import RaggedReduce
-from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Reduce, Tensor, Update, Window
+from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Reduce, Tensor, Update, WindowReduce
 
 W = TypeVar("W", bound=KernelWriter)
 Generators: TypeAlias = Mapping[type[Tensor], Callable[[W, int], Grid]]
@@ -22,7 +22,7 @@ SHARED: Generators[KernelWriter] = {
     RaggedReduce: write_ragged,
     Reduce: write_rows,
     Update: write_update,
-    Window: write_window,
+    WindowReduce: write_window,
 }
 
 

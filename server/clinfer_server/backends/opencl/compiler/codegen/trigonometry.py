@@ -44,7 +44,7 @@ def _reduced(x: Expr) -> tuple[Expr, Expr]:
     """`n` and an angle of at most pi / 4, such that `x` is `n * pi / 2 + angle`, less whole turns."""
     bits = ex.bits(x, np.uint32)
     significand = ex.cast(bits & 0x7FFFFF | 0x800000, np.uint64)
-    low, middle, high = (significand * ex.cast(word, np.uint64) for word in _window(bits >> 23 & 0xFF))
+    low, middle, high = (significand * ex.cast(word, np.uint64) for word in _relevant_bits(bits >> 23 & 0xFF))
     quarters = (high << 32) + middle + (low >> 32)  # with 62 bits after the point
     quadrant = ex.cast(quarters + (1 << 61) >> 62, np.uint32)
     angle = ex.cast(ex.bits(quarters << 2, np.int64), ex.FLOAT32) * (math.pi / 2**65)
@@ -56,7 +56,7 @@ def _reduced(x: Expr) -> tuple[Expr, Expr]:
     )
 
 
-def _window(exponent: Expr) -> list[Expr]:
+def _relevant_bits(exponent: Expr) -> list[Expr]:
     """The 96 bits of 2 / pi that matter at this exponent, as words from the lowest up.
 
     Higher bits only add whole turns, and lower ones are beyond the result's precision.

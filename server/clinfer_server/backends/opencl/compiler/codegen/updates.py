@@ -1,4 +1,4 @@
-"""Scatters and scans: each work-item takes some elements through every step, in order."""
+"""The generator for Update, for scatters and scans: each work-item runs every step in order."""
 
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
@@ -23,12 +23,10 @@ def write_update(writer: KernelWriter, variant: int) -> Grid:
         update.parallel, positions_in(ex.walk(step.value, step.condition, ex.number(address)))
     )
     renaming |= ix.spread_over(time.index, update.steps)
-    # Where neighbouring positions write neighbouring elements, they go through the steps together.
-    is_side_by_side = loops and ix.stride_of(ix.substitute(address, renaming), loops[-1]) == 1
+    # Parallel positions that write contiguous elements are vectorised.
+    is_contiguous = loops and ix.stride_of(ix.substitute(address, renaming), loops[-1]) == 1
     across = (
-        loops.pop()
-        if is_side_by_side and step.condition is ex.TRUE and not step.is_atomic_max
-        else Variable(1)
+        loops.pop() if is_contiguous and step.condition is ex.TRUE and not step.is_atomic_max else Variable(1)
     )
     width = vector_width(across.extent, target)
     vectors = ix.extent(ix.ceil_div(across.extent, width))

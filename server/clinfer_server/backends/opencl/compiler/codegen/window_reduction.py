@@ -1,6 +1,6 @@
-"""Sliding windows: a row of neighbouring results in registers.
+"""The generator for WindowReduce, with register tiling: a work-item accumulates a row of results.
 
-The row runs `across` the second last axis in memory, and vectors along the last: the channels, or each
+The row runs `across` the second last axis in memory, and vectors `along` the last: the channels, or each
 channel's own rows.
 """
 
@@ -14,15 +14,15 @@ from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.compiler.ir.tensor import Window
+from clinfer_server.backends.opencl.compiler.ir.tensor import WindowReduce
 
 _LONGEST_ROW = 8
-_MOST_UNROLLED_TAPS = 49
+_MAX_UNROLLED_TAPS = 49
 
 
 def write_window(writer: KernelWriter, variant: int) -> Grid:
     window, target = writer.spec.sketch.anchor, writer.target
-    assert isinstance(window, Window)
+    assert isinstance(window, WindowReduce)
     *outer, across, along = writer.spec.sketch.axes
     longest = (6 if target.hardware.vector_width == 8 else _LONGEST_ROW) >> variant
     length = _row_length(ix.evaluate(across.extent), longest)
@@ -61,24 +61,24 @@ def _row_length(outputs: int, most: int) -> int:
     return min(range(1, most + 1), key=lambda length: -(-outputs // length) * (max(length, 4) + 2))
 
 
-def _write_row(writer: KernelWriter, window: Window, first: Size, length: int, lanes: Size) -> None:
+def _write_row(writer: KernelWriter, window: WindowReduce, first: Size, length: int, lanes: Size) -> None:
     """The window's rows are a loop. The taps of one row are unrolled, so that neighbours share loads."""
     ((result, term, (combine, identity)),) = writer.spec.sketch.accumulations
     *_, across, along = writer.spec.sketch.axes
-    # The taps that move as `across` does, if there are not too many, are those that neighbours share.
+    # Neighbours share the taps along the same input axis as `across`. Those are unrolled, if they are few.
     loads = ex.loads_in(term)
     shared = (
         tap
         for tap in window.reduced
         if any({tap, across} <= ix.variables_of(i) for load in loads for i in load.index)
     )
-    taps = next((tap for tap in shared if int(tap.extent) <= _MOST_UNROLLED_TAPS), Variable(1))
-    window_rows = [tap for tap in window.reduced if tap is not taps and tap.extent != 1]
+    taps = next((tap for tap in shared if int(tap.extent) <= _MAX_UNROLLED_TAPS), Variable(1))
+    looped_taps = [tap for tap in window.reduced if tap is not taps and tap.extent != 1]
     places = [{across: first + i, along: lanes} for i in range(length)]
     type_name = c_type(identity.dtype, writer.width)
     totals = [writer.let(type_name, writer.vector(identity), "total") for _ in places]
     with ExitStack() as stack:
-        for loop in window_rows:
+        for loop in looped_taps:
             stack.enter_context(writer.loop(loop, unroll=1))
         is_optional = term.op == "where" and term.args[2] is identity
         if is_optional and term.args[0].variables.isdisjoint((across, taps, along)):

@@ -1,4 +1,4 @@
-"""Writes expressions as OpenCL C, for one element or for a vector of neighbours.
+"""The writer of expressions as scalar or vector OpenCL C, with common subexpression elimination.
 
 Positions are `uint`: they may wrap on the way, and a negative one fails `< size` by itself. One that is
 divided or compared is a `ulong` instead, unless range analysis shows that it fits.
@@ -60,12 +60,12 @@ def check_count(count: Size) -> None:
 class Writer:
     """Each expression is written once, and its name is reused until its block ends."""
 
-    def __init__(self, quicker: Callable[[Expr], Expr | None]) -> None:
+    def __init__(self, approximate: Callable[[Expr], Expr | None]) -> None:
         self.lines: list[str] = []
         self.sizes: dict[Size, str] = {}
         self.lane: Variable | None = None
         """The variable that runs along a vector's components; None while writing scalars."""
-        self._quicker = quicker
+        self._approximate = approximate
         self._names: ChainMap[Any, str] = ChainMap()
         self._count = 0
 
@@ -143,9 +143,9 @@ class Writer:
         self.lane = outer
 
     def each_lane(
-        self, start: Size, limit: Size, width: int, body: Callable[[Size], None], piece: int = 1
+        self, start: Size, limit: Size, width: int, body: Callable[[Size], None], tail_width: int = 1
     ) -> None:
-        """`body(offset)` for the `width` positions from `start`: a vector, or in pieces near `limit`."""
+        """`body(offset)` for the `width` positions from `start`: one vector, or a tail loop near `limit`."""
         check_count(limit)
         if ix.is_multiple(limit, width):
             with self.lanes(width) as lane:
@@ -157,13 +157,13 @@ class Writer:
                 self.lanes(width) as lane,
             ):
                 body(lane)
-        offset, rest = Variable(width // piece), (limit - start) // piece
+        offset, rest = Variable(width // tail_width), (limit - start) // tail_width
         with (
             self.block("else" if has_whole else ""),
             self.loop(offset, stop=self.size(rest), unroll=1),
-            self.lanes(piece) as lane,
+            self.lanes(tail_width) as lane,
         ):
-            return body(offset.index * piece + lane)
+            return body(offset.index * tail_width + lane)
 
     def varies(self, item: Expr | Size | Atom) -> bool:
         return not isinstance(item, int) and self.lane in item.variables
@@ -246,7 +246,7 @@ class Writer:
             for choice in reversed(range(len(options) - 1)):
                 value = ex.where(ex.within(position, choice + 1), options[choice], value)
             return value
-        return self._quicker(expr) if expr.dtype == ex.FLOAT32 else None
+        return self._approximate(expr) if expr.dtype == ex.FLOAT32 else None
 
     def _text(self, expr: Expr) -> str:
         width = self.width_of(expr)

@@ -1,1 +1,1 @@
-"""What operators are lowered to: tensors defined by expressions over integer indices."""
+"""The intermediate representation (IR): tensors defined by expressions over integer indices."""

@@ -1,7 +1,7 @@
-"""Open sizes that the host derives from a request's values, such as a crop's offset or a branch's condition.
+"""Derived sizes: open sizes that the host computes from a request's values, such as a crop's offset.
 
 Like any open size, one reaches kernels as an argument, and a comparison with it records a guard. It is
-worked out from a copy of the request's memory, so a client that rewrites that cannot move an access.
+computed from a copy of the request's memory, so a client that rewrites that cannot move an access.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -34,13 +34,13 @@ _MAX_TERMS = MAX_ELEMENTS**2
 Argument: TypeAlias = Size | Expr
 
 
-class Request(Symbol):
-    """Stands for the values of a graph's inputs. It is among the symbols of every size derived from them."""
+class RequestSymbol(Symbol):
+    """Stands for the values of a graph's inputs. Every size derived from them has it among its symbols."""
 
     def __init__(self, guards: Guards, *, is_pinned: bool) -> None:
         super().__init__(1, guards)
         self.is_pinned = is_pinned
-        """Derived sizes are written into the kernels, which then hold for the example's alone."""
+        """Whether derived sizes are literals, so that the kernels are valid only for the example's."""
         self.deciding: set[int] = set()
         """The positions of the inputs that the host reads."""
         self.open: dict[Atom, None] = {}
@@ -49,13 +49,13 @@ class Request(Symbol):
 
 
 class RequestInput(Input):
-    def __init__(self, shape: Iterable[Size], example: Array, request: Request, position: int) -> None:
+    def __init__(self, shape: Iterable[Size], example: Array, request: RequestSymbol, position: int) -> None:
         super().__init__(shape, example)
         self.request, self.position = request, position
 
 
 class RequestValues(dict[Atom, int]):
-    """The values of open sizes for one request. With any other dictionary, a derived size is its example."""
+    """The open sizes' values for one request. With a plain dictionary, a derived size has its example's."""
 
     def __init__(self, inputs: Sequence[Array]) -> None:
         self.inputs = inputs
@@ -64,7 +64,9 @@ class RequestValues(dict[Atom, int]):
 class Derived(Atom):
     """A function of sizes and of scalar expressions. It may be zero or negative."""
 
-    def __init__(self, request: Request, function: Callable[..., int], arguments: Sequence[Argument]) -> None:
+    def __init__(
+        self, request: RequestSymbol, function: Callable[..., int], arguments: Sequence[Argument]
+    ) -> None:
         self.key = f"d{next(ix.serials):012}"
         self.symbols = frozenset({request})
         self._function, self._arguments = function, arguments
@@ -85,12 +87,15 @@ class Derived(Atom):
 
 
 def derive(function: Callable[..., int], *arguments: Argument, is_open: bool = True) -> Size:
-    """A size for an argument that `depends_on_request`. Unless `is_open`, only guards will use it."""
+    """`function(*arguments)` as a size, where some argument `depends_on_request`.
+
+    Unless `is_open`, only guards will use it.
+    """
     request = next(filter(None, map(_request_of, arguments)))
     key = (function, *arguments)
     if (atom := request.derived.get(key)) is None:
         for tensor in _sources(a for a in arguments if isinstance(a, Expr)):
-            _admit(tensor)
+            _require_on_host(tensor)
         atom = request.derived[key] = Derived(request, function, arguments)
         ix.evaluate(atom.index)  # so that bad values are reported for the node that reads them
     if request.is_pinned:
@@ -104,11 +109,11 @@ def depends_on_request(*arguments: Argument) -> bool:
     return any(map(_request_of, arguments))
 
 
-def _request_of(argument: Argument) -> Request | None:
+def _request_of(argument: Argument) -> RequestSymbol | None:
     if isinstance(argument, int):
         return None
     if isinstance(argument, Index):
-        return next((symbol for symbol in argument.symbols if isinstance(symbol, Request)), None)
+        return next((symbol for symbol in argument.symbols if isinstance(symbol, RequestSymbol)), None)
     tensors = _sources([argument])
     if inputs := [tensor for tensor in tensors if isinstance(tensor, RequestInput)]:
         return inputs[0].request
@@ -134,7 +139,7 @@ def _terms(tensor: Tensor) -> Size:
     return tensor.size * ix.count(tensor.reduced) if isinstance(tensor, Reduce) else tensor.size
 
 
-def _admit(tensor: Tensor) -> None:
+def _require_on_host(tensor: Tensor) -> None:
     """Guard that the tensor is cheap to evaluate for each request."""
     if isinstance(tensor, Constant):
         return
@@ -149,7 +154,10 @@ def _admit(tensor: Tensor) -> None:
 
 
 def snapshot(array: Array) -> Array:
-    """What the host may read of an input. A client's memory can change at any time, and must not be kept."""
+    """A copy of an input that is small enough for the host to read; of a larger one, only its shape.
+
+    A client's memory can change at any time, and must not be kept.
+    """
     return (
         array.copy()
         if array.size <= MAX_ELEMENTS

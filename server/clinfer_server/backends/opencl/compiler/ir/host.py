@@ -1,4 +1,4 @@
-"""The values that decide a shape or a branch, as sizes.
+"""Partial evaluation on the host of the tensors that decide a shape or a branch, which turns them into sizes.
 
 Operators are not implemented a second time for this: their element expressions are folded. What remains of
 a request's values becomes a derived size.
@@ -25,41 +25,41 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Update,
 )
 
-Given: TypeAlias = Tensor | Sequence[Any] | float
+InputOrAttribute: TypeAlias = Tensor | Sequence[Any] | float
 """An argument that is an attribute in some opsets and an input in others."""
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
-def sizes(given: Given) -> list[Size]:
+def sizes(given: InputOrAttribute) -> list[Size]:
     """Integers, which stay open if they come from open sizes or from a request's values."""
     return [size_of(e) if isinstance(e, Expr) else int(e) for e in _elements(given)]
 
 
-def shape(given: Given) -> list[Size]:
+def shape(given: InputOrAttribute) -> list[Size]:
     found = sizes(given)
     if any(size < 0 for size in found):
         raise ValueError(f"{[ix.evaluate(size) for size in found]} is not a shape")
     return found
 
 
-def ints(given: Given) -> list[int]:
-    """Integers that shape the kernels, which then hold only for requests that give the same."""
+def ints(given: InputOrAttribute) -> list[int]:
+    """Integers that the kernels are specialised on, with a guard for each."""
     return [int(size_of(e, is_open=False) if isinstance(e, Expr) else e) for e in _elements(given)]
 
 
 def scalar(x: Tensor) -> Expr:
-    """A tensor's one value, for `whole`, `fixed` or `derive`."""
+    """A tensor's one value, for `as_size`, `specialised` or `derive`."""
     (value,) = _elements(x)
     return value if isinstance(value, Expr) else ex.literal(value, x.dtype)
 
 
-def fixed(value: Expr) -> float:
-    """If the number comes from open sizes, the plan holds for the example's sizes alone."""
+def specialised(value: Expr) -> float:
+    """The example's value, with a guard on each open size that it comes from."""
     return float(ex.rewrite(value, sizes=int).value)
 
 
-def whole(value: Expr) -> Size | None:
+def as_size(value: Expr) -> Size | None:
     """A number of any type as a size, if it is whole in every request: exporters cast sizes to float."""
     if value.op == "literal":
         return int(value.value) if float(value.value).is_integer() else None
@@ -70,7 +70,7 @@ def whole(value: Expr) -> Size | None:
     return ex.as_index(value) if value.op == "size" else None
 
 
-def reals(given: Given) -> list[Expr]:
+def reals(given: InputOrAttribute) -> list[Expr]:
     """Real numbers, which stay open. One from a request's values reaches kernels as a size, by its bits."""
     found = [
         ex.cast(e, ex.FLOAT32) if isinstance(e, Expr) else ex.literal(e, ex.FLOAT32) for e in _elements(given)
@@ -84,14 +84,15 @@ def reals(given: Given) -> list[Expr]:
 def size_of(value: Expr, *, is_open: bool = True) -> Size:
     """A folded integer as a size."""
     if _is_size(value) or not depends_on_request(value):
-        return _as_size(value)
+        return _unwrap_size(value)
     return derive(int, value, is_open=is_open)
 
 
-def worked_out(function: Callable[..., Sequence[Size]], *arguments: Size) -> list[Size]:
-    """`function(*arguments)`, with no guard for the choices that it makes on a request's values.
+def derive_each(function: Callable[..., Sequence[Size]], *arguments: Size) -> list[Size]:
+    """`function(*arguments)` as sizes.
 
-    For those it is called again with each request's numbers.
+    If an argument depends on a request's values, the function is called again for each request, so its
+    branches record no guards.
     """
     if not depends_on_request(*arguments):
         return list(function(*arguments))
@@ -120,11 +121,11 @@ def _is_size(expr: Expr) -> bool:
     return expr.op in ("size", "literal") or (expr.op == "cast" and expr.args[0].op == "size")
 
 
-def _as_size(expr: Expr) -> Size:
+def _unwrap_size(expr: Expr) -> Size:
     return ex.as_index(expr.args[0] if expr.op == "cast" and _is_size(expr) else expr)
 
 
-def _elements(given: Given) -> list[Any]:
+def _elements(given: InputOrAttribute) -> list[Any]:
     if isinstance(given, Constant):
         return list(given.make().reshape(-1))
     if not isinstance(given, Tensor):
@@ -155,9 +156,9 @@ class _Folder(ex.Rewriter):
 
     def replace(self, expr: Expr) -> Expr:
         if expr.op == "load":
-            is_placed = expr.mask is ex.TRUE and not depends_on_request(*map(ex.number, expr.index))
+            has_fixed_index = expr.mask is ex.TRUE and not depends_on_request(*map(ex.number, expr.index))
             is_traced = _has_fixed_parts(expr.tensor) or not depends_on_request(expr)
-            if not (is_placed and is_traced):
+            if not (has_fixed_index and is_traced):
                 return expr
             return self._element(expr.tensor, [int(i) for i in expr.index])
         if expr.op == "literal" or (
@@ -175,7 +176,7 @@ class _Folder(ex.Rewriter):
         """Integer arithmetic on sizes stays in the index algebra, where equal sizes look equal."""
         if not all(isinstance(a, Expr) and _is_size(a) for a in expr.args):
             return expr
-        parts = [_as_size(arg) for arg in expr.args]
+        parts = [_unwrap_size(arg) for arg in expr.args]
         if expr.op == "cast":
             size = parts[0]
         elif expr.op in _ARITHMETIC:

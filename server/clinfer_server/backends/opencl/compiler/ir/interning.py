@@ -1,4 +1,4 @@
-"""Making equal objects of the IR one object, and remembering what is worked out about each."""
+"""Hash-consing: equal IR objects are one object, which caches what is computed about it."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
@@ -19,7 +19,7 @@ class cached_property(Generic[T]):
 
 
 def token(argument: object) -> object:
-    """Stands for an argument in a table of interned objects, which would keep a cycle alive if it held it.
+    """An argument's key in a table of interned objects. Holding the argument itself would keep cycles alive.
 
     An object that compares by value gives its `text`.
     """
@@ -27,7 +27,7 @@ def token(argument: object) -> object:
 
 
 class Interned(type):
-    """Equal arguments give the same object, so it compares by identity and keeps what it has worked out."""
+    """Equal arguments give the same object, so it compares by identity and shares its cached properties."""
 
     _made: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
 

@@ -1,4 +1,4 @@
-"""Evaluates small tensors and their expressions with NumPy, for one request."""
+"""A NumPy interpreter for the IR, which evaluates the small tensors behind a request's derived sizes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import BuiltinFunctionType

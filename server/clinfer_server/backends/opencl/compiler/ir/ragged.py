@@ -1,4 +1,4 @@
-"""Reductions whose number of terms is data, and differs from one result to the next."""
+"""Ragged reductions: the number of terms is data, and differs from one result to the next."""
 
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Variable

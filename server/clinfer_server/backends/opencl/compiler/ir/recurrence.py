@@ -10,20 +10,20 @@ from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Reduce, Tensor, computed
 
 Advance = Callable[[Size, Size, Sequence[Tensor]], Sequence[Tensor]]
-"""From the time, the row and that row's states, to its next states. It may make maps and plain reductions."""
+"""From the time, the batch row and its states, to its next states. It may make only Maps and Reduces."""
 
 
 class Recurrence(Tensor):
-    """Indexed by the state's number, the time, the row and the place: the states after each step."""
+    """The states after each step, as [state, time, batch row, hidden unit]."""
 
     def __init__(self, initial: Sequence[Tensor], length: Size, advance: Advance, *, backwards: bool) -> None:
         (batch, width), dtype = initial[0].shape, ex.working_type(initial[0].dtype)
-        self.count, self.row, self.place = Variable(length), Variable(batch), Variable(width)
+        self.count, self.row, self.unit = Variable(length), Variable(batch), Variable(width)
         self.time = length - 1 - self.count.index if backwards else self.count.index
         self.states = [Tensor((1, width), dtype) for _ in initial]
-        self.first = [state[self.row.index, self.place.index] for state in initial]
+        self.first = [state[self.row.index, self.unit.index] for state in initial]
         results = advance(self.time, self.row.index, self.states)
-        self.next = [result[0, self.place.index] for result in results]
+        self.next = [result[0, self.unit.index] for result in results]
         self.stages = [tensor for tensor in computed(results) if tensor.serial > self.states[-1].serial]
         super().__init__((len(initial), length, batch, width), dtype)
 
@@ -34,7 +34,7 @@ class Recurrence(Tensor):
     @property
     def operations(self) -> int:
         sums = (stage.size * ix.count(stage.reduced) for stage in self.stages if isinstance(stage, Reduce))
-        return int(2 * sum(sums) // (len(self.states) * self.place.extent))
+        return int(2 * sum(sums) // (len(self.states) * self.unit.extent))
 
     @cached_property
     def sources(self) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Building reductions."""
+"""Building reductions. A long one with few results is split in two stages, to saturate the device."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,14 +12,13 @@ from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Combiner, Map, Reduce, Tensor, axes_of, index_of
 from clinfer_server.backends.opencl.compiler.ir.views import full
 
-# A long reduction into few results is done in two steps, so that the first fills the device.
-_LONG = 4096
-_FEW = 2048
+_MIN_SPLIT_LENGTH = 4096
+_MAX_SPLIT_RESULTS = 2048
 _BLOCK = 2048
 
 
 def combiner(kind: str, dtype: DTypeLike) -> Combiner:
-    """`kind` is sum, product, max or min; or peak, a quicker max that passes over NaN."""
+    """`kind` is sum, product, max, min, or fast_max, which ignores NaN."""
     dtype = ex.working_type(dtype)
     if dtype.kind == "f":
         least, most = -np.inf, np.inf
@@ -29,7 +28,7 @@ def combiner(kind: str, dtype: DTypeLike) -> Combiner:
         "sum": (Expr.__add__, 0),
         "product": (Expr.__mul__, 1),
         "max": (ex.maximum, least),
-        "peak": (lambda a, b: ex.where(a < b, b, a), least),
+        "fast_max": (lambda a, b: ex.where(a < b, b, a), least),
         "min": (ex.minimum, most),
     }[kind]
     return Combiner(combine, ex.literal(identity, dtype))
@@ -61,7 +60,7 @@ def reduce_axes(kind: str, x: Tensor, axes: Sequence[int], dtype: DTypeLike | No
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     results, length = ix.evaluate(ix.product(shape)), ix.evaluate(ix.product(x.shape[a] for a in axes))
     long_axes = [axis for axis in x.order if axis in axes and x.shape[axis] != 1]
-    if length > _LONG and 0 < results < _FEW:
+    if length > _MIN_SPLIT_LENGTH and 0 < results < _MAX_SPLIT_RESULTS:
         if len(long_axes) > 1 and ix.evaluate(x.shape[long_axes[0]]) < length:
             partial = _reduce_once(kind, x, long_axes[1:], None)
             return _reduce_once(kind, partial, long_axes[:1], dtype or x.dtype)

@@ -1,4 +1,4 @@
-"""The few kinds of tensor that every operator is lowered to.
+"""The IR's tensors: the few kinds that every operator is lowered to.
 
 A View costs nothing: reading it is reading its definition. A Map, Reduce, Matmul or Update is computed
 by a kernel, which it may share with its neighbours.
@@ -38,12 +38,14 @@ def index_of(axes: Axes) -> Shape:
 
 
 class Tensor:
+    """A shape, a type and a memory order. Indexing one gives the expression for an element."""
+
     node: Node | None = None
     """The node that it was made for."""
     is_auxiliary = False
-    """It only prepares an operand for another tensor's kernel."""
+    """Whether it only prepares an operand for another tensor's kernel."""
     is_anchor = False
-    """A Map or Reduce whose loops are tuned for itself, so that it never joins another tensor's kernel."""
+    """Whether it needs loops of its own, and so always starts a kernel."""
     method = ""
     """How it is computed, for people to read."""
 
@@ -90,6 +92,8 @@ class Tensor:
 
 
 class Input(Tensor):
+    """An input of the graph. Lowering sees the shape and values of `example`."""
+
     def __init__(self, shape: Iterable[Size], example: Array) -> None:
         super().__init__(shape, example.dtype)
         self.example = example
@@ -113,8 +117,8 @@ class Constant(Tensor):
         )
 
     @classmethod
-    def lent(cls, array: Array, key: Hashable) -> "Constant":
-        """An array that its graph keeps alive. The IR has cycles, and must not pin the model's mapping."""
+    def borrowed(cls, array: Array, key: Hashable) -> "Constant":
+        """A weak reference to the graph's array: the IR has cycles, and must not pin the model's mapping."""
         return cls(key, array.shape, array.dtype, cast(Callable[[], Array], weakref.ref(array)))
 
     @cached_property
@@ -146,19 +150,24 @@ class Defined(Tensor):
 
 
 class View(Defined):
+    """A tensor that is never stored: its definition is inlined into each load."""
+
     def load(self, index: Sequence[Size], mask: Expr) -> Expr:
         return ex.guarded(mask, self.at(index))
 
 
 class Alias(NamedTuple):
-    """A place inside another tensor, where a Map is stored."""
+    """The region of another tensor that a Map is stored in."""
 
     tensor: Tensor
     offsets: Shape
 
 
 class Map(Defined):
-    """`tile` asks that one work-item computes so many neighbours on an axis, since they share work."""
+    """A stored tensor with one expression for each element.
+
+    `tile` gives, by axis, how many neighbouring elements one work-item computes, since they share loads.
+    """
 
     alias: Alias | None = None
 
@@ -181,6 +190,8 @@ class Map(Defined):
 
 
 class Combiner(NamedTuple):
+    """A reduction's associative operation and its identity."""
+
     combine: Callable[[Expr, Expr], Expr]
     identity: Expr
 
@@ -199,7 +210,7 @@ class Reduce(Defined):
         return self.size * ix.count(self.reduced) * (1 + (self.operations > 0))
 
 
-class Window(Reduce):
+class WindowReduce(Reduce):
     """A reduction over a sliding window, in a kernel of its own where neighbours share their loads."""
 
     is_anchor = True
@@ -207,20 +218,20 @@ class Window(Reduce):
 
 
 class Matmul(Tensor):
-    """The sum of `a * b` over `depth`: a matrix product, whatever the indices of the two operands mean.
+    """The sum of `a * b` over the K axes: a matmul, whatever the indices of the two operands mean.
 
-    Only `a` depends on `rows` and only `b` on `columns`; both may depend on `batch`.
+    Only `a` depends on `rows` (M) and only `b` on `columns` (N); both may depend on `batch`.
     """
 
     is_anchor = True
     words = ""
-    """The kind of narrow numbers, if each step multiplies a 32-bit word of them."""
+    """The element type, if each step along K is a packed dot product of two 32-bit words."""
     per_step = 1
-    """How many numbers such a word holds."""
+    """How many elements such a word holds."""
 
-    def __init__(self, axes: Axes, depth: Axes, columns: Axes, a: Expr, b: Expr, *, method: str) -> None:
+    def __init__(self, axes: Axes, k: Axes, columns: Axes, a: Expr, b: Expr, *, method: str) -> None:
         super().__init__((axis.extent for axis in axes), a.dtype)
-        self.axes, self.depth, self.columns = axes, depth, columns
+        self.axes, self.depth, self.columns = axes, k, columns
         self.batch = tuple(axis for axis in axes if axis in b.variables and axis not in columns)
         self.rows = tuple(axis for axis in axes if axis not in (*self.batch, *columns))
         self.order = tuple(sorted(self.order, key=lambda axis: axes[axis] in columns))
@@ -241,7 +252,7 @@ class Matmul(Tensor):
 
 
 class Join(Tensor):
-    """A tensor that its parts are written straight into."""
+    """A concatenation, which needs no kernel: its parts are stored directly in it."""
 
     def __init__(self, shape: Iterable[Size], dtype: DTypeLike, parts: Sequence[tuple[Map, Shape]]) -> None:
         super().__init__(shape, dtype)
@@ -256,14 +267,14 @@ class Join(Tensor):
 
 
 @dataclass(frozen=True)
-class Step:
+class Assignment:
     """Where `condition` holds, the element at `index` becomes `value`."""
 
     index: Shape
     value: Expr
     condition: Expr = ex.TRUE
     is_atomic_max: bool = False
-    """The element keeps the greatest int32 that any work-item gives it, so positions may meet."""
+    """Whether it is an int32 atomic max, so that work-items may write the same element."""
 
 
 class Update(Tensor):
@@ -281,7 +292,7 @@ class Update(Tensor):
         start: Tensor | None,
         parallel: Iterable[Size],
         serial: Iterable[Size],
-        step: Callable[[Tensor, Shape, Shape], Step],
+        step: Callable[[Tensor, Shape, Shape], Assignment],
     ) -> None:
         self.start = None if start is None else copy(start, order=tuple(range(start.rank)))
         super().__init__(shape, dtype)
@@ -305,7 +316,7 @@ class Update(Tensor):
 
 
 def memory_order(axes: Axes, expr: Expr) -> Order:
-    """The order of axes that walks the expression's main operand from front to back."""
+    """The order of axes in which the expression reads its main operand most nearly sequentially."""
     loads = [load for load in ex.loads_in(expr) if not isinstance(load.tensor, Constant)]
     if not loads:
         return tuple(range(len(axes)))

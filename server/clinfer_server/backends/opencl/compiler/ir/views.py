@@ -1,4 +1,4 @@
-"""Rearrangements that move no data, and the elementwise map that broadcasts over them."""
+"""Views, such as reshape and transpose, which move no data; and broadcasting and concatenation."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -23,8 +23,8 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     view,
 )
 
-_MOST_COORDINATES = 4
-"""Tuples of indices that follow from the shapes are worked out where they are used."""
+_MAX_COORDINATES = 4
+"""A concatenation of up to so many constant index tensors is inlined, and not stored."""
 
 
 def describe(shape: Iterable[Size]) -> str:
@@ -117,7 +117,7 @@ def broadcast_at(x: Tensor, index: Sequence[Size], shape: Shape) -> Expr:
 
 def elementwise(function: Callable[..., Expr], *operands: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """`function` of the operands, broadcast together. A float16 result stays float16."""
-    # The newest operand names the sizes, since its kernel is the one to join.
+    # The newest operand's form of each size is used, so that the result can fuse with it.
     shape = broadcast_shapes(*(x.shape for x in sorted(operands, key=lambda x: -x.serial)))
     axes = axes_of(shape)
     expr = function(*(broadcast_at(x, index_of(axes), shape) for x in operands))
@@ -154,7 +154,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     *starts, length = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     shape = replaced(first.shape, axis, length)
     is_small = isinstance(size := ix.product(shape), int) and size <= MAX_ELEMENTS
-    if not (is_small or (len(parts) <= _MOST_COORDINATES and all(map(_is_known_index, parts)))):
+    if not (is_small or (len(parts) <= _MAX_COORDINATES and all(map(_is_known_index, parts)))):
         offsets = [replaced((0,) * first.rank, axis, start) for start in starts]
         return Join(shape, first.dtype, list(zip(map(copy, parts), offsets, strict=True)))
 

@@ -25,7 +25,7 @@ Operand = Callable[[Shape, Shape], Expr]
 
 @dataclass(frozen=True)
 class Contraction:
-    """For each index of `axes`, the sum of `a * b` over `steps`. If an operand is weights, it is `b`."""
+    """For each index of `axes`, the sum of `a * b` over the K axes, `steps`. Weights are always `b`."""
 
     axes: Axes
     steps: Axes
@@ -62,15 +62,15 @@ class Contraction:
 
 def contract(
     shape: Iterable[Size],
-    depth: Iterable[Size],
+    k_shape: Iterable[Size],
     left: Operand,
     right: Operand,
     dtype: DTypeLike,
     target: Target,
     method: str = "direct",
 ) -> Tensor:
-    """For each index of `shape`, the sum of `left(index, step) * right(index, step)` over `depth`."""
-    axes, steps = axes_of(shape), axes_of(depth)
+    """For each index of `shape`, the sum of `left(index, step) * right(index, step)` over `k_shape`."""
+    axes, steps = axes_of(shape), axes_of(k_shape)
     a, b = (operand(index_of(axes), index_of(steps)) for operand in (left, right))
     if a.dtype not in (ex.FLOAT32, ex.INT32) or any(step.extent == 0 for step in steps):
         extents = [[axis.extent for axis in part] for part in (axes, steps)]

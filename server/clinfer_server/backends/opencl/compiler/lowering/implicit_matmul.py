@@ -1,4 +1,4 @@
-"""Convolution as an implicit matmul: each row reads the input under one place of the window."""
+"""Convolution as an implicit matmul (implicit GEMM): the im2col matrix is indexed, and never stored."""
 
 from collections.abc import Sequence
 
@@ -27,13 +27,13 @@ def implicit_matmul(
     channels_inner: bool,
     real_taps: int | None = None,
 ) -> Tensor:
-    """The depth runs over the channels last if `channels_inner`, and else first.
+    """The channels are K's innermost axis if `channels_inner`, and else its outermost.
 
-    If the weights' last axis has been padded, `real_taps` is its own length.
+    If the weights' last axis has been padded, `real_taps` is its length before that.
     """
     filters, channels = w.shape[0] // group, w.shape[1]
     channel, taps = (-1, slice(-1)) if channels_inner else (0, slice(1, None))
-    depth = (*w.shape[2:], channels) if channel else w.shape[1:]
+    k_shape = (*w.shape[2:], channels) if channel else w.shape[1:]
 
     def left(i: Shape, k: Shape) -> Expr:
         element = under_window(x, (i[0], i[-2] * channels + k[channel]), window, i[1:-2], k[taps])
@@ -45,10 +45,10 @@ def implicit_matmul(
     def right(i: Shape, k: Shape) -> Expr:
         return w[(i[-2] * filters + i[-1], k[channel], *k[taps])]
 
-    places = [slide.outputs for slide in window]
-    grouped = contract((x.shape[0], *places, group, filters), depth, left, right, w.dtype, target)
+    outputs = [slide.outputs for slide in window]
+    grouped = contract((x.shape[0], *outputs, group, filters), k_shape, left, right, w.dtype, target)
     return view(
-        (x.shape[0], w.shape[0], *places),
+        (x.shape[0], w.shape[0], *outputs),
         lambda i: grouped[(i[0], *i[2:], i[1] // filters, i[1] % filters)],
         w.dtype,
     )

@@ -1,4 +1,4 @@
-"""From a graph and its inputs' shapes to IR tensors."""
+"""The lowering driver: for each node of a graph, it calls the operator or expands the ONNX function."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,9 +9,9 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Refusal, Tensor, materialised, view
 from clinfer_server.backends.opencl.compiler.ir.views import describe
 from clinfer_server.backends.opencl.compiler.lowering.operators import OPERATORS
-from clinfer_server.backends.opencl.compiler.lowering.operators.control import settled
+from clinfer_server.backends.opencl.compiler.lowering.operators.control import evaluated_on_host
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, Operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, OperatorLowering
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.graph import Graph, Node
@@ -78,7 +78,7 @@ class _Scope:
         self._graph, self._target, self._owner = graph, target, owner
         # The names in a function body are not unique in the model, so there the contents are the key.
         own: dict[str, Tensor] = {
-            name: Constant.of(array) if owner else Constant.lent(array, name)
+            name: Constant.of(array) if owner else Constant.borrowed(array, name)
             for name, array in graph.constants.items()
         }
         self._tensors = ChainMap(own, dict(outer))
@@ -104,19 +104,21 @@ class _Scope:
                 raise Refusal(f"the OpenCL kernel for {node.op} does not make output {position}")
             if reason := _type_refusal([result.dtype], self._target):
                 raise Refusal(reason)
-            _attribute(result, self._owner or node)
-            _attribute(self._define(name, result), self._owner or node)
+            _assign_node(result, self._owner or node)
+            _assign_node(self._define(name, result), self._owner or node)
 
     def _define(self, name: str, tensor: Tensor) -> Tensor:
-        self._tensors[name] = settled(tensor) if name in self._conditions else materialised(tensor)
+        self._tensors[name] = evaluated_on_host(tensor) if name in self._conditions else materialised(tensor)
         return self._tensors[name]
 
     def _call(
-        self, operator: Operator, node: Node, inputs: Sequence[Tensor | None]
+        self, operator: OperatorLowering, node: Node, inputs: Sequence[Tensor | None]
     ) -> Sequence[Tensor | None]:
         attributes = dict(node.attributes)
-        if "call" in operator.parameters:
-            attributes["call"] = Call(node, self._graph.opsets.get("", 0), self._target, self._run_subgraph)
+        if "context" in operator.parameters:
+            attributes["context"] = NodeContext(
+                node, self._graph.opsets.get("", 0), self._target, self._run_subgraph
+            )
         try:
             results = operator.lower(*inputs, **attributes)
         except (ArithmeticError, IndexError, TypeError) as error:
@@ -152,7 +154,7 @@ class _Scope:
         return self.outputs()
 
 
-def _attribute(result: Tensor, node: Node) -> None:
+def _assign_node(result: Tensor, node: Node) -> None:
     pending = [result]
     while pending:
         tensor = pending.pop()

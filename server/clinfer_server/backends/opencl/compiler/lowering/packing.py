@@ -1,4 +1,4 @@
-"""Weights stored again, at load, in the order that a kernel reads them."""
+"""Weight packing: constants are laid out at load in the order that a kernel reads them."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Loops over time are unrolled. Their steps differ in one argument, so they all share the same kernels."""
+"""Unrolling of loops over time. The step's number is a kernel argument, so all steps share their kernels."""
 
 from collections.abc import Sequence
 

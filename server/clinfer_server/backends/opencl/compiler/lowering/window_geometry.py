@@ -1,4 +1,4 @@
-"""The geometry that convolution and pooling share."""
+"""The geometry of sliding windows, which convolution and pooling share: strides, dilations and padding."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ FEW_CHANNELS = 8
 
 @dataclass(frozen=True)
 class Slide:
-    """How a window moves along one axis."""
+    """A window along one axis: the input's size, the taps, the padding at each end, and the output's size."""
 
     size: Size
     taps: int
@@ -40,7 +40,7 @@ class Slide:
 
     def inside(self, output: Size, tap: Size) -> Expr:
         overhang = self.position(self.outputs - 1, self.taps - 1) - self.size
-        # With a stride the overhang turns on the size's remainder, and each would be a compile.
+        # With a stride the overhang depends on the size's remainder, and a guard would compile for each.
         may_guard = self.stride == 1 or not depends_on_request(self.size)
         if self.before == 0 and may_guard and overhang < 0:
             return ex.TRUE

@@ -1,4 +1,4 @@
-"""Reductions over a sliding window: pooling, and convolution with few filters to a group."""
+"""WindowReduce reductions: pooling, and direct convolution with few filters to a group, such as depthwise."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Map,
     Order,
     Tensor,
-    Window,
+    WindowReduce,
     axes_of,
     index_of,
     memory_order,
@@ -43,11 +43,11 @@ def over_window(
     target: Target,
     filters: Tensor | None = None,
 ) -> Tensor:
-    """The elements under each place of the window, combined; or their products with `filters`, as in Conv."""
-    channels, depth = filters.shape[:2] if filters else (x.shape[1], 1)
-    per_group = channels * depth // x.shape[1] if filters else 1
+    """The reduction of each window's elements; or of their products with `filters`, as in Conv."""
+    channels, group_channels = filters.shape[:2] if filters else (x.shape[1], 1)
+    per_group = channels * group_channels // x.shape[1] if filters else 1
     shape = (x.shape[0], channels, *(slide.outputs for slide in window))
-    kernel = [int(depth), *(slide.taps for slide in window)]
+    kernel = [int(group_channels), *(slide.taps for slide in window)]
     padding = combiner(kind, x.dtype).identity
     planar = is_planar(x, window, target)
     order = tuple(range(x.rank)) if planar else channels_last(x.rank)
@@ -57,7 +57,7 @@ def over_window(
         filters = arranged(filters, (*range(1, x.rank), 0))
 
     def term(i: Shape, taps: Shape) -> Expr:
-        channel = i[1] // per_group * depth + taps[0]
+        channel = i[1] // per_group * group_channels + taps[0]
         element = under_window(x, (i[0], channel), window, i[2:], taps[1:], padding)
         return element * filters[(i[1], *taps)] if filters else element
 
@@ -65,7 +65,7 @@ def over_window(
     has_channels = isinstance(channels, int) and channels >= _NEIGHBOURS
     is_large = math.prod(kernel) > _MAX_UNROLLED_TAPS
     shares_loads = overlapping and has_channels and (filters or is_large)
-    if planar or (shares_loads and _suits_rows(shape, kernel, target)):
+    if planar or (shares_loads and _should_loop(shape, kernel, target)):
         return _row_by_row(kind, shape, kernel, window, term, dtype, order)
     if is_large:
         return reduction(kind, shape, kernel, term, dtype)
@@ -80,7 +80,7 @@ def over_window(
 
 
 def is_planar(x: Tensor, window: Sequence[Slide], target: Target) -> bool:
-    """Whether a CPU's vectors had better run along the rows of each channel than across the channels."""
+    """Whether to vectorise along the rows of each channel, and not across the channels."""
     axes, outputs = axes_of(x.shape), ix.evaluate(window[-1].outputs)
     is_long = outputs >= FEW_CHANNELS or outputs > ix.evaluate(x.shape[1])
     return (
@@ -90,8 +90,8 @@ def is_planar(x: Tensor, window: Sequence[Slide], target: Target) -> bool:
     )
 
 
-def _suits_rows(shape: Shape, kernel: Sequence[int], target: Target) -> bool:
-    """A GPU runs out of registers on a large unrolled window. With little work, it prefers one anyway."""
+def _should_loop(shape: Shape, kernel: Sequence[int], target: Target) -> bool:
+    """Whether the window is large enough, and has enough results, for a loop to beat unrolling."""
     heuristics, units = target.heuristics, target.hardware.compute_units
     is_plenty = ix.evaluate(ix.product(shape)) >= heuristics.least_looped_results * units
     return is_plenty and math.prod(kernel) >= heuristics.least_looped_taps
@@ -113,6 +113,6 @@ def _row_by_row(
     if order[-1] == 1:
         rows = map(Slide.inside, window[:-1], index_of(axes)[2:], index_of(taps)[1:])
         value = ex.where(reduce(Expr.__and__, rows, ex.TRUE), value, how.identity)
-    result = Window(axes, taps, value, how, dtype)
+    result = WindowReduce(axes, taps, value, how, dtype)
     result.order = order
     return result

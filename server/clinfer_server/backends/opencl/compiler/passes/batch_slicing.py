@@ -1,4 +1,4 @@
-"""Starting on a large batch while most of it is still on its way to a GPU's own memory.
+"""Batch slicing, which overlaps a large input's upload with computing on the part that has arrived.
 
 The first kernels are repeated for a few slices of the batch, and write into the tensors that the rest read.
 """
@@ -24,12 +24,12 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
 from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch, fuse
 
 _SLICES = 4
-_LEAST_GAIN_SECONDS = 50e-6
-"""It has to pay for more uploads, and for kernels that no longer fill the device."""
+_MIN_GAIN_SECONDS = 50e-6
+"""The gain must cover the extra uploads, and kernels that no longer saturate the device."""
 
 
 class Slicing(NamedTuple):
-    """Which input is cut, and where each slice ends among its bytes and among the steps."""
+    """The position of the sliced input, and where each slice ends in its bytes and in the plan's steps."""
 
     position: int
     byte_ends: Sequence[int]
@@ -38,14 +38,14 @@ class Slicing(NamedTuple):
 
 class Sliced(NamedTuple):
     sketches: list[KernelSketch]
-    pieces: Sequence[Input] = ()
+    input_slices: Sequence[Input] = ()
     slicing: Slicing | None = None
 
 
 def in_slices(
     sketches: list[KernelSketch], inputs: Sequence[Input], outputs: Sequence[Tensor], rates: Rates
 ) -> Sliced:
-    """The sketches as they are, unless slices would be quicker. Every size must be known."""
+    """The sketches, sliced if the cost model predicts a gain. Every size must be fixed."""
     source = max(inputs, key=_bytes, default=None)
     if source is None or not source.rank or (batch := int(source.shape[0])) < 2:
         return Sliced(sketches)
@@ -58,16 +58,16 @@ def in_slices(
         (tensor for sketch in head for tensor in sketch.values), key=lambda tensor: tensor.serial
     )
     ends = [batch * (number + 1) // count for number in range(count)]
-    pieces, sections = [], []
+    slices, per_slice = [], []
     for start, end in itertools.pairwise([0, *ends]):
-        pieces.append(Input((end - start, *source.shape[1:]), source.example))
-        sections.append(fuse(list(_results(tensors, needed, {source: pieces[-1]}, start))))
+        slices.append(Input((end - start, *source.shape[1:]), source.example))
+        per_slice.append(fuse(list(_results(tensors, needed, {source: slices[-1]}, start))))
     slicing = Slicing(
         inputs.index(source),
         [_bytes(source) // batch * end for end in ends],
-        list(itertools.accumulate(map(len, sections))),
+        list(itertools.accumulate(map(len, per_slice))),
     )
-    return Sliced([*itertools.chain(*sections), *rest], pieces, slicing)
+    return Sliced([*itertools.chain(*per_slice), *rest], slices, slicing)
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -75,17 +75,20 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _best_length(sketches: Sequence[KernelSketch], source: Input, count: int, rates: Rates) -> int:
-    """How many kernels to repeat. They must include all that read the input, which is nowhere whole."""
+    """How many leading kernels to repeat for each slice, or 0.
+
+    They must include every kernel that reads the input, since it exists only as slices.
+    """
     upload, busy, extra = _bytes(source) / rates.bus_bytes, 0.0, 0.0
     least = max((n for n, sketch in enumerate(sketches, 1) if source in sketch.inputs), default=1)
-    gains, made = {0: _LEAST_GAIN_SECONDS}, set[Tensor]([source])
+    gains, sliced = {0: _MIN_GAIN_SECONDS}, set[Tensor]([source])
     # A slice's kernels must be launched by the time that the next slice arrives.
     for length, sketch in enumerate(sketches[: int(upload / count / rates.busy_launch_seconds)], 1):
-        made |= sketch.values.keys()
-        if not all(_keeps_samples_apart(tensor, source, made) for tensor in sketch.values):
+        sliced |= sketch.values.keys()
+        if not all(_keeps_samples_apart(tensor, source, sliced) for tensor in sketch.values):
             break
         reads = [
-            (tensor in made, int(tensor.size) * rates.element_bytes)
+            (tensor in sliced, int(tensor.size) * rates.element_bytes)
             for tensor in (*sketch.inputs, sketch.anchor)
         ]
         in_parts, whole = (sum(size for is_cut, size in reads if is_cut == kind) for kind in (True, False))
@@ -96,8 +99,8 @@ def _best_length(sketches: Sequence[KernelSketch], source: Input, count: int, ra
     return max(gains, key=gains.__getitem__)
 
 
-def _keeps_samples_apart(tensor: Tensor, source: Input, made: set[Tensor]) -> bool:
-    """Whether its first axis is the batch, and it reads the same sample of all that will be in slices."""
+def _keeps_samples_apart(tensor: Tensor, source: Input, sliced: set[Tensor]) -> bool:
+    """Whether its first axis is the batch, and each sample reads only the same sample of sliced tensors."""
     if (
         not (isinstance(tensor, Map | Reduce) or type(tensor) is Matmul)
         or tensor.shape[:1] != source.shape[:1]
@@ -105,35 +108,35 @@ def _keeps_samples_apart(tensor: Tensor, source: Input, made: set[Tensor]) -> bo
         return False
     return all(
         load.index[0] == tensor.axes[0].index
-        if load.tensor in made
+        if load.tensor in sliced
         else isinstance(load.tensor, Constant | Input)
         for load in ex.loads_in(*tensor.expressions)
     )
 
 
 def _results(
-    tensors: Sequence[Tensor], needed: set[Tensor], pieces: dict[Tensor, Tensor], start: int
+    tensors: Sequence[Tensor], needed: set[Tensor], slices: dict[Tensor, Tensor], start: int
 ) -> Iterator[Map]:
-    """Copies of one slice of the tensors, to where the whole would have been stored."""
-    (first,) = pieces.values()
+    """One slice of each tensor that is needed later, stored in its part of the whole tensor."""
+    (first,) = slices.values()
     for tensor in tensors:
         assert isinstance(tensor, Map | Reduce | Matmul)
-        piece = pieces[tensor] = _piece(tensor, Variable(first.shape[0]), start, pieces)
-        piece.node, piece.order, piece.is_auxiliary = tensor.node, tensor.order, tensor.is_auxiliary
+        part = slices[tensor] = _slice_of(tensor, Variable(first.shape[0]), start, slices)
+        part.node, part.order, part.is_auxiliary = tensor.node, tensor.order, tensor.is_auxiliary
         alias = tensor.alias if isinstance(tensor, Map) else None
         if alias or tensor in needed:
             whole, (top, *others) = alias or Alias(tensor, (0,) * tensor.rank)
-            result = copy(piece, order=piece.order)
+            result = copy(part, order=part.order)
             result.node, result.alias = tensor.node, Alias(whole, (top + start, *others))
             yield result
 
 
-def _piece(
-    tensor: Map | Reduce | Matmul, sample: Variable, start: int, pieces: dict[Tensor, Tensor]
+def _slice_of(
+    tensor: Map | Reduce | Matmul, sample: Variable, start: int, slices: dict[Tensor, Tensor]
 ) -> Tensor:
     def redirected(load: Expr) -> Expr:
-        piece = pieces.get(load.tensor)
-        return piece.load((sample.index, *load.index[1:]), load.mask) if piece else load
+        part = slices.get(load.tensor)
+        return part.load((sample.index, *load.index[1:]), load.mask) if part else load
 
     batch, axes = tensor.axes[0], (sample, *tensor.axes[1:])
     moved = (ex.substitute(expr, {batch: sample.index + start}) for expr in tensor.expressions)

@@ -1,4 +1,4 @@
-"""Dynamic fusion: a sketch of one kernel takes tensors one at a time, or says why it cannot.
+"""Operator fusion: each tensor greedily joins a producer's kernel sketch, or starts a new one.
 
 There is no list of patterns. A tensor fits if its loops can be renamed to the sketch's, and it then reads
 each tensor of the sketch at the very element that the kernel has just computed.
@@ -31,7 +31,7 @@ MAX_ARGUMENTS = 32
 
 
 class Accumulation(NamedTuple):
-    """One pass over a row. `result` stands for its outcome in later expressions."""
+    """One reduction in a kernel. `result` stands for its total in later expressions."""
 
     result: Expr
     term: Expr
@@ -39,7 +39,7 @@ class Accumulation(NamedTuple):
 
 
 class KernelSketch:
-    """One anchor and the tensors that are computed with it, all in terms of the anchor's loops."""
+    """A kernel's anchor, which defines its loops, and the tensors fused with it in terms of those loops."""
 
     def __init__(self, anchor: Tensor, refusal: str | None = None) -> None:
         self.anchor = anchor
@@ -50,7 +50,7 @@ class KernelSketch:
         self.accumulations: list[Accumulation] = []
         self.values: dict[Tensor, Expr] = {}
         self.places: dict[Tensor, Shape] = {}
-        """Where the loops are in each member, and in each other tensor that is read whole."""
+        """The index, in terms of the loops, of each member and of each input that is read exactly once."""
         self.inputs = dict.fromkeys(anchor.sources)
         if isinstance(anchor, Map | Reduce | Matmul):
             self.axes = tuple(anchor.axes[axis] for axis in anchor.order)
@@ -59,7 +59,7 @@ class KernelSketch:
             self.values[anchor] = ex.FALSE
 
     def add(self, tensor: Tensor) -> str | None:
-        """Take the tensor; or say why it does not fit, and change nothing."""
+        """Fuse the tensor; or return why it does not fit, and change nothing."""
         fit = self._fit(tensor)
         if isinstance(fit, str):
             return fit
@@ -93,12 +93,12 @@ class KernelSketch:
             renamed = (ex.substitute(other, renaming) for other in loads if other.tensor in self.values)
             if all(other is other.tensor[self.places[other.tensor]] for other in renamed):
                 return self._same_rows(tensor, renaming) if isinstance(tensor, Reduce) else renaming
-        if self._is_alongside(tensor):
+        if self._is_sibling(tensor):
             return dict(zip(loops, self.places[self.anchor], strict=True))
         return "it needs elements other than those that the kernel has at hand"
 
-    def _is_alongside(self, tensor: Tensor) -> bool:
-        """Independent maps can share plain loops, as the two look-ups of an embedding sum do."""
+    def _is_sibling(self, tensor: Tensor) -> bool:
+        """Horizontal fusion: independent maps of one shape share loops, as an embedding sum's gathers do."""
         anchor = self.anchor
         return (
             all(isinstance(each, Map) and not each.is_anchor for each in (anchor, tensor))
@@ -166,19 +166,21 @@ def fuse(outputs: Sequence[Tensor], *, enabled: bool = True) -> list[KernelSketc
     With fusion off, only the tensors made for one node share a kernel, and the copy into an output.
     """
     order: dict[KernelSketch, int] = {}
-    makers: dict[Tensor, list[KernelSketch]] = {}
-    finished: set[KernelSketch] = set()
+    producers: dict[Tensor, list[KernelSketch]] = {}
+    consumed: set[KernelSketch] = set()
     for tensor in computed(outputs):
-        needed = list(dict.fromkeys(sketch for source in tensor.sources for sketch in makers.get(source, ())))
+        needed = list(
+            dict.fromkeys(sketch for source in tensor.sources for sketch in producers.get(source, ()))
+        )
         if isinstance(tensor, Join):
-            makers[tensor] = needed
+            producers[tensor] = needed
             continue
         newest = max((order[sketch] for sketch in needed), default=-1)
-        # A sketch that nothing has read from yet can wait for the tensor's other operands.
+        # A sketch that has no consumer yet can be moved after the tensor's other producers.
         candidates = [
             s
             for s in (*needed, *itertools.islice(reversed(order), 1))
-            if order[s] >= newest or s not in finished
+            if order[s] >= newest or s not in consumed
         ]
         candidates.sort(key=lambda sketch: (sketch not in needed, -order[sketch]))
         if not enabled:
@@ -190,8 +192,8 @@ def fuse(outputs: Sequence[Tensor], *, enabled: bool = True) -> list[KernelSketc
         if order.get(sketch, -2) < newest:
             order.pop(sketch, None)
             order[sketch] = next(ix.serials)
-        finished.update(other for other in needed if other is not sketch)
-        makers[tensor] = [sketch]
+        consumed.update(other for other in needed if other is not sketch)
+        producers[tensor] = [sketch]
     return list(order)
 
 

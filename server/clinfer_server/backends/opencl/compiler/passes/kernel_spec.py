@@ -1,4 +1,4 @@
-"""What a generator is given: a sketch, and the stores that its kernel makes."""
+"""The input of code generation: a kernel's sketch, its stores, and its stages if it is tile-fused."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from clinfer_server.backends.opencl.compiler.target import Target
 
 
 class Store(NamedTuple):
+    """A kernel's write of `value` to the element of `tensor` at the index `place`."""
+
     tensor: Tensor
     place: Shape
     value: Expr
@@ -23,11 +25,11 @@ class Store(NamedTuple):
 
 
 class Scratch(Tensor):
-    """One band of a tensor, in a work-item's private memory."""
+    """One tile of an intermediate tensor, in a work-item's private memory."""
 
 
 class Bands(NamedTuple):
-    """One work-item for each value of `band` runs the stages in order."""
+    """Consecutive kernels as stages of one: a work-item runs them all, in order, for each tile."""
 
     band: Variable
     stages: Sequence["KernelSpec"]
@@ -44,7 +46,7 @@ class KernelSpec:
     target: Target
     bands: Bands | None = None
     is_stage: bool = False
-    """It is one of the stages of `bands`, so a single work-item runs all its loops."""
+    """Whether it is a stage of a tile-fused kernel, so that a single work-item runs all its loops."""
 
     def may_overwrite(self, tensor: Tensor) -> bool:
         """Whether the result can share the input's memory: each element is written where it was read."""

@@ -1,4 +1,4 @@
-"""Building expressions. Equal expressions are one object, and literals fold."""
+"""Expression nodes and their builders, with hash-consing and constant folding."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -201,7 +201,7 @@ def cast(x: Expr, dtype: DTypeLike) -> Expr:
 
 
 def _rounded_to_odd(x: Expr) -> Expr:
-    """A float64 as a float32 whose last bit says that digits were lost, so it rounds again as `x` would."""
+    """A float64 rounded to odd as a float32, so that rounding it again gives the correctly rounded `x`."""
     nearest = cast(x, FLOAT32)
     back = cast(nearest, FLOAT64)
     truncated = bits(nearest, np.uint32) - cast(apply("fabs", back) > apply("fabs", x), np.uint32)
@@ -231,7 +231,7 @@ def within(position: Size, limit: Size) -> Expr:
 
 
 def checked(x: Expr, limit: Size) -> Expr:
-    """An index from the data. If it is not in `[0, limit)`, 0 is used and the request fails."""
+    """A bounds-checked index. If it is not in `[0, limit)`, 0 is used and the request fails."""
     if x.op == "literal" and not (x.value >= 0 and limit > int(x.value)):
         raise ValueError(f"index {x.value} is out of range for a size of {ix.evaluate(limit)}")
     if limit == 0:  # nothing would be read, so the check would never run

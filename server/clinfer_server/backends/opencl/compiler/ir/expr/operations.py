@@ -1,4 +1,4 @@
-"""What an expression can do: each operation as OpenCL C, and as NumPy for folding literals."""
+"""The table of scalar operations: each as OpenCL C, and as NumPy for constant folding."""
 
 import math
 from collections.abc import Callable

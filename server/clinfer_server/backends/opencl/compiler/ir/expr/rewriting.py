@@ -1,4 +1,4 @@
-"""Walking expressions and rebuilding them, through the expressions that serve as positions too."""
+"""Traversal and rewriting of expressions, including those nested inside indices."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -73,9 +73,9 @@ def as_index(x: Expr) -> Size:
 
 
 def guarded(condition: Expr, x: Expr, otherwise: Operand = 0) -> Expr:
-    """`x` where the condition holds; elsewhere nothing of `x` is read from memory, and no index fails."""
+    """`x` where the condition holds. Elsewhere its loads are masked off, and its bounds checks pass."""
     if condition.op != "literal":
-        x = _Guard(condition)(x)
+        x = _Masker(condition)(x)
         if x.op == "load" and alike(x, otherwise)[1] is literal(0, x.dtype):
             return x  # a masked load gives zeros by itself
     return where(condition, x, otherwise)
@@ -160,7 +160,7 @@ class Rewriter:
 
 
 class Substituter(Rewriter):
-    """Puts positions in the place of variables."""
+    """Replaces variables by indices."""
 
     def __init__(self, substitution: Substitution) -> None:
         super().__init__()
@@ -180,7 +180,7 @@ def substitute(expr: Expr, substitution: Substitution) -> Expr:
     return Substituter(substitution)(expr)
 
 
-class _Guard(Rewriter):
+class _Masker(Rewriter):
     def __init__(self, condition: Expr) -> None:
         super().__init__()
         self._condition = condition
@@ -192,7 +192,7 @@ class _Guard(Rewriter):
         return expr.tensor.load(expr.index, expr.mask & self._condition) if expr.op == "load" else expr
 
 
-class _Custom(Rewriter):
+class _CallbackRewriter(Rewriter):
     def __init__(self, loads: Callable[[Expr], Expr] | None, sizes: Callable[[Size], Size] | None) -> None:
         super().__init__()
         self._loads, self._sizes = loads, sizes
@@ -208,4 +208,4 @@ def rewrite(
     expr: Expr, *, loads: Callable[[Expr], Expr] | None = None, sizes: Callable[[Size], Size] | None = None
 ) -> Expr:
     """The expression with each load, or each size, replaced by what the function makes of it."""
-    return _Custom(loads, sizes)(expr)
+    return _CallbackRewriter(loads, sizes)(expr)

@@ -1,4 +1,4 @@
-"""Sizes and positions. Other modules call this package `ix`."""
+"""Symbolic sizes and indices. Other modules call this package `ix`."""
 
 from clinfer_server.backends.opencl.compiler.ir.index.algebra import (
     Atom,

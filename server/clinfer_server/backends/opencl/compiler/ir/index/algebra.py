@@ -1,10 +1,10 @@
-"""Integer polynomials, for sizes that a model leaves open and for positions inside a kernel.
+"""The index algebra: integer polynomials with floor division, for open sizes and for indices in a kernel.
 
 A remainder is kept as `x - d * (x // d)`. Splitting a flat position into coordinates and joining them
 again then cancels by plain addition, which is what makes chains of views free.
 
-Comparing open sizes answers for the example shape and records a guard. Kernels made under those
-guards serve every shape that gives the same answers.
+As in PyTorch's symbolic shapes, comparing open sizes answers for the example shape and records a guard.
+Kernels made under those guards serve every shape that gives the same answers.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Atom:
     variables: frozenset[Variable] = frozenset()
     symbols: frozenset[Symbol] = frozenset()
     on_host = True
-    """Known once the shapes are, so a kernel takes it as an argument."""
+    """Whether it is known once the shapes are, so that a kernel takes it as an argument."""
 
     def __lt__(self, other: Atom) -> bool:
         return self.key < other.key
@@ -56,7 +56,7 @@ class Positive(Atom):
 
 
 class Symbol(Positive):
-    """A size that each request may choose anew."""
+    """An open size: one that may differ between requests."""
 
     def __init__(self, example: int, guards: Guards) -> None:
         self.key = f"s{next(serials):012}"
@@ -138,7 +138,7 @@ class Index:
     """A polynomial that is not a plain int. `==` compares its form; `same` compares its value."""
 
     magnitude: Size | None = None
-    """What `ranges.magnitude` found."""
+    """The cached result of `ranges.magnitude`."""
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
@@ -226,7 +226,7 @@ class Index:
         return not self < other
 
     def __int__(self) -> int:
-        """The example's value; what is made from it holds for that value alone."""
+        """The example's value, with a guard that the size has it."""
         value = evaluate(self)
         same(self, value)
         return value
@@ -256,7 +256,7 @@ def polynomial(parts: Iterable[tuple[Monomial, int]], start: dict[Monomial, int]
 
 
 def factors(size: Size) -> dict[Monomial, Size]:
-    """For each product of atoms that a kernel computes, the size that the host gives as its factor."""
+    """The terms grouped by the atoms that a kernel computes, each with its coefficient from the host."""
     parts: dict[Monomial, list[tuple[Monomial, int]]] = {}
     for monomial, coefficient in terms(size).items():
         on_host = tuple(atom for atom in monomial if atom.on_host)

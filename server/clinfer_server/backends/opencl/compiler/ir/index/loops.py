@@ -1,4 +1,4 @@
-"""Positions in nested loops, and how they move as the loops run."""
+"""Indices in loop nests: strides, and flattening and unflattening in row-major order."""
 
 from collections.abc import Iterable, Sequence
 
@@ -24,7 +24,7 @@ def stride_of(size: Size, variable: Variable) -> Size | None:
 
 
 def continues(size: Size, outer: Variable, inner: Variable) -> bool:
-    """Whether a step of the outer loop takes the size to where the inner loop would have gone next."""
+    """Whether the size is contiguous across the two loops, so that they can be merged."""
     stride = stride_of(size, inner)
     return stride is not None and stride_of(size, outer) == stride * inner.extent
 
@@ -45,7 +45,7 @@ def unflatten(flat: Size, shape: Sequence[Size]) -> Shape:
 
 
 def spread_over(flat: Size, variables: Sequence[Variable]) -> dict[Variable, Size]:
-    """What each of several nested loops is at when they are run as one."""
+    """Each nested loop's counter, given the counter of the one loop that they are merged into."""
     return dict(zip(variables, unflatten(flat, [v.extent for v in variables]), strict=True))
 
 
@@ -54,5 +54,5 @@ def count(loops: Iterable[Variable]) -> Size:
 
 
 def position(loops: Sequence[Variable]) -> Size:
-    """Where nested loops are, as one number."""
+    """The nested loops' counters, flattened."""
     return flatten([loop.index for loop in loops], [loop.extent for loop in loops])

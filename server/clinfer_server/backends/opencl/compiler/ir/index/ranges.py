@@ -1,4 +1,4 @@
-"""Range analysis: how far from zero a position can get, as a size that is known once the shapes are.
+"""Range analysis: a bound on an index's absolute value, in terms of the open sizes.
 
 Sums and products may wrap in a kernel, since their low bits stay right. A position that is divided,
 compared or converted must be held whole, and `fits` proves that for every shape that passes the guards.
@@ -19,7 +19,7 @@ from clinfer_server.backends.opencl.compiler.ir.index.algebra import (
 )
 from clinfer_server.backends.opencl.compiler.ir.interning import Interned, cached_property
 
-_MOST_NESTED_DIVISIONS = 2
+_MAX_NESTED_DIVISIONS = 2
 _CONSTANT_STEP = 1 << 16
 
 
@@ -57,7 +57,7 @@ def fits(size: Size, bits: int = 32) -> bool:
 
 def is_cheap(size: Size) -> bool:
     """Whether a position needs few nested divisions, and only ones of 32 bits for the example's shapes."""
-    return _is_cheap(size, _MOST_NESTED_DIVISIONS)
+    return _is_cheap(size, _MAX_NESTED_DIVISIONS)
 
 
 def _is_cheap(size: Size, depth: int) -> bool:
@@ -68,7 +68,7 @@ def _is_cheap(size: Size, depth: int) -> bool:
 
 
 def magnitude(size: Size) -> Size:
-    """A size that the absolute value never passes, whatever the variables are."""
+    """An upper bound on the absolute value, whatever the variables are."""
     if isinstance(size, int):
         return abs(size)
     if size.magnitude is None:

@@ -1,4 +1,4 @@
-"""Control flow, which is settled when the plan is made: only the branch taken is compiled."""
+"""If and Scan, resolved at compile time: only the branch taken is compiled, and loops are unrolled."""
 
 import contextlib
 import itertools
@@ -13,19 +13,21 @@ from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor, copy, view
 from clinfer_server.backends.opencl.compiler.ir.views import axis_of, describe
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.lowering.unrolling import at_step, stacked, step_numbers
 from clinfer_server.graph import Graph
 
 
 @operator("If")
-def branch(condition: Tensor, *, then_branch: Graph, else_branch: Graph, call: Call) -> list[Tensor]:
+def branch(
+    condition: Tensor, *, then_branch: Graph, else_branch: Graph, context: NodeContext
+) -> list[Tensor]:
     (taken,) = host.ints(condition)
-    return call.run_subgraph(then_branch if taken else else_branch, [])
+    return context.run_subgraph(then_branch if taken else else_branch, [])
 
 
-def settled(condition: Tensor) -> Tensor:
-    """A branch's condition as the host finds it. A kernel could round otherwise, and come to the opposite."""
+def evaluated_on_host(condition: Tensor) -> Tensor:
+    """A branch's condition as a constant from the host, since a kernel could round to the opposite answer."""
     with contextlib.suppress(Refusal, ValueError):  # these are for the If to report
         if depends_on_request(host.scalar(condition)):
             return views.full(condition.shape, host.ints(condition)[0], condition.dtype)
@@ -41,9 +43,9 @@ def scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
-    call: Call,
+    context: NodeContext,
 ) -> list[Tensor]:
-    if call.opset < 9:
+    if context.opset < 9:
         raise Refusal("Scan has a kernel from opset 9 on")
     states, sequences = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
     axes = [axis_of(axis, x.rank) for x, axis in zip(sequences, _or_zeros(scan_input_axes), strict=False)]
@@ -53,7 +55,7 @@ def scan(
 
     def advance(old: Sequence[Tensor], step: Size) -> list[Tensor]:
         places = (length - 1 - step if back else step for back in _or_zeros(scan_input_directions))
-        return call.run_subgraph(body, [*old, *map(at_step, sequences, places, axes)])
+        return context.run_subgraph(body, [*old, *map(at_step, sequences, places, axes)])
 
     if length == 0:  # one step on zeros gives the shapes, and none of it is computed
         stacks = [views.full((0, *y.shape), 0, y.dtype) for y in advance(states, 0)[len(states) :]]

@@ -1,4 +1,4 @@
-"""Conv. The target chooses its method."""
+"""Conv. The target chooses the algorithm."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Tensor,
 )
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     kernel_of,
     slides,
@@ -28,7 +28,7 @@ def conv(
     dilations: Sequence[int] = (),
     pads: Sequence[Size] = (),
     auto_pad: str = "NOTSET",
-    call: Call,
+    context: NodeContext,
 ) -> Tensor:
     if (
         x.rank < 3
@@ -42,7 +42,7 @@ def conv(
         )
     kernel = kernel_of(w, kernel_shape)
     window = slides(x.shape[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
-    return with_bias(call.target.convolution(x, w, window, group), bias)
+    return with_bias(context.target.convolution(x, w, window, group), bias)
 
 
 def with_bias(result: Tensor, bias: Tensor | None) -> Tensor:

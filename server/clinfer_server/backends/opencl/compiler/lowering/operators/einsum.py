@@ -1,4 +1,4 @@
-"""Einsum, as a chain of products of two operands."""
+"""Einsum, as pairwise contractions from left to right."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from clinfer_server.backends.opencl.compiler.ir.reductions import reduction
 from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
 from clinfer_server.backends.opencl.compiler.ir.views import describe
 from clinfer_server.backends.opencl.compiler.lowering.contraction import contract
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.target import Target
 
 _Label = str | int
@@ -67,20 +67,20 @@ def _summed(terms: Sequence[_Term], kept: Sequence[_Label], dtype: DType, target
     def read(term: _Term, index: Shape, step: Shape) -> Expr:
         return term.at(dict(zip((*outer, *inner), (*index, *step), strict=True)))
 
-    shape, depth = ([sizes[label] for label in labels] for labels in (outer, inner))
+    shape, k_shape = ([sizes[label] for label in labels] for labels in (outer, inner))
     first, last = partial(read, terms[0]), partial(read, terms[-1])
     if len(terms) == 1:
-        return _Term(reduction("sum", shape, depth, first, dtype), outer)
-    return _Term(contract(shape, depth, first, last, dtype, target), outer)
+        return _Term(reduction("sum", shape, k_shape, first, dtype), outer)
+    return _Term(contract(shape, k_shape, first, last, dtype, target), outer)
 
 
 @operator("Einsum")
-def einsum(*operands: Tensor, equation: str, call: Call) -> Tensor:
+def einsum(*operands: Tensor, equation: str, context: NodeContext) -> Tensor:
     terms, output = _parse(equation, operands)
     while True:
         pair, rest = terms[:2], terms[2:]
         needed = dict.fromkeys([*output, *(label for term in rest for label in term.labels)])
         dtype = ex.working_type(operands[0].dtype) if rest else operands[0].dtype
-        terms = [_summed(pair, list(needed), dtype, call.target), *rest]
+        terms = [_summed(pair, list(needed), dtype, context.target), *rest]
         if not rest:
             return terms[0].tensor

@@ -15,7 +15,7 @@ from clinfer_server.backends.opencl.compiler.ir.expr import Expr, apply, clamp, 
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor
 from clinfer_server.backends.opencl.compiler.ir.views import elementwise, scalar
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, chosen, operator
 
 exp, expm1, tanh, erf = (partial(apply, name) for name in ("exp", "expm1", "tanh", "erf"))
 floor, ceil = partial(apply, "floor"), partial(apply, "ceil")
@@ -36,7 +36,10 @@ def saturated(x: Expr, dtype: DTypeLike, offset: Expr | None = None) -> Expr:
 
 
 def truncated(x: Expr, dtype: DTypeLike) -> Expr:
-    """A float as an integer. Out of range, C leaves the result to the compiler; this gives an x86's."""
+    """A float as an integer. C leaves the result out of range undefined; here it is the least signed value.
+
+    That is the least int32, or int64 where the type needs it, which then wraps to the type.
+    """
     signed = np.promote_types(ex.INT32, dtype) if dtype != np.uint64 else ex.INT64
     limit = 2.0 ** (8 * signed.itemsize - 1)
     result = ex.cast(ex.cast(where(apply("fabs", x) < limit, x, -limit), signed), dtype)
@@ -207,8 +210,8 @@ for _op, _expression in EXPRESSIONS.items():
 
 
 @operator("Pow")
-def raise_to(x: Tensor, y: Tensor, *, call: Call) -> Tensor:
-    if x.dtype.kind != "f" and y.dtype.kind == "f" and call.target.hardware.has_float64:
+def raise_to(x: Tensor, y: Tensor, *, context: NodeContext) -> Tensor:
+    if x.dtype.kind != "f" and y.dtype.kind == "f" and context.target.hardware.has_float64:
         y = convert(y, ex.FLOAT64)
     return elementwise(power, x, y, dtype=x.dtype)
 

@@ -1,6 +1,6 @@
-"""Fourier transforms, as products with a table of sines. A long one is made of shorter ones.
+"""DFT and STFT: a matmul with the DFT matrix, or Cooley-Tukey or Bluestein's algorithm for long signals.
 
-For an open length a kernel computes the table in each run, so nothing is kept for any one length.
+For an open length a kernel computes the matrix in each run, so nothing is kept for any one length.
 """
 
 import math
@@ -14,7 +14,7 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import host, views
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
-from clinfer_server.backends.opencl.compiler.ir.host import Given
+from clinfer_server.backends.opencl.compiler.ir.host import InputOrAttribute
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor, copy, view
 from clinfer_server.backends.opencl.compiler.ir.views import (
@@ -27,11 +27,11 @@ from clinfer_server.backends.opencl.compiler.ir.views import (
 )
 from clinfer_server.backends.opencl.compiler.lowering.contraction import contract
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import ceil, convert, real
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.target import Target
 
-_LONGEST_DIRECT = 512
-_LEAST_FACTOR = 4
+_MAX_DIRECT_LENGTH = 512
+_MIN_FACTOR = 4
 _SIDE_STEP = 16
 
 
@@ -81,8 +81,11 @@ def _fitted(x: Tensor, axis: int, length: Size) -> Tensor:
     )
 
 
-def _sines(shape: Shape, length: Size, dtype: DType, *, inverse: bool) -> Tensor:
-    """Indexed by the input's position and part, then the output's. A real output has a one-sided input."""
+def _dft_matrix(shape: Shape, length: Size, dtype: DType, *, inverse: bool) -> Tensor:
+    """The DFT matrix, as [input position, input part, output position, output part].
+
+    The parts are real and imaginary. A real output has a one-sided input.
+    """
     is_real = shape[3] == 1
     if isinstance(length, int):
         inputs, parts, outputs, _ = fixed = tuple(map(int, shape))
@@ -94,7 +97,7 @@ def _sines(shape: Shape, length: Size, dtype: DType, *, inverse: bool) -> Tensor
             table = np.stack([roots, roots * 1j][:parts], axis=1)
             return np.stack([table.real, table.imag][: fixed[3]], axis=-1).astype(dtype)
 
-        return Constant(("sines", shape, length, inverse, dtype.str), fixed, dtype, make)
+        return Constant(("dft", shape, length, inverse, dtype.str), fixed, dtype, make)
     roots = _complex([length], lambda i: _root(_long(i[0]), length, dtype, inverse=inverse))
 
     def element(i: Shape) -> Expr:
@@ -115,14 +118,14 @@ def _transform(
             f"axis {axis} of {describe(x.shape)} has no Fourier transform of length {ix.evaluate(length)}"
         )
     length = ix.extent(length)
-    if length <= _LONGEST_DIRECT:
+    if length <= _MAX_DIRECT_LENGTH:
         return _directly(x, axis, length, target, inverse=inverse, onesided=onesided)
     whole = _mirrored(x, axis, length) if inverse and onesided else _fitted(x, axis, length)
-    candidates = range(_LEAST_FACTOR, math.isqrt(length) + 1) if isinstance(length, int) else ()
+    candidates = range(_MIN_FACTOR, math.isqrt(length) + 1) if isinstance(length, int) else ()
     if factors := [n for n in candidates if length % n == 0]:
-        spectrum = _in_two_steps(whole, axis, factors[-1], length // factors[-1], target, inverse=inverse)
+        spectrum = _cooley_tukey(whole, axis, factors[-1], length // factors[-1], target, inverse=inverse)
     else:
-        spectrum = _by_convolution(whole, axis, target, inverse=inverse)
+        spectrum = _bluestein(whole, axis, target, inverse=inverse)
     if onesided:
         spectrum = views.narrow(spectrum, *((x.rank - 1, 0, 1) if inverse else (axis, 0, length // 2 + 1)))
     return convert(spectrum, x.dtype)
@@ -137,12 +140,15 @@ def _directly(x: Tensor, axis: int, length: Size, target: Target, *, inverse: bo
     if isinstance(inputs, int) and isinstance(x.shape[axis], int):
         inputs = min(inputs, x.shape[axis])
     shape = (inputs, int(x.shape[-1]), outputs, 1 if inverse and onesided else 2)
-    sines, signal = _sines(shape, length, ex.working_type(x.dtype), inverse=inverse), _fitted(x, axis, inputs)
+    matrix, signal = (
+        _dft_matrix(shape, length, ex.working_type(x.dtype), inverse=inverse),
+        _fitted(x, axis, inputs),
+    )
     return contract(
-        (*replaced(x.shape[:-1], axis, sines.shape[2]), sines.shape[3]),
-        sines.shape[:2],
+        (*replaced(x.shape[:-1], axis, matrix.shape[2]), matrix.shape[3]),
+        matrix.shape[:2],
         lambda i, k: signal[(*replaced(i[:-1], axis, k[0]), k[1])],
-        lambda i, k: sines[(*k, i[axis], i[-1])],
+        lambda i, k: matrix[(*k, i[axis], i[-1])],
         x.dtype,
         target,
     )
@@ -160,10 +166,10 @@ def _mirrored(x: Tensor, axis: int, length: Size) -> Tensor:
     return _complex(replaced(x.shape[:-1], axis, length), element)
 
 
-def _in_two_steps(
+def _cooley_tukey(
     x: Tensor, axis: int, rows: Size, columns: Size, target: Target, *, inverse: bool
 ) -> Tensor:
-    """Cooley and Tukey's method: the signal as a matrix is transformed down, turned, then across."""
+    """The four-step Cooley-Tukey FFT: transform the columns, apply twiddle factors, transform the rows."""
     length, dtype = rows * columns, x.dtype
     step = partial(_transform if isinstance(length, int) else _directly, inverse=inverse, onesided=False)
     down = step(views.reshape(x, replaced(x.shape, axis, rows, columns)), axis, rows, target)
@@ -172,25 +178,27 @@ def _in_two_steps(
         roots = _roots(int(rows), int(columns), int(length), inverse=inverse)
         return np.stack([roots.real, roots.imag], axis=-1).astype(dtype)
 
-    turns = (
-        Constant(("turns", rows, columns, inverse, dtype.str), (rows, columns, 2), dtype, make)
+    twiddles = (
+        Constant(("twiddles", rows, columns, inverse, dtype.str), (rows, columns, 2), dtype, make)
         if isinstance(rows, int) and isinstance(columns, int)
         else _complex((rows, columns), lambda i: _root(_long(i[0] * i[1]), length, dtype, inverse=inverse))
     )
-    middle = _complex(down.shape[:-1], lambda i: _times(_parts(down, i), _parts(turns, i[axis : axis + 2])))
+    middle = _complex(
+        down.shape[:-1], lambda i: _times(_parts(down, i), _parts(twiddles, i[axis : axis + 2]))
+    )
     across = step(middle, axis + 1, columns, target)
     swapped = views.transpose(across, [*range(axis), axis + 1, axis, *range(axis + 2, across.rank)])
     return views.reshape(swapped, (*x.shape[:-1], 2))
 
 
-def _by_convolution(x: Tensor, axis: int, target: Target, *, inverse: bool) -> Tensor:
+def _bluestein(x: Tensor, axis: int, target: Target, *, inverse: bool) -> Tensor:
     """Bluestein's method, for any length: a convolution with a chirp, padded until its length is a square."""
     length, dtype = x.shape[axis], x.dtype
     # Float rounding may leave the root a little short, which the 1 makes up for.
     root = ex.as_index(ex.cast(ceil(ex.apply("sqrt", real(2 * length))), ex.INT32)) + 1
     side = ix.extent(ix.ceil_div(root, _SIDE_STEP)) * _SIDE_STEP
     padded = side * side
-    two_steps = partial(_in_two_steps, rows=side, columns=side, target=target)
+    fft = partial(_cooley_tukey, rows=side, columns=side, target=target)
     chirp = _complex([length], lambda i: _root(_long(i[0]) * _long(i[0]), 2 * length, dtype, inverse=inverse))
 
     def chirped(y: Tensor) -> Tensor:
@@ -201,29 +209,29 @@ def _by_convolution(x: Tensor, axis: int, target: Target, *, inverse: bool) -> T
         a, b = (ex.guarded(ex.within(distance, length), part) for part in _parts(chirp, [distance]))
         return [part / ex.number(length if inverse else 1, dtype) for part in (a, -b)]
 
-    response = two_steps(_complex([padded], tap), 0, inverse=False)
-    spectrum = two_steps(_fitted(chirped(x), axis, padded), axis, inverse=False)
+    response = fft(_complex([padded], tap), 0, inverse=False)
+    spectrum = fft(_fitted(chirped(x), axis, padded), axis, inverse=False)
     product = _complex(
         spectrum.shape[:-1], lambda i: _times(_parts(spectrum, i), _parts(response, [i[axis]]))
     )
-    return chirped(two_steps(product, axis, inverse=True))
+    return chirped(fft(product, axis, inverse=True))
 
 
 @operator("DFT")
 def dft(
     x: Tensor,
     dft_length: Tensor | None = None,
-    axis: Given | None = None,
+    axis: InputOrAttribute | None = None,
     *,
     inverse: int = 0,
     onesided: int = 0,
-    call: Call,
+    context: NodeContext,
 ) -> Tensor:
-    default = -2 if call.opset >= 20 else 1
+    default = -2 if context.opset >= 20 else 1
     (signal,) = (axis_of(each, x.rank) for each in host.ints(default if axis is None else axis))
     natural = 2 * (x.shape[signal] - 1) if inverse and onesided else x.shape[signal]
     (length,) = host.sizes(dft_length) if dft_length else [natural]
-    return _transform(x, signal, length, call.target, inverse=bool(inverse), onesided=bool(onesided))
+    return _transform(x, signal, length, context.target, inverse=bool(inverse), onesided=bool(onesided))
 
 
 @operator("STFT")
@@ -234,7 +242,7 @@ def stft(
     frame_length: Tensor | None = None,
     *,
     onesided: int = 1,
-    call: Call,
+    context: NodeContext,
 ) -> Tensor:
     # PyTorch's exporters leave out the last axis of a real signal.
     signal = views.reshape(x, (*x.shape, 1)) if x.rank == 2 else x
@@ -255,4 +263,4 @@ def stft(
     )
     if window:
         frames = elementwise(Expr.__mul__, frames, along(window, 2, frames.rank))
-    return _transform(frames, 2, length, call.target, inverse=False, onesided=bool(onesided))
+    return _transform(frames, 2, length, context.target, inverse=False, onesided=bool(onesided))

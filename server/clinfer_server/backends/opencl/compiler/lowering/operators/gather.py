@@ -1,4 +1,4 @@
-"""Reading at positions that are data. Every such position is checked on the device."""
+"""Gathers and OneHot. Every index that comes from data is bounds-checked on the device."""
 
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import host
@@ -8,7 +8,7 @@ from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor, compute, view
 from clinfer_server.backends.opencl.compiler.ir.views import axis_of, describe, expect, full, replaced
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 
 
 def position(index: Expr, size: Size) -> Size:
@@ -84,7 +84,9 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
 
 
 @operator("OneHot")
-def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, call: Call) -> Tensor:
+def one_hot(
+    indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, context: NodeContext
+) -> Tensor:
     axis = axis_of(axis, indices.rank + 1)
     (count,) = host.sizes(convert(depth, ex.INT64))
     expect("values", values, [2])
@@ -94,7 +96,7 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, c
     def element(i: Shape) -> Expr:
         index, own = ex.cast(indices[replaced(i, axis)], ex.INT64), ex.number(i[axis], ex.INT64)
         is_hot = ex.equal(index, own)
-        if call.opset >= 11 and indices.dtype.kind != "u":
+        if context.opset >= 11 and indices.dtype.kind != "u":
             is_hot |= ex.equal(index + ex.number(count, ex.INT64), own)
         return ex.where(is_hot, values[(1,)], values[(0,)])
 

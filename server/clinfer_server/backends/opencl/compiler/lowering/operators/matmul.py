@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""MatMul and Gemm."""
 
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir import views
@@ -6,12 +6,12 @@ from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Shape
 from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor, compute
 from clinfer_server.backends.opencl.compiler.lowering.contraction import contract
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.target import Target
 
 
 def matmul(a: Tensor, b: Tensor, target: Target) -> Tensor:
-    """As NumPy's."""
+    """`numpy.matmul`, with its broadcasting and its rules for vectors."""
     if min(a.rank, b.rank) == 0 or not ix.same(a.shape[-1], b.shape[max(b.rank - 2, 0)]):
         raise ValueError(f"cannot multiply {views.describe(a.shape)} by {views.describe(b.shape)}")
     batch = views.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -32,8 +32,8 @@ def flipped(x: Tensor, flag: int) -> Tensor:
 
 
 @operator("MatMul")
-def matmul_operator(a: Tensor, b: Tensor, *, call: Call) -> Tensor:
-    return matmul(a, b, call.target)
+def matmul_operator(a: Tensor, b: Tensor, *, context: NodeContext) -> Tensor:
+    return matmul(a, b, context.target)
 
 
 @operator("Gemm")
@@ -46,14 +46,14 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-    call: Call,
+    context: NodeContext,
 ) -> Tensor:
     if a.dtype.kind != "f" and any(factor % 1 or factor < 0 for factor in (alpha, beta)):
         raise Refusal(f"Gemm of {a.dtype} has a kernel for factors that are whole and not negative")
-    product = matmul(flipped(a, transA), flipped(b, transB), call.target)
+    result = matmul(flipped(a, transA), flipped(b, transB), context.target)
 
     def element(i: Shape) -> Expr:
-        scaled = product[i] * alpha
-        return scaled + views.broadcast_at(c, i, product.shape) * beta if c and beta else scaled
+        scaled = result[i] * alpha
+        return scaled + views.broadcast_at(c, i, result.shape) * beta if c and beta else scaled
 
-    return compute(product.shape, element, a.dtype)
+    return compute(result.shape, element, a.dtype)

@@ -1,4 +1,4 @@
-"""Normalisations."""
+"""Layer, batch, instance, group, Lp and local response normalisation."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from clinfer_server.backends.opencl.compiler.ir.views import along, axis_of, ele
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert
 from clinfer_server.backends.opencl.compiler.lowering.operators.padding import padded
 from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import lp_norm, mean, total
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 
 
 def inverse_root(x: Tensor, epsilon: float) -> Tensor:
@@ -31,11 +31,11 @@ def standardise(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor,
     return elementwise(Expr.__mul__, centred, inverse), centre, inverse
 
 
-def _stashed(x: Tensor, stash_type: int, call: Call) -> Tensor:
+def _stashed(x: Tensor, stash_type: int, context: NodeContext) -> Tensor:
     """`x` in the type that its statistics are asked to have, if that is wider than float32."""
     if stash_type != TensorProto.DOUBLE:
         return x
-    if not call.target.hardware.has_float64:
+    if not context.target.hardware.has_float64:
         raise Refusal("the device has no float64 arithmetic for this stash_type")
     return convert(x, ex.FLOAT64)
 
@@ -56,9 +56,9 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    call: Call,
+    context: NodeContext,
 ) -> list[Tensor]:
-    x = _stashed(x, stash_type, call)
+    x = _stashed(x, stash_type, context)
     standard, centre, inverse = standardise(x, range(axis_of(axis, x.rank), x.rank), epsilon)
     return [affine(standard, scale, bias), convert(centre, ex.FLOAT32), convert(inverse, ex.FLOAT32)]
 
@@ -95,12 +95,12 @@ def group_normalization(
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    call: Call,
+    context: NodeContext,
 ) -> Tensor:
     """Before opset 21, the scale and the bias are one to a group."""
     groups = views.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    standard, _, _ = standardise(_stashed(groups, stash_type, call), range(2, groups.rank), epsilon)
-    if call.opset >= 21:
+    standard, _, _ = standardise(_stashed(groups, stash_type, context), range(2, groups.rank), epsilon)
+    if context.opset >= 21:
         standard = views.reshape(standard, x.shape)
     return views.reshape(
         affine(standard, along(scale, 1, standard.rank), along(bias, 1, standard.rank)), x.shape

@@ -1,4 +1,4 @@
-"""Padding."""
+"""Pad, in its constant, edge, wrap and reflect modes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import host, views
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
-from clinfer_server.backends.opencl.compiler.ir.host import Given
+from clinfer_server.backends.opencl.compiler.ir.host import InputOrAttribute
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor, view
 from clinfer_server.backends.opencl.compiler.ir.views import axis_of, replaced
@@ -47,7 +47,7 @@ def _layout(axis: int, mode: str, size: Size, before: Size, after: Size) -> tupl
 def padded(x: Tensor, axis: int, before: Size, after: Size, mode: str, filling: ex.Operand = 0) -> Tensor:
     """A view with more along one axis. A negative amount crops, which is done first."""
     source = chosen("mode", mode, _SOURCES)
-    start, kept, before, length = host.worked_out(partial(_layout, axis, mode), x.shape[axis], before, after)
+    start, kept, before, length = host.derive_each(partial(_layout, axis, mode), x.shape[axis], before, after)
     x = views.narrow(x, axis, start, kept)
     if length == kept:
         return x
@@ -63,9 +63,9 @@ def padded(x: Tensor, axis: int, before: Size, after: Size, mode: str, filling: 
 @operator("Pad")
 def pad(
     x: Tensor,
-    pads: Given,
+    pads: InputOrAttribute,
     value: Tensor | float | None = None,
-    axes: Given | None = None,
+    axes: InputOrAttribute | None = None,
     *,
     mode: str = "constant",
 ) -> Tensor:

@@ -1,4 +1,4 @@
-"""Pooling."""
+"""Max, average and Lp pooling, over windows or whole images."""
 
 import math
 from collections.abc import Sequence
@@ -13,52 +13,52 @@ from clinfer_server.backends.opencl.compiler.ir.reductions import reduce_axes, r
 from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor, compute, view
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert
 from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import lp_norm, mean, total
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import Slide, slides, under_window
 from clinfer_server.backends.opencl.compiler.lowering.window_reduction import over_window
 from clinfer_server.backends.opencl.compiler.target import Target
 
 
 def pool(kind: str, x: Tensor, window: Sequence[Slide], target: Target) -> Tensor:
-    """A large window whose places overlap is taken one axis at a time."""
+    """Large overlapping windows are pooled separably, one axis at a time."""
     dtype = ex.working_type(x.dtype) if kind == "sum" else x.dtype
     sizes, outputs = (
         [ix.evaluate(size) for size in each] for each in (x.shape[2:], [s.outputs for s in window])
     )
-    in_turn = sum(s.taps * math.prod(outputs[: i + 1] + sizes[i + 1 :]) for i, s in enumerate(window))
+    separable_work = sum(s.taps * math.prod(outputs[: i + 1] + sizes[i + 1 :]) for i, s in enumerate(window))
     if (
         math.prod([slide.taps for slide in window] + outputs)
-        <= in_turn * target.heuristics.separable_pooling_gain
+        <= separable_work * target.heuristics.separable_pooling_gain
     ):
         return over_window(kind, x, window, dtype, target)
     for axis, slide in enumerate(window):
-        still = [Slide(size, 1, 1, 1, 0, 0, size) for size in x.shape[2:]]
-        x = over_window(kind, x, [*still[:axis], slide, *still[axis + 1 :]], dtype, target)
+        unpooled = [Slide(size, 1, 1, 1, 0, 0, size) for size in x.shape[2:]]
+        x = over_window(kind, x, [*unpooled[:axis], slide, *unpooled[axis + 1 :]], dtype, target)
     return x
 
 
 @operator("MaxPool", attributes_of=slides)
 def max_pool(
-    x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, call: Call, **geometry: Any
+    x: Tensor, *, kernel_shape: Sequence[int], storage_order: int = 0, context: NodeContext, **geometry: Any
 ) -> list[Tensor]:
     window = slides(x.shape[2:], kernel_shape, **geometry)
-    if not any(call.node.outputs[1:]):
-        return [pool("max", x, window, call.target)]
-    # A peak that was rounded to float16 might equal none of the elements.
-    peaks = pool("max", view(x.shape, x.__getitem__), window, call.target)
-    return [convert(peaks, x.dtype), _peak_indices(x, peaks, window, storage_order)]
+    if not any(context.node.outputs[1:]):
+        return [pool("max", x, window, context.target)]
+    # A maximum that was rounded to float16 might equal none of the elements.
+    maxima = pool("max", view(x.shape, x.__getitem__), window, context.target)
+    return [convert(maxima, x.dtype), _max_indices(x, maxima, window, storage_order)]
 
 
-def _peak_indices(x: Tensor, peaks: Tensor, window: Sequence[Slide], column_major: int) -> Tensor:
-    """The flat position of the first element under each window that equals its peak."""
+def _max_indices(x: Tensor, maxima: Tensor, window: Sequence[Slide], column_major: int) -> Tensor:
+    """The flat position of the first element under each window that equals its maximum."""
 
     def candidate(i: Shape, taps: Shape) -> Expr:
         value = under_window(x, i[:2], window, i[2:], taps)
         inside = reduce(Expr.__and__, map(Slide.inside, window, i[2:], taps))
         flat = ex.number(ix.flatten(list(map(Slide.position, window, i[2:], taps)), x.shape[2:]))
-        return ex.where(inside & (ex.equal(value, peaks[i]) | ex.is_nan(value)), flat, ex.number(x.size))
+        return ex.where(inside & (ex.equal(value, maxima[i]) | ex.is_nan(value)), flat, ex.number(x.size))
 
-    firsts = reduction("min", peaks.shape, [slide.taps for slide in window], candidate)
+    firsts = reduction("min", maxima.shape, [slide.taps for slide in window], candidate)
 
     def element(i: Shape) -> Expr:
         place, order = ix.unflatten(ex.as_index(firsts[i]), x.shape[2:]), -1 if column_major else 1
@@ -66,15 +66,20 @@ def _peak_indices(x: Tensor, peaks: Tensor, window: Sequence[Slide], column_majo
             ix.flatten((*i[:2], *place[::order]), (*x.shape[:2], *x.shape[2:][::order])), ex.INT64
         )
 
-    return compute(peaks.shape, element)
+    return compute(maxima.shape, element)
 
 
 @operator("AveragePool", attributes_of=slides)
 def average_pool(
-    x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, call: Call, **geometry: Any
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    count_include_pad: int = 0,
+    context: NodeContext,
+    **geometry: Any,
 ) -> Tensor:
     window = slides(x.shape[2:], kernel_shape, **geometry)
-    sums = pool("sum", x, window, call.target)
+    sums = pool("sum", x, window, context.target)
 
     def counted(slide: Slide, output: Size) -> Expr:
         before, after = (slide.before, slide.after) if count_include_pad else (0, 0)
@@ -93,9 +98,11 @@ def average_pool(
 
 
 @operator("LpPool", attributes_of=slides)
-def lp_pool(x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, call: Call, **geometry: Any) -> Tensor:
+def lp_pool(
+    x: Tensor, *, kernel_shape: Sequence[int], p: int = 2, context: NodeContext, **geometry: Any
+) -> Tensor:
     window = slides(x.shape[2:], kernel_shape, **geometry)
-    return convert(lp_norm(x, p, lambda powers: pool("sum", powers, window, call.target)), x.dtype)
+    return convert(lp_norm(x, p, lambda powers: pool("sum", powers, window, context.target)), x.dtype)
 
 
 @operator("GlobalAveragePool")

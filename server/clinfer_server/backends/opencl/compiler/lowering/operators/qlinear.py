@@ -25,7 +25,7 @@ from clinfer_server.backends.opencl.compiler.lowering.operators.quantisation imp
 )
 from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import along_rows, softmax
 from clinfer_server.backends.opencl.compiler.lowering.operators.shapes import concat
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import slides
 
 
@@ -54,7 +54,7 @@ def average(
     channels_last: int = 0,
     kernel_shape: Sequence[int] = (),
     count_include_pad: int = 0,
-    call: Call,
+    context: NodeContext,
     **geometry: Any,
 ) -> Tensor:
     if channels_last:
@@ -63,7 +63,7 @@ def average(
     if not kernel_shape:
         return _like(global_average_pool(x), inputs[0], *inputs[3:])
     pooled = average_pool(
-        x, kernel_shape=kernel_shape, count_include_pad=count_include_pad, call=call, **geometry
+        x, kernel_shape=kernel_shape, count_include_pad=count_include_pad, context=context, **geometry
     )
     return _like(pooled, inputs[0], *inputs[3:])
 
@@ -79,10 +79,12 @@ def concat_quantised(scale: Tensor, zero_point: Tensor, *inputs: Tensor, axis: i
 
 
 @operator("com.microsoft.QGemm")
-def gemm_quantised(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0, call: Call) -> Tensor:
+def gemm_quantised(
+    *inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0, context: NodeContext
+) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero = inputs[:6]
     bias, scale, zero_point = [*inputs[6:], None, None, None][:3]
-    sums = matmul_integer(flipped(a, transA), flipped(b, transB), a_zero, b_zero, call=call)
+    sums = matmul_integer(flipped(a, transA), flipped(b, transB), a_zero, b_zero, context=context)
     sums = elementwise(Expr.__add__, sums, bias) if bias else sums
     result = elementwise(lambda n, p, q: ex.cast(n, ex.FLOAT32) * (p * q * alpha), sums, a_scale, b_scale)
     return _like(result, a, scale, zero_point) if scale else result

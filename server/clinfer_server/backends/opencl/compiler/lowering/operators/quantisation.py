@@ -17,7 +17,7 @@ from clinfer_server.backends.opencl.compiler.ir.views import axis_of, elementwis
 from clinfer_server.backends.opencl.compiler.lowering.operators.convolution import conv
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import element_type, saturated
 from clinfer_server.backends.opencl.compiler.lowering.operators.matmul import matmul
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 
 UINT8 = np.dtype(np.uint8)
 
@@ -32,8 +32,8 @@ def _parameter(given: Tensor | None, shape: Shape, axis: int, block_size: int = 
     if block_size > 0:
         blocks = replaced(shape, axis, ix.extent(ix.ceil_div(shape[axis], block_size)))
         return lambda i: views.broadcast_at(given, replaced(i, axis, i[axis] // block_size), blocks)
-    spread = views.along(given, axis, len(shape)) if given.rank == 1 else given
-    return lambda i: views.broadcast_at(spread, i, shape)
+    aligned = views.along(given, axis, len(shape)) if given.rank == 1 else given
+    return lambda i: views.broadcast_at(aligned, i, shape)
 
 
 def _centred(
@@ -101,9 +101,9 @@ def quantize_dynamically(x: Tensor) -> list[Tensor]:
 
 @operator("MatMulInteger")
 def matmul_integer(
-    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None, *, call: Call
+    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None, *, context: NodeContext
 ) -> Tensor:
-    return matmul(_centred(a, a_zero, -2, ex.INT32), _centred(b, b_zero, -1, ex.INT32), call.target)
+    return matmul(_centred(a, a_zero, -2, ex.INT32), _centred(b, b_zero, -1, ex.INT32), context.target)
 
 
 @operator("ConvInteger", attributes_of=conv)
@@ -127,12 +127,12 @@ def _requantised(
 
 
 @operator("QLinearMatMul")
-def matmul_quantised(*inputs: Tensor, call: Call) -> Tensor:
+def matmul_quantised(*inputs: Tensor, context: NodeContext) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     if min(a.rank, b.rank) < 2 and (a_scale.size, b_scale.size) != (1, 1):
         raise Refusal("QLinearMatMul of a vector has a kernel for one scale to each operand")
     return _requantised(
-        matmul_integer(a, b, a_zero, b_zero, call=call), (a_scale, -2), (b_scale, -1), scale, zero
+        matmul_integer(a, b, a_zero, b_zero, context=context), (a_scale, -2), (b_scale, -1), scale, zero
     )
 
 

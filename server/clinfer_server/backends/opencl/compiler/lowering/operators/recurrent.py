@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. One product takes in every step's input; then the steps are looped or unrolled."""
+"""RNN, GRU and LSTM. One matmul projects every step's input; then the steps are looped or unrolled."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,14 +15,14 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor, compute, c
 from clinfer_server.backends.opencl.compiler.ir.views import elementwise, expect
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import EXPRESSIONS, convert
 from clinfer_server.backends.opencl.compiler.lowering.operators.matmul import matmul
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, chosen, operator
 from clinfer_server.backends.opencl.compiler.lowering.packing import arranged
 from clinfer_server.backends.opencl.compiler.lowering.unrolling import at_step, stacked, step_numbers
 from clinfer_server.backends.opencl.compiler.target import Target
 
 _Activation = Callable[[Expr], Expr]
 
-_FEWEST_STEPS = 8
+_MIN_STEPS = 8
 
 
 def _affine(x: Expr, *, alpha: float = 1.0, beta: float = 0.0) -> Expr:
@@ -58,7 +58,7 @@ class _Cell(NamedTuple):
     clip: float | None
     target: Target
     is_one_row: bool = False
-    """It is a step of a Recurrence, which has no use for tiles."""
+    """Whether it is a step of a Recurrence, which computes one batch row and so needs no matmul tiles."""
 
     def recur(self, state: Tensor, first: int, gates: int) -> Tensor:
         hidden = self.weights.shape[1]
@@ -72,7 +72,7 @@ class _Cell(NamedTuple):
         return elementwise(Expr.__add__, sums, bias)
 
     def _times_row(self, weights: Tensor, state: Tensor) -> Tensor:
-        """The weights lie in the order in which they are read, which on a CPU is panel by panel."""
+        """A matrix-vector product, with the weights packed in panels whose height the target chooses."""
         count, hidden = weights.shape
         panel = self.target.recurrent_panel(count)
         panels = arranged(views.reshape(weights, (count // panel, panel, hidden)), (0, 2, 1))
@@ -157,7 +157,7 @@ def _unrolled(
     length: Size,
     backwards: bool,
 ) -> list[Tensor]:
-    steps, history = step_numbers(length, _FEWEST_STEPS)[:: -1 if backwards else 1], []
+    steps, history = step_numbers(length, _MIN_STEPS)[:: -1 if backwards else 1], []
     for step in steps:
         states = after(step, 0, states, ex.TRUE if length == len(steps) else ex.within(step, length))
         history.append(states[0])
@@ -177,12 +177,12 @@ def _layer(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     clip: float | None = None,
-    call: Call,
+    context: NodeContext,
 ) -> list[Tensor]:
     x, w, r, bias, lengths, *initial, peepholes = [*tensors, *[None] * 8][:8]
     if not (x and w and r):
         raise ValueError("it needs the inputs X, W and R")
-    ways = chosen(
+    directions = chosen(
         "direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     )
     if layout:
@@ -191,39 +191,47 @@ def _layer(
             [state and views.transpose(state, (1, 0, 2)) for state in initial],
         )
     (_, batch, width), hidden = x.shape, r.shape[-1]
-    bias = bias or views.full((len(ways), 2 * gates * hidden), 0, x.dtype)
+    bias = bias or views.full((len(directions), 2 * gates * hidden), 0, x.dtype)
     states = [
-        state or views.full((len(ways), batch, hidden), 0, x.dtype) for state in initial[: 1 + (gates == 4)]
+        state or views.full((len(directions), batch, hidden), 0, x.dtype)
+        for state in initial[: 1 + (gates == 4)]
     ]
     for name, given, shape in (
-        ("W", w, (len(ways), gates * hidden, width)),
-        ("R", r, (len(ways), gates * hidden, hidden)),
-        ("B", bias, (len(ways), 2 * gates * hidden)),
-        ("P", peepholes, (len(ways), 3 * hidden)),
+        ("W", w, (len(directions), gates * hidden, width)),
+        ("R", r, (len(directions), gates * hidden, hidden)),
+        ("B", bias, (len(directions), 2 * gates * hidden)),
+        ("P", peepholes, (len(directions), 3 * hidden)),
         ("sequence_lens", lengths, (batch,)),
-        *(("the initial state", state, (len(ways), batch, hidden)) for state in states),
+        *(("the initial state", state, (len(directions), batch, hidden)) for state in states),
     ):
         if given:
             expect(name, given, shape)
-    functions = list(_activations(activations or [*defaults] * len(ways), activation_alpha, activation_beta))
+    functions = list(
+        _activations(activations or [*defaults] * len(directions), activation_alpha, activation_beta)
+    )
     results = []
-    for way, backwards in enumerate(ways):
+    for number, backwards in enumerate(directions):
         input_bias, state_bias = (
-            views.narrow(at_step(bias, way), 0, n * gates * hidden, gates * hidden) for n in (0, 1)
+            views.narrow(at_step(bias, number), 0, n * gates * hidden, gates * hidden) for n in (0, 1)
         )
-        projected = matmul(x, views.transpose(at_step(w, way), (1, 0)), call.target)
+        projected = matmul(x, views.transpose(at_step(w, number), (1, 0)), context.target)
         inputs = elementwise(Expr.__add__, projected, input_bias)
-        own = functions[way * len(defaults) :]
+        own = functions[number * len(defaults) :]
         cell = _Cell(
-            at_step(r, way), state_bias, peepholes and at_step(peepholes, way), own, clip, call.target
+            at_step(r, number),
+            state_bias,
+            peepholes and at_step(peepholes, number),
+            own,
+            clip,
+            context.target,
         )
         results.append(
-            _run(cell, advance, inputs, [at_step(state, way) for state in states], lengths, backwards)
+            _run(cell, advance, inputs, [at_step(state, number) for state in states], lengths, backwards)
         )
-    return [_both_ways(parts, layout, x.dtype) for parts in zip(*results, strict=True)]
+    return [_join_directions(parts, layout, x.dtype) for parts in zip(*results, strict=True)]
 
 
-def _both_ways(parts: Sequence[Tensor], layout: int, dtype: DType) -> Tensor:
+def _join_directions(parts: Sequence[Tensor], layout: int, dtype: DType) -> Tensor:
     """The directions go on an axis before the batch; with `layout`, the batch then goes first."""
     *time, batch, hidden = parts[0].shape
     joined = views.concatenate([views.reshape(part, (*time, 1, batch, hidden)) for part in parts], len(time))
@@ -246,17 +254,17 @@ def gru(*tensors: Tensor | None, linear_before_reset: int = 0, **attributes: Any
         (state,) = states
         sums = cell.recur(state, 0, 3 if linear_before_reset else 2)
 
-        def opening(number: int, i: Shape) -> Expr:
+        def gate_value(number: int, i: Shape) -> Expr:
             return cell.activate(0, cell.gate(x, number, i) + cell.gate(sums, number, i))
 
         if linear_before_reset:
-            recalled: Tensor = view(state.shape, lambda i: opening(1, i) * cell.gate(sums, 2, i))
+            recurrent_term: Tensor = view(state.shape, lambda i: gate_value(1, i) * cell.gate(sums, 2, i))
         else:
-            recalled = cell.recur(compute(state.shape, lambda i: opening(1, i) * state[i]), 2, 1)
+            recurrent_term = cell.recur(compute(state.shape, lambda i: gate_value(1, i) * state[i]), 2, 1)
 
         def element(i: Shape) -> list[Expr]:
-            fresh = cell.activate(1, cell.gate(x, 2, i) + recalled[i])
-            return [(1 - opening(0, i)) * fresh + opening(0, i) * state[i]]
+            candidate = cell.activate(1, cell.gate(x, 2, i) + recurrent_term[i])
+            return [(1 - gate_value(0, i)) * candidate + gate_value(0, i) * state[i]]
 
         return element
 
@@ -268,16 +276,16 @@ def lstm(*tensors: Tensor | None, input_forget: int = 0, **attributes: Any) -> l
     def advance(cell: _Cell, x: Tensor, states: Sequence[Tensor]) -> Callable[[Shape], Sequence[Expr]]:
         sums = elementwise(Expr.__add__, cell.recur(states[0], 0, 4), x)
 
-        def opening(number: int, i: Shape, memory: Expr) -> Expr:
-            peep = cell.gate(cell.peepholes, number, i[1:]) * memory if cell.peepholes else 0
-            return cell.activate(0, cell.gate(sums, number, i) + peep)
+        def gate_value(number: int, i: Shape, cell_state: Expr) -> Expr:
+            peephole = cell.gate(cell.peepholes, number, i[1:]) * cell_state if cell.peepholes else 0
+            return cell.activate(0, cell.gate(sums, number, i) + peephole)
 
         def element(i: Shape) -> list[Expr]:
-            memory = states[1][i]
-            admitted = opening(0, i, memory)
-            kept = 1 - admitted if input_forget else opening(2, i, memory)
-            memory = kept * memory + admitted * cell.activate(1, cell.gate(sums, 3, i))
-            return [opening(1, i, memory) * cell.activations[2](memory), memory]
+            cell_state = states[1][i]
+            input_gate = gate_value(0, i, cell_state)
+            forget_gate = 1 - input_gate if input_forget else gate_value(2, i, cell_state)
+            cell_state = forget_gate * cell_state + input_gate * cell.activate(1, cell.gate(sums, 3, i))
+            return [gate_value(1, i, cell_state) * cell.activations[2](cell_state), cell_state]
 
         return element
 

@@ -8,7 +8,7 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import host, views
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
-from clinfer_server.backends.opencl.compiler.ir.host import Given
+from clinfer_server.backends.opencl.compiler.ir.host import InputOrAttribute
 from clinfer_server.backends.opencl.compiler.ir.reductions import reduce_axes
 from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor, view
 from clinfer_server.backends.opencl.compiler.ir.views import axis_of, elementwise, replaced
@@ -18,7 +18,7 @@ from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise impo
     divide,
     power,
 )
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -70,8 +70,8 @@ def _euclidean_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
-    peak = reduce_axes("max", x, axes)
-    shift = elementwise(lambda value: ex.where(absolute(value) < float("inf"), value, 0), peak)
+    greatest = reduce_axes("max", x, axes)
+    shift = elementwise(lambda value: ex.where(absolute(value) < float("inf"), value, 0), greatest)
     shifted = _of_floats("exp", elementwise(Expr.__sub__, x, shift))
     return elementwise(Expr.__add__, _of_floats("log", total(shifted, axes)), shift)
 
@@ -97,7 +97,7 @@ def without(x: Tensor, axes: Sequence[int]) -> Tensor:
 def _register(op: str, reduction: Reduction) -> None:
     @operator(op)
     def lower(
-        x: Tensor, axes: Given | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        x: Tensor, axes: InputOrAttribute | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
         chosen = sorted({axis_of(axis, x.rank) for axis in host.ints(() if axes is None else axes)})
         if not chosen and not noop_with_empty_axes:
@@ -111,15 +111,13 @@ for _op, _reduction in _REDUCTIONS.items():
 
 
 def softmax(x: Tensor, axis: int, *, logarithm: bool = False, defers_scale: bool = False) -> Tensor:
-    shifted = elementwise(Expr.__sub__, x, reduce_axes("peak" if defers_scale else "max", x, [axis]))
+    shifted = elementwise(Expr.__sub__, x, reduce_axes("fast_max" if defers_scale else "max", x, [axis]))
     powers = _of_floats("exp", shifted)
     sums = total(powers, [axis])
     if logarithm:
         return elementwise(Expr.__sub__, shifted, _of_floats("log", sums))
     inverse = elementwise(lambda value: 1 / value, sums)
-    if (
-        defers_scale
-    ):  # a product that reads it then scales its results instead, which saves a pass over each row
+    if defers_scale:  # a matmul that reads it scales its results instead, which saves a pass over each row
         return view(x.shape, lambda i: powers[i] * inverse[replaced(i, axis, 0)], x.dtype)
     return elementwise(Expr.__mul__, powers, inverse)
 
@@ -134,10 +132,10 @@ def along_rows(function: Callable[[Tensor, int], Tensor], x: Tensor, axis: int |
 
 
 @operator("Softmax", "LogSoftmax")
-def softmax_operator(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
+def softmax_operator(x: Tensor, *, axis: int | None = None, context: NodeContext) -> Tensor:
     function = partial(
         softmax,
-        logarithm=call.node.op == "LogSoftmax",
-        defers_scale=call.target.heuristics.defers_softmax_scale,
+        logarithm=context.node.op == "LogSoftmax",
+        defers_scale=context.target.heuristics.defers_softmax_scale,
     )
-    return along_rows(function, x, axis, call.opset)
+    return along_rows(function, x, axis, context.opset)

@@ -1,4 +1,4 @@
-"""Resizing. Each axis is resampled in turn, and one kernel does them all."""
+"""Resize and Upsample: separable resampling, one axis after another, fused into one kernel."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from clinfer_server.backends.opencl.compiler.ir import host, views
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.derived import depends_on_request, derive
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
-from clinfer_server.backends.opencl.compiler.ir.host import Given
+from clinfer_server.backends.opencl.compiler.ir.host import InputOrAttribute
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
 from clinfer_server.backends.opencl.compiler.ir.reductions import reduction
 from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor, view
@@ -25,7 +25,7 @@ from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise impo
     saturated,
 )
 from clinfer_server.backends.opencl.compiler.lowering.operators.padding import pixel
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, chosen, operator
 from clinfer_server.backends.opencl.compiler.lowering.operators.wide_integers import excess_over, moved
 from clinfer_server.backends.opencl.compiler.target import Target
 
@@ -39,7 +39,7 @@ _rint = partial(ex.apply, "rint")
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _ResizedAxis:
     """One axis going from `size` to `length`. `start` and `end` crop it, as fractions."""
 
     axis: int
@@ -55,14 +55,14 @@ class _Stretch:
         return int(factor) if factor is not None and factor.is_integer() else None
 
     @property
-    def is_idle(self) -> Expr:
+    def is_identity(self) -> Expr:
         """Whether the axis stays as it is."""
         return ex.equal(self.scale, 1) & ex.equal(self.start, 0) & ex.equal(self.end, 1)
 
     @property
-    def rests(self) -> Expr:
-        """`is_idle`, for a kernel that has to tell: only a request's values leave an idle axis in it."""
-        return self.is_idle if depends_on_request(self.scale, self.start, self.end) else ex.FALSE
+    def is_identity_at_run_time(self) -> Expr:
+        """`is_identity`, for a kernel to test. An axis that is known to be one has already been dropped."""
+        return self.is_identity if depends_on_request(self.scale, self.start, self.end) else ex.FALSE
 
     def real(self, size: Size) -> Expr:
         return ex.number(size, self.scale.dtype)
@@ -78,20 +78,20 @@ class _Stretch:
 
     def cropped(self, place: Expr) -> Expr:
         last = self.real(self.size - 1)
-        spread = self.start * last + self.corners(place * (self.end - self.start))
-        return ex.where(self.real(self.length) > 1, spread, (self.start + self.end) * 0.5 * last)
+        coordinate = self.start * last + self.corners(place * (self.end - self.start))
+        return ex.where(self.real(self.length) > 1, coordinate, (self.start + self.end) * 0.5 * last)
 
 
-_Coordinate = Callable[[_Stretch, Expr], Expr]
+_Coordinate = Callable[[_ResizedAxis, Expr], Expr]
 
 _COORDINATES: dict[str, _Coordinate] = {
-    "half_pixel": _Stretch.half_pixel,
-    "half_pixel_symmetric": _Stretch.symmetric,
+    "half_pixel": _ResizedAxis.half_pixel,
+    "half_pixel_symmetric": _ResizedAxis.symmetric,
     "pytorch_half_pixel": lambda s, place: ex.where(s.real(s.length) > 1, s.half_pixel(place), 0),
-    "align_corners": _Stretch.corners,
+    "align_corners": _ResizedAxis.corners,
     "asymmetric": lambda s, place: place / s.scale,
     "tf_half_pixel_for_nn": lambda s, place: (place + 0.5) / s.scale,
-    "tf_crop_and_resize": _Stretch.cropped,
+    "tf_crop_and_resize": _ResizedAxis.cropped,
 }
 
 _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
@@ -112,24 +112,24 @@ def cubic_weight(distance: Expr, a: float = -0.75) -> Expr:
     return ex.where(d <= 1, (d * (a + 2) - (a + 3)) * d * d + 1, far)
 
 
-def _nearest(x: Tensor, stretch: _Stretch, source: Callable[[Size], Size]) -> Tensor:
-    axis = stretch.axis
+def _nearest(x: Tensor, resized: _ResizedAxis, source: Callable[[Size], Size]) -> Tensor:
+    axis = resized.axis
     return view(
-        replaced(x.shape, axis, stretch.length), lambda i: x[replaced(i, axis, source(i[axis]))], x.dtype
+        replaced(x.shape, axis, resized.length), lambda i: x[replaced(i, axis, source(i[axis]))], x.dtype
     )
 
 
-def _repeats(stretch: _Stretch, transformation: str, rounding: str) -> int | None:
+def _repeats(resized: _ResizedAxis, transformation: str, rounding: str) -> int | None:
     """How many times each element is repeated, if that is all that happens."""
     is_centred = "half_pixel" in transformation and "tf" not in transformation and "round" in rounding
     is_floored = transformation in ("asymmetric", "tf_half_pixel_for_nn") and rounding == "floor"
-    return stretch.whole_factor if is_centred or is_floored else None
+    return resized.whole_factor if is_centred or is_floored else None
 
 
 def _interpolated(
     shape: Shape,
     sample: Callable[[Shape, Shape], Expr],
-    stretch: _Stretch,
+    resized: _ResizedAxis,
     coordinate: _Coordinate,
     weight: Callable[[Expr], Expr],
     radius: int,
@@ -138,27 +138,27 @@ def _interpolated(
     exclude_outside: bool,
 ) -> Tensor:
     """`sample` gives the value that an element of the result takes from an index of the input."""
-    axis = stretch.axis
-    narrowing = ex.minimum(stretch.scale, 1) if antialias else stretch.real(1)
+    axis = resized.axis
+    narrowing = ex.minimum(resized.scale, 1) if antialias else resized.real(1)
     reach = ix.extent(_whole(ceil(radius / narrowing)))
 
     def source(place: Size, tap: Size) -> Expr:
-        return floor(coordinate(stretch, stretch.real(place))) + stretch.real(tap + 1 - reach)
+        return floor(coordinate(resized, resized.real(place))) + resized.real(tap + 1 - reach)
 
     def share(place: Size, tap: Size) -> Expr:
         at = source(place, tap)
-        inside = (at >= 0) & (at < stretch.real(stretch.size)) if exclude_outside else ex.TRUE
-        return ex.where(inside, weight((at - coordinate(stretch, stretch.real(place))) * narrowing), 0)
+        inside = (at >= 0) & (at < resized.real(resized.size)) if exclude_outside else ex.TRUE
+        return ex.where(inside, weight((at - coordinate(resized, resized.real(place))) * narrowing), 0)
 
     def term(i: Shape, tap: Size) -> Expr:
-        position = pixel(source(i[axis], tap), stretch.size)
+        position = pixel(source(i[axis], tap), resized.size)
         value = sample(i, replaced(i, axis, position)) * share(i[axis], tap)
         # A weight of 0 would still let a NaN from another row or channel through.
-        return ex.where(stretch.rests & ~ex.equal(ex.number(tap + 1 - reach), 0), 0, value)
+        return ex.where(resized.is_identity_at_run_time & ~ex.equal(ex.number(tap + 1 - reach), 0), 0, value)
 
     if reach == radius and not exclude_outside:
         return view(shape, lambda i: reduce(Expr.__add__, (term(i, tap) for tap in range(2 * radius))))
-    shares = reduction("sum", [stretch.length], [2 * reach], lambda i, tap: share(*i, *tap))
+    shares = reduction("sum", [resized.length], [2 * reach], lambda i, tap: share(*i, *tap))
     sums = reduction("sum", shape, [2 * reach], lambda i, tap: term(i, *tap))
     return view(shape, lambda i: sums[i] / shares[(i[axis],)])
 
@@ -188,8 +188,8 @@ def _scaled_by_request(size: int, scale: float) -> int:
     return int(_scaled(size, ex.literal(scale, ex.FLOAT32)))
 
 
-def _targets(
-    sizes: Shape, scales: Given | None, lengths: Tensor | None, policy: str, dtype: DType
+def _lengths_and_scales(
+    sizes: Shape, scales: InputOrAttribute | None, lengths: Tensor | None, policy: str, dtype: DType
 ) -> tuple[list[Size], list[Expr]]:
     """The new length and the scale of each axis, from whichever of the two is given."""
     given = host.sizes(lengths) if lengths else []
@@ -231,7 +231,7 @@ def _interpolation_type(dtype: DType, target: Target) -> DType:
 def resize(
     x: Tensor,
     roi: Tensor | None = None,
-    scales: Given | None = None,
+    scales: InputOrAttribute | None = None,
     sizes: Tensor | None = None,
     *,
     mode: str = "nearest",
@@ -243,10 +243,10 @@ def resize(
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
-    call: Call,
+    context: NodeContext,
 ) -> Tensor:
     transformation = coordinate_transformation_mode
-    if call.opset < 11:
+    if context.opset < 11:
         scales, transformation, nearest_mode = roi or scales, "asymmetric", "floor"
     transform = chosen("coordinate_transformation_mode", transformation, _COORDINATES)
     rounding = chosen("nearest_mode", nearest_mode, _ROUNDINGS)
@@ -255,57 +255,58 @@ def resize(
         "cubic": (partial(cubic_weight, a=cubic_coeff_a), 2),
     }
     smoothing = chosen("mode", mode, {"nearest": None, **filters})
-    dtype = _interpolation_type(x.dtype, call.target) if smoothing else ex.FLOAT32
+    dtype = _interpolation_type(x.dtype, context.target) if smoothing else ex.FLOAT32
     crops = transformation == "tf_crop_and_resize"
     positions = range(x.rank) if axes is None else [axis_of(axis, x.rank) for axis in axes]
     old = tuple(x.shape[axis] for axis in positions)
     box = host.reals(roi) if crops and roi and roi.size != 0 else [real(0)] * len(old) + [real(1)] * len(old)
     box = [ex.cast(side, dtype) for side in box]
-    new = _targets(old, scales, sizes, keep_aspect_ratio_policy, dtype)
-    stretches = [
-        _Stretch(*each) for each in zip(positions, old, *new, box[: len(old)], box[len(old) :], strict=True)
+    new = _lengths_and_scales(old, scales, sizes, keep_aspect_ratio_policy, dtype)
+    resized_axes = [
+        _ResizedAxis(*each)
+        for each in zip(positions, old, *new, box[: len(old)], box[len(old) :], strict=True)
     ]
-    stretches = [stretch for stretch in stretches if not host.assume(stretch.is_idle)]
+    resized_axes = [resized for resized in resized_axes if not host.assume(resized.is_identity)]
     is_wide = bool(smoothing) and x.dtype.kind in "iu" and x.dtype.itemsize == 8
 
-    def coordinate(stretch: _Stretch, place: Expr) -> Expr:
-        at = ex.where(stretch.rests, place, transform(stretch, place))
+    def coordinate(resized: _ResizedAxis, place: Expr) -> Expr:
+        at = ex.where(resized.is_identity_at_run_time, place, transform(resized, place))
         # A scale's rounding must not mix in a neighbour that may differ by 2**64.
         return ex.where(absolute(at - _rint(at)) <= _SLACK * (at + 1), _rint(at), at) if is_wide else at
 
-    def rounded(stretch: _Stretch, place: Size) -> Size:
-        if repeats := _repeats(stretch, transformation, nearest_mode):
+    def rounded(resized: _ResizedAxis, place: Size) -> Size:
+        if repeats := _repeats(resized, transformation, nearest_mode):
             return place // repeats
         # Opset 10 leaves the rounding open, and ONNX Runtime rounds up when it shrinks.
-        at = coordinate(stretch, real(place))
-        at = ex.where(stretch.scale < 1, ceil(at), floor(at)) if call.opset < 11 else rounding(at)
-        return pixel(at, stretch.size)
+        at = coordinate(resized, real(place))
+        at = ex.where(resized.scale < 1, ceil(at), floor(at)) if context.opset < 11 else rounding(at)
+        return pixel(at, resized.size)
 
-    def interpolated(stretch: _Stretch, shape: Shape, sample: Callable[[Shape, Shape], Expr]) -> Tensor:
+    def interpolated(resized: _ResizedAxis, shape: Shape, sample: Callable[[Shape, Shape], Expr]) -> Tensor:
         assert smoothing
         return _interpolated(
-            replaced(shape, stretch.axis, stretch.length),
+            replaced(shape, resized.axis, resized.length),
             sample,
-            stretch,
+            resized,
             coordinate,
             *smoothing,
             antialias=bool(antialias),
             exclude_outside=bool(exclude_outside),
         )
 
-    def closest(stretch: _Stretch, place: Size) -> Size:
-        return pixel(_rint(coordinate(stretch, stretch.real(place))), stretch.size)
+    def closest(resized: _ResizedAxis, place: Size) -> Size:
+        return pixel(_rint(coordinate(resized, resized.real(place))), resized.size)
 
     result, excess = x, views.full(x.shape, 0, dtype)
-    for stretch in stretches:
+    for resized in resized_axes:
         if is_wide:
-            old_base, result = result, _nearest(result, stretch, partial(closest, stretch))
-            excess = interpolated(stretch, excess.shape, partial(excess_over, result, old_base, excess))
+            old_base, result = result, _nearest(result, resized, partial(closest, resized))
+            excess = interpolated(resized, excess.shape, partial(excess_over, result, old_base, excess))
         elif smoothing:
-            result = interpolated(stretch, result.shape, partial(_read_as, dtype, result))
+            result = interpolated(resized, result.shape, partial(_read_as, dtype, result))
         else:
-            result = _nearest(result, stretch, partial(rounded, stretch))
-    if not smoothing and all(_repeats(stretch, transformation, nearest_mode) for stretch in stretches):
+            result = _nearest(result, resized, partial(rounded, resized))
+    if not smoothing and all(_repeats(resized, transformation, nearest_mode) for resized in resized_axes):
         return result
 
     def element(i: Shape) -> Expr:
@@ -313,9 +314,9 @@ def resize(
         filling = (
             saturated(ex.literal(extrapolation_value, dtype), x.dtype) if is_wide else extrapolation_value
         )
-        for stretch in stretches if crops else ():
-            at = coordinate(stretch, stretch.real(i[stretch.axis]))
-            value = ex.where((at < 0) | (at > stretch.real(stretch.size - 1)), filling, value)
+        for resized in resized_axes if crops else ():
+            at = coordinate(resized, resized.real(i[resized.axis]))
+            value = ex.where((at < 0) | (at > resized.real(resized.size - 1)), filling, value)
         return value if result.dtype == x.dtype or x.dtype.kind == "f" else saturated(value, x.dtype)
 
     return views.stored_like(view(result.shape, element, x.dtype), x)

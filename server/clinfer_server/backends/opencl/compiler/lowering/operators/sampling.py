@@ -1,4 +1,4 @@
-"""Reading an image at real coordinates that are data. Whatever they are, every read stays inside it."""
+"""GridSample, AffineGrid, RoiAlign and DeformConv. Whatever the coordinates, reads stay in the image."""
 
 import itertools
 import math
@@ -27,7 +27,7 @@ from clinfer_server.backends.opencl.compiler.lowering.operators.convolution impo
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import absolute, floor
 from clinfer_server.backends.opencl.compiler.lowering.operators.padding import pixel
 from clinfer_server.backends.opencl.compiler.lowering.operators.resize import cubic_weight, linear_weight
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, chosen, operator
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     channels_last,
     kernel_of,
@@ -138,12 +138,12 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
     coordinate_transformation_mode: str = "half_pixel",
-    call: Call,
+    context: NodeContext,
 ) -> Tensor:
     _, channels, height, width = x.shape
     expect("rois", boxes, (images.size, 4))
     kind = chosen("mode", mode, {"avg": "sum", "max": "max"})
-    shifts = {"half_pixel": call.opset >= 16, "output_half_pixel": False}
+    shifts = {"half_pixel": context.opset >= 16, "output_half_pixel": False}
     is_centred = chosen("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
 
     def along(box: Size, side: int, size: Size, bins: int, place: Size) -> _Samples:
@@ -213,10 +213,10 @@ def deformable_conv(
     group: int = 1,
     offset_group: int = 1,
     kernel_shape: Sequence[int] = (),
-    call: Call,
+    context: NodeContext,
     **geometry: Any,
 ) -> Tensor:
-    """Each place's samples are laid along a new axis, which leaves a plain convolution over that."""
+    """Each output's samples are stored along a new axis, as in im2col, and a plain convolution follows."""
     kernel = kernel_of(w, kernel_shape)
     window, count = slides(x.shape[2:], kernel, **geometry), math.prod(kernel)
     (batch, channels), places = x.shape[:2], [slide.outputs for slide in window]
@@ -240,4 +240,6 @@ def deformable_conv(
 
     samples = copy(view((batch, channels, count, *places), sample), order=(0, *range(3, x.rank + 1), 2, 1))
     filters = views.reshape(w, (*w.shape[:2], count, *[1] * len(kernel)))
-    return views.reshape(conv(samples, filters, bias, group=group, call=call), (batch, w.shape[0], *places))
+    return views.reshape(
+        conv(samples, filters, bias, group=group, context=context), (batch, w.shape[0], *places)
+    )

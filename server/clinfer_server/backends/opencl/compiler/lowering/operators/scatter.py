@@ -1,4 +1,4 @@
-"""Writing at positions that are data. Updates that meet do so in a fixed order, so a run is repeatable."""
+"""Scatters. Updates to the same element are applied in a fixed order, so results are deterministic."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Shape
 from clinfer_server.backends.opencl.compiler.ir.reductions import combiner, reduce_axes
-from clinfer_server.backends.opencl.compiler.ir.tensor import Step, Tensor, Update, compute
+from clinfer_server.backends.opencl.compiler.ir.tensor import Assignment, Tensor, Update, compute
 from clinfer_server.backends.opencl.compiler.ir.views import axis_of, elementwise, expect, replaced
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert, divide, modulo
 from clinfer_server.backends.opencl.compiler.lowering.operators.gather import (
@@ -18,20 +18,20 @@ from clinfer_server.backends.opencl.compiler.lowering.operators.gather import (
     tuple_at,
 )
 from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import for_type, with_headroom
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, chosen, operator
 from clinfer_server.backends.opencl.compiler.target import Target
 
 _Place = Callable[[Shape], Shape]
 
 _KINDS = {"none": None, "add": "sum", "mul": "product", "max": "max", "min": "min", "mean": "sum"}
-_FEW_STEPS = 32
-_MOST_PARTIAL_ELEMENTS = 1 << 23
+_MIN_STEPS_PER_PARTIAL = 32
+_MAX_PARTIAL_ELEMENTS = 1 << 23
 
 
 def _scatter(
     x: Tensor, updates: Tensor, place: _Place, serial: range, reduction: str, target: Target
 ) -> Tensor:
-    """Each update goes to `place(its index)`. Only those that differ on the `serial` axes can meet."""
+    """Each update goes to `place(its index)`. Only those that differ on the `serial` axes can collide."""
     kind = chosen("reduction", reduction, _KINDS)
     if updates.size == 0:
         return x
@@ -41,11 +41,13 @@ def _scatter(
         )
     kind = kind and for_type(kind, x.dtype)
     steps = ix.evaluate(ix.product(updates.shape[serial.start : serial.stop]))
-    # Into how many shares the steps must be cut for a GPU to be busy.
-    shares = min(target.busy_items * steps // ix.evaluate(updates.size), steps // _FEW_STEPS)
-    if not target.heuristics.splits_serial_loops or shares < 2 or x.size == 0 or host.can_fold(updates):
-        return _in_turn(x, updates, place, serial, kind)
-    return _in_shares(x, updates, place, serial, kind, shares) if kind else _by_bids(x, updates, place)
+    # How many partial results it takes to saturate the device.
+    partials = min(target.busy_items * steps // ix.evaluate(updates.size), steps // _MIN_STEPS_PER_PARTIAL)
+    if not target.heuristics.splits_serial_loops or partials < 2 or x.size == 0 or host.can_fold(updates):
+        return _sequential(x, updates, place, serial, kind)
+    return (
+        _privatised(x, updates, place, serial, kind, partials) if kind else _by_atomic_max(x, updates, place)
+    )
 
 
 def _mean(x: Tensor, updates: Tensor, add: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -53,11 +55,11 @@ def _mean(x: Tensor, updates: Tensor, add: Callable[[Tensor, Tensor], Tensor]) -
     return convert(elementwise(_average, add(with_headroom(x), with_headroom(updates)), counts), x.dtype)
 
 
-def _in_turn(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: str | None) -> Tensor:
-    def step(result: Tensor, outer: Shape, inner: Shape) -> Step:
+def _sequential(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: str | None) -> Tensor:
+    def step(result: Tensor, outer: Shape, inner: Shape) -> Assignment:
         index = (*outer[: serial.start], *inner, *outer[serial.start :])
         value = updates[index]
-        return Step(
+        return Assignment(
             place(index), combiner(kind, x.dtype).combine(result[place(index)], value) if kind else value
         )
 
@@ -71,43 +73,43 @@ def _in_turn(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: str
     )
 
 
-def _by_bids(x: Tensor, updates: Tensor, place: _Place) -> Tensor:
-    """All updates bid for their places at once, with their own numbers. So the last one wins."""
+def _by_atomic_max(x: Tensor, updates: Tensor, place: _Place) -> Tensor:
+    """A parallel scatter in which the last update wins: an atomic max finds its number for each element."""
 
-    def bid(_: Tensor, i: Shape, __: Shape) -> Step:
-        return Step(place(i), ex.number(ix.flatten(i, updates.shape)), is_atomic_max=True)
+    def step(_: Tensor, i: Shape, __: Shape) -> Assignment:
+        return Assignment(place(i), ex.number(ix.flatten(i, updates.shape)), is_atomic_max=True)
 
-    unclaimed = views.full(x.shape, -1, ex.INT32)
-    winners = Update(x.shape, ex.INT32, start=unclaimed, parallel=updates.shape, serial=(), step=bid)
+    untouched = views.full(x.shape, -1, ex.INT32)
+    last_update = Update(x.shape, ex.INT32, start=untouched, parallel=updates.shape, serial=(), step=step)
     flat = views.reshape(updates, [updates.size])
     return compute(
-        x.shape, lambda i: ex.guarded(winners[i] >= 0, flat[[ex.as_index(winners[i])]], x[i]), x.dtype
+        x.shape, lambda i: ex.guarded(last_update[i] >= 0, flat[[ex.as_index(last_update[i])]], x[i]), x.dtype
     )
 
 
-def _in_shares(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: str, shares: int) -> Tensor:
-    """Each share of the steps goes to a tensor of its own, and those are then combined in a fixed order."""
-    shares = min(shares, _MOST_PARTIAL_ELEMENTS // ix.evaluate(x.size))
-    if shares < 2 or shares * x.size > 4 * _MOST_PARTIAL_ELEMENTS:  # an open size may grow so far
-        return _in_turn(x, updates, place, serial, kind)
+def _privatised(x: Tensor, updates: Tensor, place: _Place, serial: range, kind: str, partials: int) -> Tensor:
+    """Privatisation: subsets of the updates go to copies of the result, which are then reduced in order."""
+    partials = min(partials, _MAX_PARTIAL_ELEMENTS // ix.evaluate(x.size))
+    if partials < 2 or partials * x.size > 4 * _MAX_PARTIAL_ELEMENTS:  # an open size may grow so far
+        return _sequential(x, updates, place, serial, kind)
     (combine, identity), steps = combiner(kind, x.dtype), updates.shape[serial.start : serial.stop]
     total = ix.product(steps)
 
-    def step(copies: Tensor, outer: Shape, inner: Shape) -> Step:
-        share, *others = outer
-        number = inner[0] * shares + share
+    def step(copies: Tensor, outer: Shape, inner: Shape) -> Assignment:
+        subset, *others = outer
+        number = inner[0] * partials + subset
         index = (*others[: serial.start], *ix.unflatten(number, steps), *others[serial.start :])
-        at = (share, *place(index))
-        return Step(at, combine(copies[at], updates[index]), ex.within(number, total))
+        at = (subset, *place(index))
+        return Assignment(at, combine(copies[at], updates[index]), ex.within(number, total))
 
-    blank = views.full((shares, *x.shape), identity.value, identity.dtype)
-    parallel = (shares, *updates.shape[: serial.start], *updates.shape[serial.stop :])
+    blank = views.full((partials, *x.shape), identity.value, identity.dtype)
+    parallel = (partials, *updates.shape[: serial.start], *updates.shape[serial.stop :])
     copies = Update(
         blank.shape,
         blank.dtype,
         start=blank,
         parallel=parallel,
-        serial=[ix.ceil_div(total, shares)],
+        serial=[ix.ceil_div(total, partials)],
         step=step,
     )
     return elementwise(combine, x, views.reshape(reduce_axes(kind, copies, [0]), x.shape), dtype=x.dtype)
@@ -121,7 +123,13 @@ def _average(total: Expr, count: Expr) -> Expr:
 
 @operator("ScatterElements", "Scatter")
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none", call: Call
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
+    context: NodeContext,
 ) -> Tensor:
     axis = axis_of(axis, x.rank)
     check_elementwise(x, indices, axis)
@@ -130,11 +138,13 @@ def scatter_elements(
     def place(i: Shape) -> Shape:
         return replaced(i, axis, position(indices[i], x.shape[axis]))
 
-    return _scatter(x, updates, place, range(axis, axis + 1), reduction, call.target)
+    return _scatter(x, updates, place, range(axis, axis + 1), reduction, context.target)
 
 
 @operator("ScatterND")
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", call: Call) -> Tensor:
+def scatter_nd(
+    x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", context: NodeContext
+) -> Tensor:
     outer = indices.rank - 1
     expect("updates", updates, (*indices.shape[:-1], *x.shape[int(indices.shape[-1]) :]))
     return _scatter(
@@ -143,7 +153,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
         lambda i: (*tuple_at(indices, i[:outer], x.shape), *i[outer:]),
         range(outer),
         reduction,
-        call.target,
+        context.target,
     )
 
 
@@ -178,7 +188,7 @@ def max_unpool(
     kernel_shape: Sequence[int],
     strides: Sequence[int] = (),
     pads: Sequence[int] = (),
-    call: Call,
+    context: NodeContext,
 ) -> Tensor:
     rank = len(kernel_shape)
     strides, pads = strides or [1] * rank, pads or [0] * 2 * rank
@@ -195,4 +205,4 @@ def max_unpool(
         """Each index should lie in its own channel's plane, but nothing promises that."""
         return ix.unflatten(ex.as_index(ex.checked(indices[i], zeros.size)), zeros.shape)
 
-    return _scatter(zeros, x, place, range(x.rank), "none", call.target)
+    return _scatter(zeros, x, place, range(x.rank), "none", context.target)

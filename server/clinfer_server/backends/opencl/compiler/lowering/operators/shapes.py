@@ -13,12 +13,12 @@ from clinfer_server.backends.opencl.compiler.ir import host, views
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.derived import depends_on_request, derive
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
-from clinfer_server.backends.opencl.compiler.ir.host import Given
+from clinfer_server.backends.opencl.compiler.ir.host import InputOrAttribute
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor, compute, view
 from clinfer_server.backends.opencl.compiler.ir.views import axis_of, describe, expect
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert, element_type
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, chosen, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, chosen, operator
 
 
 @operator("Identity", "OptionalGetElement")
@@ -33,12 +33,17 @@ def is_present(x: Tensor | None = None) -> Tensor:
 
 @operator("Dropout")
 def dropout(
-    x: Tensor, ratio: Given | None = None, training: Tensor | None = None, *, seed: int = 0, call: Call
+    x: Tensor,
+    ratio: InputOrAttribute | None = None,
+    training: Tensor | None = None,
+    *,
+    seed: int = 0,
+    context: NodeContext,
 ) -> list[Tensor]:
     drops = convert(ratio, ex.BOOL) if isinstance(ratio, Tensor) else ratio != 0
     if training and any(host.ints(training)) and any(host.ints(drops)):
         raise Refusal("Dropout has no kernel for training")
-    return [x, views.full(x.shape, 1, ex.BOOL if call.opset >= 10 else x.dtype)]
+    return [x, views.full(x.shape, 1, ex.BOOL if context.opset >= 10 else x.dtype)]
 
 
 @operator("Shape")
@@ -64,8 +69,8 @@ def arange(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     if depends_on_request(*numbers):
         count = derive(_count_of_range, *numbers)
     else:
-        wholes = list(map(host.whole, numbers))
-        count = _count_of_range(*(map(host.fixed, numbers) if None in wholes else wholes))
+        wholes = list(map(host.as_size, numbers))
+        count = _count_of_range(*(map(host.specialised, numbers) if None in wholes else wholes))
     origin, spacing = start[(0,) * start.rank], delta[(0,) * delta.rank]
     return view([count], lambda i: origin + ex.number(i[0], start.dtype) * spacing, start.dtype)
 
@@ -82,12 +87,12 @@ def _count_of_range(first: Any, limit: Any, step: Any) -> Any:
 
 
 @operator("Reshape")
-def reshape(x: Tensor, shape: Given, *, allowzero: int = 0) -> Tensor:
+def reshape(x: Tensor, shape: InputOrAttribute, *, allowzero: int = 0) -> Tensor:
     given = host.sizes(shape)
     resolve = partial(_reshaped, x.rank, allowzero)
     if not depends_on_request(*given):
         return views.reshape(x, resolve(*x.shape, *given))
-    pairs = zip(given, host.worked_out(resolve, *x.shape, *given), strict=True)
+    pairs = zip(given, host.derive_each(resolve, *x.shape, *given), strict=True)
     return views.reshape(x, [new if depends_on_request(own) or own < 1 else own for own, new in pairs])
 
 
@@ -113,7 +118,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 
 @operator("Squeeze")
-def squeeze(x: Tensor, axes: Given | None = None) -> Tensor:
+def squeeze(x: Tensor, axes: InputOrAttribute | None = None) -> Tensor:
     dropped = {axis_of(axis, x.rank) for axis in host.ints(() if axes is None else axes)}
     if not dropped:
         return views.reshape(x, [size for size in x.shape if not ix.same(size, 1)])
@@ -121,7 +126,7 @@ def squeeze(x: Tensor, axes: Given | None = None) -> Tensor:
 
 
 @operator("Unsqueeze")
-def unsqueeze(x: Tensor, axes: Given) -> Tensor:
+def unsqueeze(x: Tensor, axes: InputOrAttribute) -> Tensor:
     given = host.ints(axes)
     added = {axis_of(axis, x.rank + len(given)) for axis in given}
     if len(added) < len(given):
@@ -145,14 +150,18 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 
 @operator("Slice")
 def slice_(
-    x: Tensor, starts: Given, ends: Given, axes: Given | None = None, steps: Given | None = None
+    x: Tensor,
+    starts: InputOrAttribute,
+    ends: InputOrAttribute,
+    axes: InputOrAttribute | None = None,
+    steps: InputOrAttribute | None = None,
 ) -> Tensor:
     firsts, lasts = host.sizes(starts), host.sizes(ends)
     positions = range(len(firsts)) if axes is None else host.ints(axes)
     strides = [1] * len(firsts) if steps is None else host.sizes(steps)
     for axis, first, last, step in zip(positions, firsts, lasts, strides, strict=True):
         axis, step = axis_of(axis, x.rank), step if depends_on_request(step) else int(step)
-        start, length = host.worked_out(_span, x.shape[axis], first, last, step)
+        start, length = host.derive_each(_span, x.shape[axis], first, last, step)
         x = views.narrow(x, axis, start, length, step)
     return x
 
@@ -171,9 +180,14 @@ def _span(size: Size, first: Size, last: Size, step: Size) -> tuple[Size, Size]:
 
 @operator("Split")
 def split(
-    x: Tensor, split: Given | None = None, *, axis: int = 0, num_outputs: int = 0, call: Call
+    x: Tensor,
+    split: InputOrAttribute | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
+    context: NodeContext,
 ) -> list[Tensor]:
-    axis, count = axis_of(axis, x.rank), len(call.node.outputs)
+    axis, count = axis_of(axis, x.rank), len(context.node.outputs)
     size = x.shape[axis]
     if split is None:
         even = ix.ceil_div(size, count)

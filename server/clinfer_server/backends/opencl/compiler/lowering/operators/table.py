@@ -2,7 +2,7 @@
 
 An operator is a function. It takes the node's inputs by position (None for one that is left out) and its
 attributes by name, so a parameter that moved from attribute to input between opsets needs no conversion.
-An attribute that the function does not name refuses the node. A parameter called `call` gets a `Call`.
+An attribute that the function does not name refuses the node. A parameter `context` gets a `NodeContext`.
 It raises ValueError for inputs that ONNX forbids, and Refusal for those that it has no kernel for.
 """
 
@@ -21,19 +21,21 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Call:
+class NodeContext:
+    """What an operator may need besides its inputs and attributes."""
+
     node: Node
     opset: int
     target: Target
     run_subgraph: Callable[[Graph, Sequence[Tensor]], list[Tensor]]
 
 
-class Operator(NamedTuple):
+class OperatorLowering(NamedTuple):
     lower: Lower
     parameters: frozenset[str]
 
 
-OPERATORS: dict[str, Operator] = {}
+OPERATORS: dict[str, OperatorLowering] = {}
 
 
 def operator(*ops: str, attributes_of: Callable[..., object] | None = None) -> Callable[[F], F]:
@@ -42,7 +44,7 @@ def operator(*ops: str, attributes_of: Callable[..., object] | None = None) -> C
     def register(function: F) -> F:
         handed_on = inspect.getfullargspec(attributes_of).kwonlyargs if attributes_of else []
         parameters = frozenset([*inspect.signature(function).parameters, *handed_on])
-        OPERATORS.update(dict.fromkeys(ops, Operator(function, parameters)))
+        OPERATORS.update(dict.fromkeys(ops, OperatorLowering(function, parameters)))
         return function
 
     return register

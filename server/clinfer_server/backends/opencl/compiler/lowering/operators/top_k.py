@@ -1,4 +1,4 @@
-"""Finding the greatest or least elements. Of equal ones the first comes first, and NaN is the greatest."""
+"""ArgMax, ArgMin, Hardmax, and TopK by a tournament of rank sorts. Ties are stable; NaN is greatest."""
 
 import numpy as np
 
@@ -6,17 +6,17 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import host, views
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
-from clinfer_server.backends.opencl.compiler.ir.host import Given
+from clinfer_server.backends.opencl.compiler.ir.host import InputOrAttribute
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
 from clinfer_server.backends.opencl.compiler.ir.reductions import combiner, reduce_axes, reduction
-from clinfer_server.backends.opencl.compiler.ir.tensor import Step, Tensor, Update, compute, copy, view
+from clinfer_server.backends.opencl.compiler.ir.tensor import Assignment, Tensor, Update, compute, copy, view
 from clinfer_server.backends.opencl.compiler.ir.views import axis_of, elementwise, replaced
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert
 from clinfer_server.backends.opencl.compiler.lowering.operators.padding import padded
 from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import along_rows, without
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 
-_LEAST_BLOCK = 64
+_MIN_BLOCK = 64
 _BLOCK_PER_WINNER = 4
 
 
@@ -36,20 +36,20 @@ def position_of(kind: str, x: Tensor, axis: int, *, last: bool = False) -> Tenso
 
 @operator("ArgMax", "ArgMin")
 def arg_extreme(
-    x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, call: Call
+    x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, context: NodeContext
 ) -> Tensor:
-    axis, kind = axis_of(axis, x.rank), "max" if call.node.op == "ArgMax" else "min"
+    axis, kind = axis_of(axis, x.rank), "max" if context.node.op == "ArgMax" else "min"
     found = convert(position_of(kind, x, axis, last=bool(select_last_index)), ex.INT64)
     return found if keepdims else without(found, [axis])
 
 
 @operator("Hardmax")
-def hardmax(x: Tensor, *, axis: int | None = None, call: Call) -> Tensor:
+def hardmax(x: Tensor, *, axis: int | None = None, context: NodeContext) -> Tensor:
     def mark(rows: Tensor, axis: int) -> Tensor:
         is_best = elementwise(ex.equal, position_of("max", rows, axis), views.positions(rows.shape, axis))
         return convert(is_best, x.dtype)
 
-    return x if x.size == 0 else along_rows(mark, x, axis, call.opset)
+    return x if x.size == 0 else along_rows(mark, x, axis, context.opset)
 
 
 def _key(value: Expr, largest: int) -> Expr:
@@ -65,7 +65,7 @@ def _key(value: Expr, largest: int) -> Expr:
 
 
 def _winners(keys: Tensor, origins: Tensor, count: Size) -> Tensor:
-    """The `origins` of the `count` best `keys` in each row, in order. A key's rank is how many beat it."""
+    """A rank sort: the `origins` of each row's `count` best `keys`. A key's rank is how many beat it."""
 
     def beats(i: Shape, other: Shape) -> Expr:
         own, rival = keys[i], keys[(*i[:-1], *other)]
@@ -75,8 +75,8 @@ def _winners(keys: Tensor, origins: Tensor, count: Size) -> Tensor:
 
     ranks = reduction("sum", keys.shape, keys.shape[-1:], beats)
 
-    def step(_: Tensor, i: Shape, __: Shape) -> Step:
-        return Step((*i[:-1], ex.as_index(ranks[i])), origins[i], ranks[i] < ex.number(count))
+    def step(_: Tensor, i: Shape, __: Shape) -> Assignment:
+        return Assignment((*i[:-1], ex.as_index(ranks[i])), origins[i], ranks[i] < ex.number(count))
 
     return Update((*keys.shape[:-1], count), ex.INT32, start=None, parallel=keys.shape, serial=(), step=step)
 
@@ -95,7 +95,7 @@ def _tournament(rows: Tensor, count: Size, largest: int) -> Tensor:
 
     origins = views.positions(rows.shape, len(outer))
     block = _BLOCK_PER_WINNER * count
-    block = _LEAST_BLOCK if block < _LEAST_BLOCK else block
+    block = _MIN_BLOCK if block < _MIN_BLOCK else block
     # Spare rounds do no harm, so the kernels hold for all shorter rows, and for somewhat longer ones.
     while ix.evaluate(left := origins.shape[-1]) > ix.evaluate(2 * block) or left > 16 * block:
         blocks = ix.extent(ix.ceil_div(left, block))
@@ -107,7 +107,7 @@ def _tournament(rows: Tensor, count: Size, largest: int) -> Tensor:
 
 @operator("TopK")
 def top_k(
-    x: Tensor, k: Given, *, axis: int = -1, largest: int = 1, sorted: int = 1, call: Call
+    x: Tensor, k: InputOrAttribute, *, axis: int = -1, largest: int = 1, sorted: int = 1, context: NodeContext
 ) -> list[Tensor]:
     axis = axis_of(axis, x.rank)
     (count,) = map(ix.extent, host.sizes(k))
@@ -118,7 +118,7 @@ def top_k(
     rows = views.transpose(x, [*range(axis), *range(axis + 1, x.rank), axis])
     keys = view(rows.shape, lambda i: _key(rows[i], largest))
     # A small tensor may decide a shape, and the host can evaluate only the shared method.
-    best = (not host.can_fold(x) and call.target.top_k(keys, count)) or _tournament(rows, count, largest)
+    best = (not host.can_fold(x) and context.target.top_k(keys, count)) or _tournament(rows, count, largest)
     indices = view(replaced(x.shape, axis, count), lambda i: best[(*replaced(i, axis), i[axis])])
     values = compute(indices.shape, lambda i: x[replaced(i, axis, ex.as_index(indices[i]))], x.dtype)
     return [values, convert(indices, ex.INT64)]

@@ -1,4 +1,4 @@
-"""Windows that spread their values out: each place of the input adds to the outputs under its window."""
+"""ConvTranspose and Col2Im. Overlap-add is done as a gather: each output sums the windows that cover it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor, view
 from clinfer_server.backends.opencl.compiler.lowering.contraction import contract
 from clinfer_server.backends.opencl.compiler.lowering.operators.convolution import with_bias
 from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import for_type
-from clinfer_server.backends.opencl.compiler.lowering.operators.table import Call, operator
+from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     Slide,
     check_auto_pad,
@@ -30,7 +30,7 @@ def overlap_count(slide: Slide) -> int:
 
 
 def covering(slide: Slide, position: Size, nth: Size) -> tuple[Size, Size, Expr]:
-    """The place of the nth window that may cover a position, its tap there, and whether it exists."""
+    """The index of the nth window that may cover a position, its tap there, and whether it exists."""
     position += slide.before
     tap = position % slide.stride + nth * slide.stride if slide.dilation == 1 else nth
     start = position - tap * slide.dilation
@@ -70,7 +70,7 @@ def conv_transpose(
     auto_pad: str = "NOTSET",
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
-    call: Call,
+    context: NodeContext,
 ) -> Tensor:
     if (
         x.rank < 3
@@ -104,14 +104,14 @@ def conv_transpose(
             raise ValueError(f"its pads leave nothing of axis {axis + 2}")
         after = whole - extra[axis] - before - size
         window.append(Slide(ix.extent(size), taps, strides[axis], dilations[axis], before, after, places))
-    result = call.target.transposed_convolution(x, w, window, group)
-    return with_bias(result or _tap_by_tap(x, w, window, group, call.target), bias)
+    result = context.target.transposed_convolution(x, w, window, group)
+    return with_bias(result or _matmul_and_col2im(x, w, window, group, context.target), bias)
 
 
-def _tap_by_tap(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
-    """One product gives every tap of every place, so no inserted zero is ever multiplied."""
+def _matmul_and_col2im(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
+    """A matmul for every tap at every input position, then col2im, so no inserted zero is multiplied."""
     rank, channels, filters = len(window), w.shape[0] // group, w.shape[1]
-    # With each tap beside its place, windows that do not overlap are a reshape, which fusion sees through.
+    # With taps and positions interleaved, col2im without overlap is a reshape, which can be fused.
     order = list(range(2 * rank + 3))
     if target.heuristics.interleaves_taps:
         order = [
@@ -133,13 +133,13 @@ def _tap_by_tap(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, targe
         i = [index[axis] for axis in back]
         return w[(i[rank + 1] * channels + k[0], i[-1], *i[rank + 2 : -1])]
 
-    product = contract(
+    sums = contract(
         [shape[axis] for axis in order], [channels], left, right, ex.working_type(x.dtype), target
     )
-    spread = views.transpose(product, back)
+    columns = views.transpose(sums, back)
 
     def value(i: Shape, places: Shape, taps: Shape) -> Expr:
-        return spread[(i[0], *places, i[1] // filters, *taps, i[1] % filters)]
+        return columns[(i[0], *places, i[1] // filters, *taps, i[1] % filters)]
 
     return overlap_add((x.shape[0], group * filters), window, value, x)
 
