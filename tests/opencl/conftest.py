@@ -1,13 +1,29 @@
+"""Backends for each target that the device can run. Only a Hopper GPU has `mma` besides its native one."""
+
 import pytest
 
 from clinfer_server import Runtime
 from clinfer_server.backends.opencl import OpenCLBackend
+from clinfer_server.backends.opencl.device.discovery import select_device
+from clinfer_server.backends.opencl.targets.choice import targets_for
+from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget, MmaTarget
+from tests.opencl.harness import is_cpu, with_target
+
+TARGETS = {type(target): target for target in targets_for(select_device(None))}
+NATIVE_AND_MMA = ["native", "mma"] if HopperTarget in TARGETS else ["native"]
 
 
 @pytest.fixture(scope="session")
 def native():
-    """The backend with the kernels that suit the device best."""
-    return OpenCLBackend()
+    """The backend with the device's quickest target. Stepping down would leave that one untested."""
+    backend = OpenCLBackend()
+    assert type(backend.target) is next(iter(TARGETS))
+    return backend
+
+
+@pytest.fixture(scope="session")
+def mma(native):
+    return with_target(native, TARGETS[MmaTarget])
 
 
 @pytest.fixture(scope="session")
@@ -15,9 +31,29 @@ def portable():
     return OpenCLBackend(portable=True)
 
 
-@pytest.fixture(params=["native", "portable"])
+@pytest.fixture(params=[*NATIVE_AND_MMA, "portable"])
 def backend(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=NATIVE_AND_MMA)
+def gpu(request, native):
+    """A CPU runs the portable GPU target's kernels in a GPU's place."""
+    return request.getfixturevalue("portable" if is_cpu(native) else request.param)
+
+
+@pytest.fixture(params=NATIVE_AND_MMA)
+def nvidia(request):
+    if MmaTarget not in TARGETS:
+        pytest.skip("the device has no tensor cores")
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def hopper(native):
+    if HopperTarget not in TARGETS:
+        pytest.skip("the device is not a Hopper GPU")
+    return native
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,134 @@
+"""NVIDIA kernels assembled without a GPU: clang makes PTX, the target edits it, and ptxas assembles it."""
+
+import os
+import re
+import subprocess
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+
+from clinfer_server.backends.opencl.compiler.codegen import generate
+from clinfer_server.backends.opencl.targets.nvidia.tilings import (
+    MmaTiling,
+    WarpSpecialisedTiling,
+    WgmmaTiling,
+)
+from tests.opencl.harness import noise, prepare, with_target
+from tests.opencl.targets.nvidia_cases import (
+    HOPPER,
+    MMA,
+    attention,
+    attention_inputs,
+    bottleneck,
+    prefer_tilings,
+    small_layers,
+)
+
+PTXAS = distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
+TARGETS = {"sm_80": MMA, "sm_90": HOPPER}
+"""By the oldest architecture that gets each."""
+
+
+class CompileError(Exception):
+    pass
+
+
+def output_of(command, given):
+    done = subprocess.run(command, input=given, capture_output=True, timeout=120)
+    if done.returncode:
+        raise CompileError(done.stderr.decode())
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def clang():
+    """Debian's PoCL brings a clang, whose name has a version."""
+    programs = (path for folder in os.get_exec_path() for path in sorted(Path(folder).glob("clang*")))
+    found = next((path for path in programs if re.fullmatch(r"clang(-\d+)?", path.name)), None)
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("clang is not installed")
+    return found
+
+
+def to_ptx(clang, source, architecture):
+    """clang passes inline PTX through unread, so an old one serves for a new GPU once the header says so."""
+    options = "-x cl -cl-std=CL1.2 -w -target nvptx64-nvidia-cuda -march=sm_80 -O1 -S -o - -"
+    ptx = output_of([clang, *options.split()], source.encode())
+    return re.sub(rb"\.version .*\n\.target sm_80", f".version 8.0\n.target {architecture}".encode(), ptx)
+
+
+def assemble(ptx):
+    """Nothing is linked, since OpenCL's built-in functions are the driver's."""
+    architecture = re.search(rb"\.target (\w+)", ptx)[1].decode()
+    output_of([PTXAS, "--compile-only", f"--gpu-name={architecture}", "--output-file", os.devnull, "-"], ptx)
+
+
+@pytest.fixture
+def assembled(clang, portable, monkeypatch):
+    """Builds a model with ptxas in the driver's place, and gives each program's PTX without its comments."""
+
+    def build_model(architecture, model, feeds, *, exact=True, precision="fp32"):
+        programs = []
+
+        def build(sources, progress=None, edit=None):
+            for source in dict.fromkeys(sources):
+                ptx = to_ptx(clang, source, architecture)
+                assemble(ptx := edit(source, ptx) if edit else ptx)
+                programs.append(re.sub("//.*", "", ptx.decode()))
+            return [None] * len(sources)
+
+        monkeypatch.setattr(portable.context, "build", build)
+        with prepare(with_target(portable, TARGETS[architecture]), model, precision=precision) as executable:
+            scheduled = executable.schedule([feeds[name] for name in executable.graph.inputs], exact=exact)
+            executable.build(scheduled, [generate(spec) for spec in scheduled.specs])
+        return programs
+
+    return build_model
+
+
+@pytest.mark.parametrize(("precision", "operand", "exact"), [("fp32", "tf32", True), ("fp16", "f16", False)])
+@pytest.mark.parametrize(
+    ("architecture", "tiling", "instruction"),
+    [
+        ("sm_80", MmaTiling, "mma.sync"),
+        ("sm_90", MmaTiling, "mma.sync"),
+        ("sm_90", WgmmaTiling, "wgmma.mma_async"),
+        ("sm_90", WarpSpecialisedTiling, "wgmma.mma_async"),
+    ],
+)
+def test_matmuls(assembled, monkeypatch, architecture, tiling, instruction, precision, operand, exact):
+    prefer_tilings(monkeypatch, tiling)
+    ptx = "".join(assembled(architecture, *bottleneck(), exact=exact, precision=precision))
+    assert re.search(rf"{instruction}\S*\.{operand}\b", ptx)
+    assert ("mbarrier" in ptx) == (tiling is WarpSpecialisedTiling)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "precision", "queries", "instruction"),
+    [
+        ("sm_80", "fp32", 1500, "mma.sync"),
+        ("sm_80", "fp16", 50, "mma.sync"),
+        ("sm_90", "fp32", 50, "mma.sync"),
+        ("sm_90", "fp16", 1500, "wgmma.mma_async"),
+    ],
+)
+def test_attention(assembled, architecture, precision, queries, instruction):
+    model, feeds = attention(64, zeroes_nan=True), attention_inputs(64, queries, 77)
+    (ptx,) = assembled(architecture, model, feeds, precision=precision)
+    assert instruction in ptx
+
+
+def test_the_persistent_kernel(assembled):
+    programs = assembled("sm_90", small_layers(2), {"x": noise(1, 32, 2, 2)})
+    assert any("ld.acquire.gpu" in ptx and "mma" in ptx for ptx in programs)
+
+
+@pytest.mark.parametrize(
+    ("instruction", "complaint"),
+    [("wgmma.fence.sync.aligned;", "not supported on .target 'sm_80'"), ("bar.sink 0;", "Unknown modifier")],
+)
+def test_a_bad_instruction_is_refused(clang, instruction, complaint):
+    ptx = to_ptx(clang, f'kernel void bad() {{ __asm__ volatile("{instruction}"); }}', "sm_80")
+    with pytest.raises(CompileError, match=complaint):
+        assemble(ptx)
