@@ -1,4 +1,4 @@
-"""What batching buys: many clients of one image each, through shared memory, with it off and on.
+"""What batching gains: many clients of one image each, through shared memory, with it off and on.
 
 python -m benchmarks.batching resnet50.onnx [--clients 16]
 """

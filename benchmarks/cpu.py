@@ -8,16 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 
-import numpy as np
 import psutil
 
-from benchmarks.contest import distance, take_turns
-from benchmarks.cpu_peers import PEERS, SECOND_OPINIONS
+from benchmarks.comparison import TOLERANCES, distance, take_turns
+from benchmarks.cpu_peers import PEERS, SECOND_REFERENCES
+from benchmarks.inputs import add_input_options, example_inputs
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
 from tests.servers import ServerProcess
 
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 SMALL_MS = 1.0
 OURS = "clinfer"
 
@@ -31,36 +30,6 @@ class Result:
     @property
     def gain(self):
         return self.peer_ms / self.ours_ms
-
-
-def marks(shape, random):
-    """Rows of dark marks on white. On plain noise a detector gives zeros, which would check nothing."""
-    axes = sorted(np.argsort(shape[1:], kind="stable")[1:] + 1)
-    rows, columns = np.indices([shape[axis] for axis in axes])
-    is_dark = (random.random(rows.shape) < 0.5)[rows // 4, columns // 4] & (rows // 20 % 3 == 0)
-    return np.where(is_dark, -1, 1).reshape([size if axis in axes else 1 for axis, size in enumerate(shape)])
-
-
-def example_inputs(graph, shapes, values, batch):
-    """An open size is 1 unless `shapes` gives it; the last shape serves the inputs after it."""
-    random, inputs = np.random.default_rng(0), {}
-    for position, name in enumerate(graph.inputs):
-        info = graph.tensors[name]
-        shape = [size if isinstance(size, int) else 1 for size in info.shape]
-        if shapes and shape:
-            shape = shapes[min(position, len(shapes) - 1)]
-        if batch:
-            shape = [batch, *shape[1:]]
-        if name in values:
-            inputs[name] = np.full(shape, values[name], info.dtype)
-        elif info.dtype.kind == "f":
-            noise = random.random(shape)
-            inputs[name] = (marks(shape, random) + noise / 10 if len(shape) == 4 else noise).astype(
-                info.dtype
-            )
-        else:
-            inputs[name] = random.integers(0, 128, shape).astype(info.dtype)
-    return inputs
 
 
 def judge(outputs, expected, second, is_quantised, precision):
@@ -88,12 +57,12 @@ def peers_for(path, inputs):
 
 def compare(path, arguments):
     graph = simplify(read_model(path))
-    inputs = example_inputs(graph, arguments.shapes.get(path.stem), arguments.values, arguments.batch)
+    inputs = example_inputs(graph, path.stem, arguments, arguments.batch)
     is_quantised = any("Quantize" in node.op or "QLinear" in node.op for node in graph.nodes)
     calls = peers_for(path, inputs)
     expected = next(iter(calls.values()))()
-    opinion = SECOND_OPINIONS[path.suffix](path, inputs)
-    second = opinion()
+    second_reference = SECOND_REFERENCES[path.suffix](path, inputs)  # it owns the memory of its outputs
+    second = second_reference()
     shapes = {name: array.shape for name, array in inputs.items()}
     with ServerProcess("--device", "cpu", "--backends", "opencl") as server, server.connect() as client:
         process = psutil.Process(server.process.pid)
@@ -127,21 +96,12 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="of .onnx and .tflite files")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the stems of the files to take")
-    parser.add_argument(
-        "--shape", nargs="+", default=[], metavar="MODEL=2x3,4", help="input shapes, in order"
-    )
-    parser.add_argument("--value", nargs="+", default=[], metavar="INPUT=1", help="instead of random values")
+    add_input_options(parser)
     parser.add_argument("--batch", type=int, help="the first size of every input")
     parser.add_argument("--precision", choices=TOLERANCES, default="fp32", help="ours; peers stay at float32")
     parser.add_argument("--seconds", type=float, default=0.4, help="for each contender in each round")
     parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    arguments.values = dict(pair.split("=") for pair in arguments.value)
-    arguments.shapes = {
-        model: [tuple(map(int, shape.split("x"))) for shape in shapes.split(",")]
-        for model, shapes in (pair.split("=") for pair in arguments.shape)
-    }
-    return arguments
+    return parser.parse_args()
 
 
 def main():

@@ -69,5 +69,5 @@ PEERS = {
 }
 """The first of each gives the expected outputs."""
 
-SECOND_OPINIONS = {".onnx": open_vino, ".tflite": lite_rt_reference}
+SECOND_REFERENCES = {".onnx": open_vino, ".tflite": lite_rt_reference}
 """How far these are from the first shows how far rounding alone moves a model's outputs."""

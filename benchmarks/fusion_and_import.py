@@ -1,4 +1,4 @@
-"""What fusion and imported memory each buy: three networks through a server, with each on and off.
+"""What fusion and imported memory each gain: three networks through a server, with each on and off.
 
 python -m benchmarks.fusion_and_import      # it builds its own networks, with random weights
 """
@@ -52,8 +52,8 @@ def feed_forward_layers(g):
     return x
 
 
-def take_turns(calls, rounds):
-    """Each call's median in ms."""
+def median_times(calls, rounds):
+    """Each call's median in ms, over alternating turns of five."""
     times = [[] for _ in calls]
     for _ in range(rounds):
         for call, own in zip(calls, times, strict=True):
@@ -77,7 +77,7 @@ def measure(client, build, rounds):
     expected = calls[0]()["y"]
     for call in calls:
         assert np.linalg.norm(call()["y"] - expected) <= 1e-4 * np.linalg.norm(expected)
-    times = take_turns(calls, rounds)
+    times = median_times(calls, rounds)
     kernels = " to ".join(str(len(network.placement)) for network in networks)
     cells = [*(f"{ms:.3f}" for ms in times), f"{times[2] / times[3]:.2f}x", f"{times[1] / times[3]:.2f}x"]
     print(f"| {build.__name__.replace('_', ' ')} | {kernels} | {' | '.join(cells)} |", flush=True)

@@ -20,12 +20,12 @@ import numpy as np
 import torch
 
 from benchmarks import gpu_models, gpu_peers
+from benchmarks.comparison import TOLERANCES
 from tests.servers import ServerProcess
 
 HEADLINE = ("resnet50", "mobilenet_v2", "vit_b_16", "minilm")
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 PEER = "torch.compile"
-PATIENCE_SECONDS = 900
+BARRIER_TIMEOUT = 900
 
 
 def served(stack, path, inputs, precision, *server_options):
@@ -56,7 +56,7 @@ def contenders(stack, name, batch, precision, path):
 
 
 def milliseconds(runs, rounds=3, seconds=0.15):
-    """Medians, over turns that alternate so that drift hits everyone."""
+    """Medians, over turns that alternate so that drift hits barrier."""
     times = {who: [] for who in runs}
     for _, (who, run) in itertools.product(range(rounds), runs.items()):
         stop = time.perf_counter() + seconds
@@ -66,20 +66,20 @@ def milliseconds(runs, rounds=3, seconds=0.15):
     return {who: 1e3 * median(each) for who, each in times.items()}
 
 
-def measure(case, path, everyone, turn):
+def measure(case, path, barrier, lock):
     torch.set_num_threads(1)
     with torch.no_grad(), ExitStack() as stack:
         try:
             runs, expected = contenders(stack, *case, path)
             outputs = {who: [run() for _ in range(4)][-1] for who, run in runs.items()}
-        except Exception:
-            everyone.wait(PATIENCE_SECONDS)
-            everyone.wait(PATIENCE_SECONDS)
+        except Exception:  # the other cases still wait for this one, twice
+            barrier.wait(BARRIER_TIMEOUT)
+            barrier.wait(BARRIER_TIMEOUT)
             raise
-        everyone.wait(PATIENCE_SECONDS)
-        with turn:
+        barrier.wait(BARRIER_TIMEOUT)
+        with lock:
             times = milliseconds(runs)
-        everyone.wait(PATIENCE_SECONDS)  # a server that stops would disturb those still being timed
+        barrier.wait(BARRIER_TIMEOUT)  # a server that stops would disturb those still being timed
         return times, {
             who: np.linalg.norm(y - expected) / np.linalg.norm(expected) for who, y in outputs.items()
         }
@@ -124,8 +124,8 @@ def main():
     ):
         paths = {name: Path(folder, f"{name}.onnx") for name in options.models}
         list(pool.map(gpu_models.export, paths, paths.values()))
-        everyone, turn = manager.Barrier(len(cases)), manager.Lock()
-        futures = {case: pool.submit(measure, case, paths[case[0]], everyone, turn) for case in cases}
+        barrier, lock = manager.Barrier(len(cases)), manager.Lock()
+        futures = {case: pool.submit(measure, case, paths[case[0]], barrier, lock) for case in cases}
         failures = {case: error for case, future in futures.items() if (error := future.exception())}
         print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
         report(results := {case: future.result() for case, future in futures.items() if case not in failures})

@@ -1,4 +1,12 @@
-"""The architectures of the GPU benchmark, with seeded random weights that keep activations in range."""
+"""The architectures of the GPU benchmark, with seeded random weights that keep activations in range.
+
+python -m benchmarks.gpu_models FOLDER NAME ...      # exports them as ONNX files
+"""
+
+import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 import torchvision
@@ -72,3 +80,18 @@ def export(name, path):
         external_data=False,
         verbose=False,
     )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="+", choices=MAKERS)
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    paths = [arguments.folder / f"{name}.onnx" for name in arguments.names]
+    with ProcessPoolExecutor(len(paths), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(export, arguments.names, paths))
+
+
+if __name__ == "__main__":
+    main()

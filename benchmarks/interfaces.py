@@ -37,7 +37,7 @@ REPEATED = ("run", "run_imported", "profile", "scrape")
 
 
 def network(image, width, layers):
-    """Little arithmetic for its bytes, so that the interface is what shows."""
+    """Little arithmetic for its bytes, so that the interface takes most of the time."""
     random = np.random.default_rng(0)
 
     def weights(rows, columns):

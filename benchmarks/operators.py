@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 
 import clinfer
-from benchmarks.contest import distance, take_turns
+from benchmarks.comparison import distance, take_turns
 from benchmarks.operators_cases import FAMILIES, Case, Random
 from clinfer_server import Runtime
 

@@ -6,7 +6,7 @@ python -m benchmarks.profiling MODEL ...
 import argparse
 from pathlib import Path
 
-from benchmarks.contest import take_turns
+from benchmarks.comparison import take_turns
 from clinfer.shapes import guess_shape
 from clinfer_server.runtime.profiling.profiler import SAMPLE_PERIOD
 from tests.servers import ServerProcess

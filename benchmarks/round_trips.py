@@ -61,7 +61,7 @@ def checked(connect, count):
 
 
 def compare(title, peer, ours, count, processes, arguments):
-    """The contenders take turns, so that a slow spell of the machine falls on all of them."""
+    """The contenders take turns, so that drift affects all alike."""
     contenders = {"Triton": peer, **ours}
     timings = {name: [] for name in contenders}
     for _ in range(arguments.rounds):

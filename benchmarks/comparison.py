@@ -1,4 +1,4 @@
-"""Timing contenders fairly on a busy machine, and comparing their answers."""
+"""Timing several implementations in alternating turns, and comparing their answers."""
 
 import math
 import time
@@ -6,9 +6,12 @@ from statistics import median
 
 import numpy as np
 
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
+"""The largest `distance` between right answers, at each precision."""
+
 
 def distance(outputs, expected):
-    """The worst output's: in steps for integers, and as a relative norm for floats."""
+    """The largest error of any output: absolute for integers, and a relative norm for floats."""
 
     def of(actual, wanted):
         difference = actual.astype(np.float64) - wanted
@@ -31,7 +34,7 @@ def wait_for_quiet():
 
 
 def take_turns(calls, rounds, seconds):
-    """Each contender's median ms in its best round. A slow spell of the machine falls on all of them."""
+    """Each contender's median ms in its best round. They alternate, so that drift affects all alike."""
     best = dict.fromkeys(calls, math.inf)
     for _ in range(rounds):
         for name, call in calls.items():
