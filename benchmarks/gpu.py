@@ -56,7 +56,7 @@ def contenders(stack, name, batch, precision, path):
 
 
 def milliseconds(runs, rounds=3, seconds=0.15):
-    """Medians, over turns that alternate so that drift hits barrier."""
+    """Medians, over turns that alternate so that drift affects all alike."""
     times = {who: [] for who in runs}
     for _, (who, run) in itertools.product(range(rounds), runs.items()):
         stop = time.perf_counter() + seconds
