@@ -145,6 +145,18 @@ def _with_range(b, x):
     return b.add("Add", x, b.add("Reshape", b.add("Cast", numbers, to=TensorProto.FLOAT), shape))
 
 
+def _index_by_range(b, x):
+    """As PyTorch's two exporters write `x[arange(n), i]`, with `n` and the stride from any axis."""
+    numbers = b.add(
+        "Unsqueeze", b.add("Range", 0, b.add("Squeeze", b.size_along(x, b.pick((0, 0, 1))), [0]), 1), [1]
+    )
+    if b.pick((True, False)):
+        zeros = b.add("Expand", 0, b.add("Shape", numbers))
+        return b.add("GatherND", x, b.add("Concat", *[numbers, zeros][:: b.pick((1, 1, -1))], axis=1))
+    starts = b.add("Mul", numbers, b.pick((b.size_along(x, 1), b.some_size())))
+    return b.add("Gather", b.add("Flatten", x, axis=2), b.add("Add", starts, b.pick(([0], [0, 1], [-1]))))
+
+
 def _expand(b, x):
     sizes = [b.some_size() if size == 1 else [1] for size in (1, *b.sizes(x))[b.pick((0, 1)) :]]
     return b.add("Expand", x, b.add("Concat", *sizes, axis=0))
@@ -193,6 +205,7 @@ STEPS = (
     _merged_and_split,
     _with_weights,
     _with_range,
+    _index_by_range,
     _expand,
     _tile,
     _pad,

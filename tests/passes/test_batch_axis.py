@@ -13,6 +13,7 @@ CONSTANTS = {
     **{f"i{n}": np.int64(n) for n in range(4)},
     **{f"v{n}": np.int64([n]) for n in range(7)},
     "rest": np.int64([-1]),
+    "minus": np.int64(-1),
     "yes": np.array(True),
     "zero": np.float32(0),
     "square": np.ones((6, 6), "float32"),
@@ -47,7 +48,13 @@ def branch(otherwise, condition="c"):
         else_branch = b () => (q) {{ {otherwise} }}>"""
 
 
+ROW_NUMBERS = "r = Range(i0, n, i1) rows = Unsqueeze(r, v1) "
+FLAT = ROW_NUMBERS + "flat = Flatten<axis = 2>(x) steps = Range(i0, t, i1) starts = Mul(rows, t) "
+COLUMN = ROW_NUMBERS + "m = ReduceMax<keepdims = 0>(x, v2) best = ArgMax<axis = 1>(m) "
+
 PROVED = {
+    "a mask read from the flattened rows": (FLAT + "at = Add(starts, steps) y = Gather(flat, at)", 0),
+    "each row picks its own step": (COLUMN + "at = Concat<axis = 1>(rows, best) y = GatherND(x, at)", 0),
     "heads in the batch axis": (
         """split = Concat<axis = 0>(ns, ts, v2, v3) a = Reshape(x, split)
         b = Transpose<perm = [0, 2, 1, 3]>(a) merged = Concat<axis = 0>(rest, ts, v3)
@@ -89,6 +96,13 @@ UNPROVED = {
     "f = Cast<to = 1>(n) y = Div(x, f)": "size of the batch",
     "s = Size(x) f = Cast<to = 1>(s) y = Div(x, f)": "size of the batch",
     "r = Range(i0, n, i1) y = Gather(table, r)": "numbers the rows",
+    ROW_NUMBERS + "y = Identity(rows)": "numbers the rows",
+    ROW_NUMBERS + "at = Max(rows, i1) y = Gather(x, at)": "numbers the rows",
+    FLAT + "y = Gather(flat, rows)": "numbers the rows",
+    FLAT + "at = Add(starts, rest) y = Gather(flat, at)": "numbers the rows",
+    FLAT + "back = Range(minus, t, i1) at = Add(starts, back) y = Gather(flat, at)": "numbers the rows",
+    COLUMN + "flat = Flatten<axis = 2>(x) s = Mul(rows, t) at = Add(s, best) y = Gather(flat, at)": "numbers",
+    COLUMN + "at = Concat<axis = 1>(best, rows) y = GatherND(x, at)": "numbers the rows",
     "y = Slice(table, v0, ns)": "size of the batch",
     "y = Identity(shape)": "output 'y' holds the size",
     "y = Slice(x, v0, v6)": "picks rows",

@@ -24,12 +24,24 @@ EXACT_IN_FLOAT = 2**24
 
 
 @dataclass(frozen=True)
+class RowNumbers:
+    """Integers that depend on a row's position in the batch: `row * stride`, or else in an unknown way."""
+
+    stride: Size | None = None
+    has_offset: bool = False
+    """Whether a shared tensor with no negative element has been added."""
+    is_tuple: bool = False
+    """Whether only the first element along the last axis is a row number."""
+
+
+@dataclass(frozen=True)
 class Fact:
-    """A tensor is of one of four kinds.
+    """A tensor is of one of five kinds.
 
     | kind | shown by | each request alone would have |
     | --- | --- | --- |
     | batched | `ROWS` in one size | its own rows of it |
+    | row numbers | `row_numbers` | the same shape, numbered from its own first row |
     | holds the batch size | `ROWS` in `values` | the same, with its own number of rows |
     | per request | `per_request` | one of its own, as of a dynamic scale |
     | shared | none of these | the same |
@@ -41,6 +53,8 @@ class Fact:
     """The batch axis is [outer, rows, inner], flattened. None: nothing varies along it, so any split fits."""
     values: tuple[Size, ...] | None = None
     per_request: bool = False
+    row_numbers: RowNumbers | None = None
+    is_non_negative: bool = field(default=False, compare=False)
     dtype: DType | None = field(default=None, compare=False)
     axis: int | None = field(init=False)
 
@@ -110,4 +124,5 @@ def of_constant(array: Array) -> Fact:
 
     is_tracked = array.size <= MOST_VALUES and array.dtype.char in "?bBhHiIlLqQefd"
     values = tuple(map(size_of, array.ravel().tolist())) if is_tracked else None
-    return Fact(array.shape, values=values, dtype=array.dtype)
+    is_index = array.dtype == np.int64 and bool(((array >= 0) & (array < 2**31)).all())
+    return Fact(array.shape, values=values, is_non_negative=is_index, dtype=array.dtype)

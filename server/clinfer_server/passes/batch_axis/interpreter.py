@@ -1,4 +1,4 @@
-"""The abstract interpreter: propagates facts run a graph, node by node."""
+"""The abstract interpreter: propagates facts through a graph, node by node."""
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,13 @@ from clinfer_server.graph.functions import function_body
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.passes.batch_axis.facts import Fact, of_constant
 from clinfer_server.passes.batch_axis.sizes import UnprovedError
-from clinfer_server.passes.batch_axis.transfer import TRANSFER_FUNCTIONS, NodeContext, evaluate
+from clinfer_server.passes.batch_axis.transfer import (
+    TRANSFER_FUNCTIONS,
+    NodeContext,
+    evaluate,
+    is_non_negative,
+    transfer_row_numbers,
+)
 
 _MALFORMED = (
     ArithmeticError,
@@ -46,9 +52,10 @@ class Interpreter:
     def run(self, outer: Mapping[str, Fact], graph: Graph, inputs: Sequence[Fact]) -> list[Fact]:
         facts = ChainMap({name: of_constant(value) for name, value in graph.constants.items()}, outer)  # type: ignore[arg-type]
 
-        def record(name: str, fact: Fact) -> None:
+        def record(name: str, fact: Fact, *, is_non_negative: bool = False) -> None:
             info = graph.tensors.get(name)
-            facts[name] = replace(fact, dtype=info.dtype if info else fact.dtype).with_symbols()
+            dtype = info.dtype if info else fact.dtype
+            facts[name] = replace(fact, is_non_negative=is_non_negative, dtype=dtype).with_symbols()
 
         for name, fact in zip(graph.inputs, inputs, strict=True):
             record(name, fact)
@@ -66,7 +73,10 @@ class Interpreter:
             if any(fact and fact.per_request for fact in (*given, *results)):
                 self.per_request_nodes[node] = NodeFacts(given, results)
             for name, fact in zip(node.outputs, results, strict=False):
-                record(name, fact)
+                record(name, fact, is_non_negative=is_non_negative(ctx))
+        for name in graph.outputs:
+            if facts[name].row_numbers:
+                raise UnprovedError(f"output {name!r} numbers the rows of the batch")
         return [facts[name] for name in graph.outputs]
 
     def _outputs(self, ctx: NodeContext, is_shared: bool) -> Sequence[Fact]:
@@ -87,9 +97,11 @@ class Interpreter:
             raise
 
     def _transfer(self, ctx: NodeContext) -> Sequence[Fact]:
-        results = TRANSFER_FUNCTIONS.get(f"{ctx.node.domain}.{ctx.node.op}".removeprefix("."), self._expand)(
-            ctx
-        )
+        if any(ctx[index].row_numbers for index in ctx.present):
+            results = transfer_row_numbers(ctx)
+        else:
+            op = f"{ctx.node.domain}.{ctx.node.op}" if ctx.node.domain else ctx.node.op
+            results = TRANSFER_FUNCTIONS.get(op, self._expand)(ctx)
         if any(ctx.node.outputs[len(results) :]):
             raise UnprovedError("has an output that no rule covers")
         for index in ctx.present:

@@ -5,7 +5,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from clinfer_server.passes.batch_axis.facts import Fact
+import numpy as np
+
+from clinfer_server.passes.batch_axis.facts import Fact, RowNumbers
 from clinfer_server.passes.batch_axis.sizes import (
     ROWS,
     Size,
@@ -128,6 +130,8 @@ def _tile(ctx: NodeContext) -> list[Fact]:
 @transfer("Range")
 def _range(ctx: NodeContext) -> list[Fact]:
     start, limit, stride = (ctx[index].array.item() for index in range(3) if ctx.values(index))
+    if (start, limit, stride) == (0, ROWS, 1) and ctx[0].dtype == np.int64:
+        return [Fact((ROWS,), row_numbers=RowNumbers(1))]
     if any(map(has_rows, (start, limit, stride))):
         raise UnprovedError("numbers the rows of the batch")
     is_plain = (start, stride) == (0, 1) and is_count(limit)
