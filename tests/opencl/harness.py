@@ -1,4 +1,4 @@
-"""Running a graph straight on the OpenCL backend, and what it should give."""
+"""Running a model on the OpenCL backend without a runtime, and checking it against ONNX Runtime."""
 
 import copy
 from contextlib import closing
@@ -14,7 +14,7 @@ from clinfer_server.passes import simplify
 
 
 def with_target(backend, target=None, **hardware):
-    """The backend with another target, or with a device that has these properties."""
+    """A copy of the backend with another target, or with these fields of its `Hardware` replaced."""
     changed, target = copy.copy(backend), target or backend.target
     changed.target = replace(target, hardware=replace(target.hardware, **hardware))
     return changed
@@ -37,7 +37,7 @@ def run(executable, feeds, *, specialise=False):
 
 
 def reference(model):
-    """ONNX Runtime with each node run by itself, as a function from inputs to outputs by name."""
+    """ONNX Runtime without graph optimisations, as a function from inputs to outputs by name."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -47,7 +47,7 @@ def reference(model):
 
 
 def assert_close(found, expected, tolerance=1e-4):
-    """Every element is right to within `tolerance` of its output's largest."""
+    """Every element is right to within `tolerance` times the largest in its output."""
     assert found.keys() == expected.keys()
     for name, array in expected.items():
         scale = np.abs(array[np.isfinite(array)]).max(initial=0.1)

@@ -1,4 +1,4 @@
-"""Batches that are uploaded in slices. Any device can stand in for one with memory of its own."""
+"""Copy and compute overlap: a batch is uploaded in slices. Any device can be described as a discrete GPU."""
 
 import mmap
 from dataclasses import replace
@@ -22,7 +22,7 @@ def discrete(native):
 
 @pytest.fixture
 def eager(discrete):
-    """It slices all that it can, however small."""
+    """Its bus is so slow that it slices every batch that it can, however small."""
     costs = discrete.target.costs
     slow = {
         name: replace(getattr(costs, name), bus_bytes=1, kernel_seconds=-1) for name in ("float32", "float16")
@@ -34,8 +34,14 @@ def slicing_of(executable, feeds):
     return executable.schedule([feeds[name] for name in executable.graph.inputs], exact=True).slicing
 
 
+def run_sliced(executable, feeds):
+    plan = executable.plan([feeds[name] for name in executable.graph.inputs], specialise=True)
+    assert plan.compiled.template.slicing
+    return run(executable, feeds, specialise=True)
+
+
 def stem(shape):
-    """Its slices end in a concatenation, in an output, and in a tensor that is then read across samples."""
+    """The sliced layers write to a concatenation, to an output, and to a tensor read across samples."""
     graph = clinfer.Graph()
     gain, x = graph.input("gain", (shape[0], 1, 1, 1)), graph.input("x", shape)
     first = graph.relu(graph.conv(x, noise(16, 3, 3, 3), noise(16), padding=1)) * gain
@@ -62,7 +68,10 @@ def test_a_layer_that_is_mostly_weights_is_not_sliced(discrete):
 def test_a_sketch_stays_one_kernel(eager, monkeypatch):
     monkeypatch.setattr("clinfer_server.backends.opencl.backend.targets_for", lambda *_, **__: [eager.target])
     graph = clinfer.Graph()
-    assert Sketch(graph).check(graph.input("x", (8, 16)) @ noise(16, 16)) is None
+    y = graph.input("x", (8, 16)) @ noise(16, 16)
+    assert Sketch(graph).check(y) is None
+    with prepare(eager, graph.to_onnx({"y": y})) as executable:
+        assert slicing_of(executable, {"x": noise(8, 16)})
 
 
 @pytest.mark.parametrize(("batch", "ends"), [(2, [1, 2]), (7, [1, 3, 5, 7])])
@@ -73,14 +82,14 @@ def test_slices_come_from_an_array_an_import_or_several_requests(eager, batch, e
     parts = [HostTensor(part) for part in np.split(shared, [1, 2, 6])]
     given = [HostTensor(shared), HostTensor(shared, eager.import_memory(shared))]
     with prepare(eager, model) as executable:
-        assert slicing_of(executable, feeds).byte_ends == [end * shared[0].nbytes for end in ends]
         plan = executable.plan(list(feeds.values()), specialise=True)
-        for turn, x in enumerate([*given, HostTensor(np.zeros_like(shared), None, parts)] * 2):
-            shared[...] = noise(*shared.shape, seed=turn)
-            result = plan.run([gain, x], [None, None], timed=turn > 2)
+        assert plan.compiled.template.slicing.byte_ends == [end * shared[0].nbytes for end in ends]
+        for number, x in enumerate([*given, HostTensor(np.zeros_like(shared), None, parts)] * 2):
+            shared[...] = noise(*shared.shape, seed=number)
+            result = plan.run([gain, x], [None, None], timed=number > 2)
             found = dict(zip(executable.graph.outputs, result.outputs, strict=True))
             assert_close(found, expected(feeds | {"x": shared}))
-            assert len(result.spans) == len(plan.info.workloads) * (turn > 2)
+            assert len(result.spans) == len(plan.info.workloads) * (number > 2)
 
 
 @pytest.mark.parametrize("mixing", ["Softmax", "ReduceMax", "Transpose"])
@@ -98,10 +107,9 @@ def test_a_bad_index_in_the_last_slice_is_found(eager):
     graph.output("y", graph.op("Gather", table, graph.input("ids", (8, 3), "int64")))
     ids = np.arange(24).reshape(8, 3) % 10
     with prepare(eager, graph.to_onnx()) as executable:
-        assert slicing_of(executable, {"ids": ids})
         with pytest.raises(InvalidArgumentError, match="out of range"):
-            run(executable, {"ids": np.where(np.arange(8)[:, None] == 7, 10, ids)}, specialise=True)
-        np.testing.assert_array_equal(run(executable, {"ids": ids})["y"], table[ids])
+            run_sliced(executable, {"ids": np.where(np.arange(8)[:, None] == 7, 10, ids)})
+        np.testing.assert_array_equal(run_sliced(executable, {"ids": ids})["y"], table[ids])
 
 
 @pytest.mark.parametrize("seed", [0, 16, 38, 98, 376])
@@ -109,5 +117,4 @@ def test_random_graphs_in_slices(eager, seed):
     made = random_graphs.RandomGraph(seed, layers=4)
     (feeds,) = made.feeds
     with prepare(eager, made.model) as executable:
-        assert slicing_of(executable, feeds)
-        assert_close(run(executable, feeds), reference(made.model)(feeds), 2e-4)
+        assert_close(run_sliced(executable, feeds), reference(made.model)(feeds), 2e-4)
