@@ -13,6 +13,7 @@ from clinfer_server.backends.opencl.device.buffers import Imported
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.discovery import select_device
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.execution.target_check import first_passing
 from clinfer_server.backends.opencl.targets.choice import targets_for
 from clinfer_server.backends.protocol import CompileOptions
 from clinfer_server.graph import Graph, Node
@@ -34,7 +35,7 @@ class OpenCLBackend:
             self.device, cache_dir or platformdirs.user_cache_path("clinfer"), max_bytes
         )
         self.statistics = self.context.statistics
-        self.target = targets_for(self.device, portable=portable)[0]
+        self.target = first_passing(self.context, targets_for(self.device, portable=portable))
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         return lower.refusal(node, graph, self.target)

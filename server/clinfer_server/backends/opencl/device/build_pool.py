@@ -19,8 +19,14 @@ from clinfer_server.backends.opencl.device.discovery import Device
 
 log = logging.getLogger(__name__)
 
+PYTHON = (sys.executable, "-P")
 _MOST_CHILDREN = 4
 _IDLE_SECONDS = 5
+
+
+def python_environment() -> dict[str, str]:
+    """With this, `PYTHON` finds the same modules as this process."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def compile_error(complaint: str) -> DeviceError:
@@ -37,8 +43,8 @@ class _Child:
         which = [device.platform, device.handle.name, str(twins.index(device.handle))]
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", program, str(theirs.fileno()), options, *which],
-                env=os.environ | pocl.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                [*PYTHON, program, str(theirs.fileno()), options, *which],
+                env=python_environment() | pocl.environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -42,7 +42,7 @@ class DeviceContext:
         sharing: "DeviceContext | None" = None,
     ) -> None:
         """A context that is `sharing` another's has the same buffers, and programs and queues of its own."""
-        self.device = device
+        self.device, self.cache_dir = device, cache_dir
         limit = max_bytes or int(device.memory_bytes * _USABLE_MEMORY)
         self.memory: Budget = sharing.memory if sharing else Budget(limit, _PAST_THE_LIMIT)
         self.spare: SpareMemory = sharing.spare if sharing else SpareMemory()
@@ -59,6 +59,7 @@ class DeviceContext:
         self._programs = Programs(self.handle, device, cache_dir, self.statistics)
         self.build = self._programs.build
         self.tunings = DiskCache(cache_dir / "tunings", self._programs.scope)
+        self.verdicts = DiskCache(cache_dir / "verdicts", self._programs.scope)
         self.inline = DeviceContext(device.inline, cache_dir, sharing=self) if device.inline else None
 
     def queue(self, *, timed: bool = False) -> cl.CommandQueue:

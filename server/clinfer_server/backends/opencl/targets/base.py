@@ -4,12 +4,17 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from clinfer.errors import DeviceError
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.launch.launcher import Built
 from clinfer_server.backends.protocol import Progress
+
+
+class TargetError(DeviceError):
+    """The target does not work with this device and driver, and trying again would not help."""
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,12 @@ from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.target import Hardware
 from clinfer_server.backends.opencl.device.discovery import Device
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
+from clinfer_server.backends.opencl.targets.cpu.known_answers import cpu_tests
 from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget, processor_features
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
+from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerTest, portable_tests
+from clinfer_server.backends.opencl.targets.nvidia.known_answers import hopper_tests, mma_tests
 from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget, MmaTarget
 
 _GPU_VECTOR_WIDTH = 4
@@ -79,9 +82,24 @@ def targets_for(device: Device, *, portable: bool = False) -> list[DeviceTarget]
         has_float64="cl_khr_fp64" in handle.extensions.split(),
         has_own_memory=not handle.host_unified_memory,
     )
+    last_resort = GPUS["portable"].target_for(hardware)
     if portable:
-        return [GPUS["portable"].target_for(hardware)]
+        return [last_resort]
     if device.kind == "cpu":
         width = max(4, handle.native_vector_width_float)
-        return [CpuTarget(replace(hardware, vector_width=width, features=processor_features(width)))]
+        feature_sets = dict.fromkeys([processor_features(width), frozenset()])
+        cpus = (CpuTarget(replace(hardware, vector_width=width, features=each)) for each in feature_sets)
+        return [*cpus, last_resort]
     return [row.target_for(hardware) for row in GPUS.values() if row.matches(device)]
+
+
+def name_and_tests(target: DeviceTarget) -> tuple[str, list[KnownAnswerTest]]:
+    """What the log calls the target, and the tests that it must pass on a device before it is used there."""
+    match target:
+        case HopperTarget():
+            return "Hopper", hopper_tests(target)
+        case MmaTarget():
+            return "mma.sync", mma_tests(target)
+        case CpuTarget():
+            return f"{'+'.join(sorted(target.hardware.features)) or 'plain'} CPU", cpu_tests(target)
+    return "portable", portable_tests(target)

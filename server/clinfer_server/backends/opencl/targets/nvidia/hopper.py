@@ -6,7 +6,7 @@ removed there, and the result is loaded again for the architecture that has them
 
 import re
 
-from clinfer.errors import DeviceError
+from clinfer_server.backends.opencl.targets.base import TargetError
 
 MARK = "//sm_90a "
 LOCAL_MEMORY = 208 << 10
@@ -30,5 +30,7 @@ def unlocked(source: str, ptx: bytes) -> bytes:
         return ptx
     retargeted, found = re.subn(rb"\.target sm_90\b", b".target sm_90a", ptx)
     if not found:
-        raise DeviceError("this driver's programs are not PTX for sm_90; start the server with --portable")
+        raise TargetError("this driver's programs are not PTX for sm_90")
+    if MARK.encode() not in ptx:
+        raise TargetError("this driver strips the comments that carry Hopper's instructions")
     return retargeted.replace(MARK.encode(), b"")

@@ -1,0 +1,69 @@
+"""The worker of `target_check`: it runs one target's known-answer tests, and prints the verdict."""
+
+import json
+import pickle
+import signal
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+
+from clinfer.errors import Error, ResourceExhaustedError
+from clinfer_server.backends.opencl.device.device_context import DeviceContext
+from clinfer_server.backends.opencl.device.discovery import select_device
+from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable, OpenCLPlan
+from clinfer_server.backends.opencl.execution.target_check import Verdict, kernels_of
+from clinfer_server.backends.opencl.targets.base import TargetError
+from clinfer_server.backends.opencl.targets.choice import name_and_tests
+from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerTest
+from clinfer_server.backends.protocol import HostTensor
+
+
+def main() -> None:
+    device_index, cache_dir, target, run_seconds = pickle.load(sys.stdin.buffer)
+    try:
+        with closing(DeviceContext(select_device(str(device_index)), cache_dir)) as context:
+            _check(context, name_and_tests(target)[1], run_seconds)
+        verdict = Verdict("passed")
+    except TargetError as error:
+        verdict = Verdict("failed", str(error))
+    except (MemoryError, ResourceExhaustedError) as error:
+        verdict = Verdict("no room", str(error) or "the host has too little memory")
+    except Exception as error:
+        verdict = Verdict("aborted", str(error) if isinstance(error, Error) else repr(error))
+    print(f"\n{json.dumps(verdict)}", flush=True)
+
+
+def _check(context: DeviceContext, tests: Sequence[KnownAnswerTest], run_seconds: int) -> None:
+    with ThreadPoolExecutor(len(tests)) as pool:
+        plans = list(pool.map(partial(_plan, context), tests))
+    signal.alarm(run_seconds)  # it ends this process, even if the server has gone
+    for test, plan in zip(tests, plans, strict=True):
+        # The second run finds the first one's counters and results in memory.
+        for x in (test.x, test.x[::-1].copy()):
+            (found,), expected = plan.run([HostTensor(x)], [None]).outputs, test.answer(x)
+            error = np.abs(found - expected).max() / np.abs(expected).max()
+            if not error <= test.tolerance:  # nor may it be NaN
+                raise TargetError(f"{test.name} gave a wrong result: its relative error is {error:.2g}")
+
+
+def _plan(context: DeviceContext, test: KnownAnswerTest) -> OpenCLPlan:
+    """Raises TargetError if the plan would not take the path that the test is meant for."""
+    scheduled, kernels = kernels_of(test)
+    executable = OpenCLExecutable(context, scheduled.graph, test.target)
+    plan = executable.sized(executable.build(scheduled, kernels), [test.x])
+    assert plan is not None
+    uses = {text: any(text in kernel.body for kernel in kernels) for text in test.instructions}
+    uses["enough local memory"] = max(kernel.local_bytes for kernel in kernels) >= test.least_local_bytes
+    uses["the persistent kernel"] = not test.is_persistent or plan.count_launches() == 1 < len(kernels)
+    uses["the intended device"] = plan.compiled.context is ((test.is_inline and context.inline) or context)
+    if unused := [what for what, is_used in uses.items() if not is_used]:
+        raise TargetError(f"{test.name} did not use {' or '.join(unused)}")
+    return plan
+
+
+if __name__ == "__main__":
+    main()
