@@ -10,6 +10,8 @@
 #define QUEUE(worker) (counters + (2 + (worker)) * LINE)
 #define PATIENCE 40  // pauses before a worker takes another's chunks
 
+// OpenCL 1.2's atomics order no other access, so there are fences around them. On x86 they emit nothing.
+
 #if defined(__x86_64__)
 #define PAUSE() __builtin_ia32_pause()
 #else
@@ -51,8 +53,10 @@ kernel void chain(global const uint* table, volatile global uint* counters, uint
                 for (uint task = (ulong)(start + chunk) * tasks / chunks; task < stop; ++task)
                     run_task(row[0], task, table + row[3], buffers);
             }
-            if (done)
+            if (done) {
+                __atomic_thread_fence(__ATOMIC_RELEASE);
                 atomic_add(FINISHED, done);
+            }
             for (uint wait = 0; turn == 0 && wait < PATIENCE && *FINISHED < due; ++wait)
                 PAUSE();
         }
@@ -60,7 +64,9 @@ kernel void chain(global const uint* table, volatile global uint* counters, uint
             PAUSE();
         __atomic_thread_fence(__ATOMIC_ACQUIRE);
     }
+    __atomic_thread_fence(__ATOMIC_RELEASE);
     if (atomic_inc(LEFT) == workers - 1) {
+        __atomic_thread_fence(__ATOMIC_ACQUIRE);
         for (uint counter = 0; counter < 2 + workers; ++counter)
             counters[counter * LINE] = 0;
     }
