@@ -17,7 +17,7 @@ from clinfer.descriptions import Workload
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
-from clinfer_server.backends.opencl.device.watchdog import HangWatch
+from clinfer_server.backends.opencl.device.watchdog import Watchdog
 from clinfer_server.runtime import Engine, Settings
 from tests.runtime.models import scale
 from tests.servers import ServerProcess
@@ -95,11 +95,11 @@ def test_a_run_that_never_ends_counts_as_a_lost_device(faults):
 
 
 def test_only_a_wait_that_is_still_going_on_is_a_hang():
-    watch, hung = HangWatch(), threading.Event()
-    with watch:
-        watch.start(0.2, hung.set)
+    watchdog, hung = Watchdog(), threading.Event()
+    with watchdog:
+        watchdog.start(0.2, hung.set)
     assert not hung.wait(0.3)
-    with watch:
+    with watchdog:
         assert hung.wait(20)
 
 
@@ -114,18 +114,18 @@ def test_a_large_run_is_not_taken_for_a_hang():
         assert not hung.is_set()
 
 
-def test_a_large_run_excuses_the_waits_behind_it_until_it_ends():
-    watch, hung, done = HangWatch(), threading.Event(), threading.Event()
+def test_a_large_run_extends_the_waits_behind_it_until_it_ends():
+    watchdog, hung, done = Watchdog(), threading.Event(), threading.Event()
 
     def wait_behind():
-        with watch:
+        with watchdog:
             done.wait(30)
 
-    watch.begin([Workload("GemmWorkload", "opencl", (), flops=10**12)])
+    watchdog.begin([Workload("GemmWorkload", "opencl", (), flops=10**12)])
     threading.Thread(target=wait_behind).start()
-    watch.start(0.05, hung.set)
+    watchdog.start(0.05, hung.set)
     assert not hung.wait(0.3)
-    watch.end()
+    watchdog.end()
     assert hung.wait(20)
     done.set()
 

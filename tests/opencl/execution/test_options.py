@@ -12,7 +12,7 @@ from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
 from clinfer_server.backends.opencl.execution import tuning_cache
-from clinfer_server.backends.opencl.tuning.trials import Bench
+from clinfer_server.backends.opencl.tuning.trials import KernelBenchmark
 from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run
 from tests.servers import COMMAND, environment
 
@@ -113,14 +113,14 @@ def test_a_saved_variant_serves_its_own_shape_in_later_loads(tmp_path):
             feeds = {"x": noise(rows, 64)}
             assert_close(run(executable, feeds, specialise=True), reference(dense("rows"))(feeds))
             (spec,) = executable.schedule([feeds["x"]], exact=True).specs
-            return spec, executable.plan([feeds["x"]]).sized.compiled.template.steps[0].kernel
+            return spec, executable.plan([feeds["x"]]).compiled.template.steps[0].kernel
 
     context = OpenCLBackend(cache_dir=tmp_path).context
     spec, default = kernel(24)
     tuning_cache.remember(context, generate(spec), 1, generate(spec, 1))
     assert kernel(24)[1] == generate(spec, 1).name != default
-    other_job, other = kernel(48)
-    assert other == generate(other_job).name
+    other_spec, other = kernel(48)
+    assert other == generate(other_spec).name
     tuning_cache.remember(
         context, generate(spec), 2, generate(spec, 1)
     )  # as after an upgrade of the generator
@@ -139,7 +139,7 @@ def test_the_tuner_rejects_a_wrong_variant(native, fault):
             "one element": f"{default.body}\n{output}[0] = 99;",
             "no store": f"if (group > 99999) {output}[0] = 0;",
         }[fault]
-        gain = Bench(executable, scheduled, spec, default).gain(replace(default, body=body))
+        gain = KernelBenchmark(executable, scheduled, spec, default).gain(replace(default, body=body))
     assert (gain > 0) == (fault == "none")
 
 

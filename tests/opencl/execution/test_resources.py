@@ -1,4 +1,4 @@
-"""Proxies, compiler processes, and memory that must level off or be freed."""
+"""Proxies, build workers, and memory that must level off or be freed."""
 
 import gc
 import mmap
@@ -19,7 +19,7 @@ from clinfer.tensor_info import Quantization
 from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Atom
-from clinfer_server.backends.opencl.device.buffers import Claims
+from clinfer_server.backends.opencl.execution.proxy import ImportLocks
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
@@ -42,7 +42,7 @@ def footprint(process):
     )
 
 
-def test_a_prepared_relu_is_pointed_at_imported_memory(native):
+def test_a_prepared_relu_is_bound_to_imported_memory(native):
     builder = clinfer.Graph()
     builder.output("y", builder.relu(builder.input("x", (1, 3, 4, 1))))
     graph = simplify(read_model(builder.to_onnx()))
@@ -54,16 +54,16 @@ def test_a_prepared_relu_is_pointed_at_imported_memory(native):
     plan.run([HostTensor(x)], [HostTensor(x)])
     assert x.ravel().tolist() == [0, 0, 1, 2, 3, 10, 0, 8, 0, 0, 7, 0]
 
-    proxy = executable.lanes.made[0].proxies[0]
-    own, prepared = proxy.target, (replace(native.statistics), executable.device_bytes)
+    proxy = executable.pool.made[0].proxies[0]
+    own, prepared = proxy.memory, (replace(native.statistics), executable.device_bytes)
     memory = np.frombuffer(mmap.mmap(-1, x.nbytes), np.float32).reshape(x.shape)
     memory[...] = -5
     imported = HostTensor(memory, native.import_memory(memory))
     plan.run([imported], [imported])
     assert not memory.any()
-    assert (proxy.target, proxy.info) == (imported.imported, info)
+    assert (proxy.memory, proxy.info) == (imported.imported, info)
     plan.run([HostTensor(x)], [None])
-    assert proxy.target is own
+    assert proxy.memory is own
     assert (native.statistics, executable.device_bytes) == prepared
 
 
@@ -82,23 +82,23 @@ def test_of_two_imports_that_overlap_one_is_copied(native, start, is_copied):
             memory[...] = noise(4096, seed=seed)
             (y,) = executable.plan([a.array, b.array]).run([a, b], [None]).outputs
             np.testing.assert_array_equal(y, a.array - b.array)
-        first, second, _ = executable.lanes.made[0].proxies
-        assert (first.target, second.target) == (a.imported, second.own if is_copied else b.imported)
+        first, second, _ = executable.pool.made[0].proxies
+        assert (first.memory, second.memory) == (a.imported, second.own if is_copied else b.imported)
 
 
 def test_an_import_is_copied_while_another_run_uses_it(native):
     memory = np.frombuffer(mmap.mmap(-1, 8192), np.float32)
     shared, ones = HostTensor(memory, native.import_memory(memory)), HostTensor(np.ones(2048, np.float32))
-    other_run = Claims(native.context)
-    assert other_run.take(shared.imported)
+    other_run = ImportLocks(native.context)
+    assert other_run.acquire(shared.imported)
     with prepare(native, difference()) as executable:
         for value, is_copied in ((3, True), (5, False)):
             memory[...] = value
             (y,) = executable.plan([memory, memory]).run([shared, ones], [None]).outputs
             assert (y == value - 1).all()
-            assert (executable.lanes.made[0].proxies[0].target is not shared.imported) == is_copied
+            assert (executable.pool.made[0].proxies[0].memory is not shared.imported) == is_copied
             other_run.release()
-    assert not native.context.claimed
+    assert not native.context.import_holders
 
 
 def test_shapes_that_alternate_stay_right_as_memory_grows(backend):
@@ -115,7 +115,7 @@ def test_closing_frees_everything_without_the_cycle_collector(native):
     try:
         with prepare(native, layer().to_onnx()) as executable:
             run(executable, {"x": noise(3, 256)})
-            held = [*executable.graph.constants.values(), *executable.lanes.made]
+            held = [*executable.graph.constants.values(), *executable.pool.made]
             references = list(map(weakref.ref, [*held, executable]))
         assert executable.device_bytes == 0
         del executable, held

@@ -1,4 +1,4 @@
-"""Compiling in child processes, side by side.
+"""A pool of workers that run the OpenCL compiler in parallel.
 
 A compiler's memory, and any crash of it, stay out of the server. PoCL also holds one lock while it generates
 code and for each launch, so in the server a compile would stall every network for seconds.
@@ -20,7 +20,7 @@ from clinfer_server.backends.opencl.device.discovery import Device
 log = logging.getLogger(__name__)
 
 PYTHON = (sys.executable, "-P")
-_MOST_CHILDREN = 4
+_MOST_WORKERS = 4
 _IDLE_SECONDS = 5
 
 
@@ -29,18 +29,18 @@ def python_environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def compile_error(complaint: str) -> DeviceError:
-    log.error("a kernel did not compile: %s", complaint)
+def compile_error(build_log: str) -> DeviceError:
+    log.error("a kernel did not compile: %s", build_log)
     return DeviceError("the OpenCL compiler failed on a kernel; the server's log has its message")
 
 
-class _Child:
+class _BuildWorker:
     def __init__(self, device: Device, options: str) -> None:
         self._connection, theirs = Pipe()
-        program = Path(__file__).with_name("build_child.py")
-        # Two cards of one model differ only in their place, and the other one may not be ours to use.
-        twins = [each for each in device.handle.platform.get_devices() if each.name == device.handle.name]
-        which = [device.platform, device.handle.name, str(twins.index(device.handle))]
+        program = Path(__file__).with_name("build_worker.py")
+        # Two cards of one model differ only in their order, and the other one may not be ours to use.
+        namesakes = [each for each in device.handle.platform.get_devices() if each.name == device.handle.name]
+        which = [device.platform, device.handle.name, str(namesakes.index(device.handle))]
         with theirs:
             self.process = subprocess.Popen(
                 [*PYTHON, program, str(theirs.fileno()), options, *which],
@@ -53,7 +53,7 @@ class _Child:
         self.timer: threading.Timer | None = None
 
     def compile(self, program: str | bytes) -> bytes | str:
-        """The binary, or else the compiler's complaint."""
+        """The binary, or else the compiler's error log."""
         try:
             self._connection.send(program)
             reply: bytes | str = self._connection.recv()
@@ -70,56 +70,56 @@ class _Child:
         self.process.wait()
 
 
-class Compilers:
-    """Children are started when there is work, and end when they are idle or their parent is gone."""
+class BuildPool:
+    """Workers are started when there is work, and end when they are idle or their parent is gone."""
 
     def __init__(self, device: Device, options: str) -> None:
         self._device, self._options = device, options
-        self.count = min(_MOST_CHILDREN, len(os.sched_getaffinity(0)))
+        self.count = min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
         self._permits = threading.Semaphore(self.count)
-        self._idle: list[_Child] = []
+        self._idle: list[_BuildWorker] = []
 
     def compile(self, program: str | bytes) -> bytes:
         """The binary for OpenCL C, or for a binary that the driver still has to finish."""
         with self._permits:
-            child = self._take()
+            worker = self._take()
             try:
-                reply = child.compile(program)
+                reply = worker.compile(program)
             except BaseException:
-                child.close()
+                worker.close()
                 raise
-            child.timer = threading.Timer(_IDLE_SECONDS, self._retire, [child])
-            child.timer.daemon = True
-            child.timer.start()
-            self._idle.append(child)
+            worker.timer = threading.Timer(_IDLE_SECONDS, self._retire, [worker])
+            worker.timer.daemon = True
+            worker.timer.start()
+            self._idle.append(worker)
         if isinstance(reply, str):
             raise compile_error(reply)
         return reply
 
     def close(self) -> None:
-        while child := self._wake():
-            child.close()
+        while worker := self._pop_idle():
+            worker.close()
 
-    def _take(self) -> _Child:
-        while child := self._wake():
-            if child.process.poll() is None:
-                return child
-            child.close()
+    def _take(self) -> _BuildWorker:
+        while worker := self._pop_idle():
+            if worker.process.poll() is None:
+                return worker
+            worker.close()
         try:
-            return _Child(self._device, self._options)
+            return _BuildWorker(self._device, self._options)
         except OSError as error:
             raise DeviceError(f"could not start a process for the OpenCL compiler: {error}") from error
 
-    def _wake(self) -> _Child | None:
+    def _pop_idle(self) -> _BuildWorker | None:
         try:
-            child = self._idle.pop()
+            worker = self._idle.pop()
         except IndexError:
             return None
-        if child.timer:
-            child.timer.cancel()
-        return child
+        if worker.timer:
+            worker.timer.cancel()
+        return worker
 
-    def _retire(self, child: _Child) -> None:
+    def _retire(self, worker: _BuildWorker) -> None:
         with contextlib.suppress(ValueError):  # it was just given work
-            self._idle.remove(child)
-            child.close()
+            self._idle.remove(worker)
+            worker.close()

@@ -1,4 +1,4 @@
-"""One open device: its queues and its memory."""
+"""An open device: its OpenCL context, queues, memory and programs."""
 
 import contextlib
 import mmap
@@ -17,7 +17,7 @@ from clinfer_server.backends.opencl.device.discovery import Device
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
 from clinfer_server.backends.opencl.device.programs import CompileCounts, Programs
 from clinfer_server.backends.opencl.device.spare_memory import NoRoomError, SpareMemory
-from clinfer_server.backends.opencl.device.watchdog import HangWatch
+from clinfer_server.backends.opencl.device.watchdog import Watchdog
 
 Program: TypeAlias = cl.Program
 
@@ -46,13 +46,13 @@ class DeviceContext:
         limit = max_bytes or int(device.memory_bytes * _USABLE_MEMORY)
         self.memory: Budget = sharing.memory if sharing else Budget(limit, _PAST_THE_LIMIT)
         self.spare: SpareMemory = sharing.spare if sharing else SpareMemory()
-        self.watched: HangWatch = sharing.watched if sharing else HangWatch()
-        self.claimed: dict[Any, object] = sharing.claimed if sharing else {}
-        """Each import that a run is using, and that run's claims."""
+        self.watched: Watchdog = sharing.watched if sharing else Watchdog()
+        self.import_holders: dict[Any, object] = sharing.import_holders if sharing else {}
+        """For each import that a run is using, that run's `ImportLocks`."""
         with driver.reporting(f"open {device.name}"):
             handles = [each.handle for each in (device, device.inline) if each]
             self.handle: cl.Context = sharing.handle if sharing else cl.Context(handles)
-            # Made now, so that trying the device later needs no memory.
+            # Made now, so that probing the device later needs no memory.
             self._probe = self.queue(), cl.Buffer(self.handle, cl.mem_flags.READ_WRITE, 4)
             self._write_probe()
         self.statistics: CompileCounts = sharing.statistics if sharing else CompileCounts()
@@ -79,12 +79,12 @@ class DeviceContext:
         if size > (limit := self.device.handle.max_mem_alloc_size):
             raise ResourceExhaustedError(f"a buffer of {size:,} bytes is needed; the device allows {limit:,}")
         with driver.reporting(f"allocate {size:,} bytes"):
-            return self._spend(size, partial(self._new_buffer, max(size, 1)))
+            return self._charge(size, partial(self._new_buffer, max(size, 1)))
 
     def wrap(self, memory: Array, *, writable: bool) -> cl.Buffer:
         """A device with memory of its own keeps a copy there, which counts against the limit."""
         mirrored = 0 if self.device.handle.host_unified_memory else memory.nbytes
-        return self._spend(mirrored, partial(self._buffer_over, memory, writable))
+        return self._charge(mirrored, partial(self._buffer_over, memory, writable))
 
     def close(self) -> None:
         self.watched.stop()
@@ -92,7 +92,7 @@ class DeviceContext:
         if self.inline:
             self.inline.close()
 
-    def _spend(self, size: int, make: Callable[[], _Buffer]) -> _Buffer:
+    def _charge(self, size: int, make: Callable[[], _Buffer]) -> _Buffer:
         def attempt() -> _Buffer:
             try:
                 return self.memory.spend(size, make)

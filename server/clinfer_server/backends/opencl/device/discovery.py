@@ -28,7 +28,7 @@ class Device:
     """Memory that starts on a multiple of this can be imported."""
     handle: cl.Device = field(repr=False)
     inline: "Device | None" = field(repr=False)
-    """The same processor without worker threads, for runs that are shorter than waking them."""
+    """The same processor, running kernels in the calling thread: for runs shorter than waking its threads."""
 
     def matches(self, selector: str) -> bool:
         if selector in _KINDS or selector.isdecimal():
@@ -52,7 +52,9 @@ def list_devices() -> list[Device]:
 
 def _describe(index: int, handle: cl.Device, inline: Sequence[cl.Device] = ()) -> Device:
     kind = next((kind for kind, bit in _KINDS.items() if handle.type & bit), "accelerator")
-    twins = (each for each in inline if kind == "cpu" and each.platform == handle.platform and each != handle)
+    same_processor = (
+        each for each in inline if kind == "cpu" and each.platform == handle.platform and each != handle
+    )
     return Device(
         index=index,
         name=handle.name.strip(),
@@ -62,7 +64,7 @@ def _describe(index: int, handle: cl.Device, inline: Sequence[cl.Device] = ()) -
         memory_bytes=handle.global_mem_size,
         alignment=handle.mem_base_addr_align // 8,
         handle=handle,
-        inline=next((_describe(index, twin) for twin in twins), None),
+        inline=next((_describe(index, other) for other in same_processor), None),
     )
 
 

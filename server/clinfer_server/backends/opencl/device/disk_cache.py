@@ -1,4 +1,4 @@
-"""Compiled programs and tuning results on disk. The cache is disposable: any fault in it is a miss."""
+"""A checksummed key-value cache on disk. It is disposable: any fault in it is a miss."""
 
 import contextlib
 import hashlib

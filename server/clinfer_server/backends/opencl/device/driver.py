@@ -1,4 +1,4 @@
-"""The few OpenCL calls that are made directly, through the loader that pyopencl has opened.
+"""The OpenCL calls that are made with ctypes, through the ICD loader that pyopencl's extension links to.
 
 pyopencl makes an event for every command, which doubles the gap between kernels on some GPUs.
 """
@@ -15,19 +15,19 @@ import pyopencl as cl
 from clinfer.errors import DeviceError, Error, ResourceExhaustedError
 
 _library = ctypes.CDLL(cl._cl.__file__)
-# Brief calls keep the interpreter's lock, or a thread that is compiling would take it after each.
-_brief = ctypes.PyDLL(cl._cl.__file__)
+# Brief calls keep the GIL, or a thread that is compiling would take it after each.
+_holding_gil = ctypes.PyDLL(cl._cl.__file__)
 _SHORT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 # Arguments are ctypes values made once, at load: declared argument types would convert them on each call.
-enqueue_kernel = _brief.clEnqueueNDRangeKernel
+enqueue_kernel = _holding_gil.clEnqueueNDRangeKernel
 enqueue_write = _library.clEnqueueWriteBuffer
 enqueue_read = _library.clEnqueueReadBuffer
-enqueue_pinned_write = _brief.clEnqueueWriteBuffer
-enqueue_barrier = _brief.clEnqueueBarrierWithWaitList
-flush = _brief.clFlush
+enqueue_pinned_write = _holding_gil.clEnqueueWriteBuffer
+enqueue_barrier = _holding_gil.clEnqueueBarrierWithWaitList
+flush = _holding_gil.clFlush
 finish = _library.clFinish
-_set_argument = _brief.clSetKernelArg
+_set_argument = _holding_gil.clSetKernelArg
 _create_kernel = _library.clCreateKernel
 _create_kernel.restype = c_void_p
 
@@ -36,13 +36,13 @@ def handle(owner: Any) -> c_void_p:
     return c_void_p(owner.int_ptr)
 
 
-def adopted(event: c_void_p) -> cl.Event:
-    """Released when it is dropped."""
+def owned_event(event: c_void_p) -> cl.Event:
+    """An object that owns the event, and releases it when it is dropped."""
     return cl.Event.from_int_ptr(event.value or 0, retain=False)
 
 
-class Kernel:
-    """pyopencl's own generates a Python module for each kernel, which is slow and is never freed."""
+class KernelHandle:
+    """A `cl_kernel`. pyopencl's class generates a Python module for each, which is slow and never freed."""
 
     def __init__(self, program: cl.Program, name: str) -> None:
         status = ctypes.c_int()
@@ -53,16 +53,18 @@ class Kernel:
         weakref.finalize(self, _library.clReleaseKernel, handle(self)).atexit = False
 
     def argument(self, position: int, value: Any) -> tuple[Any, ...]:
-        """A ctypes value, for `set_arguments`."""
+        """The call that sets an argument to a ctypes value, for `set_arguments`."""
         return handle(self), position, c_size_t(ctypes.sizeof(value)), ctypes.byref(value)
 
-    def point(self, position: int, buffer: cl.Buffer | None) -> None:
+    def set_buffer(self, position: int, buffer: cl.Buffer | None) -> None:
         """The kernel does not keep the buffer alive."""
         set_arguments([self.argument(position, c_void_p() if buffer is None else handle(buffer))])
 
 
-def launch_arguments(queue: cl.CommandQueue, kernel: Kernel, groups: int, group_size: int) -> tuple[Any, ...]:
-    """For `enqueue_kernel`, all but the last: where to put an event."""
+def launch_arguments(
+    queue: cl.CommandQueue, kernel: KernelHandle, groups: int, group_size: int
+) -> tuple[Any, ...]:
+    """The arguments of `enqueue_kernel`, except its last, which receives the event."""
     sizes = (ctypes.pointer(c_size_t(size)) for size in (groups * group_size, group_size))
     return (handle(queue), handle(kernel), 1, None, *sizes, 0, None)
 

@@ -21,7 +21,7 @@ _starting = threading.Lock()
 
 @contextlib.contextmanager
 def starting() -> Iterator[None]:
-    """For the time that drivers are loaded. The user's own settings are kept."""
+    """Sets PoCL's environment while the drivers load. The user's own settings take precedence."""
     cores = os.sched_getaffinity(0)
     # PoCL would start a thread for each of the machine's cores, and is steadier with them pinned.
     os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(len(cores)))
@@ -39,7 +39,7 @@ def starting() -> Iterator[None]:
 
 
 def environment() -> dict[str, str]:
-    """The settings that hold for this process and its compilers, and that no other child may inherit."""
+    """The settings that hold for this process and its build workers, and that no other may inherit."""
     settings = {} if "POCL_CACHE_DIR" in os.environ else _private_folder()
     # Naming its CPU devices hides PoCL's others, so a machine that may have a GPU is left alone.
     has_gpu = any(any(Path("/dev").glob(pattern)) for pattern in ("nvidia*", "nvmap", "dri/render*", "dxg"))

@@ -15,13 +15,13 @@ import pyopencl as cl
 
 from clinfer.errors import DeviceError
 from clinfer_server.backends.opencl.device import driver, pocl
-from clinfer_server.backends.opencl.device.build_pool import Compilers, compile_error
+from clinfer_server.backends.opencl.device.build_pool import BuildPool, compile_error
 from clinfer_server.backends.opencl.device.discovery import Device
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
 from clinfer_server.backends.protocol import Progress
 
-Edit: TypeAlias = Callable[[str, bytes], bytes]
-"""A target's change to the binary that the driver made of a source."""
+BinaryEdit: TypeAlias = Callable[[str, bytes], bytes]
+"""A target's edit of a compiled program: from the source and the driver's binary to a new binary."""
 
 
 @dataclass
@@ -39,39 +39,39 @@ class Programs:
         if device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
         self.scope = f"{device.handle.platform.version}|{device.name}|{device.driver}|{self._options}"
-        """All but its source that decides what a program compiles to."""
+        """All that decides what a source compiles to. It is part of every key in the disk caches."""
         self._binaries = DiskCache(cache_dir / "programs", self.scope)
-        self._compilers = Compilers(device, self._options)
+        self._pool = BuildPool(device, self._options)
         self._in_use: WeakValueDictionary[str, cl.Program] = WeakValueDictionary()
 
     def build(
-        self, sources: Sequence[str], progress: Progress | None = None, edit: Edit | None = None
+        self, sources: Sequence[str], progress: Progress | None = None, edit: BinaryEdit | None = None
     ) -> list[cl.Program]:
         distinct = list(dict.fromkeys(sources))
         programs: dict[str, cl.Program] = {}
         report = progress or (lambda done, total: None)
         report(0, len(distinct))
-        with ThreadPoolExecutor(self._compilers.count) as pool:  # the threads only wait for the compilers
+        with ThreadPoolExecutor(self._pool.count) as threads:  # they only wait for the workers
             for source, program in zip(
-                distinct, pool.map(partial(self._program, edit), distinct), strict=True
+                distinct, threads.map(partial(self._program, edit), distinct), strict=True
             ):
                 programs[source] = self._in_use[source] = program
                 report(len(programs), len(distinct))
         return [programs[source] for source in sources]
 
     def close(self) -> None:
-        self._compilers.close()
+        self._pool.close()
 
-    def _program(self, edit: Edit | None, source: str) -> cl.Program:
+    def _program(self, edit: BinaryEdit | None, source: str) -> cl.Program:
         if program := self._in_use.get(source) or self._from_disk(source):
             with self._counts.lock:
                 self._counts.cache_hits += 1
             return program
         started = time.perf_counter()
-        binary = self._compilers.compile(source)
+        binary = self._pool.compile(source)
         if edit and (edited := edit(source, binary)) is not binary:
             binary = edited
-            self._compilers.compile(binary)  # the driver caches what it assembles, so loading it is quick
+            self._pool.compile(binary)  # the driver caches what it assembles, so loading it is quick
         self._binaries.put(source, binary)
         program = self._load(binary)
         with self._counts.lock:
@@ -87,7 +87,7 @@ class Programs:
         return None
 
     def _load(self, binary: bytes) -> cl.Program:
-        """pyopencl's own cache is passed by: it is not checksummed, and it takes a lock on its folder."""
+        """This bypasses pyopencl's own cache: it is not checksummed, and it takes a lock on its folder."""
         handle = self._device.handle
         with driver.reporting("take a program"):
             program = cl._cl._Program(self._context, [handle], [binary])

@@ -1,4 +1,4 @@
-"""Device memory that lanes keep for their largest run, and give back before an allocation is refused."""
+"""Reclaiming the memory that execution contexts keep for their largest run, before an allocation fails."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from clinfer.errors import ResourceExhaustedError
 T = TypeVar("T")
 
 _ROUNDS = 3
-"""Another run may take the room that was made."""
+"""More than one, since another run may take the memory that was reclaimed."""
 
 
 class NoRoomError(ResourceExhaustedError):
@@ -42,7 +42,7 @@ class SpareMemory:
         """Shrink one holder after another until the attempt succeeds: idle ones first, and the largest."""
         with self._lock:
             holders = list(self._holders)
-        # Two threads that each use a holder would wait for each other, so they have to let go and ask again.
+        # Two threads that each use a holder would wait for each other, so they release it and retry.
         if any(holder.user == threading.get_ident() for holder in holders):
             return attempt()
         with self._making_room:

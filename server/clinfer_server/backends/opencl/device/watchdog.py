@@ -1,4 +1,4 @@
-"""Notices a wait for the device that does not end. OpenCL can neither stop a kernel nor time it out."""
+"""A watchdog for waits on the device, since OpenCL can neither stop a kernel nor time it out."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from clinfer.descriptions import Workload
 
 _TICKS = 8
-"""In the time that a wait may take. Counting them, unlike a clock, leaves out a pause of the process."""
+"""Ticks in one timeout. Unlike a clock, they stand still while the process is suspended."""
 _SLOWEST_RATE = 1e8
 """Operations and bytes a second. Any working device is quicker, so a large run is not taken for a hang."""
 
 
-class HangWatch:
+class Watchdog:
     """Each wait for the device goes in a `with` block of this, or between `begin` and `end`."""
 
     def __init__(self) -> None:
@@ -34,21 +34,21 @@ class HangWatch:
 
     def start(self, seconds: float, on_hang: Callable[[], None]) -> None:
         threading.Thread(
-            target=self._watch, args=(seconds, on_hang), name="clinfer-hangs", daemon=True
+            target=self._watch, args=(seconds, on_hang), name="clinfer-watchdog", daemon=True
         ).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _watch(self, seconds: float, on_hang: Callable[[], None]) -> None:
-        period, last_excused = seconds / _TICKS, 0
+        period, last_extended = seconds / _TICKS, 0
         while not self._stopped.wait(min(period, threading.TIMEOUT_MAX)):
             self._tick += 1
             waits = self._waits.copy().values()
-            # A large run excuses the other waits too, since they may be queued behind it.
+            # A large run extends the other waits' timeouts too, since they may be queued behind it.
             if any((self._tick - began) * period < _most_seconds(workloads) for began, workloads in waits):
-                last_excused = self._tick
-            if any(self._tick - max(began, last_excused) > _TICKS for began, _ in waits):
+                last_extended = self._tick
+            if any(self._tick - max(began, last_extended) > _TICKS for began, _ in waits):
                 on_hang()
                 return
 

@@ -1,4 +1,4 @@
-"""A queue with the memory for one run at a time. `ExecutionContext.run` is the end of the request path."""
+"""Execution contexts: each has a queue and the memory for one run at a time. The request path ends here."""
 
 import mmap
 import threading
@@ -15,10 +15,15 @@ from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.backends.opencl.compiler.template import ARENA, FAULTS, FIRST_PORT, UNIT
 from clinfer_server.backends.opencl.device import driver
-from clinfer_server.backends.opencl.device.buffers import Claims, Imported, Memory, Proxy, gather, transfer
+from clinfer_server.backends.opencl.device.buffers import Imported, Memory, gather, transfer
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.spare_memory import NoRoomError
-from clinfer_server.backends.opencl.execution.compiled import Binding, Compiled, Sized
+from clinfer_server.backends.opencl.execution.proxy import ImportLocks, Proxy
+from clinfer_server.backends.opencl.execution.templates import (
+    BoundLauncher,
+    CompiledTemplate,
+    TemplateInstance,
+)
 from clinfer_server.backends.opencl.launch.overlap import Sections, Uploader
 from clinfer_server.backends.protocol import HostTensor, Result, Span
 
@@ -29,12 +34,12 @@ class ExecutionContext:
         self._queue_on = cache(DeviceContext.queue)
         self.proxies = [Proxy(context, info) for info in ports]
         self._arena = Memory(context.allocate(0))
-        self._faults = _Faults(context, 1)
-        self._bindings: WeakKeyDictionary[Compiled, Binding] = WeakKeyDictionary()
-        self._claims = Claims(context)
+        self._faults = _FaultFlags(context, 1)
+        self._launchers: WeakKeyDictionary[CompiledTemplate, BoundLauncher] = WeakKeyDictionary()
+        self._locks = ImportLocks(context)
         self._uploader: Uploader | None = None
-        self._sized: Sized | None = None
-        self._binding: Binding
+        self._instance: TemplateInstance | None = None
+        self._bound: BoundLauncher
         self._in_use = threading.Lock()
         self.user: int | None = None
         self.reserved: list[int] = []
@@ -53,7 +58,7 @@ class ExecutionContext:
 
     def shrink(self) -> None:
         with self._in_use:
-            self.user, self._sized = threading.get_ident(), None
+            self.user, self._instance = threading.get_ident(), None
             try:
                 if self._spare_slices:
                     while self._slices:
@@ -64,14 +69,16 @@ class ExecutionContext:
             finally:
                 self.user = None
 
-    def run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
+    def run(
+        self, instance: TemplateInstance, tensors: Sequence[HostTensor], input_count: int, timed: bool
+    ) -> Result:
         """`tensors` are the inputs, then the outputs."""
         watched = self._context.watched
         with self._in_use:
             self.user = threading.get_ident()
-            watched.begin(sized.info.workloads)
+            watched.begin(instance.info.workloads)
             try:
-                return self._launch(sized, tensors, input_count, timed)
+                return self._launch(instance, tensors, input_count, timed)
             finally:
                 self.user = None
                 watched.end()
@@ -89,17 +96,19 @@ class ExecutionContext:
         size = sum(memory.size for memory in self._slices)
         return size if size > max(self.reserved[1:], default=0) else 0
 
-    def _launch(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
+    def _launch(
+        self, instance: TemplateInstance, tensors: Sequence[HostTensor], input_count: int, timed: bool
+    ) -> Result:
         started = time.perf_counter_ns() if timed else 0
-        if sized is not self._sized:
-            needed = [sized.info.arena_bytes, *(tensor.array.nbytes for tensor in tensors)]
+        if instance is not self._instance:
+            needed = [instance.info.arena_bytes, *(tensor.array.nbytes for tensor in tensors)]
             self.reserved = list(map(min, needed, self.reserved or needed))
-            self._switch(sized)
-        binding, template = self._binding, sized.compiled.template
+            self._switch(instance)
+        bound, template = self._bound, instance.compiled.template
         suspects, slicing = template.faults, template.slicing
-        timing = self._queue_on(sized.compiled.context, timed=True) if timed else None
+        timing = self._queue_on(instance.compiled.context, timed=True) if timed else None
         queue = driver.handle(timing) if timing else self._queue_handle
-        claims, reads = self._claims, [self._faults.read] if suspects else []
+        locks, reads = self._locks, [self._faults.read] if suspects else []
         copied = []
         try:
             for position, proxy in enumerate(self.proxies):
@@ -107,63 +116,63 @@ class ExecutionContext:
                 if slicing and position == slicing.position:
                     self._send_slices(tensor, slicing.byte_ends)
                     continue
-                binding.point(FIRST_PORT + position, target := proxy.aim(tensor, claims))
-                if imported and target is not imported:
+                bound.set_buffer(FIRST_PORT + position, memory := proxy.bind(tensor, locks))
+                if imported and memory is not imported:
                     copied.append(position)
                 if parts:
-                    transfer(queue, gather(parts, target))
+                    transfer(queue, gather(parts, memory))
                 elif array.size and position < input_count:
-                    transfer(queue, (target.write(array),))
+                    transfer(queue, (memory.write(array),))
                 elif array.size:
-                    reads.append(target.read(array))
+                    reads.append(memory.read(array))
             if timing:
-                queued, events = time.perf_counter_ns() - started, binding.launcher.enqueue_timed(timing)
+                queued, events = time.perf_counter_ns() - started, bound.launcher.enqueue_timed(timing)
             else:
-                binding.launcher.enqueue()
+                bound.launcher.enqueue()
             transfer(queue, reads)
         finally:
             status = driver.finish(queue)
             if slicing and self._uploader:
                 status = driver.finish(self._uploader.handle) or status
-            claims.release()
+            locks.release()
         if status:
             raise driver.failure(status, "finish a run")
         if suspects and self._faults.flags.any():
             nodes = suspects[int(self._faults.flags.any(axis=1).argmax())]
-            self._faults.clear(self._queue_on(sized.compiled.context))
+            self._faults.clear(self._queue_on(instance.compiled.context))
             raise InvalidArgumentError(f"an index is out of range in {' or '.join(map(repr, nodes))}")
         outputs = [tensor.array for tensor in tensors[input_count:]]
         return Result(outputs, _spans(events, queued) if timed else (), copied)
 
     def _send_slices(self, tensor: HostTensor, ends: Sequence[int]) -> None:
-        sections, self._uploader = self._binding.launcher, self._uploader or Uploader(self._context)
+        sections, self._uploader = self._bound.launcher, self._uploader or Uploader(self._context)
         assert isinstance(sections, Sections)
         sections.arrivals = list(self._uploader.send(tensor, ends))
 
-    def _switch(self, sized: Sized) -> None:
-        self._sized = None
-        queue = self._queue_on(sized.compiled.context)
+    def _switch(self, instance: TemplateInstance) -> None:
+        self._instance = None
+        queue = self._queue_on(instance.compiled.context)
         self._queue_handle = driver.handle(queue)
         with driver.reporting("prepare a run"):
-            self._arena = self._arena.at_least(self._context, sized.info.arena_bytes)
-            self._binding = self._bindings.get(sized.compiled) or self._bind(sized, queue)
-            self._binding.resize(sized)
-            self._binding.point(ARENA, self._arena)
-            if count := len(sized.compiled.template.faults):
+            self._arena = self._arena.at_least(self._context, instance.info.arena_bytes)
+            self._bound = self._launchers.get(instance.compiled) or self._bind(instance, queue)
+            self._bound.set_instance(instance)
+            self._bound.set_buffer(ARENA, self._arena)
+            if count := len(instance.compiled.template.faults):
                 if count > len(self._faults.flags):
-                    self._faults = _Faults(self._context, count)
-                self._binding.point(FAULTS, self._faults.memory)
-        self._sized = sized
+                    self._faults = _FaultFlags(self._context, count)
+                self._bound.set_buffer(FAULTS, self._faults.memory)
+        self._instance = instance
 
-    def _bind(self, sized: Sized, queue: cl.CommandQueue) -> Binding:
-        binding = Binding(sized.compiled.launchers(queue))
-        binding.resize(sized)
-        self._bindings[sized.compiled] = binding
-        return binding
+    def _bind(self, instance: TemplateInstance, queue: cl.CommandQueue) -> BoundLauncher:
+        bound = BoundLauncher(instance.compiled.launchers(queue))
+        bound.set_instance(instance)
+        self._launchers[instance.compiled] = bound
+        return bound
 
 
 class ContextPool:
-    """Up to `count` lanes, made as they are needed."""
+    """Up to `count` execution contexts, made as they are needed."""
 
     def __init__(self, count: int, make: Callable[[], ExecutionContext]) -> None:
         self._make = make
@@ -173,22 +182,24 @@ class ContextPool:
         for _ in range(count):
             self._permits.put(None)
 
-    def run(self, sized: Sized, tensors: Sequence[HostTensor], input_count: int, timed: bool) -> Result:
+    def run(
+        self, instance: TemplateInstance, tensors: Sequence[HostTensor], input_count: int, timed: bool
+    ) -> Result:
         self._permits.get()
         try:
             try:
-                lane = self._idle.pop()
+                context = self._idle.pop()
             except IndexError:
-                lane = self._make()
-                if self.made:  # a network can do without it
-                    lane.reserved = [0] * (1 + len(tensors))
-                self.made.append(lane)
+                context = self._make()
+                if self.made:  # only the first keeps its memory when the device is short
+                    context.reserved = [0] * (1 + len(tensors))
+                self.made.append(context)
             try:
-                return lane.run(sized, tensors, input_count, timed)
+                return context.run(instance, tensors, input_count, timed)
             except NoRoomError:  # no kernel has run yet
-                return lane.spare.with_room(partial(lane.run, sized, tensors, input_count, timed))
+                return context.spare.with_room(partial(context.run, instance, tensors, input_count, timed))
             finally:
-                self._idle.append(lane)
+                self._idle.append(context)
         finally:
             self._permits.put(None)
 
@@ -196,8 +207,8 @@ class ContextPool:
         self.made, self._idle = [], []
 
 
-class _Faults:
-    """A flag for each kernel that checks indices, in imported memory: each run reads them back."""
+class _FaultFlags:
+    """A flag for each kernel that checks indices, in imported memory, since each run reads them back."""
 
     def __init__(self, context: DeviceContext, count: int) -> None:
         self.flags = np.ndarray((count, UNIT), np.uint8, mmap.mmap(-1, count * UNIT))

@@ -1,4 +1,4 @@
-"""A graph on the device: its weights, the kernels compiled for it so far, and a plan for each shape met."""
+"""A graph on the device: its weights, the templates compiled for it so far, and a plan for each shape met."""
 
 import contextlib
 import ctypes
@@ -23,10 +23,14 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
 from clinfer_server.backends.opencl.compiler.schedule import Refused, Schedule, schedule
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
-from clinfer_server.backends.opencl.execution.compiled import Binding, Compiled, Sized
 from clinfer_server.backends.opencl.execution.context import ContextPool, ExecutionContext
-from clinfer_server.backends.opencl.execution.inline_imports import borrowed, new_output
+from clinfer_server.backends.opencl.execution.inline_imports import new_output, temporarily_imported
 from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS, PlanCache
+from clinfer_server.backends.opencl.execution.templates import (
+    BoundLauncher,
+    CompiledTemplate,
+    TemplateInstance,
+)
 from clinfer_server.backends.opencl.execution.tuning_cache import best_known
 from clinfer_server.backends.opencl.execution.weights import Weights
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
@@ -38,18 +42,22 @@ _STEPS_WORTH_COLLECTING = 32
 
 
 class OpenCLPlan:
-    def __init__(self, lanes: ContextPool, sized: Sized, inputs: Sequence[Array]) -> None:
-        self._lanes, self.sized = lanes, sized
-        self.compiled, self.info = sized.compiled, sized.info
-        self._outputs = [(cast(tuple[int, ...], info.shape), info.dtype) for info in sized.info.outputs or ()]
+    def __init__(self, pool: ContextPool, instance: TemplateInstance, inputs: Sequence[Array]) -> None:
+        self._pool, self.instance = pool, instance
+        self.compiled, self.info = instance.compiled, instance.info
+        self._outputs = [
+            (cast(tuple[int, ...], info.shape), info.dtype) for info in instance.info.outputs or ()
+        ]
         sizes = [*(a.nbytes for a in inputs), *(math.prod(s) * t.itemsize for s, t in self._outputs)]
-        self._borrows = self.compiled.context.device.kind == "cpu" and max(sizes, default=0) >= LARGE_BYTES
+        self._imports_inline = (
+            self.compiled.context.device.kind == "cpu" and max(sizes, default=0) >= LARGE_BYTES
+        )
 
     def count_launches(self) -> int:
         """How many kernel launches a run makes: fewer than its workloads, if a persistent kernel has some."""
-        binding = Binding(self.compiled.launchers(self.compiled.context.queue()))
-        binding.resize(self.sized)
-        return binding.launcher.launch_count
+        bound = BoundLauncher(self.compiled.launchers(self.compiled.context.queue()))
+        bound.set_instance(self.instance)
+        return bound.launcher.launch_count
 
     def can_share(self, input_index: int, output_index: int) -> bool:
         return (input_index, output_index) in self.compiled.template.in_place
@@ -57,21 +65,21 @@ class OpenCLPlan:
     def run(
         self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], *, timed: bool = False
     ) -> Result:
-        if self._borrows:
-            return self._run_borrowing(inputs, outputs, timed)
+        if self._imports_inline:
+            return self._run_importing(inputs, outputs, timed)
         filled = [given or HostTensor(np.empty(*kind)) for given, kind in zip(outputs, self._outputs)]  # noqa: B905
-        return self._lanes.run(self.sized, [*inputs, *filled], len(inputs), timed)
+        return self._pool.run(self.instance, [*inputs, *filled], len(inputs), timed)
 
-    def _run_borrowing(
+    def _run_importing(
         self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], timed: bool
     ) -> Result:
-        """An output that is given may overlap an input, so it is left as it is."""
+        """An output that the caller gave may overlap an input, so it is not imported."""
         pairs = zip(outputs, self._outputs, strict=True)
         new = [HostTensor(new_output(*kind)) for given, kind in pairs if given is None]
-        with borrowed(self.compiled.context, [*inputs, *new]) as tensors:
+        with temporarily_imported(self.compiled.context, [*inputs, *new]) as tensors:
             made = iter(tensors[len(inputs) :])
             filled = [given or next(made) for given in outputs]
-            return self._lanes.run(self.sized, [*tensors[: len(inputs)], *filled], len(inputs), timed)
+            return self._pool.run(self.instance, [*tensors[: len(inputs)], *filled], len(inputs), timed)
 
 
 class _Refusal(NamedTuple):
@@ -84,21 +92,21 @@ class _Refusal(NamedTuple):
 class OpenCLExecutable:
     def __init__(self, context: DeviceContext, graph: Graph, target: DeviceTarget) -> None:
         self.context, self.graph, self.target = context, graph, target
-        # A second lane lets one run's transfers overlap another's kernels.
+        # A second execution context lets one run's transfers overlap another's kernels.
         self.concurrency = 1 if context.device.handle.host_unified_memory else 2
         self._weights = Weights(context)
         self._refusals: deque[_Refusal] = deque(maxlen=MAX_PLANS)
         unknown = TensorInfo("", np.dtype(np.void), None)
         ports = [graph.tensors.get(name, unknown) for name in (*graph.inputs, *graph.outputs)]
-        self.lanes = ContextPool(self.concurrency, partial(ExecutionContext, context, ports))
-        self._plans = PlanCache(partial(_lay_out, self.lanes))
+        self.pool = ContextPool(self.concurrency, partial(ExecutionContext, context, ports))
+        self._plans = PlanCache(partial(_lay_out, self.pool))
         self._lock = threading.Lock()
         self._uploading = threading.Lock()
         self._compiling = {exact: threading.Lock() for exact in (False, True)}
 
     @property
     def device_bytes(self) -> int:
-        return self._weights.device_bytes + sum(x.device_bytes for x in self.lanes.made)
+        return self._weights.device_bytes + sum(x.device_bytes for x in self.pool.made)
 
     def describe(self, inputs: Sequence[Array]) -> PlanInfo:
         scheduled = self.schedule(inputs, exact=True)
@@ -109,7 +117,7 @@ class OpenCLExecutable:
     ) -> OpenCLPlan:
         if not specialise and (plan := self._plans.get(inputs)):
             return plan
-        # A plan must be filed under the values that it was made for.
+        # A plan must be cached under the values that it was made for.
         inputs = list(map(snapshot, inputs))
         if plan := self._plans.find(inputs, exact=specialise):
             if specialise and not plan.compiled.template.is_fixed and self._plans.is_steady(plan.compiled):
@@ -140,25 +148,27 @@ class OpenCLExecutable:
         progress: Progress | None = None,
         *,
         for_timing: bool = False,
-    ) -> Compiled:
+    ) -> CompiledTemplate:
         template = Template(scheduled, kernels)
-        first_slot = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs)
+        first_index = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs)
         constants = (t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant))
         with self._uploading:
-            weights = self._weights.upload(constants, first_slot)
+            weights = self._weights.upload(constants, first_index)
             release_pages(self.graph)
-        slots = first_slot + len(weights.slabs)
-        built = self.target.build(self.context, template, kernels, slots, progress, for_timing=for_timing)
-        return Compiled(template, weights, *built)
+        buffer_count = first_index + len(weights.buffers)
+        built = self.target.build(
+            self.context, template, kernels, buffer_count, progress, for_timing=for_timing
+        )
+        return CompiledTemplate(template, weights, *built)
 
-    def sized(self, compiled: Compiled, inputs: Sequence[Array]) -> OpenCLPlan | None:
+    def sized(self, compiled: CompiledTemplate, inputs: Sequence[Array]) -> OpenCLPlan | None:
         values = compiled.template.conditions.match(inputs)
-        return None if values is None else _lay_out(self.lanes, compiled, values, inputs)
+        return None if values is None else _lay_out(self.pool, compiled, values, inputs)
 
     def close(self) -> None:
         with self._lock:
-            self._plans = PlanCache(partial(_lay_out, self.lanes))
-            self.lanes.close()
+            self._plans = PlanCache(partial(_lay_out, self.pool))
+            self.pool.close()
             self._weights.close()
 
     def _compile(
@@ -172,24 +182,26 @@ class OpenCLExecutable:
         plan = self.sized(compiled, inputs)
         assert plan is not None
         if exact:
-            _warm(plan, inputs)
+            _warm_up(plan, inputs)
         with self._lock:
             self._plans = plans = self._plans.adding(compiled)
         _return_free_memory()
         return plans.find(inputs, exact=exact) or plan
 
 
-def _lay_out(lanes: ContextPool, compiled: Compiled, values: Values, inputs: Sequence[Array]) -> OpenCLPlan:
+def _lay_out(
+    pool: ContextPool, compiled: CompiledTemplate, values: Values, inputs: Sequence[Array]
+) -> OpenCLPlan:
     layout = compiled.template.lay_out(values)
     dispatches = compiled.template.dispatches(layout, compiled.weights.locations)
-    return OpenCLPlan(lanes, Sized(compiled, layout.info, dispatches), inputs)
+    return OpenCLPlan(pool, TemplateInstance(compiled, layout.info, dispatches), inputs)
 
 
-def _warm(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:
-    """Drivers finish a kernel at its first launch, whatever it then makes of the values."""
-    blank = [HostTensor(np.zeros(array.shape, array.dtype)) for array in inputs]
+def _warm_up(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:
+    """Run on zeros, since drivers finish compiling at a kernel's first launch. The run itself may fail."""
+    zeros = [HostTensor(np.zeros(array.shape, array.dtype)) for array in inputs]
     with contextlib.suppress(InvalidArgumentError):
-        plan.run(blank, [None] * len(plan.info.outputs or ()))
+        plan.run(zeros, [None] * len(plan.info.outputs or ()))
 
 
 def _return_free_memory() -> None:

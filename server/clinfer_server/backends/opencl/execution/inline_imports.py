@@ -1,6 +1,6 @@
-"""Large inline tensors on a CPU device, which can use them where they lie.
+"""Importing large inline tensors for one run, on a CPU device, which can use them in place.
 
-A copy in the lane's own buffers would double a request's memory, and the lane would keep it afterwards.
+A copy in the execution context's own buffers would double a request's memory, and be kept afterwards.
 """
 
 import math
@@ -23,13 +23,13 @@ def new_output(shape: Shape, dtype: DType) -> Array:
 
 
 @contextmanager
-def borrowed(context: DeviceContext, tensors: Sequence[HostTensor]) -> Iterator[list[HostTensor]]:
+def temporarily_imported(context: DeviceContext, tensors: Sequence[HostTensor]) -> Iterator[list[HostTensor]]:
     """The tensors, with those that are large and aligned imported until the block ends."""
-    lent = [_imported(context, tensor) for tensor in tensors]
+    imported = [_imported(context, tensor) for tensor in tensors]
     try:
-        yield lent
+        yield imported
     finally:
-        for before, after in zip(tensors, lent, strict=True):
+        for before, after in zip(tensors, imported, strict=True):
             if after.imported and not before.imported:
                 after.imported.close()
 

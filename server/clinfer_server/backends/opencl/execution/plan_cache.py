@@ -1,4 +1,4 @@
-"""The bounded cache that finds a plan for a request among an executable's templates."""
+"""The plan cache: bounded, and keyed by a request's shapes and by the values that decide a shape."""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -8,7 +8,7 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.derived import MAX_ELEMENTS
 from clinfer_server.backends.opencl.compiler.ir.index import Values
-from clinfer_server.backends.opencl.execution.compiled import Compiled
+from clinfer_server.backends.opencl.execution.templates import CompiledTemplate
 
 K = TypeVar("K")
 P = TypeVar("P")
@@ -25,14 +25,16 @@ class PlanCache(Generic[P]):
     """It has a fixed set of templates, so finding a plan never waits for a compile."""
 
     def __init__(
-        self, lay_out: Callable[[Compiled, Values, Sequence[Array]], P], templates: Sequence[Compiled] = ()
+        self,
+        lay_out: Callable[[CompiledTemplate, Values, Sequence[Array]], P],
+        templates: Sequence[CompiledTemplate] = (),
     ) -> None:
         """Exact templates go last, where they are looked for first."""
         self._lay_out = lay_out
         self.templates = sorted(templates, key=lambda each: each.template.is_exact)
         self._deciding = sorted({i for each in templates for i in each.template.conditions.deciding})
         self._by_request: dict[Hashable, P] = {}
-        self._by_sizes: dict[tuple[Compiled, Hashable], P] = {}
+        self._by_sizes: dict[tuple[CompiledTemplate, Hashable], P] = {}
         """Requests that differ only in values that lead to the same sizes and branches share a plan."""
         self._lock = threading.Lock()
 
@@ -53,12 +55,12 @@ class PlanCache(Generic[P]):
                     return _keep(self._by_request, self._key(inputs), plan, room)
         return None
 
-    def is_steady(self, compiled: Compiled) -> bool:
+    def is_steady(self, compiled: CompiledTemplate) -> bool:
         """Whether the template has met one set of sizes only, apart from that of the warm-up."""
         with self._lock:
             return sum(key[0] is compiled for key in self._by_sizes) <= 2
 
-    def adding(self, compiled: Compiled) -> "PlanCache[P]":
+    def adding(self, compiled: CompiledTemplate) -> "PlanCache[P]":
         """A cache with one more template. Old ones make room, except the first general one."""
         kept = list(self.templates)
         while len(kept) >= _room(compiled, _STEPS_OF_TEMPLATES, MAX_TEMPLATES):
@@ -76,7 +78,7 @@ class PlanCache(Generic[P]):
         return tuple(key)
 
 
-def _room(compiled: Compiled, steps: int, most: int) -> int:
+def _room(compiled: CompiledTemplate, steps: int, most: int) -> int:
     return min(most, max(_FEWEST_KEPT, steps // (len(compiled.template.steps) + 1)))
 
 

@@ -1,4 +1,4 @@
-"""Tuning results: for a kernel as its generator would write it, the variant that proved quickest."""
+"""The tuning cache: from a kernel's default variant to the one that proved quickest."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What every way of launching a template offers, and what they share."""
+"""The launcher interface, which enqueues a template's kernels, and helpers for its implementations."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -19,29 +19,29 @@ PREAMBLE = """\
 
 
 class Launcher(Protocol):
-    """One lane's kernel objects for a template."""
+    """One execution context's kernel objects for a template."""
 
     @property
     def launch_count(self) -> int:
-        """How many kernel launches `enqueue` makes for the bound shape."""
+        """How many kernel launches `enqueue` makes for the current shape."""
 
-    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
-        """Take on a shape. Slots stay where they were pointed."""
+    def set_shape(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
+        """Set the offsets, sizes and grids for one set of shapes. Buffers stay as they were set."""
 
-    def point(self, slot: int, buffer: cl.Buffer) -> None: ...
+    def set_buffer(self, index: int, buffer: cl.Buffer) -> None: ...
 
     def enqueue(self) -> None: ...
 
     def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
-        """An event for each step."""
+        """Enqueue each step as a launch of its own, and return their events."""
 
 
 Launchers = Callable[[cl.CommandQueue], Launcher]
-"""Makes a launcher for a lane's queue."""
+"""Makes a launcher for an execution context's queue."""
 
 
 class Built(NamedTuple):
-    """A template's programs, ready to launch."""
+    """A template's compiled programs, and the device that they were compiled for."""
 
     context: DeviceContext
     launchers: Launchers
@@ -56,4 +56,4 @@ def enqueue_all(launches: Sequence[tuple[Any, ...]]) -> None:
 def enqueue_with_event(arguments: tuple[Any, ...]) -> cl.Event:
     event = ctypes.c_void_p()
     enqueue_all([(*arguments, ctypes.byref(event))])
-    return driver.adopted(event)
+    return driver.owned_event(event)

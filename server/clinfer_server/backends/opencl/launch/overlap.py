@@ -1,4 +1,4 @@
-"""Running a template whose input is in slices, which a second queue uploads while the kernels run."""
+"""Copy and compute overlap: a second queue uploads an input's batch slices while kernels run."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,9 @@ from clinfer_server.backends.opencl.launch.launcher import Launcher, Launchers
 from clinfer_server.backends.protocol import HostTensor
 
 
-class Arrival(NamedTuple):
+class SliceUpload(NamedTuple):
+    """A batch slice's buffer, and the event of its upload."""
+
     memory: Memory
     event: cl.Event
 
@@ -31,7 +33,7 @@ class Uploader:
         self.handle = driver.handle(self._queue)
         self.memories: list[Memory] = []
 
-    def send(self, tensor: HostTensor, ends: Sequence[int]) -> Iterator[Arrival]:
+    def send(self, tensor: HostTensor, ends: Sequence[int]) -> Iterator[SliceUpload]:
         rows = [part.array.reshape(-1).view(np.uint8) for part in tensor.parts or [tensor]]
         starts = list(itertools.accumulate((part.size for part in rows[:-1]), initial=0))
         for number, (first, end) in enumerate(itertools.pairwise([0, *ends])):
@@ -45,48 +47,48 @@ class Uploader:
             )
             event = c_void_p()
             transfer(self.handle, [*others, (enqueue, (*last[:-1], byref(event))), (driver.flush, ())])
-            yield Arrival(memory, driver.adopted(event))
+            yield SliceUpload(memory, driver.owned_event(event))
 
 
 class Sections:
     """A launcher for each slice's steps, and one for those that follow."""
 
     def __init__(self, slicing: Slicing, launchers: Sequence[Launchers], queue: cl.CommandQueue) -> None:
-        self._slot, self._queue = FIRST_PORT + slicing.position, queue
+        self._input_index, self._queue = FIRST_PORT + slicing.position, queue
         self._steps = steps_by_section(slicing)
         self._launchers = [make(queue) for make in launchers]
-        self.arrivals: Sequence[Arrival] = ()
+        self.arrivals: Sequence[SliceUpload] = ()
         """For the next run."""
 
     @property
     def launch_count(self) -> int:
         return sum(launcher.launch_count for launcher in self._launchers)
 
-    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
+    def set_shape(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         for launcher, steps in zip(self._launchers, self._steps, strict=True):
-            launcher.bind(dispatches[steps], workloads[steps])
+            launcher.set_shape(dispatches[steps], workloads[steps])
 
-    def point(self, slot: int, buffer: cl.Buffer) -> None:
+    def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
         for launcher in self._launchers:
-            launcher.point(slot, buffer)
+            launcher.set_buffer(index, buffer)
 
     def enqueue(self) -> None:
-        for launcher in self._in_turn(self._queue):
+        for launcher in self._after_uploads(self._queue):
             launcher.enqueue()
 
     def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
-        return [event for launcher in self._in_turn(queue) for event in launcher.enqueue_timed(queue)]
+        return [event for launcher in self._after_uploads(queue) for event in launcher.enqueue_timed(queue)]
 
-    def _in_turn(self, queue: cl.CommandQueue) -> Iterator[Launcher]:
+    def _after_uploads(self, queue: cl.CommandQueue) -> Iterator[Launcher]:
         for launcher, (memory, event) in zip(self._launchers[:-1], self.arrivals, strict=True):
-            launcher.point(self._slot, memory.buffer)
+            launcher.set_buffer(self._input_index, memory.buffer)
             transfer(driver.handle(queue), [(driver.enqueue_barrier, (1, byref(driver.handle(event)), None))])
             yield launcher
         yield self._launchers[-1]
 
 
 def steps_by_section(slicing: Slicing | None) -> list[slice]:
-    """The steps of each section."""
+    """The steps of each batch slice, then those that follow the last."""
     return list(
         itertools.starmap(slice, itertools.pairwise([0, *(slicing.step_ends if slicing else ()), None]))
     )

@@ -1,4 +1,4 @@
-"""A kernel that runs many steps in one launch, as a table lists them. Chains and relays are such kernels."""
+"""The host's side of a persistent kernel, which runs the steps that a table lists in one launch."""
 
 from collections.abc import Sequence
 from ctypes import c_uint
@@ -20,27 +20,27 @@ def buffer_of(context: DeviceContext, numbers: Sequence[int]) -> cl.Buffer:
     return cl.Buffer(context.handle, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.array(numbers, np.uint32))
 
 
-class TableKernel:
-    def __init__(self, program: Program, name: str, counters: cl.Buffer, buffers: int) -> None:
-        self.handle = driver.Kernel(program, name)
+class PersistentKernel:
+    def __init__(self, program: Program, counters: cl.Buffer, buffers: int) -> None:
+        self.handle = driver.KernelHandle(program, "persistent")
         self._counters, self._buffers = counters, buffers  # an argument does not keep its buffer alive
-        self._span = (-1, -1)
-        self.handle.point(_COUNTERS, counters)
-        for slot in range(buffers):
-            self.handle.point(_FIRST_BUFFER + slot, None)
+        self._steps = (-1, -1)
+        self.handle.set_buffer(_COUNTERS, counters)
+        for index in range(buffers):
+            self.handle.set_buffer(_FIRST_BUFFER + index, None)
 
-    def follow(self, table: cl.Buffer) -> None:
-        self.handle.point(_TABLE, table)
+    def set_table(self, table: cl.Buffer) -> None:
+        self.handle.set_buffer(_TABLE, table)
         self._table = table
 
-    def point(self, slot: int, buffer: cl.Buffer) -> None:
-        """Weights that came later, for other templates, may lie past the kernel's last slot."""
-        if slot < self._buffers:
-            self.handle.point(_FIRST_BUFFER + slot, buffer)
+    def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
+        """Weights that were uploaded for other templates may have indices past the kernel's last."""
+        if index < self._buffers:
+            self.handle.set_buffer(_FIRST_BUFFER + index, buffer)
 
-    def span(self, first: int, last: int) -> None:
-        """Which of the table's rows the next launch runs."""
-        if (first, last) != self._span:
+    def set_steps(self, first: int, last: int) -> None:
+        """The next launch runs the table's rows from `first` up to `last`."""
+        if (first, last) != self._steps:
             ends = (_FIRST, c_uint(first)), (_LAST, c_uint(last))
             driver.set_arguments([self.handle.argument(*end) for end in ends])
-            self._span = first, last
+            self._steps = first, last

@@ -1,4 +1,4 @@
-"""Running a template as one launch for each kernel, which every device can do."""
+"""The plain launcher: one launch for each kernel, which every device can do."""
 
 import ctypes
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, Step
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
-from clinfer_server.backends.opencl.device.programs import Edit
+from clinfer_server.backends.opencl.device.programs import BinaryEdit
 from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
     Launchers,
@@ -22,11 +22,11 @@ from clinfer_server.backends.opencl.launch.launcher import (
 from clinfer_server.backends.protocol import Progress
 
 _PACK = 16
-_READY_SHAPES = 32
+_CACHED_SHAPES = 32
 
 
 def source_of(kernel: Kernel) -> str:
-    """Offsets and sizes come sixteen to an argument, so that a change of shape has few to set."""
+    """The kernel as a program. Offsets and sizes are packed in vectors, so a new shape sets few arguments."""
     count = len(kernel.tensors)
     numbers = [*(f"const uint offset{i}" for i in range(count)), *kernel.declarations[count:]]
     packs = [f"const uint{_PACK} numbers{i}" for i in range(-(-len(numbers) // _PACK))]
@@ -49,59 +49,62 @@ def build_separately(
     kernels: Sequence[Kernel],
     steps: Sequence[Step],
     progress: Progress | None,
-    edit: Edit | None = None,
+    edit: BinaryEdit | None = None,
 ) -> Launchers:
     return partial(
-        SeparateLaunches, context.build([source_of(kernel) for kernel in kernels], progress, edit), steps
+        SeparateLauncher, context.build([source_of(kernel) for kernel in kernels], progress, edit), steps
     )
 
 
-class _Ready(NamedTuple):
-    """The driver's calls for one shape: those that set the kernels' numbers, and the launches."""
+class _DriverCalls(NamedTuple):
+    """The driver's calls for one shape: those that set the kernels' offsets and sizes, and the launches."""
 
     numbers: list[tuple[Any, ...]]
     launches: list[tuple[Any, ...]]
 
 
-def _ready(
-    kernels: Sequence[driver.Kernel], steps: Sequence[Step], queue: cl.CommandQueue, *dispatches: Dispatch
-) -> _Ready:
-    ready = _Ready([], [])
+def _driver_calls(
+    kernels: Sequence[driver.KernelHandle],
+    steps: Sequence[Step],
+    queue: cl.CommandQueue,
+    *dispatches: Dispatch,
+) -> _DriverCalls:
+    calls = _DriverCalls([], [])
     for kernel, step, dispatch in zip(kernels, steps, dispatches, strict=True):
         numbers = [*(offset for _, offset in dispatch.locations), *dispatch.sizes]
         for position, first in enumerate(range(0, len(numbers), _PACK), len(dispatch.locations)):
             pack = (ctypes.c_uint * _PACK)(*numbers[first : first + _PACK])
-            ready.numbers.append(kernel.argument(position, pack))
-        ready.launches.append(
+            calls.numbers.append(kernel.argument(position, pack))
+        calls.launches.append(
             (*driver.launch_arguments(queue, kernel, dispatch.groups, step.group_size), None)
         )
-    return ready
+    return calls
 
 
-class SeparateLaunches:
+class SeparateLauncher:
     def __init__(self, programs: Sequence[Program], steps: Sequence[Step], queue: cl.CommandQueue) -> None:
         self._kernels = [
-            driver.Kernel(program, step.kernel) for program, step in zip(programs, steps, strict=True)
+            driver.KernelHandle(program, step.kernel) for program, step in zip(programs, steps, strict=True)
         ]
-        self._ready = lru_cache(_READY_SHAPES)(partial(_ready, self._kernels, steps, queue))
-        self._users: dict[int, list[tuple[driver.Kernel, int]]] = {}
+        self._driver_calls = lru_cache(_CACHED_SHAPES)(partial(_driver_calls, self._kernels, steps, queue))
+        self._arguments_by_buffer: dict[int, list[tuple[driver.KernelHandle, int]]] = {}
         self._launches: list[tuple[Any, ...]] = []
 
     @property
     def launch_count(self) -> int:
         return len(self._launches)
 
-    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
-        if not self._users:
+    def set_shape(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
+        if not self._arguments_by_buffer:
             for kernel, dispatch in zip(self._kernels, dispatches, strict=True):
-                for position, (slot, _) in enumerate(dispatch.locations):
-                    self._users.setdefault(slot, []).append((kernel, position))
-        numbers, self._launches = self._ready(*dispatches)
+                for position, (index, _) in enumerate(dispatch.locations):
+                    self._arguments_by_buffer.setdefault(index, []).append((kernel, position))
+        numbers, self._launches = self._driver_calls(*dispatches)
         driver.set_arguments(numbers)
 
-    def point(self, slot: int, buffer: cl.Buffer) -> None:
-        for kernel, position in self._users.get(slot, ()):
-            kernel.point(position, buffer)
+    def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
+        for kernel, position in self._arguments_by_buffer.get(index, ()):
+            kernel.set_buffer(position, buffer)
 
     def enqueue(self) -> None:
         enqueue_all(self._launches)

@@ -1,4 +1,4 @@
-"""A target with its launcher, which is all that execution asks of a family of devices."""
+"""A compiler target that can also build its kernels into a launcher."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -25,9 +25,9 @@ class DeviceTarget(Target):
         context: DeviceContext,
         template: Template,
         kernels: Sequence[Kernel],
-        slots: int,
+        buffer_count: int,
         progress: Progress | None,
         *,
         for_timing: bool,
     ) -> Built:
-        """Compile the template's kernels, which use `slots` buffers. `for_timing`: they run one by one."""
+        """Compile the template's kernels. With `for_timing`, they will only be launched one by one."""

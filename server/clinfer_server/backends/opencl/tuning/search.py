@@ -1,4 +1,4 @@
-"""Searching for quicker variants of a network's kernels.
+"""The autotuner: a search, within a time budget, for quicker variants of a network's kernels.
 
 Each variant is checked and timed alone. The winners are then timed in the network, where the caches are
 as they will be, and saved only if they win there too.
@@ -16,7 +16,7 @@ from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.execution import tuning_cache
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable, OpenCLPlan
-from clinfer_server.backends.opencl.tuning.trials import Bench, plan_of, time_plans
+from clinfer_server.backends.opencl.tuning.trials import KernelBenchmark, plan_of, time_plans
 from clinfer_server.backends.protocol import Progress
 
 log = logging.getLogger(__name__)
@@ -39,14 +39,14 @@ class Finding:
 
 @dataclass
 class _Search:
-    """For the steps that share one kernel."""
+    """The state of the search for the steps that share one kernel."""
 
     steps: list[int]
-    waiting: list[int]
+    untried: list[int]
     best: int
     gain: float = _LEAST_GAIN
     spent: float = 0
-    bench: Bench | None = field(default=None, repr=False)
+    benchmark: KernelBenchmark | None = field(default=None, repr=False)
 
 
 class Tuner:
@@ -63,15 +63,15 @@ class Tuner:
         default = self._plan(self.defaults)
         (timing,) = time_plans([default], self._inputs)
         searches.sort(key=lambda search: -timing.seconds[search.steps].sum())
-        total, deadline = sum(len(search.waiting) for search in searches), time.monotonic() + seconds
-        while (open_searches := [s for s in searches if s.waiting]) and time.monotonic() < deadline:
-            # Time is shared, not turns: a kernel that is slow to compile uses up only its own share.
+        total, deadline = sum(len(search.untried) for search in searches), time.monotonic() + seconds
+        while (open_searches := [s for s in searches if s.untried]) and time.monotonic() < deadline:
+            # Fair queueing by time spent: a kernel that is slow to compile uses up only its own share.
             self._advance(min(open_searches, key=lambda s: s.spent / (timing.seconds[s.steps].sum() + 1e-9)))
             if progress:
-                progress(total - sum(len(search.waiting) for search in searches), total)
+                progress(total - sum(len(search.untried) for search in searches), total)
         for search in searches:
-            if search.bench:
-                search.bench.close()
+            if search.benchmark:
+                search.benchmark.close()
         return list(self._confirm(searches, default))
 
     def _searches(self) -> Iterator[_Search]:
@@ -86,11 +86,13 @@ class Tuner:
             yield _Search(steps, sorted(range(1, default.grid.variants), key=lambda v: v != saved), saved)
 
     def _advance(self, search: _Search) -> None:
-        started, variant = time.monotonic(), search.waiting.pop(0)
+        started, variant = time.monotonic(), search.untried.pop(0)
         spec, default = self._schedule.specs[search.steps[0]], self.defaults[search.steps[0]]
         try:
-            search.bench = search.bench or Bench(self._executable, self._schedule, spec, default)
-            gain = search.bench.gain(generate(spec, variant))
+            search.benchmark = search.benchmark or KernelBenchmark(
+                self._executable, self._schedule, spec, default
+            )
+            gain = search.benchmark.gain(generate(spec, variant))
         except (DeviceError, InvalidArgumentError, ResourceExhaustedError) as error:
             log.debug("variant %d of %s does not run: %s", variant, default.name, error)
             gain = 0
@@ -113,7 +115,7 @@ class Tuner:
             tuning_cache.remember(
                 self._executable.context, self.defaults[first], search.best * wins, winners[first]
             )
-            tried = variants - len(search.waiting)
+            tried = variants - len(search.untried)
             workload = timings[wins].workloads[first]
             yield Finding(workload, len(search.steps), variants, tried, before, after if wins else before)
 

@@ -19,7 +19,7 @@ _RUNS = 9
 
 
 class Timing(NamedTuple):
-    """`seconds` is by step."""
+    """A plan's workloads, and the seconds that each takes."""
 
     workloads: Sequence[Workload]
     seconds: Array
@@ -42,7 +42,7 @@ def plan_of(
 
 
 def time_plans(plans: Sequence[OpenCLPlan], inputs: Sequence[Array]) -> list[Timing]:
-    """The plans take turns, so that other work on the machine slows them alike."""
+    """The plans' runs are interleaved, so that other work on the machine slows them alike."""
     times = [[run(plan, inputs, timed=True)[1] for plan in plans] for _ in range(_RUNS)]
     return [
         Timing(plan.info.workloads, np.quantile(own, 0.25, axis=0) / 1e9)
@@ -50,7 +50,7 @@ def time_plans(plans: Sequence[OpenCLPlan], inputs: Sequence[Array]) -> list[Tim
     ]
 
 
-class Bench:
+class KernelBenchmark:
     """One spec as a network of its own, so that no later layer can hide a wrong result."""
 
     def __init__(
@@ -64,7 +64,7 @@ class Bench:
         self._executable = OpenCLExecutable(network.context, graph, network.target)
         random = np.random.default_rng(0)
         self._inputs, self._others = (
-            [_made_up(tensor, scheduled.stored_as(tensor), random) for tensor in reads] for _ in range(2)
+            [_random_input(tensor, scheduled.stored_as(tensor), random) for tensor in reads] for _ in range(2)
         )
         self._default = self._plan(default)
 
@@ -87,8 +87,8 @@ class Bench:
         return plan_of(self._executable, self._schedule, [kernel], self._inputs)
 
 
-def _made_up(tensor: Tensor, dtype: DType, random: np.random.Generator) -> Array:
-    """Wide integers may be indices, so they are zero."""
+def _random_input(tensor: Tensor, dtype: DType, random: np.random.Generator) -> Array:
+    """Random values. Wide integers may be indices, so they are zero."""
     shape = tuple(map(int, tensor.shape))
     if isinstance(tensor, Input) and tensor.decides_plan:
         return tensor.example

@@ -1,14 +1,14 @@
-// Runs steps `first` to `last` of a network in one launch, with one work-item for each core.
+// A persistent kernel with work stealing. It runs steps `first` to `last`, with one work-item for each core.
 //
-// A step's tasks are dealt out in chunks. A worker takes its own share first, so that from layer to
-// layer it keeps the same part of the tensors in its cache, and then takes what the others have left.
-// It only ever waits for chunks that a running worker has taken, so no number of idle cores can hang it.
+// A step's tasks are divided into chunks. A thread takes its own share first, so that from layer to
+// layer it keeps the same part of the tensors in its cache, and then steals what the others have left.
+// It only ever waits for chunks that a running thread has taken, so no number of idle cores can hang it.
 
 #define LINE 32  // counters lie this many words apart, so that each has a cache line
 #define FINISHED (counters)
-#define LEFT (counters + LINE)
-#define QUEUE(worker) (counters + (2 + (worker)) * LINE)
-#define PATIENCE 40  // pauses before a worker takes another's chunks
+#define EXITED (counters + LINE)
+#define QUEUE(thread) (counters + (2 + (thread)) * LINE)
+#define STEAL_DELAY 40  // pauses before a thread steals another's chunks
 
 // OpenCL 1.2's atomics order no other access, so there are fences around them. On x86 they emit nothing.
 
@@ -34,19 +34,19 @@ static uint take(volatile global uint* queue, uint step, uint count)
 
 // A row of `table` is a step's kernel, tasks and chunks, and where its arguments start.
 __attribute__((reqd_work_group_size(1, 1, 1)))
-kernel void chain(global const uint* table, volatile global uint* counters, uint first, uint last, BUFFER_PARAMETERS)
+kernel void persistent(global const uint* table, volatile global uint* counters, uint first, uint last, BUFFER_PARAMETERS)
 {
     global char* buffers[] = {BUFFERS};
-    const uint worker = get_group_id(0), workers = get_num_groups(0);
+    const uint thread = get_group_id(0), threads = get_num_groups(0);
     uint due = 0;
     for (uint step = 0; step < last - first; ++step) {
         global const uint* row = table + 4 * (first + step);
         const uint tasks = row[1], chunks = row[2];
         due += chunks;
-        for (uint turn = 0; turn < workers && *FINISHED < due; ++turn) {
-            const uint owner = (worker + turn) % workers;
-            const uint start = (owner * chunks + workers - 1) / workers;
-            const uint count = ((owner + 1) * chunks + workers - 1) / workers - start;
+        for (uint visit = 0; visit < threads && *FINISHED < due; ++visit) {
+            const uint owner = (thread + visit) % threads;
+            const uint start = (owner * chunks + threads - 1) / threads;
+            const uint count = ((owner + 1) * chunks + threads - 1) / threads - start;
             uint done = 0;
             for (uint chunk; (chunk = take(QUEUE(owner), step, count)) < count; ++done) {
                 const uint stop = (ulong)(start + chunk + 1) * tasks / chunks;
@@ -57,7 +57,7 @@ kernel void chain(global const uint* table, volatile global uint* counters, uint
                 __atomic_thread_fence(__ATOMIC_RELEASE);
                 atomic_add(FINISHED, done);
             }
-            for (uint wait = 0; turn == 0 && wait < PATIENCE && *FINISHED < due; ++wait)
+            for (uint wait = 0; visit == 0 && wait < STEAL_DELAY && *FINISHED < due; ++wait)
                 PAUSE();
         }
         while (*FINISHED < due)
@@ -65,9 +65,9 @@ kernel void chain(global const uint* table, volatile global uint* counters, uint
         __atomic_thread_fence(__ATOMIC_ACQUIRE);
     }
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    if (atomic_inc(LEFT) == workers - 1) {
+    if (atomic_inc(EXITED) == threads - 1) {
         __atomic_thread_fence(__ATOMIC_ACQUIRE);
-        for (uint counter = 0; counter < 2 + workers; ++counter)
+        for (uint counter = 0; counter < 2 + threads; ++counter)
             counters[counter * LINE] = 0;
     }
 }

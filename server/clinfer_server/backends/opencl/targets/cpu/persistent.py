@@ -1,4 +1,4 @@
-"""Running a template on a CPU as a few launches of many kernels each.
+"""The CPU's persistent kernel, which runs many steps in one launch, and its launcher.
 
 Between two launches a driver's threads go to sleep, and waking them takes longer than a small layer.
 """
@@ -21,7 +21,7 @@ from clinfer_server.backends.opencl.launch.launcher import (
     enqueue_all,
     enqueue_with_event,
 )
-from clinfer_server.backends.opencl.launch.persistent import TableKernel, buffer_of, buffer_parameters
+from clinfer_server.backends.opencl.launch.persistent import PersistentKernel, buffer_of, buffer_parameters
 from clinfer_server.backends.protocol import Progress
 
 MAX_BUFFERS = 120
@@ -29,18 +29,18 @@ MAX_BUFFERS = 120
 
 _KERNELS_PER_PROGRAM = 24
 _MOST_STEPS = 1 << 15
-_CHUNKS_PER_WORKER = 16
+_CHUNKS_PER_THREAD = 16
 # Costs are in operations; a core does about 100 of them in a nanosecond.
 _COST_OF_A_BYTE = 2
 _COST_OF_WAKING = 4_000_000
 _MOST_COST_INLINE = 12_000_000
 """Up to here, one core is done before the driver's threads have woken, shared the work and answered."""
-_COST_OF_A_TURN = 400_000_000
-"""For each worker. A launch ends after about this much, so that other networks get the cores too."""
+_MOST_COST_OF_A_LAUNCH = 400_000_000
+"""For each thread. A launch ends after about this much, so that other networks get the cores too."""
 
 
-class Link(NamedTuple):
-    """Consecutive steps whose kernels are in one program."""
+class Segment(NamedTuple):
+    """Consecutive steps whose kernels are in one program, and each kernel's number there."""
 
     first: int
     last: int
@@ -53,28 +53,42 @@ def _costs(slowdowns: Sequence[int], workloads: Sequence[Workload]) -> list[int]
 
 
 def is_brief(kernels: Sequence[Kernel], workloads: Sequence[Workload]) -> bool:
+    """Whether the run is quicker in the calling thread than on the driver's threads."""
     return sum(_costs([kernel.grid.slowdown for kernel in kernels], workloads)) <= _MOST_COST_INLINE
 
 
 def build_chain(
-    context: DeviceContext, kernels: Sequence[Kernel], slots: int, progress: Progress | None
+    context: DeviceContext, kernels: Sequence[Kernel], buffer_count: int, progress: Progress | None
 ) -> Launchers:
-    buffers = next(count for count in (12, 40, MAX_BUFFERS) if slots <= count)
-    links = list(_links(kernels))
-    sources = [_source({k.name: k for k in kernels[link.first : link.last]}, buffers) for link in links]
-    numbers = [link.kernels[kernel.name] for link in links for kernel in kernels[link.first : link.last]]
-    programs = list(zip(links, context.build(sources, progress), strict=True))
-    return partial(Chain, context, programs, numbers, [kernel.grid.slowdown for kernel in kernels], buffers)
+    buffers = next(count for count in (12, 40, MAX_BUFFERS) if buffer_count <= count)
+    segments = list(_segments(kernels))
+    sources = [
+        _source({k.name: k for k in kernels[segment.first : segment.last]}, buffers) for segment in segments
+    ]
+    numbers = [
+        segment.kernels[kernel.name]
+        for segment in segments
+        for kernel in kernels[segment.first : segment.last]
+    ]
+    programs = list(zip(segments, context.build(sources, progress), strict=True))
+    return partial(
+        CpuPersistentLauncher,
+        context,
+        programs,
+        numbers,
+        [kernel.grid.slowdown for kernel in kernels],
+        buffers,
+    )
 
 
-def _links(kernels: Sequence[Kernel]) -> Iterator[Link]:
-    link = Link(0, 0, {})
+def _segments(kernels: Sequence[Kernel]) -> Iterator[Segment]:
+    segment = Segment(0, 0, {})
     for step, kernel in enumerate(kernels):
-        if kernel.name not in link.kernels and len(link.kernels) == _KERNELS_PER_PROGRAM:
-            yield link._replace(last=step)
-            link = Link(step, step, {})
-        link.kernels.setdefault(kernel.name, len(link.kernels))
-    yield link._replace(last=len(kernels))
+        if kernel.name not in segment.kernels and len(segment.kernels) == _KERNELS_PER_PROGRAM:
+            yield segment._replace(last=step)
+            segment = Segment(step, step, {})
+        segment.kernels.setdefault(kernel.name, len(segment.kernels))
+    yield segment._replace(last=len(kernels))
 
 
 def _source(kernels: dict[str, Kernel], buffers: int) -> str:
@@ -104,11 +118,11 @@ def _source(kernels: dict[str, Kernel], buffers: int) -> str:
     return "\n".join(text)
 
 
-class Chain:
+class CpuPersistentLauncher:
     def __init__(
         self,
         context: DeviceContext,
-        links: Sequence[tuple[Link, Program]],
+        segments: Sequence[tuple[Segment, Program]],
         numbers: Sequence[int],
         slowdowns: Sequence[int],
         buffers: int,
@@ -116,53 +130,58 @@ class Chain:
     ) -> None:
         self._context, self._numbers, self._queue = context, numbers, queue
         self._slowdowns = slowdowns
-        self._workers = context.device.handle.max_compute_units
-        counters = context.allocate((2 + self._workers) * UNIT)
-        self._kernels = [(link, TableKernel(program, "chain", counters, buffers)) for link, program in links]
+        self._threads = context.device.handle.max_compute_units
+        counters = context.allocate((2 + self._threads) * UNIT)
+        self._kernels = [
+            (segment, PersistentKernel(program, counters, buffers)) for segment, program in segments
+        ]
         self._costs: list[int] = []
-        self._turns: list[tuple[TableKernel, int, int, tuple[Any, ...]]] = []
+        self._launches: list[tuple[PersistentKernel, int, int, tuple[Any, ...]]] = []
 
     @property
     def launch_count(self) -> int:
-        return len(self._turns)
+        return len(self._launches)
 
-    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
+    def set_shape(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         rows: list[int] = []
         arguments: list[int] = []
         for number, dispatch in zip(self._numbers, dispatches, strict=True):
-            chunks = min(dispatch.groups, self._workers * _CHUNKS_PER_WORKER)
+            chunks = min(dispatch.groups, self._threads * _CHUNKS_PER_THREAD)
             rows += [number, dispatch.groups, chunks, 4 * len(dispatches) + len(arguments)]
             arguments += [*(part for location in dispatch.locations for part in location), *dispatch.sizes]
         table = buffer_of(self._context, [*rows, *arguments, 0])
         self._costs = _costs(self._slowdowns, workloads)
-        self._turns = []
-        for link, kernel in self._kernels:
-            kernel.follow(table)
-            first, cost = link.first, 0
-            for step in range(link.first, link.last):
+        self._launches = []
+        for segment, kernel in self._kernels:
+            kernel.set_table(table)
+            first, cost = segment.first, 0
+            for step in range(segment.first, segment.last):
                 cost += self._costs[step]
-                if step + 1 in (link.last, first + _MOST_STEPS) or cost > _COST_OF_A_TURN * self._workers:
+                if (
+                    step + 1 in (segment.last, first + _MOST_STEPS)
+                    or cost > _MOST_COST_OF_A_LAUNCH * self._threads
+                ):
                     launch = (*self._arguments(self._queue, kernel, sum(self._costs)), None)
-                    self._turns.append((kernel, first, step + 1, launch))
+                    self._launches.append((kernel, first, step + 1, launch))
                     first, cost = step + 1, 0
 
-    def point(self, slot: int, buffer: cl.Buffer) -> None:
+    def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
         for _, kernel in self._kernels:
-            kernel.point(slot, buffer)
+            kernel.set_buffer(index, buffer)
 
     def enqueue(self) -> None:
-        for kernel, first, last, launch in self._turns:
-            kernel.span(first, last)
+        for kernel, first, last, launch in self._launches:
+            kernel.set_steps(first, last)
             enqueue_all((launch,))
 
     def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
         events = []
-        for link, kernel in self._kernels:
-            for step in range(link.first, link.last):
-                kernel.span(step, step + 1)
+        for segment, kernel in self._kernels:
+            for step in range(segment.first, segment.last):
+                kernel.set_steps(step, step + 1)
                 events.append(enqueue_with_event(self._arguments(queue, kernel, self._costs[step])))
         return events
 
-    def _arguments(self, queue: cl.CommandQueue, kernel: TableKernel, cost: int) -> tuple[Any, ...]:
-        workers = min(self._workers, 1 + cost // _COST_OF_WAKING)
-        return driver.launch_arguments(queue, kernel.handle, workers, 1)
+    def _arguments(self, queue: cl.CommandQueue, kernel: PersistentKernel, cost: int) -> tuple[Any, ...]:
+        threads = min(self._threads, 1 + cost // _COST_OF_WAKING)
+        return driver.launch_arguments(queue, kernel.handle, threads, 1)

@@ -1,4 +1,4 @@
-"""Instructions and local memory that NVIDIA's Hopper GPUs have, but their OpenCL compiler will not target.
+"""The PTX edit that gives kernels sm_90a's instructions and local memory, which OpenCL C cannot target.
 
 A kernel carries them as marked comments in inline PTX. The driver's binary is PTX text, so the marks are
 removed there, and the result is loaded again for the architecture that has them.
@@ -10,10 +10,11 @@ from clinfer_server.backends.opencl.targets.base import TargetError
 
 MARK = "//sm_90a "
 LOCAL_MEMORY = 208 << 10
-"""For a kernel's own use; of the 227 KB there are, the rest is kept for a relay's table."""
+"""For a kernel's own use; of the 227 KB there are, the rest is for the persistent kernel's table."""
 ALIGNMENT = 1024
 RELAY_ITEMS = 512
 RELAY_REGISTERS = 65536 // RELAY_ITEMS
+"""The persistent kernel's work-group size, and the registers that it leaves each work-item."""
 
 
 def large_local_memory(name: str, size: int) -> str:
@@ -26,6 +27,7 @@ def large_local_memory(name: str, size: int) -> str:
 
 
 def unlocked(source: str, ptx: bytes) -> bytes:
+    """The PTX for sm_90a, with its marked comments turned into instructions."""
     if MARK not in source:
         return ptx
     retargeted, found = re.subn(rb"\.target sm_90\b", b".target sm_90a", ptx)

@@ -1,27 +1,27 @@
-// Runs steps `first` to `last` of a network in one launch, with one work-group on each compute unit.
+// A persistent kernel. It runs steps `first` to `last`, with one work-group on each compute unit.
 //
-// A step's groups are dealt out in chunks, and a ticket is the right to run one chunk. Tickets are taken in
-// order, so a work-group only ever waits for others that are running: whatever else holds the GPU, it cannot hang.
+// A step's groups are divided into chunks, which are numbered across the steps. An atomic counter hands them out
+// in order, so a work-group only waits for others that are running, and cannot hang if some are not resident.
 
 #define FINISHED (counters)
-#define TICKETS (counters + 32)
-#define LEFT (counters + 64)
+#define NEXT_CHUNK (counters + 32)
+#define EXITED (counters + 64)
 #define CHUNKS(row) min((row).y, (uint)get_num_groups(0))
 
 // A row of `table` is a step's kernel, its groups, where its arguments start, and how many bytes of the next
-// step's weights each chunk fetches ahead; those weights are the first argument. An argument is a buffer and
-// an offset. It becomes an address here, since global memory is too far away to ask at each step.
+// step's weights each chunk prefetches; those weights are the first argument. An argument is a buffer and
+// an offset. It becomes an address here, once, since a load from global memory at each step is slow.
 __attribute__((reqd_work_group_size(ITEMS, 1, 1)))
-kernel void relay(global const uint* table, global uint* counters, uint first, uint last, BUFFER_PARAMETERS)
+kernel void persistent(global const uint* table, global uint* counters, uint first, uint last, BUFFER_PARAMETERS)
 {
     DECLARE_SHARED
     local ulong buffers[BUFFER_COUNT], addresses[ARGUMENTS];
     local uint4 rows[STEPS];
-    local uint ticket;
+    local uint taken;
     const uint item = get_local_id(0);
     if (item == 0) {
         STORE_BUFFERS
-        ticket = atomic_inc(TICKETS);
+        taken = atomic_inc(NEXT_CHUNK);
     }
     for (uint step = first + item; step < last; step += ITEMS)
         rows[step] = vload4(step, table);
@@ -33,12 +33,12 @@ kernel void relay(global const uint* table, global uint* counters, uint first, u
     barrier(CLK_LOCAL_MEM_FENCE);
 
     for (uint step = first, due = 0;;) {
-        for (; step < last && ticket >= due + CHUNKS(rows[step]); ++step)
+        for (; step < last && taken >= due + CHUNKS(rows[step]); ++step)
             due += CHUNKS(rows[step]);
         if (step == last)
             break;
         const uint4 row = rows[step];
-        const uint chunk = ticket - due;
+        const uint chunk = taken - due;
         if (item == 64 && row.w)
             __asm__ volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(addresses[row.z] + chunk * row.w), "r"(row.w));
         for (uint finished = 0; item == 0 && finished < due;)
@@ -49,12 +49,12 @@ kernel void relay(global const uint* table, global uint* counters, uint first, u
         if (item == 32)
             __asm__ volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(FINISHED) : "memory");
         if (item == 0)
-            ticket = atomic_inc(TICKETS);
+            taken = atomic_inc(NEXT_CHUNK);
         barrier(CLK_LOCAL_MEM_FENCE);
     }
     if (item == 32) {
         __asm__ volatile("fence.acq_rel.gpu;" ::: "memory");
-        if (atomic_inc(LEFT) == get_num_groups(0) - 1)
-            *FINISHED = *TICKETS = *LEFT = 0;
+        if (atomic_inc(EXITED) == get_num_groups(0) - 1)
+            *FINISHED = *NEXT_CHUNK = *EXITED = 0;
     }
 }

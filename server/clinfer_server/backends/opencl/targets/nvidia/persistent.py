@@ -1,4 +1,4 @@
-"""Running consecutive small kernels in one launch on a Hopper GPU.
+"""Hopper's persistent kernel, which runs consecutive small kernels in one launch, and its launcher.
 
 A launch costs the host 6 to 10 microseconds, which at batch 1 is longer than most kernels take.
 """
@@ -24,28 +24,28 @@ from clinfer_server.backends.opencl.launch.launcher import (
     enqueue_all,
     enqueue_with_event,
 )
-from clinfer_server.backends.opencl.launch.persistent import TableKernel, buffer_of, buffer_parameters
-from clinfer_server.backends.opencl.launch.separate import SeparateLaunches, source_of
+from clinfer_server.backends.opencl.launch.persistent import PersistentKernel, buffer_of, buffer_parameters
+from clinfer_server.backends.opencl.launch.separate import SeparateLauncher, source_of
 from clinfer_server.backends.opencl.targets.nvidia import hopper
 from clinfer_server.backends.protocol import Progress
 
 _BARRIERS = 15
 _MOST_BUFFERS = 16
 _TABLE_BYTES = 16 << 10
-_SHORTEST_RUN = 3
+_SHORTEST_SEGMENT = 3
 _MOST_ROUNDS = 3
-_MOST_AHEAD = 12 << 20
-"""Larger weights are a table that is read in part, or would push the current step out of the cache."""
+_MOST_PREFETCHED = 12 << 20
+"""Larger weights are an embedding that is read in part, or would push the current step out of the cache."""
 _COUNTER_WORDS = 96
 _PRELUDE = """\
 #define barrier(_) __asm__ volatile("bar.sync %0, %1;" :: "r"(barrier_id), "r"(items) : "memory")
 // Keeps the compiler from working out every kernel's indices at the start, and running out of registers.
-#define FORGET(x) __asm__ volatile("" : "+r"(x))
+#define OPAQUE(x) __asm__ volatile("" : "+r"(x))
 """
 
 
-class Leg(NamedTuple):
-    """A relayed step: its kernel's number, and which argument of the next step to fetch ahead."""
+class PersistentStep(NamedTuple):
+    """A step in the persistent kernel: its kernel's number, and the next step's argument to prefetch."""
 
     number: int
     next_weights: int
@@ -57,11 +57,13 @@ def _largest_weights(kernels: Sequence[Kernel]) -> tuple[int, int]:
         (i, t) for kernel in kernels for i, t in enumerate(kernel.tensors) if isinstance(t, Constant)
     )
     sizes = ((position, int(tensor.size) * tensor.dtype.itemsize) for position, tensor in constants)
-    return max((each for each in sizes if each[1] <= _MOST_AHEAD), key=lambda each: each[1], default=(0, 0))
+    return max(
+        (each for each in sizes if each[1] <= _MOST_PREFETCHED), key=lambda each: each[1], default=(0, 0)
+    )
 
 
-def _side_by_side(kernel: Kernel) -> int:
-    """How many of the kernel's groups fit in one of the relay's."""
+def _concurrent_groups(kernel: Kernel) -> int:
+    """How many of the kernel's work-groups fit in one of the persistent kernel's."""
     return min(
         hopper.RELAY_ITEMS // kernel.grid.group_size,
         _BARRIERS,
@@ -80,11 +82,11 @@ def _is_small(kernel: Kernel, units: int) -> bool:
         or kernel.grid.registers > hopper.RELAY_REGISTERS
     ):
         return False
-    return groups <= units * _side_by_side(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
+    return groups <= units * _concurrent_groups(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
 
 
 def is_launch_bound(workloads: Sequence[Workload], rates: Rates) -> bool:
-    """Whether the mean kernel is over before the next can be launched. If not, a relay only slows them."""
+    """Whether the mean kernel is over before the next can be launched. Only then do fewer launches pay."""
     return sum(rates.seconds(each.bytes, each.flops) for each in workloads) < rates.launch_seconds * len(
         workloads
     )
@@ -94,43 +96,49 @@ def build_relay(
     context: DeviceContext,
     kernels: Sequence[Kernel],
     steps: Sequence[Step],
-    slots: int,
+    buffer_count: int,
     progress: Progress | None,
 ) -> Launchers | None:
     """None if the kernels gain nothing from it."""
     units = context.device.handle.max_compute_units
-    stretches = itertools.groupby(range(len(kernels)), lambda step: _is_small(kernels[step], units))
-    runs = [run for is_small, stretch in stretches if is_small and len(run := list(stretch)) >= _SHORTEST_RUN]
-    relayed = [kernels[step] for run in runs for step in run]
+    by_size = itertools.groupby(range(len(kernels)), lambda step: _is_small(kernels[step], units))
+    segments = [
+        segment for is_small, each in by_size if is_small and len(segment := list(each)) >= _SHORTEST_SEGMENT
+    ]
+    members = [kernels[step] for segment in segments for step in segment]
     if (
-        not runs
-        or slots > _MOST_BUFFERS
-        or sum(24 + 8 * len(kernel.tensors) for kernel in relayed) > _TABLE_BYTES
+        not segments
+        or buffer_count > _MOST_BUFFERS
+        or sum(24 + 8 * len(kernel.tensors) for kernel in members) > _TABLE_BYTES
     ):
         return None
-    distinct = {kernel.name: kernel for kernel in relayed}
-    legs = {
-        step: Leg(list(distinct).index(kernels[step].name), *_largest_weights(kernels[step + 1 : step + 2]))
-        for run in runs
-        for step in run
+    distinct = {kernel.name: kernel for kernel in members}
+    entries = {
+        step: PersistentStep(
+            list(distinct).index(kernels[step].name), *_largest_weights(kernels[step + 1 : step + 2])
+        )
+        for segment in segments
+        for step in segment
     }
-    others = [step for step in range(len(kernels)) if step not in legs]
+    others = [step for step in range(len(kernels)) if step not in entries]
     source = _source(
-        list(distinct.values()), len(relayed), sum(1 + len(kernel.tensors) for kernel in relayed)
+        list(distinct.values()), len(members), sum(1 + len(kernel.tensors) for kernel in members)
     )
-    relay, *programs = context.build(
+    persistent, *programs = context.build(
         [source, *(source_of(kernels[step]) for step in others)], progress, hopper.unlocked
     )
-    separate = partial(SeparateLaunches, programs, [steps[step] for step in others])
-    return lambda queue: Relay(context, relay, runs, legs, separate(queue), queue)
+    separate = partial(SeparateLauncher, programs, [steps[step] for step in others])
+    return lambda queue: HopperPersistentLauncher(
+        context, persistent, segments, entries, separate(queue), queue
+    )
 
 
 def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
-    """Groups that run side by side each have a barrier and a part of local memory of their own."""
+    """Work-groups that run concurrently each have a barrier and a part of local memory of their own."""
     text = [PREAMBLE, _PRELUDE]
     cases = []
     for number, kernel in enumerate(kernels):
-        size, together = kernel.grid.group_size, _side_by_side(kernel)
+        size, concurrent = kernel.grid.group_size, _concurrent_groups(kernel)
         fixed = ["const uint group", "const uint item", "const uint barrier_id", "local uint4* shared"]
         parameters = ",\n    ".join([*fixed, *kernel.declarations])
         text.append(f"__attribute__((always_inline)) static void {kernel.name}(\n    {parameters})")
@@ -141,13 +149,13 @@ def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
             f"    case {number}:",
             '        _Pragma("unroll 1")',
             f"        for (uint part = item / {size}, group = chunk + part * chunks;"
-            f" part < {together} && group < row.y; group += {together} * chunks) {{",
-            "            FORGET(item);",
+            f" part < {concurrent} && group < row.y; group += {concurrent} * chunks) {{",
+            "            OPAQUE(item);",
             f"            {kernel.name}({own}, {tensors});",
             "        }",
             "        break;",
         ]
-    shared = max(hopper.ALIGNMENT, *(_footprint(kernel) * _side_by_side(kernel) for kernel in kernels))
+    shared = max(hopper.ALIGNMENT, *(_footprint(kernel) * _concurrent_groups(kernel) for kernel in kernels))
     definitions = {
         "ITEMS": hopper.RELAY_ITEMS,
         "UNIT": UNIT,
@@ -172,25 +180,25 @@ def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
     return "\n".join(text)
 
 
-class Relay:
-    """`runs` are the stretches of steps that share a launch; `separate` launches the other steps."""
+class HopperPersistentLauncher:
+    """`segments` are the consecutive steps that share a launch; `separate` launches the other steps."""
 
     def __init__(
         self,
         context: DeviceContext,
         program: Program,
-        runs: Sequence[Sequence[int]],
-        legs: dict[int, Leg],
-        separate: SeparateLaunches,
+        segments: Sequence[Sequence[int]],
+        entries: dict[int, PersistentStep],
+        separate: SeparateLauncher,
         queue: cl.CommandQueue,
     ) -> None:
-        self._context, self._legs, self._separate, self._queue = context, legs, separate, queue
+        self._context, self._entries, self._separate, self._queue = context, entries, separate, queue
         self._units = context.device.handle.max_compute_units
-        self._rows = {step: row for row, step in enumerate(legs)}
-        new_kernel = partial(TableKernel, program, "relay", buffer_of(context, [0] * _COUNTER_WORDS))
-        self._kernels = {run[0]: new_kernel(_MOST_BUFFERS) for run in runs}
-        for run in runs:
-            self._kernels[run[0]].span(self._rows[run[0]], self._rows[run[-1]] + 1)
+        self._rows = {step: row for row, step in enumerate(entries)}
+        new_kernel = partial(PersistentKernel, program, buffer_of(context, [0] * _COUNTER_WORDS))
+        self._kernels = {segment[0]: new_kernel(_MOST_BUFFERS) for segment in segments}
+        for segment in segments:
+            self._kernels[segment[0]].set_steps(self._rows[segment[0]], self._rows[segment[-1]] + 1)
         self._timed = new_kernel(_MOST_BUFFERS)
         self._launches: list[tuple[Any, ...]] = []
         self._steps = range(0)
@@ -199,33 +207,35 @@ class Relay:
     def launch_count(self) -> int:
         return len(self._launches)
 
-    def bind(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
+    def set_shape(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
         self._steps = range(len(dispatches))
-        self._separate.bind(
-            [dispatch for step, dispatch in enumerate(dispatches) if step not in self._legs], ()
+        self._separate.set_shape(
+            [dispatch for step, dispatch in enumerate(dispatches) if step not in self._entries], ()
         )
         rows: list[int] = []
         arguments: list[int] = []
-        for step, leg in self._legs.items():
+        for step, entry in self._entries.items():
             dispatch = dispatches[step]
-            share = leg.next_bytes // min(dispatch.groups, self._units) // UNIT * UNIT
-            ahead = dispatches[step + 1].locations[leg.next_weights] if share else dispatch.locations[0]
-            rows += [leg.number, dispatch.groups, len(arguments) // 2, share]
-            arguments += itertools.chain(ahead, *dispatch.locations)
+            share = entry.next_bytes // min(dispatch.groups, self._units) // UNIT * UNIT
+            prefetched = (
+                dispatches[step + 1].locations[entry.next_weights] if share else dispatch.locations[0]
+            )
+            rows += [entry.number, dispatch.groups, len(arguments) // 2, share]
+            arguments += itertools.chain(prefetched, *dispatch.locations)
         table = buffer_of(self._context, [*rows, *arguments])
         for kernel in (*self._kernels.values(), self._timed):
-            kernel.follow(table)
+            kernel.set_table(table)
         others, self._launches = iter(self._separate.arguments(self._queue)), []
         for step in self._steps:
             if step in self._kernels:
                 self._launches.append((*self._arguments(self._queue, self._kernels[step]), None))
-            elif step not in self._legs:
+            elif step not in self._entries:
                 self._launches.append((*next(others), None))
 
-    def point(self, slot: int, buffer: cl.Buffer) -> None:
-        self._separate.point(slot, buffer)
+    def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
+        self._separate.set_buffer(index, buffer)
         for kernel in (*self._kernels.values(), self._timed):
-            kernel.point(slot, buffer)
+            kernel.set_buffer(index, buffer)
 
     def enqueue(self) -> None:
         enqueue_all(self._launches)
@@ -234,11 +244,11 @@ class Relay:
         others, events = iter(self._separate.arguments(queue)), []
         for step in self._steps:
             if step in self._rows:
-                self._timed.span(self._rows[step], self._rows[step] + 1)
+                self._timed.set_steps(self._rows[step], self._rows[step] + 1)
                 events.append(enqueue_with_event(self._arguments(queue, self._timed)))
             else:
                 events.append(enqueue_with_event(next(others)))
         return events
 
-    def _arguments(self, queue: cl.CommandQueue, kernel: TableKernel) -> tuple[Any, ...]:
+    def _arguments(self, queue: cl.CommandQueue, kernel: PersistentKernel) -> tuple[Any, ...]:
         return driver.launch_arguments(queue, kernel.handle, self._units, hopper.RELAY_ITEMS)

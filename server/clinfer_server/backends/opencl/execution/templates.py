@@ -1,4 +1,4 @@
-"""A template on its way to a run: compiled, then sized for some shapes, then bound to a lane's memory."""
+"""A template's stages: compiled, instantiated for some shapes, and bound to an execution context."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from clinfer_server.backends.protocol import PlanInfo
 
 
 @dataclass(frozen=True, eq=False)
-class Compiled:
+class CompiledTemplate:
     template: Template
     weights: WeightSet
     context: DeviceContext
@@ -20,32 +20,34 @@ class Compiled:
 
 
 @dataclass(frozen=True, eq=False)
-class Sized:
+class TemplateInstance:
     """A compiled template, for one set of shapes."""
 
-    compiled: Compiled
+    compiled: CompiledTemplate
     info: PlanInfo
     dispatches: Dispatches
 
 
-class Binding:
-    """One lane's launcher for a template. It sets only the arguments that change."""
+class BoundLauncher:
+    """An execution context's launcher for a template. It sets only the arguments that change."""
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
         self._dispatches: Dispatches | None = None
-        self._pointed: dict[int, Memory] = {}
+        self._buffers: dict[int, Memory] = {}
 
-    def resize(self, sized: Sized) -> None:
-        if self._dispatches is not sized.dispatches:
+    def set_instance(self, instance: TemplateInstance) -> None:
+        if self._dispatches is not instance.dispatches:
             self._dispatches = None
-            self.launcher.bind([Dispatch(*fields) for fields in sized.dispatches], sized.info.workloads)
-            for slot, slab in sized.compiled.weights.slabs.items():
-                self.point(slot, slab)
-            self._dispatches = sized.dispatches
+            self.launcher.set_shape(
+                [Dispatch(*fields) for fields in instance.dispatches], instance.info.workloads
+            )
+            for index, memory in instance.compiled.weights.buffers.items():
+                self.set_buffer(index, memory)
+            self._dispatches = instance.dispatches
 
-    def point(self, slot: int, memory: Memory) -> None:
-        if self._pointed.get(slot) is not memory:
+    def set_buffer(self, index: int, memory: Memory) -> None:
+        if self._buffers.get(index) is not memory:
             with driver.reporting("give a kernel its memory"):
-                self.launcher.point(slot, memory.buffer)
-            self._pointed[slot] = memory
+                self.launcher.set_buffer(index, memory.buffer)
+            self._buffers[index] = memory

@@ -1,4 +1,4 @@
-"""A program that turns OpenCL C into binaries for its parent, until the parent hangs up.
+"""The worker of `build_pool`: it compiles programs to binaries until its parent closes the connection.
 
 It is run by path and imports nothing of clinfer, so that it starts quickly.
 """
@@ -13,13 +13,13 @@ _NICENESS = 5
 """Requests come first, but a server that is never idle must still finish a load."""
 
 
-def main(descriptor: str, options: str, platform_name: str, device_name: str, place: str) -> None:
+def main(descriptor: str, options: str, platform_name: str, device_name: str, ordinal: str) -> None:
     os.nice(_NICENESS)
     import pyopencl as cl
 
     platforms = (each for each in cl.get_platforms() if each.name == platform_name)
     devices = (each for platform in platforms for each in platform.get_devices())
-    device = [each for each in devices if each.name == device_name][int(place)]
+    device = [each for each in devices if each.name == device_name][int(ordinal)]
     context = cl.Context([device])
     with Connection(int(descriptor)) as parent, contextlib.suppress(EOFError, ConnectionError):
         while True:
