@@ -1,7 +1,7 @@
-"""Generated kernels on an OpenCL device.
+"""The OpenCL backend: it generates kernels for a graph, and runs them on a device.
 
-A graph is lowered to the IR (`lowering`, `operators`, `ir`), fused (`fusion`), and written as OpenCL C
-(`kernels`). What is kept (`template`) is sized for each shape and run on a lane (`executable`, `lane`).
+`compiler` turns a graph into OpenCL C, with the parts that `targets` supplies for each family of devices.
+`device` wraps the driver, `launch` enqueues kernels, `execution` runs requests, and `tuning` autotunes.
 """
 
 from clinfer_server.backends.opencl.backend import OpenCLBackend

@@ -24,7 +24,8 @@ from clinfer_server.backends.opencl.execution.templates import (
     CompiledTemplate,
     TemplateInstance,
 )
-from clinfer_server.backends.opencl.launch.overlap import Sections, Uploader
+from clinfer_server.backends.opencl.launch.launcher import SliceUpload
+from clinfer_server.backends.opencl.launch.overlap import Uploader
 from clinfer_server.backends.protocol import HostTensor, Result, Span
 
 
@@ -110,11 +111,13 @@ class ExecutionContext:
         queue = driver.handle(timing) if timing else self._queue_handle
         locks, reads = self._locks, [self._faults.read] if suspects else []
         copied = []
+        uploads: Sequence[SliceUpload] = ()
         try:
             for position, proxy in enumerate(self.proxies):
                 array, imported, parts = tensor = tensors[position]
                 if slicing and position == slicing.position:
-                    self._send_slices(tensor, slicing.byte_ends)
+                    self._uploader = self._uploader or Uploader(self._context)
+                    uploads = list(self._uploader.send(tensor, slicing.byte_ends))
                     continue
                 bound.set_buffer(FIRST_PORT + position, memory := proxy.bind(tensor, locks))
                 if imported and memory is not imported:
@@ -126,9 +129,10 @@ class ExecutionContext:
                 elif array.size:
                     reads.append(memory.read(array))
             if timing:
-                queued, events = time.perf_counter_ns() - started, bound.launcher.enqueue_timed(timing)
+                queued = time.perf_counter_ns() - started
+                events = bound.launcher.enqueue_timed(timing, uploads)
             else:
-                bound.launcher.enqueue()
+                bound.launcher.enqueue(uploads)
             transfer(queue, reads)
         finally:
             status = driver.finish(queue)
@@ -143,11 +147,6 @@ class ExecutionContext:
             raise InvalidArgumentError(f"an index is out of range in {' or '.join(map(repr, nodes))}")
         outputs = [tensor.array for tensor in tensors[input_count:]]
         return Result(outputs, _spans(events, queued) if timed else (), copied)
-
-    def _send_slices(self, tensor: HostTensor, ends: Sequence[int]) -> None:
-        sections, self._uploader = self._bound.launcher, self._uploader or Uploader(self._context)
-        assert isinstance(sections, Sections)
-        sections.arrivals = list(self._uploader.send(tensor, ends))
 
     def _switch(self, instance: TemplateInstance) -> None:
         self._instance = None

@@ -9,6 +9,7 @@ import pyopencl as cl
 from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl.compiler.template import Dispatch
 from clinfer_server.backends.opencl.device import driver
+from clinfer_server.backends.opencl.device.buffers import Memory
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 
 PREAMBLE = """\
@@ -16,6 +17,13 @@ PREAMBLE = """\
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 """
+
+
+class SliceUpload(NamedTuple):
+    """A batch slice's buffer, and the event of its upload."""
+
+    memory: Memory
+    event: cl.Event
 
 
 class Launcher(Protocol):
@@ -30,9 +38,10 @@ class Launcher(Protocol):
 
     def set_buffer(self, index: int, buffer: cl.Buffer) -> None: ...
 
-    def enqueue(self) -> None: ...
+    def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
+        """`uploads` are the batch slices of the input, if the template has it in slices."""
 
-    def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
+    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[cl.Event]:
         """Enqueue each step as a launch of its own, and return their events."""
 
 

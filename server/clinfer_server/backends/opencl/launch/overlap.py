@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_void_p
-from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -14,15 +13,8 @@ from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Dispatc
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory, transfer
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
-from clinfer_server.backends.opencl.launch.launcher import Launcher, Launchers
+from clinfer_server.backends.opencl.launch.launcher import Launcher, Launchers, SliceUpload
 from clinfer_server.backends.protocol import HostTensor
-
-
-class SliceUpload(NamedTuple):
-    """A batch slice's buffer, and the event of its upload."""
-
-    memory: Memory
-    event: cl.Event
 
 
 class Uploader:
@@ -57,8 +49,6 @@ class Sections:
         self._input_index, self._queue = FIRST_PORT + slicing.position, queue
         self._steps = steps_by_section(slicing)
         self._launchers = [make(queue) for make in launchers]
-        self.arrivals: Sequence[SliceUpload] = ()
-        """For the next run."""
 
     @property
     def launch_count(self) -> int:
@@ -72,15 +62,17 @@ class Sections:
         for launcher in self._launchers:
             launcher.set_buffer(index, buffer)
 
-    def enqueue(self) -> None:
-        for launcher in self._after_uploads(self._queue):
-            launcher.enqueue()
+    def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
+        for launcher in self._after_uploads(self._queue, uploads):
+            launcher.enqueue(())
 
-    def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
-        return [event for launcher in self._after_uploads(queue) for event in launcher.enqueue_timed(queue)]
+    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[cl.Event]:
+        launchers = self._after_uploads(queue, uploads)
+        return [event for launcher in launchers for event in launcher.enqueue_timed(queue, ())]
 
-    def _after_uploads(self, queue: cl.CommandQueue) -> Iterator[Launcher]:
-        for launcher, (memory, event) in zip(self._launchers[:-1], self.arrivals, strict=True):
+    def _after_uploads(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> Iterator[Launcher]:
+        """Each launcher, once the queue has been told to wait for its slice."""
+        for launcher, (memory, event) in zip(self._launchers[:-1], uploads, strict=True):
             launcher.set_buffer(self._input_index, memory.buffer)
             transfer(driver.handle(queue), [(driver.enqueue_barrier, (1, byref(driver.handle(event)), None))])
             yield launcher

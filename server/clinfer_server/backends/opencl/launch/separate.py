@@ -16,6 +16,7 @@ from clinfer_server.backends.opencl.device.programs import BinaryEdit
 from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
     Launchers,
+    SliceUpload,
     enqueue_all,
     enqueue_with_event,
 )
@@ -106,10 +107,10 @@ class SeparateLauncher:
         for kernel, position in self._arguments_by_buffer.get(index, ()):
             kernel.set_buffer(position, buffer)
 
-    def enqueue(self) -> None:
+    def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
         enqueue_all(self._launches)
 
-    def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
+    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[cl.Event]:
         return [enqueue_with_event(arguments) for arguments in self.arguments(queue)]
 
     def arguments(self, queue: cl.CommandQueue) -> list[tuple[Any, ...]]:

@@ -18,6 +18,7 @@ from clinfer_server.backends.opencl.device.device_context import DeviceContext, 
 from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
     Launchers,
+    SliceUpload,
     enqueue_all,
     enqueue_with_event,
 )
@@ -169,12 +170,12 @@ class CpuPersistentLauncher:
         for _, kernel in self._kernels:
             kernel.set_buffer(index, buffer)
 
-    def enqueue(self) -> None:
+    def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
         for kernel, first, last, launch in self._launches:
             kernel.set_steps(first, last)
             enqueue_all((launch,))
 
-    def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
+    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[cl.Event]:
         events = []
         for segment, kernel in self._kernels:
             for step in range(segment.first, segment.last):

@@ -21,6 +21,7 @@ from clinfer_server.backends.opencl.device.device_context import DeviceContext, 
 from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
     Launchers,
+    SliceUpload,
     enqueue_all,
     enqueue_with_event,
 )
@@ -237,10 +238,10 @@ class HopperPersistentLauncher:
         for kernel in (*self._kernels.values(), self._timed):
             kernel.set_buffer(index, buffer)
 
-    def enqueue(self) -> None:
+    def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
         enqueue_all(self._launches)
 
-    def enqueue_timed(self, queue: cl.CommandQueue) -> list[cl.Event]:
+    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[cl.Event]:
         others, events = iter(self._separate.arguments(queue)), []
         for step in self._steps:
             if step in self._rows:
