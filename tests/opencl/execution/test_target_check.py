@@ -39,12 +39,6 @@ def on_cpu(native):
         pytest.skip("the device is not a CPU")
 
 
-@pytest.fixture
-def on_hopper(native):
-    if not GPUS["hopper"].matches(native.device):
-        pytest.skip("the device is not a Hopper GPU")
-
-
 def faulty(kind, target):
     return kind(**vars(target))
 
@@ -70,12 +64,12 @@ def test_a_cached_verdict_needs_no_worker(native, monkeypatch):
     assert OpenCLBackend().target == native.target
 
 
-@pytest.mark.usefixtures("on_hopper")
+@pytest.mark.usefixtures("hopper")
 def test_a_hopper_gpu_gets_hoppers_kernels(tmp_path, caplog):
     assert type(OpenCLBackend(cache_dir=tmp_path).target) is HopperTarget, caplog.text
 
 
-@pytest.mark.usefixtures("on_hopper")
+@pytest.mark.usefixtures("hopper")
 def test_stripped_marks_lead_to_mma_sync(native, tmp_path, caplog):
     best, *others = targets_for(native.device)
     with closing(DeviceContext(native.device, tmp_path)) as context:
