@@ -1,9 +1,11 @@
 """The proof that rows are independent, against what running them together and apart really gives."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from clinfer_server.formats import read_model
+from clinfer_server.graph.onnx_proto import to_model
 from clinfer_server.passes import simplify
 from clinfer_server.passes.batch_axis import UnprovedError, prove
 from tests import onnx_text
@@ -135,6 +137,32 @@ def test_what_real_models_do_is_proved(case):
 def test_what_mixes_rows_is_named(nodes):
     with pytest.raises(UnprovedError, match=UNPROVED[nodes]):
         proof_of(nodes, "float[N, 3, 6] x, bool c")
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = com.microsoft.DynamicQuantizeMatMul(x, w, steps)",
+        "y = com.microsoft.DynamicQuantizeMatMul(x, w, steps, zeros, bias)",
+        'q, s, z = DynamicQuantizeLinear(x) y = com.microsoft.MatMulIntegerToFloat(q, w, s, steps, z, "", bias)',
+    ],
+)
+def test_a_fused_matmul_gets_a_dynamic_scale_for_each_request(nodes):
+    def run(graph, feeds):
+        return onnxruntime.InferenceSession(to_model(graph).SerializeToString()).run(None, feeds)[0]
+
+    random = np.random.default_rng(0)
+    steps, bias = random.random((2, 4), "float32")
+    constants = {"w": random.integers(-60, 60, (6, 4), "int8"), "zeros": np.int8([0, 1, -2, 3])}
+    model = onnx_text.parse(f"g (float[N, T, 6] x) => (y) {{ {nodes} }}", steps=steps, bias=bias, **constants)
+    graph = simplify(read_model(model.SerializeToString()))
+    requests = [
+        random.normal(0, spread, (rows, 3, 6)).astype("float32") for rows, spread in ((2, 1), (1, 99))
+    ]
+    proof = prove(graph)
+    feeds = {"x": np.concatenate(requests), proof.membership: np.eye(2, dtype=bool).repeat((2, 1), 1)}
+    alone = np.concatenate([run(graph, {"x": x}) for x in requests])
+    np.testing.assert_allclose(run(proof.graph, feeds), alone, rtol=1e-5, atol=1e-5)
 
 
 def test_an_unknown_operator_is_not_proved():

@@ -5,12 +5,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from clinfer.descriptions import Shape
+from clinfer.errors import InvalidModelError
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.graph import Graph
 from clinfer_server.graph.limits import OLDEST_OPSET
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes.batch_axis.dynamic_scales import with_scale_for_each_request
 from clinfer_server.passes.batch_axis.facts import Fact
+from clinfer_server.passes.batch_axis.fused_quantisation import with_quantisation_unfused
 from clinfer_server.passes.batch_axis.interpreter import Interpreter
 from clinfer_server.passes.batch_axis.sizes import ROWS, UnprovedError, derived
 
@@ -58,6 +60,10 @@ def prove(graph: Graph) -> Proof:
             raise UnprovedError(f"{name!r} holds text, and only numbers are joined")
     if graph.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
         raise UnprovedError(f"the model's opset is older than {OLDEST_OPSET}, and broadcasts by other rules")
+    try:
+        graph = with_quantisation_unfused(graph)
+    except InvalidModelError as error:
+        raise UnprovedError(str(error)) from None
     open_sizes = _open_sizes([graph.tensors[name] for name in graph.inputs])
     interpreter = Interpreter(_SPARE_STEPS + _MOST_STEPS_FOR_A_NODE * sum(1 for _ in all_nodes(graph)))
     reasons = []
