@@ -6,7 +6,7 @@ Each correction's docstring says what ONNX's version gets wrong. The module is s
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -106,15 +106,18 @@ class Loop(load_op("", "Loop")):  # type: ignore[misc]
         return (*state, *(np.stack(stack) if stack else np.empty(0) for stack in stacks))
 
 
-@cache
-def _grid_sample(opset: int) -> type:
-    """Beyond a border, ONNX's moves the point to the edge. Each of a cubic's taps should move by itself."""
+class GridSample(load_op("", "GridSample")):  # type: ignore[misc]
+    """Beyond a border, ONNX's moves the point to the edge. Each of a cubic's taps should move by itself.
 
-    def clamp(self: Any, value: Any, low: int, high: int) -> Any:
+    In onnx 1.23 it also lacks opset 16's names for the modes, "bilinear" and "bicubic".
+    """
+
+    def _run(self, *inputs: Array, mode: str, **options: Any) -> Any:
+        return super()._run(*inputs, mode=mode.removeprefix("bi"), **options)
+
+    def _clamp(self, value: Any, low: int, high: int) -> Any:
         reach = 0 if isinstance(value, int | np.integer) or not self.mode.endswith("cubic") else 2
         return min(max(value, low - reach), high + reach)
-
-    return type("GridSample", (load_op("", "GridSample", opset),), {"_clamp": clamp})
 
 
 def _along_rows(op: str) -> type:
@@ -139,6 +142,7 @@ _CORRECTED = [
     Slice,
     Squeeze,
     Loop,
+    GridSample,
     *map(_along_rows, ("Softmax", "LogSoftmax", "Hardmax")),
 ]
 
@@ -176,7 +180,7 @@ class Evaluator(ReferenceEvaluator):
     def __init__(self, proto: Any, **options: Any) -> None:
         opsets = options.get("opsets") or {each.domain: each.version for each in proto.opset_import}
         opset = opsets.get("", 1)
-        super().__init__(proto, **{**options, "new_ops": [*_CORRECTED, _grid_sample(max(opset, 16))]})
+        super().__init__(proto, **{**options, "new_ops": _CORRECTED})
         for operator in self.rt_nodes_:
             # Subgraphs and functions have their types written in, and evaluators of their own.
             is_plain = not (operator.domain or operator.has_subgraph or isinstance(operator, OpFunction))
