@@ -39,6 +39,9 @@ CASES = [
     ("RESHAPE", [x(2, 0), i32([0, 3], fed=True)], None, [np.zeros((0, 3))]),
     ("REDUCE_MAX", [x(0, 2), i32([0])], options("Reducer"), [[-LARGEST] * 2]),
     ("REDUCE_MIN", [x(0, 2), i32([0], fed=True)], options("Reducer"), [[LARGEST] * 2]),
+    ("MEAN", [x(0, 2), i32([0])], options("Reducer"), [[np.nan] * 2]),
+    ("MEAN", [x(2, 0), i32([1], fed=True)], options("Reducer"), [[np.nan] * 2]),
+    ("MEAN", [x(2, 2), i32([0])], options("Reducer"), [[1, 2]]),
     ("SUM", [x(2), i32([])], options("Reducer"), [[0, 1]]),
     ("SLICE", [x(), i32([]), i32([])], None, [0]),
     ("PAD", [x(), i32(np.zeros((0, 2)))], None, [0]),
@@ -59,6 +62,16 @@ def test_each_backend_gives_what_litert_does(runtime, code, inputs, table, expec
     ):
         for result, wanted in zip(results, expected, strict=True):
             np.testing.assert_array_equal(result, np.float32(wanted), strict=True)
+
+
+@pytest.mark.parametrize("backend", ["opencl", "cpu", "reference"])
+@pytest.mark.parametrize(("dtype", "scale"), [(np.int32, None), (np.int8, 0.3)])
+def test_the_mean_of_no_integers_is_stored_as_zero(runtime, backend, dtype, scale):
+    nothing = T(np.zeros((0, 2), dtype), fed=True, scale=scale, zero_point=3, open_axes=(0,))
+    model = single(
+        "MEAN", [nothing, i32([0])], [T(dtype=dtype, scale=scale, zero_point=3)], options("Reducer")
+    )
+    assert run(runtime, model, backend)[0].tolist() == run_litert(model)[0].tolist() == [0, 0]
 
 
 def test_a_size_of_zero_leaves_minus_one_the_rest(runtime):

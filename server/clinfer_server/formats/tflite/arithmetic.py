@@ -115,7 +115,11 @@ def _reduction(op: str, call: TfliteCall) -> Value:
     y = call.b.op(op, call[0], axes, keepdims=int(call.options["KeepDims"]), noop_with_empty_axes=1)
     x = call.tensor(0)
     reduced = axes.tolist() if isinstance(axes, np.ndarray) else range(len(x.shape))
-    may_be_empty = any(not size for axis, size in enumerate(x.shape) if axis in reduced)
+    may_be_empty = [axis for axis, size in enumerate(x.shape) if axis in reduced and not size]
+    if may_be_empty and op == "ReduceMean":
+        sizes = call.b.op("Gather", call.b.op("Shape", call.stored(0)), int64(may_be_empty))
+        is_empty = call.b.op("Equal", call.b.op("ReduceProd", sizes, keepdims=0), int64(0))
+        return call.b.op("Where", is_empty, _mean_of_nothing(call), y)
     if may_be_empty and op in ("ReduceMax", "ReduceMin") and x.dtype.kind == "f":
         # Of no elements, TFLite gives the type's last finite number, and ONNX an infinity.
         limits = np.finfo(x.dtype)
@@ -123,6 +127,13 @@ def _reduction(op: str, call: TfliteCall) -> Value:
             op.removeprefix("Reduce"), y, call.number(limits.min if op == "ReduceMax" else limits.max)
         )
     return y
+
+
+def _mean_of_nothing(call: TfliteCall) -> Value:
+    """ONNX leaves it undefined. TFLite stores NaN, or 0 in an integer type whatever its zero point."""
+    if quantization := call.result.quantization:
+        return call.number(-quantization.zero_point[0] * quantization.scale[0])
+    return call.number(np.nan if call.is_real(0) else 0)
 
 
 def _arg_extreme(op: str, call: TfliteCall) -> Value:
