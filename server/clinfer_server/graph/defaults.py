@@ -22,11 +22,11 @@ def without_defaults(graph: Graph, outer: _Known | None = None) -> Graph:
         outer = {name: graph.tensors[name] for name in graph.inputs if name in graph.tensors}
     known: _Known = ChainMap(graph.constants, outer)  # type: ignore[arg-type]
     nodes = (with_subgraphs(node, lambda inner: without_defaults(inner, known)) for node in graph.nodes)
-    return replace(graph, nodes=tuple(_canonical(node, known) for node in nodes))
+    return replace(graph, nodes=tuple(_canonical(node, known, graph.opsets) for node in nodes))
 
 
-def _canonical(node: Node, known: _Known) -> Node:
-    if node.domain or node.op not in ("Resize", "SplitToSequence", "Squeeze", "Unsqueeze"):
+def _canonical(node: Node, known: _Known, opsets: Mapping[str, int]) -> Node:
+    if node.domain or node.op not in ("Resize", "Split", "SplitToSequence", "Squeeze", "Unsqueeze"):
         return node
     if isinstance(axes := node.attributes.get("axes"), tuple) and not axes:
         others = {key: value for key, value in node.attributes.items() if key != "axes"}
@@ -34,8 +34,12 @@ def _canonical(node: Node, known: _Known) -> Node:
     if len(node.inputs) != 2:
         return node
     second = known.get(node.inputs[1])
+    is_empty = second is not None and second.shape == (0,)
+    if node.op == "Split" and is_empty:
+        count = {"num_outputs": len(node.outputs)} if opsets[""] >= 18 else {}
+        return replace(node, inputs=node.inputs[:1], attributes={**node.attributes, **count})
     if node.op == "Squeeze":
-        is_default = not node.inputs[1] or (second is not None and second.shape == (0,))
+        is_default = not node.inputs[1] or is_empty
     else:  # With a size, even of 1, ONNX would ignore keepdims. PyTorch's unbind counts on it.
         is_default = (
             node.op == "SplitToSequence" and isinstance(second, np.ndarray) and np.array_equal(second, 1)

@@ -88,6 +88,24 @@ class Squeeze(OpRun):
         return (np.squeeze(x, tuple(listed) or None),)
 
 
+class Split(load_op("", "Split")):  # type: ignore[misc]
+    """ONNX's takes an empty list of sizes for no parts, where ONNX Runtime takes it for equal ones."""
+
+    def _run(self, x: Array, split: Any = None, **options: Any) -> Any:
+        return super()._run(x, split if split is not None and len(split) else None, **options)
+
+
+class TopK(load_op("", "TopK")):  # type: ignore[misc]
+    """ONNX's refuses a k of 0."""
+
+    def _run(self, x: Array, given: Array | None = None, *, k: int = 0, axis: int, **options: Any) -> Any:
+        count = np.array([k]) if given is None else given
+        if count.tolist() != [0]:
+            return super()._run(x, count, axis=axis, **options)
+        nothing = x.take([], axis)
+        return nothing, nothing.astype(np.int64)
+
+
 class Loop(load_op("", "Loop")):  # type: ignore[misc]
     """ONNX's concatenates scan outputs instead of stacking them, and fails on zero iterations."""
 
@@ -141,10 +159,24 @@ _CORRECTED = [
     ConvTranspose,
     Slice,
     Squeeze,
+    Split,
+    TopK,
     Loop,
     GridSample,
     *map(_along_rows, ("Softmax", "LogSoftmax", "Hardmax")),
 ]
+
+
+def _with_unique_axes(reduce: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy refuses a reduction that names an axis twice. ONNX Runtime takes it once."""
+
+    def run(x: Array, axes: Any = None, **options: Any) -> Any:
+        if axes is not None and np.size(axes) > 1:
+            unique = sorted({range(x.ndim)[axis] for axis in axes})
+            axes = np.array(unique) if isinstance(axes, np.ndarray) else unique
+        return reduce(x, axes=axes, **options)
+
+    return run
 
 
 def _widened(operator: OpRun, schema: OpSchema) -> Callable[..., Any]:
@@ -184,5 +216,7 @@ class Evaluator(ReferenceEvaluator):
         for operator in self.rt_nodes_:
             # Subgraphs and functions have their types written in, and evaluators of their own.
             is_plain = not (operator.domain or operator.has_subgraph or isinstance(operator, OpFunction))
+            if is_plain and operator.op_type.startswith("Reduce"):
+                operator._run = _with_unique_axes(operator._run)
             if is_plain and defs.has(operator.op_type, opset):
                 operator.run = _widened(operator, defs.get_schema(operator.op_type, opset))
