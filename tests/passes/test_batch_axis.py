@@ -144,7 +144,8 @@ def test_what_mixes_rows_is_named(nodes):
     [
         "y = com.microsoft.DynamicQuantizeMatMul(x, w, steps)",
         "y = com.microsoft.DynamicQuantizeMatMul(x, w, steps, zeros, bias)",
-        'q, s, z = DynamicQuantizeLinear(x) y = com.microsoft.MatMulIntegerToFloat(q, w, s, steps, z, "", bias)',
+        """q, s, z = DynamicQuantizeLinear(x)
+        y = com.microsoft.MatMulIntegerToFloat(q, w, s, steps, z, "", bias)""",
     ],
 )
 def test_a_fused_matmul_gets_a_dynamic_scale_for_each_request(nodes):
