@@ -135,7 +135,7 @@ class Crowd:
 
     def __init__(self, address, requests):
         self._spawn = multiprocessing.get_context("forkserver")
-        self._spawn.set_forkserver_preload(["clinfer.remote.connection", "tests.servers", oip.__name__])
+        self._spawn.set_forkserver_preload(["clinfer.remote.api", "tests.servers", oip.__name__])
         self._address, self._quota = address, -(-requests // CLIENTS)
         self._seeds = itertools.count()
         self._segments = [Path(f"/dev/shm/clinfer-soak-{os.getpid()}-{slot}") for slot in range(CLIENTS)]

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from clinfer.graph import Graph as Graph
     from clinfer.network import Network as Network
     from clinfer.profile import Profile as Profile
-    from clinfer.remote.connection import connect as connect
+    from clinfer.remote.api import connect as connect
     from clinfer.shared_memory import SharedMemory as SharedMemory
     from clinfer.shared_memory import SharedTensor as SharedTensor
     from clinfer.tensor_info import TensorInfo as TensorInfo
@@ -46,7 +46,7 @@ _MODULE_OF = {
     "SharedMemory": "shared_memory",
     "SharedTensor": "shared_memory",
     "TensorInfo": "tensor_info",
-    "connect": "remote.connection",
+    "connect": "remote.api",
 }
 
 

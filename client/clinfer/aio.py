@@ -12,11 +12,11 @@ from functools import partial
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from clinfer import binding, client, network
-from clinfer.connection import Outputs, Progress
 from clinfer.descriptions import Import, NetworkInfo
 from clinfer.profile import Profile
-from clinfer.remote import connection
-from clinfer.remote.awaiting import Awaiter
+from clinfer.remote import api
+from clinfer.remote.async_runner import AsyncRunner
+from clinfer.runtime_api import Outputs, Progress
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array
 
@@ -64,20 +64,20 @@ class _Closing:
 class Binding(_Closing):
     _blocking: binding.Binding
 
-    def __init__(self, blocking: binding.Binding, awaiter: Awaiter) -> None:
-        self._blocking, self._awaiter = blocking, awaiter
+    def __init__(self, blocking: binding.Binding, runner: AsyncRunner) -> None:
+        self._blocking, self._runner = blocking, runner
         self.inputs, self.input_imports = blocking.inputs, blocking.input_imports
         self.outputs, self.output_imports = blocking.outputs, blocking.output_imports
 
     async def run(self, *, timeout: float | None = None) -> Outputs:
-        self.outputs.update(await self._awaiter.run(self._blocking._call, timeout))
+        self.outputs.update(await self._runner.run(self._blocking._call, timeout))
         return self.outputs
 
 
 class Network(network.Described):
-    def __init__(self, blocking: network.Network, awaiter: Awaiter) -> None:
+    def __init__(self, blocking: network.Network, runner: AsyncRunner) -> None:
         super().__init__(blocking.info)
-        self._blocking, self._awaiter = blocking, awaiter
+        self._blocking, self._runner = blocking, runner
 
     async def run(
         self,
@@ -87,10 +87,10 @@ class Network(network.Described):
         timeout: float | None = None,
     ) -> Outputs:
         """Cancelling the task cancels the request."""
-        return await self._awaiter.run(self._blocking._prepare(inputs, outputs), timeout)
+        return await self._runner.run(self._blocking._prepare(inputs, outputs), timeout)
 
     def bind(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Opening[Binding]:
-        return _opening(self._blocking.bind, partial(Binding, awaiter=self._awaiter))(shapes)
+        return _opening(self._blocking.bind, partial(Binding, runner=self._runner))(shapes)
 
     async def import_inputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
         return await to_thread(self._blocking.import_inputs, tensors)
@@ -124,7 +124,7 @@ class Client(_Closing):
 
     def __init__(self, blocking: client.Client) -> None:
         self._blocking = blocking
-        self._wrap = partial(Network, awaiter=Awaiter(blocking._session))
+        self._wrap = partial(Network, runner=AsyncRunner(blocking._state))
 
     async def load_network(
         self,
@@ -132,12 +132,14 @@ class Client(_Closing):
         *,
         name: str | None = None,
         progress: Progress | bool = False,
-        **options: Unpack[client.Options],
+        **options: Unpack[client.OptionKeywords],
     ) -> Network:
         load = self._blocking.load_network
         return self._wrap(await to_thread(load, model, name=name, progress=progress, **options))
 
-    async def validate_network(self, model: client.Model, **options: Unpack[client.Options]) -> NetworkInfo:
+    async def validate_network(
+        self, model: client.Model, **options: Unpack[client.OptionKeywords]
+    ) -> NetworkInfo:
         return await to_thread(self._blocking.validate_network, model, **options)
 
     async def reload_network(self, name: str) -> Network:
@@ -150,5 +152,5 @@ class Client(_Closing):
         return list(map(self._wrap, await to_thread(self._blocking.networks)))
 
 
-connect = _opening(connection.connect, Client)
+connect = _opening(api.connect, Client)
 """Takes the arguments of `clinfer.connect`."""

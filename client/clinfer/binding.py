@@ -7,10 +7,10 @@ from typing import Self, cast
 
 import numpy as np
 
-from clinfer.connection import Outputs, Pending
+from clinfer.client_state import ClientState
 from clinfer.descriptions import Import, NetworkInfo, Shape
 from clinfer.errors import InvalidArgumentError
-from clinfer.session import Session
+from clinfer.runtime_api import Outputs, Pending
 from clinfer.shapes import narrowed
 from clinfer.shared_memory import allocate
 from clinfer.tensor_info import Array, TensorInfo, shape_text
@@ -22,13 +22,13 @@ class Binding:
     An output whose shape depends on the data has no shared memory: each run gives `outputs` a new array.
     """
 
-    def __init__(self, session: Session, network: NetworkInfo, shapes: Mapping[str, Shape]) -> None:
-        session.clear_abandoned()
-        connection = session.connection
+    def __init__(self, state: ClientState, network: NetworkInfo, shapes: Mapping[str, Shape]) -> None:
+        state.clear_abandoned()
+        api = state.api
         shapes = {t.name: _shape(narrowed(t, network.inputs, shapes), shapes) for t in network.inputs} | dict(
             shapes
         )
-        all_outputs = connection.output_infos(network.name, shapes)
+        all_outputs = api.output_infos(network.name, shapes)
         exact_outputs = [tensor for tensor in all_outputs if tensor.is_fixed]
         layouts = [(shapes[tensor.name], tensor.dtype) for tensor in network.inputs]
         layouts += [(cast(Shape, tensor.shape), tensor.dtype) for tensor in exact_outputs]
@@ -39,20 +39,20 @@ class Binding:
             shared.array.fill(0)  # a page is only made when it is first touched
 
         self._ids: list[str] = []
-        self._abandon = weakref.finalize(self, session.abandoned.append, self._ids)
-        self.input_imports = connection.import_tensors(network.name, "input", inputs)
+        self._abandon = weakref.finalize(self, state.abandoned.append, self._ids)
+        self.input_imports = api.import_tensors(network.name, "input", inputs)
         self._ids += _ids(self.input_imports).values()
-        self.output_imports = connection.import_tensors(network.name, "output", outputs)
+        self.output_imports = api.import_tensors(network.name, "output", outputs)
         self._ids += _ids(self.output_imports).values()
 
         self.inputs = _Views({name: tensor.array for name, tensor in inputs.items()})
         self.outputs = _Views(
             {t.name: outputs[t.name].array if t.is_fixed else _empty(t) for t in all_outputs}
         )
-        self._session = session
+        self._state = state
         request = network.name, _ids(self.input_imports), _ids(self.output_imports)
-        self._call = connection.prepare(*request)
-        connection.rehearse(*request)
+        self._call = api.prepare(*request)
+        api.warm_up(*request)
 
     def run(self, *, timeout: float | None = None) -> Outputs:
         """Run once, and return `outputs`."""
@@ -68,13 +68,13 @@ class Binding:
                 self.outputs.update(inline)
             return self.outputs
 
-        return self._session.submit(call, timeout)
+        return self._state.submit(call, timeout)
 
     def close(self) -> None:
         """Clear the imports, and wait for any run that is still writing them. The arrays stay readable."""
-        self._session.clear(self._ids)
+        self._state.clear(self._ids)
         self._abandon.detach()
-        self._session.clear_abandoned()
+        self._state.clear_abandoned()
 
     def __enter__(self) -> Self:
         return self

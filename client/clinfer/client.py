@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Self, TypeAlias, TypedDict, Unpack
 
 from numpy.typing import DTypeLike
 
-from clinfer.connection import Connection, Progress
+from clinfer.client_state import ClientState
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Precision, Shape
 from clinfer.errors import ExternalWeightsError, InvalidArgumentError, InvalidModelError
 from clinfer.network import Network
 from clinfer.progress import progress_bar
-from clinfer.session import Session
+from clinfer.runtime_api import Progress, RuntimeApi
 from clinfer.shared_memory import NamedMemory, SharedMemory, SharedTensor, allocate
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Model: TypeAlias = "str | os.PathLike[str] | bytes | Graph"
 
 
-class Options(TypedDict, total=False):
+class OptionKeywords(TypedDict, total=False):
     """The fields of `NetworkOptions`, as keywords."""
 
     backends: Sequence[str]
@@ -38,8 +38,8 @@ class Options(TypedDict, total=False):
 class Client:
     """Made by `clinfer.connect`. Threads can share it. Closing it releases its imports."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._session = Session(connection)
+    def __init__(self, api: RuntimeApi) -> None:
+        self._state = ClientState(api)
 
     def load_network(
         self,
@@ -47,7 +47,7 @@ class Client:
         *,
         name: str | None = None,
         progress: Progress | bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[OptionKeywords],
     ) -> Network:
         """Load a file, its bytes or a `Graph`, replacing any network of that name.
 
@@ -55,25 +55,25 @@ class Client:
         `progress` is a function to call, or True for a bar on the terminal.
         """
         name, source, chosen = _describe_load(model, name, options)
-        load = self._session.connection.load
+        load = self._state.api.load
         with progress_bar() if progress is True else nullcontext(progress or None) as report:
-            return Network(self._session, _with_weights(source, lambda m: load(name, m, chosen, report)))
+            return Network(self._state, _with_weights(source, lambda m: load(name, m, chosen, report)))
 
-    def validate_network(self, model: Model, **options: Unpack[Options]) -> NetworkInfo:
+    def validate_network(self, model: Model, **options: Unpack[OptionKeywords]) -> NetworkInfo:
         """What `load_network` would do: placement, reasons for fallback and memory. Loads nothing."""
         name, source, chosen = _describe_load(model, None, options)
-        return _with_weights(source, lambda m: self._session.connection.validate(name, m, chosen))
+        return _with_weights(source, lambda m: self._state.api.validate(name, m, chosen))
 
     def reload_network(self, name: str) -> Network:
         """Have the server load a model, with its settings, from the paths that it was started with."""
-        return Network(self._session, self._session.connection.reload(name))
+        return Network(self._state, self._state.api.reload(name))
 
     def network(self, name: str) -> Network:
         """A network that is already loaded."""
-        return Network(self._session, self._session.connection.describe(name))
+        return Network(self._state, self._state.api.describe(name))
 
     def networks(self) -> list[Network]:
-        return [Network(self._session, info) for info in self._session.connection.networks()]
+        return [Network(self._state, info) for info in self._state.api.networks()]
 
     @staticmethod
     def shared_tensor(shape: Sequence[int], dtype: DTypeLike) -> SharedTensor:
@@ -91,7 +91,7 @@ class Client:
         return NamedMemory(name)
 
     def close(self) -> None:
-        self._session.close()
+        self._state.close()
 
     def __enter__(self) -> Self:
         return self
@@ -101,11 +101,11 @@ class Client:
 
 
 def _describe_load(
-    model: Model, name: str | None, given: Options
+    model: Model, name: str | None, given: OptionKeywords
 ) -> tuple[str, Path | bytes, NetworkOptions]:
-    if unknown := given.keys() - Options.__optional_keys__:
+    if unknown := given.keys() - OptionKeywords.__optional_keys__:
         raise InvalidArgumentError(
-            f"unknown options {sorted(unknown)}; there are {[*Options.__annotations__]}"
+            f"unknown options {sorted(unknown)}; there are {[*OptionKeywords.__annotations__]}"
         )
     if isinstance(given.get("backends"), str):
         raise InvalidArgumentError(f"backends is a list: write backends=[{given['backends']!r}]")

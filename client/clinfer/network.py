@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from clinfer.binding import Binding
-from clinfer.connection import Call, Operand, Outputs
+from clinfer.client_state import ClientState
 from clinfer.descriptions import Import, NetworkInfo
 from clinfer.errors import InvalidArgumentError
 from clinfer.profile import Profile
-from clinfer.session import Session
+from clinfer.runtime_api import Operand, Outputs, PreparedCall
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array
 
@@ -39,10 +39,10 @@ class Described:
 class Network(Described):
     """Made by `Client.load_network` and `Client.network`. Threads can share it."""
 
-    def __init__(self, session: Session, info: NetworkInfo) -> None:
+    def __init__(self, state: ClientState, info: NetworkInfo) -> None:
         super().__init__(info)
-        self._session = session
-        self._connection = session.connection
+        self._state = state
+        self._api = state.api
         self._input_types = {tensor.name: tensor.dtype for tensor in info.inputs}
 
     def run(
@@ -55,7 +55,7 @@ class Network(Described):
         self, inputs: Inputs, outputs: Destinations | None = None, *, timeout: float | None = None
     ) -> Future[Outputs]:
         """Start a run. Leave its arrays alone until the future is done."""
-        return self._session.submit(self._prepare(inputs, outputs), timeout)
+        return self._state.submit(self._prepare(inputs, outputs), timeout)
 
     def bind(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Binding:
         """Allocate and import every input and output. `shapes` fills in what the model leaves open."""
@@ -66,13 +66,13 @@ class Network(Described):
                 f"shapes are tuples of integers, given by name in a dict; got {shapes!r}, "
                 f"and the inputs are {list(self._input_types)}"
             ) from None
-        return Binding(self._session, self.info, given)
+        return Binding(self._state, self.info, given)
 
     def import_inputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
-        return self._connection.import_tensors(self.name, "input", tensors)
+        return self._api.import_tensors(self.name, "input", tensors)
 
     def import_outputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
-        return self._connection.import_tensors(self.name, "output", tensors)
+        return self._api.import_tensors(self.name, "output", tensors)
 
     def clear_imported(self, *imports: Import | Mapping[str, Import]) -> None:
         """Release single imports, or whatever `import_inputs` and `import_outputs` returned.
@@ -80,31 +80,31 @@ class Network(Described):
         It waits for any run that is still writing their memory, such as one that has timed out.
         """
         groups = ([group] if isinstance(group, Import) else group.values() for group in imports)
-        self._connection.clear_imported([imported.id for group in groups for imported in group])
+        self._api.clear_imported([imported.id for group in groups for imported in group])
 
     @contextmanager
     def profile(self) -> Iterator[Profile]:
         """Record every client's runs of this network. The profile is filled when the block ends."""
         profile = Profile()
-        self._connection.set_profiling(self.name, True)
+        self._api.set_profiling(self.name, True)
         try:
             yield profile
-            recorded = self._connection.profile(self.name)
+            recorded = self._api.profile(self.name)
             profile.events, profile.dropped = recorded.events, recorded.dropped
         finally:
-            self._connection.set_profiling(self.name, False)
+            self._api.set_profiling(self.name, False)
 
     def unload(self) -> None:
-        self._connection.unload(self.name)
+        self._api.unload(self.name)
 
-    def _prepare(self, inputs: Inputs, outputs: Destinations | None) -> Call:
+    def _prepare(self, inputs: Inputs, outputs: Destinations | None) -> PreparedCall:
         try:
             given, bound = inputs.items(), () if outputs is None else outputs.items()
         except AttributeError:
             raise InvalidArgumentError(
                 f"inputs and outputs are given by name, in a dict; the inputs are {list(self._input_types)}"
             ) from None
-        return self._connection.prepare(
+        return self._api.prepare(
             self.name,
             {name: self._input(name, value) for name, value in given},
             {name: _destination(name, value) for name, value in bound} if bound else {},

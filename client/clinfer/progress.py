@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from clinfer.connection import Progress
+from clinfer.runtime_api import Progress
 
 
 @contextmanager

@@ -41,7 +41,7 @@ class SharedMemory:
         return self._descriptor
 
     def tensor(self, shape: Sequence[int], dtype: DTypeLike, offset: int = 0) -> "SharedTensor":
-        """A window at a byte offset. Multiples of `mmap.PAGESIZE` suit every device."""
+        """A tensor at a byte offset. Multiples of `mmap.PAGESIZE` suit every device."""
         size = byte_size(shape, dtype)
         if not 0 <= offset <= self.size - size:
             raise InvalidArgumentError(

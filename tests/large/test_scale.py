@@ -86,7 +86,7 @@ def test_ten_times_the_tensor(start_server, transport, megabytes):
 @pytest.mark.parametrize("count", [20, 200])
 def test_ten_times_the_clients(start_server, count, way):
     server, processes = start_server(), multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["clinfer.remote.connection", callers.__name__])
+    processes.set_forkserver_preload(["clinfer.remote.api", callers.__name__])
     with server.connect() as client:
         client.load_network(scale(), name="scale", shapes=[{"x": (1, 4)}])
     everyone = processes.Barrier(count + 1, timeout=120)

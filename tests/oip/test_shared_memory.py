@@ -87,7 +87,7 @@ def test_mapped_regions_are_not_copied(served, triton_client, block):
 
 
 @pytest.mark.parametrize(
-    ("windows", "message"),
+    ("slices", "message"),
     [
         ({"source": ("data", 16, -4)}, "do not fit"),
         ({"source": ("data", 16, 2**63 - 1)}, "do not fit"),
@@ -96,10 +96,10 @@ def test_mapped_regions_are_not_copied(served, triton_client, block):
         ({"target": ("data", 12, PAGE)}, "expected room for 16 bytes"),
     ],
 )
-def test_windows_stay_inside_their_region(triton_client, block, windows, message):
+def test_slices_stay_inside_their_region(triton_client, block, slices, message):
     triton_client.register_system_shared_memory("data", block.name, 2 * PAGE, offset=PAGE)
     with pytest.raises(InferenceServerException, match=f"INVALID_ARGUMENT.*{message}"):
-        add_in_place(triton_client, **windows)
+        add_in_place(triton_client, **slices)
     assert not any(block.buf)
 
 

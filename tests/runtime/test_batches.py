@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.runtime import Engine, Settings, window_over
+from clinfer_server.runtime import Engine, Settings, slice_over
 from tests import onnx_text
 from tests.runtime.models import parse, scale
 from tests.runtime.test_scheduling import busy, counts
@@ -60,7 +60,7 @@ def test_rows_of_a_later_axis_reach_an_imported_output(engine):
     engine.load("n", parse("g (float[N, 2] x) => (float[2, N] y) { y = Transpose(x) }"), BATCHED)
     arrays, result = [noise(1, 2), noise(3, 2)], np.zeros((2, 3), "float32")
     with busy(engine) as queue:
-        queue({"x": arrays[0]}), queue({"x": arrays[1]}, {"y": window_over(result)})
+        queue({"x": arrays[0]}), queue({"x": arrays[1]}, {"y": slice_over(result)})
     assert_array_equal(result, arrays[1].T)
     assert counts(engine).batches == 1
 

@@ -8,7 +8,7 @@ import pytest
 
 from clinfer.descriptions import NetworkOptions
 from clinfer_server.backends.opencl.device.buffers import Claims
-from clinfer_server.runtime import Engine, Settings, window_over
+from clinfer_server.runtime import Engine, Settings, slice_over
 from tests.runtime.models import parse
 from tests.runtime.test_scheduling import busy, counts
 
@@ -30,8 +30,8 @@ def rows(count, value):
 
 
 def imported(engine, a, b, y):
-    inputs = engine.import_tensors("n", "input", {"a": window_over(a), "b": window_over(b)})
-    outputs = engine.import_tensors("n", "output", {"y": window_over(y)})
+    inputs = engine.import_tensors("n", "input", {"a": slice_over(a), "b": slice_over(b)})
+    outputs = engine.import_tensors("n", "output", {"y": slice_over(y)})
     assert all(each.zero_copy for each in (*inputs.values(), *outputs.values()))
     return [{name: each.id for name, each in made.items()} for made in (inputs, outputs)]
 

@@ -1,4 +1,4 @@
-"""Made-up inputs must be ones that a sound network takes."""
+"""Dummy inputs must be ones that a sound network takes."""
 
 from clinfer_server import Runtime
 from tests.onnx_text import parse

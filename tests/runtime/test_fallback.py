@@ -108,7 +108,7 @@ def test_shapes_that_depend_on_the_data_reach_the_next_backend(runtime):
 
 
 @pytest.mark.parametrize("hinted", ["scale", "negate"])
-def test_large_tensors_cross_a_border_with_a_worker_as_copies(runtime, hinted):
+def test_large_tensors_cross_a_boundary_with_a_worker_as_copies(runtime, hinted):
     graph = clinfer.Graph()
     graph.output(
         "y", graph.op("Neg", graph.mul(graph.input("x", ("rows", "columns")), 2, name="scale"), name="negate")

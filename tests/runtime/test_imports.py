@@ -81,7 +81,7 @@ def test_misaligned_memory_is_copied_and_says_why(runtime, conv, offset):
     assert_array_equal(result.array, FILTERED)
 
 
-def test_a_ring_of_windows_leaves_the_bytes_between_them_alone(runtime, conv):
+def test_a_ring_of_slices_leaves_the_bytes_between_them_alone(runtime, conv):
     page, slots = mmap.PAGESIZE, 4
     memory = runtime.shared_memory(2 * slots * page)
     pages = memory.tensor((2 * slots, page), "uint8").array

@@ -1,4 +1,4 @@
-"""The order of requests that share memory. Each test holds a network's turn, so nothing is left to timing."""
+"""The order of requests that share memory. Each test holds a run slot, so nothing is left to timing."""
 
 import math
 import mmap
@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.runtime import Engine, Registration, Settings, Window, window_over
+from clinfer_server.runtime import Engine, RegionSlice, Registration, Settings, slice_over
 from clinfer_server.runtime.memory.leases import Footprint, Leases
 from clinfer_server.runtime.request import Request
 from tests.runtime.models import scale
@@ -39,7 +39,7 @@ def aligned(value=0):
 
 def imported(engine, network, array, direction="output"):
     name = {"input": "x", "output": "y"}[direction]
-    return {name: engine.import_tensors(network, direction, {name: window_over(array)})[name].id}
+    return {name: engine.import_tensors(network, direction, {name: slice_over(array)})[name].id}
 
 
 def queued_for_other(engine):
@@ -67,7 +67,7 @@ def test_a_request_waits_exactly_if_an_earlier_one_writes_its_bytes(reads, write
     memory, leases = np.zeros(16, "uint8"), Leases()
 
     def take(network, source, target):
-        x, y = (window_over(memory[part.start : part.stop]).attach() for part in (source, target))
+        x, y = (slice_over(memory[part.start : part.stop]).as_view() for part in (source, target))
         request = Request({"x": x}, {"y": y})
         return leases.take(Footprint(network, request), request, wait=False)
 
@@ -104,9 +104,9 @@ def test_writers_go_in_order_within_a_network(engine):
 
 def test_tritons_requests_with_one_output_share_a_batch_unless_one_can_time_out(engine):
     region = replace(
-        window_over(aligned()).region, registration=Registration("y", None, allows_overtaking=True)
+        slice_over(aligned()).region, registration=Registration("y", None, allows_overtaking=True)
     )
-    outs, before = {"y": Window(region, 0, np.dtype("float32"), None, 4)}, counts(engine).batches
+    outs, before = {"y": RegionSlice(region, 0, np.dtype("float32"), None, 4)}, counts(engine).batches
     with busy(engine) as queue:
         for deadline in (math.inf, math.inf, time.monotonic() + 1000):
             queue(ONE, outs, deadline)
@@ -161,7 +161,7 @@ def test_a_batch_gives_no_rows_to_a_caller_that_has_gone(engine):
     results = [aligned(9), aligned(9)]
     calls = [(ONE, imported(engine, "n", result)) for result in results]
     gone = [lambda: False, leaving_during_the_run(results[0])]
-    assert engine.enqueue_together("n", calls, math.inf, gone) == [True, False]
+    assert engine.enqueue_batch("n", calls, math.inf, gone) == [True, False]
     assert results == [2, 9]
 
 

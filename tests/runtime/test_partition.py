@@ -23,7 +23,7 @@ def layout(result):
     return [(part.backend, *(node.outputs[0] for node in part.graph.nodes)) for part in result.parts]
 
 
-def test_parallel_branches_share_their_borders():
+def test_parallel_branches_share_their_boundaries():
     result = split(
         """g (float[2] x) => (float[2] y) {
             a = Relu(x) [first] b = Sin(a) c = Neg(b)
@@ -50,7 +50,7 @@ def test_shape_arithmetic_joins_its_neighbours():
     assert layout(result) == [("slow", "a", "shape", "size", "b", "y")]
 
 
-def test_only_a_shape_crosses_a_border_for_shape_arithmetic():
+def test_only_a_shape_crosses_a_boundary_for_shape_arithmetic():
     result = split(
         "g (float[N] x) => (float[N] y) { a = Sin(x) s = Shape(a) c = ConstantOfShape(s) y = Add(c, x) }",
         lacks={"Sin"},
@@ -64,7 +64,7 @@ def test_a_hint_pins_shape_arithmetic():
     assert ("fast", "size") in layout(result)
 
 
-def test_a_sequence_never_crosses_a_border():
+def test_a_sequence_never_crosses_a_boundary():
     result = split(
         """g (float[2] x, int64 i) => (float[2] y) {
             list = SequenceConstruct(x, x) a = SequenceAt(list, i) [relu] b = Relu(a)

@@ -9,9 +9,9 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.runtime import window_over
+from clinfer_server.runtime import slice_over
 from clinfer_server.runtime.loading import warm_up
-from clinfer_server.runtime.network import Network
+from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.profiling.profiler import SAMPLE_PERIOD
 from tests.runtime.models import LOOK_UP, event_names, parse, scale
 from tests.runtime.test_scheduling import busy
@@ -36,10 +36,10 @@ def repeated(network, **inputs):
     return io
 
 
-def test_a_repeat_follows_its_network_and_ends_with_its_imports(runtime):
-    network = runtime.load_network(scale(2), name="routine")
+def test_a_prepared_request_follows_its_network_and_ends_with_its_imports(runtime):
+    network = runtime.load_network(scale(2), name="prepared")
     io = repeated(network, x=[[1]])
-    runtime.load_network(scale(3), name="routine")
+    runtime.load_network(scale(3), name="prepared")
     assert [io.run()["y"].item() for _ in range(3)] == [3, 3, 3]
     network.clear_imported(io.output_imports)
     with pytest.raises(clinfer.NotFoundError, match="output 'y'"):
@@ -50,14 +50,14 @@ def test_a_repeat_follows_its_network_and_ends_with_its_imports(runtime):
         io.run()
 
 
-def test_a_repeat_takes_the_branch_that_its_values_pick(runtime):
+def test_a_prepared_request_takes_the_branch_that_its_values_pick(runtime):
     io = repeated(runtime.load_network(BRANCH), negate=False, x=[-1, 2])
     for negate in (True, True, False, False, True):
         io.inputs["negate"][...] = negate
         assert_array_equal(io.run()["y"], [1, -2] if negate else [0, 2])
 
 
-def test_a_repeat_does_not_stay_with_the_backend_that_one_odd_run_needed(server):
+def test_a_prepared_request_does_not_stay_with_the_backend_that_one_odd_run_needed(server):
     fussy = parse(
         """g (bool plain, float[2] x) => (float[2] y) {
             y = If(plain) <
@@ -80,8 +80,8 @@ def test_a_repeat_does_not_stay_with_the_backend_that_one_odd_run_needed(server)
     assert 0 < fallbacks[0] == fallbacks[-1]
 
 
-def test_a_repeat_can_fail_and_be_profiled(runtime):
-    network = runtime.load_network(LOOK_UP, name="routine-look-up")
+def test_a_prepared_request_can_fail_and_be_profiled(runtime):
+    network = runtime.load_network(LOOK_UP, name="prepared-look-up")
     io = repeated(network, index=[1])
     io.inputs["index"][...] = 99
     with pytest.raises(clinfer.InvalidArgumentError, match=r"given 'index' of shape"):
@@ -91,11 +91,11 @@ def test_a_repeat_can_fail_and_be_profiled(runtime):
     assert "GatherWorkload" in event_names(network, io.run)
 
 
-def test_repeats_are_counted_and_sampled_and_keep_no_memory(engine):
+def test_prepared_requests_are_counted_and_sampled_and_keep_no_memory(engine):
     engine.load("n", scale().to_onnx())
     arrays = np.ones((1, 1), "float32"), np.ones((1, 1), "float32")
-    x = engine.import_tensors("n", "input", {"x": window_over(arrays[0])}, "owner")["x"].id
-    y = engine.import_tensors("n", "output", {"y": window_over(arrays[1])}, "owner")["y"].id
+    x = engine.import_tensors("n", "input", {"x": slice_over(arrays[0])}, "owner")["x"].id
+    y = engine.import_tensors("n", "output", {"y": slice_over(arrays[1])}, "owner")["y"].id
     runs = 2 * SAMPLE_PERIOD
     for _ in range(runs):
         assert engine.enqueue("n", {"x": x}, {"y": y}, key="key") == {"y": 2}
@@ -109,37 +109,37 @@ def test_repeats_are_counted_and_sampled_and_keep_no_memory(engine):
     assert all(array() is None for array in alive)
 
 
-def test_a_rehearsal_leaves_no_trace(engine):
+def test_a_warm_up_leaves_no_trace(engine):
     engine.load("n", scale().to_onnx())
     x, y = np.full((1, 3), 21, "float32"), np.full((1, 3), -10, "float32")
-    inputs = {"x": engine.import_tensors("n", "input", {"x": window_over(x)})["x"].id}
-    outputs = {"y": engine.import_tensors("n", "output", {"y": window_over(y)})["y"].id}
+    inputs = {"x": engine.import_tensors("n", "input", {"x": slice_over(x)})["x"].id}
+    outputs = {"y": engine.import_tensors("n", "output", {"y": slice_over(y)})["y"].id}
     engine.set_profiling("n", True)
     before = engine.statistics()
-    engine.rehearse("n", inputs, outputs, "key")
+    engine.warm_up("n", inputs, outputs, "key")
     assert engine.statistics() == before
     with busy(engine):  # it does not wait either
-        engine.rehearse("n", inputs, outputs, "key")
+        engine.warm_up("n", inputs, outputs, "key")
     assert (x.tolist(), y.tolist(), engine.profile("n").events) == ([[21] * 3], [[-10] * 3], [])
     engine.set_profiling("n", False)
     assert_array_equal(engine.enqueue("n", inputs, outputs, key="key")["y"], [[42] * 3])
 
 
-@pytest.mark.parametrize(("shape", "rehearsals"), [((1, 3), 1), ((8, 1), 1), ((1, 1000), 0)])
-def test_imports_are_rehearsed_once_and_only_if_that_is_brief(engine, monkeypatch, shape, rehearsals):
+@pytest.mark.parametrize(("shape", "warm_ups"), [((1, 3), 1), ((8, 1), 1), ((1, 1000), 0)])
+def test_imports_are_warmed_up_once_and_only_if_that_is_brief(engine, monkeypatch, shape, warm_ups):
     ticks, runs = itertools.count(0, 0.001), []
     monkeypatch.setattr(warm_up, "monotonic", lambda: next(ticks))
     engine.load("n", parse("g (float[N, L] x) => (float[N, L] y) { y = Relu(x) }"), ONE_BY_ONE)
-    monkeypatch.setattr(Network, "run", lambda _, request: runs.append(request))
-    x, y = (window_over(np.zeros(shape, "float32")) for _ in range(2))
+    monkeypatch.setattr(LoadedNetwork, "run", lambda _, request: runs.append(request))
+    x, y = (slice_over(np.zeros(shape, "float32")) for _ in range(2))
     inputs = {"x": engine.import_tensors("n", "input", {"x": x})["x"].id}
     outputs = {"y": engine.import_tensors("n", "output", {"y": y})["y"].id}
     for key in ("first", "first", "second"):
-        engine.rehearse("n", inputs, outputs, key)
-    assert len(runs) == rehearsals
+        engine.warm_up("n", inputs, outputs, key)
+    assert len(runs) == warm_ups
 
 
-def test_a_binding_survives_the_rejection_of_made_up_values(runtime):
+def test_a_binding_survives_the_rejection_of_dummy_values(runtime):
     picky = parse(
         """g (int64[N] n) => (float[N] y) <float[1] table = {7}, int64 five = {5}> {
             index = Sub(n, five)

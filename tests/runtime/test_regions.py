@@ -1,4 +1,4 @@
-"""Descriptors, named segments and windows."""
+"""Descriptors, named segments and region slices."""
 
 import fcntl
 import itertools
@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clinfer
-from clinfer_server.runtime import Window, open_segment, window_in_memfd, window_over
+from clinfer_server.runtime import RegionSlice, open_segment, slice_in_memfd, slice_over
 from clinfer_server.runtime.memory.regions import map_memfd
 from clinfer_server.runtime.request import Request
 from tests.runtime.models import scale
@@ -34,8 +34,8 @@ def segment():
 
 def bind(engine, region, owner=None):
     engine.load("n", scale().to_onnx())
-    x = engine.import_tensors("n", "input", {"x": Window(region, 0, FLOAT, (1, 2))}, owner)["x"]
-    y = engine.import_tensors("n", "output", {"y": Window(region, 4096, FLOAT, (1, 2))}, owner)["y"]
+    x = engine.import_tensors("n", "input", {"x": RegionSlice(region, 0, FLOAT, (1, 2))}, owner)["x"]
+    y = engine.import_tensors("n", "output", {"y": RegionSlice(region, 4096, FLOAT, (1, 2))}, owner)["y"]
     return y, lambda: engine.enqueue("n", {"x": x.id}, {"y": y.id})
 
 
@@ -57,24 +57,24 @@ def test_slots_of_a_large_block_hold_no_descriptor_and_only_their_own_pages():
     memory, process = clinfer.SharedMemory(1 << 30), psutil.Process()
     descriptors, addresses = process.num_fds(), process.memory_info().vms
     offsets = range(4092, memory.size - 8, 1 << 20)
-    slots = [window_in_memfd(memory.fileno(), offset, FLOAT, (2,)).attach() for offset in offsets]
+    slots = [slice_in_memfd(memory.fileno(), offset, FLOAT, (2,)).as_view() for offset in offsets]
     assert process.num_fds() <= descriptors
     assert process.memory_info().vms - addresses < memory.size
     for slot, offset in zip(slots, offsets, strict=True):
         slot.array[...] = offset >> 20
         assert memory.tensor((2,), FLOAT, offset).array.tolist() == [offset >> 20] * 2
     with pytest.raises(clinfer.InvalidArgumentError, match="8 bytes at offset 1073741820 do not fit"):
-        window_in_memfd(memory.fileno(), memory.size - 4, FLOAT, (2,))
+        slice_in_memfd(memory.fileno(), memory.size - 4, FLOAT, (2,))
 
 
 numbers = st.integers(-3, 70) | st.sampled_from([2**31, 2**32, 2**62, 2**63, 2**64 - 4, -(2**63)])
 
 
 @given(numbers, st.lists(numbers, max_size=3).map(tuple))
-def test_a_window_lies_inside_its_region_or_is_refused(offset, shape):
+def test_a_slice_lies_inside_its_region_or_is_refused(offset, shape):
     memory = np.zeros(64, "uint8")
     try:
-        array = Window(window_over(memory).region, offset, FLOAT, shape).attach().array
+        array = RegionSlice(slice_over(memory).region, offset, FLOAT, shape).as_view().array
     except clinfer.InvalidArgumentError:
         assert min(offset, *shape, 0) < 0 or max(shape, default=0) > 70 or offset + 4 * math.prod(shape) > 64
     else:
@@ -135,7 +135,7 @@ def test_an_unlinked_segment_is_an_error_and_is_let_go(engine, segment):
 @pytest.mark.parametrize("mode", ["copy", "map"])
 def test_room_for_an_output_of_any_shape(engine, segment, mode):
     engine.load("n", scale().to_onnx())
-    room = {"y": Window(open_segment(segment.name, mode), 64, FLOAT, None, size=12)}
+    room = {"y": RegionSlice(open_segment(segment.name, mode), 64, FLOAT, None, size=12)}
     assert engine.enqueue("n", {"x": np.ones((1, 3), FLOAT)}, room)["y"].shape == (1, 3)
     with pytest.raises(clinfer.InvalidArgumentError, match="expected room for 16 bytes, got 12"):
         engine.enqueue("n", {"x": np.zeros((2, 2), FLOAT)}, room)
@@ -147,7 +147,7 @@ def test_each_owner_has_its_own_limit_and_release(engine, segment):
     _, bystander = bind(engine, region, "bystander")
     with suppress(clinfer.ResourceExhaustedError):
         for _ in range(20):
-            engine.import_tensors("n", "input", {"x": Window(region, 0, FLOAT, (1, 2))}, "greedy")
+            engine.import_tensors("n", "input", {"x": RegionSlice(region, 0, FLOAT, (1, 2))}, "greedy")
     assert engine.statistics().imports == 2 + engine.settings.max_imports
     engine.release("greedy")
     assert engine.statistics().imports == 2
@@ -164,11 +164,11 @@ def test_every_overlap_is_found(inputs, outputs, inline):
     def views(spans):
         return {str(n): memory[start : start + size] for n, (start, size) in enumerate(spans)}
 
-    def attached(arrays):
-        return {name: window_over(array).attach() for name, array in arrays.items()}
+    def viewed(arrays):
+        return {name: slice_over(array).as_view() for name, array in arrays.items()}
 
     inputs, outputs = views(inputs), views(outputs)
-    request = Request(inputs if inline else attached(inputs), attached(outputs))
+    request = Request(inputs if inline else viewed(inputs), viewed(outputs))
     if any(np.shares_memory(a, b) for a, b in itertools.combinations(outputs.values(), 2)):
         with pytest.raises(clinfer.InvalidArgumentError, match="overlap"):
             request.overlaps()

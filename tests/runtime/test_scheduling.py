@@ -1,4 +1,4 @@
-"""Queues and batches. Each test holds the network's turn, so that requests wait for as long as it likes."""
+"""Queues and batches. Each test holds the network's slots, so that requests wait for as long as it likes."""
 
 import mmap
 import threading
@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.runtime import Engine, Settings, window_over
+from clinfer_server.runtime import Engine, Settings, slice_over
 from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.request import Request, Stack
 from clinfer_server.runtime.scheduler import Scheduler
@@ -79,8 +79,8 @@ def test_expired_and_cancelled_requests_never_run(engine):
 def test_an_admitted_request_outlives_its_imports_and_its_network(engine):
     engine.load("n", scale().to_onnx())
     result = np.zeros((1, 1), "float32")
-    x = engine.import_tensors("n", "input", {"x": window_over(ONE["x"] * 4)})["x"].id
-    y = engine.import_tensors("n", "output", {"y": window_over(result)})["y"].id
+    x = engine.import_tensors("n", "input", {"x": slice_over(ONE["x"] * 4)})["x"].id
+    y = engine.import_tensors("n", "output", {"y": slice_over(result)})["y"].id
     unloading = threading.Thread(target=engine.unload, args=["n"])
     with busy(engine) as queue:
         future = queue({"x": x}, {"y": y})
@@ -97,7 +97,7 @@ def test_waiting_requests_share_a_run(engine):
     result = np.zeros((3, 2), "float32")
     with busy(engine) as queue:
         futures = [queue({"x": arrays[0]}), queue({"x": arrays[1]})]
-        futures += [queue({"x": window_over(arrays[2])}, {"y": window_over(result)}), queue({"x": arrays[3]})]
+        futures += [queue({"x": slice_over(arrays[2])}, {"y": slice_over(result)}), queue({"x": arrays[3]})]
     for array, future in zip(arrays, futures, strict=True):
         assert_array_equal(future.result()["y"], array * 2, strict=True)
     assert_array_equal(result, arrays[2] * 2)
@@ -113,12 +113,12 @@ def test_large_rows_are_gathered_from_where_they_lie(backend):
     with closing(Engine(Settings(backends=(backend,)))) as engine:
         engine.load("n", scale().to_onnx(), NetworkOptions(max_batch=8))
         page_aligned = np.ndarray(arrays[1].shape, "float32", mmap.mmap(-1, arrays[1].nbytes))
-        imported = engine.import_tensors("n", "input", {"x": window_over(page_aligned)})["x"]
+        imported = engine.import_tensors("n", "input", {"x": slice_over(page_aligned)})["x"]
         assert imported.zero_copy == (backend == "opencl")
         for turn in range(2):
             arrays[1] = page_aligned[...] = arrays[1] + turn
             with busy(engine) as queue:
-                futures = [queue({"x": x}) for x in (arrays[0], imported.id, window_over(arrays[2]))]
+                futures = [queue({"x": x}) for x in (arrays[0], imported.id, slice_over(arrays[2]))]
             for array, future in zip(arrays, futures, strict=True):
                 assert_array_equal(future.result()["y"], array * 2, strict=True)
         assert counts(engine).batches == 2
@@ -181,7 +181,7 @@ def test_one_bad_request_fails_alone(engine, bad, fault):
     if fault == "index":
         requests[bad][0]["index"][0] = 99
     else:
-        requests[bad][1]["y"] = window_over(np.zeros(2, "float32"))
+        requests[bad][1]["y"] = slice_over(np.zeros(2, "float32"))
     with busy(engine) as queue:
         futures = [queue(*request) for request in requests]
     assert isinstance(futures[bad].exception(), clinfer.InvalidArgumentError)

@@ -1,4 +1,4 @@
-"""A request that has to wait for slow work, such as compiling, gives up its turn meanwhile."""
+"""A request that has to wait for slow work, such as compiling, releases its run slot meanwhile."""
 
 import threading
 import time

@@ -17,11 +17,11 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.remote.segregated_call import SegregatedStream
-from clinfer.remote.stream_lane import StreamLane
+from clinfer.remote.stream_connection import StreamConnection
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.runtime import Settings
-from clinfer_server.serving.admission import Place, Places
+from clinfer_server.serving.admission import AdmissionControl, Permit
 from clinfer_server.serving.grpc.streams import MAX_IN_FLIGHT
 from clinfer_server.serving.settings import GREETING_SECONDS, MAX_CALLS, MAX_CONNECTIONS, MAX_HEALTH_CALLS
 from tests.servers import ServerProcess, run_script, wait_until
@@ -110,7 +110,7 @@ def test_a_caller_with_every_stream_is_refused_and_others_are_not(server):
     before = threads(server)
     with own_channel(server) as channel, ExitStack() as crowd:
         for _ in range(MAX_CALLS):
-            crowd.enter_context(closing(StreamLane(SegregatedStream, channel, ()))).exchange([REQUEST])
+            crowd.enter_context(closing(StreamConnection(SegregatedStream, channel, ()))).exchange([REQUEST])
         with pytest.raises(grpc.RpcError, match=r"(?s)RESOURCE_EXHAUSTED.*limit of 1024 calls"):
             RuntimeStub(channel).GetServerInfo(pb.GetServerInfoRequest())
         assert_serves_others(server)
@@ -230,20 +230,20 @@ def test_a_connection_that_never_speaks_is_closed(silent):
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 3)), max_size=40))
-def test_a_place_is_only_ever_taken_from_a_caller_that_holds_no_fewer(callers):
-    places, held = Places(8, "things"), []
+def test_a_permit_is_only_ever_taken_from_a_caller_that_holds_no_fewer(callers):
+    admission, held = AdmissionControl(8, "things"), []
 
     def end(number):
-        loser = next(entry for entry in held if entry[0] == number)
+        victim = next(entry for entry in held if entry[0] == number)
         groups = [group for _, (group, _) in held]
         assert len(held) == 9
-        assert groups.count(loser[1][0]) >= groups.count(held[-1][1][0])
-        held.remove(loser)
+        assert groups.count(victim[1][0]) >= groups.count(held[-1][1][0])
+        held.remove(victim)
 
     for number, caller in enumerate(callers):
         held.append((number, caller))
         try:
-            places.take(Place(caller[0], caller, partial(end, number)))
+            admission.acquire(Permit(caller[0], caller, partial(end, number)))
         except clinfer.ResourceExhaustedError:
             held.pop()
             assert [each for _, each in held].count(caller) >= 4

@@ -130,7 +130,7 @@ def test_a_named_segment_is_shrunk_and_unlinked(stub, segment):
 
 
 @pytest.mark.parametrize("shift", [0, 4])
-def test_overlapping_windows(each_client, shift):
+def test_overlapping_slices(each_client, shift):
     network, memory = each_client.load_network(scale(), name="isolation"), each_client.shared_memory(4096)
     x, y = (memory.tensor((2, 64), "float32", offset) for offset in (0, shift))
     x.array.flat = range(128)

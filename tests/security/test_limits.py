@@ -19,7 +19,7 @@ from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.graph import limits
 from clinfer_server.runtime import Engine, Settings
 from clinfer_server.runtime.memory.regions import map_memfd
-from clinfer_server.serving.grpc.thread_pool import Workers
+from clinfer_server.serving.grpc.thread_pool import ThreadPool
 from clinfer_server.serving.grpc.uploads import Uploads
 from tests.runtime.models import COUNT, parse, scale, shared
 from tests.servers import run_script, wait_until
@@ -224,7 +224,7 @@ def test_loads_wait_their_turn_and_one_too_many_is_refused():
 
 
 def test_uploads_count_only_what_has_come_and_only_while_it_is_held():
-    uploads = Uploads(Workers(), 3 << 20)
+    uploads = Uploads(ThreadPool(), 3 << 20)
 
     def receive(megabytes):
         return uploads.receive(iter([HEADER, *[MEGABYTE] * megabytes]), pytest.fail)
@@ -237,7 +237,7 @@ def test_uploads_count_only_what_has_come_and_only_while_it_is_held():
 
 def test_an_upload_that_falls_silent_is_ended_but_not_one_that_is_being_loaded(monkeypatch):
     monkeypatch.setattr("clinfer_server.serving.grpc.uploads.SILENCE_SECONDS", 0.2)
-    uploads, ended = Uploads(Workers()), threading.Event()
+    uploads, ended = Uploads(ThreadPool()), threading.Event()
     with uploads.receive(iter([HEADER, MEGABYTE]), ended.set):
         assert not ended.wait(0.6)
 

@@ -51,7 +51,7 @@ def test_validation_refuses_any_listed_shape_that_the_graph_rejects(client, back
         client.validate_network(model, backends=[backend], shapes=[good, bad])
 
 
-def test_validation_blames_shapes_and_never_made_up_values(client):
+def test_validation_blames_shapes_and_never_dummy_values(client):
     fixed = parse("g (float[A,B] x) => (float[C] y) <int64[1] size = {12}> { y = Reshape(x, size) }")
     with pytest.raises(clinfer.InvalidArgumentError, match="cannot take 'x'"):
         client.validate_network(fixed, shapes=[{"x": (2, 5)}])
@@ -201,7 +201,7 @@ def test_imports_arrays_and_shared_tensors_mix(each_client, net):
             attempt()
 
 
-def test_windows_of_one_block(each_client, net):
+def test_slices_of_one_block(each_client, net):
     memory = each_client.shared_memory(3 * 4096)
     slots = [memory.tensor((4,), "float32", offset) for offset in (0, 4096, 8196)]
     imports = [net.import_inputs({"x": slot}) for slot in slots]

@@ -38,7 +38,7 @@ def test_futures_get_their_own_results_and_errors(net):
 @pytest.mark.parametrize("size", [4, 10_000_000], ids=["waiting for the reply", "stuck in sending"])
 def test_a_deadline_holds_when_the_server_hangs(net, frozen, size):
     with frozen():
-        for _ in range(2):  # the second has to open a new lane
+        for _ in range(2):  # the second has to open a new connection
             with pytest.raises(clinfer.DeadlineExceededError):
                 net.run({"x": np.ones(size, "float32")}, timeout=0.1)
     assert_array_equal(net.run({"x": X})["y"], Y)  # and not the late reply to the first

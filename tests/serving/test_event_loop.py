@@ -1,4 +1,4 @@
-"""The shared thread for crowded connections: it must give each back, whatever happens."""
+"""The event loop for local connections: it must give each back, whatever happens."""
 
 import math
 import socket
@@ -17,10 +17,10 @@ import clinfer
 from clinfer.descriptions import NetworkOptions
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames
-from clinfer_server.runtime import Engine, Settings, window_over
+from clinfer_server.runtime import Engine, Settings, slice_over
 from clinfer_server.serving.handler import WorkloadHandler
 from clinfer_server.serving.local import event_loop
-from clinfer_server.serving.local.repeats import Expresses, Regular
+from clinfer_server.serving.local.pollable import EventLoops, PollableConnection
 from clinfer_server.serving.metrics.request_log import RequestLog
 from tests.runtime.models import LOOK_UP, ROW_LOOP
 from tests.runtime.test_scheduling import busy
@@ -53,27 +53,27 @@ class Echo:
 
 
 @pytest.fixture
-def members(monkeypatch):
-    """Three members, each with the future of its stay."""
-    monkeypatch.setattr(event_loop, "PATIENCE_SECONDS", 0.5)
-    shared = event_loop.Express(lambda echoes: [echo.answer_if_quick() for echo in echoes])
+def connections(monkeypatch):
+    """Three connections, each with the future of its time in the loop."""
+    monkeypatch.setattr(event_loop, "STALL_SECONDS", 0.5)
+    shared = event_loop.EventLoop(lambda echoes: [echo.answer_if_quick() for echo in echoes])
     with ThreadPoolExecutor(3) as threads:
         yield [(echo, threads.submit(shared.serve, echo)) for echo in (Echo(), Echo(), Echo())]
 
 
-def test_one_thread_answers_all_and_members_leave_one_by_one(members):
-    assert [echo.ask(b"q") for echo, _ in members] == [b"q"] * 3
-    assert len(set.union(*(echo.threads for echo, _ in members))) == 1
-    (unusual, first), (closed, second), (staying, third) = members
+def test_one_thread_answers_all_and_connections_leave_one_by_one(connections):
+    assert [echo.ask(b"q") for echo, _ in connections] == [b"q"] * 3
+    assert len(set.union(*(echo.threads for echo, _ in connections))) == 1
+    (unusual, first), (closed, second), (staying, third) = connections
     unusual.client.send(b"?")
     closed.client.close()
     assert (first.result(20), second.result(20), staying.ask(b"q")) == (None, None, b"q")
     third.result(20)  # idle
 
 
-def test_a_slow_request_lets_the_others_go(members):
-    assert [echo.ask(b"q") for echo, _ in members] == [b"q"] * 3
-    (slow, stay), *others = members
+def test_a_slow_request_lets_the_others_go(connections):
+    assert [echo.ask(b"q") for echo, _ in connections] == [b"q"] * 3
+    (slow, stay), *others = connections
     slow.client.send(b"s")
     for _, other in others:
         other.result(10)
@@ -83,25 +83,25 @@ def test_a_slow_request_lets_the_others_go(members):
 
 
 def test_while_one_thread_is_busy_the_other_waits_for_an_even_share(monkeypatch):
-    monkeypatch.setattr(event_loop, "PATIENCE_SECONDS", 1)
-    turns, echoes = [], [Echo() for _ in range(4)]
+    monkeypatch.setattr(event_loop, "STALL_SECONDS", 1)
+    batches, echoes = [], [Echo() for _ in range(4)]
 
-    def answer(members):
-        turns.append(len(members))
-        return [member.answer_if_quick() for member in members]
+    def answer(connections):
+        batches.append(len(connections))
+        return [connection.answer_if_quick() for connection in connections]
 
-    shared = event_loop.Express(answer, together=4, threads=2)
+    shared = event_loop.EventLoop(answer, max_batch=4, threads=2)
     with ThreadPoolExecutor(4) as threads:
         for echo in echoes:
             threads.submit(shared.serve, echo)
         assert [echo.ask(b"q") for echo in echoes * 2] == [b"q"] * 8
         echoes[0].client.send(b"s")
-        wait_until(lambda: len(turns) == 9)
+        wait_until(lambda: len(batches) == 9)
         echoes[1].client.send(b"q")
         time.sleep(0.05)
         assert (echoes[2].ask(b"q"), echoes[1].client.recv(1)) == (b"q", b"q")
         echoes[0].may_go_on.set()
-    assert turns == [1] * 9 + [2]
+    assert batches == [1] * 9 + [2]
 
 
 def test_a_crowd_gets_its_own_answers_and_leaves_the_server_as_it_was(private):
@@ -126,7 +126,7 @@ def test_a_crowd_gets_its_own_answers_and_leaves_the_server_as_it_was(private):
 
 
 def test_a_crowd_of_a_batched_network_gets_its_own_answers_and_faults(private):
-    """Most requests are repeats that a shared thread joins. The rest go back to their own threads."""
+    """Most requests are repeats that the event loop batches. The rest go back to their own threads."""
     with private.connect() as owner:
         owner.load_network(LOOK_UP, name="joined", max_batch=4)
 
@@ -148,14 +148,14 @@ def test_a_crowd_of_a_batched_network_gets_its_own_answers_and_faults(private):
     wait_until(lambda: private.metric("clinfer_imports") == 0)
 
 
-def test_each_network_has_an_express_of_its_own():
+def test_each_network_has_an_event_loop_of_its_own():
     with closing(Engine(Settings(backends=["cpu"]))) as engine:
         engine.load("batched", LOOK_UP, NetworkOptions(max_batch=3))
         engine.load("loop", ROW_LOOP, NetworkOptions(max_batch=3))
-        expresses = Expresses(engine)
-        first, second = expresses.of("first", 0), expresses.of("second", 0)
-        assert first is expresses.of("first", 0) is not second
-        assert [bool(expresses.of(name, 0.005)) for name in ("first", "batched", "loop")] == [
+        loops = EventLoops(engine)
+        first, second = loops.of("first", 0), loops.of("second", 0)
+        assert first is loops.of("first", 0) is not second
+        assert [bool(loops.of(name, 0.005)) for name in ("first", "batched", "loop")] == [
             False,
             True,
             False,
@@ -163,12 +163,12 @@ def test_each_network_has_an_express_of_its_own():
 
 
 @pytest.mark.parametrize("moment", ["unread", "queued"])
-def test_a_request_cancelled_in_an_express_never_runs(moment):
+def test_a_request_cancelled_in_an_event_loop_never_runs(moment):
     with closing(Engine(Settings(backends=["cpu"]))) as engine:
         engine.load("n", LOOK_UP, NetworkOptions(max_batch=3))
         result = np.zeros(1, "float32")
         ids = [
-            engine.import_tensors("n", side, {name: window_over(array)})[name].id
+            engine.import_tensors("n", side, {name: slice_over(array)})[name].id
             for side, name, array in (("input", "index", np.int64([1])), ("output", "y", result))
         ]
         body = pb.WorkloadRequest(
@@ -176,44 +176,44 @@ def test_a_request_cancelled_in_an_express_never_runs(moment):
         ).SerializeToString()
         frame = frames.HEADER.pack(len(body), frames.ENQUEUE_WORKLOAD) + body
 
-        class Connection(Regular):
+        class Connection(PollableConnection):
             answer = None
 
         client, server = socket.socketpair()
         with client, server, ThreadPoolExecutor(1) as thread:
-            member = Connection(
+            connection = Connection(
                 server, SimpleNamespace(), WorkloadHandler(engine, RequestLog(engine), "local")
             )
-            assert member._remember(frame, 0, Expresses(engine))
+            assert connection._remember(frame, 0, EventLoops(engine))
             client.send(frame)
-            assert (Regular.answer_all([member]), result.item()) == ([True], 20)
+            assert (PollableConnection.answer_all([connection]), result.item()) == ([True], 20)
             result[...] = 0
             client.send(frame)
             if moment == "unread":
                 client.shutdown(socket.SHUT_RDWR)
-                turn = thread.submit(Regular.answer_all, [member])
+                answering = thread.submit(PollableConnection.answer_all, [connection])
             else:
                 with busy(engine):
-                    turn = thread.submit(Regular.answer_all, [member])
+                    answering = thread.submit(PollableConnection.answer_all, [connection])
                     wait_until(lambda: engine.statistics().networks[0].queued)
                     client.shutdown(socket.SHUT_RDWR)
-                    turn.result(20)
-            assert (turn.result(20), result.item()) == ([False], 0)
+                    answering.result(20)
+            assert (answering.result(20), result.item()) == ([False], 0)
 
 
-def test_a_turn_taken_together_serves_only_what_cannot_go_wrong_twice():
+def test_a_batch_from_the_event_loop_serves_only_what_cannot_go_wrong_twice():
     with closing(Engine(Settings(backends=["cpu"]))) as engine:
         engine.load("n", LOOK_UP, NetworkOptions(max_batch=3))
         results = np.zeros((4, 1), "float32")
 
         def call(index, result):
-            output = engine.import_tensors("n", "output", {"y": window_over(result)})["y"]
+            output = engine.import_tensors("n", "output", {"y": slice_over(result)})["y"]
             return {"index": np.int64([index])}, {"y": output.id}
 
         calls = [call(index, result) for index, result in zip((0, 99, 2, 3), results, strict=True)]
-        assert engine.enqueue_together("n", calls, time.monotonic()) == [False] * 4
+        assert engine.enqueue_batch("n", calls, time.monotonic()) == [False] * 4
         assert not results.any()
-        assert engine.enqueue_together("n", calls, math.inf) == [True, False, True, False]
+        assert engine.enqueue_batch("n", calls, math.inf) == [True, False, True, False]
         assert results.ravel().tolist() == [10, 0, 30, 0]
-        assert engine.enqueue_together("n", [(calls[0][0], {})], math.inf) == [False]
-        assert engine.enqueue_together("gone", calls[:1], math.inf) == [False]
+        assert engine.enqueue_batch("n", [(calls[0][0], {})], math.inf) == [False]
+        assert engine.enqueue_batch("gone", calls[:1], math.inf) == [False]

@@ -114,16 +114,16 @@ def test_requests_that_time_out_on_their_way_never_run(mapping, transport):
         negate = client.network("negate")
         result = client.shared_tensor((1, 1), "float32")
         outs = negate.import_outputs({"y": result})
-        for turn in range(1, 6):
-            for future in [negate.submit({"x": [[0]]}) for _ in range(8)]:  # which leaves lanes open
+        for step in range(1, 6):
+            for future in [negate.submit({"x": [[0]]}) for _ in range(8)]:  # which leaves connections open
                 future.result()
             with mapping.frozen():
                 with pytest.raises(clinfer.DeadlineExceededError):
                     negate.run({"x": [[100]]}, outs, timeout=0.05)
-                later = negate.submit({"x": [[turn]]}, outs)
+                later = negate.submit({"x": [[step]]}, outs)
             later.result()
             client.networks()
-            assert result.array == -turn
+            assert result.array == -step
 
 
 @pytest.mark.parametrize("transport", ["auto", "grpc"])
@@ -138,13 +138,13 @@ def test_timeouts_at_any_moment_with_asyncio(mapping, transport):
                 await cube.import_outputs({"y": result}),
                 await negate.import_outputs({"y": result}),
             )
-            for turn in range(1, 40):
+            for step in range(1, 40):
                 size = chance.choice([2, 100, 300])
                 with suppress(clinfer.DeadlineExceededError):
                     await cube.run({"x": SLOW[:size, :size]}, first, timeout=chance.uniform(0, 0.004))
-                await negate.run({"x": [[turn]]}, later)
+                await negate.run({"x": [[step]]}, later)
                 await cube.run({"x": [[1]]})
-                assert result.array == -turn
+                assert result.array == -step
 
     asyncio.run(main())
 

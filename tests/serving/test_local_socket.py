@@ -15,7 +15,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import clinfer
-from clinfer.remote import socket_lane
+from clinfer.remote import socket_connection
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.serving.local.listener import default_path
@@ -64,26 +64,28 @@ def test_the_client_finds_the_socket_by_itself(private):
 
 
 @pytest.mark.parametrize("disabled", ["", "spinning"])
-def test_a_lane_that_polls_for_a_gpu_gets_replies_errors_and_hangups(private, monkeypatch, disabled):
+def test_a_connection_that_polls_for_a_gpu_gets_replies_errors_and_hangups(private, monkeypatch, disabled):
     spins = []
     monkeypatch.setenv("CLINFER_DISABLE", disabled)
     monkeypatch.setattr(os, "sched_yield", lambda: spins.append(None))
-    monkeypatch.setattr(socket_lane, "POLLED_SECONDS", 60)
-    monkeypatch.setattr(socket_lane, "_EARLY_SECONDS", 60)
-    monkeypatch.setattr(socket_lane, "_LONG_SECONDS", 60)
+    monkeypatch.setattr(socket_connection, "POLLED_SECONDS", 60)
+    monkeypatch.setattr(socket_connection, "_EARLY_SECONDS", 60)
+    monkeypatch.setattr(socket_connection, "_LONG_SECONDS", 60)
     with grpc.insecure_channel(private.address) as channel:
         info = RuntimeStub(channel).GetServerInfo(pb.GetServerInfoRequest())
     assert bool(info.device_kind) == bool(info.device)
     info.device_kind = "gpu"
-    with closing(socket_lane.SocketLane(info, None, 20)) as lane:
+    with closing(socket_connection.SocketConnection(info, None, 20)) as connection:
         for _ in range(50):
-            assert pb.WorkloadResponse.FromString(lane.exchange([REQUEST])).outputs[0].data == Y.tobytes()
+            assert (
+                pb.WorkloadResponse.FromString(connection.exchange([REQUEST])).outputs[0].data == Y.tobytes()
+            )
         assert bool(spins) == (not disabled)
         with pytest.raises(clinfer.NotFoundError):
-            lane.exchange([pb.WorkloadRequest(network="missing").SerializeToString()])
-        lane.interrupt()
+            connection.exchange([pb.WorkloadRequest(network="missing").SerializeToString()])
+        connection.interrupt()
         with pytest.raises(OSError, match="Broken pipe"):
-            lane.exchange([REQUEST])
+            connection.exchange([REQUEST])
 
 
 def test_a_stalled_sender_holds_up_no_one_and_may_go_on(private):

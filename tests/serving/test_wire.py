@@ -66,7 +66,7 @@ def test_we_read_what_the_library_writes(requests):
 @given(tensor_sets)
 def test_our_messages_are_read_without_a_copy(tensors):
     message = spliced("net", tensors)
-    for array in workloads.Layout(message, bytes).tensors(message).values():
+    for array in workloads.MessageLayout(message, bytes).tensors(message).values():
         assert isinstance(array, str) or (array.base is message and array.flags.aligned)
 
 

@@ -1,1 +1,1 @@
-"""The connection to a server: gRPC for control, and the quickest lane for workloads."""
+"""Talking to a server: gRPC for control, and the local socket or a gRPC stream for workloads."""

@@ -1,20 +1,20 @@
-"""Workloads on their way to a server."""
+"""Workload requests, encoded once, and the decoding of their replies."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from clinfer.connection import Outputs, Pending, deliver
 from clinfer.errors import InvalidArgumentError
-from clinfer.remote.pool import LanePool
+from clinfer.remote.pool import ConnectionPool
+from clinfer.runtime_api import Outputs, Pending, deliver
 from clinfer.tensor_info import Array
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import status, workloads
 from clinfer.wire.fields import Buffer, parse
 
 
-class Caller:
-    def __init__(self, pool: LanePool) -> None:
+class CallFactory:
+    def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
         self._reader = workloads.Reader(_read_error)
 
@@ -41,7 +41,7 @@ class Caller:
 
 @dataclass(slots=True)
 class RemoteCall:
-    pool: LanePool
+    pool: ConnectionPool
     reader: "workloads.Reader[pb.Error | None]"
     request: Sequence[Buffer]
     repeatable: bool

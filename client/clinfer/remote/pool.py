@@ -1,8 +1,8 @@
-"""As many lanes as there are requests in flight, with deadlines, cancellation and reconnection.
+"""A connection pool for workloads, with deadlines, cancellation and reconnection.
 
-A lane is an open connection that carries one request at a time. A thread takes an idle lane, and sends and
-receives on it by itself. So nothing is handed between threads, and giving a request up is interrupting its
-lane, which the server sees.
+A connection carries one request at a time. A thread takes an idle one, and sends and receives on it by
+itself, so nothing is handed between threads. To cancel a request is to interrupt its connection, which the
+server sees.
 """
 
 import math
@@ -13,9 +13,9 @@ from time import monotonic, sleep
 from typing import Protocol
 from weakref import WeakValueDictionary
 
-from clinfer.connection import Outputs
 from clinfer.errors import CancelledError, DeadlineExceededError, Error, UnavailableError
 from clinfer.remote.watchdog import Watchdog
+from clinfer.runtime_api import Outputs
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.fields import Buffer
 from clinfer.wire.frames import ENQUEUE_WORKLOAD
@@ -30,7 +30,7 @@ The server may not know yet, and could run that request after a later one.
 """
 
 
-class Lane(Protocol):
+class Connection(Protocol):
     def exchange(self, request: Sequence[Buffer], method: int = ...) -> Buffer:
         """Raises OSError if the lane is lost: BrokenPipeError if the request never left."""
 
@@ -40,21 +40,21 @@ class Lane(Protocol):
     def close(self) -> None: ...
 
 
-class LanePool:
+class ConnectionPool:
     def __init__(
         self,
         address: str,
-        open_lane: Callable[[float], Lane],
+        open_connection: Callable[[float], Connection],
         check_usable: Callable[[], None],
         cancel_streams: Callable[[Sequence[str], float], None],
     ) -> None:
-        """The numbers are deadlines. `check_usable` raises once the client is closed."""
+        """The callbacks' floats are deadlines. `check_usable` raises once the client is closed."""
         self._cancel_streams = cancel_streams
         self._address = address
-        self._open_lane = open_lane
+        self._open_connection = open_connection
         self._check_usable = check_usable
         self._watchdog = Watchdog()
-        self.idle: list[Lane] = []
+        self.idle: list[Connection] = []
         self.lost_streams = _lost_streams.setdefault(address, set())
 
     def exchange(
@@ -99,27 +99,29 @@ class LanePool:
             self._cancel_streams(keys := list(self.lost_streams), deadline)
             self.lost_streams.difference_update(keys)
         try:
-            lane = self.idle.pop()
+            connection = self.idle.pop()
         except IndexError:
-            lane = None
-        lane = lane or self._open_lane(deadline)  # outside the handler, so its errors have no false cause
+            connection = None
+        connection = connection or self._open_connection(
+            deadline
+        )  # outside `except`, so its errors have no false cause
         try:
             if deadline == math.inf and future is None:
-                reply = lane.exchange(request, method)
+                reply = connection.exchange(request, method)
             else:
-                reply = self._watched_exchange(lane, request, method, deadline, future)
+                reply = self._watched_exchange(connection, request, method, deadline, future)
         except Error:
-            self.idle.append(lane)  # one that was interrupted fails its next send, and is replaced then
+            self.idle.append(connection)  # one that was interrupted fails its next send, and is replaced then
             raise
         except BaseException:
-            lane.close()  # a reply may still be on its way
+            connection.close()  # a reply may still be on its way
             raise
-        self.idle.append(lane)
+        self.idle.append(connection)
         return reply
 
     def _watched_exchange(
         self,
-        lane: Lane,
+        connection: Connection,
         request: Sequence[Buffer],
         method: int,
         deadline: float,
@@ -127,11 +129,11 @@ class LanePool:
     ) -> Buffer:
         if deadline != math.inf:
             request = with_deadline(request, deadline)
-        ticket = self._watchdog.arm(deadline, lane.interrupt)
+        timer = self._watchdog.arm(deadline, connection.interrupt)
         try:
             if future is not None:
-                future.add_done_callback(lambda _: self._watchdog.fire(ticket))
-            return lane.exchange(request, method)
+                future.add_done_callback(lambda _: self._watchdog.fire(timer))
+            return connection.exchange(request, method)
         except OSError:
             if future is not None and future.cancelled():
                 raise CancelledError("the request was cancelled") from None
@@ -139,7 +141,7 @@ class LanePool:
                 raise DeadlineExceededError(f"{self._address} did not answer before the deadline") from None
             raise
         finally:
-            self._watchdog.disarm(ticket)
+            self._watchdog.disarm(timer)
 
 
 def deadline_after(timeout: float) -> float:

@@ -15,31 +15,31 @@ class Watchdog:
         self._wake_at = math.inf
 
     def arm(self, deadline: float, interrupt: Callable[[], None]) -> object:
-        """Returns a ticket for `fire` and `disarm`."""
-        ticket = object()
+        """Returns a timer for `fire` and `disarm`."""
+        timer = object()
         with self._changed:
-            self._armed[ticket] = deadline, interrupt
+            self._armed[timer] = deadline, interrupt
             if deadline < self._wake_at:
                 if self._wake_at == math.inf:
                     threading.Thread(target=self._watch, name="clinfer-watchdog", daemon=True).start()
                 self._wake_at = deadline
                 self._changed.notify()
-        return ticket
+        return timer
 
-    def fire(self, ticket: object) -> None:
+    def fire(self, timer: object) -> None:
         with self._changed:
-            if entry := self._armed.pop(ticket, None):
+            if entry := self._armed.pop(timer, None):
                 entry[1]()
 
-    def disarm(self, ticket: object) -> None:
+    def disarm(self, timer: object) -> None:
         with self._changed:
-            self._armed.pop(ticket, None)
+            self._armed.pop(timer, None)
 
     def _watch(self) -> None:
         with self._changed:
             while self._wake_at < math.inf:
                 self._changed.wait(min(self._wake_at - monotonic(), threading.TIMEOUT_MAX))
-                for ticket, (deadline, _) in list(self._armed.items()):
+                for timer, (deadline, _) in list(self._armed.items()):
                     if deadline <= monotonic():
-                        self.fire(ticket)
+                        self.fire(timer)
                 self._wake_at = min((deadline for deadline, _ in self._armed.values()), default=math.inf)

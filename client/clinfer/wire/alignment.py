@@ -1,4 +1,4 @@
-"""A large tensor lies in its message where a CPU device can use it in place."""
+"""The alignment of large tensors within messages, which lets a CPU device use them in place."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""A large message on a gRPC stream, as a run of small ones.
+"""Fragmentation: a large message on a gRPC stream is sent as several small ones.
 
 grpcio copies a message several times, each time into new memory. Small pieces stay in the processor's
 cache and reuse the same memory, and the receiver works on one while the sender prepares the next.

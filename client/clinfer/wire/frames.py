@@ -11,7 +11,7 @@ MAGIC = b"clinfer1"
 """The server's greeting is this, then its 16-byte instance."""
 
 # A request's code is one of these. A reply's code is a gRPC status.
-AUTHENTICATE, IMPORT_INPUTS, IMPORT_OUTPUTS, CLEAR_IMPORTED, ENQUEUE_WORKLOAD, REHEARSE_WORKLOAD = range(1, 7)
+AUTHENTICATE, IMPORT_INPUTS, IMPORT_OUTPUTS, CLEAR_IMPORTED, ENQUEUE_WORKLOAD, WARM_UP_WORKLOAD = range(1, 7)
 OK = 0
 
 HEADER = struct.Struct("<II")

@@ -69,7 +69,7 @@ def head_of(message: Buffer) -> bytes:
     return split(message, _TENSORS, MAX_FIELDS)[0]
 
 
-class Layout(Generic[Head]):
+class MessageLayout(Generic[Head]):
     """What a message says, and where its tensors' data lies. It fits any message that differs only there."""
 
     def __init__(self, message: Buffer, read_head: Callable[[bytes], Head]) -> None:
@@ -126,9 +126,9 @@ class Reader(Generic[Head]):
 
     def __init__(self, read_head: Callable[[bytes], Head]) -> None:
         self._read_head = read_head
-        self._recent: tuple[Layout[Head], ...] = ()  # replaced, never changed: threads share it
+        self._recent: tuple[MessageLayout[Head], ...] = ()  # replaced, never changed: threads share it
 
-    def layout(self, message: Buffer) -> Layout[Head]:
+    def layout(self, message: Buffer) -> MessageLayout[Head]:
         size = len(message)
         for layout in self._recent:
             if layout.size == size:
@@ -137,7 +137,7 @@ class Reader(Generic[Head]):
                         break
                 else:
                     return layout
-        layout = Layout(message, self._read_head)
+        layout = MessageLayout(message, self._read_head)
         if sum(len(kept) for _, kept in layout.skeleton) <= _KEPT_LAYOUT_BYTES:
             self._recent = (layout, *self._recent[: _KEPT_LAYOUTS - 1])
         return layout

@@ -1,4 +1,4 @@
-"""Giving up work whose caller has gone."""
+"""Cancellation and time limits for work whose caller may go away."""
 
 import math
 import threading
@@ -37,7 +37,7 @@ def holding(lock: "threading.Lock | threading.Semaphore", cancelled: Cancelled |
 
 
 class RunLimit(NamedTuple):
-    """When a worker's run is stopped."""
+    """The conditions on which a run in a worker is stopped."""
 
     loop_seconds: float = math.inf
     """How long one subgraph may take, in a network that has a Loop."""
@@ -47,11 +47,11 @@ class RunLimit(NamedTuple):
 
 
 run_limit: ContextVar[RunLimit | None] = ContextVar("run_limit", default=None)
-"""Of the current request."""
+"""The current request's limit."""
 
 
 class RunClock:
-    """It runs from the moment it is made."""
+    """Checks a run against its limit, counting from the moment that this is made."""
 
     def __init__(self, limit: RunLimit) -> None:
         self._limit = limit

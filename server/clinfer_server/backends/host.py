@@ -55,7 +55,7 @@ def alone(node: Node, graph: Graph) -> Graph:
 
 
 class InputsRefusedError(NodeRefusedError, InvalidArgumentError):
-    """The node cannot run on these inputs. So made-up ones that meet it do not move the node for good."""
+    """The node cannot run on these inputs. Unlike other refusals, it does not move the node in warm-up."""
 
 
 Run = Callable[[Sequence[HostTensor], Sequence[HostTensor | None]], list[Array]]

@@ -26,7 +26,7 @@ def _evaluator_type() -> Any:
     from clinfer_server.graph.evaluator import Evaluator  # slow to import, and seldom needed
 
     class Stoppable(Evaluator):
-        """Subgraphs get an evaluator of the same class, so each turn of a Loop can be its last."""
+        """Subgraphs get an evaluator of the same class, so a Loop can be stopped at each iteration."""
 
         def run(self, *args: Any, **keywords: Any) -> Any:
             if _stopped.is_set():

@@ -8,9 +8,9 @@ from typing import NoReturn, Protocol
 
 
 class RunSlot(Protocol):
-    """A request's right to run, which it has from its network's scheduler."""
+    """One of the places in which a network's scheduler lets a request run."""
 
-    def given_up(self, lock: threading.Lock) -> AbstractContextManager[object]: ...
+    def released(self, lock: threading.Lock) -> AbstractContextManager[object]: ...
 
 
 current_slot: ContextVar[RunSlot | None] = ContextVar("current_slot", default=None)
@@ -21,23 +21,23 @@ def slot_released(lock: threading.Lock) -> AbstractContextManager[object]:
 
     Entering and leaving both raise if the request's deadline has passed or its caller has gone.
     """
-    turn = current_slot.get()
-    return lock if turn is None else turn.given_up(lock)
+    slot = current_slot.get()
+    return lock if slot is None else slot.released(lock)
 
 
 class WouldWaitError(Exception):
     """`slot_released` was reached within `without_waiting`."""
 
 
-class _SharedTurn:
-    def given_up(self, lock: threading.Lock) -> NoReturn:
+class _SharedSlot:
+    def released(self, lock: threading.Lock) -> NoReturn:
         raise WouldWaitError
 
 
 @contextmanager
 def without_waiting() -> Iterator[None]:
-    """For a turn that several requests share: none of them may wait for what only another needs."""
-    token = current_slot.set(_SharedTurn())
+    """For a slot that a batch shares: none of its requests may wait for what only another needs."""
+    token = current_slot.set(_SharedSlot())
     try:
         yield
     finally:

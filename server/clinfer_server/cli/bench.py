@@ -1,4 +1,4 @@
-"""clinfer bench."""
+"""The command `clinfer bench`."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""clinfer demo."""
+"""The command `clinfer demo`."""
 
 import os
 import re

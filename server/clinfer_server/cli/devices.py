@@ -1,4 +1,4 @@
-"""clinfer devices."""
+"""The command `clinfer devices`."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,4 @@
-"""clinfer inspect."""
+"""The command `clinfer inspect`."""
 
 from collections import Counter, defaultdict
 from dataclasses import asdict, replace

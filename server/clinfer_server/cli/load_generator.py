@@ -1,4 +1,4 @@
-"""Times a call from several processes at once. Threads would mostly measure Python's global lock."""
+"""A closed-loop load generator. It uses processes, since threads would mostly measure the GIL."""
 
 import multiprocessing
 import os
@@ -21,7 +21,7 @@ _start: Barrier
 
 
 @dataclass(frozen=True)
-class Timing:
+class LoadReport:
     requests: int
     requests_per_second: float
     p50_ms: float
@@ -29,7 +29,7 @@ class Timing:
     p99_ms: float
 
 
-def measure(caller: Caller, processes: int, seconds: float) -> Timing:
+def measure(caller: Caller, processes: int, seconds: float) -> LoadReport:
     """Each process sends its next request as soon as the last is answered."""
     context = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin for a while after import
@@ -38,7 +38,7 @@ def measure(caller: Caller, processes: int, seconds: float) -> Timing:
         latencies = [run.result() for run in runs]
     joined = np.concatenate(latencies)
     rate = sum(len(own) / sum(own) for own in latencies)
-    return Timing(len(joined), rate, *np.percentile(joined * 1e3, (50, 90, 99)).tolist())
+    return LoadReport(len(joined), rate, *np.percentile(joined * 1e3, (50, 90, 99)).tolist())
 
 
 def _remember(start: Barrier) -> None:

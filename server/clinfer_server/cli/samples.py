@@ -1,4 +1,4 @@
-"""Inputs for timing a network: those in the user's files, and made-up ones for the rest."""
+"""Inputs for timing a network: those in the user's files, and dummy ones for the rest."""
 
 import sys
 from collections.abc import Mapping, Sequence

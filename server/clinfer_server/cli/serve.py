@@ -1,4 +1,4 @@
-"""clinfer serve."""
+"""The command `clinfer serve`."""
 
 import ctypes
 import gc

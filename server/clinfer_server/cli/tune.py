@@ -1,4 +1,4 @@
-"""clinfer tune."""
+"""The command `clinfer tune`."""
 
 from contextlib import closing
 from dataclasses import asdict

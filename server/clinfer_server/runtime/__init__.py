@@ -1,8 +1,8 @@
 """Networks, imported memory, scheduling and the profiler. It knows no transport."""
 
 from clinfer_server.runtime.engine import Engine
-from clinfer_server.runtime.memory.attachments import Window, window_in_memfd, window_over
 from clinfer_server.runtime.memory.regions import NamedMode, Region, Registration, open_segment
+from clinfer_server.runtime.memory.views import RegionSlice, slice_in_memfd, slice_over
 from clinfer_server.runtime.profiling.counters import NetworkStatistics, Statistics
 from clinfer_server.runtime.settings import Settings
 
@@ -11,11 +11,11 @@ __all__ = [
     "NamedMode",
     "NetworkStatistics",
     "Region",
+    "RegionSlice",
     "Registration",
     "Settings",
     "Statistics",
-    "Window",
     "open_segment",
-    "window_in_memfd",
-    "window_over",
+    "slice_in_memfd",
+    "slice_over",
 ]

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _HEAD_START_SECONDS = 0.005
-"""For that request's reply, which would otherwise have to share the interpreter's lock with the work."""
+"""Lets that request's reply go out first, instead of sharing the GIL with the work."""
 
 
-class Background(ThreadPoolExecutor):
+class BackgroundExecutor(ThreadPoolExecutor):
     def __init__(self) -> None:
         super().__init__(1, "clinfer-background")
         self.submit(lambda: None)  # starts the thread, so that no request has to

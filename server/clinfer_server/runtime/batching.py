@@ -1,4 +1,4 @@
-"""Joins waiting requests along the axes that a proof gives. Nothing ever waits for a batch to fill."""
+"""Dynamic batching: joins queued requests along their proved batch axes, and never waits for more."""
 
 import contextlib
 import math
@@ -23,7 +23,7 @@ _SMALLEST_GATHERED = 128 << 10
 """Smaller inputs are joined here, which beats a transfer for each."""
 
 _COMPARED_IN_QUEUE = 1024
-"""Elements of an input with no batch axis. The rest are compared once the queue's lock is free."""
+"""How many elements of an input with no batch axis are compared while the queue is locked."""
 
 
 class RowBatcher:
@@ -46,17 +46,17 @@ class RowBatcher:
 
     def choose(self, first: Request, waiting: Sequence[Request]) -> list[int]:
         shapes = {name: value.shape for name, value in first.values.items()}
-        # A turn that is taken for other work has a request with no inputs.
+        # A slot that is taken for other work has a request with no inputs.
         if not (waiting and shapes and self._proof.holds_for(shapes)):
             return []
         rows, kind, chosen = self._rows(first), self._kind(first), []
-        for place, request in enumerate(waiting):
+        for index, request in enumerate(waiting):
             if rows >= self._max_rows:
                 break
             more = self._rows(request) if request.values else 0
             if 0 < more <= self._max_rows - rows and self._kind(request) == kind:
                 rows += more
-                chosen.append(place)
+                chosen.append(index)
         return chosen
 
     def run(self, requests: Sequence[Request]) -> Sequence[dict[str, Array] | Error] | None:
@@ -74,8 +74,8 @@ class RowBatcher:
                 results[name] = joined[name][(*[slice(None)] * axis, own)]
             outcomes.append(_outcome(self._hand_out, request, results, trace))
             first += rows
-        self._pipeline.recipe.counters.batches += 1
-        self._pipeline.recipe.counters.batched_requests += len(requests)
+        self._pipeline.spec.counters.batches += 1
+        self._pipeline.spec.counters.batched_requests += len(requests)
         if trace is not None:
             self._profiler.record(trace)
         return outcomes
@@ -105,7 +105,7 @@ class RowBatcher:
     def _run_joined(
         self, requests: Sequence[Request], counts: Sequence[int], trace: Trace | None
     ) -> dict[str, Array] | None:
-        """It goes on for as long as any of its requests wants it to."""
+        """The batch's outputs. It is stopped only once all of its requests have expired or been cancelled."""
         deadline = max(math.inf if request.deadline is None else request.deadline for request in requests)
         batch = Request({}, {}, joined=True, deadline=deadline)
         batch.cancelled = lambda: all(request.cancelled and request.cancelled() for request in requests)
@@ -149,7 +149,7 @@ class RowBatcher:
         with self._lock, contextlib.suppress(MemoryError):
             if not self.is_preparing:
                 values: dict[str, Value] = {**batch.arrays()}
-                self._preparing = self._pipeline.recipe.worker.submit(run)
+                self._preparing = self._pipeline.spec.background.submit(run)
 
     def _hand_out(self, request: Request, rows: dict[str, Array], trace: Trace | None) -> dict[str, Array]:
         request.overlaps()

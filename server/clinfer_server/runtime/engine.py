@@ -1,4 +1,4 @@
-"""The runtime's front door: networks by name, imports, and requests. Every method is thread-safe."""
+"""The runtime's entry point: networks by name, imports, and requests. Every method is thread-safe."""
 
 import contextlib
 import itertools
@@ -31,16 +31,16 @@ from clinfer_server.backends.onnxruntime import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
 from clinfer_server.backends.worker.launcher import Launcher
-from clinfer_server.runtime.background import Background
+from clinfer_server.runtime.background import BackgroundExecutor
 from clinfer_server.runtime.device_watch import DeviceWatch
-from clinfer_server.runtime.loading.validated_model import Blueprint, read_graph
-from clinfer_server.runtime.memory.attachments import Attachment, Window
+from clinfer_server.runtime.loading.validated_model import ValidatedModel, read_graph
 from clinfer_server.runtime.memory.imports import ImportEntry, ImportTable
 from clinfer_server.runtime.memory.leases import Footprint, Leases, footprint_of
 from clinfer_server.runtime.memory.regions import Registration
-from clinfer_server.runtime.network import Network
-from clinfer_server.runtime.pipeline import Recipe
-from clinfer_server.runtime.prepared import Routines
+from clinfer_server.runtime.memory.views import RegionSlice, TensorView
+from clinfer_server.runtime.network import LoadedNetwork
+from clinfer_server.runtime.pipeline import PipelineSpec
+from clinfer_server.runtime.prepared import PreparedCache
 from clinfer_server.runtime.profiling.counters import Counters, Statistics
 from clinfer_server.runtime.profiling.profiler import Profiler
 from clinfer_server.runtime.request import Operand, Request, check_request
@@ -73,11 +73,11 @@ class Engine:
         }
         self._available = {name: backend for name, backend in every.items() if backend}
         self.backends = tuple(name for name in settings.backends if name in self._available)
-        self._networks: dict[str, Network] = {}
-        self._routines = Routines()
-        self._imports = ImportTable(settings.max_imports, self._routines.forget)
+        self._networks: dict[str, LoadedNetwork] = {}
+        self._prepared = PreparedCache()
+        self._imports = ImportTable(settings.max_imports, self._prepared.invalidate)
         self._leases = Leases()
-        self._worker = Background()
+        self._background = BackgroundExecutor()
         self._lock = threading.Lock()
         self._closed = False
         self._loading = threading.Semaphore(settings.concurrent_loads)
@@ -102,18 +102,18 @@ class Engine:
         changes nothing: it would undo whatever its caller did next.
         """
         self._check_room(name)
-        with self._turn_to_load(cancelled):
+        with self._load_permit(cancelled):
             old = self._networks.get(name)
             profiler = old.profiler if old else Profiler(Counters())
-            blueprint = self._blueprint(name, source, options, profiler.counters)
-            network = Network(blueprint, self.settings, profiler, progress)
-        retired: Network | None = network
+            model = self._validated(name, source, options, profiler.counters)
+            network = LoadedNetwork(model, self.settings, profiler, progress)
+        retired: LoadedNetwork | None = network
         try:
             with self._lock:
                 check_wanted(cancelled)
                 self._check_room(name)
                 retired, self._networks[name] = self._networks.get(name), network
-                self._routines.forget()
+                self._prepared.invalidate()
         finally:
             if retired:
                 retired.close()
@@ -127,8 +127,8 @@ class Engine:
         cancelled: Cancelled | None = None,
     ) -> NetworkInfo:
         """What `load` would return, with nothing compiled or kept."""
-        with self._turn_to_load(cancelled):
-            return self._blueprint(name, source, options, Counters()).validate()
+        with self._load_permit(cancelled):
+            return self._validated(name, source, options, Counters()).validate()
 
     def tune(
         self,
@@ -141,7 +141,7 @@ class Engine:
         """Search for quicker kernels and save them for later loads. Nothing is loaded."""
         from clinfer_server.runtime.tuning import tune  # It loads the OpenCL drivers.
 
-        return tune(self._blueprint(name, source, options, Counters()), seconds, progress)
+        return tune(self._validated(name, source, options, Counters()), seconds, progress)
 
     def unload(self, name: str) -> None:
         """Clears the network's imports too. Requests that were admitted finish first."""
@@ -149,7 +149,7 @@ class Engine:
             network = self._find(name)
             del self._networks[name]
             self._imports.clear_network(name)
-            self._routines.forget()
+            self._prepared.invalidate()
         network.close()
         self._leases.wait_for_network(name)
 
@@ -157,7 +157,7 @@ class Engine:
         return self._find(name).info
 
     def batching(self, name: str) -> tuple[int, int] | None:
-        """If `enqueue_together` suits the network: the most in a batch, and how many batches run at once."""
+        """If `enqueue_batch` suits the network: the most in a batch, and how many batches run at once."""
         network = self._networks.get(name)
         return network.batching if network else None
 
@@ -173,55 +173,55 @@ class Engine:
                 return self._find(name).output_infos(shapes, cancelled)
 
     def import_tensors(
-        self, name: str, direction: Direction, windows: Mapping[str, Window], owner: Hashable = None
+        self, name: str, direction: Direction, slices: Mapping[str, RegionSlice], owner: Hashable = None
     ) -> dict[str, Import]:
         """Bind memory to inputs or outputs until it is cleared, or its owner released. All or nothing."""
         network = self._find(name)
         imports, reasons = [], []
-        for tensor, window in windows.items():
+        for tensor, region_slice in slices.items():
             port = network.ports[direction == "output"][tensor]
-            port.check(window.dtype, window.shape)
-            attachment = Attachment(window)
-            if direction == "output" and attachment.mapped and not attachment.array.flags.writeable:
+            port.check(region_slice.dtype, region_slice.shape)
+            view = TensorView(region_slice)
+            if direction == "output" and view.mapped and not view.array.flags.writeable:
                 raise InvalidArgumentError(f"output {tensor!r} needs writable memory, got a read-only array")
-            imports.append(ImportEntry(port.binding, attachment, owner))
-            reasons.append(network.copy_reason(direction, tensor, attachment))
+            imports.append(ImportEntry(port.binding, view, owner))
+            reasons.append(network.copy_reason(direction, tensor, view))
         with self._lock:
             self._find(name)
             ids = self._imports.add(imports, owner)
-        made = zip(windows, ids, reasons, strict=True)
+        made = zip(slices, ids, reasons, strict=True)
         return {tensor: Import(import_id, not reason, reason) for tensor, import_id, reason in made}
 
     def clear_imported(
         self, ids: Iterable[str], cancelled: Cancelled | None = None, *, wait: bool = True
     ) -> None:
-        """With `wait`, the memory is then quiet, even that of an id which had been cleared before."""
+        """With `wait`, no run uses the memory afterwards, even that of an id which was cleared before."""
         keys = set(ids)
         try:
             self._imports.clear(keys)
         finally:
             if wait:
-                self.wait_until_quiet(lambda registration: registration.key in keys, cancelled)
+                self.wait_until_quiescent(lambda registration: registration.key in keys, cancelled)
 
     def release(self, owner: Hashable) -> None:
         """Clear all that a client imported."""
         self._imports.release(owner)
 
-    def wait_until_quiet(
+    def wait_until_quiescent(
         self, chosen: Callable[[Registration], bool], cancelled: Cancelled | None = None
     ) -> None:
-        """Wait for the requests that now write the chosen memory, and for those given up that read it."""
+        """Wait for the requests that write the chosen memory, and for the abandoned ones that read it."""
         self._leases.wait_for_memory(chosen, cancelled)
 
     def enqueue(
         self,
         name: str,
         inputs: Mapping[str, Operand],
-        outputs: Mapping[str, Window | str | None] | None = None,
+        outputs: Mapping[str, RegionSlice | str | None] | None = None,
         deadline: float = math.inf,
         cancelled: Cancelled | None = None,
         key: Hashable = None,
-        on_turn: Callable[[], None] | None = None,
+        on_dequeue: Callable[[], None] | None = None,
     ) -> dict[str, Array]:
         """Run on the calling thread, and return every output; one that was bound is a view of its memory.
 
@@ -230,18 +230,20 @@ class Engine:
         """
         footprint: Footprint | None
         while True:
-            if routine := self._routines.find(key):
-                network, footprint = routine.network, routine.footprint
-                request = Request(routine.values, routine.targets, True, False, deadline, cancelled, on_turn)
+            if prepared := self._prepared.find(key):
+                network, footprint = prepared.network, prepared.footprint
+                request = Request(
+                    prepared.values, prepared.targets, True, False, deadline, cancelled, on_dequeue
+                )
             else:
-                era, network = self._routines.era, self._find(name)
+                generation, network = self._prepared.generation, self._find(name)
                 request = check_request(network.ports, self._imports, inputs, outputs)
-                request.deadline, request.cancelled, request.on_turn = deadline, cancelled, on_turn
-                routine = self._routines.learn(key, era, network, request) if key else None
+                request.deadline, request.cancelled, request.on_dequeue = deadline, cancelled, on_dequeue
+                prepared = self._prepared.add(key, generation, network, request) if key else None
                 footprint = footprint_of(name, request)
             lease = footprint and self._leases.take(footprint, request)
             try:
-                return network.scheduler.submit(request, routine.run if routine else network.run)
+                return network.scheduler.submit(request, prepared.run if prepared else network.run)
             except RetiredError:
                 continue
             except InvalidArgumentError as error:  # a node's complaint says little of what was sent
@@ -254,18 +256,18 @@ class Engine:
                 if lease:
                     self._leases.release(lease)
 
-    def rehearse(
+    def warm_up(
         self, name: str, inputs: Mapping[str, Operand], outputs: Mapping[str, str], key: Hashable
     ) -> None:
-        """Check a request that `enqueue` will get, and do its one-time work if it can become a routine."""
-        era, network = self._routines.era, self._find(name)
+        """Check a request that `enqueue` will get. If it can be prepared, do its one-time work now."""
+        generation, network = self._prepared.generation, self._find(name)
         request = check_request(network.ports, self._imports, inputs, outputs)
         request.overlaps()
-        if key and (routine := self._routines.learn(key, era, network, request)):
+        if key and (prepared := self._prepared.add(key, generation, network, request)):
             with self._watch.checking():
-                routine.rehearse()
+                prepared.warm_up()
 
-    def enqueue_together(
+    def enqueue_batch(
         self,
         name: str,
         calls: Sequence[tuple[Mapping[str, Operand], Mapping[str, str]]],
@@ -284,7 +286,7 @@ class Engine:
                 request.deadline, request.cancelled = deadline, has_gone
                 if footprint := footprint_of(name, request):
                     leases.append(self._leases.take(footprint, request, wait=False))
-            return network.run_together(requests, deadline, lambda: any(ask() for ask in cancelled))
+            return network.run_batch(requests, deadline, lambda: any(ask() for ask in cancelled))
         except (Error, RetiredError):
             return [False] * len(calls)
         finally:
@@ -318,12 +320,12 @@ class Engine:
         for name in self._networks.copy():
             with contextlib.suppress(NotFoundError):
                 self.unload(name)
-        self._worker.shutdown(wait=False)
+        self._background.shutdown(wait=False)
         self._launcher.close()
         if self._opencl:
             self._opencl.close()
 
-    def _find(self, name: str) -> Network:
+    def _find(self, name: str) -> LoadedNetwork:
         try:
             return self._networks[name]
         except KeyError:
@@ -331,8 +333,8 @@ class Engine:
             raise NotFoundError(f"there is no network {name[:200]!r}; loaded are {loaded}") from None
 
     @contextlib.contextmanager
-    def _turn_to_load(self, cancelled: Cancelled | None) -> Iterator[None]:
-        """A load holds a few times its model's size, and takes the interpreter's lock from requests."""
+    def _load_permit(self, cancelled: Cancelled | None) -> Iterator[None]:
+        """Limits loads: each holds a few times its model's size, and takes the GIL from requests."""
         with self._loads.holding(1), holding(self._loading, cancelled), self._watch.checking():
             yield
 
@@ -346,9 +348,9 @@ class Engine:
         if name not in self._networks and len(self._networks) >= self.settings.max_networks:
             raise ResourceExhaustedError(f"{len(self._networks)} networks are loaded, the limit; unload one")
 
-    def _blueprint(
+    def _validated(
         self, name: str, source: Path | bytes, options: NetworkOptions, counters: Counters
-    ) -> Blueprint:
+    ) -> ValidatedModel:
         wanted = options.backends or self.backends
         _check_backends(wanted)
         backends = {each: self._available[each] for each in wanted if each in self._available}
@@ -368,8 +370,10 @@ class Engine:
         # The cache is on a disk, where the folder for temporary files is often in memory.
         graph = read_graph(source, options.hints, self.settings.cache_folder)
         limit = self.settings.max_tensor_bytes
-        recipe = Recipe(graph, backends, dict(options.hints), compile_options, counters, self._worker, limit)
-        return Blueprint(name, recipe, options)
+        spec = PipelineSpec(
+            graph, backends, dict(options.hints), compile_options, counters, self._background, limit
+        )
+        return ValidatedModel(name, spec, options)
 
 
 def _check_backends(names: Sequence[str]) -> None:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from clinfer.client import Client
-from clinfer.connection import Call, Operand, Outputs, Pending, Progress, deliver
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import InvalidArgumentError, UnavailableError, UnsupportedError
 from clinfer.profile import Profile
+from clinfer.runtime_api import Operand, Outputs, Pending, PreparedCall, Progress, deliver
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.runtime.engine import Engine
-from clinfer_server.runtime.memory.attachments import Window, window_over
+from clinfer_server.runtime.memory.views import RegionSlice, slice_over
 from clinfer_server.runtime.profiling.counters import Statistics
 from clinfer_server.runtime.settings import Settings
 
@@ -31,14 +31,14 @@ class Runtime(Client):
 
     def __init__(self, **settings: Any) -> None:
         self._engine = Engine(Settings(**settings))
-        super().__init__(_Connection(self._engine))
+        super().__init__(_EngineApi(self._engine))
 
     def statistics(self) -> Statistics:
         """The counts that a server would give to Prometheus."""
         return self._engine.statistics()
 
 
-class _Connection:
+class _EngineApi:
     def __init__(self, engine: Engine) -> None:
         self._open_engine = engine
         self._process: int | None = os.getpid()
@@ -74,16 +74,22 @@ class _Connection:
     def import_tensors(
         self, network: str, direction: Direction, tensors: Mapping[str, SharedTensor | Array]
     ) -> dict[str, Import]:
-        windows = {name: _window(tensor) for name, tensor in tensors.items()}
-        return self._engine.import_tensors(network, direction, windows)
+        slices = {name: _region_slice(tensor) for name, tensor in tensors.items()}
+        return self._engine.import_tensors(network, direction, slices)
 
     def clear_imported(self, ids: Sequence[str], *, wait: bool = True) -> None:
         self._engine.clear_imported(ids, wait=wait)
 
-    def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
-        operands = {name: _window(v) if isinstance(v, SharedTensor) else v for name, v in inputs.items()}
+    def prepare(
+        self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]
+    ) -> PreparedCall:
+        operands = {
+            name: _region_slice(v) if isinstance(v, SharedTensor) else v for name, v in inputs.items()
+        }
         filled = {name: v for name, v in outputs.items() if isinstance(v, np.ndarray)}
-        targets = {k: v if isinstance(v, str) else _window(v) for k, v in outputs.items() if k not in filled}
+        targets = {
+            k: v if isinstance(v, str) else _region_slice(v) for k, v in outputs.items() if k not in filled
+        }
         key = _key(network, inputs, outputs)
 
         def call(timeout: float | None, future: Pending | None) -> Outputs:
@@ -98,8 +104,8 @@ class _Connection:
 
         return call
 
-    def rehearse(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
-        self._engine.rehearse(network, inputs, outputs, _key(network, inputs, outputs))
+    def warm_up(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+        self._engine.warm_up(network, inputs, outputs, _key(network, inputs, outputs))
 
     def set_profiling(self, network: str, enabled: bool) -> None:
         self._engine.set_profiling(network, enabled)
@@ -124,8 +130,8 @@ def _key(network: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) ->
     return (network, tuple(inputs.items()), tuple(outputs.items())) if is_imported else None
 
 
-def _window(tensor: object) -> Window:
+def _region_slice(tensor: object) -> RegionSlice:
     array = tensor.array if isinstance(tensor, SharedTensor) else tensor
     if not isinstance(array, np.ndarray):
         raise InvalidArgumentError(f"expected a shared tensor or an array, got {type(tensor).__name__}")
-    return window_over(array)
+    return slice_over(array)

@@ -17,17 +17,17 @@ from clinfer_server.backends.run_slot import WouldWaitError, without_waiting
 from clinfer_server.graph.pages import release_pages
 from clinfer_server.runtime.batching import RowBatcher
 from clinfer_server.runtime.loading.output_shapes import infos_for
-from clinfer_server.runtime.loading.request_warm_up import Rehearser
-from clinfer_server.runtime.loading.validated_model import Blueprint
+from clinfer_server.runtime.loading.request_warm_up import DummyRequests
+from clinfer_server.runtime.loading.validated_model import ValidatedModel
 from clinfer_server.runtime.loading.warm_up import (
-    Survey,
+    WarmUpReport,
+    dummy_run,
     has_loop,
-    rehearse,
-    settle,
+    retry_with_fallback,
     warm_up,
     warm_up_batches,
 )
-from clinfer_server.runtime.memory.attachments import Attachment
+from clinfer_server.runtime.memory.views import TensorView
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiling.counters import NetworkStatistics
 from clinfer_server.runtime.profiling.profiler import Profiler, Trace
@@ -38,44 +38,42 @@ from clinfer_server.runtime.settings import Settings
 log = logging.getLogger(__name__)
 
 
-class Network:
+class LoadedNetwork:
     def __init__(
-        self, blueprint: Blueprint, settings: Settings, profiler: Profiler, progress: Progress | None
+        self, model: ValidatedModel, settings: Settings, profiler: Profiler, progress: Progress | None
     ) -> None:
-        proof = blueprint.proof if blueprint.proof and not blueprint.proof.membership else None
-        pipeline, survey = settle(
-            blueprint.recipe,
-            lambda each: warm_up(each, blueprint.shapes, progress, proof, blueprint.max_batch),
+        proof = model.proof if model.proof and not model.proof.membership else None
+        pipeline, report = retry_with_fallback(
+            model.spec,
+            lambda each: warm_up(each, model.shapes, progress, proof, model.max_batch),
         )
         self._pipeline = pipeline
         self._pipelines = [pipeline]
         """The last runs batches."""
         try:
-            self._pipelines += _pipeline_for_batches(blueprint, pipeline, survey, progress)
+            self._pipelines += _pipeline_for_batches(model, pipeline, report, progress)
         except BaseException:
             pipeline.close()
             raise
-        if blueprint.unbatched_reason:
-            log.warning("%r runs unbatched: %s", blueprint.name, blueprint.unbatched_reason)
-        release_pages(blueprint.recipe.graph)
-        self.info = blueprint.describe(pipeline, survey)
-        self.ports = blueprint.ports
+        if model.unbatched_reason:
+            log.warning("%r runs unbatched: %s", model.name, model.unbatched_reason)
+        release_pages(model.spec.graph)
+        self.info = model.describe(pipeline, report)
+        self.ports = model.ports
         self.profiler = profiler
-        self.counters = blueprint.recipe.counters
-        self._blueprint = blueprint
-        self.rehearser = Rehearser(blueprint.recipe.graph, survey)
+        self.counters = model.spec.counters
+        self._model = model
+        self.dummy_requests = DummyRequests(model.spec.graph, report)
         self.has_loop = has_loop(pipeline)
         self._loop_seconds = settings.loop_seconds if self.has_loop else math.inf
         batcher = None
-        if blueprint.proof:
+        if model.proof:
             last = self._pipelines[-1]
-            batcher = RowBatcher(
-                blueprint.max_batch, blueprint.proof, last, partial(self._execute, last), profiler
-            )
+            batcher = RowBatcher(model.max_batch, model.proof, last, partial(self._execute, last), profiler)
         self._batcher = batcher
         # A Loop may take any time, so each of its requests needs a thread that watches its deadline.
         is_joinable = batcher and not self.has_loop
-        self.batching = (blueprint.max_batch, pipeline.concurrency) if is_joinable else None
+        self.batching = (model.max_batch, pipeline.concurrency) if is_joinable else None
         self.scheduler = Scheduler(pipeline.concurrency, settings.queue_depth, self.counters, batcher)
 
     def run(self, request: Request) -> dict[str, Array]:
@@ -85,41 +83,41 @@ class Network:
             self.profiler.record(trace)
         return results
 
-    def run_together(
+    def run_batch(
         self, requests: Sequence[Request], deadline: float, cancelled: Cancelled | None
     ) -> list[bool]:
-        """Take one turn for those that fit the first. A request that is not served can be run again."""
+        """Run those that fit the first in one slot, and say which were served. The rest can be run again."""
         served, batcher, arrived = [False] * len(requests), self.scheduler.batcher, monotonic()
         outputs = len(self.info.outputs)
         if not (batcher and self.batching) or any(
             len(each.targets) < outputs or each.overlaps() for each in requests
         ):
             return served
-        places = [0, *(1 + place for place in batcher.choose(requests[0], requests[1:]))]
+        indices = [0, *(1 + index for index in batcher.choose(requests[0], requests[1:]))]
 
         def run(_: Request) -> dict[str, Array]:
-            batch = [requests[place] for place in places]
+            batch = [requests[index] for index in indices]
             for _ in batch[1:]:
                 self.counters.add_wait(monotonic() - arrived)
             if len(batch) > 1 and (outcomes := batcher.run(batch)):
-                for place, outcome in zip(places, outcomes, strict=True):
-                    served[place] = not isinstance(outcome, Error)
+                for index, outcome in zip(indices, outcomes, strict=True):
+                    served[index] = not isinstance(outcome, Error)
                 return {}
-            for place, request in zip(places, batch, strict=True):
+            for index, request in zip(indices, batch, strict=True):
                 with without_waiting(), contextlib.suppress(Error, WouldWaitError):
                     self.run(request)
-                    served[place] = True
+                    served[index] = True
             return {}
 
         self.scheduler.submit(Request({}, {}, deadline=deadline, cancelled=cancelled), run)
         return served
 
     def output_infos(self, shapes: Mapping[str, Shape], cancelled: Cancelled | None) -> list[TensorInfo]:
-        shapes, graph = self._blueprint.complete(shapes), self._pipeline.recipe.graph
+        shapes, graph = self._model.complete(shapes), self._pipeline.spec.graph
 
         def find(_: Request) -> dict[str, Array]:
             try:
-                return {**graph.constants, **rehearse(self._pipeline, shapes, only_shapes=True).values}
+                return {**graph.constants, **dummy_run(self._pipeline, shapes, only_shapes=True).values}
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(
                     f"{error} (the outputs' shapes were sought with made-up values)"
@@ -129,13 +127,13 @@ class Network:
             graph, shapes, lambda: self.scheduler.submit(Request({}, {}, cancelled=cancelled), find)
         )
 
-    def copy_reason(self, direction: Direction, name: str, attachment: Attachment) -> str:
+    def copy_reason(self, direction: Direction, name: str, view: TensorView) -> str:
         """Why this memory is copied when it is that input or output, or "" if it is not."""
         stages = self._pipeline.stages
         users = [s for s in stages if name in (s.graph.inputs if direction == "input" else s.graph.outputs)]
         if direction == "output" and not users:
             return "the output is a constant or an input, so no workload writes it"
-        return next(filter(None, (attachment.copy_reason(stage.backend) for stage in users)), "")
+        return next(filter(None, (view.copy_reason(stage.backend) for stage in users)), "")
 
     @property
     def specialising(self) -> int:
@@ -168,18 +166,16 @@ class Network:
 
 
 def _pipeline_for_batches(
-    blueprint: Blueprint, pipeline: Pipeline, survey: Survey, progress: Progress | None
+    model: ValidatedModel, pipeline: Pipeline, report: WarmUpReport, progress: Progress | None
 ) -> list[Pipeline]:
-    """One, if batches need a graph of their own."""
-    proof = blueprint.proof
+    """A second pipeline if batches need a graph of their own, or else none."""
+    proof = model.proof
     if not (proof and proof.membership):
         return []
-    shapes = {name: survey.values[name].shape for name in pipeline.recipe.graph.inputs}
-    warm = partial(
-        warm_up_batches, shapes=shapes, progress=progress, proof=proof, max_batch=blueprint.max_batch
-    )
+    shapes = {name: report.values[name].shape for name in pipeline.spec.graph.inputs}
+    warm = partial(warm_up_batches, shapes=shapes, progress=progress, proof=proof, max_batch=model.max_batch)
     try:
-        return [settle(replace(pipeline.recipe, graph=proof.graph), warm)[0]]
+        return [retry_with_fallback(replace(pipeline.spec, graph=proof.graph), warm)[0]]
     except UnsupportedError as error:
-        blueprint.give_up_batching(f"each request needs a scale of its own, and for that {error}")
+        model.give_up_batching(f"each request needs a scale of its own, and for that {error}")
         return []

@@ -7,33 +7,33 @@ from clinfer.descriptions import Workload
 from clinfer.tensor_info import Array
 from clinfer_server.backends.names import COPY
 from clinfer_server.backends.protocol import NodeRefusedError
-from clinfer_server.runtime.memory.attachments import Attachment, Scratch
+from clinfer_server.runtime.fallback import RequestFallback, Visit
+from clinfer_server.runtime.memory.views import BoundaryBuffers, TensorView
+from clinfer_server.runtime.placement import PipelineSpec as PipelineSpec
 from clinfer_server.runtime.placement import Placement
-from clinfer_server.runtime.placement import Recipe as Recipe
 from clinfer_server.runtime.profiling.profiler import Trace
 from clinfer_server.runtime.request import Request, Value, array_of
 from clinfer_server.runtime.stage import Stage
-from clinfer_server.runtime.substitutes import Substitutes, Visit
 
 
 class Pipeline:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.placement = Placement(recipe, recipe.graph, {})
+    def __init__(self, spec: PipelineSpec) -> None:
+        self.spec = spec
+        self.placement = Placement(spec, spec.graph, {})
         self.stages = self.placement.stages
-        self._substitutes = Substitutes()
-        self._unmade = [name for name in recipe.graph.outputs if name not in self.placement.made_on]
-        self._spare: list[Scratch] = []
+        self._fallback = RequestFallback()
+        self._passed_through = [name for name in spec.graph.outputs if name not in self.placement.made_on]
+        self._spare: list[BoundaryBuffers] = []
         self.concurrency = min((stage.executable.concurrency for stage in self.stages), default=1)
 
     @property
     def all_stages(self) -> list[Stage]:
-        return [*self.stages, *self._substitutes.stages]
+        return [*self.stages, *self._fallback.stages]
 
     def run(self, request: Request, trace: Trace | None) -> dict[str, Array]:
         overlaps = request.overlaps()
         values = request.values.copy()
-        passed = self._pass_through(request, trace) if self._unmade else None
+        passed = self._pass_through(request, trace) if self._passed_through else None
         if len(self.stages) == 1:
             try:
                 plan = (stage := self.stages[0]).run(request, values, overlaps, None, trace)
@@ -45,21 +45,21 @@ class Pipeline:
         if passed:
             values.update(passed)
         results = {}
-        for name in self.recipe.graph.outputs:
+        for name in self.spec.graph.outputs:
             value = values[name]
             array = array_of(value)
-            results[name] = array if isinstance(value, Attachment) else request.deliver(name, array)
+            results[name] = array if isinstance(value, TensorView) else request.deliver(name, array)
         return results
 
     def walk(self, visit: Visit, *, fall_back: bool) -> None:
         if fall_back:
-            self._substitutes.walk(self.placement, visit)
+            self._fallback.walk(self.placement, visit)
         else:
             for stage in self.stages:
                 visit(stage, stage is self.stages[-1])
 
     def close(self) -> None:
-        self._substitutes.close()
+        self._fallback.close()
         self.placement.close()
 
     def _run_stages(
@@ -70,24 +70,24 @@ class Pipeline:
         trace: Trace | None,
     ) -> None:
         try:
-            scratch = self._spare.pop()
+            buffers = self._spare.pop()
         except IndexError:
-            scratch = Scratch()
+            buffers = BoundaryBuffers()
         try:
             # A batch that is refused runs as its requests, which may not be.
             self.walk(
-                lambda stage, _: stage.run(request, values, overlaps, scratch, trace),
+                lambda stage, _: stage.run(request, values, overlaps, buffers, trace),
                 fall_back=not request.joined,
             )
         finally:
             if len(self._spare) < self.concurrency:  # those that wait for the compiler may be many
-                self._spare.append(scratch)
+                self._spare.append(buffers)
 
     def _pass_through(self, request: Request, trace: Trace | None) -> dict[str, Array]:
         """Copies of the outputs that are inputs or constants, taken before anything can overwrite them."""
-        inputs, constants = request.arrays(), self.recipe.graph.constants
+        inputs, constants = request.arrays(), self.spec.graph.constants
         copies = {}
-        for name in self._unmade:
+        for name in self._passed_through:
             start = perf_counter_ns()
             copies[name] = (inputs[name] if name in inputs else constants[name]).copy()
             if request.counted:
@@ -96,9 +96,9 @@ class Pipeline:
 
     def note_copy(self, tensor: str, method: str, size: int, start: int, trace: Trace | None) -> None:
         """Account for a copy that the runtime itself began at `start`."""
-        backend = next(iter(self.recipe.backends))
-        traffic = self.recipe.counters.traffic[backend]
-        traffic.copies += 1
-        traffic.copied_bytes += size
+        backend = next(iter(self.spec.backends))
+        transfers = self.spec.counters.transfers[backend]
+        transfers.copies += 1
+        transfers.copied_bytes += size
         if trace is not None:
             trace.append((Workload(COPY, backend, (tensor,), method, bytes=size), start, perf_counter_ns()))

@@ -15,7 +15,7 @@ from clinfer_server.runtime.stage import Stage
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PipelineSpec:
     """All that a pipeline is made from."""
 
     graph: Graph
@@ -23,7 +23,7 @@ class Recipe:
     hints: Mapping[str, str]
     options: CompileOptions
     counters: Counters
-    worker: Executor
+    background: Executor
     max_tensor_bytes: int
     refused: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """For a backend and a node's name, the refusal that only planning found."""
@@ -33,24 +33,24 @@ class Recipe:
 
 
 class Placement:
-    def __init__(self, recipe: Recipe, graph: Graph, made_on: Mapping[str, str]) -> None:
+    def __init__(self, spec: PipelineSpec, graph: Graph, made_on: Mapping[str, str]) -> None:
         """`graph` is the recipe's, or a part of it. `made_on` has the backend of each tensor made before."""
-        self.recipe = recipe
-        split = partition(graph, list(recipe.backends), recipe.hints, recipe.refusal)
+        self.spec = spec
+        split = partition(graph, list(spec.backends), spec.hints, spec.refusal)
         self.fallbacks = split.fallbacks
         self.made_on = {name: made_on[name] for name in graph.inputs if name in made_on}
         self.stages: list[Stage] = []
         for part in split.parts:
-            self.stages.append(self._stage(recipe.backends[part.backend], part.graph))
+            self.stages.append(self._stage(spec.backends[part.backend], part.graph))
             self.made_on.update(dict.fromkeys(part.graph.outputs, part.backend))
 
-    def avoiding(self, refusal: NodeRefusedError) -> Recipe:
+    def avoiding(self, refusal: NodeRefusedError) -> PipelineSpec:
         """The recipe by which the refused node goes to its next backend."""
         for stage in self.stages:
             for node in stage.graph.nodes:
                 if refusal.node in _names_in(node):
-                    refused = {**self.recipe.refused, (stage.backend.name, node.name): refusal.reason}
-                    return replace(self.recipe, refused=refused)
+                    refused = {**self.spec.refused, (stage.backend.name, node.name): refusal.reason}
+                    return replace(self.spec, refused=refused)
         raise refusal
 
     def close(self) -> None:
@@ -58,12 +58,12 @@ class Placement:
             stage.close()
 
     def _stage(self, backend: Backend, graph: Graph) -> Stage:
-        recipe = self.recipe
-        borders = {
+        spec = self.spec
+        boundaries = {
             name: Workload(
                 COPY,
                 backend.name,
-                (f"{recipe.graph.producers[name].name} -> {graph.consumers[name][0].name}",),
+                (f"{spec.graph.producers[name].name} -> {graph.consumers[name][0].name}",),
                 f"{self.made_on[name]} -> {backend.name}",
             )
             for name in graph.inputs
@@ -71,13 +71,13 @@ class Placement:
         }
         return Stage(
             backend,
-            backend.prepare(graph, recipe.options),
+            backend.prepare(graph, spec.options),
             graph,
-            borders,
-            recipe.graph.outputs,
-            recipe.counters,
-            recipe.worker,
-            recipe.max_tensor_bytes,
+            boundaries,
+            spec.graph.outputs,
+            spec.counters,
+            spec.background,
+            spec.max_tensor_bytes,
         )
 
 

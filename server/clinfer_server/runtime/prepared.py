@@ -1,99 +1,101 @@
-"""Requests that name only imports, and so are checked and bound once however often they come."""
+"""Prepared requests: one that names only imports is checked and bound once, like a prepared statement."""
 
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import cast
 
-from clinfer.connection import Outputs
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnsupportedError
+from clinfer.runtime_api import Outputs
 from clinfer_server.backends.cancellation import RunLimit, run_limit
-from clinfer_server.runtime.memory.attachments import Attachment
 from clinfer_server.runtime.memory.leases import Footprint
-from clinfer_server.runtime.network import Network
+from clinfer_server.runtime.memory.views import TensorView
+from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.request import Request
 
-_KEPT_ROUTINES = 1024
+_KEPT_REQUESTS = 1024
 
 
-class Routine:
-    """A request's checked tensors, and the way that they were last run. Threads may share it."""
+class PreparedRequest:
+    """A request's checked tensors, bound to the plan that last ran them. Threads may share it."""
 
-    def __init__(self, network: Network, request: Request) -> None:
+    def __init__(self, network: LoadedNetwork, request: Request) -> None:
         self.network = network
         self.values, self.targets = request.values, request.targets
         self.footprint = Footprint(network.info.name, request)
-        self._tensors = [cast(Attachment, each) for each in (*self.values.values(), *self.targets.values())]
+        self._tensors = [cast(TensorView, each) for each in (*self.values.values(), *self.targets.values())]
         self._outputs = tuple(self._tensors[len(self.values) :])
         self._is_in_place = bool(request.overlaps())
-        self._results = {name: cast(Attachment, target).array for name, target in self.targets.items()}
-        self._repeat: Callable[[], bool] | None = None
+        self._results = {name: cast(TensorView, target).array for name, target in self.targets.items()}
+        self._bound_run: Callable[[], bool] | None = None
         self._can_be_stopped = False
-        """A worker's run can, and a kernel cannot."""
+        """Whether it runs in a worker, which can be stopped part way. A kernel cannot."""
 
     def run(self, request: Request) -> Outputs:
-        repeat = None if self._is_in_place and request.may_expire else self._repeat
+        bound_run = None if self._is_in_place and request.may_expire else self._bound_run
         if self._can_be_stopped:
             run_limit.set(RunLimit(cancelled=request.cancelled, deadline=request.deadline))
         request.exposed = self._outputs
-        if not (repeat and self.network.profiler.passes_over() and repeat()):
+        if not (bound_run and self.network.profiler.count_untimed() and bound_run()):
             request.exposed = ()
             self.network.run(request)
-            self._follow(request)
+            self._rebind(request)
         return self._results.copy()
 
-    def rehearse(self) -> None:
-        """Once for each import, and never while others wait. Made-up values may fail where real ones pass."""
-        if all(tensor.is_rehearsed for tensor in self._tensors):
+    def warm_up(self) -> None:
+        """Run on dummy inputs: once for each import, only if the network is idle, and ignoring rejections."""
+        if all(tensor.is_warm for tensor in self._tensors):
             return
         for tensor in self._tensors:
-            tensor.is_rehearsed = True
+            tensor.is_warm = True
         with suppress(InvalidArgumentError, ResourceExhaustedError, UnsupportedError):
-            self.network.scheduler.run_if_idle(self._run_stand_in)
+            self.network.scheduler.run_if_idle(self._run_dummy)
 
-    def _run_stand_in(self) -> None:
-        if stand_in := self.network.rehearser.stand_in(Request(self.values, self.targets)):
-            self.network.run(stand_in)
-            self._follow(stand_in)
+    def _run_dummy(self) -> None:
+        if dummy := self.network.dummy_requests.like(Request(self.values, self.targets)):
+            self.network.run(dummy)
+            self._rebind(dummy)
             for tensor in self._tensors:
                 tensor.map_pages()
 
-    def _follow(self, request: Request) -> None:
+    def _rebind(self, request: Request) -> None:
         if request.ran_as:
             stage, plan = request.ran_as
             self._can_be_stopped |= stage.backend.name != "opencl"
-            self._repeat = stage.repeater(Request(self.values, self.targets), plan)
+            self._bound_run = stage.bind_run(Request(self.values, self.targets), plan)
 
 
-class Routines:
-    """They hold imported memory and networks, so all are forgotten when any of those goes."""
+class PreparedCache:
+    """Prepared requests by key. They hold imports and networks, so removing any of those invalidates all."""
 
     def __init__(self) -> None:
-        self.era = 0
-        self._known: dict[Hashable, Routine] = {}
-        self.find = self._known.get
+        self.generation = 0
+        self._requests: dict[Hashable, PreparedRequest] = {}
+        self.find = self._requests.get
         self._lock = threading.Lock()
 
-    def learn(self, key: Hashable, era: int, network: Network, request: Request) -> Routine | None:
-        """`era` was read before the network and the imports were looked up."""
+    def add(
+        self, key: Hashable, generation: int, network: LoadedNetwork, request: Request
+    ) -> PreparedRequest | None:
+        """Does nothing if it was invalidated since `generation`, read before the request was checked."""
         with self._lock:
-            if era != self.era or not _is_repeatable(network, request):
+            if generation != self.generation or not _is_repeatable(network, request):
                 return None
-            if len(self._known) >= _KEPT_ROUTINES:
-                self._known.clear()
-            return self._known.setdefault(key, Routine(network, request))
+            if len(self._requests) >= _KEPT_REQUESTS:
+                self._requests.clear()
+            return self._requests.setdefault(key, PreparedRequest(network, request))
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         with self._lock:
-            self.era += 1
-            self._known.clear()
+            self.generation += 1
+            self._requests.clear()
 
 
-def _is_repeatable(network: Network, request: Request) -> bool:
+def _is_repeatable(network: LoadedNetwork, request: Request) -> bool:
     """A named segment has to be checked before each run, and a Loop has to be timed."""
     tensors = (*request.values.values(), *request.targets.values())
     return (
         len(request.targets) == len(network.info.outputs)
         and not network.has_loop
-        and all(isinstance(tensor, Attachment) and not tensor.segment for tensor in tensors)
+        and all(isinstance(tensor, TensorView) and not tensor.segment for tensor in tensors)
     )

@@ -1,4 +1,4 @@
-"""A checked request, on its way through the scheduler to a pipeline."""
+"""A request, and the checking of its tensors against a network's inputs and outputs."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,15 +13,15 @@ from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.cancellation import Cancelled, check_wanted
 from clinfer_server.backends.protocol import Backend, HostTensor, Plan
-from clinfer_server.runtime.memory.attachments import Attachment, Window
 from clinfer_server.runtime.memory.imports import ImportTable
 from clinfer_server.runtime.memory.regions import THIS_PROCESS
+from clinfer_server.runtime.memory.views import RegionSlice, TensorView
 from clinfer_server.runtime.signature import Ports
 
 if TYPE_CHECKING:
     from clinfer_server.runtime.stage import Stage
 
-Operand = Array | Window | str
+Operand = Array | RegionSlice | str
 """An array, shared memory to import for this call, or the id of an import."""
 
 
@@ -42,10 +42,10 @@ class Stack:
         return HostTensor(blank, None, [host_tensor(part, backend) for part in self.parts])
 
 
-Value = Array | Attachment | Stack
-Target = Attachment | Window
+Value = Array | TensorView | Stack
+Target = TensorView | RegionSlice
 
-_HELD = (Attachment, Stack)
+_HELD = (TensorView, Stack)
 
 
 def array_of(value: Value) -> Array:
@@ -59,23 +59,23 @@ def host_tensor(value: Value, backend: Backend) -> HostTensor:
 @dataclass(slots=True)
 class Request:
     values: dict[str, Value]
-    """The inputs. Arrays are C-contiguous and native, and attachments are mapped."""
+    """The inputs. Arrays are C-contiguous and native, and views are mapped."""
     targets: dict[str, Target]
-    """Where outputs go. A window is room for an output whose shape is not known yet."""
+    """Where outputs go. A region slice is room for an output whose shape is not known yet."""
     hot: bool = False
     """Whether the same shapes are sure to come again."""
     joined: bool = False
-    """A batch comes in too many sizes to compile each; the kernels for open sizes were tiled for it."""
+    """Whether it is a batch. Batches come in too many sizes to specialise, so they use general kernels."""
     deadline: float | None = None
     cancelled: Cancelled | None = None
     """Whether the caller has gone. Any thread may ask."""
-    on_turn: Callable[[], None] | None = None
+    on_dequeue: Callable[[], None] | None = None
     """Called when the request leaves the queue, if it had to wait there."""
     counted: bool = True
-    """A rehearsal is not."""
+    """Whether metrics and profiles count it. They leave warm-up out."""
     ran_as: "tuple[Stage, Plan] | None" = None
-    """Left by a run that took just one plan."""
-    exposed: tuple[Attachment, ...] = ()
+    """Set by a run that took just one plan, to which a prepared request can then be bound."""
+    exposed: tuple[TensorView, ...] = ()
     """The targets that a backend was given to write, which it does whether or not the caller has gone."""
 
     @property
@@ -100,16 +100,16 @@ class Request:
         ranges = [(target.extent, name, True) for name, target in self.targets.items()]
         in_process = ranges[0][0][0] == THIS_PROCESS
         for name, value in self.values.items():
-            if isinstance(value, Attachment):
+            if isinstance(value, TensorView):
                 ranges.append((value.extent, name, False))
             elif in_process:
                 ranges.append(((THIS_PROCESS, *byte_bounds(array_of(value))), name, False))
         ranges.sort()
         found: dict[str, list[str]] = {}
-        for place, ((file, _, end), name, is_output) in enumerate(ranges, 1):
-            while place < len(ranges) and ranges[place][0] < (file, end):
-                (_, other_start, other_end), other, also_output = ranges[place]
-                place += 1
+        for index, ((file, _, end), name, is_output) in enumerate(ranges, 1):
+            while index < len(ranges) and ranges[index][0] < (file, end):
+                (_, other_start, other_end), other, also_output = ranges[index]
+                index += 1
                 if other_start == other_end:
                     continue
                 if is_output and also_output:
@@ -125,7 +125,7 @@ def check_request(
     ports: tuple[Ports, Ports],
     imports: ImportTable,
     inputs: Mapping[str, Operand],
-    outputs: Mapping[str, Window | str | None] | None,
+    outputs: Mapping[str, RegionSlice | str | None] | None,
 ) -> Request:
     input_ports, output_ports = ports
     request = Request({}, {})
@@ -135,15 +135,15 @@ def check_request(
         if isinstance(given, str):
             value = imports.find(given, port.binding)
             request.hot = True
-        elif isinstance(given, Window):
-            value = given.attach()
+        elif isinstance(given, RegionSlice):
+            value = given.as_view()
         elif given.dtype.isnative and given.flags.c_contiguous:
             value = given
         else:
             value = given.astype(given.dtype.newbyteorder("="), order="C")
         if value.dtype is not port.dtype or value.shape != port.last_shape:
             port.check(value.dtype, value.shape)
-        if isinstance(value, Attachment) and value.segment:
+        if isinstance(value, TensorView) and value.segment:
             value = value.checked() if value.mapped else value.read()
         request.values[name] = value
     if len(inputs) != len(input_ports):
@@ -157,7 +157,7 @@ def check_request(
         if isinstance(wanted, str):
             target = imports.find(wanted, port.binding)
         else:
-            target = wanted if wanted.shape is None else wanted.attach()
+            target = wanted if wanted.shape is None else wanted.as_view()
         if target.dtype is not port.dtype or target.shape != port.last_shape:
             port.check(target.dtype, target.shape)
         request.targets[name] = target

@@ -1,4 +1,4 @@
-"""Compiles kernels for hot shapes in the background, while the general kernels keep serving."""
+"""Shape specialisation: compiles kernels for hot shapes in the background, while general ones serve."""
 
 import logging
 from collections import Counter
@@ -17,11 +17,11 @@ _MOST_SHAPES = 16
 
 
 class Specialiser:
-    """Works for one executable. All share one worker, so that compiling takes one core at most."""
+    """Works for one executable. All share one thread, so that compiling takes one core at most."""
 
-    def __init__(self, executable: Executable, worker: Executor) -> None:
+    def __init__(self, executable: Executable, background: Executor) -> None:
         self._executable = executable
-        self._worker = worker
+        self._background = background
         self._claims: Counter[object] = Counter()
         self._jobs: list[Future[None]] = []
 
@@ -32,11 +32,11 @@ class Specialiser:
     def claim(self, inputs: Sequence[Array]) -> bool:
         """Note that these shapes get their own kernels. False if they have them, or if too many do.
 
-        Shapes with a small input have a second turn, for the sizes that its values may decide.
+        Shapes with a small input may be claimed twice, for the sizes that its values may decide.
         """
         shapes = tuple(array.shape for array in inputs)
-        turns = 1 + any(array.size <= SHAPE_DATA_SIZE for array in inputs)
-        if self._claims[shapes] >= turns or (
+        allowed = 1 + any(array.size <= SHAPE_DATA_SIZE for array in inputs)
+        if self._claims[shapes] >= allowed or (
             shapes not in self._claims and len(self._claims) >= _MOST_SHAPES
         ):
             return False
@@ -47,7 +47,7 @@ class Specialiser:
         if self.claim(inputs):
             # The caller's memory may change or go. Only small tensors have values that select a plan.
             kept = [a.copy() if a.size <= SHAPE_DATA_SIZE else np.zeros(a.shape, a.dtype) for a in inputs]
-            self._jobs.append(self._worker.submit(self._compile, kept))
+            self._jobs.append(self._background.submit(self._compile, kept))
 
     def stop(self, then: Callable[[], None]) -> None:
         """Drop the jobs that wait, and call `then` as soon as none is running."""

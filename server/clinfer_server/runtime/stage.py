@@ -1,4 +1,4 @@
-"""One part of a network on its backend. `Stage.run` is the middle of the request path."""
+"""One partition of a network on its backend: binds its tensors, runs its plan, and counts transfers."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -11,22 +11,22 @@ from clinfer.tensor_info import Array, DType, TensorInfo
 from clinfer_server.backends.protocol import Backend, Executable, HostTensor, NodeRefusedError, Plan, PlanInfo
 from clinfer_server.graph import Graph
 from clinfer_server.graph.limits import check_shape
-from clinfer_server.runtime.memory.attachments import Attachment, Scratch
-from clinfer_server.runtime.profiling.counters import Counters, Tally
+from clinfer_server.runtime.memory.views import BoundaryBuffers, TensorView
+from clinfer_server.runtime.profiling.counters import Counters, PlanCounter
 from clinfer_server.runtime.profiling.profiler import Trace
 from clinfer_server.runtime.profiling.timeline import Timeline
 from clinfer_server.runtime.request import Request, Value, host_tensor
 from clinfer_server.runtime.signature import check_size
 from clinfer_server.runtime.specialiser import Specialiser
 
-Moved = tuple[int, int, int, int]
-"""What one run adds to each field of its backend's `Traffic`."""
+TransferCounts = tuple[int, int, int, int]
+"""What one run adds to each field of its backend's `Transfers`."""
 
 _HOT_RUNS = 32
-_SMALLEST_SHARED_BORDER = 64 << 10
-"""A smaller tensor is copied: that costs less than keeping imported memory for it."""
-_LARGEST_SHARED_BORDER = 16 << 20
-"""So is a larger one, since that memory is kept until the network is unloaded."""
+_SMALLEST_SHARED_BOUNDARY = 64 << 10
+"""In bytes. A smaller tensor is copied between stages, which costs less than importing memory for it."""
+_LARGEST_SHARED_BOUNDARY = 16 << 20
+"""A larger one is copied too, since that memory would be kept until the network is unloaded."""
 
 
 class Stage:
@@ -35,23 +35,23 @@ class Stage:
         backend: Backend,
         executable: Executable,
         graph: Graph,
-        borders: Mapping[str, Workload],
+        boundaries: Mapping[str, Workload],
         results: Iterable[str],
         counters: Counters,
-        worker: Executor,
+        background: Executor,
         max_tensor_bytes: int,
     ) -> None:
-        """`borders` has the copy of each input that an earlier stage makes. `results` leave the network."""
+        """`boundaries` has the copy of each input from an earlier stage. `results` leave the network."""
         self.backend = backend
         self.executable = executable
         self.graph = graph
-        self.borders = borders
-        self.specialiser = Specialiser(executable, worker)
+        self.boundaries = boundaries
+        self.specialiser = Specialiser(executable, background)
         self.unbound = [None] * len(graph.outputs)
         self._results = frozenset(results)
-        self._timeline = Timeline(backend.name, graph, borders, self._results)
+        self._timeline = Timeline(backend.name, graph, boundaries, self._results)
         self._counters = counters
-        self._traffic = counters.traffic[backend.name]
+        self._transfers = counters.transfers[backend.name]
         self._max_tensor_bytes = max_tensor_bytes
 
     def run(
@@ -59,10 +59,10 @@ class Stage:
         request: Request,
         values: dict[str, Value],
         overlaps: Mapping[str, Sequence[str]],
-        scratch: Scratch | None,
+        buffers: BoundaryBuffers | None,
         trace: Trace | None,
     ) -> Plan:
-        """Add this stage's outputs to `values`: as attachments, if they were written to one."""
+        """Add this stage's outputs to `values`: as views, if they were written to shared memory."""
         backend = self.backend
         inputs, arrays = [], []
         for name in self.graph.inputs:
@@ -72,11 +72,11 @@ class Stage:
             arrays.append(tensor.array)
         plan = self.executable.plan(arrays)
         plan_info = plan.info
-        tally = self._counters.tallies.get(id(plan_info)) or self._meet(plan_info)
+        counter = self._counters.plans.get(id(plan_info)) or self._add_counter(plan_info)
 
         outputs: Sequence[HostTensor | None] = self.unbound
-        if (request.targets or scratch) and plan_info.outputs:
-            outputs = self._bind(plan, plan_info.outputs, request, values, overlaps, scratch)
+        if (request.targets or buffers) and plan_info.outputs:
+            outputs = self._bind(plan, plan_info.outputs, request, values, overlaps, buffers)
         start = 0 if trace is None else perf_counter_ns()
         result = plan.run(inputs, outputs, timed=trace is not None)
         if result.copied:
@@ -88,14 +88,14 @@ class Stage:
             if given is None:
                 values[name] = array
         if request.counted:
-            is_hot = not request.joined and (request.hot or tally.runs + 1 >= _HOT_RUNS)
-            self._count(tally, self._measure(inputs, outputs, result.outputs), arrays, is_hot)
+            is_hot = not request.joined and (request.hot or counter.runs + 1 >= _HOT_RUNS)
+            self._count(counter, self._measure(inputs, outputs, result.outputs), arrays, is_hot)
         return plan
 
-    def repeater(self, request: Request, plan: Plan) -> Callable[[], bool] | None:
+    def bind_run(self, request: Request, plan: Plan) -> Callable[[], bool] | None:
         """A function that runs the request again, if the plan writes every output straight to its target.
 
-        It declines once the inputs' values pick another plan, or the specialiser has made a better one.
+        It returns False once the inputs' values pick another plan, or the specialiser has made a better one.
         """
         values, plan_info = request.values.copy(), plan.info
         if not plan_info.outputs:
@@ -104,18 +104,18 @@ class Stage:
         outputs = self._bind(plan, plan_info.outputs, request, values, request.overlaps(), None)
         if not all(outputs):
             return None
-        arrays, tallies = [tensor.array for tensor in inputs], self._counters.tallies
-        moved = self._measure(inputs, outputs, [tensor.array for tensor in outputs if tensor])
+        arrays, plans = [tensor.array for tensor in inputs], self._counters.plans
+        transferred = self._measure(inputs, outputs, [tensor.array for tensor in outputs if tensor])
 
         def repeat() -> bool:
             try:
-                if self.executable.plan(arrays) is not plan or not (tally := tallies.get(id(plan_info))):
+                if self.executable.plan(arrays) is not plan or not (counter := plans.get(id(plan_info))):
                     return False
             except NodeRefusedError:
                 return False
             results, _, copied = plan.run(inputs, outputs)
-            actual = self._measure(*_as_copied(inputs, outputs, copied), results) if copied else moved
-            self._count(tally, actual, arrays, True)
+            actual = self._measure(*_as_copied(inputs, outputs, copied), results) if copied else transferred
+            self._count(counter, actual, arrays, True)
             return True
 
         return repeat
@@ -130,14 +130,14 @@ class Stage:
 
     def _measure(
         self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], results: Sequence[Array]
-    ) -> Moved:
+    ) -> TransferCounts:
         copies = syncs = copied_bytes = shared_bytes = 0
         for name, (array, imported, _) in zip(self.graph.inputs, inputs):  # noqa: B905 (strict is slow)
             if imported is None:
                 copies += 1
                 copied_bytes += array.nbytes
             else:
-                syncs += name in self.borders
+                syncs += name in self.boundaries
                 shared_bytes += array.nbytes
         for name, given, array in zip(self.graph.outputs, outputs, results):  # noqa: B905
             if name not in self._results:
@@ -150,21 +150,23 @@ class Stage:
                 shared_bytes += array.nbytes
         return copies, syncs, copied_bytes, shared_bytes
 
-    def _count(self, tally: Tally, moved: Moved, arrays: Sequence[Array], is_hot: bool) -> None:
-        traffic = self._traffic
-        copies, syncs, copied_bytes, shared_bytes = moved
-        traffic.copies += copies
-        traffic.syncs += syncs
-        traffic.copied_bytes += copied_bytes
-        traffic.shared_bytes += shared_bytes
-        tally.runs += 1
-        if tally.cold and is_hot:
-            tally.cold = False
+    def _count(
+        self, counter: PlanCounter, transferred: TransferCounts, arrays: Sequence[Array], is_hot: bool
+    ) -> None:
+        transfers = self._transfers
+        copies, syncs, copied_bytes, shared_bytes = transferred
+        transfers.copies += copies
+        transfers.syncs += syncs
+        transfers.copied_bytes += copied_bytes
+        transfers.shared_bytes += shared_bytes
+        counter.runs += 1
+        if counter.cold and is_hot:
+            counter.cold = False
             self.specialiser.offer(arrays)
 
-    def _meet(self, plan_info: PlanInfo) -> Tally:
+    def _add_counter(self, plan_info: PlanInfo) -> PlanCounter:
         self.check_plan_info(plan_info)
-        return self._counters.new_tally(plan_info)
+        return self._counters.add_plan(plan_info)
 
     def _bind(
         self,
@@ -173,30 +175,28 @@ class Stage:
         request: Request,
         values: dict[str, Value],
         overlaps: Mapping[str, Sequence[str]],
-        scratch: Scratch | None,
+        buffers: BoundaryBuffers | None,
     ) -> list[HostTensor | None]:
         """The memory for each output that can be written where it is wanted."""
         outputs: list[HostTensor | None] = []
         for name, info in zip(self.graph.outputs, infos):  # noqa: B905
-            attachment, shape = None, cast(Shape, info.shape)
+            view, shape = None, cast(Shape, info.shape)
             if target := request.targets.get(name):
-                attachment = target.fit(name, shape)
-                if attachment.segment:
-                    attachment = attachment.checked() if attachment.mapped else None
+                view = target.fit(name, shape)
+                if view.segment:
+                    view = view.checked() if view.mapped else None
                 # A later stage may still need the input, and a caller that times out may rewrite it.
                 if name in overlaps and (
-                    scratch
-                    or request.may_expire
-                    or not self._in_place(plan, name, attachment, values, overlaps)
+                    buffers or request.may_expire or not self._in_place(plan, name, view, values, overlaps)
                 ):
-                    attachment = None
-                if attachment:
-                    request.exposed += (attachment,)
-            elif scratch and name not in self._results:
-                attachment = self._border_memory(scratch, name, info.dtype, shape)
-            if attachment:
-                values[name] = attachment
-            tensor = attachment.on(self.backend) if attachment else None
+                    view = None
+                if view:
+                    request.exposed += (view,)
+            elif buffers and name not in self._results:
+                view = self._boundary_buffer(buffers, name, info.dtype, shape)
+            if view:
+                values[name] = view
+            tensor = view.on(self.backend) if view else None
             if tensor and name in overlaps:  # OpenCL allows a kernel only one buffer over the same memory
                 array, imported, _ = host_tensor(values[overlaps[name][0]], self.backend)
                 tensor = HostTensor(tensor.array, imported) if array.flags.writeable else tensor
@@ -207,24 +207,26 @@ class Stage:
         self,
         plan: Plan,
         output: str,
-        attachment: Attachment | None,
+        view: TensorView | None,
         values: Mapping[str, Value],
         overlaps: Mapping[str, Sequence[str]],
     ) -> bool:
-        return attachment is not None and all(
-            isinstance(value := values[name], Attachment)
-            and value.extent == attachment.extent
+        return view is not None and all(
+            isinstance(value := values[name], TensorView)
+            and value.extent == view.extent
             and name in self.graph.inputs
             and plan.can_share(self.graph.inputs.index(name), self.graph.outputs.index(output))
             for name in overlaps[output]
         )
 
-    def _border_memory(self, scratch: Scratch, name: str, dtype: DType, shape: Shape) -> Attachment | None:
+    def _boundary_buffer(
+        self, buffers: BoundaryBuffers, name: str, dtype: DType, shape: Shape
+    ) -> TensorView | None:
         size = math.prod(shape) * dtype.itemsize
-        if dtype.hasobject or not _SMALLEST_SHARED_BORDER <= size < _LARGEST_SHARED_BORDER:
+        if dtype.hasobject or not _SMALLEST_SHARED_BOUNDARY <= size < _LARGEST_SHARED_BOUNDARY:
             return None
-        attachment = scratch.take(name, dtype, shape)
-        return None if attachment.copy_reason(self.backend) else attachment
+        view = buffers.take(name, dtype, shape)
+        return None if view.copy_reason(self.backend) else view
 
 
 def _as_copied(
@@ -232,10 +234,10 @@ def _as_copied(
 ) -> tuple[list[HostTensor], list[HostTensor | None]]:
     """A run's tensors as it really used them: those that it copied have no import."""
 
-    def used(place: int, tensor: HostTensor) -> HostTensor:
-        return tensor._replace(imported=None) if place in copied else tensor
+    def used(index: int, tensor: HostTensor) -> HostTensor:
+        return tensor._replace(imported=None) if index in copied else tensor
 
     return (
-        [used(place, tensor) for place, tensor in enumerate(inputs)],
-        [tensor and used(place, tensor) for place, tensor in enumerate(outputs, len(inputs))],
+        [used(index, tensor) for index, tensor in enumerate(inputs)],
+        [tensor and used(index, tensor) for index, tensor in enumerate(outputs, len(inputs))],
     )

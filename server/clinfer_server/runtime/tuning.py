@@ -7,8 +7,8 @@ from clinfer.errors import UnsupportedError
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.tuning.search import Finding, Tuner
 from clinfer_server.backends.protocol import Progress
-from clinfer_server.runtime.loading.validated_model import Blueprint
-from clinfer_server.runtime.loading.warm_up import preview, settle
+from clinfer_server.runtime.loading.validated_model import ValidatedModel
+from clinfer_server.runtime.loading.warm_up import preview, retry_with_fallback
 
 
 class Tuned(NamedTuple):
@@ -16,17 +16,17 @@ class Tuned(NamedTuple):
     findings: list[Finding]
 
 
-def tune(blueprint: Blueprint, seconds: float, progress: Progress | None) -> Tuned:
-    """For the first of the blueprint's shapes, or else for a guess. The parts share the time equally."""
-    pipeline, survey = settle(blueprint.recipe, lambda each: preview(each, blueprint.shapes))
+def tune(model: ValidatedModel, seconds: float, progress: Progress | None) -> Tuned:
+    """Tune for the model's first listed shapes, or else for a guess. The parts share the time equally."""
+    pipeline, report = retry_with_fallback(model.spec, lambda each: preview(each, model.shapes))
     try:
         parts = [s.executable for s in pipeline.stages if isinstance(s.executable, OpenCLExecutable)]
         if not parts:
             raise UnsupportedError(
                 "no node runs on OpenCL, so there is nothing to tune; see `clinfer inspect`"
             )
-        tuners = (Tuner(part, [survey.values[name] for name in part.graph.inputs]) for part in parts)
+        tuners = (Tuner(part, [report.values[name] for name in part.graph.inputs]) for part in parts)
         findings = [finding for tuner in tuners for finding in tuner.tune(seconds / len(parts), progress)]
     finally:
         pipeline.close()
-    return Tuned({info.name: survey.values[info.name].shape for info in blueprint.inputs}, findings)
+    return Tuned({info.name: report.values[info.name].shape for info in model.inputs}, findings)

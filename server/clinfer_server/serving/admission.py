@@ -1,4 +1,4 @@
-"""A limit on calls or connections that no caller can use to shut the others out."""
+"""Admission control: a limit on calls or connections, with eviction so that no caller shuts others out."""
 
 import socket
 import threading
@@ -15,55 +15,58 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
-class Place:
+class Permit:
     group: Hashable
     """The caller's host or user."""
     caller: Hashable
     """Its connection or process."""
     end: Callable[[], object]
     """Ends the call or the connection, from any thread."""
-    heard: float = field(default_factory=monotonic)
-    precious: bool = False
-    """The caller would lose more than a connection with it."""
+    last_active: float = field(default_factory=monotonic)
+    evict_last: bool = False
+    """Set if the caller would lose more than a connection with it, such as imports."""
 
-    def hear(self, message: T) -> T:
-        self.heard = monotonic()
+    def touch(self, message: T) -> T:
+        self.last_active = monotonic()
         return message
 
 
-class Places:
-    """When all are taken, the caller that holds the most loses the one that it has left silent longest."""
+class AdmissionControl:
+    """At the limit, the caller that holds the most permits loses its least recently active one."""
 
     def __init__(self, count: int, what: str) -> None:
         self._count = count
         self._what = what
-        self._taken: set[Place] = set()
+        self._permits: set[Permit] = set()
         self._lock = threading.Lock()
 
-    def take(self, place: Place) -> None:
+    def acquire(self, permit: Permit) -> None:
         with self._lock:
-            self._taken.add(place)
-            if len(self._taken) <= self._count:
+            self._permits.add(permit)
+            if len(self._permits) <= self._count:
                 return
-            loser = self._loser(place)
-            self._taken.remove(loser)
-        if loser is place:
+            victim = self._victim(permit)
+            self._permits.remove(victim)
+        if victim is permit:
             raise ResourceExhaustedError(
                 f"the server has its limit of {self._count} {self._what}, and this caller has its share; "
                 "end some first"
             )
-        loser.end()
+        victim.end()
 
-    def leave(self, place: Place) -> None:
+    def release(self, permit: Permit) -> None:
         with self._lock:
-            self._taken.discard(place)
+            self._permits.discard(permit)
 
-    def _loser(self, newcomer: Place) -> Place:
-        groups = Counter(place.group for place in self._taken)
-        callers = Counter(place.caller for place in self._taken)
+    def _victim(self, newcomer: Permit) -> Permit:
+        groups = Counter(permit.group for permit in self._permits)
+        callers = Counter(permit.caller for permit in self._permits)
         if callers[newcomer.caller] > self._count // 2:
             return newcomer
-        return max(self._taken, key=lambda p: (groups[p.group], callers[p.caller], not p.precious, -p.heard))
+        return max(
+            self._permits,
+            key=lambda p: (groups[p.group], callers[p.caller], not p.evict_last, -p.last_active),
+        )
 
 
 def hang_up(connection: socket.socket) -> None:

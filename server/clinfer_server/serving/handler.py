@@ -25,7 +25,7 @@ class _Head(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """A request that was read before, and whose whole reply is `head.reply`."""
+    """A parsed request that a connection repeats, and whose whole reply is `head.reply`."""
 
     head: _Head
     inputs: Mapping[str, Array | str]
@@ -51,18 +51,18 @@ class WorkloadHandler:
         layout = self._reader.layout(message)
         return Repeat(layout.head, layout.tensors(message))
 
-    def rehearse(self, message: Buffer) -> None:
+    def warm_up(self, message: Buffer) -> None:
         layout = self._reader.layout(message)
-        self._engine.rehearse(layout.head.network, layout.tensors(message), layout.head.outputs, layout.whole)
+        self._engine.warm_up(layout.head.network, layout.tensors(message), layout.head.outputs, layout.whole)
 
-    def handle_together(
+    def handle_batch(
         self, repeats: Sequence[Repeat], arrived: float, cancelled: Sequence[Callable[[], bool]]
     ) -> list[bool]:
         """Which of these requests to one network were served. `handle` serves the others, or says why not."""
         network = repeats[0].head.network
         deadline = arrived + min(head.timeout for head, _ in repeats)
         calls = [(inputs, head.outputs) for head, inputs in repeats]
-        served = self._engine.enqueue_together(network, calls, deadline, cancelled)
+        served = self._engine.enqueue_batch(network, calls, deadline, cancelled)
         for _ in range(sum(served)):
             self._log.record(network, self._transport, arrived)
         return served
@@ -73,7 +73,7 @@ class WorkloadHandler:
         arrived: float,
         deadline: float,
         cancelled: Callable[[], bool],
-        on_turn: Callable[[], None] | None = None,
+        on_dequeue: Callable[[], None] | None = None,
     ) -> list[Buffer]:
         """Times are `time.monotonic`'s; no deadline is infinity. Raises only clinfer's errors."""
         network = ""
@@ -84,7 +84,7 @@ class WorkloadHandler:
                 deadline = arrived + timeout
             inputs = layout.tensors(message)
             results = self._engine.enqueue(
-                network, inputs, outputs, deadline, cancelled, layout.whole, on_turn
+                network, inputs, outputs, deadline, cancelled, layout.whole, on_dequeue
             )
             if len(results) == len(outputs):
                 reply: list[Buffer] = [reply_head]

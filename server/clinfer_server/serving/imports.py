@@ -6,7 +6,7 @@ from clinfer.descriptions import Direction
 from clinfer.errors import InvalidArgumentError, PermissionDeniedError
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.messages import dtype_from_proto
-from clinfer_server.runtime import Engine, Window, open_segment, window_in_memfd
+from clinfer_server.runtime import Engine, RegionSlice, open_segment, slice_in_memfd
 from clinfer_server.runtime.memory.regions import NamedMode
 
 
@@ -31,25 +31,25 @@ class Importer:
         caller: Hashable = None,
     ) -> pb.ImportResponse:
         """The imports last as long as their `owner`, and count towards the `caller`'s share of mappings."""
-        windows: dict[str, Window] = {}
+        slices: dict[str, RegionSlice] = {}
         for tensor in request.tensors:
-            if tensor.name in windows:
+            if tensor.name in slices:
                 raise InvalidArgumentError(f"tensor {tensor.name!r} is given twice")
-            windows[tensor.name] = self._window(tensor, local, descriptors, caller)
-        imports = self._engine.import_tensors(request.network, direction, windows, owner)
+            slices[tensor.name] = self._region_slice(tensor, local, descriptors, caller)
+        imports = self._engine.import_tensors(request.network, direction, slices, owner)
         return pb.ImportResponse(
             imports={
                 k: pb.Import(id=v.id, zero_copy=v.zero_copy, reason=v.reason) for k, v in imports.items()
             }
         )
 
-    def _window(
+    def _region_slice(
         self, tensor: pb.SharedTensor, local: bool, descriptors: Sequence[int], caller: Hashable
-    ) -> Window:
+    ) -> RegionSlice:
         layout = tensor.offset, dtype_from_proto(tensor.name, tensor.dtype), tuple(tensor.shape)
         if tensor.HasField("segment"):
             require_local(local)
-            return Window(open_segment(tensor.segment, self._named_shm, caller), *layout)
+            return RegionSlice(open_segment(tensor.segment, self._named_shm, caller), *layout)
         if not tensor.HasField("descriptor"):
             raise InvalidArgumentError(f"tensor {tensor.name!r} needs a descriptor or a segment, got neither")
         if tensor.descriptor >= len(descriptors):
@@ -57,4 +57,4 @@ class Importer:
                 f"tensor {tensor.name!r} uses descriptor {tensor.descriptor}, but {len(descriptors)} came "
                 "with the request; descriptors travel only on the local socket"
             )
-        return window_in_memfd(descriptors[tensor.descriptor], *layout, caller)
+        return slice_in_memfd(descriptors[tensor.descriptor], *layout, caller)

@@ -17,11 +17,11 @@ from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.fields import MAX_MESSAGE_BYTES
 from clinfer_server.runtime import Engine
 from clinfer_server.serving import auth
-from clinfer_server.serving.admission import Places
+from clinfer_server.serving.admission import AdmissionControl
 from clinfer_server.serving.grpc import health, service
-from clinfer_server.serving.grpc.registration import Entrance
+from clinfer_server.serving.grpc.interceptor import Interceptor
 from clinfer_server.serving.grpc.streams import Streams
-from clinfer_server.serving.grpc.thread_pool import Workers
+from clinfer_server.serving.grpc.thread_pool import ThreadPool
 from clinfer_server.serving.handler import WorkloadHandler
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.local import listener
@@ -54,7 +54,7 @@ _GRPC_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
 _MOST_THREADS = 2 * MAX_CALLS + MAX_HEALTH_CALLS
-"""A call that has lost its place, or that is being refused, has a thread for a moment too."""
+"""A call that was evicted, or that is being refused, has a thread for a moment too."""
 _SERVICES = (service.DESCRIPTOR.full_name, oip.DESCRIPTOR.full_name)
 _REFLECTION: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 
@@ -77,8 +77,8 @@ class Server:
         tls = load_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         bracketed = f"[{host}]" if host.version == 6 else str(host)
         self._drain_seconds = settings.drain_seconds
-        workers = Workers()
-        self._grpc = grpc.server(workers, options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_THREADS)  # type: ignore[arg-type]
+        threads = ThreadPool()
+        self._grpc = grpc.server(threads, options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_THREADS)  # type: ignore[arg-type]
         port = self._bind(f"{bracketed}:{settings.port}", tls)
         self.address = f"{bracketed}:{port}"
         self.socket_path = (settings.socket or listener.default_path(str(host), port)).absolute()
@@ -96,7 +96,7 @@ class Server:
         importer = Importer(engine, settings.named_shm)
         defaults = NetworkOptions(max_batch=settings.max_batch)
         self.repository = Repository(engine, log, settings.paths, settings.named, settings.config, defaults)
-        self._streams = streams = Streams(workers)
+        self._streams = streams = Streams(threads)
         self._started = started = threading.Event()
         self._health = health.Health(_SERVICES)
         self._local_service = LocalService(engine, info.instance, handlers, importer, tokens.caller)
@@ -104,7 +104,7 @@ class Server:
         self._add_services(
             tokens,
             service.RuntimeService(
-                engine, info, handlers, importer, self.repository, workers, streams, started
+                engine, info, handlers, importer, self.repository, threads, streams, started
             ),
             oip.InferenceService(engine, self.repository, regions, log, streams, started),
         )
@@ -157,10 +157,12 @@ class Server:
     def _add_services(
         self, tokens: auth.Tokens, runtime: service.RuntimeService, inference: oip.InferenceService
     ) -> None:
-        guarded = Entrance(self._grpc, tokens, Places(MAX_CALLS, "calls in progress"))
-        guarded.add(service.DESCRIPTOR, runtime, service.RAW_METHODS)
-        guarded.add(oip.DESCRIPTOR, inference, oip.RAW_METHODS)
+        authenticated = Interceptor(self._grpc, tokens, AdmissionControl(MAX_CALLS, "calls in progress"))
+        authenticated.add(service.DESCRIPTOR, runtime, service.RAW_METHODS)
+        authenticated.add(oip.DESCRIPTOR, inference, oip.RAW_METHODS)
         names = [*_SERVICES, health.DESCRIPTOR.full_name, _REFLECTION.full_name]
-        guarded.add(_REFLECTION, reflection.ReflectionServicer(names))
-        public = Entrance(self._grpc, tokens, Places(MAX_HEALTH_CALLS, "health calls"), public=True)
+        authenticated.add(_REFLECTION, reflection.ReflectionServicer(names))
+        public = Interceptor(
+            self._grpc, tokens, AdmissionControl(MAX_HEALTH_CALLS, "health calls"), public=True
+        )
         public.add(health.DESCRIPTOR, self._health)

@@ -1,4 +1,4 @@
-"""Made-up inputs, for warming a network and for finding its shapes."""
+"""Dummy inputs, for warming a network up and for finding its shapes."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,7 @@ def sample_inputs(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, Array]
     }
 
 
-def may_steer(array: Array) -> bool:
+def may_decide_a_shape(array: Array) -> bool:
     """Whether its values could decide a shape: sizes, pads, scales and conditions are short vectors."""
     return array.ndim <= 1 and array.size <= SHAPE_DATA_SIZE
 

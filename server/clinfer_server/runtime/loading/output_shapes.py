@@ -13,18 +13,18 @@ from clinfer_server.graph.inference import infer_tensors
 
 
 def infos_for(
-    graph: Graph, shapes: Mapping[str, Shape], rehearse: Callable[[], Mapping[str, Array]]
+    graph: Graph, shapes: Mapping[str, Shape], dummy_run: Callable[[], Mapping[str, Array]]
 ) -> list[TensorInfo]:
-    """An output whose shape depends on the data keeps its open sizes. `rehearse` runs on made-up values."""
+    """An output whose shape depends on the data keeps its open sizes. `dummy_run` gives the tensors."""
     # With every size given, inference may prove that an If's branches agree, or that a Loop keeps a shape.
-    if is_steered := bool(data_dependent_outputs(graph)):
+    if is_data_dependent := bool(data_dependent_outputs(graph)):
         graph = _with_shapes(graph, shapes)
     infos, dependent = {name: graph.tensors[name] for name in graph.outputs}, data_dependent_outputs(graph)
     if sought := [name for name, info in infos.items() if not (info.is_fixed or name in dependent)]:
         try:
-            values = rehearse()
+            values = dummy_run()
         except (InvalidArgumentError, DeadlineExceededError):
-            if not is_steered:  # else the made-up values may be the cause
+            if not is_data_dependent:  # else the dummy values may be the cause
                 raise
         else:
             infos |= {name: replace(infos[name], shape=values[name].shape) for name in sought}

@@ -1,6 +1,6 @@
-"""A request's one-time work, done ahead by a run of the same shapes in the runtime's own memory.
+"""Warm-up for one request: a dummy request of the same shapes, in the runtime's own memory.
 
-That run lays out the plan, grows the arena and binds the kernels' arguments.
+Running it lays out the plan, grows the arena and binds the kernels' arguments.
 """
 
 import math
@@ -8,31 +8,31 @@ import math
 from clinfer.descriptions import Shape
 from clinfer_server.graph import Graph
 from clinfer_server.runtime.loading.dummy_inputs import sample_value
-from clinfer_server.runtime.loading.warm_up import Survey
-from clinfer_server.runtime.memory.attachments import Attachment, stand_in
+from clinfer_server.runtime.loading.warm_up import WarmUpReport
+from clinfer_server.runtime.memory.views import TensorView, allocate_view
 from clinfer_server.runtime.request import Request
 
 _LONGEST_SECONDS = 0.25
 """Beside a longer run the one-time work is small, and the caller would only wait twice."""
 
 
-class Rehearser:
-    def __init__(self, graph: Graph, survey: Survey) -> None:
-        self._graph, self._seconds = graph, survey.seconds
-        self._warmed = {name: survey.values[name].shape for name in graph.inputs} if survey.seconds else {}
+class DummyRequests:
+    def __init__(self, graph: Graph, report: WarmUpReport) -> None:
+        self._graph, self._seconds = graph, report.seconds
+        self._warmed = {name: report.values[name].shape for name in graph.inputs} if report.seconds else {}
 
-    def stand_in(self, request: Request) -> Request | None:
-        """None if it might take too long, to judge by the warm-up."""
+    def like(self, request: Request) -> Request | None:
+        """A dummy request of the same shapes. None if it might take too long, to judge by the load."""
         growths = (_growth(shape, request.values[name].shape) for name, shape in self._warmed.items())
         if not 0 < self._seconds * max((1, *growths)) <= _LONGEST_SECONDS:
             return None
         made = Request({}, {}, counted=False)
         for name, value in request.values.items():
-            made.values[name] = attachment = stand_in(value.dtype, value.shape)
-            attachment.array[...] = sample_value(self._graph, name)
+            made.values[name] = view = allocate_view(value.dtype, value.shape)
+            view.array[...] = sample_value(self._graph, name)
         for name, target in request.targets.items():
-            assert isinstance(target, Attachment)
-            made.targets[name] = stand_in(target.dtype, target.shape)
+            assert isinstance(target, TensorView)
+            made.targets[name] = allocate_view(target.dtype, target.shape)
         return made
 
 

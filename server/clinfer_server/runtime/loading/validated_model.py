@@ -14,8 +14,8 @@ from clinfer_server.graph import Graph
 from clinfer_server.graph.declarations import as_declared
 from clinfer_server.passes import simplify, spill_constants
 from clinfer_server.passes.batch_axis import Proof, UnprovedError, prove
-from clinfer_server.runtime.loading.warm_up import Survey, preview, settle
-from clinfer_server.runtime.pipeline import Pipeline, Recipe
+from clinfer_server.runtime.loading.warm_up import WarmUpReport, preview, retry_with_fallback
+from clinfer_server.runtime.pipeline import Pipeline, PipelineSpec
 from clinfer_server.runtime.signature import Ports, check_size, describe_shapes
 
 log = logging.getLogger(__name__)
@@ -39,12 +39,12 @@ def read_graph(source: Path | bytes, hinted: Mapping[str, str], folder: Path) ->
         return graph
 
 
-class Blueprint:
-    def __init__(self, name: str, recipe: Recipe, options: NetworkOptions) -> None:
+class ValidatedModel:
+    def __init__(self, name: str, spec: PipelineSpec, options: NetworkOptions) -> None:
         self.name = name
-        self.recipe = recipe
+        self.spec = spec
         self.max_batch = options.max_batch
-        graph, limit = recipe.graph, recipe.max_tensor_bytes
+        graph, limit = spec.graph, spec.max_tensor_bytes
         self.inputs, self.outputs = _infos(graph, graph.inputs), _infos(graph, graph.outputs)
         self.ports = (Ports(name, "input", self.inputs, limit), Ports(name, "output", self.outputs, limit))
         for info in graph.tensors.values():
@@ -78,28 +78,28 @@ class Blueprint:
         return complete
 
     def validate(self) -> NetworkInfo:
-        pipeline, survey = settle(self.recipe, self._preview)
+        pipeline, report = retry_with_fallback(self.spec, self._preview)
         pipeline.close()
-        return self.describe(pipeline, survey)
+        return self.describe(pipeline, report)
 
-    def describe(self, pipeline: Pipeline, survey: Survey) -> NetworkInfo:
+    def describe(self, pipeline: Pipeline, report: WarmUpReport) -> NetworkInfo:
         return NetworkInfo(
             self.name,
             self.inputs,
-            [as_declared(info, self.recipe.graph) for info in self.outputs],
-            survey.placement,
+            [as_declared(info, self.spec.graph) for info in self.outputs],
+            report.placement,
             pipeline.placement.fallbacks,
-            survey.weight_bytes,
-            survey.arena_bytes,
+            report.weight_bytes,
+            report.arena_bytes,
             {**self.proof.inputs, **self.proof.outputs} if self.proof else {},
             self.unbatched_reason,
         )
 
-    def _preview(self, pipeline: Pipeline) -> Survey:
-        surveys = [self._preview_listed(pipeline, shapes) for shapes in self.shapes]
-        return surveys[0] if surveys else preview(pipeline, ())
+    def _preview(self, pipeline: Pipeline) -> WarmUpReport:
+        reports = [self._preview_listed(pipeline, shapes) for shapes in self.shapes]
+        return reports[0] if reports else preview(pipeline, ())
 
-    def _preview_listed(self, pipeline: Pipeline, shapes: Mapping[str, Shape]) -> Survey:
+    def _preview_listed(self, pipeline: Pipeline, shapes: Mapping[str, Shape]) -> WarmUpReport:
         try:
             return preview(pipeline, [shapes], strict=True)
         except InvalidArgumentError as error:

@@ -1,4 +1,4 @@
-"""Takes a pipeline through made-up inputs: to compile it, or only to see what it would do."""
+"""Warm-up: running a pipeline on dummy inputs to compile it, or previewing what such a run would do."""
 
 import contextlib
 import logging
@@ -18,19 +18,19 @@ from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, PlanInfo, Progress
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes.batch_axis import Proof
-from clinfer_server.runtime.loading.dummy_inputs import guess_shapes, may_steer, sample_inputs
-from clinfer_server.runtime.pipeline import Pipeline, Recipe
+from clinfer_server.runtime.loading.dummy_inputs import guess_shapes, may_decide_a_shape, sample_inputs
+from clinfer_server.runtime.pipeline import Pipeline, PipelineSpec
 from clinfer_server.runtime.stage import Stage
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_REHEARSAL_LOOP_SECONDS = 1.0
+_DUMMY_LOOP_SECONDS = 1.0
 
 
 @dataclass
-class Survey:
+class WarmUpReport:
     """What one run does and needs."""
 
     values: dict[str, Array]
@@ -42,16 +42,16 @@ class Survey:
 
     def add(self, stage: Stage, plan_info: PlanInfo) -> None:
         self.placement += (
-            replace(copy, bytes=self.values[name].nbytes) for name, copy in stage.borders.items()
+            replace(copy, bytes=self.values[name].nbytes) for name, copy in stage.boundaries.items()
         )
         self.placement += plan_info.workloads
         self.weight_bytes += plan_info.weight_bytes
         self.arena_bytes += plan_info.arena_bytes
 
 
-def settle(recipe: Recipe, attempt: Callable[[Pipeline], T]) -> tuple[Pipeline, T]:
+def retry_with_fallback(spec: PipelineSpec, attempt: Callable[[Pipeline], T]) -> tuple[Pipeline, T]:
     """Move refused nodes to their next backend until `attempt` gets through."""
-    pipeline = Pipeline(recipe)
+    pipeline = Pipeline(spec)
     while True:
         try:
             return pipeline, attempt(pipeline)
@@ -69,33 +69,32 @@ def warm_up(
     progress: Progress | None,
     proof: Proof | None = None,
     max_batch: int = 0,
-) -> Survey:
-    """Compile and run kernels for any shape, then for exactly the `wanted` shapes.
+) -> WarmUpReport:
+    """Compile and run the general kernels, then those for exactly the `wanted` shapes.
 
-    The first take their tiles from a wanted shape, or else from the first guess that the graph takes; if
-    the pipeline runs batches, from half a batch. Made-up values can be wrong for a graph that is right, so
-    its rejecting them fails nothing.
+    The general ones are tiled for a wanted shape, or else for the first guess that the graph takes; if the
+    pipeline runs batches, for half a batch. A sound graph may reject dummy values, so that fails nothing.
     """
 
-    def attempt(shapes: Mapping[str, Shape], *, specialise: bool) -> Survey | None:
+    def attempt(shapes: Mapping[str, Shape], *, specialise: bool) -> WarmUpReport | None:
         try:
-            return rehearse(pipeline, shapes, specialise=specialise, progress=progress)
+            return dummy_run(pipeline, shapes, specialise=specialise, progress=progress)
         except InvalidArgumentError as error:
             log.log(logging.WARNING if specialise else logging.DEBUG, "no warm-up with %s: %s", shapes, error)
             return None
 
-    general: Survey | None = None
-    exact: list[Survey] = []
+    general: WarmUpReport | None = None
+    exact: list[WarmUpReport] = []
     with contextlib.suppress(DeadlineExceededError):
-        for shapes in (*wanted, *guess_shapes(pipeline.recipe.graph)):
+        for shapes in (*wanted, *guess_shapes(pipeline.spec.graph)):
             example = _half_batch(proof, shapes, max_batch) if proof else shapes
             if general := attempt(example, specialise=False):
                 wanted = wanted or ([proof.with_rows(shapes, 1)] if proof else [])
                 break
         for shapes in wanted:
             exact += filter(None, [attempt(shapes, specialise=True)])
-    if survey := exact[0] if exact else general:
-        return survey
+    if report := exact[0] if exact else general:
+        return report
     log.warning("the network took no made-up input, so its first request may wait for the compiler")
     return preview(pipeline, wanted)
 
@@ -105,7 +104,7 @@ def warm_up_batches(
 ) -> None:
     """For a pipeline that runs only batches, of requests that have about these shapes."""
     with contextlib.suppress(DeadlineExceededError, InvalidArgumentError):
-        rehearse(pipeline, _half_batch(proof, shapes, max_batch), progress=progress)
+        dummy_run(pipeline, _half_batch(proof, shapes, max_batch), progress=progress)
 
 
 def _half_batch(proof: Proof, shapes: Mapping[str, Shape], max_batch: int) -> dict[str, Shape]:
@@ -113,24 +112,25 @@ def _half_batch(proof: Proof, shapes: Mapping[str, Shape], max_batch: int) -> di
     return proof.with_rows(shapes, rows) | ({proof.membership: (rows, rows)} if proof.membership else {})
 
 
-def rehearse(
+def dummy_run(
     pipeline: Pipeline,
     shapes: Mapping[str, Shape],
     *,
     specialise: bool = False,
     progress: Progress | None = None,
     only_shapes: bool = False,
-) -> Survey:
-    """One run that no counter sees.
+) -> WarmUpReport:
+    """One run on dummy inputs, which no counter sees.
 
-    With `only_shapes` it stands for a request: nodes fall back, and the last stage is left out if it can be.
+    With `only_shapes`, nodes fall back as for a request, and the last stage is planned but not run if that
+    tells its shapes.
     """
-    survey = Survey(sample_inputs(pipeline.recipe.graph, shapes))
-    run_limit.set(RunLimit(_REHEARSAL_LOOP_SECONDS) if has_loop(pipeline) else None)
+    report = WarmUpReport(sample_inputs(pipeline.spec.graph, shapes))
+    run_limit.set(RunLimit(_DUMMY_LOOP_SECONDS) if has_loop(pipeline) else None)
 
     def run(stage: Stage, is_last: bool) -> None:
         graph = stage.graph
-        arrays = [survey.values[name] for name in graph.inputs]
+        arrays = [report.values[name] for name in graph.inputs]
         exact = specialise or all(graph.tensors[name].is_fixed for name in graph.inputs)
         if exact:
             stage.specialiser.claim(arrays)
@@ -138,30 +138,32 @@ def rehearse(
         stage.check_plan_info(plan.info)
         if only_shapes and is_last and (known := plan.info.outputs) is not None:
             blanks = (np.broadcast_to(0, guess_shape(info)) for info in known)
-            survey.values.update(zip(graph.outputs, blanks, strict=True))
+            report.values.update(zip(graph.outputs, blanks, strict=True))
             return
         began = monotonic()
         result = plan.run([HostTensor(array) for array in arrays], stage.unbound)
-        survey.seconds += monotonic() - began
-        survey.add(stage, plan.info)
-        survey.values.update(zip(graph.outputs, result.outputs, strict=True))
+        report.seconds += monotonic() - began
+        report.add(stage, plan.info)
+        report.values.update(zip(graph.outputs, result.outputs, strict=True))
 
     pipeline.walk(run, fall_back=only_shapes)
-    return survey
+    return report
 
 
-def preview(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], *, strict: bool = False) -> Survey:
+def preview(
+    pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], *, strict: bool = False
+) -> WarmUpReport:
     """What a run would do, with nothing compiled or run. A stage that takes no guess lists its nodes.
 
-    If `strict`, it raises instead, for as long as made-up values cannot be the cause.
+    If `strict`, it raises instead, for as long as dummy values cannot be the cause.
     """
-    best, fewest = Survey({}), len(pipeline.stages) + 1
-    for shapes in wanted[:1] or guess_shapes(pipeline.recipe.graph):
-        survey, rejections = Survey(sample_inputs(pipeline.recipe.graph, shapes)), 0
+    best, fewest = WarmUpReport({}), len(pipeline.stages) + 1
+    for shapes in wanted[:1] or guess_shapes(pipeline.spec.graph):
+        report, rejections = WarmUpReport(sample_inputs(pipeline.spec.graph, shapes)), 0
         for stage in pipeline.stages:
             graph = stage.graph
-            arrays = [survey.values[name] for name in graph.inputs]
-            strict = strict and not any(map(may_steer, arrays))
+            arrays = [report.values[name] for name in graph.inputs]
+            strict = strict and not any(map(may_decide_a_shape, arrays))
             try:
                 plan_info = stage.executable.describe(arrays)
             except InvalidArgumentError:
@@ -170,23 +172,23 @@ def preview(pipeline: Pipeline, wanted: Sequence[Mapping[str, Shape]], *, strict
                 plan_info = _node_by_node(stage)
                 rejections += 1
             stage.check_plan_info(plan_info)
-            survey.add(stage, plan_info)
+            report.add(stage, plan_info)
             if strict and plan_info.outputs is None:  # a library on the host only tells by running
                 strict = False
                 if not has_loop(pipeline):
                     stage.executable.plan(arrays).run([HostTensor(array) for array in arrays], stage.unbound)
             infos = plan_info.outputs or [graph.tensors[name] for name in graph.outputs]
             made = dict(zip(graph.outputs, map(guess_shape, infos), strict=True))
-            survey.values.update(sample_inputs(graph, made))
+            report.values.update(sample_inputs(graph, made))
         if not rejections:
-            return survey
+            return report
         if rejections < fewest:
-            best, fewest = survey, rejections
+            best, fewest = report, rejections
     return best
 
 
 def has_loop(pipeline: Pipeline) -> bool:
-    return any(node.op == "Loop" for node in all_nodes(pipeline.recipe.graph))
+    return any(node.op == "Loop" for node in all_nodes(pipeline.spec.graph))
 
 
 def _node_by_node(stage: Stage) -> PlanInfo:

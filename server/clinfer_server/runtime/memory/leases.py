@@ -1,9 +1,9 @@
-"""Orders the requests that use the same shared memory, whatever their network, import or transport.
+"""Leases: they order the requests that use the same shared memory, whatever their network or transport.
 
 A kernel cannot be stopped, so a run goes on writing its outputs after its caller has given up. Therefore:
 
 - A request takes a lease on its shared memory, and waits for the earlier leases that write any of it.
-- Only then is its caller asked for. So a request that was given up is either waited for, or never starts.
+- It checks for cancellation only after taking the lease. So an abandoned one is waited for, or never starts.
 - A run that outlives its caller may have read inputs that were meant for a later one, so it leaves zeros.
 - Clearing an import waits for the leases on it.
 """
@@ -16,16 +16,16 @@ from time import monotonic
 
 from clinfer.errors import CancelledError, DeadlineExceededError, InvalidArgumentError, NotFoundError
 from clinfer_server.backends.cancellation import POLL_SECONDS, Cancelled, check_wanted
-from clinfer_server.runtime.memory.attachments import Attachment, Extent
 from clinfer_server.runtime.memory.regions import Registration
+from clinfer_server.runtime.memory.views import Extent, TensorView
 from clinfer_server.runtime.request import Request
 
 
 class Footprint:
-    """The shared memory of a request. Its repeats have the same."""
+    """The ranges of shared memory that a request reads and writes."""
 
     def __init__(self, network: str, request: Request) -> None:
-        inputs = {name: value for name, value in request.values.items() if isinstance(value, Attachment)}
+        inputs = {name: value for name, value in request.values.items() if isinstance(value, TensorView)}
         outputs = request.targets.values()
         self.network = network
         self.reads = {name: value.extent for name, value in inputs.items()}
@@ -41,7 +41,7 @@ class Footprint:
 
 
 def footprint_of(network: str, request: Request) -> Footprint | None:
-    is_shared = request.targets or Attachment in map(type, request.values.values())
+    is_shared = request.targets or TensorView in map(type, request.values.values())
     return Footprint(network, request) if is_shared else None
 
 
@@ -89,7 +89,7 @@ class Leases:
                         "the request's shared memory was cleared; import or register it again"
                     )
             if len(self._held) > 1 and (writers := self._earlier_writers(lease)):
-                self._follow(lease, writers, wait)
+                self._wait_for_writers(lease, writers, wait)
             if footprint.writes and request.cancelled and request.cancelled():
                 raise CancelledError("the request was cancelled")
         except BaseException:
@@ -109,13 +109,13 @@ class Leases:
                     self._released.notify_all()
 
     def wait_for_memory(self, chosen: Callable[[Registration], bool], cancelled: Cancelled | None) -> None:
-        """Until those registrations are quiet. A request that is awaited may go on reading them."""
+        """Until no run writes those registrations. A request that is awaited may go on reading them."""
 
-        def is_in_the_way(lease: Lease) -> bool:
+        def must_end_first(lease: Lease) -> bool:
             writable, all_used = lease.footprint.writable, lease.footprint.registrations
             return any(map(chosen, writable)) or (any(map(chosen, all_used)) and not lease.is_awaited)
 
-        self._wait(list(filter(is_in_the_way, list(self._held))), None, math.inf, cancelled)
+        self._wait(list(filter(must_end_first, list(self._held))), None, math.inf, cancelled)
 
     def wait_for_network(self, network: str) -> None:
         leases = [lease for lease in list(self._held) if lease.footprint.network == network]
@@ -132,7 +132,7 @@ class Leases:
                 writers.append(earlier)
         return writers
 
-    def _follow(self, lease: Lease, writers: Iterable[Lease], wait: bool) -> None:
+    def _wait_for_writers(self, lease: Lease, writers: Iterable[Lease], wait: bool) -> None:
         footprint, request, ahead = lease.footprint, lease.request, []
         with self._released:
             for writer in writers:

@@ -72,7 +72,7 @@ class Registration:
     key: str
     owner: Hashable
     allows_overtaking: bool = False
-    """perf_analyzer gives all its requests one output, and they should still share batches."""
+    """Whether requests may write it at once. perf_analyzer gives all of its requests one output."""
     is_revoked: bool = False
     """Set before its leases are waited for, which stops a request that had already looked it up."""
 
@@ -92,7 +92,7 @@ class Region:
     segment: Segment | None = None
     registration: Registration | None = None
     recent: dict[object, Any] = field(default_factory=dict)
-    """Windows that were imported for one call, kept because a device is slow to pin memory."""
+    """Views that were imported for one call, kept because a device is slow to pin memory."""
 
 
 def check_fit(offset: int, size: int, room: int) -> None:

@@ -13,7 +13,7 @@ from clinfer_server.backends.names import COPY, SYNC
 from clinfer_server.backends.protocol import PlanInfo
 
 _QUEUE_BOUNDS = (1e-5, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, math.inf)
-_KEPT_TALLIES = 64
+_KEPT_PLANS = 64
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Statistics:
 
 
 @dataclass(slots=True)
-class Tally:
-    """The runs of one plan. It holds the plan's info, whose id is its key, but not the plan's memory."""
+class PlanCounter:
+    """Counts one plan's runs. It holds the plan's info, whose id is its key, but not the plan's memory."""
 
     info: PlanInfo
     runs: int = 0
@@ -59,7 +59,7 @@ class Tally:
 
 
 @dataclass(slots=True)
-class Traffic:
+class Transfers:
     """The tensors that went into and out of one backend."""
 
     copies: int = 0
@@ -70,8 +70,8 @@ class Traffic:
 
 class Counters:
     def __init__(self) -> None:
-        self.tallies: dict[int, Tally] = {}
-        self.traffic: dict[str, Traffic] = defaultdict(Traffic)
+        self.plans: dict[int, PlanCounter] = {}
+        self.transfers: dict[str, Transfers] = defaultdict(Transfers)
         self.waits = [0] * len(_QUEUE_BOUNDS)
         self.batches = 0
         self.batched_requests = 0
@@ -81,11 +81,11 @@ class Counters:
         self._sampled_runs = 0
         self._lock = threading.Lock()
 
-    def new_tally(self, plan_info: PlanInfo) -> Tally:
+    def add_plan(self, plan_info: PlanInfo) -> PlanCounter:
         with self._lock:
-            if len(self.tallies) >= _KEPT_TALLIES:
-                self._retired.update(_workloads([self.tallies.pop(next(iter(self.tallies)))]))
-            return self.tallies.setdefault(id(plan_info), Tally(plan_info))
+            if len(self.plans) >= _KEPT_PLANS:
+                self._retired.update(_workloads([self.plans.pop(next(iter(self.plans)))]))
+            return self.plans.setdefault(id(plan_info), PlanCounter(plan_info))
 
     def add_wait(self, seconds: float) -> None:
         self.waits[bisect_left(_QUEUE_BOUNDS, seconds)] += 1
@@ -99,18 +99,18 @@ class Counters:
 
     def snapshot(self, name: str, queued: int, running: int, device_bytes: int) -> NetworkStatistics:
         with self._lock:
-            workloads = self._retired + _workloads(self.tallies.values())
+            workloads = self._retired + _workloads(self.plans.values())
             sampled_seconds = dict(self._sampled_seconds)
-        traffic = dict(self.traffic)
-        for backend, each in traffic.items():
+        transfers = dict(self.transfers)
+        for backend, each in transfers.items():
             workloads.update({(backend, COPY): each.copies, (backend, SYNC): each.syncs})
         return NetworkStatistics(
             name=name,
             workloads=workloads,
             sampled_seconds=sampled_seconds,
             sampled_runs=self._sampled_runs,
-            copied_bytes=sum(each.copied_bytes for each in traffic.values()),
-            shared_bytes=sum(each.shared_bytes for each in traffic.values()),
+            copied_bytes=sum(each.copied_bytes for each in transfers.values()),
+            shared_bytes=sum(each.shared_bytes for each in transfers.values()),
             queued=queued,
             running=running,
             device_bytes=device_bytes,
@@ -121,9 +121,9 @@ class Counters:
         )
 
 
-def _workloads(tallies: Iterable[Tally]) -> Counter[tuple[str, str]]:
+def _workloads(plans: Iterable[PlanCounter]) -> Counter[tuple[str, str]]:
     counts: Counter[tuple[str, str]] = Counter()
-    for tally in tallies:
-        for workload in tally.info.workloads:
-            counts[workload.backend, workload.name] += tally.runs
+    for counter in plans:
+        for workload in counter.info.workloads:
+            counts[workload.backend, workload.name] += counter.runs
     return counts

@@ -34,8 +34,8 @@ class Profiler:
                 self._origin = perf_counter_ns()
                 self._runs = self._recorded = 0
 
-    def passes_over(self) -> bool:
-        """Count a run, if it is one that is not to be timed."""
+    def count_untimed(self) -> bool:
+        """Count a run as untimed, or return False if it is to be timed."""
         if self._until_sample <= 1 or self._enabled:
             return False
         self._until_sample -= 1
@@ -43,7 +43,7 @@ class Profiler:
 
     def begin(self) -> Trace | None:
         """A trace to fill and `record`, if this run is to be timed."""
-        if self.passes_over():
+        if self.count_untimed():
             return None
         self._until_sample = SAMPLE_PERIOD
         return []

@@ -12,9 +12,9 @@ from clinfer_server.runtime.profiling.profiler import Trace
 
 class Timeline:
     def __init__(
-        self, backend: str, graph: Graph, borders: Mapping[str, Workload], results: Collection[str]
+        self, backend: str, graph: Graph, boundaries: Mapping[str, Workload], results: Collection[str]
     ) -> None:
-        self._backend, self._graph, self._borders, self._results = backend, graph, borders, results
+        self._backend, self._graph, self._boundaries, self._results = backend, graph, boundaries, results
 
     def trace(
         self,
@@ -33,7 +33,7 @@ class Timeline:
         before = [
             self._transfer(name, "input", array.nbytes, imported is not None)
             for name, (array, imported, _) in zip(self._graph.inputs, inputs, strict=True)
-            if imported is None or name in self._borders
+            if imported is None or name in self._boundaries
         ]
         after = [
             self._transfer(name, "output", array.nbytes, given is not None and given.imported is not None)
@@ -46,7 +46,7 @@ class Timeline:
 
     def _transfer(self, tensor: str, direction: str, size: int, shared: bool) -> Workload:
         plain = Workload(COPY, self._backend, (tensor,), direction)
-        return replace(self._borders.get(tensor, plain), name=SYNC if shared else COPY, bytes=size)
+        return replace(self._boundaries.get(tensor, plain), name=SYNC if shared else COPY, bytes=size)
 
 
 def _spread(workloads: Sequence[Workload], start: int, end: int) -> Trace:

@@ -1,4 +1,4 @@
-"""clinfer.v1.Runtime."""
+"""The gRPC service clinfer.v1.Runtime."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -35,7 +35,7 @@ class RuntimeService:
         handlers: Handlers,
         importer: Importer,
         repository: Repository,
-        workers: Executor,
+        threads: Executor,
         streams: Streams,
         started: threading.Event,
     ) -> None:
@@ -46,10 +46,10 @@ class RuntimeService:
         self._unary = handlers("unary")
         self._importer = importer
         self._repository = repository
-        self._workers = workers
+        self._threads = threads
         self._streams = streams
         self._started = started
-        self._uploads = Uploads(workers)
+        self._uploads = Uploads(threads)
 
     def GetServerInfo(self, _: pb.GetServerInfoRequest, context: Context) -> pb.ServerInfo:
         return self._info
@@ -60,7 +60,7 @@ class RuntimeService:
         context: Context,
         send: Callable[[pb.LoadNetworkResponse | None], None],
     ) -> None:
-        """Another thread sends the progress, or a caller that did not read it would keep its turn to load."""
+        """Another thread sends the progress, or a caller that did not read it would hold up other loads."""
         counts: SimpleQueue[tuple[int, int] | None] = SimpleQueue()
 
         def report() -> None:
@@ -69,7 +69,7 @@ class RuntimeService:
                 send(pb.LoadNetworkResponse(progress=progress))
 
         with self._uploads.receive(parts, context.cancel) as upload:
-            reporting = self._workers.submit(report)
+            reporting = self._threads.submit(report)
             try:
                 info = self._repository.load_upload(*upload, lambda *done: counts.put(done), ended(context))
             finally:

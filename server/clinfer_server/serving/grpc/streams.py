@@ -43,9 +43,9 @@ class Handler(Protocol):
 class Streams:
     """The streams that are open."""
 
-    def __init__(self, workers: Executor) -> None:
+    def __init__(self, threads: Executor) -> None:
         fragments.keep_freed_memory()
-        self._workers = workers
+        self._threads = threads
         self._open: set[WorkloadStream] = set()
         self._cancelled: OrderedDict[str, None] = OrderedDict()
         """The latest keys, for streams that are still on their way."""
@@ -64,7 +64,7 @@ class Streams:
             if stream.key in self._cancelled:
                 stream.cancel()
         try:
-            stream.serve(messages, self._workers)
+            stream.serve(messages, self._threads)
         finally:
             self._open.remove(stream)
 
@@ -101,10 +101,10 @@ class WorkloadStream:
         self._answered = threading.Condition(self._state)
         self._unanswered = 0
         self._outbox: deque[list[Buffer]] = deque()
-        """The thread that finds it empty sends until it is empty again, so a deaf caller holds only one."""
+        """Replies to send. The thread that finds it empty drains it, so a stalled caller blocks only one."""
         self._ending = False
 
-    def serve(self, messages: Iterator[bytes], workers: Executor) -> None:
+    def serve(self, messages: Iterator[bytes], threads: Executor) -> None:
         try:
             for first in messages:
                 message, arrived = fragments.join(first, messages), monotonic()
@@ -116,7 +116,7 @@ class WorkloadStream:
                         return
                     self._unanswered += 1
                 if number:
-                    workers.submit(self._answer, message, number, arrived)
+                    threads.submit(self._answer, message, number, arrived)
                 else:
                     self._answer(message, number, arrived)
                 del first, message  # an idle stream holds no tensors

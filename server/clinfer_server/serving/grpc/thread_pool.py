@@ -1,4 +1,4 @@
-"""Threads for gRPC's calls: as many as there are jobs, and only one for long after that.
+"""An elastic thread pool for gRPC's calls: a thread for each job, shrinking to one when idle.
 
 The standard pool keeps every thread that a burst made. It also raises when the system has no thread to
 give, and that would end the thread on which gRPC takes all calls.
@@ -20,11 +20,11 @@ IDLE_SECONDS = 2.0
 _FOR_EVER = -1
 
 
-class Workers(Executor):
+class ThreadPool(Executor):
     def __init__(self) -> None:
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._idle: list[threading.Lock] = []
-        """Each idle thread's bell. The last to rest is the first to be woken, so the others can end."""
+        """The lock that each idle thread sleeps on. They wake last in, first out, so the rest can end."""
         self._lock = threading.Lock()
         self._start(_FOR_EVER)  # or a job that got no thread might have none to wait for
 
@@ -41,20 +41,20 @@ class Workers(Executor):
             log.warning("a call waits for another to end: %s", error)
         return future
 
-    def _start(self, patience: float) -> None:
-        threading.Thread(target=self._work, args=(patience,), name="clinfer-grpc", daemon=True).start()
+    def _start(self, idle_seconds: float) -> None:
+        threading.Thread(target=self._work, args=(idle_seconds,), name="clinfer-grpc", daemon=True).start()
 
-    def _work(self, patience: float) -> None:
-        bell = threading.Lock()
-        bell.acquire()
-        while self._run_one(bell) or self._rest(bell, patience):
+    def _work(self, idle_seconds: float) -> None:
+        wake_up = threading.Lock()
+        wake_up.acquire()
+        while self._run_one(wake_up) or self._sleep(wake_up, idle_seconds):
             pass
 
-    def _run_one(self, bell: threading.Lock) -> bool:
+    def _run_one(self, wake_up: threading.Lock) -> bool:
         """False if there is no job, and the thread is now listed as idle."""
         with self._lock:
             if not self._jobs:
-                self._idle.append(bell)
+                self._idle.append(wake_up)
                 return False
             future, job = self._jobs.popleft()
         try:
@@ -63,12 +63,12 @@ class Workers(Executor):
             future.set_exception(error)
         return True
 
-    def _rest(self, bell: threading.Lock, patience: float) -> bool:
+    def _sleep(self, wake_up: threading.Lock, idle_seconds: float) -> bool:
         """False if the thread is to end."""
-        if bell.acquire(timeout=patience):
+        if wake_up.acquire(timeout=idle_seconds):
             return True
         with self._lock:
-            if bell.acquire(blocking=False):
+            if wake_up.acquire(blocking=False):
                 return True
-            self._idle.remove(bell)
+            self._idle.remove(wake_up)
             return False

@@ -27,8 +27,8 @@ _STEP_BYTES = 1 << 20
 class Uploads:
     """Bytes count once they have come, so an upload that stalls holds nothing that it has not sent."""
 
-    def __init__(self, workers: Executor, most_bytes: int = MAX_HELD_BYTES) -> None:
-        self._workers = workers
+    def __init__(self, threads: Executor, most_bytes: int = MAX_HELD_BYTES) -> None:
+        self._threads = threads
         self._budget = Budget(
             most_bytes, "uploads in progress may total {limit:,} bytes; try again when one has been loaded"
         )
@@ -61,7 +61,7 @@ class Uploads:
                 if size - counted >= _STEP_BYTES:
                     held.enter_context(self._budget.holding(size - counted))
                     if not counted:
-                        self._workers.submit(end_if_silent)
+                        self._threads.submit(end_if_silent)
                     counted = size
             arrived.set()
             if header.size not in (0, model.tell()):  # a cancelled upload can look like one that ended

@@ -1,7 +1,7 @@
-"""A few threads for the local connections that crowd around a quick network.
+"""An epoll event loop that serves the local connections of a busy network whose requests are quick.
 
-With a thread each, they spend more time waking one another, for the network's queue and for Python's
-global lock, than their requests take. A thread that answers many of them never has to sleep.
+With a thread each, connections spend more time waking one another, for the network's queue and for the GIL,
+than their requests take. A thread that answers many of them never has to sleep.
 """
 
 import math
@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
-PATIENCE_SECONDS = 0.01
+STALL_SECONDS = 0.01
 """If no request is answered for this long, every connection goes back to its own thread. So an idle server
 uses no CPU, and a request that turns out to be slow holds the others up only briefly."""
 
 _ONE_FRAME = select.EPOLLIN | select.EPOLLONESHOT
-_MOST_IN_TURN = 64
+_MOST_PER_POLL = 64
 _GATHERING_SECONDS = 0.001
 
 
@@ -25,102 +25,102 @@ class Readable(Protocol):
     def fileno(self) -> int: ...
 
 
-Member = TypeVar("Member", bound=Readable)
+Source = TypeVar("Source", bound=Readable)
 
 
-class Express(Generic[Member]):
+class EventLoop(Generic[Source]):
     def __init__(
-        self, answer: Callable[[Sequence[Member]], Sequence[bool]], together: int = 1, threads: int = 1
+        self, answer: Callable[[Sequence[Source]], Sequence[bool]], max_batch: int = 1, threads: int = 1
     ) -> None:
-        """`answer` gets up to `together` members with something to read, and says which of them stay."""
-        self._new_group = partial(_Group[Member], answer, together, threads)
+        """`answer` gets up to `max_batch` readable connections, and says which stay in the loop."""
+        self._new_poller = partial(_Poller[Source], answer, max_batch, threads)
         self._lock = threading.Lock()
-        self._group: _Group[Member] | None = None
+        self._poller: _Poller[Source] | None = None
 
-    def serve(self, member: Member) -> None:
-        """Have the member's requests answered while they are quick. The calling thread sleeps meanwhile."""
+    def serve(self, connection: Source) -> None:
+        """Lend the connection to the loop, and sleep until the loop gives it back."""
         released = threading.Event()
         with self._lock:
-            if not (self._group and self._group.add(member, released)):
-                self._group = self._new_group(member, released)
+            if not (self._poller and self._poller.add(connection, released)):
+                self._poller = self._new_poller(connection, released)
         released.wait()
 
 
-class _Group(Generic[Member]):
+class _Poller(Generic[Source]):
     def __init__(
         self,
-        answer: Callable[[Sequence[Member]], Sequence[bool]],
-        together: int,
+        answer: Callable[[Sequence[Source]], Sequence[bool]],
+        max_batch: int,
         threads: int,
-        first: Member,
+        first: Source,
         released: threading.Event,
     ) -> None:
-        self._answer, self._together, self._threads = answer, together, threads
+        self._answer, self._max_batch, self._threads = answer, max_batch, threads
         self._lock = threading.Lock()
         self._readable = select.epoll()
-        self._resting: dict[int, tuple[Member, threading.Event]] = {}
-        """By descriptor: the members but for those that are away, being answered."""
-        self._away = 0
+        self._idle: dict[int, tuple[Source, threading.Event]] = {}
+        """The connections that are not being answered, by descriptor."""
+        self._busy = 0
         self._progress = 0
-        """Answers and arrivals. Until a crowd has all arrived, a thread waits in the queue behind it."""
-        self._dissolved = False
+        """Counts answers and new connections. The latter too, since the loop may be queued behind them."""
+        self._stopped = False
         self.add(first, released)
-        self._workers: list[threading.Thread] = []
+        self._pool: list[threading.Thread] = []
         try:
-            self._workers += (_start(self._work) for _ in range(threads))
+            self._pool += (_start(self._work) for _ in range(threads))
             _start(self._supervise)
-        except RuntimeError:  # the system has no thread to give, and the member has its own
-            self._dissolve()
+        except RuntimeError:  # the system has no thread to give, so the connection goes back to its own
+            self._stop()
 
-    def add(self, member: Member, released: threading.Event) -> bool:
+    def add(self, connection: Source, released: threading.Event) -> bool:
         with self._lock:
-            if not self._dissolved:
+            if not self._stopped:
                 self._progress += 1
-                self._resting[member.fileno()] = member, released
-                self._readable.register(member, _ONE_FRAME)
-            return not self._dissolved
+                self._idle[connection.fileno()] = connection, released
+                self._readable.register(connection, _ONE_FRAME)
+            return not self._stopped
 
     def _work(self) -> None:
-        while not self._dissolved:
-            if self._together == 1:
-                for descriptor in self._poll(PATIENCE_SECONDS, _MOST_IN_TURN):
-                    self._take_turn([descriptor])
+        while not self._stopped:
+            if self._max_batch == 1:
+                for descriptor in self._poll(STALL_SECONDS, _MOST_PER_POLL):
+                    self._dispatch([descriptor])
             elif descriptors := self._gather():
-                self._take_turn(descriptors)
+                self._dispatch(descriptors)
 
     def _gather(self) -> list[int]:
-        """While another thread keeps the device busy, wait for an even share of the members.
+        """While another thread keeps the device busy, wait for an even share of the connections.
 
         Otherwise they split into ever smaller batches, each of which costs as many launches as a large one.
         """
-        ready = self._poll(PATIENCE_SECONDS, self._share())
-        while ready and self._away and not self._dissolved and (missing := self._share() - len(ready)) > 0:
+        ready = self._poll(STALL_SECONDS, self._share())
+        while ready and self._busy and not self._stopped and (missing := self._share() - len(ready)) > 0:
             ready += self._poll(_GATHERING_SECONDS, missing)
         return ready
 
     def _share(self) -> int:
-        with self._lock:  # or a member that is just leaving would count twice
-            return max(1, min(self._together, math.ceil((len(self._resting) + self._away) / self._threads)))
+        with self._lock:  # or a connection that is just leaving would count twice
+            return max(1, min(self._max_batch, math.ceil((len(self._idle) + self._busy) / self._threads)))
 
     def _poll(self, seconds: float, most: int) -> list[int]:
         return [descriptor for descriptor, _ in self._readable.poll(seconds, most)]
 
-    def _take_turn(self, descriptors: Sequence[int]) -> None:
+    def _dispatch(self, descriptors: Sequence[int]) -> None:
         with self._lock:
-            if self._dissolved:
+            if self._stopped:
                 return
-            taken = [self._resting.pop(descriptor) for descriptor in descriptors]
-            self._away += len(taken)
+            taken = [self._idle.pop(descriptor) for descriptor in descriptors]
+            self._busy += len(taken)
         staying: Sequence[bool] = [False] * len(taken)
         try:
-            staying = self._answer([member for member, _ in taken])
+            staying = self._answer([connection for connection, _ in taken])
         finally:
             with self._lock:
                 self._progress += 1
-                self._away -= len(taken)
-                for descriptor, (member, released), stays in zip(descriptors, taken, staying):  # noqa: B905
-                    if stays and not self._dissolved:
-                        self._resting[descriptor] = member, released
+                self._busy -= len(taken)
+                for descriptor, (connection, released), stays in zip(descriptors, taken, staying):  # noqa: B905
+                    if stays and not self._stopped:
+                        self._idle[descriptor] = connection, released
                         self._readable.modify(descriptor, _ONE_FRAME)
                     else:
                         self._readable.unregister(descriptor)
@@ -130,21 +130,21 @@ class _Group(Generic[Member]):
         seen = -1
         while seen != self._progress:
             seen = self._progress
-            time.sleep(PATIENCE_SECONDS)
-        self._dissolve()
+            time.sleep(STALL_SECONDS)
+        self._stop()
 
-    def _dissolve(self) -> None:
+    def _stop(self) -> None:
         with self._lock:
-            self._dissolved = True
-            while self._resting:
-                _, (_, released) = self._resting.popitem()
+            self._stopped = True
+            while self._idle:
+                _, (_, released) = self._idle.popitem()
                 released.set()
-        for worker in self._workers:
-            worker.join()
+        for thread in self._pool:
+            thread.join()
         self._readable.close()
 
 
 def _start(job: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=job, name="clinfer-express", daemon=True)
+    thread = threading.Thread(target=job, name="clinfer-event-loop", daemon=True)
     thread.start()
     return thread

@@ -16,7 +16,7 @@ from pathlib import Path
 import platformdirs
 
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
-from clinfer_server.serving.admission import Place, Places, hang_up
+from clinfer_server.serving.admission import AdmissionControl, Permit, hang_up
 from clinfer_server.serving.settings import MAX_CALLS
 
 log = logging.getLogger(__name__)
@@ -40,11 +40,11 @@ def default_path(host: str, port: int) -> Path:
 class LocalListener:
     """Only the server's user can connect, and `group` if there is one."""
 
-    def __init__(self, path: Path, group: str | None, serve: Callable[[socket.socket, Place], None]) -> None:
+    def __init__(self, path: Path, group: str | None, serve: Callable[[socket.socket, Permit], None]) -> None:
         self._path = path
         self._serve = serve
         self._connections: dict[socket.socket, threading.Thread] = {}
-        self._places = Places(MAX_CALLS, "local connections")
+        self._admission = AdmissionControl(MAX_CALLS, "local connections")
         self._stopping = False
         group_id = _group_id(group) if group else -1
         self._listener = socket.socket(socket.AF_UNIX)
@@ -94,29 +94,29 @@ class LocalListener:
         peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         process, user, _ = _CREDENTIALS.unpack(peer)
         # A process in another container has no number here.
-        place = Place(user, process or connection, partial(hang_up, connection))
+        permit = Permit(user, process or connection, partial(hang_up, connection))
         thread = threading.Thread(
-            target=self._run, args=(connection, place), name="clinfer-local", daemon=True
+            target=self._run, args=(connection, permit), name="clinfer-local", daemon=True
         )
         self._connections[connection] = thread
         try:
-            self._places.take(place)
+            self._admission.acquire(permit)
             thread.start()
         except ResourceExhaustedError:
-            self._forget(connection, place)
+            self._forget(connection, permit)
         except RuntimeError as error:  # out of threads, which must not end the accepting for good
             log.warning("cannot serve a local connection: %s", error)
-            self._forget(connection, place)
+            self._forget(connection, permit)
 
-    def _run(self, connection: socket.socket, place: Place) -> None:
+    def _run(self, connection: socket.socket, permit: Permit) -> None:
         try:
             with suppress(OSError):  # the client went away
-                self._serve(connection, place)
+                self._serve(connection, permit)
         finally:
-            self._forget(connection, place)
+            self._forget(connection, permit)
 
-    def _forget(self, connection: socket.socket, place: Place) -> None:
-        self._places.leave(place)
+    def _forget(self, connection: socket.socket, permit: Permit) -> None:
+        self._admission.release(permit)
         connection.close()
         del self._connections[connection]
 

@@ -1,4 +1,4 @@
-"""What is said on the local socket: imports with their descriptors, and workloads without HTTP/2."""
+"""The local socket's service: imports with their descriptors, and workloads without HTTP/2."""
 
 import array
 import math
@@ -15,13 +15,13 @@ from clinfer.wire import frames, status
 from clinfer.wire.fields import Buffer, parse
 from clinfer.wire.tokens import MAX_TOKEN_BYTES
 from clinfer_server.runtime import Engine
-from clinfer_server.serving.admission import Place
+from clinfer_server.serving.admission import Permit
 from clinfer_server.serving.auth import REFUSAL, Token
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.handler import Handlers
 from clinfer_server.serving.imports import Importer
-from clinfer_server.serving.local.event_loop import Express
-from clinfer_server.serving.local.repeats import Expresses, Regular
+from clinfer_server.serving.local.event_loop import EventLoop
+from clinfer_server.serving.local.pollable import EventLoops, PollableConnection
 from clinfer_server.serving.settings import GREETING_SECONDS
 
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(frames.MAX_DESCRIPTORS * array.array("i").itemsize)
@@ -38,19 +38,19 @@ class LocalService:
     draining: bool = False
 
     def __post_init__(self) -> None:
-        self.expresses = Expresses(self.engine)
+        self.loops = EventLoops(self.engine)
 
-    def serve(self, sock: socket.socket, place: Place) -> None:
+    def serve(self, sock: socket.socket, permit: Permit) -> None:
         """Answer requests until the connection ends, which raises OSError."""
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, frames.SEND_BUFFER_BYTES)
         sock.sendall(frames.MAGIC + self.instance)
-        connection = _Connection(self, sock, place)
+        connection = _LocalConnection(self, sock, permit)
         try:
             if self.token and not _authenticate(sock, self.token):
                 return
             while True:
-                if express := connection.answer():
-                    express.serve(connection)
+                if loop := connection.answer():
+                    loop.serve(connection)
                     if connection.has_hung_up():  # a request that it left unread must not run
                         return
         except ConnectionAbortedError as error:
@@ -60,26 +60,28 @@ class LocalService:
         finally:
             if not self.draining:  # requests on the client's other connections may still need them
                 self.engine.release(sock)
-            # The socket closes next, which tells a client that waits for it that its memory is quiet.
-            self.engine.wait_until_quiet(lambda registration: registration.owner is sock)
+            # The socket closes next, which tells a waiting client that no run writes its memory.
+            self.engine.wait_until_quiescent(lambda registration: registration.owner is sock)
 
 
-class _Connection(Regular):
-    def __init__(self, service: LocalService, sock: socket.socket, place: Place) -> None:
-        super().__init__(sock, place, service.handlers("local"))
+class _LocalConnection(PollableConnection):
+    def __init__(self, service: LocalService, sock: socket.socket, permit: Permit) -> None:
+        super().__init__(sock, permit, service.handlers("local"))
         self._service = service
 
-    def answer(self) -> Express[Regular] | None:
-        sock, self._turn_came = self._socket, None
+    def answer(self) -> EventLoop[PollableConnection] | None:
+        sock, self._dequeued = self._socket, None
         start, ancillary, _, _ = sock.recvmsg(frames.FIRST_READ, _DESCRIPTOR_SPACE, socket.MSG_CMSG_CLOEXEC)
         descriptors = array.array("i", b"".join(data for _, _, data in ancillary)) if ancillary else ()
         try:
             method, body = frames.finish_receiving(sock, start)
-            self._place.heard = monotonic()
-            arrived, self._peeked = self._peeked or self._place.heard, None
+            self._permit.last_active = monotonic()
+            arrived, self._peeked = self._peeked or self._permit.last_active, None
             try:
                 if method == frames.ENQUEUE_WORKLOAD:
-                    reply = self._handler.handle(body, arrived, math.inf, self.has_hung_up, self._note_turn)
+                    reply = self._handler.handle(
+                        body, arrived, math.inf, self.has_hung_up, self._note_dequeued
+                    )
                 else:
                     reply = [self._control(method, body, descriptors)]
             except Exception as exception:
@@ -88,15 +90,15 @@ class _Connection(Regular):
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        seconds = None if self._turn_came is None else monotonic() - self._turn_came
+        seconds = None if self._dequeued is None else monotonic() - self._dequeued
         frames.send(sock, frames.OK, reply)
         if seconds is not None and len(reply) == 1 and len(body) < len(start):
-            return self._remember(start, seconds, self._service.expresses)
+            return self._remember(start, seconds, self._service.loops)
         return None
 
     def _control(self, method: int, body: Buffer, descriptors: Sequence[int]) -> bytes:
         if method in _DIRECTIONS:
-            self._place.precious = True  # its imports would end with it
+            self._permit.evict_last = True  # its imports would end with it
             request = parse(pb.ImportRequest, body)
             return self._service.importer.import_tensors(
                 request,
@@ -104,15 +106,15 @@ class _Connection(Regular):
                 local=True,
                 descriptors=descriptors,
                 owner=self._socket,
-                caller=self._place.caller,
+                caller=self._permit.caller,
             ).SerializeToString()
         if method == frames.CLEAR_IMPORTED:
             clearing = parse(pb.ClearImportedRequest, body)
             self._service.engine.clear_imported(clearing.ids, wait=not clearing.no_wait)
-        elif method == frames.REHEARSE_WORKLOAD:
-            self._handler.rehearse(body)
+        elif method == frames.WARM_UP_WORKLOAD:
+            self._handler.warm_up(body)
         elif method != frames.AUTHENTICATE:
-            raise InvalidArgumentError(f"a frame's method is 1 to {frames.REHEARSE_WORKLOAD}, got {method}")
+            raise InvalidArgumentError(f"a frame's method is 1 to {frames.WARM_UP_WORKLOAD}, got {method}")
         return b""
 
 

@@ -12,7 +12,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
-from clinfer_server.serving.admission import Place, Places, hang_up
+from clinfer_server.serving.admission import AdmissionControl, Permit, hang_up
 from clinfer_server.serving.auth import Token
 from clinfer_server.serving.settings import GREETING_SECONDS
 from clinfer_server.serving.tls import Tls
@@ -30,11 +30,11 @@ class MetricsEndpoint(ThreadingWSGIServer):
         self, host: str, port: int, registry: CollectorRegistry, token: Token | None, tls: Tls | None
     ) -> None:
         self._tls = tls
-        self._places = Places(MAX_SCRAPERS, "connections to /metrics")
+        self._admission = AdmissionControl(MAX_SCRAPERS, "connections to /metrics")
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _QuietHandler)
         app = make_wsgi_app(registry)
-        self.set_app(_only_at_metrics(_guarded(app, token) if token else app))
+        self.set_app(_only_at_metrics(_with_token(app, token) if token else app))
         threading.Thread(target=self.serve_forever, name="clinfer-metrics", daemon=True).start()
 
     def get_request(self) -> tuple[socket.socket, Any]:
@@ -46,12 +46,12 @@ class MetricsEndpoint(ThreadingWSGIServer):
         return connection, address
 
     def finish_request(self, request: Any, client_address: Any) -> None:
-        place = Place(client_address[0], client_address, partial(hang_up, request))
-        self._places.take(place)
+        permit = Permit(client_address[0], client_address, partial(hang_up, request))
+        self._admission.acquire(permit)
         try:
             super().finish_request(request, client_address)
         finally:
-            self._places.leave(place)
+            self._admission.release(permit)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         log.debug("a scrape failed", exc_info=True)  # it timed out, or did not speak TLS
@@ -81,11 +81,11 @@ def _only_at_metrics(app: WSGIApplication) -> WSGIApplication:
     return routed
 
 
-def _guarded(app: WSGIApplication, token: Token) -> WSGIApplication:
-    def guarded(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+def _with_token(app: WSGIApplication, token: Token) -> WSGIApplication:
+    def authenticated(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if token.authorizes(environ.get("HTTP_AUTHORIZATION", "")):
             return app(environ, start_response)
         start_response("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
         return [b"this server needs the header 'Authorization: Bearer TOKEN'\n"]
 
-    return guarded
+    return authenticated

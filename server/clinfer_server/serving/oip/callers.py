@@ -18,7 +18,7 @@ Caller: TypeAlias = psutil.Process | Endpoint
 """A connection stands for a process that cannot be seen: another user's, or another container's."""
 
 
-class _Connection(NamedTuple):
+class _TcpConnection(NamedTuple):
     caller: Caller
     descriptor: Path | None = None
     """Its path in /proc."""
@@ -35,7 +35,7 @@ class _Connection(NamedTuple):
 class Callers:
     def __init__(self, port: int) -> None:
         self._port = port
-        self._connections: dict[Endpoint, _Connection] = {}
+        self._connections: dict[Endpoint, _TcpConnection] = {}
         self._surveying = threading.Lock()
 
     def identify(self, peer: str) -> Caller:
@@ -47,7 +47,7 @@ class Callers:
                 # The kernel's list can skip a line while other sockets close, so what is known to hold stays.
                 held = {key: c for key, c in self._connections.items() if c.descriptor and c.is_current()}
                 self._connections = self._survey() | held
-                known = self._connections.setdefault(endpoint, _Connection(endpoint))
+                known = self._connections.setdefault(endpoint, _TcpConnection(endpoint))
         return known.caller
 
     def is_gone(self, caller: Caller) -> bool:
@@ -59,15 +59,15 @@ class Callers:
         except psutil.NoSuchProcess:
             return True
 
-    def _survey(self) -> dict[Endpoint, _Connection]:
+    def _survey(self) -> dict[Endpoint, _TcpConnection]:
         found = {}
         for each in psutil.net_connections("tcp"):
             if each.status == psutil.CONN_ESTABLISHED and each.laddr and each.raddr[1:] == (self._port,):
                 endpoint = (each.laddr.ip.removeprefix("::ffff:"), each.laddr.port)
-                found[endpoint] = _Connection(endpoint)
+                found[endpoint] = _TcpConnection(endpoint)
                 if each.pid:
                     descriptor = Path(f"/proc/{each.pid}/fd/{each.fd}")
                     with suppress(OSError, psutil.NoSuchProcess):
                         socket = descriptor.stat().st_ino
-                        found[endpoint] = _Connection(psutil.Process(each.pid), descriptor, socket)
+                        found[endpoint] = _TcpConnection(psutil.Process(each.pid), descriptor, socket)
         return found

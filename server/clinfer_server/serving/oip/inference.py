@@ -12,7 +12,7 @@ from clinfer.tensor_info import Array, DType
 from clinfer.wire import status
 from clinfer.wire.fields import Buffer, parse, prefix, split
 from clinfer.wire.workloads import MAX_FIELDS, check_total
-from clinfer_server.runtime import Engine, Window
+from clinfer_server.runtime import Engine, RegionSlice
 from clinfer_server.serving.grpc.streams import ended
 from clinfer_server.serving.metrics.request_log import RequestLog
 from clinfer_server.serving.models.repository import Repository
@@ -93,28 +93,30 @@ class _Operands:
         self._regions = regions
         self._context = context
 
-    def inputs(self, request: pb.ModelInferRequest, raw: Sequence[memoryview]) -> dict[str, Array | Window]:
+    def inputs(
+        self, request: pb.ModelInferRequest, raw: Sequence[memoryview]
+    ) -> dict[str, Array | RegionSlice]:
         inline = [tensor for tensor in request.inputs if _REGION not in tensor.parameters]
         if raw and len(raw) != len(inline):
             raise InvalidArgumentError(
                 f"expected raw_input_contents for the {len(inline)} inline inputs, got {len(raw)}"
             )
         blocks = iter(raw)
-        inputs: dict[str, Array | Window] = {}
+        inputs: dict[str, Array | RegionSlice] = {}
         for tensor in request.inputs:
             shared = _REGION in tensor.parameters
             if tensor.name in inputs or ((shared or raw) and tensor.contents.ListFields()):
                 raise InvalidArgumentError(f"input {tensor.name!r} is given twice")
             if shared:
-                inputs[tensor.name] = self._window(tensor.parameters, *tensors.layout_of(tensor))
+                inputs[tensor.name] = self._region_slice(tensor.parameters, *tensors.layout_of(tensor))
             else:
                 inputs[tensor.name] = (
                     tensors.from_raw(tensor, next(blocks)) if raw else tensors.from_contents(tensor)
                 )
         return inputs
 
-    def outputs(self, request: pb.ModelInferRequest, network: NetworkInfo) -> dict[str, Window | None]:
-        outputs: dict[str, Window | None] = {}
+    def outputs(self, request: pb.ModelInferRequest, network: NetworkInfo) -> dict[str, RegionSlice | None]:
+        outputs: dict[str, RegionSlice | None] = {}
         for tensor in request.outputs:
             if tensor.name in outputs:
                 raise InvalidArgumentError(f"output {tensor.name!r} is asked for twice")
@@ -124,16 +126,16 @@ class _Operands:
             if _REGION in tensor.parameters:
                 for info in network.outputs:  # the engine reports a name that is not among them
                     if info.name == tensor.name:
-                        outputs[tensor.name] = self._window(tensor.parameters, info.dtype, None)
+                        outputs[tensor.name] = self._region_slice(tensor.parameters, info.dtype, None)
         return outputs
 
     @cached_property
     def _owned(self) -> Mapping[str, Registered]:
         return self._regions.of(self._context)
 
-    def _window(self, parameters: Parameters, dtype: DType, shape: Shape | None) -> Window:
+    def _region_slice(self, parameters: Parameters, dtype: DType, shape: Shape | None) -> RegionSlice:
         offset, size = (_number(parameters, f"shared_memory_{key}") for key in ("offset", "byte_size"))
-        return find(self._owned, parameters[_REGION].string_param).window(offset, size, dtype, shape)
+        return find(self._owned, parameters[_REGION].string_param).region_slice(offset, size, dtype, shape)
 
 
 def _read(message: Buffer) -> tuple[pb.ModelInferRequest, list[memoryview]]:

@@ -11,7 +11,7 @@ import grpc
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from clinfer.tensor_info import DType
-from clinfer_server.runtime import Engine, NamedMode, Region, Registration, Window, open_segment
+from clinfer_server.runtime import Engine, NamedMode, Region, RegionSlice, Registration, open_segment
 from clinfer_server.serving.auth import is_local
 from clinfer_server.serving.grpc.streams import ended
 from clinfer_server.serving.imports import require_local
@@ -27,13 +27,13 @@ class Registered(NamedTuple):
     offset: int
     size: int
 
-    def window(self, offset: int, size: int, dtype: DType, shape: Shape | None) -> Window:
+    def region_slice(self, offset: int, size: int, dtype: DType, shape: Shape | None) -> RegionSlice:
         """`offset` counts from the start of what was registered, and nothing may reach past its end."""
         if offset < 0 or size < 0 or offset + size > self.size:
             raise InvalidArgumentError(
                 f"{size} bytes at offset {offset} do not fit in a region of {self.size} bytes"
             )
-        return Window(self.segment, self.offset + offset, dtype, shape, size)
+        return RegionSlice(self.segment, self.offset + offset, dtype, shape, size)
 
     def revoke(self) -> None:
         cast(Registration, self.segment.registration).is_revoked = True
@@ -85,7 +85,7 @@ class Regions:
             owned = self._owned.get(caller, {})
             for each in owned.keys() & [name] if name else list(owned):
                 owned.pop(each).revoke()
-        engine.wait_until_quiet(
+        engine.wait_until_quiescent(
             lambda used: used.is_revoked and used.owner == caller and name in ("", used.key), ended(context)
         )
 

@@ -1,4 +1,4 @@
-"""inference.GRPCInferenceService."""
+"""The gRPC service inference.GRPCInferenceService."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""`Connection` to a server."""
+"""`RuntimeApi` for a server, and `connect`."""
 
 import io
 import os
@@ -11,7 +11,6 @@ from typing import BinaryIO
 import grpc
 
 from clinfer.client import Client
-from clinfer.connection import Call, Operand, Outputs, Pending, Progress
 from clinfer.defaults import ADDRESS
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import (
@@ -22,8 +21,9 @@ from clinfer.errors import (
     UnsupportedError,
 )
 from clinfer.profile import Profile
-from clinfer.remote.calls import Caller
-from clinfer.remote.link import Link, Transport
+from clinfer.remote.calls import CallFactory
+from clinfer.remote.endpoint import Endpoint, Transport
+from clinfer.runtime_api import Operand, Outputs, Pending, PreparedCall, Progress
 from clinfer.shared_memory import NamedMemory, SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer.v1 import runtime_pb2 as pb
@@ -49,25 +49,25 @@ def connect(
     """
     if transport not in ("auto", "grpc"):
         raise InvalidArgumentError(f"transport is 'auto' or 'grpc', got {transport!r}")
-    link = Link(address, transport, token or os.environ.get("CLINFER_TOKEN"), tls)
+    endpoint = Endpoint(address, transport, token or os.environ.get("CLINFER_TOKEN"), tls)
     try:
-        link.connect(wait)
+        endpoint.connect(wait)
     except Error:
-        link.close()
+        endpoint.close()
         raise
-    return Client(RemoteConnection(link))
+    return Client(RemoteApi(endpoint))
 
 
-class RemoteConnection:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._metadata = link.metadata
-        self._caller = Caller(link.pool)
+class RemoteApi:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._metadata = endpoint.metadata
+        self._calls = CallFactory(endpoint.pool)
 
     def load(
         self, name: str, model: Path | bytes, options: NetworkOptions, progress: Progress | None
     ) -> NetworkInfo:
-        with self._link.calling() as stub, _upload(name, model, options, progress) as parts:
+        with self._endpoint.calling() as stub, _upload(name, model, options, progress) as parts:
             for reply in stub.LoadNetwork(parts, metadata=self._metadata):
                 if reply.HasField("network"):
                     return messages.network_from_proto(reply.network)
@@ -76,25 +76,25 @@ class RemoteConnection:
         raise InternalError("the server ended the load without describing the network")
 
     def validate(self, name: str, model: Path | bytes, options: NetworkOptions) -> NetworkInfo:
-        with self._link.calling() as stub, _upload(name, model, options, None) as parts:
+        with self._endpoint.calling() as stub, _upload(name, model, options, None) as parts:
             return messages.network_from_proto(stub.ValidateNetwork(parts, metadata=self._metadata))
 
     def reload(self, network: str) -> NetworkInfo:
-        with self._link.calling() as stub:
+        with self._endpoint.calling() as stub:
             reply = stub.ReloadNetwork(pb.ReloadNetworkRequest(network=network), metadata=self._metadata)
         return messages.network_from_proto(reply)
 
     def unload(self, network: str) -> None:
-        with self._link.calling() as stub:
+        with self._endpoint.calling() as stub:
             stub.UnloadNetwork(pb.UnloadNetworkRequest(network=network), metadata=self._metadata)
 
     def networks(self) -> Sequence[NetworkInfo]:
-        with self._link.calling() as stub:
+        with self._endpoint.calling() as stub:
             reply = stub.ListNetworks(pb.ListNetworksRequest(), metadata=self._metadata)
         return [messages.network_from_proto(network) for network in reply.networks]
 
     def describe(self, network: str, shapes: Mapping[str, Shape] | None = None) -> NetworkInfo:
-        with self._link.calling() as stub:
+        with self._endpoint.calling() as stub:
             wanted = None if shapes is None else messages.shapes_to_proto(shapes)
             request = pb.GetNetworkRequest(network=network, shapes=wanted)
             return messages.network_from_proto(stub.GetNetwork(request, metadata=self._metadata))
@@ -123,42 +123,44 @@ class RemoteConnection:
             else:
                 shared.descriptor = descriptors.setdefault(tensor.memory.fileno(), len(descriptors))
         method = frames.IMPORT_INPUTS if direction == "input" else frames.IMPORT_OUTPUTS
-        reply = self._link.exchange_as_owner(method, request.SerializeToString(), list(descriptors))
+        reply = self._endpoint.exchange_as_owner(method, request.SerializeToString(), list(descriptors))
         imports = parse(pb.ImportResponse, reply).imports
         return {
             name: Import(imports[name].id, imports[name].zero_copy, imports[name].reason) for name in tensors
         }
 
     def clear_imported(self, ids: Sequence[str], *, wait: bool = True) -> None:
-        with self._link.calling() as stub:
+        with self._endpoint.calling() as stub:
             stub.ClearImported(pb.ClearImportedRequest(ids=ids, no_wait=not wait), metadata=self._metadata)
 
-    def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
+    def prepare(
+        self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]
+    ) -> PreparedCall:
         if SharedTensor in map(type, (*inputs.values(), *outputs.values())):
             return partial(self._run_importing, network, inputs, outputs)
-        return self._caller.prepare(network, inputs, outputs)  # type: ignore[arg-type]
+        return self._calls.prepare(network, inputs, outputs)  # type: ignore[arg-type]
 
-    def rehearse(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
-        request = self._caller.prepare(network, inputs, outputs).request
-        with suppress(Error):  # a stream cannot, and a run will report any other cause
-            self._link.pool.exchange(request, None, None, True, frames.REHEARSE_WORKLOAD)
+    def warm_up(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+        request = self._calls.prepare(network, inputs, outputs).request
+        with suppress(Error):  # a gRPC stream cannot, and a run will report any other cause
+            self._endpoint.pool.exchange(request, None, None, True, frames.WARM_UP_WORKLOAD)
 
     def set_profiling(self, network: str, enabled: bool) -> None:
-        with self._link.calling() as stub:
+        with self._endpoint.calling() as stub:
             stub.SetProfiling(
                 pb.SetProfilingRequest(network=network, enabled=enabled), metadata=self._metadata
             )
 
     def profile(self, network: str) -> Profile:
-        with self._link.calling() as stub:
+        with self._endpoint.calling() as stub:
             reply = stub.GetProfile(pb.GetProfileRequest(network=network), metadata=self._metadata)
         return messages.profile_from_proto(reply)
 
     def check_usable(self) -> None:
-        self._link.check_usable()
+        self._endpoint.check_usable()
 
     def close(self) -> None:
-        self._link.close()
+        self._endpoint.close()
 
     def _run_importing(
         self,
@@ -171,7 +173,7 @@ class RemoteConnection:
         with ExitStack() as stack:
             given = stack.enter_context(self._imported(network, "input", inputs))
             bound = stack.enter_context(self._imported(network, "output", outputs))
-            return self._caller.prepare(network, given, bound)(timeout, future)
+            return self._calls.prepare(network, given, bound)(timeout, future)
 
     @contextmanager
     def _imported(
@@ -193,14 +195,14 @@ class RemoteConnection:
                 # Waiting for a run that has timed out would defeat the timeout.
                 request = pb.ClearImportedRequest(ids=ids.values(), no_wait=True).SerializeToString()
                 with suppress(Error):  # they went with their network or their server
-                    self._link.exchange_as_owner(frames.CLEAR_IMPORTED, request, ())
+                    self._endpoint.exchange_as_owner(frames.CLEAR_IMPORTED, request, ())
 
 
 @contextmanager
 def _upload(
     name: str, model: Path | bytes, options: NetworkOptions, progress: Progress | None
 ) -> Iterator[Iterator[pb.ModelUpload]]:
-    """All that can be wrong is tried first: gRPC reads the parts on its own thread, and hides its errors."""
+    """Arguments are checked first, since gRPC reads the parts on its own thread and hides its errors."""
     header = pb.ModelUpload.Header(name=name, options=messages.options_to_proto(options))
     try:
         header.size = len(model) if isinstance(model, bytes) else model.stat().st_size

@@ -40,7 +40,7 @@ def test_any_number_of_nodes_fall_back_and_only_for_that_request(engine):
     assert pipeline.all_stages == made
 
 
-def test_substitutes_do_not_pile_up(engine):
+def test_replacement_stages_do_not_pile_up(engine):
     pipeline = load(engine)
     for empty in range(NODES):
         run(engine, [int(n != empty) for n in range(NODES)])

@@ -1,4 +1,4 @@
-"""Tensors inside regions, and the backends' imports of them."""
+"""Region slices, and tensor views: slices with a shape, which keep each backend's import of their memory."""
 
 import math
 import mmap
@@ -25,11 +25,11 @@ from clinfer_server.runtime.memory.regions import (
 Extent = tuple[tuple[int, int], int, int]
 """A file, and the first byte and the end of a range in it."""
 
-_KEPT_ATTACHMENTS = 32
+_KEPT_VIEWS = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class RegionSlice:
     """A tensor at a byte offset in a region. With no shape, it is room for an output of `size` bytes."""
 
     region: Region
@@ -57,45 +57,47 @@ class Window:
     def registration(self) -> Registration | None:
         return self.region.registration
 
-    def attach(self) -> "Attachment":
-        """For one call."""
+    def as_view(self) -> "TensorView":
+        """A view of the slice for one call, which later calls may reuse."""
         key, recent = (self.offset, self.dtype, self.shape), self.region.recent
-        attachment = recent.get(key)
-        if attachment is None:
-            if len(recent) >= _KEPT_ATTACHMENTS:
+        view = recent.get(key)
+        if view is None:
+            if len(recent) >= _KEPT_VIEWS:
                 recent.clear()
-            attachment = recent[key] = Attachment(self)
-        return attachment
+            view = recent[key] = TensorView(self)
+        return view
 
-    def fit(self, name: str, shape: Shape) -> "Attachment":
-        """The start of this room, as the output `name` now that its shape is known."""
+    def fit(self, name: str, shape: Shape) -> "TensorView":
+        """The start of this slice, as the output `name` now that its shape is known."""
         if (needed := _byte_size(self.dtype, shape)) > (self.size or 0):
             raise InvalidArgumentError(
                 f"output {name!r} has shape {list(shape)}: expected room for {needed} bytes, got {self.size}"
             )
-        return Window(self.region, self.offset, self.dtype, shape).attach()
+        return RegionSlice(self.region, self.offset, self.dtype, shape).as_view()
 
 
-class Attachment:
-    """A window that is ready for runs. The backends' imports close when the last reference goes."""
+class TensorView:
+    """A region slice that is ready for runs. The backends' imports close when the last reference goes."""
 
-    def __init__(self, window: Window, whole: "Attachment | None" = None) -> None:
-        """The start of a `whole` uses its imports."""
-        if window.shape is None:
+    def __init__(self, region_slice: RegionSlice, whole: "TensorView | None" = None) -> None:
+        """A view of the start of `whole` shares its imports."""
+        if region_slice.shape is None:
             raise InvalidArgumentError("a tensor in shared memory needs a shape")
-        self.dtype = window.dtype
-        self.shape = window.shape
-        self.extent = window.extent
+        self.dtype = region_slice.dtype
+        self.shape = region_slice.shape
+        self.extent = region_slice.extent
         self.nbytes = self.extent[2] - self.extent[1]
-        self.segment = window.region.segment
-        self.registration = window.registration
-        self.mapped = window.region.memory is not None
-        self.is_rehearsed = False
-        self._offset, self._whole = window.offset, whole
+        self.segment = region_slice.region.segment
+        self.registration = region_slice.registration
+        self.mapped = region_slice.region.memory is not None
+        self.is_warm = False
+        self._offset, self._whole = region_slice.offset, whole
         self._tensors: dict[Backend, HostTensor] = {}
         self._reasons: dict[Backend, str] = {}
-        if window.region.memory is not None:
-            self.array: Array = np.ndarray(self.shape, self.dtype, window.region.memory, window.offset)
+        if region_slice.region.memory is not None:
+            self.array: Array = np.ndarray(
+                self.shape, self.dtype, region_slice.region.memory, region_slice.offset
+            )
 
     def on(self, backend: Backend) -> HostTensor:
         """The mapped memory, imported by the backend if it can be."""
@@ -108,7 +110,7 @@ class Attachment:
         self.on(backend)
         return self._reasons.get(backend, "")
 
-    def fit(self, name: str, shape: Shape) -> "Attachment":
+    def fit(self, name: str, shape: Shape) -> "TensorView":
         if shape != self.shape:
             raise InvalidArgumentError(
                 f"output {name!r}: expected shape {shape} for these inputs, got memory of shape {self.shape}."
@@ -116,14 +118,14 @@ class Attachment:
             )
         return self
 
-    def checked(self) -> "Attachment":
+    def checked(self) -> "TensorView":
         """Itself, if its named segment is still whole."""
         if self.segment:
             self.segment.check(self._offset + self.nbytes)
         return self
 
     def map_pages(self) -> None:
-        """A mapping gets each page by a fault, which costs more than a simple kernel spends on the page."""
+        """Prefault the pages: a fault costs more than a simple kernel spends on the page."""
         self.array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
 
     def read(self) -> Array:
@@ -154,42 +156,45 @@ class Attachment:
         return self._tensors.setdefault(backend, HostTensor(self.array, imported))
 
 
-class Scratch:
-    """The runtime's own importable memory, kept from run to run. One run uses it at a time."""
+class BoundaryBuffers:
+    """Importable memory for the tensors that pass between stages, kept from run to run. One run at a time."""
 
     def __init__(self) -> None:
-        self._rooms: dict[str, tuple[Region, Attachment]] = {}
+        self._buffers: dict[str, tuple[Region, TensorView]] = {}
 
-    def take(self, name: str, dtype: DType, shape: Shape) -> Attachment:
+    def take(self, name: str, dtype: DType, shape: Shape) -> TensorView:
         """Every shape uses the start of one import: a device can pin a page only once, and slowly."""
         size = _byte_size(dtype, shape)
-        if name not in self._rooms or self._rooms[name][0].size < size:
+        if name not in self._buffers or self._buffers[name][0].size < size:
             region = allocate_region(1 << size.bit_length())
-            self._rooms[name] = region, Attachment(Window(region, 0, np.dtype(np.uint8), (region.size,)))
-        region, whole = self._rooms[name]
-        return Attachment(Window(region, 0, dtype, shape), whole)
+            self._buffers[name] = (
+                region,
+                TensorView(RegionSlice(region, 0, np.dtype(np.uint8), (region.size,))),
+            )
+        region, whole = self._buffers[name]
+        return TensorView(RegionSlice(region, 0, dtype, shape), whole)
 
 
-def stand_in(dtype: DType, shape: Shape) -> Attachment:
-    """New memory of the runtime's own."""
-    return Attachment(Window(allocate_region(max(_byte_size(dtype, shape), 1)), 0, dtype, shape))
+def allocate_view(dtype: DType, shape: Shape) -> TensorView:
+    """A tensor in new, importable memory of the runtime's own."""
+    return TensorView(RegionSlice(allocate_region(max(_byte_size(dtype, shape), 1)), 0, dtype, shape))
 
 
-def window_over(array: Array) -> Window:
-    """An array of this process as a window. It is used in place, so it cannot be rearranged first."""
+def slice_over(array: Array) -> RegionSlice:
+    """An array of this process as a region slice. It is used in place, so it cannot be rearranged first."""
     if not array.flags.c_contiguous or not array.dtype.isnative or array.dtype.hasobject:
         raise InvalidArgumentError(
             "an imported array must hold numbers in C order and native byte order, "
             f"got {array.dtype.str} with strides {array.strides}; pass it to run() instead"
         )
-    return Window(region_over(array), 0, array.dtype, array.shape)
+    return RegionSlice(region_over(array), 0, array.dtype, array.shape)
 
 
-def window_in_memfd(
+def slice_in_memfd(
     descriptor: int, offset: int, dtype: DType, shape: Shape, caller: Hashable = None
-) -> Window:
-    """Only the tensor is mapped, so the slots of one large block do not each count as the whole."""
-    return Window(map_memfd(descriptor, offset, _byte_size(dtype, shape), caller), 0, dtype, shape)
+) -> RegionSlice:
+    """Only the tensor is mapped, so the slices of one large block do not each count as the whole."""
+    return RegionSlice(map_memfd(descriptor, offset, _byte_size(dtype, shape), caller), 0, dtype, shape)
 
 
 def _byte_size(dtype: DType, shape: Shape) -> int:

@@ -32,7 +32,7 @@ class Pending(Future[Outputs]):
         return self._is_committed
 
 
-class Call(Protocol):
+class PreparedCall(Protocol):
     def __call__(self, timeout: float | None, future: Pending | None, /) -> Outputs:
         """Run once, wait, and return the outputs that were not bound. Thread-safe.
 
@@ -40,7 +40,7 @@ class Call(Protocol):
         """
 
 
-class Connection(Protocol):
+class RuntimeApi(Protocol):
     def load(
         self, name: str, model: Path | bytes, options: NetworkOptions, progress: Progress | None
     ) -> NetworkInfo: ...
@@ -65,18 +65,20 @@ class Connection(Protocol):
     def clear_imported(self, ids: Sequence[str], *, wait: bool = True) -> None:
         """With `wait`, no run is writing their memory when this returns."""
 
-    def prepare(self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> Call:
+    def prepare(
+        self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]
+    ) -> PreparedCall:
         """Input arrays are C-contiguous and in native byte order. Output arrays are filled."""
 
-    def rehearse(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
-        """Do what only the first run on these imports would have to. Their contents stay as they are."""
+    def warm_up(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+        """Do the first run's one-time work on dummy inputs. The imports' contents stay as they are."""
 
     def set_profiling(self, network: str, enabled: bool) -> None: ...
 
     def profile(self, network: str) -> Profile: ...
 
     def check_usable(self) -> None:
-        """Raise UnavailableError if the connection is closed, or was made before a fork."""
+        """Raise UnavailableError if the client is closed, or was made before a fork."""
 
     def close(self) -> None: ...
 

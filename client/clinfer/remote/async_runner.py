@@ -1,27 +1,27 @@
-"""Runs for asyncio. The event loop itself waits on the local socket, which saves two changes of thread."""
+"""Requests from asyncio. The event loop waits on the local socket, which saves two thread switches."""
 
 import asyncio
 from concurrent.futures import wait
 from time import monotonic
 from weakref import WeakKeyDictionary
 
-from clinfer.connection import Call, Outputs
+from clinfer.client_state import MAX_IN_FLIGHT, ClientState
 from clinfer.errors import DeadlineExceededError, Error
 from clinfer.remote.calls import RemoteCall
 from clinfer.remote.pool import deadline_after, with_deadline
-from clinfer.remote.socket_lane import SocketLane
-from clinfer.session import MAX_IN_FLIGHT, Session
+from clinfer.remote.socket_connection import SocketConnection
+from clinfer.runtime_api import Outputs, PreparedCall
 from clinfer.wire.fields import Buffer
 
 
-class Awaiter:
-    """A thread does all else: it opens lanes, retries, drives gRPC streams, and runs networks in process."""
+class AsyncRunner:
+    """Threads do the rest: they open connections, retry, drive gRPC streams, and run networks in process."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._rooms: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
+    def __init__(self, state: ClientState) -> None:
+        self._state = state
+        self._limits: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 
-    async def run(self, call: Call, timeout: float | None) -> Outputs:
+    async def run(self, call: PreparedCall, timeout: float | None) -> Outputs:
         if timeout is None:
             return await self._run(call, None)
         deadline = deadline_after(timeout)
@@ -31,13 +31,13 @@ class Awaiter:
         except TimeoutError:
             raise DeadlineExceededError("there was no answer before the deadline") from None
 
-    async def _run(self, call: Call, deadline: float | None) -> Outputs:
-        if (loop := asyncio.get_running_loop()) not in self._rooms:  # a semaphore serves one loop
-            self._rooms[loop] = asyncio.Semaphore(MAX_IN_FLIGHT)
-        async with self._rooms[loop]:
+    async def _run(self, call: PreparedCall, deadline: float | None) -> Outputs:
+        if (loop := asyncio.get_running_loop()) not in self._limits:  # a semaphore serves one loop
+            self._limits[loop] = asyncio.Semaphore(MAX_IN_FLIGHT)
+        async with self._limits[loop]:
             if isinstance(call, RemoteCall) and (reply := await _exchange(call, deadline)) is not None:
                 return call.read(reply)
-            future = self._session.submit(call, deadline and deadline - monotonic())
+            future = self._state.submit(call, deadline and deadline - monotonic())
             try:
                 return await asyncio.wrap_future(future)
             except asyncio.CancelledError:
@@ -47,27 +47,27 @@ class Awaiter:
 
 
 async def _exchange(call: RemoteCall, deadline: float | None) -> Buffer | None:
-    """None leaves the request to a thread."""
+    """The reply over an idle socket connection, or None if a thread has to send the request."""
     request = call.request if deadline is None else with_deadline(call.request, deadline)
     idle = call.pool.idle
     try:
-        lane = idle.pop()
+        connection = idle.pop()
     except IndexError:
         return None
-    if not isinstance(lane, SocketLane) or call.pool.lost_streams:
-        idle.append(lane)
+    if not isinstance(connection, SocketConnection) or call.pool.lost_streams:
+        idle.append(connection)
         return None
     try:
-        reply = await lane.exchange_on_loop(request)
+        reply = await connection.exchange_on_loop(request)
     except Error:
-        idle.append(lane)
+        idle.append(connection)
         raise
     except OSError as error:
-        lane.close()
+        connection.close()
         call.pool.after_loss(error, call.repeatable)
         return None
     except BaseException:
-        lane.close()  # the server sees it, and drops the request if that is still waiting
+        connection.close()  # the server sees it, and drops the request if that is still waiting
         raise
-    idle.append(lane)
+    idle.append(connection)
     return reply

@@ -19,17 +19,17 @@ Visit = Callable[[Stage, bool], object]
 _Refusal = tuple[Stage, str]
 """A stage, and the name of the node that it refused."""
 
-_KEPT_ROUTES = 4
-"""A route is the refusals that one request met. Its substitutes hold at most one copy of the weights."""
+_KEPT_PATHS = 4
+"""A path is the refusals that one request met. Its replacements hold at most one copy of the weights."""
 
 
-class Substitutes:
+class RequestFallback:
     def __init__(self) -> None:
         self._placements: dict[_Refusal, Placement] = {}
-        self._routes: list[list[_Refusal]] = []
-        """The latest last."""
+        self._paths: list[list[_Refusal]] = []
+        """The most recently used last."""
         self._users: Counter[_Refusal] = Counter()
-        """Requests that are running, and kept routes."""
+        """Reference counts: running requests, and kept paths."""
         self._lock = threading.Lock()
         self._placing = threading.Lock()
 
@@ -38,47 +38,47 @@ class Substitutes:
         return [stage for placement in self._placements.copy().values() for stage in placement.stages]
 
     def walk(self, placement: Placement, visit: Visit) -> None:
-        """Visit the stages in order, and in the place of one that refuses, its substitutes."""
+        """Visit the stages in order, and instead of one that refuses, those that replace it."""
         pending = [(placement, stage) for stage in reversed(placement.stages)]
-        route: list[_Refusal] = []
+        path: list[_Refusal] = []
         try:
             while pending:
                 placement, stage = pending.pop()
                 try:
                     visit(stage, not pending)
                 except NodeRefusedError as error:
-                    route.append(refusal := (stage, error.node))
+                    path.append(refusal := (stage, error.node))
                     with self._lock:
                         self._users[refusal] += 1
-                    substitute = self._placements.get(refusal) or self._place(placement, stage, error)
-                    pending += ((substitute, each) for each in reversed(substitute.stages))
+                    replacement = self._placements.get(refusal) or self._place(placement, stage, error)
+                    pending += ((replacement, each) for each in reversed(replacement.stages))
         finally:
-            if route:
-                self._keep(route)
+            if path:
+                self._keep(path)
 
     def close(self) -> None:
-        while self._routes:
-            self._release(self._routes.pop())
+        while self._paths:
+            self._release(self._paths.pop())
 
     def _place(self, placement: Placement, stage: Stage, error: NodeRefusedError) -> Placement:
         refusal = stage, error.node
         with slot_released(self._placing):
             if refusal not in self._placements:
-                recipe = placement.avoiding(error)
-                self._placements[refusal] = Placement(recipe, stage.graph, placement.made_on)
+                spec = placement.avoiding(error)
+                self._placements[refusal] = Placement(spec, stage.graph, placement.made_on)
         return self._placements[refusal]
 
-    def _keep(self, route: list[_Refusal]) -> None:
+    def _keep(self, path: list[_Refusal]) -> None:
         with self._lock:
-            if route in self._routes:
-                self._routes.remove(route)
-                self._release(route)
-            self._routes.append(route)
-            if len(self._routes) > _KEPT_ROUTES:
-                self._release(self._routes.pop(0))
+            if path in self._paths:
+                self._paths.remove(path)
+                self._release(path)
+            self._paths.append(path)
+            if len(self._paths) > _KEPT_PATHS:
+                self._release(self._paths.pop(0))
 
-    def _release(self, route: list[_Refusal]) -> None:
-        for refusal in route:
+    def _release(self, path: list[_Refusal]) -> None:
+        for refusal in path:
             self._users[refusal] -= 1
             if not self._users[refusal]:
                 del self._users[refusal]

@@ -1,4 +1,4 @@
-"""A lane over the local socket."""
+"""A workload connection over the local socket."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ _EARLY_SECONDS = 0.0004
 _LONG_SECONDS = 0.02
 
 
-class SocketLane:
+class SocketConnection:
     def __init__(self, server: pb.ServerInfo, token: str | None, timeout: float) -> None:
         self._spins = fast_paths.enabled().spinning and server.device_kind == "gpu"
         self._socket = socket.socket(socket.AF_UNIX)
@@ -52,7 +52,7 @@ class SocketLane:
         return _checked(*frames.finish_receiving(self._socket, start))
 
     def _poll_for_reply(self) -> bytes:
-        """Waking takes a fifth of a small model's run, so one thread is awake when the reply is due."""
+        """Sleep until the reply is nearly due, then spin: waking takes a fifth of a small model's run."""
         sent = monotonic()
         if self._last_wait < _LONG_SECONDS and threading.current_thread() is threading.main_thread():
             self._readable.poll(max(0, int((self._last_wait - _EARLY_SECONDS) * 1000)))
@@ -64,7 +64,7 @@ class SocketLane:
         return start
 
     async def exchange_on_loop(self, request: Sequence[Buffer]) -> Buffer:
-        """A workload's `exchange`. After anything but a clinfer error, the lane is fit only to be closed."""
+        """`exchange` for asyncio. After any exception but clinfer's, the connection must be closed."""
         self._socket.setblocking(False)
         await _send(self._socket, request)
         await asyncio.sleep(0)  # even if the reply has come: a caller's tight loop would starve other tasks

@@ -1,36 +1,36 @@
-"""What a client shares with its networks and bindings."""
+"""The state that a client shares with its networks and bindings: the runtime, and the futures' threads."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from time import monotonic
 
-from clinfer.connection import Call, Connection, Outputs, Pending
 from clinfer.errors import DeadlineExceededError, NotFoundError, UnavailableError
+from clinfer.runtime_api import Outputs, Pending, PreparedCall, RuntimeApi
 
 MAX_IN_FLIGHT = 64
 """Further futures wait in the client."""
 
 
-class Session:
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+class ClientState:
+    def __init__(self, api: RuntimeApi) -> None:
+        self.api = api
         self.abandoned: list[list[str]] = []
         """The import ids of dropped bindings. A finaliser must not do I/O, so they are cleared later."""
-        self._workers = ThreadPoolExecutor(MAX_IN_FLIGHT, "clinfer-future")
+        self._threads = ThreadPoolExecutor(MAX_IN_FLIGHT, "clinfer-future")
 
-    def submit(self, call: Call, timeout: float | None) -> Future[Outputs]:
-        self.connection.check_usable()
+    def submit(self, call: PreparedCall, timeout: float | None) -> Future[Outputs]:
+        self.api.check_usable()
         future = Pending()
         try:
-            self._workers.submit(_resolve, future, call, None if timeout is None else monotonic() + timeout)
+            self._threads.submit(_resolve, future, call, None if timeout is None else monotonic() + timeout)
         except RuntimeError as error:
             raise UnavailableError(f"the client takes no more requests: {error}") from None
         return future
 
     def clear(self, ids: Sequence[str], *, wait: bool = True) -> None:
         with suppress(NotFoundError, UnavailableError):  # they went with their network or connection
-            self.connection.clear_imported(ids, wait=wait)
+            self.api.clear_imported(ids, wait=wait)
 
     def clear_abandoned(self) -> None:
         with suppress(IndexError):
@@ -38,11 +38,11 @@ class Session:
                 self.clear(self.abandoned.pop(), wait=False)
 
     def close(self) -> None:
-        self._workers.shutdown(wait=False)
-        self.connection.close()
+        self._threads.shutdown(wait=False)
+        self.api.close()
 
 
-def _resolve(future: Pending, call: Call, deadline: float | None) -> None:
+def _resolve(future: Pending, call: PreparedCall, deadline: float | None) -> None:
     """The future stays pending until it has a result, so that it can be cancelled all the way."""
     try:
         timeout = None if deadline is None else deadline - monotonic()

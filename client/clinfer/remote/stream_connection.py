@@ -1,4 +1,4 @@
-"""A lane over gRPC: one StreamWorkloads call."""
+"""A workload connection over gRPC: one StreamWorkloads call."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from clinfer.wire.streams import KEY_METADATA
 _METHOD = "/clinfer.v1.Runtime/StreamWorkloads"
 
 
-class StreamLane:
+class StreamConnection:
     def __init__(
         self,
         stream_type: StreamType,

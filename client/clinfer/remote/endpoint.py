@@ -1,4 +1,4 @@
-"""The channels to one server, and how they end: by closing, or by a fork."""
+"""One server's gRPC channel and workload connections: opening them, closing them, and surviving a fork."""
 
 import math
 import os
@@ -20,9 +20,9 @@ from clinfer.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from clinfer.remote.pool import Lane, LanePool
-from clinfer.remote.socket_lane import SocketLane
-from clinfer.remote.stream_lane import StreamLane
+from clinfer.remote.pool import Connection, ConnectionPool
+from clinfer.remote.socket_connection import SocketConnection
+from clinfer.remote.stream_connection import StreamConnection
 from clinfer.remote.streams import stream_type
 from clinfer.remote.tls import tls_from_environment
 from clinfer.v1 import runtime_pb2 as pb
@@ -42,14 +42,14 @@ _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    # gRPC would keep a copy of every request in case it retries. The lanes retry by themselves.
+    # gRPC would keep a copy of every request in case it retries. The pool retries by itself.
     ("grpc.enable_retries", 0),
     # A request must not wait for ever on a machine that has vanished. Any gRPC server allows this pace.
     ("grpc.keepalive_time_ms", 330_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
-_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+_endpoints: "weakref.WeakSet[Endpoint]" = weakref.WeakSet()
 
 
 def open_channel(address: str, tls: grpc.ChannelCredentials | None = None) -> grpc.Channel:
@@ -60,7 +60,7 @@ def open_channel(address: str, tls: grpc.ChannelCredentials | None = None) -> gr
     return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
 
 
-class Link:
+class Endpoint:
     def __init__(
         self, address: str, transport: Transport, token: str | None, tls: grpc.ChannelCredentials | None
     ) -> None:
@@ -70,21 +70,21 @@ class Link:
         self._token = token
         self._instance = b""
         self._refusal: str | None = None
-        self._lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
-        self._lanes_lock = threading.Lock()
-        self._owner: SocketLane | None = None
+        self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._connections_lock = threading.Lock()
+        self._owner: SocketConnection | None = None
         self._owner_lock = threading.Lock()
         self._channel = open_channel(address, tls)
         self._stub = RuntimeStub(self._channel)
-        self.pool = LanePool(address, self._open_lane, self.check_usable, self._cancel_streams)
-        _links.add(self)
+        self.pool = ConnectionPool(address, self._open_connection, self.check_usable, self._cancel_streams)
+        _endpoints.add(self)
 
     def connect(self, wait: float) -> None:
-        """Find the server and open the first lane, so that the first request is as quick as the rest."""
+        """Find the server and open a connection, so that the first request is as quick as the rest."""
         try:
             if wait > 0:
                 self.server_info(monotonic() + wait, wait=True)
-            self.pool.idle.append(self._open_lane(math.inf))
+            self.pool.idle.append(self._open_connection(math.inf))
         except DeadlineExceededError:
             raise UnavailableError(
                 f"no server answered at {self.address} within {wait or CONNECT_SECONDS} s"
@@ -117,7 +117,7 @@ class Link:
         return server
 
     def exchange_as_owner(self, method: int, request: bytes, descriptors: Sequence[int]) -> Buffer:
-        """Imports last as long as the connection that made them, so they have one that is never given up."""
+        """Imports last as long as the connection that made them, so they have one outside the pool."""
         self.check_usable()
         if len(descriptors) > frames.MAX_DESCRIPTORS:
             raise InvalidArgumentError(
@@ -126,9 +126,9 @@ class Link:
             )
         with self._owner_lock:
             for _ in range(2):  # the server may have been restarted since the last import
-                lane = self._owner = self._owner or self._open_socket(math.inf)
+                connection = self._owner = self._owner or self._open_socket(math.inf)
                 try:
-                    return lane.exchange([request], method, descriptors)
+                    return connection.exchange([request], method, descriptors)
                 except Error:
                     raise
                 except BaseException as error:  # a reply may still be on its way
@@ -141,12 +141,12 @@ class Link:
         if self._refusal:
             return
         self._refusal = "the client is closed; connect again"
-        with self._lanes_lock:
-            lanes = list(self._lanes)
+        with self._connections_lock:
+            lanes = list(self._connections)
         owner, self._owner = self._owner, None
-        for lane in lanes:
-            if lane is not owner:
-                lane.interrupt()
+        for connection in lanes:
+            if connection is not owner:
+                connection.interrupt()
         self.pool.close_idle()
         self._channel.close()
         if owner:
@@ -158,9 +158,9 @@ class Link:
             "a client cannot be used after a fork; connect in each process, "
             "and start processes with multiprocessing's 'spawn' or 'forkserver' method"
         )
-        for lane in self._lanes:
-            if isinstance(lane, SocketLane):
-                lane.close()
+        for connection in self._connections:
+            if isinstance(connection, SocketConnection):
+                connection.close()
         self._inherited, self.pool.idle = self.pool.idle, []  # gRPC's objects must not be touched here
 
     def _call_by(self, deadline: float, method: Any, request: object, wait: bool = False) -> Any:
@@ -176,7 +176,7 @@ class Link:
     def _cancel_streams(self, keys: Sequence[str], deadline: float) -> None:
         self._call_by(deadline, self._stub.CancelStreams, pb.CancelStreamsRequest(keys=keys))
 
-    def _open_lane(self, deadline: float) -> Lane:
+    def _open_connection(self, deadline: float) -> Connection:
         if self._transport == "auto":
             try:
                 return self._open_socket(deadline)
@@ -188,33 +188,35 @@ class Link:
             self._channel, self.metadata, _timeout(deadline), lambda: self.server_info(deadline)
         )
         with self.calling():
-            lane = StreamLane(kind, self._channel, self.metadata, self.pool.lost_streams.add)
-        with self._lanes_lock:
-            self._lanes.add(lane)
-        return lane
+            connection = StreamConnection(kind, self._channel, self.metadata, self.pool.lost_streams.add)
+        with self._connections_lock:
+            self._connections.add(connection)
+        return connection
 
-    def _open_socket(self, deadline: float) -> SocketLane:
+    def _open_socket(self, deadline: float) -> SocketConnection:
         server = self.server_info(deadline)
         try:
-            lane = SocketLane(server, self._token, min(max(deadline - monotonic(), 1e-3), CONNECT_SECONDS))
+            connection = SocketConnection(
+                server, self._token, min(max(deadline - monotonic(), 1e-3), CONNECT_SECONDS)
+            )
         except OSError as error:
             raise UnsupportedError(
                 f"shared memory needs the server's local socket, {server.socket_path}, which cannot be used "
                 f"from here ({error}). Run on the server's machine as its user; between containers, "
                 "mount the socket's folder at the same path in both. Inline tensors work without it"
             ) from None
-        with self._lanes_lock:
-            self._lanes.add(lane)
-        return lane
+        with self._connections_lock:
+            self._connections.add(connection)
+        return connection
 
 
 def _timeout(deadline: float) -> float:
     return CONNECT_SECONDS if deadline == math.inf else deadline - monotonic()
 
 
-def _abandon_links() -> None:
-    for link in _links:
-        link.abandon_after_fork()
+def _abandon_endpoints() -> None:
+    for endpoint in _endpoints:
+        endpoint.abandon_after_fork()
 
 
-os.register_at_fork(after_in_child=_abandon_links)
+os.register_at_fork(after_in_child=_abandon_endpoints)

@@ -1,4 +1,4 @@
-"""Puts a servicer's methods on a gRPC server."""
+"""A gRPC server interceptor: authentication, admission control and error mapping around each method."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
@@ -11,22 +11,24 @@ from google.protobuf.message_factory import GetMessageClass
 
 from clinfer.errors import InvalidArgumentError, UnauthenticatedError
 from clinfer.wire.fields import parse
-from clinfer_server.serving.admission import Place, Places
+from clinfer_server.serving.admission import AdmissionControl, Permit
 from clinfer_server.serving.auth import Tokens
 from clinfer_server.serving.failures import abort
 
 
-class Entrance:
-    """The way in to some services: which tokens a call needs, and how many calls there may be."""
+class Interceptor:
+    """Registers services whose calls need the same tokens and share one limit."""
 
-    def __init__(self, server: grpc.Server, tokens: Tokens, places: Places, *, public: bool = False) -> None:
+    def __init__(
+        self, server: grpc.Server, tokens: Tokens, admission: AdmissionControl, *, public: bool = False
+    ) -> None:
         """If `public`, a caller with no token is answered too, as though its request were empty.
 
         Reading it would let anyone make the server hold a message of the largest size.
         """
         self._server = server
         self._tokens = tokens
-        self._places = places
+        self._admission = admission
         self._public = public
 
     def add(self, service: ServiceDescriptor, servicer: object, raw: Collection[str] = ()) -> None:
@@ -51,13 +53,13 @@ class Entrance:
         if inspect.isgeneratorfunction(behaviour):
             behaviour = partial(_send_all, behaviour)
 
-        def guarded(messages: Iterator[bytes], context: grpc.ServicerContext, *send: object) -> Any:
+        def intercepted(messages: Iterator[bytes], context: grpc.ServicerContext, *send: object) -> Any:
             try:
                 if not self._is_known(name, context):
                     messages = iter([b""])
-                place = self._admit(context)
+                permit = self._admit(context)
                 if takes_many:
-                    return behaviour(map(read, map(place.hear, messages)), context, *send)
+                    return behaviour(map(read, map(permit.touch, messages)), context, *send)
                 if (message := next(messages, None)) is None:
                     raise InvalidArgumentError(f"{name} takes one request, got none")
                 return behaviour(read(message), context, *send)
@@ -66,10 +68,10 @@ class Entrance:
 
         write = None if raw else GetMessageClass(method.output_type).SerializeToString
         if not method.server_streaming:
-            return grpc.stream_unary_rpc_method_handler(guarded, response_serializer=write)
+            return grpc.stream_unary_rpc_method_handler(intercepted, response_serializer=write)
         # grpcio's switch for the sending function, which its own health service uses too.
-        guarded.experimental_non_blocking = True  # type: ignore[attr-defined]
-        return grpc.stream_stream_rpc_method_handler(guarded, response_serializer=write)
+        intercepted.experimental_non_blocking = True  # type: ignore[attr-defined]
+        return grpc.stream_stream_rpc_method_handler(intercepted, response_serializer=write)
 
     def _is_known(self, method: str, context: grpc.ServicerContext) -> bool:
         try:
@@ -80,14 +82,14 @@ class Entrance:
             return False
         return True
 
-    def _admit(self, context: grpc.ServicerContext) -> Place:
-        """A call keeps its place until its caller has taken the last reply."""
+    def _admit(self, context: grpc.ServicerContext) -> Permit:
+        """A call keeps its permit until its caller has taken the last reply."""
         connection = context.peer()
-        place = Place(connection.rpartition(":")[0], connection, context.cancel)
-        self._places.take(place)
-        if not context.add_callback(partial(self._places.leave, place)):
-            self._places.leave(place)
-        return place
+        permit = Permit(connection.rpartition(":")[0], connection, context.cancel)
+        self._admission.acquire(permit)
+        if not context.add_callback(partial(self._admission.release, permit)):
+            self._admission.release(permit)
+        return permit
 
 
 def _send_all(
