@@ -56,13 +56,8 @@ class _ResizedAxis:
 
     @property
     def is_identity(self) -> Expr:
-        """Whether the axis stays as it is."""
+        """Whether the axis stays as it is. If that depends on open sizes or values, the kernel tests it."""
         return ex.equal(self.scale, 1) & ex.equal(self.start, 0) & ex.equal(self.end, 1)
-
-    @property
-    def is_identity_at_run_time(self) -> Expr:
-        """`is_identity`, for a kernel to test. An axis that is known to be one has already been dropped."""
-        return self.is_identity if depends_on_request(self.scale, self.start, self.end) else ex.FALSE
 
     def real(self, size: Size) -> Expr:
         return ex.number(size, self.scale.dtype)
@@ -154,7 +149,7 @@ def _interpolated(
         position = pixel(source(i[axis], tap), resized.size)
         value = sample(i, replaced(i, axis, position)) * share(i[axis], tap)
         # A weight of 0 would still let a NaN from another row or channel through.
-        return ex.where(resized.is_identity_at_run_time & ~ex.equal(ex.number(tap + 1 - reach), 0), 0, value)
+        return ex.where(resized.is_identity & ~ex.equal(ex.number(tap + 1 - reach), 0), 0, value)
 
     if reach == radius and not exclude_outside:
         return view(shape, lambda i: reduce(Expr.__add__, (term(i, tap) for tap in range(2 * radius))))
@@ -213,7 +208,9 @@ def _ratio(length: Size, size: Size, dtype: DType) -> Expr:
     factor = ix.evaluate(length) // ix.evaluate(size) if size != 0 else 1
     if length == size * factor:
         return ex.number(factor, dtype)
-    return ex.number(length, dtype) / ex.number(size, dtype)
+    # A device's division may be inexact, even of equal numbers.
+    is_unchanged = ex.equal(ex.number(length), ex.number(size))
+    return ex.where(is_unchanged, 1, ex.number(length, dtype) / ex.number(size, dtype))
 
 
 def _interpolation_type(dtype: DType, target: Target) -> DType:
@@ -270,7 +267,7 @@ def resize(
     is_wide = bool(smoothing) and x.dtype.kind in "iu" and x.dtype.itemsize == 8
 
     def coordinate(resized: _ResizedAxis, place: Expr) -> Expr:
-        at = ex.where(resized.is_identity_at_run_time, place, transform(resized, place))
+        at = ex.where(resized.is_identity, place, transform(resized, place))
         # A scale's rounding must not mix in a neighbour that may differ by 2**64.
         return ex.where(absolute(at - _rint(at)) <= _SLACK * (at + 1), _rint(at), at) if is_wide else at
 
