@@ -69,7 +69,7 @@ class Heuristics:
     """Whether a transposed convolution puts each tap axis after its spatial axis, to fuse as a reshape."""
     wide_tails: bool
     """Whether a loop may use vectors whose width does not divide it, and end on a tail or an overlap."""
-    update_block: int | None = None
+    update_block: int | None
     """Cache blocking for scans and scatters: about how many contiguous elements a work-item takes through
     one step before the next. With None, each work-item has a single vector."""
 

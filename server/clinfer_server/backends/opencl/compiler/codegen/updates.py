@@ -1,5 +1,7 @@
 """The generator for Update, for scatters and scans: each work-item runs every step in order."""
 
+from collections.abc import Sequence
+
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.nest import merged, positions_in, vector_width
@@ -8,9 +10,8 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Update
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Store
+from clinfer_server.backends.opencl.compiler.target import Target
 
-_LONGEST_RUN = 1024
-"""How many neighbours a CPU takes through one step before the next, which then finds them in its cache."""
 _WORK_OF_A_STEP = 10
 
 
@@ -30,12 +31,8 @@ def write_update(writer: KernelWriter, variant: int) -> Grid:
     )
     width = vector_width(across.extent, target)
     vectors = ix.extent(ix.ceil_div(across.extent, width))
-    runs = max(
-        ix.evaluate(across.extent) // _LONGEST_RUN,
-        ix.ceil_div(target.hardware.compute_units, ix.evaluate(ix.count(loops))),
-    )
-    takes_runs = target.heuristics.items_per_unit == 1
-    vector = Variable(ix.ceil_div(ix.evaluate(vectors), runs) if takes_runs else 1)
+    block = target.heuristics.update_block
+    vector = Variable(_vectors_per_block(across, vectors, loops, block, target) if block else 1)
     run = Variable(ix.extent(ix.ceil_div(vectors, vector.extent)))
     start = (run.index * vector.extent + vector.index) * width
 
@@ -53,7 +50,18 @@ def write_update(writer: KernelWriter, variant: int) -> Grid:
         writer.over_grid([*loops, run], _WORK_OF_A_STEP * ix.evaluate(time.extent * vector.extent)) as grid,
         writer.loop(time),
         writer.loop(vector),
-        writer.when(ex.within(start, across.extent) if takes_runs else ex.TRUE),
+        writer.when(ex.within(start, across.extent) if block else ex.TRUE),
     ):
         writer.each_lane(start, across.extent, width, write)
     return grid._replace(method="serial", slowdown=4)
+
+
+def _vectors_per_block(
+    across: Variable, vectors: Size, outer: Sequence[Variable], block: int, target: Target
+) -> Size:
+    """Blocks have about `block` elements, or fewer if it takes that to occupy every compute unit."""
+    blocks = max(
+        ix.evaluate(across.extent) // block,
+        ix.ceil_div(target.hardware.compute_units, ix.evaluate(ix.count(outer))),
+    )
+    return ix.ceil_div(ix.evaluate(vectors), blocks)

@@ -16,7 +16,6 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import WindowReduce
 
-_LONGEST_ROW = 8
 _MAX_UNROLLED_TAPS = 49
 
 
@@ -24,7 +23,7 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
     window, target = writer.spec.sketch.anchor, writer.target
     assert isinstance(window, WindowReduce)
     *outer, across, along = writer.spec.sketch.axes
-    longest = (6 if target.hardware.vector_width == 8 else _LONGEST_ROW) >> variant
+    longest = target.max_window_tile >> variant
     length = _row_length(ix.evaluate(across.extent), longest)
     is_known = isinstance(along.extent, int)
     width = widest_vector(along, target) if is_known else target.hardware.vector_width
