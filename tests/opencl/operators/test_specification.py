@@ -169,3 +169,35 @@ def test_forms_with_no_kernel_are_refused(run, nodes, inputs):
 def test_an_attribute_that_onnx_forbids_is_an_error(run, nodes, attribute):
     with pytest.raises(InvalidArgumentError, match=attribute):
         run(nodes, x=np.ones((1, 1, 2, 2), f32), box=f32([[0, 0, 1, 1]]), image=i64([0]))
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_resizing_to_an_open_size_that_is_unchanged_mixes_no_rows(opencl, mode):
+    text = f"""g (float[n, 4] x, float[m, 8] like) => (y) {{
+        sizes = Shape(like)
+        y = Resize<mode="{mode}">(x, , , sizes) }}"""
+    network = opencl.load_network(onnx_text.parse(text, 22).SerializeToString(), name="corner")
+    for rows in (3, 7, 41):
+        x = np.repeat(f32([np.arange(rows)]).T, 4, axis=1)
+        x[1] = NAN
+        y = network.run({"x": x, "like": np.zeros((rows, 8), f32)})["y"]
+        np.testing.assert_allclose(y, np.repeat(x, 2, axis=1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("fusion", [True, False])
+def test_a_product_is_rounded_before_a_sum_that_decides_an_integer(opencl, fusion):
+    """0.65f * 100 rounds up to 65, so a fused multiply-add would give just under 64."""
+    text = """g (float[n] x, float[100] z) => (cast, floor, equal, negated, reversed, of_size)
+        <float k = {100}, float one = {1}, float whole = {64}, float share = {0.65},
+         int64[1] back = {-1}, int64[1] end = {-999}, int64[1] axis = {0}> {
+        p1 = Mul(x, k); s1 = Sub(p1, one); cast = Cast<to=7>(s1)
+        floor = Floor(s1); equal = Equal(s1, whole)
+        p2 = Neg(p1); s2 = Add(one, p2); negated = Ceil(s2)
+        p3 = Mul(z, k); s3 = Sub(p3, one); r3 = Slice(s3, back, end, axis, back); reversed = Floor(r3)
+        size = Size(x); real = Cast<to=1>(size); p4 = Mul(real, share); s4 = Sub(p4, one)
+        of_size = Cast<to=7>(s4) }"""
+    network = opencl.load_network(onnx_text.parse(text, 22).SerializeToString(), name="corner", fusion=fusion)
+    x = np.full(100, 0.65, f32)
+    found = {name: np.unique(y).tolist() for name, y in network.run({"x": x, "z": x}).items()}
+    sixty_fours = {name: [64] for name in ("cast", "floor", "reversed", "of_size")}
+    assert found == {**sixty_fours, "equal": [True], "negated": [-64]}

@@ -46,6 +46,8 @@ class Tensor:
     """Whether it only prepares an operand for another tensor's kernel."""
     is_anchor = False
     """Whether it needs loops of its own, and so always starts a kernel."""
+    rounds_products = False
+    """Whether it feeds a discontinuous operator, and so must not use fused multiply-adds."""
     method = ""
     """How it is computed, for people to read."""
 

@@ -123,6 +123,7 @@ def _results(
         assert isinstance(tensor, Map | Reduce | Matmul)
         part = slices[tensor] = _slice_of(tensor, Variable(first.shape[0]), start, slices)
         part.node, part.order, part.is_auxiliary = tensor.node, tensor.order, tensor.is_auxiliary
+        part.rounds_products = tensor.rounds_products
         alias = tensor.alias if isinstance(tensor, Map) else None
         if alias or tensor in needed:
             whole, (top, *others) = alias or Alias(tensor, (0,) * tensor.rank)

@@ -12,6 +12,7 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size, Substitution, Variable
+from clinfer_server.backends.opencl.compiler.ir.rounding import with_rounded_products
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Axes,
     Combiner,
@@ -127,6 +128,8 @@ class KernelSketch:
             if load.tensor not in self.places and _whole_read(load, _loops(tensor)) is not None:
                 self.places[load.tensor] = rename(load).index
         expr = ex.rewrite(rename(tensor.expr), loads=lambda load: self.values.get(load.tensor, load))
+        if tensor.rounds_products:
+            expr = with_rounded_products(expr, kept=self.values.values())
         if isinstance(tensor, Map):
             self.values[tensor] = expr
             return

@@ -29,6 +29,8 @@ OPERATIONS = {
     "div": Operation("{0} / {1}", _divide),
     "rem": Operation("{0} % {1}", np.fmod),
     "neg": Operation("-{0}", np.negative),
+    # A compiler may fuse a product with this addition, but not with the next. Only -0 changes, to 0.
+    "fence": Operation("{0} + 0", np.positive),
     "and": Operation("{0} & {1}", np.bitwise_and),
     "or": Operation("{0} | {1}", np.bitwise_or),
     "xor": Operation("{0} ^ {1}", np.bitwise_xor),

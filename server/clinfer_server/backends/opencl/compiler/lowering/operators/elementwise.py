@@ -13,6 +13,7 @@ from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr, apply, clamp, equal, maximum, minimum, where
 from clinfer_server.backends.opencl.compiler.ir.index import Size
+from clinfer_server.backends.opencl.compiler.ir.rounding import discontinuous
 from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor
 from clinfer_server.backends.opencl.compiler.ir.views import elementwise, scalar
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, chosen, operator
@@ -197,6 +198,8 @@ EXPRESSIONS: dict[str, Callable[..., Expr]] = {
     "Where": where,
 }
 
+_DISCONTINUOUS = {"Floor", "Ceil", "Round", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+
 
 def _register(op: str, expression: Callable[..., Expr]) -> None:
     @operator(op)
@@ -206,7 +209,7 @@ def _register(op: str, expression: Callable[..., Expr]) -> None:
 
 
 for _op, _expression in EXPRESSIONS.items():
-    _register(_op, _expression)
+    _register(_op, discontinuous(_expression) if _op in _DISCONTINUOUS else _expression)
 
 
 @operator("Pow")
@@ -238,7 +241,7 @@ def element_type(code: int) -> DType:
 
 
 def convert(x: Tensor, dtype: DType) -> Tensor:
-    function = truncated if x.dtype.kind == "f" and dtype.kind in "iu" else ex.cast
+    function = discontinuous(truncated) if x.dtype.kind == "f" and dtype.kind in "iu" else ex.cast
     return x if x.dtype == dtype else elementwise(partial(function, dtype=dtype), x, dtype=dtype)
 
 
