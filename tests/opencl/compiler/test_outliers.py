@@ -7,8 +7,9 @@ import pytest
 
 import clinfer
 from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run, with_target
+from tests.opencl.targets.nvidia_cases import attention, attention_inputs
 from tests.opencl.targets.test_cpu_kernels import cpu, methods  # noqa: F401
-from tests.opencl.targets.test_tensor_cores import attention, attention_inputs, each_variant, nvidia  # noqa: F401
+from tests.opencl.targets.test_tensor_cores import each_variant
 
 NOT_FINITE = (np.nan, np.inf, -np.inf)
 TOLERANCES = {"fp32": 5e-4, "fp16": 1e-2}
@@ -170,7 +171,7 @@ def test_linear_operators_keep_an_outlier_to_what_depends_on_it(backend, precisi
 
 
 @pytest.mark.parametrize("taps", [5, 7])
-def test_every_tiling_of_a_wide_first_convolution_keeps_to_its_window(nvidia, taps):  # noqa: F811
+def test_every_tiling_of_a_wide_first_convolution_keeps_to_its_window(nvidia, taps):
     g = clinfer.Graph()
     g.output(
         "y", g.conv(g.input("x", (16, 3, 96, 96)), noise(64, 3, taps, taps), stride=2, padding=taps // 2)
