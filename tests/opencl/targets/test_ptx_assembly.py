@@ -25,7 +25,6 @@ from tests.opencl.targets.nvidia_cases import (
     small_layers,
 )
 
-PTXAS = distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
 TARGETS = {"sm_80": MMA, "sm_90": HOPPER}
 """By the oldest architecture that gets each."""
 
@@ -61,7 +60,8 @@ def to_ptx(clang, source, architecture):
 def assemble(ptx):
     """Nothing is linked, since OpenCL's built-in functions are the driver's."""
     architecture = re.search(rb"\.target (\w+)", ptx)[1].decode()
-    output_of([PTXAS, "--compile-only", f"--gpu-name={architecture}", "--output-file", os.devnull, "-"], ptx)
+    ptxas = distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
+    output_of([ptxas, "--compile-only", f"--gpu-name={architecture}", "--output-file", os.devnull, "-"], ptx)
 
 
 @pytest.fixture
