@@ -90,7 +90,7 @@ class Editor:
         return Node(name, op, tuple(inputs), (output or self.fresh(f"{name}_output"),), attributes)
 
     def replace(self, old: Node, *new: Node) -> None:
-        """Put any number of nodes instead of one."""
+        """Replace one node by any number of others."""
         position = self._position_of.pop(old)
         position.clear()
         for name in old.reads:

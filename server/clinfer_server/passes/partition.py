@@ -122,7 +122,7 @@ def _readers(graph: Graph, node: Node) -> list[Node]:
 def _sink(
     graph: Graph, groups: list[_NodeGroup], movable: Collection[Node], fits: Callable[[Node, str], bool]
 ) -> None:
-    """Move movable nodes down to their first reader, so that at most a shape crosses a partition boundary."""
+    """Sink movable nodes to their first reader, so that at most a shape crosses a partition boundary."""
     group_of = _group_indices(groups)
     for node in reversed(graph.nodes):
         if node not in movable:

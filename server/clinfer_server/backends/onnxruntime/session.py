@@ -53,7 +53,7 @@ def preload() -> None:
     graph = Graph(
         (Node("copy", "Identity", ("x",), ("y",)),), ("x",), ("y",), {}, tensors, {"": OLDEST_OPSET}
     )
-    Session(graph, SessionConfig(1, frozenset(), has_empty=False)).run([np.zeros((), np.float32)])
+    OnnxRuntimeSession(graph, SessionConfig(1, frozenset(), has_empty=False)).run([np.zeros((), np.float32)])
 
 
 def trial(model: bytes) -> str | None:
@@ -85,8 +85,8 @@ class SessionConfig:
     has_empty: bool
     """Whether a tensor is empty. Its reader may then write nothing, so memory reuse is turned off."""
 
-    def __call__(self, graph: Graph) -> "Session":
-        return Session(graph, self)
+    def __call__(self, graph: Graph) -> "OnnxRuntimeSession":
+        return OnnxRuntimeSession(graph, self)
 
     def __or__(self, other: "SessionConfig") -> "SessionConfig":
         threads = max(self.threads, other.threads)
@@ -98,7 +98,7 @@ class SessionConfig:
         return other.has_empty <= self.has_empty and other.may_be_empty <= self.may_be_empty
 
 
-class Session:
+class OnnxRuntimeSession:
     def __init__(self, graph: Graph, config: SessionConfig) -> None:
         self._graph = graph
         self._run_options = _ort().RunOptions()

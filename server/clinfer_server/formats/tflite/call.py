@@ -9,7 +9,7 @@ import numpy as np
 from clinfer.errors import UnsupportedError
 from clinfer.tensor_info import Array
 from clinfer_server.formats.tflite.builder import Builder, Complex, Quantized, Value
-from clinfer_server.formats.tflite.file import Options, Subgraph, TfliteOperator, TfliteTensor
+from clinfer_server.formats.tflite.file import Subgraph, TfliteOperator, TfliteOptions, TfliteTensor
 
 Translation: TypeAlias = Callable[["TfliteCall"], Value | list[Value] | list[Complex]]
 Inliner: TypeAlias = Callable[[Builder, Subgraph, Sequence[Value]], list[Value]]
@@ -35,7 +35,7 @@ class TfliteCall:
         return value
 
     @property
-    def options(self) -> Options:
+    def options(self) -> TfliteOptions:
         return self.operator.options
 
     @property

@@ -44,7 +44,7 @@ class TfliteTensor:
     is_variable: bool
 
 
-class Options:
+class TfliteOptions:
     """An operator's options by their names in the schema. With no table, every option is 0."""
 
     def __init__(self, table: Any) -> None:
@@ -64,7 +64,7 @@ class TfliteOperator:
     code: str
     inputs: tuple[TfliteTensor | None, ...]
     outputs: tuple[TfliteTensor, ...]
-    options: Options
+    options: TfliteOptions
     custom_options: memoryview
 
 
@@ -143,7 +143,7 @@ class _Parser:
             self._codes[table.OpcodeIndex()],
             tuple(None if index == -1 else tensors[index] for index in self._numbers(table.InputsAsNumpy())),
             tuple(tensors[index] for index in self._numbers(table.OutputsAsNumpy())),
-            Options(options),
+            TfliteOptions(options),
             _vector(table.CustomOptionsAsNumpy()).data,
         )
 

@@ -16,7 +16,7 @@ from clinfer_server.passes.batch_axis.facts import Fact, of_constant
 from clinfer_server.passes.batch_axis.sizes import UnprovedError
 from clinfer_server.passes.batch_axis.transfer import (
     TRANSFER_FUNCTIONS,
-    NodeContext,
+    TransferContext,
     evaluate,
     is_non_negative,
     transfer_row_numbers,
@@ -43,7 +43,7 @@ class _NodeUnprovedError(UnprovedError):
     """Its message names the node."""
 
 
-class Interpreter:
+class AbstractInterpreter:
     def __init__(self, most_steps: int) -> None:
         self.steps_left = most_steps
         self.per_request_nodes: dict[Node, NodeFacts] = {}
@@ -61,7 +61,7 @@ class Interpreter:
             record(name, fact)
         for node in graph.nodes:
             given = [facts[name] if name else None for name in node.inputs]
-            ctx = NodeContext(node, given, graph.opsets, partial(self.run, facts))
+            ctx = TransferContext(node, given, graph.opsets, partial(self.run, facts))
             try:
                 results = self._outputs(ctx, all(facts[name].is_shared for name in node.reads))
             except _NodeUnprovedError:
@@ -79,7 +79,7 @@ class Interpreter:
                 raise UnprovedError(f"output {name!r} numbers the rows of the batch")
         return [facts[name] for name in graph.outputs]
 
-    def _outputs(self, ctx: NodeContext, is_shared: bool) -> Sequence[Fact]:
+    def _outputs(self, ctx: TransferContext, is_shared: bool) -> Sequence[Fact]:
         self.steps_left -= 1
         if self.steps_left < 0:
             raise UnprovedError("is nested too deeply to follow")
@@ -96,7 +96,7 @@ class Interpreter:
                 return ctx.inferred
             raise
 
-    def _transfer(self, ctx: NodeContext) -> Sequence[Fact]:
+    def _transfer(self, ctx: TransferContext) -> Sequence[Fact]:
         if any(ctx[index].row_numbers for index in ctx.present):
             results = transfer_row_numbers(ctx)
         else:
@@ -109,7 +109,7 @@ class Interpreter:
                 raise ctx.unproved(index)
         return results
 
-    def _expand(self, ctx: NodeContext) -> list[Fact]:
+    def _expand(self, ctx: TransferContext) -> list[Fact]:
         """Interprets the function that defines the operator in ONNX."""
         for index in ctx.present:
             if ctx[index].per_request:
@@ -129,7 +129,7 @@ class Interpreter:
         return [next(results) if name else Fact(None) for name in ctx.node.outputs]
 
 
-def _is_random(ctx: NodeContext) -> bool:
+def _is_random(ctx: TransferContext) -> bool:
     if ctx.node.op == "Dropout":
         return (training := ctx.get(2)) is not None and training.values != (0,)
     return ctx.node.may_be_random

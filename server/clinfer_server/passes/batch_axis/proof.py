@@ -13,7 +13,7 @@ from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes.batch_axis.dynamic_scales import with_scale_for_each_request
 from clinfer_server.passes.batch_axis.facts import Fact
 from clinfer_server.passes.batch_axis.fused_quantisation import with_quantisation_unfused
-from clinfer_server.passes.batch_axis.interpreter import Interpreter
+from clinfer_server.passes.batch_axis.interpreter import AbstractInterpreter
 from clinfer_server.passes.batch_axis.sizes import ROWS, UnprovedError, derived
 
 _MOST_ATTEMPTS = 32
@@ -65,7 +65,9 @@ def prove(graph: Graph) -> Proof:
     except InvalidModelError as error:
         raise UnprovedError(str(error)) from None
     open_sizes = _open_sizes([graph.tensors[name] for name in graph.inputs])
-    interpreter = Interpreter(_SPARE_STEPS + _MOST_STEPS_FOR_A_NODE * sum(1 for _ in all_nodes(graph)))
+    interpreter = AbstractInterpreter(
+        _SPARE_STEPS + _MOST_STEPS_FOR_A_NODE * sum(1 for _ in all_nodes(graph))
+    )
     reasons = []
     for axes in itertools.islice(_choices(open_sizes), _MOST_ATTEMPTS):
         try:
@@ -112,7 +114,10 @@ def _choices(open_sizes: Mapping[InputAxis, Hashable]) -> Iterator[dict[str, int
 
 
 def _prove_along(
-    graph: Graph, axes: Mapping[str, int], open_sizes: Mapping[InputAxis, Hashable], interpreter: Interpreter
+    graph: Graph,
+    axes: Mapping[str, int],
+    open_sizes: Mapping[InputAxis, Hashable],
+    interpreter: AbstractInterpreter,
 ) -> Proof:
     others = {
         input_axis: size

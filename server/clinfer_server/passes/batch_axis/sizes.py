@@ -14,7 +14,7 @@ class UnprovedError(Exception):
     """Why rows may not be independent."""
 
 
-class Variable(NamedTuple):
+class SizeSymbol(NamedTuple):
     name: str
     is_count: bool
     """Whether it is known to be a whole number, and not negative."""
@@ -23,7 +23,7 @@ class Variable(NamedTuple):
 @dataclass(frozen=True)
 class Monomial:
     coefficient: int
-    symbols: tuple[Variable, ...]
+    symbols: tuple[SizeSymbol, ...]
     """Sorted, and never empty."""
 
     def __mul__(self, other: "Size") -> "Size":
@@ -36,20 +36,20 @@ class Monomial:
 Size: TypeAlias = int | Monomial
 """Equal sizes have equal values. Unequal ones may or may not."""
 
-_ROWS = Variable("rows", True)
+_ROWS = SizeSymbol("rows", True)
 ROWS = Monomial(1, (_ROWS,))
 """The number of rows in a run. No other symbol depends on it, or on any row's values."""
 
 
 def fresh(*, is_count: bool = True) -> Monomial:
-    return Monomial(1, (Variable(str(next(_serials)), is_count),))
+    return Monomial(1, (SizeSymbol(str(next(_serials)), is_count),))
 
 
 def derived(*expression: object, is_count: bool = True) -> Monomial:
     """An opaque symbol for an expression's value. Equal expressions give the same symbol."""
     if any(isinstance(part, Monomial) and has_rows(part) for part in expression):
         raise UnprovedError("computes with the size of the batch")
-    return Monomial(1, (Variable(hashlib.sha256(repr(expression).encode()).hexdigest(), is_count),))
+    return Monomial(1, (SizeSymbol(hashlib.sha256(repr(expression).encode()).hexdigest(), is_count),))
 
 
 def has_rows(size: Size) -> bool:
@@ -89,7 +89,7 @@ def at_most(size: Size, limit: Size) -> Size:
     # The name records the open size, so that `broadcast` can reduce (n, min(n, limit)) to n.
     open_size, bound = (limit, size) if isinstance(size, int) else (size, limit)
     name = f"{_at_most_prefix(open_size)}{derived(bound).symbols[0].name}"
-    return Monomial(1, (Variable(name, True),))
+    return Monomial(1, (SizeSymbol(name, True),))
 
 
 def broadcast(a: Size, b: Size) -> Size:
@@ -112,11 +112,11 @@ def _at_most_prefix(size: Size) -> str:
     return f"{derived(size).symbols[0].name} at most "
 
 
-def _factors(size: Size) -> tuple[int, tuple[Variable, ...]]:
+def _factors(size: Size) -> tuple[int, tuple[SizeSymbol, ...]]:
     return (size, ()) if isinstance(size, int) else (size.coefficient, size.symbols)
 
 
-def _monomial(coefficient: int, symbols: tuple[Variable, ...]) -> Size:
+def _monomial(coefficient: int, symbols: tuple[SizeSymbol, ...]) -> Size:
     if len(symbols) > _MOST_FACTORS or abs(coefficient) >= 2**63:
         raise UnprovedError("has a size that is too large to follow")
     return Monomial(coefficient, tuple(sorted(symbols))) if coefficient and symbols else coefficient

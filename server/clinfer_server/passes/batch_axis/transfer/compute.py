@@ -9,7 +9,7 @@ from clinfer_server.passes.batch_axis.sizes import UnprovedError
 from clinfer_server.passes.batch_axis.transfer.context import (
     TRANSFER_FUNCTIONS,
     Labels,
-    NodeContext,
+    TransferContext,
     aligned,
     renamed,
     transfer,
@@ -28,7 +28,7 @@ def microsoft(ops: str) -> str:
     "ThresholdedRelu Where Xor BitCast Expm1 Log1p",
     microsoft("BiasGelu FastGelu Gelu QuickGelu"),
 )
-def _elementwise(ctx: NodeContext) -> list[Fact]:
+def _elementwise(ctx: TransferContext) -> list[Fact]:
     ctx.accept_scales(*ctx.present)
     facts = [ctx[index] if ctx[index].per_request else ctx.take(index) for index in ctx.present]
     rank = max(fact.rank for fact in facts)
@@ -38,7 +38,7 @@ def _elementwise(ctx: NodeContext) -> list[Fact]:
     return [y]
 
 
-def _along(ctx: NodeContext, axes: Sequence[int], parameters: Sequence[int] = ()) -> list[Fact]:
+def _along(ctx: TransferContext, axes: Sequence[int], parameters: Sequence[int] = ()) -> list[Fact]:
     """The result has the first input's shape, and mixes elements along these axes only."""
     x = ctx[0]
     if x.axis in [range(x.rank)[axis] for axis in axes]:
@@ -48,54 +48,54 @@ def _along(ctx: NodeContext, axes: Sequence[int], parameters: Sequence[int] = ()
 
 
 @transfer("Clip", "ai.onnx.ml.Binarizer")
-def _with_scalars(ctx: NodeContext) -> list[Fact]:
+def _with_scalars(ctx: TransferContext) -> list[Fact]:
     return _along(ctx, ())
 
 
 @transfer("CastLike")
-def _cast_like(ctx: NodeContext) -> list[Fact]:
+def _cast_like(ctx: TransferContext) -> list[Fact]:
     ctx.accounted.add(1)
     return _along(ctx, ())
 
 
 @transfer("Dropout")
-def _dropout(ctx: NodeContext) -> list[Fact]:
+def _dropout(ctx: TransferContext) -> list[Fact]:
     return _along(ctx, ()) * 2
 
 
 @transfer("Softmax LogSoftmax Hardmax")
-def _softmax(ctx: NodeContext) -> list[Fact]:
+def _softmax(ctx: TransferContext) -> list[Fact]:
     return _along(ctx, [ctx.axis(-1)] if ctx.opset >= 13 else range(ctx.axis(1), ctx[0].rank))
 
 
 @transfer(microsoft("QLinearSoftmax"))
-def _quantised_softmax(ctx: NodeContext) -> list[Fact]:
+def _quantised_softmax(ctx: TransferContext) -> list[Fact]:
     axis = ctx.axis(-1)
     return _along(ctx, [axis] if ctx.attribute("opset", 0) >= 13 else range(axis, ctx[0].rank))
 
 
 @transfer("LpNormalization")
-def _unit_norm(ctx: NodeContext) -> list[Fact]:
+def _unit_norm(ctx: TransferContext) -> list[Fact]:
     return _along(ctx, [ctx.axis(-1)])
 
 
 @transfer("MeanVarianceNormalization")
-def _standardise(ctx: NodeContext) -> list[Fact]:
+def _standardise(ctx: TransferContext) -> list[Fact]:
     return _along(ctx, ctx.attribute("axes", (0, 2, 3)) or range(ctx[0].rank))
 
 
 @transfer("CumSum CumProd")
-def _cumulative(ctx: NodeContext) -> list[Fact]:
+def _cumulative(ctx: TransferContext) -> list[Fact]:
     return _along(ctx, ctx.integers(1, "axes"))
 
 
 @transfer("Trilu")
-def _triangle(ctx: NodeContext) -> list[Fact]:
+def _triangle(ctx: TransferContext) -> list[Fact]:
     return _along(ctx, (-2, -1))
 
 
 @transfer("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
-def _layer_normalisation(ctx: NodeContext) -> list[Fact]:
+def _layer_normalisation(ctx: TransferContext) -> list[Fact]:
     axis = ctx.axis(-1)
     [y] = _along(ctx, range(axis, ctx[0].rank), parameters=(1, 2))
     statistic = replace(y, sizes=(*y.shape[:axis], *[1] * (y.rank - axis)))
@@ -103,7 +103,7 @@ def _layer_normalisation(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("QuantizeLinear DequantizeLinear", microsoft("QuantizeLinear DequantizeLinear"))
-def _quantisation(ctx: NodeContext) -> list[Fact]:
+def _quantisation(ctx: TransferContext) -> list[Fact]:
     if ctx.node.op == "DequantizeLinear" and ctx[0].axis is not None:
         ctx.accept_scales(1, 2)
     scales = [ctx[index] for index in ctx.present[1:] if ctx[index].size != 1]
@@ -112,14 +112,14 @@ def _quantisation(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("DynamicQuantizeLinear")
-def _dynamic_quantisation(ctx: NodeContext) -> list[Fact]:
+def _dynamic_quantisation(ctx: TransferContext) -> list[Fact]:
     x = ctx.take(0)
     scalar = Fact((), per_request=x.axis is not None)
     return [Fact(x.shape, x.outer or 1), scalar, scalar]
 
 
 @transfer(microsoft("DynamicQuantizeLSTM DynamicQuantizeMatMul"))
-def _fused_dynamic_quantisation(ctx: NodeContext) -> list[Fact]:
+def _fused_dynamic_quantisation(ctx: TransferContext) -> list[Fact]:
     raise UnprovedError("works out one scale for the whole batch, inside the operator")
 
 
@@ -127,7 +127,7 @@ def _fused_dynamic_quantisation(ctx: NodeContext) -> list[Fact]:
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum",
     "ReduceSumSquare ArgMax ArgMin",
 )
-def _reduction(ctx: NodeContext) -> list[Fact]:
+def _reduction(ctx: TransferContext) -> list[Fact]:
     rank = ctx[0].rank
     axes: Sequence[int] = [ctx.axis()] if ctx.node.op.startswith("Arg") else ctx.integers(1, "axes")
     if not axes and not ctx.attribute("noop_with_empty_axes"):
@@ -139,19 +139,19 @@ def _reduction(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("TopK")
-def _top_k(ctx: NodeContext) -> list[Fact]:
+def _top_k(ctx: TransferContext) -> list[Fact]:
     labels = renamed(ctx[0].rank, [ctx.axis(-1)])
     return ctx.follow({0: aligned(ctx[0].rank)}, labels, labels)
 
 
 @transfer("DFT")
-def _fourier(ctx: NodeContext) -> list[Fact]:
+def _fourier(ctx: TransferContext) -> list[Fact]:
     axes = ctx.integers(2, "axis") or [-2 if ctx.opset >= 20 else 1]
     return ctx.follow({0: aligned(ctx[0].rank)}, renamed(ctx[0].rank, [*axes, -1]))
 
 
 @transfer("MatMul", microsoft("FusedMatMul"))
-def _matmul(ctx: NodeContext) -> list[Fact]:
+def _matmul(ctx: TransferContext) -> list[Fact]:
     if ctx.attribute("transBatchA") or ctx.attribute("transBatchB"):
         raise UnprovedError("has a form that no rule covers")
     a, b = ctx[0].rank, ctx[1].rank
@@ -163,7 +163,7 @@ def _matmul(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("MatMulInteger", "QLinearMatMul", microsoft("QGemm"))
-def _quantised_matmul(ctx: NodeContext) -> Sequence[Fact]:
+def _quantised_matmul(ctx: TransferContext) -> Sequence[Fact]:
     operands = {0: [2], 1: [3]} if ctx.node.op == "MatMulInteger" else {0: [1, 2], 3: [4, 5]}
     is_batched = any(ctx[operand].axis is not None for operand in operands)
     for operand, parameters in operands.items():
@@ -179,7 +179,7 @@ def _quantised_matmul(ctx: NodeContext) -> Sequence[Fact]:
 
 
 @transfer("Gemm", microsoft("FusedGemm"))
-def _gemm(ctx: NodeContext) -> list[Fact]:
+def _gemm(ctx: TransferContext) -> list[Fact]:
     operands = {0: "km" if ctx.attribute("transA") else "mk", 1: "nk" if ctx.attribute("transB") else "kn"}
     if bias := ctx.get(2):
         operands[2] = "mn"[2 - bias.rank :]
@@ -187,14 +187,14 @@ def _gemm(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer(microsoft("MatMulNBits"))
-def _n_bit_matmul(ctx: NodeContext) -> list[Fact]:
+def _n_bit_matmul(ctx: TransferContext) -> list[Fact]:
     rank = ctx[0].rank
     labels = renamed(rank, [-1])
     return ctx.follow({0: aligned(rank)}, labels, sizes={labels[-1]: ctx.attribute("N")})
 
 
 @transfer("Einsum")
-def _einsum(ctx: NodeContext) -> list[Fact]:
+def _einsum(ctx: TransferContext) -> list[Fact]:
     left, arrow, right = ctx.attribute("equation").replace(" ", "").partition("->")
     terms = left.split(",")
     spans = [ctx[index].rank - len(term.replace("...", "")) for index, term in enumerate(terms)]
@@ -209,7 +209,7 @@ def _term_labels(term: str, ellipsis: Labels) -> list[Hashable]:
     return [*before, *(ellipsis if dots else ()), *after]
 
 
-def _by_signature(signature: str, ctx: NodeContext) -> list[Fact]:
+def _by_signature(signature: str, ctx: TransferContext) -> list[Fact]:
     """Labels as in Einsum, with "b" for the only axis that may be the batch. An input with none is shared.
 
     "..." stands for the first input's other axes, "*" for as many new ones, and "_" for an input's own.
@@ -252,26 +252,26 @@ for _signature, _ops in _SIGNATURES.items():
 
 
 @transfer("BatchNormalization")
-def _batch_normalisation(ctx: NodeContext) -> list[Fact]:
+def _batch_normalisation(ctx: TransferContext) -> list[Fact]:
     if ctx.attribute("training_mode"):
         raise UnprovedError("takes statistics across the rows of the batch")
     return _by_signature("b...->b...", ctx)
 
 
 @transfer("ConvInteger")
-def _integer_convolution(ctx: NodeContext) -> list[Fact]:
+def _integer_convolution(ctx: TransferContext) -> list[Fact]:
     if ctx[0].axis is not None:
         ctx.accept_scales(2)
     return [replace(y, outer=y.outer or 1) for y in TRANSFER_FUNCTIONS["Conv"](ctx)]
 
 
 @transfer("LSTM GRU RNN")
-def _recurrent(ctx: NodeContext) -> list[Fact]:
+def _recurrent(ctx: TransferContext) -> list[Fact]:
     by_layout = ("tbi,,,,b,dbh,dbh->tdbh,dbh,dbh", "bti,,,,b,bdh,bdh->btdh,bdh,bdh")
     return _by_signature(by_layout[ctx.attribute("layout", 0)], ctx)
 
 
-def _as_standard(op: str, indices: Sequence[int], ctx: NodeContext) -> Sequence[Fact]:
+def _as_standard(op: str, indices: Sequence[int], ctx: TransferContext) -> Sequence[Fact]:
     if ctx.attribute("channels_last") or (op == "Conv" and ctx.get(3)):
         raise UnprovedError("has a form that no rule covers")
     if any(ctx[index].per_request for index in ctx.present):

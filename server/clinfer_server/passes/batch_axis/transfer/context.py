@@ -21,7 +21,7 @@ from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError, broadcas
 Labels: TypeAlias = Sequence[Hashable]
 """A label for each axis of a tensor, as in Einsum."""
 
-TransferFunction: TypeAlias = Callable[["NodeContext"], Sequence[Fact]]
+TransferFunction: TypeAlias = Callable[["TransferContext"], Sequence[Fact]]
 R = TypeVar("R", bound=TransferFunction)
 
 TRANSFER_FUNCTIONS: dict[str, TransferFunction] = {}
@@ -38,7 +38,7 @@ def transfer(*ops: str) -> Callable[[R], R]:
 
 
 @dataclass
-class NodeContext:
+class TransferContext:
     node: Node
     inputs: Sequence[Fact | None]
     opsets: Mapping[str, int]

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from clinfer_server.passes.batch_axis.facts import Fact
 from clinfer_server.passes.batch_axis.sizes import ROWS, Size, UnprovedError, derived, fresh, has_rows
-from clinfer_server.passes.batch_axis.transfer.context import NodeContext, transfer
+from clinfer_server.passes.batch_axis.transfer.context import TransferContext, transfer
 
 
 @transfer("If")
-def _branch(ctx: NodeContext) -> list[Fact]:
+def _branch(ctx: TransferContext) -> list[Fact]:
     if not ctx[0].is_shared:
         raise ctx.unproved(0)
     branches = {(1,): ["then_branch"], (0,): ["else_branch"]}
@@ -20,7 +20,7 @@ def _branch(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("Loop")
-def _loop(ctx: NodeContext) -> list[Fact]:
+def _loop(ctx: TransferContext) -> list[Fact]:
     body = ctx.attribute("body")
     declared = (body.tensors[name].shape if name in body.tensors else () for name in body.inputs[:2])
     counters = [Fact((1,) * len(shape or ())) for shape in declared]
@@ -37,7 +37,7 @@ def _loop(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("Scan")
-def _scan(ctx: NodeContext) -> list[Fact]:
+def _scan(ctx: TransferContext) -> list[Fact]:
     if ctx.opset < 9:
         raise UnprovedError("has a form that no rule covers")
     first = len(ctx.inputs) - ctx.attribute("num_scan_inputs")
@@ -52,12 +52,12 @@ def _scan(ctx: NodeContext) -> list[Fact]:
     return [*states, *map(_stacked, items, _axes(ctx, "scan_output_axes"), itertools.repeat(iterations))]
 
 
-def _axes(ctx: NodeContext, attribute: str) -> "itertools.chain[int]":
+def _axes(ctx: TransferContext, attribute: str) -> "itertools.chain[int]":
     return itertools.chain(ctx.attribute(attribute, ()), itertools.repeat(0))
 
 
 def _fixed_point(
-    ctx: NodeContext, indices: Sequence[int], iterate: Callable[[Sequence[Fact]], list[Fact]]
+    ctx: TransferContext, indices: Sequence[int], iterate: Callable[[Sequence[Fact]], list[Fact]]
 ) -> tuple[list[Fact], list[Fact]]:
     """The final loop-carried values and one iteration's scan outputs, by widening to an invariant."""
     ctx.accounted.update(indices)

@@ -21,7 +21,7 @@ from clinfer_server.passes.batch_axis.sizes import (
     plus,
     quotient,
 )
-from clinfer_server.passes.batch_axis.transfer.context import NodeContext, aligned, renamed, transfer
+from clinfer_server.passes.batch_axis.transfer.context import TransferContext, aligned, renamed, transfer
 
 _PAST_THE_END = 10**9
 """Converters write this, or more, for a slice with no end."""
@@ -37,14 +37,14 @@ _PLAIN_COORDINATES = (
 
 
 @transfer("Transpose")
-def _transpose(ctx: NodeContext) -> list[Fact]:
+def _transpose(ctx: TransferContext) -> list[Fact]:
     labels = aligned(ctx[0].rank)
     order = ctx.attribute("perm")
     return ctx.follow({0: labels}, [labels[axis] for axis in order] if order else labels[::-1])
 
 
 @transfer("Squeeze")
-def _squeeze(ctx: NodeContext) -> list[Fact]:
+def _squeeze(ctx: TransferContext) -> list[Fact]:
     if not (axes := ctx.integers(1, "axes")):
         raise UnprovedError("names no axes, so it would drop the batch axis of a single row")
     rank = ctx[0].rank
@@ -52,7 +52,7 @@ def _squeeze(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("Unsqueeze")
-def _unsqueeze(ctx: NodeContext) -> list[Fact]:
+def _unsqueeze(ctx: TransferContext) -> list[Fact]:
     axes, old = ctx.integers(1, "axes"), aligned(ctx[0].rank)
     labels = list(old)
     for axis in sorted(range(len(old) + len(axes))[axis] for axis in axes):
@@ -61,13 +61,13 @@ def _unsqueeze(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("Flatten")
-def _flatten(ctx: NodeContext) -> list[Fact]:
+def _flatten(ctx: TransferContext) -> list[Fact]:
     x, axis = ctx.take(0), ctx.attribute("axis", 1)
     return [_reshaped(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])]
 
 
 @transfer("Reshape")
-def _reshape(ctx: NodeContext) -> list[Fact]:
+def _reshape(ctx: TransferContext) -> list[Fact]:
     x, shape = ctx.take(0), list(ctx.values(1, "shape") or ())
     for axis, size in enumerate(shape):
         if size == 0 and not ctx.attribute("allowzero"):
@@ -107,19 +107,19 @@ def _filled(sizes: Sequence[Size] | None) -> Fact:
 
 
 @transfer("ConstantOfShape")
-def _constant_of_shape(ctx: NodeContext) -> list[Fact]:
+def _constant_of_shape(ctx: TransferContext) -> list[Fact]:
     return [_filled(ctx.values(0))]
 
 
 @transfer("Expand")
-def _expand(ctx: NodeContext) -> list[Fact]:
+def _expand(ctx: TransferContext) -> list[Fact]:
     facts = ctx.take(0), _filled(ctx.values(1))
     rank = max(fact.rank for fact in facts)
     return ctx.combine([(fact, aligned(fact.rank)) for fact in facts], aligned(rank), broadcasts=True)
 
 
 @transfer("Tile")
-def _tile(ctx: NodeContext) -> list[Fact]:
+def _tile(ctx: TransferContext) -> list[Fact]:
     x, repeats = ctx.take(0), _filled(ctx.values(1))
     y = Fact(tuple(size * times for size, times in zip(x.shape, repeats.shape, strict=True)))
     if x.axis is None:
@@ -128,7 +128,7 @@ def _tile(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("Range")
-def _range(ctx: NodeContext) -> list[Fact]:
+def _range(ctx: TransferContext) -> list[Fact]:
     start, limit, stride = (ctx[index].array.item() for index in range(3) if ctx.values(index))
     if (start, limit, stride) == (0, ROWS, 1) and ctx[0].dtype == np.int64:
         return [Fact((ROWS,), row_numbers=RowNumbers(1))]
@@ -139,7 +139,7 @@ def _range(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("Concat")
-def _concat(ctx: NodeContext) -> list[Fact]:
+def _concat(ctx: TransferContext) -> list[Fact]:
     axis, rank = ctx.axis(), ctx[0].rank
     operands = {index: renamed(rank, [axis], "part") for index in ctx.present}
     lengths = [ctx[index].shape[axis] for index in ctx.present]
@@ -149,13 +149,13 @@ def _concat(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("Split")
-def _split(ctx: NodeContext) -> list[Fact]:
+def _split(ctx: TransferContext) -> list[Fact]:
     axis, rank = ctx.axis(), ctx[0].rank
     outputs = [renamed(rank, [axis], output) for output in range(len(ctx.node.outputs))]
     return ctx.follow({0: aligned(rank)}, *outputs)
 
 
-def _changing(ctx: NodeContext, sizes: dict[int, Size | None]) -> list[Fact]:
+def _changing(ctx: TransferContext, sizes: dict[int, Size | None]) -> list[Fact]:
     """The first input with some axes changed. ONNX's inference gives the sizes that are None."""
     if any(size and has_rows(size) for size in sizes.values()):
         raise UnprovedError("computes with the size of the batch")
@@ -165,7 +165,7 @@ def _changing(ctx: NodeContext, sizes: dict[int, Size | None]) -> list[Fact]:
 
 
 @transfer("Slice")
-def _slice(ctx: NodeContext) -> list[Fact]:
+def _slice(ctx: TransferContext) -> list[Fact]:
     starts, ends = ctx.values(1, "starts") or (), ctx.values(2, "ends") or ()
     axes = ctx.integers(3, "axes") or range(len(starts))
     sizes: dict[int, Size | None] = {}
@@ -188,7 +188,7 @@ def _slice(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("Pad")
-def _pad(ctx: NodeContext) -> list[Fact]:
+def _pad(ctx: TransferContext) -> list[Fact]:
     x, pads = ctx[0], ctx.values(1, "pads") or ()
     axes = ctx.integers(3, "axes") or range(x.rank)
     sizes: dict[int, Size | None] = {}
@@ -201,7 +201,7 @@ def _pad(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("Resize Upsample")
-def _resize(ctx: NodeContext) -> list[Fact]:
+def _resize(ctx: TransferContext) -> list[Fact]:
     x = ctx[0]
     axes = ctx.attribute("axes") or range(x.rank)
     # Some implementations interpolate along every axis of a small tensor, where NaN times 0 is NaN.
@@ -220,27 +220,29 @@ def _resize(ctx: NodeContext) -> list[Fact]:
 
 
 @transfer("Gather")
-def _gather(ctx: NodeContext) -> list[Fact]:
+def _gather(ctx: TransferContext) -> list[Fact]:
     data, axis = aligned(ctx[0].rank), ctx.axis()
     indices = renamed(ctx[1].rank, range(ctx[1].rank))
     return ctx.follow({0: data, 1: indices}, [*data[:axis], *indices, *data[axis + 1 :]])
 
 
 @transfer("GatherElements")
-def _gather_elements(ctx: NodeContext) -> list[Fact]:
+def _gather_elements(ctx: TransferContext) -> list[Fact]:
     indices = renamed(ctx[0].rank, [ctx.axis()])
     return ctx.follow({1: indices, 0: aligned(ctx[0].rank)}, indices)
 
 
 @transfer("ScatterElements Scatter")
-def _scatter_elements(ctx: NodeContext) -> list[Fact]:
+def _scatter_elements(ctx: TransferContext) -> list[Fact]:
     data, indices = aligned(ctx[0].rank), renamed(ctx[0].rank, [ctx.axis()])
     if ctx[0].axis == ctx.axis():
         raise UnprovedError("picks rows of the batch")
     return ctx.follow({0: data, 1: indices, 2: indices}, data)
 
 
-def _index_tuples(ctx: NodeContext, shared: int = 0) -> tuple[list[Hashable], list[Hashable], list[Hashable]]:
+def _index_tuples(
+    ctx: TransferContext, shared: int = 0
+) -> tuple[list[Hashable], list[Hashable], list[Hashable]]:
     """The labels of the data, the indices and the picked elements. The first `shared` axes are in all."""
     data, (*leading, depth) = aligned(ctx[0].rank), ctx[1].shape
     if not isinstance(depth, int):
@@ -252,32 +254,32 @@ def _index_tuples(ctx: NodeContext, shared: int = 0) -> tuple[list[Hashable], li
 
 
 @transfer("GatherND")
-def _gather_tuples(ctx: NodeContext) -> list[Fact]:
+def _gather_tuples(ctx: TransferContext) -> list[Fact]:
     data, indices, picked = _index_tuples(ctx, ctx.attribute("batch_dims", 0))
     return ctx.follow({1: indices, 0: data}, picked)
 
 
 @transfer("ScatterND")
-def _scatter_tuples(ctx: NodeContext) -> list[Fact]:
+def _scatter_tuples(ctx: TransferContext) -> list[Fact]:
     data, indices, picked = _index_tuples(ctx)
     return ctx.follow({0: data, 1: indices, 2: picked}, data)
 
 
 @transfer("OneHot")
-def _one_hot(ctx: NodeContext) -> list[Fact]:
+def _one_hot(ctx: TransferContext) -> list[Fact]:
     old, axis = aligned(ctx[0].rank), ctx.axis(-1, ctx[0].rank + 1)
     return ctx.follow({0: old}, [*old[:axis], "depth", *old[axis:]])
 
 
 @transfer("Compress")
-def _compress(ctx: NodeContext) -> list[Fact]:
+def _compress(ctx: TransferContext) -> list[Fact]:
     if ctx.attribute("axis") is None:
         raise UnprovedError("picks from all the rows at once")
     return _changing(ctx, {ctx.axis(): None})
 
 
 @transfer("ReverseSequence")
-def _reverse_sequences(ctx: NodeContext) -> list[Fact]:
+def _reverse_sequences(ctx: TransferContext) -> list[Fact]:
     labels = aligned(ctx[0].rank)
     if ctx[0].axis == ctx.attribute("time_axis", 0):
         raise UnprovedError("works across the rows of the batch")

@@ -18,13 +18,13 @@ from clinfer_server.passes.batch_axis.sizes import (
     plus,
     quotient,
 )
-from clinfer_server.passes.batch_axis.transfer.context import NodeContext, transfer
+from clinfer_server.passes.batch_axis.transfer.context import TransferContext, transfer
 
 _INTEGERS = (np.dtype(np.int32), np.dtype(np.int64))
 
 
 @transfer("Shape", "Size")
-def _shape(ctx: NodeContext) -> list[Fact]:
+def _shape(ctx: TransferContext) -> list[Fact]:
     if (x := ctx[0]).per_request:
         raise ctx.unproved(0)
     ctx.accounted.add(0)
@@ -33,7 +33,7 @@ def _shape(ctx: NodeContext) -> list[Fact]:
     return [of_values(x.shape[ctx.attribute("start") : ctx.attribute("end")])]
 
 
-def evaluate(ctx: NodeContext) -> list[Fact] | None:
+def evaluate(ctx: TransferContext) -> list[Fact] | None:
     """The outputs with their values, if the node is arithmetic on values that are all tracked."""
     op, facts = ctx.node.op, [ctx[index] for index in ctx.present]
     if ctx.node.domain or not facts or any(fact.values is None or fact.dtype is None for fact in facts):
@@ -48,7 +48,7 @@ def evaluate(ctx: NodeContext) -> list[Fact] | None:
     return [of_values(each) for each in (result if isinstance(result, list) else [result])]
 
 
-def _element(ctx: NodeContext) -> Callable[..., Size]:
+def _element(ctx: TransferContext) -> Callable[..., Size]:
     op, dtype, to = ctx.node.op, ctx[ctx.present[-1]].dtype, ctx.attribute("to")
 
     def element(*values: Size) -> Size:
@@ -155,7 +155,7 @@ def _check_small(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def _slice(ctx: NodeContext, x: Array) -> Array:
+def _slice(ctx: TransferContext, x: Array) -> Array:
     starts, ends = ctx.integers(1, "starts"), ctx.integers(2, "ends")
     axes, steps = ctx.integers(3, "axes") or range(len(starts)), ctx.integers(4, "steps")
     key = [slice(None)] * x.ndim
@@ -164,36 +164,36 @@ def _slice(ctx: NodeContext, x: Array) -> Array:
     return x[tuple(key)]
 
 
-def _split(ctx: NodeContext, x: Array) -> list[Array]:
+def _split(ctx: TransferContext, x: Array) -> list[Array]:
     lengths = ctx.integers(1, "split")
     return np.split(x, np.cumsum(lengths[:-1], dtype=int) if lengths else len(ctx.node.outputs), ctx.axis())
 
 
-def _fill(ctx: NodeContext, _: Array) -> Array:
+def _fill(ctx: TransferContext, _: Array) -> Array:
     value = np.asarray(ctx.attribute("value", 0.0))
     if value.dtype not in _INTEGERS:
         raise UnprovedError("fills a tensor with floats")
     return np.full(_check_small(tuple(ctx.integers(0, "sizes"))), value.item(), object)
 
 
-def _expand(ctx: NodeContext, x: Array) -> Array:
+def _expand(ctx: TransferContext, x: Array) -> Array:
     return np.broadcast_to(x, _check_small(np.broadcast_shapes(x.shape, tuple(ctx.integers(1, "sizes")))))
 
 
-def _range(ctx: NodeContext, _: Array) -> Array:
+def _range(ctx: TransferContext, _: Array) -> Array:
     numbers = range(*(ctx.integers(index, "bounds")[0] for index in range(3)))
     _check_small((len(numbers),))
     return np.array(numbers, object)
 
 
-def _reduce_product(ctx: NodeContext, x: Array) -> Array:
+def _reduce_product(ctx: TransferContext, x: Array) -> Array:
     if x.ndim != 1 or ctx[0].dtype not in _INTEGERS or ctx.attribute("noop_with_empty_axes"):
         raise UnprovedError("computes with the size of the batch")
     total = np.array(reduce(lambda a, b: a * b, x, 1), object)
     return total[None] if ctx.attribute("keepdims", 1) else total
 
 
-_MOVES: dict[str, Callable[[NodeContext, Array], Array | list[Array]]] = {
+_MOVES: dict[str, Callable[[TransferContext, Array], Array | list[Array]]] = {
     "Identity": lambda ctx, x: x,
     "Gather": lambda ctx, x: x.take(np.reshape(ctx.integers(1, "indices"), ctx[1].array.shape), ctx.axis()),
     "Concat": lambda ctx, x: np.concatenate([ctx[index].array for index in ctx.present], ctx.axis()),
