@@ -4,6 +4,7 @@ import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -131,6 +132,10 @@ version_policy: { specific: { versions: [1, 2] } }
         (["1/model.onnx", "2/Better.ONNX/graph.onnx"], None, 1, []),
         (["1/model.onnx", "1/other.onnx"], None, 0, ["other.onnx: model.onnx serves"]),
         (["1/model.onnx", "1/b.bin"], 'default_model_filename: "b.bin"', 1, ["model.onnx: b.bin serves"]),
+        (THREE, b"# gr\xf6\xdfe\nversion_policy { specific { versions: 2 } }", 1, []),
+        (["1/model.onnx", "2/model.onnx.part", "3/model.part"], None, 0, ["m/2: it holds no"]),
+        (["1/model.onnx", "2/model.py", "2/a.onnx", "2/b.onnx"], None, 0, ["m/2: it holds no"]),
+        (["1/model.onnx", "1/model.py"], None, 0, []),
         (["1/model.onnx", "2/a.txt", "03/model.onnx"], None, 0, ["m/2: it holds no", "m/03: a version's"]),
     ],
 )
@@ -166,6 +171,17 @@ def test_a_broken_link_does_not_bring_back_an_older_version(served, tmp_path, li
     path.symlink_to(tmp_path / "unmounted")
     with pytest.raises(clinfer.Error, match=f"cannot load.*m/{link}"):
         served(["1/model.onnx"])
+
+
+def test_a_faulty_model_stops_the_start_only_if_it_is_alone(tmp_path, caplog):
+    for file in ("good/1/model.onnx", "bad/1/model.onnx", "bad/2/a.onnx", "bad/2/b.onnx"):
+        models.write(tmp_path / file, models.scale(2))
+    with closing(Engine(Settings(backends=("reference",)))) as engine:
+        Repository(engine, RequestLog(engine), [tmp_path], {}, None, NetworkOptions()).load_all()
+        assert [network.name for network in engine.networks()] == ["good"]
+        assert "bad/2 holds several models" in caplog.text
+        with pytest.raises(clinfer.InvalidArgumentError, match="holds several models"):
+            Repository(engine, RequestLog(engine), [tmp_path / "bad"], {}, None, NetworkOptions()).load_all()
 
 
 def test_a_faulty_folder_holds_up_no_other_model(remote, folder):

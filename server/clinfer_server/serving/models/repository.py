@@ -44,19 +44,26 @@ class Repository:
         return {name: model for name, (model, _) in self._choices().items()}
 
     def load_all(self) -> None:
+        """A model with a faulty layout or config is skipped, unless its path holds no sound one."""
+        skipped: set[str] = set()
         for path in self._paths:
-            choices = [choice for _, choice in _choices_at(path)]
-            for choice in choices:
+            choices = list(_choices_at(path))
+            has_sound_model = any(choice.model and not choice.fault for _, choice in choices)
+            for name, choice in choices:
                 if not choice.model:
                     _log_what_is_passed_over(choice)
-            if not any(choice.model for choice in choices):
+                elif choice.fault and has_sound_model:
+                    log.error("skipping %s: %s", choice.model.path, choice.fault)
+                    skipped.add(name)
+            if not any(choice.model for _, choice in choices):
                 raise InvalidArgumentError(
                     f"{path} holds no {' or '.join(MODEL_SUFFIXES)} file, and no <name>/<version>/model.onnx"
                 )
         models = self.scan()
         self._options(list(models))  # a mistake is reported even if there is nothing to load
         for name in models:
-            self.load(name)
+            if name not in skipped:
+                self.load(name)
 
     def load(self, name: str, cancelled: Cancelled | None = None) -> NetworkInfo:
         """Any network of that name serves until the new one is warm, and stays if that fails."""

@@ -16,6 +16,8 @@ FIRST_VERSION = "1"
 CONFIG = "config.pbtxt"
 
 _USUAL_NAMES = ("model.onnx", "model.tflite")
+_PYTHON_MODEL = "model.py"
+_UNFINISHED_SUFFIXES = (".part", ".partial", ".tmp", ".download", ".crdownload")
 _BARE_LIST = re.compile(r"""(?P<kept>"(\\.|[^"\\])*"|'(\\.|[^'\\])*'|#.*|:(\s|#.*)*+\[)|\[""")
 """Protobuf's parser can skip an unknown `input: [{...}]`, but not the `input [{...}]` that is usual."""
 
@@ -97,7 +99,7 @@ def _read_config(path: Path) -> ModelConfig:
     config = ModelConfig()
     try:
         if path.is_symlink() or path.exists():
-            text = path.read_text("utf-8-sig")
+            text = path.read_text("utf-8-sig", errors="replace")  # a comment may be in any encoding
             if "\0" in text:
                 raise UnicodeError
             text_format.Parse(
@@ -122,7 +124,7 @@ def _model_file(version: Path, name: str, choice: Choice) -> Path | None:
         chosen = version / name
         if not _is_model(chosen):
             return None
-    elif not files:
+    elif not files or (not usual and (version / _PYTHON_MODEL).exists()):
         return None
     elif name:
         raise InvalidArgumentError(
@@ -135,6 +137,8 @@ def _model_file(version: Path, name: str, choice: Choice) -> Path | None:
             f"{version} holds several models, {[file.name for file in files]}; "
             f"name one as default_model_filename in {CONFIG}"
         )
+    if not chosen.exists():
+        raise InvalidArgumentError(f"{chosen} is a link to nothing")
     choice.passed_over += (f"{file}: {chosen.name} serves" for file in files if file != chosen)
     return _model_file(chosen, "", choice) if chosen.is_dir() else chosen  # a folder has the weights too
 
@@ -142,11 +146,18 @@ def _model_file(version: Path, name: str, choice: Choice) -> Path | None:
 def _model_files(folder: Path) -> list[Path]:
     """Those with a model's suffix, or else with a model's content."""
     entries = [] if folder.is_file() else sorted(each for each in folder.iterdir() if each.name[0] != ".")
-    return list(filter(_has_model_suffix, entries)) or list(filter(_is_model, entries))
+    return list(filter(_has_model_suffix, entries)) or [
+        each for each in entries if not _is_leftover(each) and _is_model(each)
+    ]
 
 
 def _has_model_suffix(path: Path) -> bool:
     return path.suffix.lower() in MODEL_SUFFIXES
+
+
+def _is_leftover(path: Path) -> bool:
+    """A download in progress, or a copy such as model.onnx.bak."""
+    return path.suffix.lower() in _UNFINISHED_SUFFIXES or _has_model_suffix(Path(path.stem))
 
 
 def _is_model(path: Path) -> bool:
