@@ -13,6 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from numpy.testing import assert_array_equal
 
 from clinfer.v1 import runtime_pb2 as pb
+from clinfer.wire import messages
+from tests.runtime.models import parse
 from tests.serving import models
 from tests.serving.models import FOR_EVER, X, Y
 
@@ -134,3 +136,10 @@ def test_an_id_from_the_local_socket_works_in_a_unary_call(stub, client):
     frame.array[...] = X
     imported = client.network("serving-relu").import_inputs({"x": frame})["x"]
     assert_array_equal(values(stub.EnqueueWorkload(relu_request(data=None, import_id=imported.id))), Y)
+
+
+@pytest.mark.parametrize(("open_sizes", "is_fixed"), [(False, True), (True, False)])
+def test_an_output_that_an_input_sizes_is_open_only_on_request(client, stub, open_sizes, is_fixed):
+    client.load_network(parse("g (float[4] x, int64[1] k) => (float[n] y) { y, i = TopK(x, k) }"), name="top")
+    reply = stub.GetNetwork(pb.GetNetworkRequest(network="top", shapes={}, open_sizes=open_sizes))
+    assert messages.network_from_proto(reply).outputs[0].is_fixed == is_fixed

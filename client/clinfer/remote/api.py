@@ -96,7 +96,7 @@ class RemoteApi:
     def describe(self, network: str, shapes: Mapping[str, Shape] | None = None) -> NetworkInfo:
         with self._endpoint.calling() as stub:
             wanted = None if shapes is None else messages.shapes_to_proto(shapes)
-            request = pb.GetNetworkRequest(network=network, shapes=wanted)
+            request = pb.GetNetworkRequest(network=network, shapes=wanted, open_sizes=True)
             return messages.network_from_proto(stub.GetNetwork(request, metadata=self._metadata))
 
     def output_infos(self, network: str, shapes: Mapping[str, Shape]) -> Sequence[TensorInfo]:
@@ -192,8 +192,7 @@ class RemoteApi:
             yield plain | ids
         finally:
             if ids:
-                # Waiting for a run that has timed out would defeat the timeout.
-                request = pb.ClearImportedRequest(ids=ids.values(), no_wait=True).SerializeToString()
+                request = pb.ClearImportedRequest(ids=ids.values()).SerializeToString()
                 with suppress(Error):  # they went with their network or their server
                     self._endpoint.exchange_as_owner(frames.CLEAR_IMPORTED, request, ())
 

@@ -716,22 +716,26 @@ class GetNetworkRequest(_message.Message):
 
     NETWORK_FIELD_NUMBER: _builtins.int
     SHAPES_FIELD_NUMBER: _builtins.int
+    OPEN_SIZES_FIELD_NUMBER: _builtins.int
     network: _builtins.str
+    open_sizes: _builtins.bool
+    """With `shapes`, an output whose shape depends on the inputs' values keeps its open sizes. Without this,
+    it has the shape that dummy values give.
+    """
     @_builtins.property
     def shapes(self) -> Global___InputShapes:
-        """If present, even empty, the reply's outputs have the exact shapes that these inputs give. An output
-        whose shape depends on the inputs' values keeps its open sizes.
-        """
+        """If present, even empty, the reply's outputs have the exact shapes that these inputs give."""
 
     def __init__(
         self,
         *,
         network: _builtins.str = ...,
         shapes: Global___InputShapes | None = ...,
+        open_sizes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shapes", b"shapes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["network", b"network", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["network", b"network", "open_sizes", b"open_sizes", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -888,7 +892,7 @@ class ClearImportedRequest(_message.Message):
     IDS_FIELD_NUMBER: _builtins.int
     NO_WAIT_FIELD_NUMBER: _builtins.int
     no_wait: _builtins.bool
-    """Return at once. A request that was admitted may then still write the memory."""
+    """Return at once, as the local socket always does. A request that was admitted may still write the memory."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(

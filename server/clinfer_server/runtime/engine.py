@@ -165,12 +165,17 @@ class Engine:
         return [network.info for _, network in sorted(self._networks.copy().items())]
 
     def output_infos(
-        self, name: str, shapes: Mapping[str, Shape], cancelled: Cancelled | None = None
+        self,
+        name: str,
+        shapes: Mapping[str, Shape],
+        cancelled: Cancelled | None = None,
+        *,
+        open_sizes: bool = True,
     ) -> list[TensorInfo]:
-        """The outputs for these input shapes. Only sizes that depend on the data are open."""
+        """The outputs for these input shapes. Sizes that depend on the data are open, or a dummy run's."""
         while True:
             with contextlib.suppress(RetiredError), self._watch.checking():
-                return self._find(name).output_infos(shapes, cancelled)
+                return self._find(name).output_infos(shapes, cancelled, open_sizes=open_sizes)
 
     def import_tensors(
         self, name: str, direction: Direction, slices: Mapping[str, RegionSlice], owner: Hashable = None

@@ -112,7 +112,9 @@ class LoadedNetwork:
         self.scheduler.submit(Request({}, {}, deadline=deadline, cancelled=cancelled), run)
         return served
 
-    def output_infos(self, shapes: Mapping[str, Shape], cancelled: Cancelled | None) -> list[TensorInfo]:
+    def output_infos(
+        self, shapes: Mapping[str, Shape], cancelled: Cancelled | None, *, open_sizes: bool
+    ) -> list[TensorInfo]:
         shapes, graph = self._model.complete(shapes), self._pipeline.spec.graph
 
         def find(_: Request) -> dict[str, Array]:
@@ -124,7 +126,10 @@ class LoadedNetwork:
                 ) from None
 
         return infos_for(
-            graph, shapes, lambda: self.scheduler.submit(Request({}, {}, cancelled=cancelled), find)
+            graph,
+            shapes,
+            lambda: self.scheduler.submit(Request({}, {}, cancelled=cancelled), find),
+            open_sizes=open_sizes,
         )
 
     def copy_reason(self, direction: Direction, name: str, view: TensorView) -> str:

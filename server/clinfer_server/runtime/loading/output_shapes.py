@@ -13,13 +13,18 @@ from clinfer_server.graph.inference import infer_tensors
 
 
 def infos_for(
-    graph: Graph, shapes: Mapping[str, Shape], dummy_run: Callable[[], Mapping[str, Array]]
+    graph: Graph,
+    shapes: Mapping[str, Shape],
+    dummy_run: Callable[[], Mapping[str, Array]],
+    *,
+    open_sizes: bool,
 ) -> list[TensorInfo]:
-    """An output whose shape depends on the data keeps its open sizes. `dummy_run` gives the tensors."""
+    """With `open_sizes`, an output whose shape depends on the data does not take it from `dummy_run`."""
     # With every size given, inference may prove that an If's branches agree, or that a Loop keeps a shape.
-    if is_data_dependent := bool(data_dependent_outputs(graph)):
+    if is_data_dependent := open_sizes and bool(data_dependent_outputs(graph)):
         graph = _with_shapes(graph, shapes)
-    infos, dependent = {name: graph.tensors[name] for name in graph.outputs}, data_dependent_outputs(graph)
+    infos = {name: graph.tensors[name] for name in graph.outputs}
+    dependent = data_dependent_outputs(graph) if is_data_dependent else ()
     if sought := [name for name, info in infos.items() if not (info.is_fixed or name in dependent)]:
         try:
             values = dummy_run()

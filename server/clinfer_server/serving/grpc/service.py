@@ -99,7 +99,10 @@ class RuntimeService:
         info = self._engine.describe(request.network)
         if request.HasField("shapes"):
             shapes = messages.shapes_from_proto(request.shapes)
-            info = replace(info, outputs=self._engine.output_infos(request.network, shapes, ended(context)))
+            outputs = self._engine.output_infos(
+                request.network, shapes, ended(context), open_sizes=request.open_sizes
+            )
+            info = replace(info, outputs=outputs)
         return messages.network_to_proto(info)
 
     def ImportInputs(self, request: pb.ImportRequest, context: Context) -> pb.ImportResponse:

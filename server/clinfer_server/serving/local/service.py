@@ -109,8 +109,8 @@ class _LocalConnection(PollableConnection):
                 caller=self._permit.caller,
             ).SerializeToString()
         if method == frames.CLEAR_IMPORTED:
-            clearing = parse(pb.ClearImportedRequest, body)
-            self._service.engine.clear_imported(clearing.ids, wait=not clearing.no_wait)
+            # Clients clear this way after each run with shared tensors, where waiting would defeat a timeout.
+            self._service.engine.clear_imported(parse(pb.ClearImportedRequest, body).ids, wait=False)
         elif method == frames.WARM_UP_WORKLOAD:
             self._handler.warm_up(body)
         elif method != frames.AUTHENTICATE:
