@@ -57,9 +57,12 @@ async def _exchange(call: RemoteCall, deadline: float | None) -> Buffer | None:
     if not isinstance(connection, SocketConnection) or call.pool.lost_streams:
         idle.append(connection)
         return None
+    unanswered = [] if call.repeatable else call.pool.unanswered_writes
+    unanswered.append(None)
     try:
         reply = await connection.exchange_on_loop(request)
     except Error:
+        unanswered.pop()
         idle.append(connection)
         raise
     except OSError as error:
@@ -69,5 +72,6 @@ async def _exchange(call: RemoteCall, deadline: float | None) -> Buffer | None:
     except BaseException:
         connection.close()  # the server sees it, and drops the request if that is still waiting
         raise
+    unanswered.pop()
     idle.append(connection)
     return reply

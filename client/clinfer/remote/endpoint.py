@@ -34,6 +34,8 @@ from clinfer.wire.tokens import check_token
 Transport: TypeAlias = Literal["auto", "grpc"]
 
 CONNECT_SECONDS = 10.0
+CLOSE_SECONDS = 30.0
+"""How long closing waits for the runs that were given up to stop writing shared memory."""
 
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -150,7 +152,8 @@ class Endpoint:
         self.pool.close_idle()
         self._channel.close()
         if owner:
-            owner.finish()  # the server clears the imports, and waits for the runs that write them
+            # The server clears the imports, and closes its end once no run writes them.
+            owner.finish(CLOSE_SECONDS if self.pool.unanswered_writes else 0)
 
     def abandon_after_fork(self) -> None:
         """The child's copies of the sockets would keep the parent's imports alive after it died."""

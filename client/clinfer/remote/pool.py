@@ -55,6 +55,8 @@ class ConnectionPool:
         self._check_usable = check_usable
         self._watchdog = Watchdog()
         self.idle: list[Connection] = []
+        self.unanswered_writes: list[None] = []
+        """An entry for each request that may still be writing shared memory. A count would need a lock."""
         self.lost_streams = _lost_streams.setdefault(address, set())
 
     def exchange(
@@ -70,7 +72,7 @@ class ConnectionPool:
         retries = 0
         while True:
             try:
-                return self._attempt(request, method, deadline, future)
+                return self._attempt(request, method, deadline, future, repeatable)
             except (OSError, UnavailableError) as error:
                 self.after_loss(error, repeatable, last=retries == len(_RETRY_PAUSES))
             sleep(max(min(_RETRY_PAUSES[retries], deadline - monotonic()), 0))
@@ -93,7 +95,12 @@ class ConnectionPool:
                 self.idle.pop().close()
 
     def _attempt(
-        self, request: Sequence[Buffer], method: int, deadline: float, future: Future[Outputs] | None
+        self,
+        request: Sequence[Buffer],
+        method: int,
+        deadline: float,
+        future: Future[Outputs] | None,
+        repeatable: bool,
     ) -> Buffer:
         if self.lost_streams:
             self._cancel_streams(keys := list(self.lost_streams), deadline)
@@ -105,18 +112,24 @@ class ConnectionPool:
         connection = connection or self._open_connection(
             deadline
         )  # outside `except`, so its errors have no false cause
+        if not repeatable:
+            self.unanswered_writes.append(None)
         try:
             if deadline == math.inf and future is None:
                 reply = connection.exchange(request, method)
             else:
                 reply = self._watched_exchange(connection, request, method, deadline, future)
-        except Error:
+        except Error as error:
+            if not (repeatable or isinstance(error, CancelledError | DeadlineExceededError)):
+                self.unanswered_writes.pop()
             self.idle.append(connection)  # one that was interrupted fails its next send, and is replaced then
             raise
         except BaseException:
             connection.close()  # a reply may still be on its way
             raise
         self.idle.append(connection)
+        if not repeatable:
+            self.unanswered_writes.pop()
         return reply
 
     def _watched_exchange(

@@ -76,13 +76,13 @@ class SocketConnection:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def finish(self) -> None:
-        """Send no more, and wait for the server to close its end."""
+    def finish(self, seconds: float) -> None:
+        """Send no more, and wait that long at most for the server to close its end."""
         with suppress(OSError, ValueError):  # it is closed already
             self._socket.shutdown(socket.SHUT_WR)
             hang_up = select.poll()
             hang_up.register(self._socket, select.POLLHUP)
-            hang_up.poll()
+            hang_up.poll(seconds * 1000)
 
     def close(self) -> None:
         self._close()
