@@ -15,7 +15,7 @@ from clinfer.descriptions import Import, NetworkInfo
 from clinfer.errors import InvalidArgumentError
 from clinfer.profile import Profile
 from clinfer.runtime_api import Operand, Outputs, PreparedCall
-from clinfer.shared_memory import SharedTensor
+from clinfer.shared_memory import SharedTensor, as_shared_tensor
 from clinfer.tensor_info import Array
 
 Inputs: TypeAlias = Mapping[str, ArrayLike | SharedTensor | Import]
@@ -129,8 +129,11 @@ class Network(Described):
 def _destination(name: str, value: object) -> Operand:
     if isinstance(value, Import):
         return value.id
-    if isinstance(value, SharedTensor) or (isinstance(value, np.ndarray) and value.flags.writeable):
+    if isinstance(value, SharedTensor):
         return value
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        # Only the runtime can order a write to shared memory after that of a run which was given up.
+        return as_shared_tensor(value) or value
     raise InvalidArgumentError(
         f"output {name!r} needs an import, a shared tensor or a writable array, got {type(value).__name__}"
     )

@@ -13,9 +13,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
-from clinfer.tensor_info import Array
+from clinfer.tensor_info import Array, DType
 
 _SEGMENT_NAME = re.compile(r"/?(?!\.\.?$)([^/\0]{1,255})")
+
+
+class _MemfdMapping(mmap.mmap):
+    """The base of every array over a memfd. It keeps the descriptor, so that any of them can be imported."""
+
+    descriptor: int
 
 
 class SharedMemory:
@@ -27,15 +33,13 @@ class SharedMemory:
     def __init__(self, size: int) -> None:
         if size < 0:
             raise InvalidArgumentError(f"shared memory needs a size of 0 or more, got {size}")
-        self.size = size
         try:
-            self._descriptor = os.memfd_create("clinfer", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            weakref.finalize(self, os.close, self._descriptor)
-            os.ftruncate(self._descriptor, max(size, 1))  # an empty file cannot be mapped
-            fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-            self._bytes = np.frombuffer(mmap.mmap(self._descriptor, 0), np.uint8)
+            self._use(_map_new_memfd(max(size, 1)), size)  # an empty file cannot be mapped
         except (OSError, OverflowError) as error:
             raise ResourceExhaustedError(f"cannot make {size} bytes of shared memory: {error}") from None
+
+    def _use(self, mapping: _MemfdMapping, size: int) -> None:
+        self.size, self._descriptor, self._bytes = size, mapping.descriptor, np.frombuffer(mapping, np.uint8)
 
     def fileno(self) -> int:
         return self._descriptor
@@ -48,6 +52,20 @@ class SharedMemory:
                 f"{size} bytes at offset {offset} do not fit in shared memory of {self.size} bytes"
             )
         return SharedTensor(self, offset, self._bytes[offset : offset + size].view(dtype).reshape(shape))
+
+
+def _map_new_memfd(size: int) -> _MemfdMapping:
+    descriptor = os.memfd_create("clinfer", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        mapping = _MemfdMapping(descriptor, 0)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    mapping.descriptor = descriptor
+    weakref.finalize(mapping, os.close, descriptor)
+    return mapping
 
 
 class NamedMemory(SharedMemory):
@@ -90,6 +108,22 @@ class SharedTensor:
     array: Array
 
 
+def as_shared_tensor(array: Array) -> SharedTensor | None:
+    """The array as a shared tensor, if it lies in a `SharedMemory`'s memfd and could be imported."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if not (isinstance(owner, _MemfdMapping) and array.flags.c_contiguous and _is_shareable(array.dtype)):
+        return None
+    memory = SharedMemory.__new__(SharedMemory)
+    memory._use(owner, len(owner))
+    return SharedTensor(memory, array.ctypes.data - memory._bytes.ctypes.data, array)
+
+
+def _is_shareable(dtype: DType) -> bool:
+    return dtype.kind in "biufc" and dtype.isnative
+
+
 def allocate(layouts: Sequence[tuple[Sequence[int], DTypeLike]]) -> list[SharedTensor]:
     """A tensor for each shape and type, all in one memfd, each starting on a page."""
     offsets = [0]
@@ -104,7 +138,7 @@ def byte_size(shape: Sequence[int], dtype: DTypeLike) -> int:
         element = np.dtype(dtype)
     except TypeError:
         raise InvalidArgumentError(f"{dtype!r} is not a NumPy type; use one such as 'float32'") from None
-    if element.kind not in "biufc" or not element.isnative:
+    if not _is_shareable(element):
         raise InvalidArgumentError(f"shared memory holds numbers in native byte order, got {element}")
     if not np.iterable(shape) or not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
         raise InvalidArgumentError(f"a shape is a sequence of whole numbers of 0 or more, got {shape!r}")

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import clinfer
+from clinfer.remote import endpoint
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server import Runtime
@@ -81,6 +82,47 @@ def test_a_later_request_to_another_network_keeps_its_result(caller, way):
     negate.run({"x": [[7]]}, later)
     wait_until(lambda: not count())
     assert result.array == -7
+
+
+def test_a_later_result_is_kept_in_a_plain_array_of_a_binding(caller):
+    client, count = caller
+    io = client.network("cube").bind({"x": SLOW.shape})
+    io.inputs["x"][...] = SLOW
+    cancel_while_running(io.submit, count)
+    assert client.network("negate").run({"x": [[7]]}, {"y": io.outputs["y"][:]}) == {}
+    wait_until(lambda: not count())
+    assert io.outputs["y"] == -7
+
+
+def test_a_timeout_holds_for_shared_tensors(mapping):
+    """They are cleared after the run, with a request that does not ask not to wait."""
+    with mapping.connect() as client:
+        x, y = client.shared_tensor(SLOW.shape, "float32"), client.shared_tensor((1, 1), "float32")
+        cube = client.network("cube")
+        for _ in range(20):
+            with suppress(clinfer.DeadlineExceededError):
+                cube.run({"x": x}, {"y": y}, timeout=0.02)
+            if held(mapping):
+                return
+    pytest.fail("each call waited for its run")
+
+
+@pytest.mark.parametrize("unanswered", ["nothing", "inline", "shared"])
+def test_closing_waits_for_a_silent_server_only_for_writes_and_not_for_ever(mapping, monkeypatch, unanswered):
+    monkeypatch.setattr(endpoint, "CLOSE_SECONDS", 0.05 if unanswered == "shared" else 1000)
+    client = mapping.connect()
+    negate = client.network("negate")
+    io = negate.bind({"x": (1, 1)})
+    io.run()
+    with pytest.raises(clinfer.InvalidArgumentError):
+        negate.run({"x": [[1], [2]]}, io.output_imports)
+    with mapping.frozen():
+        if unanswered != "nothing":
+            with pytest.raises(clinfer.DeadlineExceededError):
+                negate.run({"x": [[1]]}, io.output_imports if unanswered == "shared" else {}, timeout=0.05)
+        (closing := threading.Thread(target=client.close, daemon=True)).start()
+        closing.join(20)
+        assert not closing.is_alive()
 
 
 @pytest.mark.parametrize("ending", ["clear", "binding", "client", "unload"])
