@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.backends.opencl.device.buffers import Claims
+from clinfer_server.backends.opencl.execution.proxy import ImportLocks
 from clinfer_server.runtime import Engine, Settings, slice_over
 from tests.runtime.models import parse
 from tests.runtime.test_scheduling import busy, counts
@@ -71,13 +71,13 @@ def test_an_import_that_overlaps_another(engine):
 def test_an_import_that_another_run_is_using(engine):
     y = rows(1, 0)
     ins, outs = imported(engine, rows(1, 5), rows(1, 3), y)
-    other_run = Claims(engine._opencl.context)
+    other_run = ImportLocks(engine._opencl.context)
 
     def run():
         assert (engine.enqueue("n", ins, outs, key=outs["y"])["y"] == 2).all()
 
     assert traffic(engine, run) == [0, 1, 0, 3 * ROW]
-    assert other_run.take(engine._opencl.import_memory(y))
+    assert other_run.acquire(engine._opencl.import_memory(y))
     assert traffic(engine, run) == [1, 0, ROW, 2 * ROW]
     assert transfers(engine, run) == [("CopyMemGeneric", "y")]
     other_run.release()
