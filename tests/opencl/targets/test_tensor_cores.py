@@ -14,7 +14,6 @@ from clinfer_server.backends.opencl.targets.nvidia.tilings import WarpSpecialise
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
-from tests.opencl.conftest import nvidia as nvidia
 from tests.opencl.harness import assert_close, noise, prepare, reference, run
 from tests.opencl.targets.nvidia_cases import (
     HOPPER,
