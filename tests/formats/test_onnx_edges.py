@@ -44,3 +44,29 @@ def test_empty_and_repeated_operands(runtime, backend, nodes, opset, integers, e
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 def test_sizes_that_are_empty_at_run_time_split_evenly(runtime, backend):
     np.testing.assert_array_equal(run(runtime, backend, "a, y = Split<axis = 1>(x, fed)", 18, []), X[:, 2:])
+
+
+@pytest.mark.parametrize("backends", [[], ["cpu"], ["reference"]])
+@pytest.mark.parametrize(
+    ("outside", "inside"),
+    [
+        ("", "s = Reshape(x, flat)"),
+        ("", "s = Concat<axis = 0>(x, x)"),
+        ("", "s = Tile(x, twice)"),
+        ("", "s = Slice(x, one, far)"),
+        ("", "s = Reshape(x, fed)"),
+        ("", "n = Shape<end = 1>(x) to = Mul(n, twice) s = ConstantOfShape(to)"),
+        ("n = Shape<end = 1>(x) to = Mul(n, twice)", "s = ConstantOfShape(to)"),
+        ("f = Reshape(x, flat)", "s = Tile(f, far)"),
+    ],
+)
+def test_a_loop_of_zero_iterations_keeps_computed_sizes(runtime, backends, outside, inside):
+    text = f"""g (float[N, 4] x, int64[2] fed, int64 count) => (float[] y) {{ {outside}
+        y = Loop(count, "") <body = b (int64 i, bool c) => (bool d, float[] s) {{ d = Identity(c) {inside} }}>
+    }}"""
+    model = onnx_text.parse(text, flat=[-1], twice=[2, 2], one=[1], far=[99]).SerializeToString()
+    network = runtime.load_network(model, name="edge", backends=backends)
+    for rows, fed in ((3, [-1, 2]), (5, [-1, 2]), (5, [2, -1])):
+        inputs = {"x": np.ones((rows, 4), "float32"), "fed": np.int64(fed)}
+        none, some = (network.run({**inputs, "count": np.array(count)})["y"] for count in (0, 2))
+        assert none.shape == (0, *some.shape[1:])

@@ -4,17 +4,22 @@ Both get zero iterations wrong, or fail on them: each scan output should then be
 that a first iteration would have given it. Both also need a Loop's optional parts to be explicit.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache, partial
+from typing import cast
 
 import numpy as np
 
+from clinfer.descriptions import Shape
 from clinfer.errors import InvalidModelError
 from clinfer.tensor_info import Array, Dimension, TensorInfo
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.declarations import as_declared
 from clinfer_server.graph.emitter import Emitter
 from clinfer_server.graph.inference import infer_tensors
+from clinfer_server.graph.limits import MAX_RANK
 from clinfer_server.graph.structure import (
     all_nodes,
     constants_by_name,
@@ -23,13 +28,77 @@ from clinfer_server.graph.structure import (
     with_subgraphs,
 )
 
+_KEPT_SHAPES = 256
+
 _Shape = Sequence[Dimension]
 
 
-def with_loop_workarounds(graph: Graph) -> Graph:
-    if not any(node.op in ("Loop", "Scan") for node in all_nodes(graph)):
-        return graph
-    return _LoopRewriter(graph).rewrite(graph)
+class LoopWorkarounds:
+    """`graph` is the rewritten graph, and `feeds` makes its inputs from the original's.
+
+    A size such as 3n has no name in ONNX's inference. A scan output with one takes its shape from an extra
+    input, which is inferred from each run's exact shapes.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = self._original = graph
+        self._shape_inputs: dict[str, TensorInfo] = {}
+        loops = [node for node in all_nodes(graph) if node.op in ("Loop", "Scan")]
+        if not loops:
+            return
+        rewriter = _LoopRewriter(graph)
+        rewritten = rewriter.rewrite(graph)
+        self._shape_inputs = rewriter.shape_inputs
+        extra = {info.name: info for info in self._shape_inputs.values()}
+        self.graph = replace(rewritten, inputs=(*graph.inputs, *extra), tensors={**graph.tensors, **extra})
+        self._captured = {name for node in loops for body in node.subgraphs for name in body.captures}
+        self._item_shapes = lru_cache(_KEPT_SHAPES)(partial(_item_shapes, graph, self._shape_inputs))
+
+    def feeds(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        feeds = dict(zip(self._original.inputs, inputs, strict=True))
+        if not self._shape_inputs:
+            return feeds
+        sizes = tuple(
+            (name, tuple(array.ravel().tolist()))
+            for name, array in feeds.items()
+            if name in self._captured
+            and array.dtype == np.int64
+            and array.ndim < 2
+            and array.size <= MAX_RANK
+        )
+        return feeds | self._item_shapes(tuple(array.shape for array in inputs), sizes)
+
+
+def _item_shapes(
+    graph: Graph,
+    shape_inputs: Mapping[str, TensorInfo],
+    shapes: Sequence[Shape],
+    sizes: Iterable[tuple[str, Sequence[int]]],
+) -> dict[str, Array]:
+    """The extra inputs, given the others' shapes and the values of some. An unknown size is 0."""
+    shape_of = dict(zip(graph.inputs, shapes, strict=True))
+    constants = {name: np.array(values, np.int64).reshape(shape_of[name]) for name, values in sizes}
+    exact = replace(
+        graph,
+        inputs=tuple(name for name in graph.inputs if name not in constants),
+        constants={**graph.constants, **constants},
+        tensors={
+            name: replace(info, shape=shape_of.get(name, info.shape)) for name, info in graph.tensors.items()
+        },
+    )
+    found: list[Mapping[str, TensorInfo]] = []
+    with suppress(InvalidModelError):
+        rewriter = _LoopRewriter(exact := infer_tensors(exact))
+        rewriter.rewrite(exact)
+        # A body inferred alone sees the constants around it, and in the whole graph the computed sizes.
+        found = [rewriter.items, tensors_by_name(exact)]
+    feeds = {}
+    for name, info in shape_inputs.items():
+        feeds[info.name] = vector = np.zeros(cast(Shape, info.shape), np.int64)
+        for shape in (tensors[name].shape or () for tensors in found if name in tensors):
+            if len(shape) == len(vector):
+                np.maximum(vector, np.array([s if isinstance(s, int) else 0 for s in shape]), out=vector)
+    return feeds
 
 
 class _LoopRewriter:
@@ -48,6 +117,10 @@ class _LoopRewriter:
             if isinstance(size, str)
         }
         """For the name of an open size, a tensor and an axis that have it."""
+        self.items: dict[str, TensorInfo] = {}
+        """The bodies' scan outputs, as a first iteration would give them."""
+        self.shape_inputs: dict[str, TensorInfo] = {}
+        """For each of those with a size that has no name, the extra input that gives its shape."""
 
     def rewrite(self, graph: Graph) -> Graph:
         out = self._emitter()
@@ -160,16 +233,23 @@ class _LoopRewriter:
         return [info if info and info.shape is not None else None for info in described]
 
     def _empty(self, out: Emitter, item: TensorInfo, iterations: str, axis: int) -> str:
-        """A stack of zero items. A size that is unknown is 0."""
-        sizes: list[str | Array] = [
-            out.size(*self._origins[size])
-            if isinstance(size, str) and size in self._origins
-            else np.array([size if isinstance(size, int) else 0], np.int64)
-            for size in item.shape or ()
-        ]
+        """A stack of zero items."""
+        self.items[item.name] = item
+        sizes = [self._item_size(out, item, index) for index in range(len(item.shape or ()))]
         sizes.insert(axis % (len(sizes) + 1), iterations)
         element = np.full([1] * len(sizes), "" if item.dtype.hasobject else 0, item.dtype)
         return out.emit("Tile", element, out.emit("Concat", *sizes, axis=0))
+
+    def _item_size(self, out: Emitter, item: TensorInfo, axis: int) -> str | Array:
+        assert item.shape
+        if isinstance(size := item.shape[axis], int):
+            return np.array([size], np.int64)
+        if size is not None and size in self._origins:
+            return out.size(*self._origins[size])
+        vector = TensorInfo(self._names.fresh("loop/shape"), np.dtype(np.int64), (len(item.shape),))
+        return out.emit(
+            "Gather", self.shape_inputs.setdefault(item.name, vector).name, np.array([axis], np.int64)
+        )
 
     def _branch(self, branch: Emitter, results: Sequence[str], like: Sequence[str]) -> Graph:
         types = {

@@ -11,7 +11,7 @@ import onnx
 from clinfer.errors import CancelledError, InvalidArgumentError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.host import HostBackend, HostExecutable, Run, alone
-from clinfer_server.backends.loop_workarounds import with_loop_workarounds
+from clinfer_server.backends.loop_workarounds import LoopWorkarounds
 from clinfer_server.backends.protocol import CompileOptions, NodeRefusedError
 from clinfer_server.backends.worker.handle import Library
 from clinfer_server.graph import Graph, Node
@@ -89,12 +89,13 @@ def _first_line(error: BaseException) -> str:
 class _Evaluation:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._evaluator = _evaluator_type()(to_model(with_loop_workarounds(graph)))
+        self._loops = LoopWorkarounds(graph)
+        self._evaluator = _evaluator_type()(to_model(self._loops.graph))
         self._types = [graph.tensors[name].dtype if name in graph.tensors else None for name in graph.outputs]
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         _stopped.clear()
-        feeds = dict(zip(self._graph.inputs, inputs, strict=True))
+        feeds = self._loops.feeds(inputs)
         try:
             with np.errstate(all="ignore"):
                 values = self._evaluator.run(None, feeds)

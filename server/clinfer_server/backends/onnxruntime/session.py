@@ -12,7 +12,7 @@ import numpy as np
 
 from clinfer.errors import Error, InvalidArgumentError
 from clinfer.tensor_info import Array, DType, TensorInfo
-from clinfer_server.backends.loop_workarounds import with_loop_workarounds
+from clinfer_server.backends.loop_workarounds import LoopWorkarounds
 from clinfer_server.backends.onnxruntime.workarounds import Workarounds
 from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.backends.worker.memory import allow_threads
@@ -102,9 +102,8 @@ class OnnxRuntimeSession:
     def __init__(self, graph: Graph, config: SessionConfig) -> None:
         self._graph = graph
         self._run_options = _ort().RunOptions()
-        rewritten = Workarounds(
-            with_loop_workarounds(graph), config.may_be_empty, starts_as_zeros=config.has_empty
-        )
+        self._loops = LoopWorkarounds(graph)
+        rewritten = Workarounds(self._loops.graph, config.may_be_empty, starts_as_zeros=config.has_empty)
         self._failures = rewritten.failures
         if config.threads > 1:
             allow_threads(config.threads - 1)
@@ -118,7 +117,7 @@ class OnnxRuntimeSession:
             raise self._refusal(error) from None
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        feeds = dict(zip(self._graph.inputs, inputs, strict=True))
+        feeds = self._loops.feeds(inputs)
         self._run_options.terminate = False
         try:
             return list(self._session.run(self._graph.outputs, feeds, self._run_options))
