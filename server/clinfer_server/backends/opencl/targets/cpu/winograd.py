@@ -149,13 +149,22 @@ def convolve(x: Tensor, w: Tensor, window: Sequence[Slide], tile: Sequence[int],
     lengths = {axis: length for axis, length in enumerate(tile, 2) if length > 1}
     gains = [np.abs(matrix).max(axis=0, keepdims=True) for matrix in for_outputs]
     (magnitude,) = _transformed(gains, [ex.apply("fabs", each) for each in points])
-    norms, depth = _norms(w), axes_of((*w.shape[2:], channels))
-    *taps, c = index_of(depth)
+    norms, summed = _norms(w), axes_of((*w.shape[2:], channels))
+    *taps, c = index_of(summed)
     plain = arranged(w, (*range(2, w.rank), 1, 0))
     term = under_window(x, (n, c), window, tuple(place), tuple(taps)) * plain[(f, c, *taps)]
-    check = Check(term, magnitude, norms[0, f], norms[1, f])
+    patch_axes = axes_of((*(patch.taps for patch in patches), channels))
+    *pixel, c = index_of(patch_axes)
+    element = under_window(x, (n, c), patches, outer, tuple(pixel))
     return VerifiedMap(
-        axes, gathered, check, depth, order=channels_last(rank + 2), tile=lengths, method=f"{method} output"
+        axes,
+        gathered,
+        Check(term, magnitude, norms[0, f], norms[1, f], element),
+        summed,
+        order=channels_last(rank + 2),
+        tile=lengths,
+        patch_axes=patch_axes,
+        method=f"{method} output",
     )
 
 
