@@ -1,4 +1,4 @@
-"""The tiles that CPUs use, at each vector width. The layers of a test share a graph, and so one compile."""
+"""A CPU's kernels, at each vector width. The layers of a test share a graph, and so one compile."""
 
 import math
 
@@ -40,7 +40,7 @@ def codes(dtype, *shape):
     return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 
-def test_products_with_ragged_edges_and_long_depths(each_width):
+def test_matmuls_with_partial_tiles_and_a_long_k(each_width):
     g = clinfer.Graph(opset=21)
     x, deep, image = g.input("x", (29, 20)), g.input("deep", (230, 700)), g.input("image", (1, 3, 21, 37))
     results = [g.relu(g.op("MatMul", x, noise(20, columns))) for columns in (5, 24, 44)]
@@ -92,7 +92,7 @@ def test_functions_are_accurate_and_keep_their_limits(cpu):
         assert found[name][1] == np.nanmax(found[name]) == -np.nanmin(found[name]) == 1
 
 
-@pytest.fixture(params=["dot products", "pairs", "narrow pairs", "portable"])
+@pytest.fixture(params=["dot products", "pairs", "pairs at width 8", "portable"])
 def integers(request, cpu):
     if request.param == "portable":
         return with_target(cpu, features=frozenset())
@@ -101,11 +101,13 @@ def integers(request, cpu):
     if request.param == "dot products":
         return cpu
     return with_target(
-        cpu, features=frozenset({"avx2"}), **{"vector_width": 8} if request.param == "narrow pairs" else {}
+        cpu,
+        features=frozenset({"avx2"}),
+        **{"vector_width": 8} if request.param == "pairs at width 8" else {},
     )
 
 
-def test_integer_products_are_exact(integers):
+def test_integer_matmuls_are_exact(integers):
     """With every pairing of signs, and zero points that are constants, inputs or one to a column."""
     g, feeds, results, expected = clinfer.Graph(opset=21), {}, {}, {}
     for left in (np.uint8, np.int8):
@@ -139,7 +141,7 @@ def test_dequantised_convolutions_pad_with_the_zero_point(integers):
     assert used.count("direct int8") == 2 * integers.target.dots.int8
 
 
-def test_bfloat16_products_are_for_large_networks_that_ask(cpu, monkeypatch):
+def test_bfloat16_dot_products_are_for_large_networks_that_ask(cpu, monkeypatch):
     if "bfloat16" not in cpu.target.hardware.features:
         pytest.skip("the processor has no bfloat16 dot products")
     g = clinfer.Graph(opset=21)

@@ -1,4 +1,4 @@
-"""What is done differently for CPUs before any kernel is written."""
+"""A CPU's own lowerings and passes: Winograd, tile fusion, one-hot matmuls and Gather pushdown."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from tests.opencl.targets.test_cpu_kernels import check, cpu  # noqa: F401
 
 @pytest.fixture
 def one_core(cpu):  # noqa: F811
-    """Whether kernels are cut into bands depends on the number of cores."""
+    """Whether tile fusion applies depends on the number of cores."""
     return with_target(cpu, compute_units=1)
 
 
@@ -39,7 +39,7 @@ def test_winograd_grows_the_weights_by_less_than_half(one_core):
         assert executable.describe([noise(1, 256, 32, 32)]).weight_bytes < 1.5 * 4 * 256 * 256 * 9 * 4
 
 
-def test_large_tensors_pass_between_kernels_in_bands(one_core):
+def test_kernels_with_large_intermediates_are_fused_by_tiles(one_core):
     g = clinfer.Graph(opset=21)
     x = g.input("x", (2, 48, 60, 24))
     image = g.op("Transpose", x, perm=[0, 3, 1, 2])
@@ -53,7 +53,7 @@ def test_large_tensors_pass_between_kernels_in_bands(one_core):
     assert sorted(used) == ["pack + direct + rows", "window + direct", "winograd 4x4"]
 
 
-def test_a_band_that_is_also_an_output_is_stored_whole(one_core):
+def test_a_tiled_intermediate_that_is_also_an_output_is_stored_whole(one_core):
     g = clinfer.Graph(opset=21)
     hidden = g.relu(g.op("MatMul", g.input("x", (1200, 20)), noise(20, 100)))
     results = [hidden, g.op("MatMul", hidden, noise(100, 7))]
@@ -61,7 +61,7 @@ def test_a_band_that_is_also_an_output_is_stored_whole(one_core):
 
 
 @pytest.mark.parametrize("corner", [1, np.inf])
-def test_a_one_hot_product_is_a_look_up_unless_a_weight_is_infinite(one_core, corner):
+def test_a_one_hot_matmul_is_a_gather_unless_a_weight_is_infinite(one_core, corner):
     g, table = clinfer.Graph(opset=21), noise(9, 20)
     table[0, 0] = corner
     hot = g.op("Cast", g.op("Equal", g.input("x", (5, 1), np.int32), np.arange(9, dtype=np.int32)), to=1)
@@ -76,8 +76,8 @@ def test_a_transposed_convolution_without_overlap_is_one_kernel(one_core):
     assert check(one_core, g, [y], {"x": noise(2, 8, 5, 7)}) == ["direct"]
 
 
-@pytest.mark.parametrize(("row", "is_narrowed"), [(0, True), ([-1], True), (2, False)])
-def test_only_the_picked_row_of_a_sequence_is_computed(one_core, row, is_narrowed):
+@pytest.mark.parametrize(("row", "is_pruned"), [(0, True), ([-1], True), (2, False)])
+def test_only_the_picked_row_of_a_sequence_is_computed(one_core, row, is_pruned):
     g = clinfer.Graph(opset=21)
     x = g.op("MatMul", g.input("x", (2, 9, 16)), noise(16, 16)) + noise(1, 16)
     hidden = g.op("Gelu", g.op("MatMul", g.op("LayerNormalization", x, noise(16)), noise(16, 32)))
@@ -86,10 +86,10 @@ def test_only_the_picked_row_of_a_sequence_is_computed(one_core, row, is_narrowe
     check(one_core, g, [y], feeds)
     with prepare(one_core, g.to_onnx({"y": y})) as executable:
         flops = sum(workload.flops for workload in executable.describe([feeds["x"]]).workloads)
-    assert (flops < 2 * 2 * 9 * 16 * 32) == is_narrowed
+    assert (flops < 2 * 2 * 9 * 16 * 32) == is_pruned
 
 
-def test_bands_do_not_let_a_second_product_into_a_sketch():
+def test_tile_fusion_does_not_let_a_second_matmul_into_a_sketch():
     g = clinfer.Graph(opset=21)
     sketch = Sketch(g)
     hidden = sketch.add(g.op("MatMul", g.input("x", (4800, 20)), noise(20, 100)))

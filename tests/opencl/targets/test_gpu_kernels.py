@@ -1,4 +1,4 @@
-"""Kernels that only a GPU gets. Elsewhere, the portable ones stand in."""
+"""Kernels that only a GPU gets. A CPU device runs the portable ones."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ def methods(executable, x):
 
 
 @pytest.mark.parametrize(("taps", "padding"), [(7, 3), (6, 0)])
-def test_a_wide_first_convolution_in_half_precision(gpu, taps, padding):
+def test_a_stem_convolution_in_half_precision(gpu, taps, padding):
     graph = clinfer.Graph()
     x = graph.input("x", ("batch", 3, "height", "width"))
     graph.output("y", graph.conv(x, noise(10, 3, taps, taps), noise(10), stride=2, padding=padding))

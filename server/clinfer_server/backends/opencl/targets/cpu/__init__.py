@@ -1,1 +1,1 @@
-"""CPUs: a work-item for each core, which loops over wide vectors."""
+"""The CPU target: work-groups of one work-item, each a task for a core that loops over wide vectors."""

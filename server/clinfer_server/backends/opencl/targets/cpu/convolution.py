@@ -1,4 +1,4 @@
-"""Lowering a convolution for a CPU: as a window, by Winograd's method, or as an implicit matmul."""
+"""Lowering a convolution for a CPU: a window reduction, Winograd's method, or an implicit GEMM."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -30,24 +30,24 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
 from clinfer_server.backends.opencl.compiler.lowering.window_reduction import is_planar, over_window
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.targets.cpu import winograd
-from clinfer_server.backends.opencl.targets.cpu.packed_dot import PackedDots, centred
+from clinfer_server.backends.opencl.targets.cpu.packed_dot import PackedDots, as_quantised
 
 
 def lower_convolution(
-    x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target, dots: PackedDots, spare: int
+    x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target, dots: PackedDots, budget: int
 ) -> Tensor:
-    """Winograd's method may grow the weights by `spare` elements."""
-    if is_depthwise(w, group) or _is_narrow(x, w, window, group, target):
-        return _as_window(x, w, window, target)
+    """Winograd's method may grow the weights by `budget` elements."""
+    if is_depthwise(w, group) or _has_few_filters(x, w, window, group, target):
+        return _as_window_reduction(x, w, window, target)
     # The transforms would magnify the rounding of bfloat16.
     may_transform = group == 1 and target.options.winograd and not dots.bfloat16
-    if may_transform and (tile := winograd.best_tile(w, window, target.hardware.vector_width, spare)):
+    if may_transform and (tile := winograd.best_tile(w, window, target.hardware.vector_width, budget)):
         return winograd.convolve(x, w, window, tile, target)
-    x, window = (dots.int8 and _as_bytes(x, w, window)) or _streamable(x, window)
+    x, window = (dots.int8 and _as_int8(x, w, window)) or _streamable(x, window)
     return implicit_matmul(x, w, window, group, target, channels_inner=True)
 
 
-def _is_narrow(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> bool:
+def _has_few_filters(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> bool:
     """A few filters to a group would leave a matmul's vectors mostly empty."""
     filters = int(w.shape[0]) // group
     if not isinstance(w.shape[1], int) or x.size == 0:
@@ -55,7 +55,7 @@ def _is_narrow(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target
     return filters * 3 <= target.hardware.vector_width and is_planar(x, window, target)
 
 
-def _as_window(x: Tensor, w: Tensor, window: Sequence[Slide], target: Target) -> Tensor:
+def _as_window_reduction(x: Tensor, w: Tensor, window: Sequence[Slide], target: Target) -> Tensor:
     (x, x_scale), (w, w_scale) = _unscaled(x, 0), _unscaled(w, 1)
     sums = over_window("sum", x, window, x.dtype, target, w)
     if not (x_scale or w_scale):
@@ -68,31 +68,31 @@ def _unscaled(x: Tensor, kept: int) -> tuple[Tensor, Tensor | None]:
     """A float32 view without its scale, and that scale, which may differ along the first `kept` axes."""
     axes = axes_of(x.shape)
     element = x[index_of(axes)]
-    steps, scale = factored(element, axes[kept:])
-    if steps is element or x.dtype != ex.FLOAT32:
+    unscaled, scale = factored(element, axes[kept:])
+    if unscaled is element or x.dtype != ex.FLOAT32:
         return x, None
-    return View(axes, steps), View(axes[:kept], scale)
+    return View(axes, unscaled), View(axes[:kept], scale)
 
 
-def _as_bytes(x: Tensor, w: Tensor, window: Sequence[Slide]) -> Prepared | None:
-    """An input that stays 8-bit, for a product of bytes. Its padding is its zero point."""
+def _as_int8(x: Tensor, w: Tensor, window: Sequence[Slide]) -> Prepared | None:
+    """The input kept in 8 bits, if packed dot products can take it. It is padded with its zero point."""
     axes, taps = axes_of(x.shape), axes_of(w.shape)
-    steps, scale = factored(x[index_of(axes)], axes)
+    unscaled, scale = factored(x[index_of(axes)], axes)
     weights, _ = factored(w[index_of(taps)], taps[1:])
-    if not (centred(weights, taps[1:]) and can_pack(weights)):
+    if not (as_quantised(weights, taps[1:]) and can_pack(weights)):
         return None
-    can_widen = w.shape[1] == x.shape[1] and ix.evaluate(x.shape[1]) >= FEW_CHANNELS
-    if not (can_widen or ix.is_multiple(w.shape[1], 4)) or not (parts := centred(steps, axes)):
+    can_pad_channels = w.shape[1] == x.shape[1] and ix.evaluate(x.shape[1]) >= FEW_CHANNELS
+    if not (can_pad_channels or ix.is_multiple(w.shape[1], 4)) or not (parts := as_quantised(unscaled, axes)):
         return None
     codes: Tensor = View(axes, parts.code)
     if is_padded(window) or not runs_along(codes, 1):
         codes, window = with_padding(codes, window, channels_last(x.rank), parts.zero)
-    zero = ex.cast(parts.zero, steps.dtype)
-    return view(codes.shape, lambda i: (ex.cast(codes[i], steps.dtype) - zero) * scale), window
+    zero = ex.cast(parts.zero, unscaled.dtype)
+    return view(codes.shape, lambda i: (ex.cast(codes[i], unscaled.dtype) - zero) * scale), window
 
 
 def _streamable(x: Tensor, window: Sequence[Slide]) -> Prepared:
-    """A CPU kernel streams each pixel's channels. With few of them it reads whole rows, padded beforehand."""
+    """The input in a layout that the micro-kernel streams: channels last, or padded if they are few."""
     axes = axes_of(x.shape)
     element = x[index_of(axes)]
     is_plain = element.op == "load" and element.tensor.dtype == element.dtype

@@ -1,4 +1,4 @@
-// What kernels for CPUs may use. Each has a form in plain OpenCL C, for compilers that offer nothing better.
+// Intrinsics for CPU kernels. Each has a form in plain OpenCL C, for compilers that offer nothing better.
 
 // One instruction, where a driver's vload16 and vstore16 may take several.
 #define UNALIGNED(space, type, pointer) (((space struct __attribute__((packed)) { type value; }*)(pointer))->value)
@@ -10,7 +10,7 @@
 #endif
 
 // Nothing stays in a vector register past this point. Otherwise the constants of a long epilogue would be
-// kept there all through a product's inner loop, and push its sums out to memory.
+// kept there all through the micro-kernel's loop, and make it spill its accumulators.
 #define XMM(a, b, c, d) "xmm" #a, "xmm" #b, "xmm" #c, "xmm" #d
 #define XMM_0_TO_15 XMM(0, 1, 2, 3), XMM(4, 5, 6, 7), XMM(8, 9, 10, 11), XMM(12, 13, 14, 15)
 #define XMM_16_TO_31 XMM(16, 17, 18, 19), XMM(20, 21, 22, 23), XMM(24, 25, 26, 27), XMM(28, 29, 30, 31)
@@ -50,7 +50,7 @@
 #define LESSER_8(a, b) ((a) < (b) ? (a) : (b))
 #endif
 
-// Add to each sum the products of the narrow numbers in the word `a` and in its own word of `b`.
+// Packed dot products: add to each lane's sum the dot product of the 32 bits `a` with that lane of `b`.
 // They are assembly because drivers compile for older processors than the one that they run on.
 #define PLAIN_INT8(sum, a, b)                                                                           \
     sum += (a & 255) * (b << 24 >> 24) + (a >> 8 & 255) * (b << 16 >> 24)                               \
@@ -69,7 +69,7 @@
 #define DOT_INT8_8(sum, a, b) PLAIN_INT8(sum, a, b)
 #endif
 
-// The same for processors without that instruction: even and odd bytes apart, as 16-bit numbers.
+// The same for processors without VNNI: even and odd bytes apart, as 16-bit numbers.
 #if defined(__AVX2__)
 #define APPLY(type, instruction, x, y) \
     ({ type result; __asm__(instruction " %2, %1, %0" : "=v"(result) : "v"(x), "vi"(y)); result; })
@@ -130,7 +130,7 @@
         _Pragma("unroll") for (uint i = 0; i < side; ++i) rows[i] = mixed[i];   \
     }
 
-// A heap with its worst entry at the root. Of equal keys, the later one is the worse.
+// Top-k's heap, with its worst entry at the root. Of equal keys, the later one is the worse.
 #ifndef IS_WORSE
 #define IS_WORSE(a, b) (((a).key < (b).key) | (((a).key == (b).key) & ((a).position > (b).position)))
 typedef struct { long key, position; } Entry;

@@ -1,4 +1,9 @@
-"""The matrix product on a CPU: a tile of vector accumulators in registers, over panels of columns."""
+"""A CPU's GEMM, after Goto and BLIS: a micro-kernel of vector accumulators, over packed panels of B.
+
+The micro-kernel computes a register tile of `mr` rows by `vectors` vectors. At each k it loads one row of the
+panel, and broadcasts one element from each row of A, which is read in place. Rows are blocked for the cache;
+K is not, so that the fused epilogue sees complete sums.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -14,20 +19,20 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
-from clinfer_server.backends.opencl.targets.cpu.grid import over_tasks
-from clinfer_server.backends.opencl.targets.cpu.matmul_lowering import panel_width, runs_straight
+from clinfer_server.backends.opencl.targets.cpu.matmul_lowering import is_contiguous, panel_width
+from clinfer_server.backends.opencl.targets.cpu.tasks import over_tasks
 from clinfer_server.backends.opencl.targets.cpu.writer import CpuWriter
 
 _CACHED_ELEMENTS = 1 << 16
 """How much of one operand stays in a core's cache while the other passes."""
-_LEAST_BLOCK = 200
+_MIN_BLOCK_ROWS = 200
 """Rows that share a panel, so that fetching it from memory hides behind their arithmetic."""
-_MOST_ROWS = 12
+_MAX_MR = 12
 _UNROLLED_STEPS = 32
 _SHORT_EPILOGUE = 24
-"""With no more operations, an epilogue's constants fit in registers beside the sums."""
-_SHALLOW = 128
-"""Up to this depth the epilogue's time shows, so a short one is unrolled."""
+"""Up to this many operations, an epilogue's constants fit in registers beside the accumulators."""
+_SHORT_K = 128
+"""Up to this K the epilogue's time shows, so a short one is unrolled."""
 
 
 def write_cpu_matmul(writer: CpuWriter, variant: int) -> Grid:
@@ -41,127 +46,130 @@ class _CpuMatmul(MatmulKernel):
         super().__init__(writer)
         self.width = self.target.hardware.vector_width
         self.vectors = panel_width(self.columns, self.target) // self.width
-        self.by_pairs = self.matmul.words == "int8" and "vnni" not in self.target.hardware.features
-        self.heights = self._heights()
-        self.height = self.heights[variant % len(self.heights)]
-        self.tiles = ix.extent(ix.ceil_div(self.rows, self.height))
+        self.emulates_vnni = self.matmul.words == "int8" and "vnni" not in self.target.hardware.features
+        self.mr_choices = self._mr_choices()
+        self.mr = self.mr_choices[variant % len(self.mr_choices)]
+        self.tiles = ix.extent(ix.ceil_div(self.rows, self.mr))
         self.panel = Variable(ix.extent(ix.ceil_div(self.columns, self.vectors * self.width)))
 
-    def _heights(self) -> list[int]:
+    def _mr_choices(self) -> list[int]:
         """Rows in a register tile, the best first. AVX2 has 16 vector registers, the others 32."""
         rows, row = ix.evaluate(self.rows), Variable(self.rows)
         loads = ex.loads_in(ex.substitute(self.matmul.a, self.place(row=row.index)))
         # Rows that are not a fixed distance apart each take a register for their address.
-        is_even = isinstance(self.rows, int) and all(
+        is_strided = isinstance(self.rows, int) and all(
             isinstance(ix.stride_of(load.address, row), int) and load.mask is ex.TRUE for load in loads
         )
-        sums = (12 if self.width == 8 else 24) - self.by_pairs * 2 * self.vectors
-        most = min(_MOST_ROWS if is_even else 8, sums // self.vectors)
+        accumulators = (12 if self.width == 8 else 24) - self.emulates_vnni * 2 * self.vectors
+        most = min(_MAX_MR if is_strided else 8, accumulators // self.vectors)
 
-        def cost(height: int) -> float:
-            return -(-rows // height) * (max(height * self.vectors, 8) + 1.5)
+        def cost(mr: int) -> float:
+            return -(-rows // mr) * (max(mr * self.vectors, 8) + 1.5)
 
         return sorted(range(1, most + 1), key=cost)[:3]
 
     def write(self) -> Grid:
-        writer, (block, member) = self.writer, self._blocks()
-        tile = block.index * member.extent + member.index
-        work = ix.evaluate(self.depth) * self.height * self.vectors
+        writer, (block, tile_in_block) = self.writer, self._blocks()
+        tile = block.index * tile_in_block.extent + tile_in_block.index
+        work = ix.evaluate(self.depth) * self.mr * self.vectors
         with (
-            over_tasks(writer, [self.batch, block, self.panel, member], work) as grid,
+            over_tasks(writer, [self.batch, block, self.panel, tile_in_block], work) as grid,
             writer.when(ex.within(tile, self.tiles)),
         ):
             tile = writer.variable(self.tiles, writer.size(tile))
-            first = overlapping(writer, tile, self.height, self.rows)
-            sums = self._write_sums(first, column := self._first_column(), self._start_prefetching(member))
-            self._write_epilogue(first, column, sums)
-        return grid._replace(method=self.matmul.method, variants=len(self.heights))
+            first = overlapping(writer, tile, self.mr, self.rows)
+            accumulators = self._write_micro_kernel(
+                first, column := self._first_column(), self._start_prefetching(tile_in_block)
+            )
+            self._write_epilogue(first, column, accumulators)
+        return grid._replace(method=self.matmul.method, variants=len(self.mr_choices))
 
     def _first_column(self) -> Size:
         """Packed panels are padded. In a plain matrix the last one moves back instead."""
         span = self.vectors * self.width
-        if runs_straight(self.matmul.b, self.matmul.columns):
+        if is_contiguous(self.matmul.b, self.matmul.columns):
             return overlapping(self.writer, self.panel.index, span, self.columns)
         return self.panel.index * span
 
     def _blocks(self) -> tuple[Variable, Variable]:
-        """Each panel passes a block of tiles. If all the panels fit in the cache, a block is one tile."""
-        rows, columns, depth = map(ix.evaluate, (self.rows, self.columns, self.depth))
-        if columns * depth <= _CACHED_ELEMENTS and columns <= rows * 4:
+        """Blocks of rows, and the tiles in one. They share each panel, unless all of B fits the cache."""
+        rows, columns, k = map(ix.evaluate, (self.rows, self.columns, self.depth))
+        if columns * k <= _CACHED_ELEMENTS and columns <= rows * 4:
             return Variable(self.tiles), Variable(1)
-        blocks = ix.ceil_div(self.tiles, max(_CACHED_ELEMENTS // depth, _LEAST_BLOCK) // self.height + 1)
+        blocks = ix.ceil_div(self.tiles, max(_CACHED_ELEMENTS // k, _MIN_BLOCK_ROWS) // self.mr + 1)
         cores = 1 if self.writer.spec.is_stage else self.target.hardware.compute_units
-        if 2 * rows * (depth + columns) >= depth * columns * cores:
+        if 2 * rows * (k + columns) >= k * columns * cores:
             blocks = ix.ceil_div(blocks, cores) * cores  # so that a core keeps its rows from layer to layer
         block = Variable(ix.extent(blocks))
         return block, Variable(ix.extent(ix.ceil_div(self.tiles, block.extent)))
 
-    def _start_prefetching(self, member: Variable) -> str | None:
-        """The statement, for each step, by which the tiles of a block fetch the next panel of weights."""
+    def _start_prefetching(self, tile_in_block: Variable) -> str | None:
+        """A statement for each k, by which the tiles of a block together prefetch the next panel."""
         loads = [load for load in ex.loads_in(self.matmul.b) if isinstance(load.tensor, Constant)]
-        if not loads or member.extent == 1:
+        if not loads or tile_in_block.extent == 1:
             return None
         weights = max(loads, key=lambda load: int(load.tensor.size))
         writer, span = self.writer, self.vectors * self.width
         place = self.place(column=(self.panel.index + 1) * span) | dict.fromkeys(self.matmul.depth, 0)
         panel = writer.pointer(weights.tensor, ix.substitute(weights.address, place))
-        stride = ix.ceil_div(span * weights.tensor.dtype.itemsize, member.extent)
-        share = writer.size(member.index * self.depth * stride)
+        stride = ix.ceil_div(span * weights.tensor.dtype.itemsize, tile_in_block.extent)
+        share = writer.size(tile_in_block.index * self.depth * stride)
         ahead = writer.let("global const char*", f"(global const char*){panel} + {share}", "ahead")
         return f"PREFETCH({ahead} += {writer.size(stride)});"
 
-    def _write_sums(self, first: Size, first_column: Size, prefetch: str | None) -> list[str]:
-        writer, product = self.writer, self.matmul
-        sums = [
-            writer.let(c_type(product.dtype, self.width), "0", "sum")
-            for _ in range(self.height * self.vectors)
+    def _write_micro_kernel(self, first: Size, first_column: Size, prefetch: str | None) -> list[str]:
+        writer, matmul = self.writer, self.matmul
+        accumulators = [
+            writer.let(c_type(matmul.dtype, self.width), "0", "sum") for _ in range(self.mr * self.vectors)
         ]
-        loops, steps = _depth_loops(product.depth, (product.a, product.b))
-        rows = [self.clamped(first + i, self.rows) for i in range(self.height)]
+        loops, steps = _k_loops(matmul.depth, (matmul.a, matmul.b))
+        rows = [self.clamped(first + i, self.rows) for i in range(self.mr)]
         with ExitStack() as stack, writer.lanes(self.width) as lane:
             columns = [first_column + j * self.width + lane for j in range(self.vectors)]
-            lefts = [[ex.substitute(product.a, self.place(row=r) | step) for r in rows] for step in steps]
+            lefts = [[ex.substitute(matmul.a, self.place(row=r) | step) for r in rows] for step in steps]
             rights = [
-                [ex.substitute(product.b, self.place(column=c) | step) for c in columns] for step in steps
+                [ex.substitute(matmul.b, self.place(column=c) | step) for c in columns] for step in steps
             ]
             for loop in loops[:-1]:
                 stack.enter_context(writer.loop(loop, unroll=1))
             for load in ex.loads_in(*itertools.chain(*lefts, *rights)):
                 writer.stream(load, loops[-1])
-            with writer.loop(loops[-1], unroll=2 if len(steps) * len(sums) < 16 else 1):
+            with writer.loop(loops[-1], unroll=2 if len(steps) * len(accumulators) < 16 else 1):
                 for left, right in zip(lefts, rights, strict=True):
                     if prefetch:
                         writer.line(prefetch)
-                    self._write_step(sums, left, right)
-        return sums
+                    self._write_rank_one_update(accumulators, left, right)
+        return accumulators
 
-    def _write_step(self, sums: Sequence[str], lefts: Sequence[Expr], rights: Sequence[Expr]) -> None:
-        writer, words = self.writer, self.matmul.words
-        instruction = "PAIRS" if self.by_pairs else words.upper()
+    def _write_rank_one_update(
+        self, accumulators: Sequence[str], lefts: Sequence[Expr], rights: Sequence[Expr]
+    ) -> None:
+        writer, packed_type = self.writer, self.matmul.words
+        instruction = "PAIRS" if self.emulates_vnni else packed_type.upper()
         vectors = [writer.vector(right) for right in rights]
         for i, left in enumerate(lefts):
-            scalar = writer.word(left) if words else writer.value(left)
-            for total, vector in zip(sums[i * self.vectors :], vectors, strict=False):
+            scalar = writer.load_int32(left) if packed_type else writer.value(left)
+            for total, vector in zip(accumulators[i * self.vectors :], vectors, strict=False):
                 dot = f"DOT_{instruction}_{self.width}({total}, {scalar}, {vector});"
-                writer.line(dot if words else f"{total} += {scalar} * {vector};")
+                writer.line(dot if packed_type else f"{total} += {scalar} * {vector};")
 
-    def _write_epilogue(self, first: Size, first_column: Size, sums: Sequence[str]) -> None:
-        """The sums pass through an array, so that the fused operators are written once, in a loop."""
+    def _write_epilogue(self, first: Size, first_column: Size, accumulators: Sequence[str]) -> None:
+        """The accumulators pass through an array, so that the fused operators are written once, in a loop."""
         writer, dtype = self.writer, self.matmul.dtype
-        writer.line(f"const {c_type(dtype, self.width)} sums[] = {{{', '.join(sums)}}};")
+        writer.line(f"const {c_type(dtype, self.width)} sums[] = {{{', '.join(accumulators)}}};")
         is_short = len(list(ex.walk(*(store.value for store in writer.spec.stores)))) <= _SHORT_EPILOGUE
         if not is_short:
             writer.line("FREE_REGISTERS();")
-        i, j = Variable(self.height), Variable(self.vectors)
+        i, j = Variable(self.mr), Variable(self.vectors)
         row, column = first + i.index, first_column + j.index * self.width
 
         def results(offset: Size) -> str:
             position = writer.size((i.index * self.vectors + j.index) * self.width + offset)
             return f"(*(const {c_type(dtype, writer.width)}*)((const {c_type(dtype)}*)sums + {position}))"
 
-        unrolls = is_short and ix.evaluate(self.depth) <= _SHALLOW
+        unrolls = is_short and ix.evaluate(self.depth) <= _SHORT_K
         with (
-            writer.loop(i, unroll=self.height if unrolls else 1),
+            writer.loop(i, unroll=self.mr if unrolls else 1),
             writer.when(ex.within(row, self.rows)),
             writer.loop(j, unroll=self.vectors),
             writer.when(ex.within(column, self.columns)),
@@ -169,11 +177,11 @@ class _CpuMatmul(MatmulKernel):
             self.finish(row, column, self.width, results)
 
 
-def _depth_loops(
-    depth: Sequence[Variable], operands: Sequence[Expr]
+def _k_loops(
+    k: Sequence[Variable], operands: Sequence[Expr]
 ) -> tuple[list[Variable], list[dict[Variable, Size]]]:
-    """The loops over the depth, and the steps that make up one pass of the innermost."""
-    loops, renaming = _longest_run(depth, operands)
+    """The loops over K, and the unrolled positions that make up one iteration of the innermost."""
+    loops, renaming = _coalesced(k, operands)
     unrolled: list[Variable] = []
     is_masked = any(load.mask is not ex.TRUE for load in ex.loads_in(*operands))
     while len(loops) > 1 and not is_masked and _is_at_most(ix.count([loops[-1], *unrolled]), _UNROLLED_STEPS):
@@ -186,14 +194,14 @@ def _is_at_most(size: Size, limit: int) -> bool:
     return isinstance(size, int) and size <= limit
 
 
-def _longest_run(
-    depth: Sequence[Variable], operands: Sequence[Expr]
+def _coalesced(
+    k: Sequence[Variable], operands: Sequence[Expr]
 ) -> tuple[list[Variable], dict[Variable, Size]]:
-    """The loops over the depth, with the innermost as long as the operands run straight."""
-    if not depth:
+    """The loops over K, split or merged so that the innermost is as long as the operands are strided."""
+    if not k:
         return [Variable(1)], {}
     positions = positions_in(ex.walk(*operands))
-    *outer, inner = depth
+    *outer, inner = k
     if parts := split(inner, positions):
         return [*outer, *parts], {inner: ix.position(parts)}
     run = [inner]

@@ -1,4 +1,4 @@
-"""A product of one-hot rows by weights picks rows of the weights, as an embedding does."""
+"""A matmul of one-hot rows by weights, rewritten as a gather of the weights' rows (an embedding)."""
 
 import numpy as np
 
@@ -8,8 +8,8 @@ from clinfer_server.backends.opencl.compiler.ir.index import Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Map
 
 
-def picked(a: Expr, b: Expr, step: Variable) -> Expr | None:
-    """The sum of `a * b` over the step without a loop, if `a` is 1 where an integer equals the step."""
+def as_gather(a: Expr, b: Expr, k: Variable) -> Expr | None:
+    """The sum of `a * b` over `k` without a loop, if `a` is 1 where an integer equals `k`, and else 0."""
     if b.op != "load" or not isinstance(b.tensor, Constant):
         return None
     a = _definition(a)
@@ -18,15 +18,15 @@ def picked(a: Expr, b: Expr, step: Variable) -> Expr | None:
     condition = _definition(a.args[0])
     if condition.op != "equal":
         return None
-    index, counter = sorted(condition.args, key=lambda side: step in side.variables)
-    if step in index.variables or index.dtype.kind not in "iu" or not _counts(counter, step):
+    index, counter = sorted(condition.args, key=lambda side: k in side.variables)
+    if k in index.variables or index.dtype.kind not in "iu" or not _is_iota(counter, k):
         return None
     if not np.isfinite(b.tensor.make()).all():  # 0 times infinity is not 0
         return None
     index = ex.cast(index, ex.INT64)
-    is_hot = (index >= 0) & (index < ex.number(step.extent, ex.INT64))
+    is_hot = (index >= 0) & (index < ex.number(k.extent, ex.INT64))
     row = ex.as_index(ex.cast(ex.where(is_hot, index, 0), ex.INT32))
-    return ex.where(is_hot, ex.substitute(b, {step: row}), 0)
+    return ex.where(is_hot, ex.substitute(b, {k: row}), 0)
 
 
 def _definition(value: Expr) -> Expr:
@@ -35,11 +35,11 @@ def _definition(value: Expr) -> Expr:
     return value
 
 
-def _counts(value: Expr, step: Variable) -> bool:
-    """Whether the value is the step's number."""
-    if value is ex.number(step.index, value.dtype):
+def _is_iota(value: Expr, k: Variable) -> bool:
+    """Whether the value is `k` itself."""
+    if value is ex.number(k.index, value.dtype):
         return True
     if value.op != "load" or value.mask is not ex.TRUE or not isinstance(table := value.tensor, Constant):
         return False
-    is_whole = value.address == step.index and table.size == step.extent
+    is_whole = value.address == k.index and table.size == k.extent
     return is_whole and np.array_equal(table.make().ravel(), np.arange(int(table.size)))

@@ -1,4 +1,4 @@
-"""A recurrent layer on a CPU: a core for each row, with a step's tensors on its stack."""
+"""A persistent RNN on a CPU: a core loops over each sequence, with its state on the stack."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,19 +15,19 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Store
 from clinfer_server.backends.opencl.targets.cpu.writer import CpuWriter
 
-MOST_SUMS = 8
-"""Vectors that a CPU adds to side by side, since each addition waits for the one before."""
-_MOST_LOOPED = 1 << 15
-"""Multiplications in a step. Past this, the cores gain by sharing it."""
-_MOST_LOOPED_IF_OPEN = 1 << 20
-"""Weights. The loop then takes up to twice as long, but spares a compile for each range of lengths."""
+ACCUMULATORS = 8
+"""Independent vector sums, to hide the latency of each addition."""
+_MAX_LOOPED_WORK = 1 << 15
+"""Multiplications in a time step. Past this, the cores gain by sharing each step."""
+_MAX_LOOPED_WEIGHTS = 1 << 20
+"""Weights, if the length is open. The loop may take twice as long, but one compile serves every length."""
 
 
-def is_better_looped(weights: int, length: Size, batch: Size, cores: int) -> bool:
+def should_loop(weights: int, length: Size, batch: Size, cores: int) -> bool:
     if isinstance(length, int):
-        return ix.evaluate(batch) * weights <= _MOST_LOOPED
-    rows = max(cores, _MOST_LOOPED_IF_OPEN // 2 // weights)
-    return weights <= _MOST_LOOPED_IF_OPEN and batch <= rows
+        return ix.evaluate(batch) * weights <= _MAX_LOOPED_WORK
+    rows = max(cores, _MAX_LOOPED_WEIGHTS // 2 // weights)
+    return weights <= _MAX_LOOPED_WEIGHTS and batch <= rows
 
 
 def write_cpu_recurrence(writer: CpuWriter, variant: int) -> Grid:
@@ -37,7 +37,7 @@ def write_cpu_recurrence(writer: CpuWriter, variant: int) -> Grid:
 
 
 class _OneCore:
-    """It takes a row in vectors. Instead of a tail, the last ones move back and repeat some results."""
+    """Runs each stage as a loop of vectors. Instead of a tail, the last ones overlap those before."""
 
     size = 1
 
@@ -53,7 +53,7 @@ class _OneCore:
                 self._writer.store(store, at)
 
     def reduce(self, stage: Reduce) -> None:
-        with self._vectors(stage.axes[1], MOST_SUMS) as places:
+        with self._vectors(stage.axes[1], ACCUMULATORS) as places:
             write_totals(self._writer, stage, places, unroll=2)
 
     @contextmanager

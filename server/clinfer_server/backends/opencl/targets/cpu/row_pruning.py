@@ -1,4 +1,4 @@
-"""Computes only the row that is used, where a network keeps the first or the last of a sequence.
+"""Gather pushdown: computing only the row that is used, where a network keeps a sequence's first or last.
 
 A transformer that classifies reads one token of its last layer. The Gather that picks it moves up through
 every operator that treats each row by itself.
@@ -19,11 +19,11 @@ _ROWS = -2
 def pick_rows_early(graph: Graph) -> Graph:
     editor = Editor(graph, ())
     for node in reversed(list(editor.nodes())):
-        if len(node.outputs) != 1 or node.outputs[0] in editor.outputs or not _is_by_rows(editor, node):
+        if len(node.outputs) != 1 or node.outputs[0] in editor.outputs or not _is_rowwise(editor, node):
             continue
         rows = {_picked_row(editor, reader, node.outputs[0]) for reader in editor.readers(node.outputs[0])}
         if rows in ({0}, {-1}):
-            _narrow(editor, node, np.array(list(rows), np.int64))
+            _gather_inputs(editor, node, np.array(list(rows), np.int64))
     return editor.finish()
 
 
@@ -35,7 +35,7 @@ def _picked_row(editor: Editor, reader: Node, name: str) -> int | None:
     return index.item() if is_of_rows and index is not None and index.size == 1 else None
 
 
-def _is_by_rows(editor: Editor, node: Node) -> bool:
+def _is_rowwise(editor: Editor, node: Node) -> bool:
     ranks = [editor.rank(name) for name in node.inputs if name]
     if None in ranks:
         return False
@@ -51,8 +51,8 @@ def _is_by_rows(editor: Editor, node: Node) -> bool:
     return node.op in _ELEMENTWISE
 
 
-def _narrow(editor: Editor, node: Node, row: Array) -> None:
-    """A lone row is both the first and the last, so broadcast operands and the readers need no care."""
+def _gather_inputs(editor: Editor, node: Node, row: Array) -> None:
+    """Run the node on one row. That is both the first and the last, so broadcasts and readers still work."""
     index = editor.add_constant(f"{node.name}/row", row)
     picks = {
         name: editor.new_node(node, "Gather", [name, index], axis=_ROWS)

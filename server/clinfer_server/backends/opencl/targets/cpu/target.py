@@ -1,4 +1,4 @@
-"""The CPU target. Its features are "avx2", "vnni" and "bfloat16"."""
+"""The CPU target. Its optional features are "avx2", "vnni" and "bfloat16"."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,21 +19,20 @@ from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.launch.launcher import Built
 from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
-from clinfer_server.backends.opencl.targets.cpu import winograd
+from clinfer_server.backends.opencl.targets.cpu import tile_fusion, winograd
 from clinfer_server.backends.opencl.targets.cpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.cpu.matmul import write_cpu_matmul
 from clinfer_server.backends.opencl.targets.cpu.matmul_lowering import lower_matmul
 from clinfer_server.backends.opencl.targets.cpu.packed_dot import PackedDots
 from clinfer_server.backends.opencl.targets.cpu.persistent import MAX_BUFFERS, build_chain, is_brief
 from clinfer_server.backends.opencl.targets.cpu.recurrence import (
-    MOST_SUMS,
-    is_better_looped,
+    ACCUMULATORS,
+    should_loop,
     write_cpu_recurrence,
 )
 from clinfer_server.backends.opencl.targets.cpu.row_pruning import pick_rows_early
-from clinfer_server.backends.opencl.targets.cpu.row_reduction import write_cpu_rows
-from clinfer_server.backends.opencl.targets.cpu.tile_fusion import in_bands
-from clinfer_server.backends.opencl.targets.cpu.top_k import Selection, top_positions, write_selection
+from clinfer_server.backends.opencl.targets.cpu.row_reduction import write_cpu_row_reduction
+from clinfer_server.backends.opencl.targets.cpu.top_k import TopK, top_positions, write_top_k
 from clinfer_server.backends.opencl.targets.cpu.transposed_convolution import lower_transposed
 from clinfer_server.backends.opencl.targets.cpu.transposes import write_cpu_map
 from clinfer_server.backends.opencl.targets.cpu.verified import VerifiedMap, write_verified
@@ -48,8 +47,8 @@ _GENERATORS: Generators[CpuWriter] = {
     Map: write_cpu_map,
     Matmul: write_cpu_matmul,
     Recurrence: write_cpu_recurrence,
-    Reduce: write_cpu_rows,
-    Selection: write_selection,
+    Reduce: write_cpu_row_reduction,
+    TopK: write_top_k,
     VerifiedMap: write_verified,
 }
 
@@ -69,7 +68,7 @@ def processor_features(vector_width: int) -> frozenset[str]:
 class CpuTarget(DeviceTarget):
     is_large: bool = False
     """Whether the network has enough weights to bear bfloat16."""
-    spare_weights: int = 0
+    weight_budget: int = 0
     """By how many elements Winograd's method may grow one layer's weights."""
 
     heuristics = Heuristics(
@@ -99,13 +98,13 @@ class CpuTarget(DeviceTarget):
 
     def for_network(self, graph: Graph, options: CompileOptions) -> Self:
         is_large = sum(array.size for array in graph.constants.values()) >= LEAST_BFLOAT16_WEIGHTS
-        return replace(self, options=options, is_large=is_large, spare_weights=winograd.spare_weights(graph))
+        return replace(self, options=options, is_large=is_large, weight_budget=winograd.weight_budget(graph))
 
     def matmul(self, contraction: Contraction) -> Tensor:
         return lower_matmul(contraction, self, self.dots)
 
     def convolution(self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> Tensor:
-        return lower_convolution(x, w, window, group, self, self.dots, self.spare_weights)
+        return lower_convolution(x, w, window, group, self, self.dots, self.weight_budget)
 
     def transposed_convolution(
         self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int
@@ -116,21 +115,21 @@ class CpuTarget(DeviceTarget):
         return top_positions(keys, count)
 
     def loops_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
-        return is_better_looped(weights, length, batch, self.hardware.compute_units)
+        return should_loop(weights, length, batch, self.hardware.compute_units)
 
     def recurrent_panel(self, rows: Size) -> Size:
-        panel = MOST_SUMS * self.hardware.vector_width
+        panel = ACCUMULATORS * self.hardware.vector_width
         return panel if rows % panel == 0 else rows
 
     def rewrite_graph(self, graph: Graph) -> Graph:
         return pick_rows_early(graph) if self.options.fusion else graph
 
     def fuse_tiles(self, specs: list[KernelSpec], outputs: Sequence[Tensor]) -> list[KernelSpec]:
-        return in_bands(specs, outputs) if self.options.tile_fusion else specs
+        return tile_fusion.fuse(specs, outputs) if self.options.tile_fusion else specs
 
     def write(self, spec: KernelSpec, variant: int) -> Kernel:
         writer = CpuWriter(spec)
-        grid = _write_bands(writer, spec.bands) if spec.bands else write_body(writer, variant, _GENERATORS)
+        grid = _write_fused(writer, spec.bands) if spec.bands else write_body(writer, variant, _GENERATORS)
         return writer.finish(grid)
 
     def build(
@@ -150,14 +149,15 @@ class CpuTarget(DeviceTarget):
         return Built(context, build_chain(context, kernels, slots, progress))
 
 
-def _write_bands(writer: CpuWriter, bands: Bands) -> Grid:
-    writer.define(bands.band, "group")
-    for tensor in bands.scratch:
+def _write_fused(writer: CpuWriter, fusion: Bands) -> Grid:
+    """A work-group runs every stage for one tile."""
+    writer.define(fusion.band, "group")
+    for tensor in fusion.scratch:
         writer.declare(tensor)
     methods = []
-    for writer.spec in bands.stages:
+    for writer.spec in fusion.stages:
         with writer.block():
             methods.append(write_body(writer, 0, _GENERATORS).method)
             writer.line("FREE_REGISTERS();")
     methods = [method.removesuffix(" input").removesuffix(" output") for method in methods if method]
-    return Grid(bands.band.extent, 1, " + ".join(dict.fromkeys(methods)))
+    return Grid(fusion.band.extent, 1, " + ".join(dict.fromkeys(methods)))

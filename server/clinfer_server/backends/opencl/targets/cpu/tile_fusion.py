@@ -1,8 +1,9 @@
-"""Running consecutive kernels band by band on a CPU, so that what passes between them stays in cache.
+"""Tile fusion on a CPU: consecutive kernels run tile by tile, so that their intermediates stay in cache.
 
-Each kernel's outer loops are cut into the same number of bands. If every band of one kernel reads only
-the same band of what those before it wrote, one task can run them all, and a tensor that nothing else reads
-shrinks to one band. This joins Winograd's three steps, depthwise with pointwise layers, and attention.
+Each kernel's outer loops are cut into the same number of tiles. If every tile of one kernel reads only the
+same tile of what those before it wrote, one task can run them all, with no halo and nothing recomputed. A
+tensor that nothing else reads then shrinks to one tile. This joins Winograd's three steps, depthwise with
+pointwise layers, and attention.
 """
 
 import copy
@@ -27,71 +28,71 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
 )
 from clinfer_server.backends.opencl.compiler.passes.fusion import MAX_ARGUMENTS, Accumulation
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Bands, KernelSpec, Scratch, Store
-from clinfer_server.backends.opencl.targets.cpu.verified import Check, VerifiedMap
+from clinfer_server.backends.opencl.targets.cpu.verified import CancellationCheck, VerifiedMap
 
 # In bytes, for a core with 1 MB of cache to itself.
 _CACHED = 50_000
 """Nothing is gained on a tensor that has less than this for each core."""
-_MOST_BAND = 640_000
-_BEST_BAND = 160_000
-_MOST_WEIGHTS = 640_000
+_MAX_TILE = 640_000
+_BEST_TILE = 160_000
+_MAX_WEIGHTS = 640_000
 
-_LEAST_ROWS = 12
-_LEAST_BANDS_PER_CORE = 3
-_MOST_STAGES = 4
+_MIN_ROWS = 12
+_MIN_TILES_PER_CORE = 3
+_MAX_STAGES = 4
 
 
-def in_bands(specs: Sequence[KernelSpec], outputs: Sequence[Tensor]) -> list[KernelSpec]:
+def fuse(specs: Sequence[KernelSpec], outputs: Sequence[Tensor]) -> list[KernelSpec]:
     readers = Counter([*outputs, *(tensor for spec in specs for tensor in spec.sketch.inputs)])
     result: list[KernelSpec] = []
     while specs:
         length, count = 1, None
-        while length < min(len(specs), _MOST_STAGES) and (found := _band_count(specs[: length + 1])):
+        while length < min(len(specs), _MAX_STAGES) and (found := _tile_count(specs[: length + 1])):
             length, count = length + 1, found
-        result.append(_joined(specs[:length], count, readers) if count else specs[0])
+        result.append(_fused(specs[:length], count, readers) if count else specs[0])
         specs = specs[length:]
     return result
 
 
-def _size(tensor: Tensor) -> int:
+def _bytes(tensor: Tensor) -> int:
     return ix.evaluate(tensor.size) * tensor.dtype.itemsize
 
 
-def _passed(writers: Sequence[KernelSpec], readers: Sequence[KernelSpec]) -> list[Tensor]:
+def _intermediates(writers: Sequence[KernelSpec], readers: Sequence[KernelSpec]) -> list[Tensor]:
     written = dict.fromkeys(store.tensor for spec in writers for store in spec.stores)
     return [tensor for tensor in written if any(tensor in spec.sketch.inputs for spec in readers)]
 
 
-def _band_count(specs: Sequence[KernelSpec]) -> int | None:
-    """How many bands suit these specs, or None if the last should not join the others."""
+def _tile_count(specs: Sequence[KernelSpec]) -> int | None:
+    """How many tiles suit these specs, or None if the last should not join the others."""
     cores = specs[0].target.hardware.compute_units
-    if sum(map(_size, _passed(specs[:-1], specs[-1:]))) < _CACHED * cores:
+    if sum(map(_bytes, _intermediates(specs[:-1], specs[-1:]))) < _CACHED * cores:
         return None
     tensors = {tensor for spec in specs for tensor in (*spec.sketch.inputs, *(s.tensor for s in spec.stores))}
     verified = (spec.sketch.anchor for spec in specs if isinstance(spec.sketch.anchor, VerifiedMap))
     seldom_read = {load.tensor for each in verified for load in ex.loads_in(each.check.term)}
-    weights = sum(_size(tensor) for tensor in tensors - seldom_read if isinstance(tensor, Constant))
-    if len(tensors) > MAX_ARGUMENTS or weights > _MOST_WEIGHTS:
+    weights = sum(_bytes(tensor) for tensor in tensors - seldom_read if isinstance(tensor, Constant))
+    if len(tensors) > MAX_ARGUMENTS or weights > _MAX_WEIGHTS:
         return None
-    passed = _passed(specs, specs)
-    size = sum(map(_size, passed))
+    intermediates = _intermediates(specs, specs)
+    size = sum(map(_bytes, intermediates))
 
-    def idleness(count: int) -> float:
+    def imbalance(count: int) -> float:
         return -(-count // cores) * cores / count - 1
 
     def cost(count: int) -> float:
-        return idleness(count) + 0.03 * abs(math.log2(size / count / _BEST_BAND))
+        return imbalance(count) + 0.03 * abs(math.log2(size / count / _BEST_TILE))
 
-    least = max(cores * _LEAST_BANDS_PER_CORE, size // _MOST_BAND)
-    counts = set.intersection(*(set(_cuts(spec)) for spec in specs))
-    for count in sorted((n for n in sorted(counts) if n >= least and idleness(n) < 0.1), key=cost)[:3]:
-        band = Variable(count)
-        if all(_keeps_to(spec, band, passed) for spec in specs):
+    least = max(cores * _MIN_TILES_PER_CORE, size // _MAX_TILE)
+    counts = set.intersection(*(set(_possible_counts(spec)) for spec in specs))
+    for count in sorted((n for n in sorted(counts) if n >= least and imbalance(n) < 0.1), key=cost)[:3]:
+        tile = Variable(count)
+        if all(_stays_in_tile(spec, tile, intermediates) for spec in specs):
             return count
     return None
 
 
-def _units(spec: KernelSpec) -> dict[Variable, int]:
+def _tileable_loops(spec: KernelSpec) -> dict[Variable, int]:
     """The loops that can be cut, from the outermost, and into how many parts at most."""
     anchor, axes = spec.sketch.anchor, spec.sketch.axes
     if not isinstance(anchor, Map | Reduce | Matmul):
@@ -100,44 +101,44 @@ def _units(spec: KernelSpec) -> dict[Variable, int]:
         axes = tuple(axis for axis in axes if axis not in anchor.columns)
     elif anchor.is_anchor or not spec.sketch.accumulations:
         axes = axes[:-1]  # vectors run along the last
-    tile = (
+    unrolled = (
         {anchor.axes[axis]: length for axis, length in anchor.tile.items()} if isinstance(anchor, Map) else {}
     )
-    whole = itertools.takewhile(lambda axis: ix.is_multiple(axis.extent, tile.get(axis, 1)), axes)
-    return {axis: int(axis.extent) // tile.get(axis, 1) for axis in whole}
+    whole = itertools.takewhile(lambda axis: ix.is_multiple(axis.extent, unrolled.get(axis, 1)), axes)
+    return {axis: int(axis.extent) // unrolled.get(axis, 1) for axis in whole}
 
 
-def _cuts(spec: KernelSpec) -> Iterator[int]:
-    """The numbers of equal bands that suit the spec. A product needs enough rows to fill its tiles."""
+def _possible_counts(spec: KernelSpec) -> Iterator[int]:
+    """The numbers of equal tiles that suit the spec. A matmul needs enough rows for its micro-kernel."""
     rows = spec.sketch.anchor.rows if isinstance(spec.sketch.anchor, Matmul) else ()
     outer, row_count = 1, int(ix.count(rows))
-    for axis, units in _units(spec).items():
+    for axis, units in _tileable_loops(spec).items():
         for parts in (parts for parts in range(1, units + 1) if units % parts == 0):
-            if axis in rows and parts > 1 and row_count // parts < _LEAST_ROWS:
+            if axis in rows and parts > 1 and row_count // parts < _MIN_ROWS:
                 return
             yield outer * parts
         outer, row_count = outer * units, row_count // units if axis in rows else row_count
 
 
-def _cut(spec: KernelSpec, band: Variable) -> tuple[dict[Variable, Variable], dict[Variable, Size]]:
-    """For the outer loops: the shorter ones that replace them inside a band, and their whole positions."""
-    parts, left = {}, int(band.extent)
-    for axis, units in _units(spec).items():
+def _cut(spec: KernelSpec, tile: Variable) -> tuple[dict[Variable, Variable], dict[Variable, Size]]:
+    """For the outer loops: the shorter ones that replace them inside a tile, and their whole positions."""
+    parts, left = {}, int(tile.extent)
+    for axis, units in _tileable_loops(spec).items():
         parts[axis] = min(left, units)
         left //= parts[axis]
     shorter = {axis: Variable(axis.extent // count) for axis, count in parts.items()}
-    starts = ix.unflatten(band.index, list(parts.values()))
+    starts = ix.unflatten(tile.index, list(parts.values()))
     moves = zip(shorter.items(), starts, strict=True)
     return shorter, {axis: start * new.extent + new.index for (axis, new), start in moves}
 
 
-def _offset(tensor: Tensor, index: Shape, band: Variable) -> Size:
-    return tensor.address(index) - band.index * (tensor.size // band.extent)
+def _offset(tensor: Tensor, index: Shape, tile: Variable) -> Size:
+    return tensor.address(index) - tile.index * (tensor.size // tile.extent)
 
 
-def _keeps_to(spec: KernelSpec, band: Variable, tensors: Sequence[Tensor]) -> bool:
-    """Whether a band of the spec touches no more than the same band of these tensors."""
-    at = ex.Substituter(_cut(spec, band)[1])
+def _stays_in_tile(spec: KernelSpec, tile: Variable, tensors: Sequence[Tensor]) -> bool:
+    """Whether a tile of the spec touches no more than the same tile of these tensors."""
+    at = ex.Substituter(_cut(spec, tile)[1])
     roots = (*spec.sketch.values.values(), *(each.term for each in spec.sketch.accumulations))
     if isinstance(anchor := spec.sketch.anchor, Matmul):
         roots += anchor.expressions
@@ -149,18 +150,18 @@ def _keeps_to(spec: KernelSpec, band: Variable, tensors: Sequence[Tensor]) -> bo
     places = [*((load.tensor, load.index) for load in loads), *((s.tensor, s.place) for s in spec.stores)]
     return all(
         isinstance(tensor.size, int)
-        and tensor.size % band.extent == 0
-        and ix.is_within(_offset(tensor, tuple(map(at.size, index)), band), tensor.size // band.extent)
+        and tensor.size % tile.extent == 0
+        and ix.is_within(_offset(tensor, tuple(map(at.size, index)), tile), tensor.size // tile.extent)
         for tensor, index in places
         if tensor in tensors
     )
 
 
-def _joined(specs: Sequence[KernelSpec], count: int, readers: Counter[Tensor]) -> KernelSpec:
-    band = Variable(count)
+def _fused(specs: Sequence[KernelSpec], count: int, readers: Counter[Tensor]) -> KernelSpec:
+    tile = Variable(count)
     scratch = {
         tensor: Scratch([tensor.size // count], tensor.dtype)
-        for tensor in _passed(specs, specs)
+        for tensor in _intermediates(specs, specs)
         if readers[tensor] == sum(tensor in spec.sketch.inputs for spec in specs)
         and not isinstance(tensor, Join)
     }
@@ -171,17 +172,17 @@ def _joined(specs: Sequence[KernelSpec], count: int, readers: Counter[Tensor]) -
     sketch.inputs = {t: None for spec in specs for t in spec.sketch.inputs if t not in sketch.values}
     sketch.refusal = specs[0].sketch.refusal
     stores = [store for spec in specs for store in spec.stores if store.tensor not in scratch]
-    bands = Bands(band, [_stage(spec, band, scratch) for spec in specs], list(scratch.values()))
-    return replace(specs[0], sketch=sketch, stores=stores, bands=bands)
+    fusion = Bands(tile, [_stage(spec, tile, scratch) for spec in specs], list(scratch.values()))
+    return replace(specs[0], sketch=sketch, stores=stores, bands=fusion)
 
 
-def _stage(spec: KernelSpec, band: Variable, scratch: dict[Tensor, Scratch]) -> KernelSpec:
-    """The spec for one band."""
-    shorter, moves = _cut(spec, band)
+def _stage(spec: KernelSpec, tile: Variable, scratch: dict[Tensor, Scratch]) -> KernelSpec:
+    """The spec for one tile."""
+    shorter, moves = _cut(spec, tile)
     at = ex.Substituter(moves)
 
     def located(tensor: Tensor, index: Shape) -> tuple[Tensor, Shape]:
-        return (scratch[tensor], (_offset(tensor, index, band),)) if tensor in scratch else (tensor, index)
+        return (scratch[tensor], (_offset(tensor, index, tile),)) if tensor in scratch else (tensor, index)
 
     def reload(load: Expr) -> Expr:
         tensor, index = located(load.tensor, load.index)
@@ -211,5 +212,5 @@ def _shortened(anchor: Tensor, shorter: dict[Variable, Variable], moved: Callabl
         anchor.batch, anchor.rows = replaced(anchor.batch), replaced(anchor.rows)
         anchor.a, anchor.b = moved(anchor.a), moved(anchor.b)
     elif isinstance(anchor, VerifiedMap):
-        anchor.check = Check(*map(moved, anchor.check))
+        anchor.check = CancellationCheck(*map(moved, anchor.check))
     return anchor

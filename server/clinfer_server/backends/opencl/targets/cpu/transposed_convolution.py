@@ -20,22 +20,22 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     slides,
 )
 from clinfer_server.backends.opencl.compiler.target import Target
-from clinfer_server.backends.opencl.targets.cpu.verified import Check, VerifiedMap
+from clinfer_server.backends.opencl.targets.cpu.verified import CancellationCheck, VerifiedMap
 
 
 def lower_transposed(
     x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target
 ) -> Tensor | None:
     """None unless the filters are few and the windows overlap."""
-    is_narrow = group == 1 and ix.evaluate(w.shape[1]) < FEW_CHANNELS
+    has_few_filters = group == 1 and ix.evaluate(w.shape[1]) < FEW_CHANNELS
     overlap = max(map(overlap_count, window)) > 1 and all(s.dilation == 1 and s.before >= 0 for s in window)
-    if is_narrow and overlap and isinstance(w, Constant) and ex.working_type(w.dtype) == ex.FLOAT32:
+    if has_few_filters and overlap and isinstance(w, Constant) and ex.working_type(w.dtype) == ex.FLOAT32:
         return _by_phases(x, w, window, target)
     return None
 
 
 def _by_phases(x: Tensor, w: Constant, window: Sequence[Slide], target: Target) -> Tensor:
-    """Few filters would leave a CPU's vectors empty, so each offset in a stride counts as more of them."""
+    """One plain convolution with a set of filters for each phase of the stride, which fills the vectors."""
     (channels, filters), rank = map(int, w.shape[:2]), len(window)
     overlaps, strides = list(map(overlap_count, window)), [slide.stride for slide in window]
     shape = (math.prod(strides) * filters, channels, *overlaps)
@@ -60,15 +60,15 @@ def _by_phases(x: Tensor, w: Constant, window: Sequence[Slide], target: Target) 
         return phased[(i[0], ix.flatten((*phase, i[1]), (*strides, filters)), *places)]
 
     result = view((x.shape[0], filters, *(slide.size for slide in window)), element, x.dtype)
-    return _without_spare_taps(result, x, w, window) if any(s.taps % s.stride for s in window) else result
+    return _verified(result, x, w, window) if any(s.taps % s.stride for s in window) else result
 
 
-def _without_spare_taps(phased: Tensor, x: Tensor, w: Tensor, window: Sequence[Slide]) -> Tensor:
-    """The zeros that fill up the shorter phases spread a NaN or an infinity, so such sums are done again."""
-    axes, depth = axes_of(phased.shape), axes_of((*map(overlap_count, window), x.shape[1]))
-    (n, f, *positions), (*nth, c) = index_of(axes), index_of(depth)
+def _verified(phased: Tensor, x: Tensor, w: Tensor, window: Sequence[Slide]) -> Tensor:
+    """The zeros that pad the shorter phases spread a NaN or an infinity, so such sums are recomputed."""
+    axes, summed = axes_of(phased.shape), axes_of((*map(overlap_count, window), x.shape[1]))
+    (n, f, *positions), (*nth, c) = index_of(axes), index_of(summed)
     places, taps, exists = zip(*map(covering, window, positions, nth), strict=True)
     term = ex.guarded(reduce(Expr.__and__, exists), x[(n, c, *places)] * w[(c, f, *taps)])
     value = phased[index_of(axes)]
-    check = Check(term, ex.apply("fabs", value))
-    return VerifiedMap(axes, value, check, depth, x.dtype, order=tuple(range(x.rank)), method="phases")
+    check = CancellationCheck(term, ex.apply("fabs", value))
+    return VerifiedMap(axes, value, check, summed, x.dtype, order=tuple(range(x.rank)), method="phases")

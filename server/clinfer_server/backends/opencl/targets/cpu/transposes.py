@@ -1,4 +1,4 @@
-"""Maps on a CPU whose accesses do not all run along one long loop, so vectors are shuffled in registers."""
+"""In-register transposes and interleaves, for a CPU's maps whose accesses run along different axes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,11 +13,11 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Store
-from clinfer_server.backends.opencl.targets.cpu.grid import over_tasks
-from clinfer_server.backends.opencl.targets.cpu.writer import MOST_SHUFFLED_STRIDE, CpuWriter
+from clinfer_server.backends.opencl.targets.cpu.tasks import over_tasks
+from clinfer_server.backends.opencl.targets.cpu.writer import MAX_SHUFFLED_STRIDE, CpuWriter
 
-_MOST_INTERLEAVED = 3
-_LEAST_SIDE = 4
+_MAX_INTERLEAVED = 3
+_MIN_SIDE = 4
 
 
 def write_cpu_map(writer: CpuWriter, variant: int) -> Grid:
@@ -33,8 +33,8 @@ def _write_transposing(writer: CpuWriter, nest: Nest) -> Grid | None:
     """Writes nothing, and gives None, if plain vectors along the last loop are as good."""
     if len(nest.axes) < 2 or not isinstance((across := nest.axes[-1]).extent, int):
         return None
-    long = [axis for axis in nest.axes[:-1] if isinstance(axis.extent, int) and axis.extent >= _LEAST_SIDE]
-    if across.extent <= _MOST_INTERLEAVED:
+    long = [axis for axis in nest.axes[:-1] if isinstance(axis.extent, int) and axis.extent >= _MIN_SIDE]
+    if across.extent <= _MAX_INTERLEAVED:
         return _write_interleaved(writer, nest) if nest.axes[-2] in long else None
     at, stores = nest.at({}), writer.spec.stores
     loads = ex.loads_in(*(store.value for store in stores))
@@ -45,10 +45,10 @@ def _write_transposing(writer: CpuWriter, nest: Nest) -> Grid | None:
             is_far = stride is not None and ix.evaluate(stride) > least_stride
             return is_far and ix.stride_of(at.size(address), down) == 1
 
-        turned_loads = [load for load in loads if runs_down(load.address, MOST_SHUFFLED_STRIDE)]
-        turned_stores = [store for store in stores if runs_down(store.address, 1)]
-        if turned_loads or turned_stores:
-            return _write_squares(writer, nest, down, turned_loads, turned_stores)
+        transposed_loads = [load for load in loads if runs_down(load.address, MAX_SHUFFLED_STRIDE)]
+        transposed_stores = [store for store in stores if runs_down(store.address, 1)]
+        if transposed_loads or transposed_stores:
+            return _write_squares(writer, nest, down, transposed_loads, transposed_stores)
     return None
 
 
@@ -122,6 +122,6 @@ def _write_interleaved(writer: CpuWriter, nest: Nest) -> Grid:
             itemsize = 4 if store.value.dtype == ex.BOOL else store.value.dtype.itemsize
             first = writer.first_lane(places[0].size(store.address))
             for offset in range(0, count * width, width):
-                mixed = writer.picked(vectors, picks[offset : offset + width], itemsize)
+                mixed = writer.shuffle(vectors, picks[offset : offset + width], itemsize)
                 writer.write(store.tensor, first + offset + lane, mixed)
     return grid

@@ -34,7 +34,7 @@ _MAX_LANE_CANCELLATION = 2.0**12
 """For most of the places of any one lane, against that lane's own magnitude."""
 
 
-class Check(NamedTuple):
+class CancellationCheck(NamedTuple):
     term: Expr
     """Of the direct sum."""
     magnitude: Expr
@@ -57,7 +57,7 @@ class VerifiedMap(Map):
         self,
         axes: Axes,
         expr: Expr,
-        check: Check,
+        check: CancellationCheck,
         summed: Axes,
         dtype: DType | None = None,
         *,

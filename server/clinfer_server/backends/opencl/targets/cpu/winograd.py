@@ -1,4 +1,7 @@
-"""Winograd's method for convolution (Lavin and Gray, 2016): two transforms around a batched product."""
+"""Winograd convolution (Lavin and Gray, 2016): an input transform, a batched GEMM, and an output transform.
+
+The output transform checks its own rounding: see `verified`.
+"""
 
 import itertools
 import math
@@ -30,20 +33,20 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     under_window,
 )
 from clinfer_server.backends.opencl.compiler.target import Target
-from clinfer_server.backends.opencl.targets.cpu.verified import Check, VerifiedMap
+from clinfer_server.backends.opencl.targets.cpu.verified import CancellationCheck, VerifiedMap
 from clinfer_server.graph import Graph
 
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
-_MOST_SIDE = {1: 8, 2: 6}
+_MAX_PATCH_SIDE = {1: 8, 2: 6}
 """By the number of axes that are transformed. Longer patches would lose too much accuracy."""
 
 # In multiply-adds: fetching one weight from memory, and transforming one element.
 _WEIGHT_COST = 8
 _TRANSFORM_COST = 12
-_LEAST_GAIN = 1.25
-_LEAST_SPARE = 1 << 20
+_MIN_GAIN = 1.25
+_MIN_BUDGET = 1 << 20
 """Elements by which even a small network's weights may grow."""
-_LEAST_NORM = 2.0**-100
+_MIN_NORM = 2.0**-100
 
 
 class Transforms(NamedTuple):
@@ -54,7 +57,7 @@ class Transforms(NamedTuple):
 
 @cache
 def _transforms(tile: int, taps: int) -> Transforms:
-    """Toom and Cook's: polynomials are evaluated at some points and at infinity, and interpolated."""
+    """By Toom-Cook: polynomials are evaluated at some points and at infinity, and then interpolated."""
     points = _POINTS[: tile + taps - 2]
     others = [polyfromroots([other for other in points if other != point]) for point in points]
 
@@ -66,23 +69,23 @@ def _transforms(tile: int, taps: int) -> Transforms:
     return Transforms(inputs, powers(taps) / scales[:, None], powers(tile).T)
 
 
-def spare_weights(graph: Graph) -> int:
+def weight_budget(graph: Graph) -> int:
     """By how many elements the transform may grow each layer's weights; by half of a network's in all."""
     convolutions = (n for n in graph.nodes if n.op == "Conv" and 1 in (n.attributes.get("strides") or [1]))
     filters = (graph.constants.get(node.inputs[1]) for node in convolutions)
     layers = sum(w is not None and w.ndim > 2 and w.shape[1] > 1 and max(w.shape[2:]) > 1 for w in filters)
-    return max(_LEAST_SPARE, sum(array.size for array in graph.constants.values()) // 2) // (layers or 1)
+    return max(_MIN_BUDGET, sum(array.size for array in graph.constants.values()) // 2) // (layers or 1)
 
 
-def best_tile(w: Tensor, window: Sequence[Slide], vector_width: int, spare: int) -> tuple[int, ...] | None:
+def best_tile(w: Tensor, window: Sequence[Slide], vector_width: int, budget: int) -> tuple[int, ...] | None:
     """The shape of the output tile that is quickest, or None if the direct method is about as quick.
 
-    The transformed weights may have `spare` more elements than the plain ones.
+    The transformed weights may have `budget` more elements than the plain ones.
     """
     if not (isinstance(w, Constant) and w.dtype == ex.FLOAT32):
         return None
     filters, channels = map(int, w.shape[:2])
-    most = _MOST_SIDE.get(sum(slide.taps > 1 for slide in window))
+    most = _MAX_PATCH_SIDE.get(sum(slide.taps > 1 for slide in window))
     if not most or any(slide.taps > 1 and (slide.stride, slide.dilation) != (1, 1) for slide in window):
         return None
     if min(filters, channels) < vector_width:
@@ -97,9 +100,9 @@ def best_tile(w: Tensor, window: Sequence[Slide], vector_width: int, spare: int)
         return points(tile) * (tiles * (1 + _TRANSFORM_COST * (1 / filters + 1 / channels)) + _WEIGHT_COST)
 
     lengths = ([1] if s.taps == 1 else [n for n in (2, 4, 6) if n + s.taps - 1 <= most] for s in window)
-    tiles = [t for t in itertools.product(*lengths) if (points(t) - taps) * filters * channels <= spare]
+    tiles = [t for t in itertools.product(*lengths) if (points(t) - taps) * filters * channels <= budget]
     tile = min(tiles, key=cost, default=None)
-    return tile if tile and cost(tile) * _LEAST_GAIN < taps * (math.prod(outputs) + _WEIGHT_COST) else None
+    return tile if tile and cost(tile) * _MIN_GAIN < taps * (math.prod(outputs) + _WEIGHT_COST) else None
 
 
 def convolve(x: Tensor, w: Tensor, window: Sequence[Slide], tile: Sequence[int], target: Target) -> Tensor:
@@ -159,7 +162,7 @@ def convolve(x: Tensor, w: Tensor, window: Sequence[Slide], tile: Sequence[int],
     return VerifiedMap(
         axes,
         gathered,
-        Check(term, magnitude, norms[0, f], norms[1, f], element),
+        CancellationCheck(term, magnitude, norms[0, f], norms[1, f], element),
         summed,
         order=channels_last(rank + 2),
         tile=lengths,
@@ -173,9 +176,7 @@ def _norms(w: Constant) -> Constant:
 
     def make() -> Array:
         rows = w.make().reshape(int(w.shape[0]), -1)
-        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)).clip(
-            _LEAST_NORM, 1 / _LEAST_NORM
-        )
+        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)).clip(_MIN_NORM, 1 / _MIN_NORM)
         return np.array([norms, 1 / norms], np.float32)
 
     return Constant((w.key, "norms"), (2, int(w.shape[0])), w.dtype, make)

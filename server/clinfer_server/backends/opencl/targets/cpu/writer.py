@@ -1,4 +1,4 @@
-"""A CPU's loads and stores: unaligned vectors, shuffles in place of gathers, and streamed pointers."""
+"""A CPU's kernel writer: unaligned vectors, shuffles in place of gathers, and hoisted pointers."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -17,13 +17,13 @@ from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
-from clinfer_server.backends.opencl.targets.cpu.grid import over_tasks
+from clinfer_server.backends.opencl.targets.cpu.tasks import over_tasks
 
-MOST_SHUFFLED_STRIDE = 5
+MAX_SHUFFLED_STRIDE = 5
 
 
-def _is_piecewise_straight(address: Size, lane: Variable | None) -> bool:
-    """Whether neighbouring components are likely to be neighbours in memory: no data or scale moves them."""
+def _is_piecewise_contiguous(address: Size, lane: Variable | None) -> bool:
+    """Whether adjacent lanes are likely to be adjacent in memory: no data or scale moves them."""
     parts = [part for part in ex.walk(ex.number(address)) if lane in part.variables]
     return all(part.op != "load" and part.dtype.kind != "f" for part in parts)
 
@@ -42,14 +42,14 @@ class CpuWriter(KernelWriter):
         return "private" if tensor in self._scratch else "global"
 
     def declare(self, tensor: Tensor) -> None:
-        self._scratch[tensor] = name = self.fresh("band")
+        self._scratch[tensor] = name = self.fresh("scratch")
         self.line(f"{self._raw_type(tensor)} {name}[{tensor.size}] __attribute__((aligned(64)));")
 
     def _unaligned(self, tensor: Tensor, type_name: str, pointer: str) -> str:
         return f"UNALIGNED({self._space(tensor)}, {type_name}, {pointer})"
 
     def stream(self, load: Expr, step: Variable) -> None:
-        """Before the loop over `step`, work out once where the load starts. A masked one reads zeros."""
+        """Hoist the load's pointer out of the loop over `step`. If it is masked off, it points at zeros."""
         tensor, mask, address = load.tensor, load.mask, load.address
         stride = ix.stride_of(address, step)
         if stride in (None, 0) or self.lane_stride(address) not in (0, 1) or load in self._streams:
@@ -70,7 +70,7 @@ class CpuWriter(KernelWriter):
         """The pointer to a streamed load's element, inside its loop."""
         return self._streams[load].format(self.size(self._step.index)) if load in self._streams else None
 
-    def word(self, load: Expr) -> str:
+    def load_int32(self, load: Expr) -> str:
         """The 32 bits that start at the load's element."""
         streamed, mask = self.streamed(load), load.mask
         text = self._unaligned(load.tensor, "int", streamed or self.pointer(load.tensor, load.address))
@@ -78,8 +78,8 @@ class CpuWriter(KernelWriter):
             "const int", text if streamed or mask is ex.TRUE else f"{self.value(mask)} ? {text} : 0"
         )
 
-    def picked(self, vectors: Sequence[str], picks: Sequence[tuple[int, int]], itemsize: int) -> str:
-        """A vector of components, each named by its vector's number and its place there."""
+    def shuffle(self, vectors: Sequence[str], picks: Sequence[tuple[int, int]], itemsize: int) -> str:
+        """A vector of lanes from several vectors. Each pick is a vector's number and a lane of it."""
         mask, width = c_type(np.dtype(f"u{itemsize}"), self.width), self.width
         result, places = vectors[0], [place for _, place in picks]
         for number, vector in enumerate(vectors[1:] or vectors, 1):
@@ -88,9 +88,9 @@ class CpuWriter(KernelWriter):
         return result
 
     def _text(self, expr: Expr) -> str:
-        return (self.width_of(expr) >= 8 and self._extreme(expr)) or super()._text(expr)
+        return (self.width_of(expr) >= 8 and self._min_or_max(expr)) or super()._text(expr)
 
-    def _extreme(self, expr: Expr) -> str | None:
+    def _min_or_max(self, expr: Expr) -> str | None:
         """A choice of the greater or the lesser of two float vectors, as a CPU's own instruction."""
         if expr.op != "where" or expr.dtype != ex.FLOAT32:
             return None
@@ -121,14 +121,14 @@ class CpuWriter(KernelWriter):
         return self._read_nearby(load) or self._gather(load)
 
     def _read_nearby(self, load: Expr) -> str | None:
-        """Whole vectors, wherever the components lie close together, and all are wanted."""
+        """Whole vectors in place of a gather, wherever the lanes lie close together and none is masked."""
         tensor, address, raw_type = load.tensor, load.address, self._raw_type(load.tensor, self.width)
         stride, lanes = self.lane_stride(address), self._all_lanes(load.mask)
         if lanes is None:
             return None
-        if isinstance(stride, int) and 0 < abs(stride) <= MOST_SHUFFLED_STRIDE:
-            is_whole, read = self.value(lanes[0]), partial(self._shuffled, load, stride)
-        elif stride is None and load.mask is ex.TRUE and _is_piecewise_straight(address, self.lane):
+        if isinstance(stride, int) and 0 < abs(stride) <= MAX_SHUFFLED_STRIDE:
+            is_whole, read = self.value(lanes[0]), partial(self._read_strided, load, stride)
+        elif stride is None and load.mask is ex.TRUE and _is_piecewise_contiguous(address, self.lane):
             # Tiling and padding wrap, reflect or clamp a position, which few vectors notice.
             places = self.size(address)
             assert self.lane
@@ -145,8 +145,8 @@ class CpuWriter(KernelWriter):
             self.line(f"{name} = {self._gather(load)};")
         return name
 
-    def _shuffled(self, load: Expr, stride: int) -> str:
-        """Components picked from vectors that cover them. The last of those ends on the last component."""
+    def _read_strided(self, load: Expr, stride: int) -> str:
+        """A strided load, shuffled from vectors that cover it. The last of those ends on the last element."""
         width, raw_type = self.width, self._raw_type(load.tensor, self.width)
         wanted = [stride * lane for lane in range(width)]
         starts = [min(start, max(wanted) + 1 - width) for start in range(min(wanted), max(wanted) + 1, width)]
@@ -154,10 +154,10 @@ class CpuWriter(KernelWriter):
         vectors = [self.let(f"const {raw_type}", self._unaligned(load.tensor, raw_type, p)) for p in pointers]
         sources = [(place - starts[0]) // width for place in wanted]
         picks = [(source, place - starts[source]) for source, place in zip(sources, wanted, strict=True)]
-        return self.picked(vectors, picks, self.spec.stored_as(load.tensor).itemsize)
+        return self.shuffle(vectors, picks, self.spec.stored_as(load.tensor).itemsize)
 
     def _all_lanes(self, mask: Expr) -> tuple[Expr, Expr] | None:
-        """Whether a mask made of ranges holds for all components, and whether it may hold for any."""
+        """Whether a mask made of ranges holds for all lanes, and whether it may hold for any."""
         assert self.lane
         if mask.op == "and":
             left, right = map(self._all_lanes, mask.args)

@@ -1,4 +1,4 @@
-"""Sharing a nest of independent loops among a CPU's cores, as tasks."""
+"""A CPU's parallel for: a nest of independent loops, cut into tasks for the cores."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,18 +11,18 @@ from clinfer_server.backends.opencl.compiler.ir.index import Variable
 from clinfer_server.backends.opencl.compiler.target import Target
 
 _TASKS_PER_CORE = 32
-_LEAST_WORK = 2000
+_MIN_WORK = 2000
 """Operations on vectors that make a task worth handing to another core."""
 
 
 def task_count(work: int, target: Target) -> int:
     """Enough tasks to keep the cores evenly busy, but none too small."""
-    return max(1, min(target.hardware.compute_units * _TASKS_PER_CORE, work // _LEAST_WORK))
+    return max(1, min(target.hardware.compute_units * _TASKS_PER_CORE, work // _MIN_WORK))
 
 
 @contextmanager
 def over_tasks(writer: KernelWriter, loops: Sequence[Variable], work: int) -> Iterator[Grid]:
-    """Each work-item takes a block of the outer loops, and runs the inner ones."""
+    """Each task takes a block of the outer loops, and runs all of the inner ones."""
     loops = [loop for loop in loops if loop.extent != 1]
     if not loops or writer.spec.is_stage:
         with ExitStack() as stack:
