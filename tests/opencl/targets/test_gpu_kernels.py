@@ -4,12 +4,7 @@ import numpy as np
 import pytest
 
 import clinfer
-from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run
-
-
-@pytest.fixture
-def gpu(native, portable):
-    return portable if is_cpu(native) else native
+from tests.opencl.harness import assert_close, noise, prepare, reference, run
 
 
 def methods(executable, x):

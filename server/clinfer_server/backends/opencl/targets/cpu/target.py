@@ -137,16 +137,18 @@ class CpuTarget(DeviceTarget):
         context: DeviceContext,
         template: Template,
         kernels: Sequence[Kernel],
-        slots: int,
+        buffer_count: int,
         progress: Progress | None,
         *,
         for_timing: bool,
     ) -> Built:
-        if not (self.options.persistent_kernels and context.device.kind == "cpu" and slots <= MAX_BUFFERS):
+        if not (
+            self.options.persistent_kernels and context.device.kind == "cpu" and buffer_count <= MAX_BUFFERS
+        ):
             return Built(context, build_separately(context, kernels, template.steps, progress))
         is_inline = template.is_fixed and is_brief(kernels, template.lay_out({}).info.workloads)
         context = (is_inline and context.inline) or context
-        return Built(context, build_chain(context, kernels, slots, progress))
+        return Built(context, build_chain(context, kernels, buffer_count, progress))
 
 
 def _write_fused(writer: CpuWriter, fusion: Bands) -> Grid:

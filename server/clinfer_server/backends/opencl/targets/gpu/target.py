@@ -124,23 +124,25 @@ class GpuTarget(DeviceTarget):
         context: DeviceContext,
         template: Template,
         kernels: Sequence[Kernel],
-        slots: int,
+        buffer_count: int,
         progress: Progress | None,
         *,
         for_timing: bool,
     ) -> Built:
         *first, last = steps_by_section(template.slicing)
-        sections = [
+        launchers = [
             self._build_separately(context, kernels[each], template.steps[each], progress) for each in first
         ]
         persistent = (
-            None if for_timing else self._build_persistent(context, template, kernels, last, slots, progress)
+            None
+            if for_timing
+            else self._build_persistent(context, template, kernels, last, buffer_count, progress)
         )
-        sections.append(
+        launchers.append(
             persistent or self._build_separately(context, kernels[last], template.steps[last], progress)
         )
         return Built(
-            context, partial(Sections, template.slicing, sections) if template.slicing else sections[0]
+            context, partial(Sections, template.slicing, launchers) if template.slicing else launchers[0]
         )
 
     def _build_separately(
@@ -158,7 +160,7 @@ class GpuTarget(DeviceTarget):
         template: Template,
         kernels: Sequence[Kernel],
         steps: slice,
-        slots: int,
+        buffer_count: int,
         progress: Progress | None,
     ) -> Launchers | None:
         """Those steps with fewer launches, if the target has a persistent kernel and they gain by it."""

@@ -93,11 +93,11 @@ class HopperTarget(MmaTarget):
         template: Template,
         kernels: Sequence[Kernel],
         steps: slice,
-        slots: int,
+        buffer_count: int,
         progress: Progress | None,
     ) -> Launchers | None:
         if not (self.options.persistent_kernels and template.is_fixed):
             return None
         if not is_launch_bound(template.lay_out({}).info.workloads[steps], self.rates):
             return None
-        return build_relay(context, kernels[steps], template.steps[steps], slots, progress)
+        return build_relay(context, kernels[steps], template.steps[steps], buffer_count, progress)
