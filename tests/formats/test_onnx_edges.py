@@ -41,7 +41,7 @@ def test_empty_and_repeated_operands(runtime, backend, nodes, opset, integers, e
     np.testing.assert_array_equal(run(runtime, backend, nodes, opset, integers), expected, strict=True)
 
 
-@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_sizes_that_are_empty_at_run_time_split_evenly(runtime, backend):
     np.testing.assert_array_equal(run(runtime, backend, "a, y = Split<axis = 1>(x, fed)", 18, []), X[:, 2:])
 

@@ -189,11 +189,10 @@ def split(
 ) -> list[Tensor]:
     axis, count = axis_of(axis, x.rank), len(context.node.outputs)
     size = x.shape[axis]
-    if split is None:
+    lengths = [] if split is None else list(host.shape(split))
+    if not lengths:
         even = ix.ceil_div(size, count)
         lengths = [max(min(even, size - part * even), 0) for part in range(count)]
-    else:
-        lengths = host.shape(split)
     if len(lengths) != count or not ix.same(sum(lengths), size):
         raise ValueError(
             f"cannot split a size of {ix.evaluate(size)} into {count} parts of {describe(lengths)}"
