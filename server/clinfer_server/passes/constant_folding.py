@@ -42,7 +42,7 @@ def fold_constants(editor: Editor) -> None:
         if node.op == "If" and (condition := inputs[node.inputs[0]]).size == 1:
             branch: Graph = node.attributes["then_branch" if condition.item() else "else_branch"]
             budget += _budget_for(branch.constants.values())
-            pending += filter(editor.is_open, reversed(_inline(editor, node, branch)))
+            pending += filter(editor.is_editable, reversed(_inline(editor, node, branch)))
         elif _is_foldable(node, inputs):
             largest = min(budget, max(_SMALL_RESULT, sum(value.size for value in inputs.values())))
             if results := _evaluate(node, inputs, editor.opsets, largest):

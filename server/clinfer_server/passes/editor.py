@@ -34,19 +34,19 @@ class Editor:
         self._position_of: dict[Node, _Position] = {}
         self._fill(self._order, graph.nodes)
 
-    def is_open(self, node: Node, ops: Collection[str] = ()) -> bool:
+    def is_editable(self, node: Node, ops: Collection[str] = ()) -> bool:
         return (not ops or node.op in ops) and not node.domain and node.name not in self._keep
 
     def nodes(self, *ops: str) -> Iterator[Node]:
         """The nodes with one of these operators, or all. Each is as earlier changes have left it."""
-        return (node for node in self.all_nodes() if self.is_open(node, ops))
+        return (node for node in self.all_nodes() if self.is_editable(node, ops))
 
     def all_nodes(self) -> Iterator[Node]:
         return _nodes_in(self._order)
 
     def producer(self, name: str, *ops: str) -> Node | None:
         node = self._producers.get(name)
-        return node if node and self.is_open(node, ops) else None
+        return node if node and self.is_editable(node, ops) else None
 
     def any_producer(self, name: str) -> Node | None:
         return self._producers.get(name)
@@ -65,7 +65,7 @@ class Editor:
         if not self.has_one_reader(name):
             return None
         [node] = self._readers[name]
-        return node if self.is_open(node, ops) else None
+        return node if self.is_editable(node, ops) else None
 
     def rank(self, name: str) -> int | None:
         info = self.tensors.get(name)

@@ -11,8 +11,8 @@ from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget
 
 
 class WrongDotProducts(CpuTarget):
-    def write(self, spec, variant):
-        kernel = super().write(spec, variant)
+    def write_kernel(self, spec, variant):
+        kernel = super().write_kernel(spec, variant)
         return replace(kernel, body=re.sub(r"(DOT_\w+\((\w+),.*;)", r"\1 \2 += 1;", kernel.body))
 
 
@@ -23,8 +23,8 @@ class NoPersistentKernel(CpuTarget):
 
 
 class _Appending(GpuTarget):
-    def write(self, spec, variant):
-        kernel = super().write(spec, variant)
+    def write_kernel(self, spec, variant):
+        kernel = super().write_kernel(spec, variant)
         return replace(kernel, body=f"{kernel.body}\n{self.statement}")
 
 

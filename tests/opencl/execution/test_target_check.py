@@ -82,11 +82,11 @@ def test_stripped_marks_lead_to_mma_sync(native, tmp_path, caplog):
 def test_the_ptx_edit_needs_its_marks():
     source = hopper.large_local_memory("shared", 1024)
     ptx = f".target sm_90\n{hopper.MARK}wgmma.fence;\n".encode()
-    assert hopper.unlocked(source, ptx) == b".target sm_90a\nwgmma.fence;\n"
+    assert hopper.edit_ptx(source, ptx) == b".target sm_90a\nwgmma.fence;\n"
     with pytest.raises(TargetError, match="strips the comments"):
-        hopper.unlocked(source, b".target sm_90\n")
+        hopper.edit_ptx(source, b".target sm_90\n")
     with pytest.raises(TargetError, match="not PTX"):
-        hopper.unlocked(source, b"\x7fELF")
+        hopper.edit_ptx(source, b"\x7fELF")
 
 
 @pytest.mark.parametrize("row", ["hopper", "mma"])

@@ -94,7 +94,7 @@ def _views(names: list[str], producers: Mapping[str, Node], listed: set[Node]) -
 
 def _read_in_part(spec: KernelSpec) -> dict[Tensor, Size]:
     """The number of elements read from each tensor that the kernel reads only in part, as Gather does."""
-    if spec.bands or not isinstance(spec.sketch.anchor, Map | Reduce):
+    if spec.tile_fusion or not isinstance(spec.sketch.anchor, Map | Reduce):
         return {}
     counts: dict[Tensor, Size] = defaultdict(int)
     for load in ex.loads_in(*spec.sketch.values.values(), *(each.term for each in spec.sketch.accumulations)):

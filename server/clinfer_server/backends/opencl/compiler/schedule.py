@@ -27,7 +27,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     copy,
 )
 from clinfer_server.backends.opencl.compiler.lowering.lower import lower
-from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Sliced, Slicing
+from clinfer_server.backends.opencl.compiler.passes.batch_slicing import SlicedSketches, Slicing
 from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch, fuse
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec, Store
 from clinfer_server.backends.opencl.compiler.target import Target
@@ -58,7 +58,7 @@ class Schedule:
         return self.request.deciding if self.request else set()
 
 
-class Refused(NodeRefusedError):
+class LoweringRefusedError(NodeRefusedError):
     """A refused node, with the conditions under which other inputs of the same shapes are refused too."""
 
     def __init__(self, error: NodeRefusedError, conditions: Conditions) -> None:
@@ -93,14 +93,16 @@ def schedule(
         outputs = _outputs(lower(graph, inputs, target))
     except NodeRefusedError as error:
         on_values = {size: is_negative for size, is_negative in guards.items() if depends_on_request(size)}
-        raise Refused(error, Conditions(inputs, [x.dtype for x in inputs], on_values, request)) from error
+        raise LoweringRefusedError(
+            error, Conditions(inputs, [x.dtype for x in inputs], on_values, request)
+        ) from error
     sketches = fuse(outputs, enabled=target.options.fusion)
     for tensor in (tensor for sketch in sketches for tensor in sketch.values):
         check_elements(ix.evaluate(tensor.size))
     is_fixed = target.options.fusion and not request.open and all(isinstance(x.size, int) for x in inputs)
-    sketches, input_slices, slicing = (is_fixed and target.slice_batch(sketches, inputs, outputs)) or Sliced(
-        sketches
-    )
+    sketches, input_slices, slicing = (
+        is_fixed and target.slice_batch(sketches, inputs, outputs)
+    ) or SlicedSketches(sketches)
     needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
     as_float16 = _operands(sketches) - {*inputs, *input_slices, *outputs} if target.half_precision else set()
 

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from clinfer_server.backends.opencl.compiler.ir.index import Size
     from clinfer_server.backends.opencl.compiler.ir.tensor import Input, Tensor
     from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
-    from clinfer_server.backends.opencl.compiler.lowering.window_geometry import Slide
-    from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Sliced
+    from clinfer_server.backends.opencl.compiler.lowering.window_geometry import WindowDimension
+    from clinfer_server.backends.opencl.compiler.passes.batch_slicing import SlicedSketches
     from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch
     from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
     from clinfer_server.graph import Graph
@@ -55,19 +55,19 @@ class Heuristics:
     """Whether softmax leaves the division by a row's sum to its consumer, so a matmul scales its results."""
     separable_pooling_gain: int
     """The factor by which pooling one axis at a time must cut the work, to pay for its extra kernels."""
-    planar_windows: bool
+    allows_planar_windows: bool
     """Whether a window reduction may be vectorised along a channel's rows, and not only across channels."""
-    least_looped_taps: int
+    min_looped_window_taps: int
     """The fewest taps for which a window reduction is a loop, since unrolling would spill registers."""
-    least_looped_results: int
+    min_looped_window_results: int
     """The fewest results for each compute unit for which it is a loop. Less work is unrolled regardless."""
-    window_rows: int
+    window_rows_per_item: int
     """The most consecutive rows of a window reduction for one work-item, which reuses their cached inputs."""
     tunes_windows: bool
     """Whether a window reduction's tile is tuned, since a small layer may gain more from more work-items."""
     interleaves_taps: bool
     """Whether a transposed convolution puts each tap axis after its spatial axis, to fuse as a reshape."""
-    wide_tails: bool
+    allows_vector_tails: bool
     """Whether a loop may use vectors whose width does not divide it, and end on a tail or an overlap."""
     update_block: int | None
     """Cache blocking for scans and scatters: about how many contiguous elements a work-item takes through
@@ -86,7 +86,7 @@ class Target(ABC):
     heuristics: ClassVar[Heuristics]
 
     @property
-    def busy_items(self) -> int:
+    def items_to_saturate(self) -> int:
         """How many independent work-items saturate the device."""
         return self.hardware.compute_units * self.heuristics.items_per_unit
 
@@ -107,28 +107,30 @@ class Target(ABC):
     # Lowering
 
     @abstractmethod
-    def matmul(self, contraction: Contraction) -> Tensor:
+    def lower_matmul(self, contraction: Contraction) -> Tensor:
         """The contraction as IR, with its operands in the layout that this target's matmul kernel reads."""
 
     @abstractmethod
-    def convolution(self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> Tensor:
+    def lower_convolution(
+        self, x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int
+    ) -> Tensor:
         """A convolution without its bias, by the algorithm that is fastest on this target."""
 
-    def transposed_convolution(
-        self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int
+    def lower_transposed_convolution(
+        self, x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int
     ) -> Tensor | None:
         """A transposed convolution without its bias, or None for the shared matmul and col2im."""
         return None
 
-    def top_k(self, keys: Tensor, count: Size) -> Tensor | None:
+    def lower_top_k(self, keys: Tensor, count: Size) -> Tensor | None:
         """The indices of each row's `count` greatest integer keys, best first, or None for the default."""
         return None
 
     @abstractmethod
-    def loops_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
+    def should_loop_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
         """Whether a layer with so many recurrent weights loops over time in one kernel, or is unrolled."""
 
-    def recurrent_panel(self, rows: Size) -> Size:
+    def recurrent_panel_rows(self, rows: Size) -> Size:
         """The height of the panels that a looped layer's weights are packed in. It divides `rows`."""
         return rows
 
@@ -140,7 +142,7 @@ class Target(ABC):
 
     def slice_batch(
         self, sketches: list[KernelSketch], inputs: Sequence[Input], outputs: Sequence[Tensor]
-    ) -> Sliced | None:
+    ) -> SlicedSketches | None:
         """The first kernels split along the batch to overlap its upload, or None. All sizes are fixed."""
         return None
 
@@ -151,5 +153,5 @@ class Target(ABC):
     # Code generation
 
     @abstractmethod
-    def write(self, spec: KernelSpec, variant: int) -> Kernel:
+    def write_kernel(self, spec: KernelSpec, variant: int) -> Kernel:
         """The spec's OpenCL C. Variant 0 is the default, and the kernel's grid says how many there are."""

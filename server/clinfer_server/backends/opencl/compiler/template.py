@@ -52,7 +52,7 @@ Dispatches: TypeAlias = tuple[tuple[Sequence[Location], Sequence[int], int], ...
 
 
 @dataclass(frozen=True)
-class Step:
+class PlanStep:
     """One kernel launch, in terms of the open sizes."""
 
     kernel: str
@@ -115,7 +115,7 @@ class Template:
                     self._intermediates[position] = self._intermediates[position]._replace(last=step)
         self._weight_bytes = sum(weights.values())
         self.steps = [
-            Step(k.name, k.grid.group_size, k.grid.groups, [storage[t] for t in k.tensors], k.sizes)
+            PlanStep(k.name, k.grid.group_size, k.grid.groups, [storage[t] for t in k.tensors], k.sizes)
             for k in kernels
         ]
 

@@ -20,7 +20,7 @@ from clinfer_server.backends.opencl.compiler.conditions import Conditions
 from clinfer_server.backends.opencl.compiler.ir.derived import snapshot
 from clinfer_server.backends.opencl.compiler.ir.index import Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
-from clinfer_server.backends.opencl.compiler.schedule import Refused, Schedule, schedule
+from clinfer_server.backends.opencl.compiler.schedule import LoweringRefusedError, Schedule, schedule
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.context import ContextPool, ExecutionContext
@@ -134,7 +134,7 @@ class OpenCLExecutable:
                 return self._plans.find(inputs, exact=specialise) or self._compile(
                     inputs, progress, exact=specialise
                 )
-            except Refused as error:
+            except LoweringRefusedError as error:
                 self._refusals.append(_Refusal(shapes, error.conditions, error.node, error.reason))
                 raise
 

@@ -7,7 +7,7 @@ from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.weights import WeightSet
-from clinfer_server.backends.opencl.launch.launcher import Launcher, Launchers
+from clinfer_server.backends.opencl.launch.launcher import Launcher, LauncherFactory
 from clinfer_server.backends.protocol import PlanInfo
 
 
@@ -16,7 +16,7 @@ class CompiledTemplate:
     template: Template
     weights: WeightSet
     context: DeviceContext
-    launchers: Launchers
+    launchers: LauncherFactory
 
 
 @dataclass(frozen=True, eq=False)

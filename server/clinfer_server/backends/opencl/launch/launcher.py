@@ -45,7 +45,7 @@ class Launcher(Protocol):
         """Enqueue each step as a launch of its own, and return their events."""
 
 
-Launchers = Callable[[cl.CommandQueue], Launcher]
+LauncherFactory = Callable[[cl.CommandQueue], Launcher]
 """Makes a launcher for an execution context's queue."""
 
 
@@ -53,7 +53,7 @@ class Built(NamedTuple):
     """A template's compiled programs, and the device that they were compiled for."""
 
     context: DeviceContext
-    launchers: Launchers
+    launchers: LauncherFactory
 
 
 def enqueue_all(launches: Sequence[tuple[Any, ...]]) -> None:

@@ -13,7 +13,7 @@ from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Dispatc
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory, transfer
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
-from clinfer_server.backends.opencl.launch.launcher import Launcher, Launchers, SliceUpload
+from clinfer_server.backends.opencl.launch.launcher import Launcher, LauncherFactory, SliceUpload
 from clinfer_server.backends.protocol import HostTensor
 
 
@@ -42,12 +42,14 @@ class Uploader:
             yield SliceUpload(memory, driver.owned_event(event))
 
 
-class Sections:
+class OverlappedLauncher:
     """A launcher for each slice's steps, and one for those that follow."""
 
-    def __init__(self, slicing: Slicing, launchers: Sequence[Launchers], queue: cl.CommandQueue) -> None:
+    def __init__(
+        self, slicing: Slicing, launchers: Sequence[LauncherFactory], queue: cl.CommandQueue
+    ) -> None:
         self._input_index, self._queue = FIRST_PORT + slicing.position, queue
-        self._steps = steps_by_section(slicing)
+        self._steps = steps_by_slice(slicing)
         self._launchers = [make(queue) for make in launchers]
 
     @property
@@ -79,7 +81,7 @@ class Sections:
         yield self._launchers[-1]
 
 
-def steps_by_section(slicing: Slicing | None) -> list[slice]:
+def steps_by_slice(slicing: Slicing | None) -> list[slice]:
     """The steps of each batch slice, then those that follow the last."""
     return list(
         itertools.starmap(slice, itertools.pairwise([0, *(slicing.step_ends if slicing else ()), None]))

@@ -9,13 +9,13 @@ import pyopencl as cl
 
 from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
-from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, Step
+from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanStep
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
 from clinfer_server.backends.opencl.device.programs import BinaryEdit
 from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
-    Launchers,
+    LauncherFactory,
     SliceUpload,
     enqueue_all,
     enqueue_with_event,
@@ -48,10 +48,10 @@ def source_of(kernel: Kernel) -> str:
 def build_separately(
     context: DeviceContext,
     kernels: Sequence[Kernel],
-    steps: Sequence[Step],
+    steps: Sequence[PlanStep],
     progress: Progress | None,
     edit: BinaryEdit | None = None,
-) -> Launchers:
+) -> LauncherFactory:
     return partial(
         SeparateLauncher, context.build([source_of(kernel) for kernel in kernels], progress, edit), steps
     )
@@ -66,7 +66,7 @@ class _DriverCalls(NamedTuple):
 
 def _driver_calls(
     kernels: Sequence[driver.KernelHandle],
-    steps: Sequence[Step],
+    steps: Sequence[PlanStep],
     queue: cl.CommandQueue,
     *dispatches: Dispatch,
 ) -> _DriverCalls:
@@ -83,7 +83,9 @@ def _driver_calls(
 
 
 class SeparateLauncher:
-    def __init__(self, programs: Sequence[Program], steps: Sequence[Step], queue: cl.CommandQueue) -> None:
+    def __init__(
+        self, programs: Sequence[Program], steps: Sequence[PlanStep], queue: cl.CommandQueue
+    ) -> None:
         self._kernels = [
             driver.KernelHandle(program, step.kernel) for program, step in zip(programs, steps, strict=True)
         ]

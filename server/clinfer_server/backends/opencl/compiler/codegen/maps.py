@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
-from clinfer_server.backends.opencl.compiler.codegen.nest import Nest, vector_width, widest_vector
+from clinfer_server.backends.opencl.compiler.codegen.nest import LoopNest, vector_width, widest_vector
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
@@ -23,9 +23,9 @@ def write_map(
     tile = {anchor.axes[axis]: length for axis, length in anchor.tile.items() if anchor.shape[axis] != 1}
     items = ix.evaluate(anchor.size // spec.target.hardware.vector_width // ix.product(tile.values()))
     is_optional = bool(tile) and spec.target.heuristics.tunes_windows
-    if is_optional and (items < spec.target.busy_items) != bool(variant):
+    if is_optional and (items < spec.target.items_to_saturate) != bool(variant):
         tile = {}
-    nest = Nest(spec, apart=tile)
+    nest = LoopNest(spec, apart=tile)
     across = next((axis for axis in reversed(nest.axes) if axis not in tile), Variable(1))
     overlaps = may_overlap(spec) and isinstance(across.extent, int)
     width = widest_vector(across, spec.target) if overlaps else vector_width(across.extent, spec.target)
@@ -74,7 +74,7 @@ def write_map(
 
 def may_overlap(spec: KernelSpec) -> bool:
     """Whether the last vector may move back and repeat some results, in place of a tail."""
-    return spec.target.heuristics.wide_tails and not any(map(spec.may_overwrite, spec.sketch.inputs))
+    return spec.target.heuristics.allows_vector_tails and not any(map(spec.may_overwrite, spec.sketch.inputs))
 
 
 def _is_always_inside(load: ex.Expr) -> bool:

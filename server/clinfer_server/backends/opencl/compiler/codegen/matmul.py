@@ -17,15 +17,15 @@ class MatmulKernel:
         assert isinstance(matmul, Matmul)
         self.writer, self.matmul, self.target = writer, matmul, writer.target
         self.batches, self.rows = ix.count(matmul.batch), ix.count(matmul.rows)
-        self.columns, self.depth = ix.count(matmul.columns), ix.count(matmul.depth)
+        self.columns, self.k = ix.count(matmul.columns), ix.count(matmul.k)
         self.batch = Variable(self.batches)
 
     def place(self, row: Size = 0, column: Size = 0) -> dict[Variable, Size]:
         matmul = self.matmul
         return (
-            ix.spread_over(self.batch.index, matmul.batch)
-            | ix.spread_over(row, matmul.rows)
-            | ix.spread_over(column, matmul.columns)
+            ix.unflatten_loops(self.batch.index, matmul.batch)
+            | ix.unflatten_loops(row, matmul.rows)
+            | ix.unflatten_loops(column, matmul.columns)
         )
 
     def clamped(self, position: Size, limit: Size) -> Size:
@@ -47,6 +47,6 @@ class MatmulKernel:
             writer.assume(at(spec.sketch.values[self.matmul]), sums(writer.first_lane(lane)))
             writer.store_all(spec.stores, at)
 
-        tail_widths = (8, 4, 2, 1) if self.target.heuristics.wide_tails else (1,)
+        tail_widths = (8, 4, 2, 1) if self.target.heuristics.allows_vector_tails else (1,)
         tail_width = next(n for n in tail_widths if ix.is_multiple(self.columns, n))
         writer.each_lane(column, self.columns, width, write, tail_width)

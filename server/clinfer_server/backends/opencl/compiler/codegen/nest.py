@@ -10,7 +10,7 @@ from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpe
 from clinfer_server.backends.opencl.compiler.target import Target
 
 
-class Nest:
+class LoopNest:
     """A sketch's loops, with adjacent ones merged wherever every index is contiguous across both."""
 
     def __init__(self, spec: KernelSpec, apart: Collection[Variable] = ()) -> None:
@@ -22,7 +22,11 @@ class Nest:
         self.reduced, renaming = merged(spec.sketch.reduced, positions, apart)
         self.renaming |= renaming
         # Vector loads need an innermost counter that no index divides, even if that brings tails.
-        last = self.axes[-1] if self.axes and spec.target.heuristics.wide_tails and not self.reduced else None
+        last = (
+            self.axes[-1]
+            if self.axes and spec.target.heuristics.allows_vector_tails and not self.reduced
+            else None
+        )
         if last and last not in apart and (halves := split(last, positions)):
             self.axes[-1:] = halves
             self.renaming[last] = ix.position(halves)
@@ -52,7 +56,9 @@ def merged(
         else:
             runs.append([loop])
     wholes = [run[0] if len(run) == 1 else Variable(ix.count(run)) for run in runs]
-    places = (ix.spread_over(whole.index, run) for whole, run in zip(wholes, runs, strict=True) if run[1:])
+    places = (
+        ix.unflatten_loops(whole.index, run) for whole, run in zip(wholes, runs, strict=True) if run[1:]
+    )
     return wholes, {old: new for place in places for old, new in place.items()}
 
 
@@ -70,7 +76,7 @@ def vector_width(extent: Size, target: Target) -> int:
     """The widest vector that divides the loop; or a much wider one with a tail, if the target allows it."""
     widths = [width for width in (16, 8, 4, 2) if width <= target.hardware.vector_width]
     even = next((width for width in widths if ix.is_multiple(extent, width)), 1)
-    if not target.heuristics.wide_tails or 2 * even >= target.hardware.vector_width:
+    if not target.heuristics.allows_vector_tails or 2 * even >= target.hardware.vector_width:
         return even
     return next((width for width in widths if not isinstance(extent, int) or width <= extent), 1)
 

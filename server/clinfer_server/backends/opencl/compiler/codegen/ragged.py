@@ -21,7 +21,7 @@ def write_ragged(writer: KernelWriter, variant: int) -> Grid:
     anchor, target = writer.spec.sketch.anchor, writer.target
     assert isinstance(anchor, RaggedReduce)
     (*outer, along), (combine, identity) = anchor.axes, anchor.combiner
-    overlaps = target.heuristics.wide_tails and isinstance(along.extent, int)
+    overlaps = target.heuristics.allows_vector_tails and isinstance(along.extent, int)
     width = widest_vector(along, target) if overlaps else vector_width(along.extent, target)
     chunk = Variable(ix.extent(ix.ceil_div(along.extent, width)))
 

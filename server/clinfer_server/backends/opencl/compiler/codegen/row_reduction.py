@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
-from clinfer_server.backends.opencl.compiler.codegen.nest import Nest, vector_width
+from clinfer_server.backends.opencl.compiler.codegen.nest import LoopNest, vector_width
 from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
@@ -25,7 +25,7 @@ class RowReduction:
 
     def __init__(self, writer: KernelWriter) -> None:
         self.writer, self.spec = writer, writer.spec
-        self.nest = Nest(self.spec)
+        self.nest = LoopNest(self.spec)
         sketch = self.spec.sketch
         loads = ex.loads_in(sketch.accumulations[0].term)
         is_contiguous = any(ix.stride_of(load.address, sketch.reduced[-1]) == 1 for load in loads)
@@ -35,7 +35,9 @@ class RowReduction:
         self.chunk = Variable(ix.extent(ix.ceil_div(self.vector_axis.extent, self.width)))
         extent = self.vector_axis.extent
         self.overlaps = (
-            self.spec.target.heuristics.wide_tails and isinstance(extent, int) and extent % self.width > 0
+            self.spec.target.heuristics.allows_vector_tails
+            and isinstance(extent, int)
+            and extent % self.width > 0
         )
         """Instead of a tail, the last vector moves back and repeats some elements."""
         self.rows, self.steps = (

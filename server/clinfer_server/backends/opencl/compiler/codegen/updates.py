@@ -23,7 +23,7 @@ def write_update(writer: KernelWriter, variant: int) -> Grid:
     loops, renaming = merged(
         update.parallel, positions_in(ex.walk(step.value, step.condition, ex.number(address)))
     )
-    renaming |= ix.spread_over(time.index, update.steps)
+    renaming |= ix.unflatten_loops(time.index, update.steps)
     # Parallel positions that write contiguous elements are vectorised.
     is_contiguous = loops and ix.stride_of(ix.substitute(address, renaming), loops[-1]) == 1
     across = (

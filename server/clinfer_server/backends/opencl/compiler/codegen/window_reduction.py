@@ -32,7 +32,7 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
     work = 2 * length * int(ix.count(window.reduced))
     # A few rows of results follow one another, while the inputs that they share are in the nearest cache.
     down = outer.pop() if len(outer) > 1 else Variable(1)
-    most = target.heuristics.window_rows
+    most = target.heuristics.window_rows_per_item
     run = Variable(next(n for n in range(most, 0, -1) if ix.is_multiple(down.extent, n)))
     runs = Variable(down.extent // run.extent)
 

@@ -84,7 +84,7 @@ def _reduce_in_blocks(kind: str, x: Tensor, axes: Sequence[int], dtype: DTypeLik
     def term(index: Shape, step: Shape) -> Expr:
         position = index[axis] * _BLOCK + step[0]
         element = x[(*index[:axis], position, *index[axis + 1 :])]
-        return ex.guarded(ex.within(position, x.shape[axis]), element, combiner(kind, x.dtype).identity)
+        return ex.masked(ex.within(position, x.shape[axis]), element, combiner(kind, x.dtype).identity)
 
     blocks = (*x.shape[:axis], ix.ceil_div(x.shape[axis], _BLOCK), *x.shape[axis + 1 :])
     return _reduce_once(kind, reduction(kind, blocks, [_BLOCK], term), sorted(axes), dtype)

@@ -155,7 +155,7 @@ class View(Defined):
     """A tensor that is never stored: its definition is inlined into each load."""
 
     def load(self, index: Sequence[Size], mask: Expr) -> Expr:
-        return ex.guarded(mask, self.at(index))
+        return ex.masked(mask, self.at(index))
 
 
 class Alias(NamedTuple):
@@ -226,14 +226,14 @@ class Matmul(Tensor):
     """
 
     is_anchor = True
-    words = ""
+    packed_type = ""
     """The element type, if each step along K is a packed dot product of two 32-bit words."""
-    per_step = 1
+    pack_factor = 1
     """How many elements such a word holds."""
 
     def __init__(self, axes: Axes, k: Axes, columns: Axes, a: Expr, b: Expr, *, method: str) -> None:
         super().__init__((axis.extent for axis in axes), a.dtype)
-        self.axes, self.depth, self.columns = axes, k, columns
+        self.axes, self.k, self.columns = axes, k, columns
         self.batch = tuple(axis for axis in axes if axis in b.variables and axis not in columns)
         self.rows = tuple(axis for axis in axes if axis not in (*self.batch, *columns))
         self.order = tuple(sorted(self.order, key=lambda axis: axes[axis] in columns))
@@ -250,7 +250,7 @@ class Matmul(Tensor):
 
     @property
     def flops(self) -> Size:
-        return self.size * ix.count(self.depth) * 2 * self.per_step
+        return self.size * ix.count(self.k) * 2 * self.pack_factor
 
 
 class Join(Tensor):

@@ -162,7 +162,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         value = ex.literal(0, first.dtype)
         for part, start in zip(parts, starts, strict=True):
             inside = ex.within(index[axis] - start, part.shape[axis])
-            value = ex.guarded(inside, part[replaced(index, axis, index[axis] - start)], value)
+            value = ex.masked(inside, part[replaced(index, axis, index[axis] - start)], value)
         return value
 
     return compute(shape, element, first.dtype)

@@ -78,7 +78,7 @@ def contract(
     steps = tuple(step for step in steps if step.extent != 1)
     if reads_only_weights(a) and not reads_only_weights(b):
         a, b = b, a
-    return target.matmul(Contraction(axes, steps, a, b, dtype, method))
+    return target.lower_matmul(Contraction(axes, steps, a, b, dtype, method))
 
 
 def factored(operand: Expr, steps: Axes) -> tuple[Expr, Expr]:

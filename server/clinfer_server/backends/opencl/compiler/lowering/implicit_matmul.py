@@ -11,7 +11,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
 )
 from clinfer_server.backends.opencl.compiler.lowering.contraction import contract
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
-    Slide,
+    WindowDimension,
     under_window,
 )
 from clinfer_server.backends.opencl.compiler.target import Target
@@ -20,7 +20,7 @@ from clinfer_server.backends.opencl.compiler.target import Target
 def implicit_matmul(
     x: Tensor,
     w: Tensor,
-    window: Sequence[Slide],
+    window: Sequence[WindowDimension],
     group: int,
     target: Target,
     *,
@@ -45,7 +45,7 @@ def implicit_matmul(
     def right(i: Shape, k: Shape) -> Expr:
         return w[(i[-2] * filters + i[-1], k[channel], *k[taps])]
 
-    outputs = [slide.outputs for slide in window]
+    outputs = [dim.outputs for dim in window]
     grouped = contract((x.shape[0], *outputs, group, filters), k_shape, left, right, w.dtype, target)
     return view(
         (x.shape[0], w.shape[0], *outputs),

@@ -18,7 +18,7 @@ FEW_CHANNELS = 8
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowDimension:
     """A window along one axis: the input's size, the taps, the padding at each end, and the output's size."""
 
     size: Size
@@ -47,7 +47,7 @@ class Slide:
         return ex.within(self.position(output, tap), self.size)
 
 
-Prepared = tuple[Tensor, Sequence[Slide]]
+WindowedInput = tuple[Tensor, Sequence[WindowDimension]]
 
 
 def kernel_of(w: Tensor, kernel_shape: Sequence[int]) -> list[int]:
@@ -62,7 +62,7 @@ def check_auto_pad(auto_pad: str) -> None:
     chosen("auto_pad", auto_pad or "NOTSET", dict.fromkeys(("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")))
 
 
-def slides(
+def window_dimensions(
     sizes: Shape,
     kernel: Sequence[int],
     *,
@@ -71,7 +71,7 @@ def slides(
     pads: Sequence[Size] = (),
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-) -> list[Slide]:
+) -> list[WindowDimension]:
     rank = len(sizes)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     if {len(kernel), len(strides), len(dilations), len(pads) / 2} != {rank} or min(
@@ -97,23 +97,28 @@ def slides(
                 outputs -= 1
         if outputs < 1:
             raise ValueError(f"a window of {list(kernel)} does not fit in {describe(sizes)}")
-        result.append(Slide(size, taps, stride, dilation, before, after, ix.extent(outputs)))
+        result.append(WindowDimension(size, taps, stride, dilation, before, after, ix.extent(outputs)))
     return result
 
 
 def under_window(
-    x: Tensor, leading: Shape, window: Sequence[Slide], outputs: Shape, taps: Shape, padding: ex.Operand = 0
+    x: Tensor,
+    leading: Shape,
+    window: Sequence[WindowDimension],
+    outputs: Shape,
+    taps: Shape,
+    padding: ex.Operand = 0,
 ) -> Expr:
     """The element of `x` that a tap of the window lies on."""
     steps = list(zip(window, outputs, taps, strict=True))
-    inside = reduce(Expr.__and__, (slide.inside(output, tap) for slide, output, tap in steps))
-    return ex.guarded(
-        inside, x[(*leading, *(slide.position(output, tap) for slide, output, tap in steps))], padding
+    inside = reduce(Expr.__and__, (dim.inside(output, tap) for dim, output, tap in steps))
+    return ex.masked(
+        inside, x[(*leading, *(dim.position(output, tap) for dim, output, tap in steps))], padding
     )
 
 
-def is_padded(window: Sequence[Slide]) -> bool:
-    return any(slide.before != 0 or slide.after != 0 for slide in window)
+def is_padded(window: Sequence[WindowDimension]) -> bool:
+    return any(dim.before != 0 or dim.after != 0 for dim in window)
 
 
 def runs_along(x: Tensor, axis: int) -> bool:
@@ -127,17 +132,19 @@ def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
-def with_padding(x: Tensor, window: Sequence[Slide], order: Order, padding: ex.Operand = 0) -> Prepared:
+def with_padding(
+    x: Tensor, window: Sequence[WindowDimension], order: Order, padding: ex.Operand = 0
+) -> WindowedInput:
     """A copy of `x` that includes the padding, and the window over it."""
-    axes = axes_of((*x.shape[:2], *(slide.padded_size for slide in window)))
+    axes = axes_of((*x.shape[:2], *(dim.padded_size for dim in window)))
     n, c, *places = index_of(axes)
-    places = [place - slide.before for place, slide in zip(places, window, strict=True)]
-    ranges = [(place, slide.size) for place, slide in zip(places, window, strict=True)]
+    places = [place - dim.before for place, dim in zip(places, window, strict=True)]
+    ranges = [(place, dim.size) for place, dim in zip(places, window, strict=True)]
     if order[-1] == 1 and ix.evaluate(x.shape[1]) < FEW_CHANNELS:  # so that a row of pixels is one loop
         ranges[-1] = (places[-1] * x.shape[1] + c, window[-1].size * x.shape[1])
     inside = reduce(Expr.__and__, itertools.starmap(ex.within, ranges))
     copy = Map(
-        axes, ex.guarded(inside, x[(n, c, *places)], padding), order=order, is_anchor=True, method="pack"
+        axes, ex.masked(inside, x[(n, c, *places)], padding), order=order, is_anchor=True, method="pack"
     )
     sizes = zip(window, copy.shape[2:], strict=True)
-    return auxiliary(copy), [replace(slide, size=size, before=0, after=0) for slide, size in sizes]
+    return auxiliary(copy), [replace(dim, size=size, before=0, after=0) for dim, size in sizes]

@@ -24,7 +24,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
 from clinfer_server.backends.opencl.compiler.lowering.packing import arranged
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     FEW_CHANNELS,
-    Slide,
+    WindowDimension,
     channels_last,
     under_window,
     with_padding,
@@ -38,7 +38,7 @@ _NEIGHBOURS = 4
 def over_window(
     kind: str,
     x: Tensor,
-    window: Sequence[Slide],
+    window: Sequence[WindowDimension],
     dtype: DTypeLike,
     target: Target,
     filters: Tensor | None = None,
@@ -46,8 +46,8 @@ def over_window(
     """The reduction of each window's elements; or of their products with `filters`, as in Conv."""
     channels, group_channels = filters.shape[:2] if filters else (x.shape[1], 1)
     per_group = channels * group_channels // x.shape[1] if filters else 1
-    shape = (x.shape[0], channels, *(slide.outputs for slide in window))
-    kernel = [int(group_channels), *(slide.taps for slide in window)]
+    shape = (x.shape[0], channels, *(dim.outputs for dim in window))
+    kernel = [int(group_channels), *(dim.taps for dim in window)]
     padding = combiner(kind, x.dtype).identity
     planar = is_planar(x, window, target)
     order = tuple(range(x.rank)) if planar else channels_last(x.rank)
@@ -79,12 +79,12 @@ def over_window(
     return Map(axes, expr, dtype, order=order, tile=tile, is_anchor=True, method="window")
 
 
-def is_planar(x: Tensor, window: Sequence[Slide], target: Target) -> bool:
+def is_planar(x: Tensor, window: Sequence[WindowDimension], target: Target) -> bool:
     """Whether to vectorise along the rows of each channel, and not across the channels."""
     axes, outputs = axes_of(x.shape), ix.evaluate(window[-1].outputs)
     is_long = outputs >= FEW_CHANNELS or outputs > ix.evaluate(x.shape[1])
     return (
-        target.heuristics.planar_windows
+        target.heuristics.allows_planar_windows
         and is_long
         and memory_order(axes, x[index_of(axes)])[-1] == x.rank - 1
     )
@@ -93,15 +93,15 @@ def is_planar(x: Tensor, window: Sequence[Slide], target: Target) -> bool:
 def _should_loop(shape: Shape, kernel: Sequence[int], target: Target) -> bool:
     """Whether the window is large enough, and has enough results, for a loop to beat unrolling."""
     heuristics, units = target.heuristics, target.hardware.compute_units
-    is_plenty = ix.evaluate(ix.product(shape)) >= heuristics.least_looped_results * units
-    return is_plenty and math.prod(kernel) >= heuristics.least_looped_taps
+    is_plenty = ix.evaluate(ix.product(shape)) >= heuristics.min_looped_window_results * units
+    return is_plenty and math.prod(kernel) >= heuristics.min_looped_window_taps
 
 
 def _row_by_row(
     kind: str,
     shape: Shape,
     kernel: Sequence[int],
-    window: Sequence[Slide],
+    window: Sequence[WindowDimension],
     term: Callable[[Shape, Shape], Expr],
     dtype: DTypeLike,
     order: Order,
@@ -111,7 +111,7 @@ def _row_by_row(
     value = term(index_of(axes), index_of(taps))
     how = combiner(kind, value.dtype)
     if order[-1] == 1:
-        rows = map(Slide.inside, window[:-1], index_of(axes)[2:], index_of(taps)[1:])
+        rows = map(WindowDimension.inside, window[:-1], index_of(axes)[2:], index_of(taps)[1:])
         value = ex.where(reduce(Expr.__and__, rows, ex.TRUE), value, how.identity)
     result = WindowReduce(axes, taps, value, how, dtype)
     result.order = order

@@ -36,22 +36,22 @@ class Slicing(NamedTuple):
     step_ends: Sequence[int]
 
 
-class Sliced(NamedTuple):
+class SlicedSketches(NamedTuple):
     sketches: list[KernelSketch]
     input_slices: Sequence[Input] = ()
     slicing: Slicing | None = None
 
 
-def in_slices(
+def slice_for_overlap(
     sketches: list[KernelSketch], inputs: Sequence[Input], outputs: Sequence[Tensor], rates: Rates
-) -> Sliced:
+) -> SlicedSketches:
     """The sketches, sliced if the cost model predicts a gain. Every size must be fixed."""
     source = max(inputs, key=_bytes, default=None)
     if source is None or not source.rank or (batch := int(source.shape[0])) < 2:
-        return Sliced(sketches)
+        return SlicedSketches(sketches)
     count = min(_SLICES, batch)
     if not (length := _best_length(sketches, source, count, rates)):
-        return Sliced(sketches)
+        return SlicedSketches(sketches)
     head, rest = sketches[:length], sketches[length:]
     needed = {*outputs, *(tensor for sketch in rest for tensor in sketch.inputs)}
     tensors = sorted(
@@ -67,7 +67,7 @@ def in_slices(
         [_bytes(source) // batch * end for end in ends],
         list(itertools.accumulate(map(len, per_slice))),
     )
-    return Sliced([*itertools.chain(*per_slice), *rest], slices, slicing)
+    return SlicedSketches([*itertools.chain(*per_slice), *rest], slices, slicing)
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -155,4 +155,4 @@ def _slice_of(
     if isinstance(tensor, Reduce):
         return type(tensor)(axes, tensor.reduced, first, tensor.combiner, tensor.dtype)
     columns = tuple(sample if axis is batch else axis for axis in tensor.columns)
-    return Matmul(axes, tensor.depth, columns, first, *others, method=tensor.method)
+    return Matmul(axes, tensor.k, columns, first, *others, method=tensor.method)

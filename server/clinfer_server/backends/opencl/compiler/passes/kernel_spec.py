@@ -24,16 +24,16 @@ class Store(NamedTuple):
         return self.tensor.address(self.place)
 
 
-class Scratch(Tensor):
+class PrivateTile(Tensor):
     """One tile of an intermediate tensor, in a work-item's private memory."""
 
 
-class Bands(NamedTuple):
+class TileFusion(NamedTuple):
     """Consecutive kernels as stages of one: a work-item runs them all, in order, for each tile."""
 
-    band: Variable
+    tile: Variable
     stages: Sequence["KernelSpec"]
-    scratch: Sequence[Scratch]
+    scratch: Sequence[PrivateTile]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class KernelSpec:
     stores: Sequence[Store]
     stored_as: Callable[[Tensor], DType]
     target: Target
-    bands: Bands | None = None
+    tile_fusion: TileFusion | None = None
     is_stage: bool = False
     """Whether it is a stage of a tile-fused kernel, so that a single work-item runs all its loops."""
 
@@ -52,7 +52,7 @@ class KernelSpec:
         """Whether the result can share the input's memory: each element is written where it was read."""
         anchor = self.sketch.anchor
         is_plain = isinstance(anchor, Map) and not (
-            anchor.is_anchor or self.sketch.accumulations or self.bands
+            anchor.is_anchor or self.sketch.accumulations or self.tile_fusion
         )
         if not (is_plain and isinstance(tensor, Input) and len(self.stores) == 1):
             return False

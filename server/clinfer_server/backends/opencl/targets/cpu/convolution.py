@@ -20,8 +20,8 @@ from clinfer_server.backends.opencl.compiler.lowering.implicit_matmul import imp
 from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     FEW_CHANNELS,
-    Prepared,
-    Slide,
+    WindowDimension,
+    WindowedInput,
     channels_last,
     is_padded,
     runs_along,
@@ -34,7 +34,13 @@ from clinfer_server.backends.opencl.targets.cpu.packed_dot import PackedDots, as
 
 
 def lower_convolution(
-    x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target, dots: PackedDots, budget: int
+    x: Tensor,
+    w: Tensor,
+    window: Sequence[WindowDimension],
+    group: int,
+    target: Target,
+    dots: PackedDots,
+    budget: int,
 ) -> Tensor:
     """Winograd's method may grow the weights by `budget` elements."""
     if is_depthwise(w, group) or _has_few_filters(x, w, window, group, target):
@@ -47,7 +53,9 @@ def lower_convolution(
     return implicit_matmul(x, w, window, group, target, channels_inner=True)
 
 
-def _has_few_filters(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> bool:
+def _has_few_filters(
+    x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int, target: Target
+) -> bool:
     """A few filters to a group would leave a matmul's vectors mostly empty."""
     filters = int(w.shape[0]) // group
     if not isinstance(w.shape[1], int) or x.size == 0:
@@ -55,7 +63,7 @@ def _has_few_filters(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, 
     return filters * 3 <= target.hardware.vector_width and is_planar(x, window, target)
 
 
-def _as_window_reduction(x: Tensor, w: Tensor, window: Sequence[Slide], target: Target) -> Tensor:
+def _as_window_reduction(x: Tensor, w: Tensor, window: Sequence[WindowDimension], target: Target) -> Tensor:
     (x, x_scale), (w, w_scale) = _unscaled(x, 0), _unscaled(w, 1)
     sums = over_window("sum", x, window, x.dtype, target, w)
     if not (x_scale or w_scale):
@@ -74,7 +82,7 @@ def _unscaled(x: Tensor, kept: int) -> tuple[Tensor, Tensor | None]:
     return View(axes, unscaled), View(axes[:kept], scale)
 
 
-def _as_int8(x: Tensor, w: Tensor, window: Sequence[Slide]) -> Prepared | None:
+def _as_int8(x: Tensor, w: Tensor, window: Sequence[WindowDimension]) -> WindowedInput | None:
     """The input kept in 8 bits, if packed dot products can take it. It is padded with its zero point."""
     axes, taps = axes_of(x.shape), axes_of(w.shape)
     unscaled, scale = factored(x[index_of(axes)], axes)
@@ -91,7 +99,7 @@ def _as_int8(x: Tensor, w: Tensor, window: Sequence[Slide]) -> Prepared | None:
     return view(codes.shape, lambda i: (ex.cast(codes[i], unscaled.dtype) - zero) * scale), window
 
 
-def _streamable(x: Tensor, window: Sequence[Slide]) -> Prepared:
+def _streamable(x: Tensor, window: Sequence[WindowDimension]) -> WindowedInput:
     """The input in a layout that the micro-kernel streams: channels last, or padded if they are few."""
     axes = axes_of(x.shape)
     element = x[index_of(axes)]

@@ -46,7 +46,7 @@ class _CpuMatmul(MatmulKernel):
         super().__init__(writer)
         self.width = self.target.hardware.vector_width
         self.vectors = panel_width(self.columns, self.target) // self.width
-        self.emulates_vnni = self.matmul.words == "int8" and "vnni" not in self.target.hardware.features
+        self.emulates_vnni = self.matmul.packed_type == "int8" and "vnni" not in self.target.hardware.features
         self.mr_choices = self._mr_choices()
         self.mr = self.mr_choices[variant % len(self.mr_choices)]
         self.tiles = ix.extent(ix.ceil_div(self.rows, self.mr))
@@ -71,7 +71,7 @@ class _CpuMatmul(MatmulKernel):
     def write(self) -> Grid:
         writer, (block, tile_in_block) = self.writer, self._blocks()
         tile = block.index * tile_in_block.extent + tile_in_block.index
-        work = ix.evaluate(self.depth) * self.mr * self.vectors
+        work = ix.evaluate(self.k) * self.mr * self.vectors
         with (
             over_tasks(writer, [self.batch, block, self.panel, tile_in_block], work) as grid,
             writer.when(ex.within(tile, self.tiles)),
@@ -93,7 +93,7 @@ class _CpuMatmul(MatmulKernel):
 
     def _blocks(self) -> tuple[Variable, Variable]:
         """Blocks of rows, and the tiles in one. They share each panel, unless all of B fits the cache."""
-        rows, columns, k = map(ix.evaluate, (self.rows, self.columns, self.depth))
+        rows, columns, k = map(ix.evaluate, (self.rows, self.columns, self.k))
         if columns * k <= _CACHED_ELEMENTS and columns <= rows * 4:
             return Variable(self.tiles), Variable(1)
         blocks = ix.ceil_div(self.tiles, max(_CACHED_ELEMENTS // k, _MIN_BLOCK_ROWS) // self.mr + 1)
@@ -110,10 +110,10 @@ class _CpuMatmul(MatmulKernel):
             return None
         weights = max(loads, key=lambda load: int(load.tensor.size))
         writer, span = self.writer, self.vectors * self.width
-        place = self.place(column=(self.panel.index + 1) * span) | dict.fromkeys(self.matmul.depth, 0)
+        place = self.place(column=(self.panel.index + 1) * span) | dict.fromkeys(self.matmul.k, 0)
         panel = writer.pointer(weights.tensor, ix.substitute(weights.address, place))
         stride = ix.ceil_div(span * weights.tensor.dtype.itemsize, tile_in_block.extent)
-        share = writer.size(tile_in_block.index * self.depth * stride)
+        share = writer.size(tile_in_block.index * self.k * stride)
         ahead = writer.let("global const char*", f"(global const char*){panel} + {share}", "ahead")
         return f"PREFETCH({ahead} += {writer.size(stride)});"
 
@@ -122,7 +122,7 @@ class _CpuMatmul(MatmulKernel):
         accumulators = [
             writer.let(c_type(matmul.dtype, self.width), "0", "sum") for _ in range(self.mr * self.vectors)
         ]
-        loops, steps = _k_loops(matmul.depth, (matmul.a, matmul.b))
+        loops, steps = _k_loops(matmul.k, (matmul.a, matmul.b))
         rows = [self.clamped(first + i, self.rows) for i in range(self.mr)]
         with ExitStack() as stack, writer.lanes(self.width) as lane:
             columns = [first_column + j * self.width + lane for j in range(self.vectors)]
@@ -144,7 +144,7 @@ class _CpuMatmul(MatmulKernel):
     def _write_rank_one_update(
         self, accumulators: Sequence[str], lefts: Sequence[Expr], rights: Sequence[Expr]
     ) -> None:
-        writer, packed_type = self.writer, self.matmul.words
+        writer, packed_type = self.writer, self.matmul.packed_type
         instruction = "PAIRS" if self.emulates_vnni else packed_type.upper()
         vectors = [writer.vector(right) for right in rights]
         for i, left in enumerate(lefts):
@@ -167,7 +167,7 @@ class _CpuMatmul(MatmulKernel):
             position = writer.size((i.index * self.vectors + j.index) * self.width + offset)
             return f"(*(const {c_type(dtype, writer.width)}*)((const {c_type(dtype)}*)sums + {position}))"
 
-        unrolls = is_short and ix.evaluate(self.depth) <= _SHORT_K
+        unrolls = is_short and ix.evaluate(self.k) <= _SHORT_K
         with (
             writer.loop(i, unroll=self.mr if unrolls else 1),
             writer.when(ex.within(row, self.rows)),
@@ -186,7 +186,7 @@ def _k_loops(
     is_masked = any(load.mask is not ex.TRUE for load in ex.loads_in(*operands))
     while len(loops) > 1 and not is_masked and _is_at_most(ix.count([loops[-1], *unrolled]), _UNROLLED_STEPS):
         unrolled.insert(0, loops.pop())
-    steps = [ix.spread_over(step, unrolled) for step in range(int(ix.count(unrolled)))]
+    steps = [ix.unflatten_loops(step, unrolled) for step in range(int(ix.count(unrolled)))]
     return loops, [step | {old: ix.substitute(new, step) for old, new in renaming.items()} for step in steps]
 
 
@@ -208,4 +208,4 @@ def _coalesced(
     while outer and all(ix.continues(each, outer[-1], run[0]) for each in positions):
         run.insert(0, outer.pop())
     merged = Variable(ix.count(run))
-    return [*outer, merged], ix.spread_over(merged.index, run)
+    return [*outer, merged], ix.unflatten_loops(merged.index, run)

@@ -58,8 +58,12 @@ def lower_matmul(contraction: Contraction, target: Target, dots: PackedDots) -> 
     matmul = Matmul(axes, k_axes, columns, a, b, method=contraction.method)
     if not packed:
         return contraction.result(matmul)
-    matmul.words, matmul.dtype, matmul.method = packed.kind, packed.dtype, f"{matmul.method} {packed.kind}"
-    matmul.per_step = PACK_FACTORS[packed.kind]
+    matmul.packed_type, matmul.dtype, matmul.method = (
+        packed.kind,
+        packed.dtype,
+        f"{matmul.method} {packed.kind}",
+    )
+    matmul.pack_factor = PACK_FACTORS[packed.kind]
     return contraction.result(matmul, packed.correct)
 
 
@@ -95,7 +99,7 @@ def _in_panels(b: Expr, batch: Axes, rows: Axes, columns: Axes, k_axes: Axes, ta
         return b
     panel, lane = axes_of([ix.ceil_div(count, width), width])
     column = panel.index * width + lane.index
-    element = ex.guarded(ex.within(column, count), ex.substitute(b, ix.spread_over(column, columns)))
+    element = ex.masked(ex.within(column, count), ex.substitute(b, ix.unflatten_loops(column, columns)))
     own = (*batch, panel, *k_axes, lane)
     panels = auxiliary(Map(own, element, order=tuple(range(len(own))), is_anchor=True, method="pack"))
     return panels[

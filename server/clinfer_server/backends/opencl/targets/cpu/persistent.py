@@ -17,7 +17,7 @@ from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
 from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
-    Launchers,
+    LauncherFactory,
     SliceUpload,
     enqueue_all,
     enqueue_with_event,
@@ -53,14 +53,14 @@ def _costs(slowdowns: Sequence[int], workloads: Sequence[Workload]) -> list[int]
     return [each.flops + _COST_OF_A_BYTE * slowdown * each.bytes for slowdown, each in pairs]
 
 
-def is_brief(kernels: Sequence[Kernel], workloads: Sequence[Workload]) -> bool:
+def is_quicker_inline(kernels: Sequence[Kernel], workloads: Sequence[Workload]) -> bool:
     """Whether the run is quicker in the calling thread than on the driver's threads."""
     return sum(_costs([kernel.grid.slowdown for kernel in kernels], workloads)) <= _MOST_COST_INLINE
 
 
-def build_chain(
+def build_cpu_persistent(
     context: DeviceContext, kernels: Sequence[Kernel], buffer_count: int, progress: Progress | None
-) -> Launchers:
+) -> LauncherFactory:
     buffers = next(count for count in (12, 40, MAX_BUFFERS) if buffer_count <= count)
     segments = list(_segments(kernels))
     sources = [

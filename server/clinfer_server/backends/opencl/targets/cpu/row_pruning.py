@@ -28,7 +28,7 @@ def pick_rows_early(graph: Graph) -> Graph:
 
 
 def _picked_row(editor: Editor, reader: Node, name: str) -> int | None:
-    if not editor.is_open(reader, ["Gather"]) or reader.inputs[0] != name:
+    if not editor.is_editable(reader, ["Gather"]) or reader.inputs[0] != name:
         return None
     index, rank = editor.constants.get(reader.inputs[1]), editor.rank(name)
     is_of_rows = rank and reader.attributes.get("axis", 0) in (_ROWS, rank + _ROWS)

@@ -11,8 +11,8 @@ from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Matmul, Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
-from clinfer_server.backends.opencl.compiler.lowering.window_geometry import Slide
-from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Bands, KernelSpec
+from clinfer_server.backends.opencl.compiler.lowering.window_geometry import WindowDimension
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec, TileFusion
 from clinfer_server.backends.opencl.compiler.target import Heuristics
 from clinfer_server.backends.opencl.compiler.template import Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
@@ -24,7 +24,11 @@ from clinfer_server.backends.opencl.targets.cpu.convolution import lower_convolu
 from clinfer_server.backends.opencl.targets.cpu.matmul import write_cpu_matmul
 from clinfer_server.backends.opencl.targets.cpu.matmul_lowering import lower_matmul
 from clinfer_server.backends.opencl.targets.cpu.packed_dot import PackedDots
-from clinfer_server.backends.opencl.targets.cpu.persistent import MAX_BUFFERS, build_chain, is_brief
+from clinfer_server.backends.opencl.targets.cpu.persistent import (
+    MAX_BUFFERS,
+    build_cpu_persistent,
+    is_quicker_inline,
+)
 from clinfer_server.backends.opencl.targets.cpu.recurrence import (
     ACCUMULATORS,
     should_loop,
@@ -76,13 +80,13 @@ class CpuTarget(DeviceTarget):
         splits_serial_loops=False,
         defers_softmax_scale=True,
         separable_pooling_gain=2,
-        planar_windows=True,
-        least_looped_taps=0,
-        least_looped_results=0,
-        window_rows=8,
+        allows_planar_windows=True,
+        min_looped_window_taps=0,
+        min_looped_window_results=0,
+        window_rows_per_item=8,
         tunes_windows=False,
         interleaves_taps=True,
-        wide_tails=True,
+        allows_vector_tails=True,
         update_block=1024,
     )
 
@@ -100,24 +104,26 @@ class CpuTarget(DeviceTarget):
         is_large = sum(array.size for array in graph.constants.values()) >= LEAST_BFLOAT16_WEIGHTS
         return replace(self, options=options, is_large=is_large, weight_budget=winograd.weight_budget(graph))
 
-    def matmul(self, contraction: Contraction) -> Tensor:
+    def lower_matmul(self, contraction: Contraction) -> Tensor:
         return lower_matmul(contraction, self, self.dots)
 
-    def convolution(self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> Tensor:
+    def lower_convolution(
+        self, x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int
+    ) -> Tensor:
         return lower_convolution(x, w, window, group, self, self.dots, self.weight_budget)
 
-    def transposed_convolution(
-        self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int
+    def lower_transposed_convolution(
+        self, x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int
     ) -> Tensor | None:
         return lower_transposed(x, w, window, group, self)
 
-    def top_k(self, keys: Tensor, count: Size) -> Tensor:
+    def lower_top_k(self, keys: Tensor, count: Size) -> Tensor:
         return top_positions(keys, count)
 
-    def loops_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
+    def should_loop_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
         return should_loop(weights, length, batch, self.hardware.compute_units)
 
-    def recurrent_panel(self, rows: Size) -> Size:
+    def recurrent_panel_rows(self, rows: Size) -> Size:
         panel = ACCUMULATORS * self.hardware.vector_width
         return panel if rows % panel == 0 else rows
 
@@ -127,9 +133,13 @@ class CpuTarget(DeviceTarget):
     def fuse_tiles(self, specs: list[KernelSpec], outputs: Sequence[Tensor]) -> list[KernelSpec]:
         return tile_fusion.fuse(specs, outputs) if self.options.tile_fusion else specs
 
-    def write(self, spec: KernelSpec, variant: int) -> Kernel:
+    def write_kernel(self, spec: KernelSpec, variant: int) -> Kernel:
         writer = CpuWriter(spec)
-        grid = _write_fused(writer, spec.bands) if spec.bands else write_body(writer, variant, _GENERATORS)
+        grid = (
+            _write_fused(writer, spec.tile_fusion)
+            if spec.tile_fusion
+            else write_body(writer, variant, _GENERATORS)
+        )
         return writer.finish(grid)
 
     def build(
@@ -146,14 +156,14 @@ class CpuTarget(DeviceTarget):
             self.options.persistent_kernels and context.device.kind == "cpu" and buffer_count <= MAX_BUFFERS
         ):
             return Built(context, build_separately(context, kernels, template.steps, progress))
-        is_inline = template.is_fixed and is_brief(kernels, template.lay_out({}).info.workloads)
+        is_inline = template.is_fixed and is_quicker_inline(kernels, template.lay_out({}).info.workloads)
         context = (is_inline and context.inline) or context
-        return Built(context, build_chain(context, kernels, buffer_count, progress))
+        return Built(context, build_cpu_persistent(context, kernels, buffer_count, progress))
 
 
-def _write_fused(writer: CpuWriter, fusion: Bands) -> Grid:
+def _write_fused(writer: CpuWriter, fusion: TileFusion) -> Grid:
     """A work-group runs every stage for one tile."""
-    writer.define(fusion.band, "group")
+    writer.define(fusion.tile, "group")
     for tensor in fusion.scratch:
         writer.declare(tensor)
     methods = []
@@ -162,4 +172,4 @@ def _write_fused(writer: CpuWriter, fusion: Bands) -> Grid:
             methods.append(write_body(writer, 0, _GENERATORS).method)
             writer.line("FREE_REGISTERS();")
     methods = [method.removesuffix(" input").removesuffix(" output") for method in methods if method]
-    return Grid(fusion.band.extent, 1, " + ".join(dict.fromkeys(methods)))
+    return Grid(fusion.tile.extent, 1, " + ".join(dict.fromkeys(methods)))

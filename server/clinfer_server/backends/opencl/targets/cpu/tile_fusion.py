@@ -27,7 +27,12 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Tensor,
 )
 from clinfer_server.backends.opencl.compiler.passes.fusion import MAX_ARGUMENTS, Accumulation
-from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Bands, KernelSpec, Scratch, Store
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import (
+    KernelSpec,
+    PrivateTile,
+    Store,
+    TileFusion,
+)
 from clinfer_server.backends.opencl.targets.cpu.verified import CancellationCheck, VerifiedMap
 
 # In bytes, for a core with 1 MB of cache to itself.
@@ -160,7 +165,7 @@ def _stays_in_tile(spec: KernelSpec, tile: Variable, tensors: Sequence[Tensor]) 
 def _fused(specs: Sequence[KernelSpec], count: int, readers: Counter[Tensor]) -> KernelSpec:
     tile = Variable(count)
     scratch = {
-        tensor: Scratch([tensor.size // count], tensor.dtype)
+        tensor: PrivateTile([tensor.size // count], tensor.dtype)
         for tensor in _intermediates(specs, specs)
         if readers[tensor] == sum(tensor in spec.sketch.inputs for spec in specs)
         and not isinstance(tensor, Join)
@@ -172,11 +177,11 @@ def _fused(specs: Sequence[KernelSpec], count: int, readers: Counter[Tensor]) ->
     sketch.inputs = {t: None for spec in specs for t in spec.sketch.inputs if t not in sketch.values}
     sketch.refusal = specs[0].sketch.refusal
     stores = [store for spec in specs for store in spec.stores if store.tensor not in scratch]
-    fusion = Bands(tile, [_stage(spec, tile, scratch) for spec in specs], list(scratch.values()))
-    return replace(specs[0], sketch=sketch, stores=stores, bands=fusion)
+    fusion = TileFusion(tile, [_stage(spec, tile, scratch) for spec in specs], list(scratch.values()))
+    return replace(specs[0], sketch=sketch, stores=stores, tile_fusion=fusion)
 
 
-def _stage(spec: KernelSpec, tile: Variable, scratch: dict[Tensor, Scratch]) -> KernelSpec:
+def _stage(spec: KernelSpec, tile: Variable, scratch: dict[Tensor, PrivateTile]) -> KernelSpec:
     """The spec for one tile."""
     shorter, moves = _cut(spec, tile)
     at = ex.Substituter(moves)

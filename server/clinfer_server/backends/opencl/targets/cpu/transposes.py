@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.maps import may_overlap, write_map
-from clinfer_server.backends.opencl.compiler.codegen.nest import Nest, widest_vector
+from clinfer_server.backends.opencl.compiler.codegen.nest import LoopNest, widest_vector
 from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
@@ -24,12 +24,16 @@ def write_cpu_map(writer: CpuWriter, variant: int) -> Grid:
     anchor = writer.spec.sketch.anchor
     assert isinstance(anchor, Map)
     is_tiled = any(anchor.shape[axis] != 1 for axis in anchor.tile)
-    if may_overlap(writer.spec) and not is_tiled and (grid := _write_transposing(writer, Nest(writer.spec))):
+    if (
+        may_overlap(writer.spec)
+        and not is_tiled
+        and (grid := _write_transposing(writer, LoopNest(writer.spec)))
+    ):
         return grid._replace(method=anchor.method)
     return write_map(writer, variant)
 
 
-def _write_transposing(writer: CpuWriter, nest: Nest) -> Grid | None:
+def _write_transposing(writer: CpuWriter, nest: LoopNest) -> Grid | None:
     """Writes nothing, and gives None, if plain vectors along the last loop are as good."""
     if len(nest.axes) < 2 or not isinstance((across := nest.axes[-1]).extent, int):
         return None
@@ -54,7 +58,7 @@ def _write_transposing(writer: CpuWriter, nest: Nest) -> Grid | None:
 
 @contextmanager
 def _over_tiles(
-    writer: CpuWriter, nest: Nest, sides: dict[Variable, int]
+    writer: CpuWriter, nest: LoopNest, sides: dict[Variable, int]
 ) -> Iterator[tuple[Grid, dict[Variable, Size]]]:
     """Gives where each tile starts. The last one on an axis moves back, and repeats some results."""
     tiles = {axis: Variable(ix.ceil_div(axis.extent, side)) for axis, side in sides.items()}
@@ -64,7 +68,7 @@ def _over_tiles(
 
 
 def _write_squares(
-    writer: CpuWriter, nest: Nest, down: Variable, loads: Sequence[ex.Expr], stores: Sequence[Store]
+    writer: CpuWriter, nest: LoopNest, down: Variable, loads: Sequence[ex.Expr], stores: Sequence[Store]
 ) -> Grid:
     """These loads and stores run `down`. Each is moved as a square of vectors, which is transposed."""
     across = nest.axes[-1]
@@ -104,7 +108,7 @@ def _write_squares(
     return grid
 
 
-def _write_interleaved(writer: CpuWriter, nest: Nest) -> Grid:
+def _write_interleaved(writer: CpuWriter, nest: LoopNest) -> Grid:
     """The last loop is too short for vectors, as a pixel's colours are. So they run along the one before."""
     *_, along, short = nest.axes
     width, count = widest_vector(along, writer.target), int(short.extent)

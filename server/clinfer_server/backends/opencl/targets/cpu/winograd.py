@@ -28,7 +28,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
 from clinfer_server.backends.opencl.compiler.lowering.contraction import contract
 from clinfer_server.backends.opencl.compiler.lowering.packing import arranged
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
-    Slide,
+    WindowDimension,
     channels_last,
     under_window,
 )
@@ -77,7 +77,9 @@ def weight_budget(graph: Graph) -> int:
     return max(_MIN_BUDGET, sum(array.size for array in graph.constants.values()) // 2) // (layers or 1)
 
 
-def best_tile(w: Tensor, window: Sequence[Slide], vector_width: int, budget: int) -> tuple[int, ...] | None:
+def best_tile(
+    w: Tensor, window: Sequence[WindowDimension], vector_width: int, budget: int
+) -> tuple[int, ...] | None:
     """The shape of the output tile that is quickest, or None if the direct method is about as quick.
 
     The transformed weights may have `budget` more elements than the plain ones.
@@ -85,15 +87,15 @@ def best_tile(w: Tensor, window: Sequence[Slide], vector_width: int, budget: int
     if not (isinstance(w, Constant) and w.dtype == ex.FLOAT32):
         return None
     filters, channels = map(int, w.shape[:2])
-    most = _MAX_PATCH_SIDE.get(sum(slide.taps > 1 for slide in window))
-    if not most or any(slide.taps > 1 and (slide.stride, slide.dilation) != (1, 1) for slide in window):
+    most = _MAX_PATCH_SIDE.get(sum(dim.taps > 1 for dim in window))
+    if not most or any(dim.taps > 1 and (dim.stride, dim.dilation) != (1, 1) for dim in window):
         return None
     if min(filters, channels) < vector_width:
         return None
-    outputs, taps = [ix.evaluate(slide.outputs) for slide in window], math.prod(s.taps for s in window)
+    outputs, taps = [ix.evaluate(dim.outputs) for dim in window], math.prod(s.taps for s in window)
 
     def points(tile: Sequence[int]) -> int:
-        return math.prod(length + slide.taps - 1 for length, slide in zip(tile, window, strict=True))
+        return math.prod(length + dim.taps - 1 for length, dim in zip(tile, window, strict=True))
 
     def cost(tile: Sequence[int]) -> float:
         tiles = math.prod(-(-size // length) for size, length in zip(outputs, tile, strict=True))
@@ -105,7 +107,9 @@ def best_tile(w: Tensor, window: Sequence[Slide], vector_width: int, budget: int
     return tile if tile and cost(tile) * _MIN_GAIN < taps * (math.prod(outputs) + _WEIGHT_COST) else None
 
 
-def convolve(x: Tensor, w: Tensor, window: Sequence[Slide], tile: Sequence[int], target: Target) -> Tensor:
+def convolve(
+    x: Tensor, w: Tensor, window: Sequence[WindowDimension], tile: Sequence[int], target: Target
+) -> Tensor:
     assert isinstance(w, Constant)
     method, rank = f"winograd {'x'.join(map(str, tile))}", len(window)
     for_inputs, for_filters, for_outputs = zip(*map(_transforms, tile, (s.taps for s in window)), strict=True)
@@ -142,7 +146,7 @@ def convolve(x: Tensor, w: Tensor, window: Sequence[Slide], tile: Sequence[int],
         method,
     )
 
-    axes = axes_of((x.shape[0], filters, *(slide.outputs for slide in window)))
+    axes = axes_of((x.shape[0], filters, *(dim.outputs for dim in window)))
     n, f, *place = index_of(axes)
     outer, inner = zip(
         *((i // length, i % length) for i, length in zip(place, tile, strict=True)), strict=True

@@ -13,8 +13,8 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
 )
 from clinfer_server.backends.opencl.compiler.lowering.implicit_matmul import implicit_matmul, is_depthwise
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
-    Prepared,
-    Slide,
+    WindowDimension,
+    WindowedInput,
     channels_last,
     runs_along,
     with_padding,
@@ -26,7 +26,9 @@ _MIN_STEM_TAPS = 5
 _MAX_SMALL_GROUP = 8
 
 
-def lower_convolution(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
+def lower_convolution(
+    x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int, target: Target
+) -> Tensor:
     if is_depthwise(w, group) or _has_small_groups(x, w, window, group):
         return over_window("sum", x, window, x.dtype, target, w)
     real_taps = window[-1].taps
@@ -36,7 +38,7 @@ def lower_convolution(x: Tensor, w: Tensor, window: Sequence[Slide], group: int,
     return implicit_matmul(x, w, window, group, target, channels_inner=runs_along(x, 1), real_taps=real_taps)
 
 
-def _has_small_groups(x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> bool:
+def _has_small_groups(x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int) -> bool:
     """A few filters to a group would leave a matmul's tiles mostly empty."""
     filters, channels = int(w.shape[0]) // group, w.shape[1]
     if not isinstance(channels, int) or x.size == 0:
@@ -44,18 +46,18 @@ def _has_small_groups(x: Tensor, w: Tensor, window: Sequence[Slide], group: int)
     return group > 1 and max(filters, channels) * window[-1].stride <= _MAX_SMALL_GROUP
 
 
-def _is_stem(x: Tensor, w: Tensor, slide: Slide) -> bool:
+def _is_stem(x: Tensor, w: Tensor, dim: WindowDimension) -> bool:
     """A large filter with stride 2 over an image's 3 or 4 channels, as in ResNet's first layer."""
-    is_large = slide.stride == 2 and slide.dilation == 1 and slide.taps >= _MIN_STEM_TAPS
+    is_large = dim.stride == 2 and dim.dilation == 1 and dim.taps >= _MIN_STEM_TAPS
     return is_large and x.shape[1] == w.shape[1] and w.shape[1] in (3, 4) and x.dtype == ex.FLOAT32
 
 
-def _in_pixel_pairs(x: Tensor, window: Sequence[Slide]) -> Prepared:
+def _in_pixel_pairs(x: Tensor, window: Sequence[WindowDimension]) -> WindowedInput:
     """Pad to four channels and an even number of taps, so that two float16 pixels are one chunk."""
     *others, last = window
     taps = last.taps + last.taps % 2
     last = replace(last, taps=taps, after=2 * (last.outputs - 1) + taps - last.before - last.size)
-    padded = view((x.shape[0], 4, *x.shape[2:]), lambda i: ex.guarded(ex.within(i[1], x.shape[1]), x[i]))
+    padded = view((x.shape[0], 4, *x.shape[2:]), lambda i: ex.masked(ex.within(i[1], x.shape[1]), x[i]))
     return with_padding(padded, [*others, last], channels_last(x.rank))
 
 

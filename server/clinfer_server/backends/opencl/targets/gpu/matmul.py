@@ -49,10 +49,10 @@ def _tilings(
     kernel: MatmulKernel, kernels: MatmulKernels, staged_type: DType, limits: TilingLimits
 ) -> list[Tiling]:
     """The best first. One stage holds all of K, so it will not do if K is open."""
-    batches, rows, columns, k = map(ix.evaluate, (kernel.batches, kernel.rows, kernel.columns, kernel.depth))
+    batches, rows, columns, k = map(ix.evaluate, (kernel.batches, kernel.rows, kernel.columns, kernel.k))
     problem = MatmulProblem(batches, rows, columns, k, staged_type.itemsize, _epilogue_cost(kernel))
     tilings = ranked(SearchSpace(tuple(kernels), limits), problem)
-    return [tiling for tiling in tilings if tiling.stages > 1 or isinstance(kernel.depth, int)]
+    return [tiling for tiling in tilings if tiling.stages > 1 or isinstance(kernel.k, int)]
 
 
 def _epilogue_cost(kernel: MatmulKernel) -> int:

@@ -77,7 +77,7 @@ class Staging:
         for fetch in fetches:
             for line, chunk, place, exists in self.own_chunks(fetch.tile):
                 with writer.lanes(self.chunk_length) as lane:
-                    value = ex.guarded(exists, fetch.element(line, chunk * self.chunk_length, lane))
+                    value = ex.masked(exists, fetch.element(line, chunk * self.chunk_length, lane))
                     stores.append((exists, self._start(value, f"{fetch.pointer} + {place}")))
         yield
         for exists, statement in stores:

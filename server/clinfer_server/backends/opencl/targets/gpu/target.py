@@ -20,15 +20,15 @@ from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
 from clinfer_server.backends.opencl.compiler.ir.tensor import Input, Matmul, Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
 from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, pack
-from clinfer_server.backends.opencl.compiler.lowering.window_geometry import Slide
-from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Sliced, in_slices
+from clinfer_server.backends.opencl.compiler.lowering.window_geometry import WindowDimension
+from clinfer_server.backends.opencl.compiler.passes.batch_slicing import SlicedSketches, slice_for_overlap
 from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.target import Heuristics
-from clinfer_server.backends.opencl.compiler.template import Step, Template
+from clinfer_server.backends.opencl.compiler.template import PlanStep, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
-from clinfer_server.backends.opencl.launch.launcher import Built, Launchers
-from clinfer_server.backends.opencl.launch.overlap import Sections, steps_by_section
+from clinfer_server.backends.opencl.launch.launcher import Built, LauncherFactory
+from clinfer_server.backends.opencl.launch.overlap import OverlappedLauncher, steps_by_slice
 from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.gpu.convolution import lower_convolution
@@ -54,13 +54,13 @@ class GpuTarget(DeviceTarget):
         splits_serial_loops=True,
         defers_softmax_scale=False,
         separable_pooling_gain=4,
-        planar_windows=False,
-        least_looped_taps=25,
-        least_looped_results=256,
-        window_rows=1,
+        allows_planar_windows=False,
+        min_looped_window_taps=25,
+        min_looped_window_results=256,
+        window_rows_per_item=1,
         tunes_windows=True,
         interleaves_taps=False,
-        wide_tails=False,
+        allows_vector_tails=False,
         update_block=None,
     )
 
@@ -79,7 +79,7 @@ class GpuTarget(DeviceTarget):
             hardware.compute_units, hardware.max_group_size, hardware.local_memory, self.costs
         )
 
-    def matmul(self, contraction: Contraction) -> Tensor:
+    def lower_matmul(self, contraction: Contraction) -> Tensor:
         contraction = contraction.unscaled()
         steps, columns, b = contraction.steps, contraction.columns, contraction.b
         if can_pack(b):
@@ -91,19 +91,21 @@ class GpuTarget(DeviceTarget):
         """The matmul, or one that also computes an earlier matmul, as flash attention does."""
         return matmul
 
-    def convolution(self, x: Tensor, w: Tensor, window: Sequence[Slide], group: int) -> Tensor:
+    def lower_convolution(
+        self, x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int
+    ) -> Tensor:
         return lower_convolution(x, w, window, group, self)
 
-    def loops_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
+    def should_loop_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
         return weights <= MAX_LOOPED_WEIGHTS
 
     def slice_batch(
         self, sketches: list[KernelSketch], inputs: Sequence[Input], outputs: Sequence[Tensor]
-    ) -> Sliced | None:
+    ) -> SlicedSketches | None:
         can_overlap = self.hardware.has_own_memory and self.options.overlapped_upload
-        return in_slices(sketches, inputs, outputs, self.rates) if can_overlap else None
+        return slice_for_overlap(sketches, inputs, outputs, self.rates) if can_overlap else None
 
-    def write(self, spec: KernelSpec, variant: int) -> Kernel:
+    def write_kernel(self, spec: KernelSpec, variant: int) -> Kernel:
         writer = GpuWriter(spec)
         return writer.finish(write_body(writer, variant, self._generators))
 
@@ -129,7 +131,7 @@ class GpuTarget(DeviceTarget):
         *,
         for_timing: bool,
     ) -> Built:
-        *first, last = steps_by_section(template.slicing)
+        *first, last = steps_by_slice(template.slicing)
         launchers = [
             self._build_separately(context, kernels[each], template.steps[each], progress) for each in first
         ]
@@ -142,16 +144,17 @@ class GpuTarget(DeviceTarget):
             persistent or self._build_separately(context, kernels[last], template.steps[last], progress)
         )
         return Built(
-            context, partial(Sections, template.slicing, launchers) if template.slicing else launchers[0]
+            context,
+            partial(OverlappedLauncher, template.slicing, launchers) if template.slicing else launchers[0],
         )
 
     def _build_separately(
         self,
         context: DeviceContext,
         kernels: Sequence[Kernel],
-        steps: Sequence[Step],
+        steps: Sequence[PlanStep],
         progress: Progress | None,
-    ) -> Launchers:
+    ) -> LauncherFactory:
         return build_separately(context, kernels, steps, progress)
 
     def _build_persistent(
@@ -162,6 +165,6 @@ class GpuTarget(DeviceTarget):
         steps: slice,
         buffer_count: int,
         progress: Progress | None,
-    ) -> Launchers | None:
+    ) -> LauncherFactory | None:
         """Those steps with fewer launches, if the target has a persistent kernel and they gain by it."""
         return None

@@ -26,7 +26,7 @@ class TiledMatmul(MatmulKernel, ABC):
         is_interleaved = self.matmul.rows[:1] == self.matmul.axes[:1]
         outer = [self.row_tile, self.batch] if is_interleaved else [self.batch, self.row_tile]
         self.loops = [*outer, self.column_tile]
-        self.k_tiles = ix.extent(ix.ceil_div(self.depth, tiling.chunks * self.staging.chunk_length))
+        self.k_tiles = ix.extent(ix.ceil_div(self.k, tiling.chunks * self.staging.chunk_length))
 
     @abstractmethod
     def write(self) -> Grid: ...
@@ -37,15 +37,13 @@ class TiledMatmul(MatmulKernel, ABC):
         origin = k_tile * tiling.chunks * length
 
         def at_k(operand: Expr, place: dict[Variable, Size], first: Size, lane: Size, exists: Expr) -> Expr:
-            if ix.is_multiple(self.depth, tiling.chunks * length):
-                inside = ex.within(origin, self.depth)
+            if ix.is_multiple(self.k, tiling.chunks * length):
+                inside = ex.within(origin, self.k)
             else:
-                inside = ex.within(
-                    origin + first + (0 if ix.is_multiple(self.depth, length) else lane), self.depth
-                )
-            return ex.guarded(
+                inside = ex.within(origin + first + (0 if ix.is_multiple(self.k, length) else lane), self.k)
+            return ex.masked(
                 inside & exists,
-                ex.substitute(operand, place | ix.spread_over(origin + first + lane, self.matmul.depth)),
+                ex.substitute(operand, place | ix.unflatten_loops(origin + first + lane, self.matmul.k)),
             )
 
         def left(line: Size, first: Size, lane: Size) -> Expr:

@@ -56,11 +56,9 @@ class _FlashAttention(MatmulKernel):
         staged_type = ex.FLOAT16 if self.is_half else ex.FLOAT32
         length = CHUNK_BYTES // staged_type.itemsize
         self.k_block_length = K_BLOCK_CHUNKS * length
-        count, queries, keys = map(ix.evaluate, (self.batches, self.rows, self.depth))
+        count, queries, keys = map(ix.evaluate, (self.batches, self.rows, self.k))
         head_sizes = int(self.attention.head.extent), int(self.columns)
-        self.problem = AttentionProblem(
-            count, queries, keys, *head_sizes, length, isinstance(self.depth, int)
-        )
+        self.problem = AttentionProblem(count, queries, keys, *head_sizes, length, isinstance(self.k, int))
         self.tilings = ranked(self.problem, limits, is_half=self.is_half, has_wgmma=has_wgmma)
         self.scores = self.tilings[variant % len(self.tilings)]
         self.uses_wgmma = isinstance(self.scores, WgmmaTiling)
@@ -116,7 +114,7 @@ class _FlashAttention(MatmulKernel):
         def query(line: Size, first: Size, lane: Size) -> Expr:
             place = self.place(row=top + line) | {self.attention.head: first + lane}
             exists = ex.within(top + line, self.rows) & ex.within(first, self.attention.head.extent)
-            return ex.guarded(exists, ex.substitute(self.attention.a, place))
+            return ex.masked(exists, ex.substitute(self.attention.a, place))
 
         def stage(block: Size) -> str:
             return f"stages + {writer.size(block)} % 2 * {self.stage_size}"
@@ -127,7 +125,7 @@ class _FlashAttention(MatmulKernel):
         own_rows = writer.variable(
             scores.rows - shared_rows + 1, f"subgroup_row / {shared_rows} * {shared_rows}"
         )
-        with writer.loop(block := Variable(ix.extent(ix.ceil_div(self.depth, scores.columns))), unroll=1):
+        with writer.loop(block := Variable(ix.extent(ix.ceil_div(self.k, scores.columns))), unroll=1):
             self.staging.wait(0)
             if self.uses_wgmma:
                 self.wgmma.fence_proxy()
@@ -137,7 +135,7 @@ class _FlashAttention(MatmulKernel):
                     self._fetch(block.index + 1, stage(block.index + 1))
             writer.line(f"local const uint4* right = {stage(block.index)};")
             first_key = block.index * scores.columns + own_keys
-            with writer.when(ex.within(top + own_rows, self.rows) & ex.within(first_key, self.depth)):
+            with writer.when(ex.within(top + own_rows, self.rows) & ex.within(first_key, self.k)):
                 probabilities = self._write_scores(rows, first_key + pair)
                 for half, state in enumerate(states):
                     self._write_softmax(_row_registers(probabilities, half), state)
@@ -152,11 +150,9 @@ class _FlashAttention(MatmulKernel):
         def of(operand: Expr, across: Variable) -> Callable[[Size, Size, Size], Expr]:
             def element(line: Size, first: Size, lane: Size) -> Expr:
                 key = block * self.scores.columns + line
-                place = self.place() | {attention.depth[0]: key, across: first + lane}
-                is_key = (
-                    ex.TRUE if ix.is_multiple(self.depth, self.scores.columns) else ex.within(key, self.depth)
-                )
-                return ex.guarded(is_key & ex.within(first, across.extent), ex.substitute(operand, place))
+                place = self.place() | {attention.k[0]: key, across: first + lane}
+                is_key = ex.TRUE if ix.is_multiple(self.k, self.scores.columns) else ex.within(key, self.k)
+                return ex.masked(is_key & ex.within(first, across.extent), ex.substitute(operand, place))
 
             return element
 
@@ -177,10 +173,10 @@ class _FlashAttention(MatmulKernel):
             first, second = _row_registers([names], half)
             with writer.lanes(2) as lane:
                 key = first_key + j + lane
-                at = ex.Substituter(self.place(row=row) | {self.attention.depth[0]: key})
+                at = ex.Substituter(self.place(row=row) | {self.attention.k[0]: key})
                 dots = writer.named(writer.let("const float2", f"(float2)({first}, {second})"), ex.FLOAT32)
-                is_key = ex.within(first_key + j if ix.is_multiple(self.depth, 2) else key, self.depth)
-                pair = writer.vector(ex.guarded(is_key, self.attention.score(at, dots), -math.inf))
+                is_key = ex.within(first_key + j if ix.is_multiple(self.k, 2) else key, self.k)
+                pair = writer.vector(ex.masked(is_key, self.attention.score(at, dots), -math.inf))
             writer.line(f"{first} = ({pair}).x; {second} = ({pair}).y;")
         return list(tile.totals[0].values())
 
@@ -311,7 +307,7 @@ class _FlashAttention(MatmulKernel):
     def _recompute_row(self, row: Size, pair: Size, state: _RowState) -> None:
         """The row in scalar float32, since 3xTF32 gave a NaN."""
         writer, attention = self.writer, self.attention
-        (key,), head = attention.depth, attention.head
+        (key,), head = attention.k, attention.head
         at = ex.Substituter(self.place(row=row))
         writer.line(f"{state.maximum} = -INFINITY; {' = '.join([state.total, *state.outputs])} = 0;")
         with writer.loop(key, unroll=1):

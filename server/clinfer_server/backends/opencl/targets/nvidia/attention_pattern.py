@@ -21,7 +21,7 @@ class Attention(Matmul):
     def __init__(
         self, outer: Matmul, head: Variable, query: Expr, key: Expr, score: Expr, *, zeroes_nan: bool
     ) -> None:
-        super().__init__(outer.axes, outer.depth, outer.columns, query, outer.b, method="attention")
+        super().__init__(outer.axes, outer.k, outer.columns, query, outer.b, method="attention")
         self.head, self.key, self._score, self.zeroes_nan = head, key, score, zeroes_nan
 
     @property
@@ -34,7 +34,7 @@ class Attention(Matmul):
 
     @property
     def flops(self) -> ix.Size:
-        scores = ix.count((*self.batch, *self.rows, *self.depth))
+        scores = ix.count((*self.batch, *self.rows, *self.k))
         return 2 * scores * (self.head.extent + self.columns[0].extent)
 
     def score(self, at: ex.Rewriter, dot: Expr) -> Expr:
@@ -47,11 +47,11 @@ class Attention(Matmul):
 
 def as_attention(outer: Matmul, max_head_size: int) -> Attention | None:
     """The two matmuls and the softmax as one node, if `outer` ends that pattern."""
-    if len(outer.depth) != 1 or not _fits(outer.columns, max_head_size):
+    if len(outer.k) != 1 or not _fits(outer.columns, max_head_size):
         return None
-    (key,) = outer.depth
+    (key,) = outer.k
     found = _path_to_scores(outer.a, ix.count((*outer.batch, *outer.rows, key)))
-    if found is None or not _fits(found[0].depth, max_head_size):
+    if found is None or not _fits(found[0].k, max_head_size):
         return None
     inner, between = found
 
@@ -92,7 +92,7 @@ def as_attention(outer: Matmul, max_head_size: int) -> Attention | None:
     if key in query.variables or not keys.variables.isdisjoint(outer.rows):
         return None
     score = ex.rewrite(score, loads=lambda load: _DOT if load is dots[0] else load)
-    return Attention(outer, inner.depth[0], query, keys, score, zeroes_nan=is_zeroed)
+    return Attention(outer, inner.k[0], query, keys, score, zeroes_nan=is_zeroed)
 
 
 def _fits(axes: tuple[Variable, ...], limit: int) -> bool:

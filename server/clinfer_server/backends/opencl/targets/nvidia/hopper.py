@@ -12,8 +12,8 @@ MARK = "//sm_90a "
 LOCAL_MEMORY = 208 << 10
 """For a kernel's own use; of the 227 KB there are, the rest is for the persistent kernel's table."""
 ALIGNMENT = 1024
-RELAY_ITEMS = 512
-RELAY_REGISTERS = 65536 // RELAY_ITEMS
+PERSISTENT_ITEMS = 512
+PERSISTENT_REGISTERS = 65536 // PERSISTENT_ITEMS
 """The persistent kernel's work-group size, and the registers that it leaves each work-item."""
 
 
@@ -26,7 +26,7 @@ def large_local_memory(name: str, size: int) -> str:
     )
 
 
-def unlocked(source: str, ptx: bytes) -> bytes:
+def edit_ptx(source: str, ptx: bytes) -> bytes:
     """The PTX for sm_90a, with its marked comments turned into instructions."""
     if MARK not in source:
         return ptx

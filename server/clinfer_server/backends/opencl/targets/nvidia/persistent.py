@@ -15,12 +15,12 @@ from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
-from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, Step
+from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanStep
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
 from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
-    Launchers,
+    LauncherFactory,
     SliceUpload,
     enqueue_all,
     enqueue_with_event,
@@ -66,7 +66,7 @@ def _largest_weights(kernels: Sequence[Kernel]) -> tuple[int, int]:
 def _concurrent_groups(kernel: Kernel) -> int:
     """How many of the kernel's work-groups fit in one of the persistent kernel's."""
     return min(
-        hopper.RELAY_ITEMS // kernel.grid.group_size,
+        hopper.PERSISTENT_ITEMS // kernel.grid.group_size,
         _BARRIERS,
         hopper.LOCAL_MEMORY // max(_footprint(kernel), 1),
     )
@@ -80,7 +80,7 @@ def _is_small(kernel: Kernel, units: int) -> bool:
     if (
         kernel.sizes
         or not isinstance(groups := kernel.grid.groups, int)
-        or kernel.grid.registers > hopper.RELAY_REGISTERS
+        or kernel.grid.registers > hopper.PERSISTENT_REGISTERS
     ):
         return False
     return groups <= units * _concurrent_groups(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
@@ -93,13 +93,13 @@ def is_launch_bound(workloads: Sequence[Workload], rates: Rates) -> bool:
     )
 
 
-def build_relay(
+def build_hopper_persistent(
     context: DeviceContext,
     kernels: Sequence[Kernel],
-    steps: Sequence[Step],
+    steps: Sequence[PlanStep],
     buffer_count: int,
     progress: Progress | None,
-) -> Launchers | None:
+) -> LauncherFactory | None:
     """None if the kernels gain nothing from it."""
     units = context.device.handle.max_compute_units
     by_size = itertools.groupby(range(len(kernels)), lambda step: _is_small(kernels[step], units))
@@ -126,7 +126,7 @@ def build_relay(
         list(distinct.values()), len(members), sum(1 + len(kernel.tensors) for kernel in members)
     )
     persistent, *programs = context.build(
-        [source, *(source_of(kernels[step]) for step in others)], progress, hopper.unlocked
+        [source, *(source_of(kernels[step]) for step in others)], progress, hopper.edit_ptx
     )
     separate = partial(SeparateLauncher, programs, [steps[step] for step in others])
     return lambda queue: HopperPersistentLauncher(
@@ -158,7 +158,7 @@ def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
         ]
     shared = max(hopper.ALIGNMENT, *(_footprint(kernel) * _concurrent_groups(kernel) for kernel in kernels))
     definitions = {
-        "ITEMS": hopper.RELAY_ITEMS,
+        "ITEMS": hopper.PERSISTENT_ITEMS,
         "UNIT": UNIT,
         "STEPS": steps,
         "ARGUMENTS": arguments,
@@ -252,4 +252,4 @@ class HopperPersistentLauncher:
         return events
 
     def _arguments(self, queue: cl.CommandQueue, kernel: PersistentKernel) -> tuple[Any, ...]:
-        return driver.launch_arguments(queue, kernel.handle, self._units, hopper.RELAY_ITEMS)
+        return driver.launch_arguments(queue, kernel.handle, self._units, hopper.PERSISTENT_ITEMS)

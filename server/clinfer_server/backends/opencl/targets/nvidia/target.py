@@ -11,9 +11,9 @@ from clinfer_server.backends.opencl.compiler.codegen.table import Generators, wr
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
-from clinfer_server.backends.opencl.compiler.template import Step, Template
+from clinfer_server.backends.opencl.compiler.template import PlanStep, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
-from clinfer_server.backends.opencl.launch.launcher import Launchers
+from clinfer_server.backends.opencl.launch.launcher import LauncherFactory
 from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.gpu.matmul import MatmulKernels
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
@@ -24,7 +24,7 @@ from clinfer_server.backends.opencl.targets.nvidia import hopper
 from clinfer_server.backends.opencl.targets.nvidia.attention import write_attention
 from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention, as_attention
 from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import MmaTile, WgmmaTile
-from clinfer_server.backends.opencl.targets.nvidia.persistent import build_relay, is_launch_bound
+from clinfer_server.backends.opencl.targets.nvidia.persistent import build_hopper_persistent, is_launch_bound
 from clinfer_server.backends.opencl.targets.nvidia.tf32 import Tf32Matmul
 from clinfer_server.backends.opencl.targets.nvidia.tilings import (
     MmaTiling,
@@ -50,7 +50,7 @@ class MmaTarget(GpuTarget):
     def _fuse_matmuls(self, matmul: Matmul) -> Matmul:
         return as_attention(matmul, self._max_head_size) or matmul
 
-    def write(self, spec: KernelSpec, variant: int) -> Kernel:
+    def write_kernel(self, spec: KernelSpec, variant: int) -> Kernel:
         writer = self._writer(spec)
         attention = partial(write_attention, limits=self.limits, has_wgmma=self._has_wgmma)
         generators: Generators[NvidiaWriter] = {**self._generators, Attention: attention}
@@ -82,10 +82,10 @@ class HopperTarget(MmaTarget):
         self,
         context: DeviceContext,
         kernels: Sequence[Kernel],
-        steps: Sequence[Step],
+        steps: Sequence[PlanStep],
         progress: Progress | None,
-    ) -> Launchers:
-        return build_separately(context, kernels, steps, progress, hopper.unlocked)
+    ) -> LauncherFactory:
+        return build_separately(context, kernels, steps, progress, hopper.edit_ptx)
 
     def _build_persistent(
         self,
@@ -95,9 +95,9 @@ class HopperTarget(MmaTarget):
         steps: slice,
         buffer_count: int,
         progress: Progress | None,
-    ) -> Launchers | None:
+    ) -> LauncherFactory | None:
         if not (self.options.persistent_kernels and template.is_fixed):
             return None
         if not is_launch_bound(template.lay_out({}).info.workloads[steps], self.rates):
             return None
-        return build_relay(context, kernels[steps], template.steps[steps], buffer_count, progress)
+        return build_hopper_persistent(context, kernels[steps], template.steps[steps], buffer_count, progress)

@@ -54,8 +54,8 @@ class Tf32Matmul(MultistageMatmul):
 
 def scalar_dot(kernel: MatmulKernel, row: Size, column: Size) -> str:
     """One result in scalar float32, without tensor cores."""
-    writer, matmul, k = kernel.writer, kernel.matmul, Variable(kernel.depth)
-    at = ex.Substituter(kernel.place(row, column) | ix.spread_over(k.index, matmul.depth))
+    writer, matmul, k = kernel.writer, kernel.matmul, Variable(kernel.k)
+    at = ex.Substituter(kernel.place(row, column) | ix.unflatten_loops(k.index, matmul.k))
     total = writer.let("float", "0", "sum")
     with writer.loop(k, unroll=1):
         writer.line(f"{total} += {writer.value(at(matmul.a))} * {writer.value(at(matmul.b))};")

@@ -9,7 +9,11 @@ from typing import Self
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.staging import CHUNK_BYTES, SLAB_CHUNKS
 from clinfer_server.backends.opencl.targets.gpu.tilings import MatmulProblem, Tiling, TilingLimits, overlapped
-from clinfer_server.backends.opencl.targets.nvidia.hopper import LOCAL_MEMORY, RELAY_ITEMS, RELAY_REGISTERS
+from clinfer_server.backends.opencl.targets.nvidia.hopper import (
+    LOCAL_MEMORY,
+    PERSISTENT_ITEMS,
+    PERSISTENT_REGISTERS,
+)
 from clinfer_server.backends.opencl.targets.nvidia.mma import WARP
 from clinfer_server.backends.opencl.targets.nvidia.wgmma import WARPGROUP
 
@@ -39,9 +43,13 @@ class MmaTiling(Tiling):
     def cycles(self, problem: MatmulProblem, limits: TilingLimits) -> float:
         """A kernel that fits in Hopper's persistent kernel needs no launch of its own."""
         total, element_bytes = super().cycles(problem, limits), problem.element_bytes
-        resident = min(LOCAL_MEMORY // self.local_bytes(element_bytes), RELAY_ITEMS // self.group_size)
+        resident = min(LOCAL_MEMORY // self.local_bytes(element_bytes), PERSISTENT_ITEMS // self.group_size)
         is_small = self.tiles_per_unit(problem, limits) <= resident
-        return total if is_small and self.registers(element_bytes) <= RELAY_REGISTERS else _with_launch(total)
+        return (
+            total
+            if is_small and self.registers(element_bytes) <= PERSISTENT_REGISTERS
+            else _with_launch(total)
+        )
 
     def _throughput(self, element_bytes: int, costs: GpuCosts) -> float:
         return (1300 if element_bytes == 2 else 277) / self._reload_factor

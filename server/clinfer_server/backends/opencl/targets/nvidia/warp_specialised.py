@@ -31,11 +31,11 @@ def can_specialise(writer: GpuWriter, staged_type: DType) -> bool:
     kernel = MatmulKernel(writer)
     matmul, staging = kernel.matmul, AsyncStaging(writer, WARP, staged_type)
     length = staging.chunk_length
-    if not (ix.is_multiple(kernel.columns, 4) and ix.is_multiple(kernel.depth, length)):
+    if not (ix.is_multiple(kernel.columns, 4) and ix.is_multiple(kernel.k, length)):
         return False
-    chunk = Variable(ix.extent(kernel.depth // length))
+    chunk = Variable(ix.extent(kernel.k // length))
     with writer.lanes(length) as lane:
-        k = ix.spread_over(chunk.index * length + lane, matmul.depth)
+        k = ix.unflatten_loops(chunk.index * length + lane, matmul.k)
         return all(staging.can_copy(ex.substitute(operand, k)) for operand in matmul.factors)
 
 

@@ -72,7 +72,7 @@ def as_index(x: Expr) -> Size:
     return size
 
 
-def guarded(condition: Expr, x: Expr, otherwise: Operand = 0) -> Expr:
+def masked(condition: Expr, x: Expr, otherwise: Operand = 0) -> Expr:
     """`x` where the condition holds. Elsewhere its loads are masked off, and its bounds checks pass."""
     if condition.op != "literal":
         x = _Masker(condition)(x)

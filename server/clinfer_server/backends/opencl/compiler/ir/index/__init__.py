@@ -33,9 +33,9 @@ from clinfer_server.backends.opencl.compiler.ir.index.loops import (
     count,
     flatten,
     position,
-    spread_over,
     stride_of,
     unflatten,
+    unflatten_loops,
 )
 from clinfer_server.backends.opencl.compiler.ir.index.ranges import Opaque, fits, is_cheap, magnitude
 
@@ -71,10 +71,10 @@ __all__ = [
     "product",
     "same",
     "serials",
-    "spread_over",
     "stride_of",
     "substitute",
     "terms",
     "unflatten",
+    "unflatten_loops",
     "variables_of",
 ]

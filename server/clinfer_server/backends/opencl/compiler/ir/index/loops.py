@@ -44,7 +44,7 @@ def unflatten(flat: Size, shape: Sequence[Size]) -> Shape:
     return (flat, *reversed(coordinates)) if shape else ()
 
 
-def spread_over(flat: Size, variables: Sequence[Variable]) -> dict[Variable, Size]:
+def unflatten_loops(flat: Size, variables: Sequence[Variable]) -> dict[Variable, Size]:
     """Each nested loop's counter, given the counter of the one loop that they are merged into."""
     return dict(zip(variables, unflatten(flat, [v.extent for v in variables]), strict=True))
 

@@ -12,7 +12,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     kernel_of,
-    slides,
+    window_dimensions,
 )
 
 
@@ -41,8 +41,10 @@ def conv(
             f" in {group} group(s)"
         )
     kernel = kernel_of(w, kernel_shape)
-    window = slides(x.shape[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
-    return with_bias(context.target.convolution(x, w, window, group), bias)
+    window = window_dimensions(
+        x.shape[2:], kernel, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad
+    )
+    return with_bias(context.target.lower_convolution(x, w, window, group), bias)
 
 
 def with_bias(result: Tensor, bias: Tensor | None) -> Tensor:

@@ -28,7 +28,7 @@ def _sequential_scan(
         first = start[replaced(here, axis, 0)] if start else identity
         total = combine(totals[before], x[before if exclusive else here])
         first = first if exclusive else combine(first, x[here])
-        return Assignment(here, ex.guarded(ex.within(time[0] - 1, length), total, first))
+        return Assignment(here, ex.masked(ex.within(time[0] - 1, length), total, first))
 
     rows = replaced(x.shape, axis)
     return Update(x.shape, identity.dtype, start=None, parallel=rows, serial=[length], step=step)
@@ -44,7 +44,7 @@ def _scan(kind: str, x: Tensor, axis: int, exclusive: int, reverse: int, target:
         not target.heuristics.splits_serial_loops
         or kind != "sum"
         or ix.evaluate(length) < _MIN_SPLIT_LENGTH
-        or not 0 < rows < target.busy_items
+        or not 0 < rows < target.items_to_saturate
     ):
         return _sequential_scan(kind, x, axis, exclusive, reverse)
     count = ix.extent(ix.ceil_div(length, _BLOCK))

@@ -76,9 +76,7 @@ def _long(size: Size) -> Expr:
 
 def _fitted(x: Tensor, axis: int, length: Size) -> Tensor:
     """Cut or filled with zeros to a length, and in the type that arithmetic is done in."""
-    return view(
-        replaced(x.shape, axis, length), lambda i: ex.guarded(ex.within(i[axis], x.shape[axis]), x[i])
-    )
+    return view(replaced(x.shape, axis, length), lambda i: ex.masked(ex.within(i[axis], x.shape[axis]), x[i]))
 
 
 def _dft_matrix(shape: Shape, length: Size, dtype: DType, *, inverse: bool) -> Tensor:
@@ -206,7 +204,7 @@ def _bluestein(x: Tensor, axis: int, target: Target, *, inverse: bool) -> Tensor
 
     def tap(i: Shape) -> list[Expr]:
         distance = ex.as_index(ex.minimum(ex.number(i[0]), ex.number(padded - i[0])))
-        a, b = (ex.guarded(ex.within(distance, length), part) for part in _parts(chirp, [distance]))
+        a, b = (ex.masked(ex.within(distance, length), part) for part in _parts(chirp, [distance]))
         return [part / ex.number(length if inverse else 1, dtype) for part in (a, -b)]
 
     response = fft(_complex([padded], tap), 0, inverse=False)

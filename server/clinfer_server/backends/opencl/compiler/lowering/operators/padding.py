@@ -55,7 +55,7 @@ def padded(x: Tensor, axis: int, before: Size, after: Size, mode: str, filling: 
     def element(i: tuple[Size, ...]) -> Expr:
         value = x[replaced(i, axis, source(i[axis] - before, x.shape[axis]))]
         inside = ex.within(i[axis] - before, x.shape[axis]) if mode == "constant" else ex.TRUE
-        return ex.guarded(inside, value, filling)
+        return ex.masked(inside, value, filling)
 
     return view(replaced(x.shape, axis, length), element, x.dtype)
 

@@ -26,7 +26,7 @@ from clinfer_server.backends.opencl.compiler.lowering.operators.quantisation imp
 from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import along_rows, softmax
 from clinfer_server.backends.opencl.compiler.lowering.operators.shapes import concat
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
-from clinfer_server.backends.opencl.compiler.lowering.window_geometry import slides
+from clinfer_server.backends.opencl.compiler.lowering.window_geometry import window_dimensions
 
 
 def _reals(inputs: Sequence[Any]) -> list[Tensor]:
@@ -48,7 +48,11 @@ for _op, _operands in {"Add": 2, "Mul": 2, "Sigmoid": 1, "LeakyRelu": 1}.items()
     _register(_op, _operands, EXPRESSIONS[_op])
 
 
-@operator("com.microsoft.QLinearAveragePool", "com.microsoft.QLinearGlobalAveragePool", attributes_of=slides)
+@operator(
+    "com.microsoft.QLinearAveragePool",
+    "com.microsoft.QLinearGlobalAveragePool",
+    attributes_of=window_dimensions,
+)
 def average(
     *inputs: Any,
     channels_last: int = 0,

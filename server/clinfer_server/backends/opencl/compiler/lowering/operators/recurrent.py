@@ -74,7 +74,7 @@ class _Cell(NamedTuple):
     def _times_row(self, weights: Tensor, state: Tensor) -> Tensor:
         """A matrix-vector product, with the weights packed in panels whose height the target chooses."""
         count, hidden = weights.shape
-        panel = self.target.recurrent_panel(count)
+        panel = self.target.recurrent_panel_rows(count)
         panels = arranged(views.reshape(weights, (count // panel, panel, hidden)), (0, 2, 1))
 
         def term(i: Shape, k: Shape) -> Expr:
@@ -148,7 +148,7 @@ def _is_better_looped(cell: _Cell, length: Size, batch: Size) -> bool:
     weights, target = cell.weights.size, cell.target
     if not isinstance(weights, int) or not weights or (isinstance(length, int) and length < 2):
         return False
-    return target.loops_recurrence(weights, length, batch)
+    return target.should_loop_recurrence(weights, length, batch)
 
 
 def _unrolled(

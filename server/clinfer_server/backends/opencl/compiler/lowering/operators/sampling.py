@@ -32,7 +32,7 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     channels_last,
     kernel_of,
     runs_along,
-    slides,
+    window_dimensions,
 )
 
 _Tap = tuple[Expr, Expr]
@@ -202,7 +202,7 @@ class _Samples:
         ]
 
 
-@operator("DeformConv", attributes_of=slides)
+@operator("DeformConv", attributes_of=window_dimensions)
 def deformable_conv(
     x: Tensor,
     w: Tensor,
@@ -218,8 +218,8 @@ def deformable_conv(
 ) -> Tensor:
     """Each output's samples are stored along a new axis, as in im2col, and a plain convolution follows."""
     kernel = kernel_of(w, kernel_shape)
-    window, count = slides(x.shape[2:], kernel, **geometry), math.prod(kernel)
-    (batch, channels), places = x.shape[:2], [slide.outputs for slide in window]
+    window, count = window_dimensions(x.shape[2:], kernel, **geometry), math.prod(kernel)
+    (batch, channels), places = x.shape[:2], [dim.outputs for dim in window]
     sharing = views.reshape(x, (batch, offset_group, channels // offset_group, *x.shape[2:])).shape[2]
     mask = mask or views.full((batch, offset_group * count, *places), 1, x.dtype)
     expect("mask", mask, (batch, offset_group * count, *places))
@@ -231,11 +231,9 @@ def deformable_conv(
         (image, channel, tap), place = i[:3], i[3:]
         row = channel // sharing * count + tap
         taps = []
-        for axis, (slide, own) in enumerate(zip(window, ix.unflatten(tap, kernel), strict=True)):
+        for axis, (dim, own) in enumerate(zip(window, ix.unflatten(tap, kernel), strict=True)):
             offset = offsets[(image, row * len(kernel) + axis, *place)]
-            taps.append(
-                _inside(_taps(offset + ex.number(slide.position(place[axis], own), x.dtype)), slide.size)
-            )
+            taps.append(_inside(_taps(offset + ex.number(dim.position(place[axis], own), x.dtype)), dim.size))
         return reduce(Expr.__add__, _weighted(x, i[:2], taps)) * mask[(image, row, *place)]
 
     samples = copy(view((batch, channels, count, *places), sample), order=(0, *range(3, x.rank + 1), 2, 1))

@@ -42,7 +42,9 @@ def _scatter(
     kind = kind and for_type(kind, x.dtype)
     steps = ix.evaluate(ix.product(updates.shape[serial.start : serial.stop]))
     # How many partial results it takes to saturate the device.
-    partials = min(target.busy_items * steps // ix.evaluate(updates.size), steps // _MIN_STEPS_PER_PARTIAL)
+    partials = min(
+        target.items_to_saturate * steps // ix.evaluate(updates.size), steps // _MIN_STEPS_PER_PARTIAL
+    )
     if not target.heuristics.splits_serial_loops or partials < 2 or x.size == 0 or host.can_fold(updates):
         return _sequential(x, updates, place, serial, kind)
     return (
@@ -83,7 +85,7 @@ def _by_atomic_max(x: Tensor, updates: Tensor, place: _Place) -> Tensor:
     last_update = Update(x.shape, ex.INT32, start=untouched, parallel=updates.shape, serial=(), step=step)
     flat = views.reshape(updates, [updates.size])
     return compute(
-        x.shape, lambda i: ex.guarded(last_update[i] >= 0, flat[[ex.as_index(last_update[i])]], x[i]), x.dtype
+        x.shape, lambda i: ex.masked(last_update[i] >= 0, flat[[ex.as_index(last_update[i])]], x[i]), x.dtype
     )
 
 
@@ -174,7 +176,7 @@ def update_cache(
         else:
             offset = ex.number(i[axis]) - ex.checked(start, size - length + 1)
         source = ex.as_index(offset)
-        return ex.guarded(ex.within(source, length), update[replaced(i, axis, source)], cache[i])
+        return ex.masked(ex.within(source, length), update[replaced(i, axis, source)], cache[i])
 
     return compute(cache.shape, element, cache.dtype)
 

@@ -89,7 +89,7 @@ def _tournament(rows: Tensor, count: Size, largest: int) -> Tensor:
         def element(i: Shape) -> Expr:
             origin = ex.as_index(origins[i])
             key = _key(rows[(*i[: len(outer)], origin)], largest)
-            return ex.guarded(ex.within(origin, length), key, combiner("max", key.dtype).identity)
+            return ex.masked(ex.within(origin, length), key, combiner("max", key.dtype).identity)
 
         return copy(view(origins.shape, element), order=tuple(range(origins.rank)))
 
@@ -118,7 +118,9 @@ def top_k(
     rows = views.transpose(x, [*range(axis), *range(axis + 1, x.rank), axis])
     keys = view(rows.shape, lambda i: _key(rows[i], largest))
     # A small tensor may decide a shape, and the host can evaluate only the shared method.
-    best = (not host.can_fold(x) and context.target.top_k(keys, count)) or _tournament(rows, count, largest)
+    best = (not host.can_fold(x) and context.target.lower_top_k(keys, count)) or _tournament(
+        rows, count, largest
+    )
     indices = view(replaced(x.shape, axis, count), lambda i: best[(*replaced(i, axis), i[axis])])
     values = compute(indices.shape, lambda i: x[replaced(i, axis, ex.as_index(indices[i]))], x.dtype)
     return [values, convert(indices, ex.INT64)]

@@ -16,41 +16,44 @@ from clinfer_server.backends.opencl.compiler.lowering.operators.convolution impo
 from clinfer_server.backends.opencl.compiler.lowering.operators.reductions import for_type
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
-    Slide,
+    WindowDimension,
     check_auto_pad,
     kernel_of,
-    slides,
+    window_dimensions,
 )
 from clinfer_server.backends.opencl.compiler.target import Target
 
 
-def overlap_count(slide: Slide) -> int:
+def overlap_count(dim: WindowDimension) -> int:
     """How many windows may cover one position."""
-    return -(-slide.taps // slide.stride) if slide.dilation == 1 else slide.taps
+    return -(-dim.taps // dim.stride) if dim.dilation == 1 else dim.taps
 
 
-def covering(slide: Slide, position: Size, nth: Size) -> tuple[Size, Size, Expr]:
+def covering(dim: WindowDimension, position: Size, nth: Size) -> tuple[Size, Size, Expr]:
     """The index of the nth window that may cover a position, its tap there, and whether it exists."""
-    position += slide.before
-    tap = position % slide.stride + nth * slide.stride if slide.dilation == 1 else nth
-    start = position - tap * slide.dilation
-    place = start // slide.stride
-    if slide.stride == slide.taps and slide.dilation == 1 and slide.before >= 0 and slide.after >= 0:
-        return place, tap, ex.within(position, slide.outputs * slide.stride)
-    exists = ex.within(place, slide.outputs) & ex.within(start % slide.stride, 1)
-    return place, tap, exists if slide.taps % slide.stride == 0 else exists & ex.within(tap, slide.taps)
+    position += dim.before
+    tap = position % dim.stride + nth * dim.stride if dim.dilation == 1 else nth
+    start = position - tap * dim.dilation
+    place = start // dim.stride
+    if dim.stride == dim.taps and dim.dilation == 1 and dim.before >= 0 and dim.after >= 0:
+        return place, tap, ex.within(position, dim.outputs * dim.stride)
+    exists = ex.within(place, dim.outputs) & ex.within(start % dim.stride, 1)
+    return place, tap, exists if dim.taps % dim.stride == 0 else exists & ex.within(tap, dim.taps)
 
 
 def overlap_add(
-    leading: Shape, window: Sequence[Slide], value: Callable[[Shape, Shape, Shape], Expr], like: Tensor
+    leading: Shape,
+    window: Sequence[WindowDimension],
+    value: Callable[[Shape, Shape, Shape], Expr],
+    like: Tensor,
 ) -> Tensor:
     """For each position under the windows, the sum of `value(leading index, places, taps)` that lie on it."""
 
     def term(i: Shape, nth: Shape) -> Expr:
         places, taps, exists = zip(*map(covering, window, i[2:], nth), strict=True)
-        return ex.guarded(reduce(Expr.__and__, exists), value(i[:2], places, taps))
+        return ex.masked(reduce(Expr.__and__, exists), value(i[:2], places, taps))
 
-    shape, overlaps = (*leading, *(slide.size for slide in window)), list(map(overlap_count, window))
+    shape, overlaps = (*leading, *(dim.size for dim in window)), list(map(overlap_count, window))
     if max(overlaps) == 1:
         return view(shape, lambda i: term(i, (0,) * len(window)), like.dtype)
     return reduction(for_type("sum", like.dtype), shape, overlaps, term, like.dtype)
@@ -103,12 +106,16 @@ def conv_transpose(
         if size < 1:
             raise ValueError(f"its pads leave nothing of axis {axis + 2}")
         after = whole - extra[axis] - before - size
-        window.append(Slide(ix.extent(size), taps, strides[axis], dilations[axis], before, after, places))
-    result = context.target.transposed_convolution(x, w, window, group)
+        window.append(
+            WindowDimension(ix.extent(size), taps, strides[axis], dilations[axis], before, after, places)
+        )
+    result = context.target.lower_transposed_convolution(x, w, window, group)
     return with_bias(result or _matmul_and_col2im(x, w, window, group, context.target), bias)
 
 
-def _matmul_and_col2im(x: Tensor, w: Tensor, window: Sequence[Slide], group: int, target: Target) -> Tensor:
+def _matmul_and_col2im(
+    x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int, target: Target
+) -> Tensor:
     """A matmul for every tap at every input position, then col2im, so no inserted zero is multiplied."""
     rank, channels, filters = len(window), w.shape[0] // group, w.shape[1]
     # With taps and positions interleaved, col2im without overlap is a reshape, which can be fused.
@@ -156,8 +163,8 @@ def columns_to_image(
 ) -> Tensor:
     block = host.ints(block_shape)
     image = tuple(map(ix.extent, host.sizes(image_shape)))
-    window = slides(image, block, strides=strides, dilations=dilations, pads=pads)
+    window = window_dimensions(image, block, strides=strides, dilations=dilations, pads=pads)
     batch, rows, _ = x.shape
     leading = (batch, rows // math.prod(block))
-    blocks = views.reshape(x, (*leading, *block, *(slide.outputs for slide in window)))
+    blocks = views.reshape(x, (*leading, *block, *(dim.outputs for dim in window)))
     return overlap_add(leading, window, lambda i, places, taps: blocks[(*i, *taps, *places)], x)
