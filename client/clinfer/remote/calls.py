@@ -48,7 +48,8 @@ class RemoteCall:
     destinations: Outputs
 
     def __call__(self, timeout: float | None, future: Pending | None) -> Outputs:
-        return self.read(self.pool.exchange(self.request, timeout, future, self.repeatable), future)
+        reply = self.pool.exchange(self.request, timeout, future, self.repeatable)
+        return self.read(reply, future) if reply or self.destinations else {}
 
     def read(self, reply: Buffer, future: Pending | None = None) -> Outputs:
         results: Outputs = {}

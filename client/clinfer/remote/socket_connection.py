@@ -19,6 +19,8 @@ from clinfer.wire.fields import Buffer, parse
 POLLED_SECONDS = 0.002
 _EARLY_SECONDS = 0.0004
 _LONG_SECONDS = 0.02
+_EMPTY_REPLY = frames.HEADER.pack(0, frames.OK)
+"""What a binding's run gets."""
 
 
 class SocketConnection:
@@ -30,6 +32,7 @@ class SocketConnection:
         self._socket.settimeout(timeout)
         self._socket.connect(server.socket_path)
         self._last_wait = _LONG_SECONDS
+        self._inbox = memoryview(bytearray(frames.FIRST_READ))  # `recv` would allocate and shrink one each time
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
         greeting = frames.MAGIC + server.instance
@@ -48,10 +51,11 @@ class SocketConnection:
         descriptors: Sequence[int] = (),
     ) -> Buffer:
         frames.send(self._socket, method, request, descriptors)
-        start = self._poll_for_reply() if self._spins else self._socket.recv(frames.FIRST_READ)
-        return _checked(*frames.finish_receiving(self._socket, start))
+        count = self._poll_for_reply() if self._spins else self._socket.recv_into(self._inbox)
+        start = self._inbox[:count].tobytes()
+        return b"" if start == _EMPTY_REPLY else _checked(*frames.finish_receiving(self._socket, start))
 
-    def _poll_for_reply(self) -> bytes:
+    def _poll_for_reply(self) -> int:
         """Sleep until the reply is nearly due, then spin: waking takes a fifth of a small model's run."""
         sent = monotonic()
         if self._last_wait < _LONG_SECONDS and threading.current_thread() is threading.main_thread():
@@ -59,9 +63,9 @@ class SocketConnection:
             limit = monotonic() + POLLED_SECONDS
             while not self._readable.poll(0) and monotonic() < limit:
                 os.sched_yield()  # the server may be waiting for this very core
-        start = self._socket.recv(frames.FIRST_READ)
+        count = self._socket.recv_into(self._inbox)
         self._last_wait = monotonic() - sent
-        return start
+        return count
 
     async def exchange_on_loop(self, request: Sequence[Buffer]) -> Buffer:
         """`exchange` for asyncio. After any exception but clinfer's, the connection must be closed."""
