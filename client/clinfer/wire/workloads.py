@@ -132,6 +132,8 @@ class Reader(Generic[Head]):
         size = len(message)
         for layout in self._recent:
             if layout.size == size:
+                if layout.whole == message:
+                    return layout
                 for part, expected in layout.skeleton:
                     if message[part] != expected:
                         break

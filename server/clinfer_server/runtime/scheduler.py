@@ -118,7 +118,7 @@ class Scheduler:
         with self._lock:
             if self._retired:
                 raise RetiredError
-            if not self._waiting and self._has_room_for(1):
+            if not self._waiting and (not self.running or self._has_room_for(1)):
                 self.running += 1
                 self._min_batch = 1
                 self._counters.waits[0] += 1
@@ -268,6 +268,7 @@ class Scheduler:
                 self.running -= 1
             else:
                 self._suspended -= 1
-            self._admit()
+            if self._waiting:
+                self._admit()
             if self._retired and not self.running and not self._suspended:
                 self._drained.set()

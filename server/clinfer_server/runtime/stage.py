@@ -155,9 +155,10 @@ class Stage:
     ) -> None:
         transfers = self._transfers
         copies, syncs, copied_bytes, shared_bytes = transferred
-        transfers.copies += copies
+        if copies:
+            transfers.copies += copies
+            transfers.copied_bytes += copied_bytes
         transfers.syncs += syncs
-        transfers.copied_bytes += copied_bytes
         transfers.shared_bytes += shared_bytes
         counter.runs += 1
         if counter.cold and is_hot:
