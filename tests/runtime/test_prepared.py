@@ -1,6 +1,7 @@
 """A repeated request skips its checks, so whatever could make those stale must be noticed."""
 
 import itertools
+import math
 import weakref
 
 import numpy as np
@@ -9,10 +10,12 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
+from clinfer_server.runtime import engine as engine_module
 from clinfer_server.runtime import slice_over
-from clinfer_server.runtime.loading import warm_up
+from clinfer_server.runtime.loading import request_warm_up, warm_up
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.profiling.profiler import SAMPLE_PERIOD
+from clinfer_server.runtime.stage import Stage
 from tests.runtime.models import LOOK_UP, event_names, parse, scale
 from tests.runtime.test_scheduling import busy
 
@@ -25,6 +28,13 @@ BRANCH = parse(
         >
     }"""
 )
+
+
+def calls_of(monkeypatch, owner, name):
+    """A list that grows with each call of the function, which still does its work."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(None) or function(*arguments))
+    return calls
 
 
 def repeated(network, **inputs):
@@ -107,6 +117,33 @@ def test_prepared_requests_are_counted_and_sampled_and_keep_no_memory(engine):
     del arrays
     engine.release("owner")
     assert all(array() is None for array in alive)
+
+
+@pytest.mark.parametrize(("key", "checks"), [("key", 1), (None, 3)])
+def test_only_the_first_run_of_a_prepared_request_is_checked_and_bound(engine, monkeypatch, key, checks):
+    engine.load("n", scale().to_onnx())
+    x, y = np.ones((1, 1), "float32"), np.ones((1, 1), "float32")
+    inputs = {"x": engine.import_tensors("n", "input", {"x": slice_over(x)})["x"].id}
+    outputs = {"y": engine.import_tensors("n", "output", {"y": slice_over(y)})["y"].id}
+    checked, bound = (
+        calls_of(monkeypatch, engine_module, "check_request"),
+        calls_of(monkeypatch, Stage, "run"),
+    )
+    for value in (1, 2, 3):
+        x[...] = value
+        assert engine.enqueue("n", inputs, outputs, key=key) == {"y": 2 * value}
+    assert (len(checked), len(bound)) == (checks, checks)
+
+
+def test_a_binding_is_prepared_by_its_warm_up(in_process, monkeypatch):
+    monkeypatch.setattr(request_warm_up, "_LONGEST_SECONDS", math.inf)
+    io = in_process.load_network(scale(5), name="warm", shapes=[{"x": (1, 1)}]).bind({"x": (1, 1)})
+    checked, bound = (
+        calls_of(monkeypatch, engine_module, "check_request"),
+        calls_of(monkeypatch, Stage, "run"),
+    )
+    io.inputs["x"][...] = 2
+    assert (io.run()["y"].item(), checked, bound) == (10, [], [])
 
 
 def test_a_warm_up_leaves_no_trace(engine):
