@@ -144,9 +144,9 @@ class Endpoint:
             return
         self._refusal = "the client is closed; connect again"
         with self._connections_lock:
-            lanes = list(self._connections)
+            connections = list(self._connections)
         owner, self._owner = self._owner, None
-        for connection in lanes:
+        for connection in connections:
             if connection is not owner:
                 connection.interrupt()
         self.pool.close_idle()

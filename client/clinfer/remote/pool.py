@@ -32,7 +32,7 @@ The server may not know yet, and could run that request after a later one.
 
 class Connection(Protocol):
     def exchange(self, request: Sequence[Buffer], method: int = ...) -> Buffer:
-        """Raises OSError if the lane is lost: BrokenPipeError if the request never left."""
+        """Raises OSError if the connection is lost: BrokenPipeError if the request never left."""
 
     def interrupt(self) -> None:
         """From another thread: make `exchange` fail."""

@@ -32,7 +32,7 @@ class SocketConnection:
         self._socket.settimeout(timeout)
         self._socket.connect(server.socket_path)
         self._last_wait = _LONG_SECONDS
-        self._inbox = memoryview(bytearray(frames.FIRST_READ))  # `recv` would allocate and shrink one each time
+        self._inbox = memoryview(bytearray(frames.FIRST_READ))  # `recv` would allocate one each time
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
         greeting = frames.MAGIC + server.instance

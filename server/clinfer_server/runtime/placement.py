@@ -34,7 +34,7 @@ class PipelineSpec:
 
 class Placement:
     def __init__(self, spec: PipelineSpec, graph: Graph, made_on: Mapping[str, str]) -> None:
-        """`graph` is the recipe's, or a part of it. `made_on` has the backend of each tensor made before."""
+        """`graph` is the spec's, or a part of it. `made_on` has the backend of each tensor made before."""
         self.spec = spec
         split = partition(graph, list(spec.backends), spec.hints, spec.refusal)
         self.fallbacks = split.fallbacks
@@ -45,7 +45,7 @@ class Placement:
             self.made_on.update(dict.fromkeys(part.graph.outputs, part.backend))
 
     def avoiding(self, refusal: NodeRefusedError) -> PipelineSpec:
-        """The recipe by which the refused node goes to its next backend."""
+        """The spec by which the refused node goes to its next backend."""
         for stage in self.stages:
             for node in stage.graph.nodes:
                 if refusal.node in _names_in(node):

@@ -33,7 +33,7 @@ class Settings:
     """A device that takes longer over one run counts as lost."""
     concurrent_loads: int = 4
     load_queue_depth: int = 60
-    """How many more loads may wait for their turn."""
+    """How many more loads may wait to start."""
     loop_seconds: float = 60
     """How long a Loop may run for one request."""
 

@@ -55,7 +55,7 @@ class Sketch:
     ) -> None:
         self._builder = graph
         self._backend = OpenCLBackend(device, Path(cache_dir) if cache_dir else None, portable=portable)
-        # Winograd takes three kernels, tile fusion would hide a second anchor, and slices repeat the first.
+        # Winograd takes three kernels, tile fusion would hide a second anchor, and overlap repeats the first.
         self._options = CompileOptions(precision, winograd=False, tile_fusion=False, overlapped_upload=False)
         self._added: list[Tensor] = []
 

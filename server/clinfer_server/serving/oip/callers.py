@@ -12,9 +12,9 @@ import psutil
 
 from clinfer_server.serving.auth import endpoint_of
 
-Endpoint: TypeAlias = tuple[str, int]
+SocketAddress: TypeAlias = tuple[str, int]
 
-Caller: TypeAlias = psutil.Process | Endpoint
+Caller: TypeAlias = psutil.Process | SocketAddress
 """A connection stands for a process that cannot be seen: another user's, or another container's."""
 
 
@@ -35,18 +35,18 @@ class _TcpConnection(NamedTuple):
 class Callers:
     def __init__(self, port: int) -> None:
         self._port = port
-        self._connections: dict[Endpoint, _TcpConnection] = {}
-        self._surveying = threading.Lock()
+        self._connections: dict[SocketAddress, _TcpConnection] = {}
+        self._scanning = threading.Lock()
 
     def identify(self, peer: str) -> Caller:
         """`peer` is gRPC's name for the other end. Only a new connection costs a walk through /proc."""
         endpoint = endpoint_of(peer)
         known = self._connections.get(endpoint)
         if not (known and known.is_current()):
-            with self._surveying:
+            with self._scanning:
                 # The kernel's list can skip a line while other sockets close, so what is known to hold stays.
                 held = {key: c for key, c in self._connections.items() if c.descriptor and c.is_current()}
-                self._connections = self._survey() | held
+                self._connections = self._scan() | held
                 known = self._connections.setdefault(endpoint, _TcpConnection(endpoint))
         return known.caller
 
@@ -59,7 +59,7 @@ class Callers:
         except psutil.NoSuchProcess:
             return True
 
-    def _survey(self) -> dict[Endpoint, _TcpConnection]:
+    def _scan(self) -> dict[SocketAddress, _TcpConnection]:
         found = {}
         for each in psutil.net_connections("tcp"):
             if each.status == psutil.CONN_ESTABLISHED and each.laddr and each.raddr[1:] == (self._port,):
