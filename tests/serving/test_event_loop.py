@@ -2,12 +2,11 @@
 
 import math
 import socket
-import tempfile
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,15 +20,13 @@ from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import frames
 from clinfer_server.runtime import Engine, Settings, slice_over
 from clinfer_server.serving.handler import WorkloadHandler
-from clinfer_server.serving.local import event_loop, pollable
+from clinfer_server.serving.local import event_loop
 from clinfer_server.serving.local.pollable import EventLoops, PollableConnection
 from clinfer_server.serving.metrics.request_log import RequestLog
-from clinfer_server.serving.server import Server
-from clinfer_server.serving.settings import ServerSettings
 from tests.runtime.models import LOOK_UP, ROW_LOOP
 from tests.runtime.test_scheduling import busy
-from tests.servers import ServerProcess, wait_until
-from tests.serving.models import X, Y, relu
+from tests.servers import wait_until
+from tests.serving.models import X, Y
 
 
 class Echo:
@@ -108,39 +105,34 @@ def test_while_one_thread_is_busy_the_other_waits_for_an_even_share(monkeypatch)
     assert batches == [1] * 9 + [2]
 
 
-class ServerHere(ServerProcess):
-    """A real server in this process, so that what its event loops answer can be counted."""
+SPY = """
+import math, sys
+from clinfer_server.cli import main
+from clinfer_server.serving.local import event_loop, pollable
 
-    def __init__(self, server):
-        self.address, self.metrics_url, self.answered_in_loop = server.address, server.metrics_url, []
+class Reporting(event_loop.EventLoop):
+    def __init__(self, answer, *rest):
+        def report(connections):
+            if any(answered := answer(connections)):
+                print("answered in the loop", flush=True)
+            return answered
+        super().__init__(report, *rest)
+
+pollable.EventLoop = Reporting
+pollable._QUICK_SECONDS = pollable.STALL_SECONDS = math.inf
+del sys.argv[1 : sys.argv.index("serve")]
+main()
+"""
 
 
 @pytest.fixture
-def private(monkeypatch):
-    def counting(connections):
-        here.answered_in_loop += filter(None, served := answer_all(connections))
-        return served
-
-    def counting_one(connection):
-        here.answered_in_loop += filter(None, [served := answer_if_quick(connection)])
-        return served
-
-    answer_all, answer_if_quick = PollableConnection.answer_all, PollableConnection.answer_if_quick
-    monkeypatch.setattr(PollableConnection, "answer_all", staticmethod(counting))
-    monkeypatch.setattr(PollableConnection, "answer_if_quick", counting_one)
-    monkeypatch.setattr(pollable, "_QUICK_SECONDS", math.inf)  # however slow this machine is
-    monkeypatch.setattr(pollable, "STALL_SECONDS", math.inf)
-    with closing(Engine(Settings(backends=["cpu"]))) as engine, tempfile.TemporaryDirectory() as folder:
-        engine.load("relu", relu().to_onnx())
-        server = Server(engine, ServerSettings(port=0, metrics_port=0, socket=Path(folder, "socket")))
-        server.mark_ready()
-        here = ServerHere(server)
-        yield here
-        server.drain()
+def private(start_server, model_folder):
+    """A server that logs what its event loops answer, and uses them however slow this machine is."""
+    return start_server(model_folder / "relu.onnx", "--backends", "cpu", wrapper=[sys.executable, "-c", SPY])
 
 
 def test_a_crowd_gets_its_own_answers_and_leaves_the_server_as_it_was(private):
-    server = psutil.Process()
+    server = psutil.Process(private.process.pid)
 
     def work(number):
         with private.connect() as client:
@@ -154,11 +146,11 @@ def test_a_crowd_gets_its_own_answers_and_leaves_the_server_as_it_was(private):
                     assert_array_equal(net.run({"x": X * number})["y"], Y * number)
 
     work(0)
-    assert not private.answered_in_loop  # a connection that never queues keeps its own thread
+    assert "in the loop" not in private.log  # a connection that never queues keeps its thread
     before = server.num_fds()
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
-    assert private.answered_in_loop
+    assert "in the loop" in private.log
     wait_until(lambda: server.num_fds() <= before and private.metric("clinfer_imports") == 0)
 
 
@@ -182,7 +174,7 @@ def test_a_crowd_of_a_batched_network_gets_its_own_answers_and_faults(private):
         list(threads.map(work, range(8)))
     assert private.metric("clinfer_requests_total", network="joined") == 8 * 400
     assert private.metric("clinfer_batches_total", network="joined")
-    assert private.answered_in_loop
+    assert "in the loop" in private.log
     wait_until(lambda: private.metric("clinfer_imports") == 0)
 
 
