@@ -6,7 +6,7 @@ import re
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any, Literal, TypeAlias
 
@@ -177,7 +177,8 @@ class Endpoint:
                 raise DeadlineExceededError(f"{self.address} did not answer in time") from None
 
     def _cancel_streams(self, keys: Sequence[str], deadline: float) -> None:
-        self._call_by(deadline, self._stub.CancelStreams, pb.CancelStreamsRequest(keys=keys))
+        with suppress(UnsupportedError):  # a server may be upgraded after its clients
+            self._call_by(deadline, self._stub.CancelStreams, pb.CancelStreamsRequest(keys=keys))
 
     def _open_connection(self, deadline: float) -> Connection:
         if self._transport == "auto":
