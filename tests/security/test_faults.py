@@ -109,7 +109,7 @@ def test_a_large_run_is_not_taken_for_a_hang():
     graph.output("y", graph.op("MatMul", x, x))
     with closing(Engine(Settings(backends=["opencl"]))) as engine:
         engine.load("n", graph.to_onnx())
-        engine._opencl.context.watched.start(0.02, hung.set)
+        engine._opencl.context.watchdog.start(0.02, hung.set)
         assert (engine.enqueue("n", {"x": np.ones((1500, 1500), "float32")})["y"] == 1500).all()
         assert not hung.is_set()
 

@@ -60,7 +60,7 @@ class RunClock:
         self._end = min(self._start + limit.loop_seconds, self._deadline)
 
     @property
-    def patience(self) -> float:
+    def seconds_to_next_check(self) -> float:
         """Seconds until `check` is due."""
         return max(min(self._end - monotonic(), POLL_SECONDS), 0)
 

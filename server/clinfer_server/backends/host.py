@@ -24,7 +24,7 @@ from clinfer_server.backends.protocol import (
     Span,
 )
 from clinfer_server.backends.worker.handle import CrashError, Library, Loader, Worker
-from clinfer_server.backends.worker.launcher import Launcher
+from clinfer_server.backends.worker.launcher import WorkerLauncher
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.structure import all_constants
@@ -37,7 +37,7 @@ class HostBackend:
     name: str
     library: Library
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: WorkerLauncher) -> None:
         self._launcher = launcher
         self._workers: WeakValueDictionary[object, Worker] = WeakValueDictionary()
 

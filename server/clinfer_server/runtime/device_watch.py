@@ -21,7 +21,7 @@ class DeviceWatch:
         self._context = context
         self._max_run_seconds = max_run_seconds
         if context:
-            context.watched.start(max_run_seconds, self._give_up)
+            context.watchdog.start(max_run_seconds, self._give_up)
 
     def check(self, error: DeviceError) -> None:
         """A driver gives the same codes for one bad kernel and for a lost device, so the device is tried."""

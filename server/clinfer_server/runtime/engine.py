@@ -30,7 +30,7 @@ from clinfer_server.backends.cancellation import Cancelled, check_wanted, holdin
 from clinfer_server.backends.onnxruntime import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
-from clinfer_server.backends.worker.launcher import Launcher
+from clinfer_server.backends.worker.launcher import WorkerLauncher
 from clinfer_server.runtime.background import BackgroundExecutor
 from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.loading.validated_model import ValidatedModel, read_graph
@@ -65,7 +65,7 @@ class Engine:
         self._fast_paths = fast_paths.enabled()
         self._opencl = _open_device(settings)
         self.device = self._opencl.device if self._opencl else None
-        self._launcher = Launcher(settings.max_worker_bytes)
+        self._launcher = WorkerLauncher(settings.max_worker_bytes)
         every: dict[str, Backend | None] = {
             "opencl": self._opencl,
             "cpu": CpuBackend(self._launcher),

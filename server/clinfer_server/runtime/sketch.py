@@ -125,7 +125,7 @@ class FusedKernel:
         self._inputs = Ports("sketch", "input", (graph.tensors[name] for name in graph.inputs), sys.maxsize)
         self._executable: OpenCLExecutable = backend.prepare(ported, options)
         compiled = self._executable.build(scheduled, best_known(backend.context, scheduled.specs))
-        self._plan = self._executable.sized(compiled, _examples(graph))
+        self._plan = self._executable.instantiate(compiled, _examples(graph))
         assert self._plan is not None
         self.workloads = list(self._plan.info.workloads)
         self._memory: dict[str, HostTensor] = {}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from clinfer.descriptions import Shape
 from clinfer.errors import UnsupportedError
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
-from clinfer_server.backends.opencl.tuning.search import Finding, Tuner
+from clinfer_server.backends.opencl.tuning.search import Tuner, TuningResult
 from clinfer_server.backends.protocol import Progress
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
 from clinfer_server.runtime.loading.warm_up import preview, retry_with_fallback
@@ -13,7 +13,7 @@ from clinfer_server.runtime.loading.warm_up import preview, retry_with_fallback
 
 class Tuned(NamedTuple):
     shapes: dict[str, Shape]
-    findings: list[Finding]
+    findings: list[TuningResult]
 
 
 def tune(model: ValidatedModel, seconds: float, progress: Progress | None) -> Tuned:

@@ -61,7 +61,7 @@ def test_every_variant_of_a_matmul_is_right(backend):
         # There are hundreds of tilings for a GPU, and a CPU takes a second to compile each.
         for variant in range(0, count, -(-count // (4 if backend.device.kind == "cpu" else 40))):
             kernels = [generate(spec, variant % generate(spec).grid.variants) for spec in scheduled.specs]
-            plan = executable.sized(executable.build(scheduled, kernels), [x])
+            plan = executable.instantiate(executable.build(scheduled, kernels), [x])
             plan.run([HostTensor(x + 1)], [None])
             assert_close({"y": plan.run([HostTensor(x)], [None]).outputs[0]}, reference(model)({"x": x}))
 

@@ -87,7 +87,7 @@ def each_variant(executable, feeds, *, exact):
     with ThreadPoolExecutor(4) as pool:
         built = list(pool.map(build, [[generate(spec, n) for spec in scheduled.specs] for n in range(count)]))
     for compiled in built:
-        plan = executable.sized(compiled, arrays)
+        plan = executable.instantiate(compiled, arrays)
         plan.run([HostTensor(array + 1) for array in arrays], [None])
         yield {"y": plan.run([HostTensor(array) for array in arrays], [None]).outputs[0]}
 

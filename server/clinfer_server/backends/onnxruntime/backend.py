@@ -14,7 +14,7 @@ from clinfer_server.backends.onnxruntime import session
 from clinfer_server.backends.onnxruntime.session import SessionConfig, is_extension, with_supported_opset
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.backends.worker.handle import CrashError, Library, Worker
-from clinfer_server.backends.worker.launcher import Launcher
+from clinfer_server.backends.worker.launcher import WorkerLauncher
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model
 from clinfer_server.graph.structure import all_nodes, walk
@@ -29,7 +29,7 @@ class CpuBackend(HostBackend):
     name = "cpu"
     library = Library("ONNX Runtime", session.preload)
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: WorkerLauncher) -> None:
         super().__init__(launcher)
         self._trials = Worker(launcher, self.library)
         self._trial = lru_cache(_KEPT_TRIALS)(lambda model: self._trials.call(partial(session.trial, model)))

@@ -20,7 +20,7 @@ from clinfer_server.backends.cancellation import RunClock, run_limit
 from clinfer_server.backends.protocol import HostTensor
 from clinfer_server.backends.worker.child import LoadedGraph
 from clinfer_server.backends.worker.exchange import Exchange
-from clinfer_server.backends.worker.launcher import Launcher
+from clinfer_server.backends.worker.launcher import WorkerLauncher
 from clinfer_server.backends.worker.messages import Code, receive, send, send_with_weights
 from clinfer_server.graph import Graph
 
@@ -51,7 +51,7 @@ class CrashError(InvalidArgumentError):
 class Worker:
     """Its process starts on first use, and ends when its last graph is unloaded. Calls are serialised."""
 
-    def __init__(self, launcher: Launcher, library: Library) -> None:
+    def __init__(self, launcher: WorkerLauncher, library: Library) -> None:
         self._launcher = launcher
         self._library = library
         self._process: _Process | None = None
@@ -133,7 +133,7 @@ class Worker:
 class _Process:
     """One worker process. Its methods raise EOFError or ConnectionError if the process has ended."""
 
-    def __init__(self, launcher: Launcher, library: Library) -> None:
+    def __init__(self, launcher: WorkerLauncher, library: Library) -> None:
         with ExitStack() as ours, ExitStack() as theirs:
 
             def pair(kind: socket.SocketKind) -> tuple[socket.socket, int]:
@@ -209,7 +209,7 @@ class _Process:
 
     def _wait(self, clock: RunClock, number: int) -> None:
         try:
-            while not self._replies.poll(math.ceil(clock.patience * 1000)):
+            while not self._replies.poll(math.ceil(clock.seconds_to_next_check * 1000)):
                 clock.check()
         except Error:
             with suppress(EOFError, OSError):

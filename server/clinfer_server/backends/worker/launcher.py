@@ -48,7 +48,7 @@ class _ForkServer:
         self._process.wait()
 
 
-class Launcher:
+class WorkerLauncher:
     def __init__(self, memory_limit: int | None) -> None:
         self.memory_limit = memory_limit or memory.default_limit()
         self._fork_server: _ForkServer | None = None

@@ -46,7 +46,7 @@ class DeviceContext:
         limit = max_bytes or int(device.memory_bytes * _USABLE_MEMORY)
         self.memory: Budget = sharing.memory if sharing else Budget(limit, _PAST_THE_LIMIT)
         self.spare: SpareMemory = sharing.spare if sharing else SpareMemory()
-        self.watched: Watchdog = sharing.watched if sharing else Watchdog()
+        self.watchdog: Watchdog = sharing.watchdog if sharing else Watchdog()
         self.import_holders: dict[Any, object] = sharing.import_holders if sharing else {}
         """For each import that a run is using, that run's `ImportLocks`."""
         with driver.reporting(f"open {device.name}"):
@@ -87,7 +87,7 @@ class DeviceContext:
         return self._charge(mirrored, partial(self._buffer_over, memory, writable))
 
     def close(self) -> None:
-        self.watched.stop()
+        self.watchdog.stop()
         self._programs.close()
         if self.inline:
             self.inline.close()
@@ -124,6 +124,6 @@ class DeviceContext:
 
     def _write_probe(self) -> None:
         queue, buffer = self._probe
-        with self.watched:
+        with self.watchdog:
             cl.enqueue_copy(queue, buffer, bytes(buffer.size))
             queue.finish()

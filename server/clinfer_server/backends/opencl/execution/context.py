@@ -74,7 +74,7 @@ class ExecutionContext:
         self, instance: TemplateInstance, tensors: Sequence[HostTensor], input_count: int, timed: bool
     ) -> Result:
         """`tensors` are the inputs, then the outputs."""
-        watched = self._context.watched
+        watched = self._context.watchdog
         with self._in_use:
             self.user = threading.get_ident()
             watched.begin(instance.info.workloads)

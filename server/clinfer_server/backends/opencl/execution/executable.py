@@ -161,7 +161,7 @@ class OpenCLExecutable:
         )
         return CompiledTemplate(template, weights, *built)
 
-    def sized(self, compiled: CompiledTemplate, inputs: Sequence[Array]) -> OpenCLPlan | None:
+    def instantiate(self, compiled: CompiledTemplate, inputs: Sequence[Array]) -> OpenCLPlan | None:
         values = compiled.template.conditions.match(inputs)
         return None if values is None else _lay_out(self.pool, compiled, values, inputs)
 
@@ -179,7 +179,7 @@ class OpenCLExecutable:
         del scheduled
         if len(compiled.template.steps) >= _STEPS_WORTH_COLLECTING:
             gc.collect()  # the IR is garbage now, and a request should not be the one to find that out
-        plan = self.sized(compiled, inputs)
+        plan = self.instantiate(compiled, inputs)
         assert plan is not None
         if exact:
             _warm_up(plan, inputs)

@@ -54,7 +54,7 @@ def _plan(context: DeviceContext, test: KnownAnswerTest) -> OpenCLPlan:
     """Raises TargetError if the plan would not take the path that the test is meant for."""
     scheduled, kernels = kernels_of(test)
     executable = OpenCLExecutable(context, scheduled.graph, test.target)
-    plan = executable.sized(executable.build(scheduled, kernels), [test.x])
+    plan = executable.instantiate(executable.build(scheduled, kernels), [test.x])
     assert plan is not None
     uses = {text: any(text in kernel.body for kernel in kernels) for text in test.instructions}
     uses["enough local memory"] = max(kernel.local_bytes for kernel in kernels) >= test.least_local_bytes

@@ -26,7 +26,7 @@ _LEAST_GAIN = 1.03
 
 
 @dataclass(frozen=True)
-class Finding:
+class TuningResult:
     """For the steps that share one kernel: their time together, and the method that won."""
 
     workload: Workload
@@ -55,7 +55,7 @@ class Tuner:
         self._schedule = executable.schedule(inputs, exact=True)
         self.defaults = [generate(spec) for spec in self._schedule.specs]
 
-    def tune(self, seconds: float, progress: Progress | None = None) -> list[Finding]:
+    def tune(self, seconds: float, progress: Progress | None = None) -> list[TuningResult]:
         """Try variants for so long, the most promising first; then save the winners."""
         searches = list(self._searches())
         if not searches:
@@ -102,7 +102,7 @@ class Tuner:
             search.best = 0
         search.spent += time.monotonic() - started
 
-    def _confirm(self, searches: Sequence[_Search], default: OpenCLPlan) -> Iterator[Finding]:
+    def _confirm(self, searches: Sequence[_Search], default: OpenCLPlan) -> Iterator[TuningResult]:
         winners = list(self.defaults)
         for search in searches:
             for step in search.steps if search.best else ():
@@ -117,7 +117,9 @@ class Tuner:
             )
             tried = variants - len(search.untried)
             workload = timings[wins].workloads[first]
-            yield Finding(workload, len(search.steps), variants, tried, before, after if wins else before)
+            yield TuningResult(
+                workload, len(search.steps), variants, tried, before, after if wins else before
+            )
 
     def _plan(self, kernels: Sequence[Kernel]) -> OpenCLPlan:
         return plan_of(self._executable, self._schedule, kernels, self._inputs)

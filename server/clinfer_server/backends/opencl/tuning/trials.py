@@ -36,7 +36,7 @@ def run(
 def plan_of(
     executable: OpenCLExecutable, scheduled: Schedule, kernels: Sequence[Kernel], inputs: Sequence[Array]
 ) -> OpenCLPlan:
-    plan = executable.sized(executable.build(scheduled, kernels, for_timing=True), inputs)
+    plan = executable.instantiate(executable.build(scheduled, kernels, for_timing=True), inputs)
     assert plan is not None
     return plan
 
