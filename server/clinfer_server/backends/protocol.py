@@ -22,6 +22,8 @@ class CompileOptions:
     persistent_kernels: bool = True
     tile_fusion: bool = True
     overlapped_upload: bool = True
+    may_refuse_part: bool = False
+    """Whether another backend can take a whole part, so that `PartRefusedError` may be raised."""
     network: object = field(default_factory=object, compare=False, repr=False)
     """The same object for all the parts of one network, which may share a worker process."""
 
@@ -43,6 +45,10 @@ class NodeRefusedError(UnsupportedError):
         super().__init__(f"node {node!r}: {reason}")
         self.node = node
         self.reason = reason
+
+
+class PartRefusedError(NodeRefusedError):
+    """The backend would rather not run any node of the part for this request. `node` is the first."""
 
 
 class ImportedMemory(Protocol):

@@ -1,10 +1,15 @@
 """Guard checking: whether a compiled schedule is valid for a request's inputs."""
 
 from collections.abc import Sequence
+from copy import copy
 
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.compiler.ir.derived import RequestSymbol, RequestValues
+from clinfer_server.backends.opencl.compiler.ir.derived import (
+    RequestSymbol,
+    RequestValues,
+    depends_on_request,
+)
 from clinfer_server.backends.opencl.compiler.ir.index import Guards, Size, Symbol, Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
 
@@ -25,6 +30,15 @@ class Conditions:
         """The positions of the inputs whose values decide a shape or a branch."""
         self.derived = [atom.index for atom in request.open] if request else []
         """The open sizes that are derived from those values."""
+
+    def fails_on_values(self, inputs: Sequence[Array]) -> bool:
+        """For inputs that do not match: whether their values are at fault, and not their shapes."""
+        on_shapes = copy(self)
+        on_shapes._guards = {
+            size: sign for size, sign in self._guards.items() if not depends_on_request(size)
+        }
+        on_shapes.derived = []
+        return on_shapes.match(inputs) is not None
 
     def match(self, inputs: Sequence[Array]) -> Values | None:
         """The values of the open sizes, if the conditions hold for these inputs."""

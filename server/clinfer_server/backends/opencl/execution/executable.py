@@ -34,10 +34,19 @@ from clinfer_server.backends.opencl.execution.templates import (
 from clinfer_server.backends.opencl.execution.tuning_cache import best_known
 from clinfer_server.backends.opencl.execution.weights import Weights
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
-from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, PlanInfo, Progress, Result
+from clinfer_server.backends.protocol import (
+    HostTensor,
+    NodeRefusedError,
+    PartRefusedError,
+    PlanInfo,
+    Progress,
+    Result,
+)
 from clinfer_server.backends.run_slot import slot_released
 from clinfer_server.graph import Graph, release_pages
 
+MAX_VALUE_TEMPLATES = 8
+"""Compiles for new branches and newly empty tensors. With k of those, there are 2**k combinations."""
 _STEPS_WORTH_COLLECTING = 32
 
 
@@ -96,6 +105,7 @@ class OpenCLExecutable:
         self.concurrency = 1 if context.device.handle.host_unified_memory else 2
         self._weights = Weights(context)
         self._refusals: deque[_Refusal] = deque(maxlen=MAX_PLANS)
+        self._value_templates = 0
         unknown = TensorInfo("", np.dtype(np.void), None)
         ports = [graph.tensors.get(name, unknown) for name in (*graph.inputs, *graph.outputs)]
         self.pool = ContextPool(self.concurrency, partial(ExecutionContext, context, ports))
@@ -129,14 +139,31 @@ class OpenCLExecutable:
         for refusal in self._refusals.copy():
             if refusal.shapes == shapes and refusal.conditions.match(inputs) is not None:
                 raise NodeRefusedError(refusal.node, refusal.reason)
+        is_for_values = not specialise and self._is_for_values(inputs)
+        self._check_value_templates(is_for_values)
         with slot_released(self._compiling[specialise]):
+            if plan := self._plans.find(inputs, exact=specialise):
+                return plan
+            self._check_value_templates(is_for_values)
             try:
-                return self._plans.find(inputs, exact=specialise) or self._compile(
-                    inputs, progress, exact=specialise
-                )
+                plan = self._compile(inputs, progress, exact=specialise)
             except LoweringRefusedError as error:
                 self._refusals.append(_Refusal(shapes, error.conditions, error.node, error.reason))
                 raise
+            self._value_templates += is_for_values
+            return plan
+
+    def _is_for_values(self, inputs: Sequence[Array]) -> bool:
+        """Whether the data calls for a new template. An input is empty if an earlier part found nothing."""
+        templates = (compiled.template for compiled in self._plans.templates)
+        is_empty = not all(array.size for array in inputs)
+        return is_empty or any(each.conditions.fails_on_values(inputs) for each in templates)
+
+    def _check_value_templates(self, is_for_values: bool) -> None:
+        is_spent = self._value_templates >= MAX_VALUE_TEMPLATES
+        if is_for_values and is_spent and self.target.options.may_refuse_part:
+            reason = "requests take too many combinations of branches and empty tensors to compile each"
+            raise PartRefusedError(self.graph.nodes[0].name, reason)
 
     def schedule(self, inputs: Sequence[Array], *, exact: bool, pinned: bool = False) -> Schedule:
         return schedule(self.graph, inputs, self.target, exact=exact, pinned=pinned)
