@@ -157,7 +157,7 @@ BROKEN_BINDINGS = {
 def test_a_broken_binding_leaves_the_other_backends_serving(start_server, tmp_path, fault):
     (tmp_path / "sitecustomize.py").write_text(BROKEN_BINDINGS[fault])
     path = ":".join([str(tmp_path), *sys.path])
-    server = start_server("--backends", "opencl,reference", env={"PYTHONPATH": path})
+    server = start_server("--backends", "opencl,reference", env={"PYTHONPATH": path, "CLINFER_DEVICE": ""})
     with server.connect() as client:
         assert_array_equal(client.load_network(relu((4,))).run({"x": X})["y"], Y)
     assert server.log.count("the OpenCL binding (pyopencl) is broken") == 1
