@@ -13,11 +13,11 @@ os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 
 __all__ = ["Runtime", "Sketch"]
 
-_HOMES = {"Runtime": "runtime.in_process", "Sketch": "runtime.sketch"}
+_MODULES = {"Runtime": "runtime.in_process", "Sketch": "runtime.sketch"}
 
 
 def __getattr__(name: str) -> object:
     """Import on first use, so that `clinfer --help` does not wait for ONNX and OpenCL."""
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -30,9 +30,9 @@ def branches(then, otherwise):
         else_branch = e () => (float[?] b) {{ b = {otherwise} }}>"""
 
 
-def loop(step, turns="n", on="Identity(go)"):
-    return f"""y = Loop({turns}, yes, x) <
-        body = turn (int64 i, bool go, float[?] a) => (bool on, float[?] b) {{ on = {on}; b = {step} }}>"""
+def loop(step, iterations="n", on="Identity(go)"):
+    return f"""y = Loop({iterations}, yes, x) <
+        body = each (int64 i, bool go, float[?] a) => (bool on, float[?] b) {{ on = {on}; b = {step} }}>"""
 
 
 ABOVE = "limit = Cast<to = 1>(n); above = Greater(x, limit);"
@@ -116,9 +116,9 @@ def test_a_random_selection_depends_on_the_data():
     assert data_dependent_outputs(read_model(proto.SerializeToString())) == {"y"}
 
 
-def test_a_value_that_reaches_a_shape_only_in_a_later_turn():
+def test_a_value_that_reaches_a_shape_only_in_a_later_iteration():
     proto = model(
-        """start = Shape(x); last, y = Loop(one, yes, start, x) <body = turn (
+        """start = Shape(x); last, y = Loop(one, yes, start, x) <body = each (
             int64 i, bool go, int64[1] size, float[?] a) => (bool on, int64[1] next, float[?] b) {
             on = Identity(go); b = ConstantOfShape(size); next = Unsqueeze(n, axis) }>"""
     )

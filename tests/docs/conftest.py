@@ -1,4 +1,4 @@
-"""A folder with a tiny stand-in for each file that the manual names, and a server that was started there."""
+"""A folder with a tiny dummy for each file that the manual names, and a server that was started there."""
 
 import shutil
 

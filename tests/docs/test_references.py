@@ -6,7 +6,7 @@ import pytest
 from typer.main import get_command
 
 import clinfer
-from clinfer.client import Options
+from clinfer.client import OptionKeywords
 from clinfer_server.cli import app
 from tests.docs.pages import FENCE, PAGES, ROOT, name_of
 from tools.draw_chart import CHART, PANELS, gains
@@ -60,7 +60,7 @@ def test_every_public_method_is_described(kind, page):
 
 def test_every_option_of_a_load_is_described():
     page = (ROOT / "docs/python.md").read_text()
-    assert [name for name in Options.__annotations__ if f"`{name}=" not in page] == []
+    assert [name for name in OptionKeywords.__annotations__ if f"`{name}=" not in page] == []
 
 
 def test_the_readmes_figures_are_those_of_the_pages_that_it_links_to():

@@ -255,8 +255,8 @@ def test_the_evaluator_is_given_no_batched_scan(in_process):
 def test_an_endless_loop_ends_at_the_deadline(runtime, backend):
     network = runtime.load_network(COUNT, name="count", backends=[backend])
     with pytest.raises(clinfer.DeadlineExceededError):
-        network.run({"turns": 2**62, "x": 0}, timeout=0.1)
-    assert network.run({"turns": 3, "x": 1})["y"] == 4
+        network.run({"iterations": 2**62, "x": 0}, timeout=0.1)
+    assert network.run({"iterations": 3, "x": 1})["y"] == 4
 
 
 def test_with_no_driver_the_server_says_so_once_and_serves(start_server, tmp_path):
@@ -278,11 +278,11 @@ def test_a_missing_device_is_an_error():
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_a_loop_with_no_condition_takes_all_its_turns(in_process, backend):
+def test_a_loop_with_no_condition_takes_all_its_iterations(in_process, backend):
     model = onnx.load_from_string(COUNT)
     model.graph.node[0].input[1] = ""
     network = in_process.load_network(model.SerializeToString(), name="count", backends=[backend])
-    assert network.run({"turns": 3, "x": 1})["y"] == 4
+    assert network.run({"iterations": 3, "x": 1})["y"] == 4
 
 
 def test_the_top_of_an_empty_tensor_is_empty(client):

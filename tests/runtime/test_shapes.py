@@ -37,21 +37,21 @@ def onnx_runtime(model, feeds):
     return onnxruntime.InferenceSession(model).run(None, feeds)
 
 
-LOOP = """(float[N,4] x, int64 n, bool go) => (float[] last, float[] rows, int64[] turns, float[] all) {
-    last, rows, turns = Loop(n, go, x) <
+LOOP = """(float[N,4] x, int64 n, bool go) => (float[] last, float[] rows, int64[] iterations, float[] all) {
+    last, rows, iterations = Loop(n, go, x) <
     body = b (int64 i, bool c, float[9,9] s) => (bool d, t, float[9,9] r, k) {
         d = Identity(c); t = Add(s, x); r = Transpose(t); k = Identity(i) }>
     a = Transpose(x); first = Unsqueeze(a, zero); all = Concat<axis=0>(first, rows) }"""
 
 
 @pytest.mark.parametrize("backends", [(), ("cpu",), ("reference",)])
-def test_a_loop_stacks_any_number_of_turns(load, backends):
+def test_a_loop_stacks_any_number_of_iterations(load, backends):
     network, x = load(parse(LOOP, zero=np.int64([0])), *backends), ramp(3, 4)
     assert [info.shape for info in network.outputs[:3]] == [("N", 4), (None, 4, "N"), (None,)]
-    for most, go, turns in [(2, True, 2), (0, True, 0), (-1, True, 0), (2, False, 0)]:
+    for most, go, iterations in [(2, True, 2), (0, True, 0), (-1, True, 0), (2, False, 0)]:
         results = network.run({"x": x, "n": np.array(most), "go": np.array(go)})
-        stack = np.stack([x.T * (turn + 1) for turn in range(turns + 1)])
-        expected = [x * (turns + 1), stack[1:], np.arange(turns), stack]
+        stack = np.stack([x.T * (iteration + 1) for iteration in range(iterations + 1)])
+        expected = [x * (iterations + 1), stack[1:], np.arange(iterations), stack]
         for result, wanted in zip(results.values(), expected, strict=True):
             np.testing.assert_array_equal(result, wanted, strict=True)
 
@@ -62,7 +62,7 @@ def test_an_empty_loop_has_the_declared_sizes_where_none_can_be_inferred(load, o
         last, y = Loop(n, "", x) <body = b (int64 i, bool c, s) => (bool d, t, float[N,2] r) {
             d = Identity(c); t = Neg(s); r = ms.FusedMatMul(x, w) }> }"""
     network = load(parse(text, opset, w=ramp(4, 2)))
-    shapes = [network.run({"x": ramp(3, 4), "n": np.array(turns)})["y"].shape for turns in (0, 2)]
+    shapes = [network.run({"x": ramp(3, 4), "n": np.array(iterations)})["y"].shape for iterations in (0, 2)]
     assert shapes == [(0, 3, 2), (2, 3, 2)]
 
 
@@ -79,10 +79,12 @@ def test_a_scan_of_no_steps(load, backend, axis, size):
         np.testing.assert_array_equal(sums, np.moveaxis(ramp(3) + x.cumsum(0), 0, axis), strict=True)
 
 
-def loop(result, start, turn, name):
-    """The text of a Loop whose `turn` makes {name}_next of {name}."""
+def loop(result, start, iteration, name):
+    """The text of a Loop whose `iteration` makes {name}_next of {name}."""
     ends = f"(int64 {name}_i, bool {name}_c, {name}) => ({name}_d, {name}_next)"
-    return f'{result} = Loop(n, "", {start}) <body = b {ends} {{ {name}_d = Identity({name}_c); {turn} }}>'
+    return (
+        f'{result} = Loop(n, "", {start}) <body = b {ends} {{ {name}_d = Identity({name}_c); {iteration} }}>'
+    )
 
 
 GROW = "s_next = Concat<axis=0>(s, s)"

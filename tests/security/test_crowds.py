@@ -153,7 +153,7 @@ def test_a_stream_that_is_not_read_holds_two_threads_and_is_read_no_further(star
         assert_serves_others(server)
 
 
-def test_loads_whose_progress_is_not_read_keep_no_turn(start_server):
+def test_loads_whose_progress_is_not_read_hold_no_permit(start_server):
     server, count = start_server(), Settings.concurrent_loads + 1
     with deaf_connection(server) as call:
         for number in range(count):

@@ -23,7 +23,7 @@ class CompileOptions:
     tile_fusion: bool = True
     overlapped_upload: bool = True
     may_refuse_part: bool = False
-    """Whether another backend can take a whole part, so that `PartRefusedError` may be raised."""
+    """Whether `cpu` is there to take a whole part, so that `PartRefusedError` may be raised."""
     network: object = field(default_factory=object, compare=False, repr=False)
     """The same object for all the parts of one network, which may share a worker process."""
 
@@ -48,7 +48,7 @@ class NodeRefusedError(UnsupportedError):
 
 
 class PartRefusedError(NodeRefusedError):
-    """The backend would rather not run any node of the part for this request. `node` is the first."""
+    """The backend would rather leave the whole part to `cpu`, for this request."""
 
 
 class ImportedMemory(Protocol):

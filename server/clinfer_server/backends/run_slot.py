@@ -8,7 +8,7 @@ from typing import NoReturn, Protocol
 
 
 class RunSlot(Protocol):
-    """One of the places in which a network's scheduler lets a request run."""
+    """A request's permission to run, which it has from its network's scheduler."""
 
     def released(self, lock: threading.Lock) -> AbstractContextManager[object]: ...
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import clinfer
-from clinfer_server.cli import options, output, targets
+from clinfer_server.cli import options, output, subjects
 from clinfer_server.cli.options import option
 
 TRANSPORTS = ("shared", "local", "grpc-shared", "grpc")
@@ -56,7 +56,7 @@ def bench(
 
     rows = []
     with remote.connect() as client, ExitStack() as stack:
-        if targets.is_file(target):
+        if subjects.is_file(target):
             network = client.load_network(target, name=f"bench-{os.getpid()}", progress=True)
             stack.callback(network.unload)
         else:

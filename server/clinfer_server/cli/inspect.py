@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clinfer_server.backends.names import COPY
-from clinfer_server.cli import options, output, targets
+from clinfer_server.cli import options, output, subjects
 
 if TYPE_CHECKING:
     from clinfer.descriptions import NetworkInfo
 
 
 def inspect(
-    target: targets.Target,
+    target: subjects.Target,
     as_json: options.Json = False,
     *,
     local: options.Local,
@@ -23,8 +23,8 @@ def inspect(
     from clinfer.profile import some
     from clinfer.tensor_info import shape_text
 
-    with targets.open_client(target, local, remote) as client:
-        if targets.is_file(target):
+    with subjects.open_client(target, local, remote) as client:
+        if subjects.is_file(target):
             info = replace(client.validate_network(target, max_batch=2), name=Path(target).stem)
         else:
             info = client.network(target).info

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from clinfer_server.cli import options, output, targets
+from clinfer_server.cli import options, output, subjects
 from clinfer_server.cli.options import option
 
 
 def run(
-    target: targets.Target,
+    target: subjects.Target,
     files: options.InputFiles = None,
     destination: Annotated[
         Path | None, option("output", "Save the outputs in this .npz or .npy file.")
@@ -27,7 +27,7 @@ def run(
 
     if destination and destination.suffix not in (".npy", ".npz"):
         raise typer.BadParameter(f"name a .npz or .npy file, got {destination}", param_hint="--output")
-    with targets.open_network(target, local, remote) as network:
+    with subjects.open_network(target, local, remote) as network:
         outputs = network.run(read_inputs(files or (), [tensor.name for tensor in network.inputs]))
     if destination:
         write_outputs(destination, outputs)
@@ -43,7 +43,7 @@ def run(
 
 
 def profile(
-    target: targets.Target,
+    target: subjects.Target,
     files: options.InputFiles = None,
     shape: options.Shapes = None,
     runs: Annotated[int, option("runs", "How many runs to record.", min=1)] = 20,
@@ -57,7 +57,7 @@ def profile(
     from clinfer_server.cli.samples import timing_inputs
 
     shapes = options.parse_shapes(shape)
-    with targets.open_network(target, local, remote) as network:
+    with subjects.open_network(target, local, remote) as network:
         inputs = timing_inputs(network.inputs, files or (), shapes)
         network.run(inputs)
         with network.profile() as recorded:

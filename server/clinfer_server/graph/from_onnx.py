@@ -30,7 +30,7 @@ def from_model(model: onnx.ModelProto, read_tensor: TensorReader) -> Graph:
     if "com.microsoft" not in opsets and any(node.domain == "com.microsoft" for node in nodes):
         opsets["com.microsoft"] = 1  # its only version, which ONNX Runtime's older tools did not name
     converter = _Converter(opsets, read_tensor, model.functions, model.graph.node)
-    return converter.graph(model.graph, _Scope())
+    return converter.graph(model.graph, _NameScope())
 
 
 def from_function(
@@ -38,7 +38,7 @@ def from_function(
 ) -> Graph:
     """The function's body for one call, over the inputs and outputs that the call does not leave out."""
     converter = _Converter(_opsets(function.opset_import), numpy_helper.to_array, (), ())
-    scope = _Scope()
+    scope = _NameScope()
     inputs = [
         converter.define(formal, scope) if actual else ""
         for formal, actual in zip(function.input, call.input, strict=False)
@@ -85,7 +85,7 @@ def _opsets(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 @dataclass
-class _Scope:
+class _NameScope:
     """A graph under construction, as seen from its own nodes or from a function inlined into it."""
 
     names: ChainMap[str, str] = field(default_factory=lambda: ChainMap({"": ""}))
@@ -122,7 +122,7 @@ class _Converter:
         self._node_count = 0
         self._sparse_elements = 0
 
-    def graph(self, proto: onnx.GraphProto, scope: _Scope) -> Graph:
+    def graph(self, proto: onnx.GraphProto, scope: _NameScope) -> Graph:
         for tensor in proto.initializer:
             scope.constants[self.define(tensor.name, scope)] = self._read_tensor(tensor)
         for sparse in proto.sparse_initializer:
@@ -137,14 +137,14 @@ class _Converter:
         outputs = [scope.resolve(value.name, "an output of the graph") for value in proto.output]
         return self.finish(scope, inputs, outputs)
 
-    def finish(self, scope: _Scope, inputs: Iterable[str], outputs: Iterable[str]) -> Graph:
+    def finish(self, scope: _NameScope, inputs: Iterable[str], outputs: Iterable[str]) -> Graph:
         tensors = scope.tensors | {
             name: TensorInfo(name, value.dtype, value.shape) for name, value in scope.constants.items()
         }
         nodes = topologically_sorted(scope.nodes)
         return Graph(nodes, tuple(inputs), tuple(outputs), scope.constants, tensors, self._opsets)
 
-    def define(self, name: str, scope: _Scope) -> str:
+    def define(self, name: str, scope: _NameScope) -> str:
         if name in scope.names.maps[0]:
             raise InvalidModelError(f"tensor {name!r} is defined twice; each needs a name of its own")
         scope.names[name] = self._tensor_names.fresh(_text(name))
@@ -156,7 +156,7 @@ class _Converter:
         inputs: Sequence[str],
         outputs: Sequence[str],
         attributes: Iterable[AttributeProto],
-        scope: _Scope,
+        scope: _NameScope,
     ) -> list[str]:
         """Add the function's nodes to the scope's graph, and name the results that are not left out."""
         names = dict.fromkeys(("", *function.input), "") | dict(zip(function.input, inputs, strict=False))
@@ -166,7 +166,7 @@ class _Converter:
         wanted = (formal for formal, actual in zip(function.output, outputs, strict=False) if actual)
         return [inner.resolve(name, f"function {function.name!r}") for name in wanted]
 
-    def _add_nodes(self, protos: Sequence[onnx.NodeProto], scope: _Scope) -> None:
+    def _add_nodes(self, protos: Sequence[onnx.NodeProto], scope: _NameScope) -> None:
         self._node_count += len(protos)
         limits.check_node_count(self._node_count)
         protos = _without_repeated_constants(protos)
@@ -188,13 +188,13 @@ class _Converter:
             else:
                 scope.nodes.append(node)
 
-    def _node_name(self, preferred: str, op: str, scope: _Scope) -> str:
+    def _node_name(self, preferred: str, op: str, scope: _NameScope) -> str:
         if scope.depth == 0 and preferred in self._reserved:
             self._reserved.remove(preferred)
             return preferred
         return self._node_names.fresh(preferred or op)
 
-    def _attributes(self, protos: Iterable[AttributeProto], scope: _Scope) -> dict[str, Any]:
+    def _attributes(self, protos: Iterable[AttributeProto], scope: _NameScope) -> dict[str, Any]:
         attributes = {}
         for proto in protos:
             if not proto.ref_attr_name:
@@ -203,7 +203,7 @@ class _Converter:
                 attributes[_text(proto.name)] = scope.arguments[proto.ref_attr_name]
         return attributes
 
-    def _value(self, proto: AttributeProto, scope: _Scope) -> Any:
+    def _value(self, proto: AttributeProto, scope: _NameScope) -> Any:
         match proto.type:
             case AttributeProto.INT | AttributeProto.FLOAT:
                 return helper.get_attribute_value(proto)
@@ -220,7 +220,9 @@ class _Converter:
             case AttributeProto.SPARSE_TENSOR:
                 return self._dense(proto.sparse_tensor)
             case AttributeProto.GRAPH:
-                return self.graph(proto.g, _Scope(scope.names.new_child(), scope.arguments, scope.depth + 1))
+                return self.graph(
+                    proto.g, _NameScope(scope.names.new_child(), scope.arguments, scope.depth + 1)
+                )
         kind = AttributeProto.AttributeType.Name(proto.type)
         raise UnsupportedError(f"attribute {proto.name!r} has the type {kind}, which no backend takes")
 

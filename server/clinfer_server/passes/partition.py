@@ -9,7 +9,7 @@ from clinfer.errors import UnsupportedError
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.structure import prune
 
-Refusal = Callable[[str, Node], str | None]
+RefusalCheck = Callable[[str, Node], str | None]
 """Why the named backend cannot run the node, or None if it can."""
 
 
@@ -33,7 +33,9 @@ class _NodeGroup:
     nodes: set[Node]
 
 
-def partition(graph: Graph, backends: Sequence[str], hints: Mapping[str, str], refusal: Refusal) -> Partition:
+def partition(
+    graph: Graph, backends: Sequence[str], hints: Mapping[str, str], refusal: RefusalCheck
+) -> Partition:
     """Give each node to its hinted backend, or else to the first in `backends` that takes it.
 
     Shape arithmetic is the exception: it is cheap anywhere, so it joins its neighbours.
@@ -55,7 +57,7 @@ def partition(graph: Graph, backends: Sequence[str], hints: Mapping[str, str], r
 
 
 def _choose(
-    graph: Graph, backends: Sequence[str], hints: Mapping[str, str], refusal: Refusal
+    graph: Graph, backends: Sequence[str], hints: Mapping[str, str], refusal: RefusalCheck
 ) -> tuple[dict[Node, str], dict[str, str]]:
     chosen, fallbacks = {}, {}
     for node in graph.nodes:
@@ -159,7 +161,7 @@ def _untyped_boundary(graph: Graph, groups: Sequence[_NodeGroup]) -> slice | Non
 
 
 def _merge(
-    groups: Sequence[_NodeGroup], backends: Sequence[str], refusal: Refusal, fallbacks: dict[str, str]
+    groups: Sequence[_NodeGroup], backends: Sequence[str], refusal: RefusalCheck, fallbacks: dict[str, str]
 ) -> _NodeGroup:
     nodes = {node for group in groups for node in group.nodes}
     backend = next((name for name in backends if not any(refusal(name, node) for node in nodes)), None)

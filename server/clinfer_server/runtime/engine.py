@@ -371,7 +371,7 @@ class Engine:
             persistent_kernels=self._fast_paths.persistent_kernels,
             tile_fusion=self._fast_paths.tile_fusion,
             overlapped_upload=self._fast_paths.overlapped_upload,
-            may_refuse_part=len(backends) > 1,
+            may_refuse_part="cpu" in backends,
         )
         # The cache is on a disk, where the folder for temporary files is often in memory.
         graph = read_graph(source, options.hints, self.settings.cache_folder)

@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
-from clinfer_server.backends.protocol import NodeRefusedError
+from clinfer_server.backends.protocol import NodeRefusedError, PartRefusedError
 from clinfer_server.backends.run_slot import slot_released
 from clinfer_server.runtime.placement import Placement
 from clinfer_server.runtime.stage import Stage
@@ -16,8 +16,8 @@ from clinfer_server.runtime.stage import Stage
 Visit = Callable[[Stage, bool], object]
 """Runs a stage, and is told whether it is the last."""
 
-_Refusal = tuple[Stage, str]
-"""A stage, and the name of the node that it refused."""
+_RefusalKey = tuple[Stage, str | None]
+"""A stage, and the name of the node that it refused, or None if it refused them all."""
 
 _KEPT_PATHS = 4
 """A path is the refusals that one request met. Its replacements hold at most one copy of the weights."""
@@ -25,10 +25,10 @@ _KEPT_PATHS = 4
 
 class RequestFallback:
     def __init__(self) -> None:
-        self._placements: dict[_Refusal, Placement] = {}
-        self._paths: list[list[_Refusal]] = []
+        self._placements: dict[_RefusalKey, Placement] = {}
+        self._paths: list[list[_RefusalKey]] = []
         """The most recently used last."""
-        self._users: Counter[_Refusal] = Counter()
+        self._users: Counter[_RefusalKey] = Counter()
         """Reference counts: running requests, and kept paths."""
         self._lock = threading.Lock()
         self._placing = threading.Lock()
@@ -40,14 +40,14 @@ class RequestFallback:
     def walk(self, placement: Placement, visit: Visit) -> None:
         """Visit the stages in order, and instead of one that refuses, those that replace it."""
         pending = [(placement, stage) for stage in reversed(placement.stages)]
-        path: list[_Refusal] = []
+        path: list[_RefusalKey] = []
         try:
             while pending:
                 placement, stage = pending.pop()
                 try:
                     visit(stage, not pending)
                 except NodeRefusedError as error:
-                    path.append(refusal := (stage, error.node))
+                    path.append(refusal := _key(stage, error))
                     with self._lock:
                         self._users[refusal] += 1
                     replacement = self._placements.get(refusal) or self._place(placement, stage, error)
@@ -61,14 +61,14 @@ class RequestFallback:
             self._release(self._paths.pop())
 
     def _place(self, placement: Placement, stage: Stage, error: NodeRefusedError) -> Placement:
-        refusal = stage, error.node
+        refusal = _key(stage, error)
         with slot_released(self._placing):
             if refusal not in self._placements:
-                spec = placement.avoiding(error)
+                spec = placement.avoiding(error) if refusal[1] else placement.preferring_cpu(stage)
                 self._placements[refusal] = Placement(spec, stage.graph, placement.made_on)
         return self._placements[refusal]
 
-    def _keep(self, path: list[_Refusal]) -> None:
+    def _keep(self, path: list[_RefusalKey]) -> None:
         with self._lock:
             if path in self._paths:
                 self._paths.remove(path)
@@ -77,10 +77,14 @@ class RequestFallback:
             if len(self._paths) > _KEPT_PATHS:
                 self._release(self._paths.pop(0))
 
-    def _release(self, path: list[_Refusal]) -> None:
+    def _release(self, path: list[_RefusalKey]) -> None:
         for refusal in path:
             self._users[refusal] -= 1
             if not self._users[refusal]:
                 del self._users[refusal]
                 if placement := self._placements.pop(refusal, None):
                     placement.close()
+
+
+def _key(stage: Stage, error: NodeRefusedError) -> _RefusalKey:
+    return stage, None if isinstance(error, PartRefusedError) else error.node

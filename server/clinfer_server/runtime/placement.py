@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from clinfer.descriptions import Workload
 from clinfer_server.backends.names import COPY
-from clinfer_server.backends.protocol import Backend, CompileOptions, NodeRefusedError, PartRefusedError
+from clinfer_server.backends.protocol import Backend, CompileOptions, NodeRefusedError
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes.partition import partition
@@ -45,19 +45,18 @@ class Placement:
             self.made_on.update(dict.fromkeys(part.graph.outputs, part.backend))
 
     def avoiding(self, refusal: NodeRefusedError) -> PipelineSpec:
-        """The spec by which the refused node goes to its next backend, or all that can of a refused part."""
-        spec = self.spec
+        """The spec by which the refused node goes to its next backend."""
         for stage in self.stages:
-            backend, nodes = stage.backend.name, stage.graph.nodes
-            if not (moved := [node for node in nodes if refusal.node in _names_in(node)]):
-                continue
-            if isinstance(refusal, PartRefusedError):
-                others = [name for name in spec.backends if name != backend]
-                moved = [node for node in nodes if not all(spec.refusal(name, node) for name in others)]
-                spec = replace(spec, options=replace(spec.options, may_refuse_part=False))
-            refused = {(backend, node.name): refusal.reason for node in moved}
-            return replace(spec, refused={**spec.refused, **refused})
+            for node in stage.graph.nodes:
+                if refusal.node in _names_in(node):
+                    refused = {**self.spec.refused, (stage.backend.name, node.name): refusal.reason}
+                    return replace(self.spec, refused=refused)
         raise refusal
+
+    def preferring_cpu(self, stage: Stage) -> PipelineSpec:
+        """The spec by which `cpu` takes what it can of the stage. The rest stays where it is."""
+        hints = {**self.spec.hints, **{node.name: "cpu" for node in stage.graph.nodes}}
+        return replace(self.spec, hints=hints, options=replace(self.spec.options, may_refuse_part=False))
 
     def close(self) -> None:
         for stage in self.stages:

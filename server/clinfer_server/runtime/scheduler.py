@@ -44,7 +44,9 @@ class _Waiter:
         """Why nobody wants the result any more."""
         if self.request.deadline is not None and monotonic() >= self.request.deadline:
             waited = f"the deadline passed after {monotonic() - self.arrival:.3g} s"
-            where = "of waiting for the compiler or a turn" if self.alone else "in the queue; nothing was run"
+            where = (
+                "of waiting for the compiler or a run slot" if self.alone else "in the queue; nothing was run"
+            )
             return DeadlineExceededError(f"{waited} {where}")
         cancelled = self.request.cancelled
         return CancelledError("the request was cancelled") if cancelled and cancelled() else None

@@ -1,4 +1,4 @@
-"""What an operator chooses for a whole runtime."""
+"""What an administrator chooses for a whole runtime."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -164,8 +164,8 @@ def linear_operators(count):
 def test_linear_operators_keep_an_outlier_to_what_depends_on_it(backend, precision):
     if is_cpu(backend) and precision == "fp16":
         pytest.skip("a CPU stores nothing as float16")
-    is_stand_in = backend.device.kind == "cpu" and precision == "fp16"
-    model, huge = linear_operators(2 if is_stand_in else None), 3e4 if precision == "fp16" else 1e30
+    is_emulated = backend.device.kind == "cpu" and precision == "fp16"
+    model, huge = linear_operators(2 if is_emulated else None), 3e4 if precision == "fp16" else 1e30
     with prepare(backend, model, precision=precision) as executable:
         check_outliers(executable, model, (2, 18, 13, 21), (*NOT_FINITE, huge), TOLERANCES[precision])
 

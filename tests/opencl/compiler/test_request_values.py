@@ -155,7 +155,7 @@ CASES = {
         ),
         lambda r: {"roi": floats(0, 0, *r.random(2) - 0.3, 1, 1, *r.random(2) + 0.5)},
     ),
-    "length from a scan, a ranking and a look-up": (
+    "length from a scan, a top-k and a look-up": (
         on_image(
             "float[6] v",
             "c = CumSum(v, zero); t, i = TopK(c, one); g = Gather(table, i); m = ReduceMax(v);"

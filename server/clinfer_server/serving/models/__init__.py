@@ -1,1 +1,1 @@
-"""The models and settings under the paths that the operator gave."""
+"""The models and settings under the paths that the administrator gave."""

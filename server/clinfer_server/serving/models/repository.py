@@ -1,4 +1,4 @@
-"""The models under the paths that the operator gave. A caller picks among them by name, never by path."""
+"""The models under the server's paths. A caller picks among them by name, never by path."""
 
 import logging
 import threading

@@ -1,7 +1,7 @@
 """Guard checking: whether a compiled schedule is valid for a request's inputs."""
 
 from collections.abc import Sequence
-from copy import copy
+from contextlib import suppress
 
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.compiler.ir import index as ix
@@ -12,6 +12,9 @@ from clinfer_server.backends.opencl.compiler.ir.derived import (
 )
 from clinfer_server.backends.opencl.compiler.ir.index import Guards, Size, Symbol, Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
+
+_INVALID = ValueError, ArithmeticError
+"""What a derived size raises for bad values. Lowering the request will tell which node rejects them."""
 
 
 class Conditions:
@@ -31,32 +34,37 @@ class Conditions:
         self.derived = [atom.index for atom in request.open] if request else []
         """The open sizes that are derived from those values."""
 
-    def fails_on_values(self, inputs: Sequence[Array]) -> bool:
-        """For inputs that do not match: whether their values are at fault, and not their shapes."""
-        on_shapes = copy(self)
-        on_shapes._guards = {
-            size: sign for size, sign in self._guards.items() if not depends_on_request(size)
-        }
-        on_shapes.derived = []
-        return on_shapes.match(inputs) is not None
-
     def match(self, inputs: Sequence[Array]) -> Values | None:
         """The values of the open sizes, if the conditions hold for these inputs."""
+        if (values := self._open_sizes(inputs)) is None:
+            return None
+        with suppress(*_INVALID):
+            if self._failing_guard(values) is None:
+                for derived in self.derived:
+                    ix.evaluate(derived, values)
+                return values
+        return None
+
+    def fails_on_values(self, inputs: Sequence[Array]) -> bool:
+        """Whether the inputs' values are valid but call for other kernels, as another branch does."""
+        if (values := self._open_sizes(inputs)) is not None:
+            with suppress(*_INVALID):
+                return depends_on_request(self._failing_guard(values) or 0)
+        return False
+
+    def _open_sizes(self, inputs: Sequence[Array]) -> Values | None:
         if [(array.ndim, array.dtype) for array in inputs] != self._signature:
             return None
         values: Values = RequestValues(inputs) if self._reads_values else {}
         for size, given in zip(self._sizes, (n for array in inputs for n in array.shape), strict=True):
             if given != (size if isinstance(size, int) else values.setdefault(size, max(given, 1))):
                 return None
-        try:
-            # In the order of recording, since a size may be defined only where earlier guards hold.
-            if any((ix.evaluate(size, values) < 0) != negative for size, negative in self._guards.items()):
-                return None
-            for derived in self.derived:
-                ix.evaluate(derived, values)
-        except (ValueError, ArithmeticError):  # lowering the request will tell which node rejects its values
-            return None
         return values
+
+    def _failing_guard(self, values: Values) -> Size | None:
+        """The first in the order of recording, since a size may be defined only where earlier guards hold."""
+        guards = self._guards.items()
+        return next((size for size, negative in guards if (ix.evaluate(size, values) < 0) != negative), None)
 
 
 def _symbol_or_number(size: Size) -> Symbol | int:

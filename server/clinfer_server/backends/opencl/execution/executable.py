@@ -3,18 +3,16 @@
 import contextlib
 import ctypes
 import gc
-import math
 import threading
 from collections import deque
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
-from clinfer.wire.alignment import LARGE_BYTES
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.conditions import Conditions
 from clinfer_server.backends.opencl.compiler.ir.derived import snapshot
@@ -24,10 +22,9 @@ from clinfer_server.backends.opencl.compiler.schedule import LoweringRefusedErro
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.context import ContextPool, ExecutionContext
-from clinfer_server.backends.opencl.execution.inline_imports import new_output, temporarily_imported
+from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
 from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS, PlanCache
 from clinfer_server.backends.opencl.execution.templates import (
-    BoundLauncher,
     CompiledTemplate,
     TemplateInstance,
 )
@@ -40,58 +37,16 @@ from clinfer_server.backends.protocol import (
     PartRefusedError,
     PlanInfo,
     Progress,
-    Result,
 )
 from clinfer_server.backends.run_slot import slot_released
 from clinfer_server.graph import Graph, release_pages
 
 MAX_VALUE_TEMPLATES = 8
-"""Compiles for new branches and newly empty tensors. With k of those, there are 2**k combinations."""
+"""Compiles for new branches, axes and empty tensors. With k such choices there are 2**k combinations."""
 _STEPS_WORTH_COLLECTING = 32
 
 
-class OpenCLPlan:
-    def __init__(self, pool: ContextPool, instance: TemplateInstance, inputs: Sequence[Array]) -> None:
-        self._pool, self.instance = pool, instance
-        self.compiled, self.info = instance.compiled, instance.info
-        self._outputs = [
-            (cast(tuple[int, ...], info.shape), info.dtype) for info in instance.info.outputs or ()
-        ]
-        sizes = [*(a.nbytes for a in inputs), *(math.prod(s) * t.itemsize for s, t in self._outputs)]
-        self._imports_inline = (
-            self.compiled.context.device.kind == "cpu" and max(sizes, default=0) >= LARGE_BYTES
-        )
-
-    def count_launches(self) -> int:
-        """How many kernel launches a run makes: fewer than its workloads, if a persistent kernel has some."""
-        bound = BoundLauncher(self.compiled.launchers(self.compiled.context.queue()))
-        bound.set_instance(self.instance)
-        return bound.launcher.launch_count
-
-    def can_share(self, input_index: int, output_index: int) -> bool:
-        return (input_index, output_index) in self.compiled.template.in_place
-
-    def run(
-        self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], *, timed: bool = False
-    ) -> Result:
-        if self._imports_inline:
-            return self._run_importing(inputs, outputs, timed)
-        filled = [given or HostTensor(np.empty(*kind)) for given, kind in zip(outputs, self._outputs)]  # noqa: B905
-        return self._pool.run(self.instance, [*inputs, *filled], len(inputs), timed)
-
-    def _run_importing(
-        self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], timed: bool
-    ) -> Result:
-        """An output that the caller gave may overlap an input, so it is not imported."""
-        pairs = zip(outputs, self._outputs, strict=True)
-        new = [HostTensor(new_output(*kind)) for given, kind in pairs if given is None]
-        with temporarily_imported(self.compiled.context, [*inputs, *new]) as tensors:
-            made = iter(tensors[len(inputs) :])
-            filled = [given or next(made) for given in outputs]
-            return self._pool.run(self.instance, [*tensors[: len(inputs)], *filled], len(inputs), timed)
-
-
-class _Refusal(NamedTuple):
+class _CachedRefusal(NamedTuple):
     shapes: Hashable
     conditions: Conditions
     node: str
@@ -102,9 +57,9 @@ class OpenCLExecutable:
     def __init__(self, context: DeviceContext, graph: Graph, target: DeviceTarget) -> None:
         self.context, self.graph, self.target = context, graph, target
         # A second execution context lets one run's transfers overlap another's kernels.
-        self.concurrency = 1 if context.device.handle.host_unified_memory else 2
+        self.concurrency = 2 if target.hardware.has_own_memory else 1
         self._weights = Weights(context)
-        self._refusals: deque[_Refusal] = deque(maxlen=MAX_PLANS)
+        self._refusals: deque[_CachedRefusal] = deque(maxlen=MAX_PLANS)
         self._value_templates = 0
         unknown = TensorInfo("", np.dtype(np.void), None)
         ports = [graph.tensors.get(name, unknown) for name in (*graph.inputs, *graph.outputs)]
@@ -148,7 +103,7 @@ class OpenCLExecutable:
             try:
                 plan = self._compile(inputs, progress, exact=specialise)
             except LoweringRefusedError as error:
-                self._refusals.append(_Refusal(shapes, error.conditions, error.node, error.reason))
+                self._refusals.append(_CachedRefusal(shapes, error.conditions, error.node, error.reason))
                 raise
             self._value_templates += is_for_values
             return plan

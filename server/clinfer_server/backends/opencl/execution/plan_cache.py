@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.compiler.ir.derived import MAX_ELEMENTS
+from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
 from clinfer_server.backends.opencl.compiler.ir.index import Values
 from clinfer_server.backends.opencl.execution.templates import CompiledTemplate
 
@@ -74,7 +74,7 @@ class PlanCache(Generic[P]):
         key: list[Hashable] = [array.shape for array in inputs]
         for position in self._deciding:
             array = inputs[position]
-            key.append(array.size <= MAX_ELEMENTS and array.tobytes())
+            key.append(array.size <= MAX_HOST_ELEMENTS and array.tobytes())
         return tuple(key)
 
 

@@ -64,10 +64,15 @@ def kernels_of(test: KnownAnswerTest) -> tuple[Schedule, list[Kernel]]:
 
 
 def _verdict(context: DeviceContext, target: DeviceTarget, tests: Sequence[KnownAnswerTest]) -> Verdict:
-    key = _key(context, target, tests)
+    try:
+        key = _key(context, target, tests)
+    except Exception as error:  # the next target may still be able to write its kernels
+        return Verdict("aborted", repr(error))
     if saved := context.verdicts.get(key):
         return Verdict(*json.loads(saved))
     verdict = _run_worker(context, target)
+    if verdict.outcome == "no room":  # a moment's shortage must not cost the quicker kernels for good
+        verdict = _run_worker(context, target)
     if verdict.outcome in ("passed", "failed"):
         context.verdicts.put(key, json.dumps(verdict).encode())
     return verdict

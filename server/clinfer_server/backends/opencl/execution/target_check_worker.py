@@ -14,7 +14,8 @@ import numpy as np
 from clinfer.errors import Error, ResourceExhaustedError
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.discovery import select_device
-from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable, OpenCLPlan
+from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
 from clinfer_server.backends.opencl.execution.target_check import Verdict, kernels_of
 from clinfer_server.backends.opencl.targets.base import TargetError
 from clinfer_server.backends.opencl.targets.choice import name_and_tests
@@ -40,10 +41,10 @@ def main() -> None:
 def _check(context: DeviceContext, tests: Sequence[KnownAnswerTest], run_seconds: int) -> None:
     with ThreadPoolExecutor(len(tests)) as pool:
         plans = list(pool.map(partial(_plan, context), tests))
-    signal.alarm(run_seconds)  # it ends this process, even if the server has gone
     for test, plan in zip(tests, plans, strict=True):
         # The second run finds the first one's counters and results in memory.
         for x in (test.x, test.x[::-1].copy()):
+            signal.alarm(run_seconds)  # it ends this process, even if the server has gone
             (found,), expected = plan.run([HostTensor(x)], [None]).outputs, test.answer(x)
             error = np.abs(found - expected).max() / np.abs(expected).max()
             if not error <= test.tolerance:  # nor may it be NaN

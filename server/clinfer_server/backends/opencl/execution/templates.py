@@ -1,4 +1,4 @@
-"""A template's stages: compiled, instantiated for some shapes, and bound to an execution context."""
+"""A template's forms: compiled, instantiated for some shapes, and bound to an execution context."""
 
 from dataclasses import dataclass
 

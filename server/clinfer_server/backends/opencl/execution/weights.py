@@ -42,8 +42,8 @@ class Weights:
         stored = {key for memory in buffers for key in self._offsets[memory]}
         buffers += self._new_buffers(constant for key, constant in wanted.items() if key not in stored)
         by_index = dict(enumerate(buffers, first_index))
-        places = {key: (i, at) for i, each in by_index.items() for key, at in self._offsets[each].items()}
-        return WeightSet(by_index, places)
+        locations = {key: (i, at) for i, each in by_index.items() for key, at in self._offsets[each].items()}
+        return WeightSet(by_index, locations)
 
     def close(self) -> None:
         for memory in self._buffers():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.target import Hardware
@@ -46,6 +46,8 @@ class GpuRow(NamedTuple):
     matches: Callable[[Device], bool]
     target: type[GpuTarget]
     costs: GpuCosts
+    tests: Callable[[Any], list[KnownAnswerTest]]
+    """What its target must pass on a device before it is used there."""
 
     def target_for(self, hardware: Hardware) -> GpuTarget:
         return self.target(hardware, costs=self.costs)
@@ -60,9 +62,9 @@ def _compute_capability(device: Device) -> int:
 GPUS = {
     row.name: row
     for row in (
-        GpuRow("hopper", lambda device: _compute_capability(device) == 9, HopperTarget, H200),
-        GpuRow("mma", lambda device: _compute_capability(device) >= 8, MmaTarget, H200),
-        GpuRow("portable", lambda device: True, GpuTarget, H200),
+        GpuRow("hopper", lambda device: _compute_capability(device) == 9, HopperTarget, H200, hopper_tests),
+        GpuRow("mma", lambda device: _compute_capability(device) >= 8, MmaTarget, H200, mma_tests),
+        GpuRow("portable", lambda device: True, GpuTarget, H200, portable_tests),
     )
 }
 """The most specific comes first. A row whose devices have not been timed borrows another's costs."""
@@ -95,11 +97,7 @@ def targets_for(device: Device, *, portable: bool = False) -> list[DeviceTarget]
 
 def name_and_tests(target: DeviceTarget) -> tuple[str, list[KnownAnswerTest]]:
     """What the log calls the target, and the tests that it must pass on a device before it is used there."""
-    match target:
-        case HopperTarget():
-            return "Hopper", hopper_tests(target)
-        case MmaTarget():
-            return "mma.sync", mma_tests(target)
-        case CpuTarget():
-            return f"{'+'.join(sorted(target.hardware.features)) or 'plain'} CPU", cpu_tests(target)
-    return "portable", portable_tests(target)
+    if isinstance(target, CpuTarget):
+        return f"{'+'.join(sorted(target.hardware.features)) or 'plain'} CPU", cpu_tests(target)
+    row = next(row for kind in type(target).__mro__ for row in GPUS.values() if row.target is kind)
+    return row.name, row.tests(target)

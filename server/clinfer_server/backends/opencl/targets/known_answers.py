@@ -20,7 +20,7 @@ _IN_NUMPY: Mapping[str, Callable[..., Array]] = {
 }
 
 
-class Layer(NamedTuple):
+class KnownAnswerLayer(NamedTuple):
     """An ONNX operator on the result of the layer before."""
 
     op: str
@@ -32,7 +32,7 @@ class KnownAnswerTest:
     name: str
     target: DeviceTarget
     x: Array
-    layers: Sequence[Layer]
+    layers: Sequence[KnownAnswerLayer]
     tolerance: float
     """As a part of the largest result."""
     generator: DeviceTarget | None = None
@@ -72,4 +72,6 @@ def noise(*shape: int) -> Array:
 
 def portable_tests(target: DeviceTarget) -> list[KnownAnswerTest]:
     """Plain OpenCL C has nothing private, so this only tries the direct calls of `device.driver`."""
-    return [KnownAnswerTest("one kernel", target, noise(3, 40), [Layer("Mul", (noise(40),))], 1e-6)]
+    return [
+        KnownAnswerTest("one kernel", target, noise(3, 40), [KnownAnswerLayer("Mul", (noise(40),))], 1e-6)
+    ]

@@ -15,7 +15,8 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.execution import tuning_cache
-from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable, OpenCLPlan
+from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
 from clinfer_server.backends.opencl.tuning.trials import KernelBenchmark, plan_of, time_plans
 from clinfer_server.backends.protocol import Progress
 

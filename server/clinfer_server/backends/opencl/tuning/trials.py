@@ -12,7 +12,8 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Input, Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.schedule import Schedule
-from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable, OpenCLPlan
+from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
 from clinfer_server.backends.protocol import HostTensor
 
 _RUNS = 9

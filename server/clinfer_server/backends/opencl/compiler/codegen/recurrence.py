@@ -29,23 +29,23 @@ class RecurrenceGroup(Protocol):
     def store(self, loop: Variable, stores: Sequence[Store]) -> None:
         """Make the stores for each value of the loop, and make them visible to the group."""
 
-    def reduce(self, stage: Reduce) -> None:
-        """Compute the stage, and make it visible to the group."""
+    def reduce(self, part: Reduce) -> None:
+        """Compute the part, and make it visible to the group."""
 
 
 def write_recurrence(writer: KernelWriter, layer: Recurrence, group: RecurrenceGroup) -> Grid:
     unit = layer.unit.index
     writer.define(layer.row, "group")
-    for tensor in (*layer.states, *layer.stages):
+    for tensor in (*layer.states, *layer.body):
         group.keep(tensor)
     group.store(layer.unit, [Store(s, (0, unit), x) for s, x in zip(layer.states, layer.first, strict=True)])
     with writer.loop(layer.count, unroll=1):
-        for stage in layer.stages:
-            if isinstance(stage, Reduce):
-                group.reduce(stage)
+        for part in layer.body:
+            if isinstance(part, Reduce):
+                group.reduce(part)
             else:
-                assert isinstance(stage, Map)
-                group.store(stage.axes[1], [_store_of(stage, stage.expr)])
+                assert isinstance(part, Map)
+                group.store(part.axes[1], [_store_of(part, part.expr)])
         results = []
         for number, (state, value) in enumerate(zip(layer.states, layer.next, strict=True)):
             results.append(Store(state, (0, unit), value))
@@ -54,19 +54,19 @@ def write_recurrence(writer: KernelWriter, layer: Recurrence, group: RecurrenceG
     return Grid(layer.row.extent, group.size, "recurrence")
 
 
-def _store_of(stage: Map | Reduce, value: Expr) -> Store:
-    return Store(stage, (0, stage.axes[1].index), value)
+def _store_of(part: Map | Reduce, value: Expr) -> Store:
+    return Store(part, (0, part.axes[1].index), value)
 
 
-def write_totals(writer: KernelWriter, stage: Reduce, places: Sequence[ex.Substituter], unroll: int) -> None:
-    (combine, identity), (step,) = stage.combiner, stage.reduced
+def write_totals(writer: KernelWriter, part: Reduce, places: Sequence[ex.Substituter], unroll: int) -> None:
+    (combine, identity), (step,) = part.combiner, part.reduced
     names = [
         writer.let(c_type(identity.dtype, writer.width), writer.vector(identity), "total") for _ in places
     ]
     with writer.loop(step, unroll=unroll):
         for name, at in zip(names, places, strict=True):
             writer.line(
-                f"{name} = {writer.vector(combine(writer.named(name, identity.dtype), at(stage.expr)))};"
+                f"{name} = {writer.vector(combine(writer.named(name, identity.dtype), at(part.expr)))};"
             )
     for name, at in zip(names, places, strict=True):
-        writer.store(_store_of(stage, writer.named(name, identity.dtype)), at)
+        writer.store(_store_of(part, writer.named(name, identity.dtype)), at)

@@ -27,9 +27,9 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Update,
 )
 
-MAX_ELEMENTS = 256
+MAX_HOST_ELEMENTS = 256
 """The most that an input can have, if the host is to read it."""
-_MAX_TERMS = MAX_ELEMENTS**2
+_MAX_TERMS = MAX_HOST_ELEMENTS**2
 
 Argument: TypeAlias = Size | Expr
 
@@ -145,9 +145,9 @@ def _require_on_host(tensor: Tensor) -> None:
         return
     if not isinstance(tensor, RequestInput | Map | Reduce | Join | Update):
         raise Refusal("a shape or a branch depends on values that are computed on the device")
-    is_long = isinstance(tensor, Update) and ix.count(tensor.steps) > MAX_ELEMENTS
-    if is_long or _terms(tensor) > (MAX_ELEMENTS if isinstance(tensor, Input) else _MAX_TERMS):
-        raise Refusal(f"a shape or a branch depends on the values of more than {MAX_ELEMENTS} elements")
+    is_long = isinstance(tensor, Update) and ix.count(tensor.steps) > MAX_HOST_ELEMENTS
+    if is_long or _terms(tensor) > (MAX_HOST_ELEMENTS if isinstance(tensor, Input) else _MAX_TERMS):
+        raise Refusal(f"a shape or a branch depends on the values of more than {MAX_HOST_ELEMENTS} elements")
     if isinstance(tensor, RequestInput):
         tensor.decides_plan = True
         tensor.request.deciding.add(tensor.position)
@@ -160,6 +160,6 @@ def snapshot(array: Array) -> Array:
     """
     return (
         array.copy()
-        if array.size <= MAX_ELEMENTS
+        if array.size <= MAX_HOST_ELEMENTS
         else np.broadcast_to(np.zeros((), array.dtype), array.shape)
     )

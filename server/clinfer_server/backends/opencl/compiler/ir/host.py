@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.compiler.ir.derived import MAX_ELEMENTS, depends_on_request, derive
+from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS, depends_on_request, derive
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
@@ -110,7 +110,7 @@ def assume(condition: Expr) -> bool:
 
 def can_fold(x: Tensor) -> bool:
     """Whether it is small enough, whatever the request, for a shape or a branch to depend on its values."""
-    return isinstance(x.size, int) and x.size <= MAX_ELEMENTS
+    return isinstance(x.size, int) and x.size <= MAX_HOST_ELEMENTS
 
 
 def _result(function: Callable[..., Sequence[Size]], number: int, *arguments: int) -> int:
@@ -135,8 +135,8 @@ def _elements(given: InputOrAttribute) -> list[Any]:
 
 
 def _positions(shape: Sequence[Size]) -> list[tuple[int, ...]]:
-    if ix.product(shape) > MAX_ELEMENTS:
-        raise Refusal(f"a shape or a branch depends on the values of more than {MAX_ELEMENTS} elements")
+    if ix.product(shape) > MAX_HOST_ELEMENTS:
+        raise Refusal(f"a shape or a branch depends on the values of more than {MAX_HOST_ELEMENTS} elements")
     return list(itertools.product(*(range(int(size)) for size in shape)))
 
 

@@ -24,19 +24,19 @@ class Recurrence(Tensor):
         self.first = [state[self.row.index, self.unit.index] for state in initial]
         results = advance(self.time, self.row.index, self.states)
         self.next = [result[0, self.unit.index] for result in results]
-        self.stages = [tensor for tensor in computed(results) if tensor.serial > self.states[-1].serial]
+        self.body = [tensor for tensor in computed(results) if tensor.serial > self.states[-1].serial]
         super().__init__((len(initial), length, batch, width), dtype)
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return *self.first, *(expr for stage in self.stages for expr in stage.expressions)
+        return *self.first, *(expr for part in self.body for expr in part.expressions)
 
     @property
     def operations(self) -> int:
-        sums = (stage.size * ix.count(stage.reduced) for stage in self.stages if isinstance(stage, Reduce))
+        sums = (part.size * ix.count(part.reduced) for part in self.body if isinstance(part, Reduce))
         return int(2 * sum(sums) // (len(self.states) * self.unit.extent))
 
     @cached_property
     def sources(self) -> list[Tensor]:
         read = dict.fromkeys(load.tensor for load in ex.loads_in(*self.expressions))
-        return [tensor for tensor in read if tensor not in (*self.states, *self.stages)]
+        return [tensor for tensor in read if tensor not in (*self.states, *self.body)]

@@ -1,4 +1,4 @@
-"""Building reductions. A long one with few results is split in two stages, to saturate the device."""
+"""Building reductions. A long one with few results is split into two kernels, to saturate the device."""
 
 from collections.abc import Callable, Iterable, Sequence
 

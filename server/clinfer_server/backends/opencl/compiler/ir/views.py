@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.compiler.ir.derived import MAX_ELEMENTS
+from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
@@ -153,7 +153,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         return parts[0] if parts else first
     *starts, length = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
     shape = replaced(first.shape, axis, length)
-    is_small = isinstance(size := ix.product(shape), int) and size <= MAX_ELEMENTS
+    is_small = isinstance(size := ix.product(shape), int) and size <= MAX_HOST_ELEMENTS
     if not (is_small or (len(parts) <= _MAX_COORDINATES and all(map(_is_known_index, parts)))):
         offsets = [replaced((0,) * first.rank, axis, start) for start in starts]
         return Join(shape, first.dtype, list(zip(map(copy, parts), offsets, strict=True)))

@@ -1,4 +1,4 @@
-"""The input of code generation: a kernel's sketch, its stores, and its stages if it is tile-fused."""
+"""The input of code generation: a kernel's sketch, its stores, and its members if it is tile-fused."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,10 +29,10 @@ class PrivateTile(Tensor):
 
 
 class TileFusion(NamedTuple):
-    """Consecutive kernels as stages of one: a work-item runs them all, in order, for each tile."""
+    """Consecutive kernels as members of one: a work-item runs them all, in order, for each tile."""
 
     tile: Variable
-    stages: Sequence["KernelSpec"]
+    members: Sequence["KernelSpec"]
     scratch: Sequence[PrivateTile]
 
 
@@ -45,8 +45,8 @@ class KernelSpec:
     stored_as: Callable[[Tensor], DType]
     target: Target
     tile_fusion: TileFusion | None = None
-    is_stage: bool = False
-    """Whether it is a stage of a tile-fused kernel, so that a single work-item runs all its loops."""
+    is_tile_fused: bool = False
+    """Whether it is a member of a tile-fused kernel, so that a single work-item runs all its loops."""
 
     def may_overwrite(self, tensor: Tensor) -> bool:
         """Whether the result can share the input's memory: each element is written where it was read."""

@@ -97,7 +97,7 @@ class _CpuMatmul(MatmulKernel):
         if columns * k <= _CACHED_ELEMENTS and columns <= rows * 4:
             return Variable(self.tiles), Variable(1)
         blocks = ix.ceil_div(self.tiles, max(_CACHED_ELEMENTS // k, _MIN_BLOCK_ROWS) // self.mr + 1)
-        cores = 1 if self.writer.spec.is_stage else self.target.hardware.compute_units
+        cores = 1 if self.writer.spec.is_tile_fused else self.target.hardware.compute_units
         if 2 * rows * (k + columns) >= k * columns * cores:
             blocks = ix.ceil_div(blocks, cores) * cores  # so that a core keeps its rows from layer to layer
         block = Variable(ix.extent(blocks))

@@ -40,7 +40,7 @@ _MOST_COST_OF_A_LAUNCH = 400_000_000
 """For each thread. A launch ends after about this much, so that other networks get the cores too."""
 
 
-class Segment(NamedTuple):
+class ProgramSegment(NamedTuple):
     """Consecutive steps whose kernels are in one program, and each kernel's number there."""
 
     first: int
@@ -82,12 +82,12 @@ def build_cpu_persistent(
     )
 
 
-def _segments(kernels: Sequence[Kernel]) -> Iterator[Segment]:
-    segment = Segment(0, 0, {})
+def _segments(kernels: Sequence[Kernel]) -> Iterator[ProgramSegment]:
+    segment = ProgramSegment(0, 0, {})
     for step, kernel in enumerate(kernels):
         if kernel.name not in segment.kernels and len(segment.kernels) == _KERNELS_PER_PROGRAM:
             yield segment._replace(last=step)
-            segment = Segment(step, step, {})
+            segment = ProgramSegment(step, step, {})
         segment.kernels.setdefault(kernel.name, len(segment.kernels))
     yield segment._replace(last=len(kernels))
 
@@ -123,7 +123,7 @@ class CpuPersistentLauncher:
     def __init__(
         self,
         context: DeviceContext,
-        segments: Sequence[tuple[Segment, Program]],
+        segments: Sequence[tuple[ProgramSegment, Program]],
         numbers: Sequence[int],
         slowdowns: Sequence[int],
         buffers: int,

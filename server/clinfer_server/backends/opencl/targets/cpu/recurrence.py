@@ -37,7 +37,7 @@ def write_cpu_recurrence(writer: CpuWriter, variant: int) -> Grid:
 
 
 class _OneCore:
-    """Runs each stage as a loop of vectors. Instead of a tail, the last ones overlap those before."""
+    """Runs each part as a loop of vectors. Instead of a tail, the last ones overlap those before."""
 
     size = 1
 
@@ -52,9 +52,9 @@ class _OneCore:
             for store in stores:
                 self._writer.store(store, at)
 
-    def reduce(self, stage: Reduce) -> None:
-        with self._vectors(stage.axes[1], ACCUMULATORS) as places:
-            write_totals(self._writer, stage, places, unroll=2)
+    def reduce(self, part: Reduce) -> None:
+        with self._vectors(part.axes[1], ACCUMULATORS) as places:
+            write_totals(self._writer, part, places, unroll=2)
 
     @contextmanager
     def _vectors(self, loop: Variable, most: int) -> Iterator[list[ex.Substituter]]:

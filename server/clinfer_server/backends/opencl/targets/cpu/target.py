@@ -162,12 +162,12 @@ class CpuTarget(DeviceTarget):
 
 
 def _write_fused(writer: CpuWriter, fusion: TileFusion) -> Grid:
-    """A work-group runs every stage for one tile."""
+    """A work-group runs every member for one tile."""
     writer.define(fusion.tile, "group")
     for tensor in fusion.scratch:
         writer.declare(tensor)
     methods = []
-    for writer.spec in fusion.stages:
+    for writer.spec in fusion.members:
         with writer.block():
             methods.append(write_body(writer, 0, _GENERATORS).method)
             writer.line("FREE_REGISTERS();")

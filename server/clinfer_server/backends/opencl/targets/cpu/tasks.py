@@ -24,7 +24,7 @@ def task_count(work: int, target: Target) -> int:
 def over_tasks(writer: KernelWriter, loops: Sequence[Variable], work: int) -> Iterator[Grid]:
     """Each task takes a block of the outer loops, and runs all of the inner ones."""
     loops = [loop for loop in loops if loop.extent != 1]
-    if not loops or writer.spec.is_stage:
+    if not loops or writer.spec.is_tile_fused:
         with ExitStack() as stack:
             for loop in loops:
                 stack.enter_context(writer.loop(loop, unroll=1))

@@ -44,7 +44,7 @@ _MAX_WEIGHTS = 640_000
 
 _MIN_ROWS = 12
 _MIN_TILES_PER_CORE = 3
-_MAX_STAGES = 4
+_MAX_MEMBERS = 4
 
 
 def fuse(specs: Sequence[KernelSpec], outputs: Sequence[Tensor]) -> list[KernelSpec]:
@@ -52,7 +52,7 @@ def fuse(specs: Sequence[KernelSpec], outputs: Sequence[Tensor]) -> list[KernelS
     result: list[KernelSpec] = []
     while specs:
         length, count = 1, None
-        while length < min(len(specs), _MAX_STAGES) and (found := _tile_count(specs[: length + 1])):
+        while length < min(len(specs), _MAX_MEMBERS) and (found := _tile_count(specs[: length + 1])):
             length, count = length + 1, found
         result.append(_fused(specs[:length], count, readers) if count else specs[0])
         specs = specs[length:]
@@ -177,11 +177,11 @@ def _fused(specs: Sequence[KernelSpec], count: int, readers: Counter[Tensor]) ->
     sketch.inputs = {t: None for spec in specs for t in spec.sketch.inputs if t not in sketch.values}
     sketch.refusal = specs[0].sketch.refusal
     stores = [store for spec in specs for store in spec.stores if store.tensor not in scratch]
-    fusion = TileFusion(tile, [_stage(spec, tile, scratch) for spec in specs], list(scratch.values()))
+    fusion = TileFusion(tile, [_member(spec, tile, scratch) for spec in specs], list(scratch.values()))
     return replace(specs[0], sketch=sketch, stores=stores, tile_fusion=fusion)
 
 
-def _stage(spec: KernelSpec, tile: Variable, scratch: dict[Tensor, PrivateTile]) -> KernelSpec:
+def _member(spec: KernelSpec, tile: Variable, scratch: dict[Tensor, PrivateTile]) -> KernelSpec:
     """The spec for one tile."""
     shorter, moves = _cut(spec, tile)
     at = ex.Substituter(moves)
@@ -202,7 +202,7 @@ def _stage(spec: KernelSpec, tile: Variable, scratch: dict[Tensor, PrivateTile])
     sketch.values = {**old.values, sketch.anchor: moved(old.values[old.anchor])}
     sketch.accumulations = [Accumulation(moved(r), moved(term), how) for r, term, how in old.accumulations]
     stores = [Store(*located(t, tuple(map(at.size, place))), moved(value)) for t, place, value in spec.stores]
-    return replace(spec, sketch=sketch, stores=stores, is_stage=True)
+    return replace(spec, sketch=sketch, stores=stores, is_tile_fused=True)
 
 
 def _shortened(anchor: Tensor, shorter: dict[Variable, Variable], moved: Callable[[Expr], Expr]) -> Tensor:

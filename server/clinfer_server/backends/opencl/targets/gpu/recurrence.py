@@ -24,10 +24,10 @@ def write_gpu_recurrence(writer: GpuWriter, variant: int) -> Grid:
 
 
 class _WorkGroup:
-    """Runs each stage of a time step as a loop that the work-items share, and then a barrier."""
+    """Runs each part of a time step as a loop that the work-items share, and then a barrier."""
 
     def __init__(self, writer: KernelWriter, layer: Recurrence) -> None:
-        widest = max(int(stage.size) for stage in layer.stages)
+        widest = max(int(part.size) for part in layer.body)
         self.size = min(group_size(1 << 30, writer.target), max(64, 1 << (widest - 1).bit_length()))
         self._writer = writer
 
@@ -39,9 +39,9 @@ class _WorkGroup:
             for store in stores:
                 self._writer.store(store, ex.Substituter({}))
 
-    def reduce(self, stage: Reduce) -> None:
-        with self._strided_loop(stage.axes[1]):
-            write_totals(self._writer, stage, [ex.Substituter({})], unroll=16)
+    def reduce(self, part: Reduce) -> None:
+        with self._strided_loop(part.axes[1]):
+            write_totals(self._writer, part, [ex.Substituter({})], unroll=16)
 
     @contextmanager
     def _strided_loop(self, loop: Variable) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 To add a GPU that has such instructions, subclass `InnerTile` to emit them and `Tiling` to say which shapes
 they take and what those cost. Name the pair in a subclass's `matrix_tiles`, and give that a row in
-`targets.choice`.
+`targets.choice`, with known-answer tests that use the instructions.
 """
 
 from collections.abc import Mapping, Sequence

@@ -8,7 +8,7 @@ from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.targets.gpu.matmul import MatmulKernels
 from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
-from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerTest, Layer, noise
+from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerLayer, KnownAnswerTest, noise
 from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget, MmaTarget
 from clinfer_server.backends.opencl.targets.nvidia.tilings import (
     MmaTiling,
@@ -73,7 +73,11 @@ def _matmuls(
     name: str, target: MmaTarget, tiling: type[Tiling], instructions: list[str], is_persistent: bool = False
 ) -> Iterator[KnownAnswerTest]:
     # Only an intermediate tensor can be float16, and the persistent kernel takes at least three steps.
-    layers = [Layer("Relu"), Layer("MatMul", (noise(768, 96) / 8,)), Layer("Softmax")]
+    layers = [
+        KnownAnswerLayer("Relu"),
+        KnownAnswerLayer("MatMul", (noise(768, 96) / 8,)),
+        KnownAnswerLayer("Softmax"),
+    ]
     fixed = _FixedHopper if isinstance(target, HopperTarget) else _FixedMma
     # With one compute unit, a warp-specialised work-group has a tile for each of its consumers.
     hardware = replace(target.hardware, compute_units=1)
