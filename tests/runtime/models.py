@@ -38,8 +38,8 @@ LOOK_UP = parse(
 )
 
 COUNT = parse(
-    """g (int64 turns, float x) => (float y) <float one = {1}, bool yes = {1}> {
-        y = Loop(turns, yes, x) <body = turn (int64 i, bool go, float before) => (bool on, float after) {
+    """g (int64 iterations, float x) => (float y) <float one = {1}, bool yes = {1}> {
+        y = Loop(iterations, yes, x) <body = each (int64 i, bool go, float before) => (bool on, float after) {
             on = Identity(go)
             after = Add(before, one)
         }>
@@ -49,8 +49,9 @@ COUNT = parse(
 ROW_LOOP = parse(
     """g (float[N, 1] x) => (float[N, 1] y) <float one = {1}, bool yes = {1}> {
         most = ReduceMax<keepdims = 0>(x)
-        turns = Cast<to = 7>(most)
-        y = Loop(turns, yes, x) <body = turn (int64 i, bool go, float[N, 1] a) => (bool on, float[N, 1] b) {
+        iterations = Cast<to = 7>(most)
+        y = Loop(iterations, yes, x) <body = each (int64 i, bool go, float[N, 1] a)
+            => (bool on, float[N, 1] b) {
             on = Identity(go)
             b = Add(a, one)
         }>

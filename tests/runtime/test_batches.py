@@ -128,13 +128,13 @@ def test_what_is_not_proved_runs_alone_and_says_why(runtime):
 
 @pytest.mark.parametrize("leaver", [0, 1])
 def test_a_batch_goes_on_for_as_long_as_one_request_wants_it(engine, leaver):
-    text = """g (float[N] x, int64 turns) => (float[N] y) <bool yes = {1}> {
-        y = Loop(turns, yes, x) <body = turn (int64 i, bool go, a) => (bool on, b) {
+    text = """g (float[N] x, int64 iterations) => (float[N] y) <bool yes = {1}> {
+        y = Loop(iterations, yes, x) <body = each (int64 i, bool go, a) => (bool on, b) {
             on = Identity(go) b = Sin(a)
         }>
     }"""
     engine.load("n", parse(text), BATCHED)
-    inputs, gone = {"x": noise(1), "turns": np.array(2**60)}, [threading.Event(), threading.Event()]
+    inputs, gone = {"x": noise(1), "iterations": np.array(2**60)}, [threading.Event(), threading.Event()]
     with busy(engine) as queue:
         futures = [queue(inputs, cancelled=each.is_set) for each in gone]
 

@@ -184,9 +184,9 @@ def test_a_loop_with_no_deadline_is_limited_and_a_closed_runtime_says_so():
     with Runtime(backends=["cpu"], loop_seconds=0.05) as runtime:
         network = runtime.load_network(COUNT)
         with pytest.raises(clinfer.DeadlineExceededError, match=r"Loop was stopped after 0\.05 s"):
-            network.run({"turns": 2**62, "x": 0})
+            network.run({"iterations": 2**62, "x": 0})
     with pytest.raises(clinfer.UnavailableError, match="closed"):
-        network.run({"turns": 1, "x": 0})
+        network.run({"iterations": 1, "x": 0})
 
 
 def test_a_cache_folder_that_cannot_be_made_does_not_stop_a_load(tmp_path):

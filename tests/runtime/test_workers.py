@@ -24,7 +24,7 @@ from tests.runtime.models import COUNT, parse, scale
 from tests.servers import ServerProcess, environment, wait_until
 
 BACKENDS = pytest.mark.parametrize("backend", ["cpu", "reference"])
-ENDLESS = {"turns": 2**62, "x": 0}
+ENDLESS = {"iterations": 2**62, "x": 0}
 
 TOTAL = parse(
     """g (int64[1] size) => (float y) {
@@ -63,12 +63,12 @@ from clinfer_server import Runtime
 from tests.runtime.models import COUNT
 print("imported", flush=True)
 network = Runtime(backends=["cpu"]).load_network(COUNT)
-print(network.run({"turns": 3, "x": 1})["y"], "onnxruntime" in sys.modules, flush=True)
+print(network.run({"iterations": 3, "x": 1})["y"], "onnxruntime" in sys.modules, flush=True)
 try:
-    network.run({"turns": 2**62, "x": 0})
+    network.run({"iterations": 2**62, "x": 0})
 except KeyboardInterrupt:
-    print(network.run({"turns": 4, "x": 1})["y"], flush=True)
-    network.run({"turns": 2**62, "x": 0})
+    print(network.run({"iterations": 4, "x": 1})["y"], flush=True)
+    network.run({"iterations": 2**62, "x": 0})
 """
 
 
@@ -108,10 +108,12 @@ def wait_until_busy(worker):
 @BACKENDS
 def test_a_killed_worker_fails_only_the_request_that_it_was_running(server, client, backend):
     network, worker = load(server, client, COUNT, backend)
-    other = client.load_network(COUNT, name="other", backends=[backend]).submit({"turns": 20_000, "x": 0})
+    other = client.load_network(COUNT, name="other", backends=[backend]).submit(
+        {"iterations": 20_000, "x": 0}
+    )
     doomed = network.submit(ENDLESS)
     wait_until_busy(worker)
-    waiting = [network.submit({"turns": turns, "x": 1}) for turns in range(4)]
+    waiting = [network.submit({"iterations": iterations, "x": 1}) for iterations in range(4)]
     worker.kill()
     with pytest.raises(clinfer.ResourceExhaustedError, match=r"worker for .* was killed"):
         doomed.result()
@@ -184,7 +186,7 @@ def test_a_loop_that_is_stopped_keeps_its_worker(server, client, backend):
     network, worker = load(server, client, COUNT, backend)
     with pytest.raises(clinfer.DeadlineExceededError):
         network.run(ENDLESS, timeout=0.05)
-    assert network.run({"turns": 3, "x": 1})["y"] == 4
+    assert network.run({"iterations": 3, "x": 1})["y"] == 4
     assert is_alive(worker)
 
 

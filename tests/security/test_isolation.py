@@ -26,7 +26,7 @@ def test_a_request_outlives_its_imports(capped, caller, action):
     network = caller.load_network(COUNT, name="count")
     with capped.connect() as owner:
         io = owner.network("count").bind()
-        io.inputs["turns"][...] = 100_000
+        io.inputs["iterations"][...] = 100_000
         run = network.submit(io.input_imports, io.output_imports)
         wait_until(lambda: run.done() or capped.metric("clinfer_running_requests"))
         {"clear": io.close, "unload": network.unload, "close": owner.close}[action]()

@@ -269,7 +269,7 @@ def test_reloads_that_time_out_leave_no_thread_waiting(start_server, tmp_path):
     server = start_server(tmp_path, "--backends", "cpu")
     threads = psutil.Process(server.process.pid).num_threads
     with server.connect() as client, grpc.insecure_channel(server.address) as channel:
-        endless = client.network("count").submit({"turns": 2**62, "x": 0})
+        endless = client.network("count").submit({"iterations": 2**62, "x": 0})
         wait_until(lambda: server.metric("clinfer_running_requests"))
         before, reload = threads(), RuntimeStub(channel).ReloadNetwork
         calls = [reload.future(pb.ReloadNetworkRequest(network="count"), timeout=2) for _ in range(40)]
