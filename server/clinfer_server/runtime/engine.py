@@ -40,7 +40,7 @@ from clinfer_server.runtime.memory.regions import Registration
 from clinfer_server.runtime.memory.views import RegionSlice, TensorView
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.pipeline import PipelineSpec
-from clinfer_server.runtime.prepared import PreparedCache
+from clinfer_server.runtime.prepared import PreparedCache, PreparedRequest
 from clinfer_server.runtime.profiling.counters import Counters, Statistics
 from clinfer_server.runtime.profiling.profiler import Profiler
 from clinfer_server.runtime.request import Operand, Request, check_request
@@ -233,19 +233,9 @@ class Engine:
         `deadline` is by `time.monotonic`. A request that names only imports is quicker with a `key`, which
         must stand for its network, inputs and outputs.
         """
-        footprint: Footprint | None
         while True:
-            if prepared := self._prepared.find(key):
-                network, footprint = prepared.network, prepared.footprint
-                request = Request(
-                    prepared.values, prepared.targets, True, False, deadline, cancelled, on_dequeue
-                )
-            else:
-                generation, network = self._prepared.generation, self._find(name)
-                request = check_request(network.ports, self._imports, inputs, outputs)
-                request.deadline, request.cancelled, request.on_dequeue = deadline, cancelled, on_dequeue
-                prepared = self._prepared.add(key, generation, network, request) if key else None
-                footprint = footprint_of(name, request)
+            network, request, footprint, prepared = self._check(name, inputs, outputs, key)
+            request.deadline, request.cancelled, request.on_dequeue = deadline, cancelled, on_dequeue
             lease = footprint and self._leases.take(footprint, request)
             try:
                 return network.scheduler.submit(request, prepared.run if prepared else network.run)
@@ -265,10 +255,9 @@ class Engine:
         self, name: str, inputs: Mapping[str, Operand], outputs: Mapping[str, str], key: Hashable
     ) -> None:
         """Check a request that `enqueue` will get. If it can be prepared, do its one-time work now."""
-        generation, network = self._prepared.generation, self._find(name)
-        request = check_request(network.ports, self._imports, inputs, outputs)
+        _, request, _, prepared = self._check(name, inputs, outputs, key)
         request.overlaps()
-        if key and (prepared := self._prepared.add(key, generation, network, request)):
+        if prepared:
             with self._watch.checking():
                 prepared.warm_up()
 
@@ -278,18 +267,22 @@ class Engine:
         calls: Sequence[tuple[Mapping[str, Operand], Mapping[str, str]]],
         deadline: float,
         cancelled: Sequence[Cancelled] = (),
+        keys: Sequence[Hashable] = (),
     ) -> list[bool]:
         """Run calls with imported outputs as a batch, and say which were served. `enqueue` takes the rest.
 
-        `cancelled` has a function for each call, or none at all.
+        `cancelled` and `keys` are as for `enqueue`: one for each call, or none at all.
         """
-        leases = []
+        requests, leases = [], []
         try:
             network = self._find(name)
-            requests = [check_request(network.ports, self._imports, *call) for call in calls]
-            for request, has_gone in itertools.zip_longest(requests, cancelled):
+            for (inputs, outputs), has_gone, key in itertools.zip_longest(calls, cancelled, keys):
+                checked_for, request, footprint, _ = self._check(name, inputs, outputs, key)
+                if checked_for is not network:
+                    raise RetiredError
                 request.deadline, request.cancelled = deadline, has_gone
-                if footprint := footprint_of(name, request):
+                requests.append(request)
+                if footprint:
                     leases.append(self._leases.take(footprint, request, wait=False))
             return network.run_batch(requests, deadline, lambda: any(ask() for ask in cancelled))
         except (Error, RetiredError):
@@ -329,6 +322,22 @@ class Engine:
         self._launcher.close()
         if self._opencl:
             self._opencl.close()
+
+    def _check(
+        self,
+        name: str,
+        inputs: Mapping[str, Operand],
+        outputs: Mapping[str, RegionSlice | str | None] | None,
+        key: Hashable,
+    ) -> tuple[LoadedNetwork, Request, Footprint | None, PreparedRequest | None]:
+        """Check a request against its network, unless it was prepared under `key`."""
+        if prepared := self._prepared.find(key):
+            request = Request(prepared.values, prepared.targets, True)
+            return prepared.network, request, prepared.footprint, prepared
+        generation, network = self._prepared.generation, self._find(name)
+        request = check_request(network.ports, self._imports, inputs, outputs)
+        prepared = self._prepared.add(key, generation, network, request) if key else None
+        return network, request, footprint_of(name, request), prepared
 
     def _find(self, name: str) -> LoadedNetwork:
         try:

@@ -1,7 +1,7 @@
 """The one handler of workloads, for every transport: a request's bytes in, the reply's out."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from clinfer.errors import Error
@@ -29,6 +29,7 @@ class Repeat(NamedTuple):
 
     head: _Head
     inputs: Mapping[str, Array | str]
+    key: Hashable
 
 
 class WorkloadHandler:
@@ -49,7 +50,7 @@ class WorkloadHandler:
     def repeat_of(self, message: Buffer) -> Repeat:
         """A request that was just answered with no inline output."""
         layout = self._reader.layout(message)
-        return Repeat(layout.head, layout.tensors(message))
+        return Repeat(layout.head, layout.tensors(message), layout.whole)
 
     def warm_up(self, message: Buffer) -> None:
         layout = self._reader.layout(message)
@@ -60,9 +61,10 @@ class WorkloadHandler:
     ) -> list[bool]:
         """Which of these requests to one network were served. `handle` serves the others, or says why not."""
         network = repeats[0].head.network
-        deadline = arrived + min(head.timeout for head, _ in repeats)
-        calls = [(inputs, head.outputs) for head, inputs in repeats]
-        served = self._engine.enqueue_batch(network, calls, deadline, cancelled)
+        deadline = arrived + min(each.head.timeout for each in repeats)
+        calls = [(each.inputs, each.head.outputs) for each in repeats]
+        keys = [each.key for each in repeats]
+        served = self._engine.enqueue_batch(network, calls, deadline, cancelled, keys)
         for _ in range(sum(served)):
             self._log.record(network, self._transport, arrived)
         return served
