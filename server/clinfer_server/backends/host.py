@@ -112,6 +112,9 @@ class HostExecutable(ABC):
     ) -> HostPlan:
         return self._plans(*[array.shape for array in inputs])
 
+    def tile_for(self, inputs: Sequence[Array]) -> None:
+        """A library on the host chooses its kernels for each run."""
+
     def close(self) -> None:
         del self._plans  # It refers back to this object, which would leave the weights to the collector.
         self._worker.unload(self._graph)

@@ -8,10 +8,12 @@ import numpy as np
 
 from clinfer.tensor_info import Array
 from clinfer.wire.alignment import LARGE_BYTES
+from clinfer_server.backends.opencl.compiler.ir.index import Values
 from clinfer_server.backends.opencl.execution.context import ContextPool
 from clinfer_server.backends.opencl.execution.inline_imports import new_output, temporarily_imported
 from clinfer_server.backends.opencl.execution.templates import (
     BoundLauncher,
+    CompiledTemplate,
     TemplateInstance,
 )
 from clinfer_server.backends.protocol import (
@@ -59,3 +61,11 @@ class OpenCLPlan:
             made = iter(tensors[len(inputs) :])
             filled = [given or next(made) for given in outputs]
             return self._pool.run(self.instance, [*tensors[: len(inputs)], *filled], len(inputs), timed)
+
+
+def lay_out(
+    pool: ContextPool, compiled: CompiledTemplate, values: Values, inputs: Sequence[Array]
+) -> OpenCLPlan:
+    layout = compiled.template.lay_out(values)
+    dispatches = compiled.template.dispatches(layout, compiled.weights.locations)
+    return OpenCLPlan(pool, TemplateInstance(compiled, layout.info, dispatches), inputs)
