@@ -112,7 +112,7 @@ class HostExecutable(ABC):
     ) -> HostPlan:
         return self._plans(*[array.shape for array in inputs])
 
-    def tile_for(self, inputs: Sequence[Array]) -> None:
+    def tile_for(self, inputs: Sequence[Array]) -> None:  # noqa: B027
         """A library on the host chooses its kernels for each run."""
 
     def close(self) -> None:
