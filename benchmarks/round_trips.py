@@ -17,7 +17,7 @@ import clinfer
 from benchmarks import triton_peer
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
-from clinfer_server.cli.load_generator import measure
+from clinfer_server.cli.load_generator import LoadGenerator, summarise
 from tests.servers import ServerProcess
 
 SIZES = {"48 B": 12, "602 KB": 3 * 224 * 224, "25 MB": 3 * 1080 * 1920}
@@ -66,7 +66,9 @@ def compare(title, peer, ours, count, processes, arguments):
     timings = {name: [] for name in contenders}
     for _ in range(arguments.rounds):
         for name, connect in contenders.items():
-            timings[name].append(measure(partial(checked, connect, count), processes, arguments.seconds))
+            with LoadGenerator(processes) as generator:
+                callers = [partial(checked, connect, count)] * processes
+                timings[name].append(summarise(generator.run(callers, arguments.seconds)))
     figures = {
         name: [median(getattr(t, key) for t in own) for key in ("p50_ms", "p99_ms", "requests_per_second")]
         for name, own in timings.items()

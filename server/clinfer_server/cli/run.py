@@ -54,11 +54,11 @@ def profile(
     remote: options.Remote,
 ) -> None:
     """Time each workload of a network. Inputs that are not given are made up."""
-    from clinfer_server.cli.samples import timing_inputs
+    from clinfer_server.cli.samples import timing_requests
 
     shapes = options.parse_shapes(shape)
     with subjects.open_network(target, local, remote) as network:
-        inputs = timing_inputs(network.inputs, files or (), shapes)
+        (inputs,) = timing_requests(network.inputs, files or (), shapes)
         network.run(inputs)
         with network.profile() as recorded:
             for _ in output.track(range(runs), "profiling"):
