@@ -25,7 +25,7 @@ class CompileOptions:
     may_refuse_part: bool = False
     """Whether `cpu` is there to take a whole part, so that `PartRefusedError` may be raised."""
     network: object = field(default_factory=object, compare=False, repr=False)
-    """The same object for all the parts of one network, which may share a worker process."""
+    """The same object for all the executables of one network, which share weights or a worker process."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Executable(Protocol):
 
     @property
     def device_bytes(self) -> int:
-        """The device memory that it holds now."""
+        """The device memory that it holds now. What several executables share counts for one of them."""
 
     def describe(self, inputs: Sequence[Array]) -> PlanInfo: ...
 

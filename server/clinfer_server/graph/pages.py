@@ -1,12 +1,15 @@
 """Memory-mapped constants: they live in an unlinked file, so their pages can be dropped and read back."""
 
+import hashlib
 import mmap
 import os
 import weakref
+from collections.abc import Hashable
 from typing import IO
 
 import numpy as np
 
+from clinfer.tensor_info import Array
 from clinfer_server.graph.graph import Graph
 from clinfer_server.graph.structure import all_constants
 
@@ -16,6 +19,9 @@ class _FileMapping(mmap.mmap):
 
     descriptor: int
     """Lets a worker process map the same file."""
+    identity: Hashable
+    """Names the file, in every process that maps it."""
+    address: int
 
 
 def map_file(file: IO[bytes]) -> mmap.mmap:
@@ -23,6 +29,9 @@ def map_file(file: IO[bytes]) -> mmap.mmap:
     mapping = _FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
     mapping.descriptor = os.dup(file.fileno())
     weakref.finalize(mapping, os.close, mapping.descriptor)
+    status = os.fstat(mapping.descriptor)
+    mapping.identity = status.st_dev, status.st_ino, status.st_ctime_ns  # a later file may reuse the inode
+    mapping.address = np.frombuffer(mapping, np.uint8).ctypes.data
     return mapping
 
 
@@ -31,6 +40,14 @@ def mapping_of(value: object) -> _FileMapping | None:
     while isinstance(value, np.ndarray | memoryview):
         value = value.base if isinstance(value, np.ndarray) else value.obj
     return value if isinstance(value, _FileMapping) else None
+
+
+def content_key(array: Array) -> Hashable:
+    """Arrays with equal keys have equal contents. A mapped one is known by its place, and is not read."""
+    if mapping := mapping_of(array):
+        place = mapping.identity, array.ctypes.data - mapping.address, array.strides
+        return array.dtype.str, array.shape, place
+    return array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).digest()
 
 
 def release_pages(graph: Graph) -> None:

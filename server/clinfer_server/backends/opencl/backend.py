@@ -1,6 +1,7 @@
 """The `opencl` backend."""
 
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import platformdirs
 import pyopencl as cl
@@ -14,6 +15,7 @@ from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.discovery import select_device
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.target_check import first_passing
+from clinfer_server.backends.opencl.execution.weights import Weights
 from clinfer_server.backends.opencl.targets.choice import targets_for
 from clinfer_server.backends.protocol import CompileOptions
 from clinfer_server.graph import Graph, Node
@@ -36,13 +38,15 @@ class OpenCLBackend:
         )
         self.statistics = self.context.statistics
         self.target = first_passing(self.context, targets_for(self.device, portable=portable))
+        self._weights: WeakValueDictionary[object, Weights] = WeakValueDictionary()
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         return lower.refusal(node, graph, self.target)
 
     def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable:
         target = self.target.for_network(graph, options)
-        return OpenCLExecutable(self.context, target.rewrite_graph(graph), target)
+        weights = self._weights.setdefault(options.network, Weights(self.context))
+        return OpenCLExecutable(self.context, target.rewrite_graph(graph), target, weights)
 
     def close(self) -> None:
         self.context.close()

@@ -54,11 +54,14 @@ class _CachedRefusal(NamedTuple):
 
 
 class OpenCLExecutable:
-    def __init__(self, context: DeviceContext, graph: Graph, target: DeviceTarget) -> None:
+    def __init__(
+        self, context: DeviceContext, graph: Graph, target: DeviceTarget, weights: Weights | None = None
+    ) -> None:
+        """`weights` are those of its network, if that may have other executables."""
         self.context, self.graph, self.target = context, graph, target
         # A second execution context lets one run's transfers overlap another's kernels.
         self.concurrency = 2 if target.hardware.has_own_memory else 1
-        self._weights = Weights(context)
+        self._weights = (weights or Weights(context)).share()
         self._refusals: deque[_CachedRefusal] = deque(maxlen=MAX_PLANS)
         self._value_templates = 0
         unknown = TensorInfo("", np.dtype(np.void), None)
@@ -66,7 +69,6 @@ class OpenCLExecutable:
         self.pool = ContextPool(self.concurrency, partial(ExecutionContext, context, ports))
         self._plans = PlanCache(partial(_lay_out, self.pool))
         self._lock = threading.Lock()
-        self._uploading = threading.Lock()
         self._compiling = {exact: threading.Lock() for exact in (False, True)}
 
     @property
@@ -134,9 +136,8 @@ class OpenCLExecutable:
         template = Template(scheduled, kernels)
         first_index = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs)
         constants = (t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant))
-        with self._uploading:
-            weights = self._weights.upload(constants, first_index)
-            release_pages(self.graph)
+        weights = self._weights.upload(constants, first_index)
+        release_pages(self.graph)
         buffer_count = first_index + len(weights.buffers)
         built = self.target.build(
             self.context, template, kernels, buffer_count, progress, for_timing=for_timing

@@ -1,6 +1,7 @@
-"""A network's weights on the device. Each is uploaded once, and freed with its last template."""
+"""A network's weights on the device: uploaded once for all its executables, and freed once unused."""
 
 import os
+import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -26,33 +27,69 @@ class WeightSet(NamedTuple):
     locations: Mapping[Hashable, Location]
 
 
-class Weights:
-    def __init__(self, context: DeviceContext) -> None:
-        self._context = context
-        self._offsets: WeakKeyDictionary[Memory, dict[Hashable, int]] = WeakKeyDictionary()
-        """Where each constant lies in each buffer. A buffer lasts as long as a template that reads it."""
+class _Contents(NamedTuple):
+    offsets: Mapping[Hashable, int]
+    """Where each constant lies in the buffer."""
+    users: list[object]
+    """The open shares that read it. Its bytes count for the first."""
+
+
+class WeightShare:
+    """One executable's use of its network's weights."""
+
+    def __init__(self, weights: "Weights") -> None:
+        self._weights = weights
 
     @property
     def device_bytes(self) -> int:
-        return sum(memory.size for memory in self._buffers())
+        """A buffer that several shares read counts for one of them."""
+        return sum(memory.size for memory, (_, users) in self._weights.buffers() if users[:1] == [self])
 
     def upload(self, constants: Iterable[Constant], first_index: int) -> WeightSet:
-        wanted = {constant.key: constant for constant in constants}
-        buffers = [each for each in self._buffers() if not wanted.keys().isdisjoint(self._offsets[each])]
-        stored = {key for memory in buffers for key in self._offsets[memory]}
-        buffers += self._new_buffers(constant for key, constant in wanted.items() if key not in stored)
-        by_index = dict(enumerate(buffers, first_index))
-        locations = {key: (i, at) for i, each in by_index.items() for key, at in self._offsets[each].items()}
-        return WeightSet(by_index, locations)
+        return self._weights.upload(self, constants, first_index)
 
     def close(self) -> None:
-        for memory in self._buffers():
-            memory.close()
-        self._offsets.clear()
+        self._weights.release(self)
 
-    def _buffers(self) -> list[Memory]:
+
+class Weights:
+    def __init__(self, context: DeviceContext) -> None:
+        self._context = context
+        self._contents: WeakKeyDictionary[Memory, _Contents] = WeakKeyDictionary()
+        """A buffer lasts as long as a template that reads it."""
+        self._lock = threading.Lock()
+
+    def share(self) -> WeightShare:
+        return WeightShare(self)
+
+    def buffers(self) -> list[tuple[Memory, _Contents]]:
         """Unlike iterating, this is safe while another thread uploads."""
-        return [memory for reference in self._offsets.keyrefs() if (memory := reference())]
+        alive = (memory for reference in self._contents.keyrefs() if (memory := reference()))
+        return [(memory, contents) for memory in alive if (contents := self._contents.get(memory))]
+
+    def upload(self, user: object, constants: Iterable[Constant], first_index: int) -> WeightSet:
+        wanted = {constant.key: constant for constant in constants}
+        with self._lock:
+            buffers = [each for each, (offsets, _) in self.buffers() if not wanted.keys().isdisjoint(offsets)]
+            stored = {key for memory in buffers for key in self._contents[memory].offsets}
+            buffers += self._new_buffers(constant for key, constant in wanted.items() if key not in stored)
+            locations: dict[Hashable, Location] = {}
+            for index, memory in enumerate(buffers, first_index):
+                offsets, users = self._contents[memory]
+                locations |= {key: (index, offset) for key, offset in offsets.items()}
+                if user not in users:
+                    users.append(user)
+        return WeightSet(dict(enumerate(buffers, first_index)), locations)
+
+    def release(self, user: object) -> None:
+        """Free what only this user reads, even if something still refers to its templates."""
+        with self._lock:
+            for memory, (_, users) in self.buffers():
+                if users == [user]:
+                    del self._contents[memory]
+                    memory.close()
+                elif user in users:
+                    users.remove(user)
 
     def _new_buffers(self, constants: Iterable[Constant]) -> Iterator[Memory]:
         """As few as the device's limit on one buffer allows."""
@@ -73,7 +110,7 @@ class Weights:
         memory, queue = Memory(self._context.allocate(size * UNIT)), self._context.queue()
         with driver.reporting("store the weights"):
             (_fill_in_place if self._context.device.kind == "cpu" else _fill)(queue, memory.buffer, constants)
-        self._offsets[memory] = {constant.key: offset for constant, offset in constants}
+        self._contents[memory] = _Contents({constant.key: offset for constant, offset in constants}, [])
         return memory
 
 

@@ -19,6 +19,7 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size, Variable
 from clinfer_server.graph import Node
+from clinfer_server.graph.pages import content_key
 
 Axes = tuple[Variable, ...]
 Order = tuple[int, ...]
@@ -119,8 +120,9 @@ class Constant(Tensor):
         )
 
     @classmethod
-    def borrowed(cls, array: Array, key: Hashable) -> "Constant":
+    def borrowed(cls, array: Array, name: str) -> "Constant":
         """A weak reference to the graph's array: the IR has cycles, and must not pin the model's mapping."""
+        key = name, content_key(array)  # two graphs of a network may give one name to different weights
         return cls(key, array.shape, array.dtype, cast(Callable[[], Array], weakref.ref(array)))
 
     @cached_property
