@@ -32,7 +32,7 @@ class OptionKeywords(TypedDict, total=False):
     fusion: bool
     winograd: bool
     shapes: Sequence[Mapping[str, Shape]]
-    max_batch: int
+    max_batch: int | None
 
 
 class Client:

@@ -23,8 +23,8 @@ class NetworkOptions:
     winograd: bool = True
     shapes: Sequence[Mapping[str, Shape]] = ()
     """Sets of input shapes to compile kernels for before the network is ready."""
-    max_batch: int = 0
-    """Above 1, waiting requests are joined, up to this many rows, if the rows are proved independent."""
+    max_batch: int | None = None
+    """The most rows that waiting requests are joined into; 0 or 1 is off. Without it, whatever gains."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class NetworkInfo:
     batch_axes: Mapping[str, int] = field(default_factory=dict)
     """Input or output name -> the axis along which requests are joined. Empty if they are not."""
     unbatched_reason: str = ""
-    """Why requests are not joined, though `max_batch` asks for it."""
+    """Why requests cannot be joined, unless `max_batch` turned that off."""
 
 
 @dataclass(frozen=True)

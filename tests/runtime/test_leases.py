@@ -64,19 +64,18 @@ ranges = st.tuples(st.integers(0, 12), st.integers(0, 4)).map(lambda pair: range
 @settings(max_examples=200)
 @given(ranges, ranges, ranges, ranges)
 def test_a_request_waits_exactly_if_an_earlier_one_writes_its_bytes(reads, writes, later_reads, later_writes):
-    memory, leases = np.zeros(16, "uint8"), Leases()
+    memory, leases = np.zeros(16, "uint8"), Leases(8)
 
     def take(network, source, target):
         x, y = (slice_over(memory[part.start : part.stop]).as_view() for part in (source, target))
         request = Request({"x": x}, {"y": y})
-        return leases.take(Footprint(network, request), request, wait=False)
+        return leases.take(Footprint(network, request), request)
 
     first = take("first", reads, writes)
-    if set(writes) & {*later_reads, *later_writes}:
-        with pytest.raises(clinfer.DeadlineExceededError):
-            take("later", later_reads, later_writes)
-        leases.release(first)
-    leases.release(take("later", later_reads, later_writes))
+    later = take("later", later_reads, later_writes)
+    assert list(later.ahead) == [first] * bool(set(writes) & {*later_reads, *later_writes})
+    leases.release(later)
+    assert not leases.waiting("later")
 
 
 def test_writers_go_in_order_across_networks(engine):
@@ -159,9 +158,10 @@ def test_a_run_that_outlives_its_caller_leaves_zeros(engine):
 
 def test_a_batch_gives_no_rows_to_a_caller_that_has_gone(engine):
     results = [aligned(9), aligned(9)]
-    calls = [(ONE, imported(engine, "n", result)) for result in results]
-    gone = [lambda: False, leaving_during_the_run(results[0])]
-    assert engine.enqueue_batch("n", calls, math.inf, gone) == [True, False]
+    with busy(engine) as queue:
+        queue(ONE, imported(engine, "n", results[0]))
+        gone = queue(ONE, imported(engine, "n", results[1]), cancelled=leaving_during_the_run(results[0]))
+    assert isinstance(gone.exception(), clinfer.CancelledError)
     assert results == [2, 9]
 
 

@@ -10,8 +10,7 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.runtime import engine as engine_module
-from clinfer_server.runtime import slice_over
+from clinfer_server.runtime import dispatcher, slice_over
 from clinfer_server.runtime.loading import request_warm_up, warm_up
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.profiling.profiler import SAMPLE_PERIOD
@@ -126,7 +125,7 @@ def test_only_the_first_run_of_a_prepared_request_is_checked_and_bound(engine, m
     inputs = {"x": engine.import_tensors("n", "input", {"x": slice_over(x)})["x"].id}
     outputs = {"y": engine.import_tensors("n", "output", {"y": slice_over(y)})["y"].id}
     checked, bound = (
-        calls_of(monkeypatch, engine_module, "check_request"),
+        calls_of(monkeypatch, dispatcher, "check_request"),
         calls_of(monkeypatch, Stage, "run"),
     )
     for value in (1, 2, 3):
@@ -139,7 +138,7 @@ def test_a_binding_is_prepared_by_its_warm_up(in_process, monkeypatch):
     monkeypatch.setattr(request_warm_up, "_LONGEST_SECONDS", math.inf)
     io = in_process.load_network(scale(5), name="warm", shapes=[{"x": (1, 1)}]).bind({"x": (1, 1)})
     checked, bound = (
-        calls_of(monkeypatch, engine_module, "check_request"),
+        calls_of(monkeypatch, dispatcher, "check_request"),
         calls_of(monkeypatch, Stage, "run"),
     )
     io.inputs["x"][...] = 2

@@ -12,10 +12,11 @@ from numpy.testing import assert_array_equal
 
 import clinfer
 from clinfer.descriptions import NetworkOptions
-from clinfer_server.runtime import Engine, Settings, slice_over
+from clinfer_server.runtime import Call, Engine, Settings, slice_over
 from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.request import Request, Stack
-from clinfer_server.runtime.scheduler import Scheduler
+from clinfer_server.runtime.scheduling.job import Job
+from clinfer_server.runtime.scheduling.scheduler import Scheduler
 from tests.runtime.models import LOOK_UP, ROW_LOOP, convolution, parse, scale
 from tests.servers import wait_until
 
@@ -39,13 +40,13 @@ def busy(engine):
 
     with ThreadPoolExecutor(10) as pool:
         for _ in range(scheduler._slots):
-            pool.submit(scheduler.submit, Request({}, {}), lambda _: done.wait(60))
+            pool.submit(scheduler.run, Request({}, {}, counted=False), lambda _: done.wait(60))
         wait_until(lambda: scheduler.running == scheduler._slots)
         try:
             yield queue
         finally:
             done.set()
-    assert (scheduler.running, scheduler.queued) == (0, 0)
+    wait_until(lambda: (scheduler.running, scheduler.queued) == (0, 0))
 
 
 def test_a_full_queue_refuses_and_other_networks_go_on(engine):
@@ -124,36 +125,79 @@ def test_large_rows_are_gathered_from_where_they_lie(backend):
         assert counts(engine).batches == 2
 
 
-def test_a_second_run_waits_for_as_many_requests_as_the_last_batch_had():
-    started, release = [], threading.Event()
+def test_batching_needs_no_setting(engine):
+    """Lone runs are measured first, and then a batch is tried."""
+    engine.load("n", scale().to_onnx())
+    for _ in range(3):
+        with busy(engine) as queue:
+            futures = [queue({"x": ONE["x"] * n}) for n in range(4)]
+        assert [future.result()["y"].item() for future in futures] == [0, 2, 4, 6]
+    assert counts(engine).batches
+
+
+def test_two_slots_share_the_jobs_evenly_and_the_second_waits_for_a_whole_share():
+    started, release, answered = [], threading.Semaphore(0), []
 
     class Everyone:
-        def choose(self, first, waiting):
-            return list(range(len(waiting)))
+        def choose(self, first, waiting, most):
+            return list(waiting)[: most - 1]
 
-        def run(self, requests):
-            started.append(len(requests))
-            release.wait(60)
-            return [{} for _ in requests]
+        def run(self, jobs):
+            started.append(len(jobs))
+            release.acquire(timeout=60)
+            return [{} for _ in jobs]
 
-    scheduler, first_two = Scheduler(2, 8, Counters(), Everyone()), threading.Event()
-    with ThreadPoolExecutor(8) as pool:
+    def submit(count):
+        return [scheduler.submit(Job(Request({}, {}), None, answered.append)) for _ in range(count)]
 
-        def submit(count, run=None):
-            return [pool.submit(scheduler.submit, Request({}, {}), run) for _ in range(count)]
+    with ThreadPoolExecutor(4) as pool:
+        scheduler = Scheduler(2, 8, Counters(), pool, Everyone())
+        for count, slot in enumerate(filter(None, submit(6)), 1):
+            slot.hand_off()
+            wait_until(lambda: started == [3] * count)  # noqa: B023
+        release.release()
+        wait_until(lambda: len(answered) == 3)
+        assert (submit(2), scheduler.queued, scheduler.running) == ([None] * 2, 2, 1)
+        submit(1)
+        wait_until(lambda: started == [3, 3, 3])
+        release.release(2)
+    assert answered == [{}] * 9
 
-        futures = submit(2, lambda _: first_two.wait(60))
-        wait_until(lambda: scheduler.running == 2)
-        futures += submit(3)
-        wait_until(lambda: scheduler.queued == 3)
-        first_two.set()
-        wait_until(lambda: started == [3] and scheduler.running == 1)
-        futures += submit(2)
-        wait_until(lambda: scheduler.queued == 2)
-        futures += submit(1)
-        wait_until(lambda: started == [3, 3])
-        release.set()
-    assert not any(future.exception() for future in futures)
+
+def submitted(engine, order, caller, x=ONE["x"]):
+    def done(outcome):
+        order.append((caller, type(outcome)))
+
+    assert engine.submit(Call("n", {"x": x}, caller=caller), done) is None
+
+
+def test_callers_take_turns_and_a_flood_loses_only_its_own_requests(engine):
+    engine.load("n", scale().to_onnx(), NetworkOptions(max_batch=0))
+    order, refused = [], ("flood", clinfer.ResourceExhaustedError)
+    with busy(engine):
+        threads = threading.active_count()
+        for caller in ["flood"] * 5 + ["bystander"]:
+            submitted(engine, order, caller)
+        assert order == [refused] * 2
+        assert threading.active_count() <= threads + 1  # which looks for expired requests
+    wait_until(lambda: len(order) == 6)
+    if engine._networks["n"].scheduler._slots == 1:
+        assert [caller for caller, _ in order[2:]] == ["flood", "bystander", "flood", "flood"]
+    assert ("bystander", dict) in order
+
+
+def test_the_bytes_in_flight_have_a_total_that_no_caller_can_fill():
+    x, order = np.ones((1, 2500), "float32"), []
+    with closing(Engine(Settings(backends=("cpu",), max_request_bytes=6 * x.nbytes))) as engine:
+        engine.load("n", scale().to_onnx())
+        with busy(engine):
+            for caller in ["flood"] * 4 + list("abcd"):
+                submitted(engine, order, caller, x)
+            assert order == [(caller, clinfer.ResourceExhaustedError) for caller in ("flood", "d")]
+            assert engine.statistics().request_bytes == 6 * x.nbytes
+        wait_until(lambda: len(order) == 8)
+        assert engine.statistics().request_bytes == 0
+        assert engine.enqueue("n", {"x": x.repeat(9, 0)})["y"].shape == (9, 2500)
 
 
 def test_a_loop_takes_the_turns_of_its_own_request(engine):
@@ -166,8 +210,9 @@ def test_a_loop_takes_the_turns_of_its_own_request(engine):
     assert not counts(engine).batches
 
 
-def test_batching_is_off_unless_asked_for(engine):
-    engine.load("n", scale().to_onnx())
+@pytest.mark.parametrize("max_batch", [0, 1])
+def test_batching_can_be_turned_off(engine, max_batch):
+    engine.load("n", scale().to_onnx(), NetworkOptions(max_batch=max_batch))
     with busy(engine) as queue:
         queue(ONE), queue(ONE)
     assert counts(engine).workloads["cpu", "MultiplicationWorkload"] == 2
@@ -246,7 +291,7 @@ def test_batching_needs_an_open_axis(engine):
     assert info.unbatched_reason == "no input has an open axis to join requests along"
 
 
-@pytest.mark.parametrize("max_batch", [0, 8])
+@pytest.mark.parametrize("max_batch", [None, 0, 8])
 def test_sixteen_threads_get_their_own_answers(runtime, max_batch):
     network = runtime.load_network(scale(), name="threads", max_batch=max_batch)
 

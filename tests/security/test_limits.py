@@ -19,8 +19,8 @@ from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.graph import limits
 from clinfer_server.runtime import Engine, Settings
 from clinfer_server.runtime.memory.regions import map_memfd
-from clinfer_server.serving.grpc.thread_pool import ThreadPool
 from clinfer_server.serving.grpc.uploads import Uploads
+from clinfer_server.thread_pool import ThreadPool
 from tests.runtime.models import COUNT, parse, scale, shared
 from tests.servers import run_script, wait_until
 from tests.serving.models import X, Y, relu

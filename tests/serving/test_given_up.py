@@ -97,13 +97,15 @@ def test_a_later_result_is_kept_in_a_plain_array_of_a_binding(caller):
 def test_a_timeout_holds_for_shared_tensors(mapping):
     """They are cleared after the run, with a request that does not ask not to wait."""
     with mapping.connect() as client:
-        x, y = client.shared_tensor(SLOW.shape, "float32"), client.shared_tensor((1, 1), "float32")
-        cube = client.network("cube")
-        for _ in range(20):
-            with suppress(clinfer.DeadlineExceededError):
-                cube.run({"x": x}, {"y": y}, timeout=0.02)
-            if held(mapping):
-                return
+        cube, y = client.network("cube"), client.shared_tensor((1, 1), "float32")
+        for size in (1200, 2400, 4800, 9600):  # until a run outlasts the timeout and the look at the metrics
+            x = client.shared_tensor((size, size), "float32")
+            for _ in range(3):
+                with suppress(clinfer.DeadlineExceededError):
+                    cube.run({"x": x}, {"y": y}, timeout=size / 60_000)
+                if held(mapping):
+                    wait_until(lambda: not held(mapping))
+                    return
     pytest.fail("each call waited for its run")
 
 

@@ -253,7 +253,9 @@ class NetworkOptions(_message.Message):
     disable_fusion: _builtins.bool
     disable_winograd: _builtins.bool
     max_batch: _builtins.int
-    """Above 1, waiting requests are joined, up to this many rows, if the rows are proved independent."""
+    """The most rows that waiting requests are joined into, if rows are proved independent; 0 or 1 is off.
+    Without it, they are joined where that is quicker.
+    """
     @_builtins.property
     def backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Of "opencl", "cpu" and "reference", best first. Empty: the server's."""
@@ -275,13 +277,15 @@ class NetworkOptions(_message.Message):
         disable_fusion: _builtins.bool = ...,
         disable_winograd: _builtins.bool = ...,
         shapes: _abc.Iterable[Global___InputShapes] | None = ...,
-        max_batch: _builtins.int = ...,
+        max_batch: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "max_batch", b"max_batch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "disable_fusion", b"disable_fusion", "disable_winograd", b"disable_winograd", "hints", b"hints", "max_batch", b"max_batch", "precision", b"precision", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "backends", b"backends", "disable_fusion", b"disable_fusion", "disable_winograd", b"disable_winograd", "hints", b"hints", "max_batch", b"max_batch", "precision", b"precision", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_batch: _TypeAlias = _typing.Literal["max_batch"]  # noqa: Y015
+    _WhichOneofArgType__max_batch: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_batch) -> _WhichOneofReturnType__max_batch | None: ...
 
 Global___NetworkOptions: _TypeAlias = NetworkOptions  # noqa: Y015
 
@@ -452,7 +456,7 @@ class NetworkInfo(_message.Message):
     arena_bytes: _builtins.int
     """Memory for intermediate tensors."""
     unbatched_reason: _builtins.str
-    """Why requests are not joined, though max_batch asks for it."""
+    """Why requests cannot be joined, unless max_batch turned that off."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
     @_builtins.property

@@ -58,7 +58,7 @@ def options_from_proto(options: pb.NetworkOptions) -> NetworkOptions:
         fusion=not options.disable_fusion,
         winograd=not options.disable_winograd,
         shapes=[shapes_from_proto(shapes) for shapes in options.shapes],
-        max_batch=options.max_batch,
+        max_batch=options.max_batch if options.HasField("max_batch") else None,
     )
 
 

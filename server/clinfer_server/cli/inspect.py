@@ -25,7 +25,7 @@ def inspect(
 
     with subjects.open_client(target, local, remote) as client:
         if subjects.is_file(target):
-            info = replace(client.validate_network(target, max_batch=2), name=Path(target).stem)
+            info = replace(client.validate_network(target), name=Path(target).stem)
         else:
             info = client.network(target).info
     if as_json:
@@ -67,5 +67,5 @@ def summary(info: "NetworkInfo") -> str:
 def batching(info: "NetworkInfo") -> str:
     if info.batch_axes:
         axes = ", ".join(f"axis {axis} of {name!r}" for name, axis in info.batch_axes.items())
-        return f"with max_batch, requests are joined along {axes}"
+        return f"requests can be joined along {axes}"
     return info.unbatched_reason and f"requests cannot be joined: {info.unbatched_reason}"

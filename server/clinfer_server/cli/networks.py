@@ -24,7 +24,9 @@ def load(
     ] = None,
     precision: Annotated[Precision | None, option("precision", "By default the server's.")] = None,
     shape: options.Shapes = None,
-    max_batch: Annotated[int, option("max-batch", "Batch requests up to so many rows.", min=0)] = 0,
+    max_batch: Annotated[
+        int | None, option("max-batch", "The most rows in a batch; 0 is off. By default, what gains.", min=0)
+    ] = None,
     as_json: options.Json = False,
     *,
     remote: options.Remote,

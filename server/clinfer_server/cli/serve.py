@@ -43,8 +43,11 @@ def serve(
     socket: Annotated[Path | None, option("socket", "The local socket. Clients find it themselves.")] = None,
     socket_group: Annotated[str | None, option("socket-group", "A group that may use the socket.")] = None,
     max_batch: Annotated[
-        int, option("max-batch", "Batch these models' requests up to so many rows.", min=0)
-    ] = 0,
+        int | None, option("max-batch", "The most rows in a batch; 0 is off. By default, what gains.", min=0)
+    ] = None,
+    max_request_memory: Annotated[
+        int | None, option("max-request-memory", "In MiB, for all inline requests in flight.", min=1)
+    ] = None,
     max_device_memory: Annotated[
         int | None, option("max-device-memory", "In MiB, for all networks together.", min=1)
     ] = None,
@@ -92,6 +95,7 @@ def serve(
             **local.settings(),
             max_device_bytes=max_device_memory and max_device_memory << 20,
             max_worker_bytes=max_worker_memory and max_worker_memory << 20,
+            max_request_bytes=max_request_memory and max_request_memory << 20,
             max_run_seconds=max_run_seconds,
         )
     )

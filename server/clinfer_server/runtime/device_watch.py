@@ -23,21 +23,19 @@ class DeviceWatch:
         if context:
             context.watchdog.start(max_run_seconds, self._give_up)
 
-    def check(self, error: DeviceError) -> None:
+    def diagnosed(self, error: DeviceError) -> DeviceError:
         """A driver gives the same codes for one bad kernel and for a lost device, so the device is tried."""
-        if self._context and not self._context.responds():
-            self.lost.set()
-            raise DeviceError(
-                f"the device was lost: {error}. After a restart, load and import again"
-            ) from None
+        if not self._context or self._context.responds():
+            return error
+        self.lost.set()
+        return DeviceError(f"the device was lost: {error}. After a restart, load and import again")
 
     @contextmanager
     def checking(self) -> Iterator[None]:
         try:
             yield
         except DeviceError as error:
-            self.check(error)
-            raise
+            raise self.diagnosed(error) from None
 
     def _give_up(self) -> None:
         log.error(

@@ -1,7 +1,6 @@
 """The runtime's entry point: networks by name, imports, and requests. Every method is thread-safe."""
 
 import contextlib
-import itertools
 import logging
 import math
 import re
@@ -15,8 +14,6 @@ from clinfer import fast_paths
 from clinfer.defaults import BACKENDS
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Precision, Shape
 from clinfer.errors import (
-    DeviceError,
-    Error,
     InvalidArgumentError,
     NotFoundError,
     ResourceExhaustedError,
@@ -31,22 +28,25 @@ from clinfer_server.backends.onnxruntime import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
 from clinfer_server.backends.worker.launcher import WorkerLauncher
+from clinfer_server.backends.worker.memory import default_limit
 from clinfer_server.runtime.background import BackgroundExecutor
 from clinfer_server.runtime.device_watch import DeviceWatch
+from clinfer_server.runtime.dispatcher import Call, Dispatcher
 from clinfer_server.runtime.loading.validated_model import ValidatedModel, read_graph
 from clinfer_server.runtime.memory.imports import ImportEntry, ImportTable
-from clinfer_server.runtime.memory.leases import Footprint, Leases, footprint_of
+from clinfer_server.runtime.memory.leases import Leases
 from clinfer_server.runtime.memory.regions import Registration
 from clinfer_server.runtime.memory.views import RegionSlice, TensorView
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.pipeline import PipelineSpec
-from clinfer_server.runtime.prepared import PreparedCache, PreparedRequest
+from clinfer_server.runtime.prepared import PreparedCache
 from clinfer_server.runtime.profiling.counters import Counters, Statistics
 from clinfer_server.runtime.profiling.profiler import Profiler
-from clinfer_server.runtime.request import Operand, Request, check_request
-from clinfer_server.runtime.scheduler import RetiredError
+from clinfer_server.runtime.request import Operand
+from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
+from clinfer_server.runtime.scheduling.scheduler import RetiredError
 from clinfer_server.runtime.settings import Settings
-from clinfer_server.runtime.signature import describe_shapes
+from clinfer_server.thread_pool import ThreadPool
 
 if TYPE_CHECKING:
     from clinfer_server.backends.opencl import OpenCLBackend
@@ -76,7 +76,9 @@ class Engine:
         self._networks: dict[str, LoadedNetwork] = {}
         self._prepared = PreparedCache()
         self._imports = ImportTable(settings.max_imports, self._prepared.invalidate)
-        self._leases = Leases()
+        self._leases = Leases(settings.queue_depth)
+        self.threads = ThreadPool()
+        self.request_bytes = RequestBytes(settings.max_request_bytes or default_limit() * 2 // 3)
         self._background = BackgroundExecutor()
         self._lock = threading.Lock()
         self._closed = False
@@ -87,6 +89,16 @@ class Engine:
         )
         self._watch = DeviceWatch(self._opencl.context if self._opencl else None, settings.max_run_seconds)
         self.device_lost = self._watch.lost
+        self._dispatcher = Dispatcher(
+            self._find,
+            self._imports,
+            self._prepared,
+            self._leases,
+            self.request_bytes,
+            self._watch,
+            self.threads,
+        )
+        self.submit = self._dispatcher.submit
 
     def load(
         self,
@@ -106,7 +118,7 @@ class Engine:
             old = self._networks.get(name)
             profiler = old.profiler if old else Profiler(Counters())
             model = self._validated(name, source, options, profiler.counters)
-            network = LoadedNetwork(model, self.settings, profiler, progress)
+            network = LoadedNetwork(model, self.settings, profiler, self.threads, progress)
         retired: LoadedNetwork | None = network
         try:
             with self._lock:
@@ -155,11 +167,6 @@ class Engine:
 
     def describe(self, name: str) -> NetworkInfo:
         return self._find(name).info
-
-    def batching(self, name: str) -> tuple[int, int] | None:
-        """If `enqueue_batch` suits the network: the most in a batch, and how many batches run at once."""
-        network = self._networks.get(name)
-        return network.batching if network else None
 
     def networks(self) -> list[NetworkInfo]:
         return [network.info for _, network in sorted(self._networks.copy().items())]
@@ -226,70 +233,15 @@ class Engine:
         deadline: float = math.inf,
         cancelled: Cancelled | None = None,
         key: Hashable = None,
-        on_dequeue: Callable[[], None] | None = None,
+        caller: Hashable = None,
     ) -> dict[str, Array]:
-        """Run on the calling thread, and return every output; one that was bound is a view of its memory.
-
-        `deadline` is by `time.monotonic`. A request that names only imports is quicker with a `key`, which
-        must stand for its network, inputs and outputs.
-        """
-        while True:
-            network, request, footprint, prepared = self._check(name, inputs, outputs, key)
-            request.deadline, request.cancelled, request.on_dequeue = deadline, cancelled, on_dequeue
-            lease = footprint and self._leases.take(footprint, request)
-            try:
-                return network.scheduler.submit(request, prepared.run if prepared else network.run)
-            except RetiredError:
-                continue
-            except InvalidArgumentError as error:  # a node's complaint says little of what was sent
-                given = describe_shapes({tensor: value.shape for tensor, value in request.values.items()})
-                raise InvalidArgumentError(f"{error} (given {given})") from None
-            except DeviceError as error:
-                self._watch.check(error)
-                raise
-            finally:
-                if lease:
-                    self._leases.release(lease)
+        """Submit a `Call` with these fields, and wait for its outputs."""
+        return self._dispatcher.enqueue(Call(name, inputs, outputs, deadline, cancelled, key, caller))
 
     def warm_up(
         self, name: str, inputs: Mapping[str, Operand], outputs: Mapping[str, str], key: Hashable
     ) -> None:
-        """Check a request that `enqueue` will get. If it can be prepared, do its one-time work now."""
-        _, request, _, prepared = self._check(name, inputs, outputs, key)
-        request.overlaps()
-        if prepared:
-            with self._watch.checking():
-                prepared.warm_up()
-
-    def enqueue_batch(
-        self,
-        name: str,
-        calls: Sequence[tuple[Mapping[str, Operand], Mapping[str, str]]],
-        deadline: float,
-        cancelled: Sequence[Cancelled] = (),
-        keys: Sequence[Hashable] = (),
-    ) -> list[bool]:
-        """Run calls with imported outputs as a batch, and say which were served. `enqueue` takes the rest.
-
-        `cancelled` and `keys` are as for `enqueue`: one for each call, or none at all.
-        """
-        requests, leases = [], []
-        try:
-            network = self._find(name)
-            for (inputs, outputs), has_gone, key in itertools.zip_longest(calls, cancelled, keys):
-                checked_for, request, footprint, _ = self._check(name, inputs, outputs, key)
-                if checked_for is not network:
-                    raise RetiredError
-                request.deadline, request.cancelled = deadline, has_gone
-                requests.append(request)
-                if footprint:
-                    leases.append(self._leases.take(footprint, request, wait=False))
-            return network.run_batch(requests, deadline, lambda: any(ask() for ask in cancelled))
-        except (Error, RetiredError):
-            return [False] * len(calls)
-        finally:
-            for lease in leases:
-                self._leases.release(lease)
+        self._dispatcher.warm_up(Call(name, inputs, outputs, key=key))
 
     def set_profiling(self, name: str, enabled: bool) -> None:
         self._find(name).profiler.switch(enabled)
@@ -306,6 +258,8 @@ class Engine:
             networks=[replace(each, queued=each.queued + self._leases.waiting(each.name)) for each in counts],
             imports=len(sizes),
             imported_bytes=sum(sizes),
+            request_bytes=self.request_bytes.used,
+            device_busy_seconds=self._opencl.context.watchdog.busy_seconds if self._opencl else 0.0,
             compile_seconds=compiler.compile_seconds if compiler else 0.0,
             cache_hits=compiler.cache_hits if compiler else 0,
             cache_misses=compiler.cache_misses if compiler else 0,
@@ -319,25 +273,10 @@ class Engine:
             with contextlib.suppress(NotFoundError):
                 self.unload(name)
         self._background.shutdown(wait=False)
+        self.threads.shutdown()
         self._launcher.close()
         if self._opencl:
             self._opencl.close()
-
-    def _check(
-        self,
-        name: str,
-        inputs: Mapping[str, Operand],
-        outputs: Mapping[str, RegionSlice | str | None] | None,
-        key: Hashable,
-    ) -> tuple[LoadedNetwork, Request, Footprint | None, PreparedRequest | None]:
-        """Check a request against its network, unless it was prepared under `key`."""
-        if prepared := self._prepared.find(key):
-            request = Request(prepared.values, prepared.targets, True)
-            return prepared.network, request, prepared.footprint, prepared
-        generation, network = self._prepared.generation, self._find(name)
-        request = check_request(network.ports, self._imports, inputs, outputs)
-        prepared = self._prepared.add(key, generation, network, request) if key else None
-        return network, request, footprint_of(name, request), prepared
 
     def _find(self, name: str) -> LoadedNetwork:
         try:
@@ -386,7 +325,14 @@ class Engine:
         graph = read_graph(source, options.hints, self.settings.cache_folder)
         limit = self.settings.max_tensor_bytes
         spec = PipelineSpec(
-            graph, backends, dict(options.hints), compile_options, counters, self._background, limit
+            graph,
+            backends,
+            dict(options.hints),
+            compile_options,
+            counters,
+            self._background,
+            limit,
+            self.settings.loop_seconds,
         )
         return ValidatedModel(name, spec, options)
 

@@ -1,12 +1,15 @@
 """A network as stages that run one after another."""
 
+import math
 from collections.abc import Mapping
 from time import perf_counter_ns
 
 from clinfer.descriptions import Workload
 from clinfer.tensor_info import Array
+from clinfer_server.backends.cancellation import RunLimit, run_limit
 from clinfer_server.backends.names import COPY
 from clinfer_server.backends.protocol import NodeRefusedError
+from clinfer_server.graph.structure import all_nodes
 from clinfer_server.runtime.fallback import RequestFallback, Visit
 from clinfer_server.runtime.memory.views import BoundaryBuffers, TensorView
 from clinfer_server.runtime.placement import PipelineSpec as PipelineSpec
@@ -23,6 +26,8 @@ class Pipeline:
         self.stages = self.placement.stages
         self._fallback = RequestFallback()
         self._passed_through = [name for name in spec.graph.outputs if name not in self.placement.made_on]
+        self.has_loop = any(node.op == "Loop" for node in all_nodes(spec.graph))
+        self._loop_seconds = spec.loop_seconds if self.has_loop else math.inf
         self._spare: list[BoundaryBuffers] = []
         self.concurrency = min((stage.executable.concurrency for stage in self.stages), default=1)
 
@@ -31,6 +36,7 @@ class Pipeline:
         return [*self.stages, *self._fallback.stages]
 
     def run(self, request: Request, trace: Trace | None) -> dict[str, Array]:
+        run_limit.set(RunLimit(self._loop_seconds, request.cancelled, request.deadline))
         overlaps = request.overlaps()
         values = request.values.copy()
         passed = self._pass_through(request, trace) if self._passed_through else None

@@ -25,6 +25,7 @@ class PipelineSpec:
     counters: Counters
     background: Executor
     max_tensor_bytes: int
+    loop_seconds: float
     refused: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """For a backend and a node's name, the refusal that only planning found."""
 

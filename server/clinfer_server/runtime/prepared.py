@@ -25,14 +25,17 @@ class PreparedRequest:
         self.footprint = Footprint(network.info.name, request)
         self._tensors = [cast(TensorView, each) for each in (*self.values.values(), *self.targets.values())]
         self._outputs = tuple(self._tensors[len(self.values) :])
-        self._is_in_place = bool(request.overlaps())
+        self._overlaps = request.overlaps()
         self._results = {name: cast(TensorView, target).array for name, target in self.targets.items()}
         self._bound_run: Callable[[], bool] | None = None
         self._can_be_stopped = False
         """Whether it runs in a worker, which can be stopped part way. A kernel cannot."""
 
+    def request(self) -> Request:
+        return Request(self.values, self.targets, hot=True, known_overlaps=self._overlaps)
+
     def run(self, request: Request) -> Outputs:
-        bound_run = None if self._is_in_place and request.may_expire else self._bound_run
+        bound_run = None if self._overlaps and request.may_expire else self._bound_run
         if self._can_be_stopped:
             run_limit.set(RunLimit(cancelled=request.cancelled, deadline=request.deadline))
         request.exposed = self._outputs
@@ -51,12 +54,13 @@ class PreparedRequest:
         with suppress(InvalidArgumentError, ResourceExhaustedError, UnsupportedError):
             self.network.scheduler.run_if_idle(self._run_dummy)
 
-    def _run_dummy(self) -> None:
+    def _run_dummy(self, _: Request) -> Outputs:
         if dummy := self.network.dummy_requests.like(Request(self.values, self.targets)):
             self.network.run(dummy)
             self._rebind(dummy)
             for tensor in self._tensors:
                 tensor.map_pages()
+        return {}
 
     def _rebind(self, request: Request) -> None:
         if request.ran_as:

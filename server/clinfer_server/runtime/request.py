@@ -1,7 +1,7 @@
 """A request, and the checking of its tensors against a network's inputs and outputs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -66,21 +66,20 @@ class Request:
     """Whether the same shapes are sure to come again."""
     joined: bool = False
     """Whether it is a batch. Batches come in too many sizes to specialise, so they use general kernels."""
-    deadline: float | None = None
+    deadline: float = math.inf
     cancelled: Cancelled | None = None
     """Whether the caller has gone. Any thread may ask."""
-    on_dequeue: Callable[[], None] | None = None
-    """Called when the request leaves the queue, if it had to wait there."""
     counted: bool = True
     """Whether metrics and profiles count it. They leave warm-up out."""
     ran_as: "tuple[Stage, Plan] | None" = None
     """Set by a run that took just one plan, to which a prepared request can then be bound."""
     exposed: tuple[TensorView, ...] = ()
     """The targets that a backend was given to write, which it does whether or not the caller has gone."""
+    known_overlaps: dict[str, list[str]] | None = None
 
     @property
     def may_expire(self) -> bool:
-        return self.deadline is not None and self.deadline < math.inf
+        return self.deadline < math.inf
 
     def arrays(self) -> dict[str, Array]:
         return {name: array_of(value) for name, value in self.values.items()}
@@ -95,6 +94,8 @@ class Request:
 
     def overlaps(self) -> dict[str, list[str]]:
         """For each output that shares memory with inputs, their names. Raises if two outputs do."""
+        if self.known_overlaps is not None:
+            return self.known_overlaps
         if not self.targets:
             return {}
         ranges = [(target.extent, name, True) for name, target in self.targets.items()]
@@ -118,6 +119,7 @@ class Request:
                     )
                 if is_output or also_output:
                     found.setdefault(name if is_output else other, []).append(other if is_output else name)
+        self.known_overlaps = found
         return found
 
 

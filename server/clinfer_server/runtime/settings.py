@@ -25,6 +25,8 @@ class Settings:
     max_imports: int = 4096
     """How many imports one client may hold."""
     max_tensor_bytes: int = 4 << 30
+    max_request_bytes: int | None = None
+    """Of all inline requests in flight. Without it, half of the container's or machine's memory."""
     max_device_bytes: int | None = None
     """Of all networks together. Without it, nine tenths of what the device has."""
     max_worker_bytes: int | None = None

@@ -1,19 +1,22 @@
 """The one handler of workloads, for every transport: a request's bytes in, the reply's out."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from clinfer.errors import Error
-from clinfer.tensor_info import Array
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import workloads
 from clinfer.wire.fields import Buffer, parse
-from clinfer_server.runtime import Engine
+from clinfer_server.backends.cancellation import Cancelled
+from clinfer_server.runtime import Call, Engine, Outcome, RunSlot, Waiter
 from clinfer_server.serving.metrics.request_log import RequestLog
 
 Handlers: TypeAlias = Callable[[str], "WorkloadHandler"]
 """Makes a handler for the named transport."""
+
+Respond: TypeAlias = Callable[[list[Buffer] | Error], None]
+"""Takes a reply's pieces. It is called once, on any thread, and must not wait."""
 
 
 class _Head(NamedTuple):
@@ -22,14 +25,6 @@ class _Head(NamedTuple):
     timeout: float
     id: int
     reply: bytes
-
-
-class Repeat(NamedTuple):
-    """A parsed request that a connection repeats, and whose whole reply is `head.reply`."""
-
-    head: _Head
-    inputs: Mapping[str, Array | str]
-    key: Hashable
 
 
 class WorkloadHandler:
@@ -44,59 +39,54 @@ class WorkloadHandler:
     def request_id(self, message: Buffer) -> int:
         try:
             return self._reader.layout(message).head.id
-        except Error:  # `handle` will report it, under this id
+        except Error:  # `submit` will report it, under this id
             return _read_head(workloads.head_of(message)).id
-
-    def repeat_of(self, message: Buffer) -> Repeat:
-        """A request that was just answered with no inline output."""
-        layout = self._reader.layout(message)
-        return Repeat(layout.head, layout.tensors(message), layout.whole)
 
     def warm_up(self, message: Buffer) -> None:
         layout = self._reader.layout(message)
         self._engine.warm_up(layout.head.network, layout.tensors(message), layout.head.outputs, layout.whole)
 
-    def handle_batch(
-        self, repeats: Sequence[Repeat], arrived: float, cancelled: Sequence[Callable[[], bool]]
-    ) -> list[bool]:
-        """Which of these requests to one network were served. `handle` serves the others, or says why not."""
-        network = repeats[0].head.network
-        deadline = arrived + min(each.head.timeout for each in repeats)
-        calls = [(each.inputs, each.head.outputs) for each in repeats]
-        keys = [each.key for each in repeats]
-        served = self._engine.enqueue_batch(network, calls, deadline, cancelled, keys)
-        for _ in range(sum(served)):
-            self._log.record(network, self._transport, arrived)
-        return served
-
-    def handle(
+    def submit(
         self,
         message: Buffer,
         arrived: float,
         deadline: float,
-        cancelled: Callable[[], bool],
-        on_dequeue: Callable[[], None] | None = None,
-    ) -> list[Buffer]:
-        """Times are `time.monotonic`'s; no deadline is infinity. Raises only clinfer's errors."""
-        network = ""
+        cancelled: Cancelled,
+        caller: Hashable,
+        respond: Respond,
+    ) -> RunSlot | None:
+        """As `Engine.submit`. Times are `time.monotonic`'s, and no deadline is infinity."""
         try:
             layout = self._reader.layout(message)
-            network, outputs, timeout, _, reply_head = layout.head
-            if arrived + timeout < deadline:
-                deadline = arrived + timeout
             inputs = layout.tensors(message)
-            results = self._engine.enqueue(
-                network, inputs, outputs, deadline, cancelled, layout.whole, on_dequeue
-            )
-            if len(results) == len(outputs):
-                reply: list[Buffer] = [reply_head]
-            else:
-                for name in outputs:
-                    del results[name]
-                reply = workloads.encode(reply_head, results)
         except Exception as exception:
-            raise self._log.record_failure(network, self._transport, arrived, exception) from None
-        self._log.record(network, self._transport, arrived)
+            respond(self._log.record_failure("", self._transport, arrived, exception))
+            return None
+        head = layout.head
+        deadline = min(deadline, arrived + head.timeout)
+        call = Call(head.network, inputs, head.outputs, deadline, cancelled, layout.whole, caller)
+        return self._engine.submit(call, lambda outcome: respond(self._reply(head, arrived, outcome)))
+
+    def handle(
+        self, message: Buffer, arrived: float, deadline: float, cancelled: Cancelled, caller: Hashable = None
+    ) -> list[Buffer]:
+        """Submit, and wait. Raises only clinfer's errors."""
+        waiter = Waiter[list[Buffer]]()
+        if slot := self.submit(message, arrived, deadline, cancelled, caller, waiter):
+            slot.run_once()
+        return waiter.result()
+
+    def _reply(self, head: _Head, arrived: float, outcome: Outcome) -> list[Buffer] | Error:
+        if isinstance(outcome, Exception):
+            return self._log.record_failure(head.network, self._transport, arrived, outcome)
+        reply: list[Buffer] = [head.reply]
+        if len(outcome) > len(head.outputs):
+            inline = {name: array for name, array in outcome.items() if name not in head.outputs}
+            try:
+                reply = workloads.encode(head.reply, inline)
+            except Exception as exception:
+                return self._log.record_failure(head.network, self._transport, arrived, exception)
+        self._log.record(head.network, self._transport, arrived)
         return reply
 
 

@@ -21,10 +21,10 @@ from clinfer_server.serving.admission import AdmissionControl
 from clinfer_server.serving.grpc import health, service
 from clinfer_server.serving.grpc.interceptor import Interceptor
 from clinfer_server.serving.grpc.streams import Streams
-from clinfer_server.serving.grpc.thread_pool import ThreadPool
 from clinfer_server.serving.handler import WorkloadHandler
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.local import listener
+from clinfer_server.serving.local.event_loop import EventLoop
 from clinfer_server.serving.local.service import LocalService
 from clinfer_server.serving.metrics.collector import make_registry
 from clinfer_server.serving.metrics.endpoint import MetricsEndpoint
@@ -77,7 +77,7 @@ class Server:
         tls = load_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         bracketed = f"[{host}]" if host.version == 6 else str(host)
         self._drain_seconds = settings.drain_seconds
-        threads = ThreadPool()
+        threads = engine.threads
         self._grpc = grpc.server(threads, options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_THREADS)  # type: ignore[arg-type]
         port = self._bind(f"{bracketed}:{settings.port}", tls)
         self.address = f"{bracketed}:{port}"
@@ -99,7 +99,9 @@ class Server:
         self._streams = streams = Streams(threads)
         self._started = started = threading.Event()
         self._health = health.Health(_SERVICES)
-        self._local_service = LocalService(engine, info.instance, handlers, importer, tokens.caller)
+        self._local_service = LocalService(
+            engine, EventLoop(threads), info.instance, handlers, importer, tokens.caller
+        )
         regions = Regions(settings.named_shm, port, engine.settings.max_imports)
         self._add_services(
             tokens,
@@ -111,7 +113,7 @@ class Server:
 
         with ExitStack() as undo:
             self._local = listener.LocalListener(
-                self.socket_path, settings.socket_group, self._local_service.serve
+                self.socket_path, settings.socket_group, self._local_service.start
             )
             undo.callback(self._local.stop)
             try:

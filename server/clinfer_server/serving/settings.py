@@ -19,7 +19,7 @@ def _threads_afforded(most: int) -> int:
 
 
 MAX_CALLS = _threads_afforded(1024)
-"""Calls in progress over gRPC, and connections to the local socket. Each has a thread."""
+"""Calls in progress over gRPC, and connections to the local socket. Each may need a thread."""
 
 MAX_HEALTH_CALLS = MAX_CALLS // 4
 """They need no token, so they are counted apart."""
@@ -46,7 +46,7 @@ class ServerSettings:
     named: Mapping[str, Path] = field(default_factory=dict)
     """Model files that are served under another name than their own."""
     config: Path | None = None
-    max_batch: int = 0
+    max_batch: int | None = None
     admin_token: str | None = field(default=None, repr=False)
     tls_cert: Path | None = None
     tls_key: Path | None = None

@@ -51,20 +51,17 @@ class ValidatedModel:
             check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
         self.proof: Proof | None = None
         self.unbatched_reason = ""
-        if options.max_batch > 1:
+        if options.max_batch is None or options.max_batch > 1:
             try:
                 self.proof = prove(graph)
             except UnprovedError as error:
-                self.give_up_batching(str(error))
+                self.unbatched_reason = str(error)
         if len(options.shapes) > MAX_WARMED_SHAPES:
             raise ResourceExhaustedError(
                 f"a load compiles for at most {MAX_WARMED_SHAPES} sets of shapes, got {len(options.shapes)}; "
                 "other shapes run without being listed"
             )
         self.shapes = [self.complete(shapes) for shapes in options.shapes]
-
-    def give_up_batching(self, reason: str) -> None:
-        self.proof, self.unbatched_reason = None, reason
 
     def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
         """Checked shapes for every input. One that follows from the model or the rest need not be given."""

@@ -16,7 +16,6 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.cancellation import RunLimit, run_limit
 from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, PlanInfo, Progress
-from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes.batch_axis import Proof
 from clinfer_server.runtime.loading.dummy_inputs import guess_shapes, may_decide_a_shape, sample_inputs
 from clinfer_server.runtime.pipeline import Pipeline, PipelineSpec
@@ -72,8 +71,8 @@ def warm_up(
 ) -> WarmUpReport:
     """Compile and run the general kernels, then those for exactly the `wanted` shapes.
 
-    The general ones are tiled for a wanted shape, or else for the first guess that the graph takes; if the
-    pipeline runs batches, for half a batch. A sound graph may reject dummy values, so that fails nothing.
+    The general ones are tiled for a wanted shape, or else for the first guess that the graph takes; with a
+    `proof`, for half of `max_batch` rows. A sound graph may reject dummy values, so that fails nothing.
     """
 
     def attempt(shapes: Mapping[str, Shape], *, specialise: bool) -> WarmUpReport | None:
@@ -87,7 +86,7 @@ def warm_up(
     exact: list[WarmUpReport] = []
     with contextlib.suppress(DeadlineExceededError):
         for shapes in (*wanted, *guess_shapes(pipeline.spec.graph)):
-            example = _half_batch(proof, shapes, max_batch) if proof else shapes
+            example = proof.with_rows(shapes, max(max_batch // 2, 2)) if proof else shapes
             if general := attempt(example, specialise=False):
                 wanted = wanted or ([proof.with_rows(shapes, 1)] if proof else [])
                 break
@@ -97,19 +96,6 @@ def warm_up(
         return report
     log.warning("the network took no made-up input, so its first request may wait for the compiler")
     return preview(pipeline, wanted)
-
-
-def warm_up_batches(
-    pipeline: Pipeline, shapes: Mapping[str, Shape], progress: Progress | None, proof: Proof, max_batch: int
-) -> None:
-    """For a pipeline that runs only batches, of requests that have about these shapes."""
-    with contextlib.suppress(DeadlineExceededError, InvalidArgumentError):
-        dummy_run(pipeline, _half_batch(proof, shapes, max_batch), progress=progress)
-
-
-def _half_batch(proof: Proof, shapes: Mapping[str, Shape], max_batch: int) -> dict[str, Shape]:
-    rows = max(max_batch // 2, 2)
-    return proof.with_rows(shapes, rows) | ({proof.membership: (rows, rows)} if proof.membership else {})
 
 
 def dummy_run(
@@ -126,7 +112,7 @@ def dummy_run(
     tells its shapes.
     """
     report = WarmUpReport(sample_inputs(pipeline.spec.graph, shapes))
-    run_limit.set(RunLimit(_DUMMY_LOOP_SECONDS) if has_loop(pipeline) else None)
+    run_limit.set(RunLimit(_DUMMY_LOOP_SECONDS) if pipeline.has_loop else None)
 
     def run(stage: Stage, is_last: bool) -> None:
         graph = stage.graph
@@ -175,7 +161,7 @@ def preview(
             report.add(stage, plan_info)
             if strict and plan_info.outputs is None:  # a library on the host only tells by running
                 strict = False
-                if not has_loop(pipeline):
+                if not pipeline.has_loop:
                     stage.executable.plan(arrays).run([HostTensor(array) for array in arrays], stage.unbound)
             infos = plan_info.outputs or [graph.tensors[name] for name in graph.outputs]
             made = dict(zip(graph.outputs, map(guess_shape, infos), strict=True))
@@ -185,10 +171,6 @@ def preview(
         if rejections < fewest:
             best, fewest = report, rejections
     return best
-
-
-def has_loop(pipeline: Pipeline) -> bool:
-    return any(node.op == "Loop" for node in all_nodes(pipeline.spec.graph))
 
 
 def _node_by_node(stage: Stage) -> PlanInfo:

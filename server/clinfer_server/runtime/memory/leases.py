@@ -10,11 +10,17 @@ A kernel cannot be stopped, so a run goes on writing its outputs after its calle
 
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from time import monotonic
 
-from clinfer.errors import CancelledError, DeadlineExceededError, InvalidArgumentError, NotFoundError
+from clinfer.errors import (
+    CancelledError,
+    DeadlineExceededError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+)
 from clinfer_server.backends.cancellation import POLL_SECONDS, Cancelled, check_wanted
 from clinfer_server.runtime.memory.regions import Registration
 from clinfer_server.runtime.memory.views import Extent, TensorView
@@ -46,10 +52,12 @@ def footprint_of(network: str, request: Request) -> Footprint | None:
 
 
 class Lease:
-    __slots__ = ("footprint", "is_overtaken", "request", "zeroed")
+    __slots__ = ("ahead", "footprint", "is_overtaken", "request", "zeroed")
 
     def __init__(self, footprint: Footprint, request: Request) -> None:
         self.footprint, self.request = footprint, request
+        self.ahead: Sequence[Lease] = ()
+        """The earlier leases that have to end before this one's request runs."""
         self.is_overtaken = False
         """Whether a later request on the same memory went ahead beside this one."""
         self.zeroed: Iterable[Extent] = ()
@@ -57,8 +65,7 @@ class Lease:
     @property
     def is_awaited(self) -> bool:
         """Whether its caller still waits, and has set no time at which to stop."""
-        cancelled = self.request.cancelled
-        return not (self.request.may_expire or (cancelled and cancelled()))
+        return not (self.request.may_expire or _is_cancelled(self.request))
 
     def may_be_overtaken_by(self, later: "Lease") -> bool:
         writable = self.footprint.writable
@@ -69,17 +76,20 @@ class Lease:
 class Leases:
     """With nothing to wait for, taking and releasing need no lock: the dictionary gives the order."""
 
-    def __init__(self) -> None:
+    def __init__(self, depth: int) -> None:
+        """`depth` requests of one network may wait for others' leases."""
+        self._depth = max(depth, 1)
         self._held: dict[Lease, None] = {}
         self._released = threading.Condition()
-        self._waiters: list[str | None] = []
-        """For each thread that waits, the network of its request if it has one."""
+        self._waiters = 0
+        self._blocked: dict[Lease, str] = {}
+        """The leases that have others ahead, with their networks."""
 
     def waiting(self, network: str) -> int:
-        return self._waiters.count(network)
+        return list(self._blocked.values()).count(network)
 
-    def take(self, footprint: Footprint, request: Request, *, wait: bool = True) -> Lease:
-        """Without `wait`, a request that would have to wait is refused."""
+    def take(self, footprint: Footprint, request: Request) -> Lease:
+        """Never waits. If the lease has others `ahead`, `wait_for_writers` must follow."""
         lease = Lease(footprint, request)
         self._held[lease] = None
         try:
@@ -89,13 +99,27 @@ class Leases:
                         "the request's shared memory was cleared; import or register it again"
                     )
             if len(self._held) > 1 and (writers := self._earlier_writers(lease)):
-                self._wait_for_writers(lease, writers, wait)
+                self._queue_behind(lease, writers)
             if footprint.writes and request.cancelled and request.cancelled():
                 raise CancelledError("the request was cancelled")
         except BaseException:
             self.release(lease)
             raise
         return lease
+
+    def wait_for_writers(self, lease: Lease) -> None:
+        ahead, lease.ahead = lease.ahead, ()
+        try:
+            self._wait(ahead, lease.request.deadline, lambda: _is_cancelled(lease.request))
+        finally:
+            del self._blocked[lease]
+        check_wanted(lease.request.cancelled)
+        zeroed = [extent for writer in ahead for extent in writer.zeroed]
+        for name, extent in lease.footprint.reads.items():
+            if _overlap(zeroed, [extent]):
+                raise InvalidArgumentError(
+                    f"input {name!r} was overwritten by a run that had been given up; write it again"
+                )
 
     def release(self, lease: Lease) -> None:
         request = lease.request
@@ -104,6 +128,8 @@ class Leases:
                 self._zero(lease)
         finally:
             del self._held[lease]
+            if lease.ahead:
+                self._blocked.pop(lease, None)
             if self._waiters:
                 with self._released:
                     self._released.notify_all()
@@ -115,11 +141,11 @@ class Leases:
             writable, all_used = lease.footprint.writable, lease.footprint.registrations
             return any(map(chosen, writable)) or (any(map(chosen, all_used)) and not lease.is_awaited)
 
-        self._wait(list(filter(must_end_first, list(self._held))), None, math.inf, cancelled)
+        self._wait(list(filter(must_end_first, list(self._held))), math.inf, cancelled)
 
     def wait_for_network(self, network: str) -> None:
         leases = [lease for lease in list(self._held) if lease.footprint.network == network]
-        self._wait(leases, None, math.inf, None)
+        self._wait(leases, math.inf, None)
 
     def _earlier_writers(self, lease: Lease) -> list[Lease]:
         own, writers = lease.footprint, []
@@ -132,22 +158,21 @@ class Leases:
                 writers.append(earlier)
         return writers
 
-    def _wait_for_writers(self, lease: Lease, writers: Iterable[Lease], wait: bool) -> None:
-        footprint, request, ahead = lease.footprint, lease.request, []
+    def _queue_behind(self, lease: Lease, writers: Iterable[Lease]) -> None:
+        network, ahead = lease.footprint.network, []
         with self._released:
             for writer in writers:
                 if writer.may_be_overtaken_by(lease):
                     writer.is_overtaken = True
                 else:
                     ahead.append(writer)
-        deadline = math.inf if request.deadline is None else request.deadline
-        self._wait(ahead, footprint.network, deadline if wait else 0, request.cancelled)
-        zeroed = [extent for writer in ahead for extent in writer.zeroed]
-        for name, extent in footprint.reads.items():
-            if _overlap(zeroed, [extent]):
-                raise InvalidArgumentError(
-                    f"input {name!r} was overwritten by a run that had been given up; write it again"
+            if not ahead:
+                return
+            if self.waiting(network) >= self._depth:
+                raise ResourceExhaustedError(
+                    f"{self._depth} requests are waiting for others that write their shared memory, the limit"
                 )
+            lease.ahead, self._blocked[lease] = ahead, network
 
     def _zero(self, lease: Lease) -> None:
         with self._released:
@@ -158,11 +183,9 @@ class Leases:
             with suppress(InvalidArgumentError):  # its segment has shrunk, or is gone
                 output.checked().array.fill(0)
 
-    def _wait(
-        self, leases: list[Lease], network: str | None, deadline: float, cancelled: Cancelled | None
-    ) -> None:
+    def _wait(self, leases: Sequence[Lease], deadline: float, cancelled: Cancelled | None) -> None:
         with self._released:
-            self._waiters.append(network)
+            self._waiters += 1
             try:
                 for lease in reversed(leases):
                     while lease in self._held:
@@ -174,7 +197,11 @@ class Leases:
                         check_wanted(cancelled)
                         self._released.wait(min(remaining, POLL_SECONDS))
             finally:
-                self._waiters.remove(network)
+                self._waiters -= 1
+
+
+def _is_cancelled(request: Request) -> bool:
+    return request.cancelled is not None and request.cancelled()
 
 
 def _overlap(some: Iterable[Extent], others: list[Extent]) -> bool:

@@ -13,6 +13,7 @@ from clinfer_server.backends.names import COPY, SYNC
 from clinfer_server.backends.protocol import PlanInfo
 
 _QUEUE_BOUNDS = (1e-5, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, math.inf)
+_SIZE_BOUNDS = (1, 2, 4, 8, 16, 32, 64, 128, math.inf)
 _KEPT_PLANS = 64
 
 
@@ -35,6 +36,8 @@ class NetworkStatistics:
     queue_seconds: float
     batches: int
     batched_requests: int
+    size_buckets: Sequence[tuple[float, int]]
+    """For each bound, how many runs served no more requests."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Statistics:
     networks: Sequence[NetworkStatistics]
     imports: int
     imported_bytes: int
+    request_bytes: int
+    device_busy_seconds: float
     compile_seconds: float
     cache_hits: int
     cache_misses: int
@@ -73,8 +78,8 @@ class Counters:
         self.plans: dict[int, PlanCounter] = {}
         self.transfers: dict[str, Transfers] = defaultdict(Transfers)
         self.waits = [0] * len(_QUEUE_BOUNDS)
-        self.batches = 0
-        self.batched_requests = 0
+        self.run_sizes = [0] * len(_SIZE_BOUNDS)
+        self._batched_requests = 0
         self._queue_seconds = 0.0
         self._retired: Counter[tuple[str, str]] = Counter()
         self._sampled_seconds: dict[tuple[str, str], float] = defaultdict(float)
@@ -90,6 +95,10 @@ class Counters:
     def add_wait(self, seconds: float) -> None:
         self.waits[bisect_left(_QUEUE_BOUNDS, seconds)] += 1
         self._queue_seconds += seconds
+
+    def add_batch(self, requests: int) -> None:
+        self.run_sizes[bisect_left(_SIZE_BOUNDS, requests)] += 1
+        self._batched_requests += requests
 
     def add_sample(self, trace: Iterable[tuple[Workload, int, int]]) -> None:
         with self._lock:
@@ -116,8 +125,9 @@ class Counters:
             device_bytes=device_bytes,
             queue_buckets=list(zip(_QUEUE_BOUNDS, itertools.accumulate(self.waits), strict=True)),
             queue_seconds=self._queue_seconds,
-            batches=self.batches,
-            batched_requests=self.batched_requests,
+            batches=sum(self.run_sizes[1:]),
+            batched_requests=self._batched_requests,
+            size_buckets=list(zip(_SIZE_BOUNDS, itertools.accumulate(self.run_sizes), strict=True)),
         )
 
 

@@ -116,7 +116,9 @@ class RuntimeService:
         return pb.ClearImportedResponse()
 
     def EnqueueWorkload(self, request: bytes, context: Context) -> bytes:
-        return b"".join(self._unary.handle(request, monotonic(), deadline_of(context), ended(context)))
+        return b"".join(
+            self._unary.handle(request, monotonic(), deadline_of(context), ended(context), context.peer())
+        )
 
     def StreamWorkloads(
         self, requests: Iterator[bytes], context: Context, send: Callable[[bytes | None], None]

@@ -36,7 +36,7 @@ class Handler(Protocol):
         """With 0, the request is answered before the next one is read."""
 
     def handle(
-        self, message: Buffer, arrived: float, deadline: float, cancelled: Callable[[], bool]
+        self, message: Buffer, arrived: float, deadline: float, cancelled: Callable[[], bool], caller: str
     ) -> list[Buffer]: ...
 
 
@@ -93,6 +93,7 @@ class WorkloadStream:
         self._context = context
         self._is_cancelled = False
         self._send = send
+        self._caller = context.peer()
         self._deadline = deadline_of(context)
         metadata = context.invocation_metadata()
         self._fragmented = fragments.METADATA in metadata
@@ -145,7 +146,7 @@ class WorkloadStream:
 
     def _answer(self, message: Buffer, number: int, arrived: float) -> None:
         try:
-            reply = self._handler.handle(message, arrived, self._deadline, self._cancelled)
+            reply = self._handler.handle(message, arrived, self._deadline, self._cancelled, self._caller)
         except Error as error:
             reply = [pb.WorkloadResponse(id=number, error=status.to_proto(error)).SerializeToString()]
         with self._state:

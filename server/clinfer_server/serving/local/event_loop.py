@@ -1,150 +1,129 @@
-"""An epoll event loop that serves the local connections of a busy network whose requests are quick.
+"""An epoll event loop in the leader/followers pattern.
 
-With a thread each, connections spend more time waking one another, for the network's queue and for the GIL,
-than their requests take. A thread that answers many of them never has to sleep.
+One thread, the leader, reads all the sockets. It also runs the tasks that their requests set off, so a lone
+request is never handed to another thread, and quick ones from many callers need no thread woken. If a socket
+becomes readable while the leader is in a slow task, a follower takes the loop over.
 """
 
-import math
+import logging
+import os
 import select
 import threading
-import time
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Generic, Protocol, TypeVar
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Protocol
 
-STALL_SECONDS = 0.01
-"""If no request is answered for this long, every connection goes back to its own thread. So an idle server
-uses no CPU, and a request that turns out to be slow holds the others up only briefly."""
+log = logging.getLogger(__name__)
 
-_ONE_FRAME = select.EPOLLIN | select.EPOLLONESHOT
-_MOST_PER_POLL = 64
-_GATHERING_SECONDS = 0.001
-
-
-class Readable(Protocol):
-    def fileno(self) -> int: ...
+_QUICK_SECONDS = 300e-6
+"""A shorter task holds the sockets up for less time than changing the leader would take."""
+_STALL_SECONDS = 0.01
+"""A task that was expected to be quick holds them up for twice this at most."""
+_ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
 
-Source = TypeVar("Source", bound=Readable)
+class Task(Protocol):
+    @property
+    def expected_seconds(self) -> float: ...
+
+    def run(self) -> "Task | None":
+        """Returns the task that follows from it."""
 
 
-class EventLoop(Generic[Source]):
-    def __init__(
-        self, answer: Callable[[Sequence[Source]], Sequence[bool]], max_batch: int = 1, threads: int = 1
-    ) -> None:
-        """`answer` gets up to `max_batch` readable connections, and says which stay in the loop."""
-        self._new_poller = partial(_Poller[Source], answer, max_batch, threads)
-        self._lock = threading.Lock()
-        self._poller: _Poller[Source] | None = None
-
-    def serve(self, connection: Source) -> None:
-        """Lend the connection to the loop, and sleep until the loop gives it back."""
-        released = threading.Event()
-        with self._lock:
-            if not (self._poller and self._poller.add(connection, released)):
-                self._poller = self._new_poller(connection, released)
-        released.wait()
+Reader = Callable[[], Task | None]
+"""Called by the leader when its descriptor is readable. It must neither wait nor raise; a task may."""
 
 
-class _Poller(Generic[Source]):
-    def __init__(
-        self,
-        answer: Callable[[Sequence[Source]], Sequence[bool]],
-        max_batch: int,
-        threads: int,
-        first: Source,
-        released: threading.Event,
-    ) -> None:
-        self._answer, self._max_batch, self._threads = answer, max_batch, threads
-        self._lock = threading.Lock()
-        self._readable = select.epoll()
-        self._idle: dict[int, tuple[Source, threading.Event]] = {}
-        """The connections that are not being answered, by descriptor."""
-        self._busy = 0
-        self._progress = 0
-        """Counts answers and new connections. The latter too, since the loop may be queued behind them."""
-        self._stopped = False
-        self.add(first, released)
-        self._pool: list[threading.Thread] = []
-        try:
-            self._pool += (_start(self._work) for _ in range(threads))
-            _start(self._supervise)
-        except RuntimeError:  # the system has no thread to give, so the connection goes back to its own
-            self._stop()
+class EventLoop:
+    def __init__(self, threads: Executor) -> None:
+        self._threads = threads
+        self._readers: dict[int, Reader] = {}
+        self._sockets = select.epoll()
+        self._tasks: deque[Task] = deque()
+        self._leading = threading.Lock()
+        """Held by the leader, except during a task."""
+        self._quick_tasks = 0
+        self._is_timed = False
+        """Whether the follower wakes now and then, to see that quick tasks end."""
+        self._start_timing = os.eventfd(0)
+        self._follower = select.epoll()
+        self._follower.register(self._start_timing, select.EPOLLIN)
+        self._follower.register(self._sockets, 0)
+        self._leading.acquire()
+        self._start(self._take_over)
 
-    def add(self, connection: Source, released: threading.Event) -> bool:
-        with self._lock:
-            if not self._stopped:
-                self._progress += 1
-                self._idle[connection.fileno()] = connection, released
-                self._readable.register(connection, _ONE_FRAME)
-            return not self._stopped
+    def add(self, descriptor: int, reader: Reader) -> None:
+        """Any thread may add and remove."""
+        self._readers[descriptor] = reader
+        self._sockets.register(descriptor, select.EPOLLIN)
 
-    def _work(self) -> None:
-        while not self._stopped:
-            if self._max_batch == 1:
-                for descriptor in self._poll(STALL_SECONDS, _MOST_PER_POLL):
-                    self._dispatch([descriptor])
-            elif descriptors := self._gather():
-                self._dispatch(descriptors)
+    def remove(self, descriptor: int) -> None:
+        self._sockets.unregister(descriptor)
+        del self._readers[descriptor]
 
-    def _gather(self) -> list[int]:
-        """While another thread keeps the device busy, wait for an even share of the connections.
+    def _start(self, job: Callable[[], None]) -> None:
+        def logged() -> None:
+            try:
+                job()
+            except Exception:
+                log.exception("the event loop failed")
 
-        Otherwise they split into ever smaller batches, each of which costs as many launches as a large one.
-        """
-        ready = self._poll(STALL_SECONDS, self._share())
-        while ready and self._busy and not self._stopped and (missing := self._share() - len(ready)) > 0:
-            ready += self._poll(_GATHERING_SECONDS, missing)
-        return ready
+        self._threads.submit(logged)
 
-    def _share(self) -> int:
-        with self._lock:  # or a connection that is just leaving would count twice
-            return max(1, min(self._max_batch, math.ceil((len(self._idle) + self._busy) / self._threads)))
+    def _take_over(self) -> None:
+        self._start(self._follow)
+        while self._lead_once():
+            pass
 
-    def _poll(self, seconds: float, most: int) -> list[int]:
-        return [descriptor for descriptor, _ in self._readable.poll(seconds, most)]
+    def _lead_once(self) -> bool:
+        """Read what is readable, then run one task. False if another thread has become the leader."""
+        tasks = self._tasks
+        for descriptor, _ in self._sockets.poll(0 if tasks else -1):
+            if (reader := self._readers.get(descriptor)) and (new := reader()):
+                tasks.append(new)
+        if not tasks:
+            return True
+        task = tasks.popleft()
+        is_slow = task.expected_seconds > _QUICK_SECONDS
+        if is_slow:
+            while tasks:
+                self._threads.submit(_run_all, deque([tasks.popleft()]))
+        else:
+            self._quick_tasks += 1
+            if not self._is_timed:
+                self._is_timed = True
+                os.eventfd_write(self._start_timing, 1)
+        self._leading.release()
+        if is_slow:
+            self._follower.modify(self._sockets, _ONCE)
+        following = deque(filter(None, [task.run()]))
+        del task
+        if not self._leading.acquire(blocking=False):
+            _run_all(following)
+            return False
+        if is_slow:
+            self._follower.modify(self._sockets, 0)
+        tasks += following
+        return True
 
-    def _dispatch(self, descriptors: Sequence[int]) -> None:
-        with self._lock:
-            if self._stopped:
-                return
-            taken = [self._idle.pop(descriptor) for descriptor in descriptors]
-            self._busy += len(taken)
-        staying: Sequence[bool] = [False] * len(taken)
-        try:
-            staying = self._answer([connection for connection, _ in taken])
-        finally:
-            with self._lock:
-                self._progress += 1
-                self._busy -= len(taken)
-                for descriptor, (connection, released), stays in zip(descriptors, taken, staying):  # noqa: B905
-                    if stays and not self._stopped:
-                        self._idle[descriptor] = connection, released
-                        self._readable.modify(descriptor, _ONE_FRAME)
-                    else:
-                        self._readable.unregister(descriptor)
-                        released.set()
-
-    def _supervise(self) -> None:
+    def _follow(self) -> None:
         seen = -1
-        while seen != self._progress:
-            seen = self._progress
-            time.sleep(STALL_SECONDS)
-        self._stop()
-
-    def _stop(self) -> None:
-        with self._lock:
-            self._stopped = True
-            while self._idle:
-                _, (_, released) = self._idle.popitem()
-                released.set()
-        for thread in self._pool:
-            thread.join()
-        self._readable.close()
+        while True:
+            woken_by = [each for each, _ in self._follower.poll(_STALL_SECONDS if self._is_timed else -1)]
+            if self._start_timing in woken_by:
+                os.eventfd_read(self._start_timing)
+            if not woken_by:
+                self._is_timed = False  # first, so that a task which starts now is either seen or wakes us
+            is_stalled = not woken_by and seen == self._quick_tasks
+            if seen != self._quick_tasks:
+                seen, self._is_timed = self._quick_tasks, True
+            if (is_stalled or self._sockets.fileno() in woken_by) and self._leading.acquire(blocking=False):
+                self._take_over()
+                return
 
 
-def _start(job: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=job, name="clinfer-event-loop", daemon=True)
-    thread.start()
-    return thread
+def _run_all(tasks: deque[Task]) -> None:
+    """The queue is emptied, so that nothing keeps a finished request alive."""
+    while tasks:
+        tasks.extend(filter(None, [tasks.pop().run()]))

@@ -1,4 +1,4 @@
-"""The local socket's file, and a thread for each connection to it."""
+"""The local socket's file, and the connections to it."""
 
 import grp
 import logging
@@ -40,10 +40,17 @@ def default_path(host: str, port: int) -> Path:
 class LocalListener:
     """Only the server's user can connect, and `group` if there is one."""
 
-    def __init__(self, path: Path, group: str | None, serve: Callable[[socket.socket, Permit], None]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        group: str | None,
+        serve: Callable[[socket.socket, Permit, Callable[[], None]], None],
+    ) -> None:
+        """`serve` takes a connection, and the function that closes it. It must not wait."""
         self._path = path
         self._serve = serve
-        self._connections: dict[socket.socket, threading.Thread] = {}
+        self._connections: set[socket.socket] = set()
+        self._closed = threading.Condition()
         self._admission = AdmissionControl(MAX_CALLS, "local connections")
         self._stopping = False
         group_id = _group_id(group) if group else -1
@@ -75,9 +82,8 @@ class LocalListener:
 
     def wait(self, deadline: float) -> bool:
         """Whether every connection ended in time."""
-        for thread in list(self._connections.values()):
-            thread.join(deadline - time.monotonic())
-        return not self._connections
+        with self._closed:
+            return self._closed.wait_for(lambda: not self._connections, deadline - time.monotonic())
 
     def _accept(self) -> None:
         while not self._stopping:
@@ -95,30 +101,20 @@ class LocalListener:
         process, user, _ = _CREDENTIALS.unpack(peer)
         # A process in another container has no number here.
         permit = Permit(user, process or connection, partial(hang_up, connection))
-        thread = threading.Thread(
-            target=self._run, args=(connection, permit), name="clinfer-local", daemon=True
-        )
-        self._connections[connection] = thread
+        self._connections.add(connection)
         try:
             self._admission.acquire(permit)
-            thread.start()
         except ResourceExhaustedError:
-            self._forget(connection, permit)
-        except RuntimeError as error:  # out of threads, which must not end the accepting for good
-            log.warning("cannot serve a local connection: %s", error)
-            self._forget(connection, permit)
+            self._close(connection, permit)
+        else:
+            self._serve(connection, permit, partial(self._close, connection, permit))
 
-    def _run(self, connection: socket.socket, permit: Permit) -> None:
-        try:
-            with suppress(OSError):  # the client went away
-                self._serve(connection, permit)
-        finally:
-            self._forget(connection, permit)
-
-    def _forget(self, connection: socket.socket, permit: Permit) -> None:
+    def _close(self, connection: socket.socket, permit: Permit) -> None:
         self._admission.release(permit)
         connection.close()
-        del self._connections[connection]
+        with self._closed:
+            self._connections.remove(connection)
+            self._closed.notify_all()
 
 
 def _group_id(group: str) -> int:

@@ -19,6 +19,8 @@ from clinfer_server.serving.metrics.request_log import LATENCY_BOUNDS, RequestLo
 _OF_THE_SERVER = (
     (Gauge, "imports", "Live imports.", "imports"),
     (Gauge, "import_memory_bytes", "Memory of the live imports.", "imported_bytes"),
+    (Gauge, "request_bytes", "Inline inputs of the requests in flight.", "request_bytes"),
+    (Counter, "device_busy_seconds", "Time with at least one run on the device.", "device_busy_seconds"),
     (Gauge, "specialising", "Hot shapes that wait for kernels of their own.", "specialising"),
     (Counter, "compile_seconds", "Time spent compiling OpenCL programs.", "compile_seconds"),
     (Counter, "program_cache_hits", "Programs read from the cache.", "cache_hits"),
@@ -76,9 +78,12 @@ class _ServerCollector(Collector):
                     family.add_metric([network.name, *labels], value)
             yield family
         queue = Histogram("clinfer_queue_seconds", "Time that requests waited to run.", labels=["network"])
+        sizes = Histogram("clinfer_batch_size", "Requests that a run served.", labels=["network"])
         for network in statistics.networks:
             queue.add_metric([network.name], _buckets(network.queue_buckets), network.queue_seconds)
-        yield queue
+            served = network.size_buckets[0][1] + network.batched_requests
+            sizes.add_metric([network.name], _buckets(network.size_buckets), served)
+        yield from (queue, sizes)
 
     def _request_metrics(self) -> Iterator[Metric]:
         labels = ["network", "transport"]

@@ -54,7 +54,9 @@ class Inference:
                 deadline = min(deadline, arrived + timeout / 1e6)
             operands = _Operands(self._regions, context)
             inputs, outputs = operands.inputs(request, raw), operands.outputs(request, network)
-            results = self._engine.enqueue(name, inputs, outputs, deadline, ended(context))
+            results = self._engine.enqueue(
+                name, inputs, outputs, deadline, ended(context), None, context.peer()
+            )
             reply = _write(request, version, _classified(request, network, results))
         except Exception as exception:
             raise self._log.record_failure(name, transport, arrived, exception) from None
@@ -74,7 +76,7 @@ class StreamHandler:
         return 0
 
     def handle(
-        self, message: Buffer, arrived: float, deadline: float, cancelled: Callable[[], bool]
+        self, message: Buffer, arrived: float, deadline: float, cancelled: Callable[[], bool], caller: str
     ) -> list[Buffer]:
         try:
             reply = [_FINAL, *self._inference.answer(message, self._context, "oip_stream", arrived, deadline)]

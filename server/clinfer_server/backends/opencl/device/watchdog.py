@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from time import monotonic
 
 from clinfer.descriptions import Workload
 
@@ -19,6 +20,12 @@ class Watchdog:
         self._waits: dict[int, tuple[int, Sequence[Workload]]] = {}
         """By thread: the tick at which it began, and what it waits for."""
         self._stopped = threading.Event()
+        self._busy_seconds = self._busy_since = 0.0
+
+    @property
+    def busy_seconds(self) -> float:
+        """The time so far in which any thread was waiting for the device."""
+        return self._busy_seconds + (monotonic() - self._busy_since if self._waits else 0)
 
     def __enter__(self) -> None:
         self.begin(())
@@ -27,10 +34,15 @@ class Watchdog:
         self.end()
 
     def begin(self, workloads: Sequence[Workload]) -> None:
+        if not self._waits:
+            self._busy_since = monotonic()
         self._waits[threading.get_ident()] = self._tick, workloads
 
     def end(self) -> None:
+        now = monotonic()
         del self._waits[threading.get_ident()]
+        if not self._waits:
+            self._busy_seconds += now - self._busy_since
 
     def start(self, seconds: float, on_hang: Callable[[], None]) -> None:
         threading.Thread(

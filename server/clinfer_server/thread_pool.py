@@ -1,4 +1,4 @@
-"""An elastic thread pool for gRPC's calls: a thread for each job, shrinking to one when idle.
+"""An elastic thread pool that has a thread for each job, and shrinks to one when idle.
 
 The standard pool keeps every thread that a burst made. It also raises when the system has no thread to
 give, and that would end the thread on which gRPC takes all calls.
@@ -26,6 +26,7 @@ class ThreadPool(Executor):
         self._idle: list[threading.Lock] = []
         """The lock that each idle thread sleeps on. They wake last in, first out, so the rest can end."""
         self._lock = threading.Lock()
+        self._is_shut_down = False
         self._start(_FOR_EVER)  # or a job that got no thread might have none to wait for
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -38,11 +39,18 @@ class ThreadPool(Executor):
         try:
             self._start(IDLE_SECONDS)
         except RuntimeError as error:
-            log.warning("a call waits for another to end: %s", error)
+            log.warning("a job waits for another to end: %s", error)
         return future
 
+    def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
+        """Idle threads end, and the others after their jobs. It waits for none."""
+        with self._lock:
+            self._is_shut_down = True
+            while self._idle:
+                self._idle.pop().release()
+
     def _start(self, idle_seconds: float) -> None:
-        threading.Thread(target=self._work, args=(idle_seconds,), name="clinfer-grpc", daemon=True).start()
+        threading.Thread(target=self._work, args=(idle_seconds,), name="clinfer-pool", daemon=True).start()
 
     def _work(self, idle_seconds: float) -> None:
         wake_up = threading.Lock()
@@ -65,7 +73,7 @@ class ThreadPool(Executor):
 
     def _sleep(self, wake_up: threading.Lock, idle_seconds: float) -> bool:
         """False if the thread is to end."""
-        if wake_up.acquire(timeout=idle_seconds):
+        if wake_up.acquire(timeout=0 if self._is_shut_down else idle_seconds):
             return True
         with self._lock:
             if wake_up.acquire(blocking=False):

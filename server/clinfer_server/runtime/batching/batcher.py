@@ -1,0 +1,56 @@
+"""A network's batcher: it asks the policy which jobs to join, runs them, and tells the policy the time."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from time import monotonic
+from typing import cast
+
+from clinfer.runtime_api import Outputs
+from clinfer_server.backends.run_slot import WouldWaitError
+from clinfer_server.runtime.batching.joining import Joiner
+from clinfer_server.runtime.batching.policy import BatchPolicy, Block, padded_size
+from clinfer_server.runtime.scheduling.job import Job, Outcome
+
+_MOST_CONSIDERED = 4
+"""Waiting jobs for each row of a full batch, which bounds the work of a choice."""
+
+
+class Batcher:
+    def __init__(self, joiner: Joiner, max_rows: int | None) -> None:
+        self._joiner = joiner
+        self._policy = BatchPolicy(max_rows)
+
+    def choose(self, first: Job, waiting: Iterable[Job], most: int) -> list[Job]:
+        """The waiting jobs to run with `first`, in a batch of `most` jobs or fewer."""
+        if not (block := self._block_of(first)):
+            return []
+        jobs, blocks = [first], [block]
+        for job in itertools.islice(waiting, _MOST_CONSIDERED * self._policy.max_rows):
+            if (other := self._block_of(job)) and other.kind == block.kind:
+                jobs.append(job)
+                blocks.append(other)
+        return [jobs[index] for index in self._policy.choose(blocks, most)[1:]] if jobs[1:] else []
+
+    def run(self, jobs: Sequence[Job]) -> Sequence[Outcome] | None:
+        """None if each has to run alone, which also finds the one at fault."""
+        blocks, began = [cast(Block, job.block) for job in jobs], monotonic()
+        try:
+            outcomes = self._joiner.run([job.request for job in jobs], blocks)
+        except WouldWaitError:
+            return None
+        seconds = monotonic() - began + (0 if outcomes else self._policy.seconds_alone(blocks))
+        self._policy.joined.add(padded_size(blocks), seconds)
+        return outcomes
+
+    def run_alone(self, job: Job) -> Outputs:
+        began = monotonic()
+        outputs = job.run(job.request)
+        if block := job.block:
+            self._policy.alone.add(block.rows * block.width, monotonic() - began)
+        return outputs
+
+    def _block_of(self, job: Job) -> Block | None:
+        if job.alone:
+            return None
+        job.block = job.block or self._joiner.block_of(job.request)
+        return job.block

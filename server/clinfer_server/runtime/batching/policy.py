@@ -1,0 +1,104 @@
+"""Chooses a batch from the requests that wait, by the run times measured so far."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from clinfer_server.runtime.batching.run_times import RunTimes, estimate
+
+DEFAULT_MAX_ROWS = 64
+MAX_ELEMENTS = 1 << 24
+"""Of a batch's inputs, with their padding."""
+
+_LONGEST_SECONDS = 0.05
+"""A batch holds up every other caller. One of two requests may take longer than this."""
+_LEAST_GAIN = 1.03
+_RETRY_PERIOD = 64
+"""One choice in so many goes against the measurements, which keeps them current."""
+
+
+class Block(NamedTuple):
+    """What a request adds to a batch."""
+
+    kind: Hashable
+    """Requests of one kind can be joined."""
+    rows: int
+    width: int
+    """The elements in one row. Narrower rows are padded to the widest."""
+
+
+def padded_size(blocks: Sequence[Block]) -> int:
+    return sum(block.rows for block in blocks) * max(block.width for block in blocks)
+
+
+class BatchPolicy:
+    def __init__(self, max_rows: int | None) -> None:
+        """Without `max_rows`, requests are joined only where that is quicker."""
+        self.max_rows = max_rows or DEFAULT_MAX_ROWS
+        self.alone, self.joined = RunTimes(), RunTimes()
+        self._must_gain = max_rows is None
+        self._choices = itertools.count(1)
+
+    def choose(self, blocks: Sequence[Block], most: int) -> list[int]:
+        """The indices of up to `most` blocks to join, the first always among them. All are of one kind."""
+        first = blocks[0]
+        limit = MAX_ELEMENTS
+        if self._must_gain:
+            if not self.alone.is_measured(first.rows * first.width):
+                return [0]
+            limit = min(limit, max(self._size_for(_LONGEST_SECONDS), 2 * first.rows * first.width))
+        narrowest, widest = self._widths_worth_joining(blocks)
+        chosen, rows, width = [0], first.rows, first.width
+        for index, (_, more_rows, other_width) in enumerate(blocks[1:], 1):
+            if len(chosen) == most:
+                break
+            new_rows, new_width = rows + more_rows, max(width, other_width)
+            fits = new_rows <= self.max_rows and new_rows * new_width <= limit
+            if fits and narrowest <= other_width <= widest:
+                chosen.append(index)
+                rows, width = new_rows, new_width
+        return self._that_gains(blocks, chosen) if self._must_gain and len(chosen) > 1 else chosen
+
+    def seconds_alone(self, blocks: Sequence[Block]) -> float:
+        """For all of them, one after another. Zero if none was measured."""
+        if not (points := self.alone.points):
+            return 0
+        return float(estimate(points, [block.rows * block.width for block in blocks]).sum())
+
+    def _size_for(self, seconds: float) -> int:
+        return int(seconds * max(size / taken for size, taken in self.alone.points + self.joined.points))
+
+    def _widths_worth_joining(self, blocks: Sequence[Block]) -> tuple[int, int]:
+        """Bisects the blocks by width for as long as two runs take less than one with more padding."""
+        all_widths = [block.width for block in blocks]
+        if min(all_widths) == max(all_widths) or not (joined := self.joined.points):
+            return min(all_widths), max(all_widths)
+        points = [point for point in self.alone.points if point < joined[0]] + joined
+        widths, places = np.unique(all_widths, return_inverse=True)
+        rows = np.bincount(places, [block.rows for block in blocks])
+        while len(widths) > 1:
+            below = rows.cumsum()
+            seconds = estimate(points, below * widths)
+            seconds[:-1] += estimate(points, (below[-1] - below[:-1]) * widths[-1])
+            if (cut := int(seconds.argmin()) + 1) == len(widths):
+                break
+            side = slice(cut) if blocks[0].width < widths[cut] else slice(cut, None)
+            widths, rows = widths[side], rows[side]
+        return int(widths[0]), int(widths[-1])
+
+    def _that_gains(self, blocks: Sequence[Block], chosen: list[int]) -> list[int]:
+        """Halves the batch until it beats lone runs, or has a size that is yet to be measured."""
+        best = chosen
+        while len(best) > 1:
+            batch = [blocks[index] for index in best]
+            size = padded_size(batch)
+            if not self.joined.is_measured(size):
+                break
+            if estimate(self.joined.points, size) * _LEAST_GAIN < self.seconds_alone(batch):
+                break
+            best = best[: (len(best) + 1) // 2]
+        if next(self._choices) % _RETRY_PERIOD:
+            return best
+        return [0] if best is chosen else chosen

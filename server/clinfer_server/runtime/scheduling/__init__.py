@@ -1,0 +1,1 @@
+"""Which request runs next, and how many may wait."""

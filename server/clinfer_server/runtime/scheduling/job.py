@@ -1,0 +1,86 @@
+"""A job: a request that was submitted with a completion."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Hashable
+from time import monotonic
+from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
+
+from clinfer.errors import CancelledError, DeadlineExceededError, Error
+from clinfer.runtime_api import Outputs
+from clinfer_server.runtime.request import Request
+
+if TYPE_CHECKING:
+    from clinfer_server.runtime.batching.policy import Block
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+Outcome: TypeAlias = Outputs | Exception
+Completion: TypeAlias = Callable[[Outcome], None]
+"""Called once, on any thread. It must not wait, since the network's next run may follow on that thread."""
+
+
+class Job:
+    __slots__ = ("alone", "block", "caller", "done", "queued_at", "request", "run")
+
+    def __init__(
+        self, request: Request, run: Callable[[Request], Outputs], done: Completion, caller: Hashable = None
+    ) -> None:
+        self.request, self.run, self.done, self.caller = request, run, done, caller
+        self.queued_at = 0.0
+        """When it joined the queue, if it did."""
+        self.alone = False
+        """Whether it joins no batch."""
+        self.block: Block | None = None
+        """What it would add to a batch, once the batcher has looked."""
+
+    def reason_to_drop(self, where: str = "in the queue; nothing was run") -> Error | None:
+        """Why nobody wants the result any more."""
+        request = self.request
+        if request.deadline < math.inf and monotonic() >= request.deadline:
+            return DeadlineExceededError(f"the deadline passed {where}")
+        if request.cancelled and request.cancelled():
+            return CancelledError("the request was cancelled")
+        return None
+
+    def complete(self, outcome: Outcome) -> None:
+        try:
+            self.done(outcome)
+        except Exception:  # the rest of a batch must still be answered
+            log.exception("a request could not be answered")
+
+
+class Waiter(Generic[T]):
+    """A completion that one thread waits for. It costs a tenth of a `Future`."""
+
+    __slots__ = ("_is_done", "_outcome")
+
+    def __init__(self) -> None:
+        self._is_done = threading.Lock()
+        self._is_done.acquire()
+
+    def __call__(self, outcome: T | Exception) -> None:
+        self._outcome = outcome
+        self._is_done.release()
+
+    def result(self) -> T:
+        self._is_done.acquire()
+        # An exception that its own traceback leads back to would keep the request's memory mapped.
+        outcome = self._outcome
+        del self._outcome
+        try:
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome
+        finally:
+            del outcome
+
+
+def detached(error: Exception) -> Exception:
+    """One of clinfer's errors loses its frames, which hold tensors. Any other needs them for the log."""
+    if isinstance(error, Error):
+        error.__context__ = error.__cause__ = error.__traceback__ = None
+    return error
