@@ -126,7 +126,7 @@ def test_a_crowd_of_a_batched_network_gets_its_own_answers_and_faults(private):
 def test_a_frame_counts_towards_the_bytes_in_flight_from_its_header_on(private):
     with private.connect() as client, socket.socket(socket.AF_UNIX) as stalled:
         net, x = client.network("relu"), np.ones(1 << 20, "float32")
-        stalled.connect(str(private.socket_path))
+        stalled.connect(str(private.socket))
         stalled.sendall(frames.HEADER.pack(6 << 20, frames.ENQUEUE_WORKLOAD))
         wait_until(lambda: private.metric("clinfer_request_bytes") == 6 << 20)
         with pytest.raises(clinfer.ResourceExhaustedError, match="max-request-memory"):

@@ -62,6 +62,10 @@ class EventLoop:
         self._sockets.unregister(descriptor)
         del self._readers[descriptor]
 
+    def defer(self, task: Task) -> None:
+        """For a reader that has more tasks than the one that it returns."""
+        self._tasks.append(task)
+
     def _start(self, job: Callable[[], None]) -> None:
         def logged() -> None:
             try:
