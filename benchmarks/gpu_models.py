@@ -1,4 +1,4 @@
-"""The architectures of the GPU benchmark, with seeded random weights that keep activations in range.
+"""The architectures of the GPU benchmarks, with seeded random weights that keep activations in range.
 
 python -m benchmarks.gpu_models FOLDER NAME ...      # exports them as ONNX files
 """
@@ -6,6 +6,7 @@ python -m benchmarks.gpu_models FOLDER NAME ...      # exports them as ONNX file
 import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,9 +23,23 @@ class Encoder(torch.nn.Module):
         return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
 
-def minilm():
-    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
-    return Encoder(transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False))
+class MeanPooledEncoder(Encoder):
+    """Gives one embedding for a text of any length."""
+
+    def forward(self, input_ids, attention_mask):
+        return mean_pooled(super().forward(input_ids, attention_mask), attention_mask)
+
+
+def mean_pooled(hidden, mask):
+    weights = mask.unsqueeze(-1).to(hidden.dtype)
+    return (hidden * weights).sum(1) / weights.sum(1).clamp(min=1)
+
+
+def bert(kind, layers, width, heads):
+    config = transformers.BertConfig(
+        num_hidden_layers=layers, hidden_size=width, num_attention_heads=heads, intermediate_size=4 * width
+    )
+    return kind(transformers.BertModel(config, add_pooling_layer=False))
 
 
 def vit():
@@ -33,11 +48,18 @@ def vit():
     return model
 
 
+ENCODERS = {
+    "minilm": partial(bert, Encoder, 6, 384, 12),
+    "bert_small": partial(bert, MeanPooledEncoder, 4, 512, 8),
+    "bert_base": partial(bert, MeanPooledEncoder, 12, 768, 12),
+    "bert_large": partial(bert, MeanPooledEncoder, 24, 1024, 16),
+}
 MAKERS = {
+    **ENCODERS,
+    "resnet34": torchvision.models.resnet34,
     "resnet50": lambda: torchvision.models.resnet50(zero_init_residual=True),
     "mobilenet_v2": torchvision.models.mobilenet_v2,
     "vit_b_16": vit,
-    "minilm": minilm,
     "efficientnet_b0": torchvision.models.efficientnet_b0,
     "convnext_tiny": torchvision.models.convnext_tiny,
     "regnet_y_800mf": torchvision.models.regnet_y_800mf,
@@ -47,7 +69,7 @@ MAKERS = {
 
 def inputs_for(name, batch):
     generator = torch.Generator().manual_seed(batch)
-    if name != "minilm":
+    if name not in ENCODERS:
         return (torch.randn(batch, 3, 224, 224, generator=generator),)
     lengths = torch.randint(64, 129, (batch, 1), generator=generator)
     return torch.randint(30000, (batch, 128), generator=generator), (torch.arange(128) < lengths).long()
@@ -69,14 +91,16 @@ def make(name):
 
 
 def export(name, path):
-    inputs, batch = inputs_for(name, 2), torch.export.Dim("batch")
+    model, inputs, open_sizes = make(name), inputs_for(name, 2), {0: torch.export.Dim("batch")}
+    if isinstance(model, MeanPooledEncoder):
+        open_sizes[1] = torch.export.Dim("length", max=512)
     torch.onnx.export(
-        make(name),
+        model,
         inputs,
         path,
         input_names=[f"input{i}" for i in range(len(inputs))],
         output_names=["output"],
-        dynamic_shapes=tuple({0: batch} for _ in inputs),
+        dynamic_shapes=tuple(open_sizes for _ in inputs),
         external_data=False,
         verbose=False,
     )

@@ -7,6 +7,10 @@ def add_input_options(parser):
     parser.add_argument(
         "--shape", nargs="+", default=[], metavar="MODEL=2x3,4", type=_shapes, help="input shapes, in order"
     )
+    add_value_option(parser)
+
+
+def add_value_option(parser):
     parser.add_argument(
         "--value", nargs="+", default=[], metavar="INPUT=1", type=_pair, help="instead of random values"
     )
@@ -41,13 +45,14 @@ def example_inputs(graph, model, arguments, batch):
             shape = shapes[min(position, len(shapes) - 1)]
         if batch:
             shape = [batch, *shape[1:]]
-        if name in values:
-            inputs[name] = np.full(shape, values[name], info.dtype)
-        elif info.dtype.kind == "f":
-            noise = random.random(shape)
-            inputs[name] = (_marks(shape, random) + noise / 10 if len(shape) == 4 else noise).astype(
-                info.dtype
-            )
-        else:
-            inputs[name] = random.integers(0, 128, shape).astype(info.dtype)
+        inputs[name] = example_values(info, shape, values, random)
     return inputs
+
+
+def example_values(info, shape, values, random):
+    if info.name in values:
+        return np.full(shape, values[info.name], info.dtype)
+    if info.dtype.kind != "f":
+        return random.integers(0, 128, shape).astype(info.dtype)
+    noise = random.random(shape)
+    return (_marks(shape, random) + noise / 10 if len(shape) == 4 else noise).astype(info.dtype)

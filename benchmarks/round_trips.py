@@ -37,6 +37,12 @@ def through_client(address, x, *, transport, shared):
 
 
 @contextmanager
+def through_triton(environment, address, x, *, shared):
+    with triton_peer.connect(environment, address, "relu", [{"x": x}], [{"y": x}], shared=shared) as (call,):
+        yield lambda: call()["y"]
+
+
+@contextmanager
 def through_stubs(address, x):
     """Plain unary calls, with nothing but the generated code."""
     with grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)]) as channel:
@@ -94,11 +100,13 @@ def main():
         model.write_bytes(graph.to_onnx())
         with (
             ServerProcess("--backends", arguments.backends) as server,
-            triton_peer.serve(arguments.triton, model, Path(folder, "triton")) as triton_address,
+            triton_peer.serve(
+                arguments.triton, [triton_peer.onnx_model(model)], Path(folder, "triton")
+            ) as peer,
         ):
             with server.connect() as loader:
                 loader.load_network(model, shapes=[{"x": (count,)} for count in SIZES.values()])
-            triton = partial(triton_peer.connect, arguments.triton, triton_address)
+            triton = partial(through_triton, arguments.triton, peer)
             client = partial(through_client, server.address)
             shared = {"clinfer": partial(client, transport="auto", shared=True)}
             inline = {

@@ -1,8 +1,9 @@
-"""Triton's Python backend running ONNX Runtime, and its Python client.
+"""Triton with models on its Python backend, and its Python client.
 
 Both come from an environment of their own; docs/benchmarks/round-trips.md says how to make it.
 """
 
+import json
 import os
 import shutil
 import socket
@@ -10,35 +11,64 @@ import subprocess
 import sys
 import sysconfig
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
+from clinfer.tensor_info import TensorInfo
+
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+START_SECONDS, CALL_SECONDS = 240, 60
 
-CONFIG = """
-backend: "python"
-input { name: "x" data_type: TYPE_FP32 dims: -1 }
-output { name: "y" data_type: TYPE_FP32 dims: -1 }
-instance_group { kind: KIND_CPU }
-"""
 
-MODEL = """
-import sys
-sys.path.insert(0, {packages!r})
-import onnxruntime
-import triton_python_backend_utils as utils
+@dataclass(frozen=True)
+class Model:
+    """`module` has the class TritonPythonModel, which gets `source` as a parameter."""
 
-class TritonPythonModel:
-    def initialize(self, args):
-        self.session = onnxruntime.InferenceSession({model!r})
+    name: str
+    module: str
+    source: str
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    max_batch: int = 0
+    is_ragged: bool = False
+    """Whether requests of different shapes join a batch."""
+    instances: int = 1
 
-    def execute(self, requests):
-        inputs = (utils.get_input_tensor_by_name(request, "x").as_numpy() for request in requests)
-        outputs = (self.session.run(None, {{"x": x}})[0] for x in inputs)
-        return [utils.InferenceResponse([utils.Tensor("y", y)]) for y in outputs]
-"""
+    def config(self):
+        def described(tensor):
+            dims = [s if isinstance(s, int) else -1 for s in tensor.shape[1 if self.max_batch else 0 :]]
+            shape = f"dims: {dims}" if dims else "dims: 1 reshape {}"
+            return f"name: {json.dumps(tensor.name)} data_type: TYPE_{_datatype(tensor.dtype)} {shape}"
+
+        return "\n".join(
+            [
+                'backend: "python"',
+                f"max_batch_size: {self.max_batch}",
+                "dynamic_batching {}" if self.max_batch else "",
+                *(f"input {{ {described(t)} allow_ragged_batch: {self.is_ragged} }}" for t in self.inputs),
+                *(f"output {{ {described(t)} }}" for t in self.outputs),
+                # A model puts itself on the GPU. For Triton's part, its tensors are in host memory.
+                f"instance_group {{ kind: KIND_CPU count: {self.instances} }}",
+                f'parameters {{ key: "source" value {{ string_value: {json.dumps(self.source)} }} }}',
+            ]
+        )
+
+
+def onnx_model(path, max_batch=0):
+    """The file on ONNX Runtime. Requests are padded only if it takes a mask, which hides the padding."""
+    from clinfer_server.formats import read_model
+
+    graph = read_model(path)
+    inputs, outputs = ([graph.tensors[name] for name in names] for names in (graph.inputs, graph.outputs))
+    if not all(tensor.shape and not isinstance(tensor.shape[0], int) for tensor in inputs + outputs):
+        max_batch = 0
+    is_ragged = max_batch > 0 and any("mask" in tensor.name for tensor in inputs)
+    return Model(path.stem, "benchmarks.triton_onnxruntime", str(path), inputs, outputs, max_batch, is_ragged)
 
 
 def packages_of(environment):
@@ -46,36 +76,43 @@ def packages_of(environment):
 
 
 @contextmanager
-def serve(environment, model, folder):
-    """Serves the model as "relu", and gives the address."""
+def serve(environment, models, folder):
+    """Gives the address."""
     packages = packages_of(environment)
     home = packages / "pytriton/tritonserver"
     shutil.copy(home / f"python_backend_stubs/{PYTHON}/triton_python_backend_stub", home / "backends/python")
-    (folder / "relu/1").mkdir(parents=True)
-    (folder / "relu/config.pbtxt").write_text(CONFIG)
-    (folder / "relu/1/model.py").write_text(MODEL.format(packages=str(packages), model=str(model)))
+    paths = [str(packages), *map(os.path.abspath, sys.path)]
+    for model in models:
+        (folder / model.name / "1").mkdir(parents=True)
+        (folder / model.name / "config.pbtxt").write_text(model.config())
+        (folder / model.name / "1/model.py").write_text(
+            f"import sys\nsys.path[:0] = {paths!r}\nfrom {model.module} import TritonPythonModel\n"
+        )
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
         home / "bin/tritonserver",
         f"--model-repository={folder}",
         f"--backend-directory={home / 'backends'}",
+        "--disable-auto-complete-config",
         "--grpc-address=127.0.0.1",
         f"--grpc-port={port}",
         "--allow-http=false",
         "--allow-metrics=false",
     ]
-    variables = {"LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"), "ORT_DISABLE_TELEMETRY": "1"}
+    libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")])
+    variables = {"LD_LIBRARY_PATH": os.pathsep.join(libraries), "ORT_DISABLE_TELEMETRY": "1"}
     log = folder.with_suffix(".log")
     with (
         log.open("w") as file,
         subprocess.Popen(command, env=os.environ | variables, stdout=file, stderr=file) as process,
     ):
         try:
-            deadline = time.monotonic() + 60
+            deadline = time.monotonic() + START_SECONDS
             while "Started GRPCInferenceService" not in log.read_text():
                 if process.poll() is not None or time.monotonic() > deadline:
-                    sys.exit(f"Triton did not start:\n{log.read_text()}")
+                    process.kill()
+                    raise RuntimeError(f"Triton did not start:\n{log.read_text()}")
                 time.sleep(0.2)
             yield f"127.0.0.1:{port}"
         finally:
@@ -83,35 +120,72 @@ def serve(environment, model, folder):
 
 
 @contextmanager
-def connect(environment, address, x, *, shared):
-    """Gives a function that makes one request and returns the output."""
-    sys.path.append(str(packages_of(environment)))  # last, so that both clients use one grpcio and NumPy
-    import tritonclient.grpc as triton
-    from tritonclient.utils import shared_memory
+def connect(environment, address, model, requests, answers, *, shared=False):
+    """Gives a function for each request, which makes it and returns its outputs by name.
+
+    `answers` name each request's outputs. For shared memory they are also arrays of the right kind.
+    """
+    triton = _import_client(environment)
+
+    def inline(inputs, outputs):
+        given = [triton.InferInput(name, x.shape, _datatype(x.dtype)) for name, x in inputs.items()]
+
+        def call():
+            for tensor, x in zip(given, inputs.values(), strict=True):
+                tensor.set_data_from_numpy(x)
+            result = client.infer(model, given, client_timeout=CALL_SECONDS)
+            return {name: result.as_numpy(name) for name in outputs}
+
+        return call
+
+    def in_place(inputs, outputs):
+        given = [triton.InferInput(name, x.shape, _datatype(x.dtype)) for name, x in inputs.items()]
+        wanted = [triton.InferRequestedOutput(name) for name in outputs]
+        for tensor in given:
+            stack.enter_context(_region(client, tensor, inputs[tensor.name()]))
+        views = {t.name(): stack.enter_context(_region(client, t, outputs[t.name()])) for t in wanted}
+        for view in views.values():
+            view.fill(0)
+
+        def call():
+            client.infer(model, given, outputs=wanted, client_timeout=CALL_SECONDS)
+            return views
+
+        return call
 
     with triton.InferenceServerClient(address) as client, ExitStack() as stack:
-        given, wanted = triton.InferInput("x", x.shape, "FP32"), triton.InferRequestedOutput("y")
+        yield list(map(in_place if shared else inline, requests, answers))
 
-        def inline():
-            given.set_data_from_numpy(x)
-            return client.infer("relu", [given]).as_numpy("y")
 
-        if not shared:
-            yield inline
-            return
+def batch_counts(environment, address):
+    """The rows and the runs of all models so far."""
+    with _import_client(environment).InferenceServerClient(address) as client:
+        models = client.get_inference_statistics(client_timeout=CALL_SECONDS).model_stats
+    return sum(model.inference_count for model in models), sum(model.execution_count for model in models)
 
-        name = f"round-trips-{os.getpid()}"
-        region = shared_memory.create_shared_memory_region(name, f"/{name}", 2 * x.nbytes)
+
+def _import_client(environment):
+    if (packages := str(packages_of(environment))) not in sys.path:
+        sys.path.append(packages)  # last, so that both clients use one grpcio and NumPy
+    return import_module("tritonclient.grpc")
+
+
+@contextmanager
+def _region(client, tensor, array):
+    """Puts a tensor in registered shared memory, and gives a view of it, filled from the array."""
+    from tritonclient.utils import shared_memory
+
+    name = f"triton-peer-{os.getpid()}-{id(tensor)}"
+    with ExitStack() as stack:
+        region = shared_memory.create_shared_memory_region(name, f"/{name}", array.nbytes)
         stack.callback(shared_memory.destroy_shared_memory_region, region)
-        shared_memory.set_shared_memory_region(region, [x])
-        client.register_system_shared_memory(name, f"/{name}", 2 * x.nbytes)
+        view = np.asarray(np.memmap(f"/dev/shm/{name}", array.dtype, "r+", shape=array.shape))
+        view[...] = array
+        client.register_system_shared_memory(name, f"/{name}", array.nbytes)
         stack.callback(client.unregister_system_shared_memory, name)
-        given.set_shared_memory(name, x.nbytes)
-        wanted.set_shared_memory(name, x.nbytes, offset=x.nbytes)
-        y = np.memmap(f"/dev/shm/{name}", x.dtype, "r", x.nbytes, x.shape)
+        tensor.set_shared_memory(name, array.nbytes)
+        yield view
 
-        def in_place():
-            client.infer("relu", [given], outputs=[wanted])
-            return y
 
-        yield in_place
+def _datatype(dtype):
+    return dtype.name.upper().replace("FLOAT", "FP")
