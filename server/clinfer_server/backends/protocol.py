@@ -36,6 +36,10 @@ class PlanInfo:
     outputs: Sequence[TensorInfo] | None
     weight_bytes: int
     arena_bytes: int
+    family: object = field(default_factory=object, compare=False, repr=False)
+    """The same object for plans whose workloads differ only in their sizes."""
+    is_far_from_example: bool = False
+    """Whether its kernels are general ones, tiled for much larger or smaller inputs."""
 
 
 class NodeRefusedError(UnsupportedError):
@@ -119,6 +123,9 @@ class Executable(Protocol):
         kernels if they can. `specialise` compiles kernels for exactly these shapes, which later calls
         get. Raises InvalidArgumentError if the graph cannot take the inputs, and NodeRefusedError.
         """
+
+    def tile_for(self, inputs: Sequence[Array]) -> None:
+        """Compile more general kernels, tiled for these shapes. Later plans for shapes near them get them."""
 
     def close(self) -> None: ...
 

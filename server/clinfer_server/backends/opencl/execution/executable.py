@@ -16,18 +16,14 @@ from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.conditions import Conditions
 from clinfer_server.backends.opencl.compiler.ir.derived import snapshot
-from clinfer_server.backends.opencl.compiler.ir.index import Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
 from clinfer_server.backends.opencl.compiler.schedule import LoweringRefusedError, Schedule, schedule
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.context import ContextPool, ExecutionContext
-from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
+from clinfer_server.backends.opencl.execution.plan import OpenCLPlan, lay_out
 from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS, PlanCache
-from clinfer_server.backends.opencl.execution.templates import (
-    CompiledTemplate,
-    TemplateInstance,
-)
+from clinfer_server.backends.opencl.execution.templates import CompiledTemplate
 from clinfer_server.backends.opencl.execution.tuning_cache import best_known
 from clinfer_server.backends.opencl.execution.weights import Weights
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
@@ -67,7 +63,7 @@ class OpenCLExecutable:
         unknown = TensorInfo("", np.dtype(np.void), None)
         ports = [graph.tensors.get(name, unknown) for name in (*graph.inputs, *graph.outputs)]
         self.pool = ContextPool(self.concurrency, partial(ExecutionContext, context, ports))
-        self._plans = PlanCache(partial(_lay_out, self.pool))
+        self._plans = PlanCache(partial(lay_out, self.pool))
         self._lock = threading.Lock()
         self._compiling = {exact: threading.Lock() for exact in (False, True)}
 
@@ -110,6 +106,10 @@ class OpenCLExecutable:
             self._value_templates += is_for_values
             return plan
 
+    def tile_for(self, inputs: Sequence[Array]) -> None:
+        with self._compiling[True]:
+            self._compile(list(map(snapshot, inputs)), None, exact=False, warm=True)
+
     def _is_for_values(self, inputs: Sequence[Array]) -> bool:
         """Whether the data calls for a new template. An input is empty if an earlier part found nothing."""
         templates = (compiled.template for compiled in self._plans.templates)
@@ -146,16 +146,22 @@ class OpenCLExecutable:
 
     def instantiate(self, compiled: CompiledTemplate, inputs: Sequence[Array]) -> OpenCLPlan | None:
         values = compiled.template.conditions.match(inputs)
-        return None if values is None else _lay_out(self.pool, compiled, values, inputs)
+        return None if values is None else lay_out(self.pool, compiled, values, inputs)
 
     def close(self) -> None:
         with self._lock:
-            self._plans = PlanCache(partial(_lay_out, self.pool))
+            self._plans = PlanCache(partial(lay_out, self.pool))
             self.pool.close()
             self._weights.close()
 
     def _compile(
-        self, inputs: Sequence[Array], progress: Progress | None, *, exact: bool, pinned: bool = False
+        self,
+        inputs: Sequence[Array],
+        progress: Progress | None,
+        *,
+        exact: bool,
+        pinned: bool = False,
+        warm: bool = False,
     ) -> OpenCLPlan:
         scheduled = self.schedule(inputs, exact=exact, pinned=pinned)
         compiled = self.build(scheduled, best_known(self.context, scheduled.specs), progress)
@@ -164,20 +170,12 @@ class OpenCLExecutable:
             gc.collect()  # the IR is garbage now, and a request should not be the one to find that out
         plan = self.instantiate(compiled, inputs)
         assert plan is not None
-        if exact:
+        if exact or warm:
             _warm_up(plan, inputs)
         with self._lock:
             self._plans = plans = self._plans.adding(compiled)
         _return_free_memory()
         return plans.find(inputs, exact=exact) or plan
-
-
-def _lay_out(
-    pool: ContextPool, compiled: CompiledTemplate, values: Values, inputs: Sequence[Array]
-) -> OpenCLPlan:
-    layout = compiled.template.lay_out(values)
-    dispatches = compiled.template.dispatches(layout, compiled.weights.locations)
-    return OpenCLPlan(pool, TemplateInstance(compiled, layout.info, dispatches), inputs)
 
 
 def _warm_up(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:
