@@ -12,7 +12,7 @@ from clinfer_server.backends.protocol import Backend, Executable, HostTensor, No
 from clinfer_server.graph import Graph
 from clinfer_server.graph.limits import check_shape
 from clinfer_server.runtime.memory.views import BoundaryBuffers, TensorView
-from clinfer_server.runtime.profiling.counters import Counters, PlanCounter
+from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.profiling.profiler import Trace
 from clinfer_server.runtime.profiling.timeline import Timeline
 from clinfer_server.runtime.request import Request, Value, host_tensor
@@ -22,7 +22,6 @@ from clinfer_server.runtime.specialiser import Specialiser
 TransferCounts = tuple[int, int, int, int]
 """What one run adds to each field of its backend's `Transfers`."""
 
-_HOT_RUNS = 32
 _SMALLEST_SHARED_BOUNDARY = 64 << 10
 """In bytes. A smaller tensor is copied between stages, which costs less than importing memory for it."""
 _LARGEST_SHARED_BOUNDARY = 16 << 20
@@ -53,6 +52,7 @@ class Stage:
         self._counters = counters
         self._transfers = counters.transfers[backend.name]
         self._max_tensor_bytes = max_tensor_bytes
+        self._checked: PlanInfo | None = None
 
     def run(
         self,
@@ -72,7 +72,9 @@ class Stage:
             arrays.append(tensor.array)
         plan = self.executable.plan(arrays)
         plan_info = plan.info
-        counter = self._counters.plans.get(id(plan_info)) or self._add_counter(plan_info)
+        if plan_info is not self._checked:
+            self.check_plan_info(plan_info)
+            self._checked = plan_info
 
         outputs: Sequence[HostTensor | None] = self.unbound
         if (request.targets or buffers) and plan_info.outputs:
@@ -88,8 +90,8 @@ class Stage:
             if given is None:
                 values[name] = array
         if request.counted:
-            is_hot = not request.joined and (request.hot or counter.runs + 1 >= _HOT_RUNS)
-            self._count(counter, self._measure(inputs, outputs, result.outputs), arrays, is_hot)
+            self._count(plan_info, self._measure(inputs, outputs, result.outputs))
+            self.specialiser.note_run(arrays, plan_info, bool(request.joined), request.hot)
         return plan
 
     def bind_run(self, request: Request, plan: Plan) -> Callable[[], bool] | None:
@@ -104,18 +106,19 @@ class Stage:
         outputs = self._bind(plan, plan_info.outputs, request, values, request.overlaps(), None)
         if not all(outputs):
             return None
-        arrays, plans = [tensor.array for tensor in inputs], self._counters.plans
+        arrays = [tensor.array for tensor in inputs]
         transferred = self._measure(inputs, outputs, [tensor.array for tensor in outputs if tensor])
 
         def repeat() -> bool:
             try:
-                if self.executable.plan(arrays) is not plan or not (counter := plans.get(id(plan_info))):
+                if self.executable.plan(arrays) is not plan:
                     return False
             except NodeRefusedError:
                 return False
             results, _, copied = plan.run(inputs, outputs)
             actual = self._measure(*_as_copied(inputs, outputs, copied), results) if copied else transferred
-            self._count(counter, actual, arrays, True)
+            self._count(plan_info, actual)
+            self.specialiser.note_run(arrays, plan_info, False, True)
             return True
 
         return repeat
@@ -150,9 +153,7 @@ class Stage:
                 shared_bytes += array.nbytes
         return copies, syncs, copied_bytes, shared_bytes
 
-    def _count(
-        self, counter: PlanCounter, transferred: TransferCounts, arrays: Sequence[Array], is_hot: bool
-    ) -> None:
+    def _count(self, plan_info: PlanInfo, transferred: TransferCounts) -> None:
         transfers = self._transfers
         copies, syncs, copied_bytes, shared_bytes = transferred
         if copies:
@@ -160,14 +161,8 @@ class Stage:
             transfers.copied_bytes += copied_bytes
         transfers.syncs += syncs
         transfers.shared_bytes += shared_bytes
+        counter = self._counters.plans.get(plan_info.family) or self._counters.add_plan(plan_info)
         counter.runs += 1
-        if counter.cold and is_hot:
-            counter.cold = False
-            self.specialiser.offer(arrays)
-
-    def _add_counter(self, plan_info: PlanInfo) -> PlanCounter:
-        self.check_plan_info(plan_info)
-        return self._counters.add_plan(plan_info)
 
     def _bind(
         self,

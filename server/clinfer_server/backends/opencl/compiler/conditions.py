@@ -12,6 +12,7 @@ from clinfer_server.backends.opencl.compiler.ir.derived import (
 )
 from clinfer_server.backends.opencl.compiler.ir.index import Guards, Size, Symbol, Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
+from clinfer_server.backends.opencl.compiler.size_function import SizeFunction, SizeFunctionWriter
 
 _INVALID = ValueError, ArithmeticError
 """What a derived size raises for bad values. Lowering the request will tell which node rejects them."""
@@ -25,10 +26,10 @@ class Conditions:
     ) -> None:
         """Without `request`, derived sizes keep their example's values, as for a kernel that is run alone."""
         self._signature = [(x.rank, dtype) for x, dtype in zip(inputs, dtypes, strict=True)]
-        self._sizes = [_symbol_or_number(size) for x in inputs for size in x.shape]
-        self._guards = dict(guards)
+        self.shapes = tuple(tuple(map(_symbol_or_number, x.shape)) for x in inputs)
+        self._failure = _guard_function(guards)
         self._reads_values = bool(request and request.derived)
-        self.has_open_shapes = any(isinstance(size, Symbol) for size in self._sizes)
+        self.has_open_shapes = any(isinstance(size, Symbol) for shape in self.shapes for size in shape)
         self.deciding = sorted(request.deciding) if request else []
         """The positions of the inputs whose values decide a shape or a branch."""
         self.derived = [atom.index for atom in request.open] if request else []
@@ -39,7 +40,7 @@ class Conditions:
         if (values := self._open_sizes(inputs)) is None:
             return None
         with suppress(*_INVALID):
-            if self._failing_guard(values) is None:
+            if self._failure(values) is None:
                 for derived in self.derived:
                     ix.evaluate(derived, values)
                 return values
@@ -49,22 +50,31 @@ class Conditions:
         """Whether the inputs' values are valid but call for other kernels, as another branch does."""
         if (values := self._open_sizes(inputs)) is not None:
             with suppress(*_INVALID):
-                return depends_on_request(self._failing_guard(values) or 0)
+                return bool(self._failure(values))
         return False
 
     def _open_sizes(self, inputs: Sequence[Array]) -> Values | None:
         if [(array.ndim, array.dtype) for array in inputs] != self._signature:
             return None
         values: Values = RequestValues(inputs) if self._reads_values else {}
-        for size, given in zip(self._sizes, (n for array in inputs for n in array.shape), strict=True):
-            if given != (size if isinstance(size, int) else values.setdefault(size, max(given, 1))):
-                return None
+        for shape, array in zip(self.shapes, inputs):  # noqa: B905 (strict is slow)
+            for size, given in zip(shape, array.shape):  # noqa: B905
+                if given != (size if isinstance(size, int) else values.setdefault(size, given or 1)):
+                    return None
         return values
 
-    def _failing_guard(self, values: Values) -> Size | None:
-        """The first in the order of recording, since a size may be defined only where earlier guards hold."""
-        guards = self._guards.items()
-        return next((size for size, negative in guards if (ix.evaluate(size, values) < 0) != negative), None)
+
+def _guard_function(guards: Guards) -> SizeFunction:
+    """It gives None if the guards hold, or else whether the first that fails is on the inputs' values.
+
+    They keep the order of recording, since a size may be defined only where earlier guards hold.
+    """
+    writer = SizeFunctionWriter()
+    for size, is_negative in guards.items():
+        constant = ix.terms(size).get((), 0)
+        fails = f"{writer.size(size - constant)} {'>=' if is_negative else '<'} {-constant}"
+        writer.line(f"if {fails}: return {depends_on_request(size)}")
+    return writer.finish("None")
 
 
 def _symbol_or_number(size: Size) -> Symbol | int:

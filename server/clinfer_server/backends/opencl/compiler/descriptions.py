@@ -4,15 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from clinfer.descriptions import Workload
+from clinfer.tensor_info import Array
 from clinfer_server.backends.names import workload_name
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.compiler.ir.index import Size, Values
+from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.schedule import Schedule
+from clinfer_server.backends.opencl.compiler.size_function import SizeFunctionWriter, Term
 from clinfer_server.graph import Node
 from clinfer_server.graph.structure import walk
 
@@ -25,27 +29,36 @@ class Description(NamedTuple):
     """The nodes to name if the kernel meets an index that is out of range; none if it cannot."""
 
 
+class Workloads:
+    """A template's workloads, and where each one's operations and bytes are among the distinct `amounts`."""
+
+    def __init__(self, descriptions: Sequence[Description], writer: SizeFunctionWriter) -> None:
+        self.unsized = [each.workload for each in descriptions]
+        self.amounts: dict[Term, int] = {}
+        terms = (writer.size(size) for each in descriptions for size in (each.flops, each.bytes))
+        places = [self.amounts.setdefault(term, len(self.amounts)) for term in terms]
+        self.places = np.array(places, np.intp).reshape(-1, 2)
+
+
 class SizedWorkloads(Sequence[Workload]):
-    """The workloads for one set of shapes, built lazily.
+    """The workloads for one set of shapes. Each is built when it is asked for, which a run does not do."""
 
-    An object for each kernel of each plan would lengthen the garbage collector's pauses.
-    """
-
-    def __init__(self, descriptions: Sequence[Description], values: Values) -> None:
-        self._descriptions = descriptions
-        self._flops = tuple(ix.evaluate(each.flops, values) for each in descriptions)
-        self._bytes = tuple(ix.evaluate(each.bytes, values) for each in descriptions)
+    def __init__(self, workloads: Workloads, amounts: Sequence[int]) -> None:
+        self._workloads, self._amounts = workloads, amounts
 
     def __len__(self) -> int:
-        return len(self._descriptions)
+        return len(self._workloads.unsized)
 
     def __getitem__(self, step: Any) -> Any:
         if isinstance(step, slice):
             return list(self)[step]
-        known = self._descriptions[step].workload
-        return Workload(
-            known.name, known.backend, known.nodes, known.method, self._flops[step], self._bytes[step]
-        )
+        known = self._workloads.unsized[step]
+        flops, moved = (self._amounts[place] for place in self._workloads.places[step].tolist())
+        return Workload(known.name, known.backend, known.nodes, known.method, flops, moved)
+
+    def flops_and_bytes(self) -> Array:
+        """A row for each step."""
+        return np.array(self._amounts, np.float64)[self._workloads.places]
 
 
 def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Description]:

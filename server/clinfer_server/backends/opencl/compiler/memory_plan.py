@@ -3,10 +3,14 @@
 A block's lifetime is the range of steps that use it. Blocks whose lifetimes overlap must not share memory.
 They are placed from the largest down, each in the lowest gap that those already placed leave (first fit).
 See Pisarchyk and Lee, "Efficient Memory Management for Deep Neural Net Inference" (2020).
+
+That is done once, for the example's sizes. For others the blocks keep their order, and move up or down.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from clinfer_server.backends.opencl.compiler.size_function import SizeFunctionWriter, Term
 
 
 class Block(NamedTuple):
@@ -17,8 +21,22 @@ class Block(NamedTuple):
     last: int
 
 
-def plan_arena(blocks: Sequence[Block]) -> tuple[list[int], int]:
-    """Each block's offset, and the arena's size."""
+def plan_arena(
+    blocks: Sequence[Block], sizes: Sequence[Term], writer: SizeFunctionWriter
+) -> tuple[list[Term], Term]:
+    """Each block's offset and the arena's size, for any `sizes`. `blocks` have the example's."""
+    example = _first_fit(blocks)
+    offsets: list[Term] = [0] * len(blocks)
+    tops: list[Term] = [0] * max((block.last + 1 for block in blocks), default=0)
+    # From the bottom up, each block starts where the highest one that shares a step with it ends.
+    for position in sorted(range(len(blocks)), key=lambda each: (example[each], blocks[each].size)):
+        _, first, last = blocks[position]
+        offsets[position] = writer.maximum(tops[first : last + 1])
+        tops[first : last + 1] = [writer.add(offsets[position], sizes[position])] * (last + 1 - first)
+    return offsets, writer.maximum(tops)
+
+
+def _first_fit(blocks: Sequence[Block]) -> list[int]:
     offsets = [0] * len(blocks)
     steps = max((block.last + 1 for block in blocks), default=0)
     live: list[list[tuple[int, int]]] = [[] for _ in range(steps)]
@@ -36,6 +54,4 @@ def plan_arena(blocks: Sequence[Block]) -> tuple[list[int], int]:
         span = offset, offset + size
         for spans in (starting[first], *live[first : last + 1]):
             spans.append(span)
-    return offsets, max(
-        (offset + block.size for offset, block in zip(offsets, blocks, strict=True)), default=0
-    )
+    return offsets

@@ -1,18 +1,27 @@
 """Plan templates: a compiled schedule without its IR, laid out anew for each shape that passes its guards."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from clinfer.tensor_info import TensorInfo
+import numpy as np
+
+from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.conditions import Conditions
-from clinfer_server.backends.opencl.compiler.descriptions import SizedWorkloads, describe
+from clinfer_server.backends.opencl.compiler.descriptions import SizedWorkloads, Workloads, describe
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.compiler.ir.index import Size, Values
+from clinfer_server.backends.opencl.compiler.ir.index import Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor
 from clinfer_server.backends.opencl.compiler.memory_plan import Block, plan_arena
 from clinfer_server.backends.opencl.compiler.schedule import Schedule, check_elements
+from clinfer_server.backends.opencl.compiler.size_function import (
+    Number,
+    SizeFunctionWriter,
+    Slot,
+    Term,
+    tuple_of,
+)
 from clinfer_server.backends.protocol import PlanInfo
 
 UNIT = 128
@@ -21,18 +30,13 @@ UNIT = 128
 ARENA, FAULTS, FIRST_PORT = 0, 1, 2
 """Buffer indices: the arena, the fault flags, then a port for each input and output, then the weights."""
 
+_FAR = 3
+"""Inputs that are this many times larger or smaller than the example call for other tilings."""
+_LEAST_WORK_TO_TILE = 1_000_000
+"""Operations or bytes. Kernels that all have fewer take as long as their launches, however they are tiled."""
 
-Location: TypeAlias = tuple[int, int]
-"""A buffer index and an offset. Plans hold very many, and the garbage collector skips only plain tuples."""
-
-
-class Intermediate(NamedTuple):
-    """A tensor in the arena, and the first and last steps that use it."""
-
-    elements: Size
-    itemsize: int
-    first: int
-    last: int
+Location: TypeAlias = tuple[int, Number]
+"""A buffer index and an offset."""
 
 
 class WeightKey(NamedTuple):
@@ -40,36 +44,31 @@ class WeightKey(NamedTuple):
 
 
 class Dispatch(NamedTuple):
-    """One kernel's arguments and grid, for one shape."""
+    """One kernel's arguments and grid."""
 
     locations: Sequence[Location]
-    sizes: Sequence[int]
-    groups: int
-
-
-Dispatches: TypeAlias = tuple[tuple[Sequence[Location], Sequence[int], int], ...]
-"""The fields of each step's Dispatch, as plain tuples for the same reason."""
+    sizes: Sequence[Number]
+    groups: Number
 
 
 @dataclass(frozen=True)
 class PlanStep:
-    """One kernel launch, in terms of the open sizes."""
+    """One kernel launch, before the weights have a place."""
 
     kernel: str
     group_size: int
-    groups: Size
-    tensors: Sequence[Location | WeightKey | int]
-    """An int is a position among the template's intermediates."""
-    sizes: Sequence[Size]
+    groups: Number
+    tensors: Sequence[Location | WeightKey]
+    sizes: Sequence[Number]
 
 
-@dataclass(frozen=True)
-class PlanLayout:
+class PlanLayout(NamedTuple):
     """A template's memory plan and sizes for one set of shapes."""
 
     info: PlanInfo
-    offsets: Sequence[int]
-    values: Values
+    workloads: SizedWorkloads
+    numbers: Array
+    """The value of each `Slot`."""
 
 
 def units(size: int) -> int:
@@ -82,76 +81,104 @@ class Template:
         self.conditions = Conditions(schedule.inputs, dtypes, schedule.guards, schedule.request)
         self.is_exact = not self.conditions.has_open_shapes
         self.is_fixed = self.is_exact and not self.conditions.derived
-        """Whether every size is a literal in the kernels."""
-        self._outputs = [
-            (n, schedule.stored_as(t), t.shape)
-            for n, t in zip(schedule.graph.outputs, schedule.outputs, strict=True)
-        ]
-        self._descriptions = list(describe(schedule, kernels))
-        self.in_place = set(_in_place(schedule))
-        self.faults = [each.checking_nodes for each in self._descriptions if each.checking_nodes]
-
-        ports = (*schedule.inputs, *schedule.outputs)
-        storage: dict[Tensor, Location | WeightKey | int] = {
-            t: (FIRST_PORT + i, 0) for i, t in enumerate(ports)
-        }
+        """Whether every size is a literal in the kernels, so that no step has a `Slot`."""
         self.slicing = schedule.slicing
-        if self.slicing:
-            storage |= dict.fromkeys(schedule.input_slices, (FIRST_PORT + self.slicing.position, 0))
-        storage |= {fault: (FAULTS, i) for i, fault in enumerate(k.fault for k in kernels if k.fault)}
-        self._intermediates: list[Intermediate] = []
-        weights = {}
-        for step, kernel in enumerate(kernels):
-            for tensor in kernel.tensors:
-                if isinstance(tensor, Constant):
-                    storage[tensor] = WeightKey(tensor.key)
-                    weights[tensor.key] = int(tensor.size) * tensor.dtype.itemsize
-                elif tensor not in storage:
-                    storage[tensor] = len(self._intermediates)
-                    self._intermediates.append(
-                        Intermediate(tensor.size, schedule.stored_as(tensor).itemsize, step, step)
-                    )
-                elif isinstance(position := storage[tensor], int):
-                    self._intermediates[position] = self._intermediates[position]._replace(last=step)
-        self._weight_bytes = sum(weights.values())
+        self.in_place = set(_in_place(schedule))
+        self._outputs = list(
+            zip(schedule.graph.outputs, map(schedule.stored_as, schedule.outputs), strict=True)
+        )
+        descriptions = list(describe(schedule, kernels))
+        self.faults = [each.checking_nodes for each in descriptions if each.checking_nodes]
+        weights = {t.key: t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant)}
+        self._weight_bytes = sum(int(tensor.size) * tensor.dtype.itemsize for tensor in weights.values())
+        self._open_inputs = [i for i, x in enumerate(schedule.inputs) if not isinstance(x.size, int)]
+        self._example_elements = sum(ix.evaluate(schedule.inputs[i].size) for i in self._open_inputs)
+
+        writer = SizeFunctionWriter()
+        slots: dict[str, Slot] = {}
+
+        def number(term: Term) -> Number:
+            return term % 2**32 if isinstance(term, int) else slots.setdefault(term, Slot(len(slots)))
+
+        storage = _outside_arena(schedule, kernels)
+        offsets, arena = _in_arena(schedule, kernels, storage, writer)
+        storage |= {tensor: (ARENA, number(offset)) for tensor, offset in offsets.items()}
         self.steps = [
-            PlanStep(k.name, k.grid.group_size, k.grid.groups, [storage[t] for t in k.tensors], k.sizes)
-            for k in kernels
+            PlanStep(
+                kernel.name,
+                kernel.grid.group_size,
+                number(writer.size(kernel.grid.groups)),
+                [storage[tensor] for tensor in kernel.tensors],
+                [number(writer.size(size)) for size in kernel.sizes],
+            )
+            for kernel in kernels
         ]
-
-    def lay_out(self, values: Values) -> PlanLayout:
-        shapes = [tuple(ix.evaluate(size, values) for size in shape) for _, _, shape in self._outputs]
-        counts = [ix.evaluate(each.elements, values) for each in self._intermediates]
-        check_elements(max((*counts, *(int(ix.product(shape)) for shape in shapes)), default=0))
-        pairs = zip(counts, self._intermediates, strict=True)
-        offsets, size = plan_arena(
-            [Block(units(n * each.itemsize), each.first, each.last) for n, each in pairs]
+        self._workloads = Workloads(descriptions, writer)
+        results = (
+            tuple_of(f"{name} & 0xFFFFFFFF" for name in slots),
+            tuple_of(self._workloads.amounts),
+            tuple_of(tuple_of(map(writer.size, tensor.shape)) for tensor in schedule.outputs),
+            writer.maximum(writer.size(tensor.size) for tensor in (*offsets, *schedule.outputs)),
+            arena,
         )
+        self._sizes = writer.finish(tuple_of(results))
+
+    def distance(self, inputs: Sequence[Array]) -> float:
+        """How many times larger or smaller the open inputs are than those that the kernels were tiled for."""
+        elements = sum([inputs[position].size for position in self._open_inputs])
+        ratio = max(elements, 1) / max(self._example_elements, 1)
+        return max(ratio, 1 / ratio)
+
+    def lay_out(self, values: Values, distance: float = 1) -> PlanLayout:
+        numbers, amounts, shapes, most_elements, arena = self._sizes(values)
+        check_elements(most_elements)
+        workloads = SizedWorkloads(self._workloads, amounts)
         plan_info = PlanInfo(
-            workloads=SizedWorkloads(self._descriptions, values),
-            outputs=[
-                TensorInfo(n, dtype, shape)
-                for (n, dtype, _), shape in zip(self._outputs, shapes, strict=True)
-            ],
+            workloads=workloads,
+            outputs=[TensorInfo(*port, shape) for port, shape in zip(self._outputs, shapes, strict=True)],
             weight_bytes=self._weight_bytes,
-            arena_bytes=size * UNIT,
+            arena_bytes=arena * UNIT,
+            family=self._workloads,
+            is_far_from_example=distance >= _FAR and max(amounts, default=0) >= _LEAST_WORK_TO_TILE,
         )
-        return PlanLayout(plan_info, offsets, values)
+        return PlanLayout(plan_info, workloads, np.array(numbers, np.uint32))
 
-    def dispatches(self, layout: PlanLayout, weights: Mapping[Hashable, Location]) -> Dispatches:
-        def locate(where: Location | WeightKey | int) -> Location:
-            if isinstance(where, int):
-                return ARENA, layout.offsets[where]
-            return weights[where.key] if isinstance(where, WeightKey) else where
-
-        return tuple(
-            (
-                tuple(map(locate, step.tensors)),
-                tuple(ix.evaluate(size, layout.values) % 2**32 for size in step.sizes),
-                ix.evaluate(step.groups, layout.values),
+    def dispatches(self, weights: Mapping[Hashable, Location]) -> list[Dispatch]:
+        return [
+            Dispatch(
+                [weights[where.key] if isinstance(where, WeightKey) else where for where in step.tensors],
+                step.sizes,
+                step.groups,
             )
             for step in self.steps
-        )
+        ]
+
+
+def _outside_arena(schedule: Schedule, kernels: Sequence[Kernel]) -> dict[Tensor, Location | WeightKey]:
+    """Where the ports, the fault flags and the weights are."""
+    ports = (*schedule.inputs, *schedule.outputs)
+    storage: dict[Tensor, Location | WeightKey] = {t: (FIRST_PORT + i, 0) for i, t in enumerate(ports)}
+    if schedule.slicing:
+        storage |= dict.fromkeys(schedule.input_slices, (FIRST_PORT + schedule.slicing.position, 0))
+    storage |= {fault: (FAULTS, i) for i, fault in enumerate(k.fault for k in kernels if k.fault)}
+    storage |= {t: WeightKey(t.key) for kernel in kernels for t in kernel.tensors if isinstance(t, Constant)}
+    return storage
+
+
+def _in_arena(
+    schedule: Schedule, kernels: Sequence[Kernel], elsewhere: Container[Tensor], writer: SizeFunctionWriter
+) -> tuple[dict[Tensor, Term], Term]:
+    """The offset of each intermediate, and the arena's size."""
+    uses: dict[Tensor, list[int]] = {}
+    for step, kernel in enumerate(kernels):
+        for tensor in kernel.tensors:
+            if tensor not in elsewhere:
+                uses.setdefault(tensor, []).append(step)
+    sizes = [ix.ceil_div(tensor.size * schedule.stored_as(tensor).itemsize, UNIT) for tensor in uses]
+    pairs = zip(sizes, uses.values(), strict=True)
+    blocks = [Block(ix.evaluate(size), steps[0], steps[-1]) for size, steps in pairs]
+    offsets, arena = plan_arena(blocks, [writer.size(size) for size in sizes], writer)
+    return dict(zip(uses, offsets, strict=True)), arena
 
 
 def _in_place(schedule: Schedule) -> Iterator[tuple[int, int]]:

@@ -77,7 +77,7 @@ class ExecutionContext:
         watched = self._context.watchdog
         with self._in_use:
             self.user = threading.get_ident()
-            watched.begin(instance.info.workloads)
+            watched.begin(instance.layout.info.workloads)
             try:
                 return self._launch(instance, tensors, input_count, timed)
             finally:
@@ -102,7 +102,7 @@ class ExecutionContext:
     ) -> Result:
         started = time.perf_counter_ns() if timed else 0
         if instance is not self._instance:
-            needed = [instance.info.arena_bytes, *(tensor.array.nbytes for tensor in tensors)]
+            needed = [instance.layout.info.arena_bytes, *(tensor.array.nbytes for tensor in tensors)]
             self.reserved = list(map(min, needed, self.reserved or needed))
             self._switch(instance)
         bound, template = self._bound, instance.compiled.template
@@ -153,21 +153,17 @@ class ExecutionContext:
         queue = self._queue_on(instance.compiled.context)
         self._queue_handle = driver.handle(queue)
         with driver.reporting("prepare a run"):
-            self._arena = self._arena.at_least(self._context, instance.info.arena_bytes)
-            self._bound = self._launchers.get(instance.compiled) or self._bind(instance, queue)
-            self._bound.set_instance(instance)
+            self._arena = self._arena.at_least(self._context, instance.layout.info.arena_bytes)
+            if (bound := self._launchers.get(instance.compiled)) is None:
+                bound = self._launchers[instance.compiled] = BoundLauncher(instance.compiled, queue)
+            self._bound = bound
+            self._bound.set_layout(instance.layout)
             self._bound.set_buffer(ARENA, self._arena)
             if count := len(instance.compiled.template.faults):
                 if count > len(self._faults.flags):
                     self._faults = _FaultFlags(self._context, count)
                 self._bound.set_buffer(FAULTS, self._faults.memory)
         self._instance = instance
-
-    def _bind(self, instance: TemplateInstance, queue: cl.CommandQueue) -> BoundLauncher:
-        bound = BoundLauncher(instance.compiled.launchers(queue))
-        bound.set_instance(instance)
-        self._launchers[instance.compiled] = bound
-        return bound
 
 
 class ContextPool:

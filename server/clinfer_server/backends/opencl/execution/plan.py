@@ -25,10 +25,8 @@ from clinfer_server.backends.protocol import (
 class OpenCLPlan:
     def __init__(self, pool: ContextPool, instance: TemplateInstance, inputs: Sequence[Array]) -> None:
         self._pool, self.instance = pool, instance
-        self.compiled, self.info = instance.compiled, instance.info
-        self._outputs = [
-            (cast(tuple[int, ...], info.shape), info.dtype) for info in instance.info.outputs or ()
-        ]
+        self.compiled, self.info = instance.compiled, instance.layout.info
+        self._outputs = [(cast(tuple[int, ...], info.shape), info.dtype) for info in self.info.outputs or ()]
         sizes = [*(a.nbytes for a in inputs), *(math.prod(s) * t.itemsize for s, t in self._outputs)]
         self._imports_inline = (
             self.compiled.context.device.kind == "cpu" and max(sizes, default=0) >= LARGE_BYTES
@@ -36,8 +34,8 @@ class OpenCLPlan:
 
     def count_launches(self) -> int:
         """How many kernel launches a run makes: fewer than its workloads, if a persistent kernel has some."""
-        bound = BoundLauncher(self.compiled.launchers(self.compiled.context.queue()))
-        bound.set_instance(self.instance)
+        bound = BoundLauncher(self.compiled, self.compiled.context.queue())
+        bound.set_layout(self.instance.layout)
         return bound.launcher.launch_count
 
     def can_share(self, input_index: int, output_index: int) -> bool:
@@ -66,6 +64,5 @@ class OpenCLPlan:
 def lay_out(
     pool: ContextPool, compiled: CompiledTemplate, values: Values, inputs: Sequence[Array]
 ) -> OpenCLPlan:
-    layout = compiled.template.lay_out(values)
-    dispatches = compiled.template.dispatches(layout, compiled.weights.locations)
-    return OpenCLPlan(pool, TemplateInstance(compiled, layout.info, dispatches), inputs)
+    layout = compiled.template.lay_out(values, compiled.template.distance(inputs))
+    return OpenCLPlan(pool, TemplateInstance(compiled, layout), inputs)

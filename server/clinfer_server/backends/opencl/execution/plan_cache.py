@@ -16,7 +16,6 @@ P = TypeVar("P")
 MAX_PLANS = 256
 MAX_TEMPLATES = 64
 # Memory grows with the steps, of which an unrolled layer has thousands, so fewer long ones are kept.
-_STEPS_OF_PLANS = 1 << 17
 _STEPS_OF_TEMPLATES = 1 << 15
 _FEWEST_KEPT = 4
 
@@ -29,9 +28,14 @@ class PlanCache(Generic[P]):
         lay_out: Callable[[CompiledTemplate, Values, Sequence[Array]], P],
         templates: Sequence[CompiledTemplate] = (),
     ) -> None:
-        """Exact templates go last, where they are looked for first."""
         self._lay_out = lay_out
         self.templates = sorted(templates, key=lambda each: each.template.is_exact)
+        """The general ones, then the exact ones, each from the oldest."""
+        self._general: list[CompiledTemplate] = []
+        self._exact: dict[Hashable, list[CompiledTemplate]] = {}
+        for each in reversed(self.templates):
+            shapes = each.template.conditions.shapes
+            (self._exact.setdefault(shapes, []) if each.template.is_exact else self._general).append(each)
         self._deciding = sorted({i for each in templates for i in each.template.conditions.deciding})
         self._by_request: dict[Hashable, P] = {}
         self._by_sizes: dict[tuple[CompiledTemplate, Hashable], P] = {}
@@ -39,20 +43,24 @@ class PlanCache(Generic[P]):
         self._lock = threading.Lock()
 
     def get(self, inputs: Sequence[Array]) -> P | None:
-        """The plan, if a recent request had the same shapes and deciding values."""
-        return self._by_request.get(self._key(inputs))
+        """The plan, if it can be had with no copy of the inputs, whose values may be changing."""
+        plan = self._by_request.get(self._key(inputs))
+        return plan if plan or self._deciding else self.find(inputs, exact=False)
 
     def find(self, inputs: Sequence[Array], *, exact: bool) -> P | None:
-        """The plan, if a template holds for the inputs. Their values must not change meanwhile."""
-        for compiled in reversed(self.templates):
+        """The plan, if a template holds for the inputs. Their deciding values must not change meanwhile.
+
+        An exact template comes first, then the general one that was tiled for the nearest example.
+        """
+        shapes = tuple([array.shape for array in inputs])
+        general = () if exact else sorted(self._general, key=lambda each: each.template.distance(inputs))
+        for compiled in (*self._exact.get(shapes, ()), *general):
             conditions = compiled.template.conditions
-            if (compiled.template.is_exact or not exact) and (values := conditions.match(inputs)) is not None:
-                sizes = (*(x.shape for x in inputs), *(ix.evaluate(n, values) for n in conditions.derived))
-                plan = self._by_sizes.get((compiled, sizes)) or self._lay_out(compiled, values, inputs)
-                room = _room(compiled, _STEPS_OF_PLANS, MAX_PLANS)
+            if (values := conditions.match(inputs)) is not None:
+                key = compiled, (*shapes, *[ix.evaluate(size, values) for size in conditions.derived])
+                plan = self._by_sizes.get(key) or self._lay_out(compiled, values, inputs)
                 with self._lock:
-                    plan = _keep(self._by_sizes, (compiled, sizes), plan, room)
-                    return _keep(self._by_request, self._key(inputs), plan, room)
+                    return _keep(self._by_request, self._key(inputs), _keep(self._by_sizes, key, plan))
         return None
 
     def is_steady(self, compiled: CompiledTemplate) -> bool:
@@ -63,7 +71,8 @@ class PlanCache(Generic[P]):
     def adding(self, compiled: CompiledTemplate) -> "PlanCache[P]":
         """A cache with one more template. Old ones make room, except the first general one."""
         kept = list(self.templates)
-        while len(kept) >= _room(compiled, _STEPS_OF_TEMPLATES, MAX_TEMPLATES):
+        room = max(_FEWEST_KEPT, _STEPS_OF_TEMPLATES // (len(compiled.template.steps) + 1))
+        while len(kept) >= min(room, MAX_TEMPLATES):
             del kept[1]
         cache = PlanCache(self._lay_out, [*kept, compiled])
         with self._lock:
@@ -78,14 +87,10 @@ class PlanCache(Generic[P]):
         return tuple(key)
 
 
-def _room(compiled: CompiledTemplate, steps: int, most: int) -> int:
-    return min(most, max(_FEWEST_KEPT, steps // (len(compiled.template.steps) + 1)))
-
-
-def _keep(plans: dict[K, P], key: K, plan: P, room: int) -> P:
+def _keep(plans: dict[K, P], key: K, plan: P) -> P:
     """The plan that is now under the key, as the newest. The oldest make room."""
     plan = plans.pop(key, plan)
-    while len(plans) >= room:
+    while len(plans) >= MAX_PLANS:
         del plans[next(iter(plans))]
     plans[key] = plan
     return plan

@@ -35,7 +35,7 @@ class ImportLocks:
 
 
 class Proxy:
-    """Stands for one input or output. BoundLauncher it to other memory changes only kernel arguments."""
+    """Stands for one input or output. Binding it to other memory changes only kernel arguments."""
 
     def __init__(self, context: DeviceContext, info: TensorInfo) -> None:
         self._context, self._declared = context, info

@@ -1,14 +1,16 @@
-"""A template's forms: compiled, instantiated for some shapes, and bound to an execution context."""
+"""A template's forms: compiled, laid out for some shapes, and bound to an execution context."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from clinfer_server.backends.opencl.compiler.template import Dispatch, Dispatches, Template
+import pyopencl as cl
+
+from clinfer_server.backends.opencl.compiler.template import PlanLayout, Template
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.weights import WeightSet
-from clinfer_server.backends.opencl.launch.launcher import Launcher, LauncherFactory
-from clinfer_server.backends.protocol import PlanInfo
+from clinfer_server.backends.opencl.launch.launcher import LauncherFactory
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,32 +21,28 @@ class CompiledTemplate:
     launchers: LauncherFactory
 
 
-@dataclass(frozen=True, eq=False)
-class TemplateInstance:
+class TemplateInstance(NamedTuple):
     """A compiled template, for one set of shapes."""
 
     compiled: CompiledTemplate
-    info: PlanInfo
-    dispatches: Dispatches
+    layout: PlanLayout
 
 
 class BoundLauncher:
     """An execution context's launcher for a template. It sets only the arguments that change."""
 
-    def __init__(self, launcher: Launcher) -> None:
-        self.launcher = launcher
-        self._dispatches: Dispatches | None = None
+    def __init__(self, compiled: CompiledTemplate, queue: cl.CommandQueue) -> None:
+        self.launcher = compiled.launchers(queue, compiled.template.dispatches(compiled.weights.locations))
+        self._layout: PlanLayout | None = None
         self._buffers: dict[int, Memory] = {}
+        for index, memory in compiled.weights.buffers.items():
+            self.set_buffer(index, memory)
 
-    def set_instance(self, instance: TemplateInstance) -> None:
-        if self._dispatches is not instance.dispatches:
-            self._dispatches = None
-            self.launcher.set_shape(
-                [Dispatch(*fields) for fields in instance.dispatches], instance.info.workloads
-            )
-            for index, memory in instance.compiled.weights.buffers.items():
-                self.set_buffer(index, memory)
-            self._dispatches = instance.dispatches
+    def set_layout(self, layout: PlanLayout) -> None:
+        if self._layout is not layout:
+            self._layout = None
+            self.launcher.set_shape(layout)
+            self._layout = layout
 
     def set_buffer(self, index: int, memory: Memory) -> None:
         if self._buffers.get(index) is not memory:

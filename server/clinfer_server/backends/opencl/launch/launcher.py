@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import pyopencl as cl
 
-from clinfer.descriptions import Workload
-from clinfer_server.backends.opencl.compiler.template import Dispatch
+from clinfer_server.backends.opencl.compiler.template import Dispatch, PlanLayout
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
@@ -33,7 +32,7 @@ class Launcher(Protocol):
     def launch_count(self) -> int:
         """How many kernel launches `enqueue` makes for the current shape."""
 
-    def set_shape(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
+    def set_shape(self, layout: PlanLayout) -> None:
         """Set the offsets, sizes and grids for one set of shapes. Buffers stay as they were set."""
 
     def set_buffer(self, index: int, buffer: cl.Buffer) -> None: ...
@@ -45,8 +44,8 @@ class Launcher(Protocol):
         """Enqueue each step as a launch of its own, and return their events."""
 
 
-LauncherFactory = Callable[[cl.CommandQueue], Launcher]
-"""Makes a launcher for an execution context's queue."""
+LauncherFactory = Callable[[cl.CommandQueue, Sequence[Dispatch]], Launcher]
+"""Makes a launcher for an execution context's queue, given each of its steps' arguments."""
 
 
 class Built(NamedTuple):
@@ -54,6 +53,14 @@ class Built(NamedTuple):
 
     context: DeviceContext
     launchers: LauncherFactory
+
+
+def launch_arguments(
+    queue: cl.CommandQueue, kernel: driver.KernelHandle, items: ctypes.c_size_t, group_size: int
+) -> tuple[Any, ...]:
+    """The arguments of `enqueue_kernel` but its last, which receives the event. Each launch reads `items`."""
+    sizes = ctypes.byref(items), ctypes.byref(ctypes.c_size_t(group_size))
+    return (driver.handle(queue), driver.handle(kernel), 1, None, *sizes, 0, None)
 
 
 def enqueue_all(launches: Sequence[tuple[Any, ...]]) -> None:

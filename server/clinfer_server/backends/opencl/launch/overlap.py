@@ -7,9 +7,8 @@ from ctypes import byref, c_void_p
 import numpy as np
 import pyopencl as cl
 
-from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Slicing
-from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Dispatch
+from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Dispatch, PlanLayout
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory, transfer
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
@@ -46,19 +45,23 @@ class OverlappedLauncher:
     """A launcher for each slice's steps, and one for those that follow."""
 
     def __init__(
-        self, slicing: Slicing, launchers: Sequence[LauncherFactory], queue: cl.CommandQueue
+        self,
+        slicing: Slicing,
+        launchers: Sequence[LauncherFactory],
+        queue: cl.CommandQueue,
+        dispatches: Sequence[Dispatch],
     ) -> None:
         self._input_index, self._queue = FIRST_PORT + slicing.position, queue
-        self._steps = steps_by_slice(slicing)
-        self._launchers = [make(queue) for make in launchers]
+        pairs = zip(launchers, steps_by_slice(slicing), strict=True)
+        self._launchers = [make(queue, dispatches[steps]) for make, steps in pairs]
 
     @property
     def launch_count(self) -> int:
         return sum(launcher.launch_count for launcher in self._launchers)
 
-    def set_shape(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
-        for launcher, steps in zip(self._launchers, self._steps, strict=True):
-            launcher.set_shape(dispatches[steps], workloads[steps])
+    def set_shape(self, layout: PlanLayout) -> None:
+        for launcher in self._launchers:
+            launcher.set_shape(layout)
 
     def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
         for launcher in self._launchers:

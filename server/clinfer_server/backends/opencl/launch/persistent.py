@@ -1,13 +1,14 @@
 """The host's side of a persistent kernel, which runs the steps that a table lists in one launch."""
 
-from collections.abc import Sequence
-from ctypes import c_uint
+from ctypes import c_size_t, c_uint
+from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
+from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
+from clinfer_server.backends.opencl.launch.launcher import launch_arguments
 
 _TABLE, _COUNTERS, _FIRST, _LAST, _FIRST_BUFFER = range(5)
 
@@ -16,8 +17,8 @@ def buffer_parameters(count: int) -> str:
     return ", ".join(f"global char* buffer{i}" for i in range(count))
 
 
-def buffer_of(context: DeviceContext, numbers: Sequence[int]) -> cl.Buffer:
-    return cl.Buffer(context.handle, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.array(numbers, np.uint32))
+def buffer_of(context: DeviceContext, numbers: Array) -> cl.Buffer:
+    return cl.Buffer(context.handle, cl.mem_flags.COPY_HOST_PTR, hostbuf=numbers)
 
 
 class PersistentKernel:
@@ -37,6 +38,9 @@ class PersistentKernel:
         """Weights that were uploaded for other templates may have indices past the kernel's last."""
         if index < self._buffers:
             self.handle.set_buffer(_FIRST_BUFFER + index, buffer)
+
+    def arguments(self, queue: cl.CommandQueue, groups: int, group_size: int) -> tuple[Any, ...]:
+        return launch_arguments(queue, self.handle, c_size_t(groups * group_size), group_size)
 
     def set_steps(self, first: int, last: int) -> None:
         """The next launch runs the table's rows from `first` up to `last`."""

@@ -2,14 +2,15 @@
 
 import ctypes
 from collections.abc import Sequence
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
-from clinfer.descriptions import Workload
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
-from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanStep
+from clinfer_server.backends.opencl.compiler.size_function import Number
+from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanLayout, PlanStep
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
 from clinfer_server.backends.opencl.device.programs import BinaryEdit
@@ -19,11 +20,12 @@ from clinfer_server.backends.opencl.launch.launcher import (
     SliceUpload,
     enqueue_all,
     enqueue_with_event,
+    launch_arguments,
 )
+from clinfer_server.backends.opencl.launch.table import Table
 from clinfer_server.backends.protocol import Progress
 
 _PACK = 16
-_CACHED_SHAPES = 32
 
 
 def source_of(kernel: Kernel) -> str:
@@ -57,53 +59,53 @@ def build_separately(
     )
 
 
-class _DriverCalls(NamedTuple):
-    """The driver's calls for one shape: those that set the kernels' offsets and sizes, and the launches."""
-
-    numbers: list[tuple[Any, ...]]
-    launches: list[tuple[Any, ...]]
-
-
-def _driver_calls(
-    kernels: Sequence[driver.KernelHandle],
-    steps: Sequence[PlanStep],
-    queue: cl.CommandQueue,
-    *dispatches: Dispatch,
-) -> _DriverCalls:
-    calls = _DriverCalls([], [])
-    for kernel, step, dispatch in zip(kernels, steps, dispatches, strict=True):
-        numbers = [*(offset for _, offset in dispatch.locations), *dispatch.sizes]
-        for position, first in enumerate(range(0, len(numbers), _PACK), len(dispatch.locations)):
-            pack = (ctypes.c_uint * _PACK)(*numbers[first : first + _PACK])
-            calls.numbers.append(kernel.argument(position, pack))
-        calls.launches.append(
-            (*driver.launch_arguments(queue, kernel, dispatch.groups, step.group_size), None)
-        )
-    return calls
-
-
 class SeparateLauncher:
+    """Its calls to the driver are prepared once. They point into tables, which a new shape fills in."""
+
     def __init__(
-        self, programs: Sequence[Program], steps: Sequence[PlanStep], queue: cl.CommandQueue
+        self,
+        programs: Sequence[Program],
+        steps: Sequence[PlanStep],
+        queue: cl.CommandQueue,
+        dispatches: Sequence[Dispatch],
     ) -> None:
         self._kernels = [
             driver.KernelHandle(program, step.kernel) for program, step in zip(programs, steps, strict=True)
         ]
-        self._driver_calls = lru_cache(_CACHED_SHAPES)(partial(_driver_calls, self._kernels, steps, queue))
         self._arguments_by_buffer: dict[int, list[tuple[driver.KernelHandle, int]]] = {}
-        self._launches: list[tuple[Any, ...]] = []
+        numbers: list[Number] = []
+        packs: list[tuple[driver.KernelHandle, int]] = []
+        for kernel, (locations, sizes, _) in zip(self._kernels, dispatches, strict=True):
+            for position, (index, _) in enumerate(locations):
+                self._arguments_by_buffer.setdefault(index, []).append((kernel, position))
+            numbers += [*(offset for _, offset in locations), *sizes]
+            numbers += [0] * (-len(numbers) % _PACK)
+            packs += [(kernel, len(locations) + i) for i in range(len(numbers) // _PACK - len(packs))]
+        self._numbers = Table(numbers)
+        calls = [
+            kernel.argument(position, (ctypes.c_uint * _PACK).from_buffer(pack.data))
+            for (kernel, position), pack in zip(packs, self._numbers.values.reshape(-1, _PACK), strict=True)
+        ]
+        driver.set_arguments(calls)
+        self._open_packs = [calls[pack] for pack in np.unique(self._numbers.open_places // _PACK)]
+
+        self._groups = Table([dispatch.groups for dispatch in dispatches])
+        self._group_sizes = np.array([step.group_size for step in steps], ctypes.c_size_t)
+        self._items = np.zeros_like(self._group_sizes)
+        items = (ctypes.c_size_t.from_buffer(each) for each in self._items.reshape(-1, 1))
+        self._launches = [
+            (*launch_arguments(queue, kernel, count, step.group_size), None)
+            for kernel, count, step in zip(self._kernels, items, steps, strict=True)
+        ]
 
     @property
     def launch_count(self) -> int:
         return len(self._launches)
 
-    def set_shape(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
-        if not self._arguments_by_buffer:
-            for kernel, dispatch in zip(self._kernels, dispatches, strict=True):
-                for position, (index, _) in enumerate(dispatch.locations):
-                    self._arguments_by_buffer.setdefault(index, []).append((kernel, position))
-        numbers, self._launches = self._driver_calls(*dispatches)
-        driver.set_arguments(numbers)
+    def set_shape(self, layout: PlanLayout) -> None:
+        np.multiply(self._groups.fill(layout.numbers), self._group_sizes, out=self._items)
+        self._numbers.fill(layout.numbers)
+        driver.set_arguments(self._open_packs)
 
     def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
         for kernel, position in self._arguments_by_buffer.get(index, ()):

@@ -3,17 +3,20 @@
 Between two launches a driver's threads go to sleep, and waking them takes longer than a small layer.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
-from clinfer.descriptions import Workload
+from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
-from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch
-from clinfer_server.backends.opencl.device import driver
+from clinfer_server.backends.opencl.compiler.descriptions import SizedWorkloads
+from clinfer_server.backends.opencl.compiler.size_function import Number
+from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanLayout
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
 from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
@@ -23,6 +26,7 @@ from clinfer_server.backends.opencl.launch.launcher import (
     enqueue_with_event,
 )
 from clinfer_server.backends.opencl.launch.persistent import PersistentKernel, buffer_of, buffer_parameters
+from clinfer_server.backends.opencl.launch.table import Table
 from clinfer_server.backends.protocol import Progress
 
 MAX_BUFFERS = 120
@@ -48,14 +52,16 @@ class ProgramSegment(NamedTuple):
     kernels: dict[str, int]
 
 
-def _costs(slowdowns: Sequence[int], workloads: Sequence[Workload]) -> list[int]:
-    pairs = zip(slowdowns, workloads, strict=True)
-    return [each.flops + _COST_OF_A_BYTE * slowdown * each.bytes for slowdown, each in pairs]
+def _costs(slowdowns: Array, workloads: SizedWorkloads) -> Array:
+    amounts = workloads.flops_and_bytes()
+    costs: Array = amounts[:, 0] + _COST_OF_A_BYTE * slowdowns * amounts[:, 1]
+    return costs
 
 
-def is_quicker_inline(kernels: Sequence[Kernel], workloads: Sequence[Workload]) -> bool:
+def is_quicker_inline(kernels: Sequence[Kernel], workloads: SizedWorkloads) -> bool:
     """Whether the run is quicker in the calling thread than on the driver's threads."""
-    return sum(_costs([kernel.grid.slowdown for kernel in kernels], workloads)) <= _MOST_COST_INLINE
+    slowdowns = np.array([kernel.grid.slowdown for kernel in kernels])
+    return bool(_costs(slowdowns, workloads).sum() <= _MOST_COST_INLINE)
 
 
 def build_cpu_persistent(
@@ -128,43 +134,44 @@ class CpuPersistentLauncher:
         slowdowns: Sequence[int],
         buffers: int,
         queue: cl.CommandQueue,
+        dispatches: Sequence[Dispatch],
     ) -> None:
-        self._context, self._numbers, self._queue = context, numbers, queue
-        self._slowdowns = slowdowns
+        self._context, self._slowdowns = context, np.array(slowdowns, np.float64)
         self._threads = context.device.handle.max_compute_units
         counters = context.allocate((2 + self._threads) * UNIT)
         self._kernels = [
             (segment, PersistentKernel(program, counters, buffers)) for segment, program in segments
         ]
-        self._costs: list[int] = []
+        rows: list[Number] = []
+        arguments: list[Number] = []
+        for number, dispatch in zip(numbers, dispatches, strict=True):
+            rows += [number, dispatch.groups, 0, 4 * len(dispatches) + len(arguments)]
+            arguments += [*(part for location in dispatch.locations for part in location), *dispatch.sizes]
+        self._table = Table([*rows, *arguments, 0])
+        _, self._tasks, self._chunks, _ = self._table.values[: len(rows)].reshape(-1, 4).T
+        self._launch = cache(lambda kernel, threads: (*kernel.arguments(queue, threads, 1), None))
+        self._costs: Array
         self._launches: list[tuple[PersistentKernel, int, int, tuple[Any, ...]]] = []
 
     @property
     def launch_count(self) -> int:
         return len(self._launches)
 
-    def set_shape(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
-        rows: list[int] = []
-        arguments: list[int] = []
-        for number, dispatch in zip(self._numbers, dispatches, strict=True):
-            chunks = min(dispatch.groups, self._threads * _CHUNKS_PER_THREAD)
-            rows += [number, dispatch.groups, chunks, 4 * len(dispatches) + len(arguments)]
-            arguments += [*(part for location in dispatch.locations for part in location), *dispatch.sizes]
-        table = buffer_of(self._context, [*rows, *arguments, 0])
-        self._costs = _costs(self._slowdowns, workloads)
+    def set_shape(self, layout: PlanLayout) -> None:
+        self._table.fill(layout.numbers)
+        np.minimum(self._tasks, self._threads * _CHUNKS_PER_THREAD, out=self._chunks)
+        table = buffer_of(self._context, self._table.values)
+        self._costs = _costs(self._slowdowns, layout.workloads)
+        spent = [0, *self._costs.cumsum().tolist()]
+        threads = self._threads_for(spent[-1])
         self._launches = []
-        for segment, kernel in self._kernels:
+        for (first, end, _), kernel in self._kernels:
             kernel.set_table(table)
-            first, cost = segment.first, 0
-            for step in range(segment.first, segment.last):
-                cost += self._costs[step]
-                if (
-                    step + 1 in (segment.last, first + _MOST_STEPS)
-                    or cost > _MOST_COST_OF_A_LAUNCH * self._threads
-                ):
-                    launch = (*self._arguments(self._queue, kernel, sum(self._costs)), None)
-                    self._launches.append((kernel, first, step + 1, launch))
-                    first, cost = step + 1, 0
+            while first < end:
+                enough = spent[first] + _MOST_COST_OF_A_LAUNCH * self._threads
+                last = bisect_right(spent, enough, first, min(end, first + _MOST_STEPS))
+                self._launches.append((kernel, first, last, self._launch(kernel, threads)))
+                first = last
 
     def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
         for _, kernel in self._kernels:
@@ -180,9 +187,9 @@ class CpuPersistentLauncher:
         for segment, kernel in self._kernels:
             for step in range(segment.first, segment.last):
                 kernel.set_steps(step, step + 1)
-                events.append(enqueue_with_event(self._arguments(queue, kernel, self._costs[step])))
+                threads = self._threads_for(self._costs[step])
+                events.append(enqueue_with_event(kernel.arguments(queue, threads, 1)))
         return events
 
-    def _arguments(self, queue: cl.CommandQueue, kernel: PersistentKernel, cost: int) -> tuple[Any, ...]:
-        threads = min(self._threads, 1 + cost // _COST_OF_WAKING)
-        return driver.launch_arguments(queue, kernel.handle, threads, 1)
+    def _threads_for(self, cost: float) -> int:
+        return min(self._threads, 1 + int(cost // _COST_OF_WAKING))

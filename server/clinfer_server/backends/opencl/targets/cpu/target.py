@@ -156,7 +156,7 @@ class CpuTarget(DeviceTarget):
             self.options.persistent_kernels and context.device.kind == "cpu" and buffer_count <= MAX_BUFFERS
         ):
             return Built(context, build_separately(context, kernels, template.steps, progress))
-        is_inline = template.is_fixed and is_quicker_inline(kernels, template.lay_out({}).info.workloads)
+        is_inline = template.is_fixed and is_quicker_inline(kernels, template.lay_out({}).workloads)
         context = (is_inline and context.inline) or context
         return Built(context, build_cpu_persistent(context, kernels, buffer_count, progress))
 

@@ -4,19 +4,21 @@ A launch costs the host 6 to 10 microseconds, which at batch 1 is longer than mo
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from clinfer.descriptions import Workload
+from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
-from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanStep
-from clinfer_server.backends.opencl.device import driver
+from clinfer_server.backends.opencl.compiler.size_function import Number
+from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanLayout, PlanStep
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
 from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
@@ -129,9 +131,7 @@ def build_hopper_persistent(
         [source, *(source_of(kernels[step]) for step in others)], progress, hopper.edit_ptx
     )
     separate = partial(SeparateLauncher, programs, [steps[step] for step in others])
-    return lambda queue: HopperPersistentLauncher(
-        context, persistent, segments, entries, separate(queue), queue
-    )
+    return partial(HopperPersistentLauncher, context, persistent, segments, entries, separate)
 
 
 def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
@@ -181,8 +181,24 @@ def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
     return "\n".join(text)
 
 
+def _table(entries: dict[int, PersistentStep], dispatches: Sequence[Dispatch], units: int) -> Array:
+    rows: list[int] = []
+    arguments: list[Number] = []
+    for step, entry in entries.items():
+        locations, _, groups = dispatches[step]
+        assert isinstance(groups, int)
+        share = entry.next_bytes // min(groups, units) // UNIT * UNIT
+        prefetched = dispatches[step + 1].locations[entry.next_weights] if share else locations[0]
+        rows += [entry.number, groups, len(arguments) // 2, share]
+        arguments += itertools.chain(prefetched, *locations)
+    return np.array([*rows, *arguments], np.uint32)
+
+
 class HopperPersistentLauncher:
-    """`segments` are the consecutive steps that share a launch; `separate` launches the other steps."""
+    """`segments` are the consecutive steps that share a launch; `separate` launches the other steps.
+
+    Its template has fixed sizes, so the table is made once.
+    """
 
     def __init__(
         self,
@@ -190,48 +206,40 @@ class HopperPersistentLauncher:
         program: Program,
         segments: Sequence[Sequence[int]],
         entries: dict[int, PersistentStep],
-        separate: SeparateLauncher,
+        separate: Callable[[cl.CommandQueue, Sequence[Dispatch]], SeparateLauncher],
         queue: cl.CommandQueue,
+        dispatches: Sequence[Dispatch],
     ) -> None:
-        self._context, self._entries, self._separate, self._queue = context, entries, separate, queue
+        self._separate = separate(
+            queue, [each for step, each in enumerate(dispatches) if step not in entries]
+        )
         self._units = context.device.handle.max_compute_units
         self._rows = {step: row for row, step in enumerate(entries)}
-        new_kernel = partial(PersistentKernel, program, buffer_of(context, [0] * _COUNTER_WORDS))
+        new_kernel = partial(
+            PersistentKernel, program, buffer_of(context, np.zeros(_COUNTER_WORDS, np.uint32))
+        )
         self._kernels = {segment[0]: new_kernel(_MOST_BUFFERS) for segment in segments}
         for segment in segments:
             self._kernels[segment[0]].set_steps(self._rows[segment[0]], self._rows[segment[-1]] + 1)
         self._timed = new_kernel(_MOST_BUFFERS)
+        table = buffer_of(context, _table(entries, dispatches, self._units))
+        for kernel in (*self._kernels.values(), self._timed):
+            kernel.set_table(table)
+        self._steps = range(len(dispatches))
         self._launches: list[tuple[Any, ...]] = []
-        self._steps = range(0)
+        others = iter(self._separate.arguments(queue))
+        for step in self._steps:
+            if step in self._kernels:
+                self._launches.append((*self._arguments(queue, self._kernels[step]), None))
+            elif step not in entries:
+                self._launches.append((*next(others), None))
 
     @property
     def launch_count(self) -> int:
         return len(self._launches)
 
-    def set_shape(self, dispatches: Sequence[Dispatch], workloads: Sequence[Workload]) -> None:
-        self._steps = range(len(dispatches))
-        self._separate.set_shape(
-            [dispatch for step, dispatch in enumerate(dispatches) if step not in self._entries], ()
-        )
-        rows: list[int] = []
-        arguments: list[int] = []
-        for step, entry in self._entries.items():
-            dispatch = dispatches[step]
-            share = entry.next_bytes // min(dispatch.groups, self._units) // UNIT * UNIT
-            prefetched = (
-                dispatches[step + 1].locations[entry.next_weights] if share else dispatch.locations[0]
-            )
-            rows += [entry.number, dispatch.groups, len(arguments) // 2, share]
-            arguments += itertools.chain(prefetched, *dispatch.locations)
-        table = buffer_of(self._context, [*rows, *arguments])
-        for kernel in (*self._kernels.values(), self._timed):
-            kernel.set_table(table)
-        others, self._launches = iter(self._separate.arguments(self._queue)), []
-        for step in self._steps:
-            if step in self._kernels:
-                self._launches.append((*self._arguments(self._queue, self._kernels[step]), None))
-            elif step not in self._entries:
-                self._launches.append((*next(others), None))
+    def set_shape(self, layout: PlanLayout) -> None:
+        self._separate.set_shape(layout)
 
     def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
         self._separate.set_buffer(index, buffer)
@@ -252,4 +260,4 @@ class HopperPersistentLauncher:
         return events
 
     def _arguments(self, queue: cl.CommandQueue, kernel: PersistentKernel) -> tuple[Any, ...]:
-        return driver.launch_arguments(queue, kernel.handle, self._units, hopper.PERSISTENT_ITEMS)
+        return kernel.arguments(queue, self._units, hopper.PERSISTENT_ITEMS)

@@ -98,6 +98,6 @@ class HopperTarget(MmaTarget):
     ) -> LauncherFactory | None:
         if not (self.options.persistent_kernels and template.is_fixed):
             return None
-        if not is_launch_bound(template.lay_out({}).info.workloads[steps], self.rates):
+        if not is_launch_bound(template.lay_out({}).workloads[steps], self.rates):
             return None
         return build_hopper_persistent(context, kernels[steps], template.steps[steps], buffer_count, progress)
