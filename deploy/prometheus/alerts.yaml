@@ -24,7 +24,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $value | humanize }} requests wait for {{ $labels.network }}. Add replicas, or batch."
+          summary: "{{ $value | humanize }} requests wait for {{ $labels.network }}. Add replicas."
 
       - alert: ClinferHasNoDevice
         expr: clinfer_server_info{device=""}
