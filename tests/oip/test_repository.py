@@ -280,7 +280,7 @@ def test_settings_override_only_what_they_set(tmp_path):
     )
     assert read_settings(path, ["a", "b.c", "d"], defaults) == {
         "a": replace(defaults, precision="fp16"),
-        "b.c": NetworkOptions(),
+        "b.c": NetworkOptions(max_batch=0),
     }
 
 
