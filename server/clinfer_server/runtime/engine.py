@@ -36,7 +36,7 @@ from clinfer_server.runtime.loading.validated_model import ValidatedModel, read_
 from clinfer_server.runtime.memory.imports import ImportEntry, ImportTable
 from clinfer_server.runtime.memory.leases import Leases
 from clinfer_server.runtime.memory.regions import Registration
-from clinfer_server.runtime.memory.views import RegionSlice, TensorView
+from clinfer_server.runtime.memory.views import RegionSlice, TensorView, slice_over
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.pipeline import PipelineSpec
 from clinfer_server.runtime.prepared import PreparedCache
@@ -214,6 +214,16 @@ class Engine:
         finally:
             if wait:
                 self.wait_until_quiescent(lambda registration: registration.key in keys, cancelled)
+
+    def pin(self, memory: Array) -> object:
+        """Import memory that will hold inline tensors, until what is returned is dropped.
+
+        That pins it on a device with memory of its own, which then uploads any part of it at full speed.
+        """
+        view = TensorView(slice_over(memory))
+        if self._opencl:
+            view.on(self._opencl)
+        return view
 
     def release(self, owner: Hashable) -> None:
         """Clear all that a client imported."""

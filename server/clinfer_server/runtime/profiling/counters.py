@@ -56,11 +56,10 @@ class Statistics:
 
 @dataclass(slots=True)
 class PlanCounter:
-    """Counts one plan's runs. It holds the plan's info, whose id is its key, but not the plan's memory."""
+    """Counts the runs of one family of plans. It holds the info of one, but not their memory."""
 
     info: PlanInfo
     runs: int = 0
-    cold: bool = True
 
 
 @dataclass(slots=True)
@@ -75,7 +74,7 @@ class Transfers:
 
 class Counters:
     def __init__(self) -> None:
-        self.plans: dict[int, PlanCounter] = {}
+        self.plans: dict[object, PlanCounter] = {}
         self.transfers: dict[str, Transfers] = defaultdict(Transfers)
         self.waits = [0] * len(_QUEUE_BOUNDS)
         self.run_sizes = [0] * len(_SIZE_BOUNDS)
@@ -90,7 +89,7 @@ class Counters:
         with self._lock:
             if len(self.plans) >= _KEPT_PLANS:
                 self._retired.update(_workloads([self.plans.pop(next(iter(self.plans)))]))
-            return self.plans.setdefault(id(plan_info), PlanCounter(plan_info))
+            return self.plans.setdefault(plan_info.family, PlanCounter(plan_info))
 
     def add_wait(self, seconds: float) -> None:
         self.waits[bisect_left(_QUEUE_BOUNDS, seconds)] += 1
