@@ -3,17 +3,17 @@
 import os
 
 import numpy as np
-import psutil
 
 from tests.runtime.models import scale
+from tests.runtime.test_workers import workers
 
 
 def test_small_networks_start_no_threads_and_large_inputs_do(start_server):
     server = start_server("--backends", "cpu")
-    process, small = psutil.Process(server.process.pid), np.ones((2, 2), np.float32)
+    small = np.ones((2, 2), np.float32)
 
     def threads():
-        return sum(child.num_threads() for child in process.children(recursive=True))
+        return sum(child.num_threads() for child in workers(server.process))
 
     with server.connect() as client:
         network = client.load_network(scale(15), shapes=[{"x": (2, 2)}])

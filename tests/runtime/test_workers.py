@@ -87,6 +87,15 @@ def descendants(process):
     return psutil.Process(process.pid).children(recursive=True)
 
 
+def workers(parent):
+    """Not the compile workers, which come and go."""
+    found = []
+    for process in descendants(parent):
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if process.name() == "clinfer-worker" else []
+    return found
+
+
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
@@ -97,7 +106,7 @@ def load(server, client, model, backend):
     """A network, and its worker."""
     client.load_network(scale(), name="bystander", backends=[backend])
     network = client.load_network(model, name="watched", backends=[backend])
-    return network, max(descendants(server.process), key=lambda each: (each.create_time(), each.pid))
+    return network, max(workers(server.process), key=lambda each: (each.create_time(), each.pid))
 
 
 def wait_until_busy(worker):
@@ -235,9 +244,9 @@ def test_the_parts_of_a_network_share_a_worker(server, client):
         value = graph.sub(graph.op("Abs", value), 1, backend="reference")
     graph.output("y", value)
     client.load_network(scale(), name="bystander")
-    before = len(descendants(server.process))
+    before = len(workers(server.process))
     assert client.load_network(graph, name="parts").run({"x": 15})["y"] == 5
-    assert len(descendants(server.process)) == before + 2
+    assert len(workers(server.process)) == before + 2
 
 
 @BACKENDS
@@ -283,16 +292,13 @@ def test_a_network_on_opencl_starts_no_worker(start_server):
     server = start_server()
     with server.connect() as client:
         assert client.load_network(scale()).run({"x": [[1]]})["y"] == 2
-    assert not [each for each in descendants(server.process) if each.name().startswith("clinfer-")]
+    assert not workers(server.process)
 
 
 def test_a_host_program_survives_ctrl_c_and_takes_its_workers_with_it(tmp_path):
     def busy_worker():
-        workers = descendants(host)
-        used = [each.cpu_times().user for each in workers]
-        return wait_until(
-            lambda: any(w.cpu_times().user > u + 0.05 for w, u in zip(workers, used, strict=True))
-        )
+        used = {each: each.cpu_times().user for each in workers(host)}
+        return wait_until(lambda: any(each.cpu_times().user > start + 0.05 for each, start in used.items()))
 
     (script := tmp_path / "unguarded.py").write_text(HOST_PROGRAM)
     paths = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from clinfer.descriptions import Workload
 from clinfer.errors import UnsupportedError
@@ -49,6 +49,9 @@ class NodeRefusedError(UnsupportedError):
         super().__init__(f"node {node!r}: {reason}")
         self.node = node
         self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.node, self.reason), vars(self)
 
 
 class PartRefusedError(NodeRefusedError):

@@ -3,7 +3,9 @@
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -11,6 +13,7 @@ import numpy as np
 import onnx
 
 from clinfer.errors import InvalidModelError, NotFoundError
+from clinfer.tensor_info import Array
 from clinfer_server.formats.look_alikes import refuse_look_alike
 from clinfer_server.formats.onnx_file import convert_onnx, read_onnx
 from clinfer_server.formats.validation import validated
@@ -31,9 +34,12 @@ def read_model(source: Path | bytes | onnx.ModelProto, scratch: Path | None = No
     """
     if isinstance(source, onnx.ModelProto):
         return validated(convert_onnx(source))
-    data, path = (
-        (_contents(source, scratch), source) if isinstance(source, Path) else (memoryview(source), None)
-    )
+    return read_contents(contents_of(source, scratch), source if isinstance(source, Path) else None)
+
+
+def read_contents(contents: Array, path: Path | None) -> Graph:
+    """`contents` are from `contents_of`. External weight files are looked for beside `path`."""
+    data = contents.data.toreadonly()
     head = bytes(data[:512])
     if _TFLITE.match(head):
         # The schema's several hundred modules are imported only by those who need them.
@@ -50,22 +56,32 @@ def starts_like_a_model(path: Path) -> bool:
     return bool(_TFLITE.match(head) or _ONNX.match(head))
 
 
-def _contents(path: Path, scratch: Path | None) -> memoryview:
+def contents_of(source: Path | bytes, scratch: Path | None) -> Array:
+    """A model's bytes: in an unlinked copy in `scratch`, if there is one and they are many."""
+    if not isinstance(source, Path):
+        contents = np.frombuffer(source, np.uint8)
+        copy = _mapped_copy(lambda file: file.write(source), contents.size, scratch)
+        return contents if copy is None else copy
     # The file itself is never mapped: someone who overwrote it would change the weights or crash the server.
     try:
-        if not path.is_file():
-            raise NotFoundError(f"there is no model file at {str(path)!r}")
-        if scratch and path.stat().st_size >= _LARGE_FILE:
-            # A folder that is read-only or full only costs memory.
-            with suppress(OSError), path.open("rb") as file:
-                return _mapped_copy(file, scratch)
-        return np.fromfile(path, np.uint8).data.toreadonly()
+        if not source.is_file():
+            raise NotFoundError(f"there is no model file at {str(source)!r}")
+        copy = _mapped_copy(partial(_copy_file, source), source.stat().st_size, scratch)
+        return np.fromfile(source, np.uint8) if copy is None else copy
     except OSError as error:
-        raise InvalidModelError(f"cannot read {str(path)!r}: {error.strerror}") from None
+        raise InvalidModelError(f"cannot read {str(source)!r}: {error.strerror}") from None
 
 
-def _mapped_copy(file: IO[bytes], folder: Path) -> memoryview:
-    with tempfile.TemporaryFile(dir=folder) as copy:
+def _mapped_copy(write: Callable[[IO[bytes]], object], size: int, folder: Path | None) -> Array | None:
+    if folder and size >= _LARGE_FILE:
+        # A folder that is read-only or full only costs memory.
+        with suppress(OSError), tempfile.TemporaryFile(dir=folder) as copy:
+            write(copy)
+            return np.frombuffer(map_file(copy), np.uint8)
+    return None
+
+
+def _copy_file(path: Path, copy: IO[bytes]) -> None:
+    with path.open("rb") as file:
         while os.sendfile(copy.fileno(), file.fileno(), None, _CHUNK):
             pass
-        return memoryview(map_file(copy))

@@ -3,9 +3,10 @@
 import hashlib
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Hashable
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -13,33 +14,50 @@ from clinfer.tensor_info import Array
 from clinfer_server.graph.graph import Graph
 from clinfer_server.graph.structure import all_constants
 
+IDENTITY_BYTES = 16
 
-class _FileMapping(mmap.mmap):
+
+class FileMapping(mmap.mmap):
     """Marks a mapping made by `map_file`. Other memory could not be read back once dropped."""
 
     descriptor: int
     """Lets a worker process map the same file."""
-    identity: Hashable
+    identity: bytes
     """Names the file, in every process that maps it."""
     address: int
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process that unpickles it must have mapped the file."""
+        return _mapping_named, (self.identity,)
 
-def map_file(file: IO[bytes]) -> mmap.mmap:
+
+_mappings: weakref.WeakValueDictionary[bytes, FileMapping] = weakref.WeakValueDictionary()
+_mapping = threading.Lock()
+
+
+def map_file(file: IO[bytes], identity: bytes | None = None) -> FileMapping:
+    """Give the `identity` of a file that came from another process, so that it is mapped only once."""
     file.flush()
-    mapping = _FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
-    mapping.descriptor = os.dup(file.fileno())
-    weakref.finalize(mapping, os.close, mapping.descriptor)
-    status = os.fstat(mapping.descriptor)
-    mapping.identity = status.st_dev, status.st_ino, status.st_ctime_ns  # a later file may reuse the inode
-    mapping.address = np.frombuffer(mapping, np.uint8).ctypes.data
+    identity = identity or os.urandom(IDENTITY_BYTES)
+    with _mapping:
+        if (mapping := _mappings.get(identity)) is None:
+            mapping = FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapping.descriptor = os.dup(file.fileno())
+            weakref.finalize(mapping, os.close, mapping.descriptor)
+            mapping.identity, mapping.address = identity, np.frombuffer(mapping, np.uint8).ctypes.data
+            _mappings[identity] = mapping
     return mapping
 
 
-def mapping_of(value: object) -> _FileMapping | None:
+def _mapping_named(identity: bytes) -> FileMapping:
+    return _mappings[identity]
+
+
+def mapping_of(value: object) -> FileMapping | None:
     """The result of `map_file` that an array is a view of."""
     while isinstance(value, np.ndarray | memoryview):
         value = value.base if isinstance(value, np.ndarray) else value.obj
-    return value if isinstance(value, _FileMapping) else None
+    return value if isinstance(value, FileMapping) else None
 
 
 def content_key(array: Array) -> Hashable:

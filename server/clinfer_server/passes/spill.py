@@ -1,10 +1,12 @@
 """Spills a graph's weights to mapped files, so that the device's copy is the only resident one."""
 
+import os
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -16,6 +18,9 @@ from clinfer_server.graph.structure import all_constants, with_subgraphs
 
 _LARGE_BYTES = 4096
 _ALIGNMENT = 128
+
+IN_MEMORY = Path("memfd:")
+"""In place of a folder: the weights stay resident, but other processes can map them."""
 
 
 def spill_constants(graph: Graph, folder: Path | None = None) -> Graph:
@@ -40,13 +45,19 @@ def spill_constants(graph: Graph, folder: Path | None = None) -> Graph:
 
 def _written(arrays: Mapping[int, Array], folder: Path | None) -> dict[int, Array]:
     offsets = {}
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with _nameless_file(folder) as file:
         for key, value in arrays.items():
             file.write(bytes(-file.tell() % _ALIGNMENT))
             offsets[key] = file.tell()
             file.write(value.ravel().view(np.uint8).data)
         mapping = map_file(file)
     return {key: np.ndarray(value.shape, value.dtype, mapping, offsets[key]) for key, value in arrays.items()}
+
+
+def _nameless_file(folder: Path | None) -> IO[bytes]:
+    if folder is IN_MEMORY:
+        return os.fdopen(os.memfd_create("weights"), "w+b")
+    return tempfile.TemporaryFile(dir=folder)
 
 
 def _with_constants(spilled: Mapping[int, Array], graph: Graph) -> Graph:

@@ -124,7 +124,7 @@ class FusedKernel:
         self._backend, self._outputs = backend, graph.outputs
         self._inputs = Ports("sketch", "input", (graph.tensors[name] for name in graph.inputs), sys.maxsize)
         self._executable: OpenCLExecutable = backend.prepare(ported, options)
-        compiled = self._executable.build(scheduled, best_known(backend.context, scheduled.specs))
+        compiled = self._executable.build(scheduled, best_known(backend.context.tunings, scheduled.specs))
         self._plan = self._executable.instantiate(compiled, _examples(graph))
         assert self._plan is not None
         self.workloads = list(self._plan.info.workloads)

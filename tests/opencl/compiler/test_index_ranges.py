@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.protocol import NodeRefusedError
+from clinfer_server.backends.protocol import HostTensor, NodeRefusedError
 from tests.onnx_text import parse
 from tests.opencl import random_graphs
 from tests.opencl.harness import noise, prepare, reference, run
@@ -34,7 +35,13 @@ def test_a_long_chain_of_views_on_a_small_shape_and_then_a_large_one(backend, be
 @pytest.mark.parametrize("shape", ["n,16,h,w", "1,16,301,299"])
 def test_a_chain_that_is_left_whole_is_computed_in_64_bits(backend, shape, monkeypatch):
     monkeypatch.setattr(ix, "is_cheap", lambda size: True)
-    assert_right(backend, shuffles(shape, 3), (1, 16, 301, 299))
+    model, x = shuffles(shape, 3), noise(1, 16, 301, 299)
+    with prepare(backend, model) as executable:
+        scheduled = executable.schedule([x], exact=False)  # here, since a compile worker has no patch
+        plan = executable.instantiate(executable.build(scheduled, list(map(generate, scheduled.specs))), [x])
+        np.testing.assert_equal(
+            plan.run([HostTensor(x)], [None]).outputs[0], reference(model)({"x0": x})["x3"]
+        )
 
 
 @pytest.mark.parametrize("seed", [0, 1])

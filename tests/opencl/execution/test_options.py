@@ -115,14 +115,14 @@ def test_a_saved_variant_serves_its_own_shape_in_later_loads(tmp_path):
             (spec,) = executable.schedule([feeds["x"]], exact=True).specs
             return spec, executable.plan([feeds["x"]]).compiled.template.steps[0].kernel
 
-    context = OpenCLBackend(cache_dir=tmp_path).context
+    tunings = OpenCLBackend(cache_dir=tmp_path).context.tunings
     spec, default = kernel(24)
-    tuning_cache.remember(context, generate(spec), 1, generate(spec, 1))
+    tuning_cache.remember(tunings, generate(spec), 1, generate(spec, 1))
     assert kernel(24)[1] == generate(spec, 1).name != default
     other_spec, other = kernel(48)
     assert other == generate(other_spec).name
     tuning_cache.remember(
-        context, generate(spec), 2, generate(spec, 1)
+        tunings, generate(spec), 2, generate(spec, 1)
     )  # as after an upgrade of the generator
     assert kernel(24)[1] == default
 

@@ -30,7 +30,8 @@ TOLERANCES = {"fp32": 1e-5, "fp16": 5e-3}
 
 
 def last_method(executable, feeds):
-    return executable.describe([feeds[name] for name in executable.graph.inputs]).workloads[-1].method
+    scheduled = executable.schedule([feeds[name] for name in executable.graph.inputs], exact=True)
+    return generate(scheduled.specs[-1]).grid.method
 
 
 def fuses_attention(backend, head):

@@ -18,6 +18,7 @@ from clinfer_server.backends.opencl.execution.target_check import first_passing
 from clinfer_server.backends.opencl.execution.weights import Weights
 from clinfer_server.backends.opencl.targets.choice import targets_for
 from clinfer_server.backends.protocol import CompileOptions
+from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.graph import Graph, Node
 
 
@@ -31,7 +32,9 @@ class OpenCLBackend:
         *,
         portable: bool = False,
         max_bytes: int | None = None,
+        workers: CompilePool | None = None,
     ) -> None:
+        self._workers = workers or CompilePool([__name__])
         self.device = select_device(device)
         self.context = DeviceContext(
             self.device, cache_dir or platformdirs.user_cache_path("clinfer"), max_bytes
@@ -46,9 +49,10 @@ class OpenCLBackend:
     def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable:
         target = self.target.for_network(graph, options)
         weights = self._weights.setdefault(options.network, Weights(self.context))
-        return OpenCLExecutable(self.context, target.rewrite_graph(graph), target, weights)
+        return OpenCLExecutable(self.context, graph, target, self._workers, weights)
 
     def close(self) -> None:
+        self._workers.close()
         self.context.close()
 
     def import_memory(self, array: Array) -> Imported | str:

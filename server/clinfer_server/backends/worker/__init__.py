@@ -1,6 +1,6 @@
-"""Worker processes, in which the `cpu` and `reference` backends run.
+"""Worker processes, all forked from one fork server.
 
-A network has a worker of its own on each of the two, so a crash, a run that is stopped or a lack of memory
-touches no other network. In the server are `handle.py` and `launcher.py`; in the child processes,
-`fork_server.py` and `child.py`. The rest is used on both sides.
+A network has a worker of its own on `cpu`, and one on `reference`, so a crash, a run that is stopped or a
+lack of memory touches no other network. `handle.py` is the server's side of those, and `child.py` theirs.
+The compile workers belong to no network. Their two sides are `compile_pool.py` and `compile_child.py`.
 """

@@ -93,6 +93,10 @@ class WorkerLoop:
                     self._running[int(number)].stop()
 
 
+def serve_graphs(memory_limit: int, *descriptors: int) -> None:
+    WorkerLoop(memory_limit, *descriptors).serve()
+
+
 _ACTIONS: dict[int, Callable[..., Any]] = {
     Code.CALL: WorkerLoop._call,
     Code.LOAD: WorkerLoop._load,

@@ -14,10 +14,10 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
-from clinfer_server.backends.worker.child import WorkerLoop
-from clinfer_server.backends.worker.messages import Code, receive, send
+from clinfer_server.backends.worker.messages import Code, import_modules, receive, send
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _ORPHAN_CHECK_MILLISECONDS = 500
@@ -26,9 +26,10 @@ _ORPHAN_CHECK_MILLISECONDS = 500
 _libc = ctypes.CDLL(None)
 
 
-def main(descriptor: int, parent: int) -> None:
+def main(descriptor: int, parent: int, modules: Sequence[str]) -> None:
     _libc.prctl(_PR_SET_NAME, b"clinfer-fork")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the parent ignores it, no exit status is kept
+    import_modules(modules)
     with socket.socket(fileno=descriptor) as sock, suppress(EOFError, ConnectionError):
         waiting = select.poll()
         waiting.register(sock, select.POLLIN)
@@ -40,7 +41,11 @@ def main(descriptor: int, parent: int) -> None:
 
 
 def _fork(
-    sock: socket.socket, descriptors: Sequence[int], preload: Callable[[], object], memory_limit: int
+    sock: socket.socket,
+    descriptors: Sequence[int],
+    name: str,
+    preload: Callable[[], object],
+    serve: Callable[..., None],
 ) -> int | OSError:
     preload()
     gc.freeze()  # a collection in a worker would copy every page that holds an object
@@ -48,7 +53,7 @@ def _fork(
     try:
         if not (pid := os.fork()):
             sock.close()
-            _work(parent, descriptors, memory_limit)
+            _work(parent, name, partial(serve, *descriptors))
     except OSError as error:
         return error
     finally:
@@ -57,12 +62,12 @@ def _fork(
     return pid
 
 
-def _work(parent: int, descriptors: Sequence[int], memory_limit: int) -> NoReturn:
+def _work(parent: int, name: str, serve: Callable[[], None]) -> NoReturn:
     try:
-        _libc.prctl(_PR_SET_NAME, b"clinfer-worker")
+        _libc.prctl(_PR_SET_NAME, name.encode())
         _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() == parent:
-            WorkerLoop(memory_limit, *descriptors).serve()
+            serve()
     except MemoryError:
         os.kill(os.getpid(), signal.SIGKILL)  # as the system would
     except (EOFError, ConnectionError):
@@ -80,4 +85,4 @@ def _kill(pid: int) -> int:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -20,7 +20,7 @@ from clinfer_server.backends.cancellation import RunClock, run_limit
 from clinfer_server.backends.protocol import HostTensor
 from clinfer_server.backends.worker.child import LoadedGraph
 from clinfer_server.backends.worker.exchange import Exchange
-from clinfer_server.backends.worker.launcher import WorkerLauncher
+from clinfer_server.backends.worker.launcher import WorkerLauncher, describe_end, socket_pair
 from clinfer_server.backends.worker.messages import Code, receive, send, send_with_weights
 from clinfer_server.graph import Graph
 
@@ -120,7 +120,7 @@ class Worker:
 
     def _reap(self) -> Error:
         status = self._end()
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        cause = describe_end(status)
         log.warning("a worker for %s ended (%s); its network gets a new one", self._library.name, cause)
         if status in (-signal.SIGKILL, -signal.SIGTERM):
             return ResourceExhaustedError(
@@ -137,16 +137,14 @@ class _Process:
         with ExitStack() as ours, ExitStack() as theirs:
 
             def pair(kind: socket.SocketKind) -> tuple[socket.socket, int]:
-                near, far = socket.socketpair(type=kind)
-                near.setblocking(True)  # whatever a host program has made the default
-                far.setblocking(True)
+                near, far = socket_pair(kind)
                 return ours.enter_context(near), theirs.enter_context(far).fileno()
 
             self._requests, requests = pair(socket.SOCK_STREAM)
             self._stops, stops = pair(socket.SOCK_SEQPACKET)
             self._exchange = Exchange(os.memfd_create("worker"))
             ours.callback(self._exchange.close)
-            self._kill = launcher.start(library.preload, [requests, stops, self._exchange.fileno()])
+            self._process = launcher.start(library.preload, [requests, stops, self._exchange.fileno()])
             self._resources = ours.pop_all()
         self._replies = select.poll()
         self._replies.register(self._requests, select.POLLIN)
@@ -193,7 +191,7 @@ class _Process:
 
     def end(self) -> int:
         with self._resources:
-            return self._kill()
+            return self._process.end()
 
     def _send(self, code: Code, *arguments: object) -> None:
         self.is_busy = True

@@ -54,6 +54,10 @@ def confine(limit: int) -> None:
     _libc.mallopt(_M_TRIM_THRESHOLD, -1)
     _most_data = psutil.Process().memory_info().data + limit
     allow_threads(0)
+    make_expendable()
+
+
+def make_expendable() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a request must not be able to fill the disk
     with suppress(OSError):  # if the system runs out of memory, it ends a worker and not the server
         Path("/proc/self/oom_score_adj").write_text("1000")

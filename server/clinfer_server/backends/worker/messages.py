@@ -1,18 +1,21 @@
 """The protocol between the server and its child processes: pickled messages in frames on a Unix socket."""
 
-import io
+import copyreg
+import importlib
 import os
 import pickle
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from enum import IntEnum
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from clinfer.tensor_info import Array, DType
+from clinfer.tensor_info import Array
 from clinfer.wire import frames
-from clinfer_server.graph.pages import map_file, mapping_of
+from clinfer_server.graph.pages import IDENTITY_BYTES, FileMapping, map_file, mapping_of
 
 _LARGEST_BODY = (1 << 32) - 1
 _MOST_DESCRIPTORS = 16
@@ -21,13 +24,17 @@ _MOST_DESCRIPTORS = 16
 class Code(IntEnum):
     FORK = 1
     KILL = 2
-    """Those two are for the fork server, and the next four for a worker."""
+    """Those two are for the fork server, and the next four for a network's worker."""
     CALL = 3
     LOAD = 4
     RUN = 5
     UNLOAD = 6
     DONE = 7
     FAILED = 8
+    MESSAGE = 9
+    RAISED = 10
+    LOG = 11
+    """The last three are for a compile worker."""
 
 
 def send(sock: socket.socket, code: Code, message: object, descriptors: Sequence[int] = ()) -> None:
@@ -35,45 +42,51 @@ def send(sock: socket.socket, code: Code, message: object, descriptors: Sequence
 
 
 def send_with_weights(sock: socket.socket, code: Code, message: object) -> None:
-    """An array in a mapped file is sent by reference: the file's descriptor and an offset."""
-    pickler = _Pickler(body := io.BytesIO())
+    """An array in a mapped file is sent by reference: the file's descriptor and an offset.
+
+    The body is each file's identity, then the pickle.
+    """
+    files: dict[bytes, FileMapping] = {}
+    parts: list[memoryview] = []
+
+    def reduce(array: Array) -> Any:
+        if mapping := mapping_of(array):
+            files[mapping.identity] = mapping
+            offset = array.ctypes.data - mapping.address
+            return np.ndarray, (array.shape, array.dtype, mapping, offset, array.strides)
+        if array.size > 1 and not any(array.strides):
+            return np.broadcast_to, (array.flat[:1].reshape(()), array.shape)
+        return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+    # The pickler hands a large buffer over as it is, so that is not copied.
+    sink = SimpleNamespace(write=lambda part: parts.append(pickle.PickleBuffer(part).raw()))
+    pickler = pickle.Pickler(sink, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: reduce}
     pickler.dump(message)
-    frames.send(sock, code, [body.getbuffer()], pickler.descriptors)
+    frames.send(sock, code, [*files, *parts], [mapping.descriptor for mapping in files.values()])
 
 
-def receive(sock: socket.socket) -> tuple[int, Any, list[int]]:
-    """A code, its message, and any descriptors that came with it. Raises EOFError if the peer has gone."""
-    start, descriptors, _, _ = socket.recv_fds(sock, frames.FIRST_READ, _MOST_DESCRIPTORS)
+def receive(sock: socket.socket, first_read: int = frames.FIRST_READ) -> tuple[int, Any, list[int]]:
+    """A code, its message, and any descriptors for a fork. Raises EOFError if the peer has gone.
+
+    If the peer may send several frames in a row, `first_read` must be no more than a header.
+    """
+    start, descriptors, _, _ = socket.recv_fds(sock, first_read, _MOST_DESCRIPTORS)
     if not start:
         raise EOFError
     code, body = frames.finish_receiving(sock, start, _LARGEST_BODY)
-    if code == Code.LOAD:
-        return code, _Unpickler(io.BytesIO(body), descriptors).load(), []
-    return code, pickle.loads(body), descriptors
+    if code == Code.FORK or not descriptors:
+        return code, pickle.loads(body), descriptors
+    mappings = []  # the pickle finds them by identity, for as long as they are referred to
+    for descriptor in descriptors:
+        with os.fdopen(descriptor, "rb") as file:
+            mappings.append(map_file(file, bytes(body[:IDENTITY_BYTES])))
+        body = memoryview(body)[IDENTITY_BYTES:]
+    return code, pickle.loads(body), []
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.descriptors: list[int] = []
-
-    def persistent_id(self, value: object) -> object:
-        if not isinstance(value, np.ndarray) or (mapping := mapping_of(value)) is None:
-            return None
-        if mapping.descriptor not in self.descriptors:
-            self.descriptors.append(mapping.descriptor)
-        offset = value.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
-        return self.descriptors.index(mapping.descriptor), value.shape, value.dtype, offset, value.strides
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, descriptors: Sequence[int]) -> None:
-        super().__init__(file)
-        self._mappings = []
-        for descriptor in descriptors:
-            with os.fdopen(descriptor, "rb") as weights:
-                self._mappings.append(map_file(weights))
-
-    def persistent_load(self, reference: tuple[int, Sequence[int], DType, int, Sequence[int]]) -> Array:
-        file, shape, dtype, offset, strides = reference
-        return np.ndarray(shape, dtype, self._mappings[file], offset, strides)
+def import_modules(names: Iterable[str]) -> None:
+    """A failure is left for the job that needs the module."""
+    for name in names:
+        with suppress(Exception):
+            importlib.import_module(name)

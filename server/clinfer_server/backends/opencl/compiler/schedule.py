@@ -61,9 +61,7 @@ class Schedule:
 class LoweringRefusedError(NodeRefusedError):
     """A refused node, with the conditions under which other inputs of the same shapes are refused too."""
 
-    def __init__(self, error: NodeRefusedError, conditions: Conditions) -> None:
-        super().__init__(error.node, error.reason)
-        self.conditions = conditions
+    conditions: Conditions
 
 
 def check_elements(count: int) -> None:
@@ -86,6 +84,7 @@ def schedule(
 
     `exact` specialises on the inputs' shapes, and `pinned` on the sizes that are derived from their values.
     """
+    graph = target.rewrite_graph(graph)
     guards: Guards = {}
     request = RequestSymbol(guards, is_pinned=pinned)
     inputs = _inputs(graph, examples, request, exact)
@@ -93,9 +92,9 @@ def schedule(
         outputs = _outputs(lower(graph, inputs, target))
     except NodeRefusedError as error:
         on_values = {size: is_negative for size, is_negative in guards.items() if depends_on_request(size)}
-        raise LoweringRefusedError(
-            error, Conditions(inputs, [x.dtype for x in inputs], on_values, request)
-        ) from error
+        refusal = LoweringRefusedError(error.node, error.reason)
+        refusal.conditions = Conditions(inputs, [x.dtype for x in inputs], on_values, request)
+        raise refusal from error
     sketches = fuse(outputs, enabled=target.options.fusion)
     for tensor in (tensor for sketch in sketches for tensor in sketch.values):
         check_elements(ix.evaluate(tensor.size))

@@ -4,24 +4,24 @@ A compiler's memory, and any crash of it, stay out of the server. PoCL also hold
 code and for each launch, so in the server a compile would stall every network for seconds.
 """
 
-import contextlib
 import logging
 import os
 import subprocess
 import sys
 import threading
+from functools import partial
 from multiprocessing import Pipe
 from pathlib import Path
 
 from clinfer.errors import DeviceError
 from clinfer_server.backends.opencl.device import pocl
 from clinfer_server.backends.opencl.device.discovery import Device
+from clinfer_server.backends.worker.idle_pool import IdlePool
 
 log = logging.getLogger(__name__)
 
 PYTHON = (sys.executable, "-P")
 _MOST_WORKERS = 4
-_IDLE_SECONDS = 5
 
 
 def python_environment() -> dict[str, str]:
@@ -50,10 +50,15 @@ class _BuildWorker:
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the parent
             )
-        self.timer: threading.Timer | None = None
+        self._is_busy = False
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._is_busy and self.process.poll() is None
 
     def compile(self, program: str | bytes) -> bytes | str:
         """The binary, or else the compiler's error log."""
+        self._is_busy = True
         try:
             self._connection.send(program)
             reply: bytes | str = self._connection.recv()
@@ -62,6 +67,7 @@ class _BuildWorker:
                 f"the OpenCL compiler's process ended with status {self.process.wait()};"
                 " it may have run out of memory, or the driver crashed"
             ) from None
+        self._is_busy = False
         return reply
 
     def close(self) -> None:
@@ -71,55 +77,25 @@ class _BuildWorker:
 
 
 class BuildPool:
-    """Workers are started when there is work, and end when they are idle or their parent is gone."""
-
     def __init__(self, device: Device, options: str) -> None:
-        self._device, self._options = device, options
         self.count = min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
         self._permits = threading.Semaphore(self.count)
-        self._idle: list[_BuildWorker] = []
+        self._workers = IdlePool(partial(_start, device, options))
 
     def compile(self, program: str | bytes) -> bytes:
         """The binary for OpenCL C, or for a binary that the driver still has to finish."""
-        with self._permits:
-            worker = self._take()
-            try:
-                reply = worker.compile(program)
-            except BaseException:
-                worker.close()
-                raise
-            worker.timer = threading.Timer(_IDLE_SECONDS, self._retire, [worker])
-            worker.timer.daemon = True
-            worker.timer.start()
-            self._idle.append(worker)
+        with self._permits, self._workers.worker() as worker:
+            reply = worker.compile(program)
         if isinstance(reply, str):
             raise compile_error(reply)
         return reply
 
     def close(self) -> None:
-        while worker := self._pop_idle():
-            worker.close()
+        self._workers.close()
 
-    def _take(self) -> _BuildWorker:
-        while worker := self._pop_idle():
-            if worker.process.poll() is None:
-                return worker
-            worker.close()
-        try:
-            return _BuildWorker(self._device, self._options)
-        except OSError as error:
-            raise DeviceError(f"could not start a process for the OpenCL compiler: {error}") from error
 
-    def _pop_idle(self) -> _BuildWorker | None:
-        try:
-            worker = self._idle.pop()
-        except IndexError:
-            return None
-        if worker.timer:
-            worker.timer.cancel()
-        return worker
-
-    def _retire(self, worker: _BuildWorker) -> None:
-        with contextlib.suppress(ValueError):  # it was just given work
-            self._idle.remove(worker)
-            worker.close()
+def _start(device: Device, options: str) -> _BuildWorker:
+    try:
+        return _BuildWorker(device, options)
+    except OSError as error:
+        raise DeviceError(f"could not start a process for the OpenCL compiler: {error}") from error

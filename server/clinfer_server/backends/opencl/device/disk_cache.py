@@ -14,7 +14,7 @@ class DiskCache:
     """`scope` is part of every key. Past 2 GiB, opening the cache drops the entries read longest ago."""
 
     def __init__(self, folder: Path, scope: str) -> None:
-        self._folder, self._scope = folder, scope
+        self._folder, self._scope = folder.absolute(), scope  # a worker has another working folder
         with contextlib.suppress(OSError):
             entries = sorted(
                 ((entry.stat(), entry) for entry in folder.iterdir()), key=lambda e: -e[0].st_atime

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import threading
 from collections import deque
 from collections.abc import Hashable, Sequence
@@ -16,16 +15,14 @@ from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.conditions import Conditions
 from clinfer_server.backends.opencl.compiler.ir.derived import snapshot
-from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
 from clinfer_server.backends.opencl.compiler.schedule import LoweringRefusedError, Schedule, schedule
-from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.context import ContextPool, ExecutionContext
+from clinfer_server.backends.opencl.execution.generation import CompileJob, Generated, packed
 from clinfer_server.backends.opencl.execution.plan import OpenCLPlan, lay_out
 from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS, PlanCache
 from clinfer_server.backends.opencl.execution.templates import CompiledTemplate
-from clinfer_server.backends.opencl.execution.tuning_cache import best_known
-from clinfer_server.backends.opencl.execution.weights import Weights
+from clinfer_server.backends.opencl.execution.weights import ReadNext, Weights, WeightSet
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.protocol import (
     HostTensor,
@@ -35,11 +32,11 @@ from clinfer_server.backends.protocol import (
     Progress,
 )
 from clinfer_server.backends.run_slot import slot_released
-from clinfer_server.graph import Graph, release_pages
+from clinfer_server.backends.worker.compile_pool import CompilePool
+from clinfer_server.graph import Graph
 
 MAX_VALUE_TEMPLATES = 8
 """Compiles for new branches, axes and empty tensors. With k such choices there are 2**k combinations."""
-_STEPS_WORTH_COLLECTING = 32
 
 
 class _CachedRefusal(NamedTuple):
@@ -51,10 +48,15 @@ class _CachedRefusal(NamedTuple):
 
 class OpenCLExecutable:
     def __init__(
-        self, context: DeviceContext, graph: Graph, target: DeviceTarget, weights: Weights | None = None
+        self,
+        context: DeviceContext,
+        graph: Graph,
+        target: DeviceTarget,
+        workers: CompilePool,
+        weights: Weights | None = None,
     ) -> None:
         """`weights` are those of its network, if that may have other executables."""
-        self.context, self.graph, self.target = context, graph, target
+        self.context, self.graph, self.target, self.workers = context, graph, target, workers
         # A second execution context lets one run's transfers overlap another's kernels.
         self.concurrency = 2 if target.hardware.has_own_memory else 1
         self._weights = (weights or Weights(context)).share()
@@ -72,8 +74,7 @@ class OpenCLExecutable:
         return self._weights.device_bytes + sum(x.device_bytes for x in self.pool.made)
 
     def describe(self, inputs: Sequence[Array]) -> PlanInfo:
-        scheduled = self.schedule(inputs, exact=True)
-        return Template(scheduled, best_known(self.context, scheduled.specs)).lay_out({}).info
+        return self.workers.call(self._job(inputs, exact=True).template).lay_out({}).info
 
     def plan(
         self, inputs: Sequence[Array], *, specialise: bool = False, progress: Progress | None = None
@@ -133,16 +134,15 @@ class OpenCLExecutable:
         *,
         for_timing: bool = False,
     ) -> CompiledTemplate:
-        template = Template(scheduled, kernels)
-        first_index = FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs)
-        constants = (t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant))
-        weights = self._weights.upload(constants, first_index)
-        release_pages(self.graph)
-        buffer_count = first_index + len(weights.buffers)
-        built = self.target.build(
-            self.context, template, kernels, buffer_count, progress, for_timing=for_timing
-        )
-        return CompiledTemplate(template, weights, *built)
+        """For tools that choose the kernels themselves, and so have the IR in this process."""
+
+        def pack(keys: Sequence[Hashable]) -> ReadNext:
+            contents = packed(kernels, keys)
+            return lambda memory: np.copyto(memory, next(contents))
+
+        generated = Generated.of(scheduled, kernels)
+        weights = self._weights.upload(generated.weight_bytes, pack, generated.first_weights)
+        return self._build(generated, weights, progress, for_timing=for_timing)
 
     def instantiate(self, compiled: CompiledTemplate, inputs: Sequence[Array]) -> OpenCLPlan | None:
         values = compiled.template.conditions.match(inputs)
@@ -154,6 +154,20 @@ class OpenCLExecutable:
             self.pool.close()
             self._weights.close()
 
+    def _job(self, inputs: Sequence[Array], *, exact: bool, pinned: bool = False) -> CompileJob:
+        examples = list(map(snapshot, inputs))
+        return CompileJob(self.graph, examples, self.target, self.context.tunings, exact, pinned)
+
+    def _build(
+        self, generated: Generated, weights: WeightSet, progress: Progress | None, *, for_timing: bool
+    ) -> CompiledTemplate:
+        template, kernels, _, first_weights = generated
+        buffer_count = first_weights + len(weights.buffers)
+        built = self.target.build(
+            self.context, template, kernels, buffer_count, progress, for_timing=for_timing
+        )
+        return CompiledTemplate(template, weights, *built)
+
     def _compile(
         self,
         inputs: Sequence[Array],
@@ -163,11 +177,14 @@ class OpenCLExecutable:
         pinned: bool = False,
         warm: bool = False,
     ) -> OpenCLPlan:
-        scheduled = self.schedule(inputs, exact=exact, pinned=pinned)
-        compiled = self.build(scheduled, best_known(self.context, scheduled.specs), progress)
-        del scheduled
-        if len(compiled.template.steps) >= _STEPS_WORTH_COLLECTING:
-            gc.collect()  # the IR is garbage now, and a request should not be the one to find that out
+        def pack(keys: Sequence[Hashable]) -> ReadNext:
+            worker.send(keys)
+            return worker.read_into
+
+        with self.workers.conversation(self._job(inputs, exact=exact, pinned=pinned).converse) as worker:
+            generated: Generated = worker.receive()
+            weights = self._weights.upload(generated.weight_bytes, pack, generated.first_weights)
+        compiled = self._build(generated, weights, progress, for_timing=False)
         plan = self.instantiate(compiled, inputs)
         assert plan is not None
         if exact or warm:
@@ -186,6 +203,6 @@ def _warm_up(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:
 
 
 def _return_free_memory() -> None:
-    """Compiling and packing weights take tens of megabytes for a moment, and glibc would keep the pages."""
+    """Loading programs takes tens of megabytes for a moment, and glibc would keep the pages."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

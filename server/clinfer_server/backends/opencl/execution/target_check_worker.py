@@ -21,6 +21,7 @@ from clinfer_server.backends.opencl.targets.base import TargetError
 from clinfer_server.backends.opencl.targets.choice import name_and_tests
 from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerTest
 from clinfer_server.backends.protocol import HostTensor
+from clinfer_server.backends.worker.compile_pool import CompilePool
 
 
 def main() -> None:
@@ -54,7 +55,7 @@ def _check(context: DeviceContext, tests: Sequence[KnownAnswerTest], run_seconds
 def _plan(context: DeviceContext, test: KnownAnswerTest) -> OpenCLPlan:
     """Raises TargetError if the plan would not take the path that the test is meant for."""
     scheduled, kernels = kernels_of(test)
-    executable = OpenCLExecutable(context, scheduled.graph, test.target)
+    executable = OpenCLExecutable(context, scheduled.graph, test.target, CompilePool(()))
     plan = executable.instantiate(executable.build(scheduled, kernels), [test.x])
     assert plan is not None
     uses = {text: any(text in kernel.body for kernel in kernels) for text in test.instructions}

@@ -1,23 +1,23 @@
 """A network's weights on the device: uploaded once for all its executables, and freed once unused."""
 
-import os
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyopencl as cl
 
 from clinfer.tensor_info import Array
-from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
 from clinfer_server.backends.opencl.compiler.template import UNIT, Location, units
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 
-_MOST_THREADS = 4
+ReadNext: TypeAlias = Callable[[Array], None]
+"""Fills an array with the bytes of the next constant."""
+Pack: TypeAlias = Callable[[Sequence[Hashable]], ReadNext]
+"""Starts packing the constants that have these keys, in this order."""
 
 
 class WeightSet(NamedTuple):
@@ -25,6 +25,13 @@ class WeightSet(NamedTuple):
 
     buffers: Mapping[int, Memory]
     locations: Mapping[Hashable, Location]
+
+
+class _Place(NamedTuple):
+    offset: int
+    """In units."""
+    size: int
+    """In bytes."""
 
 
 class _Contents(NamedTuple):
@@ -45,8 +52,9 @@ class WeightShare:
         """A buffer that several shares read counts for one of them."""
         return sum(memory.size for memory, (_, users) in self._weights.buffers() if users[:1] == [self])
 
-    def upload(self, constants: Iterable[Constant], first_index: int) -> WeightSet:
-        return self._weights.upload(self, constants, first_index)
+    def upload(self, sizes: Mapping[Hashable, int], pack: Pack, first_index: int) -> WeightSet:
+        """`sizes` has each constant's bytes. `pack` is called once, for those that the device lacks."""
+        return self._weights.upload(self, sizes, pack, first_index)
 
     def close(self) -> None:
         self._weights.release(self)
@@ -67,12 +75,12 @@ class Weights:
         alive = (memory for reference in self._contents.keyrefs() if (memory := reference()))
         return [(memory, contents) for memory in alive if (contents := self._contents.get(memory))]
 
-    def upload(self, user: object, constants: Iterable[Constant], first_index: int) -> WeightSet:
-        wanted = {constant.key: constant for constant in constants}
+    def upload(self, user: object, sizes: Mapping[Hashable, int], pack: Pack, first_index: int) -> WeightSet:
         with self._lock:
-            buffers = [each for each, (offsets, _) in self.buffers() if not wanted.keys().isdisjoint(offsets)]
+            buffers = [each for each, (offsets, _) in self.buffers() if not sizes.keys().isdisjoint(offsets)]
             stored = {key for memory in buffers for key in self._contents[memory].offsets}
-            buffers += self._new_buffers(constant for key, constant in wanted.items() if key not in stored)
+            missing = {key: size for key, size in sizes.items() if key not in stored}
+            buffers += self._new_buffers(missing, pack(list(missing)))
             locations: dict[Hashable, Location] = {}
             for index, memory in enumerate(buffers, first_index):
                 offsets, users = self._contents[memory]
@@ -91,49 +99,44 @@ class Weights:
                 elif user in users:
                     users.remove(user)
 
-    def _new_buffers(self, constants: Iterable[Constant]) -> Iterator[Memory]:
+    def _new_buffers(self, sizes: Mapping[Hashable, int], read: ReadNext) -> Iterator[Memory]:
         """As few as the device's limit on one buffer allows."""
         limit = self._context.device.handle.max_mem_alloc_size // UNIT
-        batch: list[tuple[Constant, int]] = []
+        batch: dict[Hashable, _Place] = {}
         end = 0
-        for constant in constants:
-            size = units(int(constant.size) * constant.dtype.itemsize)
-            if batch and end + size > limit:
-                yield self._new_buffer(batch, end)
-                batch, end = [], 0
-            batch.append((constant, end))
-            end += size
+        for key, size in sizes.items():
+            if batch and end + units(size) > limit:
+                yield self._new_buffer(batch, end, read)
+                batch, end = {}, 0
+            batch[key] = _Place(end, size)
+            end += units(size)
         if batch:
-            yield self._new_buffer(batch, end)
+            yield self._new_buffer(batch, end, read)
 
-    def _new_buffer(self, constants: list[tuple[Constant, int]], size: int) -> Memory:
+    def _new_buffer(self, places: Mapping[Hashable, _Place], size: int, read: ReadNext) -> Memory:
         memory, queue = Memory(self._context.allocate(size * UNIT)), self._context.queue()
+        fill = _fill_in_place if self._context.device.kind == "cpu" else _fill
         with driver.reporting("store the weights"):
-            (_fill_in_place if self._context.device.kind == "cpu" else _fill)(queue, memory.buffer, constants)
-        self._contents[memory] = _Contents({constant.key: offset for constant, offset in constants}, [])
+            fill(queue, memory.buffer, list(places.values()), read)
+            queue.finish()  # a blocking write need not have reached the device, where other queues look
+        self._contents[memory] = _Contents({key: place.offset for key, place in places.items()}, [])
         return memory
 
 
-def _bytes_of(constant: Constant) -> Array:
-    return np.ascontiguousarray(constant.make()).reshape(-1).view(np.uint8)
+def _fill(queue: cl.CommandQueue, buffer: cl.Buffer, places: Sequence[_Place], read: ReadNext) -> None:
+    staging = np.empty(max(place.size for place in places), np.uint8)
+    for offset, size in places:
+        read(staging[:size])
+        cl.enqueue_copy(queue, buffer, staging[:size], dst_offset=offset * UNIT)
 
 
-def _fill(queue: cl.CommandQueue, buffer: cl.Buffer, constants: list[tuple[Constant, int]]) -> None:
-    for constant, offset in constants:
-        cl.enqueue_copy(queue, buffer, _bytes_of(constant), dst_offset=offset * UNIT)
-    queue.finish()  # a blocking write need not have reached the device, where other queues look
-
-
-def _fill_in_place(queue: cl.CommandQueue, buffer: cl.Buffer, constants: list[tuple[Constant, int]]) -> None:
+def _fill_in_place(
+    queue: cl.CommandQueue, buffer: cl.Buffer, places: Sequence[_Place], read: ReadNext
+) -> None:
     """For a CPU, whose driver would copy on a thread that runs every network, a page fault at a time."""
-
-    def store(constant: Constant, offset: int) -> None:
-        content = _bytes_of(constant)
-        memory[offset * UNIT :][: content.size] = content
-
     memory, _ = cl.enqueue_map_buffer(
         queue, buffer, cl.map_flags.WRITE, 0, (buffer.size,), np.dtype(np.uint8)
     )
-    with memory.base, ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
-        list(pool.map(store, *zip(*constants, strict=True)))
-    queue.finish()
+    with memory.base:
+        for offset, size in places:
+            read(memory[offset * UNIT :][:size])

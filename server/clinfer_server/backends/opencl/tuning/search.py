@@ -83,7 +83,7 @@ class Tuner:
                 shared.setdefault(tuning_cache.identity(kernel), []).append(step)
         for steps in shared.values():
             spec, default = self._schedule.specs[steps[0]], self.defaults[steps[0]]
-            saved, _ = tuning_cache.recall(self._executable.context, spec, default)
+            saved, _ = tuning_cache.recall(self._executable.context.tunings, spec, default)
             yield _Search(steps, sorted(range(1, default.grid.variants), key=lambda v: v != saved), saved)
 
     def _advance(self, search: _Search) -> None:
@@ -114,7 +114,7 @@ class Tuner:
             before, after = (float(timing.seconds[search.steps].sum()) for timing in timings)
             wins = bool(search.best) and before > after * _LEAST_GAIN
             tuning_cache.remember(
-                self._executable.context, self.defaults[first], search.best * wins, winners[first]
+                self._executable.context.tunings, self.defaults[first], search.best * wins, winners[first]
             )
             tried = variants - len(search.untried)
             workload = timings[wins].workloads[first]

@@ -62,7 +62,7 @@ class KernelBenchmark:
         names = [tuple(f"port {tensor.serial}" for tensor in side) for side in (reads, writes)]
         graph = replace(scheduled.graph, inputs=names[0], outputs=names[1])
         self._schedule = Schedule(graph, reads, writes, [spec], scheduled.guards, scheduled.stored_as)
-        self._executable = OpenCLExecutable(network.context, graph, network.target)
+        self._executable = OpenCLExecutable(network.context, graph, network.target, network.workers)
         random = np.random.default_rng(0)
         self._inputs, self._others = (
             [_random_input(tensor, scheduled.stored_as(tensor), random) for tensor in reads] for _ in range(2)

@@ -5,7 +5,7 @@ computed from a copy of the request's memory, so a client that rewrites that can
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -47,6 +47,9 @@ class RequestSymbol(Symbol):
         """The derived sizes that kernels may take as arguments."""
         self.derived: dict[Hashable, Derived] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(RequestSymbol, is_pinned=self.is_pinned), ({},)
+
 
 class RequestInput(Input):
     def __init__(self, shape: Iterable[Size], example: Array, request: RequestSymbol, position: int) -> None:
@@ -69,7 +72,10 @@ class Derived(Atom):
     ) -> None:
         self.key = f"d{next(ix.serials):012}"
         self.symbols = frozenset({request})
-        self._function, self._arguments = function, arguments
+        self._request, self._function, self._arguments = request, function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Derived, (self._request, self._function, self._arguments)
 
     @cached_property
     def _example(self) -> int:

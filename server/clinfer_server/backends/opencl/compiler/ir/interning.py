@@ -1,5 +1,6 @@
 """Hash-consing: equal IR objects are one object, which caches what is computed about it."""
 
+import copyreg
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 from weakref import WeakValueDictionary
@@ -27,12 +28,20 @@ def token(argument: object) -> object:
 
 
 class Interned(type):
-    """Equal arguments give the same object, so it compares by identity and shares its cached properties."""
+    """Equal arguments give the same object, so it compares by identity and shares its cached properties.
+
+    Unpickling interns it anew.
+    """
 
     _made: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
+
+    def __init__(cls, *definition: Any) -> None:
+        super().__init__(*definition)
+        copyreg.pickle(cls, lambda made: (cls, made._arguments))
 
     def __call__(cls, *arguments: Any) -> Any:
         key = (cls, *map(token, arguments))
         if (made := cls._made.get(key)) is None:
             made = cls._made[key] = super().__call__(*arguments)
+            made._arguments = arguments
         return made

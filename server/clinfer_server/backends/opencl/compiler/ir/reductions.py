@@ -28,10 +28,14 @@ def combiner(kind: str, dtype: DTypeLike) -> Combiner:
         "sum": (Expr.__add__, 0),
         "product": (Expr.__mul__, 1),
         "max": (ex.maximum, least),
-        "fast_max": (lambda a, b: ex.where(a < b, b, a), least),
+        "fast_max": (_greater, least),
         "min": (ex.minimum, most),
     }[kind]
     return Combiner(combine, ex.literal(identity, dtype))
+
+
+def _greater(a: Expr, b: Expr) -> Expr:
+    return ex.where(a < b, b, a)
 
 
 def reduction(

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -59,6 +59,10 @@ class Tensor:
         self.size = ix.product(self.shape)
         self.order: Order = tuple(range(self.rank))
         self.serial = next(ix.serials)  # a tensor is made after its sources
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The host may evaluate a tensor in another process, which needs nothing of the graph."""
+        return {name: value for name, value in vars(self).items() if name != "node"}
 
     def __getitem__(self, index: Sequence[Size]) -> Expr:
         return self.load(index, ex.TRUE)
@@ -112,6 +116,9 @@ class Constant(Tensor):
         super().__init__(shape, dtype)
         self.key = key
         self.make = make
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant.of, (self.make(), self.key)
 
     @classmethod
     def of(cls, array: Array, key: Hashable = None) -> "Constant":

@@ -48,6 +48,9 @@ class Expr:
             expr.variables = frozenset().union(*[a.variables for a in args if type(a) in (Expr, Index)])
         return expr
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.op, self.dtype, *self.args)
+
     @cached_property
     def value(self) -> Any:
         """A literal's NumPy scalar; None for any other expression."""

@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from clinfer_server.backends.opencl.compiler.ir.interning import Interned, cached_property
 
@@ -64,6 +64,10 @@ class Symbol(Positive):
         self.example = example
         self.guards = guards
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Keys are unique only within a process, so unpickling makes a new atom. Guards stay behind."""
+        return Symbol, (self.example, {})
+
     def evaluate(self, values: Values) -> int:
         return self.example
 
@@ -89,6 +93,9 @@ class Variable(Atom):
         self.key = f"v{next(serials):012}"
         self.variables = frozenset({self})
         self.extent = extent
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variable, (self.extent,)
 
     @cached_property
     def index(self) -> Size:
@@ -142,6 +149,9 @@ class Index:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _in_order, (self.terms,)
 
     @cached_property
     def atoms(self) -> frozenset[Atom]:
@@ -253,6 +263,10 @@ def polynomial(parts: Iterable[tuple[Monomial, int]], start: dict[Monomial, int]
         else:
             sums.pop(monomial, None)
     return Index(sums) if any(sums) else sums.get((), 0)
+
+
+def _in_order(unsorted: Mapping[Monomial, int]) -> Size:
+    return Index({tuple(sorted(monomial)): coefficient for monomial, coefficient in unsorted.items()})
 
 
 def factors(size: Size) -> dict[Monomial, Size]:

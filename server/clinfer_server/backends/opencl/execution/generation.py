@@ -1,0 +1,94 @@
+"""Generating a graph's kernels and packing its weights in a compile worker, and what that hands back."""
+
+import os
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from clinfer.tensor_info import Array
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor
+from clinfer_server.backends.opencl.compiler.schedule import Schedule, schedule
+from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
+from clinfer_server.backends.opencl.device.disk_cache import DiskCache
+from clinfer_server.backends.opencl.execution.tuning_cache import best_known
+from clinfer_server.backends.worker.channel import Channel
+from clinfer_server.graph import Graph
+
+_MOST_THREADS = 4
+
+
+class Generated(NamedTuple):
+    """All that the device needs of a schedule but its weights' contents. It holds none of the kernels' IR."""
+
+    template: Template
+    kernels: Sequence[Kernel]
+    weight_bytes: Mapping[Hashable, int]
+    """The size of each constant, by its key."""
+    first_weights: int
+    """The first buffer index after the ports."""
+
+    @classmethod
+    def of(cls, scheduled: Schedule, kernels: Sequence[Kernel]) -> "Generated":
+        return cls(
+            Template(scheduled, kernels),
+            [replace(k, tensors=list(map(_bare, k.tensors)), fault=None) for k in kernels],
+            {key: int(each.size) * each.dtype.itemsize for key, each in _constants(kernels).items()},
+            FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs),
+        )
+
+
+@dataclass(frozen=True)
+class CompileJob:
+    """The arguments of `schedule`, and the cache of tuned variants. Its methods run in a compile worker."""
+
+    graph: Graph
+    examples: Sequence[Array]
+    target: Target
+    tunings: DiskCache
+    exact: bool
+    pinned: bool = False
+
+    def template(self) -> Template:
+        return Template(*self._kernels())
+
+    def converse(self, channel: Channel) -> None:
+        """Send what is generated, and then the contents of the constants that the server asks for."""
+        scheduled, kernels = self._kernels()
+        channel.send(Generated.of(scheduled, kernels))
+        for content in packed(kernels, channel.receive()):
+            channel.write(content)
+
+    def _kernels(self) -> tuple[Schedule, list[Kernel]]:
+        scheduled = schedule(self.graph, self.examples, self.target, exact=self.exact, pinned=self.pinned)
+        return scheduled, best_known(self.tunings, scheduled.specs)
+
+
+def packed(kernels: Sequence[Kernel], keys: Iterable[Hashable]) -> Iterator[Array]:
+    """The bytes of those constants. A few are packed ahead of the reader, and no more, to bound memory."""
+    constants, threads = _constants(kernels), min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    ahead: deque[Future[Array]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for key in keys:
+            ahead.append(pool.submit(_bytes_of, constants[key]))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def _constants(kernels: Sequence[Kernel]) -> dict[Hashable, Constant]:
+    return {t.key: t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant)}
+
+
+def _bytes_of(constant: Constant) -> Array:
+    return np.ascontiguousarray(constant.make()).reshape(-1).view(np.uint8)
+
+
+def _bare(tensor: Tensor) -> Tensor:
+    return Tensor(tensor.shape if isinstance(tensor, Constant) else (), tensor.dtype)
