@@ -40,7 +40,7 @@ def assert_levels_off(server, cycle, times):
     """Of the server, or of this process. One leak in each cycle would be several times the margin."""
 
     def usage():
-        wait_until(lambda: not server or not server.metric("clinfer_specialising"))
+        wait_until(lambda: not server or not server.metric("clinfer_specialising"), 120)
         process = psutil.Process(server and server.process.pid)
         return np.array([process.memory_info().rss >> 20, process.num_fds(), len(process.memory_maps(False))])
 

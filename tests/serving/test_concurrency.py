@@ -58,13 +58,16 @@ def occupied(server, counter):
     def count(state):
         return server.metric(f"clinfer_{state}_requests", network=counter.name)
 
-    while count("queued") == 0:
-        blockers.append(counter.submit({"steps": FOR_EVER}, timeout=1.5))
-        wait_until(lambda: count("running") + count("queued") == len(blockers))
-    blockers.pop().cancel()
-    wait_until(lambda: count("queued") == 0)
-    yield lambda: count("queued")
-    wait(blockers)
+    try:
+        while count("queued") == 0:
+            blockers.append(counter.submit({"steps": FOR_EVER}, timeout=300))
+            wait_until(lambda: count("running") + count("queued") == len(blockers))
+        blockers.pop().cancel()
+        wait_until(lambda: count("queued") == 0)
+        yield lambda: count("queued")
+    finally:
+        for blocker in blockers:
+            blocker.cancel()
     wait_until(lambda: count("running") == 0)
 
 
@@ -78,6 +81,7 @@ def test_cancelled_and_expired_requests_never_run(loaded, each_client, net, coun
         with pytest.raises(clinfer.DeadlineExceededError):
             counter.run({"steps": 5}, outs, timeout=0.05)
         assert_array_equal(net.run({"x": X})["y"], Y)  # other networks serve meanwhile
+        wait_until(lambda: not queued())
     assert wait([future], 10).done
     assert result.array == 0
     counter.run({"steps": 5}, outs)

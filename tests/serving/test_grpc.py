@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import grpc
@@ -99,11 +100,13 @@ def test_requests_without_ids_are_answered_in_order(stub):
 
 
 def test_requests_with_ids_overtake_a_slow_one(stub):
-    slow = counter_request(FOR_EVER, id=1000, timeout_us=1_000_000)
-    replies = list(stub.StreamWorkloads(iter([slow, *(relu_request(X * n, id=n) for n in range(1, 101))])))
-    assert replies[0].id != 1000
-    by_id = {reply.id: reply for reply in replies}
-    assert by_id.pop(1000).error.kind == "DeadlineExceededError"
+    slow = counter_request(FOR_EVER, id=1000), counter_request(FOR_EVER, id=1001, timeout_us=50_000)
+    call = stub.StreamWorkloads(
+        iter([*slow, *(relu_request(X * n, id=n) for n in range(1, 101))]), timeout=60
+    )
+    by_id = {reply.id: reply for reply in islice(call, 101)}
+    assert call.cancel()
+    assert by_id.pop(1001).error.kind == "DeadlineExceededError"
     assert {n: values(reply)[1] for n, reply in by_id.items()} == {n: 2 * n for n in range(1, 101)}
 
 

@@ -4,8 +4,10 @@ import socket
 import subprocess
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
@@ -15,6 +17,7 @@ import clinfer
 from clinfer.v1 import runtime_pb2 as pb
 from tests.servers import COMMAND, environment, wait_until
 from tests.serving.models import FOR_EVER, X, Y
+from tests.serving.test_given_up import held
 from tests.serving.test_local_socket import REQUEST, connected, frame, reply
 
 CPU = ("--backends", "cpu")
@@ -62,6 +65,21 @@ def test_no_server():
                 clinfer.connect(address, wait=wait)
 
 
+@contextmanager
+def workers_stopped(server):
+    """No run on the cpu backend ends until the block does."""
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    workers = [child for child in children if child.name() == "clinfer-worker"]
+    try:
+        for worker in workers:
+            worker.suspend()
+        wait_until(lambda: all(worker.status() == psutil.STATUS_STOPPED for worker in workers))
+        yield
+    finally:
+        for worker in workers:
+            worker.resume()
+
+
 def test_sigterm_finishes_requests_and_exits_cleanly(start_server, model_folder):
     server = start_server(model_folder, *CPU, "--drain-seconds", "120")
     with (
@@ -72,14 +90,14 @@ def test_sigterm_finishes_requests_and_exits_cleanly(start_server, model_folder)
         idle.network("relu").run({"x": X})
         bindings = [client.network("counter").bind() for client in (local, remote)]
         for io in bindings:
-            io.inputs["steps"][...] = 300_000
-        futures = [io.submit() for io in bindings]
-        wait_until(
-            lambda: server.metric("clinfer_running_requests") + server.metric("clinfer_queued_requests") == 2
-        )
-        assert server.stop() == 0  # within 60 s, so the idle stream was not waited for
-        assert [future.result()["count"] for future in futures] == [300_000] * 2
-        assert not server.socket.exists()
+            io.inputs["steps"][...] = 100_000
+        with workers_stopped(server):
+            futures = [io.submit() for io in bindings]
+            wait_until(lambda: held(server) == 2)
+            server.process.terminate()
+            wait_until(lambda: not server.socket.exists())
+        assert server.process.wait(60) == 0  # so the idle stream was not waited for
+        assert [future.result()["count"] for future in futures] == [100_000] * 2
         with pytest.raises(clinfer.UnavailableError):
             idle.network("relu")
     assert server.log.endswith("stopped\n")
