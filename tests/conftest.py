@@ -9,6 +9,7 @@ from hypothesis import settings
 from tests.servers import ServerProcess
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("CLINFER_WORKERS", "0")  # the default follows the machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=5000, deadline=None, database=None, print_blob=True)

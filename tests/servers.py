@@ -21,8 +21,8 @@ READY = re.compile(r"ready: gRPC (\S+), metrics (\S+), socket (.+)\n")
 
 
 def environment(**extra):
-    """Of the developer's own settings, only the choice of device, backends and kernels reaches a test."""
-    kept = ("CLINFER_DEVICE", "CLINFER_BACKENDS", "CLINFER_PORTABLE")
+    """Of the developer's own settings, only the device, backends, kernels and workers reach a test."""
+    kept = ("CLINFER_DEVICE", "CLINFER_BACKENDS", "CLINFER_PORTABLE", "CLINFER_WORKERS")
     inherited = {k: v for k, v in os.environ.items() if k in kept or not k.startswith("CLINFER_")}
     return inherited | {"ORT_DISABLE_TELEMETRY": "1"} | extra
 

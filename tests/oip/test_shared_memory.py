@@ -6,7 +6,6 @@ import subprocess
 import sys
 from multiprocessing import shared_memory
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -183,7 +182,7 @@ def test_a_connection_stands_for_a_process_that_cannot_be_seen():
 
 
 def test_a_remote_caller_cannot_name_a_segment(block):
-    remote = SimpleNamespace(peer=lambda: "ipv4:192.0.2.1:5000")  # how gRPC describes one
+    remote = "ipv4:192.0.2.1:5000"  # how gRPC describes one
     with pytest.raises(clinfer.PermissionDeniedError, match="on the server's machine"):
         Regions("map", 8001, 1).register(remote, "data", block.name, 0, 16)
 

@@ -3,8 +3,11 @@
 import resource
 import socket
 import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from itertools import chain
 from urllib.parse import urlsplit
 
 import grpc
@@ -24,7 +27,7 @@ from clinfer_server.runtime import Settings
 from clinfer_server.serving.admission import AdmissionControl, Permit
 from clinfer_server.serving.grpc.streams import MAX_IN_FLIGHT
 from clinfer_server.serving.settings import GREETING_SECONDS, MAX_CALLS, MAX_CONNECTIONS, MAX_HEALTH_CALLS
-from tests.servers import ServerProcess, run_script, wait_until
+from tests.servers import ServerProcess, environment, run_script, wait_until
 from tests.serving.models import X, Y, relu
 from tests.serving.test_local_socket import REQUEST, TENSOR, connected, frame, reply
 
@@ -44,7 +47,9 @@ def _many_descriptors():
 
 @pytest.fixture(scope="module")
 def server():
-    with ServerProcess("--backends", "cpu") as server:
+    """Each front end has these limits, so it has at most one."""
+    workers = min(int(environment()["CLINFER_WORKERS"]), 1)
+    with ServerProcess("--backends", "cpu", "--workers", workers) as server:
         with server.connect() as client:
             client.load_network(relu(), name="relu")
         yield server
@@ -114,8 +119,7 @@ def test_a_caller_with_every_stream_is_refused_and_others_are_not(server):
         with pytest.raises(grpc.RpcError, match=r"(?s)RESOURCE_EXHAUSTED.*limit of 1024 calls"):
             RuntimeStub(channel).GetServerInfo(pb.GetServerInfoRequest())
         assert_serves_others(server)
-        assert threads(server) > 1000
-    wait_until(lambda: threads(server) <= before + 8)
+        wait_until(lambda: threads(server) <= before + 8)  # an open stream has none
 
 
 @pytest.mark.parametrize(
@@ -129,18 +133,23 @@ def test_a_caller_with_every_stream_is_refused_and_others_are_not(server):
     ids=["no request", "half an upload", "no health request", "health is not read"],
 )
 def test_calls_that_stall_on_many_connections(server, method, messages, limit):
-    with ExitStack() as crowd:
+    """The caller with one call more than the others loses one, which shows that the limit was reached."""
+    with ThreadPoolExecutor(9) as readers, ExitStack() as crowd:
+        stall = threading.Event()
+        crowd.callback(stall.set)
+        start = crowd.enter_context(own_channel(server)).stream_stream(method)
+        most = [readers.submit(list, start(chain(messages, iter(stall.wait, True)))) for _ in range(9)]
         for _ in range(limit // 8 + 4):
             call = crowd.enter_context(deaf_connection(server))
             for _ in range(8):
                 call(method, *messages)
-        wait_until(lambda: threads(server) > limit)
+        wait_until(lambda: any(call.done() for call in most))
         assert_serves_others(server)
         with server.connect() as client:
             client.load_network(relu(), name="relu")
 
 
-def test_a_stream_that_is_not_read_holds_two_threads_and_is_read_no_further(start_server):
+def test_a_stream_that_is_not_read_holds_no_thread_and_is_read_no_further(start_server):
     server = start_server("--backends", "cpu")
     with server.connect() as client, deaf_connection(server) as call:
         client.load_network(relu(), name="relu")
@@ -204,18 +213,12 @@ def test_a_server_that_is_out_of_threads_serves_again_later(start_server):
     resource.prlimit(capped.process.pid, resource.RLIMIT_DATA, (1500 << 20,) * 2)
     with own_channel(capped) as channel:
         with ExitStack() as crowd:
-            for _ in range(MAX_CALLS):
-                sock = crowd.enter_context(socket.socket(socket.AF_UNIX))
-                sock.connect(str(capped.socket))
-                if not sock.recv(24):
-                    break
             call = crowd.enter_context(deaf_connection(capped))
-            for _ in range(100):
-                call("/clinfer.v1.Runtime/EnqueueWorkload")
+            for _ in range(MAX_CALLS // 2):
+                call("/clinfer.v1.Runtime/LoadNetwork")
             waiting = RuntimeStub(channel).GetServerInfo.future(pb.GetServerInfoRequest())
-            wait_until(lambda: "a call waits for another to end" in capped.log)
+            wait_until(lambda: "a job waits for another to end" in capped.log)
         assert waiting.result(20).backends
-    assert "cannot serve a local connection" in capped.log
     wait_until(lambda: threads(capped) < 50)
     with capped.connect() as client:
         assert client.load_network(relu()).bind({"x": (1,)}).run()["y"] == 0

@@ -36,22 +36,45 @@ def cut(parts: Sequence[Buffer]) -> Iterable[bytes]:
     return (b"".join(parts),) if size <= FRAGMENT_BYTES else _fragments(parts, size)
 
 
+class Joiner:
+    """Puts messages together as their fragments arrive."""
+
+    def __init__(self) -> None:
+        self._whole: memoryview | None = None
+        self._filled = 0
+
+    def add(self, message: bytes) -> Buffer | None:
+        """The message that this completes, or is all of. None if there is more to come."""
+        if self._whole is None and not message.startswith(_MARK):
+            return message
+        size, piece = _read(message)
+        if self._whole is None:
+            if size > MAX_MESSAGE_BYTES:
+                raise InvalidArgumentError(f"a message may have {MAX_MESSAGE_BYTES} bytes, got {size}")
+            self._whole, self._filled = aligned_bytes(size).data, 0
+        whole, start = self._whole, self._filled
+        if not 0 < len(piece) <= len(whole) - start:
+            self.check_complete()
+        self._filled += len(piece)
+        whole[start : self._filled] = piece
+        if self._filled < len(whole):
+            return None
+        self._whole = None
+        return whole
+
+    def check_complete(self) -> None:
+        if self._whole is not None:
+            raise InvalidArgumentError(
+                f"the fragments of a message of {len(self._whole)} bytes do not add up after {self._filled}"
+            )
+
+
 def join(first: bytes, following: Iterator[bytes]) -> Buffer:
     """The whole message that starts with `first`, which may be all of it."""
-    if not first.startswith(_MARK):
-        return first
-    size, piece = _read(first)
-    if size > MAX_MESSAGE_BYTES:
-        raise InvalidArgumentError(f"a message may have {MAX_MESSAGE_BYTES} bytes, got {size}")
-    whole = aligned_bytes(size).data
-    filled = 0
-    while 0 < len(piece) <= size - filled:
-        whole[filled : filled + len(piece)] = piece
-        filled += len(piece)
-        if filled == size:
-            return whole
-        _, piece = _read(next(following, b""))
-    raise InvalidArgumentError(f"the fragments of a message of {size} bytes do not add up after {filled}")
+    joiner, message = Joiner(), first
+    while (whole := joiner.add(message)) is None:
+        message = next(following, b"")
+    return whole
 
 
 def _fragments(parts: Sequence[Buffer], size: int) -> Iterator[bytes]:

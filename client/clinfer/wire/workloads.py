@@ -89,14 +89,14 @@ class MessageLayout(Generic[Head]):
         self.whole = None if self._arrays or self.size > _KEPT_LAYOUT_BYTES else bytes(message)
         """The message, if it is short and has no data, so that no other fits."""
 
-    def tensors(self, message: Buffer) -> Mapping[str, Array | str]:
-        """Import ids, and views of the message; copies where those would not be aligned."""
+    def tensors(self, message: Buffer, *, aligned: bool = True) -> Mapping[str, Array | str]:
+        """Import ids, and views of the message. With `aligned`, copies where those would not be."""
         if not self._arrays:
             return self._imports
         tensors: dict[str, Array | str] = {**self._imports}
         for name, (shape, dtype, offset) in self._arrays.items():
             array: Array = np.ndarray(shape, dtype, message, offset)
-            tensors[name] = array.copy() if offset % dtype.alignment else array
+            tensors[name] = array.copy() if aligned and offset % dtype.alignment else array
         return tensors
 
     def _add_tensor(self, message: Buffer, field: slice) -> slice | None:

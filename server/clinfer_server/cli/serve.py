@@ -40,6 +40,15 @@ def serve(
     metrics_port: Annotated[
         int, option("metrics-port", "For Prometheus.", min=0, max=65535)
     ] = defaults.METRICS_PORT,
+    workers: Annotated[
+        int | None,
+        option(
+            "workers",
+            "Processes that answer gRPC; 0 uses the engine's. By default, by the cores.",
+            min=0,
+            max=64,
+        ),
+    ] = None,
     socket: Annotated[Path | None, option("socket", "The local socket. Clients find it themselves.")] = None,
     socket_group: Annotated[str | None, option("socket-group", "A group that may use the socket.")] = None,
     max_batch: Annotated[
@@ -84,6 +93,7 @@ def serve(
 ) -> None:
     """Serve models. A network's name is its file's stem, or its folder's in Triton's layout."""
     from clinfer_server.runtime import Engine, Settings
+    from clinfer_server.serving.front_end.count import default_count
     from clinfer_server.serving.server import Server
     from clinfer_server.serving.settings import ServerSettings
 
@@ -105,6 +115,7 @@ def serve(
         host=host,
         port=port,
         metrics_port=metrics_port,
+        workers=default_count() if workers is None else workers,
         socket=socket,
         socket_group=socket_group,
         token=token,

@@ -4,9 +4,8 @@ import hashlib
 import hmac
 import ipaddress
 import socket
+from collections.abc import Sequence
 from urllib.parse import unquote, urlsplit
-
-import grpc
 
 from clinfer.errors import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
 from clinfer.wire.tokens import check_token
@@ -48,10 +47,10 @@ class Tokens:
         self.caller = Token(secret, admin_secret or secret) if secret else None
         self.admin = Token(admin_secret) if admin_secret else None
 
-    def check(self, method: str, context: grpc.ServicerContext) -> None:
+    def check(self, method: str, metadata: Sequence[tuple[str, str]]) -> None:
         if not (self.caller or self.admin):
             return
-        header = str(dict(context.invocation_metadata()).get("authorization", ""))
+        header = str(dict(metadata).get("authorization", ""))
         if self.caller and not self.caller.authorizes(header):
             raise UnauthenticatedError(REFUSAL)
         if self.admin and method in ADMIN_METHODS and not self.admin.authorizes(header):
@@ -73,6 +72,5 @@ def endpoint_of(peer: str) -> tuple[str, int]:
     return parts.hostname or "", parts.port or 0
 
 
-def is_local(context: grpc.ServicerContext) -> bool:
-    peer = context.peer()
+def is_local(peer: str) -> bool:
     return peer.startswith(("ipv4:", "ipv6:")) and ipaddress.ip_address(endpoint_of(peer)[0]).is_loopback

@@ -1,30 +1,21 @@
-"""The one handler of workloads, for every transport: a request's bytes in, the reply's out."""
+"""The local socket's workloads, which need no front end: a request's bytes in, the reply's out."""
 
-import math
-from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import TypeAlias
 
 from clinfer.errors import Error
-from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import workloads
-from clinfer.wire.fields import Buffer, parse
+from clinfer.wire.fields import Buffer
 from clinfer_server.backends.cancellation import Cancelled
-from clinfer_server.runtime import Call, Engine, Outcome, RunSlot, Waiter
+from clinfer_server.runtime import Call, Engine, Outcome, RunSlot
 from clinfer_server.serving.metrics.request_log import RequestLog
+from clinfer_server.serving.native import Head, read_head
 
 Handlers: TypeAlias = Callable[[str], "WorkloadHandler"]
 """Makes a handler for the named transport."""
 
 Respond: TypeAlias = Callable[[list[Buffer] | Error], None]
 """Takes a reply's pieces. It is called once, on any thread, and must not wait."""
-
-
-class _Head(NamedTuple):
-    network: str
-    outputs: Mapping[str, str]
-    timeout: float
-    id: int
-    reply: bytes
 
 
 class WorkloadHandler:
@@ -34,13 +25,7 @@ class WorkloadHandler:
         self._engine = engine
         self._log = log
         self._transport = transport
-        self._reader = workloads.Reader(_read_head)
-
-    def request_id(self, message: Buffer) -> int:
-        try:
-            return self._reader.layout(message).head.id
-        except Error:  # `submit` will report it, under this id
-            return _read_head(workloads.head_of(message)).id
+        self._reader = workloads.Reader(read_head)
 
     def warm_up(self, message: Buffer) -> None:
         layout = self._reader.layout(message)
@@ -67,32 +52,15 @@ class WorkloadHandler:
         call = Call(head.network, inputs, head.outputs, deadline, cancelled, layout.whole, caller)
         return self._engine.submit(call, lambda outcome: respond(self._reply(head, arrived, outcome)))
 
-    def handle(
-        self, message: Buffer, arrived: float, deadline: float, cancelled: Cancelled, caller: Hashable = None
-    ) -> list[Buffer]:
-        """Submit, and wait. Raises only clinfer's errors."""
-        waiter = Waiter[list[Buffer]]()
-        if slot := self.submit(message, arrived, deadline, cancelled, caller, waiter):
-            slot.run_once()
-        return waiter.result()
-
-    def _reply(self, head: _Head, arrived: float, outcome: Outcome) -> list[Buffer] | Error:
+    def _reply(self, head: Head, arrived: float, outcome: Outcome) -> list[Buffer] | Error:
         if isinstance(outcome, Exception):
             return self._log.record_failure(head.network, self._transport, arrived, outcome)
-        reply: list[Buffer] = [head.reply]
+        reply: list[Buffer] = [head.reply_head]
         if len(outcome) > len(head.outputs):
             inline = {name: array for name, array in outcome.items() if name not in head.outputs}
             try:
-                reply = workloads.encode(head.reply, inline)
+                reply = workloads.encode(head.reply_head, inline)
             except Exception as exception:
                 return self._log.record_failure(head.network, self._transport, arrived, exception)
         self._log.record(head.network, self._transport, arrived)
         return reply
-
-
-def _read_head(head: bytes) -> _Head:
-    request = parse(pb.WorkloadRequest, head)
-    reply = pb.WorkloadResponse(id=request.id).SerializeToString()
-    return _Head(
-        request.network, dict(request.outputs), request.timeout_us / 1e6 or math.inf, request.id, reply
-    )

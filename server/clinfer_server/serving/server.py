@@ -7,20 +7,22 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-import grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from clinfer import __version__
 from clinfer.descriptions import NetworkOptions
 from clinfer.errors import InvalidArgumentError, UnavailableError
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.wire.fields import MAX_MESSAGE_BYTES
 from clinfer_server.runtime import Engine
-from clinfer_server.serving import auth
-from clinfer_server.serving.admission import AdmissionControl
-from clinfer_server.serving.grpc import health, service
-from clinfer_server.serving.grpc.interceptor import Interceptor
-from clinfer_server.serving.grpc.streams import Streams
+from clinfer_server.serving import auth, native
+from clinfer_server.serving.engine_submitter import EngineSubmitter
+from clinfer_server.serving.front_end.front_end import FrontEnd, FrontEndSettings
+from clinfer_server.serving.front_end.port import reserve
+from clinfer_server.serving.front_end.supervisor import Supervisor
+from clinfer_server.serving.grpc import health
+from clinfer_server.serving.grpc.control import ControlMethods
+from clinfer_server.serving.grpc.service import RuntimeService
+from clinfer_server.serving.grpc.stream_keys import CancelledKeys
 from clinfer_server.serving.handler import WorkloadHandler
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.local import listener
@@ -30,37 +32,19 @@ from clinfer_server.serving.metrics.collector import make_registry
 from clinfer_server.serving.metrics.endpoint import MetricsEndpoint
 from clinfer_server.serving.metrics.request_log import RequestLog
 from clinfer_server.serving.models.repository import Repository
-from clinfer_server.serving.oip import service as oip
+from clinfer_server.serving.oip import inference
 from clinfer_server.serving.oip.regions import Regions
-from clinfer_server.serving.settings import (
-    GREETING_SECONDS,
-    MAX_CALLS,
-    MAX_CONNECTIONS,
-    MAX_HEALTH_CALLS,
-    ServerSettings,
-)
-from clinfer_server.serving.tls import Tls, load_tls
+from clinfer_server.serving.oip.resolver import Resolver
+from clinfer_server.serving.oip.service import InferenceService
+from clinfer_server.serving.settings import ServerSettings
+from clinfer_server.serving.tls import load_tls
 
-_GRPC_OPTIONS = [
-    ("grpc.so_reuseport", 0),  # by default a second server would silently share the port
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
-    ("grpc.server_handshake_timeout_ms", GREETING_SECONDS * 1000),
-    # By default a caller whose machine has vanished would keep its calls' threads for two hours.
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.max_pings_without_data", 0),
-    # By default a caller that pings more often than every five minutes is thrown out.
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-]
-_MOST_THREADS = 2 * MAX_CALLS + MAX_HEALTH_CALLS
-"""A call that was evicted, or that is being refused, has a thread for a moment too."""
-_SERVICES = (service.DESCRIPTOR.full_name, oip.DESCRIPTOR.full_name)
+_SERVICES = (native.DESCRIPTOR.full_name, inference.DESCRIPTOR.full_name)
 _REFLECTION: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 
 
 class Server:
-    """It listens from the moment it is made; health says NOT_SERVING until `mark_ready`."""
+    """It starts to listen when it is made; health says NOT_SERVING until `mark_ready`."""
 
     def __init__(self, engine: Engine, settings: ServerSettings) -> None:
         host = auth.resolve(settings.host)
@@ -77,9 +61,14 @@ class Server:
         tls = load_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         bracketed = f"[{host}]" if host.version == 6 else str(host)
         self._drain_seconds = settings.drain_seconds
-        threads = engine.threads
-        self._grpc = grpc.server(threads, options=_GRPC_OPTIONS, maximum_concurrent_rpcs=_MOST_THREADS)  # type: ignore[arg-type]
-        port = self._bind(f"{bracketed}:{settings.port}", tls)
+        try:
+            self._port = reserve(host, settings.port)
+        except OSError:
+            raise UnavailableError(
+                f"cannot listen on {bracketed}:{settings.port}: it is in use, or not this machine's; "
+                "choose another --port"
+            ) from None
+        port = self._port.getsockname()[1]
         self.address = f"{bracketed}:{port}"
         self.socket_path = (settings.socket or listener.default_path(str(host), port)).absolute()
         info = pb.ServerInfo(
@@ -96,22 +85,23 @@ class Server:
         importer = Importer(engine, settings.named_shm)
         defaults = NetworkOptions(max_batch=settings.max_batch)
         self.repository = Repository(engine, log, settings.paths, settings.named, settings.config, defaults)
-        self._streams = streams = Streams(threads)
         self._started = started = threading.Event()
         self._health = health.Health(_SERVICES)
-        self._local_service = LocalService(
-            engine, EventLoop(threads), info.instance, handlers, importer, tokens.caller
-        )
+        self._cancelled_keys = CancelledKeys()
+        loop = EventLoop(engine.threads)
+        self._local_service = LocalService(engine, loop, info.instance, handlers, importer, tokens.caller)
         regions = Regions(settings.named_shm, port, engine.settings.max_imports)
-        self._add_services(
-            tokens,
-            service.RuntimeService(
-                engine, info, handlers, importer, self.repository, threads, streams, started
+        submitter = EngineSubmitter(engine, log, Resolver(self.repository, regions), self._cancelled_keys)
+        control = self._control_methods(
+            engine,
+            RuntimeService(
+                engine, info, importer, self.repository, engine.threads, self._cancel_streams, started
             ),
-            oip.InferenceService(engine, self.repository, regions, log, streams, started),
+            InferenceService(engine, self.repository, regions, log, started),
         )
 
         with ExitStack() as undo:
+            undo.callback(self._port.close)
             self._local = listener.LocalListener(
                 self.socket_path, settings.socket_group, self._local_service.start
             )
@@ -125,11 +115,19 @@ class Server:
                     f"cannot serve metrics on {bracketed}:{settings.metrics_port}: {error.strerror}; "
                     "choose another --metrics-port"
                 ) from None
+            undo.callback(self._metrics.stop)
+            shared = FrontEndSettings(self.address, tokens, tls and tls.pem, settings.workers)
+            self._front_ends: Supervisor | FrontEnd
+            if settings.workers:
+                self._front_ends = Supervisor(shared, submitter, control.serve, engine, loop)
+            else:
+                self._port.close()
+                self._front_ends = FrontEnd(shared, submitter, control.serve)
             undo.pop_all()
         self.metrics_url = f"{'https' if tls else 'http'}://{bracketed}:{self._metrics.server_port}/metrics"
-        self._grpc.start()
 
     def mark_ready(self) -> None:
+        self._front_ends.wait_until_listening()
         self._started.set()
         self._health.start()
 
@@ -137,34 +135,26 @@ class Server:
         """Refuse new requests and answer those in progress. False if some ran out of time."""
         deadline = monotonic() + self._drain_seconds
         self._health.stop()
-        stopped = self._grpc.stop(self._drain_seconds)
+        self._front_ends.drain()
+        self._port.close()  # a successor may start while this server drains
         self._started.set()  # lets go of the calls that wait for the first networks
-        self._streams.drain()
         self._local_service.draining = True
         self._local.stop()
-        finished = self._local.wait(deadline) and stopped.wait(deadline - monotonic())
+        finished = all([self._local.wait(deadline), self._front_ends.wait(deadline)])
         self._metrics.stop()
         return finished and monotonic() < deadline
 
-    def _bind(self, address: str, tls: Tls | None) -> int:
-        try:
-            if tls:
-                return self._grpc.add_secure_port(address, tls.grpc)
-            return self._grpc.add_insecure_port(address)
-        except RuntimeError:
-            raise UnavailableError(
-                f"cannot listen on {address}: it is in use, or not this machine's; choose another --port"
-            ) from None
+    def _cancel_streams(self, keys: list[str]) -> None:
+        self._cancelled_keys.add(keys)
+        self._front_ends.cancel_streams(keys)
 
-    def _add_services(
-        self, tokens: auth.Tokens, runtime: service.RuntimeService, inference: oip.InferenceService
-    ) -> None:
-        authenticated = Interceptor(self._grpc, tokens, AdmissionControl(MAX_CALLS, "calls in progress"))
-        authenticated.add(service.DESCRIPTOR, runtime, service.RAW_METHODS)
-        authenticated.add(oip.DESCRIPTOR, inference, oip.RAW_METHODS)
+    def _control_methods(
+        self, engine: Engine, runtime: RuntimeService, open_inference: InferenceService
+    ) -> ControlMethods:
+        control = ControlMethods(engine.threads)
+        control.add(native.DESCRIPTOR, runtime)
+        control.add(inference.DESCRIPTOR, open_inference)
+        control.add(health.DESCRIPTOR, self._health)
         names = [*_SERVICES, health.DESCRIPTOR.full_name, _REFLECTION.full_name]
-        authenticated.add(_REFLECTION, reflection.ReflectionServicer(names))
-        public = Interceptor(
-            self._grpc, tokens, AdmissionControl(MAX_HEALTH_CALLS, "health calls"), public=True
-        )
-        public.add(health.DESCRIPTOR, self._health)
+        control.add(_REFLECTION, reflection.ReflectionServicer(names))
+        return control

@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from resource import RLIM_INFINITY, RLIMIT_AS, RLIMIT_DATA, RLIMIT_STACK, getrlimit
+from typing import TYPE_CHECKING
 
 from clinfer import defaults
-from clinfer_server.runtime.memory.regions import NamedMode
+
+if TYPE_CHECKING:
+    from clinfer_server.runtime.memory.regions import NamedMode
 
 _STACK_IF_UNLIMITED = 2 << 20
 
@@ -19,13 +22,13 @@ def _threads_afforded(most: int) -> int:
 
 
 MAX_CALLS = _threads_afforded(1024)
-"""Calls in progress over gRPC, and connections to the local socket. Each may need a thread."""
+"""Calls in progress in a front end, and connections to the local socket. Each may need a thread."""
 
 MAX_HEALTH_CALLS = MAX_CALLS // 4
 """They need no token, so they are counted apart."""
 
 MAX_CONNECTIONS = 4096
-"""To the gRPC port."""
+"""To a front end."""
 
 GREETING_SECONDS = 10
 """How long a new connection may take to shake hands, or to present its token."""
@@ -36,11 +39,13 @@ class ServerSettings:
     host: str = defaults.HOST
     port: int = defaults.PORT
     metrics_port: int = defaults.METRICS_PORT
+    workers: int = 0
+    """Front ends in processes of their own. With 0, one runs in this process."""
     socket: Path | None = None
     socket_group: str | None = None
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
-    named_shm: NamedMode = "off"
+    named_shm: "NamedMode" = "off"
     drain_seconds: float = defaults.DRAIN_SECONDS
     paths: Sequence[Path] = ()
     named: Mapping[str, Path] = field(default_factory=dict)

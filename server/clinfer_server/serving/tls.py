@@ -9,8 +9,21 @@ import grpc
 from clinfer.errors import InvalidArgumentError
 
 
+class Pem(NamedTuple):
+    """The files as they were at the start, so that every front end serves the same, whenever it starts."""
+
+    key: bytes
+    certificate: bytes
+    client_ca: bytes | None
+
+    def credentials(self) -> grpc.ServerCredentials:
+        return grpc.ssl_server_credentials(
+            [(self.key, self.certificate)], self.client_ca, require_client_auth=bool(self.client_ca)
+        )
+
+
 class Tls(NamedTuple):
-    grpc: grpc.ServerCredentials
+    pem: Pem
     https: ssl.SSLContext
 
 
@@ -30,9 +43,5 @@ def load_tls(certificate: Path | None, key: Path | None, client_ca: Path | None)
         raise InvalidArgumentError(
             f"cannot set up TLS: expected PEM certificates and the unencrypted key of {certificate} ({error})"
         ) from None
-    credentials = grpc.ssl_server_credentials(
-        [(key.read_bytes(), certificate.read_bytes())],
-        root_certificates=client_ca.read_bytes() if client_ca else None,
-        require_client_auth=bool(client_ca),
-    )
-    return Tls(credentials, context)
+    pem = Pem(key.read_bytes(), certificate.read_bytes(), client_ca.read_bytes() if client_ca else None)
+    return Tls(pem, context)

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import grpc
 from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from clinfer.errors import NotFoundError
+from clinfer_server.serving.grpc.call import ServerCall
 
 DESCRIPTOR: Any = health_pb2.DESCRIPTOR.services_by_name["Health"]
 
@@ -33,19 +33,17 @@ class Health:
         self._stopped = True
         self._wake_watchers()
 
-    def Check(self, request: HealthCheckRequest, _: grpc.ServicerContext) -> HealthCheckResponse:
+    def Check(self, request: HealthCheckRequest, _: ServerCall) -> HealthCheckResponse:
         if request.service not in self._services:
             raise NotFoundError(f"expected a service among {list(self._services)}, got another")
         return self._status(request.service)
 
-    def Watch(
-        self, request: HealthCheckRequest, context: grpc.ServicerContext
-    ) -> Iterator[HealthCheckResponse]:
+    def Watch(self, request: HealthCheckRequest, call: ServerCall) -> Iterator[HealthCheckResponse]:
         changed, told = threading.Event(), None
-        context.add_callback(changed.set)
+        call.on_end(changed.set)
         self._watchers.add(changed)
         try:
-            while context.is_active():
+            while not call.has_ended():
                 is_last = self._stopped
                 if (status := self._status(request.service)) != told:
                     yield (told := status)

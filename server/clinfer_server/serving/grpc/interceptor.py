@@ -1,103 +1,64 @@
-"""A gRPC server interceptor: authentication, admission control and error mapping around each method."""
+"""What comes before every gRPC method: authentication, admission control and routing."""
 
-import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
-import grpc
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message_factory import GetMessageClass
-
-from clinfer.errors import InvalidArgumentError, UnauthenticatedError
-from clinfer.wire.fields import parse
+from clinfer.errors import UnauthenticatedError
 from clinfer_server.serving.admission import AdmissionControl, Permit
 from clinfer_server.serving.auth import Tokens
-from clinfer_server.serving.failures import abort
+from clinfer_server.serving.failures import public
+from clinfer_server.serving.grpc.call import ServerCall
+from clinfer_server.serving.settings import MAX_CALLS, MAX_HEALTH_CALLS
+
+Serve: TypeAlias = Callable[[ServerCall], object]
+ServeControl: TypeAlias = Callable[[ServerCall, bool], object]
+"""The flag says that the request is to count as empty, and not be read."""
+
+_HEALTH = "/grpc.health.v1.Health/"
+
+
+class CallAdmission:
+    """Health needs no token, so its calls are counted apart."""
+
+    def __init__(self) -> None:
+        self._calls = AdmissionControl(MAX_CALLS, "calls in progress")
+        self._health = AdmissionControl(MAX_HEALTH_CALLS, "health calls")
+
+    def admit(self, call: ServerCall) -> None:
+        """A call keeps its permit until its caller has taken the last reply."""
+        admission = self._health if call.method.startswith(_HEALTH) else self._calls
+        call.permit = permit = Permit(call.peer.rpartition(":")[0], call.peer, call.cancel)
+        admission.acquire(permit)
+        call.on_end(partial(admission.release, permit))
 
 
 class Interceptor:
-    """Registers services whose calls need the same tokens and share one limit."""
-
-    def __init__(
-        self, server: grpc.Server, tokens: Tokens, admission: AdmissionControl, *, public: bool = False
-    ) -> None:
-        """If `public`, a caller with no token is answered too, as though its request were empty.
-
-        Reading it would let anyone make the server hold a message of the largest size.
-        """
-        self._server = server
+    def __init__(self, tokens: Tokens, methods: Mapping[str, Serve], serve_control: ServeControl) -> None:
+        """Calls of any but those `methods` go to `serve_control`."""
         self._tokens = tokens
-        self._admission = admission
-        self._public = public
+        self._methods = methods
+        self._serve_control = serve_control
+        self._admission = CallAdmission()
 
-    def add(self, service: ServiceDescriptor, servicer: object, raw: Collection[str] = ()) -> None:
-        """A method takes the request (or an iterator of them) and the context, and may raise anything.
-
-        One that streams its replies yields them, or else takes a function that sends one from any thread;
-        sending None ends the call. Methods named in `raw` take and give bytes.
-        """
-        handlers = {
-            method.name: self._handler(method, getattr(servicer, method.name), method.name in raw)
-            for method in service.methods
-            if hasattr(servicer, method.name)
-        }
-        generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
-        self._server.add_generic_rpc_handlers([generic])
-        self._server.add_registered_method_handlers(service.full_name, handlers)
-
-    def _handler(self, method: MethodDescriptor, behaviour: Callable[..., Any], raw: bool) -> Any:
-        """To gRPC every method takes a stream. Otherwise it would wait for the request before we can act."""
-        name, takes_many = method.name, method.client_streaming
-        read = bytes if raw else partial(parse, GetMessageClass(method.input_type))
-        if inspect.isgeneratorfunction(behaviour):
-            behaviour = partial(_send_all, behaviour)
-
-        def intercepted(messages: Iterator[bytes], context: grpc.ServicerContext, *send: object) -> Any:
-            try:
-                if not self._is_known(name, context):
-                    messages = iter([b""])
-                permit = self._admit(context)
-                if takes_many:
-                    return behaviour(map(read, map(permit.touch, messages)), context, *send)
-                if (message := next(messages, None)) is None:
-                    raise InvalidArgumentError(f"{name} takes one request, got none")
-                return behaviour(read(message), context, *send)
-            except Exception as exception:
-                abort(context, exception)
-
-        write = None if raw else GetMessageClass(method.output_type).SerializeToString
-        if not method.server_streaming:
-            return grpc.stream_unary_rpc_method_handler(intercepted, response_serializer=write)
-        # grpcio's switch for the sending function, which its own health service uses too.
-        intercepted.experimental_non_blocking = True  # type: ignore[attr-defined]
-        return grpc.stream_stream_rpc_method_handler(intercepted, response_serializer=write)
-
-    def _is_known(self, method: str, context: grpc.ServicerContext) -> bool:
+    def __call__(self, call: ServerCall) -> None:
         try:
-            self._tokens.check(method, context)
+            is_anonymous = self._is_anonymous(call)
+            self._admission.admit(call)
+        except Exception as exception:
+            call.finish(public(exception))
+            return
+        if serve := self._methods.get(call.method):
+            serve(call)
+        else:
+            self._serve_control(call, is_anonymous)
+
+    def _is_anonymous(self, call: ServerCall) -> bool:
+        """Only health answers such a caller. Reading its request would let anyone send 2 GiB."""
+        try:
+            self._tokens.check(call.method.rpartition("/")[2], call.metadata)
         except UnauthenticatedError:
-            if not self._public:
+            if not call.method.startswith(_HEALTH):
                 raise
-            return False
-        return True
-
-    def _admit(self, context: grpc.ServicerContext) -> Permit:
-        """A call keeps its permit until its caller has taken the last reply."""
-        connection = context.peer()
-        permit = Permit(connection.rpartition(":")[0], connection, context.cancel)
-        self._admission.acquire(permit)
-        if not context.add_callback(partial(self._admission.release, permit)):
-            self._admission.release(permit)
-        return permit
-
-
-def _send_all(
-    replies: Callable[..., Iterator[Any]],
-    request: object,
-    context: grpc.ServicerContext,
-    send: Callable[[Any], None],
-) -> None:
-    for reply in replies(request, context):
-        send(reply)
-    send(None)
+            return True
+        return False

@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-import grpc
-
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from clinfer.tensor_info import DType
+from clinfer_server.backends.cancellation import Cancelled
 from clinfer_server.runtime import Engine, NamedMode, Region, RegionSlice, Registration, open_segment
 from clinfer_server.serving.auth import is_local
-from clinfer_server.serving.grpc.streams import ended
 from clinfer_server.serving.imports import require_local
 from clinfer_server.serving.oip.callers import Caller, Callers
 
@@ -50,13 +48,13 @@ class Regions:
         self._lock = threading.Lock()
         self._sweeping = False
 
-    def register(self, context: grpc.ServicerContext, name: str, key: str, offset: int, size: int) -> None:
-        require_local(is_local(context))
+    def register(self, peer: str, name: str, key: str, offset: int, size: int) -> None:
+        require_local(is_local(peer))
         if not 0 < len(name) <= MAX_NAME_LENGTH:
             raise InvalidArgumentError(
                 f"a region's name has 1 to {MAX_NAME_LENGTH} characters, got {len(name)}"
             )
-        caller = self._callers.identify(context.peer())
+        caller = self._callers.identify(peer)
         segment = open_segment(key, self._mode, caller)
         if offset + size > segment.size:
             raise InvalidArgumentError(
@@ -76,23 +74,23 @@ class Regions:
                 threading.Thread(target=self._sweep, name="clinfer-regions", daemon=True).start()
                 self._sweeping = True
 
-    def unregister(self, context: grpc.ServicerContext, name: str, engine: Engine) -> None:
+    def unregister(self, peer: str, name: str, engine: Engine, cancelled: Cancelled) -> None:
         """An empty name stands for all of the caller's. As in Triton, an unknown one is no error."""
-        if not (is_local(context) and self._mode != "off"):
+        if not (is_local(peer) and self._mode != "off"):
             return
-        caller = self._callers.identify(context.peer())
+        caller = self._callers.identify(peer)
         with self._lock:
             owned = self._owned.get(caller, {})
             for each in owned.keys() & [name] if name else list(owned):
                 owned.pop(each).revoke()
         engine.wait_until_quiescent(
-            lambda used: used.is_revoked and used.owner == caller and name in ("", used.key), ended(context)
+            lambda used: used.is_revoked and used.owner == caller and name in ("", used.key), cancelled
         )
 
-    def of(self, context: grpc.ServicerContext) -> dict[str, Registered]:
-        if not (self._owned and is_local(context)):
+    def of(self, peer: str) -> dict[str, Registered]:
+        if not (self._owned and is_local(peer)):
             return {}
-        return self._owned.get(self._callers.identify(context.peer()), {})
+        return self._owned.get(self._callers.identify(peer), {})
 
     def _sweep(self) -> None:
         """gRPC does not say when a client has gone, so this looks for as long as any has regions."""

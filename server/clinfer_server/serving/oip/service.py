@@ -1,23 +1,17 @@
-"""The gRPC service inference.GRPCInferenceService."""
+"""The gRPC service inference.GRPCInferenceService, but for inference itself, which front ends read."""
 
 import threading
-from collections.abc import Callable, Iterator
-from time import monotonic
 
 from clinfer import __version__
 from clinfer.errors import NotFoundError, UnsupportedError
 from clinfer_server.runtime import Engine
-from clinfer_server.serving.grpc.service import Context
-from clinfer_server.serving.grpc.streams import Streams, deadline_of, ended
+from clinfer_server.serving.grpc.call import ServerCall
 from clinfer_server.serving.metrics.request_log import RequestLog
 from clinfer_server.serving.models.repository import Repository
 from clinfer_server.serving.oip import descriptions
 from clinfer_server.serving.oip import inference_pb2 as pb
-from clinfer_server.serving.oip.inference import Inference, StreamHandler
 from clinfer_server.serving.oip.regions import Regions, find
 
-DESCRIPTOR = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-RAW_METHODS = ("ModelInfer", "ModelStreamInfer")
 EXTENSIONS = (
     "classification",
     "model_configuration",
@@ -34,7 +28,6 @@ class InferenceService:
         repository: Repository,
         regions: Regions,
         log: RequestLog,
-        streams: Streams,
         started: threading.Event,
     ) -> None:
         self._engine = engine
@@ -42,34 +35,32 @@ class InferenceService:
         self._regions = regions
         self._log = log
         self._started = started
-        self._inference = Inference(engine, repository, regions, log)
-        self._streams = streams
 
-    def ServerLive(self, _: pb.ServerLiveRequest, context: Context) -> pb.ServerLiveResponse:
+    def ServerLive(self, _: pb.ServerLiveRequest, call: ServerCall) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
 
-    def ServerReady(self, _: pb.ServerReadyRequest, context: Context) -> pb.ServerReadyResponse:
+    def ServerReady(self, _: pb.ServerReadyRequest, call: ServerCall) -> pb.ServerReadyResponse:
         return pb.ServerReadyResponse(ready=self._started.is_set())
 
-    def ModelReady(self, request: pb.ModelReadyRequest, context: Context) -> pb.ModelReadyResponse:
+    def ModelReady(self, request: pb.ModelReadyRequest, call: ServerCall) -> pb.ModelReadyResponse:
         try:
             self._repository.served(request.name, request.version)
         except NotFoundError:
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=True)
 
-    def ServerMetadata(self, _: pb.ServerMetadataRequest, context: Context) -> pb.ServerMetadataResponse:
+    def ServerMetadata(self, _: pb.ServerMetadataRequest, call: ServerCall) -> pb.ServerMetadataResponse:
         return pb.ServerMetadataResponse(name="clinfer", version=__version__, extensions=EXTENSIONS)
 
-    def ModelMetadata(self, request: pb.ModelMetadataRequest, context: Context) -> pb.ModelMetadataResponse:
+    def ModelMetadata(self, request: pb.ModelMetadataRequest, call: ServerCall) -> pb.ModelMetadataResponse:
         return descriptions.metadata(*self._repository.served(request.name, request.version))
 
-    def ModelConfig(self, request: pb.ModelConfigRequest, context: Context) -> pb.ModelConfigResponse:
+    def ModelConfig(self, request: pb.ModelConfigRequest, call: ServerCall) -> pb.ModelConfigResponse:
         network, _ = self._repository.served(request.name, request.version)
         return pb.ModelConfigResponse(config=descriptions.config(network))
 
     def ModelStatistics(
-        self, request: pb.ModelStatisticsRequest, context: Context
+        self, request: pb.ModelStatisticsRequest, call: ServerCall
     ) -> pb.ModelStatisticsResponse:
         if request.name:
             self._repository.served(request.name, request.version)
@@ -81,16 +72,8 @@ class InferenceService:
                 reply.model_stats.append(descriptions.statistics(network, served, requests))
         return reply
 
-    def ModelInfer(self, request: bytes, context: Context) -> bytes:
-        return b"".join(self._inference.answer(request, context, "oip", monotonic(), deadline_of(context)))
-
-    def ModelStreamInfer(
-        self, requests: Iterator[bytes], context: Context, send: Callable[[bytes | None], None]
-    ) -> None:
-        self._streams.serve(StreamHandler(self._inference, context), requests, context, send)
-
     def RepositoryIndex(
-        self, request: pb.RepositoryIndexRequest, context: Context
+        self, request: pb.RepositoryIndexRequest, call: ServerCall
     ) -> pb.RepositoryIndexResponse:
         reply, loaded = pb.RepositoryIndexResponse(), [network.name for network in self._engine.networks()]
         for name in loaded:
@@ -101,18 +84,18 @@ class InferenceService:
         return reply
 
     def RepositoryModelLoad(
-        self, request: pb.RepositoryModelLoadRequest, context: Context
+        self, request: pb.RepositoryModelLoadRequest, call: ServerCall
     ) -> pb.RepositoryModelLoadResponse:
         if request.parameters:
             raise UnsupportedError(
                 f"a load takes only a name, got {sorted(request.parameters)}; "
                 "put settings in the server's --config file, or upload a model with `clinfer load`"
             )
-        self._repository.load(request.model_name, ended(context))
+        self._repository.load(request.model_name, call.has_ended)
         return pb.RepositoryModelLoadResponse()
 
     def RepositoryModelUnload(
-        self, request: pb.RepositoryModelUnloadRequest, context: Context
+        self, request: pb.RepositoryModelUnloadRequest, call: ServerCall
     ) -> pb.RepositoryModelUnloadResponse:
         try:
             self._repository.unload(request.model_name)
@@ -122,9 +105,9 @@ class InferenceService:
         return pb.RepositoryModelUnloadResponse()
 
     def SystemSharedMemoryStatus(
-        self, request: pb.SystemSharedMemoryStatusRequest, context: Context
+        self, request: pb.SystemSharedMemoryStatusRequest, call: ServerCall
     ) -> pb.SystemSharedMemoryStatusResponse:
-        reply, owned = pb.SystemSharedMemoryStatusResponse(), self._regions.of(context).copy()
+        reply, owned = pb.SystemSharedMemoryStatusResponse(), self._regions.of(call.peer).copy()
         for name in [request.name] if request.name else owned:
             key, _, offset, size = find(owned, name)
             status = reply.RegionStatus(name=name, key=key, offset=offset, byte_size=size)
@@ -132,18 +115,18 @@ class InferenceService:
         return reply
 
     def SystemSharedMemoryRegister(
-        self, request: pb.SystemSharedMemoryRegisterRequest, context: Context
+        self, request: pb.SystemSharedMemoryRegisterRequest, call: ServerCall
     ) -> pb.SystemSharedMemoryRegisterResponse:
-        self._regions.register(context, request.name, request.key, request.offset, request.byte_size)
+        self._regions.register(call.peer, request.name, request.key, request.offset, request.byte_size)
         return pb.SystemSharedMemoryRegisterResponse()
 
     def SystemSharedMemoryUnregister(
-        self, request: pb.SystemSharedMemoryUnregisterRequest, context: Context
+        self, request: pb.SystemSharedMemoryUnregisterRequest, call: ServerCall
     ) -> pb.SystemSharedMemoryUnregisterResponse:
-        self._regions.unregister(context, request.name, self._engine)
+        self._regions.unregister(call.peer, request.name, self._engine, call.has_ended)
         return pb.SystemSharedMemoryUnregisterResponse()
 
     def CudaSharedMemoryUnregister(
-        self, _: pb.CudaSharedMemoryUnregisterRequest, context: Context
+        self, _: pb.CudaSharedMemoryUnregisterRequest, call: ServerCall
     ) -> pb.CudaSharedMemoryUnregisterResponse:
         return pb.CudaSharedMemoryUnregisterResponse()

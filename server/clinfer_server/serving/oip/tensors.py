@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator
 
+import ml_dtypes
 import numpy as np
-import onnx
 
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnsupportedError
@@ -27,7 +27,7 @@ _TYPES: dict[str, tuple[DType, str | None]] = {
     "FP16": (np.dtype("float16"), None),
     "FP32": (np.dtype("float32"), "fp32_contents"),
     "FP64": (np.dtype("float64"), "fp64_contents"),
-    "BF16": (onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16), None),
+    "BF16": (np.dtype(ml_dtypes.bfloat16), None),
     "BYTES": (np.dtype("object"), "bytes_contents"),
 }
 _DATATYPES = {dtype: datatype for datatype, (dtype, _) in _TYPES.items()}
@@ -52,13 +52,12 @@ def layout_of(tensor: Input) -> tuple[DType, Shape]:
     return _TYPES[tensor.datatype][0], check_shape(f"input {tensor.name!r}", tensor.shape)
 
 
-def from_raw(tensor: Input, data: memoryview) -> Array:
-    dtype, shape = layout_of(tensor)
+def from_raw(name: str, dtype: DType, shape: Shape, data: memoryview) -> Array:
+    """Numbers are a view, which may not be aligned."""
     if dtype.hasobject:
-        return _strings(tensor.name, shape, _split_strings(tensor.name, data, math.prod(shape)))
-    check_size(tensor.name, dtype, shape, len(data))
-    array: Array = np.ndarray(shape, dtype, data)
-    return array if array.flags.aligned else array.copy()
+        return _strings(name, shape, _split_strings(name, data, math.prod(shape)))
+    check_size(name, dtype, shape, len(data))
+    return np.ndarray(shape, dtype, data)
 
 
 def from_contents(tensor: Input) -> Array:

@@ -1,0 +1,123 @@
+"""Workloads over a channel: the front end's end, which submits them, and the engine's, which answers."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from clinfer.errors import CancelledError, Error
+from clinfer_server.serving.failures import picklable, public
+from clinfer_server.serving.front_end.arena import Arena, Block, Packed
+from clinfer_server.serving.front_end.channel import Channel
+from clinfer_server.serving.workload import Cancellable, Completion, Origin, Result, Submitter, Workload
+
+if TYPE_CHECKING:
+    from clinfer_server.runtime import RunSlot
+
+
+class RemoteSubmitter:
+    """In the front end. A workload's block of `inputs` is not used again until the engine has answered."""
+
+    def __init__(self, channel: Channel, inputs: Arena, outputs: Arena) -> None:
+        self._channel, self._inputs, self._outputs = channel, inputs, outputs
+        self._numbers = itertools.count()
+        self._pending: dict[int, tuple[Cancellable, Completion, Block | None]] = {}
+        self._unused: list[Block] = []
+        """Blocks of `outputs` that have been sent on. The next workload tells the engine."""
+        self._lock = threading.Lock()
+        """Keeps a cancellation from overtaking its workload."""
+
+    def submit(
+        self, workload: Workload, origin: Origin, arrived: float, call: Cancellable, done: Completion
+    ) -> None:
+        network, inputs, *rest, error = workload
+        packed: Packed = None, {}
+        try:
+            packed = self._inputs.pack(inputs)
+        except Exception as exception:
+            error = public(exception)
+        number = next(self._numbers)
+        with self._lock:
+            self._pending[number] = call, done, packed[0]
+            if call.has_ended():
+                error = CancelledError("the request was cancelled")
+            unused = [self._unused.pop() for _ in range(len(self._unused))]
+            rest.append(error and picklable(error))
+            self._channel.send("submit", number, network, packed, rest, tuple(origin), arrived, unused)
+
+    def cancel(self, call: Cancellable) -> None:
+        with self._lock:
+            if numbers := [number for number, (owner, _, _) in self._pending.copy().items() if owner is call]:
+                self._channel.send("abandon", numbers)
+
+    def answer(self, number: int, outcome: Packed | Error, version: str) -> None:
+        _, done, block = self._pending.pop(number)
+        if block:
+            self._inputs.free(block)
+        try:
+            result = (
+                outcome
+                if isinstance(outcome, Error)
+                else Result(self._outputs.unpack(outcome, self._unused), version)
+            )
+        except Exception as exception:
+            done(public(exception))
+        else:
+            done(result)
+
+
+class RemoteWorkloads:
+    """In the engine: the workloads of one front end."""
+
+    def __init__(self, channel: Channel, inputs: Arena, outputs: Arena, submitter: Submitter) -> None:
+        self.channel, self._inputs, self.outputs = channel, inputs, outputs
+        self._submitter = submitter
+        self.wanted: set[int] = set()
+        """Those that are neither answered nor abandoned."""
+
+    def submit(
+        self,
+        number: int,
+        network: str,
+        packed: Packed,
+        rest: Sequence[Any],
+        origin: Sequence[Any],
+        arrived: float,
+        unused: Sequence[Block],
+    ) -> "RunSlot | None":
+        for block in unused:
+            self.outputs.free(block)
+        try:
+            workload = Workload(network, self._inputs.unpack(packed), *rest)
+        except Exception as exception:
+            workload = Workload(network, error=public(exception))
+        self.wanted.add(number)
+        pending = _Pending(self, number)
+        return self._submitter.submit(workload, Origin(*origin), arrived, pending, pending.answer)
+
+    def abandon(self, numbers: Sequence[int]) -> None:
+        self.wanted.difference_update(numbers)
+
+
+class _Pending:
+    __slots__ = ("_number", "_workloads")
+
+    def __init__(self, workloads: RemoteWorkloads, number: int) -> None:
+        self._workloads, self._number = workloads, number
+
+    def has_ended(self) -> bool:
+        return self._number not in self._workloads.wanted
+
+    def answer(self, outcome: Result | Error) -> None:
+        workloads, number = self._workloads, self._number
+        workloads.wanted.discard(number)
+        if not isinstance(outcome, Error):
+            try:
+                workloads.channel.send(
+                    "answer", number, workloads.outputs.pack(outcome.outputs), outcome.version
+                )
+                return
+            except Exception as exception:
+                workloads.channel.send("answer", number, picklable(public(exception)), "")
+                return
+        workloads.channel.send("answer", number, picklable(outcome), "")

@@ -1,0 +1,71 @@
+"""What only the engine's process knows of an inference request: the version, the regions and the classes."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from clinfer.descriptions import NetworkInfo
+from clinfer.runtime_api import Outputs
+from clinfer.tensor_info import Array, DType
+from clinfer.wire.workloads import check_total
+from clinfer_server.runtime import RegionSlice
+from clinfer_server.serving.models.repository import Repository
+from clinfer_server.serving.oip import tensors
+from clinfer_server.serving.oip.regions import Regions, Registered, find
+from clinfer_server.serving.workload import RegionPart, Result, Workload
+
+
+class Resolver:
+    def __init__(self, repository: Repository, regions: Regions) -> None:
+        self._repository = repository
+        self._regions = regions
+
+    def resolve(
+        self, workload: Workload, peer: str
+    ) -> tuple[Mapping[str, Any], Mapping[str, Any], Callable[[Outputs], Result]]:
+        """The inputs and outputs as the engine takes them, and what makes the result of its answer."""
+        network, version = self._repository.served(workload.network, workload.version or "")
+        result_of = partial(_result, workload.outputs, workload.classes, network, version)
+        if not workload.names_regions():
+            return workload.inputs, workload.outputs, result_of
+        owned = self._regions.of(peer)
+        inputs = {
+            name: _slice(owned, value, value.dtype)
+            if isinstance(value, RegionPart) and value.dtype
+            else value
+            for name, value in workload.inputs.items()
+        }
+        outputs: dict[str, RegionSlice | None] = dict.fromkeys(workload.outputs)
+        for info in network.outputs:  # the engine reports a name that is not among them
+            if isinstance(part := workload.outputs.get(info.name), RegionPart):
+                outputs[info.name] = _slice(owned, part, info.dtype)
+        return inputs, outputs, result_of
+
+
+def _slice(owned: Mapping[str, Registered], part: RegionPart, dtype: DType) -> RegionSlice:
+    return find(owned, part.region).region_slice(part.offset, part.size, dtype, part.shape)
+
+
+def _result(
+    wanted: Mapping[str, object],
+    classes: Mapping[str, int],
+    network: NetworkInfo,
+    version: str,
+    outputs: Outputs,
+) -> Result:
+    """Raises if the protocol cannot carry it, so that the request counts as failed."""
+    results: dict[str, Array | RegionPart] = {}
+    size = 0
+    for name in wanted or outputs:
+        array = outputs[name]
+        tensors.datatype_of(name, array.dtype)
+        if isinstance(part := wanted.get(name), RegionPart):
+            results[name] = part._replace(dtype=array.dtype, shape=array.shape)
+        elif name in classes:
+            info = next(info for info in network.outputs if info.name == name)
+            results[name] = tensors.top_classes(info, array, classes[name])
+        else:
+            results[name] = array
+            size += array.nbytes
+    check_total(size)
+    return Result(results, version)
