@@ -10,6 +10,8 @@ class FastPaths(NamedTuple):
     persistent_kernels: bool
     tile_fusion: bool
     overlapped_upload: bool
+    padded_batches: bool
+    """Requests of different lengths share a run."""
     spinning: bool
     """The client polls for a GPU server's reply instead of sleeping."""
 

@@ -18,19 +18,15 @@ class RandomBatch:
         self.nodes, self.constants = [], {}
         self.shape = [int(size) for size in self.random.choice([1, 2, 3, 4], self.random.integers(2, 5))]
         self.axis = self.pick(range(len(self.shape)))
-        parts = [
-            self.random.normal(size=[*self.shape[: self.axis], rows, *self.shape[self.axis + 1 :]])
-            for rows in ROWS
-        ]
-        parts = [part.astype("float32") for part in parts]
-        self.runs = [{"x": x} for x in (np.concatenate(parts, self.axis), *parts)]
-        """The batch, then each request. A request that has failed lacks the later tensors."""
+        self.shape[self.axis] = "N"
+        self.runs = [{"x": x} for x in self.inputs()]
+        """Each operator must suit the first. Another that has failed lacks the later tensors."""
         self.data = ["x"]
         wanted = self.random.integers(2, 6)
         while len(self.data) < wanted:
             try:
-                name = self.pick(STEPS)(self, self.data[-1])
-            except _UnfitError:
+                name = self.pick(self.steps())(self, self.data[-1])
+            except UnfitError:
                 continue
             if 0 < self.runs[0][name].size < 2000 and self.runs[0][name].ndim:
                 self.data.append(name)
@@ -39,12 +35,19 @@ class RandomBatch:
     def __repr__(self):
         return onnx.printer.to_text(onnx.load_from_string(self.model()))
 
+    def inputs(self):
+        """The batch, then each request."""
+        parts = [self.noise(*(rows if size == "N" else size for size in self.shape)) for rows in ROWS]
+        return np.concatenate(parts, self.axis), *parts
+
+    def steps(self):
+        return STEPS
+
     def model(self):
-        shape = ["N" if axis == self.axis else size for axis, size in enumerate(self.shape)]
         graph = helper.make_graph(
             self.nodes,
             "g",
-            [helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)],
+            [helper.make_tensor_value_info("x", TensorProto.FLOAT, self.shape)],
             [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
             [numpy_helper.from_array(value, name) for name, value in self.constants.items()],
         )
@@ -103,12 +106,12 @@ class RandomBatch:
                 run[node.output[0]] = np.asarray(result)
             except Exception:
                 if run is self.runs[0]:
-                    raise _UnfitError from None
+                    raise UnfitError from None
         self.nodes.append(node)
         return node.output[0]
 
 
-class _UnfitError(Exception):
+class UnfitError(Exception):
     """The operator cannot take the batch."""
 
 
@@ -190,13 +193,13 @@ def _scatter_elements(b, x):
 
 def _convolution(b, x):
     if len(shape := b.sizes(x)) < 3:
-        raise _UnfitError
+        raise UnfitError
     return b.add("Conv", x, b.noise(2, shape[1], *[min(2, size) for size in shape[2:]]))
 
 
 def _recurrent(b, x):
     if len(shape := b.sizes(x)) != 3:
-        raise _UnfitError
+        raise UnfitError
     return b.add("RNN", x, b.noise(1, 2, shape[2]), b.noise(1, 2, 2), hidden_size=2)
 
 

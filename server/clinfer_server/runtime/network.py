@@ -58,7 +58,7 @@ class LoadedNetwork:
         self.has_loop = pipeline.has_loop
         self._model = model
         self._pipeline = pipeline
-        joiner = Joiner(model.proof, pipeline, profiler) if model.proof else None
+        joiner = Joiner(model.proof, model.length_proof, pipeline, profiler) if model.proof else None
         self._for_batches = joiner.pipelines if joiner else []
         batcher = Batcher(joiner, model.max_batch) if joiner else None
         self.scheduler = Scheduler(

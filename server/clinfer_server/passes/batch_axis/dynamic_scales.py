@@ -26,9 +26,13 @@ from clinfer_server.passes.batch_axis.sizes import ROWS, UnprovedError, quotient
 _ZERO, _ONE, _STEPS = np.float32(0), np.float32(1), np.float32(255)
 
 
-def with_scale_for_each_request(graph: Graph, facts: Mapping[Node, NodeFacts]) -> tuple[Graph, str]:
-    """The new graph, and the name of its extra input: booleans [requests, rows]."""
-    rewriter = _Rewriter(graph, facts)
+def with_scale_for_each_request(
+    graph: Graph, facts: Mapping[Node, NodeFacts], preferred_name: str = "membership"
+) -> tuple[Graph, str | None]:
+    """The new graph, and the name of its extra input if it needs one: booleans [requests, rows]."""
+    if not facts:
+        return graph, None
+    rewriter = _Rewriter(graph, facts, preferred_name)
     name = rewriter.membership
     changed = replace(
         rewriter.rewritten(graph),
@@ -53,10 +57,10 @@ class _Operand(NamedTuple):
 
 
 class _Rewriter(Emitter):
-    def __init__(self, graph: Graph, facts: Mapping[Node, NodeFacts]) -> None:
+    def __init__(self, graph: Graph, facts: Mapping[Node, NodeFacts], membership: str) -> None:
         super().__init__(names_in_use(graph))
         self._facts, self._opset = facts, graph.opsets[""]
-        self.membership = self.names.fresh("membership")
+        self.membership = self.names.fresh(membership)
         self._weights = constants_by_name(graph)
 
     def rewritten(self, graph: Graph) -> Graph:

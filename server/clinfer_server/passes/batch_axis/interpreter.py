@@ -16,13 +16,14 @@ from clinfer_server.passes.batch_axis.facts import Fact, of_constant
 from clinfer_server.passes.batch_axis.sizes import UnprovedError
 from clinfer_server.passes.batch_axis.transfer import (
     TRANSFER_FUNCTIONS,
+    Signature,
     TransferContext,
     evaluate,
     is_non_negative,
     transfer_row_numbers,
 )
 
-_MALFORMED = (
+MALFORMED = (
     ArithmeticError,
     AssertionError,
     AttributeError,
@@ -37,6 +38,9 @@ _MALFORMED = (
 class NodeFacts(NamedTuple):
     inputs: Sequence[Fact | None]
     outputs: Sequence[Fact]
+    signature: Signature | None
+    is_evaluated: bool
+    """Whether the outputs' values were worked out from the inputs'."""
 
 
 class _NodeUnprovedError(UnprovedError):
@@ -46,16 +50,18 @@ class _NodeUnprovedError(UnprovedError):
 class AbstractInterpreter:
     def __init__(self, most_steps: int) -> None:
         self.steps_left = most_steps
+        self.nodes: dict[Node, NodeFacts] = {}
         self.per_request_nodes: dict[Node, NodeFacts] = {}
         """The nodes that write or read a per-request tensor."""
 
     def run(self, outer: Mapping[str, Fact], graph: Graph, inputs: Sequence[Fact]) -> list[Fact]:
         facts = ChainMap({name: of_constant(value) for name, value in graph.constants.items()}, outer)  # type: ignore[arg-type]
 
-        def record(name: str, fact: Fact, *, is_non_negative: bool = False) -> None:
+        def record(name: str, fact: Fact, *, is_non_negative: bool = False) -> Fact:
             info = graph.tensors.get(name)
             dtype = info.dtype if info else fact.dtype
             facts[name] = replace(fact, is_non_negative=is_non_negative, dtype=dtype).with_symbols()
+            return facts[name]
 
         for name, fact in zip(graph.inputs, inputs, strict=True):
             record(name, fact)
@@ -63,45 +69,49 @@ class AbstractInterpreter:
             given = [facts[name] if name else None for name in node.inputs]
             ctx = TransferContext(node, given, graph.opsets, partial(self.run, facts))
             try:
-                results = self._outputs(ctx, all(facts[name].is_shared for name in node.reads))
+                found = self._outputs(ctx, all(facts[name].is_shared for name in node.reads))
             except _NodeUnprovedError:
                 raise
             except UnprovedError as error:
                 raise _NodeUnprovedError(f"{node} {error}") from None
-            except _MALFORMED:
+            except MALFORMED:
                 raise _NodeUnprovedError(f"{node} has a form that no rule covers") from None
-            if any(fact and fact.per_request for fact in (*given, *results)):
-                self.per_request_nodes[node] = NodeFacts(given, results)
-            for name, fact in zip(node.outputs, results, strict=False):
+            results = [
                 record(name, fact, is_non_negative=is_non_negative(ctx))
+                for name, fact in zip(node.outputs, found.outputs, strict=False)
+            ]
+            self.nodes[node] = found._replace(outputs=results)
+            if any(fact and fact.per_request for fact in (*given, *results)):
+                self.per_request_nodes[node] = self.nodes[node]
         for name in graph.outputs:
             if facts[name].row_numbers:
                 raise UnprovedError(f"output {name!r} numbers the rows of the batch")
         return [facts[name] for name in graph.outputs]
 
-    def _outputs(self, ctx: TransferContext, is_shared: bool) -> Sequence[Fact]:
+    def _outputs(self, ctx: TransferContext, is_shared: bool) -> NodeFacts:
         self.steps_left -= 1
         if self.steps_left < 0:
             raise UnprovedError("is nested too deeply to follow")
         if _is_random(ctx):
             raise UnprovedError("is random, so that a joined run would not draw what a lone one does")
-        with suppress(UnprovedError, *_MALFORMED):  # then its transfer function decides
+        with suppress(UnprovedError, *MALFORMED):  # then its transfer function decides
             if results := evaluate(ctx):
-                return results
+                return NodeFacts(ctx.inputs, results, None, is_evaluated=True)
+        ctx = replace(ctx, accounted=set())
         try:
-            return self._transfer(replace(ctx, accounted=set()))
-        except (UnprovedError, *_MALFORMED):
+            results = list(self._transfer(ctx))
+            return NodeFacts(ctx.inputs, results, ctx.signature, is_evaluated=False)
+        except (UnprovedError, *MALFORMED):
             # A function of shared tensors is shared: a transfer function would only refine its shape.
             if is_shared and not ctx.node.domain and not any(ctx.node.subgraphs):
-                return ctx.inferred
+                return NodeFacts(ctx.inputs, ctx.inferred, None, is_evaluated=False)
             raise
 
     def _transfer(self, ctx: TransferContext) -> Sequence[Fact]:
         if any(ctx[index].row_numbers for index in ctx.present):
             results = transfer_row_numbers(ctx)
         else:
-            op = f"{ctx.node.domain}.{ctx.node.op}" if ctx.node.domain else ctx.node.op
-            results = TRANSFER_FUNCTIONS.get(op, self._expand)(ctx)
+            results = TRANSFER_FUNCTIONS.get(qualified_op(ctx.node), self._expand)(ctx)
         if any(ctx.node.outputs[len(results) :]):
             raise UnprovedError("has an output that no rule covers")
         for index in ctx.present:
@@ -127,6 +137,10 @@ class AbstractInterpreter:
         except _NodeUnprovedError as error:
             raise UnprovedError(f"is not proved: in its definition, {error}") from None
         return [next(results) if name else Fact(None) for name in ctx.node.outputs]
+
+
+def qualified_op(node: Node) -> str:
+    return f"{node.domain}.{node.op}" if node.domain else node.op
 
 
 def _is_random(ctx: TransferContext) -> bool:

@@ -3,17 +3,18 @@
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidModelError
 from clinfer.tensor_info import TensorInfo
-from clinfer_server.graph import Graph
+from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.limits import OLDEST_OPSET
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes.batch_axis.dynamic_scales import with_scale_for_each_request
 from clinfer_server.passes.batch_axis.facts import Fact
 from clinfer_server.passes.batch_axis.fused_quantisation import with_quantisation_unfused
-from clinfer_server.passes.batch_axis.interpreter import AbstractInterpreter
+from clinfer_server.passes.batch_axis.interpreter import AbstractInterpreter, NodeFacts
 from clinfer_server.passes.batch_axis.sizes import ROWS, UnprovedError, derived
 
 _MOST_ATTEMPTS = 32
@@ -22,6 +23,15 @@ _SPARE_STEPS = 10_000
 
 InputAxis = tuple[str, int]
 """An input, and one of its axes."""
+
+
+class GraphFacts(NamedTuple):
+    """What the interpreter found, for proofs that build on it."""
+
+    graph: Graph
+    inputs: Mapping[str, Fact]
+    nodes: Mapping[Node, NodeFacts]
+    per_request_nodes: Mapping[Node, NodeFacts]
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Proof:
     """What runs a batch: the graph itself, unless it quantises dynamically."""
     membership: str | None
     """The extra input of such a graph: booleans [requests, rows] that give each row's request."""
+    facts: GraphFacts
 
     def holds_for(self, shapes: Mapping[str, Shape]) -> bool:
         """Whether a request has no empty input, and equal sizes where the proof takes them to be."""
@@ -131,12 +142,11 @@ def _prove_along(
             size if isinstance(size, int) else derived(others[name, axis]) if (name, axis) in others else ROWS
             for axis, size in enumerate(shape or ())
         )
-        return Fact(None if shape is None else tuple(sizes))
+        return Fact(None if shape is None else tuple(sizes), dtype=graph.tensors[name].dtype)
 
     interpreter.per_request_nodes.clear()
-    outputs = dict(
-        zip(graph.outputs, interpreter.run({}, graph, list(map(fact_of, graph.inputs))), strict=True)
-    )
+    inputs = {name: fact_of(name) for name in graph.inputs}
+    outputs = dict(zip(graph.outputs, interpreter.run({}, graph, list(inputs.values())), strict=True))
     for name, fact in outputs.items():
         if fact.axis is None and not fact.is_shared:
             raise UnprovedError(f"output {name!r} holds the size of the batch, or a dynamic scale")
@@ -149,9 +159,6 @@ def _prove_along(
         axes,
         {name: fact.axis for name, fact in outputs.items() if fact.axis is not None},
         [group for group in alike.values() if len(group) > 1],
-        *(
-            with_scale_for_each_request(graph, interpreter.per_request_nodes)
-            if interpreter.per_request_nodes
-            else (graph, None)
-        ),
+        *with_scale_for_each_request(graph, interpreter.per_request_nodes),
+        GraphFacts(graph, inputs, interpreter.nodes, interpreter.per_request_nodes),
     )

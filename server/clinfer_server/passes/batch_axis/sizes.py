@@ -27,7 +27,7 @@ class Monomial:
     """Sorted, and never empty."""
 
     def __mul__(self, other: "Size") -> "Size":
-        coefficient, symbols = _factors(other)
+        coefficient, symbols = factors(other)
         return _monomial(self.coefficient * coefficient, (*self.symbols, *symbols))
 
     __rmul__ = __mul__
@@ -57,7 +57,7 @@ def has_rows(size: Size) -> bool:
 
 
 def is_count(size: Size) -> bool:
-    coefficient, symbols = _factors(size)
+    coefficient, symbols = factors(size)
     return coefficient >= 0 and all(symbol.is_count for symbol in symbols)
 
 
@@ -68,14 +68,14 @@ def as_count(value: Size) -> Size:
 
 def quotient(a: Size, b: Size) -> Size | None:
     """None unless `b` is known to divide `a`."""
-    (top, above), (bottom, below) = _factors(a), _factors(b)
+    (top, above), (bottom, below) = factors(a), factors(b)
     if not bottom or top % bottom or Counter(below) - Counter(above):
         return None
     return _monomial(top // bottom, tuple((Counter(above) - Counter(below)).elements()))
 
 
 def plus(a: Size, b: Size) -> Size:
-    (first, symbols), (second, others) = _factors(a), _factors(b)
+    (first, symbols), (second, others) = factors(a), factors(b)
     if symbols == others or not first or not second:
         return _monomial(first + second, symbols or others)
     return derived("sum", *sorted((a, b), key=repr), is_count=is_count(a) and is_count(b))
@@ -98,7 +98,7 @@ def broadcast(a: Size, b: Size) -> Size:
         if other in (1, size) or (isinstance(size, int) and size != 1):
             return size
     for size, other in ((a, b), (b, a)):
-        _, symbols = _factors(other)
+        _, symbols = factors(other)
         if (
             len(symbols) == 1
             and other == Monomial(1, symbols)
@@ -112,7 +112,7 @@ def _at_most_prefix(size: Size) -> str:
     return f"{derived(size).symbols[0].name} at most "
 
 
-def _factors(size: Size) -> tuple[int, tuple[SizeSymbol, ...]]:
+def factors(size: Size) -> tuple[int, tuple[SizeSymbol, ...]]:
     return (size, ()) if isinstance(size, int) else (size.coefficient, size.symbols)
 
 

@@ -12,6 +12,7 @@ from clinfer.errors import Error, UnsupportedError
 from clinfer.runtime_api import Outputs
 from clinfer_server.backends.run_slot import WouldWaitError, without_waiting
 from clinfer_server.graph import Graph
+from clinfer_server.passes.batch_axis import UnprovedError
 from clinfer_server.runtime.loading.warm_up import retry_with_fallback
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiling.profiler import Trace
@@ -21,10 +22,10 @@ log = logging.getLogger(__name__)
 
 
 class LazyPipeline:
-    def __init__(self, main: Pipeline, graph: Graph | None = None) -> None:
-        """It is the network's `main` pipeline, unless batches need a `graph` of their own."""
-        self._spec = replace(main.spec, graph=graph) if graph else main.spec
-        self._pipeline = None if graph else main
+    def __init__(self, main: Pipeline, make_graph: Callable[[], Graph] | None = None) -> None:
+        """It is the network's `main` pipeline, unless batches need a graph of their own."""
+        self._spec, self._make_graph = main.spec, make_graph
+        self._pipeline = None if make_graph else main
         self.own: Pipeline | None = None
         """The pipeline of that graph, once it is made."""
         self.is_refused = False
@@ -68,9 +69,11 @@ class LazyPipeline:
             with contextlib.suppress(Error, MemoryError):
                 self._pipeline.run(batch, None)
             return
+        assert self._make_graph
         try:
-            self._pipeline = self.own = retry_with_fallback(self._spec, partial(_run, batch))[0]
-        except UnsupportedError as error:
+            spec = replace(self._spec, graph=self._make_graph())
+            self._pipeline = self.own = retry_with_fallback(spec, partial(_run, batch))[0]
+        except (UnprovedError, UnsupportedError) as error:
             log.warning("some requests cannot be joined after all: %s", error)
             self.is_refused = True
         except (Error, MemoryError):  # the batch's fault, or the moment's, so the next one tries again

@@ -20,7 +20,7 @@ def microsoft(ops: str) -> str:
     return " ".join(f"com.microsoft.{op}" for op in ops.split())
 
 
-@transfer(
+ELEMENTWISE = (
     "Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast",
     "Ceil Celu Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish",
     "Identity IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu",
@@ -28,6 +28,9 @@ def microsoft(ops: str) -> str:
     "ThresholdedRelu Where Xor BitCast Expm1 Log1p",
     microsoft("BiasGelu FastGelu Gelu QuickGelu"),
 )
+
+
+@transfer(*ELEMENTWISE)
 def _elementwise(ctx: TransferContext) -> list[Fact]:
     ctx.accept_scales(*ctx.present)
     facts = [ctx[index] if ctx[index].per_request else ctx.take(index) for index in ctx.present]

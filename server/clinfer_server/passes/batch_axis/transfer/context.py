@@ -7,7 +7,7 @@ by `follow`, `take` or `values`; a node with any other such input is not proved.
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,14 @@ from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError, broadcas
 
 Labels: TypeAlias = Sequence[Hashable]
 """A label for each axis of a tensor, as in Einsum."""
+
+
+class Signature(NamedTuple):
+    """The labels of a node's inputs, by their index, and of its outputs."""
+
+    operands: Mapping[int, Labels]
+    outputs: Sequence[Labels]
+
 
 TransferFunction: TypeAlias = Callable[["TransferContext"], Sequence[Fact]]
 R = TypeVar("R", bound=TransferFunction)
@@ -45,6 +53,8 @@ class TransferContext:
     enter: Callable[[Graph, Sequence[Fact]], list[Fact]]
     """Interprets a subgraph: from the facts of its inputs to those of its outputs."""
     accounted: set[int] = field(default_factory=set)
+    signature: Signature | None = None
+    """What was given to `follow`."""
 
     def __getitem__(self, index: int) -> Fact:
         if (fact := self.get(index)) is None:
@@ -118,7 +128,9 @@ class TransferContext:
 
         The size of a label that only outputs have is in `sizes`, or else is left to ONNX's inference.
         """
-        labelled = [(self.take(index), labels) for index, labels in operands.items() if self.get(index)]
+        operands = {index: labels for index, labels in operands.items() if self.get(index)}
+        self.signature = Signature(operands, outputs[: len(self.node.outputs)])
+        labelled = [(self.take(index), labels) for index, labels in operands.items()]
         return self.combine(labelled, *outputs, sizes=sizes, broadcasts=broadcasts)
 
     def combine(
@@ -168,6 +180,9 @@ class TransferContext:
         ctx = replace(self, node=node, inputs=[self[index] for index in indices], accounted=set())
         outputs = TRANSFER_FUNCTIONS[op](ctx)
         self.accounted.update(indices[index] for index in ctx.accounted)
+        if ctx.signature:
+            operands = {indices[index]: labels for index, labels in ctx.signature.operands.items()}
+            self.signature = Signature(operands, ctx.signature.outputs)
         return outputs
 
     @cached_property

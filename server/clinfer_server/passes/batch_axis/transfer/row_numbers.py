@@ -39,7 +39,8 @@ def is_non_negative(ctx: TransferContext) -> bool:
 def _ordinary(ctx: TransferContext) -> Fact:
     """The result as if the row numbers were data."""
     inputs = [fact and replace(fact, row_numbers=None) for fact in ctx.inputs]
-    [y] = TRANSFER_FUNCTIONS[ctx.node.op](replace(ctx, inputs=inputs))
+    [y] = TRANSFER_FUNCTIONS[ctx.node.op](as_data := replace(ctx, inputs=inputs))
+    ctx.signature = as_data.signature
     return y
 
 

@@ -1,0 +1,72 @@
+"""Applies the rules to a graph, node by node."""
+
+from clinfer_server.graph import Node
+from clinfer_server.passes.batch_axis.interpreter import MALFORMED, qualified_op
+from clinfer_server.passes.batch_axis.proof import GraphFacts
+from clinfer_server.passes.batch_axis.sizes import UnprovedError
+from clinfer_server.passes.length_axis.formulas import Formulas
+from clinfer_server.passes.length_axis.masks import Masker
+from clinfer_server.passes.length_axis.rules import RULES, RuleContext, follow_row_numbers, follow_values
+from clinfer_server.passes.length_axis.rules.context import tensor_of
+from clinfer_server.passes.length_axis.tensors import Tensor
+
+
+def interpret(facts: GraphFacts, formulas: Formulas, masker: Masker) -> dict[str, Tensor]:
+    """Every tensor but the constants. The masker is left with the nodes of the rewritten graph."""
+    graph, tensors = facts.graph, dict[str, Tensor]()
+
+    def add(tensor: Tensor) -> None:
+        tensors[tensor.name] = tensor
+        masker.add(tensor)
+
+    def step(node: Node) -> None:
+        known = facts.nodes[node]
+        inputs = [
+            (tensors.get(name) or tensor_of(name, fact, formulas)) if fact else None
+            for name, fact in zip(node.inputs, known.inputs, strict=True)
+        ]
+        ctx = RuleContext(graph, node, known, inputs, formulas, masker)
+        masker.prefix = node.name
+        if not follow_values(ctx) and any(_needs_rule(node, tensors.get(name)) for name in node.reads):
+            _apply_rule(ctx)
+        else:
+            ctx.outputs += (
+                tensor_of(*each, formulas) for each in zip(node.outputs, known.outputs, strict=False)
+            )
+        if not ctx.is_replaced:
+            ctx.keep()
+        for output in ctx.outputs:
+            add(output)
+
+    for name, fact in facts.inputs.items():
+        add(tensor_of(name, fact, formulas))
+    for node in graph.nodes:
+        try:
+            step(node)
+        except UnprovedError as error:
+            raise UnprovedError(f"{node} {error}") from None
+        except MALFORMED:
+            raise UnprovedError(f"{node} has a form that no rule covers") from None
+    masker.finish()
+    return tensors
+
+
+def _needs_rule(node: Node, x: Tensor | None) -> bool:
+    """An index into the length keeps its bound through the operators that pair it with row numbers."""
+    return x is not None and (
+        x.varies or (x.bound is not None and node.op in ("Concat", "Expand", "Unsqueeze"))
+    )
+
+
+def _apply_rule(ctx: RuleContext) -> None:
+    if any(ctx[index].fact.row_numbers for index in ctx.present):
+        follow_row_numbers(ctx)
+    elif rule := RULES.get(qualified_op(ctx.node)):
+        rule(ctx)
+    else:
+        raise UnprovedError("is not known to keep padding out of its result")
+    if any(ctx.node.outputs[len(ctx.outputs) :]):
+        raise UnprovedError("has an output that no rule covers")
+    for index in ctx.present:
+        if index not in ctx.accounted and ctx[index].varies:
+            raise ctx.unproved(index)
