@@ -67,7 +67,7 @@ def test_a_batch_does_not_hold_the_others_up_for_long():
 )
 def test_a_batch_keeps_its_limits_whatever_was_measured(blocks, samples, max_rows, most):
     policy = BatchPolicy(max_rows)
-    for size, seconds, is_joined in [*samples, (padded_size(blocks[:1]), 1e-3, False)] * 3:
+    for size, seconds, is_joined in [*samples, (padded_size(blocks[:1]), 1e-3, False)] * 4:
         (policy.joined if is_joined else policy.alone).add(size, seconds)
     chosen = policy.choose(blocks, most)
     assert chosen[0] == 0

@@ -128,11 +128,13 @@ def test_large_rows_are_gathered_from_where_they_lie(backend):
 def test_batching_needs_no_setting(engine):
     """Lone runs are measured first, and then a batch is tried."""
     engine.load("n", scale().to_onnx())
-    for _ in range(3):
+    for _ in range(100):
         with busy(engine) as queue:
             futures = [queue({"x": ONE["x"] * n}) for n in range(4)]
         assert [future.result()["y"].item() for future in futures] == [0, 2, 4, 6]
-    assert counts(engine).batches
+        if counts(engine).batches:
+            return
+    pytest.fail("no batch was tried")
 
 
 def test_two_slots_share_the_jobs_evenly_and_the_second_waits_for_a_whole_share():

@@ -67,20 +67,36 @@ class Dispatcher:
 
         If the network is free this returns a slot, so that a lone request runs on the thread that read it.
         """
-        return self._submit(_Submission(self, call, done))
+        job = None
+        try:
+            network, request, footprint, prepared = self._check(call)
+            request.deadline, request.cancelled = call.deadline, call.cancelled
+            if call.deadline < math.inf and monotonic() >= call.deadline:
+                raise DeadlineExceededError(
+                    "the deadline had passed when the request arrived; nothing was run"
+                )
+            job = _CallJob(request, prepared.run if prepared else network.run, done, call.caller)
+            job.dispatcher, job.bytes, job.lease = self, 0, None
+            if not prepared and (size := _inline_bytes(request)) >= _SMALLEST_COUNTED_BYTES:
+                self.request_bytes.acquire(call.caller, size)
+                job.bytes = size
+            if footprint:
+                job.lease = lease = self.leases.take(footprint, request)
+                if lease.ahead:
+                    self._threads.submit(self._submit_after_writers, call, job, lease, network)
+                    return None
+            return network.scheduler.submit(job)
+        except Exception as error:
+            failure = detached(error)
+        return self._abort(call, done, job, failure)
 
     def enqueue(self, call: Call) -> Outputs:
         """Submit, and wait."""
-        waiter = Waiter[Outputs]()
-        submission = _Submission(self, call, waiter)
-        try:
-            if slot := self._submit(submission):
-                slot.run_once()
-            return waiter.result()
-        except KeyboardInterrupt:
-            if submission.request:
-                submission.request.cancelled = lambda: True
-            raise
+        waiter: Waiter[Outputs] = Waiter()
+        slot = self.submit(call, waiter)
+        if slot:
+            slot.run_once()
+        return waiter.result()
 
     def warm_up(self, call: Call) -> None:
         """Check a call that will be submitted. If it can be prepared, do its one-time work now."""
@@ -90,49 +106,27 @@ class Dispatcher:
             with self.watch.checking():
                 prepared.warm_up()
 
-    def _submit(self, submission: "_Submission") -> RunSlot | None:
-        call = submission.call
-        try:
-            network, request, footprint, prepared = self._check(call)
-            request.deadline, request.cancelled = call.deadline, call.cancelled
-            submission.request = request
-            if not prepared:
-                inline = sum([each.nbytes for each in request.values.values() if type(each) is np.ndarray])
-                if inline >= _SMALLEST_COUNTED_BYTES:
-                    self.request_bytes.acquire(call.caller, inline)
-                    submission.bytes = inline
-            job = Job(request, prepared.run if prepared else network.run, submission.finish, call.caller)
-            if footprint:
-                submission.lease = lease = self.leases.take(footprint, request)
-                if lease.ahead:
-                    self._threads.submit(self._schedule_after_writers, submission, lease, network, job)
-                    return None
-        except Exception as error:
-            submission.fail(error)
-            return None
-        return self._schedule(submission, network, job)
-
-    def _schedule(self, submission: "_Submission", network: LoadedNetwork, job: Job) -> RunSlot | None:
-        if job.request.deadline < math.inf and monotonic() >= job.request.deadline:
-            message = "the deadline had passed when the request arrived; nothing was run"
-            submission.fail(DeadlineExceededError(message))
-            return None
-        try:
-            return network.scheduler.submit(job)
-        except RetiredError:
-            submission.release()
-        return self._submit(submission)
-
-    def _schedule_after_writers(
-        self, submission: "_Submission", lease: Lease, network: LoadedNetwork, job: Job
+    def _submit_after_writers(
+        self, call: Call, job: "_CallJob", lease: Lease, network: LoadedNetwork
     ) -> None:
         try:
             self.leases.wait_for_writers(lease)
+            slot = network.scheduler.submit(job)
         except Exception as error:
-            submission.fail(error)
-            return
-        if slot := self._schedule(submission, network, job):
+            slot = self._abort(call, job.done, job, detached(error))
+        if slot:
             slot.run_once()
+
+    def _abort(
+        self, call: Call, done: Completion, job: "_CallJob | None", error: Exception
+    ) -> RunSlot | None:
+        """For a call that reached no queue. It starts again if its network was replaced meanwhile."""
+        if job:
+            job.release()
+        if isinstance(error, RetiredError):
+            return self.submit(call, done)
+        done(error)
+        return None
 
     def _check(self, call: Call) -> tuple[LoadedNetwork, Request, Footprint | None, PreparedRequest | None]:
         """Check a call against its network, unless it was prepared under its key."""
@@ -144,36 +138,34 @@ class Dispatcher:
         return network, request, footprint_of(call.network, request), prepared
 
 
-class _Submission:
-    """What a call holds until it is answered."""
+class _CallJob(Job):
+    """A job that holds a lease and some of the bytes in flight until it is answered."""
 
-    __slots__ = ("bytes", "call", "dispatcher", "done", "lease", "request")
-
-    def __init__(self, dispatcher: Dispatcher, call: Call, done: Completion) -> None:
-        self.dispatcher, self.call, self.done = dispatcher, call, done
-        self.request: Request | None = None
-        self.lease: Lease | None = None
-        self.bytes = 0
+    __slots__ = ("bytes", "dispatcher", "lease")
+    bytes: int
+    dispatcher: Dispatcher
+    lease: Lease | None
 
     def release(self) -> None:
         if self.bytes:
-            self.dispatcher.request_bytes.release(self.call.caller, self.bytes)
-            self.bytes = 0
-        if lease := self.lease:
-            self.lease = None
-            self.dispatcher.leases.release(lease)
+            self.dispatcher.request_bytes.release(self.caller, self.bytes)
+        if self.lease:
+            self.dispatcher.leases.release(self.lease)
 
-    def fail(self, error: Exception) -> None:
-        self.release()
-        self.done(detached(error))
-
-    def finish(self, outcome: Outcome) -> None:
-        """The completion of its job."""
+    def complete(self, outcome: Outcome) -> None:
         self.release()
         self.done(self._explained(outcome) if isinstance(outcome, Exception) else outcome)
 
     def _explained(self, error: Exception) -> Exception:
-        if isinstance(error, InvalidArgumentError) and self.request:  # a node's complaint says little
+        if isinstance(error, InvalidArgumentError):  # a node's complaint says little of what was sent
             given = describe_shapes({name: value.shape for name, value in self.request.values.items()})
             return InvalidArgumentError(f"{error} (given {given})")
         return self.dispatcher.watch.diagnosed(error) if isinstance(error, DeviceError) else error
+
+
+def _inline_bytes(request: Request) -> int:
+    size = 0
+    for value in request.values.values():
+        if isinstance(value, np.ndarray):
+            size += value.nbytes
+    return size

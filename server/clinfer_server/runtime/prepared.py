@@ -32,7 +32,7 @@ class PreparedRequest:
         """Whether it runs in a worker, which can be stopped part way. A kernel cannot."""
 
     def request(self) -> Request:
-        return Request(self.values, self.targets, hot=True, known_overlaps=self._overlaps)
+        return Request(self.values, self.targets, True, self._overlaps)
 
     def run(self, request: Request) -> Outputs:
         bound_run = None if self._overlaps and request.may_expire else self._bound_run

@@ -64,6 +64,7 @@ class Request:
     """Where outputs go. A region slice is room for an output whose shape is not known yet."""
     hot: bool = False
     """Whether the same shapes are sure to come again."""
+    known_overlaps: dict[str, list[str]] | None = None
     joined: bool = False
     """Whether it is a batch. Batches come in too many sizes to specialise, so they use general kernels."""
     deadline: float = math.inf
@@ -75,7 +76,6 @@ class Request:
     """Set by a run that took just one plan, to which a prepared request can then be bound."""
     exposed: tuple[TensorView, ...] = ()
     """The targets that a backend was given to write, which it does whether or not the caller has gone."""
-    known_overlaps: dict[str, list[str]] | None = None
 
     @property
     def may_expire(self) -> bool:

@@ -13,23 +13,36 @@ from clinfer_server.runtime.scheduling.job import Job, Outcome
 
 _MOST_CONSIDERED = 4
 """Waiting jobs for each row of a full batch, which bounds the work of a choice."""
+_MOST_OVERHEAD = 0.03
+"""The share of its time that a network spends on choices that join nothing. It matters if runs are short."""
+_LONGEST_BACK_OFF_SECONDS = 0.002
+_SCHEDULING_SECONDS = 10e-6
+"""What a run costs the host outside the part that is timed here."""
 
 
 class Batcher:
     def __init__(self, joiner: Joiner, max_rows: int | None) -> None:
         self._joiner = joiner
         self._policy = BatchPolicy(max_rows)
+        self._may_back_off = max_rows is None
+        self._back_off_until = 0.0
 
     def choose(self, first: Job, waiting: Iterable[Job], most: int) -> list[Job]:
         """The waiting jobs to run with `first`, in a batch of `most` jobs or fewer."""
-        if not (block := self._block_of(first)):
+        began = monotonic()
+        if began < self._back_off_until or not (block := self._block_of(first)):
             return []
         jobs, blocks = [first], [block]
         for job in itertools.islice(waiting, _MOST_CONSIDERED * self._policy.max_rows):
             if (other := self._block_of(job)) and other.kind == block.kind:
                 jobs.append(job)
                 blocks.append(other)
-        return [jobs[index] for index in self._policy.choose(blocks, most)[1:]] if jobs[1:] else []
+        followers = [jobs[index] for index in self._policy.choose(blocks, most)[1:]] if jobs[1:] else []
+        if self._may_back_off and not followers and self._policy.alone.points:
+            self._back_off_until = began + min(
+                (monotonic() - began) / _MOST_OVERHEAD, _LONGEST_BACK_OFF_SECONDS
+            )
+        return followers
 
     def run(self, jobs: Sequence[Job]) -> Sequence[Outcome] | None:
         """None if each has to run alone, which also finds the one at fault."""
@@ -38,7 +51,12 @@ class Batcher:
             outcomes = self._joiner.run([job.request for job in jobs], blocks)
         except WouldWaitError:
             return None
-        seconds = monotonic() - began + (0 if outcomes else self._policy.seconds_alone(blocks))
+        seconds = (
+            monotonic()
+            - began
+            + _SCHEDULING_SECONDS
+            + (0 if outcomes else self._policy.seconds_alone(blocks))
+        )
         self._policy.joined.add(padded_size(blocks), seconds)
         return outcomes
 
@@ -46,7 +64,7 @@ class Batcher:
         began = monotonic()
         outputs = job.run(job.request)
         if block := job.block:
-            self._policy.alone.add(block.rows * block.width, monotonic() - began)
+            self._policy.alone.add(block.rows * block.width, monotonic() - began + _SCHEDULING_SECONDS)
         return outputs
 
     def _block_of(self, job: Job) -> Block | None:

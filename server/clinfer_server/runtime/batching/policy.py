@@ -15,8 +15,9 @@ MAX_ELEMENTS = 1 << 24
 _LONGEST_SECONDS = 0.05
 """A batch holds up every other caller. One of two requests may take longer than this."""
 _LEAST_GAIN = 1.03
-_RETRY_PERIOD = 64
-"""One choice in so many goes against the measurements, which keeps them current."""
+_RETRIES, _RETRY_PERIOD = 4, 256
+"""A few choices in so many go against the measurements, to keep them current. They come in a row, since
+the first finds the caches cold."""
 
 
 class Block(NamedTuple):
@@ -39,7 +40,7 @@ class BatchPolicy:
         self.max_rows = max_rows or DEFAULT_MAX_ROWS
         self.alone, self.joined = RunTimes(), RunTimes()
         self._must_gain = max_rows is None
-        self._choices = itertools.count(1)
+        self._choices = itertools.count(_RETRIES)
 
     def choose(self, blocks: Sequence[Block], most: int) -> list[int]:
         """The indices of up to `most` blocks to join, the first always among them. All are of one kind."""
@@ -99,6 +100,6 @@ class BatchPolicy:
             if estimate(self.joined.points, size) * _LEAST_GAIN < self.seconds_alone(batch):
                 break
             best = best[: (len(best) + 1) // 2]
-        if next(self._choices) % _RETRY_PERIOD:
+        if next(self._choices) % _RETRY_PERIOD >= _RETRIES:
             return best
         return [0] if best is chosen else chosen

@@ -1,36 +1,36 @@
 """A network's measured run times, by the number of input elements."""
 
 from collections import deque
-from statistics import median_low
 
 import numpy as np
 
 from clinfer.tensor_info import Array
 
-_KEPT_SAMPLES = 5
-_FEWEST_SAMPLES = 3
-"""Fewer have no median that a first run's one-time work, or a busy machine, leaves alone."""
+_KEPT_SAMPLES = 8
+_FEWEST_SAMPLES = 4
+"""A size's first runs do one-time work."""
 
 
 class RunTimes:
-    """Sizes fall into classes, a power of two apart. Each has the median of its latest samples."""
+    """Sizes fall into classes, a power of two apart. Noise only adds time, so each keeps its quickest run."""
 
     def __init__(self) -> None:
-        self._samples: dict[int, deque[tuple[int, float]]] = {}
-        self._medians: dict[int, tuple[int, float]] = {}
+        self._samples: dict[int, deque[tuple[float, int]]] = {}
+        """Of each class's latest runs: the seconds for an element, and the size."""
+        self._quickest: dict[int, tuple[int, float]] = {}
         self.points: list[tuple[int, float]] = []
         """Each measured class's size and seconds, smallest first."""
 
     def add(self, size: int, seconds: float) -> None:
         samples = self._samples.setdefault(size.bit_length(), deque(maxlen=_KEPT_SAMPLES))
-        samples.append((size, seconds))
+        samples.append((seconds / size, size))
         if len(samples) >= _FEWEST_SAMPLES:
-            sizes, times = zip(*samples.copy(), strict=True)
-            self._medians[size.bit_length()] = median_low(sizes), median_low(times)
-            self.points = sorted(self._medians.values())
+            rate, its_size = min(samples.copy())
+            self._quickest[size.bit_length()] = its_size, rate * its_size
+            self.points = sorted(self._quickest.values())
 
     def is_measured(self, size: int) -> bool:
-        return size.bit_length() in self._medians
+        return size.bit_length() in self._quickest
 
 
 def estimate(points: list[tuple[int, float]], sizes: Array | list[int] | int) -> Array:

@@ -1,6 +1,5 @@
 """A job: a request that was submitted with a completion."""
 
-import logging
 import math
 import threading
 from collections.abc import Callable, Hashable
@@ -13,8 +12,6 @@ from clinfer_server.runtime.request import Request
 
 if TYPE_CHECKING:
     from clinfer_server.runtime.batching.policy import Block
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -47,10 +44,7 @@ class Job:
         return None
 
     def complete(self, outcome: Outcome) -> None:
-        try:
-            self.done(outcome)
-        except Exception:  # the rest of a batch must still be answered
-            log.exception("a request could not be answered")
+        self.done(outcome)
 
 
 class Waiter(Generic[T]):

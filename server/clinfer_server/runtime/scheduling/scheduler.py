@@ -1,5 +1,6 @@
 """One network's queue and run slots. A queued job has no thread: whichever frees a slot runs the next."""
 
+import logging
 import math
 import threading
 import time
@@ -18,6 +19,8 @@ from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduling.fair_queue import FairQueue
 from clinfer_server.runtime.scheduling.job import Job, Outcome, Waiter, detached
+
+log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.01
 """How often the queue is searched for jobs that have expired or been cancelled."""
@@ -82,6 +85,13 @@ def _run_all(slots: list[RunSlot]) -> None:
         slot = slot.run()
 
 
+def _complete(job: Job, outcome: Outcome) -> None:
+    try:
+        job.complete(outcome)
+    except Exception:  # the others must still be answered, and the queue served
+        log.exception("a request could not be answered")
+
+
 class Scheduler:
     def __init__(
         self, slots: int, depth: int, counters: Counters, threads: Executor, batcher: Batcher | None
@@ -131,7 +141,7 @@ class Scheduler:
             self._start_sweeping()
         if victim:
             message = f"{self._depth} requests are waiting for this network, the limit; try again later"
-            victim.complete(ResourceExhaustedError(message))
+            _complete(victim, ResourceExhaustedError(message))
         if slot and slot.job is not job:
             slot.hand_off()
             return None
@@ -253,7 +263,7 @@ class Scheduler:
             if self._retired and not self.running and not self._suspended:
                 self._drained.set()
         for job, outcome in outcomes.items():
-            job.complete(outcome)
+            _complete(job, outcome)
         outcomes.clear()
         return following
 
@@ -320,5 +330,5 @@ class Scheduler:
                 self._queue.drop(job)
             self._is_swept = goes_on = self._queue.size > 0
         for job, reason in dropped:
-            job.complete(reason)
+            _complete(job, reason)
         return goes_on

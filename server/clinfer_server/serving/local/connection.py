@@ -154,7 +154,7 @@ class LocalConnection:
 
     def _respond(self, reply: list[Buffer] | Error) -> None:
         """Sends what the socket has room for. A caller that is slow to read holds up only another thread."""
-        pieces = error_frame(reply) if isinstance(reply, Error) else frames.pieces(frames.OK, reply)
+        pieces = frames.pieces(frames.OK, reply) if isinstance(reply, list) else error_frame(reply)
         if len(pieces) == 1:
             size = len(pieces[0])
             sent = _send(self._descriptor, pieces[0], size, _SEND_NOW)
