@@ -82,26 +82,19 @@ class Benchmark:
             c for c in self.contenders.values() if c.shared or (not case.shared and len(case.networks) == 1)
         ]
 
-    def turn(self, case, count, contender, seconds, rounds):
+    def turn(self, case, count, contender, rounds):
+        """Times the contender once, and adds the result to `rounds`."""
         if (title := f"{contender.name}, {case.title}, {count} in flight") in self.failures:
             return
         connect, errors = contender.shared if case.shared else contender.inline, self.manager.list()
         networks = [case.networks[index % len(case.networks)] for index in range(count)]
+        caller = partial(traffic_clients.checked, connect, case.shared, errors)
         callers = [
-            partial(
-                traffic_clients.checked,
-                connect,
-                n.name,
-                self.answers_path(contender, n),
-                case.shared,
-                errors,
-                i,
-            )
-            for i, n in enumerate(networks)
+            partial(caller, n.name, self.answers_path(contender, n), i) for i, n in enumerate(networks)
         ]
         try:
             before = contender.batch_counts()
-            timings = self.generators[count].run(callers, seconds)
+            timings = self.generators[count].run(callers, self.options.seconds)
             rounds.batch_counts += np.subtract(contender.batch_counts(), before)
         except Exception as error:
             self.failures[title] = error
@@ -115,7 +108,7 @@ class Benchmark:
 
     def warm_up(self, case):
         for count, contender in product(self.options.in_flight, self.entrants(case)):
-            self.turn(case, count, contender, self.options.seconds, Rounds())
+            self.turn(case, count, contender, Rounds())
 
     def compare(self, case, count):
         """The contenders take turns, so that drift affects all alike."""
@@ -123,7 +116,7 @@ class Benchmark:
         for _ in range(self.options.rounds):
             for contender in self.entrants(case):
                 wait_for_idle(self.options.seconds)
-                self.turn(case, count, contender, self.options.seconds, results[contender.name])
+                self.turn(case, count, contender, results[contender.name])
             if case.shared:
                 device_rates.append(self.device_rate(case.networks[0]))
         if device_rates:

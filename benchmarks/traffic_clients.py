@@ -37,7 +37,7 @@ def load(path):
 
 
 @contextmanager
-def checked(connect, network, path, shared, errors, index):
+def checked(connect, shared, errors, network, path, index):
     """A caller for the load generator. It adds to `errors` its answers' largest distance from the lone ones.
 
     Inline, it sends all the requests in an order of its own. In shared memory it has one, left in place.

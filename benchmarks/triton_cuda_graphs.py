@@ -92,14 +92,15 @@ class TritonPythonModel:
         return self.model(images.to(torch.float16, memory_format=torch.channels_last)).float()
 
     def execute(self, requests):
-        arrays = [
-            [triton.get_input_tensor_by_name(request, name).as_numpy() for name in self.input_names]
-            for request in requests
-        ]
+        """Tensors go through DLPack. Under NumPy 2 the backend's own arrays are wrong, both in and out."""
+        arrays = [[as_array(request, name) for name in self.input_names] for request in requests]
         longest = max(request[0].shape[1] for request in arrays)
         replay = self.replays[
             ROWS[bisect_left(ROWS, len(arrays))], self.sizes[bisect_left(self.sizes, longest)]
         ]
-        # The backend's NumPy outputs are empty under NumPy 2, and DLPack's are not.
         outputs = (triton.Tensor.from_dlpack("output", torch.to_dlpack(y)) for y in replay(arrays).split(1))
         return [triton.InferenceResponse([output]) for output in outputs]
+
+
+def as_array(request, name):
+    return torch.from_dlpack(triton.get_input_tensor_by_name(request, name).to_dlpack()).numpy()

@@ -112,7 +112,7 @@ def serve(environment, models, folder):
             while "Started GRPCInferenceService" not in log.read_text():
                 if process.poll() is not None or time.monotonic() > deadline:
                     process.kill()
-                    raise RuntimeError(f"Triton did not start:\n{log.read_text()}")
+                    raise RuntimeError(f"Triton's log is:\n{log.read_text()}")
                 time.sleep(0.2)
             yield f"127.0.0.1:{port}"
         finally:
