@@ -27,12 +27,14 @@ from clinfer_server.backends.cancellation import Cancelled, check_wanted, holdin
 from clinfer_server.backends.onnxruntime import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
+from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.backends.worker.launcher import WorkerLauncher
 from clinfer_server.backends.worker.memory import default_limit
 from clinfer_server.runtime.background import BackgroundExecutor
 from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.dispatcher import Call, Dispatcher
-from clinfer_server.runtime.loading.validated_model import ValidatedModel, read_graph
+from clinfer_server.runtime.loading.reading import read_graph
+from clinfer_server.runtime.loading.validated_model import ValidatedModel
 from clinfer_server.runtime.memory.imports import ImportEntry, ImportTable
 from clinfer_server.runtime.memory.leases import Leases
 from clinfer_server.runtime.memory.regions import Registration
@@ -63,7 +65,10 @@ class Engine:
         self.settings = settings = settings or Settings()
         _check_backends(settings.backends)
         self._fast_paths = fast_paths.enabled()
-        self._opencl = _open_device(settings)
+        compiler = ["clinfer_server.backends.opencl"] if "opencl" in settings.backends else []
+        self._compile_pool = CompilePool([read_graph.__module__, *compiler])
+        self._compile_pool.warm_up()
+        self._opencl = _open_device(settings, self._compile_pool)
         self.device = self._opencl.device if self._opencl else None
         self._launcher = WorkerLauncher(settings.max_worker_bytes)
         every: dict[str, Backend | None] = {
@@ -285,6 +290,7 @@ class Engine:
         self._background.shutdown(wait=False)
         self.threads.shutdown()
         self._launcher.close()
+        self._compile_pool.close()
         if self._opencl:
             self._opencl.close()
 
@@ -332,7 +338,7 @@ class Engine:
             may_refuse_part="cpu" in backends,
         )
         # The cache is on a disk, where the folder for temporary files is often in memory.
-        graph = read_graph(source, options.hints, self.settings.cache_folder)
+        graph = read_graph(self._compile_pool, source, options.hints, self.settings.cache_folder)
         limit = self.settings.max_tensor_bytes
         spec = PipelineSpec(
             graph,
@@ -352,7 +358,7 @@ def _check_backends(names: Sequence[str]) -> None:
         raise InvalidArgumentError(f"expected backends among {list(BACKENDS)}, got {list(names)}")
 
 
-def _open_device(settings: Settings) -> "OpenCLBackend | None":
+def _open_device(settings: Settings, workers: CompilePool) -> "OpenCLBackend | None":
     if "opencl" not in settings.backends:
         return None
     try:
@@ -365,6 +371,7 @@ def _open_device(settings: Settings) -> "OpenCLBackend | None":
             settings.cache_folder,
             portable=settings.portable,
             max_bytes=settings.max_device_bytes,
+            workers=workers,
         )
     except (NotFoundError, UnsupportedError) as error:
         others = [name for name in settings.backends if name != "opencl"]

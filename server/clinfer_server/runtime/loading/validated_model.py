@@ -1,44 +1,21 @@
 """From a model file to a network that has been checked, but not compiled."""
 
-import contextlib
-import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from clinfer import fast_paths
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.shapes import guess_shape, narrowed
 from clinfer.tensor_info import TensorInfo
-from clinfer_server.formats import read_model
 from clinfer_server.graph import Graph
 from clinfer_server.graph.declarations import as_declared
-from clinfer_server.passes import simplify, spill_constants
 from clinfer_server.passes.batch_axis import Proof, UnprovedError, prove
 from clinfer_server.passes.length_axis import LengthProof, prove_lengths
 from clinfer_server.runtime.loading.warm_up import WarmUpReport, preview, retry_with_fallback
 from clinfer_server.runtime.pipeline import Pipeline, PipelineSpec
 from clinfer_server.runtime.signature import Ports, check_size, describe_shapes
 
-log = logging.getLogger(__name__)
-
 MAX_WARMED_SHAPES = 64
-
-
-def read_graph(source: Path | bytes, hinted: Mapping[str, str], folder: Path) -> Graph:
-    """The simplified graph, with its weights in a nameless file in `folder` if that can be written."""
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    graph = read_model(source, scratch=folder)
-    names = [node.name for node in graph.nodes]
-    if unknown := sorted(hinted.keys() - names):
-        raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
-    graph = simplify(graph, keep=hinted)
-    try:
-        return spill_constants(graph, folder)
-    except ResourceExhaustedError as error:
-        log.warning("the weights stay in host memory too: %s", error)
-        return graph
 
 
 class ValidatedModel:
