@@ -53,6 +53,10 @@ class NetworkInfo:
     """Input or output name -> the axis along which requests are joined. Empty if they are not."""
     unbatched_reason: str = ""
     """Why requests cannot be joined, unless `max_batch` turned that off."""
+    length_axes: Mapping[str, int] = field(default_factory=dict)
+    """Input name -> the axis along which joined requests may differ. Empty if they must have equal shapes."""
+    unpadded_reason: str = ""
+    """Why they must, if an input has an open size that could be a length."""
 
 
 @dataclass(frozen=True)

@@ -81,3 +81,13 @@ def test_without_the_proof_only_equal_lengths_are_joined(monkeypatch, nodes, dis
     with closing(Engine(Settings(backends=("cpu",)))) as engine:
         engine.load("n", model.SerializeToString(), BATCHED)
         assert together(engine, [{"x": noise(1, length, 1)} for length in (4, 6, 4)]) == joined
+
+
+def test_a_network_says_where_its_length_is_or_why_it_has_none(runtime):
+    def info(nodes):
+        model = onnx_text.parse(f"g (float[N, T, 1] x) => (y) {{ {nodes} }}", 17)
+        return runtime.validate_network(model.SerializeToString())
+
+    padded, refused = info("y = Softmax<axis = 1>(x)"), info("y = DFT<axis = 1>(x)")
+    assert (padded.length_axes, padded.unpadded_reason, refused.length_axes) == ({"x": 1}, "", {})
+    assert refused.unpadded_reason.endswith("(DFT) would read the padding of 'x'")

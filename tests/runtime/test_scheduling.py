@@ -93,9 +93,11 @@ def test_an_admitted_request_outlives_its_imports_and_its_network(engine):
 
 
 def test_waiting_requests_share_a_run(engine):
-    engine.load("n", scale().to_onnx(), NetworkOptions(max_batch=4))
-    arrays = [np.full(shape, n, "float32") for n, shape in enumerate([(1, 2), (1, 3), (3, 2), (1, 2)], 1)]
-    result = np.zeros((3, 2), "float32")
+    text = "g (float[N, C, T] x) => (y) <float two = {2}> { y = Mul(x, two) }"
+    engine.load("n", parse(text), NetworkOptions(max_batch=4))
+    shapes = [(1, 2, 5), (1, 3, 5), (3, 2, 5), (1, 2, 5)]
+    arrays = [np.full(shape, n, "float32") for n, shape in enumerate(shapes, 1)]
+    result = np.zeros((3, 2, 5), "float32")
     with busy(engine) as queue:
         futures = [queue({"x": arrays[0]}), queue({"x": arrays[1]})]
         futures += [queue({"x": slice_over(arrays[2])}, {"y": slice_over(result)}), queue({"x": arrays[3]})]
@@ -103,7 +105,7 @@ def test_waiting_requests_share_a_run(engine):
         assert_array_equal(future.result()["y"], array * 2, strict=True)
     assert_array_equal(result, arrays[2] * 2)
     assert futures[0].result()["y"].base is None
-    # The second has other columns, and the fourth would be a fifth row.
+    # The second differs in a size that is not the length, and the fourth would be a fifth row.
     assert (counts(engine).batches, counts(engine).batched_requests) == (1, 2)
     assert counts(engine).workloads["cpu", "MultiplicationWorkload"] == 3
 

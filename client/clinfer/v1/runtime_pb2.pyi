@@ -442,6 +442,26 @@ class NetworkInfo(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LengthAxesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
@@ -451,12 +471,16 @@ class NetworkInfo(_message.Message):
     ARENA_BYTES_FIELD_NUMBER: _builtins.int
     BATCH_AXES_FIELD_NUMBER: _builtins.int
     UNBATCHED_REASON_FIELD_NUMBER: _builtins.int
+    LENGTH_AXES_FIELD_NUMBER: _builtins.int
+    UNPADDED_REASON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     weight_bytes: _builtins.int
     arena_bytes: _builtins.int
     """Memory for intermediate tensors."""
     unbatched_reason: _builtins.str
     """Why requests cannot be joined, unless max_batch turned that off."""
+    unpadded_reason: _builtins.str
+    """Why they must, if an input has an open size that could be a length."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
     @_builtins.property
@@ -475,6 +499,10 @@ class NetworkInfo(_message.Message):
         joined only if they agree on each input that is not listed.
         """
 
+    @_builtins.property
+    def length_axes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Input name -> the axis along which joined requests may differ. Empty if they must have equal shapes."""
+
     def __init__(
         self,
         *,
@@ -487,10 +515,12 @@ class NetworkInfo(_message.Message):
         arena_bytes: _builtins.int = ...,
         batch_axes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         unbatched_reason: _builtins.str = ...,
+        length_axes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        unpadded_reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "batch_axes", b"batch_axes", "fallbacks", b"fallbacks", "inputs", b"inputs", "name", b"name", "outputs", b"outputs", "placement", b"placement", "unbatched_reason", b"unbatched_reason", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "batch_axes", b"batch_axes", "fallbacks", b"fallbacks", "inputs", b"inputs", "length_axes", b"length_axes", "name", b"name", "outputs", b"outputs", "placement", b"placement", "unbatched_reason", b"unbatched_reason", "unpadded_reason", b"unpadded_reason", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

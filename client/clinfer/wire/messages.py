@@ -73,6 +73,8 @@ def network_to_proto(info: NetworkInfo) -> pb.NetworkInfo:
         arena_bytes=info.arena_bytes,
         batch_axes=info.batch_axes,
         unbatched_reason=info.unbatched_reason,
+        length_axes=info.length_axes,
+        unpadded_reason=info.unpadded_reason,
     )
 
 
@@ -87,6 +89,8 @@ def network_from_proto(info: pb.NetworkInfo) -> NetworkInfo:
         arena_bytes=info.arena_bytes,
         batch_axes=dict(info.batch_axes),
         unbatched_reason=info.unbatched_reason,
+        length_axes=dict(info.length_axes),
+        unpadded_reason=info.unpadded_reason,
     )
 
 

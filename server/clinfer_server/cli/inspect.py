@@ -1,6 +1,7 @@
 """The command `clinfer inspect`."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -65,7 +66,15 @@ def summary(info: "NetworkInfo") -> str:
 
 
 def batching(info: "NetworkInfo") -> str:
-    if info.batch_axes:
-        axes = ", ".join(f"axis {axis} of {name!r}" for name, axis in info.batch_axes.items())
-        return f"requests can be joined along {axes}"
-    return info.unbatched_reason and f"requests cannot be joined: {info.unbatched_reason}"
+    if not info.batch_axes:
+        return info.unbatched_reason and f"requests cannot be joined: {info.unbatched_reason}"
+    verdict = f"requests can be joined along {_axes(info.batch_axes)}"
+    if info.length_axes:
+        return f"{verdict}, and may differ in length along {_axes(info.length_axes)}"
+    return (
+        f"{verdict}, if their lengths are equal: {info.unpadded_reason}" if info.unpadded_reason else verdict
+    )
+
+
+def _axes(axes: Mapping[str, int]) -> str:
+    return ", ".join(f"axis {axis} of {name!r}" for name, axis in axes.items())

@@ -78,6 +78,8 @@ class ValidatedModel:
             report.arena_bytes,
             {**self.proof.inputs, **self.proof.outputs} if self.proof else {},
             self.unbatched_reason,
+            dict(self.length_proof.inputs) if self.length_proof else {},
+            self.unpadded_reason,
         )
 
     def _preview(self, pipeline: Pipeline) -> WarmUpReport:
