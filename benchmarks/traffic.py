@@ -252,7 +252,7 @@ def main():
         for case, count in product(cases, options.in_flight):
             benchmark.compare(case, count)
         for what, error in benchmark.failures.items():
-            note(f"{what} failed: {error!r}")
+            note(f"{what} failed: {error}")
         if benchmark.failures:
             note(f"clinfer's log ends:\n{contenders[OURS].server.log[-2000:]}")
         note("done")
