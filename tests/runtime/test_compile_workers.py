@@ -172,7 +172,7 @@ def test_a_load_and_a_new_shape_run_no_lowering_in_this_process():
         finally:
             sys.setprofile(None)
     assert "_compile" in called
-    assert not called & {"read_onnx", "simplify", "lower", "fuse", "generate", "packed"}
+    assert not called & {"read_onnx", "simplify", "prove", "lower", "fuse", "generate", "packed"}
 
 
 def test_a_relative_path_and_a_cache_that_cannot_be_written(tmp_path, monkeypatch, caplog):

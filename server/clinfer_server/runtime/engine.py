@@ -66,7 +66,7 @@ class Engine:
         _check_backends(settings.backends)
         self._fast_paths = fast_paths.enabled()
         compiler = ["clinfer_server.backends.opencl"] if "opencl" in settings.backends else []
-        self._compile_pool = CompilePool([read_graph.__module__, *compiler])
+        self._compile_pool = CompilePool([__name__, *compiler])
         self._compile_pool.warm_up()
         self._opencl = _open_device(settings, self._compile_pool)
         self.device = self._opencl.device if self._opencl else None
@@ -347,6 +347,7 @@ class Engine:
             compile_options,
             counters,
             self._background,
+            self._compile_pool,
             limit,
             self.settings.loop_seconds,
         )

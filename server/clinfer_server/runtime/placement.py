@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from clinfer.descriptions import Workload
 from clinfer_server.backends.names import COPY
 from clinfer_server.backends.protocol import Backend, CompileOptions, NodeRefusedError
+from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes.partition import partition
@@ -24,6 +25,7 @@ class PipelineSpec:
     options: CompileOptions
     counters: Counters
     background: Executor
+    compile_pool: CompilePool
     max_tensor_bytes: int
     loop_seconds: float
     refused: Mapping[tuple[str, str], str] = field(default_factory=dict)

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from clinfer import fast_paths
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.shapes import guess_shape, narrowed
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.graph import Graph
 from clinfer_server.graph.declarations import as_declared
-from clinfer_server.passes.batch_axis import Proof, UnprovedError, prove
-from clinfer_server.passes.length_axis import LengthProof, prove_lengths
+from clinfer_server.runtime.loading.proofs import Proofs, find_proofs
 from clinfer_server.runtime.loading.warm_up import WarmUpReport, preview, retry_with_fallback
 from clinfer_server.runtime.pipeline import Pipeline, PipelineSpec
 from clinfer_server.runtime.signature import Ports, check_size, describe_shapes
@@ -28,28 +26,15 @@ class ValidatedModel:
         self.ports = (Ports(name, "input", self.inputs, limit), Ports(name, "output", self.outputs, limit))
         for info in graph.tensors.values():
             check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
-        self.proof: Proof | None = None
-        self.length_proof: LengthProof | None = None
-        self.unbatched_reason = self.unpadded_reason = ""
-        if options.max_batch is None or options.max_batch > 1:
-            self._prove(graph)
+        may_batch = options.max_batch is None or options.max_batch > 1
+        proofs = find_proofs(spec.compile_pool, graph) if may_batch else Proofs()
+        self.proof, self.length_proof, self.unbatched_reason, self.unpadded_reason = proofs
         if len(options.shapes) > MAX_WARMED_SHAPES:
             raise ResourceExhaustedError(
                 f"a load compiles for at most {MAX_WARMED_SHAPES} sets of shapes, got {len(options.shapes)}; "
                 "other shapes run without being listed"
             )
         self.shapes = [self.complete(shapes) for shapes in options.shapes]
-
-    def _prove(self, graph: Graph) -> None:
-        try:
-            self.proof = prove(graph)
-        except UnprovedError as error:
-            self.unbatched_reason = str(error)
-            return
-        try:
-            self.length_proof = prove_lengths(self.proof) if fast_paths.enabled().padded_batches else None
-        except UnprovedError as error:
-            self.unpadded_reason = str(error)
 
     def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
         """Checked shapes for every input. One that follows from the model or the rest need not be given."""
