@@ -61,14 +61,6 @@ class KernelHandle:
         set_arguments([self.argument(position, c_void_p() if buffer is None else handle(buffer))])
 
 
-def launch_arguments(
-    queue: cl.CommandQueue, kernel: KernelHandle, groups: int, group_size: int
-) -> tuple[Any, ...]:
-    """The arguments of `enqueue_kernel`, except its last, which receives the event."""
-    sizes = (ctypes.pointer(c_size_t(size)) for size in (groups * group_size, group_size))
-    return (handle(queue), handle(kernel), 1, None, *sizes, 0, None)
-
-
 def status_name(status: int) -> str:
     return str(cl.status_code.to_string(status, "error %d"))  # type: ignore[operator]
 
