@@ -4,14 +4,14 @@ import os
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from clinfer.tensor_info import Array
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
-from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel, KernelText
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
 from clinfer_server.backends.opencl.compiler.schedule import Schedule, schedule
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
@@ -27,7 +27,7 @@ class Generated(NamedTuple):
     """All that the device needs of a schedule but its weights' contents. It holds none of the kernels' IR."""
 
     template: Template
-    kernels: Sequence[Kernel]
+    kernels: Sequence[KernelText]
     weight_bytes: Mapping[Hashable, int]
     """The size of each constant, by its key."""
     first_weights: int
@@ -37,8 +37,8 @@ class Generated(NamedTuple):
     def of(cls, scheduled: Schedule, kernels: Sequence[Kernel]) -> "Generated":
         return cls(
             Template(scheduled, kernels),
-            [replace(k, tensors=list(map(_bare, k.tensors)), fault=None) for k in kernels],
-            {key: int(each.size) * each.dtype.itemsize for key, each in _constants(kernels).items()},
+            [kernel.as_text() for kernel in kernels],
+            {key: each.nbytes for key, each in _constants(kernels).items()},
             FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs),
         )
 
@@ -88,7 +88,3 @@ def _constants(kernels: Sequence[Kernel]) -> dict[Hashable, Constant]:
 
 def _bytes_of(constant: Constant) -> Array:
     return np.ascontiguousarray(constant.make()).reshape(-1).view(np.uint8)
-
-
-def _bare(tensor: Tensor) -> Tensor:
-    return Tensor(tensor.shape if isinstance(tensor, Constant) else (), tensor.dtype)

@@ -81,7 +81,7 @@ def _verdict(context: DeviceContext, target: DeviceTarget, tests: Sequence[Known
 def _key(context: DeviceContext, target: DeviceTarget, tests: Sequence[KnownAnswerTest]) -> str:
     """All that the verdict depends on, beyond the device and driver that are the cache's scope."""
     sources = [
-        *(source_of(kernel) for test in tests for kernel in kernels_of(test)[1]),
+        *(source_of(kernel.as_text()) for test in tests for kernel in kernels_of(test)[1]),
         *sorted(file.read_text() for file in Path(__file__).parents[1].rglob("*.cl")),
     ]
     digest = hashlib.sha256("".join(sources).encode()).hexdigest()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import KernelText
 from clinfer_server.backends.opencl.compiler.size_function import Number
 from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanLayout, PlanStep
 from clinfer_server.backends.opencl.device import driver
@@ -28,9 +28,9 @@ from clinfer_server.backends.protocol import Progress
 _PACK = 16
 
 
-def source_of(kernel: Kernel) -> str:
+def source_of(kernel: KernelText) -> str:
     """The kernel as a program. Offsets and sizes are packed in vectors, so a new shape sets few arguments."""
-    count = len(kernel.tensors)
+    count = kernel.tensor_count
     numbers = [*(f"const uint offset{i}" for i in range(count)), *kernel.declarations[count:]]
     packs = [f"const uint{_PACK} numbers{i}" for i in range(-(-len(numbers) // _PACK))]
     parameters = ",\n    ".join([*kernel.declarations[:count], *packs])
@@ -42,14 +42,14 @@ def source_of(kernel: Kernel) -> str:
     ]
     opening = "".join(f"    {line}\n" for line in lines)
     return (
-        f"{PREAMBLE}{kernel.preamble}__attribute__((reqd_work_group_size({kernel.grid.group_size}, 1, 1)))\n"
+        f"{PREAMBLE}{kernel.preamble}__attribute__((reqd_work_group_size({kernel.group_size}, 1, 1)))\n"
         f"kernel void {kernel.name}(\n    {parameters})\n{{\n{opening}{kernel.body}\n}}\n"
     )
 
 
 def build_separately(
     context: DeviceContext,
-    kernels: Sequence[Kernel],
+    kernels: Sequence[KernelText],
     steps: Sequence[PlanStep],
     progress: Progress | None,
     edit: BinaryEdit | None = None,

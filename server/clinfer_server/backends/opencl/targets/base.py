@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from clinfer.errors import DeviceError
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import KernelText
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
@@ -24,7 +24,7 @@ class DeviceTarget(Target):
         self,
         context: DeviceContext,
         template: Template,
-        kernels: Sequence[Kernel],
+        kernels: Sequence[KernelText],
         buffer_count: int,
         progress: Progress | None,
         *,

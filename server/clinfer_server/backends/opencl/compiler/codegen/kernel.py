@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from clinfer_server.backends.opencl.compiler.ir.index import Size
-from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor
 
 
 class Grid(NamedTuple):
@@ -21,6 +21,29 @@ class Grid(NamedTuple):
     """An estimate of the registers for each work-item, from generators that can need many."""
     slowdown: int = 1
     """How many times longer it takes for each byte than a kernel that streams whole vectors."""
+
+
+class KernelText(NamedTuple):
+    """A kernel without its IR: what a target needs to put it in a program."""
+
+    name: str
+    declarations: Sequence[str]
+    body: str
+    preamble: str
+    local_bytes: int
+    local_declaration: str
+    group_size: int
+    groups: int | None
+    """None if the number is open."""
+    registers: int
+    slowdown: int
+    weight_bytes: Sequence[int]
+    """For each of its tensors. Those that are not weights have 0."""
+    size_count: int
+
+    @property
+    def tensor_count(self) -> int:
+        return len(self.weight_bytes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,3 +68,19 @@ class Kernel:
         """Equal kernels have one name, and are compiled once."""
         text = f"{self.declarations}{self.grid.group_size} {self.local_bytes}{self.body}"
         return "k" + hashlib.blake2b(text.encode(), digest_size=10).hexdigest()
+
+    def as_text(self) -> KernelText:
+        return KernelText(
+            self.name,
+            self.declarations,
+            self.body,
+            self.preamble,
+            self.local_bytes,
+            self.local_declaration,
+            self.grid.group_size,
+            self.grid.groups if isinstance(self.grid.groups, int) else None,
+            self.grid.registers,
+            self.grid.slowdown,
+            [tensor.nbytes if isinstance(tensor, Constant) else 0 for tensor in self.tensors],
+            len(self.sizes),
+        )

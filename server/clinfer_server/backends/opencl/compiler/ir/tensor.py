@@ -132,6 +132,10 @@ class Constant(Tensor):
         key = name, content_key(array)  # two graphs of a network may give one name to different weights
         return cls(key, array.shape, array.dtype, cast(Callable[[], Array], weakref.ref(array)))
 
+    @property
+    def nbytes(self) -> int:
+        return int(self.size) * self.dtype.itemsize
+
     @cached_property
     def _is_uniform_mask(self) -> bool:
         return self.dtype == ex.BOOL and bool(self.make().all() or not self.make().any())

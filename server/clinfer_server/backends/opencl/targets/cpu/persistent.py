@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 from clinfer.tensor_info import Array
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import KernelText
 from clinfer_server.backends.opencl.compiler.descriptions import SizedWorkloads
 from clinfer_server.backends.opencl.compiler.size_function import Number
 from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanLayout
@@ -58,14 +58,14 @@ def _costs(slowdowns: Array, workloads: SizedWorkloads) -> Array:
     return costs
 
 
-def is_quicker_inline(kernels: Sequence[Kernel], workloads: SizedWorkloads) -> bool:
+def is_quicker_inline(kernels: Sequence[KernelText], workloads: SizedWorkloads) -> bool:
     """Whether the run is quicker in the calling thread than on the driver's threads."""
-    slowdowns = np.array([kernel.grid.slowdown for kernel in kernels])
+    slowdowns = np.array([kernel.slowdown for kernel in kernels])
     return bool(_costs(slowdowns, workloads).sum() <= _MOST_COST_INLINE)
 
 
 def build_cpu_persistent(
-    context: DeviceContext, kernels: Sequence[Kernel], buffer_count: int, progress: Progress | None
+    context: DeviceContext, kernels: Sequence[KernelText], buffer_count: int, progress: Progress | None
 ) -> LauncherFactory:
     buffers = next(count for count in (12, 40, MAX_BUFFERS) if buffer_count <= count)
     segments = list(_segments(kernels))
@@ -83,12 +83,12 @@ def build_cpu_persistent(
         context,
         programs,
         numbers,
-        [kernel.grid.slowdown for kernel in kernels],
+        [kernel.slowdown for kernel in kernels],
         buffers,
     )
 
 
-def _segments(kernels: Sequence[Kernel]) -> Iterator[ProgramSegment]:
+def _segments(kernels: Sequence[KernelText]) -> Iterator[ProgramSegment]:
     segment = ProgramSegment(0, 0, {})
     for step, kernel in enumerate(kernels):
         if kernel.name not in segment.kernels and len(segment.kernels) == _KERNELS_PER_PROGRAM:
@@ -98,7 +98,7 @@ def _segments(kernels: Sequence[Kernel]) -> Iterator[ProgramSegment]:
     yield segment._replace(last=len(kernels))
 
 
-def _source(kernels: dict[str, Kernel], buffers: int) -> str:
+def _source(kernels: dict[str, KernelText], buffers: int) -> str:
     text = [PREAMBLE, *{kernel.preamble for kernel in kernels.values()}]
     cases = []
     for number, (name, kernel) in enumerate(kernels.items()):
@@ -107,9 +107,9 @@ def _source(kernels: dict[str, Kernel], buffers: int) -> str:
             f"__attribute__((noinline, min_vector_width(512)))\nstatic void {name}(\n    {parameters})"
         )
         text.append(f"{{\n{kernel.body}\n}}\n")
-        count = len(kernel.tensors)
+        count = kernel.tensor_count
         arguments = [f"TENSOR({2 * i})" for i in range(count)] + [
-            f"at[{2 * count + i}]" for i in range(len(kernel.sizes))
+            f"at[{2 * count + i}]" for i in range(kernel.size_count)
         ]
         cases.append(f"    case {number}: {name}(task, {', '.join(arguments)}); break;")
     text += [

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel, KernelText
 from clinfer_server.backends.opencl.compiler.codegen.table import Generators, write_body
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
@@ -146,7 +146,7 @@ class CpuTarget(DeviceTarget):
         self,
         context: DeviceContext,
         template: Template,
-        kernels: Sequence[Kernel],
+        kernels: Sequence[KernelText],
         buffer_count: int,
         progress: Progress | None,
         *,

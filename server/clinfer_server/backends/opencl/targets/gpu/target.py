@@ -11,7 +11,7 @@ from functools import partial
 from typing import ClassVar
 
 from clinfer.tensor_info import DType
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel, KernelText
 from clinfer_server.backends.opencl.compiler.codegen.table import Generators, write_body
 from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
@@ -125,7 +125,7 @@ class GpuTarget(DeviceTarget):
         self,
         context: DeviceContext,
         template: Template,
-        kernels: Sequence[Kernel],
+        kernels: Sequence[KernelText],
         buffer_count: int,
         progress: Progress | None,
         *,
@@ -151,7 +151,7 @@ class GpuTarget(DeviceTarget):
     def _build_separately(
         self,
         context: DeviceContext,
-        kernels: Sequence[Kernel],
+        kernels: Sequence[KernelText],
         steps: Sequence[PlanStep],
         progress: Progress | None,
     ) -> LauncherFactory:
@@ -161,7 +161,7 @@ class GpuTarget(DeviceTarget):
         self,
         context: DeviceContext,
         template: Template,
-        kernels: Sequence[Kernel],
+        kernels: Sequence[KernelText],
         steps: slice,
         buffer_count: int,
         progress: Progress | None,

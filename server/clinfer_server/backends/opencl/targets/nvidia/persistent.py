@@ -14,9 +14,8 @@ import pyopencl as cl
 
 from clinfer.descriptions import Workload
 from clinfer.tensor_info import Array
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import KernelText
 from clinfer_server.backends.opencl.compiler.costs import Rates
-from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
 from clinfer_server.backends.opencl.compiler.size_function import Number
 from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanLayout, PlanStep
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
@@ -55,34 +54,31 @@ class PersistentStep(NamedTuple):
     next_bytes: int
 
 
-def _largest_weights(kernels: Sequence[Kernel]) -> tuple[int, int]:
-    constants = (
-        (i, t) for kernel in kernels for i, t in enumerate(kernel.tensors) if isinstance(t, Constant)
-    )
-    sizes = ((position, int(tensor.size) * tensor.dtype.itemsize) for position, tensor in constants)
+def _largest_weights(kernels: Sequence[KernelText]) -> tuple[int, int]:
+    sizes = (each for kernel in kernels for each in enumerate(kernel.weight_bytes))
     return max(
         (each for each in sizes if each[1] <= _MOST_PREFETCHED), key=lambda each: each[1], default=(0, 0)
     )
 
 
-def _concurrent_groups(kernel: Kernel) -> int:
+def _concurrent_groups(kernel: KernelText) -> int:
     """How many of the kernel's work-groups fit in one of the persistent kernel's."""
     return min(
-        hopper.PERSISTENT_ITEMS // kernel.grid.group_size,
+        hopper.PERSISTENT_ITEMS // kernel.group_size,
         _BARRIERS,
         hopper.LOCAL_MEMORY // max(_footprint(kernel), 1),
     )
 
 
-def _footprint(kernel: Kernel) -> int:
+def _footprint(kernel: KernelText) -> int:
     return -(-kernel.local_bytes // hopper.ALIGNMENT) * hopper.ALIGNMENT
 
 
-def _is_small(kernel: Kernel, units: int) -> bool:
+def _is_small(kernel: KernelText, units: int) -> bool:
     if (
-        kernel.sizes
-        or not isinstance(groups := kernel.grid.groups, int)
-        or kernel.grid.registers > hopper.PERSISTENT_REGISTERS
+        kernel.size_count
+        or (groups := kernel.groups) is None
+        or kernel.registers > hopper.PERSISTENT_REGISTERS
     ):
         return False
     return groups <= units * _concurrent_groups(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
@@ -97,7 +93,7 @@ def is_launch_bound(workloads: Sequence[Workload], rates: Rates) -> bool:
 
 def build_hopper_persistent(
     context: DeviceContext,
-    kernels: Sequence[Kernel],
+    kernels: Sequence[KernelText],
     steps: Sequence[PlanStep],
     buffer_count: int,
     progress: Progress | None,
@@ -112,7 +108,7 @@ def build_hopper_persistent(
     if (
         not segments
         or buffer_count > _MOST_BUFFERS
-        or sum(24 + 8 * len(kernel.tensors) for kernel in members) > _TABLE_BYTES
+        or sum(24 + 8 * kernel.tensor_count for kernel in members) > _TABLE_BYTES
     ):
         return None
     distinct = {kernel.name: kernel for kernel in members}
@@ -125,7 +121,7 @@ def build_hopper_persistent(
     }
     others = [step for step in range(len(kernels)) if step not in entries]
     source = _source(
-        list(distinct.values()), len(members), sum(1 + len(kernel.tensors) for kernel in members)
+        list(distinct.values()), len(members), sum(1 + kernel.tensor_count for kernel in members)
     )
     persistent, *programs = context.build(
         [source, *(source_of(kernels[step]) for step in others)], progress, hopper.edit_ptx
@@ -134,17 +130,17 @@ def build_hopper_persistent(
     return partial(HopperPersistentLauncher, context, persistent, segments, entries, separate)
 
 
-def _source(kernels: Sequence[Kernel], steps: int, arguments: int) -> str:
+def _source(kernels: Sequence[KernelText], steps: int, arguments: int) -> str:
     """Work-groups that run concurrently each have a barrier and a part of local memory of their own."""
     text = [PREAMBLE, _PRELUDE]
     cases = []
     for number, kernel in enumerate(kernels):
-        size, concurrent = kernel.grid.group_size, _concurrent_groups(kernel)
+        size, concurrent = kernel.group_size, _concurrent_groups(kernel)
         fixed = ["const uint group", "const uint item", "const uint barrier_id", "local uint4* shared"]
         parameters = ",\n    ".join([*fixed, *kernel.declarations])
         text.append(f"__attribute__((always_inline)) static void {kernel.name}(\n    {parameters})")
         text.append(f"{{\n    const uint items = {size};\n{kernel.body}\n    barrier(0);\n}}\n")
-        tensors = ", ".join(f"(global void*)at[{i}]" for i in range(len(kernel.tensors)))
+        tensors = ", ".join(f"(global void*)at[{i}]" for i in range(kernel.tensor_count))
         own = f"group, item % {size}, 1 + part, shared + part * {_footprint(kernel) // 16}"
         cases += [
             f"    case {number}:",

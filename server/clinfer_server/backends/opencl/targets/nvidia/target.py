@@ -6,7 +6,7 @@ from functools import partial
 from typing import ClassVar
 
 from clinfer.tensor_info import DType
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel, KernelText
 from clinfer_server.backends.opencl.compiler.codegen.table import Generators, write_body
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
@@ -81,7 +81,7 @@ class HopperTarget(MmaTarget):
     def _build_separately(
         self,
         context: DeviceContext,
-        kernels: Sequence[Kernel],
+        kernels: Sequence[KernelText],
         steps: Sequence[PlanStep],
         progress: Progress | None,
     ) -> LauncherFactory:
@@ -91,7 +91,7 @@ class HopperTarget(MmaTarget):
         self,
         context: DeviceContext,
         template: Template,
-        kernels: Sequence[Kernel],
+        kernels: Sequence[KernelText],
         steps: slice,
         buffer_count: int,
         progress: Progress | None,
