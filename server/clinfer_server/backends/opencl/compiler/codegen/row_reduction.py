@@ -33,13 +33,11 @@ class RowReduction:
         self.vector_axis = (self.nest.reduced if self.along else self.nest.axes)[-1]
         self.width = vector_width(self.vector_axis.extent, self.spec.target)
         self.chunk = Variable(ix.extent(ix.ceil_div(self.vector_axis.extent, self.width)))
-        extent = self.vector_axis.extent
-        self.overlaps = (
-            self.spec.target.heuristics.allows_vector_tails
-            and isinstance(extent, int)
-            and extent % self.width > 0
-        )
+        is_even = ix.is_multiple(self.vector_axis.extent, self.width)
+        self.overlaps = self.spec.target.heuristics.allows_vector_tails and not is_even
         """Instead of a tail, the last vector moves back and repeats some elements."""
+        self.has_tail = not is_even and not (self.overlaps and isinstance(self.vector_axis.extent, int))
+        """An open length may be less than one vector."""
         self.rows, self.steps = (
             [self.chunk if loop is self.vector_axis else loop for loop in loops]
             for loops in (self.nest.axes, self.nest.reduced)
@@ -63,14 +61,15 @@ class RowReduction:
             self._each_lane(self._write_passes)
 
     def _each_lane(self, body: Callable[[dict[Variable, Size]], None]) -> None:
-        start = self.chunk.index * self.width
-        if self.overlaps:
-            start = overlapping(self.writer, self.chunk.index, self.width, self.vector_axis.extent)
-            with self.writer.lanes(self.width) as lane:
-                return body({self.vector_axis: start + lane})
-        return self.writer.each_lane(
-            start, self.vector_axis.extent, self.width, lambda lane: body({self.vector_axis: start + lane})
-        )
+        writer, width, extent = self.writer, self.width, self.vector_axis.extent
+        start = self.chunk.index * width
+        if self.overlaps and isinstance(extent, int):
+            start = overlapping(writer, self.chunk.index, width, extent)
+        elif self.overlaps:
+            last = f"max({writer.size(extent)}, {width}u) - {width}u"
+            start = writer.variable(extent, f"min({writer.size(start)}, {last})")
+        limit = extent if self.has_tail else width
+        writer.each_lane(start, limit, width, lambda lane: body({self.vector_axis: start + lane}))
 
     def _write_passes(self, moves: dict[Variable, Size]) -> None:
         writer, sketch = self.writer, self.spec.sketch
@@ -120,10 +119,7 @@ class RowReduction:
     ) -> Expr:
         """One work-item's share of the reduction. A row's tail has a scalar total of its own."""
         writer, (combine, identity) = self.writer, accumulation.combiner
-        has_tail = (
-            self.along and not self.overlaps and not ix.is_multiple(self.vector_axis.extent, self.width)
-        )
-        widths = [self.width, *[1] * has_tail] if self.along else [writer.width]
+        widths = [self.width, *[1] * self.has_tail] if self.along else [writer.width]
         totals = {
             w: writer.let(c_type(identity.dtype, w), writer.vector(identity, w), "total") for w in widths
         }
@@ -152,4 +148,4 @@ class RowReduction:
         if identity.dtype == ex.BOOL:
             name = f"({name} & 1)"
         total = writer.named(name, identity.dtype)
-        return combine(total, writer.named(totals[1], identity.dtype)) if has_tail else total
+        return combine(total, writer.named(totals[1], identity.dtype)) if self.has_tail else total

@@ -120,8 +120,10 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 @operator("Squeeze")
 def squeeze(x: Tensor, axes: InputOrAttribute | None = None) -> Tensor:
     dropped = {axis_of(axis, x.rank) for axis in host.ints(() if axes is None else axes)}
-    if not dropped:
-        return views.reshape(x, [size for size in x.shape if not ix.same(size, 1)])
+    dropped = dropped or {axis for axis, size in enumerate(x.shape) if ix.same(size, 1)}
+    for axis in dropped:
+        if ix.same(x.shape[axis], 1):  # as a literal, it puts no division in the indices
+            x = views.narrow(x, axis, 0, 1)
     return views.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
