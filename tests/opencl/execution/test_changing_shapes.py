@@ -60,6 +60,15 @@ def test_a_new_shape_makes_no_more_calls_in_a_deeper_network(backend):
     assert calls(12) <= calls(3) + 10  # the garbage collector may run callbacks
 
 
+def test_inputs_that_keep_growing_seldom_need_new_buffers(native):
+    with prepare(native, attention_layers(1)) as executable:
+        held = set()
+        for length in range(100, 200):
+            run(executable, {"x": noise(1, length, WIDTH)})
+            held.add(executable.device_bytes)
+    assert len(held) < 20
+
+
 @contextmanager
 def serving(backend):
     """An executable, and a function that notes a run as a stage does and waits for any job."""

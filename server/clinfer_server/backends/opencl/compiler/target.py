@@ -69,6 +69,9 @@ class Heuristics:
     """Whether a transposed convolution puts each tap axis after its spatial axis, to fuse as a reshape."""
     allows_vector_tails: bool
     """Whether a loop may use vectors whose width does not divide it, and end on a tail or an overlap."""
+    retiling_ratio: float
+    """How many times larger or smaller than their example inputs must be, for general kernels to gain from
+    being tiled for them."""
     update_block: int | None
     """Cache blocking for scans and scatters: about how many contiguous elements a work-item takes through
     one step before the next. With None, each work-item has a single vector."""

@@ -1,5 +1,6 @@
 """Plan templates: a compiled schedule without its IR, laid out anew for each shape that passes its guards."""
 
+import math
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -30,8 +31,6 @@ UNIT = 128
 ARENA, FAULTS, FIRST_PORT = 0, 1, 2
 """Buffer indices: the arena, the fault flags, then a port for each input and output, then the weights."""
 
-_FAR = 3
-"""Inputs that are this many times larger or smaller than the example call for other tilings."""
 _LEAST_WORK_TO_TILE = 1_000_000
 """Operations or bytes. Kernels that all have fewer take as long as their launches, however they are tiled."""
 
@@ -92,6 +91,7 @@ class Template:
         weights = {t.key: t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant)}
         self._weight_bytes = sum(int(tensor.size) * tensor.dtype.itemsize for tensor in weights.values())
         self._open_inputs = [i for i, x in enumerate(schedule.inputs) if not isinstance(x.size, int)]
+        self._far = min((spec.target.heuristics.retiling_ratio for spec in schedule.specs), default=math.inf)
         self._example_elements = sum(ix.evaluate(schedule.inputs[i].size) for i in self._open_inputs)
 
         writer = SizeFunctionWriter()
@@ -139,7 +139,7 @@ class Template:
             weight_bytes=self._weight_bytes,
             arena_bytes=arena * UNIT,
             family=self._workloads,
-            is_far_from_example=distance >= _FAR and max(amounts, default=0) >= _LEAST_WORK_TO_TILE,
+            is_far_from_example=distance >= self._far and max(amounts, default=0) >= _LEAST_WORK_TO_TILE,
         )
         return PlanLayout(plan_info, workloads, np.array(numbers, np.uint32))
 

@@ -18,7 +18,7 @@ from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Imported, Memory, gather, transfer
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.spare_memory import NoRoomError
-from clinfer_server.backends.opencl.execution.proxy import ImportLocks, Proxy
+from clinfer_server.backends.opencl.execution.proxy import ImportLocks, Proxy, grown
 from clinfer_server.backends.opencl.execution.templates import (
     BoundLauncher,
     CompiledTemplate,
@@ -153,7 +153,7 @@ class ExecutionContext:
         queue = self._queue_on(instance.compiled.context)
         self._queue_handle = driver.handle(queue)
         with driver.reporting("prepare a run"):
-            self._arena = self._arena.at_least(self._context, instance.layout.info.arena_bytes)
+            self._arena = grown(self._context, self._arena, instance.layout.info.arena_bytes)
             if (bound := self._launchers.get(instance.compiled)) is None:
                 bound = self._launchers[instance.compiled] = BoundLauncher(instance.compiled, queue)
             self._bound = bound

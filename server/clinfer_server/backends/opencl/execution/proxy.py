@@ -6,6 +6,16 @@ from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.protocol import HostTensor
 
 
+def grown(context: DeviceContext, memory: Memory, size: int) -> Memory:
+    """Memory of at least that size. With room to spare it grows by a quarter or more, so that inputs which
+    get a little longer each time seldom need a new buffer."""
+    if size <= memory.size:
+        return memory
+    ample = max(size, min(memory.size * 5 // 4, context.device.handle.max_mem_alloc_size))
+    has_room = context.memory.used + ample <= context.memory.limit // 2
+    return memory.at_least(context, ample if has_room else size)
+
+
 class ImportLocks:
     """Non-blocking locks on the imports that one run is using.
 
@@ -60,5 +70,5 @@ class Proxy:
                 return imported
             size = size or imported.size  # working memory has no array, since none of it goes to the host
         own = self.own or Memory(self._context.allocate(size))
-        self.memory = self.own = own.at_least(self._context, size)
+        self.memory = self.own = grown(self._context, own, size)
         return self.memory

@@ -1,5 +1,6 @@
 """The CPU target. Its optional features are "avx2", "vnni" and "bfloat16"."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -87,6 +88,7 @@ class CpuTarget(DeviceTarget):
         tunes_windows=False,
         interleaves_taps=True,
         allows_vector_tails=True,
+        retiling_ratio=math.inf,
         update_block=1024,
     )
 

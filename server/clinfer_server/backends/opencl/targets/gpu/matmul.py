@@ -50,7 +50,8 @@ def _tilings(
 ) -> list[Tiling]:
     """The best first. One stage holds all of K, so it will not do if K is open."""
     batches, rows, columns, k = map(ix.evaluate, (kernel.batches, kernel.rows, kernel.columns, kernel.k))
-    problem = MatmulProblem(batches, rows, columns, k, staged_type.itemsize, _epilogue_cost(kernel))
+    is_open = not isinstance(kernel.rows, int)
+    problem = MatmulProblem(batches, rows, columns, k, staged_type.itemsize, _epilogue_cost(kernel), is_open)
     tilings = ranked(SearchSpace(tuple(kernels), limits), problem)
     return [tiling for tiling in tilings if tiling.stages > 1 or isinstance(kernel.k, int)]
 

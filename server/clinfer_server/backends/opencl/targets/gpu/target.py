@@ -61,6 +61,7 @@ class GpuTarget(DeviceTarget):
         tunes_windows=True,
         interleaves_taps=False,
         allows_vector_tails=False,
+        retiling_ratio=2,
         update_block=None,
     )
 

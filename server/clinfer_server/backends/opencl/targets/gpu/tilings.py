@@ -14,6 +14,9 @@ _MAX_EPILOGUE_BYTES = 48 << 10
 """The cost model takes a larger tile of results to pass through local memory in parts."""
 _GROUP_OVERHEAD_BYTES = 2048
 """The local memory that the cost model allows each resident work-group, beyond its own."""
+_NEARBY_ROWS = (0.7, 1, 1.4)
+"""Open rows are tiled for these multiples of the example's. The best tiling for one size often just fills
+the device, and takes twice as long for a few more rows."""
 
 
 class MatmulProblem(NamedTuple):
@@ -24,6 +27,8 @@ class MatmulProblem(NamedTuple):
     element_bytes: int
     epilogue: int
     """Operations per result."""
+    is_open: bool
+    """Whether the rows are only an example's."""
 
 
 class TilingLimits(NamedTuple):
@@ -211,7 +216,11 @@ class SearchSpace:
 def ranked(space: SearchSpace, problem: MatmulProblem) -> list[Tiling]:
     """The most promising tiling comes first."""
     suitable = (tiling for tiling in _possible(space, problem.element_bytes) if tiling.suits(problem))
-    return sorted(suitable, key=lambda tiling: tiling.cycles(problem, space.limits))
+    scales = _NEARBY_ROWS if problem.is_open else (1,)
+    nearby = [problem._replace(rows=math.ceil(problem.rows * scale)) for scale in scales]
+    return sorted(
+        suitable, key=lambda tiling: math.prod(tiling.cycles(each, space.limits) for each in nearby)
+    )
 
 
 @cache
