@@ -36,6 +36,8 @@ class Specialiser:
     def __init__(self, executable: Executable, background: Executor) -> None:
         self._executable = executable
         self._background = background
+        self.settled: PlanInfo | None = None
+        """That of the last plan which nothing would be compiled for. Its runs need not be noted."""
         self._job: Future[None] | None = None
         self._lock = threading.Lock()
         self._claims_left: dict[Hashable, int] = {}
@@ -65,22 +67,27 @@ class Specialiser:
 
     def note_run(self, inputs: Sequence[Array], plan_info: PlanInfo, is_batch: bool, is_bound: bool) -> None:
         """Inputs that are bound to imports are hot at once, unless those too have many shapes."""
+        shapes = tuple([array.shape for array in inputs])
+        can_claim, can_tile = self._can_claim(shapes), plan_info.is_far_from_example and self._tilings_left
+        if not (can_claim or can_tile):
+            self.settled = plan_info
+            return
         self._runs += 1
         if self._runs > _WINDOW:
             self._had_many_bound = len(self._bound_shapes) > MAX_SHAPES
             self._runs, self._runs_by_shapes, self._bound_shapes, self._far_sizes = 1, {}, set(), []
-        shapes, counts = tuple([array.shape for array in inputs]), self._runs_by_shapes
+        counts = self._runs_by_shapes
         counts[shapes] = runs = counts.get(shapes, 0) + 1
         is_hot = runs >= (_HOT_BATCHES if is_batch else HOT_RUNS)
         if is_bound and not is_batch:
             self._bound_shapes.add(shapes)
             is_hot |= not self._had_many_bound and len(self._bound_shapes) <= MAX_SHAPES
-        if is_hot and self._can_claim(shapes):
+        if is_hot and can_claim:
             with self._lock:
                 if not self.pending and self.claim(inputs):
                     counts[shapes] = 0
                     self._submit(partial(self._executable.plan, specialise=True), inputs)
-        elif plan_info.is_far_from_example and self._tilings_left:
+        elif can_tile:
             with self._lock:
                 if not self.pending and self._tilings_left and self._is_typical_far(inputs):
                     self._tilings_left -= 1

@@ -91,7 +91,8 @@ class Stage:
                 values[name] = array
         if request.counted:
             self._count(plan_info, self._measure(inputs, outputs, result.outputs))
-            self.specialiser.note_run(arrays, plan_info, bool(request.joined), request.hot)
+            if plan_info is not self.specialiser.settled:
+                self.specialiser.note_run(arrays, plan_info, request.joined, request.hot)
         return plan
 
     def bind_run(self, request: Request, plan: Plan) -> Callable[[], bool] | None:
@@ -118,7 +119,8 @@ class Stage:
             results, _, copied = plan.run(inputs, outputs)
             actual = self._measure(*_as_copied(inputs, outputs, copied), results) if copied else transferred
             self._count(plan_info, actual)
-            self.specialiser.note_run(arrays, plan_info, False, True)
+            if plan_info is not self.specialiser.settled:
+                self.specialiser.note_run(arrays, plan_info, False, True)
             return True
 
         return repeat

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import clinfer
+from clinfer_server.backends.opencl.compiler.codegen import generate
 from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run, with_target
 
 
@@ -63,6 +64,26 @@ def test_windows_of_any_width(each_width):
         {"fixed": noise(2, 24, 6, 19), "free": noise(1, 6, *size)} for size in ((5, 18), (4, 4), (3, 29))
     )
     assert check(each_width, g, results, *feeds).count("window") == 4
+
+
+def test_open_rows_shorter_and_longer_than_a_vector_are_reduced(each_width):
+    g = clinfer.Graph(opset=21)
+    x = g.input("x", ("rows", "length"))
+    results = [g.softmax(x, axis=1), *(g.op("ReduceSum", x, np.array([axis])) for axis in (0, 1))]
+    check(each_width, g, results, *({"x": noise(3, n)} for n in (40, 1, 3, 4, 7, 15, 16, 17, 31, 33)))
+
+
+def test_squeezing_an_open_axis_leaves_no_division_in_a_matmul(cpu):
+    def source(height):
+        g = clinfer.Graph(opset=21)
+        columns = g.op("Squeeze", g.input("x", (2, 24, height, "width")), np.array([2]))
+        y = g.op("Transpose", columns, perm=[0, 2, 1]) @ noise(24, 64)
+        check(cpu, g, [y], {"x": noise(2, 24, 1, 9)})
+        with prepare(cpu, g.to_onnx({"y": y})) as executable:
+            specs = executable.schedule([noise(2, 24, 1, 9)], exact=False).specs
+            return "".join(generate(spec).body for spec in specs)
+
+    assert source("height").count("/") == source(1).count("/")
 
 
 def test_functions_are_accurate_and_keep_their_limits(cpu):
