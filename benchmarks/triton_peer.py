@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 
@@ -153,8 +154,11 @@ def connect(environment, address, model, requests, answers, *, shared=False):
 
         return call
 
-    with triton.InferenceServerClient(address) as client, ExitStack() as stack:
-        yield list(map(in_place if shared else inline, requests, answers))
+    try:
+        with triton.InferenceServerClient(address) as client, ExitStack() as stack:
+            yield list(map(in_place if shared else inline, requests, answers))
+    except triton.InferenceServerException as error:  # it cannot be unpickled, which breaks a process pool
+        raise RuntimeError(str(error)) from error
 
 
 def batch_counts(environment, address):
@@ -172,19 +176,22 @@ def _import_client(environment):
 
 @contextmanager
 def _region(client, tensor, array):
-    """Puts a tensor in registered shared memory, and gives a view of it, filled from the array."""
+    """Puts a tensor in registered shared memory, and gives a view of it, filled from the array.
+
+    It stays registered: Triton answers before it lets go of one, and until then refuses to drop it.
+    """
     from tritonclient.utils import shared_memory
 
-    name = f"triton-peer-{os.getpid()}-{id(tensor)}"
-    with ExitStack() as stack:
-        region = shared_memory.create_shared_memory_region(name, f"/{name}", array.nbytes)
-        stack.callback(shared_memory.destroy_shared_memory_region, region)
+    name = f"triton-peer-{uuid4()}"
+    region = shared_memory.create_shared_memory_region(name, f"/{name}", array.nbytes)
+    try:
         view = np.asarray(np.memmap(f"/dev/shm/{name}", array.dtype, "r+", shape=array.shape))
         view[...] = array
         client.register_system_shared_memory(name, f"/{name}", array.nbytes)
-        stack.callback(client.unregister_system_shared_memory, name)
         tensor.set_shared_memory(name, array.nbytes)
         yield view
+    finally:
+        shared_memory.destroy_shared_memory_region(region)
 
 
 def _datatype(dtype):
