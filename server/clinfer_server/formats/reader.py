@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias
 
 import numpy as np
 import onnx
@@ -20,6 +20,8 @@ from clinfer_server.formats.validation import validated
 from clinfer_server.graph import Graph
 from clinfer_server.graph.pages import map_file
 
+ModelSource: TypeAlias = Path | bytes | memoryview
+
 _LARGE_FILE = 1 << 24
 _CHUNK = 1 << 30
 _TFLITE = re.compile(rb"....TFL3", re.DOTALL)
@@ -27,7 +29,7 @@ _ONNX = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 """ONNX has no magic number, but writers start with its IR version and another of a model's fields."""
 
 
-def read_model(source: Path | bytes | onnx.ModelProto, scratch: Path | None = None) -> Graph:
+def read_model(source: ModelSource | onnx.ModelProto, scratch: Path | None = None) -> Graph:
     """Read an ONNX or TFLite model. Only a model given by its path may name external weight files.
 
     With a `scratch` folder, a large file's weights stay in an unlinked copy there instead of in memory.
@@ -56,7 +58,7 @@ def starts_like_a_model(path: Path) -> bool:
     return bool(_TFLITE.match(head) or _ONNX.match(head))
 
 
-def contents_of(source: Path | bytes, scratch: Path | None) -> Array:
+def contents_of(source: ModelSource, scratch: Path | None) -> Array:
     """A model's bytes: in an unlinked copy in `scratch`, if there is one and they are many."""
     if not isinstance(source, Path):
         contents = np.frombuffer(source, np.uint8)

@@ -1,7 +1,7 @@
 """Graphs and nodes. Both are immutable: a pass returns a new graph that shares the constants."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -56,6 +56,10 @@ class Graph:
     tensors: Mapping[str, TensorInfo]
     opsets: Mapping[str, int]
     declared: Mapping[str, tuple[Dimension, ...]] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cached properties."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @cached_property
     def producers(self) -> Mapping[str, Node]:

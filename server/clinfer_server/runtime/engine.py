@@ -7,7 +7,6 @@ import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from clinfer import fast_paths
@@ -30,6 +29,7 @@ from clinfer_server.backends.reference import ReferenceBackend
 from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.backends.worker.launcher import WorkerLauncher
 from clinfer_server.backends.worker.memory import default_limit
+from clinfer_server.formats.reader import ModelSource
 from clinfer_server.runtime.background import BackgroundExecutor
 from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.dispatcher import Call, Dispatcher
@@ -108,7 +108,7 @@ class Engine:
     def load(
         self,
         name: str,
-        source: Path | bytes,
+        source: ModelSource,
         options: NetworkOptions = _DEFAULT_OPTIONS,
         progress: Progress | None = None,
         cancelled: Cancelled | None = None,
@@ -139,7 +139,7 @@ class Engine:
     def validate(
         self,
         name: str,
-        source: Path | bytes,
+        source: ModelSource,
         options: NetworkOptions = _DEFAULT_OPTIONS,
         cancelled: Cancelled | None = None,
     ) -> NetworkInfo:
@@ -150,7 +150,7 @@ class Engine:
     def tune(
         self,
         name: str,
-        source: Path | bytes,
+        source: ModelSource,
         options: NetworkOptions,
         seconds: float,
         progress: Progress | None = None,
@@ -318,7 +318,7 @@ class Engine:
             raise ResourceExhaustedError(f"{len(self._networks)} networks are loaded, the limit; unload one")
 
     def _validated(
-        self, name: str, source: Path | bytes, options: NetworkOptions, counters: Counters
+        self, name: str, source: ModelSource, options: NetworkOptions, counters: Counters
     ) -> ValidatedModel:
         wanted = options.backends or self.backends
         _check_backends(wanted)

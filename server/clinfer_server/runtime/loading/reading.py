@@ -9,7 +9,7 @@ from pathlib import Path
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.worker.compile_pool import CompilePool
-from clinfer_server.formats.reader import contents_of, read_contents
+from clinfer_server.formats.reader import ModelSource, contents_of, read_contents
 from clinfer_server.graph import Graph
 from clinfer_server.passes import simplify, spill_constants
 from clinfer_server.passes.spill import IN_MEMORY
@@ -17,7 +17,7 @@ from clinfer_server.passes.spill import IN_MEMORY
 log = logging.getLogger(__name__)
 
 
-def read_graph(pool: CompilePool, source: Path | bytes, hinted: Collection[str], folder: Path) -> Graph:
+def read_graph(pool: CompilePool, source: ModelSource, hinted: Collection[str], folder: Path) -> Graph:
     """The simplified graph, with its weights in a nameless file in `folder` if that can be written."""
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

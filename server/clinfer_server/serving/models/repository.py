@@ -92,7 +92,12 @@ class Repository:
         return info
 
     def load_upload(
-        self, name: str, model: bytes, options: NetworkOptions, progress: Progress, cancelled: Cancelled
+        self,
+        name: str,
+        model: bytes | memoryview,
+        options: NetworkOptions,
+        progress: Progress,
+        cancelled: Cancelled,
     ) -> NetworkInfo:
         """It may take the name of a model under the paths, but not its version."""
         info = self._engine.load(name, model, options, progress, cancelled)
