@@ -63,6 +63,10 @@ PADDED = {
         m = ReduceMax(a, v2) l = ReduceMin(x, v1) k = Transpose<perm = [0, 2, 1]>(l) y = Sum(s, m, k)""",
     "a softmax is also read by a minimum": """p = Softmax<axis = 1>(x) q = Transpose<perm = [0, 2, 1]>(x)
         a = MatMul(q, p) l = ReduceMin(p, v1) y = Add(a, l)""",
+    "a NaN softmax is zeroed, and also counted": """l = Log(zero) e = Add(x, l) p = Softmax<axis = 1>(e)
+        bad = IsNaN(p) w = Where(bad, zero, p) q = Transpose<perm = [0, 2, 1]>(x) a = MatMul(q, w)
+        any = ReduceMax(bad, v1) f = Cast<to = 1>(any) y = Add(a, f)""",
+    "all steps are positive": """a = Abs(x) b = Greater(a, zero) c = ReduceMin(b, v1) y = Cast<to = 1>(c)""",
     "pairs of steps": "to = Concat<axis = 0>(ns, rest, v2, v6) a = Reshape(x, to) y = ReduceMean(a, v1)",
     "channels merged with the length": CHANNELS_FIRST + "a = Flatten(c) b = Softmax(a) s = Shape(c) "
     "y = Reshape(b, s)",
@@ -117,6 +121,7 @@ def test_an_index_into_the_padding_fails_as_it_would_alone(nodes):
 
 
 REFUSED = {
+    "e = Expand(ts, ns) y = Tile(e, v2)": "repeats rows that may differ",
     "y = Identity(ts)": "output 'y' holds the length",
     CHANNELS_FIRST + "y = Flatten(c)": "merges it with another axis",
     CHANNELS_FIRST + "y = MatMul(c, table)": "pairs the length with a size that does not depend on it",

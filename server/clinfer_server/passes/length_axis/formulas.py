@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,21 +37,25 @@ class Formulas:
     def __init__(self, given: Iterable[Size], lengths: Collection[Size]) -> None:
         """`given` has the inputs' open sizes. Those in `lengths` all stand for the first of them."""
         length = next(iter(lengths))
-        self._given = {_symbol(size) for size in (*given, ROWS)}
-        self._meanings: dict[SizeSymbol, Size] = {symbol: Monomial(1, (symbol,)) for symbol in self._given}
+        self._known = {_symbol(size) for size in (*given, ROWS)}
+        """The symbols that the host can work out from a request's shapes."""
+        self._meanings: dict[SizeSymbol, Size] = {symbol: Monomial(1, (symbol,)) for symbol in self._known}
         self._meanings.update((_symbol(size), length) for size in lengths)
+        self._resolved: dict[Size, Size] = {}
         self._formulas: dict[SizeSymbol, _Formula] = {}
         self._varying = {_symbol(length)}
-        self.guards: dict[Size, None] = {}
-        """Conditions that each request must meet."""
+        self._required: dict[Hashable, Size] = {}
+        """The guards: comparisons that must hold for each request."""
         self.uniform: dict[Size, None] = {}
         """Sizes that the requests of a batch must agree on."""
 
     def resolve(self, size: Size) -> Size:
         if isinstance(size, int):
             return size
-        parts = (self._meanings.setdefault(symbol, Monomial(1, (symbol,))) for symbol in size.symbols)
-        return size.coefficient * math.prod(parts)
+        if size not in self._resolved:
+            parts = (self._meanings.setdefault(symbol, Monomial(1, (symbol,))) for symbol in size.symbols)
+            self._resolved[size] = size.coefficient * math.prod(parts)
+        return self._resolved[size]
 
     def is_undefined(self, size: Size) -> bool:
         coefficient, symbols = factors(size)
@@ -79,7 +83,9 @@ class Formulas:
                 if isinstance(result := function(*operands), int):
                     return int(result)
         size = derived(function, *operands)
-        self._formulas[_symbol(size)] = _Formula(function, operands)
+        if all(map(self._is_known, operands)):
+            self._formulas[_symbol(size)] = _Formula(function, operands)
+            self._known.add(_symbol(size))
         if any(map(self.varies, operands)):
             self._varying.add(_symbol(size))
         return size
@@ -92,13 +98,13 @@ class Formulas:
         return quotient(size, divisor) or self.apply(operator.floordiv, size, divisor)
 
     def require(self, comparison: Callable[[Any, Any], Any], a: Size, b: Size) -> None:
-        if a == b and comparison(0, 0):
+        if (comparison, a, b) in self._required or (a == b and comparison(0, 0)):
             return
         depends_on_rows = has_rows(a) != has_rows(b) and b != 0
         if depends_on_rows or (guard := self.apply(comparison, a, b)) == 0:
             raise UnprovedError("has sizes that do not fit each other")
         self.check_known(guard)
-        self.guards[guard] = None
+        self._required[comparison, a, b] = guard
 
     def made_uniform(self, size: Size) -> Size:
         """The same size, which no longer varies: only requests that agree on it may share a batch."""
@@ -111,15 +117,8 @@ class Formulas:
         return same
 
     def check_known(self, size: Size) -> None:
-        """Raises unless the host can work the size out from a request's shapes."""
-        pending, seen = list(factors(size)[1]), set()
-        while pending:
-            if (symbol := pending.pop()) in seen or symbol in self._given:
-                continue
-            if symbol not in self._formulas:
-                raise UnprovedError("depends on a size that does not follow from the inputs' shapes")
-            seen.add(symbol)
-            pending += (each for size in self._formulas[symbol].operands for each in factors(size)[1])
+        if not self._is_known(size):
+            raise UnprovedError("depends on a size that does not follow from the inputs' shapes")
 
     def evaluate(self, sizes: Iterable[Size], given: Mapping[Size, int]) -> dict[Size, Number] | None:
         """The values of `sizes`, for these values of the inputs' open sizes. None if a guard fails."""
@@ -132,11 +131,13 @@ class Formulas:
         try:
             with np.errstate(all="raise"):
                 for symbol, (function, operands) in self._formulas.items():
-                    if all(each in numbers for size in operands for each in factors(size)[1]):
-                        numbers[symbol] = function(*map(value, operands))
-        except (ArithmeticError, ValueError):
+                    numbers[symbol] = function(*map(value, operands))
+        except (ArithmeticError, TypeError, ValueError):
             return None
-        return {size: value(size) for size in sizes} if all(map(value, self.guards)) else None
+        return {size: value(size) for size in sizes} if all(map(value, self._required.values())) else None
+
+    def _is_known(self, size: Size) -> bool:
+        return self._known.issuperset(factors(size)[1])
 
 
 def _symbol(size: Size) -> SizeSymbol:

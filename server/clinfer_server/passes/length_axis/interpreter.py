@@ -1,5 +1,8 @@
 """Applies the rules to a graph, node by node."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from clinfer_server.graph import Node
 from clinfer_server.passes.batch_axis.interpreter import MALFORMED, qualified_op
 from clinfer_server.passes.batch_axis.proof import GraphFacts
@@ -41,14 +44,24 @@ def interpret(facts: GraphFacts, formulas: Formulas, masker: Masker) -> dict[str
     for name, fact in facts.inputs.items():
         add(tensor_of(name, fact, formulas))
     for node in graph.nodes:
-        try:
+        with _blaming(node):
             step(node)
-        except UnprovedError as error:
-            raise UnprovedError(f"{node} {error}") from None
-        except MALFORMED:
-            raise UnprovedError(f"{node} has a form that no rule covers") from None
-    masker.finish()
+    with _blaming("a mask"):
+        masker.finish()
+    for node, known in facts.nodes.items():
+        if masker.varies_equal_rows and node.op == "Tile" and known.outputs[0].outer is None:
+            raise UnprovedError(f"{node} repeats rows that may differ only by their lengths")
     return tensors
+
+
+@contextmanager
+def _blaming(subject: object) -> Iterator[None]:
+    try:
+        yield
+    except UnprovedError as error:
+        raise UnprovedError(f"{subject} {error}") from None
+    except MALFORMED:
+        raise UnprovedError(f"{subject} has a form that no rule covers") from None
 
 
 def _needs_rule(node: Node, x: Tensor | None) -> bool:

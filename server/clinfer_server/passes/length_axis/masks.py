@@ -1,6 +1,7 @@
 """Emits the rewritten graph: the masks, and the inputs that give each row its own sizes."""
 
 import itertools
+import math
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -35,11 +36,17 @@ class _Fill(NamedTuple):
     axes: set[int]
 
 
+_UNTOUCHED = _Fill(math.nan, set())
+"""No value equals its own."""
+
+
 class Masker(Emitter):
     def __init__(self, graph: Graph, formulas: Formulas) -> None:
         super().__init__(names_in_use(graph), "lengths")
         self._graph, self._formulas = graph, formulas
         self.row_inputs: dict[RowInput, str] = {}
+        self.varies_equal_rows = False
+        """Whether rows that the batch proof takes to be equal, as of a tensor of ones, no longer are."""
         self.originals: dict[Node, Node] = {}
         """For each node that is kept, the one in the given graph."""
         self._fills: dict[Tensor, _Fill] = {}
@@ -79,13 +86,24 @@ class Masker(Emitter):
             fills = [self._fills.setdefault(view, _Fill(value, set())) for view, _ in views]
             fills[-1].axes.update(views[-1][1])
             return x.name
-        return self.emit("Where", self.mask(x, axes), x.name, np.array(value, x.dtype))
+        return self._select(self.mask(x, axes), x.name, np.array(value, x.dtype))
+
+    def reserve(self, x: Tensor) -> bool:
+        """Let nothing be written over the tensor's padding. False if it is too late."""
+        return self._fills.setdefault(x, _UNTOUCHED) is _UNTOUCHED
 
     def _may_fill(self, x: Tensor, value: Number) -> bool:
         """Whether no reader counts on the padding to hold something else."""
         if x in self._fills:
             return self._fills[x].value == value
         return value == 0 or (x.bound is None and x.softmax_axis is None)
+
+    def _select(self, mask: str, data: str, value: Array, output: str = "") -> str:
+        if value.dtype != bool:
+            return self.emit("Where", mask, data, value, output=output)
+        # ONNX Runtime has no Where for booleans.
+        op, mask = ("Or", self.once("Not", mask)) if value else ("And", mask)
+        return self.emit(op, mask, data, output=output)
 
     def mask(self, x: Tensor, axes: Collection[int]) -> str:
         """Booleans that broadcast to `x`, and are false in its padding along these axes."""
@@ -129,6 +147,7 @@ class Masker(Emitter):
         size, outer = x.axes[x.fact.axis].size, self._formulas.resolve(x.fact.outer or 1)
         if (inner := quotient(size, ROWS * outer)) is None or (x.fact.outer is None and inner != 1):
             raise UnprovedError(f"needs each row's length for {x.name!r}, whose rows cannot be told apart")
+        self.varies_equal_rows |= x.fact.outer is None
         for each in (value, outer, inner):
             self._formulas.check_known(each)
         key = RowInput(value, dtype, outer, inner, is_share)
@@ -150,7 +169,7 @@ class Masker(Emitter):
                 self.nodes[index] = replace(node, inputs=inputs, outputs=outputs)
                 self.originals[self.nodes[index]] = self.originals.pop(node, node)
         for x, fill in fills.items():
-            self.emit("Where", masks[x], unmasked[x.name], np.array(fill.value, x.dtype), output=x.name)
+            self._select(masks[x], unmasked[x.name], np.array(fill.value, x.dtype), output=x.name)
 
     def graph(self) -> Graph:
         """The rewritten graph, before inference."""

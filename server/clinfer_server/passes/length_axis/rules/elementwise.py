@@ -24,7 +24,7 @@ def _elementwise(ctx: RuleContext) -> None:
         ctx.mask(1, ctx[1].padded, 1)  # Division by zero would fail the run.
     elif op == "Identity" or (op == "Cast" and x.dtype.kind == y.dtype.kind == "f"):
         y.softmax_axis = x.softmax_axis
-    elif op == "Where" and _zeroes_nan(ctx):
+    elif op == "Where" and _zeroes_nan(ctx) and ctx.masker.reserve(ctx[0]):
         y.softmax_axis = ctx[2].softmax_axis
     elif op == "Add":
         y.bound = next((ctx[i].bound for i in (0, 1) if ctx[1 - i].values == [0]), None)
