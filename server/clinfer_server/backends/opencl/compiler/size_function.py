@@ -4,6 +4,7 @@ Each distinct subexpression is one statement, so a new shape costs as much for a
 one. The source holds only numbers and names that are made here.
 """
 
+import marshal
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -27,18 +28,21 @@ Number: TypeAlias = int | Slot
 
 
 class SizeFunction:
-    def __init__(self, source: str, leaves: list[Size]) -> None:
-        """`leaves` are the sizes that are not arithmetic on others: symbols, and what the host interprets."""
-        self._source, self._leaves = source, leaves
+    def __init__(self, code: bytes, leaves: list[Size]) -> None:
+        """`leaves` are the sizes that are not arithmetic on others: symbols, and what the host interprets.
+
+        The code is marshalled, so that the server need not hold the GIL to compile what a worker wrote.
+        """
+        self._code, self._leaves = code, leaves
         scope: dict[str, Any] = {"evaluate": ix.evaluate, "leaves": leaves}
-        exec(source, scope)
+        exec(marshal.loads(code), scope)
         self._function: Callable[[Values], Any] = scope.pop("function")
 
     def __call__(self, values: Values) -> Any:
         return self._function(values)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SizeFunction, (self._source, self._leaves)
+        return SizeFunction, (self._code, self._leaves)
 
 
 class SizeFunctionWriter:
@@ -55,7 +59,7 @@ class SizeFunctionWriter:
 
     def finish(self, result: str) -> SizeFunction:
         self.line(f"return {result}")
-        return SizeFunction("\n".join(self._lines), self._leaves)
+        return SizeFunction(marshal.dumps(compile("\n".join(self._lines), "<sizes>", "exec")), self._leaves)
 
     def size(self, size: Size) -> Term:
         total: Term = 0
