@@ -7,11 +7,13 @@ import argparse
 import random
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
+from clinfer.errors import InvalidArgumentError
 from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.runtime.loading.dummy_inputs import guess_shapes, sample_inputs
 from tests.opencl.harness import prepare, run
@@ -64,7 +66,10 @@ def measure(server, network, shapes):
 def loaded(executable):
     """Compiles the general kernels as a load does, and returns a function from a shape to inputs."""
     graph = executable.graph
-    run(executable, sample_inputs(graph, next(guess_shapes(graph))))
+    for shapes in guess_shapes(graph):
+        with suppress(InvalidArgumentError):
+            run(executable, sample_inputs(graph, shapes))
+            break
     return lambda shape: sample_inputs(graph, dict.fromkeys(graph.inputs, shape))
 
 
