@@ -17,7 +17,7 @@ import grpc
 from clinfer.errors import Error
 from clinfer.wire import status
 from clinfer_server.serving.grpc.call import ServerCall
-from clinfer_server.serving.leader_followers import Job, LeaderFollowers
+from clinfer_server.serving.leader_followers import LeaderFollowers
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ class CoreServer:
         self._server = _core.Server(tuple(options), False)
         self._server.register_completion_queue(self._queue)
         self._threads = LeaderFollowers(self._handle_event, "clinfer-grpc-loop")
+        self.run_blocking = self._threads.run_blocking
+        """For a completion that has work which may block."""
         self._lock = threading.Lock()
         self._stopping = False
         self.stopped = threading.Event()
@@ -51,10 +53,6 @@ class CoreServer:
         for _ in range(_AWAITED_CALLS):
             self._await_call()
         self._threads.start()
-
-    def run_blocking(self, job: Job) -> None:
-        """For a completion: when it returns, its thread runs the job, and another thread polls."""
-        self._threads.run_blocking(job)
 
     def stop(self) -> None:
         """Take no more calls. `stopped` is set once the last connection has closed."""

@@ -1,5 +1,6 @@
 """The methods that run workloads, in any protocol: what unary calls and streams share, and the unary call."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -42,14 +43,15 @@ Read: TypeAlias = Callable[[Buffer], tuple[Workload, Head]]
 class Workloads:
     submitter: Submitter
     held: HeldBytes
-    run_blocking: Callable[[Job], None]
+    run_blocking: Callable[[Job, float], None]
+    """Takes the seconds that the job is expected to need."""
 
     def take(self, message: Buffer, submit: "Callable[[Buffer, float], RunSlot | None]") -> None:
         """On the polling thread: have a message read and submitted, and run any slot that it is given."""
         if len(message) > _SLOW_BYTES:
-            self.run_blocking(partial(_submit_and_run, submit, [message], monotonic()))
+            self.run_blocking(partial(_submit_and_run, submit, [message], monotonic()), math.inf)
         elif slot := submit(message, monotonic()):
-            self.run_blocking(slot.run_once)
+            self.run_blocking(slot.run_once, slot.expected_seconds)
 
 
 def _submit_and_run(
