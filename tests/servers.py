@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -74,6 +74,15 @@ class ServerProcess:
     @property
     def log(self):
         return self._log.read_text()
+
+    def front_ends(self):
+        """The processes of `--workers`."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):  # it has ended
+                if "clinfer_server.serving.front_end.process" in child.cmdline():
+                    found.append(child)
+        return found
 
     def connect(self, **options):
         return clinfer.connect(self.address, **options)

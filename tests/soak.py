@@ -123,7 +123,7 @@ def call(address, segment, answered, slot, quota, seed):
     ways = Caller(address, segment).ways()
     while answered[slot] < quota:
         way, length = ways[random.integers(len(ways))]
-        shape = (min(length, quota - answered[slot]), random.choice([1, 2, 5, 64]), COLUMNS)
+        shape = (min(length, quota - answered[slot]), random.choice([1, 2, 5, 64, 300]), COLUMNS)
         inputs = random.integers(-999, 999, shape).astype("float32")
         for x, outputs in zip(inputs, way(str(random.choice(list(NETWORKS))), inputs), strict=True):
             check(x, outputs)
@@ -169,7 +169,11 @@ class Crowd:
 
 
 def usage(server):
-    process = psutil.Process(server.process.pid)
+    """Of the engine and its front ends together."""
+    return np.sum([usage_of(each) for each in (psutil.Process(server.process.pid), *server.front_ends())], 0)
+
+
+def usage_of(process):
     mappings = Path(f"/proc/{process.pid}/maps").read_text().count("\n")
     return process.memory_info().rss >> 20, process.num_fds(), process.num_threads(), mappings
 

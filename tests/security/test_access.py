@@ -56,7 +56,8 @@ def tls_options(pem):
 @pytest.fixture(scope="module")
 def guarded(pem):
     arguments = (*tls_options(pem), "--tls-client-ca", pem / "client.crt", "--socket-group", GROUP)
-    with ServerProcess(*arguments, env={"CLINFER_TOKEN": USER, "CLINFER_ADMIN_TOKEN": ADMIN}) as server:
+    tokens = {"CLINFER_TOKEN": USER, "CLINFER_ADMIN_TOKEN": ADMIN}
+    with ServerProcess(*arguments, "--workers", 2, env=tokens) as server:
         with server.connect(token=ADMIN, tls=credentials(pem)) as client:
             client.load_network(relu(), name="relu")
         yield server

@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 import socket
 from collections.abc import Sequence
+from functools import lru_cache
 from urllib.parse import unquote, urlsplit
 
 from clinfer.errors import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
@@ -66,11 +67,13 @@ def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     return min(addresses, key=lambda address: address.version)
 
 
+@lru_cache(1024)
 def endpoint_of(peer: str) -> tuple[str, int]:
     """The address and port in gRPC's name for a caller, such as "ipv6:%5B::1%5D:50000"."""
     parts = urlsplit(f"//{unquote(peer).partition(':')[2]}")
     return parts.hostname or "", parts.port or 0
 
 
+@lru_cache(1024)
 def is_local(peer: str) -> bool:
     return peer.startswith(("ipv4:", "ipv6:")) and ipaddress.ip_address(endpoint_of(peer)[0]).is_loopback

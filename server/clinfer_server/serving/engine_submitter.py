@@ -1,7 +1,8 @@
 """The engine's side of a front end's workloads: their names are resolved, and their outcomes counted."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from clinfer.errors import CancelledError
 from clinfer.runtime_api import Outputs
@@ -26,40 +27,65 @@ class EngineSubmitter:
     def submit(
         self, workload: Workload, origin: Origin, arrived: float, call: Cancellable, done: Completion
     ) -> RunSlot | None:
-        network, inputs, outputs, timeout, key, version, _, error = workload
-        transport, peer, deadline, stream_key = origin
-        log, cancelled_keys = self._log, self._cancelled_keys
-        result_of = partial(_without_imported, outputs)
-
-        def is_cancelled() -> bool:
-            return call.has_ended() or stream_key in cancelled_keys
-
-        def finish(outcome: Outcome) -> None:
-            if not isinstance(outcome, Exception):
-                try:
-                    result = result_of(outcome)
-                except Exception as exception:
-                    done(log.record_failure(network, transport, arrived, exception))
-                    return
-                log.record(network, transport, arrived)
-                done(result)
-            else:
-                done(log.record_failure(network, transport, arrived, outcome))
-
-        if error or is_cancelled():
-            finish(error or CancelledError("the request was cancelled"))
+        try:
+            return self._submit(workload, origin, arrived, call, done, wait=False)
+        except BlockingIOError:
+            self._engine.threads.submit(self._submit_and_run, workload, origin, arrived, call, done)
             return None
-        if version is not None:
-            try:
-                inputs, outputs, result_of = self._resolver.resolve(workload, peer)  # type: ignore[assignment]
-            except Exception as exception:
-                finish(exception)
-                return None
-        deadline = min(deadline, arrived + timeout)
-        return self._engine.submit(Call(network, inputs, outputs, deadline, is_cancelled, key, peer), finish)  # type: ignore[arg-type]
 
     def cancel(self, call: Cancellable) -> None:
         """Nothing to do: the engine asks the call."""
+
+    def _submit_and_run(self, *arguments: Any) -> None:
+        if slot := self._submit(*arguments, wait=True):
+            slot.run_once()
+
+    def _submit(
+        self,
+        workload: Workload,
+        origin: Origin,
+        arrived: float,
+        call: Cancellable,
+        done: Completion,
+        *,
+        wait: bool,
+    ) -> RunSlot | None:
+        network, transport, cancelled_keys = workload.network, origin.transport, self._cancelled_keys
+        inputs: Mapping[str, Any] = workload.inputs
+        outputs: Mapping[str, Any] = workload.outputs
+        result_of: Callable[[Outputs], Result] = partial(_without_imported, outputs)
+
+        def is_cancelled() -> bool:
+            return call.has_ended() or origin.stream_key in cancelled_keys
+
+        def fail(exception: Exception) -> None:
+            done(self._log.record_failure(network, transport, arrived, exception))
+
+        def finish(outcome: Outcome) -> None:
+            if isinstance(outcome, Exception):
+                return fail(outcome)
+            try:
+                result = result_of(outcome)
+            except Exception as exception:
+                return fail(exception)
+            self._log.record(network, transport, arrived)
+            return done(result)
+
+        if workload.error or is_cancelled():
+            fail(workload.error or CancelledError("the request was cancelled"))
+            return None
+        if workload.version is not None:
+            try:
+                inputs, outputs, result_of = self._resolver.resolve(workload, origin.peer, wait=wait)
+            except Exception as exception:
+                if isinstance(exception, BlockingIOError) and not wait:
+                    raise
+                fail(exception)
+                return None
+        deadline = min(origin.deadline, arrived + workload.timeout)
+        return self._engine.submit(
+            Call(network, inputs, outputs, deadline, is_cancelled, workload.key, origin.peer), finish
+        )
 
 
 def _without_imported(imported: Mapping[str, object], outputs: Outputs) -> Result:

@@ -21,6 +21,7 @@ from clinfer_server.serving.front_end.port import reserve
 from clinfer_server.serving.front_end.supervisor import Supervisor
 from clinfer_server.serving.grpc import health
 from clinfer_server.serving.grpc.control import ControlMethods
+from clinfer_server.serving.grpc.servers import server_type
 from clinfer_server.serving.grpc.service import RuntimeService
 from clinfer_server.serving.grpc.stream_keys import CancelledKeys
 from clinfer_server.serving.handler import WorkloadHandler
@@ -116,7 +117,7 @@ class Server:
                     "choose another --metrics-port"
                 ) from None
             undo.callback(self._metrics.stop)
-            shared = FrontEndSettings(self.address, tokens, tls and tls.pem, settings.workers)
+            shared = FrontEndSettings(self.address, server_type(), tokens, tls and tls.pem, settings.workers)
             self._front_ends: Supervisor | FrontEnd
             if settings.workers:
                 self._front_ends = Supervisor(shared, submitter, control.serve, engine, loop)

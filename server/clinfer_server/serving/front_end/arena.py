@@ -91,7 +91,7 @@ class Arena:
 
     def unpack(self, packed: Packed, unused: list[Block] | None = None) -> dict[str, Any]:
         """Arrays over the block. Once the last has gone, a block that needs `free` is added to `unused`."""
-        block, tensors = packed
+        block, tensors = packed[0], packed[1].copy()  # the message may be kept for longer
         memory = self._read(block, unused) if block else None
         for name, value in tensors.items():
             if type(value) is tuple:

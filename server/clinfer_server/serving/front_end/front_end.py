@@ -10,9 +10,9 @@ from clinfer.wire import fragments
 from clinfer.wire.fields import MAX_MESSAGE_BYTES
 from clinfer_server.serving import native
 from clinfer_server.serving.auth import Tokens
-from clinfer_server.serving.grpc.core_server import CoreServer
 from clinfer_server.serving.grpc.held_bytes import HeldBytes
 from clinfer_server.serving.grpc.interceptor import Interceptor, Serve, ServeControl
+from clinfer_server.serving.grpc.servers import GrpcServer
 from clinfer_server.serving.grpc.streams import MAX_READ_AHEAD, Streams
 from clinfer_server.serving.grpc.workloads import UnaryWorkload, Workloads
 from clinfer_server.serving.oip import inference
@@ -36,6 +36,7 @@ _GRPC_OPTIONS = [
 @dataclass(frozen=True)
 class FrontEndSettings:
     address: str
+    server_type: type[GrpcServer]
     tokens: Tokens
     pem: Pem | None
     processes: int
@@ -47,7 +48,7 @@ class FrontEnd:
 
     def __init__(self, settings: FrontEndSettings, submitter: Submitter, serve_control: ServeControl) -> None:
         fragments.keep_freed_memory()
-        self._server = server = CoreServer(
+        self._server = server = settings.server_type(
             [*_GRPC_OPTIONS, ("grpc.so_reuseport", int(settings.processes > 0))]
         )
         workloads = Workloads(submitter, HeldBytes(), server.run_blocking)

@@ -5,10 +5,11 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from clinfer.errors import CancelledError, Error
+from clinfer.errors import CancelledError, Error, ResourceExhaustedError
 from clinfer_server.serving.failures import picklable, public
-from clinfer_server.serving.front_end.arena import Arena, Block, Packed
+from clinfer_server.serving.front_end.arena import IN_MESSAGE_BYTES, Arena, Block, Packed
 from clinfer_server.serving.front_end.channel import Channel
+from clinfer_server.serving.grpc.held_bytes import MAX_HELD_BYTES
 from clinfer_server.serving.workload import Cancellable, Completion, Origin, Result, Submitter, Workload
 
 if TYPE_CHECKING:
@@ -22,14 +23,18 @@ class RemoteSubmitter:
         self._channel, self._inputs, self._outputs = channel, inputs, outputs
         self._numbers = itertools.count()
         self._pending: dict[int, tuple[Cancellable, Completion, Block | None]] = {}
+        self._pending_bytes = 0
         self._unused: list[Block] = []
         """Blocks of `outputs` that have been sent on. The next workload tells the engine."""
         self._lock = threading.Lock()
-        """Keeps a cancellation from overtaking its workload."""
+        """It also keeps a cancellation from overtaking its workload."""
 
     def submit(
         self, workload: Workload, origin: Origin, arrived: float, call: Cancellable, done: Completion
     ) -> None:
+        if self._pending_bytes > MAX_HELD_BYTES:  # of calls that have ended too, if the engine has stalled
+            done(ResourceExhaustedError("the engine has yet to answer earlier requests; try again later"))
+            return
         network, inputs, *rest, error = workload
         packed: Packed = None, {}
         try:
@@ -39,6 +44,7 @@ class RemoteSubmitter:
         number = next(self._numbers)
         with self._lock:
             self._pending[number] = call, done, packed[0]
+            self._pending_bytes += _size_of(packed[0])
             if call.has_ended():
                 error = CancelledError("the request was cancelled")
             unused = [self._unused.pop() for _ in range(len(self._unused))]
@@ -47,23 +53,28 @@ class RemoteSubmitter:
 
     def cancel(self, call: Cancellable) -> None:
         with self._lock:
-            if numbers := [number for number, (owner, _, _) in self._pending.copy().items() if owner is call]:
+            if numbers := [number for number, (owner, _, _) in self._pending.items() if owner is call]:
                 self._channel.send("abandon", numbers)
 
-    def answer(self, number: int, outcome: Packed | Error, version: str) -> None:
-        _, done, block = self._pending.pop(number)
+    def answer(self, number: int, outcome: Packed | Error, version: str = "") -> None:
+        with self._lock:
+            _, done, block = self._pending.pop(number)
+            self._pending_bytes -= _size_of(block)
         if block:
             self._inputs.free(block)
+        if isinstance(outcome, Error):
+            done(outcome)
+            return
         try:
-            result = (
-                outcome
-                if isinstance(outcome, Error)
-                else Result(self._outputs.unpack(outcome, self._unused), version)
-            )
+            outputs = self._outputs.unpack(outcome, self._unused)
         except Exception as exception:
             done(public(exception))
         else:
-            done(result)
+            done(Result(outputs, version))
+
+
+def _size_of(block: Block | None) -> int:
+    return block[1] if block else IN_MESSAGE_BYTES
 
 
 class RemoteWorkloads:
@@ -109,15 +120,12 @@ class _Pending:
         return self._number not in self._workloads.wanted
 
     def answer(self, outcome: Result | Error) -> None:
-        workloads, number = self._workloads, self._number
-        workloads.wanted.discard(number)
-        if not isinstance(outcome, Error):
-            try:
-                workloads.channel.send(
-                    "answer", number, workloads.outputs.pack(outcome.outputs), outcome.version
-                )
-                return
-            except Exception as exception:
-                workloads.channel.send("answer", number, picklable(public(exception)), "")
-                return
-        workloads.channel.send("answer", number, picklable(outcome), "")
+        channel, number = self._workloads.channel, self._number
+        self._workloads.wanted.discard(number)
+        if isinstance(outcome, Error):
+            channel.send("answer", number, picklable(outcome))
+            return
+        try:
+            channel.send("answer", number, self._workloads.outputs.pack(outcome.outputs), outcome.version)
+        except Exception as exception:
+            self.answer(public(exception))

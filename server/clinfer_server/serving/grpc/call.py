@@ -69,3 +69,7 @@ class ServerCall(ABC):
 
 def no_request(call: ServerCall) -> Error:
     return InvalidArgumentError(f"{call.method.rpartition('/')[2]} takes one request, got none")
+
+
+def deadline_in(seconds: float) -> float:
+    return monotonic() + seconds if seconds < 1e9 else math.inf  # gRPC's "none" is centuries away

@@ -5,26 +5,23 @@ polls the queue. Here the polling thread acts on each event itself, and any thre
 """
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import Any
 
 import grpc
 
 from clinfer.errors import Error
 from clinfer.wire import status
-from clinfer_server.serving.grpc.call import ServerCall
-from clinfer_server.serving.leader_followers import LeaderFollowers
+from clinfer_server.serving.grpc.call import ServerCall, deadline_in
+from clinfer_server.serving.leader_followers import Job, LeaderFollowers
 
 log = logging.getLogger(__name__)
 
-_core: Any = import_module("grpc._cython.cygrpc")
+_core: Any = getattr(getattr(grpc, "_cython", None), "cygrpc", None)
+"""If it has moved, that shows when a server is made, which `server_type` allows for."""
 _NO_FLAGS = 0
-_NO_DEADLINE = 1e9
-"""In seconds from now. gRPC's "none" is centuries away."""
 _AWAITED_CALLS = 8
 """gRPC hands over a new call only when it was asked for one. Asking ahead spares it a wait."""
 
@@ -35,14 +32,11 @@ class CoreServer:
         self._server = _core.Server(tuple(options), False)
         self._server.register_completion_queue(self._queue)
         self._threads = LeaderFollowers(self._handle_event, "clinfer-grpc-loop")
-        self.run_blocking = self._threads.run_blocking
-        """For a completion that has work which may block."""
         self._lock = threading.Lock()
         self._stopping = False
         self.stopped = threading.Event()
 
     def listen(self, address: str, credentials: grpc.ServerCredentials | None) -> int:
-        """The port, or 0 if it cannot be had."""
         secure = [credentials._credentials] if credentials else []  # type: ignore[attr-defined]
         return int(self._server.add_http2_port(address.encode(), *secure))
 
@@ -54,8 +48,10 @@ class CoreServer:
             self._await_call()
         self._threads.start()
 
+    def run_blocking(self, job: Job, expected_seconds: float) -> None:
+        self._threads.run_blocking(job, expected_seconds)
+
     def stop(self) -> None:
-        """Take no more calls. `stopped` is set once the last connection has closed."""
         with self._lock:
             self._stopping = True
             self._server.shutdown(self._queue, self._on_stopped)
@@ -88,9 +84,10 @@ class CoreServer:
 class _CoreCall(ServerCall):
     def __init__(self, event: Any) -> None:
         call, details = event.call, event.call_details
-        remaining = details.deadline - time.time()
-        deadline = time.monotonic() + remaining if remaining < _NO_DEADLINE else math.inf
-        method = details.method.decode(errors="replace")
+        method, deadline = (
+            details.method.decode(errors="replace"),
+            deadline_in(details.deadline - time.time()),
+        )
         super().__init__(method, call.peer().decode(), event.invocation_metadata, deadline)
         self._call = call
         """Dropped at the end: the server cannot stop while anything refers to it."""

@@ -47,7 +47,7 @@ class Workloads:
     """Takes the seconds that the job is expected to need."""
 
     def take(self, message: Buffer, submit: "Callable[[Buffer, float], RunSlot | None]") -> None:
-        """On the polling thread: have a message read and submitted, and run any slot that it is given."""
+        """For a completion: have a message read and submitted, and run any slot that it is given."""
         if len(message) > _SLOW_BYTES:
             self.run_blocking(partial(_submit_and_run, submit, [message], monotonic()), math.inf)
         elif slot := submit(message, monotonic()):

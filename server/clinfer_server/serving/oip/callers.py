@@ -38,11 +38,16 @@ class Callers:
         self._connections: dict[SocketAddress, _TcpConnection] = {}
         self._scanning = threading.Lock()
 
-    def identify(self, peer: str) -> Caller:
-        """`peer` is gRPC's name for the other end. Only a new connection costs a walk through /proc."""
+    def identify(self, peer: str, *, wait: bool = True) -> Caller:
+        """`peer` is gRPC's name for the other end. Only a new connection costs a walk through /proc.
+
+        That is slow, so without `wait` it raises BlockingIOError instead.
+        """
         endpoint = endpoint_of(peer)
         known = self._connections.get(endpoint)
         if not (known and known.is_current()):
+            if not wait:
+                raise BlockingIOError
             with self._scanning:
                 # The kernel's list can skip a line while other sockets close, so what is known to hold stays.
                 held = {key: c for key, c in self._connections.items() if c.descriptor and c.is_current()}

@@ -87,10 +87,10 @@ class Regions:
             lambda used: used.is_revoked and used.owner == caller and name in ("", used.key), cancelled
         )
 
-    def of(self, peer: str) -> dict[str, Registered]:
+    def of(self, peer: str, *, wait: bool = True) -> dict[str, Registered]:
         if not (self._owned and is_local(peer)):
             return {}
-        return self._owned.get(self._callers.identify(peer), {})
+        return self._owned.get(self._callers.identify(peer, wait=wait), {})
 
     def _sweep(self) -> None:
         """gRPC does not say when a client has gone, so this looks for as long as any has regions."""

@@ -21,14 +21,17 @@ class Resolver:
         self._regions = regions
 
     def resolve(
-        self, workload: Workload, peer: str
+        self, workload: Workload, peer: str, *, wait: bool
     ) -> tuple[Mapping[str, Any], Mapping[str, Any], Callable[[Outputs], Result]]:
-        """The inputs and outputs as the engine takes them, and what makes the result of its answer."""
+        """The inputs and outputs as the engine takes them, and what makes the result of its answer.
+
+        Without `wait` it may raise BlockingIOError, as `Callers.identify` does.
+        """
         network, version = self._repository.served(workload.network, workload.version or "")
         result_of = partial(_result, workload.outputs, workload.classes, network, version)
         if not workload.names_regions():
             return workload.inputs, workload.outputs, result_of
-        owned = self._regions.of(peer)
+        owned = self._regions.of(peer, wait=wait)
         inputs = {
             name: _slice(owned, value, value.dtype)
             if isinstance(value, RegionPart) and value.dtype
