@@ -32,17 +32,20 @@ class FileMapping(mmap.mmap):
 
 
 _mappings: weakref.WeakValueDictionary[bytes, FileMapping] = weakref.WeakValueDictionary()
-_mapping = threading.Lock()
+_lock = threading.Lock()
 
 
-def map_file(file: IO[bytes], identity: bytes | None = None) -> FileMapping:
-    """Give the `identity` of a file that came from another process, so that it is mapped only once."""
+def map_file(file: IO[bytes]) -> FileMapping:
     file.flush()
-    identity = identity or os.urandom(IDENTITY_BYTES)
-    with _mapping:
+    return map_descriptor(file.fileno(), os.urandom(IDENTITY_BYTES))
+
+
+def map_descriptor(descriptor: int, identity: bytes) -> FileMapping:
+    """A file that comes back from another process is not mapped again."""
+    with _lock:
         if (mapping := _mappings.get(identity)) is None:
-            mapping = FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
-            mapping.descriptor = os.dup(file.fileno())
+            mapping = FileMapping(descriptor, 0, access=mmap.ACCESS_READ)
+            mapping.descriptor = os.dup(descriptor)
             weakref.finalize(mapping, os.close, mapping.descriptor)
             mapping.identity, mapping.address = identity, np.frombuffer(mapping, np.uint8).ctypes.data
             _mappings[identity] = mapping

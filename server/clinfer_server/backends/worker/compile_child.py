@@ -13,7 +13,7 @@ from clinfer_server.backends.worker import memory
 from clinfer_server.backends.worker.channel import Channel
 from clinfer_server.backends.worker.messages import Code
 
-NICENESS = 5
+_NICENESS = 5
 """Requests come first, but a server that is never idle must still finish a load."""
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 """Most of what a job allocates lives until it ends."""
@@ -29,7 +29,7 @@ class _LogSender(QueueHandler):
 
 
 def serve_jobs(descriptor: int) -> None:
-    os.nice(NICENESS)
+    os.nice(_NICENESS)
     memory.make_expendable()
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     channel = Channel(socket.socket(fileno=descriptor))

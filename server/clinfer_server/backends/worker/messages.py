@@ -1,6 +1,7 @@
 """The protocol between the server and its child processes: pickled messages in frames on a Unix socket."""
 
 import copyreg
+import errno
 import importlib
 import os
 import pickle
@@ -13,12 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer.wire import frames
-from clinfer_server.graph.pages import IDENTITY_BYTES, FileMapping, map_file, mapping_of
+from clinfer_server.graph.pages import IDENTITY_BYTES, FileMapping, map_descriptor, mapping_of
 
 _LARGEST_BODY = (1 << 32) - 1
 _MOST_DESCRIPTORS = 16
+_TRUNCATED = int(socket.MSG_CTRUNC)
 
 
 class Code(IntEnum):
@@ -71,17 +74,25 @@ def receive(sock: socket.socket, first_read: int = frames.FIRST_READ) -> tuple[i
 
     If the peer may send several frames in a row, `first_read` must be no more than a header.
     """
-    start, descriptors, _, _ = socket.recv_fds(sock, first_read, _MOST_DESCRIPTORS)
+    start, descriptors, flags, _ = socket.recv_fds(sock, first_read, _MOST_DESCRIPTORS)
     if not start:
         raise EOFError
     code, body = frames.finish_receiving(sock, start, _LARGEST_BODY)
-    if code == Code.FORK or not descriptors:
+    is_truncated = bool(flags & _TRUNCATED)
+    if code == Code.FORK or not (descriptors or is_truncated):
         return code, pickle.loads(body), descriptors
     mappings = []  # the pickle finds them by identity, for as long as they are referred to
-    for descriptor in descriptors:
-        with os.fdopen(descriptor, "rb") as file:
-            mappings.append(map_file(file, bytes(body[:IDENTITY_BYTES])))
-        body = memoryview(body)[IDENTITY_BYTES:]
+    try:
+        if is_truncated:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        for descriptor in descriptors:
+            mappings.append(map_descriptor(descriptor, bytes(body[:IDENTITY_BYTES])))
+            body = memoryview(body)[IDENTITY_BYTES:]
+    except OSError as error:
+        raise ResourceExhaustedError(f"cannot map a model's weights: {error.strerror}") from None
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
     return code, pickle.loads(body), []
 
 

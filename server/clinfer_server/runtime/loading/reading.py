@@ -36,4 +36,6 @@ def _simplified(contents: Array, path: Path | None, hinted: frozenset[str], fold
         return spill_constants(graph, folder)
     except ResourceExhaustedError as error:
         log.warning("the weights stay in host memory too: %s", error)
-        return spill_constants(graph, IN_MEMORY)
+    with contextlib.suppress(ResourceExhaustedError):  # or else each job gets a copy of them
+        graph = spill_constants(graph, IN_MEMORY)
+    return graph
