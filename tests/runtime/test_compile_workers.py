@@ -84,7 +84,8 @@ def test_sizes_keep_their_values_and_are_never_confused_with_others(rows, column
     assert ix.evaluate(second, {a2: columns, b2: rows}) == (rows * columns + 5) // (columns + 2) + rows // 3
 
 
-def test_errors_keep_their_meaning_and_their_worker(pool):
+def test_errors_keep_their_meaning_and_their_worker(pool, monkeypatch):
+    monkeypatch.setattr(idle_pool, "_IDLE_SECONDS", 600)
     worker = pool.call(os.getpid)
     with pytest.raises(NodeRefusedError, match=r"^node 'n': too odd$") as refusal:
         pool.call(partial(fail, NodeRefusedError("n", "too odd")))
@@ -135,7 +136,8 @@ def test_an_idle_worker_ends(pool, monkeypatch):
     assert pool.call(os.getpid) != worker
 
 
-def test_a_worker_that_is_killed_while_idle_fails_no_job(pool):
+def test_a_worker_that_is_killed_while_idle_fails_no_job(pool, monkeypatch):
+    monkeypatch.setattr(idle_pool, "_IDLE_SECONDS", 600)
     (worker := psutil.Process(pool.call(os.getpid))).kill()
     wait_until(lambda: not is_alive(worker))
     assert pool.call(os.getpid) != worker.pid

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 import clinfer
+from clinfer_server.backends.opencl.execution import weights as device_weights
 from clinfer_server.backends.protocol import CompileOptions
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify, spill_constants
-from tests.opencl.harness import assert_close, noise, run
+from tests.opencl.harness import assert_close, noise, prepare, run
 
 WEIGHTS, X = noise(256, 256), noise(3, 256)
 
@@ -47,3 +48,11 @@ def test_other_weights_under_the_same_name_are_not_shared(native, spill):
     ):
         assert_close(run(first, {"x": X}), {"y": X @ WEIGHTS})
         assert_close(run(second, {"x": X}), {"y": X @ -WEIGHTS})
+
+
+def test_weights_reach_a_device_that_cannot_be_filled_in_place(portable, monkeypatch):
+    monkeypatch.setattr(device_weights, "_fill_in_place", device_weights._fill)
+    builder, bias, last = clinfer.Graph(), noise(256), noise(256, 40, seed=1)
+    builder.output("y", (builder.input("x", ("rows", 256)) @ WEIGHTS + bias) @ last)
+    with prepare(portable, builder.to_onnx()) as executable:
+        assert_close(run(executable, {"x": X}), {"y": (X @ WEIGHTS + bias) @ last})

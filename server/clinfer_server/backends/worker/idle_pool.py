@@ -49,7 +49,10 @@ class IdlePool(Generic[W]):
         timer = threading.Timer(_IDLE_SECONDS, self._retire, [worker])
         timer.daemon = True
         self._idle[worker] = timer
-        timer.start()
+        try:
+            timer.start()
+        except RuntimeError:  # no thread is to be had, which is no reason to fail the work that was done
+            self._retire(worker)
         if self._closed:
             self.close()
 
