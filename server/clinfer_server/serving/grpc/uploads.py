@@ -1,10 +1,12 @@
 """Models that callers send."""
 
-import io
+import mmap
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
+
+import numpy as np
 
 from clinfer.descriptions import NetworkOptions
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
@@ -24,6 +26,23 @@ SILENCE_SECONDS = 30.0
 _STEP_BYTES = 1 << 20
 
 
+class _Received:
+    """An upload's bytes. Touching new memory is slow, so they are copied in with the GIL released."""
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, _STEP_BYTES, flags=mmap.MAP_PRIVATE)
+        self.size = 0
+
+    def append(self, chunk: bytes) -> None:
+        start, self.size = self.size, self.size + len(chunk)
+        if self.size > len(self._memory):
+            self._memory.resize(self.size + self.size // 4)
+        np.frombuffer(self._memory, np.uint8)[start : self.size] = np.frombuffer(chunk, np.uint8)
+
+    def view(self) -> memoryview:
+        return memoryview(self._memory)[: self.size]
+
+
 class Uploads:
     """Bytes count once they have come, so an upload that stalls holds nothing that it has not sent."""
 
@@ -36,12 +55,12 @@ class Uploads:
     @contextmanager
     def receive(
         self, parts: Iterator[pb.ModelUpload], end: Callable[[], object]
-    ) -> Iterator[tuple[str, bytes, NetworkOptions]]:
+    ) -> Iterator[tuple[str, memoryview, NetworkOptions]]:
         """As bytes, never as a file: only a model that the operator names may refer to other files."""
         first = next(parts, None)
         if first is None or not first.HasField("header"):
             raise InvalidArgumentError("an upload starts with a header")
-        header, model, counted = first.header, io.BytesIO(), 0
+        header, model, counted = first.header, _Received(), 0
         _check_size(header.size)
         arrived = threading.Event()
 
@@ -56,19 +75,19 @@ class Uploads:
             for part in parts:
                 if not part.HasField("chunk"):
                     raise InvalidArgumentError("after its header, an upload holds only chunks")
-                model.write(part.chunk)
-                _check_size(size := model.tell())
+                model.append(part.chunk)
+                _check_size(size := model.size)
                 if size - counted >= _STEP_BYTES:
                     held.enter_context(self._budget.holding(size - counted))
                     if not counted:
                         self._threads.submit(end_if_silent)
                     counted = size
             arrived.set()
-            if header.size not in (0, model.tell()):  # a cancelled upload can look like one that ended
+            if header.size not in (0, model.size):  # a cancelled upload can look like one that ended
                 raise InvalidArgumentError(
-                    f"the upload's header announced {header.size} bytes, got {model.tell()}"
+                    f"the upload's header announced {header.size} bytes, got {model.size}"
                 )
-            yield header.name, model.getvalue(), options_from_proto(header.options)
+            yield header.name, model.view(), options_from_proto(header.options)
 
 
 def _check_size(size: int) -> None:
