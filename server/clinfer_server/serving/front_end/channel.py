@@ -33,6 +33,7 @@ class Channel:
         self._lock = threading.Lock()
         self._backlog: deque[memoryview] = deque()
         """What the socket had no room for. A thread sends it, and lives for as long as there is some."""
+        self._is_closed = False
         self._room = memoryview(bytearray(_READ_BYTES))
         self._unread = bytearray()
 
@@ -44,6 +45,8 @@ class Channel:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         frame = _LENGTH.pack(len(body)) + body
         with self._lock:
+            if self._is_closed:
+                return
             if self._backlog:
                 self._backlog.append(memoryview(frame))
                 return
@@ -53,6 +56,7 @@ class Channel:
                 try:
                     threading.Thread(target=self._flush, name="clinfer-channel", daemon=True).start()
                 except RuntimeError:  # with no thread for the rest of the frame, no later one could be read
+                    self._backlog.clear()
                     self.hang_up()
 
     def receive(self) -> list[Message]:
@@ -81,7 +85,9 @@ class Channel:
     def close(self) -> None:
         self.hang_up()
         with self._lock:
-            self._socket.close()
+            self._is_closed = True
+            if not self._backlog:  # or that thread might write to whatever gets the descriptor next
+                self._socket.close()
 
     def _flush(self) -> None:
         while True:
@@ -90,4 +96,6 @@ class Channel:
             with self._lock:
                 self._backlog.popleft()
                 if not self._backlog:
+                    if self._is_closed:
+                        self._socket.close()
                     return

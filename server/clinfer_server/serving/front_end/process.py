@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from logging.handlers import QueueHandler
+from queue import SimpleQueue
 
 from clinfer_server.serving.front_end.arena import Arena
 from clinfer_server.serving.front_end.channel import Channel, Message
@@ -31,8 +32,8 @@ class _LogToEngine(QueueHandler):
 
 
 def main(socket_descriptor: int, inputs_descriptor: int, outputs_descriptor: int) -> None:
-    # Some supervisors send SIGTERM to all of a service's processes. It is awaited below.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    drain: SimpleQueue[None] = SimpleQueue()
+    signal.signal(signal.SIGTERM, lambda *_: drain.put(None))  # systemd sends it to every process
     sys.setswitchinterval(0.0005)
     channel = Channel(socket.socket(fileno=socket_descriptor))
     logging.basicConfig(format="%(message)s", handlers=[_LogToEngine(channel)])
@@ -45,12 +46,12 @@ def main(socket_descriptor: int, inputs_descriptor: int, outputs_descriptor: int
         "answer": submitter.answer,
         "operate": forwarder.operate,
         "cancel_streams": front_end.cancel_streams,
-        "drain": lambda: os.kill(os.getpid(), signal.SIGTERM),
+        "drain": lambda: drain.put(None),
     }
     threading.Thread(target=_obey, args=(messages, handlers), name="clinfer-channel", daemon=True).start()
     gc.freeze()  # a collection stops every call, so it should not walk all that was imported
     channel.send("listening")
-    signal.sigwait([signal.SIGTERM])
+    drain.get()
     front_end.drain()
     front_end.wait(None)  # the engine has the time limit
     os._exit(0)
