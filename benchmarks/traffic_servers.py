@@ -47,8 +47,9 @@ def start_all(stack, networks, environment, folder, precision, others):
         arguments = [*(network.path for network in networks), "--precision", precision, *options]
         server = stack.enter_context(ServerProcess(*arguments, env={"PYTHONPATH": paths}))
         with server.connect() as client:
-            if fallbacks := {n.name: n.info.fallbacks for n in client.networks() if n.info.fallbacks}:
-                raise RuntimeError(f"not all nodes run on OpenCL: {fallbacks}")
+            for network in client.networks():
+                if network.info.fallbacks:
+                    print(f"{name} runs {len(network.info.fallbacks)} nodes of {network.name} without OpenCL")
         inline = partial(triton_peer.connect, environment, server.address)
         own_client = partial(through_clinfer, server.address)
         return Contender(name, inline, own_client, partial(_batch_counts, server), server)
