@@ -1,5 +1,7 @@
 """Requests of different lengths as one padded batch, without a runtime."""
 
+import pickle
+
 import numpy as np
 
 from clinfer_server.passes.batch_axis import prove
@@ -11,8 +13,9 @@ class PaddedBatch:
     """`inputs` is None if the proofs' guards keep the requests apart."""
 
     def __init__(self, graph, requests):
-        self.proof = proof = prove(graph)
-        lengths = prove_lengths(proof)
+        proof = prove(graph)
+        proof, lengths = pickle.loads(pickle.dumps((proof, prove_lengths(proof))))  # as from a compile worker
+        self.proof = proof
         self.graph, self.inputs = lengths.rewritten(), None
         name, axis = next(iter(proof.inputs.items()))
         self._rows = rows = [request[name].shape[axis] for request in requests]

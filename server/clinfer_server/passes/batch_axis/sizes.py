@@ -6,11 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from clinfer.errors import Error
+
 _MOST_FACTORS = 32
 _serials = itertools.count()
 
 
-class UnprovedError(Exception):
+class UnprovedError(Error):
     """Why rows may not be independent."""
 
 

@@ -28,7 +28,7 @@ def interpret(facts: GraphFacts, formulas: Formulas, masker: Masker) -> dict[str
             (tensors.get(name) or tensor_of(name, fact, formulas)) if fact else None
             for name, fact in zip(node.inputs, known.inputs, strict=True)
         ]
-        ctx = RuleContext(graph, node, known, inputs, formulas, masker)
+        ctx = RuleContext(node, inputs, graph, known, formulas, masker)
         masker.prefix = node.name
         if not follow_values(ctx) and any(_needs_rule(node, tensors.get(name)) for name in node.reads):
             _apply_rule(ctx)
@@ -39,7 +39,8 @@ def interpret(facts: GraphFacts, formulas: Formulas, masker: Masker) -> dict[str
         if not ctx.is_replaced:
             ctx.keep()
         for output in ctx.outputs:
-            add(output)
+            if output.name:
+                add(output)
 
     for name, fact in facts.inputs.items():
         add(tensor_of(name, fact, formulas))

@@ -40,7 +40,8 @@ class Joiner:
         self._shared_inputs = [name for name in inputs if name not in proof.inputs]
         self._measure = lru_cache(_KEPT_SHAPES)(partial(_measure, proof, lengths, inputs))
         self._plain = LazyPipeline(main, (lambda: proof.graph) if proof.membership else None)
-        self._padded = LazyPipeline(main, lengths.rewritten) if lengths else self._plain
+        in_worker = main.spec.compile_pool.call
+        self._padded = LazyPipeline(main, partial(in_worker, lengths.rewritten)) if lengths else self._plain
         self.pipelines = [self._plain, self._padded] if lengths else [self._plain]
 
     def block_of(self, request: Request) -> Block | None:

@@ -16,6 +16,7 @@ from clinfer.tensor_info import TensorInfo
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.passes.batch_axis.facts import Fact
+from clinfer_server.passes.batch_axis.operands import NodeOperands
 from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError, broadcast, fresh
 
 Labels: TypeAlias = Sequence[Hashable]
@@ -46,9 +47,7 @@ def transfer(*ops: str) -> Callable[[R], R]:
 
 
 @dataclass
-class TransferContext:
-    node: Node
-    inputs: Sequence[Fact | None]
+class TransferContext(NodeOperands[Fact]):
     opsets: Mapping[str, int]
     enter: Callable[[Graph, Sequence[Fact]], list[Fact]]
     """Interprets a subgraph: from the facts of its inputs to those of its outputs."""
@@ -56,24 +55,9 @@ class TransferContext:
     signature: Signature | None = None
     """What was given to `follow`."""
 
-    def __getitem__(self, index: int) -> Fact:
-        if (fact := self.get(index)) is None:
-            raise UnprovedError(f"lacks input {index}")
-        return fact
-
-    def get(self, index: int) -> Fact | None:
-        return self.inputs[index] if index < len(self.inputs) else None
-
-    @property
-    def present(self) -> list[int]:
-        return [index for index, fact in enumerate(self.inputs) if fact]
-
     @property
     def opset(self) -> int:
         return self.opsets.get("", 1)
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return self.node.attributes.get(name, default)
 
     def axis(self, default: int = 0, rank: int | None = None) -> int:
         """The attribute `axis`, for the first input unless a rank is given."""

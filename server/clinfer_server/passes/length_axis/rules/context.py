@@ -12,9 +12,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from clinfer.tensor_info import Array
-from clinfer_server.graph import Graph, Node
+from clinfer_server.graph import Graph
 from clinfer_server.passes.batch_axis.facts import Fact
 from clinfer_server.passes.batch_axis.interpreter import NodeFacts
+from clinfer_server.passes.batch_axis.operands import NodeOperands
 from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError
 from clinfer_server.passes.batch_axis.transfer import Signature
 from clinfer_server.passes.length_axis.formulas import Formulas, Number
@@ -45,11 +46,9 @@ def tensor_of(name: str, fact: Fact, formulas: Formulas, outers: Mapping[int, Si
 
 
 @dataclass
-class RuleContext:
+class RuleContext(NodeOperands[Tensor]):
     graph: Graph
-    node: Node
     facts: NodeFacts
-    inputs: Sequence[Tensor | None]
     formulas: Formulas
     masker: Masker
     accounted: set[int] = field(default_factory=set)
@@ -58,26 +57,11 @@ class RuleContext:
     """What the node reads in place of some inputs."""
     is_replaced: bool = False
 
-    def __getitem__(self, index: int) -> Tensor:
-        if (tensor := self.get(index)) is None:
-            raise UnprovedError(f"lacks input {index}")
-        return tensor
-
-    def get(self, index: int) -> Tensor | None:
-        return self.inputs[index] if index < len(self.inputs) else None
-
-    @property
-    def present(self) -> list[int]:
-        return [index for index, tensor in enumerate(self.inputs) if tensor]
-
     @property
     def signature(self) -> Signature:
         if self.facts.signature is None:
             raise UnprovedError("has a form that no rule covers")
         return self.facts.signature
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return self.node.attributes.get(name, default)
 
     def axis(self, default: int = 0) -> int:
         """The attribute `axis`, for the first input."""
@@ -124,19 +108,13 @@ class RuleContext:
             self.formulas.require(operator.eq, axis.outer, first.outer)
         return first
 
-    def follow(
-        self,
-        signature: Signature | None = None,
-        *,
-        reads: Collection[Hashable] = (),
-        new: Mapping[Hashable, Axis | None] | None = None,
-    ) -> list[Tensor]:
+    def follow(self, reads: Collection[Hashable] = ()) -> list[Tensor]:
         """For an operator that is independent at each index of every label that it keeps.
 
-        The labels are the batch proof's, unless others are given. A padded axis whose label is dropped must
-        be in `reads`, and the rule must mask it. `new` has the axes of labels that only outputs have.
+        The labels are the batch proof's. That of a padded axis may be dropped only if it is in `reads`, and
+        then the rule must keep the padding out.
         """
-        operands, outputs = signature or self.signature
+        operands, outputs = self.signature
         found: dict[Hashable, list[Axis]] = {}
         for index, labels in operands.items():
             x = self.take(index)
@@ -145,7 +123,7 @@ class RuleContext:
             for label in (labels[axis] for axis in x.padded):
                 if label not in reads and any(label not in each for each in outputs):
                     raise self.unproved(index)
-        axes = {label: self.common(each) for label, each in found.items()} | dict(new or {})
+        axes = {label: self.common(each) for label, each in found.items()}
         return self.define(*([axes.get(label) for label in labels] for labels in outputs))
 
     def broadcast(self, indices: Collection[int], *more: Sequence[Axis]) -> list[Axis | None]:
@@ -169,18 +147,18 @@ class RuleContext:
             self.outputs.append(y)
         return self.outputs
 
-    def view(self, new: Mapping[Hashable, Axis | None] | None = None) -> None:
+    def view(self) -> None:
         """As `follow`, for an operator that only moves or picks elements of its first input."""
         operands, outputs = self.signature
-        for y, labels in zip(self.follow(new=new), outputs, strict=True):
+        for y, labels in zip(self.follow(), outputs, strict=True):
             y.source = self[0], {axis: list(operands[0]).index(labels[axis]) for axis in y.padded}
             y.bound = self[0].bound
 
-    def unmixed(self, axes: Collection[int], *parameters: int) -> list[Tensor]:
+    def unmixed(self, axes: Collection[int]) -> list[Tensor]:
         """For outputs shaped as the first input, and an operator that mixes elements along unpadded axes."""
         if any(axis % self[0].rank in self[0].padded for axis in axes):
             raise self.unproved(0)
-        return self.define(self.broadcast([0, *(index for index in parameters if self.get(index))]))
+        return self.define(self.take(0).axes)
 
     def require_indices_below(self, size: Size) -> None:
         """For the second input."""

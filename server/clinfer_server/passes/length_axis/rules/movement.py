@@ -101,11 +101,12 @@ def _count_steps(start: Number, limit: Number, step: int) -> int:
 @rule("Concat")
 def _concat(ctx: RuleContext) -> None:
     """Along the length, each row's parts are moved together."""
-    axis, parts, (operands, (labels,)) = ctx.axis(), [ctx[index] for index in ctx.present], ctx.signature
-    if not any(axis in x.padded for x in parts):
+    axis = ctx.axis()
+    if not any(axis in ctx[index].padded for index in ctx.present):
         ctx.follow()
         return
-    others = [ctx.common([ctx.take(index).axes[at] for index in operands]) for at in _but(axis, len(labels))]
+    parts = list(map(ctx.take, ctx.present))
+    others = [ctx.common([x.axes[at] for x in parts]) for at in range(ctx[0].rank) if at != axis]
     ends = list(itertools.accumulate((x.length(axis) for x in parts), ctx.formulas.plus))
     [y] = ctx.define([*others[:axis], Axis(ends[-1]), *others[axis:]])
     gaps = [(x, end) for x, end in zip(parts[:-1], ends, strict=False) if axis in x.padded]
@@ -121,10 +122,6 @@ def _concat(ctx: RuleContext) -> None:
     if gaps:
         joined = ctx.uncorrected()
         ctx.replace_by_picking(joined, joined, axis, places)
-
-
-def _but(axis: int, rank: int) -> list[int]:
-    return [each for each in range(rank) if each != axis]
 
 
 @rule("Pad")
