@@ -16,7 +16,8 @@ class RandomLengths(RandomBatch):
         return [self.noise(*(given.get(size, size) for size in self.shape)) for given in sizes]
 
     def steps(self):
-        return self.pick((STEPS, ALONG_THE_LENGTH))
+        step = self.pick(self.pick((STEPS, ALONG_THE_LENGTH, ALONG_THE_LENGTH)))
+        return [step] if self.data[1:] else [step, *[lambda b, x: step(b, _poisoned(b, x))] * 3]
 
     def long_axis(self, name):
         """Mostly an axis whose size differs between the requests, and is not their number of rows."""
@@ -32,12 +33,22 @@ class RandomLengths(RandomBatch):
 
 
 def _poisoned(b, x):
-    """The same values, but for zeros, such as the padding's, which become NaN."""
-    return b.add("Mul", x, b.add("Div", x, x))
+    """The same values, but for zeros, such as the input's padding."""
+    return b.add("Where", b.add("Equal", x, np.float32(0)), np.float32(b.pick((np.nan, 50, -50))), x)
+
+
+def _length_after_channels(b, x):
+    if len(b.sizes(x)) < 3:
+        x = b.add("Unsqueeze", x, [-1])
+    order = list(range(len(b.sizes(x))))
+    if b.long_axis(x) == 1:
+        order[1:3] = 2, 1
+    return b.add("Transpose", x, perm=order)
 
 
 def _window(b, x):
-    if not (rank := len(b.sizes(x)[2:])) or rank > 2:
+    x = _length_after_channels(b, x)
+    if (rank := len(b.sizes(x)) - 2) not in (1, 2):
         raise UnfitError
     kernel = [b.pick((1, 2, 3)) for _ in range(rank)]
     pads = b.pick(
@@ -85,10 +96,9 @@ def _attention(b, x):
 
 
 def _recurrent(b, x):
-    if len(shape := b.sizes(x)) != 3:
-        raise UnfitError
-    steps = b.add("Transpose", x, perm=[1, 0, 2])
-    weights = b.noise(1, 2, shape[2]), b.noise(1, 2, 2), b.noise(1, 4)
+    x = b.add("Reshape", x, [0, 0, -1])
+    steps = b.add("Transpose", x, perm=[2, 0, 1] if b.long_axis(x) == 2 else [1, 0, 2])
+    weights = b.noise(1, 2, b.sizes(steps)[2]), b.noise(1, 2, 2), b.noise(1, 4)
     return b.add("RNN", steps, *weights, hidden_size=2, direction=b.pick(("forward", "reverse")))
 
 
@@ -107,8 +117,7 @@ def _pick_by_data(b, x):
 
 
 def _normalised(b, x):
-    if len(shape := b.sizes(x)) < 3:
-        raise UnfitError
+    shape = b.sizes(x := _length_after_channels(b, x))
     if b.pick((True, False)):
         return b.add("InstanceNormalization", x, b.noise(shape[1]), b.noise(shape[1]), epsilon=0.1)
     one_group = b.add("Reshape", x, [0, 1, -1])
@@ -126,18 +135,19 @@ def _repeated(b, x):
 
 
 ALONG_THE_LENGTH = (
-    *[_poisoned, _window, _slice, _reduction] * 3,
+    *[_window, _window, _slice, _reduction] * 3,
     _pad,
     _attention,
-    _recurrent,
+    *[_recurrent] * 2,
     _look_up,
     _pick_by_data,
     _normalised,
     _scaled,
     _repeated,
-    lambda b, x: b.add(b.pick(("Softmax", "LogSoftmax", "LpNormalization")), x, axis=b.long_axis(x)),
+    lambda b, x: b.add(b.pick(("Softmax", "LogSoftmax")), x, axis=b.long_axis(x)),
+    lambda b, x: b.add("LpNormalization", x, axis=b.long_axis(x)),
     lambda b, x: b.add("CumSum", x, b.long_axis(x), reverse=b.pick((0, 1))),
     lambda b, x: b.add("Concat", x, b.pick(b.data), x, axis=b.long_axis(x)),
     lambda b, x: b.add("Gather", x, b.pick((-1, 1, [-2], b.length(x))), axis=b.long_axis(x)),
-    lambda b, x: b.add(b.pick(("GlobalAveragePool", "GlobalMaxPool")), x),
+    lambda b, x: b.add(b.pick(("GlobalAveragePool", "GlobalMaxPool")), _length_after_channels(b, x)),
 )

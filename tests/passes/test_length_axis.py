@@ -67,6 +67,9 @@ PADDED = {
         bad = IsNaN(p) w = Where(bad, zero, p) q = Transpose<perm = [0, 2, 1]>(x) a = MatMul(q, w)
         any = ReduceMax(bad, v1) f = Cast<to = 1>(any) y = Add(a, f)""",
     "all steps are positive": """a = Abs(x) b = Greater(a, zero) c = ReduceMin(b, v1) y = Cast<to = 1>(c)""",
+    "a convolution past the end": CHANNELS_FIRST + "y = Conv<pads = [0, 2], dilations = [2]>(c, filters)",
+    "a maximum past the end": """a = Abs(given) b = Neg(a) c = Transpose<perm = [0, 2, 1]>(b)
+        y = MaxPool<kernel_shape = [3], strides = [2], ceil_mode = 1>(c)""",
     "pairs of steps": "to = Concat<axis = 0>(ns, rest, v2, v6) a = Reshape(x, to) y = ReduceMean(a, v1)",
     "channels merged with the length": CHANNELS_FIRST + "a = Flatten(c) b = Softmax(a) s = Shape(c) "
     "y = Reshape(b, s)",
