@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import os
 import signal
 import subprocess
 import sys
@@ -169,11 +170,12 @@ def fresh(native, tmp_path):
     backend.close()
 
 
-def test_a_compiler_that_dies_is_a_clear_error_and_is_replaced(fresh):
+def test_a_compiler_that_dies_is_a_clear_error_and_is_replaced(fresh, tmp_path):
     context, children = fresh
     source = "kernel void k(global int* x) { *x = 1; }"
+    os.mkfifo(header := tmp_path / "endless.h")  # nobody writes it, so the build lasts until the kill
     with ThreadPoolExecutor() as pool:
-        building = pool.submit(context.build, [source])
+        building = pool.submit(context.build, [f'#include "{header}"\n{source}'])
         wait_until(children)[0].kill()
         with pytest.raises(DeviceError, match="compiler's process ended with status -9"):
             building.result()
