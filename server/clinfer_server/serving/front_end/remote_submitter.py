@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from clinfer.errors import CancelledError, Error, ResourceExhaustedError
@@ -81,7 +82,7 @@ class RemoteWorkloads:
     """In the engine: the workloads of one front end."""
 
     def __init__(self, channel: Channel, inputs: Arena, outputs: Arena, submitter: Submitter) -> None:
-        self.channel, self._inputs, self.outputs = channel, inputs, outputs
+        self._channel, self._inputs, self._outputs = channel, inputs, outputs
         self._submitter = submitter
         self.wanted: set[int] = set()
         """Those that are neither answered nor abandoned."""
@@ -97,35 +98,36 @@ class RemoteWorkloads:
         unused: Sequence[Block],
     ) -> "RunSlot | None":
         for block in unused:
-            self.outputs.free(block)
+            self._outputs.free(block)
         try:
             workload = Workload(network, self._inputs.unpack(packed), *rest)
         except Exception as exception:
             workload = Workload(network, error=public(exception))
         self.wanted.add(number)
-        pending = _Pending(self, number)
-        return self._submitter.submit(workload, Origin(*origin), arrived, pending, pending.answer)
+        call, done = _Pending(self.wanted, number), partial(self._answer, number)
+        return self._submitter.submit(workload, Origin(*origin), arrived, call, done)
 
     def abandon(self, numbers: Sequence[int]) -> None:
         self.wanted.difference_update(numbers)
 
-
-class _Pending:
-    __slots__ = ("_number", "_workloads")
-
-    def __init__(self, workloads: RemoteWorkloads, number: int) -> None:
-        self._workloads, self._number = workloads, number
-
-    def has_ended(self) -> bool:
-        return self._number not in self._workloads.wanted
-
-    def answer(self, outcome: Result | Error) -> None:
-        channel, number = self._workloads.channel, self._number
-        self._workloads.wanted.discard(number)
+    def _answer(self, number: int, outcome: Result | Error) -> None:
+        self.wanted.discard(number)
         if isinstance(outcome, Error):
-            channel.send("answer", number, picklable(outcome))
+            self._channel.send("answer", number, picklable(outcome))
             return
         try:
-            channel.send("answer", number, self._workloads.outputs.pack(outcome.outputs), outcome.version)
+            self._channel.send("answer", number, self._outputs.pack(outcome.outputs), outcome.version)
         except Exception as exception:
-            self.answer(public(exception))
+            self._answer(number, public(exception))
+
+
+class _Pending:
+    """A thread keeps its last request's, so it must not lead to the arenas."""
+
+    __slots__ = ("_number", "_wanted")
+
+    def __init__(self, wanted: set[int], number: int) -> None:
+        self._wanted, self._number = wanted, number
+
+    def has_ended(self) -> bool:
+        return self._number not in self._wanted
