@@ -7,7 +7,7 @@ by `follow`, `take` or `values`; a node with any other such input is not proved.
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.passes.batch_axis.facts import Fact
 from clinfer_server.passes.batch_axis.operands import NodeOperands
+from clinfer_server.passes.batch_axis.registry import Registry
 from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError, broadcast, fresh
 
 Labels: TypeAlias = Sequence[Hashable]
@@ -31,19 +32,9 @@ class Signature(NamedTuple):
 
 
 TransferFunction: TypeAlias = Callable[["TransferContext"], Sequence[Fact]]
-R = TypeVar("R", bound=TransferFunction)
 
-TRANSFER_FUNCTIONS: dict[str, TransferFunction] = {}
-
-
-def transfer(*ops: str) -> Callable[[R], R]:
-    """Registers a transfer function. Each argument is a list of operators, separated by spaces."""
-
-    def register(function: R) -> R:
-        TRANSFER_FUNCTIONS.update(dict.fromkeys(" ".join(ops).split(), function))
-        return function
-
-    return register
+TRANSFER_FUNCTIONS = Registry[TransferFunction]()
+transfer = TRANSFER_FUNCTIONS.register
 
 
 @dataclass

@@ -7,7 +7,7 @@ account for each input that is padded or holds the length; a node with any other
 import operator
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from clinfer_server.graph import Graph
 from clinfer_server.passes.batch_axis.facts import Fact
 from clinfer_server.passes.batch_axis.interpreter import NodeFacts
 from clinfer_server.passes.batch_axis.operands import NodeOperands
+from clinfer_server.passes.batch_axis.registry import Registry
 from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError
 from clinfer_server.passes.batch_axis.transfer import Signature
 from clinfer_server.passes.length_axis.formulas import Formulas, Number
@@ -23,19 +24,9 @@ from clinfer_server.passes.length_axis.masks import Masker
 from clinfer_server.passes.length_axis.tensors import Axis, Tensor
 
 Rule: TypeAlias = Callable[["RuleContext"], object]
-R = TypeVar("R", bound=Rule)
 
-RULES: dict[str, Rule] = {}
-
-
-def rule(*ops: str) -> Callable[[R], R]:
-    """Registers a rule. Each argument is a list of operators, separated by spaces."""
-
-    def register(function: R) -> R:
-        RULES.update(dict.fromkeys(" ".join(ops).split(), function))
-        return function
-
-    return register
+RULES = Registry[Rule]()
+rule = RULES.register
 
 
 def tensor_of(name: str, fact: Fact, formulas: Formulas, outers: Mapping[int, Size] | None = None) -> Tensor:
