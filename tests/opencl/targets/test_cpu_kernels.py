@@ -61,7 +61,8 @@ def test_windows_of_any_width(each_width):
         g.op("Conv", free, noise(6, 1, 1, 3), group=6, pads=[0, 2, 0, 2], dilations=[1, 2]),
     ]
     feeds = (
-        {"fixed": noise(2, 24, 6, 19), "free": noise(1, 6, *size)} for size in ((5, 18), (4, 4), (3, 29))
+        {"fixed": noise(2, 24, 6, 19), "free": noise(1, 6, *size)}
+        for size in ((6, 18), (5, 18), (4, 4), (3, 29), (13, 40))
     )
     assert check(each_width, g, results, *feeds).count("window") == 4
 

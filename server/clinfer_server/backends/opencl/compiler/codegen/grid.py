@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
+from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 
 
@@ -20,3 +21,11 @@ def overlapping(writer: KernelWriter, tile: Size, length: int, limit: Size) -> S
     if not isinstance(limit, int) or limit < length or limit % length == 0:
         return tile * length
     return writer.variable(limit - length + 1, f"min({writer.size(tile * length)}, {limit - length}u)")
+
+
+def overlapping_if_room(writer: KernelWriter, tile: Size, length: int, limit: Size) -> Size:
+    """As `overlapping`, also for an open limit. If that is less than a tile, the only tile hangs over it."""
+    if isinstance(limit, int) or ix.is_multiple(limit, length):
+        return overlapping(writer, tile, length, limit)
+    last = f"max({writer.size(limit)}, {length}u) - {length}u"
+    return writer.variable(limit, f"min({writer.size(tile * length)}, {last})")

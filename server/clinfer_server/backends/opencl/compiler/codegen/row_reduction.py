@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
+from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping_if_room
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.nest import LoopNest, vector_width
@@ -62,12 +62,8 @@ class RowReduction:
 
     def _each_lane(self, body: Callable[[dict[Variable, Size]], None]) -> None:
         writer, width, extent = self.writer, self.width, self.vector_axis.extent
-        start = self.chunk.index * width
-        if self.overlaps and isinstance(extent, int):
-            start = overlapping(writer, self.chunk.index, width, extent)
-        elif self.overlaps:
-            last = f"max({writer.size(extent)}, {width}u) - {width}u"
-            start = writer.variable(extent, f"min({writer.size(start)}, {last})")
+        chunk = self.chunk.index
+        start = overlapping_if_room(writer, chunk, width, extent) if self.overlaps else chunk * width
         limit = extent if self.has_tail else width
         writer.each_lane(start, limit, width, lambda lane: body({self.vector_axis: start + lane}))
 

@@ -6,7 +6,7 @@ channel's own rows.
 
 from contextlib import ExitStack
 
-from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
+from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping, overlapping_if_room
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.nest import widest_vector
@@ -33,8 +33,9 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
     # A few rows of results follow one another, while the inputs that they share are in the nearest cache.
     down = outer.pop() if len(outer) > 1 else Variable(1)
     most = target.heuristics.window_rows_per_item
-    run = Variable(next(n for n in range(most, 0, -1) if ix.is_multiple(down.extent, n)))
-    runs = Variable(down.extent // run.extent)
+    rows = next(n for n in range(most, 0, -1) if ix.evaluate(down.extent) % n == 0)
+    run, runs = Variable(rows), Variable(ix.extent(ix.ceil_div(down.extent, rows)))
+    row = runs.index * rows + run.index
 
     def write(lane: Size) -> None:
         lanes = start + lane
@@ -47,9 +48,12 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
             with writer.block("else"), writer.loop(place := Variable(across.extent), writer.size(first)):
                 _write_row(writer, window, place.index, 1, lanes)
 
-    with writer.over_grid([*outer, runs, tile, chunk, run], work) as grid:
-        writer.define(down, writer.size(runs.index * run.extent + run.index))
-        first = overlapping(writer, tile.index, length, across.extent)
+    with (
+        writer.over_grid([*outer, runs, tile, chunk, run], work) as grid,
+        writer.when(ex.within(row, down.extent)),
+    ):
+        writer.define(down, writer.size(row))
+        first = overlapping_if_room(writer, tile.index, length, across.extent)
         start = overlapping(writer, chunk.index, width, along.extent)
         writer.each_lane(start, width if is_known else along.extent, width, write)
     return grid._replace(method=window.method, variants=3 if target.heuristics.tunes_windows else 1)

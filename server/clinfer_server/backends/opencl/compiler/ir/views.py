@@ -115,10 +115,17 @@ def broadcast_at(x: Tensor, index: Sequence[Size], shape: Shape) -> Expr:
     return x[[i if own != 1 and ix.same(own, size) else 0 for i, own, size in axes]]
 
 
+def _recency(x: Tensor) -> tuple[int, int]:
+    """A view is as new as what it reads, unless it enlarges that, since then it cannot fuse with it."""
+    sources = x.sources if isinstance(x, View) else (x,)
+    serials = (source.serial for source in sources if ix.evaluate(source.size) >= ix.evaluate(x.size))
+    return max(serials, default=-1), x.serial
+
+
 def elementwise(function: Callable[..., Expr], *operands: Tensor, dtype: DTypeLike | None = None) -> Tensor:
     """`function` of the operands, broadcast together. A float16 result stays float16."""
     # The newest operand's form of each size is used, so that the result can fuse with it.
-    shape = broadcast_shapes(*(x.shape for x in sorted(operands, key=lambda x: -x.serial)))
+    shape = broadcast_shapes(*(x.shape for x in sorted(operands, key=_recency, reverse=True)))
     axes = axes_of(shape)
     expr = function(*(broadcast_at(x, index_of(axes), shape) for x in operands))
     if dtype is None and expr.dtype == ex.FLOAT32 and any(x.dtype == ex.FLOAT16 for x in operands):
