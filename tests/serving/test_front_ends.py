@@ -18,7 +18,7 @@ import clinfer
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.serving.front_end.arena import MAPPED_BYTES
-from clinfer_server.serving.front_end.count import count_for, usable_cores
+from clinfer_server.serving.front_end.count import default_count, usable_cores
 from tests.servers import ServerProcess, run_script, wait_until
 from tests.serving import test_grpc
 from tests.serving.models import FOR_EVER, X, Y, relu
@@ -217,4 +217,5 @@ def test_the_default_follows_the_cores_that_the_server_may_use(tmp_path, files, 
     for name, text in files.items():
         (tmp_path / name).write_text(f"{text}\n")
     assert usable_cores(tmp_path) == (quota or len(os.sched_getaffinity(0)))
-    assert [count_for(cores) for cores in (1, 4, 6, 16, 128)] == [0, 0, 3, 8, 8]
+    assert [default_count(cores, "gpu") for cores in (1, 4, 6, 16, 128)] == [0, 0, 3, 8, 8]
+    assert default_count(16, "cpu") == default_count(16, None) == 0

@@ -44,7 +44,7 @@ def serve(
         int | None,
         option(
             "workers",
-            "Processes that answer gRPC; 0 uses the engine's. By default, by the cores.",
+            "Processes that answer gRPC; 0 uses the engine's. By default some, on a GPU.",
             min=0,
             max=64,
         ),
@@ -93,7 +93,7 @@ def serve(
 ) -> None:
     """Serve models. A network's name is its file's stem, or its folder's in Triton's layout."""
     from clinfer_server.runtime import Engine, Settings
-    from clinfer_server.serving.front_end.count import default_count
+    from clinfer_server.serving.front_end.count import default_count, usable_cores
     from clinfer_server.serving.server import Server
     from clinfer_server.serving.settings import ServerSettings
 
@@ -111,11 +111,13 @@ def serve(
     )
     if engine.device:
         log.info("the OpenCL device is %s (%s)", engine.device.name, engine.device.kind)
+    if workers is None:
+        workers = default_count(usable_cores(), engine.device.kind if engine.device else None)
     settings = ServerSettings(
         host=host,
         port=port,
         metrics_port=metrics_port,
-        workers=default_count() if workers is None else workers,
+        workers=workers,
         socket=socket,
         socket_group=socket_group,
         token=token,

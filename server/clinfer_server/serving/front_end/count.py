@@ -13,12 +13,11 @@ _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 """In versions 2 and 1 of control groups: the processor time allowed in each period, and the period."""
 
 
-def default_count() -> int:
-    return count_for(usable_cores())
-
-
-def count_for(cores: int) -> int:
-    return min(cores // 2, _MOST) if cores >= _FEWEST_CORES else 0
+def default_count(cores: int, device_kind: str | None) -> int:
+    """0 where networks run on the processor: they need the cores, and are slower than one front end."""
+    if device_kind in (None, "cpu") or cores < _FEWEST_CORES:
+        return 0
+    return min(cores // 2, _MOST)
 
 
 def usable_cores(group: Path = Path("/sys/fs/cgroup")) -> int:
