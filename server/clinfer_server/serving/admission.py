@@ -7,11 +7,8 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TypeVar
 
 from clinfer.errors import ResourceExhaustedError
-
-T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
@@ -25,10 +22,6 @@ class Permit:
     last_active: float = field(default_factory=monotonic)
     evict_last: bool = False
     """Set if the caller would lose more than a connection with it, such as imports."""
-
-    def touch(self, message: T) -> T:
-        self.last_active = monotonic()
-        return message
 
 
 class AdmissionControl:
