@@ -1,8 +1,11 @@
 """Queues and batches. Each test holds the network's slots, so that requests wait for as long as it likes."""
 
 import mmap
+import signal
+import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -49,6 +52,16 @@ def busy(engine):
     wait_until(lambda: (scheduler.running, scheduler.queued) == (0, 0))
 
 
+@contextmanager
+def no_new_threads():
+    """No system has room for such a stack."""
+    usual = threading.stack_size(1 << 60)
+    try:
+        yield
+    finally:
+        threading.stack_size(usual)
+
+
 def test_a_full_queue_refuses_and_other_networks_go_on(engine):
     for name in ("n", "other"):
         engine.load(name, scale().to_onnx())
@@ -75,6 +88,50 @@ def test_expired_and_cancelled_requests_never_run(engine):
         late.set()
     assert all(isinstance(future.exception(), clinfer.CancelledError) for future in futures)
     assert not any(counts(engine).workloads.values())
+
+
+def test_ctrl_c_takes_a_request_out_of_the_queue(engine):
+    def interrupt():
+        wait_until(lambda: scheduler.queued and sys._current_frames()[main].f_code.co_name == "result")
+        signal.pthread_kill(main, signal.SIGINT)
+
+    engine.load("n", scale().to_onnx())
+    scheduler, main = engine._networks["n"].scheduler, threading.get_ident()
+    result = np.zeros((1, 1), "float32")
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with busy(engine):
+            threading.Thread(target=interrupt).start()
+            with pytest.raises(KeyboardInterrupt):
+                engine.enqueue("n", ONE, {"y": slice_over(result)})
+            assert not scheduler.queued
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert result == 0
+
+
+@pytest.mark.parametrize("share_memory", [False, True])
+def test_the_queue_is_served_when_no_thread_can_start(engine, share_memory):
+    engine.load("n", scale().to_onnx(), NetworkOptions(max_batch=0))
+    answers, outputs = [], {"y": slice_over(np.zeros((1, 1), "float32"))} if share_memory else None
+    with no_new_threads():
+        slot = engine.submit(Call("n", ONE), answers.append)
+        for _ in range(3):
+            engine.submit(Call("n", ONE, outputs, time.monotonic() + 600), answers.append)
+        slot.run_once()
+        wait_until(lambda: len(answers) == 4)
+    assert [answer["y"].item() for answer in answers] == [2] * 4
+
+
+def test_a_thread_keeps_nothing_of_the_batch_that_it_ran(engine):
+    engine.load("n", scale().to_onnx(), NetworkOptions(max_batch=4))
+    x = ONE["x"].copy()
+    kept = weakref.ref(x)
+    slot = engine.submit(Call("n", ONE), id)
+    engine.submit(Call("n", {"x": x}), id)
+    assert slot.run() is None
+    del x
+    assert (counts(engine).batches, kept()) == (1, None)
 
 
 def test_an_admitted_request_outlives_its_imports_and_its_network(engine):
@@ -155,7 +212,7 @@ def test_two_slots_share_the_jobs_evenly_and_the_second_waits_for_a_whole_share(
         return [scheduler.submit(Job(Request({}, {}), None, answered.append)) for _ in range(count)]
 
     with ThreadPoolExecutor(4) as pool:
-        scheduler = Scheduler(2, 8, Counters(), pool, Everyone())
+        scheduler = Scheduler(2, 8, Counters(), pool, pool, Everyone())
         for count, slot in enumerate(filter(None, submit(6)), 1):
             slot.hand_off()
             wait_until(lambda: started == [3] * count)  # noqa: B023

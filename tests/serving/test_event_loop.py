@@ -1,8 +1,11 @@
 """The event loop for local connections: no task, however slow, holds the other sockets up."""
 
+import os
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +18,7 @@ from clinfer.wire import frames
 from clinfer_server.serving.local import event_loop
 from clinfer_server.thread_pool import ThreadPool
 from tests.runtime.models import LOOK_UP
+from tests.runtime.test_scheduling import no_new_threads
 from tests.servers import wait_until
 from tests.serving.models import X, Y
 
@@ -73,6 +77,48 @@ def test_a_lone_slow_task_runs_on_the_thread_that_read_it():
     echo = Echo(event_loop.EventLoop(ThreadPool()), 1)
     assert echo.ask(b"q") == b"q"
     assert echo.threads[0] is echo.threads[1]
+
+
+def test_a_leader_that_is_held_up_before_a_task_is_still_replaced(monkeypatch):
+    def write_and_pause(descriptor, value):
+        write(descriptor, value)
+        time.sleep(10 * event_loop._STALL_SECONDS)
+
+    write = os.eventfd_write
+    monkeypatch.setattr(os, "eventfd_write", write_and_pause)
+    loop = event_loop.EventLoop(ThreadPool())
+    slow, other = Echo(loop, 0), Echo(loop, 0)
+    slow.client.send(b"s")
+    wait_until(lambda: len(slow.threads) == 2)
+    assert other.ask(b"q") == b"q"
+    slow.may_go_on.set()
+    assert slow.client.recv(1) == b"s"
+
+
+def test_the_loop_outlives_a_reader_that_fails(caplog):
+    def read():
+        loop.remove(descriptor)
+        raise MemoryError
+
+    loop = event_loop.EventLoop(ThreadPool())
+    loop.add(descriptor := os.eventfd(1), read)
+    wait_until(lambda: "MemoryError" in caplog.text)
+    os.close(descriptor)
+    assert Echo(loop, 0).ask(b"q") == b"q"
+
+
+def test_tasks_run_when_no_thread_can_start():
+    def read():
+        loop.remove(descriptor)
+        for number in range(3):
+            loop.defer(SimpleNamespace(run=partial(ran.append, number), expected_seconds=1))
+
+    loop, ran = event_loop.EventLoop(ThreadPool()), []
+    assert Echo(loop, 0).ask(b"q") == b"q"
+    with no_new_threads():
+        loop.add(descriptor := os.eventfd(1), read)
+        wait_until(lambda: sorted(ran) == [0, 1, 2])
+    os.close(descriptor)
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from clinfer.errors import DeadlineExceededError, DeviceError, InvalidArgumentError
-from clinfer.runtime_api import Outputs
 from clinfer_server.backends.cancellation import Cancelled
 from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.memory.imports import ImportTable
@@ -18,7 +17,7 @@ from clinfer_server.runtime.memory.views import RegionSlice
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.prepared import PreparedCache, PreparedRequest
 from clinfer_server.runtime.request import Operand, Request, check_request
-from clinfer_server.runtime.scheduling.job import Completion, Job, Outcome, Waiter, detached
+from clinfer_server.runtime.scheduling.job import Completion, Job, Outcome, detached
 from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
 from clinfer_server.runtime.scheduling.scheduler import RetiredError, RunSlot
 from clinfer_server.runtime.signature import describe_shapes
@@ -52,7 +51,7 @@ class Dispatcher:
         leases: Leases,
         request_bytes: RequestBytes,
         watch: DeviceWatch,
-        threads: Executor,
+        waiting_threads: Executor,
     ) -> None:
         self._find = find
         self._imports = imports
@@ -60,7 +59,7 @@ class Dispatcher:
         self.leases = leases
         self.request_bytes = request_bytes
         self.watch = watch
-        self._threads = threads
+        self._waiting_threads = waiting_threads
 
     def submit(self, call: Call, done: Completion) -> RunSlot | None:
         """`done` gets every output, or any error. An output that was bound is a view of its memory.
@@ -83,20 +82,12 @@ class Dispatcher:
             if footprint:
                 job.lease = lease = self.leases.take(footprint, request)
                 if lease.ahead:
-                    self._threads.submit(self._submit_after_writers, call, job, lease, network)
+                    self._waiting_threads.submit(self._submit_after_writers, call, job, lease, network)
                     return None
             return network.scheduler.submit(job)
         except Exception as error:
             failure = detached(error)
         return self._abort(call, done, job, failure)
-
-    def enqueue(self, call: Call) -> Outputs:
-        """Submit, and wait."""
-        waiter: Waiter[Outputs] = Waiter()
-        slot = self.submit(call, waiter)
-        if slot:
-            slot.run_once()
-        return waiter.result()
 
     def warm_up(self, call: Call) -> None:
         """Check a call that will be submitted. If it can be prepared, do its one-time work now."""

@@ -45,6 +45,7 @@ from clinfer_server.runtime.prepared import PreparedCache
 from clinfer_server.runtime.profiling.counters import Counters, Statistics
 from clinfer_server.runtime.profiling.profiler import Profiler
 from clinfer_server.runtime.request import Operand
+from clinfer_server.runtime.scheduling.job import Waiter
 from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
 from clinfer_server.runtime.scheduling.scheduler import RetiredError
 from clinfer_server.runtime.settings import Settings
@@ -83,6 +84,8 @@ class Engine:
         self._imports = ImportTable(settings.max_imports, self._prepared.invalidate)
         self._leases = Leases(settings.queue_depth)
         self.threads = ThreadPool()
+        self._waiting_threads = ThreadPool()
+        """For jobs that wait for runs. With no thread to spare, they must not hold the one that runs need."""
         self.request_bytes = RequestBytes(settings.max_request_bytes or default_limit() * 2 // 3)
         self._background = BackgroundExecutor()
         self._lock = threading.Lock()
@@ -101,7 +104,7 @@ class Engine:
             self._leases,
             self.request_bytes,
             self._watch,
-            self.threads,
+            self._waiting_threads,
         )
         self.submit = self._dispatcher.submit
 
@@ -123,7 +126,9 @@ class Engine:
             old = self._networks.get(name)
             profiler = old.profiler if old else Profiler(Counters())
             model = self._validated(name, source, options, profiler.counters)
-            network = LoadedNetwork(model, self.settings, profiler, self.threads, progress)
+            network = LoadedNetwork(
+                model, self.settings, profiler, self.threads, self._waiting_threads, progress
+            )
         retired: LoadedNetwork | None = network
         try:
             with self._lock:
@@ -250,8 +255,12 @@ class Engine:
         key: Hashable = None,
         caller: Hashable = None,
     ) -> dict[str, Array]:
-        """Submit a `Call` with these fields, and wait for its outputs."""
-        return self._dispatcher.enqueue(Call(name, inputs, outputs, deadline, cancelled, key, caller))
+        """Submit a `Call` with these fields, and wait. Without `cancelled`, Ctrl-C cancels it."""
+        waiter: Waiter[dict[str, Array]] = Waiter()
+        call = Call(name, inputs, outputs, deadline, cancelled or waiter.is_interrupted, key, caller)
+        if slot := self.submit(call, waiter):
+            slot.run_once()
+        return waiter.result()
 
     def warm_up(
         self, name: str, inputs: Mapping[str, Operand], outputs: Mapping[str, str], key: Hashable
@@ -289,6 +298,7 @@ class Engine:
                 self.unload(name)
         self._background.shutdown(wait=False)
         self.threads.shutdown()
+        self._waiting_threads.shutdown()
         self._launcher.close()
         self._compile_pool.close()
         if self._opencl:

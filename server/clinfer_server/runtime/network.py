@@ -39,6 +39,7 @@ class LoadedNetwork:
         settings: Settings,
         profiler: Profiler,
         threads: Executor,
+        waiting_threads: Executor,
         progress: Progress | None,
     ) -> None:
         # Whoever sets a ceiling expects batches, so the general kernels are tiled for them from the start.
@@ -62,7 +63,7 @@ class LoadedNetwork:
         self._for_batches = joiner.pipelines if joiner else []
         batcher = Batcher(joiner, model.max_batch) if joiner else None
         self.scheduler = Scheduler(
-            pipeline.concurrency, settings.queue_depth, self.counters, threads, batcher
+            pipeline.concurrency, settings.queue_depth, self.counters, threads, waiting_threads, batcher
         )
 
     def run(self, request: Request) -> dict[str, Array]:

@@ -26,8 +26,11 @@ class RunTimes:
         samples.append((seconds / size, size))
         if len(samples) >= _FEWEST_SAMPLES:
             rate, its_size = min(samples.copy())
-            self._quickest[size.bit_length()] = its_size, rate * its_size
-            self.points = sorted(self._quickest.values())
+            quickest = self._quickest | {size.bit_length(): (its_size, rate * its_size)}
+            self.points = sorted(
+                quickest.values()
+            )  # first, as another slot takes a measured size to have some
+            self._quickest = quickest
 
     def is_measured(self, size: int) -> bool:
         return size.bit_length() in self._quickest

@@ -50,9 +50,10 @@ class Job:
 class Waiter(Generic[T]):
     """A completion that one thread waits for. It costs a tenth of a `Future`."""
 
-    __slots__ = ("_is_done", "_outcome")
+    __slots__ = ("_is_done", "_is_interrupted", "_outcome")
 
     def __init__(self) -> None:
+        self._is_interrupted = False
         self._is_done = threading.Lock()
         self._is_done.acquire()
 
@@ -60,8 +61,17 @@ class Waiter(Generic[T]):
         self._outcome = outcome
         self._is_done.release()
 
+    def is_interrupted(self) -> bool:
+        return self._is_interrupted
+
     def result(self) -> T:
-        self._is_done.acquire()
+        try:
+            self._is_done.acquire()
+        except BaseException:  # KeyboardInterrupt, after which the job must not go on using its memory
+            self._is_interrupted = True
+            if not hasattr(self, "_outcome"):
+                self._is_done.acquire()
+            raise
         # An exception that its own traceback leads back to would keep the request's memory mapped.
         outcome = self._outcome
         del self._outcome

@@ -12,7 +12,7 @@ from time import monotonic
 
 from clinfer.errors import CancelledError, ResourceExhaustedError
 from clinfer.runtime_api import Outputs
-from clinfer_server.backends.cancellation import POLL_SECONDS
+from clinfer_server.backends.cancellation import POLL_SECONDS, run_limit
 from clinfer_server.backends.run_slot import current_slot
 from clinfer_server.runtime.batching.batcher import Batcher
 from clinfer_server.runtime.profiling.counters import Counters
@@ -94,14 +94,22 @@ def _complete(job: Job, outcome: Outcome) -> None:
 
 class Scheduler:
     def __init__(
-        self, slots: int, depth: int, counters: Counters, threads: Executor, batcher: Batcher | None
+        self,
+        slots: int,
+        depth: int,
+        counters: Counters,
+        threads: Executor,
+        waiting_threads: Executor,
+        batcher: Batcher | None,
     ) -> None:
+        """`threads` run the slots that are handed off, and `waiting_threads` the sweep."""
         self.running = 0
         self.last_run_seconds = math.inf
         self._slots = slots
         self._depth = depth
         self._counters = counters
         self._threads = threads
+        self._waiting_threads = waiting_threads
         self._batcher = batcher
         self._queue = FairQueue()
         self._is_swept = False
@@ -196,6 +204,8 @@ class Scheduler:
             raise
         finally:
             current_slot.reset(token)
+            if run_limit.get():  # it would keep a batch's tensors for as long as this thread is idle
+                run_limit.set(None)
         self.last_run_seconds = monotonic() - began
         return self._finish(slot, followers, outcomes)
 
@@ -313,7 +323,7 @@ class Scheduler:
     def _start_sweeping(self) -> None:
         if not self._is_swept:
             self._is_swept = True
-            self._threads.submit(self._sweep)
+            self._waiting_threads.submit(self._sweep)
 
     def _sweep(self) -> None:
         """Drop the jobs that were abandoned, for as long as any wait."""

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Protocol
 
+from clinfer_server.thread_pool import ThreadPool
+
 log = logging.getLogger(__name__)
 
 _QUICK_SECONDS = 300e-6
@@ -32,12 +34,15 @@ class Task(Protocol):
 
 
 Reader = Callable[[], Task | None]
-"""Called by the leader when its descriptor is readable. It must neither wait nor raise; a task may."""
+"""Called by the leader when its descriptor is readable. It must not wait; a task may."""
 
 
 class EventLoop:
     def __init__(self, threads: Executor) -> None:
+        """`threads` run the tasks that the leader has no time for."""
         self._threads = threads
+        self._own_threads = ThreadPool()
+        """The leader and the follower never end, so no task may be left waiting for their threads."""
         self._readers: dict[int, Reader] = {}
         self._sockets = select.epoll()
         self._tasks: deque[Task] = deque()
@@ -73,7 +78,7 @@ class EventLoop:
             except Exception:
                 log.exception("the event loop failed")
 
-        self._threads.submit(logged)
+        self._own_threads.submit(logged)
 
     def _take_over(self) -> None:
         self._start(self._follow)
@@ -84,23 +89,25 @@ class EventLoop:
         """Read what is readable, then run one task. False if another thread has become the leader."""
         tasks = self._tasks
         for descriptor, _ in self._sockets.poll(0 if tasks else -1):
-            if (reader := self._readers.get(descriptor)) and (new := reader()):
-                tasks.append(new)
+            try:
+                if (reader := self._readers.get(descriptor)) and (new := reader()):
+                    tasks.append(new)
+            except Exception:  # as when memory runs out. Nobody could take over from a leader that ended here
+                log.exception("a socket could not be read")
         if not tasks:
             return True
         task = tasks.popleft()
         is_slow = task.expected_seconds > _QUICK_SECONDS
+        while is_slow and tasks:
+            self._threads.submit(_run_all, deque([tasks.popleft()]))
+        self._leading.release()  # before the follower hears of the task, since it tries the lock only once
         if is_slow:
-            while tasks:
-                self._threads.submit(_run_all, deque([tasks.popleft()]))
+            self._follower.modify(self._sockets, _ONCE)
         else:
             self._quick_tasks += 1
             if not self._is_timed:
                 self._is_timed = True
                 os.eventfd_write(self._start_timing, 1)
-        self._leading.release()
-        if is_slow:
-            self._follower.modify(self._sockets, _ONCE)
         following = deque(filter(None, [task.run()]))
         del task
         if not self._leading.acquire(blocking=False):
