@@ -5,7 +5,8 @@ python -m benchmarks.interference MODEL --shape 1,32 [--rounds 5] [--rate 1000]
 A bystander calls a small network through shared memory at a fixed rate, and a latency counts from when its
 request was due. Each round has a quiet spell, a load of MODEL, and a specialisation for a new shape: --shape
 with a longer last axis. Loads find their programs in the cache, and specialisations do not.
-The p99 figures need a core that is free. The server's CPU time, which leaves out its workers, does not.
+The p99 figures need cores that are free: an upload and a load keep two or three busy. The last column does
+not: it is the user time of the server's own process, from as many rounds with no bystander.
 """
 
 import argparse
@@ -87,9 +88,9 @@ def specialise(server, network, shape, phase):
             time.sleep(POLL_SECONDS)
 
 
-def run_rounds(server, client, arguments):
+def run_rounds(server, client, arguments, first):
     quiet, load, special = phases = [Phase(name, server) for name in ("quiet", "load", "specialisation")]
-    for number in range(arguments.rounds):
+    for number in range(first, first + arguments.rounds):
         with quiet.spell():
             time.sleep(QUIET_SECONDS)
         with load.spell():
@@ -100,18 +101,18 @@ def run_rounds(server, client, arguments):
     return phases
 
 
-def report(phases, samples, rounds):
-    print(
-        "| during | seconds each | p50 ms | p99 ms | p99 over quiet | worst ms | server's extra CPU ms each |"
-    )
+def report(phases, alone, samples, rounds):
+    print("| during | seconds each | p50 ms | p99 ms | p99 over quiet | worst ms | server's CPU ms each |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     quiet = phases[0]
-    for phase in filter(lambda each: each.spells, phases):
+    for phase, unwatched in zip(phases, alone, strict=True):
+        if not phase.spells:  # the model has no open size
+            continue
         p50, p99, worst = phase.percentiles(samples)
-        extra = phase.cpu_seconds - quiet.cpu_seconds * phase.seconds / quiet.seconds
         print(
             f"| {phase.name} | {phase.seconds / rounds:.1f} | {p50:.3f} | {p99:.3f}"
-            f" | {p99 / quiet.percentiles(samples)[1]:.2f} | {worst:.1f} | {extra / rounds * 1e3:.0f} |"
+            f" | {p99 / quiet.percentiles(samples)[1]:.2f} | {worst:.1f}"
+            f" | {unwatched.cpu_seconds / rounds * 1e3:.0f} |"
         )
 
 
@@ -136,14 +137,15 @@ def main():
     ):
         client.load_network(bystander_model(), name="bystander")
         client.load_network(arguments.model, name="loaded").unload()
+        alone = run_rounds(server, client, arguments, 0)
         started, stop = Path(cache, "started"), Path(cache, "stop")
         calls = pool.submit(call_until, server.address, arguments.rate, started, stop)
         try:
             wait_until(lambda: started.exists() or calls.done())
-            phases = run_rounds(server, client, arguments)
+            phases = run_rounds(server, client, arguments, arguments.rounds)
         finally:
             stop.touch()
-        report(phases, calls.result(), arguments.rounds)
+        report(phases, alone, calls.result(), arguments.rounds)
 
 
 if __name__ == "__main__":
