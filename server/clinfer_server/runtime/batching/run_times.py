@@ -27,9 +27,8 @@ class RunTimes:
         if len(samples) >= _FEWEST_SAMPLES:
             rate, its_size = min(samples.copy())
             quickest = self._quickest | {size.bit_length(): (its_size, rate * its_size)}
-            self.points = sorted(
-                quickest.values()
-            )  # first, as another slot takes a measured size to have some
+            # The points come first, since another slot may be choosing a batch.
+            self.points = sorted(quickest.values())
             self._quickest = quickest
 
     def is_measured(self, size: int) -> bool:
