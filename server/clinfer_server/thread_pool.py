@@ -68,6 +68,7 @@ class ThreadPool(Executor):
         try:
             future.set_result(job())
         except Exception as error:
+            log.exception("a job failed")  # few have anyone to read their future
             future.set_exception(error)
         return True
 

@@ -1,14 +1,14 @@
 """A pipeline for batches, whose compiling is done in the background. Meanwhile requests run alone."""
 
-import contextlib
 import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 
-from clinfer.errors import Error, UnsupportedError
+from clinfer.errors import UnsupportedError
 from clinfer.runtime_api import Outputs
 from clinfer_server.backends.run_slot import WouldWaitError, without_waiting
 from clinfer_server.graph import Graph
@@ -19,6 +19,8 @@ from clinfer_server.runtime.profiling.profiler import Trace
 from clinfer_server.runtime.request import Request
 
 log = logging.getLogger(__name__)
+
+_LONGEST_BACK_OFF_SECONDS = 600
 
 
 class LazyPipeline:
@@ -31,6 +33,7 @@ class LazyPipeline:
         self.is_refused = False
         """Whether no backend runs that graph."""
         self._compiling: Future[None] | None = None
+        self._failures, self._retry_at = 0, 0.0
         self._lock = threading.Lock()
 
     @property
@@ -46,7 +49,7 @@ class LazyPipeline:
                 return self._pipeline.run(batch, trace)
         except WouldWaitError:
             with self._lock:
-                if not self.is_compiling:
+                if not self.is_compiling and monotonic() >= self._retry_at:
                     copy = Request({**batch.arrays()}, {}, joined=True, counted=False)
                     self._compiling = self._spec.background.submit(self._compile, copy)
             raise
@@ -65,19 +68,23 @@ class LazyPipeline:
             self._compiling.add_done_callback(finish)
 
     def _compile(self, batch: Request) -> None:
-        if self._pipeline:
-            with contextlib.suppress(Error, MemoryError):
-                self._pipeline.run(batch, None)
-            return
-        assert self._make_graph
         try:
-            spec = replace(self._spec, graph=self._make_graph())
-            self._pipeline = self.own = retry_with_fallback(spec, partial(_run, batch))[0]
-        except (UnprovedError, UnsupportedError) as error:
-            log.warning("some requests cannot be joined after all: %s", error)
-            self.is_refused = True
-        except (Error, MemoryError):  # the batch's fault, or the moment's, so the next one tries again
-            pass
+            if self._pipeline:
+                self._pipeline.run(batch, None)
+            elif self._make_graph:
+                spec = replace(self._spec, graph=self._make_graph())
+                self._pipeline = self.own = retry_with_fallback(spec, partial(_run, batch))[0]
+        except Exception as error:
+            if not self._pipeline and isinstance(error, UnprovedError | UnsupportedError):
+                log.warning("some requests cannot be joined after all: %s", error)
+                self.is_refused = True
+                return
+            # It may be the batch's fault, or the moment's. One that lasts must not keep a core compiling.
+            log.info("a batch could not be compiled: %s", error)
+            self._retry_at = monotonic() + min(2**self._failures - 1, _LONGEST_BACK_OFF_SECONDS)
+            self._failures += 1
+        else:
+            self._failures = 0
 
 
 def _run(batch: Request, pipeline: Pipeline) -> None:

@@ -193,6 +193,7 @@ class Scheduler:
                 batch = [job, *(each for each in followers if self._starts(each, began, outcomes))]
                 self._run_batch(self._batcher, batch, outcomes)
             else:
+                self._min_batch = 1
                 outcomes[job] = job.run(job.request)
                 self._counters.run_sizes[0] += job.request.counted
         except Exception as error:

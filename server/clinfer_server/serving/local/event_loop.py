@@ -56,7 +56,7 @@ class EventLoop:
         self._follower.register(self._start_timing, select.EPOLLIN)
         self._follower.register(self._sockets, 0)
         self._leading.acquire()
-        self._start(self._take_over)
+        self._own_threads.submit(self._take_over)
 
     def add(self, descriptor: int, reader: Reader) -> None:
         """Any thread may add and remove."""
@@ -71,17 +71,8 @@ class EventLoop:
         """For a reader that has more tasks than the one that it returns."""
         self._tasks.append(task)
 
-    def _start(self, job: Callable[[], None]) -> None:
-        def logged() -> None:
-            try:
-                job()
-            except Exception:
-                log.exception("the event loop failed")
-
-        self._own_threads.submit(logged)
-
     def _take_over(self) -> None:
-        self._start(self._follow)
+        self._own_threads.submit(self._follow)
         while self._lead_once():
             pass
 
