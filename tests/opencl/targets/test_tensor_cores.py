@@ -14,9 +14,10 @@ from clinfer_server.backends.opencl.targets.nvidia.tilings import WarpSpecialise
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
-from tests.opencl.harness import assert_close, noise, prepare, reference, run
+from tests.opencl.harness import assert_close, noise, prepare, reference, run, with_target
 from tests.opencl.targets.nvidia_cases import (
     HOPPER,
+    MMA,
     attention,
     attention_inputs,
     bottleneck,
@@ -50,6 +51,15 @@ def test_only_true_attention_becomes_one_kernel(form, is_fused):
         [True] if is_fused else [False] * 3
     )
     assert "mma" in generate(specs[-1]).body
+
+
+@pytest.mark.parametrize("target", [MMA, HOPPER], ids=["mma", "hopper"])
+def test_a_compile_worker_chooses_the_same_kernels(portable, target):
+    feeds = attention_inputs(64, 1500, 77)
+    with prepare(with_target(portable, target), attention(64), precision="fp16") as executable:
+        (workload,) = executable.describe([feeds[name] for name in executable.graph.inputs]).workloads
+        assert workload.method == last_method(executable, feeds)
+        assert workload.method.startswith("attention")
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
