@@ -25,6 +25,7 @@ WEIGHTS = {
     "table": noise(99, 6),
     "filters": noise(6, 6, 3),
     "far": np.int64([2**62]),
+    "gains": noise(6),
 }
 CHANNELS_FIRST = "c = Transpose<perm = [0, 2, 1]>(x) "
 
@@ -96,12 +97,30 @@ def test_each_request_gets_what_it_would_alone(case):
 
 
 @pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ("y = ReduceMean<keepdims = 0>(c, rest)", 1000),
+        ("y = GlobalAveragePool(c)", 1000),
+        ("a = InstanceNormalization(c, gains, gains) b = Unsqueeze(gains, v1) y = Sub(a, b)", 0),
+    ],
+)
+def test_the_mean_of_equal_whole_numbers_is_exact(nodes, expected):
+    """A rounding error would grow in a Floor, a comparison, or a division by a variance of zero."""
+    requests = [{"given": np.full((1, length, 6), 1000, np.float32)} for length in range(1, 22)]
+    batch = PaddedBatch(graph_of(CHANNELS_FIRST + nodes), requests)
+    for outputs in batch.split(runner(batch.graph)(batch.inputs)):
+        np.testing.assert_array_equal(outputs["y"], expected)
+
+
+@pytest.mark.parametrize(
     ("nodes", "lengths"),
     [
         (PADDED["pairs of steps"], (4, 5, 8)),
         (PADDED["same pads with a stride"], (4, 5)),
         (PADDED["positions cut from a table"], (4, 100)),
         (CHANNELS_FIRST + "y = Conv(c, filters)", (2, 5)),
+        (CHANNELS_FIRST + "y = AveragePool<kernel_shape = [2], dilations = [2], pads = [1, 1]>(c)", (1, 5)),
+        (CHANNELS_FIRST + "y = MaxPool<kernel_shape = [2], dilations = [2], pads = [1, 1]>(c)", (1, 5)),
         ("y = Gather<axis = 1>(x, i3)", (3, 5)),
         ("e = Mod(ts, v4) y = Slice(x, v0, e, v1)", (3, 5)),
     ],

@@ -27,8 +27,6 @@ class RowInput(NamedTuple):
     dtype: DType
     outer: Size
     inner: Size
-    is_share: bool
-    """Whether a row's value is divided by that of the padded run."""
 
 
 class _Fill(NamedTuple):
@@ -128,9 +126,9 @@ class Masker(Emitter):
         numbers = self.once("Range", np.int32(0), self.padded_size(name, axis), np.int32(1))
         return self.once("Reshape", numbers, np.array([-1, *[1] * later_axes], np.int64))
 
-    def per_row(self, value: Size, x: Tensor, dtype: DType = INDEX, *, is_share: bool = False) -> str:
+    def per_row(self, value: Size, x: Tensor, dtype: DType = INDEX) -> str:
         """Each row's own value, as a tensor that broadcasts to `x`."""
-        vector, axis = self.vector(value, x, dtype, is_share=is_share), x.fact.axis or 0
+        vector, axis = self.vector(value, x, dtype), x.fact.axis or 0
         # With the data's own number of rows, rather than -1, the compiler sees that the shapes are equal.
         name, its_axis = self._first_with[x.axes[axis].size]
         rows = self.once("Gather", self.once("Shape", name), np.array([its_axis], np.int64))
@@ -138,7 +136,7 @@ class Masker(Emitter):
         sizes = (part for part in (ones[:axis], rows, ones[axis + 1 :]) if len(part))
         return self.once("Reshape", vector, self.once("Concat", *sizes, axis=0))
 
-    def vector(self, value: Size, x: Tensor, dtype: DType = INDEX, *, is_share: bool = False) -> str:
+    def vector(self, value: Size, x: Tensor, dtype: DType = INDEX) -> str:
         """Each row's own value, for each index of the batch axis of `x`."""
         if x.fact.axis is None:
             raise UnprovedError(f"needs each row's length for {x.name!r}, which all rows share")
@@ -150,7 +148,7 @@ class Masker(Emitter):
         self.varies_equal_rows |= x.fact.outer is None
         for each in (value, outer, inner):
             self._formulas.check_known(each)
-        key = RowInput(value, dtype, outer, inner, is_share)
+        key = RowInput(value, dtype, outer, inner)
         if key not in self.row_inputs:
             self.row_inputs[key] = self.names.fresh("lengths")
         return self.row_inputs[key]

@@ -102,9 +102,8 @@ class LengthProof:
     ) -> dict[str, Array]:
         """The rewritten graph's extra inputs, for requests with these numbers of rows."""
         arrays = {}
-        for (value, dtype, outer, inner, is_share), name in self._masker.row_inputs.items():
+        for (value, dtype, outer, inner), name in self._masker.row_inputs.items():
             own = np.array([request.values[value] for request in requests])
-            own = own / longest.values[value] if is_share else own
             each_row = own.astype(dtype).repeat(np.multiply(rows, int(longest.values[inner])))
             arrays[name] = each_row if outer == 1 else np.tile(each_row, int(longest.values[outer]))
         return arrays

@@ -1,10 +1,9 @@
 """Rules of softmax, reductions, normalisation, matmuls and recurrent layers."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from onnx import TensorProto
 from onnx.helper import np_dtype_to_tensor_dtype
 
 from clinfer.tensor_info import DType
@@ -83,26 +82,37 @@ def _instance_normalisation(ctx: RuleContext) -> None:
     [y], x = ctx.unmixed([1]), ctx[0]
     if not (axes := [axis for axis in x.padded if axis >= 2]):
         return
-    dtype = np.promote_types(x.dtype, _FLOAT)
-
-    def widened(name: str) -> str:
-        return name if dtype == x.dtype else ctx.emit("Cast", name, to=np_dtype_to_tensor_dtype(dtype))
-
-    def mean(name: str) -> str:
-        return ctx.emit("Div", ctx.emit("GlobalAveragePool", name), _share(ctx, axes, y, dtype))
-
-    data, zero = widened(ctx.masker.masked(x, axes, 0)), np.zeros((), dtype)
-    centred = ctx.emit("Where", ctx.masker.mask(x, axes), ctx.emit("Sub", data, mean(data)), zero)
-    variance = ctx.emit("Add", mean(ctx.emit("Mul", centred, centred)), zero + ctx.attribute("epsilon", 1e-5))
+    dtype, spatial = np.promote_types(x.dtype, _FLOAT), range(2, x.rank)
+    data, zero = _cast(ctx, ctx.masker.masked(x, axes, 0), x.dtype, dtype), np.zeros((), dtype)
+    deviations = ctx.emit("Sub", data, _mean(ctx, data, spatial, y, dtype))
+    centred = ctx.emit("Where", ctx.masker.mask(x, axes), deviations, zero)
+    variance = _mean(ctx, ctx.emit("Mul", centred, centred), spatial, y, dtype)
+    spread = ctx.emit("Sqrt", ctx.emit("Add", variance, zero + ctx.attribute("epsilon", 1e-5)))
     channels = np.array([-1, *[1] * (x.rank - 2)], np.int64)
-    scale, bias = (ctx.emit("Reshape", widened(ctx[index].name), channels) for index in (1, 2))
-    scaled = ctx.emit("Mul", centred, ctx.emit("Div", scale, ctx.emit("Sqrt", variance)))
+    scale, bias = (ctx.emit("Reshape", _cast(ctx, ctx[i].name, x.dtype, dtype), channels) for i in (1, 2))
+    scaled = ctx.emit("Mul", centred, ctx.emit("Div", scale, spread))
     ctx.replace("Cast", ctx.emit("Add", scaled, bias), to=np_dtype_to_tensor_dtype(x.dtype))
 
 
-def _share(ctx: RuleContext, axes: Collection[int], y: Tensor, dtype: DType) -> str:
-    """For each row of `y`, the share of the first input along these axes that is not padding."""
-    return ctx.masker.per_row(math.prod(ctx[0].axes[axis].size for axis in axes), y, dtype, is_share=True)
+def _cast(ctx: RuleContext, name: str, given: DType, wanted: DType) -> str:
+    return name if given == wanted else ctx.emit("Cast", name, to=np_dtype_to_tensor_dtype(wanted))
+
+
+def _mean(ctx: RuleContext, name: str, axes: Sequence[int], y: Tensor, dtype: DType) -> str:
+    """Of a tensor that is shaped as the first input and padded with zeros. It has the rank of `y`.
+
+    A sum divided by the row's own count is exact where a lone run is, unlike a rescaled mean.
+    """
+    x, keepdims = ctx[0], int(y.rank == ctx[0].rank)
+    if ctx.graph.opsets[""] >= 13:
+        total = ctx.emit("ReduceSum", name, np.array(axes, np.int64), keepdims=keepdims)
+    else:
+        total = ctx.emit("ReduceSum", name, axes=tuple(axes), keepdims=keepdims)
+    count = ctx.masker.per_row(math.prod(x.axes[axis].size for axis in axes if axis in x.padded), y)
+    for axis in axes:
+        if axis not in x.padded:
+            count = ctx.masker.once("Mul", count, ctx.masker.padded_size(x.name, axis))
+    return ctx.emit("Div", total, ctx.masker.once("Cast", count, to=np_dtype_to_tensor_dtype(dtype)))
 
 
 _GREATEST = "ReduceMax ReduceLogSumExp ArgMax GlobalMaxPool"
@@ -113,11 +123,12 @@ _SUMS = "ReduceL1 ReduceL2 ReduceLogSum ReduceSum ReduceSumSquare GlobalLpPool"
 
 @rule(_GREATEST, _LEAST, _MEANS, _SUMS, "ReduceProd")
 def _reduction(ctx: RuleContext) -> None:
-    """The padding holds the reduction's identity. A mean is then divided by the share that is not padding."""
+    """The padding holds the reduction's identity. A mean counts only the row's own elements."""
     x, op, labels = ctx[0], ctx.node.op, ctx.signature.operands[0]
-    axes = [axis for axis in x.padded if labels[axis] not in ctx.signature.outputs[0]]
-    if op.startswith("Global") and 1 in axes:
-        raise ctx.unproved(0)
+    reduced = [axis for axis, label in enumerate(labels) if label not in ctx.signature.outputs[0]]
+    if op.startswith("Global"):
+        reduced.remove(1)  # The signature gives the channels a new label too.
+    axes = [axis for axis in x.padded if axis in reduced]
     [y] = ctx.follow(reads=[labels[axis] for axis in axes])
     if not axes:
         return
@@ -130,17 +141,9 @@ def _reduction(ctx: RuleContext) -> None:
     elif op in _MEANS.split():
         if x.dtype.kind != "f":
             raise UnprovedError("takes a mean of integers along the length")
-        _rescale(ctx, axes, y)
-
-
-def _rescale(ctx: RuleContext, axes: Collection[int], y: Tensor) -> None:
-    if y.dtype.itemsize >= _FLOAT.itemsize:
-        ctx.replace("Div", ctx.uncorrected(), _share(ctx, axes, y, y.dtype))
-        return
-    # A short row's share of the mean could be too small for float16.
-    ctx.new_inputs[0] = ctx.emit("Cast", ctx.new_inputs[0], to=TensorProto.FLOAT)
-    mean = ctx.emit("Div", ctx.uncorrected(), _share(ctx, axes, y, _FLOAT))
-    ctx.replace("Cast", mean, to=np_dtype_to_tensor_dtype(y.dtype))
+        dtype = np.promote_types(x.dtype, _FLOAT)  # The sum could overflow float16.
+        mean = _mean(ctx, _cast(ctx, ctx.new_inputs[0], x.dtype, dtype), reduced, y, dtype)
+        ctx.replace("Cast", mean, to=np_dtype_to_tensor_dtype(x.dtype))
 
 
 @rule("MatMul Gemm Einsum", microsoft("FusedMatMul"))

@@ -16,7 +16,7 @@ from clinfer_server.passes.length_axis.rules.context import RuleContext
 
 def _divide(a: Array, b: Array) -> Array:
     """Integers are rounded towards zero."""
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

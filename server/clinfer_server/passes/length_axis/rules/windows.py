@@ -22,6 +22,7 @@ class _Window(NamedTuple):
     after: int = 0
     is_same: bool = False
     rounds_up: bool = False
+    dilation: int = 1
 
     def number_in(self, size: int) -> int:
         """How many windows there are. None fits a size below the span."""
@@ -47,15 +48,17 @@ def _windows(ctx: RuleContext) -> dict[int, _Window]:
     kernel: Sequence[Size] = ctx.attribute("kernel_shape") or ctx[1].fact.shape[2:]
     strides, dilations = (ctx.attribute(name) or [1] * rank for name in ("strides", "dilations"))
     auto_pad, rounds_up = ctx.attribute("auto_pad") or "NOTSET", bool(ctx.attribute("ceil_mode"))
-    pads = (auto_pad == "NOTSET" and ctx.attribute("pads")) or [0] * 2 * rank
+    pads = ctx.attribute("pads") or [0] * 2 * rank
     is_same, windows = auto_pad.startswith("SAME"), {}
-    if min(pads) < 0 or (auto_pad != "NOTSET" and rounds_up) or (is_same and max(dilations) > 1):
+    is_mixed = auto_pad != "NOTSET" and (rounds_up or any(pads))
+    if min(pads) < 0 or is_mixed or (is_same and max(dilations) > 1):
         raise UnprovedError("has pads on which implementations differ")
     for axis, taps in enumerate(kernel):
         if not isinstance(taps, int):
             raise UnprovedError("has a window whose size is not known at load")
         span = (taps - 1) * dilations[axis] + 1
-        windows[axis + 2] = _Window(span, strides[axis], pads[axis], pads[rank + axis], is_same, rounds_up)
+        before, after = pads[axis], pads[rank + axis]
+        windows[axis + 2] = _Window(span, strides[axis], before, after, is_same, rounds_up, dilations[axis])
     return windows
 
 
@@ -81,21 +84,33 @@ def _convolution(ctx: RuleContext) -> None:
     ctx.mask(0, [axis for axis, window in _slide(ctx).items() if window.span > 1 or window.passes_end], 0)
 
 
+def _pool(ctx: RuleContext) -> dict[int, _Window]:
+    """As `_slide`, but gives only the windows that pass the end.
+
+    Each must read an element of the row, since implementations differ on the result of one that reads none.
+    """
+    windows = {axis: window for axis, window in _slide(ctx).items() if window.passes_end}
+    for axis, window in windows.items():
+        if max(window.before, window.after) >= window.span:
+            raise UnprovedError("has a window that lies wholly in its pads")
+        ctx.formulas.require(operator.ge, ctx[0].length(axis), window.dilation)
+    return windows
+
+
 @rule("MaxPool")
 def _max_pool(ctx: RuleContext) -> None:
-    axes = [axis for axis, window in _slide(ctx).items() if window.passes_end]
-    ctx.mask(0, axes, extreme(ctx[0].dtype, -1))
+    ctx.mask(0, _pool(ctx), extreme(ctx[0].dtype, -1))
 
 
 @rule("LpPool")
 def _lp_pool(ctx: RuleContext) -> None:
-    ctx.mask(0, [axis for axis, window in _slide(ctx).items() if window.passes_end], 0)
+    ctx.mask(0, _pool(ctx), 0)
 
 
 @rule("AveragePool")
 def _average_pool(ctx: RuleContext) -> None:
     """A window at a row's end counts the padding too, so it is divided by the same mean of the mask."""
-    x, windows = ctx[0], {axis: window for axis, window in _slide(ctx).items() if window.passes_end}
+    x, windows = ctx[0], _pool(ctx)
     ctx.mask(0, windows, 0)
     if ctx.attribute("count_include_pad") and any(window.rounds_up for window in windows.values()):
         raise UnprovedError("counts its pads in a last window that may be cut short")
