@@ -26,6 +26,9 @@ WEIGHTS = {
     "filters": noise(6, 6, 3),
     "far": np.int64([2**62]),
     "gains": noise(6),
+    "unit": np.float32(1),
+    "two": np.float32(2),
+    "share": np.float16(0.3),
 }
 CHANNELS_FIRST = "c = Transpose<perm = [0, 2, 1]>(x) "
 
@@ -77,6 +80,9 @@ PADDED = {
     "a first token is added": "f = Slice(x, v0, v1, v1) a = Concat<axis = 1>(f, x) y = Softmax<axis = 1>(a)",
     "sizes from floats": """f = Cast<to = 1>(ts) r = Sqrt(f) u = Ceil(r) e = Cast<to = 7>(u)
         a = Slice(x, v0, e, v1) y = ReduceMean(a, v1)""",
+    "a size from floats that are exact": """f = Cast<to = 1>(ts) h = Div(f, two) u = Ceil(h)
+        e = Cast<to = 7>(u) y = Slice(x, v0, e, v1)""",
+    "a rounded number": "f = Cast<to = 1>(t) l = Log(f) r = Reciprocal(l) y = Mul(x, r)",
     "reversed by its length": """e = Expand(ts, ns)
         y = ReverseSequence<batch_axis = 0, time_axis = 1>(x, e)""",
     "a spectrogram": 'a = Slice(x, v0, v1, v2) y = STFT(a, i2, "", i3)',
@@ -123,6 +129,13 @@ def test_the_mean_of_equal_whole_numbers_is_exact(nodes, expected):
         (CHANNELS_FIRST + "y = MaxPool<kernel_shape = [2], dilations = [2], pads = [1, 1]>(c)", (1, 5)),
         ("y = Gather<axis = 1>(x, i3)", (3, 5)),
         ("e = Mod(ts, v4) y = Slice(x, v0, e, v1)", (3, 5)),
+        # Backends keep the product as 3.0005, which float16 would round to 3.
+        (
+            "f = Cast<to = 10>(ts) p = Mul(f, share) u = Ceil(p) e = Cast<to = 7>(u) y = Slice(x, v0, e, v1)",
+            (10, 15),
+        ),
+        # ONNX Runtime fuses the product into 41 / 41.
+        ("f = Cast<to = 1>(t) r = Div(unit, f) p = Mul(r, f) u = Floor(p) y = Add(x, u)", (41, 64)),
     ],
 )
 def test_requests_that_fail_a_guard_are_kept_apart(nodes, lengths):

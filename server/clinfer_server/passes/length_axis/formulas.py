@@ -126,6 +126,8 @@ class Formulas:
 
         def value(size: Size) -> Number:
             coefficient, symbols = factors(size)
+            if coefficient == len(symbols) == 1:  # A product would drop a rounded float's error.
+                return numbers[symbols[0]]
             return coefficient * math.prod(numbers[symbol] for symbol in symbols)
 
         try:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError, has_rows, is_count, quotient
+from clinfer_server.passes.length_axis.arithmetic import Rounded
 from clinfer_server.passes.length_axis.formulas import Number
 from clinfer_server.passes.length_axis.rules.context import RuleContext, rule
 from clinfer_server.passes.length_axis.rules.elementwise import broadcast_with_numbers
@@ -95,6 +96,8 @@ def _range(ctx: RuleContext) -> None:
 
 
 def _count_steps(start: Number, limit: Number, step: int) -> int:
+    if isinstance(start, Rounded) or isinstance(limit, Rounded):
+        raise ArithmeticError("the count depends on how floats are rounded")
     return math.ceil((limit - start) / step)
 
 

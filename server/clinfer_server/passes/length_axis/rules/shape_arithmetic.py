@@ -1,66 +1,15 @@
 """Follows small tensors that hold sizes, so that the host can work out each request's own."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
 
 import numpy as np
 
-from clinfer.tensor_info import Array, DType
+from clinfer.tensor_info import Array
 from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError
+from clinfer_server.passes.length_axis.arithmetic import FUNCTIONS, Operation
 from clinfer_server.passes.length_axis.formulas import Number
 from clinfer_server.passes.length_axis.rules.context import RuleContext
-
-
-def _divide(a: Array, b: Array) -> Array:
-    """Integers are rounded towards zero."""
-    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "Abs": np.abs,
-    "Add": np.add,
-    "And": np.logical_and,
-    "Cast": np.asarray,
-    "Ceil": np.ceil,
-    "Div": _divide,
-    "Equal": np.equal,
-    "Floor": np.floor,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Log": np.log,
-    "Max": lambda *values: reduce(np.maximum, values),
-    "Min": lambda *values: reduce(np.minimum, values),
-    "Mod": np.mod,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Or": np.logical_or,
-    "Pow": np.power,
-    "Reciprocal": np.reciprocal,
-    "Sqrt": np.sqrt,
-    "Sub": np.subtract,
-    "Where": np.where,
-    "Xor": np.logical_xor,
-}
-
-
-@dataclass(frozen=True)
-class _Operation:
-    """An elementwise operator on numbers, in the types that the graph has."""
-
-    op: str
-    operands: tuple[DType, ...]
-    result: DType
-
-    def __call__(self, *values: Number) -> Any:
-        return (
-            np.asarray(_FUNCTIONS[self.op](*map(np.array, values, self.operands))).astype(self.result).item()
-        )
 
 
 @dataclass(frozen=True)
@@ -83,13 +32,15 @@ def follow_values(ctx: RuleContext) -> bool:
         ):
             ctx.formulas.define(result, size)
         return True
-    if node.op not in _FUNCTIONS:  # The batch proof evaluates those that only move values about.
+    if node.op not in FUNCTIONS:  # The batch proof evaluates those that only move values about.
         return ctx.facts.is_evaluated or node.op in ("Shape", "Size")
     if ctx.attribute("fmod") or any(x.values is None for x in inputs):
         return False
     if (dtype := results[0].dtype) is None:
         raise UnprovedError("has a result whose type is unknown")
-    operation = _Operation(node.op, tuple(x.dtype for x in inputs), dtype)
+    operation = Operation(node.op, tuple(x.dtype for x in inputs), dtype)
+    if any(each.kind not in "biuf" for each in (*operation.operands, dtype)):
+        return False
     operands = np.broadcast_arrays(*(_values(ctx, index) for index in ctx.present))
     for result, *values in zip(results[0].values, *(each.flat for each in operands), strict=True):
         if ctx.formulas.is_undefined(result):
