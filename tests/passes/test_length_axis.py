@@ -187,6 +187,14 @@ def test_the_length_is_found_whatever_the_inputs_call_it(inputs, axes):
     assert prove_lengths(prove(graph_of("a = MatMul(x, square) y = Add(a, other)", inputs))).inputs == axes
 
 
+def test_a_window_must_fit_along_an_axis_that_is_not_the_length():
+    """ONNX Runtime pools a size of 1 to 1, where the formula gives 0."""
+    nodes = "a = Unsqueeze(x, v1) y = MaxPool<kernel_shape = [2, 1], strides = [2, 1]>(a)"
+    lengths = prove_lengths(prove(graph_of(nodes, "float[N, H, T] given")))
+    assert lengths.sizes({"given": (1, 2, 5)}).length == 5
+    assert lengths.sizes({"given": (1, 1, 5)}) is None
+
+
 def test_inputs_of_different_lengths_are_not_padded():
     graph = graph_of("y = Add(x, other)", "float[N, ?, 6] given, float[N, ?, 6] other")
     lengths = prove_lengths(prove(graph))

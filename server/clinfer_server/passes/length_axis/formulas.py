@@ -83,7 +83,7 @@ class Formulas:
                 if isinstance(result := function(*operands), int):
                     return int(result)
         size = derived(function, *operands)
-        if all(map(self._is_known, operands)):
+        if all(map(self.is_known, operands)):
             self._formulas[_symbol(size)] = _Formula(function, operands)
             self._known.add(_symbol(size))
         if any(map(self.varies, operands)):
@@ -117,7 +117,7 @@ class Formulas:
         return same
 
     def check_known(self, size: Size) -> None:
-        if not self._is_known(size):
+        if not self.is_known(size):
             raise UnprovedError("depends on a size that does not follow from the inputs' shapes")
 
     def evaluate(self, sizes: Iterable[Size], given: Mapping[Size, int]) -> dict[Size, Number] | None:
@@ -138,7 +138,7 @@ class Formulas:
             return None
         return {size: value(size) for size in sizes} if all(map(value, self._required.values())) else None
 
-    def _is_known(self, size: Size) -> bool:
+    def is_known(self, size: Size) -> bool:
         return self._known.issuperset(factors(size)[1])
 
 

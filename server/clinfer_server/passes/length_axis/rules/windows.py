@@ -70,7 +70,10 @@ def _slide(ctx: RuleContext) -> dict[int, _Window]:
     axes = [x.axes[0], None]
     for axis, window in windows.items():
         size = x.length(axis)
-        axes.append(Axis(size if window.keeps_size else formulas.apply(window.number_in, size)))
+        count = size if window.keeps_size else formulas.apply(window.number_in, size)
+        axes.append(Axis(count))
+        if formulas.is_known(count):  # Along any axis, backends differ on a size that no window fits.
+            formulas.require(operator.gt, count, 0)
         if window.is_same and window.stride > 1 and axis in x.padded:
             # The remainder decides the pad at the start.
             formulas.made_uniform(formulas.apply(operator.mod, size, window.stride))
