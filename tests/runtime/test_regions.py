@@ -7,6 +7,7 @@ import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 import psutil
@@ -15,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clinfer
-from clinfer_server.runtime import RegionSlice, open_segment, slice_in_memfd, slice_over
+from clinfer_server.runtime import Call, RegionSlice, open_segment, slice_in_memfd, slice_over
 from clinfer_server.runtime.memory.regions import map_memfd
 from clinfer_server.runtime.request import Request
 from tests.runtime.models import scale
@@ -108,6 +109,20 @@ def test_a_named_segment_is_read_and_written(engine, segment, mode):
     run()
     engine.unload("n")
     assert segment.read_bytes() == before[:4096] + np.float32([2, 4]).tobytes() + before[4104:]
+
+
+@pytest.mark.parametrize(("columns", "is_quick"), [(1000, True), (300_000, False)])
+def test_a_long_copy_leaves_the_thread_that_reads_requests(engine, segment, columns, is_quick):
+    x = np.arange(columns, dtype=FLOAT)[None]
+    segment.write_bytes(x.tobytes())
+    engine.load("n", scale().to_onnx())
+    answers = SimpleQueue()
+    call = Call("n", {"x": RegionSlice(open_segment(segment.name, "copy"), 0, FLOAT, x.shape)})
+    slot = engine.submit(call, answers.put)
+    if slot:
+        slot.run_once()
+    assert bool(slot) == is_quick
+    np.testing.assert_array_equal(answers.get(timeout=60)["y"], 2 * x)
 
 
 @pytest.mark.parametrize("mode", ["copy", "map"])

@@ -24,6 +24,8 @@ from clinfer_server.runtime.signature import describe_shapes
 
 _SMALLEST_COUNTED_BYTES = 4096
 """The queues' depth bounds smaller requests well enough."""
+_QUICK_COPY_BYTES = 1 << 20
+"""More than this is read from named segments on another thread, since other callers wait for this one."""
 
 
 class Call(NamedTuple):
@@ -80,10 +82,12 @@ class Dispatcher:
                 self.request_bytes.acquire(call.caller, size)
                 job.bytes = size
             if footprint:
-                job.lease = lease = self.leases.take(footprint, request)
-                if lease.ahead:
-                    self._waiting_threads.submit(self._submit_after_writers, call, job, lease, network)
-                    return None
+                job.lease = self.leases.take(footprint, request)
+            if request.unread and sum([view.nbytes for view, _ in request.unread]) <= _QUICK_COPY_BYTES:
+                request.read_segments()
+            if request.unread or (job.lease and job.lease.ahead):
+                self._waiting_threads.submit(self._submit_when_ready, call, job, network)
+                return None
             return network.scheduler.submit(job)
         except Exception as error:
             failure = detached(error)
@@ -97,11 +101,11 @@ class Dispatcher:
             with self.watch.checking():
                 prepared.warm_up()
 
-    def _submit_after_writers(
-        self, call: Call, job: "_CallJob", lease: Lease, network: LoadedNetwork
-    ) -> None:
+    def _submit_when_ready(self, call: Call, job: "_CallJob", network: LoadedNetwork) -> None:
         try:
-            self.leases.wait_for_writers(lease)
+            job.request.read_segments()
+            if job.lease and job.lease.ahead:
+                self.leases.wait_for_writers(job.lease)
             slot = network.scheduler.submit(job)
         except Exception as error:
             slot = self._abort(call, job.done, job, detached(error))

@@ -76,10 +76,17 @@ class Request:
     """Set by a run that took just one plan, to which a prepared request can then be bound."""
     exposed: tuple[TensorView, ...] = ()
     """The targets that a backend was given to write, which it does whether or not the caller has gone."""
+    unread: tuple[tuple[TensorView, Array], ...] = ()
+    """Inputs in named segments that are not mapped, each with the array in `values` that is to hold it."""
 
     @property
     def may_expire(self) -> bool:
         return self.deadline < math.inf
+
+    def read_segments(self) -> None:
+        unread, self.unread = self.unread, ()
+        for view, array in unread:
+            view.read_into(array)
 
     def arrays(self) -> dict[str, Array]:
         return {name: array_of(value) for name, value in self.values.items()}
@@ -146,7 +153,10 @@ def check_request(
         if value.dtype is not port.dtype or value.shape != port.last_shape:
             port.check(value.dtype, value.shape)
         if isinstance(value, TensorView) and value.segment:
-            value = value.checked() if value.mapped else value.read()
+            view = value.checked()
+            if not view.mapped:
+                value = np.empty(view.shape, view.dtype)
+                request.unread += ((view, value),)
         request.values[name] = value
     if len(inputs) != len(input_ports):
         input_ports.require_all(inputs)

@@ -128,13 +128,10 @@ class TensorView:
         """Prefault the pages: a fault costs more than a simple kernel spends on the page."""
         self.array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].sum()
 
-    def read(self) -> Array:
-        if self.mapped:
-            return self.array
+    def read_into(self, array: Array) -> None:
+        """For a named segment that is not mapped."""
         assert self.segment
-        array = np.empty(self.shape, self.dtype)
         self.segment.read(self._offset, array)
-        return array
 
     def write(self, result: Array) -> Array:
         if self.mapped:
