@@ -131,6 +131,12 @@ def test_a_stream_is_cancelled_through_another_front_end(server):
         wait_until(lambda: not held(server))
 
 
+def wait_for_successor(server, survivor):
+    wait_until(
+        lambda: [each.net_connections() for each in server.front_ends() if each != survivor] not in ([], [[]])
+    )
+
+
 def test_a_front_end_that_dies_is_replaced_and_costs_only_its_own_calls(server):
     with stubs(server) as ((victim, lost), (survivor, kept)):
         endless = lost.EnqueueWorkload.future(counter_request(FOR_EVER))
@@ -140,14 +146,42 @@ def test_a_front_end_that_dies_is_replaced_and_costs_only_its_own_calls(server):
         victim.kill()
         assert endless.code() == grpc.StatusCode.UNAVAILABLE
         assert np.frombuffer(behind.result(30).outputs[0].data, "int64") == 7
-    wait_until(
-        lambda: [each.net_connections() for each in server.front_ends() if each != survivor] not in ([], [[]])
-    )
+    wait_for_successor(server, survivor)
     with stubs(server) as found:
         for _, stub in found:
             assert_array_equal(values(stub.EnqueueWorkload(relu_request())), Y)
     assert f"front end {victim.pid} ended with status -9" in server.log
     wait_until(lambda: len(arenas(server)) == 4)
+
+
+def test_what_a_dead_front_end_left_unread_writes_no_shared_memory(server):
+    """Its caller may have had a later result there already, through another front end."""
+    with server.connect() as client, stubs(server) as ((victim, lost), (survivor, kept)):
+        y = client.shared_tensor((4,), "float32")
+        y.array[...] = 7
+        outputs = client.network("relu").import_outputs({"y": y})
+        request = relu_request()
+        request.outputs["y"] = outputs["y"].id
+        with server.frozen():
+            call = lost.EnqueueWorkload.future(request)
+            for _ in range(3):  # the front end alone answers these, so it has caught up
+                assert not list(lost.StreamWorkloads(iter([])))
+            victim.kill()
+            assert call.code() == grpc.StatusCode.UNAVAILABLE
+            wait_until(lambda: is_gone(victim))
+        wait_for_successor(server, survivor)
+        assert_array_equal(values(kept.EnqueueWorkload(relu_request())), Y)
+        assert_array_equal(y.array, [7] * 4)
+
+
+def test_a_front_end_leaves_sigterm_to_the_engine(server):
+    """Or it would stop listening, and then not be replaced for as long as one of its calls went on."""
+    front_ends = set(server.front_ends())
+    for each in front_ends:
+        each.terminate()
+    for _ in range(2):
+        with stubs(server) as found:
+            assert {each for each, _ in found} == front_ends
 
 
 @pytest.mark.parametrize("workers", [0, 2])

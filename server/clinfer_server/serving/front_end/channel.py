@@ -78,6 +78,10 @@ class Channel:
         del unread[:start]
         return messages
 
+    def has_hung_up(self) -> bool:
+        """Whether the other process has gone, even if some of its messages are still unread."""
+        return _send(self._socket.fileno(), b"", 0, _WITHOUT_WAITING) < 0
+
     def hang_up(self) -> None:
         """Both ends then read to the end."""
         hang_up(self._socket)

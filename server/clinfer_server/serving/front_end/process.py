@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from logging.handlers import QueueHandler
-from queue import SimpleQueue
 
 from clinfer_server.serving.front_end.arena import Arena
 from clinfer_server.serving.front_end.channel import Channel, Message
@@ -32,8 +31,9 @@ class _LogToEngine(QueueHandler):
 
 
 def main(socket_descriptor: int, inputs_descriptor: int, outputs_descriptor: int) -> None:
-    drain: SimpleQueue[None] = SimpleQueue()
-    signal.signal(signal.SIGTERM, lambda *_: drain.put(None))  # systemd sends it to every process
+    drain = threading.Event()
+    # systemd sends it to every process. Only the engine can end a drain, so it also says when one starts.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sys.setswitchinterval(0.0005)
     channel = Channel(socket.socket(fileno=socket_descriptor))
     logging.basicConfig(format="%(message)s", handlers=[_LogToEngine(channel)])
@@ -46,12 +46,12 @@ def main(socket_descriptor: int, inputs_descriptor: int, outputs_descriptor: int
         "answer": submitter.answer,
         "operate": forwarder.operate,
         "cancel_streams": front_end.cancel_streams,
-        "drain": lambda: drain.put(None),
+        "drain": drain.set,
     }
     threading.Thread(target=_obey, args=(messages, handlers), name="clinfer-channel", daemon=True).start()
     gc.freeze()  # a collection stops every call, so it should not walk all that was imported
     channel.send("listening")
-    drain.get()
+    drain.wait()
     front_end.drain()
     front_end.wait(None)  # the engine has the time limit
     os._exit(0)

@@ -144,7 +144,10 @@ class _Process:
     def _read(self) -> None:
         """On the event loop. All that has come is submitted before any runs, so it can share a batch."""
         try:
-            for name, *arguments in self.channel.receive():
+            messages = self.channel.receive()
+            if self.channel.has_hung_up():  # these would overwrite what their callers have run since
+                messages = [message for message in messages if message[0] != "submit"]
+            for name, *arguments in messages:
                 if slot := self._handlers[name](*arguments):
                     self._loop.defer(slot)
         except Exception as exception:
