@@ -14,6 +14,8 @@ class FastPaths(NamedTuple):
     """Requests of different lengths share a run."""
     spinning: bool
     """The client polls for a GPU server's reply instead of sleeping."""
+    busy_polling: bool
+    """The server stays awake for a moment between the quick requests of a local caller."""
     completion_queue: bool
     """The server takes gRPC's events from the queue itself, instead of giving each call a thread."""
 

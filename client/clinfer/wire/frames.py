@@ -29,15 +29,14 @@ SEND_BUFFER_BYTES = 1 << 20
 
 def pieces(code: int, parts: Sequence[Buffer]) -> Sequence[Buffer]:
     """A frame, whole if it is small. Joining a large one would copy its tensors."""
+    if len(parts) == 1 and (size := len(parts[0])) <= FIRST_READ:  # as for a binding
+        return (HEADER.pack(size, code) + parts[0],)
     size = sum(map(len, parts))
     frame = HEADER.pack(size, code), *parts
     return (b"".join(frame),) if size <= 8 * FIRST_READ else frame
 
 
 def send(sock: socket.socket, code: int, parts: Sequence[Buffer], descriptors: Sequence[int] = ()) -> None:
-    if len(parts) == 1 and (size := len(parts[0])) <= FIRST_READ and not descriptors:  # as for a binding
-        sock.sendall(HEADER.pack(size, code) + parts[0], socket.MSG_NOSIGNAL)
-        return
     frame = pieces(code, parts)
     if descriptors:
         sent = socket.send_fds(sock, frame[:1], descriptors)

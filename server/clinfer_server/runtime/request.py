@@ -150,7 +150,7 @@ def check_request(
             value = given
         else:
             value = given.astype(given.dtype.newbyteorder("="), order="C")
-        if value.dtype is not port.dtype or value.shape != port.last_shape:
+        if value.dtype != port.dtype or value.shape != port.last_shape:
             port.check(value.dtype, value.shape)
         if isinstance(value, TensorView) and value.segment:
             view = value.checked()
@@ -170,7 +170,7 @@ def check_request(
             target = imports.find(wanted, port.binding)
         else:
             target = wanted if wanted.shape is None else wanted.as_view()
-        if target.dtype is not port.dtype or target.shape != port.last_shape:
+        if target.dtype != port.dtype or target.shape != port.last_shape:
             port.check(target.dtype, target.shape)
         request.targets[name] = target
     return request

@@ -12,8 +12,10 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor
+from time import monotonic
 from typing import Protocol
 
+from clinfer import fast_paths
 from clinfer_server.thread_pool import ThreadPool
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,7 @@ _QUICK_SECONDS = 300e-6
 """A shorter task holds the sockets up for less time than changing the leader would take."""
 _STALL_SECONDS = 0.01
 """A task that was expected to be quick holds them up for twice this at most."""
+_BUSY_SECONDS = 100e-6
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
 
@@ -48,6 +51,8 @@ class EventLoop:
         self._tasks: deque[Task] = deque()
         self._leading = threading.Lock()
         """Held by the leader, except during a task."""
+        self._polls = fast_paths.enabled().busy_polling
+        self._may_poll = self._was_brief = False
         self._quick_tasks = 0
         self._is_timed = False
         """Whether the follower wakes now and then, to see that quick tasks end."""
@@ -79,7 +84,7 @@ class EventLoop:
     def _lead_once(self) -> bool:
         """Read what is readable, then run one task. False if another thread has become the leader."""
         tasks = self._tasks
-        for descriptor, _ in self._sockets.poll(0 if tasks else -1):
+        for descriptor, _ in self._sockets.poll(0) if tasks else self._wait():
             try:
                 if (reader := self._readers.get(descriptor)) and (new := reader()):
                     tasks.append(new)
@@ -107,7 +112,24 @@ class EventLoop:
         if is_slow:
             self._follower.modify(self._sockets, 0)
         tasks += following
+        self._may_poll = self._polls and not is_slow
         return True
+
+    def _wait(self) -> list[tuple[int, int]]:
+        """Busy polling: after a quick task, stay awake if the last such wait was brief.
+
+        Waking a core takes longer than a small network's run.
+        """
+        if not self._may_poll:
+            return self._sockets.poll()
+        self._may_poll, began = False, monotonic()
+        events: list[tuple[int, int]] = []
+        while self._was_brief and not events and monotonic() < began + _BUSY_SECONDS:
+            os.sched_yield()  # the caller may be waiting for this very core
+            events = self._sockets.poll(0)
+        events = events or self._sockets.poll()
+        self._was_brief = monotonic() < began + _BUSY_SECONDS
+        return events
 
     def _follow(self) -> None:
         seen = -1
