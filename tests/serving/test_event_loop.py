@@ -53,7 +53,7 @@ class Echo:
 
 def test_one_thread_reads_and_runs_quick_tasks(monkeypatch):
     monkeypatch.setattr(event_loop, "_STALL_SECONDS", 60)
-    loop = event_loop.EventLoop(ThreadPool())
+    loop = event_loop.EventLoop(ThreadPool(), lambda: True)
     echoes = [Echo(loop, 0) for _ in range(3)]
     assert [echo.ask(b"q") for echo in echoes * 3] == [b"q"] * 9
     assert len({thread for echo in echoes for thread in echo.threads}) == 1
@@ -61,7 +61,7 @@ def test_one_thread_reads_and_runs_quick_tasks(monkeypatch):
 
 @pytest.mark.parametrize("expected_seconds", [0, 1])
 def test_tasks_that_wait_hold_nobody_up_whether_or_not_that_was_expected(expected_seconds):
-    loop = event_loop.EventLoop(ThreadPool())
+    loop = event_loop.EventLoop(ThreadPool(), lambda: True)
     *slow, other = (Echo(loop, expected_seconds) for _ in range(4))
     for _ in range(3):
         for echo in slow:
@@ -74,7 +74,7 @@ def test_tasks_that_wait_hold_nobody_up_whether_or_not_that_was_expected(expecte
 
 
 def test_a_lone_slow_task_runs_on_the_thread_that_read_it():
-    echo = Echo(event_loop.EventLoop(ThreadPool()), 1)
+    echo = Echo(event_loop.EventLoop(ThreadPool(), lambda: True), 1)
     assert echo.ask(b"q") == b"q"
     assert echo.threads[0] is echo.threads[1]
 
@@ -86,7 +86,7 @@ def test_a_leader_that_is_held_up_before_a_task_is_still_replaced(monkeypatch):
 
     write = os.eventfd_write
     monkeypatch.setattr(os, "eventfd_write", write_and_pause)
-    loop = event_loop.EventLoop(ThreadPool())
+    loop = event_loop.EventLoop(ThreadPool(), lambda: True)
     slow, other = Echo(loop, 0), Echo(loop, 0)
     slow.client.send(b"s")
     wait_until(lambda: len(slow.threads) == 2)
@@ -100,7 +100,7 @@ def test_the_loop_outlives_a_reader_that_fails(caplog):
         loop.remove(descriptor)
         raise MemoryError
 
-    loop = event_loop.EventLoop(ThreadPool())
+    loop = event_loop.EventLoop(ThreadPool(), lambda: True)
     loop.add(descriptor := os.eventfd(1), read)
     wait_until(lambda: "MemoryError" in caplog.text)
     os.close(descriptor)
@@ -113,7 +113,7 @@ def test_tasks_run_when_no_thread_can_start():
         for number in range(3):
             loop.defer(SimpleNamespace(run=partial(ran.append, number), expected_seconds=1))
 
-    loop, ran = event_loop.EventLoop(ThreadPool()), []
+    loop, ran = event_loop.EventLoop(ThreadPool(), lambda: True), []
     assert Echo(loop, 0).ask(b"q") == b"q"
     with no_new_threads():
         loop.add(descriptor := os.eventfd(1), read)

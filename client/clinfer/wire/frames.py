@@ -46,6 +46,14 @@ def send(sock: socket.socket, code: int, parts: Sequence[Buffer], descriptors: S
             sock.sendall(piece, socket.MSG_NOSIGNAL)
 
 
+def check_partial(size: int, received: int, limit: int = MAX_MESSAGE_BYTES) -> None:
+    """For a frame whose first read did not bring exactly its body."""
+    if received > size:
+        raise ConnectionAbortedError("a frame was sent before the last one was answered")
+    if size > limit:
+        raise ConnectionAbortedError(f"a frame may hold {limit} bytes, got {size}")
+
+
 def finish_receiving(sock: socket.socket, start: bytes, limit: int = MAX_MESSAGE_BYTES) -> tuple[int, Buffer]:
     """The code and body of the frame whose first bytes were just read.
 
@@ -60,10 +68,7 @@ def finish_receiving(sock: socket.socket, start: bytes, limit: int = MAX_MESSAGE
     received = len(start) - HEADER.size
     if received == size:
         return code, start[HEADER.size :]
-    if received > size:
-        raise ConnectionAbortedError("a frame was sent before the last one was answered")
-    if size > limit:
-        raise ConnectionAbortedError(f"a frame may hold {limit} bytes, got {size}")
+    check_partial(size, received, limit)
     body = aligned_bytes(size).data
     body[:received] = start[HEADER.size :]
     while received < size:

@@ -273,6 +273,9 @@ class Engine:
     def profile(self, name: str) -> Profile:
         return self._find(name).profiler.profile()
 
+    def is_idle(self) -> bool:
+        return not any([network.scheduler.running for network in self._networks.copy().values()])
+
     def statistics(self) -> Statistics:
         networks = self._networks.copy().values()
         counts = [network.statistics() for network in networks]

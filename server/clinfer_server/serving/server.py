@@ -89,7 +89,7 @@ class Server:
         self._started = started = threading.Event()
         self._health = health.Health(_SERVICES)
         self._cancelled_keys = CancelledKeys()
-        loop = EventLoop(engine.threads)
+        loop = EventLoop(engine.threads, engine.is_idle)
         self._local_service = LocalService(engine, loop, info.instance, handlers, importer, tokens.caller)
         regions = Regions(settings.named_shm, port, engine.settings.max_imports)
         submitter = EngineSubmitter(engine, log, Resolver(self.repository, regions), self._cancelled_keys)

@@ -37,12 +37,12 @@ class Task(Protocol):
 
 
 Reader = Callable[[], Task | None]
-"""Called by the leader when its descriptor is readable. It must not wait; a task may."""
+"""Called by the leader when its descriptor is ready. It must not wait; a task may."""
 
 
 class EventLoop:
-    def __init__(self, threads: Executor) -> None:
-        """`threads` run the tasks that the leader has no time for."""
+    def __init__(self, threads: Executor, is_idle: Callable[[], bool]) -> None:
+        """`threads` run the tasks that the leader has no time for. `is_idle` tells that no run is going on."""
         self._threads = threads
         self._own_threads = ThreadPool()
         """The leader and the follower never end, so no task may be left waiting for their threads."""
@@ -52,7 +52,8 @@ class EventLoop:
         self._leading = threading.Lock()
         """Held by the leader, except during a task."""
         self._polls = fast_paths.enabled().busy_polling
-        self._may_poll = self._was_brief = False
+        self._is_idle = is_idle
+        self._was_brief = False
         self._quick_tasks = 0
         self._is_timed = False
         """Whether the follower wakes now and then, to see that quick tasks end."""
@@ -63,10 +64,13 @@ class EventLoop:
         self._leading.acquire()
         self._own_threads.submit(self._take_over)
 
-    def add(self, descriptor: int, reader: Reader) -> None:
-        """Any thread may add and remove."""
+    def add(self, descriptor: int, reader: Reader, events: int = select.EPOLLIN) -> None:
+        """Any thread may add, modify and remove."""
         self._readers[descriptor] = reader
-        self._sockets.register(descriptor, select.EPOLLIN)
+        self._sockets.register(descriptor, events)
+
+    def modify(self, descriptor: int, events: int) -> None:
+        self._sockets.modify(descriptor, events)
 
     def remove(self, descriptor: int) -> None:
         self._sockets.unregister(descriptor)
@@ -112,23 +116,20 @@ class EventLoop:
         if is_slow:
             self._follower.modify(self._sockets, 0)
         tasks += following
-        self._may_poll = self._polls and not is_slow
         return True
 
     def _wait(self) -> list[tuple[int, int]]:
-        """Busy polling: after a quick task, stay awake if the last such wait was brief.
+        """Busy polling: stay awake if the last wait was brief, since waking a core takes as long as a small run.
 
-        Waking a core takes longer than a small network's run.
+        A run would have to share its cores and the GIL with that.
         """
-        if not self._may_poll:
-            return self._sockets.poll()
-        self._may_poll, began = False, monotonic()
-        events: list[tuple[int, int]] = []
-        while self._was_brief and not events and monotonic() < began + _BUSY_SECONDS:
+        until = monotonic() + _BUSY_SECONDS
+        while self._was_brief and self._is_idle() and monotonic() < until:
             os.sched_yield()  # the caller may be waiting for this very core
-            events = self._sockets.poll(0)
-        events = events or self._sockets.poll()
-        self._was_brief = monotonic() < began + _BUSY_SECONDS
+            if events := self._sockets.poll(0):
+                return events
+        events = self._sockets.poll()
+        self._was_brief = self._polls and monotonic() < until
         return events
 
     def _follow(self) -> None:

@@ -42,9 +42,7 @@ class LocalService:
                 return
             handler = self.handlers("local")
             session = _Session(self, sock, permit, handler, close)
-            LocalConnection(
-                sock, permit, session, handler, self.loop, engine.threads, engine.request_bytes
-            ).await_frame()
+            LocalConnection(sock, permit, session, handler, self.loop, engine.request_bytes).await_frame()
 
         engine.threads.submit(greet)
 
