@@ -23,6 +23,7 @@ APPLIES = {
     "tile_fusion": lambda is_gpu, batch: not is_gpu,
     "overlapped_upload": lambda is_gpu, batch: is_gpu and batch > 1,
     "spinning": lambda is_gpu, batch: is_gpu,
+    "busy_polling": lambda is_gpu, batch: batch == 1,
 }
 """Where each fast path may be taken, and so gets a row."""
 CLIENT_PATHS = {"spinning"}

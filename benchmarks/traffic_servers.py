@@ -44,8 +44,10 @@ def start_all(stack, networks, environment, folder, precision, others):
         exported.result()
         sources = [Path(tree, part).resolve(strict=True) for part in ("server", "client")] if tree else []
         paths = os.pathsep.join(filter(None, [*map(str, sources), os.environ.get("PYTHONPATH")]))
+        variables = dict(option.split("=", 1) for option in options if option.startswith("CLINFER_"))
+        options = [option for option in options if not option.startswith("CLINFER_")]
         arguments = [*(network.path for network in networks), "--precision", precision, *options]
-        server = stack.enter_context(ServerProcess(*arguments, env={"PYTHONPATH": paths}))
+        server = stack.enter_context(ServerProcess(*arguments, env={"PYTHONPATH": paths, **variables}))
         with server.connect() as client:
             for network in client.networks():
                 if network.info.fallbacks:

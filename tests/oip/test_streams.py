@@ -2,10 +2,12 @@
 
 from multiprocessing import shared_memory
 
+import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from numpy.testing import assert_array_equal
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.oip.models import X, inline, scale
 from tests.servers import ServerProcess, wait_until
@@ -37,6 +39,26 @@ def test_inline_requests_overlap_and_their_replies_keep_the_order(server):
         wait_until(lambda: len(answers) == 21)
     assert answers[0].as_numpy("count") == 7
     assert_array_equal([each.as_numpy("y") for each in answers[1:]], [2 * X * number for number in range(20)])
+
+
+def test_what_streams_read_ahead_leaves_room_in_the_queue_for_256_of_them(server):
+    def request(steps):
+        tensor = {"name": "steps", "datatype": "INT64"}
+        contents = [np.int64(steps).tobytes()]
+        return service_pb2.ModelInferRequest(
+            model_name="counter", inputs=[tensor], raw_input_contents=contents
+        )
+
+    with grpc.insecure_channel(server.address) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        endless = stub.ModelInfer.future(request(FOR_EVER))
+        wait_until(lambda: server.metric("clinfer_running_requests"))
+        streams = [stub.ModelStreamInfer(iter([request(1)] * 40)) for _ in range(2)]
+        wait_until(lambda: server.metric("clinfer_queued_requests") >= 64)
+        streams += [stub.ModelStreamInfer(iter([request(1)])) for _ in range(254)]
+        wait_until(lambda: server.metric("clinfer_queued_requests") >= 64 + 254)
+        endless.cancel()
+        assert [reply.error_message for stream in streams for reply in stream] == [""] * (80 + 254)
 
 
 def test_a_request_reads_the_shared_memory_that_the_one_before_wrote(request, server):

@@ -51,7 +51,7 @@ def test_a_batch_that_gains_nothing_is_run_only_if_it_was_asked_for(max_rows, jo
 def test_a_verdict_follows_the_times_when_they_change():
     policy, widths = BatchPolicy(None), (100, 100)
     assert serve(policy, widths, lambda _: 1e-3, lambda _: 3e-3)[widths] < 5
-    assert serve(policy, widths, lambda _: 1e-3, lambda _: 1e-3, rounds=500)[widths] > 240
+    assert serve(policy, widths, lambda _: 1e-3, lambda _: 1e-3, rounds=1100)[widths] > 530
 
 
 def test_a_batch_does_not_hold_the_others_up_for_long():

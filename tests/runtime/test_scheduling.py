@@ -200,6 +200,9 @@ def test_two_slots_share_the_jobs_evenly_and_the_second_waits_for_a_whole_share(
     started, release, answered = [], threading.Semaphore(0), []
 
     class Everyone:
+        def is_backing_off(self, now, waiting):
+            return False
+
         def choose(self, first, waiting, most):
             return list(waiting)[: most - 1]
 

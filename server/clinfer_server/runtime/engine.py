@@ -274,7 +274,7 @@ class Engine:
         return self._find(name).profiler.profile()
 
     def is_idle(self) -> bool:
-        return not any([network.scheduler.running for network in self._networks.copy().values()])
+        return not any(network.scheduler.running for network in self._networks.copy().values())
 
     def statistics(self) -> Statistics:
         networks = self._networks.copy().values()

@@ -19,8 +19,8 @@ class Settings:
     portable: bool = False
     """Use the plain OpenCL C 1.2 kernels that any GPU runs, whatever this device could do better."""
     cache_dir: Path | str | None = None
-    queue_depth: int = 256
-    """How many requests may wait for one network."""
+    queue_depth: int = 384
+    """How many requests may wait for one network: one each of 256 callers, and what streams read ahead."""
     max_networks: int = 256
     max_imports: int = 4096
     """How many imports one client may hold."""

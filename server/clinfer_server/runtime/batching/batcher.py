@@ -1,7 +1,7 @@
 """A network's batcher: it asks the policy which jobs to join, runs them, and tells the policy the time."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import cast
 
@@ -9,6 +9,7 @@ from clinfer.runtime_api import Outputs
 from clinfer_server.backends.run_slot import WouldWaitError
 from clinfer_server.runtime.batching.joining import Joiner
 from clinfer_server.runtime.batching.policy import BatchPolicy, Block, padded_size
+from clinfer_server.runtime.scheduling.fair_queue import FairQueue
 from clinfer_server.runtime.scheduling.job import Job, Outcome
 
 _MOST_CONSIDERED = 4
@@ -25,12 +26,16 @@ class Batcher:
         self._joiner = joiner
         self._policy = BatchPolicy(max_rows)
         self._may_back_off = max_rows is None
-        self._back_off_until = 0.0
+        self._back_off_until, self._too_few = 0.0, 0
+        """After a choice that joined nothing: the time of the next, unless twice as many jobs wait."""
 
-    def choose(self, first: Job, waiting: Iterable[Job], most: int) -> list[Job]:
+    def is_backing_off(self, now: float, waiting: int) -> bool:
+        return now < self._back_off_until and waiting < 2 * self._too_few
+
+    def choose(self, first: Job, waiting: FairQueue, most: int) -> list[Job]:
         """The waiting jobs to run with `first`, in a batch of `most` jobs or fewer."""
         began = monotonic()
-        if began < self._back_off_until or not (block := self._block_of(first)):
+        if not (block := self._block_of(first)):
             return []
         jobs, blocks = [first], [block]
         for job in itertools.islice(waiting, _MOST_CONSIDERED * self._policy.max_rows):
@@ -39,6 +44,7 @@ class Batcher:
                 blocks.append(other)
         followers = [jobs[index] for index in self._policy.choose(blocks, most)[1:]] if jobs[1:] else []
         if self._may_back_off and not followers and self._policy.alone.points:
+            self._too_few = waiting.size
             self._back_off_until = began + min(
                 (monotonic() - began) / _MOST_OVERHEAD, _LONGEST_BACK_OFF_SECONDS
             )

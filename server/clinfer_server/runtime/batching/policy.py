@@ -15,7 +15,7 @@ MAX_ELEMENTS = 1 << 24
 _LONGEST_SECONDS = 0.05
 """A batch holds up every other caller. One of two requests may take longer than this."""
 _LEAST_GAIN = 1.03
-_RETRIES, _RETRY_PERIOD = 4, 256
+_RETRIES, _RETRY_PERIOD = 4, 512
 """A few choices in so many go against the measurements, to keep them current. They come in a row, since
 the first finds the caches cold."""
 

@@ -181,17 +181,17 @@ class Scheduler:
         self._drained.wait()
 
     def _run(self, slot: RunSlot) -> RunSlot | None:
-        job, began = slot.job, monotonic()
+        job, batcher, waiting, began = slot.job, self._batcher, self._queue.size, monotonic()
         outcomes: dict[Job, Outcome] = {}
         followers: Sequence[Job] = ()
         token = current_slot.set(slot)
         try:
             if not self._starts(job, began, outcomes):
                 pass
-            elif self._batcher and self._queue.size and not job.alone:
-                followers = self._take_followers(self._batcher, job)
+            elif batcher and waiting and not (job.alone or batcher.is_backing_off(began, waiting)):
+                followers = self._take_followers(batcher, job)
                 batch = [job, *(each for each in followers if self._starts(each, began, outcomes))]
-                self._run_batch(self._batcher, batch, outcomes)
+                self._run_batch(batcher, batch, outcomes)
             else:
                 self._min_batch = 1
                 outcomes[job] = job.run(job.request)

@@ -11,7 +11,7 @@ from time import monotonic
 
 import numpy as np
 
-from clinfer.errors import UnavailableError
+from clinfer.errors import Error, UnavailableError
 from clinfer_server.runtime import Engine, RunSlot
 from clinfer_server.serving.front_end.arena import Arena
 from clinfer_server.serving.front_end.channel import Channel
@@ -106,7 +106,7 @@ class Supervisor:
                 return False
             try:
                 self._processes[index] = _Process(self)
-            except OSError as error:
+            except (OSError, Error) as error:
                 log.error("cannot start a front end: %s", error)
                 return False
         return True

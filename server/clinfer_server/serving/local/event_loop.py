@@ -42,7 +42,7 @@ Reader = Callable[[], Task | None]
 
 class EventLoop:
     def __init__(self, threads: Executor, is_idle: Callable[[], bool]) -> None:
-        """`threads` run the tasks that the leader has no time for. `is_idle` tells that no run is going on."""
+        """`threads` run the tasks that the leader has no time for. `is_idle` is false during any run."""
         self._threads = threads
         self._own_threads = ThreadPool()
         """The leader and the follower never end, so no task may be left waiting for their threads."""
@@ -119,9 +119,9 @@ class EventLoop:
         return True
 
     def _wait(self) -> list[tuple[int, int]]:
-        """Busy polling: stay awake if the last wait was brief, since waking a core takes as long as a small run.
+        """Busy polling: stay awake if the last wait was brief. Waking a core takes as long as a small run.
 
-        A run would have to share its cores and the GIL with that.
+        Not during a run, which would have to share its cores and the GIL.
         """
         until = monotonic() + _BUSY_SECONDS
         while self._was_brief and self._is_idle() and monotonic() < until:
