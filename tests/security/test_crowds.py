@@ -208,9 +208,14 @@ def test_a_process_with_every_local_connection_is_refused_and_others_are_not(ser
 
 
 def test_a_server_that_is_out_of_threads_serves_again_later(start_server):
-    """Stacks count against a cap on memory, and the server only allows for one that it starts with."""
-    capped = start_server("--backends", "cpu")
-    resource.prlimit(capped.process.pid, resource.RLIMIT_DATA, (1500 << 20,) * 2)
+    """Stacks count against a cap on memory, and the server only allows for one that it starts with.
+
+    Half a stack is left over for the heap, without which gRPC aborts.
+    """
+    stack = 128 << 20
+    capped = start_server("--backends", "cpu", wrapper=["prlimit", f"--stack={stack}"])
+    cap = psutil.Process(capped.process.pid).memory_info().data + 60 * stack + stack // 2
+    resource.prlimit(capped.process.pid, resource.RLIMIT_DATA, (cap, cap))
     with own_channel(capped) as channel:
         with ExitStack() as crowd:
             call = crowd.enter_context(deaf_connection(capped))

@@ -14,7 +14,7 @@ from tests.text_encoder import text_encoder, texts
 
 
 @pytest.mark.parametrize(("target", "precision"), [(HOPPER, "fp16"), (MMA, "fp32"), (None, "fp32")])
-def test_only_the_masks_themselves_get_kernels(portable, native, target, precision):
+def test_only_the_masks_and_the_count_of_a_mean_get_kernels(portable, native, target, precision):
     backend = with_target(portable, target) if target else native
     graph = simplify(read_model(text_encoder()))
     batch = PaddedBatch(graph, texts(20, 70, 33))
@@ -25,6 +25,6 @@ def test_only_the_masks_themselves_get_kernels(portable, native, target, precisi
         return [spec.sketch.anchor for spec in specs]
 
     plain, padded = anchors(graph), anchors(batch.graph)
-    others = [anchor.node.name for anchor in padded if anchor.node.op != "Less"]
-    assert others == [anchor.node.name for anchor in plain]
+    others = [anchor.node.name.removesuffix("/ReduceSum") for anchor in padded if anchor.node.op != "Less"]
+    assert others == ["ReduceMean/Cast", *(anchor.node.name for anchor in plain)]
     assert not target or [anchor.method for anchor in padded].count("attention") == 1
