@@ -161,13 +161,22 @@ def test_how_soon_a_killed_clients_memory_is_unmapped(start_server, transport):
         measure(f"unmapped, {transport}", server, lambda: wait_until(lambda: not mapped_memfds(server)))
 
 
+def connections(server):
+    """To its port, whichever of its processes has them."""
+    port = int(server.address.rpartition(":")[2])
+    return sum(
+        each.status == psutil.CONN_ESTABLISHED and each.laddr.port == port
+        for each in psutil.net_connections()
+    )
+
+
 def test_a_caller_that_has_vanished_is_dropped(start_server):
     """It answers no ping, as a machine that was switched off would not."""
     with start_server("--backends", "cpu") as server, deaf_connection(server) as call:
-        before = psutil.Process(server.process.pid).num_fds()
+        before = connections(server)
         call("/clinfer.v1.Runtime/StreamWorkloads")
         began = time.monotonic()
-        wait_until(lambda: psutil.Process(server.process.pid).num_fds() < before, 180)
+        wait_until(lambda: connections(server) < before, 180)
         print(f"\ndropped after {time.monotonic() - began:.0f} s", end=" ")
 
 
