@@ -1,10 +1,14 @@
 """Starting, stopping and restarting, and who gets in."""
 
+import ctypes
+import re
+import signal
 import socket
 import subprocess
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import grpc
 import psutil
@@ -100,6 +104,20 @@ def test_sigterm_finishes_requests_and_exits_cleanly(start_server, model_folder)
         assert [future.result()["count"] for future in futures] == [100_000] * 2
         with pytest.raises(clinfer.UnavailableError):
             idle.network("relu")
+    assert server.log.endswith("stopped\n")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_the_server_whichever_thread_takes_it(start_server, number):
+    server = start_server(*CPU, wrapper=["env", "--default-signal=INT"])  # a background job ignores it
+    process = psutil.Process(server.process.pid)
+    wait_until(lambda: process.status() == psutil.STATUS_SLEEPING)
+    for thread in process.threads():
+        blocked = re.search(r"SigBlk:\s(\w+)", Path(f"/proc/{thread.id}/status").read_text())[1]
+        if thread.id != process.pid and not int(blocked, 16):
+            break
+    assert ctypes.CDLL(None).tgkill(process.pid, thread.id, number) == 0
+    assert server.process.wait(60) == 0
     assert server.log.endswith("stopped\n")
 
 

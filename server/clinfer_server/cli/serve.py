@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _MALLOC_ARENAS = -8
 """glibc's M_ARENA_MAX."""
+_SIGNAL_CHECK_SECONDS = 0.1
+"""Any thread may take a signal, but only the main one runs its handler, and nothing wakes it for that."""
 
 
 def serve(
@@ -145,7 +147,8 @@ def serve(
                 server.metrics_url,
                 server.socket_path,
             )
-            engine.device_lost.wait()
+            while not engine.device_lost.wait(_SIGNAL_CHECK_SECONDS):
+                pass
     finally:
         drained = server.drain()
     if engine.device_lost.is_set():
