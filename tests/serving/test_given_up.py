@@ -144,9 +144,13 @@ def test_memory_is_quiet_afterwards(caller, ending):
 
 def test_a_late_run_delivers_nothing_of_inputs_that_were_rewritten(caller):
     client, count = caller
+    unloaded = client.load_network(NEGATE, name="unloaded")
+    unloaded.unload()
     with client.network("cube").bind({"x": SLOW.shape}) as io:
         io.inputs["x"][...] = SLOW
         cancel_while_running(io.submit, count)
+        with pytest.raises(clinfer.NotFoundError):  # any later request makes sure that the server has heard
+            unloaded.run({"x": [[1]]})
         io.inputs["x"][...] = 2
         wait_until(lambda: not count())
     assert io.outputs["y"].item() in (0, len(SLOW) ** 2)  # the second if it ended just before the cancel
