@@ -1,7 +1,7 @@
 """The input of code generation: a kernel's sketch, its stores, and its members if it is tile-fused."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from clinfer.tensor_info import DType
@@ -36,6 +36,14 @@ class TileFusion(NamedTuple):
     scratch: Sequence[PrivateTile]
 
 
+class KernelLimits(NamedTuple):
+    """The most that one kernel's work-group may use."""
+
+    group_size: int
+    local_memory: int
+    """In bytes. A kernel that may use none has no barrier either."""
+
+
 @dataclass(frozen=True)
 class KernelSpec:
     """A sketch, which of its tensors go to memory, and the type that each tensor is stored as."""
@@ -47,6 +55,17 @@ class KernelSpec:
     tile_fusion: TileFusion | None = None
     is_tile_fused: bool = False
     """Whether it is a member of a tile-fused kernel, so that a single work-item runs all its loops."""
+
+    @property
+    def limits(self) -> KernelLimits:
+        hardware = self.target.hardware
+        return KernelLimits(hardware.max_group_size, hardware.local_memory)
+
+    def within(self, limits: KernelLimits) -> "KernelSpec":
+        """This spec for a device with no more than those limits, which is how its generator learns them."""
+        group_size, local_memory = map(min, self.limits, limits)
+        hardware = replace(self.target.hardware, max_group_size=group_size, local_memory=local_memory)
+        return replace(self, target=replace(self.target, hardware=hardware))
 
     def may_overwrite(self, tensor: Tensor) -> bool:
         """Whether the result can share the input's memory: each element is written where it was read."""
