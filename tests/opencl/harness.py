@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime
 
+from clinfer_server.backends.opencl.device.facts import facts_of
 from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
+from clinfer_server.backends.opencl.targets.named_devices import named_target_on
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
@@ -18,6 +20,12 @@ def with_target(backend, target=None, **hardware):
     changed, target = copy.copy(backend), target or backend.target
     changed.target = replace(target, hardware=replace(target.hardware, **hardware))
     return changed
+
+
+def as_device(backend, name):
+    """A copy of the backend with a named device's target, less the features that this driver lacks."""
+    target, _ = named_target_on(name, facts_of(backend.device))
+    return with_target(backend, target)
 
 
 def is_cpu(backend):

@@ -41,6 +41,10 @@ class Hardware:
     """Whether the device's memory is separate from the host's, so that inputs cross a bus."""
     features: frozenset[str] = frozenset()
     """Optional instructions. Only the target that names them reads them."""
+    subgroup_size: int = 32
+    """The work-items that usually run in lockstep. A driver may choose otherwise, so this is only a hint."""
+    has_local_memory: bool = True
+    """Whether local memory is a memory of its own, and not just global memory behind the same cache."""
 
 
 @dataclass(frozen=True)

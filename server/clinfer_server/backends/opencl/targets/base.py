@@ -1,8 +1,9 @@
 """A compiler target that can also build its kernels into a launcher."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from clinfer.errors import DeviceError
 from clinfer_server.backends.opencl.compiler.codegen.kernel import KernelText
@@ -19,6 +20,12 @@ class TargetError(DeviceError):
 
 @dataclass(frozen=True)
 class DeviceTarget(Target):
+    row: str = field(default="portable", kw_only=True)
+    """A GPU's row in `targets.choice`, which has its tests. It has no bearing on the kernels."""
+
+    def with_features(self, features: Iterable[str]) -> Self:
+        return replace(self, hardware=replace(self.hardware, features=frozenset(features)))
+
     @abstractmethod
     def build(
         self,

@@ -1,16 +1,19 @@
-"""The one place where a device gets its target. Each kind of GPU is a row of data."""
+"""The one place where a device gets its target. Each family of GPUs is a row of data."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.target import Hardware
 from clinfer_server.backends.opencl.device.discovery import Device
+from clinfer_server.backends.opencl.device.facts import DeviceFacts, facts_of
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.cpu.known_answers import cpu_tests
 from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget, processor_features
+from clinfer_server.backends.opencl.targets.gpu import family_costs
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
+from clinfer_server.backends.opencl.targets.gpu.features import features_of
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
 from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerTest, portable_tests
 from clinfer_server.backends.opencl.targets.nvidia.known_answers import hopper_tests, mma_tests
@@ -20,84 +23,188 @@ _GPU_VECTOR_WIDTH = 4
 _LOCAL_MEMORY_SLACK = 128
 """A driver may keep a few bytes before a kernel's aligned array."""
 
-_H200_FLOAT32 = Rates(
-    element_bytes=4,
-    flops=50e12,
-    memory_bytes=2.5e12,
-    bus_bytes=50e9,
-    kernel_seconds=2.5e-6,
-    launch_seconds=6e-6,
-    busy_launch_seconds=8e-6,
-)
-H200 = GpuCosts(
-    float32=_H200_FLOAT32,
-    float16=replace(_H200_FLOAT32, element_bytes=2, flops=250e12),
-    multiplications=140,
-    fetched_bytes=61,
-    fetch_cycles=880,
-    registers=65536,
-    local_memory=227 << 10,
-    items=2048,
-)
+_FEATURE_TESTS: Sequence[Callable[[GpuTarget], list[KnownAnswerTest]]] = []
+"""Each gives the tests of one method, for the features that the target has and that the method uses."""
 
 
 class GpuRow(NamedTuple):
     name: str
-    matches: Callable[[Device], bool]
-    target: type[GpuTarget]
+    matches: Callable[[DeviceFacts], bool]
     costs: GpuCosts
-    tests: Callable[[Any], list[KnownAnswerTest]]
-    """What its target must pass on a device before it is used there."""
+    target: Callable[..., GpuTarget] = GpuTarget
+    tests: Callable[[Any], list[KnownAnswerTest]] = portable_tests
+    """What its target must pass on a device before it is used there, whatever its features."""
+    is_fitted: bool = False
+    """Whether its costs were fitted to timings."""
+    features: Callable[[DeviceFacts], frozenset[str]] = features_of
+    subgroup_size: int = 32
+    has_local_memory: bool = True
+    units_per_core: Callable[[DeviceFacts], int] = lambda facts: 1
+    """How many of the driver's compute units share a local memory. The costs are for such a set."""
 
     def target_for(self, hardware: Hardware) -> GpuTarget:
-        return self.target(hardware, costs=self.costs)
+        return self.target(hardware, costs=self.costs, row=self.name)
+
+    def target_on(self, facts: DeviceFacts) -> GpuTarget:
+        hardware = replace(
+            _hardware(facts),
+            compute_units=max(1, facts.compute_units // self.units_per_core(facts)),
+            features=self.features(facts),
+            subgroup_size=self.subgroup_size,
+            has_local_memory=self.has_local_memory,
+        )
+        return self.target_for(hardware)
 
 
-def _compute_capability(device: Device) -> int:
-    """NVIDIA's major number, or 0."""
-    is_nvidia = "cl_nv_device_attribute_query" in device.handle.extensions.split()
-    return device.handle.compute_capability_major_nv if is_nvidia else 0
+def _is_named(pattern: str) -> Callable[[DeviceFacts], bool]:
+    """The pattern is looked for in the vendor's name followed by the device's."""
+    return lambda facts: bool(re.search(pattern, f"{facts.vendor} {facts.name}", re.IGNORECASE))
 
 
-GPUS = {
-    row.name: row
-    for row in (
-        GpuRow("hopper", lambda device: _compute_capability(device) == 9, HopperTarget, H200, hopper_tests),
-        GpuRow("mma", lambda device: _compute_capability(device) >= 8, MmaTarget, H200, mma_tests),
-        GpuRow("portable", lambda device: True, GpuTarget, H200, portable_tests),
-    )
-}
-"""The most specific comes first. A row whose devices have not been timed borrows another's costs."""
+def _units_per_xe_core(facts: DeviceFacts) -> int:
+    """Intel's driver counts vector engines. From Xe-HPC on, a core has half as many, twice as wide."""
+    is_wide = "cl_intel_subgroup_2d_block_io" in facts.extensions
+    return 1 if facts.is_mesa else 8 if is_wide else 16
 
 
-def targets_for(device: Device, *, portable: bool = False) -> list[DeviceTarget]:
+def _units_per_workgroup_processor(facts: DeviceFacts) -> int:
+    return 2 if facts.is_mesa else 1
+
+
+_AMD = "^(AMD|Advanced Micro Devices)"
+_RDNA = r"gfx1\d{3}|navi|vangogh|rembrandt|raphael|mendocino|phoenix|strix|krackan"
+
+_FAMILIES = (
+    GpuRow(
+        "hopper",
+        lambda facts: facts.compute_capability == 9,
+        family_costs.H200,
+        HopperTarget,
+        hopper_tests,
+        is_fitted=True,
+        features=lambda facts: frozenset(),
+    ),
+    GpuRow(
+        "mma",
+        lambda facts: facts.compute_capability >= 8,
+        family_costs.H200,
+        MmaTarget,
+        mma_tests,
+        is_fitted=True,
+        features=lambda facts: frozenset(),
+    ),
+    GpuRow(
+        "bifrost",
+        _is_named(r"Mali-(T\d|G(31|51|52|71|72|76)(?!\d))"),
+        family_costs.MALI_G52,
+        subgroup_size=8,
+        has_local_memory=False,
+    ),
+    GpuRow(
+        "valhall",
+        _is_named(r"(Mali|Immortalis)-(?!T\d|G(31|51|52|71|72|76)(?!\d))"),
+        family_costs.MALI_G610,
+        subgroup_size=16,
+        has_local_memory=False,
+    ),
+    GpuRow(
+        "adreno",
+        _is_named("^Qualcomm|Adreno"),
+        family_costs.ADRENO_740,
+        subgroup_size=64,
+    ),
+    GpuRow(
+        "videocore",
+        _is_named(r"\bV3D\b"),
+        family_costs.VIDEOCORE_7,
+        subgroup_size=16,
+        has_local_memory=False,
+    ),
+    GpuRow(
+        "arc",
+        _is_named(r"^Intel.*\b(Arc|Data Center)\b"),
+        family_costs.ARC_A770,
+        subgroup_size=16,
+        units_per_core=_units_per_xe_core,
+    ),
+    GpuRow(
+        "xe",
+        _is_named(r"^Intel(?!.*\b(Arc|Data Center)\b)"),
+        family_costs.IRIS_XE,
+        subgroup_size=16,
+        units_per_core=_units_per_xe_core,
+    ),
+    GpuRow(
+        "rdna",
+        _is_named(f"{_AMD}.*({_RDNA})"),
+        family_costs.RADEON_RX_6800,
+        units_per_core=_units_per_workgroup_processor,
+    ),
+    GpuRow(
+        "cdna",
+        _is_named(f"{_AMD}(?!.*({_RDNA}))"),
+        family_costs.INSTINCT_MI210,
+        subgroup_size=64,
+    ),
+    GpuRow("portable", lambda facts: True, family_costs.H200),
+)
+GPUS = {row.name: row for row in _FAMILIES}
+"""The most specific comes first. Midgard has Bifrost's row, and GCN has CDNA's."""
+
+
+def targets_for(device: Device | DeviceFacts, *, portable: bool = False) -> list[DeviceTarget]:
     """The targets that the device should be able to run, the quickest first.
 
-    `portable` asks only for the kernels that any GPU runs, whatever this device could do better.
+    `portable` asks for the kernels that assume no family of devices, whatever this one could do better.
     """
-    handle = device.handle
-    hardware = Hardware(
-        compute_units=handle.max_compute_units,
-        vector_width=_GPU_VECTOR_WIDTH,
-        max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
-        local_memory=handle.local_mem_size - _LOCAL_MEMORY_SLACK,
-        has_float64="cl_khr_fp64" in handle.extensions.split(),
-        has_own_memory=not handle.host_unified_memory,
-    )
-    last_resort = GPUS["portable"].target_for(hardware)
+    facts = device if isinstance(device, DeviceFacts) else facts_of(device)
+    last_resort = GPUS["portable"].target_on(facts)
     if portable:
         return [last_resort]
-    if device.kind == "cpu":
-        width = max(4, handle.native_vector_width_float)
+    if facts.is_cpu:
+        width = max(4, facts.vector_width)
         feature_sets = dict.fromkeys([processor_features(width), frozenset()])
-        cpus = (CpuTarget(replace(hardware, vector_width=width, features=each)) for each in feature_sets)
+        cpus = (
+            CpuTarget(replace(_hardware(facts), vector_width=width, features=each)) for each in feature_sets
+        )
         return [*cpus, last_resort]
-    return [row.target_for(hardware) for row in GPUS.values() if row.matches(device)]
+    return [row.target_on(facts) for row in GPUS.values() if row.matches(facts)]
+
+
+def _hardware(facts: DeviceFacts) -> Hardware:
+    return Hardware(
+        compute_units=facts.compute_units,
+        vector_width=_GPU_VECTOR_WIDTH,
+        max_group_size=facts.max_group_size,
+        local_memory=max(0, facts.local_memory - _LOCAL_MEMORY_SLACK),
+        has_float64="cl_khr_fp64" in facts.extensions,
+        has_own_memory=facts.has_own_memory,
+    )
 
 
 def name_and_tests(target: DeviceTarget) -> tuple[str, list[KnownAnswerTest]]:
     """What the log calls the target, and the tests that it must pass on a device before it is used there."""
     if isinstance(target, CpuTarget):
         return f"{'+'.join(sorted(target.hardware.features)) or 'plain'} CPU", cpu_tests(target)
-    row = next(row for kind in type(target).__mro__ for row in GPUS.values() if row.target is kind)
-    return row.name, row.tests(target)
+    assert isinstance(target, GpuTarget)
+    optional = [test for tests in _FEATURE_TESTS for test in tests(target)]
+    return target.row, [*GPUS[target.row].tests(target), *optional]
+
+
+def with_passing_features(
+    target: DeviceTarget, failure: Callable[[DeviceTarget], str | None]
+) -> tuple[DeviceTarget, dict[str, str]] | None:
+    """For a GPU's target that failed its tests: the target with the features that pass, and why each of the
+    others failed. None if no feature is to blame. `failure` runs a target's tests, and says what went wrong.
+    """
+    offered = target.hardware.features
+    if not isinstance(target, GpuTarget) or not offered or failure(kept := target.with_features(())):
+        return None
+    dropped = {}
+    for feature in sorted(offered):
+        trial = kept.with_features(kept.hardware.features | {feature})
+        if reason := failure(trial):
+            dropped[feature] = reason
+        else:
+            kept = trial
+    return kept, dropped

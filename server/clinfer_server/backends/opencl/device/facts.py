@@ -1,0 +1,53 @@
+"""What a driver says of a device, as plain data. A target is chosen from these alone."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pyopencl as cl
+
+if TYPE_CHECKING:
+    from clinfer_server.backends.opencl.device.discovery import Device
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceFacts:
+    name: str
+    vendor: str
+    compute_units: int
+    max_group_size: int
+    local_memory: int
+    extensions: frozenset[str] = frozenset()
+    """With OpenCL C 3.0's optional features, whose names start with `__opencl_c_`."""
+    has_own_memory: bool = False
+    is_mesa: bool = False
+    is_cpu: bool = False
+    vector_width: int = 1
+    """The floats in a native vector."""
+    compute_capability: int = 0
+    """NVIDIA's major number, under its own driver."""
+
+
+def facts_of(device: "Device") -> DeviceFacts:
+    handle = device.handle
+    extensions = frozenset([*handle.extensions.split(), *_language_features(handle)])
+    is_nvidia = "cl_nv_device_attribute_query" in extensions
+    return DeviceFacts(
+        name=device.name,
+        vendor=handle.vendor,
+        compute_units=handle.max_compute_units,
+        max_group_size=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+        local_memory=handle.local_mem_size,
+        extensions=extensions,
+        has_own_memory=not handle.host_unified_memory,
+        is_mesa="mesa" in handle.platform.vendor.lower(),
+        is_cpu=device.kind == "cpu",
+        vector_width=handle.native_vector_width_float,
+        compute_capability=handle.compute_capability_major_nv if is_nvidia else 0,
+    )
+
+
+def _language_features(handle: cl.Device) -> list[str]:
+    try:
+        return [feature.name for feature in handle.opencl_c_features]
+    except cl.Error:  # a driver from before OpenCL 3.0
+        return []

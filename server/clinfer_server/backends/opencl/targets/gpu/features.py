@@ -1,0 +1,43 @@
+"""The optional features of GPUs: the names in their `Hardware.features`, and which devices offer each.
+
+A target keeps a feature only if its known-answer tests pass with it on the device.
+"""
+
+import re
+
+from clinfer_server.backends.opencl.device.facts import DeviceFacts
+
+FLOAT16 = "float16"
+"""Arithmetic on `half`. Every device can load and store it."""
+SUBGROUPS = "subgroups"
+"""A subgroup's reductions and broadcast. The driver chooses its size, for each kernel."""
+SUBGROUP_SHUFFLE = "subgroup_shuffle"
+INTEL_SUBGROUPS = "intel_subgroups"
+"""Intel's shuffles and block reads, in subgroups of a size that the kernel requires."""
+INTEL_MATRIX = "intel_matrix"
+KHR_DOT = "khr_dot"
+ARM_DOT = "arm_dot"
+QCOM_DOT = "qcom_dot"
+AMD_DOT = "amd_dot"
+"""Clang's `__builtin_amdgcn_sdot4`, which RDNA 3 replaced by `AMD_MIXED_DOT`."""
+AMD_MIXED_DOT = "amd_mixed_dot"
+"""Clang's `__builtin_amdgcn_sudot4`."""
+
+
+def features_of(facts: DeviceFacts) -> frozenset[str]:
+    has = facts.extensions.__contains__
+    amd_processor = facts.name.partition(":")[0]  # as ROCm names it: gfx90a:sramecc+:xnack-
+    offered = {
+        # NVIDIA's compiler takes `half`, although its driver does not list the extension.
+        FLOAT16: has("cl_khr_fp16") or facts.compute_capability >= 7,
+        SUBGROUPS: has("cl_khr_subgroups") or has("__opencl_c_subgroups") or has("cl_intel_subgroups"),
+        SUBGROUP_SHUFFLE: has("cl_khr_subgroup_shuffle"),
+        INTEL_SUBGROUPS: has("cl_intel_subgroups") and has("cl_intel_required_subgroup_size"),
+        INTEL_MATRIX: has("cl_intel_subgroup_matrix_multiply_accumulate"),
+        KHR_DOT: has("cl_khr_integer_dot_product"),
+        ARM_DOT: has("cl_arm_integer_dot_product_int8"),
+        QCOM_DOT: has("cl_qcom_dot_product8"),
+        AMD_DOT: re.fullmatch(r"gfx(90[68a]|9[45].|101[12]|103.)", amd_processor),
+        AMD_MIXED_DOT: re.fullmatch(r"gfx1[12]..", amd_processor),
+    }
+    return frozenset(feature for feature, is_offered in offered.items() if is_offered)
