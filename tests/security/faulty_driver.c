@@ -1,20 +1,11 @@
 /* An OpenCL layer that makes the real driver fail on request: a call fails while a file named after the
  * fault exists in $FAULTS. A "hang" makes clFinish wait.
  * It also hides cl_khr_fp16 and cl_khr_fp64, as a small GPU would. */
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "layer.h"
 #include <unistd.h>
 
-/* Places in the loader's dispatch table. */
-enum { GET_DEVICE_INFO = 3, CREATE_BUFFER = 14, BUILD_PROGRAM = 30, EVENT_TIME = 45, FINISH = 47 };
-enum { ENQUEUE_KERNEL = 59 };
 enum { ALLOCATION_FAILURE = -4, OUT_OF_RESOURCES = -5, NO_TIME = -7, BUILD_FAILURE = -11, INVALID_QUEUE = -36 };
-enum { DEVICE_EXTENSIONS = 0x1030, LAYER_API_VERSION = 0x4240 };
-
-static void *const *driver;
-static void *layer[256];
-#define REAL(place, function) ((__typeof__(&function))driver[place])
+enum { DEVICE_EXTENSIONS = 0x1030 };
 
 static int failing(const char *fault) {
     char path[4096];
@@ -56,29 +47,11 @@ static int finish(void *queue) {
     return failing("lost") ? INVALID_QUEUE : status;
 }
 
-int clGetLayerInfo(unsigned name, size_t size, unsigned *value, size_t *needed) {
-    if (name != LAYER_API_VERSION) return -30;
-    if (value && size >= sizeof *value) *value = 100;
-    if (needed) *needed = sizeof *value;
-    return 0;
+static void install(void) {
+    REPLACE(GET_DEVICE_INFO, device_info);
+    REPLACE(CREATE_BUFFER, create_buffer);
+    REPLACE(BUILD_PROGRAM, build);
+    REPLACE(ENQUEUE_KERNEL, launch);
+    REPLACE(EVENT_TIME, event_time);
+    REPLACE(FINISH, finish);
 }
-
-int clInitLayer(unsigned count, void *const *target, unsigned *own_count, void *const **own) {
-    driver = target;
-    memcpy(layer, target, count * sizeof *layer);
-    layer[GET_DEVICE_INFO] = device_info;
-    layer[CREATE_BUFFER] = create_buffer;
-    layer[BUILD_PROGRAM] = build;
-    layer[ENQUEUE_KERNEL] = launch;
-    layer[EVENT_TIME] = event_time;
-    layer[FINISH] = finish;
-    *own_count = count;
-    *own = layer;
-    return 0;
-}
-
-int clInitLayerWithProperties(unsigned count, void *const *target, unsigned *own_count, void *const **own) {
-    return clInitLayer(count, target, own_count, own);
-}
-
-int clDeinitLayer(void) { return 0; }

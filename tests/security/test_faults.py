@@ -1,7 +1,6 @@
 """A driver that fails, a device that is lost or small, and file systems that are full."""
 
 import os
-import subprocess
 import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -19,6 +18,7 @@ from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
 from clinfer_server.backends.opencl.device.watchdog import Watchdog
 from clinfer_server.runtime import Engine, Settings
+from tests import layers
 from tests.runtime.models import scale
 from tests.servers import ServerProcess
 from tests.serving.models import X, Y, relu
@@ -29,14 +29,13 @@ SMALL_POCL = {"POCL_MAX_WORK_GROUP_SIZE": "256", "POCL_CPU_LOCAL_MEM_SIZE": "163
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
-    source = Path(__file__).with_name("faulty_driver.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "layer.so", source], check=True)
+    layers.compiled(Path(__file__).with_name("faulty_driver.c"), folder)
     return folder
 
 
 def faulty_server(faults, *arguments, **env):
     return ServerProcess(
-        *arguments, env={"OPENCL_LAYERS": f"{faults}/layer.so", "FAULTS": str(faults), **env}
+        *arguments, env={"OPENCL_LAYERS": f"{faults}/faulty_driver.so", "FAULTS": str(faults), **env}
     )
 
 
