@@ -7,6 +7,8 @@ import pytest
 
 import clinfer
 from clinfer_server.backends.opencl.compiler.codegen import generate
+from clinfer_server.backends.opencl.compiler.lowering.packed_dot import BFLOAT16
+from clinfer_server.backends.opencl.targets.cpu.features import dot_instructions
 from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run, with_target
 
 
@@ -122,6 +124,8 @@ def integers(request, cpu):
         pytest.skip("the processor has no int8 dot products")
     if request.param == "dot products":
         return cpu
+    if "avx2" not in cpu.target.hardware.features:
+        pytest.skip("only x86 emulates the dot products")
     return with_target(
         cpu,
         features=frozenset({"avx2"}),
@@ -142,7 +146,7 @@ def test_integer_matmuls_are_exact(integers):
             expected[key] = (feeds[name].astype(np.int32) - 101) @ (b.astype(np.int32) - b_zero)
     with prepare(integers, g.to_onnx(results)) as executable:
         assert_close(run(executable, feeds), expected, tolerance=0)
-        assert methods(executable, feeds).count("direct int8") == 4 * integers.target.dots.int8
+        assert methods(executable, feeds).count("direct int8") == 4 * bool(integers.target.dots.int8)
 
 
 def test_dequantised_convolutions_pad_with_the_zero_point(integers):
@@ -160,11 +164,11 @@ def test_dequantised_convolutions_pad_with_the_zero_point(integers):
         g.op("Conv", x, weights(8, 1, 3, 3), noise(8), group=8, pads=[1] * 4),
     ]
     used = check(integers, g, results, *({"x": codes(np.int8, 1, 8, h, 11)} for h in (9, 4)))
-    assert used.count("direct int8") == 2 * integers.target.dots.int8
+    assert used.count("direct int8") == 2 * bool(integers.target.dots.int8)
 
 
 def test_bfloat16_dot_products_are_for_large_networks_that_ask(cpu, monkeypatch):
-    if "bfloat16" not in cpu.target.hardware.features:
+    if BFLOAT16 not in dot_instructions(cpu.target.hardware.features):
         pytest.skip("the processor has no bfloat16 dot products")
     g = clinfer.Graph(opset=21)
     hidden = g.relu(g.conv(g.input("x", (1, 16, 9, 10)), noise(32, 16, 1, 1)))

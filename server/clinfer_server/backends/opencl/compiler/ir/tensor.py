@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from clinfer.tensor_info import Array
+from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
@@ -232,25 +232,52 @@ class WindowReduce(Reduce):
     method = "window"
 
 
+class PackedDot(NamedTuple):
+    """A dot product of two packs, which are 32 bits each: the types of their elements."""
+
+    left: DType
+    right: DType
+
+    @property
+    def length(self) -> int:
+        """The elements in a pack."""
+        return 4 // self.left.itemsize
+
+    @property
+    def is_int8(self) -> bool:
+        return self.left.itemsize == 1
+
+    @property
+    def sum_type(self) -> DType:
+        return ex.INT32 if self.is_int8 else ex.FLOAT32
+
+
 class Matmul(Tensor):
     """The sum of `a * b` over the K axes: a matmul, whatever the indices of the two operands mean.
 
     Only `a` depends on `rows` (M) and only `b` on `columns` (N); both may depend on `batch`.
+    With a `dot`, K counts packs, and each product is that dot product.
     """
 
     is_anchor = True
-    packed_type = ""
-    """The element type, if each step along K is a packed dot product of two 32-bit words."""
-    pack_factor = 1
-    """How many elements such a word holds."""
 
-    def __init__(self, axes: Axes, k: Axes, columns: Axes, a: Expr, b: Expr, *, method: str) -> None:
-        super().__init__((axis.extent for axis in axes), a.dtype)
+    def __init__(
+        self,
+        axes: Axes,
+        k: Axes,
+        columns: Axes,
+        a: Expr,
+        b: Expr,
+        *,
+        method: str,
+        dot: PackedDot | None = None,
+    ) -> None:
+        super().__init__((axis.extent for axis in axes), dot.sum_type if dot else a.dtype)
         self.axes, self.k, self.columns = axes, k, columns
         self.batch = tuple(axis for axis in axes if axis in b.variables and axis not in columns)
         self.rows = tuple(axis for axis in axes if axis not in (*self.batch, *columns))
         self.order = tuple(sorted(self.order, key=lambda axis: axes[axis] in columns))
-        self.a, self.b = a, b
+        self.a, self.b, self.dot = a, b, dot
         self.method = method
 
     @property
@@ -263,7 +290,7 @@ class Matmul(Tensor):
 
     @property
     def flops(self) -> Size:
-        return self.size * ix.count(self.k) * 2 * self.pack_factor
+        return self.size * ix.count(self.k) * 2 * (self.dot.length if self.dot else 1)
 
 
 class Join(Tensor):

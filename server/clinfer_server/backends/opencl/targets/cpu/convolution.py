@@ -13,11 +13,10 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     axes_of,
     index_of,
     memory_order,
-    view,
 )
 from clinfer_server.backends.opencl.compiler.lowering.contraction import factored
 from clinfer_server.backends.opencl.compiler.lowering.implicit_matmul import implicit_matmul, is_depthwise
-from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack
+from clinfer_server.backends.opencl.compiler.lowering.packed_dot import PackedDots, as_int8_input
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     FEW_CHANNELS,
     WindowDimension,
@@ -30,7 +29,6 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
 from clinfer_server.backends.opencl.compiler.lowering.window_reduction import is_planar, over_window
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.targets.cpu import winograd
-from clinfer_server.backends.opencl.targets.cpu.packed_dot import PackedDots, as_quantised
 
 
 def lower_convolution(
@@ -49,7 +47,7 @@ def lower_convolution(
     may_transform = group == 1 and target.options.winograd and not dots.bfloat16
     if may_transform and (tile := winograd.best_tile(w, window, target.hardware.vector_width, budget)):
         return winograd.convolve(x, w, window, tile, target)
-    x, window = (dots.int8 and _as_int8(x, w, window)) or _streamable(x, window)
+    x, window = (dots.int8 and as_int8_input(x, w, window)) or _streamable(x, window)
     return implicit_matmul(x, w, window, group, target, channels_inner=True)
 
 
@@ -80,23 +78,6 @@ def _unscaled(x: Tensor, kept: int) -> tuple[Tensor, Tensor | None]:
     if unscaled is element or x.dtype != ex.FLOAT32:
         return x, None
     return View(axes, unscaled), View(axes[:kept], scale)
-
-
-def _as_int8(x: Tensor, w: Tensor, window: Sequence[WindowDimension]) -> WindowedInput | None:
-    """The input kept in 8 bits, if packed dot products can take it. It is padded with its zero point."""
-    axes, taps = axes_of(x.shape), axes_of(w.shape)
-    unscaled, scale = factored(x[index_of(axes)], axes)
-    weights, _ = factored(w[index_of(taps)], taps[1:])
-    if not (as_quantised(weights, taps[1:]) and can_pack(weights)):
-        return None
-    can_pad_channels = w.shape[1] == x.shape[1] and ix.evaluate(x.shape[1]) >= FEW_CHANNELS
-    if not (can_pad_channels or ix.is_multiple(w.shape[1], 4)) or not (parts := as_quantised(unscaled, axes)):
-        return None
-    codes: Tensor = View(axes, parts.code)
-    if is_padded(window) or not runs_along(codes, 1):
-        codes, window = with_padding(codes, window, channels_last(x.rank), parts.zero)
-    zero = ex.cast(parts.zero, unscaled.dtype)
-    return view(codes.shape, lambda i: (ex.cast(codes[i], unscaled.dtype) - zero) * scale), window
 
 
 def _streamable(x: Tensor, window: Sequence[WindowDimension]) -> WindowedInput:

@@ -2,32 +2,27 @@
 
 from dataclasses import replace
 
-import numpy as np
-
+from clinfer_server.backends.opencl.compiler.lowering.packed_dot import BFLOAT16, UNSIGNED_BY_SIGNED
+from clinfer_server.backends.opencl.targets.cpu.features import dot_instructions
 from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
 from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerLayer, KnownAnswerTest, noise
+from clinfer_server.backends.opencl.targets.packed_dot_tests import int8_test
 from clinfer_server.backends.protocol import CompileOptions
 
 
 def cpu_tests(target: CpuTarget) -> list[KnownAnswerTest]:
-    features = target.hardware.features
-    has_bfloat16 = "bfloat16" in features
+    macros = {dot: [f"DOT_{name}"] for dot, name in dot_instructions(target.hardware.features).items()}
     threaded = KnownAnswerTest(
         "a float matmul and a softmax on the driver's threads",
         replace(target, options=CompileOptions("fp16", tile_fusion=False), is_large=True),
         noise(1024, 128),
         [KnownAnswerLayer("MatMul", (noise(128, 128) / 4,)), KnownAnswerLayer("Softmax")],
-        tolerance=3e-2 if has_bfloat16 else 1e-4,
-        instructions=["DOT_BFLOAT16"] if has_bfloat16 else [],
+        tolerance=3e-2 if BFLOAT16 in macros else 1e-4,
+        instructions=macros.get(BFLOAT16, []),
         is_persistent=True,
     )
-    inline = KnownAnswerTest(
-        "an int8 matmul in the calling thread",
-        target,
-        (noise(4, 64) * 127 + 128).astype(np.uint8),
-        [KnownAnswerLayer("MatMulInteger", ((noise(64, 32) * 127).astype(np.int8),))],
-        tolerance=0,
-        instructions=["DOT_INT8" if "vnni" in features else "DOT_PAIRS"] if "avx2" in features else [],
-        is_inline=True,
+    inline = (
+        replace(int8_test(target, dot, macros.get(dot, [])), is_inline=True)
+        for dot in target.dots.int8 or [UNSIGNED_BY_SIGNED]
     )
-    return [threaded, inline]
+    return [threaded, *inline]

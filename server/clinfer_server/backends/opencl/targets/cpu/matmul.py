@@ -19,6 +19,7 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
+from clinfer_server.backends.opencl.targets.cpu.features import EMULATED, dot_instructions
 from clinfer_server.backends.opencl.targets.cpu.matmul_lowering import is_contiguous, panel_width
 from clinfer_server.backends.opencl.targets.cpu.tasks import over_tasks
 from clinfer_server.backends.opencl.targets.cpu.writer import CpuWriter
@@ -46,7 +47,8 @@ class _CpuMatmul(MatmulKernel):
         super().__init__(writer)
         self.width = self.target.hardware.vector_width
         self.vectors = panel_width(self.columns, self.target) // self.width
-        self.emulates_vnni = self.matmul.packed_type == "int8" and "vnni" not in self.target.hardware.features
+        dot = self.matmul.dot
+        self.instruction = dot_instructions(self.target.hardware.features)[dot] if dot else None
         self.mr_choices = self._mr_choices()
         self.mr = self.mr_choices[variant % len(self.mr_choices)]
         self.tiles = ix.extent(ix.ceil_div(self.rows, self.mr))
@@ -60,7 +62,7 @@ class _CpuMatmul(MatmulKernel):
         is_strided = isinstance(self.rows, int) and all(
             isinstance(ix.stride_of(load.address, row), int) and load.mask is ex.TRUE for load in loads
         )
-        accumulators = (12 if self.width == 8 else 24) - self.emulates_vnni * 2 * self.vectors
+        accumulators = (12 if self.width == 8 else 24) - (self.instruction == EMULATED) * 2 * self.vectors
         most = min(_MAX_MR if is_strided else 8, accumulators // self.vectors)
 
         def cost(mr: int) -> float:
@@ -144,14 +146,13 @@ class _CpuMatmul(MatmulKernel):
     def _write_rank_one_update(
         self, accumulators: Sequence[str], lefts: Sequence[Expr], rights: Sequence[Expr]
     ) -> None:
-        writer, packed_type = self.writer, self.matmul.packed_type
-        instruction = "PAIRS" if self.emulates_vnni else packed_type.upper()
+        writer, instruction = self.writer, self.instruction
         vectors = [writer.vector(right) for right in rights]
         for i, left in enumerate(lefts):
-            scalar = writer.load_int32(left) if packed_type else writer.value(left)
+            scalar = writer.load_int32(left) if instruction else writer.value(left)
             for total, vector in zip(accumulators[i * self.vectors :], vectors, strict=False):
                 dot = f"DOT_{instruction}_{self.width}({total}, {scalar}, {vector});"
-                writer.line(dot if packed_type else f"{total} += {scalar} * {vector};")
+                writer.line(dot if instruction else f"{total} += {scalar} * {vector};")
 
     def _write_epilogue(self, first: Size, first_column: Size, accumulators: Sequence[str]) -> None:
         """The accumulators pass through an array, so that the fused operators are written once, in a loop."""

@@ -16,10 +16,10 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     index_of,
 )
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
+from clinfer_server.backends.opencl.compiler.lowering.packed_dot import PackedDots, pack_operands
 from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, pack
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.targets.cpu.one_hot import as_gather
-from clinfer_server.backends.opencl.targets.cpu.packed_dot import PACK_FACTORS, PackedDots, pack_operands
 
 # The time for each multiplication, by how many vectors a register tile spans. AVX2 has half the registers.
 _SPAN_COSTS = {3: 1.0, 4: 1.0, 2: 1.0, 1: 1.2}
@@ -52,19 +52,11 @@ def lower_matmul(contraction: Contraction, target: Target, dots: PackedDots) -> 
         b = pack(b, (), (), (*batch, *columns, *k_axes), 1) if can_pack(b) else b
         sums = Reduce(axes, k_axes, a * b, combiner("sum", a.dtype), a.dtype)[index_of(axes)]
         return Map(axes, sums * contraction.scale, dtype)
-    if packed := pack_operands(a, b, (*batch, *columns), k_axes, dots):
-        k_axes, a, b = packed.k_axes, packed.a, packed.b
+    if packed := pack_operands(contraction, dots):
+        panels = _in_panels(packed.b, batch, rows, columns, packed.k_axes, target)
+        return packed._replace(b=panels).result(contraction)
     b = _in_panels(b, batch, rows, columns, k_axes, target)
-    matmul = Matmul(axes, k_axes, columns, a, b, method=contraction.method)
-    if not packed:
-        return contraction.result(matmul)
-    matmul.packed_type, matmul.dtype, matmul.method = (
-        packed.kind,
-        packed.dtype,
-        f"{matmul.method} {packed.kind}",
-    )
-    matmul.pack_factor = PACK_FACTORS[packed.kind]
-    return contraction.result(matmul, packed.correct)
+    return contraction.result(Matmul(axes, k_axes, columns, a, b, method=contraction.method))
 
 
 def _prefers_dot_products(a: Expr, columns: Axes, k_axes: Axes, target: Target) -> bool:

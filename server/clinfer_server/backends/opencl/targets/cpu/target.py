@@ -1,9 +1,8 @@
-"""The CPU target. Its optional features are "avx2", "vnni" and "bfloat16"."""
+"""The CPU target."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel, KernelText
@@ -12,6 +11,7 @@ from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Matmul, Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
+from clinfer_server.backends.opencl.compiler.lowering.packed_dot import BFLOAT16, PackedDots
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import WindowDimension
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec, TileFusion
 from clinfer_server.backends.opencl.compiler.target import Heuristics
@@ -22,9 +22,10 @@ from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.cpu import tile_fusion, winograd
 from clinfer_server.backends.opencl.targets.cpu.convolution import lower_convolution
+from clinfer_server.backends.opencl.targets.cpu.features import dot_instructions
+from clinfer_server.backends.opencl.targets.cpu.features import processor_features as processor_features
 from clinfer_server.backends.opencl.targets.cpu.matmul import write_cpu_matmul
 from clinfer_server.backends.opencl.targets.cpu.matmul_lowering import lower_matmul
-from clinfer_server.backends.opencl.targets.cpu.packed_dot import PackedDots
 from clinfer_server.backends.opencl.targets.cpu.persistent import (
     MAX_BUFFERS,
     build_cpu_persistent,
@@ -58,17 +59,6 @@ _GENERATORS: Generators[CpuWriter] = {
 }
 
 
-def processor_features(vector_width: int) -> frozenset[str]:
-    """OpenCL says nothing of a CPU's instructions, and a CPU device is this machine's processor."""
-    with Path("/proc/cpuinfo").open() as lines:
-        flags = next((set(line.split()) for line in lines if line.startswith("flags")), set())
-    needs = {
-        8: {"avx2": "avx2", "vnni": "avx_vnni"},
-        16: {"avx2": "avx2", "vnni": "avx512_vnni", "bfloat16": "avx512_bf16"},
-    }
-    return frozenset(feature for feature, flag in needs.get(vector_width, {}).items() if flag in flags)
-
-
 @dataclass(frozen=True)
 class CpuTarget(DeviceTarget):
     is_large: bool = False
@@ -94,12 +84,14 @@ class CpuTarget(DeviceTarget):
 
     @property
     def dots(self) -> PackedDots:
-        features, is_reduced = self.hardware.features, self.options.precision == "fp16"
-        return PackedDots("avx2" in features, "bfloat16" in features and is_reduced and self.is_large)
+        dots, is_reduced = dot_instructions(self.hardware.features), self.options.precision == "fp16"
+        return PackedDots(
+            [dot for dot in dots if dot.is_int8], BFLOAT16 in dots and is_reduced and self.is_large
+        )
 
     @property
     def max_window_tile(self) -> int:
-        """AVX2 has 16 vector registers, where AVX-512 has 32."""
+        """AVX2 has 16 vector registers, where AVX-512 and NEON have 32."""
         return 6 if self.hardware.vector_width == 8 else 8
 
     def for_network(self, graph: Graph, options: CompileOptions) -> Self:

@@ -20,6 +20,7 @@ from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpe
 from clinfer_server.backends.opencl.targets.cpu.tasks import over_tasks
 
 MAX_SHUFFLED_STRIDE = 5
+_INTRINSICS, _NEON = (files(__package__).joinpath(name).read_text() for name in ("intrinsics.cl", "neon.cl"))
 
 
 def _is_piecewise_contiguous(address: Size, lane: Variable | None) -> bool:
@@ -29,10 +30,9 @@ def _is_piecewise_contiguous(address: Size, lane: Variable | None) -> bool:
 
 
 class CpuWriter(KernelWriter):
-    preamble = files(__package__).joinpath("intrinsics.cl").read_text()
-
     def __init__(self, spec: KernelSpec) -> None:
         super().__init__(spec, approximations.in_plain_arithmetic)
+        self.preamble = _INTRINSICS + _NEON * ("neon" in spec.target.hardware.features)
         self._streams: dict[Expr, str] = {}
 
     def over_grid(self, loops: Sequence[Variable], work: int) -> AbstractContextManager[Grid]:
