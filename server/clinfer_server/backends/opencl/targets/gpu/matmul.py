@@ -1,7 +1,6 @@
 """Choosing a GPU's matmul kernel: the tiling that the cost model ranks first, or a tuned one."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, TypeAlias
 
 from clinfer.tensor_info import DType
@@ -9,8 +8,13 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.matmul import MatmulKernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
-from clinfer_server.backends.opencl.targets.gpu.inner_tile import PortableTile
-from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
+from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
+from clinfer_server.backends.opencl.targets.gpu.register_matmul import RegisterMatmul
+from clinfer_server.backends.opencl.targets.gpu.register_tilings import (
+    RegisterProblem,
+    ranked_register_tilings,
+)
+from clinfer_server.backends.opencl.targets.gpu.tile_families import RegisterTiles
 from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import TiledMatmul
 from clinfer_server.backends.opencl.targets.gpu.tilings import (
     MatmulProblem,
@@ -24,18 +28,17 @@ from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 MatmulKernels: TypeAlias = Mapping[type[Tiling], Callable[[GpuWriter, Any, DType], TiledMatmul]]
 """For each kind of tiling, the kernel that runs it."""
 
-_PORTABLE: MatmulKernels = {Tiling: partial(MultistageMatmul, inner_tile=PortableTile)}
 
-
-def write_matmul(
+def write_tiled_matmul(
     writer: GpuWriter, variant: int, kernels: MatmulKernels, staged_type: DType, limits: TilingLimits
-) -> Grid:
-    """`kernels` use matrix instructions on `staged_type`. The portable kernel takes what they cannot."""
+) -> Grid | None:
+    """One of the kernels that stage their operands in local memory; None if no tiling of theirs fits."""
     kernel = MatmulKernel(writer)
-    tilings = _tilings(kernel, kernels, staged_type, limits) if kernel.matmul.dtype == ex.FLOAT32 else []
+    tilings = ranked(SearchSpace(tuple(kernels), limits), _problem(kernel, staged_type))
+    # One stage holds all of K, so it will not do if K is open.
+    tilings = [tiling for tiling in tilings if tiling.stages > 1 or isinstance(kernel.k, int)]
     if not tilings:
-        kernels, staged_type = _PORTABLE, kernel.matmul.dtype
-        tilings = _tilings(kernel, kernels, staged_type, limits)
+        return None
     tiling = tilings[variant % len(tilings)]
     grid = kernels[type(tiling)](writer, tiling, staged_type).write()
     return grid._replace(
@@ -45,15 +48,32 @@ def write_matmul(
     )
 
 
-def _tilings(
-    kernel: MatmulKernel, kernels: MatmulKernels, staged_type: DType, limits: TilingLimits
-) -> list[Tiling]:
-    """The best first. One stage holds all of K, so it will not do if K is open."""
+def write_register_matmul(
+    writer: GpuWriter, variant: int, family: RegisterTiles, product: InnerProduct, limits: TilingLimits
+) -> Grid:
+    """The register-tiled kernel, which fits any limits."""
+    kernel = MatmulKernel(writer)
+    matmul, left_loads = kernel.matmul, ex.loads_in(kernel.matmul.a)
+    problem = RegisterProblem(
+        _problem(kernel, matmul.dtype),
+        ix.evaluate(ix.count(matmul.k[-1:])),
+        max(1, len(left_loads)),
+        any(load.mask is not ex.TRUE for load in left_loads),
+    )
+    tilings = ranked_register_tilings(family, limits, problem)
+    tiling = tilings[variant % len(tilings)]
+    grid = RegisterMatmul(writer, tiling, product).write()
+    return grid._replace(
+        method=f"{matmul.method}, {product.label}, {tiling}",
+        variants=len(tilings),
+        registers=tiling.registers(problem),
+    )
+
+
+def _problem(kernel: MatmulKernel, operand_type: DType) -> MatmulProblem:
     batches, rows, columns, k = map(ix.evaluate, (kernel.batches, kernel.rows, kernel.columns, kernel.k))
     is_open = not isinstance(kernel.rows, int)
-    problem = MatmulProblem(batches, rows, columns, k, staged_type.itemsize, _epilogue_cost(kernel), is_open)
-    tilings = ranked(SearchSpace(tuple(kernels), limits), problem)
-    return [tiling for tiling in tilings if tiling.stages > 1 or isinstance(kernel.k, int)]
+    return MatmulProblem(batches, rows, columns, k, operand_type.itemsize, _epilogue_cost(kernel), is_open)
 
 
 def _epilogue_cost(kernel: MatmulKernel) -> int:

@@ -33,11 +33,24 @@ from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.gpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
-from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile
-from clinfer_server.backends.opencl.targets.gpu.matmul import MatmulKernels, write_matmul
+from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
+from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile, PortableTile
+from clinfer_server.backends.opencl.targets.gpu.matmul import (
+    MatmulKernels,
+    write_register_matmul,
+    write_tiled_matmul,
+)
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.recurrence import MAX_LOOPED_WEIGHTS, write_gpu_recurrence
+from clinfer_server.backends.opencl.targets.gpu.register_tilings import panel_width
 from clinfer_server.backends.opencl.targets.gpu.row_reduction import write_gpu_row_reduction
+from clinfer_server.backends.opencl.targets.gpu.tile_families import (
+    ANY_DEVICE,
+    PORTABLE,
+    LocalTiles,
+    RegisterTiles,
+    TileFamily,
+)
 from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling, TilingLimits
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 from clinfer_server.backends.protocol import Progress
@@ -46,6 +59,10 @@ from clinfer_server.backends.protocol import Progress
 @dataclass(frozen=True, kw_only=True)
 class GpuTarget(DeviceTarget):
     costs: GpuCosts
+    tile_families: tuple[TileFamily, ...] = PORTABLE
+    """Those worth timing on this kind of GPU, the likeliest first."""
+    tile_family: str = ""
+    """The name of the one to use, if not the first."""
 
     matrix_tiles: ClassVar[Mapping[type[Tiling], type[InnerTile]]] = {}
     """The inner tiles with matrix instructions, by the kind of tiling that each takes."""
@@ -80,11 +97,22 @@ class GpuTarget(DeviceTarget):
             hardware.compute_units, hardware.max_group_size, hardware.local_memory, self.costs
         )
 
+    @property
+    def usable_tile_families(self) -> tuple[TileFamily, ...]:
+        """What `tile_family` can choose from. Matrix instructions leave no choice."""
+        return () if self.matrix_tiles else self.tile_families
+
+    @property
+    def _family(self) -> TileFamily:
+        families = self.usable_tile_families or PORTABLE
+        return next((family for family in families if family.name == self.tile_family), families[0])
+
     def lower_matmul(self, contraction: Contraction) -> Tensor:
         contraction = contraction.unscaled()
         steps, columns, b = contraction.steps, contraction.columns, contraction.b
         if can_pack(b):
-            b = pack(b, contraction.batch, columns, steps, 1, ex.FLOAT16 if self.half_precision else None)
+            panel = panel_width(columns) if isinstance(self._family, RegisterTiles) else 1
+            b = pack(b, contraction.batch, columns, steps, panel, ex.FLOAT16 if self.half_precision else None)
         matmul = Matmul(contraction.axes, steps, columns, contraction.a, b, method=contraction.method)
         return contraction.result(self._fuse_matmuls(matmul))
 
@@ -115,9 +143,22 @@ class GpuTarget(DeviceTarget):
         return {Matmul: self._write_matmul, Recurrence: write_gpu_recurrence, Reduce: write_gpu_row_reduction}
 
     def _write_matmul(self, writer: GpuWriter, variant: int) -> Grid:
-        staged_type = ex.FLOAT16 if self.half_precision else ex.FLOAT32
-        kernels = self._matmul_kernels(writer, staged_type)
-        return write_matmul(writer, variant, kernels, staged_type, self.limits)
+        """With matrix instructions if they take the matmul, or else as the tile family says."""
+        matmul, family, limits = writer.spec.sketch.anchor, self._family, self.limits
+        assert isinstance(matmul, Matmul)
+        grid = None
+        if matmul.dtype == ex.FLOAT32:
+            staged_type = ex.FLOAT16 if self.half_precision else ex.FLOAT32
+            kernels = self._matmul_kernels(writer, staged_type)
+            grid = write_tiled_matmul(writer, variant, kernels, staged_type, limits)
+        if not grid and isinstance(family, LocalTiles) and not matmul.packed_type:
+            kernels = {Tiling: partial(MultistageMatmul, inner_tile=PortableTile)}
+            grid = write_tiled_matmul(writer, variant, kernels, matmul.dtype, limits)
+        family = family if isinstance(family, RegisterTiles) else ANY_DEVICE
+        return grid or write_register_matmul(writer, variant, family, self._inner_product(matmul), limits)
+
+    def _inner_product(self, matmul: Matmul) -> InnerProduct:
+        return InnerProduct()
 
     def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> MatmulKernels:
         return {kind: partial(MultistageMatmul, inner_tile=tile) for kind, tile in self.matrix_tiles.items()}

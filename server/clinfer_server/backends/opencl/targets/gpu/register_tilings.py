@@ -1,0 +1,114 @@
+"""The tilings of the register-tiled GEMM, and a cost model that ranks them."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.tensor import Axes
+from clinfer_server.backends.opencl.targets.gpu.staging import CHUNK_BYTES
+from clinfer_server.backends.opencl.targets.gpu.tile_families import RegisterTiles
+from clinfer_server.backends.opencl.targets.gpu.tilings import MatmulProblem, TilingLimits
+
+_PANEL = 32
+"""Columns of packed weights that lie side by side: a cache line of halves."""
+_LOAD_COST, _LOOP_COST, _SPLIT_COST = 6, 8, 100
+"""A load, a pass of a loop, and the barrier of a split K, each counted in multiply-adds."""
+
+
+def panel_width(columns: Axes) -> int:
+    """The width to pack weights in, so that neighbouring work-items read neighbouring vectors."""
+    count = ix.count(columns)
+    return min(_PANEL, power_of_two(count)) if isinstance(count, int) else _PANEL
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+class RegisterProblem(NamedTuple):
+    matmul: MatmulProblem
+    inner_k: int
+    """The length of K's innermost axis, along which the left operand is loaded in vectors."""
+    left_loads: int
+    """How many loads an element of the left operand takes."""
+    is_masked: bool
+    """Whether the left operand has padding, for which each row keeps its coordinates."""
+
+
+@dataclass(frozen=True)
+class RegisterTiling:
+    """A work-item's tile of the result, and the shape of its main loop."""
+
+    rows: int
+    columns: int
+    depth: int
+    """The steps along K in one pass of the main loop."""
+    splits: int
+    """Split-K: so many work-items share a tile, and add up their sums through local memory."""
+    group_size: int
+    subgroup_size: int
+
+    def __str__(self) -> str:
+        broadcast = f", broadcast to {self.subgroup_size}" * (self.subgroup_size > 1)
+        return f"{self.rows}x{self.columns}x{self.depth}, split {self.splits}{broadcast}"
+
+    @property
+    def left_elements(self) -> int:
+        """What a work-item loads of the left operand in one pass."""
+        return self.rows * self.depth // self.subgroup_size
+
+    @property
+    def local_bytes(self) -> int:
+        return 4 * self.rows * self.columns * self.group_size * (self.splits > 1)
+
+    def registers(self, problem: RegisterProblem) -> int:
+        """An estimate, for one work-item."""
+        element_bytes, results = problem.matmul.element_bytes, self.rows * self.columns
+        sums = results + results // 2 * (element_bytes == 2)
+        operands = self.left_elements * problem.left_loads + self.columns * min(self.depth, 4)
+        addresses = (2 + problem.is_masked) * (self.rows if self.subgroup_size == 1 else 1)
+        return 4 + sums + operands * element_bytes // 4 + addresses
+
+    def cost(self, problem: RegisterProblem, saturating_items: int) -> float:
+        """The instructions of a work-item, times the work-items; too few of those are no quicker."""
+        matmul, results = problem.matmul, self.rows * self.columns
+        chunk = CHUNK_BYTES // matmul.element_bytes
+        left_loads = math.ceil(self.left_elements / min(chunk, self.depth)) * problem.left_loads
+        loads = left_loads + self.depth * math.ceil(self.columns / chunk)
+        multiplications = self.depth * self.rows * math.ceil(self.columns * matmul.element_bytes / 4)
+        whole = multiplications + _LOAD_COST * loads + _LOOP_COST
+        single = results + _LOAD_COST * (self.rows * problem.left_loads + 1) + _LOOP_COST
+        passes, rest = (math.ceil(count / self.splits) for count in divmod(problem.inner_k, self.depth))
+        work = matmul.k // problem.inner_k * (passes * whole + rest * single) + results * matmul.epilogue
+        if self.splits > 1:
+            work += _SPLIT_COST + _LOAD_COST * self.splits * self.rows
+        across = math.ceil(matmul.columns / self.columns / self.subgroup_size) * self.subgroup_size
+        items = matmul.batches * math.ceil(matmul.rows / self.rows) * across * self.splits
+        return work * math.hypot(items, saturating_items)
+
+
+@lru_cache(1024)
+def ranked_register_tilings(
+    family: RegisterTiles, limits: TilingLimits, problem: RegisterProblem
+) -> list[RegisterTiling]:
+    """The most promising comes first. The smallest tile is among them, whatever the budgets."""
+    matmul, group_size = problem.matmul, min(family.group_size, limits.group_size)
+    candidates = itertools.product((1, 2, 4, 8), (1, 2, 4, 8), (1, 2, 4, 8), (1, 4, 16))
+    tilings = [RegisterTiling(*sizes, group_size, 1) for sizes in candidates]
+
+    def suits(tiling: RegisterTiling) -> bool:
+        return (
+            (tiling.rows < 2 * matmul.rows or matmul.is_open)
+            and tiling.columns < 2 * matmul.columns
+            and tiling.depth * tiling.splits <= problem.inner_k
+            and group_size % tiling.splits == 0
+            and tiling.local_bytes <= max(0, limits.local_memory)
+            and tiling.registers(problem) <= family.registers
+        )
+
+    saturating_items = limits.compute_units * family.items_per_unit
+    suitable = list(filter(suits, tilings)) or tilings[:1]
+    return sorted(suitable, key=lambda tiling: tiling.cost(problem, saturating_items))

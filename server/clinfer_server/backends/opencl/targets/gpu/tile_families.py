@@ -1,0 +1,41 @@
+"""Tile families: which of the matmul kernels a kind of GPU gets, and the budgets that its tiles keep to.
+
+Budgets are counted as the tilings estimate them, and set so that the vendors' compilers spill nothing.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileFamily:
+    name: str
+    registers: int
+    """The most 32-bit registers for a work-item."""
+    group_size: int
+    """The most work-items in a group."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalTiles(TileFamily):
+    """The multistage GEMM, whose work-groups share their operands through local memory."""
+
+    local_memory: int
+    """The most bytes for a work-group."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegisterTiles(TileFamily):
+    """The register-tiled GEMM, whose work-items read their operands through the caches."""
+
+    items_per_unit: int = 256
+    """How many work-items keep a compute unit busy. Fewer results than that take smaller tiles."""
+    subgroup_size: int = 1
+    """If more than one, a subgroup of this size loads the left operand together, and broadcasts it."""
+
+
+ANY_DEVICE = RegisterTiles(name="registers", registers=64, group_size=64)
+"""For a matmul that no tiling of its target's family fits."""
+
+PORTABLE = (LocalTiles(name="local", registers=255, group_size=256, local_memory=1 << 20), ANY_DEVICE)
+VALHALL = BIFROST = ADRENO = VIDEOCORE = (ANY_DEVICE,)
+INTEL = RDNA = CDNA = PORTABLE
