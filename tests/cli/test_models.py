@@ -2,6 +2,9 @@
 
 import io
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +38,27 @@ def test_inspect_shows_tensors_and_fusion(command):
     assert (described["name"], described["outputs"][0]["shape"]) == ("digits", ["batch", 10])
     assert described["weight_bytes"] >= 512 * 10 * 4
     assert described["batch_axes"] == {"image": 0, "probabilities": 0}
+
+
+def test_inspect_writes_a_named_devices_kernels_without_any_driver(tmp_path):
+    arguments = ["inspect", MODEL, "--target=mali-g610", "--precision=fp16", "--kernels", tmp_path / "a/b"]
+    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
+    command = [sys.executable, "-m", "clinfer_server.cli", *arguments]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert not finished.stderr
+    sources = {file.stem: file.read_text() for file in (tmp_path / "a/b").glob("*.cl")}
+    assert len(sources) > finished.stdout.count("Workload") > 1  # general kernels too: the batch is open
+    assert all(f"kernel void {name}(" in source for name, source in sources.items())
+    assert any("half" in source for source in sources.values())
+
+
+@pytest.mark.parametrize("where", [[], ["--target=intel-xe"]])
+def test_inspect_takes_a_shape(command, where):
+    def intermediates(rows):
+        shown = command("inspect", MODEL, f"--shape=image={rows}x1x8x8", "--json", *where)
+        return json.loads(shown.out)["arena_bytes"]
+
+    assert intermediates(64) > intermediates(1)
 
 
 def test_inspect_gives_the_reason_for_a_fallback(command):
@@ -145,6 +169,8 @@ def test_mistakes_with_files(pair, arguments, status, words):
         ("bench none.onnx", 1, "cannot read none.onnx"),
         ("list --address=http://localhost:8001", 1, "a host and a port"),
         ("inspect none", 1, "no network 'none'"),
+        ("inspect none.onnx --target=mali", 1, "The targets are mali-g52, "),
+        ("inspect none.onnx --kernels=k", 2, "--target"),
         ("load none.onnx", 2, "none.onnx"),
     ],
 )

@@ -4,17 +4,28 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from clinfer_server.backends.names import COPY
 from clinfer_server.cli import options, output, subjects
+from clinfer_server.cli.options import option
 
 if TYPE_CHECKING:
-    from clinfer.descriptions import NetworkInfo
+    from clinfer.descriptions import NetworkInfo, Shape
 
 
 def inspect(
     target: subjects.Target,
+    named_device: Annotated[
+        str | None, option("target", "A device to compile for, which need not be present.", metavar="NAME")
+    ] = None,
+    kernels: Annotated[
+        Path | None,
+        option("kernels", "With --target, write each kernel there.", metavar="FOLDER", file_okay=False),
+    ] = None,
+    shape: options.Shapes = None,
     as_json: options.Json = False,
     *,
     local: options.Local,
@@ -24,11 +35,17 @@ def inspect(
     from clinfer.profile import some
     from clinfer.tensor_info import shape_text
 
-    with subjects.open_client(target, local, remote) as client:
-        if subjects.is_file(target):
-            info = replace(client.validate_network(target), name=Path(target).stem)
-        else:
-            info = client.network(target).info
+    shapes = [options.parse_shapes(shape)] if shape else []
+    if kernels and not named_device:
+        raise typer.BadParameter("name a device with --target too", param_hint="--kernels")
+    if named_device:
+        info = _inspect_for(named_device, Path(target), local, shapes, kernels)
+    else:
+        with subjects.open_client(target, local, remote) as client:
+            if subjects.is_file(target):
+                info = replace(client.validate_network(target, shapes=shapes), name=Path(target).stem)
+            else:
+                info = client.network(target).info
     if as_json:
         output.print_json(asdict(info))
         return
@@ -53,6 +70,21 @@ def inspect(
     if verdict := batching(info):
         print(output.printable(verdict))
     print(summary(info))
+
+
+def _inspect_for(
+    device: str, model: Path, local: options.Local, shapes: "list[dict[str, Shape]]", folder: Path | None
+) -> "NetworkInfo":
+    from clinfer.descriptions import NetworkOptions
+    from clinfer_server.runtime import Settings
+    from clinfer_server.runtime.offline import generate_for
+
+    info, kernels = generate_for(device, model, Settings(**local.settings()), NetworkOptions(shapes=shapes))
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, kernel in kernels.items():
+            (folder / f"{name}.cl").write_text(kernel.source)
+    return info
 
 
 def summary(info: "NetworkInfo") -> str:

@@ -152,6 +152,12 @@ class Engine:
         with self._load_permit(cancelled):
             return self._validated(name, source, options, Counters()).validate()
 
+    def validated_on(
+        self, backend: Backend, name: str, source: ModelSource, options: NetworkOptions
+    ) -> ValidatedModel:
+        """The model, with that backend in the place of this engine's own of the same name."""
+        return self._validated(name, source, options, Counters(), backend)
+
     def tune(
         self,
         name: str,
@@ -331,11 +337,12 @@ class Engine:
             raise ResourceExhaustedError(f"{len(self._networks)} networks are loaded, the limit; unload one")
 
     def _validated(
-        self, name: str, source: ModelSource, options: NetworkOptions, counters: Counters
+        self, name: str, source: ModelSource, options: NetworkOptions, counters: Counters, *others: Backend
     ) -> ValidatedModel:
         wanted = options.backends or self.backends
         _check_backends(wanted)
-        backends = {each: self._available[each] for each in wanted if each in self._available}
+        available = self._available | {each.name: each for each in others}
+        backends = {each: available[each] for each in wanted if each in available}
         if not backends:
             raise NotFoundError("this runtime has no OpenCL device; add 'cpu' to the network's backends")
         precision = options.precision or self.settings.precision

@@ -48,7 +48,7 @@ class ValidatedModel:
         return complete
 
     def validate(self) -> NetworkInfo:
-        pipeline, report = retry_with_fallback(self.spec, self._preview)
+        pipeline, report = retry_with_fallback(self.spec, self.preview)
         pipeline.close()
         return self.describe(pipeline, report)
 
@@ -67,7 +67,7 @@ class ValidatedModel:
             self.unpadded_reason,
         )
 
-    def _preview(self, pipeline: Pipeline) -> WarmUpReport:
+    def preview(self, pipeline: Pipeline) -> WarmUpReport:
         reports = [self._preview_listed(pipeline, shapes) for shapes in self.shapes]
         return reports[0] if reports else preview(pipeline, ())
 
