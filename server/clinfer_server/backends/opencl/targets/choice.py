@@ -9,8 +9,9 @@ from clinfer_server.backends.opencl.compiler.target import Hardware
 from clinfer_server.backends.opencl.device.discovery import Device
 from clinfer_server.backends.opencl.device.facts import DeviceFacts, facts_of
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
+from clinfer_server.backends.opencl.targets.cpu.features import processor_features
 from clinfer_server.backends.opencl.targets.cpu.known_answers import cpu_tests
-from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget, processor_features
+from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
 from clinfer_server.backends.opencl.targets.gpu import family_costs
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.features import features_of
