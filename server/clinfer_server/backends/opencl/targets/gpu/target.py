@@ -151,7 +151,7 @@ class GpuTarget(DeviceTarget):
             staged_type = ex.FLOAT16 if self.half_precision else ex.FLOAT32
             kernels = self._matmul_kernels(writer, staged_type)
             grid = write_tiled_matmul(writer, variant, kernels, staged_type, limits)
-        if not grid and isinstance(family, LocalTiles) and not matmul.packed_type:
+        if not grid and isinstance(family, LocalTiles) and not matmul.dot:
             kernels = {Tiling: partial(MultistageMatmul, inner_tile=PortableTile)}
             grid = write_tiled_matmul(writer, variant, kernels, matmul.dtype, limits)
         family = family if isinstance(family, RegisterTiles) else ANY_DEVICE
