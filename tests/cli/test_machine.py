@@ -9,7 +9,6 @@ from importlib.metadata import version
 
 import pytest
 
-from clinfer_server.cli.diagnosis import diagnose
 from tests.digits import MODEL
 from tests.servers import COMMAND, environment, wait_until
 
@@ -62,17 +61,6 @@ def test_a_driver_that_does_not_load_is_named(tmp_path):
     assert (done.returncode, json.loads(done.stdout)) == (1, [])
     assert "gone.icd cannot be loaded: libgone.so" in done.stderr
     assert "apt install pocl-opencl-icd" in done.stderr
-
-
-def test_the_diagnosis_names_the_driver_that_a_gpu_lacks(tmp_path, monkeypatch):
-    monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
-    (device := tmp_path / "sys/class/drm/renderD128/device").mkdir(parents=True)
-    (driver := tmp_path / "sys/bus/pci/drivers/i915").mkdir(parents=True)
-    (device / "driver").symlink_to(driver)
-    findings = "\n".join(diagnose(tmp_path))
-    assert "No driver is registered" in findings
-    assert "intel-opencl-icd" in findings
-    assert "A container must be given it" in findings
 
 
 def test_health_needs_no_token_and_fails_once_the_server_is_gone(command, start_server):

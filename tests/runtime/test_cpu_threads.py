@@ -1,9 +1,8 @@
 """ONNX Runtime's threads are started only for work that can use them."""
 
-import os
-
 import numpy as np
 
+from clinfer_server.backends.cgroups import usable_cores
 from tests.runtime.models import scale
 from tests.runtime.test_workers import workers
 
@@ -20,4 +19,4 @@ def test_small_networks_start_no_threads_and_large_inputs_do(start_server):
         assert network.run({"x": small})["y"].sum() == 60
         loaded = threads()
         assert (network.run({"x": np.tile(small, (100, 100))})["y"] == 15).all()
-        assert threads() - loaded == len(os.sched_getaffinity(0)) - 1
+        assert threads() - loaded == usable_cores() - 1

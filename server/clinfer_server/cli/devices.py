@@ -1,53 +1,58 @@
 """The command `clinfer devices`."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from clinfer.errors import DeviceError, Error, NotFoundError
+from clinfer.errors import Error
 from clinfer_server.cli import options, output
 
 if TYPE_CHECKING:
     from clinfer_server.backends.opencl import Device
 
 
-def devices(as_json: options.Json = False) -> None:
-    """List the OpenCL devices and try a kernel on each. If none works, say why."""
-    from clinfer_server.backends.opencl.device.discovery import list_devices, select_device
-    from clinfer_server.cli.diagnosis import diagnose
+def devices(
+    device: options.Device = None, portable: options.Portable = False, as_json: options.Json = False
+) -> None:
+    """List the OpenCL devices, try each, and mark the one that a server would choose. Say why any fails."""
+    from clinfer_server.backends.opencl.device.discovery import find_devices
+    from clinfer_server.backends.opencl.execution import device_choice
+    from clinfer_server.runtime import Settings
 
-    found = list_devices()
-    rows = [_describe(device, default=device.index == select_device(None).index) for device in found]
-    if as_json:
-        output.print_json(rows)
-    elif rows:
-        header = (">index", "name", "kind", "platform", "driver", ">memory", "state")
-        output.print_table(header, map(_row, rows))
-    if all(row["fault"] for row in rows):
-        raise NotFoundError("\n- ".join(["no OpenCL device works", *diagnose()]))
+    listing = find_devices()
+    errors: dict[Device, Error] = {}
+    for each in listing.devices:
+        try:
+            device_choice.open_device(each, Settings().cache_folder, portable=portable).context.close()
+        except device_choice.DEVICE_FAULTS as error:
+            errors[each] = error
+    faults = {each: str(error) for each, error in errors.items()}
 
+    def as_tried(each: "Device") -> "Device":
+        if each in errors:
+            raise errors[each]
+        return each
 
-def _describe(device: "Device", *, default: bool) -> dict[str, Any]:
-    fields = ("index", "name", "kind", "platform", "driver", "memory_bytes", "alignment")
-    described = {field: getattr(device, field) for field in fields} | {"default": default, "fault": None}
+    chosen = None
     try:
-        _try_a_kernel(device)
-    except Error as error:
-        described["fault"] = str(error)
-    return described
+        chosen, _ = device_choice.first_working(listing, device, as_tried)
+    finally:
+        if as_json:
+            output.print_json([_describe(each, faults, chosen) for each in listing.devices])
+        elif listing.devices:
+            header = (">index", "name", "kind", "platform", "driver", ">memory", "state")
+            output.print_table(header, (_row(each, faults, chosen) for each in listing.devices))
+    if not as_json:
+        for sentence in device_choice.advice(listing, faults):
+            print(f"- {sentence}")
 
 
-def _try_a_kernel(device: "Device") -> None:
-    from clinfer import Graph
-    from clinfer_server import Runtime
-
-    graph = Graph()
-    graph.output("y", graph.relu(graph.input("x", (2,))))
-    with Runtime(device=str(device.index), backends=["opencl"]) as runtime:
-        result = runtime.load_network(graph).run({"x": [-1, 2]})["y"].tolist()
-    if result != [0, 2]:
-        raise DeviceError(f"the ReLU of [-1, 2] came out as {result}")
+def _describe(device: "Device", faults: Mapping["Device", str], chosen: "Device | None") -> dict[str, Any]:
+    fields = ("index", "name", "kind", "is_emulated", "platform", "driver", "memory_bytes", "alignment")
+    described = {field: getattr(device, field) for field in fields}
+    return described | {"default": device == chosen, "fault": faults.get(device)}
 
 
-def _row(device: dict[str, Any]) -> tuple[object, ...]:
-    state = (device["fault"] or "works") + (" (default)" if device["default"] else "")
-    names = (device[field] for field in ("index", "name", "kind", "platform", "driver"))
-    return (*names, output.size(device["memory_bytes"]), state)
+def _row(device: "Device", faults: Mapping["Device", str], chosen: "Device | None") -> tuple[object, ...]:
+    state = faults.get(device, "works") + (" (default)" if device == chosen else "")
+    names = device.index, device.name, device.shown_kind, device.platform, device.driver
+    return (*names, output.size(device.memory_bytes), state)

@@ -32,6 +32,7 @@ InputFiles = Annotated[
 ]
 Json = Annotated[bool, option("json", "Print JSON.")]
 ModelFile = Annotated[Path, typer.Argument(help="An ONNX or TFLite file.", exists=True, dir_okay=False)]
+Portable = Annotated[bool, option("portable", "Use only the plain kernels that any GPU runs.")]
 Shapes = Annotated[
     list[str] | None,
     option("shape", "An input's shape, where the model leaves it open.", metavar="NAME=1x3x8"),
@@ -57,7 +58,7 @@ class Local:
     device: Device = None
     backends: Backends = _ALL_BACKENDS
     precision: Annotated[defaults.Precision, option("precision", "The precision of arithmetic.")] = "fp32"
-    portable: Annotated[bool, option("portable", "Use only the plain kernels that any GPU runs.")] = False
+    portable: Portable = False
 
     def settings(self) -> dict[str, Any]:
         return vars(self) | {"backends": comma_separated(self.backends)}

@@ -94,8 +94,9 @@ def serve(
     local: options.Local,
 ) -> None:
     """Serve models. A network's name is its file's stem, or its folder's in Triton's layout."""
+    from clinfer_server.backends.cgroups import usable_cores
     from clinfer_server.runtime import Engine, Settings
-    from clinfer_server.serving.front_end.count import default_count, usable_cores
+    from clinfer_server.serving.front_end.count import default_count
     from clinfer_server.serving.server import Server
     from clinfer_server.serving.settings import ServerSettings
 

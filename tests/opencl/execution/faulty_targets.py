@@ -40,6 +40,12 @@ class Unbuildable(_Appending):
     statement = "no_such_function();"
 
 
+class BadFeature(_Appending):
+    @property
+    def statement(self):
+        return "no_such_function();" if "bad" in self.hardware.features else ""
+
+
 class OutOfMemory(GpuTarget):
     def build(self, context, *arguments, **options):
         context.allocate(1 << 60)

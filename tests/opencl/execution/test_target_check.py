@@ -143,8 +143,21 @@ def test_a_failure_that_may_not_recur_is_survived_and_not_cached(
 def test_the_last_target_is_given_up_for_a_fault_but_not_for_a_shortage(context, portable):
     short = faulty(faulty_targets.OutOfMemory, portable.target)
     assert first_passing(context, [short]) is short
-    with pytest.raises(UnsupportedError, match=r"cannot be used.*no_such_function"):
+    with pytest.raises(UnsupportedError, match=r"did not pass.*no_such_function"):
         first_passing(context, [faulty(faulty_targets.Unbuildable, portable.target)])
+
+
+def test_a_feature_that_fails_is_dropped_alone(context, portable, caplog):
+    target = faulty(faulty_targets.BadFeature, portable.target).with_features({"bad", "good"})
+    assert first_passing(context, [target]) == target.with_features({"good"})
+    (message,) = caplog.messages
+    assert message.startswith("not using bad")
+    assert "no_such_function" in message
+
+
+def test_a_feature_is_not_used_unchecked(context, portable):
+    short = faulty(faulty_targets.OutOfMemory, portable.target).with_features({"good"})
+    assert not first_passing(context, [short]).hardware.features
 
 
 BROKEN_BINDINGS = {

@@ -1,7 +1,6 @@
 """The server's side of the `cpu` backend: which nodes ONNX Runtime takes, and its sessions' options."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -9,6 +8,7 @@ from typing import Any, cast
 
 from clinfer.descriptions import Shape
 from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.backends.cgroups import usable_cores
 from clinfer_server.backends.host import HostBackend, HostExecutable, Run, alone, is_empty
 from clinfer_server.backends.onnxruntime import session
 from clinfer_server.backends.onnxruntime.session import SessionConfig, is_extension, with_supported_opset
@@ -19,7 +19,7 @@ from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of, to_model
 from clinfer_server.graph.structure import all_nodes, walk
 
-_CORES = len(os.sched_getaffinity(0))
+_CORES = usable_cores()
 _BYTES_WORTH_THREADS = 64 << 10
 """A session whose weights and inputs are smaller gets one thread: waking a pool would cost more."""
 _KEPT_TRIALS = 256

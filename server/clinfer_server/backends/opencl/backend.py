@@ -11,12 +11,9 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.lowering import lower
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Imported
-from clinfer_server.backends.opencl.device.device_context import DeviceContext
-from clinfer_server.backends.opencl.device.discovery import select_device
+from clinfer_server.backends.opencl.execution.device_choice import choose_device
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
-from clinfer_server.backends.opencl.execution.target_check import first_passing
 from clinfer_server.backends.opencl.execution.weights import Weights
-from clinfer_server.backends.opencl.targets.choice import targets_for
 from clinfer_server.backends.protocol import CompileOptions
 from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.graph import Graph, Node
@@ -35,12 +32,9 @@ class OpenCLBackend:
         workers: CompilePool | None = None,
     ) -> None:
         self._workers = workers or CompilePool([__name__])
-        self.device = select_device(device)
-        self.context = DeviceContext(
-            self.device, cache_dir or platformdirs.user_cache_path("clinfer"), max_bytes
-        )
-        self.statistics = self.context.statistics
-        self.target = first_passing(self.context, targets_for(self.device, portable=portable))
+        cache_dir = cache_dir or platformdirs.user_cache_path("clinfer")
+        self.context, self.target = choose_device(device, cache_dir, portable=portable, max_bytes=max_bytes)
+        self.device, self.statistics = self.context.device, self.context.statistics
         self._weights: WeakValueDictionary[object, Weights] = WeakValueDictionary()
 
     def refusal(self, node: Node, graph: Graph) -> str | None:

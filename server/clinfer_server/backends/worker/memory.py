@@ -2,11 +2,12 @@
 
 import ctypes
 import resource
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import psutil
+
+from clinfer_server.backends.cgroups import memory_limits
 
 ENVIRONMENT = {
     # Blocks in glibc's cache for each thread would skip the clearing. Huge pages make a large heap quick.
@@ -17,11 +18,6 @@ ENVIRONMENT = {
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB, _M_ARENA_MAX = -1, -4, -6, -8
 _STACK_IF_UNLIMITED = 2 << 20
-_CGROUPS = {
-    "": ("/sys/fs/cgroup", "memory.max"),
-    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
-}
-"""By controller, in version 2 and in version 1: the tree, and the file with a group's limit."""
 
 _libc = ctypes.CDLL(None)
 _most_data = 0
@@ -30,18 +26,7 @@ _most_data = 0
 
 def default_limit() -> int:
     """Three quarters of the container's memory, or else of the machine's. The rest is for the server."""
-    return min([int(psutil.virtual_memory().total), *_cgroup_limits()]) * 3 // 4
-
-
-def _cgroup_limits() -> Iterator[int]:
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
-            if controller in _CGROUPS:
-                tree, file = _CGROUPS[controller]
-                for folder in (group, *PurePosixPath(group).parents):
-                    with suppress(OSError, ValueError):  # a container sees only part of the tree; "max"
-                        yield int(Path(f"{tree}/{folder}/{file}").read_text())
+    return min([int(psutil.virtual_memory().total), *memory_limits()]) * 3 // 4
 
 
 def confine(limit: int) -> None:

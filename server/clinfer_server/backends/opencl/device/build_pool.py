@@ -11,11 +11,13 @@ import sys
 import threading
 from functools import partial
 from multiprocessing import Pipe
-from pathlib import Path
 
 from clinfer.errors import DeviceError
-from clinfer_server.backends.opencl.device import pocl
+from clinfer_server.backends.cgroups import usable_cores
+from clinfer_server.backends.opencl.device import build_worker, driver, pocl
+from clinfer_server.backends.opencl.device.build_worker import namesakes, take_text
 from clinfer_server.backends.opencl.device.discovery import Device
+from clinfer_server.backends.opencl.device.messages import excerpt
 from clinfer_server.backends.worker.idle_pool import IdlePool
 
 log = logging.getLogger(__name__)
@@ -29,25 +31,30 @@ def python_environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def compile_error(build_log: str) -> DeviceError:
-    log.error("a kernel did not compile: %s", build_log)
-    return DeviceError("the OpenCL compiler failed on a kernel; the server's log has its message")
+def compile_error(status: int, messages: str) -> DeviceError:
+    """The server's log gets all that the compiler said, and the caller its errors."""
+    failure = f"the OpenCL compiler failed on a kernel ({driver.status_name(status)})"
+    log.error("%s", f"{failure}\n{messages}".strip())
+    return DeviceError(_with_words(failure, messages))
+
+
+def _with_words(failure: str, messages: str) -> str:
+    return f"{failure}: {words}" if (words := excerpt(messages)) else failure
 
 
 class _BuildWorker:
     def __init__(self, device: Device, options: str) -> None:
         self._connection, theirs = Pipe()
-        program = Path(__file__).with_name("build_worker.py")
-        # Two cards of one model differ only in their order, and the other one may not be ours to use.
-        namesakes = [each for each in device.handle.platform.get_devices() if each.name == device.handle.name]
-        which = [device.platform, device.handle.name, str(namesakes.index(device.handle))]
+        self._printed = os.fdopen(os.memfd_create("compiler"), "rb")
+        name, files = device.handle.name, [theirs.fileno(), self._printed.fileno()]
+        which = [device.platform, name, str(namesakes(device.platform, name).index(device.handle))]
         with theirs:
             self.process = subprocess.Popen(
-                [*PYTHON, program, str(theirs.fileno()), options, *which],
+                [*PYTHON, build_worker.__file__, *map(str, files), options, *which],
                 env=python_environment() | pocl.environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=files,
                 process_group=0,  # Ctrl-C is for the parent
             )
         self._is_busy = False
@@ -56,39 +63,40 @@ class _BuildWorker:
     def is_ready(self) -> bool:
         return not self._is_busy and self.process.poll() is None
 
-    def compile(self, program: str | bytes) -> bytes | str:
-        """The binary, or else the compiler's error log."""
+    def compile(self, program: str | bytes) -> bytes:
         self._is_busy = True
         try:
             self._connection.send(program)
-            reply: bytes | str = self._connection.recv()
+            reply: bytes | tuple[int, str] = self._connection.recv()
         except (EOFError, OSError):
-            raise DeviceError(
+            failure = (
                 f"the OpenCL compiler's process ended with status {self.process.wait()};"
                 " it may have run out of memory, or the driver crashed"
-            ) from None
+            )
+            raise DeviceError(_with_words(failure, take_text(self._printed.fileno()))) from None
         self._is_busy = False
+        if isinstance(reply, tuple):
+            status, build_log = reply
+            raise compile_error(status, f"{build_log}\n{take_text(self._printed.fileno())}")
         return reply
 
     def close(self) -> None:
         self._connection.close()
+        self._printed.close()
         self.process.kill()
         self.process.wait()
 
 
 class BuildPool:
     def __init__(self, device: Device, options: str) -> None:
-        self.count = min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
+        self.count = min(_MOST_WORKERS, usable_cores())
         self._permits = threading.Semaphore(self.count)
         self._workers = IdlePool(partial(_start, device, options))
 
     def compile(self, program: str | bytes) -> bytes:
         """The binary for OpenCL C, or for a binary that the driver still has to finish."""
         with self._permits, self._workers.worker() as worker:
-            reply = worker.compile(program)
-        if isinstance(reply, str):
-            raise compile_error(reply)
-        return reply
+            return worker.compile(program)
 
     def close(self) -> None:
         self._workers.close()

@@ -15,7 +15,7 @@ from clinfer_server.backends.budget import Budget
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.discovery import Device
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
-from clinfer_server.backends.opencl.device.programs import CompileCounts, Programs
+from clinfer_server.backends.opencl.device.programs import CompileCounts, Programs, cache_scope
 from clinfer_server.backends.opencl.device.spare_memory import NoRoomError, SpareMemory
 from clinfer_server.backends.opencl.device.watchdog import Watchdog
 
@@ -33,7 +33,17 @@ class _Buffer(cl.Buffer):
     """Unlike pyopencl's own, it can be referred to weakly."""
 
 
-class DeviceContext:
+class DeviceCaches:
+    """What is kept on disk about a device. Reading it does not open the device."""
+
+    def __init__(self, device: Device, cache_dir: Path) -> None:
+        self.device, self.cache_dir = device, cache_dir
+        scope = cache_scope(device)
+        self.tunings = DiskCache(cache_dir / "tunings", scope)
+        self.verdicts = DiskCache(cache_dir / "verdicts", scope)
+
+
+class DeviceContext(DeviceCaches):
     def __init__(
         self,
         device: Device,
@@ -42,7 +52,7 @@ class DeviceContext:
         sharing: "DeviceContext | None" = None,
     ) -> None:
         """A context that is `sharing` another's has the same buffers, and programs and queues of its own."""
-        self.device, self.cache_dir = device, cache_dir
+        super().__init__(device, cache_dir)
         limit = max_bytes or int(device.memory_bytes * _USABLE_MEMORY)
         self.memory: Budget = sharing.memory if sharing else Budget(limit, _PAST_THE_LIMIT)
         self.spare: SpareMemory = sharing.spare if sharing else SpareMemory()
@@ -58,8 +68,6 @@ class DeviceContext:
         self.statistics: CompileCounts = sharing.statistics if sharing else CompileCounts()
         self._programs = Programs(self.handle, device, cache_dir, self.statistics)
         self.build = self._programs.build
-        self.tunings = DiskCache(cache_dir / "tunings", self._programs.scope)
-        self.verdicts = DiskCache(cache_dir / "verdicts", self._programs.scope)
         self.inline = DeviceContext(device.inline, cache_dir, sharing=self) if device.inline else None
 
     def queue(self, *, timed: bool = False) -> cl.CommandQueue:

@@ -14,6 +14,7 @@ from pathlib import Path
 import platformdirs
 
 from clinfer.errors import ResourceExhaustedError
+from clinfer_server.backends.cgroups import usable_cores
 
 _ROOM_TO_UNPACK = 16 << 20
 _starting = threading.Lock()
@@ -22,10 +23,11 @@ _starting = threading.Lock()
 @contextlib.contextmanager
 def starting() -> Iterator[None]:
     """Sets PoCL's environment while the drivers load. The user's own settings take precedence."""
-    cores = os.sched_getaffinity(0)
-    # PoCL would start a thread for each of the machine's cores, and is steadier with them pinned.
-    os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(len(cores)))
-    if cores == set(range(len(cores))):
+    cores = usable_cores()
+    # PoCL would start a thread for each of the machine's cores. All versions obey the older of these names.
+    os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", os.environ.get("POCL_CPU_MAX_CU_COUNT", str(cores)))
+    # It is steadier with thread i pinned to core i, but containers with quotas would all share those cores.
+    if os.sched_getaffinity(0) == set(range(cores)):
         os.environ.setdefault("POCL_AFFINITY", "1")
     # It would compile each kernel again at its first launch, in the threads that run every network.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")

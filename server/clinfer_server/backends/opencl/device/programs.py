@@ -16,6 +16,7 @@ import pyopencl as cl
 from clinfer.errors import DeviceError
 from clinfer_server.backends.opencl.device import driver, pocl
 from clinfer_server.backends.opencl.device.build_pool import BuildPool, compile_error
+from clinfer_server.backends.opencl.device.build_worker import failure_of
 from clinfer_server.backends.opencl.device.discovery import Device
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
 from clinfer_server.backends.protocol import Progress
@@ -32,15 +33,21 @@ class CompileCounts:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
+def build_options(device: Device) -> str:
+    rounds_correctly = device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return "-cl-std=CL1.2 -w" + (" -cl-fp32-correctly-rounded-divide-sqrt" if rounds_correctly else "")
+
+
+def cache_scope(device: Device) -> str:
+    """All that decides what a source compiles to. It is part of every key in the disk caches."""
+    return f"{device.handle.platform.version}|{device.name}|{device.driver}|{build_options(device)}"
+
+
 class Programs:
     def __init__(self, context: cl.Context, device: Device, cache_dir: Path, counts: CompileCounts) -> None:
         self._context, self._device, self._counts = context, device, counts
-        self._options = "-cl-std=CL1.2 -w"
-        if device.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
-        self.scope = f"{device.handle.platform.version}|{device.name}|{device.driver}|{self._options}"
-        """All that decides what a source compiles to. It is part of every key in the disk caches."""
-        self._binaries = DiskCache(cache_dir / "programs", self.scope)
+        self._options = build_options(device)
+        self._binaries = DiskCache(cache_dir / "programs", cache_scope(device))
         self._pool = BuildPool(device, self._options)
         self._in_use: WeakValueDictionary[str, cl.Program] = WeakValueDictionary()
 
@@ -94,8 +101,5 @@ class Programs:
         try:
             program._build(self._options.encode(), [handle])
         except cl.Error as error:
-            message: object = driver.status_name(error.code)
-            with contextlib.suppress(cl.Error):  # a build that never began has no log
-                message = program.get_build_info(handle, cl.program_build_info.LOG)
-            raise compile_error(str(message)) from error
+            raise compile_error(*failure_of(error, program, handle)) from error
         return cl.Program(program)

@@ -1,6 +1,7 @@
 """The worker of `target_check`: it runs one target's known-answer tests, and prints the verdict."""
 
 import json
+import logging
 import pickle
 import signal
 import sys
@@ -11,38 +12,69 @@ from functools import partial
 
 import numpy as np
 
-from clinfer.errors import Error, ResourceExhaustedError
+from clinfer.errors import DeviceError, Error, NotFoundError, ResourceExhaustedError
+from clinfer_server.backends.cgroups import usable_cores
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.discovery import select_device
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
-from clinfer_server.backends.opencl.execution.target_check import Verdict, kernels_of
+from clinfer_server.backends.opencl.execution.target_check import CheckJob, Verdict, kernels_of
 from clinfer_server.backends.opencl.targets.base import TargetError
 from clinfer_server.backends.opencl.targets.choice import name_and_tests
 from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerTest
 from clinfer_server.backends.protocol import HostTensor
 from clinfer_server.backends.worker.compile_pool import CompilePool
 
+_MOST_OPENING_SECONDS = 60
+
 
 def main() -> None:
-    device_index, cache_dir, target, run_seconds = pickle.load(sys.stdin.buffer)
+    logging.disable()  # the verdict says it all
+    job: CheckJob = pickle.load(sys.stdin.buffer)
     try:
-        with closing(DeviceContext(select_device(str(device_index)), cache_dir)) as context:
-            _check(context, name_and_tests(target)[1], run_seconds)
+        with closing(_open(job)) as context:
+            _check(context, name_and_tests(job.target)[1], job.run_seconds)
         verdict = Verdict("passed")
+    except _NoDeviceError as error:
+        verdict = Verdict("no device", str(error))
     except TargetError as error:
         verdict = Verdict("failed", str(error))
     except (MemoryError, ResourceExhaustedError) as error:
         verdict = Verdict("no room", str(error) or "the host has too little memory")
     except Exception as error:
         verdict = Verdict("aborted", str(error) if isinstance(error, Error) else repr(error))
-    print(f"\n{json.dumps(verdict)}", flush=True)
+    _report(verdict)
+
+
+class _NoDeviceError(Exception):
+    pass
+
+
+def _report(verdict: Verdict) -> None:
+    """The last one stands, so each step first reports what holds if the process dies in it."""
+    print(f"\n{json.dumps(verdict._asdict())}", flush=True)
+
+
+def _open(job: CheckJob) -> DeviceContext:
+    _report(Verdict("no device", "it could not be opened"))
+    signal.alarm(_MOST_OPENING_SECONDS)
+    try:
+        device = select_device(str(job.device_index))
+        if device.label != job.device_label:
+            raise NotFoundError("the drivers list other devices in a new process")
+        return DeviceContext(device, job.cache_dir)
+    except (DeviceError, NotFoundError) as error:
+        raise _NoDeviceError(error) from error
+    finally:
+        signal.alarm(0)
 
 
 def _check(context: DeviceContext, tests: Sequence[KnownAnswerTest], run_seconds: int) -> None:
-    with ThreadPoolExecutor(len(tests)) as pool:
+    _report(Verdict("aborted", "building"))
+    with ThreadPoolExecutor(usable_cores()) as pool:
         plans = list(pool.map(partial(_plan, context), tests))
     for test, plan in zip(tests, plans, strict=True):
+        _report(Verdict("aborted", test.name))
         # The second run finds the first one's counters and results in memory.
         for x in (test.x, test.x[::-1].copy()):
             signal.alarm(run_seconds)  # it ends this process, even if the server has gone
