@@ -4,13 +4,9 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import platformdirs
-import pyopencl as cl
 
-from clinfer.errors import ResourceExhaustedError
-from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.lowering import lower
-from clinfer_server.backends.opencl.device import driver
-from clinfer_server.backends.opencl.device.buffers import Imported
+from clinfer_server.backends.opencl.device.importer import Importer
 from clinfer_server.backends.opencl.execution.device_choice import choose_device
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.weights import Weights
@@ -35,6 +31,8 @@ class OpenCLBackend:
         cache_dir = cache_dir or platformdirs.user_cache_path("clinfer")
         self.context, self.target = choose_device(device, cache_dir, portable=portable, max_bytes=max_bytes)
         self.device, self.statistics = self.context.device, self.context.statistics
+        self.importer = Importer(self.context)
+        self.import_memory = self.importer.import_memory
         self._weights: WeakValueDictionary[object, Weights] = WeakValueDictionary()
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
@@ -48,16 +46,3 @@ class OpenCLBackend:
     def close(self) -> None:
         self._workers.close()
         self.context.close()
-
-    def import_memory(self, array: Array) -> Imported | str:
-        if not array.size:
-            return "the tensor is empty"
-        if past := array.ctypes.data % self.device.alignment:
-            needed = self.device.alignment
-            return f"the device needs memory aligned to {needed} bytes; this starts {past} bytes past that"
-        try:
-            return Imported(self.context, array)
-        except ResourceExhaustedError as error:
-            return str(error)
-        except cl.Error as error:
-            return f"the device would not take the memory ({driver.status_name(error.code)})"

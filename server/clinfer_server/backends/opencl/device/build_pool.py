@@ -11,6 +11,7 @@ import sys
 import threading
 from functools import partial
 from multiprocessing import Pipe
+from signal import SIGKILL
 
 from clinfer.errors import DeviceError
 from clinfer_server.backends.cgroups import usable_cores
@@ -31,11 +32,15 @@ def python_environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def compile_error(status: int, messages: str) -> DeviceError:
+class BuildFailedError(DeviceError):
+    """The compiler rejected a program, or crashed on it. A smaller kernel may still build."""
+
+
+def compile_error(status: int, messages: str) -> BuildFailedError:
     """The server's log gets all that the compiler said, and the caller its errors."""
     failure = f"the OpenCL compiler failed on a kernel ({driver.status_name(status)})"
-    log.error("%s", f"{failure}\n{messages}".strip())
-    return DeviceError(_with_words(failure, messages))
+    log.warning("%s", f"{failure}\n{messages}".strip())
+    return BuildFailedError(_with_words(failure, messages))
 
 
 def _with_words(failure: str, messages: str) -> str:
@@ -73,7 +78,8 @@ class _BuildWorker:
                 f"the OpenCL compiler's process ended with status {self.process.wait()};"
                 " it may have run out of memory, or the driver crashed"
             )
-            raise DeviceError(_with_words(failure, take_text(self._printed.fileno()))) from None
+            kind = DeviceError if self.process.returncode == -SIGKILL else BuildFailedError
+            raise kind(_with_words(failure, take_text(self._printed.fileno()))) from None
         self._is_busy = False
         if isinstance(reply, tuple):
             status, build_log = reply

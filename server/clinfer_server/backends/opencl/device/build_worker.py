@@ -38,6 +38,7 @@ def main(connection: str, printed: str, options: str, platform: str, name: str, 
             try:
                 program = cl._cl._Program(context, *origin)
                 program._build(options.encode(), None)
+                program.all_kernels()  # some drivers generate code only now, and exit if it does not fit
                 binary = bytes(cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0])
             except cl.Error as error:
                 parent.send(failure_of(error, program, device))

@@ -65,7 +65,7 @@ def gpu_cures(usable: Sequence[Device], failed: Sequence[Device], root: Path = _
     lacking = [vendor for vendor in visible if not any(_makes(vendor, device) for device in usable)]
     for vendor in lacking:
         yield f"There is {vendor.gpu} that OpenCL cannot use. {_cure(vendor, root)}"
-    if lacking:
+    if any(not any(_makes(vendor, device) for device in failed) for vendor in lacking):
         yield from _device_file_faults(root)
 
 
