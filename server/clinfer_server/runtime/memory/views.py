@@ -64,8 +64,11 @@ class RegionSlice:
         if view is None:
             if len(recent) >= _KEPT_VIEWS:
                 recent.clear()
-            view = recent[key] = TensorView(self)
+            view = recent[key] = self.new_view()
         return view
+
+    def new_view(self) -> "TensorView":
+        return TensorView(self)
 
     def fit(self, name: str, shape: Shape) -> "TensorView":
         """The start of this slice, as the output `name` now that its shape is known."""
