@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array, DType
@@ -63,6 +64,12 @@ class LoweringRefusedError(NodeRefusedError):
 
     conditions: Conditions
 
+    @classmethod
+    def under(cls, conditions: Conditions, node: str, reason: str) -> Self:
+        refusal = cls(node, reason)
+        refusal.conditions = conditions
+        return refusal
+
 
 def check_elements(count: int) -> None:
     if count > MAX_TENSOR_ELEMENTS:
@@ -92,9 +99,8 @@ def schedule(
         outputs = _outputs(lower(graph, inputs, target))
     except NodeRefusedError as error:
         on_values = {size: is_negative for size, is_negative in guards.items() if depends_on_request(size)}
-        refusal = LoweringRefusedError(error.node, error.reason)
-        refusal.conditions = Conditions(inputs, [x.dtype for x in inputs], on_values, request)
-        raise refusal from error
+        conditions = Conditions(inputs, [x.dtype for x in inputs], on_values, request)
+        raise LoweringRefusedError.under(conditions, error.node, error.reason) from error
     sketches = fuse(outputs, enabled=target.options.fusion)
     for tensor in (tensor for sketch in sketches for tensor in sketch.values):
         check_elements(ix.evaluate(tensor.size))

@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 from clinfer_server.backends.protocol import CompileOptions
 
@@ -24,6 +24,14 @@ if TYPE_CHECKING:
     from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch
     from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
     from clinfer_server.graph import Graph
+
+
+class JobTimeout(NamedTuple):
+    """The watchdog of a GPU that drives a display: its driver resets it if one submission runs too long."""
+
+    seconds: float
+    unit_rate: float
+    """Operations and bytes a second. A compute unit is at least this quick, on any kernel that fills it."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,12 @@ class Hardware:
     """The work-items that usually run in lockstep. A driver may choose otherwise, so this is only a hint."""
     has_local_memory: bool = True
     """Whether local memory is a memory of its own, and not just global memory behind the same cache."""
+    has_kernel_limits: bool = False
+    """Whether a kernel within the limits above may still not fit, so that each is tried once it is built."""
+    needs_group_size: bool = True
+    """Whether its compiler budgets registers by a kernel's declared group size. Others allocate them first,
+    and then say how large a group may be."""
+    job_timeout: JobTimeout | None = None
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from clinfer_server.backends.opencl.compiler.size_function import (
     Term,
     tuple_of,
 )
-from clinfer_server.backends.protocol import PlanInfo
+from clinfer_server.backends.protocol import NodeRefusedError, PlanInfo
 
 UNIT = 128
 """Tensors start on multiples of this many bytes, and offsets count in it."""
@@ -54,6 +54,7 @@ class Dispatch(NamedTuple):
 class PlanStep:
     """One kernel launch, before the weights have a place."""
 
+    position: int
     kernel: str
     group_size: int
     groups: Number
@@ -87,6 +88,8 @@ class Template:
             zip(schedule.graph.outputs, map(schedule.stored_as, schedule.outputs), strict=True)
         )
         descriptions = list(describe(schedule, kernels))
+        self.nodes = [spec.node_name for spec in schedule.specs]
+        """For each step, the node to refuse if its kernel cannot run."""
         self.faults = [each.checking_nodes for each in descriptions if each.checking_nodes]
         weights = {t.key: t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant)}
         self._weight_bytes = sum(int(tensor.size) * tensor.dtype.itemsize for tensor in weights.values())
@@ -105,15 +108,18 @@ class Template:
         storage |= {tensor: (ARENA, number(offset)) for tensor, offset in offsets.items()}
         self.steps = [
             PlanStep(
+                position,
                 kernel.name,
                 kernel.grid.group_size,
                 number(writer.size(kernel.grid.groups)),
                 [storage[tensor] for tensor in kernel.tensors],
                 [number(writer.size(size)) for size in kernel.sizes],
             )
-            for kernel in kernels
+            for position, kernel in enumerate(kernels)
         ]
         self._workloads = Workloads(descriptions, writer)
+        paces = [pace for kernel in kernels if (pace := kernel.launching.pace)]
+        self._most_group_work = np.array([pace.group_rate * pace.timeout_seconds for pace in paces])
         results = (
             tuple_of(f"{name} & 0xFFFFFFFF" for name in slots),
             tuple_of(self._workloads.amounts),
@@ -133,6 +139,8 @@ class Template:
         numbers, amounts, shapes, most_elements, arena = self._sizes(values)
         check_elements(most_elements)
         workloads = SizedWorkloads(self._workloads, amounts)
+        if self._most_group_work.size:
+            self._check_groups(workloads, numbers)
         plan_info = PlanInfo(
             workloads=workloads,
             outputs=[TensorInfo(*port, shape) for port, shape in zip(self._outputs, shapes, strict=True)],
@@ -142,6 +150,15 @@ class Template:
             is_far_from_example=distance >= self._far and max(amounts, default=0) >= _LEAST_WORK_TO_TILE,
         )
         return PlanLayout(plan_info, workloads, np.array(numbers, np.uint32))
+
+    def _check_groups(self, workloads: SizedWorkloads, numbers: Sequence[int]) -> None:
+        """A launch can be split between groups, but not within one."""
+        counts = (step.groups for step in self.steps)
+        groups = np.array([numbers[each.position] if isinstance(each, Slot) else each for each in counts])
+        work = workloads.flops_and_bytes().sum(axis=1)
+        for step in np.flatnonzero(work > self._most_group_work * np.maximum(groups, 1)):
+            reason = "one work-group of its kernel might run for so long that the driver resets the GPU"
+            raise NodeRefusedError(self.nodes[step], reason)
 
     def dispatches(self, weights: Mapping[Hashable, Location]) -> list[Dispatch]:
         return [

@@ -25,6 +25,8 @@ class DeviceFacts:
     """The floats in a native vector."""
     compute_capability: int = 0
     """NVIDIA's major number, under its own driver."""
+    has_job_timeout: bool = True
+    """Only NVIDIA's driver says, so any other GPU is taken to have one."""
 
 
 def facts_of(device: "Device") -> DeviceFacts:
@@ -43,6 +45,7 @@ def facts_of(device: "Device") -> DeviceFacts:
         is_cpu=device.kind == "cpu",
         vector_width=handle.native_vector_width_float,
         compute_capability=handle.compute_capability_major_nv if is_nvidia else 0,
+        has_job_timeout=bool(handle.kernel_exec_timeout_nv) if is_nvidia else device.kind != "cpu",
     )
 
 

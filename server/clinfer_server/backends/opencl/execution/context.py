@@ -24,7 +24,7 @@ from clinfer_server.backends.opencl.execution.templates import (
     CompiledTemplate,
     TemplateInstance,
 )
-from clinfer_server.backends.opencl.launch.launcher import SliceUpload
+from clinfer_server.backends.opencl.launch.launcher import SliceUpload, StepEvents
 from clinfer_server.backends.opencl.launch.overlap import Uploader
 from clinfer_server.backends.protocol import HostTensor, Result, Span
 
@@ -217,11 +217,13 @@ class _FaultFlags:
             queue.finish()
 
 
-def _spans(events: Sequence[cl.Event], queued: int) -> list[Span]:
+def _spans(steps: Sequence[StepEvents], queued: int) -> list[Span]:
     """The device's clock is tied to the host's at the moment the first kernel was queued."""
+    ends = [(each[0], each[-1]) if isinstance(each, Sequence) else (each, each) for each in steps]
     try:
-        cl.wait_for_events(events)  # NVIDIA's driver can complete them a moment after their queue
-        origin = events[0].profile.queued - queued if events else 0
-        return [Span(event.profile.start - origin, event.profile.end - origin) for event in events]
+        # NVIDIA's driver can complete them a moment after their queue.
+        cl.wait_for_events([last for _, last in ends])
+        origin = ends[0][0].profile.queued - queued if ends else 0
+        return [Span(first.profile.start - origin, last.profile.end - origin) for first, last in ends]
     except cl.Error:  # the results are good, and times are not worth a failed request
-        return [Span(queued, queued)] * len(events)
+        return [Span(queued, queued)] * len(ends)

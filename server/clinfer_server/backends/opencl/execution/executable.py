@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import logging
 import threading
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,14 +16,18 @@ from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.conditions import Conditions
 from clinfer_server.backends.opencl.compiler.ir.derived import snapshot
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelLimits
 from clinfer_server.backends.opencl.compiler.schedule import LoweringRefusedError, Schedule, schedule
+from clinfer_server.backends.opencl.compiler.template import Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.context import ContextPool, ExecutionContext
 from clinfer_server.backends.opencl.execution.generation import CompileJob, Generated, packed
+from clinfer_server.backends.opencl.execution.lowered_limits import LoweredLimits
 from clinfer_server.backends.opencl.execution.plan import OpenCLPlan, lay_out
 from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS, PlanCache
 from clinfer_server.backends.opencl.execution.templates import CompiledTemplate
 from clinfer_server.backends.opencl.execution.weights import ReadNext, Weights, WeightSet
+from clinfer_server.backends.opencl.launch.trial import KernelsRejectedError
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.protocol import (
     HostTensor,
@@ -34,6 +39,8 @@ from clinfer_server.backends.protocol import (
 from clinfer_server.backends.run_slot import slot_released
 from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.graph import Graph
+
+log = logging.getLogger(__name__)
 
 MAX_VALUE_TEMPLATES = 8
 """Compiles for new branches, axes and empty tensors. With k such choices there are 2**k combinations."""
@@ -62,6 +69,7 @@ class OpenCLExecutable:
         self._weights = (weights or Weights(context)).share()
         self._refusals: deque[_CachedRefusal] = deque(maxlen=MAX_PLANS)
         self._value_templates = 0
+        self._limits = LoweredLimits(context.tunings)
         unknown = TensorInfo("", np.dtype(np.void), None)
         ports = [graph.tensors.get(name, unknown) for name in (*graph.inputs, *graph.outputs)]
         self.pool = ContextPool(self.concurrency, partial(ExecutionContext, context, ports))
@@ -74,7 +82,7 @@ class OpenCLExecutable:
         return self._weights.device_bytes + sum(x.device_bytes for x in self.pool.made)
 
     def describe(self, inputs: Sequence[Array]) -> PlanInfo:
-        return self.workers.call(self._job(inputs, exact=True).template).lay_out({}).info
+        return self.workers.call(self._job(inputs, self._limits, exact=True).template).lay_out({}).info
 
     def plan(
         self, inputs: Sequence[Array], *, specialise: bool = False, progress: Progress | None = None
@@ -136,13 +144,20 @@ class OpenCLExecutable:
     ) -> CompiledTemplate:
         """For tools that choose the kernels themselves, and so have the IR in this process."""
 
-        def pack(keys: Sequence[Hashable]) -> ReadNext:
-            contents = packed(kernels, keys)
-            return lambda memory: np.copyto(memory, next(contents))
+        def generate(limits: LoweredLimits) -> tuple[Generated, WeightSet]:
+            def pack(keys: Sequence[Hashable]) -> ReadNext:
+                contents = packed(fitted, keys)
+                return lambda memory: np.copyto(memory, next(contents))
 
-        generated = Generated.of(scheduled, kernels)
-        weights = self._weights.upload(generated.weight_bytes, pack, generated.first_weights)
-        return self._build(generated, weights, progress, for_timing=for_timing)
+            fitted = limits.fitted(scheduled.specs, kernels)
+            generated = Generated.of(scheduled, fitted)
+            return generated, self._weights.upload(generated.weight_bytes, pack, generated.first_weights)
+
+        return self._build(generate, progress, for_timing=for_timing)
+
+    def as_built(self, scheduled: Schedule, kernels: Sequence[Kernel]) -> list[Kernel]:
+        """What `build` made of the kernels: those that did not fit the device were generated again."""
+        return self._limits.fitted(scheduled.specs, kernels)
 
     def instantiate(self, compiled: CompiledTemplate, inputs: Sequence[Array]) -> OpenCLPlan | None:
         values = compiled.template.conditions.match(inputs)
@@ -154,19 +169,35 @@ class OpenCLExecutable:
             self.pool.close()
             self._weights.close()
 
-    def _job(self, inputs: Sequence[Array], *, exact: bool, pinned: bool = False) -> CompileJob:
+    def _job(
+        self, inputs: Sequence[Array], limits: LoweredLimits, *, exact: bool, pinned: bool = False
+    ) -> CompileJob:
         examples = list(map(snapshot, inputs))
-        return CompileJob(self.graph, examples, self.target, self.context.tunings, exact, pinned)
+        return CompileJob(self.graph, examples, self.target, self.context.tunings, limits, exact, pinned)
 
     def _build(
-        self, generated: Generated, weights: WeightSet, progress: Progress | None, *, for_timing: bool
+        self,
+        generate: Callable[[LoweredLimits], tuple[Generated, WeightSet]],
+        progress: Progress | None,
+        *,
+        for_timing: bool,
     ) -> CompiledTemplate:
-        template, kernels, _, first_weights = generated
-        buffer_count = first_weights + len(weights.buffers)
-        built = self.target.build(
-            self.context, template, kernels, buffer_count, progress, for_timing=for_timing
-        )
-        return CompiledTemplate(template, weights, *built)
+        """Generate and build until the device accepts every kernel."""
+        limits = known = self._limits
+        while True:
+            (template, kernels, _, first_weights), weights = generate(limits)
+            buffer_count = first_weights + len(weights.buffers)
+            try:
+                built = self.target.build(
+                    self.context, template, kernels, buffer_count, progress, for_timing=for_timing
+                )
+            except KernelsRejectedError as error:
+                limits = limits.adding(_lower_limits(template, error))
+            else:
+                if limits is not known:
+                    limits.save()
+                    self._limits = limits
+                return CompiledTemplate(template, weights, *built)
 
     def _compile(
         self,
@@ -177,15 +208,23 @@ class OpenCLExecutable:
         pinned: bool = False,
         warm: bool = False,
     ) -> OpenCLPlan:
-        def pack(keys: Sequence[Hashable]) -> ReadNext:
-            worker.send(keys)
-            return worker.read_into
+        def generate(limits: LoweredLimits) -> tuple[Generated, WeightSet]:
+            def pack(keys: Sequence[Hashable]) -> ReadNext:
+                worker.send(keys)
+                return worker.read_into
 
-        with self.workers.conversation(self._job(inputs, exact=exact, pinned=pinned).converse) as worker:
-            generated: Generated = worker.receive()
-            weights = self._weights.upload(generated.weight_bytes, pack, generated.first_weights)
-        compiled = self._build(generated, weights, progress, for_timing=False)
-        plan = self.instantiate(compiled, inputs)
+            job = self._job(inputs, limits, exact=exact, pinned=pinned)
+            with self.workers.conversation(job.converse) as worker:
+                generated: Generated = worker.receive()
+                return generated, self._weights.upload(generated.weight_bytes, pack, generated.first_weights)
+
+        compiled = self._build(generate, progress, for_timing=False)
+        try:
+            plan = self.instantiate(compiled, inputs)
+        except NodeRefusedError as error:
+            raise LoweringRefusedError.under(
+                compiled.template.conditions, error.node, error.reason
+            ) from error
         assert plan is not None
         if exact or warm:
             _warm_up(plan, inputs)
@@ -193,6 +232,18 @@ class OpenCLExecutable:
             self._plans = plans = self._plans.adding(compiled)
         _return_free_memory()
         return plans.find(inputs, exact=exact) or plan
+
+
+def _lower_limits(template: Template, error: KernelsRejectedError) -> dict[str, KernelLimits]:
+    """Refuses the node of a kernel that has none."""
+    limits = {}
+    for step, node in zip(template.steps, template.nodes, strict=True):
+        if rejected := error.kernels.get(step.kernel):
+            if rejected.limits is None:
+                raise LoweringRefusedError.under(template.conditions, node, rejected.reason) from error
+            log.debug("generating %s again within %s: %s", step.kernel, rejected.limits, rejected.reason)
+            limits[step.kernel] = rejected.limits
+    return limits
 
 
 def _warm_up(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:

@@ -1,6 +1,5 @@
 """Generating a graph's kernels and packing its weights in a compile worker, and what that hands back."""
 
-import os
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from clinfer.tensor_info import Array
+from clinfer_server.backends.cgroups import usable_cores
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel, KernelText
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
 from clinfer_server.backends.opencl.compiler.schedule import Schedule, schedule
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
+from clinfer_server.backends.opencl.execution.lowered_limits import LoweredLimits
 from clinfer_server.backends.opencl.execution.tuning_cache import best_known
 from clinfer_server.backends.worker.channel import Channel
 from clinfer_server.graph import Graph
@@ -45,12 +46,13 @@ class Generated(NamedTuple):
 
 @dataclass(frozen=True)
 class CompileJob:
-    """The arguments of `schedule`, and the cache of tuned variants. Its methods run in a compile worker."""
+    """The arguments of `schedule`, and what is known of kernels. Its methods run in a compile worker."""
 
     graph: Graph
     examples: Sequence[Array]
     target: Target
     tunings: DiskCache
+    limits: LoweredLimits
     exact: bool
     pinned: bool = False
 
@@ -66,12 +68,12 @@ class CompileJob:
 
     def _kernels(self) -> tuple[Schedule, list[Kernel]]:
         scheduled = schedule(self.graph, self.examples, self.target, exact=self.exact, pinned=self.pinned)
-        return scheduled, best_known(self.tunings, scheduled.specs)
+        return scheduled, self.limits.fitted(scheduled.specs, best_known(self.tunings, scheduled.specs))
 
 
 def packed(kernels: Sequence[Kernel], keys: Iterable[Hashable]) -> Iterator[Array]:
     """The bytes of those constants. A few are packed ahead of the reader, and no more, to bound memory."""
-    constants, threads = _constants(kernels), min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    constants, threads = _constants(kernels), min(_MOST_THREADS, usable_cores())
     ahead: deque[Future[Array]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for key in keys:

@@ -90,6 +90,7 @@ def _plan(context: DeviceContext, test: KnownAnswerTest) -> OpenCLPlan:
     executable = OpenCLExecutable(context, scheduled.graph, test.target, CompilePool(()))
     plan = executable.instantiate(executable.build(scheduled, kernels), [test.x])
     assert plan is not None
+    kernels = executable.as_built(scheduled, kernels)
     uses = {text: any(text in kernel.body for kernel in kernels) for text in test.instructions}
     uses["enough local memory"] = max(kernel.local_bytes for kernel in kernels) >= test.least_local_bytes
     uses["the persistent kernel"] = not test.is_persistent or plan.count_launches() == 1 < len(kernels)

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import pyopencl as cl
 
@@ -16,6 +16,9 @@ PREAMBLE = """\
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 """
+
+StepEvents: TypeAlias = cl.Event | Sequence[cl.Event]
+"""The event of a step's launch, or those of its ranges of groups."""
 
 
 class SliceUpload(NamedTuple):
@@ -40,8 +43,8 @@ class Launcher(Protocol):
     def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
         """`uploads` are the batch slices of the input, if the template has it in slices."""
 
-    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[cl.Event]:
-        """Enqueue each step as a launch of its own, and return their events."""
+    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> Sequence[StepEvents]:
+        """Enqueue each step by itself, and return their events."""
 
 
 LauncherFactory = Callable[[cl.CommandQueue, Sequence[Dispatch]], Launcher]
@@ -56,11 +59,16 @@ class Built(NamedTuple):
 
 
 def launch_arguments(
-    queue: cl.CommandQueue, kernel: driver.KernelHandle, items: ctypes.c_size_t, group_size: int
+    queue: cl.CommandQueue,
+    kernel: driver.KernelHandle,
+    items: ctypes.c_size_t,
+    group_size: int,
+    first_item: int = 0,
 ) -> tuple[Any, ...]:
     """The arguments of `enqueue_kernel` but its last, which receives the event. Each launch reads `items`."""
     sizes = ctypes.byref(items), ctypes.byref(ctypes.c_size_t(group_size))
-    return (driver.handle(queue), driver.handle(kernel), 1, None, *sizes, 0, None)
+    offset = ctypes.byref(ctypes.c_size_t(first_item)) if first_item else None
+    return (driver.handle(queue), driver.handle(kernel), 1, offset, *sizes, 0, None)
 
 
 def enqueue_all(launches: Sequence[tuple[Any, ...]]) -> None:

@@ -12,7 +12,7 @@ from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Dispatc
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory, transfer
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
-from clinfer_server.backends.opencl.launch.launcher import Launcher, LauncherFactory, SliceUpload
+from clinfer_server.backends.opencl.launch.launcher import Launcher, LauncherFactory, SliceUpload, StepEvents
 from clinfer_server.backends.protocol import HostTensor
 
 
@@ -71,7 +71,7 @@ class OverlappedLauncher:
         for launcher in self._after_uploads(self._queue, uploads):
             launcher.enqueue(())
 
-    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[cl.Event]:
+    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[StepEvents]:
         launchers = self._after_uploads(queue, uploads)
         return [event for launcher in launchers for event in launcher.enqueue_timed(queue, ())]
 

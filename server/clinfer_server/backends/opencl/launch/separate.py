@@ -10,41 +10,24 @@ import pyopencl as cl
 
 from clinfer_server.backends.opencl.compiler.codegen.kernel import KernelText
 from clinfer_server.backends.opencl.compiler.size_function import Number
-from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanLayout, PlanStep
+from clinfer_server.backends.opencl.compiler.template import Dispatch, PlanLayout, PlanStep
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
 from clinfer_server.backends.opencl.device.programs import BinaryEdit
 from clinfer_server.backends.opencl.launch.launcher import (
-    PREAMBLE,
     LauncherFactory,
     SliceUpload,
+    StepEvents,
     enqueue_all,
     enqueue_with_event,
     launch_arguments,
 )
+from clinfer_server.backends.opencl.launch.program import PACK
+from clinfer_server.backends.opencl.launch.program import source_of as source_of
+from clinfer_server.backends.opencl.launch.ranges import GroupRange, Pacer
 from clinfer_server.backends.opencl.launch.table import Table
+from clinfer_server.backends.opencl.launch.trial import build_and_try
 from clinfer_server.backends.protocol import Progress
-
-_PACK = 16
-
-
-def source_of(kernel: KernelText) -> str:
-    """The kernel as a program. Offsets and sizes are packed in vectors, so a new shape sets few arguments."""
-    count = kernel.tensor_count
-    numbers = [*(f"const uint offset{i}" for i in range(count)), *kernel.declarations[count:]]
-    packs = [f"const uint{_PACK} numbers{i}" for i in range(-(-len(numbers) // _PACK))]
-    parameters = ",\n    ".join([*kernel.declarations[:count], *packs])
-    lines = [
-        "const uint group = get_group_id(0), item = get_local_id(0), barrier_id = 0;",
-        kernel.local_declaration,
-        *(f"{number} = numbers{i // _PACK}.s{i % _PACK:x};" for i, number in enumerate(numbers)),
-        *(f"p{i} += (size_t)offset{i} * ({UNIT} / sizeof(*p{i}));" for i in range(count)),
-    ]
-    opening = "".join(f"    {line}\n" for line in lines)
-    return (
-        f"{PREAMBLE}{kernel.preamble}__attribute__((reqd_work_group_size({kernel.group_size}, 1, 1)))\n"
-        f"kernel void {kernel.name}(\n    {parameters})\n{{\n{opening}{kernel.body}\n}}\n"
-    )
 
 
 def build_separately(
@@ -54,9 +37,14 @@ def build_separately(
     progress: Progress | None,
     edit: BinaryEdit | None = None,
 ) -> LauncherFactory:
-    return partial(
-        SeparateLauncher, context.build([source_of(kernel) for kernel in kernels], progress, edit), steps
-    )
+    if any(kernel.launching.has_trial for kernel in kernels):
+        programs, sizes = zip(*build_and_try(context, kernels, progress), strict=True)
+    else:
+        programs = tuple(context.build([source_of(kernel) for kernel in kernels], progress, edit))
+        sizes = tuple(kernel.group_size for kernel in kernels)
+    if any(kernel.launching.pace for kernel in kernels):
+        return partial(_PacedLauncher, Pacer(kernels, sizes), programs, steps, local_sizes=sizes)
+    return partial(SeparateLauncher, programs, steps, local_sizes=sizes)
 
 
 class SeparateLauncher:
@@ -68,7 +56,10 @@ class SeparateLauncher:
         steps: Sequence[PlanStep],
         queue: cl.CommandQueue,
         dispatches: Sequence[Dispatch],
+        local_sizes: Sequence[int] = (),
     ) -> None:
+        """`local_sizes` are the sizes of the work-groups to launch, if not the steps' own."""
+        self._local_sizes = local_sizes or [step.group_size for step in steps]
         self._kernels = [
             driver.KernelHandle(program, step.kernel) for program, step in zip(programs, steps, strict=True)
         ]
@@ -79,23 +70,23 @@ class SeparateLauncher:
             for position, (index, _) in enumerate(locations):
                 self._arguments_by_buffer.setdefault(index, []).append((kernel, position))
             numbers += [*(offset for _, offset in locations), *sizes]
-            numbers += [0] * (-len(numbers) % _PACK)
-            packs += [(kernel, len(locations) + i) for i in range(len(numbers) // _PACK - len(packs))]
+            numbers += [0] * (-len(numbers) % PACK)
+            packs += [(kernel, len(locations) + i) for i in range(len(numbers) // PACK - len(packs))]
         self._numbers = Table(numbers)
         calls = [
-            kernel.argument(position, (ctypes.c_uint * _PACK).from_buffer(pack.data))
-            for (kernel, position), pack in zip(packs, self._numbers.values.reshape(-1, _PACK), strict=True)
+            kernel.argument(position, (ctypes.c_uint * PACK).from_buffer(pack.data))
+            for (kernel, position), pack in zip(packs, self._numbers.values.reshape(-1, PACK), strict=True)
         ]
         driver.set_arguments(calls)
-        self._open_packs = [calls[pack] for pack in np.unique(self._numbers.open_places // _PACK)]
+        self._open_packs = [calls[pack] for pack in np.unique(self._numbers.open_places // PACK)]
 
         self._groups = Table([dispatch.groups for dispatch in dispatches])
         self._group_sizes = np.array([step.group_size for step in steps], ctypes.c_size_t)
         self._items = np.zeros_like(self._group_sizes)
         items = (ctypes.c_size_t.from_buffer(each) for each in self._items.reshape(-1, 1))
         self._launches = [
-            (*launch_arguments(queue, kernel, count, step.group_size), None)
-            for kernel, count, step in zip(self._kernels, items, steps, strict=True)
+            (*launch_arguments(queue, kernel, count, size), None)
+            for kernel, count, size in zip(self._kernels, items, self._local_sizes, strict=True)
         ]
 
     @property
@@ -114,8 +105,61 @@ class SeparateLauncher:
     def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
         enqueue_all(self._launches)
 
-    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[cl.Event]:
+    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> Sequence[StepEvents]:
         return [enqueue_with_event(arguments) for arguments in self.arguments(queue)]
 
     def arguments(self, queue: cl.CommandQueue) -> list[tuple[Any, ...]]:
         return [(driver.handle(queue), *launch[1:-1]) for launch in self._launches]
+
+
+class _PacedLauncher(SeparateLauncher):
+    """For a device with a job timeout. A shape with little work is launched as on any other."""
+
+    def __init__(
+        self,
+        pacer: Pacer,
+        programs: Sequence[Program],
+        steps: Sequence[PlanStep],
+        queue: cl.CommandQueue,
+        dispatches: Sequence[Dispatch],
+        local_sizes: Sequence[int],
+    ) -> None:
+        super().__init__(programs, steps, queue, dispatches, local_sizes)
+        self._pacer, self._queue = pacer, queue
+        self._positions = [step.position for step in steps]
+        self._ranges: list[GroupRange] | None = None
+
+    @property
+    def launch_count(self) -> int:
+        return len(self._ranges or self._launches)
+
+    def set_shape(self, layout: PlanLayout) -> None:
+        super().set_shape(layout)
+        work = layout.workloads.flops_and_bytes()[self._positions].sum(axis=1)
+        self._ranges = self._pacer.ranges(self._groups.values, work)
+
+    def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
+        if self._ranges is None:
+            return super().enqueue(uploads)
+        for each in self._ranges:
+            enqueue_all([(*self._begin(self._queue, each), None)])
+        return None
+
+    def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> Sequence[StepEvents]:
+        if self._ranges is None:
+            return super().enqueue_timed(queue, uploads)
+        events: list[list[cl.Event]] = [[] for _ in self._kernels]
+        for each in self._ranges:
+            events[each.step].append(enqueue_with_event(self._begin(queue, each)))
+        return events
+
+    def _begin(self, queue: cl.CommandQueue, groups: GroupRange) -> tuple[Any, ...]:
+        """Flush if the range starts a submission, and give the arguments of its launch."""
+        if groups.flushes_first and (status := driver.flush(driver.handle(queue))):
+            raise driver.failure(status, "submit kernels")
+        step = groups.step
+        size = int(self._group_sizes[step])
+        items = ctypes.c_size_t(groups.groups * size)
+        return launch_arguments(
+            queue, self._kernels[step], items, self._local_sizes[step], groups.first * size
+        )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from clinfer_server.backends.opencl.compiler.target import Hardware
+from clinfer_server.backends.opencl.compiler.target import Hardware, JobTimeout
 from clinfer_server.backends.opencl.device.discovery import Device
 from clinfer_server.backends.opencl.device.facts import DeviceFacts, facts_of
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
@@ -23,6 +23,10 @@ from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget, M
 _GPU_VECTOR_WIDTH = 4
 _LOCAL_MEMORY_SLACK = 128
 """A driver may keep a few bytes before a kernel's aligned array."""
+_SMALL_GPU_TIMEOUT = JobTimeout(seconds=0.5, unit_rate=1e9)
+"""Linux's drivers for Mali, Adreno and VideoCore all allow half a second."""
+_INTEL_TIMEOUT = JobTimeout(seconds=0.64, unit_rate=5e9)
+_AMD_TIMEOUT = JobTimeout(seconds=2, unit_rate=5e9)
 
 _FEATURE_TESTS: Sequence[Callable[[GpuTarget], list[KnownAnswerTest]]] = []
 """Each gives the tests of one method, for the features that the target has and that the method uses."""
@@ -42,17 +46,23 @@ class GpuRow(NamedTuple):
     has_local_memory: bool = True
     units_per_core: Callable[[DeviceFacts], int] = lambda facts: 1
     """How many of the driver's compute units share a local memory. The costs are for such a set."""
+    needs_group_size: bool = False
+    job_timeout: JobTimeout | None = _SMALL_GPU_TIMEOUT
 
     def target_for(self, hardware: Hardware) -> GpuTarget:
         return self.target(hardware, costs=self.costs, row=self.name)
 
     def target_on(self, facts: DeviceFacts) -> GpuTarget:
+        is_nvidia = facts.compute_capability > 0  # its compiler makes a kernel fit the size that it declares
         hardware = replace(
             _hardware(facts),
             compute_units=max(1, facts.compute_units // self.units_per_core(facts)),
             features=self.features(facts),
             subgroup_size=self.subgroup_size,
             has_local_memory=self.has_local_memory,
+            has_kernel_limits=not is_nvidia,
+            needs_group_size=self.needs_group_size,
+            job_timeout=self.job_timeout if facts.has_job_timeout else None,
         )
         return self.target_for(hardware)
 
@@ -83,6 +93,7 @@ _FAMILIES = (
         HopperTarget,
         hopper_tests,
         is_fitted=True,
+        job_timeout=None,
         features=lambda facts: frozenset(),
     ),
     GpuRow(
@@ -92,6 +103,7 @@ _FAMILIES = (
         MmaTarget,
         mma_tests,
         is_fitted=True,
+        job_timeout=None,
         features=lambda facts: frozenset(),
     ),
     GpuRow(
@@ -127,6 +139,8 @@ _FAMILIES = (
         family_costs.ARC_A770,
         subgroup_size=16,
         units_per_core=_units_per_xe_core,
+        needs_group_size=True,
+        job_timeout=_INTEL_TIMEOUT,
     ),
     GpuRow(
         "xe",
@@ -134,17 +148,23 @@ _FAMILIES = (
         family_costs.IRIS_XE,
         subgroup_size=16,
         units_per_core=_units_per_xe_core,
+        needs_group_size=True,
+        job_timeout=_INTEL_TIMEOUT,
     ),
     GpuRow(
         "rdna",
         _is_named(f"{_AMD}.*({_RDNA})"),
         family_costs.RADEON_RX_6800,
         units_per_core=_units_per_workgroup_processor,
+        needs_group_size=True,
+        job_timeout=_AMD_TIMEOUT,
     ),
     GpuRow(
         "cdna",
         _is_named(f"{_AMD}(?!.*({_RDNA}))"),
         family_costs.INSTINCT_MI210,
+        needs_group_size=True,
+        job_timeout=_AMD_TIMEOUT,
         subgroup_size=64,
     ),
     GpuRow("portable", lambda facts: True, family_costs.H200),

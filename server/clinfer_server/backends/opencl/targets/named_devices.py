@@ -61,6 +61,7 @@ _nvidia = partial(
     local_memory=48 << 10,
     extensions=_FLOAT64,
     has_own_memory=True,
+    has_job_timeout=False,
 )
 
 NAMED_DEVICES = {

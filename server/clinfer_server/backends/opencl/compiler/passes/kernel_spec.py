@@ -57,6 +57,11 @@ class KernelSpec:
     """Whether it is a member of a tile-fused kernel, so that a single work-item runs all its loops."""
 
     @property
+    def node_name(self) -> str:
+        """The first node that it computes. A copy of an input has none."""
+        return next((tensor.node.name for tensor in self.sketch.values if tensor.node), "")
+
+    @property
     def limits(self) -> KernelLimits:
         hardware = self.target.hardware
         return KernelLimits(hardware.max_group_size, hardware.local_memory)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
-from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.recurrence import write_recurrence, write_totals
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.index import Variable
@@ -24,15 +23,19 @@ def write_gpu_recurrence(writer: GpuWriter, variant: int) -> Grid:
 
 
 class _WorkGroup:
-    """Runs each part of a time step as a loop that the work-items share, and then a barrier."""
+    """Runs each part of a time step as a loop that the work-items share, and then a barrier.
 
-    def __init__(self, writer: KernelWriter, layer: Recurrence) -> None:
+    Where there is no local memory, the group is one work-item, and the state is private.
+    """
+
+    def __init__(self, writer: GpuWriter, layer: Recurrence) -> None:
         widest = max(int(part.size) for part in layer.body)
-        self.size = min(group_size(1 << 30, writer.target), max(64, 1 << (widest - 1).bit_length()))
+        size = min(group_size(1 << 30, writer.target), max(64, 1 << (widest - 1).bit_length()))
+        self.size = size if writer.spec.limits.local_memory else 1
         self._writer = writer
 
     def keep(self, tensor: Tensor) -> None:
-        self._writer.share(tensor)
+        (self._writer.share if self.size > 1 else self._writer.declare)(tensor)
 
     def store(self, loop: Variable, stores: Sequence[Store]) -> None:
         with self._strided_loop(loop):
@@ -47,4 +50,5 @@ class _WorkGroup:
     def _strided_loop(self, loop: Variable) -> Iterator[None]:
         with self._writer.loop(loop, "item", step=self.size, unroll=1):
             yield
-        self._writer.line("barrier(CLK_LOCAL_MEM_FENCE);")
+        if self.size > 1:
+            self._writer.line("barrier(CLK_LOCAL_MEM_FENCE);")

@@ -11,6 +11,7 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import Kernel
 from clinfer_server.backends.opencl.compiler.codegen.writer import check_count
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Variable
+from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.targets.gpu.staging import Staging
@@ -38,7 +39,12 @@ class GpuWriter(KernelWriter):
         position = self.let("const uint", f"group * {size} + item", "i")
         with self.block(f"if ({position} < {self.size(total)})"):
             decode(self, position, [loop for loop in loops if loop.extent != 1])
-            yield Grid(ix.ceil_div(total, size), size)
+            yield Grid(ix.ceil_div(total, size), size, busy_items=min(size, ix.evaluate(total)))
+
+    def declare(self, tensor: Tensor) -> None:
+        """Keep the tensor in a work-item's private memory."""
+        self._scratch[tensor] = name = self.fresh("scratch")
+        self.line(f"{self._raw_type(tensor)} {name}[{tensor.size}];")
 
     def staging(self, group_size: int, dtype: DType) -> Staging:
         """How so many work-items bring tiles of that type into local memory."""

@@ -1,0 +1,28 @@
+"""The order in which a kernel's limits are lowered, when it does not fit a device.
+
+Each step is below what the kernel used, so the steps end: at one work-item with no local memory.
+"""
+
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelLimits
+
+_LEAST_COOPERATING_ITEMS = 64
+"""A smaller group gains too little from local memory to be worth another build."""
+
+
+def fits(needs: KernelLimits, limits: KernelLimits) -> bool:
+    return needs.group_size <= limits.group_size and needs.local_memory <= limits.local_memory
+
+
+def lowered(needs: KernelLimits, reported: KernelLimits | None = None) -> KernelLimits | None:
+    """The limits to try after a kernel with those needs failed, or None if it is as small as can be.
+
+    `reported` is what the driver allows that kernel. It gives no such cause for a failed build or launch.
+    """
+    if reported and not fits(needs, reported):
+        group_size, local_memory = map(min, needs, reported)
+        return KernelLimits(max(1, group_size), max(0, local_memory))
+    if needs.local_memory and needs.group_size > _LEAST_COOPERATING_ITEMS:
+        return needs._replace(group_size=needs.group_size // 2)
+    if needs.local_memory:
+        return needs._replace(local_memory=0)
+    return KernelLimits(max(1, needs.group_size // 4), 0) if needs.group_size > 1 else None
