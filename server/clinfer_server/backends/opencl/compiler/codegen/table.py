@@ -1,4 +1,4 @@
-"""The table of shared generators, by the class of the anchor. A target adds or replaces some."""
+"""The table of shared generators, by the class of the anchor or its nearest base."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias, TypeVar
@@ -24,9 +24,11 @@ SHARED: Generators[KernelWriter] = {
     Update: write_update,
     WindowReduce: write_window,
 }
+"""A target adds or replaces some."""
 
 
 def write_body(writer: W, variant: int, own: Generators[W]) -> Grid:
     sketch = writer.spec.sketch
     kind = Reduce if type(sketch.anchor) is Map and sketch.accumulations else type(sketch.anchor)
-    return (own.get(kind) or SHARED[kind])(writer, variant)
+    generators: Generators[W] = {**SHARED, **own}
+    return next(generators[each] for each in kind.__mro__ if each in generators)(writer, variant)

@@ -102,7 +102,7 @@ def _best_length(sketches: Sequence[KernelSketch], source: Input, count: int, ra
 def _keeps_samples_apart(tensor: Tensor, source: Input, sliced: set[Tensor]) -> bool:
     """Whether its first axis is the batch, and each sample reads only the same sample of sliced tensors."""
     if (
-        not (isinstance(tensor, Map | Reduce) or type(tensor) is Matmul)
+        not (isinstance(tensor, Reduce) or type(tensor) is Map or type(tensor) is Matmul)
         or tensor.shape[:1] != source.shape[:1]
     ):
         return False

@@ -14,6 +14,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     index_of,
     memory_order,
 )
+from clinfer_server.backends.opencl.compiler.lowering import winograd
 from clinfer_server.backends.opencl.compiler.lowering.contraction import factored
 from clinfer_server.backends.opencl.compiler.lowering.implicit_matmul import implicit_matmul, is_depthwise
 from clinfer_server.backends.opencl.compiler.lowering.packed_dot import PackedDots, as_int8_input
@@ -28,7 +29,6 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
 )
 from clinfer_server.backends.opencl.compiler.lowering.window_reduction import is_planar, over_window
 from clinfer_server.backends.opencl.compiler.target import Target
-from clinfer_server.backends.opencl.targets.cpu import winograd
 
 
 def lower_convolution(
@@ -45,7 +45,8 @@ def lower_convolution(
         return _as_window_reduction(x, w, window, target)
     # The transforms would magnify the rounding of bfloat16.
     may_transform = group == 1 and target.options.winograd and not dots.bfloat16
-    if may_transform and (tile := winograd.best_tile(w, window, target.hardware.vector_width, budget)):
+    costs = winograd.Costs(weight=8, transform=12, least_channels=target.hardware.vector_width)
+    if may_transform and (tile := winograd.best_tile(w, window, costs, budget)):
         return winograd.convolve(x, w, window, tile, target)
     x, window = (dots.int8 and as_int8_input(x, w, window)) or _streamable(x, window)
     return implicit_matmul(x, w, window, group, target, channels_inner=True)

@@ -10,6 +10,8 @@ from clinfer_server.backends.opencl.compiler.codegen.table import Generators, wr
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Matmul, Reduce, Tensor
+from clinfer_server.backends.opencl.compiler.ir.verified import VerifiedMap
+from clinfer_server.backends.opencl.compiler.lowering import winograd
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
 from clinfer_server.backends.opencl.compiler.lowering.packed_dot import BFLOAT16, PackedDots
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import WindowDimension
@@ -20,7 +22,7 @@ from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.launch.launcher import Built
 from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
-from clinfer_server.backends.opencl.targets.cpu import tile_fusion, winograd
+from clinfer_server.backends.opencl.targets.cpu import tile_fusion
 from clinfer_server.backends.opencl.targets.cpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.cpu.features import dot_instructions
 from clinfer_server.backends.opencl.targets.cpu.features import processor_features as processor_features
@@ -41,7 +43,7 @@ from clinfer_server.backends.opencl.targets.cpu.row_reduction import write_cpu_r
 from clinfer_server.backends.opencl.targets.cpu.top_k import TopK, top_positions, write_top_k
 from clinfer_server.backends.opencl.targets.cpu.transposed_convolution import lower_transposed
 from clinfer_server.backends.opencl.targets.cpu.transposes import write_cpu_map
-from clinfer_server.backends.opencl.targets.cpu.verified import VerifiedMap, write_verified
+from clinfer_server.backends.opencl.targets.cpu.verified import write_verified
 from clinfer_server.backends.opencl.targets.cpu.writer import CpuWriter
 from clinfer_server.backends.protocol import CompileOptions, Progress
 from clinfer_server.graph import Graph

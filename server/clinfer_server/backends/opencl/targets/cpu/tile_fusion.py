@@ -26,6 +26,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Reduce,
     Tensor,
 )
+from clinfer_server.backends.opencl.compiler.ir.verified import CancellationCheck, VerifiedMap
 from clinfer_server.backends.opencl.compiler.passes.fusion import MAX_ARGUMENTS, Accumulation
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import (
     KernelSpec,
@@ -33,7 +34,6 @@ from clinfer_server.backends.opencl.compiler.passes.kernel_spec import (
     Store,
     TileFusion,
 )
-from clinfer_server.backends.opencl.targets.cpu.verified import CancellationCheck, VerifiedMap
 
 # In bytes, for a core with 1 MB of cache to itself.
 _CACHED = 50_000

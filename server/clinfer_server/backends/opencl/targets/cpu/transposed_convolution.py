@@ -13,6 +13,7 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Shape
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor, axes_of, index_of, view
+from clinfer_server.backends.opencl.compiler.ir.verified import CancellationCheck, VerifiedMap
 from clinfer_server.backends.opencl.compiler.lowering.operators.transposed import covering, overlap_count
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     FEW_CHANNELS,
@@ -20,7 +21,6 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     window_dimensions,
 )
 from clinfer_server.backends.opencl.compiler.target import Target
-from clinfer_server.backends.opencl.targets.cpu.verified import CancellationCheck, VerifiedMap
 
 
 def lower_transposed(

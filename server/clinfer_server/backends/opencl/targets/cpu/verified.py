@@ -1,167 +1,45 @@
-"""Sums from a fast algorithm, checked tile by tile for cancellation, and summed directly where they fail.
+"""The generator for VerifiedMap on a CPU, where the lanes of the check are a vector's components."""
 
-In Winograd's method a result's rounding error is about float32's epsilon times the magnitudes that the output
-transform adds up. Those come from the tile's whole input patch, while the result comes only from its own
-window. So a tile is kept only if its results are not far below the magnitudes. A NaN, an infinity and an
-overflow all fail that test.
-
-One result may be near zero by chance, so results are tested in two kinds of group. At each place in the tile,
-some lane (filter) of the vector must be large. And in each lane, few places may be tiny. A place whose window
-is all zeros is left out of both, and set to zero.
-"""
-
-import itertools
-import math
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial, reduce
-from typing import NamedTuple
 
-from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.maps import write_map
-from clinfer_server.backends.opencl.compiler.codegen.writer import UINT32, c_type
+from clinfer_server.backends.opencl.compiler.codegen.verified import Verifier
+from clinfer_server.backends.opencl.compiler.codegen.writer import UINT32
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
-from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Variable
-from clinfer_server.backends.opencl.compiler.ir.tensor import Axes, Map, Order
 from clinfer_server.backends.opencl.targets.cpu.writer import CpuWriter
-
-_MAX_CANCELLATION = 2.0**10
-"""For a place's best lane. In trained networks a 4x4 tile cancels by 2**6, and seldom by 2**9."""
-_MAX_LANE_CANCELLATION = 2.0**12
-"""For most of the places of any one lane, against that lane's own magnitude."""
-
-
-class CancellationCheck(NamedTuple):
-    term: Expr
-    """Of the direct sum."""
-    magnitude: Expr
-    """At least the absolute values that the fast algorithm adds up for any one result of the tile."""
-    unit: Expr = ex.literal(1, ex.FLOAT32)
-    """A positive scale that makes a vector's results comparable, such as the norm of each one's filter."""
-    inverse_unit: Expr = ex.literal(1, ex.FLOAT32)
-    patch: Expr = ex.literal(0, ex.FLOAT32)
-    """An element of the tile's input patch, at the map's `patch_axes`."""
-
-
-class VerifiedMap(Map):
-    """`expr` where a tile passes the check, and otherwise the sum of the check's term over `summed`.
-
-    A convolution sums over its taps and then its channels, and `patch_axes` are the patch's in the same
-    order.
-    """
-
-    def __init__(
-        self,
-        axes: Axes,
-        expr: Expr,
-        check: CancellationCheck,
-        summed: Axes,
-        dtype: DType | None = None,
-        *,
-        order: Order,
-        tile: dict[int, int] | None = None,
-        patch_axes: Axes = (),
-        method: str,
-    ) -> None:
-        super().__init__(axes, expr, dtype, order=order, tile=tile, is_anchor=True, method=method)
-        self.check, self.summed, self.patch_axes = check, summed, patch_axes
-
-    @property
-    def expressions(self) -> tuple[Expr, ...]:
-        return self.expr, *self.check
-
-    @property
-    def tiled_axes(self) -> Axes:
-        return tuple(self.axes[axis] for axis in self.tile)
 
 
 def write_verified(writer: CpuWriter, variant: int) -> Grid:
-    anchor = writer.spec.sketch.anchor
-    assert isinstance(anchor, VerifiedMap)
-    return write_map(writer, variant, partial(_verify, writer, anchor))
+    return write_map(writer, variant, _VectorVerifier(writer).verify)
 
 
-def _verify(writer: CpuWriter, anchor: VerifiedMap, places: Sequence[ex.Substituter]) -> None:
-    # The magnitude goes first, since the results would otherwise wait for it in registers.
-    check, first = anchor.check, places[0]
-    peak = _greatest_lane(writer, first(check.magnitude * check.inverse_unit))
-    results = [at(writer.spec.sketch.values[anchor]) for at in places]
-    names = [writer.let(c_type(each.dtype, writer.width), writer.vector(each), "sum") for each in results]
-    least = peak * (1 / _MAX_CANCELLATION) * first(check.unit)
-    tiny = first(check.magnitude) * (1 / _MAX_LANE_CANCELLATION)
-    sizes = [ex.apply("fabs", result) for result in results]
+class _VectorVerifier(Verifier):
+    writer: CpuWriter
 
-    def fails(tested: Sequence[Expr]) -> str:
-        passes = (
-            f"({writer.value(~each)} | {_any(writer, size > least)})"
-            for each, size in zip(tested, sizes, strict=True)
-        )
-        return f"!({' & '.join(passes)}) | {_any(writer, _are_many_below(tiny, sizes, tested))}"
+    def _greatest_lane(self, magnitude: Expr) -> Expr:
+        """Their bits are in the same order as the numbers, with NaN above them all."""
+        writer = self.writer
+        name, width = writer.vector(ex.bits(magnitude, UINT32)), writer.width
+        while width > 1:
+            width //= 2
+            with writer.lanes(width):
+                name = writer.value(
+                    ex.maximum(*(writer.named(f"{name}.{half}", UINT32) for half in ("lo", "hi")))
+                )
+        return ex.bits(writer.named(name, UINT32, is_uniform=True), magnitude.dtype)
 
-    # Nearly always one lane is large all over the tile, which is quicker to see.
-    has_small = f"!{_any(writer, _least(sizes) > least)}"
-    has_tiny = _any(writer, _are_many_below(tiny, sizes, [ex.TRUE] * len(sizes)))
-    with ExitStack() as stack:
-        stack.enter_context(
-            writer.block(f"if (UNLIKELY(({has_small} | {has_tiny}) && {writer.value(peak)} != 0))")
-        )
-        tested = [_is_inside(anchor, at) for at in places]
-        stack.enter_context(writer.block(f"if ({fails(tested)})"))
-        if anchor.patch_axes:
-            are_nonzero = _nonzero_windows(writer, anchor, places)
-            for name, is_nonzero in zip(names, are_nonzero, strict=True):
-                writer.line(f"if (!{writer.value(is_nonzero)}) {name} = 0;")
-            stack.enter_context(writer.block(f"if ({fails(list(map(Expr.__and__, tested, are_nonzero)))})"))
-        _sum_directly(writer, anchor, places, names)
-    for result, name in zip(results, names, strict=True):
-        writer.assume(result, name)
+    def _compare(self, sizes: Sequence[Expr], least: Expr) -> tuple[Sequence[Expr], Expr]:
+        """Nearly always one lane is large all over the tile, which is quicker to see."""
+        return [size > least for size in sizes], _least(sizes) > least
 
+    def _unlikely(self, condition: str) -> str:
+        return f"UNLIKELY({condition})"
 
-def _any(writer: CpuWriter, condition: Expr) -> str:
-    return f"{'ANY' * writer.varies(condition)}({writer.value(condition)})"
-
-
-def _is_inside(anchor: VerifiedMap, at: ex.Substituter) -> Expr:
-    inside = (ex.within(at.size(axis.index), axis.extent) for axis in anchor.tiled_axes)
-    return reduce(Expr.__and__, inside, ex.TRUE)
-
-
-def _are_many_below(limit: Expr, sizes: Sequence[Expr], tested: Sequence[Expr]) -> Expr:
-    """For each lane, whether over a third of the tested sizes are below the limit, and more than one."""
-    if len(sizes) == 1:
-        return ex.FALSE
-    below = total = ex.literal(0, ex.INT32)
-    for size, each in zip(sizes, tested, strict=True):
-        below = ex.where((size < limit) & each, below + 1, below)
-        total += ex.cast(each, ex.INT32)
-    return below * 3 > ex.maximum(total, ex.literal(3, ex.INT32))
-
-
-def _nonzero_windows(writer: CpuWriter, anchor: VerifiedMap, places: Sequence[ex.Substituter]) -> list[Expr]:
-    """Whether each place's window holds anything but zeros. The patch is read once, into a bit mask."""
-    *pixel, channel = anchor.patch_axes
-    element, shape = places[0](anchor.check.patch), [axis.extent for axis in pixel]
-    is_contiguous = all(ix.stride_of(load.address, channel) in (0, 1) for load in ex.loads_in(element))
-    width = math.gcd(int(channel.extent), writer.width) if is_contiguous else 1
-    nonzero = writer.let("ulong", "0", "nonzero")
-    with ExitStack() as stack:
-        for loop in pixel:
-            stack.enter_context(writer.loop(loop, unroll=1))
-        lane = stack.enter_context(writer.lanes(width))
-        stack.enter_context(writer.loop(vector := Variable(channel.extent // width), unroll=4))
-        value = writer.vector(ex.substitute(element, {channel: vector.index * width + lane}))
-        with writer.block(f"if ({'ANY' * (width > 1)}({value} != 0))"):
-            writer.line(f"{nonzero} |= 1ul << {writer.size(ix.position(pixel))}; break;")
-
-    def window(at: ex.Substituter) -> int:
-        starts = (int(at.size(axis.index) - places[0].size(axis.index)) for axis in anchor.axes[2:])
-        sides = (range(i, i + int(taps.extent)) for i, taps in zip(starts, anchor.summed[:-1], strict=True))
-        return sum(1 << int(ix.flatten(tap, shape)) for tap in itertools.product(*sides))
-
-    return [writer.named(f"(({nonzero} & {window(at)}ul) != 0)", ex.BOOL, is_uniform=True) for at in places]
+    def _hoist(self, load: Expr, step: Variable) -> None:
+        self.writer.stream(load, step)
 
 
 def _least(values: Sequence[Expr]) -> Expr:
@@ -169,38 +47,3 @@ def _least(values: Sequence[Expr]) -> Expr:
         return values[0]
     a, b = _least(values[::2]), _least(values[1::2])
     return ex.where(b < a, b, a)
-
-
-def _greatest_lane(writer: CpuWriter, magnitude: Expr) -> Expr:
-    """Their bits are in the same order as the numbers, with NaN above them all."""
-    name, width = writer.vector(ex.bits(magnitude, UINT32)), writer.width
-    while width > 1:
-        width //= 2
-        with writer.lanes(width):
-            name = writer.value(
-                ex.maximum(*(writer.named(f"{name}.{half}", UINT32) for half in ("lo", "hi")))
-            )
-    return ex.bits(writer.named(name, UINT32, is_uniform=True), magnitude.dtype)
-
-
-def _sum_directly(
-    writer: CpuWriter, anchor: VerifiedMap, places: Sequence[ex.Substituter], sums: Sequence[str]
-) -> None:
-    """A tile that hangs over an edge repeats the last place."""
-    *outer, inner = anchor.summed
-    step, term, terms = Variable(inner.extent), anchor.check.term, []
-    for at in places:
-        moves = {axis: at.size(axis.index) for axis in term.variables} | {inner: step.index}
-        for axis in anchor.tiled_axes:
-            place, last = writer.size(at.size(axis.index)), writer.size(axis.extent - 1)
-            moves[axis] = writer.variable(axis.extent, f"min({place}, {last})")
-        terms.append(ex.substitute(term, moves))
-    writer.line(f"{' = '.join(sums)} = 0;")
-    with ExitStack() as stack:
-        for loop in outer:
-            stack.enter_context(writer.loop(loop, unroll=1))
-        for load in ex.loads_in(*terms):
-            writer.stream(load, step)
-        with writer.loop(step, unroll=1):
-            for name, term in zip(sums, terms, strict=True):
-                writer.line(f"{name} = {writer.vector(writer.named(name, term.dtype) + term)};")

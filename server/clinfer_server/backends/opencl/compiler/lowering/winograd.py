@@ -1,6 +1,6 @@
 """Winograd convolution (Lavin and Gray, 2016): an input transform, a batched GEMM, and an output transform.
 
-The output transform checks its own rounding: see `verified`.
+The output transform checks its own rounding: see `codegen.verified`.
 """
 
 import itertools
@@ -25,6 +25,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     axes_of,
     index_of,
 )
+from clinfer_server.backends.opencl.compiler.ir.verified import CancellationCheck, VerifiedMap
 from clinfer_server.backends.opencl.compiler.lowering.contraction import contract
 from clinfer_server.backends.opencl.compiler.lowering.packing import arranged
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
@@ -33,20 +34,33 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     under_window,
 )
 from clinfer_server.backends.opencl.compiler.target import Target
-from clinfer_server.backends.opencl.targets.cpu.verified import CancellationCheck, VerifiedMap
 from clinfer_server.graph import Graph
 
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 _MAX_PATCH_SIDE = {1: 8, 2: 6}
 """By the number of axes that are transformed. Longer patches would lose too much accuracy."""
 
-# In multiply-adds: fetching one weight from memory, and transforming one element.
-_WEIGHT_COST = 8
-_TRANSFORM_COST = 12
 _MIN_GAIN = 1.25
 _MIN_BUDGET = 1 << 20
 """Elements by which even a small network's weights may grow."""
 _MIN_NORM = 2.0**-100
+
+
+class Costs(NamedTuple):
+    """What the method costs on a device, in the time of a matmul's multiply-adds."""
+
+    weight: float
+    """To fetch one weight from memory."""
+    transform: float
+    """To transform one element."""
+    least_channels: int
+    """With fewer channels or filters, the transforms' lanes would be idle."""
+    launches: float = 0
+    """The fixed cost of the transforms' two kernels."""
+
+
+class InputTransform(Map):
+    """Its tile is a whole patch, whose elements share nearly all their arithmetic."""
 
 
 class Transforms(NamedTuple):
@@ -78,7 +92,7 @@ def weight_budget(graph: Graph) -> int:
 
 
 def best_tile(
-    w: Tensor, window: Sequence[WindowDimension], vector_width: int, budget: int
+    w: Tensor, window: Sequence[WindowDimension], costs: Costs, budget: int
 ) -> tuple[int, ...] | None:
     """The shape of the output tile that is quickest, or None if the direct method is about as quick.
 
@@ -90,7 +104,7 @@ def best_tile(
     most = _MAX_PATCH_SIDE.get(sum(dim.taps > 1 for dim in window))
     if not most or any(dim.taps > 1 and (dim.stride, dim.dilation) != (1, 1) for dim in window):
         return None
-    if min(filters, channels) < vector_width:
+    if min(filters, channels) < costs.least_channels:
         return None
     outputs, taps = [ix.evaluate(dim.outputs) for dim in window], math.prod(s.taps for s in window)
 
@@ -99,12 +113,13 @@ def best_tile(
 
     def cost(tile: Sequence[int]) -> float:
         tiles = math.prod(-(-size // length) for size, length in zip(outputs, tile, strict=True))
-        return points(tile) * (tiles * (1 + _TRANSFORM_COST * (1 / filters + 1 / channels)) + _WEIGHT_COST)
+        per_point = tiles * (1 + costs.transform * (1 / filters + 1 / channels)) + costs.weight
+        return points(tile) * per_point + costs.launches / (filters * channels)
 
     lengths = ([1] if s.taps == 1 else [n for n in (2, 4, 6) if n + s.taps - 1 <= most] for s in window)
     tiles = [t for t in itertools.product(*lengths) if (points(t) - taps) * filters * channels <= budget]
     tile = min(tiles, key=cost, default=None)
-    return tile if tile and cost(tile) * _MIN_GAIN < taps * (math.prod(outputs) + _WEIGHT_COST) else None
+    return tile if tile and cost(tile) * _MIN_GAIN < taps * (math.prod(outputs) + costs.weight) else None
 
 
 def convolve(
@@ -128,7 +143,9 @@ def convolve(
     spread = ex.choose(point, _transformed(for_inputs, patch))
     order = tuple(range(rank + 3))
     inputs = auxiliary(
-        Map(axes, spread, order=order, tile={rank + 1: count}, is_anchor=True, method=f"{method} input")
+        InputTransform(
+            axes, spread, order=order, tile={rank + 1: count}, is_anchor=True, method=f"{method} input"
+        )
     )
 
     def transform_filters() -> Array:
