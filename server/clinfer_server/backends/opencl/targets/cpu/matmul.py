@@ -29,7 +29,8 @@ _CACHED_ELEMENTS = 1 << 16
 _MIN_BLOCK_ROWS = 200
 """Rows that share a panel, so that fetching it from memory hides behind their arithmetic."""
 _MAX_MR = 12
-_UNROLLED_STEPS = 32
+_UNROLLED_STEPS, _NEON_UNROLLED_STEPS = 32, 4
+"""Across more steps, LLVM's scheduler for Arm moves so many loads ahead that it spills."""
 _SHORT_EPILOGUE = 24
 """Up to this many operations, an epilogue's constants fit in registers beside the accumulators."""
 _SHORT_K = 128
@@ -124,7 +125,8 @@ class _CpuMatmul(MatmulKernel):
         accumulators = [
             writer.let(c_type(matmul.dtype, self.width), "0", "sum") for _ in range(self.mr * self.vectors)
         ]
-        loops, steps = _k_loops(matmul.k, (matmul.a, matmul.b))
+        most_steps = _NEON_UNROLLED_STEPS if "neon" in self.target.hardware.features else _UNROLLED_STEPS
+        loops, steps = _k_loops(matmul.k, (matmul.a, matmul.b), most_steps)
         rows = [self.clamped(first + i, self.rows) for i in range(self.mr)]
         with ExitStack() as stack, writer.lanes(self.width) as lane:
             columns = [first_column + j * self.width + lane for j in range(self.vectors)]
@@ -179,13 +181,13 @@ class _CpuMatmul(MatmulKernel):
 
 
 def _k_loops(
-    k: Sequence[Variable], operands: Sequence[Expr]
+    k: Sequence[Variable], operands: Sequence[Expr], most_steps: int
 ) -> tuple[list[Variable], list[dict[Variable, Size]]]:
     """The loops over K, and the unrolled positions that make up one iteration of the innermost."""
     loops, renaming = _coalesced(k, operands)
     unrolled: list[Variable] = []
     is_masked = any(load.mask is not ex.TRUE for load in ex.loads_in(*operands))
-    while len(loops) > 1 and not is_masked and _is_at_most(ix.count([loops[-1], *unrolled]), _UNROLLED_STEPS):
+    while len(loops) > 1 and not is_masked and _is_at_most(ix.count([loops[-1], *unrolled]), most_steps):
         unrolled.insert(0, loops.pop())
     steps = [ix.unflatten_loops(step, unrolled) for step in range(int(ix.count(unrolled)))]
     return loops, [step | {old: ix.substitute(new, step) for old, new in renaming.items()} for step in steps]

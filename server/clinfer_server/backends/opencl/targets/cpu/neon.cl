@@ -9,6 +9,18 @@
 #define NEON_16_TO_31 NEON(16, 17, 18, 19), NEON(20, 21, 22, 23), NEON(24, 25, 26, 27), NEON(28, 29, 30, 31)
 #define FREE_REGISTERS() __asm__ volatile("" ::: "memory", NEON_0_TO_15, NEON_16_TO_31)
 
+// PoCL calls its own versions, and a call makes a loop spill its vectors.
+#if __has_builtin(__builtin_elementwise_roundeven)
+#undef rint
+#undef floor
+#undef ceil
+#undef fabs
+#define rint __builtin_elementwise_roundeven
+#define floor __builtin_elementwise_floor
+#define ceil __builtin_elementwise_ceil
+#define fabs __builtin_elementwise_abs
+#endif
+
 // Packed dot products, in their forms "by element", which take `a` from a register's first lane. They are
 // given as machine code, since LLVM 15 assembles them only if it compiles for a processor that has them.
 #define REGISTER_NUMBERS                                                                            \

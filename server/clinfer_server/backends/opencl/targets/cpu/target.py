@@ -25,7 +25,6 @@ from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.cpu import tile_fusion
 from clinfer_server.backends.opencl.targets.cpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.cpu.features import dot_instructions
-from clinfer_server.backends.opencl.targets.cpu.features import processor_features as processor_features
 from clinfer_server.backends.opencl.targets.cpu.matmul import write_cpu_matmul
 from clinfer_server.backends.opencl.targets.cpu.matmul_lowering import lower_matmul
 from clinfer_server.backends.opencl.targets.cpu.persistent import (
