@@ -2,11 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+MODELS ?= server/clinfer_server/cli/digits/digits.onnx
+DRIVER_TESTS := -m drivers tests/drivers tests/opencl
 INSTALL := tools/install-packages.sh
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-deploy test-large fuzz soak conformance lint format chart lock device
+.PHONY: help demo test test-deploy test-drivers test-large lab fuzz soak conformance lint format chart lock device
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -22,6 +24,13 @@ test: device $(VENV)/.dev  ## Run the tests
 
 test-deploy: device $(VENV)/.dev $(VENV)/kserve  ## Test deploy/ and the wheel; needs prometheus, haproxy and systemd
 	$(BIN)/python -m pytest tests/deploy $(ARGS)
+
+test-drivers: $(VENV)/.dev  ## Run a sample of each named device's kernels on rusticl and PoCL 7; needs micromamba
+	$(BIN)/python -m tools.lab.drivers rusticl -m pytest $(DRIVER_TESTS) $(ARGS)
+	$(BIN)/python -m tools.lab.drivers pocl -m pytest $(DRIVER_TESTS) $(ARGS)
+
+lab: $(VENV)/.runtime  ## Put the kernels of MODELS through Mali's, Adreno's, Intel's, AMD's and the Pi's compilers
+	$(BIN)/python -m tools.lab.kernels $(MODELS) $(ARGS)
 
 test-large: device $(VENV)/.dev  ## Test with a 1 GB model, and with ten times the usual graph, tensor and clients
 	$(BIN)/python -m pytest tests/large -s $(ARGS)

@@ -38,7 +38,8 @@ def _from_conda_forge(name: str, package: str) -> list[str]:
         print(f"Installing conda-forge's {package} in {prefix}", file=sys.stderr)
         channel = ["--override-channels", "--channel", "conda-forge"]
         install(package, "micromamba", "create", "--yes", "--prefix", prefix, *channel, package)
-    return ["env", f"OCL_ICD_VENDORS={vendors}", sys.executable]
+    # Python's packages would load the system's C++ library first, which may be too old for the driver.
+    return ["env", f"OCL_ICD_VENDORS={vendors}", f"LD_PRELOAD={prefix}/lib/libstdc++.so.6", sys.executable]
 
 
 DRIVERS: dict[str, Callable[[], list[str]]] = {

@@ -136,8 +136,11 @@ def named_target(name: str, *, portable: bool = False) -> DeviceTarget:
 
 
 def named_target_on(name: str, present: DeviceFacts) -> tuple[DeviceTarget, frozenset[str]]:
-    """The named device's target within the present one's limits and features, and the features it lost."""
-    target = named_target(name)
+    """The named device's target within the present one's limits and features, and the features it lost.
+
+    NVIDIA's devices give their portable target, since the others are not OpenCL C.
+    """
+    target = named_target(name, portable=NAMED_DEVICES[name].compute_capability > 0)
     wanted, (available,) = target.hardware, (each.hardware for each in targets_for(present, portable=True))
     hardware = replace(
         wanted,

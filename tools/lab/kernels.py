@@ -1,0 +1,140 @@
+"""Put models' kernels through the vendors' compilers. Fails if one cannot be built or launched."""
+
+import json
+import os
+import random
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import chain, product, zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from clinfer.descriptions import NetworkOptions
+from clinfer_server.backends.opencl.compiler.codegen import generate
+from clinfer_server.backends.opencl.compiler.codegen.kernel import KernelText
+from clinfer_server.backends.opencl.compiler.codegen.limits import lowered
+from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
+from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelLimits
+from clinfer_server.backends.opencl.device.disk_cache import DiskCache
+from clinfer_server.backends.opencl.launch.program import source_of
+from clinfer_server.backends.opencl.offline import GeneratedKernel
+from clinfer_server.backends.protocol import NodeRefusedError
+from clinfer_server.cli.output import print_table
+from clinfer_server.runtime import Settings
+from clinfer_server.runtime.offline import generate_for
+from tools.lab.arguments import parser_for
+from tools.lab.compilers import COMPILERS, Compiler, Report
+from tools.lab.folder import LAB, write_whole
+
+
+class Outcome(NamedTuple):
+    """Of the form of a kernel that a load would end with."""
+
+    report: Report
+    is_matmul: bool
+    was_regenerated: bool
+    fault: str
+    """Why no form could be built or launched, or why an earlier one did not build."""
+
+
+def cached_report(compiler: Compiler, cache: DiskCache, kernel: KernelText) -> Report:
+    """Errors are not kept: a crash may not recur."""
+    key = f"{kernel.group_size} {source_of(kernel)}"
+    if saved := cache.get(key):
+        return Report(**json.loads(saved))
+    report = compiler.report(kernel)
+    if not report.error:
+        cache.put(key, json.dumps(report._asdict()).encode())
+    return report
+
+
+def fit(generated: GeneratedKernel, report_on) -> tuple[Outcome, KernelText]:
+    """Lower the kernel's limits until the driver takes it, as a load does.
+
+    A load survives a failed build in the same way, but here it is a fault, since it hides a slow path.
+    """
+    spec, kernel = generated.spec, generated.kernel.as_text()
+    build_error, blamed = "", None
+    while True:
+        report = report_on(kernel)
+        if report.error and not blamed:
+            build_error, blamed = f"does not build: {report.error.strip()}", kernel
+        outcome = Outcome(
+            report, isinstance(spec.sketch.anchor, Matmul), spec is not generated.spec, build_error
+        )
+        reported = None
+        if report.max_group_size is not None:
+            reported = KernelLimits(report.max_group_size, kernel.local_bytes + report.free_local_bytes)
+        if not report.error and (not reported or (report.launched_with and report.free_local_bytes >= 0)):
+            return outcome, blamed or kernel
+        refused = outcome._replace(fault=build_error or "is refused at every size"), blamed or kernel
+        if not (limits := lowered(kernel.needs, reported)):
+            return refused
+        try:
+            kernel = generate(spec := spec.within(limits)).as_text()
+        except NodeRefusedError:
+            return refused
+
+
+def sample(kernels: list[GeneratedKernel], count: int | None) -> list[GeneratedKernel]:
+    """One of each method in turn, so that a few kernels cover many."""
+    by_method = {}
+    for each in random.Random(0).sample(kernels, len(kernels)):
+        by_method.setdefault(each.kernel.grid.method, []).append(each)
+    return list(filter(None, chain(*zip_longest(*by_method.values()))))[:count]
+
+
+def examine(target: str, models: list[Path], precisions: list[str], count: int | None) -> list[tuple]:
+    """The table's rows for one device. Kernels that fail or spill are named on the way, and saved."""
+    outcomes = {precision: {} for precision in precisions}
+    with closing(COMPILERS[target]) as compiler:
+        cache = DiskCache(LAB / "reports", f"{target} {compiler.program().stat().st_mtime_ns}")
+        for precision, model in product(precisions, models):
+            kernels = generate_for(target, model, Settings(precision=precision), NetworkOptions()).kernels
+            for each in sample(list(kernels.values()), count):
+                outcome, kernel = fit(each, partial(cached_report, compiler, cache))
+                outcomes[precision][each.kernel.name] = outcome
+                if (spilled := outcome.report.spilled_bytes) or outcome.fault:
+                    file = write_whole(LAB / f"kernels/{kernel.name}.cl", source_of(kernel).encode())
+                    what = f"{target}, {precision}, {model.stem}: {file} ({each.kernel.grid.method})"
+                    print(what, outcome.fault or f"spills {spilled} bytes", file=sys.stderr)
+    return [(target, precision, list(found.values())) for precision, found in outcomes.items()]
+
+
+def cells(target: str, precision: str, outcomes: list[Outcome]) -> list[str]:
+    reports = [each.report for each in outcomes]
+    launches = [each.launched_with for each in reports if each.launched_with is not None]
+    ratios = sorted(filter(None, (each.report.load_cycles_per_fma for each in outcomes if each.is_matmul)))
+    counts = [
+        len(outcomes),
+        sum(not each.error for each in reports),
+        sum(map(bool, launches)) if launches else "",
+        sum(each.was_regenerated for each in outcomes),
+        sum(each.spilled_bytes > 0 for each in reports),
+        max((each.spilled_bytes for each in reports), default=0),
+        f"{ratios[len(ratios) // 2]:.1f}, {ratios[-1]:.1f}" if ratios else "",
+    ]
+    return [target, precision, *map(str, counts)]
+
+
+def main() -> None:
+    parser = parser_for(__doc__, COMPILERS)
+    parser.add_argument("--sample", type=int, metavar="N", help="at most so many kernels of each model")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="devices at a time")
+    arguments = parser.parse_args()
+    for target in arguments.targets:
+        COMPILERS[target].program()
+    work = partial(examine, models=arguments.models, precisions=arguments.precisions, count=arguments.sample)
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        rows = list(chain(*pool.map(work, arguments.targets)))
+    counts = ">kernels", ">built", ">launched", ">made smaller", ">spilling", ">most bytes"
+    header = "target", "precision", *counts, ">matmuls' load/store cycles per FMA cycle: median, worst"
+    print_table(header, (cells(*row) for row in rows))
+    if faults := sum(bool(each.fault) for *_, outcomes in rows for each in outcomes):
+        sys.exit(f"{faults} kernels could not be built or launched")
+
+
+if __name__ == "__main__":
+    main()
