@@ -209,7 +209,7 @@ class Engine:
         for tensor, region_slice in slices.items():
             port = network.ports[direction == "output"][tensor]
             port.check(region_slice.dtype, region_slice.shape)
-            view = TensorView(region_slice)
+            view = region_slice.new_view()
             if direction == "output" and view.mapped and not view.array.flags.writeable:
                 raise InvalidArgumentError(f"output {tensor!r} needs writable memory, got a read-only array")
             imports.append(ImportEntry(port.binding, view, owner))
