@@ -3,7 +3,9 @@
 import json
 import os
 import random
+import re
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -28,15 +30,23 @@ from tools.lab.arguments import parser_for
 from tools.lab.compilers import COMPILERS, Compiler, Report
 from tools.lab.folder import LAB, write_whole
 
+_SOURCE_ERROR = re.compile(r":\d+:\d+: (fatal )?error")
+
 
 class Outcome(NamedTuple):
-    """Of the form of a kernel that a load would end with."""
+    """The form of a kernel that a load would end with."""
 
+    kernel: KernelText
     report: Report
     is_matmul: bool
     was_regenerated: bool
-    fault: str
-    """Why no form could be built or launched, or why an earlier one did not build."""
+
+    @property
+    def fault(self) -> str:
+        report = self.report
+        if report.error:
+            return f"does not build: {report.error.strip()}"
+        return "is refused" if report.launched_with == 0 or (report.free_local_bytes or 0) < 0 else ""
 
 
 def cached_report(compiler: Compiler, cache: DiskCache, kernel: KernelText) -> Report:
@@ -50,32 +60,27 @@ def cached_report(compiler: Compiler, cache: DiskCache, kernel: KernelText) -> R
     return report
 
 
-def fit(generated: GeneratedKernel, report_on) -> tuple[Outcome, KernelText]:
+def fit(generated: GeneratedKernel, report_on: Callable[[KernelText], Report]) -> Outcome:
     """Lower the kernel's limits until the driver takes it, as a load does.
 
-    A load survives a failed build in the same way, but here it is a fault, since it hides a slow path.
+    A load would also step down after an error in the source, which would hide that error from the lab.
     """
     spec, kernel = generated.spec, generated.kernel.as_text()
-    build_error, blamed = "", None
+    is_matmul = isinstance(spec.sketch.anchor, Matmul)
     while True:
         report = report_on(kernel)
-        if report.error and not blamed:
-            build_error, blamed = f"does not build: {report.error.strip()}", kernel
-        outcome = Outcome(
-            report, isinstance(spec.sketch.anchor, Matmul), spec is not generated.spec, build_error
-        )
+        outcome = Outcome(kernel, report, is_matmul, was_regenerated=spec is not generated.spec)
+        if not outcome.fault or _SOURCE_ERROR.search(report.error):
+            return outcome
         reported = None
         if report.max_group_size is not None:
             reported = KernelLimits(report.max_group_size, kernel.local_bytes + report.free_local_bytes)
-        if not report.error and (not reported or (report.launched_with and report.free_local_bytes >= 0)):
-            return outcome, blamed or kernel
-        refused = outcome._replace(fault=build_error or "is refused at every size"), blamed or kernel
         if not (limits := lowered(kernel.needs, reported)):
-            return refused
+            return outcome
         try:
             kernel = generate(spec := spec.within(limits)).as_text()
         except NodeRefusedError:
-            return refused
+            return outcome
 
 
 def sample(kernels: list[GeneratedKernel], count: int | None) -> list[GeneratedKernel]:
@@ -94,9 +99,10 @@ def examine(target: str, models: list[Path], precisions: list[str], count: int |
         for precision, model in product(precisions, models):
             kernels = generate_for(target, model, Settings(precision=precision), NetworkOptions()).kernels
             for each in sample(list(kernels.values()), count):
-                outcome, kernel = fit(each, partial(cached_report, compiler, cache))
+                outcome = fit(each, partial(cached_report, compiler, cache))
                 outcomes[precision][each.kernel.name] = outcome
                 if (spilled := outcome.report.spilled_bytes) or outcome.fault:
+                    kernel = outcome.kernel
                     file = write_whole(LAB / f"kernels/{kernel.name}.cl", source_of(kernel).encode())
                     what = f"{target}, {precision}, {model.stem}: {file} ({each.kernel.grid.method})"
                     print(what, outcome.fault or f"spills {spilled} bytes", file=sys.stderr)

@@ -12,7 +12,7 @@ from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpe
 from clinfer_server.backends.opencl.compiler.schedule import schedule
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import Template
-from clinfer_server.backends.opencl.launch.separate import source_of
+from clinfer_server.backends.opencl.launch.program import source_of
 from clinfer_server.backends.protocol import CompileOptions, PlanInfo, Progress
 from clinfer_server.graph import Graph, Node
 
