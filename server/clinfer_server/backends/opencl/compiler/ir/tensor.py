@@ -256,7 +256,8 @@ class Matmul(Tensor):
     """The sum of `a * b` over the K axes: a matmul, whatever the indices of the two operands mean.
 
     Only `a` depends on `rows` (M) and only `b` on `columns` (N); both may depend on `batch`.
-    With a `dot`, K counts packs, and each product is that dot product.
+    With a `dot`, K counts packs, and each product is that dot product, with `b_zero` taken from each of
+    the elements of `b`.
     """
 
     is_anchor = True
@@ -271,13 +272,15 @@ class Matmul(Tensor):
         *,
         method: str,
         dot: PackedDot | None = None,
+        b_zero: int = 0,
     ) -> None:
         super().__init__((axis.extent for axis in axes), dot.sum_type if dot else a.dtype)
         self.axes, self.k, self.columns = axes, k, columns
         self.batch = tuple(axis for axis in axes if axis in b.variables and axis not in columns)
         self.rows = tuple(axis for axis in axes if axis not in (*self.batch, *columns))
         self.order = tuple(sorted(self.order, key=lambda axis: axes[axis] in columns))
-        self.a, self.b, self.dot = a, b, dot
+        self.a, self.b = a, b
+        self.dot, self.b_zero = dot, b_zero
         self.method = method
 
     @property

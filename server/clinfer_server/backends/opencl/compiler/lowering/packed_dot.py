@@ -50,7 +50,7 @@ _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 _BFLOAT16 = tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
 
 SIGNED, UNSIGNED = PackedDot(_INT8, _INT8), PackedDot(_UINT8, _UINT8)
-UNSIGNED_BY_SIGNED, SIGNED_BY_UNSIGNED = PackedDot(_UINT8, _INT8), PackedDot(_INT8, _UINT8)
+UNSIGNED_BY_SIGNED = PackedDot(_UINT8, _INT8)
 BFLOAT16 = PackedDot(_BFLOAT16, _BFLOAT16)
 
 _MAX_INT8_K = (2**31 - 1) // 255**2
@@ -64,6 +64,8 @@ class PackedDots(NamedTuple):
     bfloat16: bool = False
     needs_alignment: bool = False
     """Whether a pack can be read only from a multiple of four bytes."""
+    subtracts_zero: bool = False
+    """Whether the matmul's kernel takes a `b_zero`, which saves a kernel for the row sums."""
 
 
 class PackedOperands(NamedTuple):
@@ -75,12 +77,15 @@ class PackedOperands(NamedTuple):
     b: Expr
     correct: Callable[[Expr], Expr]
     """From the instructions' sum to the matmul's result: it applies the zero points."""
+    b_zero: int = 0
 
     def result(self, contraction: Contraction) -> Tensor:
         """The contraction that these are the operands of."""
         method = f"{contraction.method} {'int8' if self.dot.is_int8 else 'bfloat16'}"
         axes, columns = contraction.axes, contraction.columns
-        matmul = Matmul(axes, self.k_axes, columns, self.a, self.b, method=method, dot=self.dot)
+        matmul = Matmul(
+            axes, self.k_axes, columns, self.a, self.b, method=method, dot=self.dot, b_zero=self.b_zero
+        )
         return contraction.result(matmul, self.correct)
 
 
@@ -119,8 +124,7 @@ def pack_operands(contraction: Contraction, dots: PackedDots) -> PackedOperands 
         is_short = ix.evaluate(ix.count(k_axes)) <= _MAX_INT8_K
         is_plain = _are_plain(left.code, right.code, outer, k_axes) and left.code.mask is ex.TRUE
         if is_short and is_plain and (codes := _in_whole_packs(left.code, k_axes[-1], dots)) is not None:
-            dot = min(dots.int8, key=lambda dot: _extra_work(dot, left, right))
-            return _int8(dot, left._replace(code=codes), right, outer, k_axes, a.dtype)
+            return _int8(dots, left._replace(code=codes), right, outer, k_axes, a.dtype)
     is_plain = dots.bfloat16 and a.dtype == ex.FLOAT32 and _are_plain(a, b, outer, k_axes)
     if is_plain and _is_packable(a, k_axes[-1], BFLOAT16.length, dots):
         weights = _packed(b, outer, k_axes, BFLOAT16, lambda w: w.astype(_BFLOAT16))
@@ -185,13 +189,14 @@ def _by_pack(
 
 
 def _extra_work(dot: PackedDot, a: Quantised, b: Quantised) -> tuple[bool, bool]:
-    """Whether that instruction needs row sums, which take a kernel; and whether `a` must change its sign."""
+    """Whether that instruction needs row sums, and whether `a` must change its sign."""
     return b.zero_as(dot.right).value != 0, a.code.dtype != dot.left
 
 
 def _int8(
-    dot: PackedDot, a: Quantised, b: Quantised, outer: Axes, k_axes: Axes, dtype: DType
+    dots: PackedDots, a: Quantised, b: Quantised, outer: Axes, k_axes: Axes, dtype: DType
 ) -> PackedOperands:
+    dot = min(dots.int8, key=lambda dot: _extra_work(dot, a, b))
     codes, a_zero, b_zero = a.code, a.zero_as(dot.left), b.zero_as(dot.right)
     if codes.dtype != dot.left:
         codes = _converted(codes, lambda x: ex.bits(x, dot.left) ^ 0x80)
@@ -201,14 +206,17 @@ def _int8(
         return (weights.view(_UINT8) ^ flip).view(dot.right)
 
     length = int(ix.count(k_axes))
-    weights = _packed(b.code, outer, k_axes, dot, converted)
+    subtracted = int(b_zero.value or 0) if dots.subtracts_zero else 0
+    weights = _packed(b.code, outer, k_axes, dot, converted, subtracted)
     totals = _derived(
         b.code, outer, k_axes, f"{dot.right} sums", 1, lambda w: converted(w).sum((1, 2), np.int32)
     )
     column_term = (totals[(*index_of(outer), 0)] - b_zero * length) * a_zero
-    row_term = ex.literal(0, ex.INT32) if b_zero.value == 0 else _row_sums(codes, k_axes) * b_zero
+    row_term = ex.literal(0, ex.INT32) if b_zero.value == subtracted else _row_sums(codes, k_axes) * b_zero
     operands = _by_pack(codes, weights, outer, k_axes, dot)
-    return PackedOperands(dot, *operands, lambda sums: ex.cast(sums - row_term - column_term, dtype))
+    return PackedOperands(
+        dot, *operands, lambda sums: ex.cast(sums - row_term - column_term, dtype), subtracted
+    )
 
 
 def _row_sums(codes: Expr, k_axes: Axes) -> Expr:
@@ -232,14 +240,16 @@ def _converted(load: Expr, convert: Callable[[Expr], Expr]) -> Expr:
 
 
 def _packed(
-    load: Expr, outer: Axes, k_axes: Axes, dot: PackedDot, convert: Callable[[Array], Array]
+    load: Expr, outer: Axes, k_axes: Axes, dot: PackedDot, convert: Callable[[Array], Array], zero: int = 0
 ) -> Constant:
-    """The weights as packs. Zeros fill the last pack of each run along K's last axis."""
+    """The weights as packs. `zero` fills the last pack of each run along K's last axis."""
     *runs, last = (int(k.extent) for k in k_axes)
-    count, zeros = math.prod(runs) * -(-last // dot.length), [(0, 0), (0, 0), (0, -last % dot.length)]
-    return _derived(
-        load, outer, k_axes, str(dot.right), count, lambda w: np.pad(convert(w), zeros).view(np.int32)
-    )
+    count, padding = math.prod(runs) * -(-last // dot.length), [(0, 0), (0, 0), (0, -last % dot.length)]
+
+    def packs(weights: Array) -> Array:
+        return np.pad(convert(weights), padding, constant_values=zero).view(np.int32)
+
+    return _derived(load, outer, k_axes, f"{dot.right} packs {zero}", count, packs)
 
 
 def _derived(

@@ -155,4 +155,6 @@ def _slice_of(
     if isinstance(tensor, Reduce):
         return type(tensor)(axes, tensor.reduced, first, tensor.combiner, tensor.dtype)
     columns = tuple(sample if axis is batch else axis for axis in tensor.columns)
-    return Matmul(axes, tensor.k, columns, first, *others, method=tensor.method, dot=tensor.dot)
+    return Matmul(
+        axes, tensor.k, columns, first, *others, method=tensor.method, dot=tensor.dot, b_zero=tensor.b_zero
+    )

@@ -5,8 +5,8 @@ from dataclasses import replace
 from clinfer_server.backends.opencl.compiler.lowering.packed_dot import BFLOAT16, UNSIGNED_BY_SIGNED
 from clinfer_server.backends.opencl.targets.cpu.features import dot_instructions
 from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
+from clinfer_server.backends.opencl.targets.int8_known_answers import int8_test
 from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerLayer, KnownAnswerTest, noise
-from clinfer_server.backends.opencl.targets.packed_dot_tests import int8_test
 from clinfer_server.backends.protocol import CompileOptions
 
 

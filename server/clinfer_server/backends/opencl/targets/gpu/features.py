@@ -15,8 +15,9 @@ SUBGROUP_SHUFFLE = "subgroup_shuffle"
 INTEL_SUBGROUPS = "intel_subgroups"
 """Intel's shuffles and block reads, in subgroups of a size that the kernel requires."""
 INTEL_MATRIX = "intel_matrix"
-KHR_DOT = "khr_dot"
-ARM_DOT = "arm_dot"
+KHR_SIGNED_DOT, KHR_UNSIGNED_DOT, KHR_MIXED_DOT = "khr_signed_dot", "khr_unsigned_dot", "khr_mixed_dot"
+"""Only where the driver says that it is accelerated: an emulated one is slower than four multiply-adds."""
+ARM_DOT, ARM_DOT_ACC = "arm_dot", "arm_dot_acc"
 QCOM_DOT = "qcom_dot"
 AMD_DOT = "amd_dot"
 """Clang's `__builtin_amdgcn_sdot4`, which RDNA 3 replaced by `AMD_MIXED_DOT`."""
@@ -34,8 +35,8 @@ def features_of(facts: DeviceFacts) -> frozenset[str]:
         SUBGROUP_SHUFFLE: has("cl_khr_subgroup_shuffle"),
         INTEL_SUBGROUPS: has("cl_intel_subgroups") and has("cl_intel_required_subgroup_size"),
         INTEL_MATRIX: has("cl_intel_subgroup_matrix_multiply_accumulate"),
-        KHR_DOT: has("cl_khr_integer_dot_product"),
         ARM_DOT: has("cl_arm_integer_dot_product_int8"),
+        ARM_DOT_ACC: has("cl_arm_integer_dot_product_accumulate_int8"),
         QCOM_DOT: has("cl_qcom_dot_product8"),
         AMD_DOT: re.fullmatch(r"gfx(90[68a]|9[45].|101[12]|103.)", amd_processor),
         AMD_MIXED_DOT: re.fullmatch(r"gfx1[12]..", amd_processor),
