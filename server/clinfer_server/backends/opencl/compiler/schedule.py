@@ -53,6 +53,10 @@ class Schedule:
     slicing: Slicing | None = None
     request: RequestSymbol | None = None
 
+    def conditions(self) -> Conditions:
+        """What a request must satisfy. Generating kernels adds guards, so this is taken after."""
+        return Conditions(self.inputs, list(map(self.stored_as, self.inputs)), self.guards, self.request)
+
     @property
     def deciding(self) -> set[int]:
         """The positions of the inputs whose values decide a shape or a branch."""

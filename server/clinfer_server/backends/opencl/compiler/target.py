@@ -7,6 +7,7 @@ of `Target`; it never asks what kind of device it has. The implementations are i
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -59,6 +60,10 @@ class Hardware:
     """Whether its compiler budgets registers by a kernel's declared group size. Others allocate them first,
     and then say how large a group may be."""
     job_timeout: JobTimeout | None = None
+    has_int64: bool = True
+    rounds_division: bool = True
+    """Whether a float32 quotient is correctly rounded. OpenCL allows an error of up to 3 ulp."""
+    max_buffer_bytes: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import numpy as np
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
-from clinfer_server.backends.opencl.compiler.conditions import Conditions
 from clinfer_server.backends.opencl.compiler.descriptions import SizedWorkloads, Workloads, describe
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Values
@@ -23,7 +22,7 @@ from clinfer_server.backends.opencl.compiler.size_function import (
     Term,
     tuple_of,
 )
-from clinfer_server.backends.protocol import NodeRefusedError, PlanInfo
+from clinfer_server.backends.protocol import NodeRefusedError, PartRefusedError, PlanInfo
 
 UNIT = 128
 """Tensors start on multiples of this many bytes, and offsets count in it."""
@@ -77,8 +76,7 @@ def units(size: int) -> int:
 
 class Template:
     def __init__(self, schedule: Schedule, kernels: Sequence[Kernel]) -> None:
-        dtypes = [schedule.stored_as(tensor) for tensor in schedule.inputs]
-        self.conditions = Conditions(schedule.inputs, dtypes, schedule.guards, schedule.request)
+        self.conditions = schedule.conditions()
         self.is_exact = not self.conditions.has_open_shapes
         self.is_fixed = self.is_exact and not self.conditions.derived
         """Whether every size is a literal in the kernels, so that no step has a `Slot`."""
@@ -95,6 +93,8 @@ class Template:
         self._weight_bytes = sum(int(tensor.size) * tensor.dtype.itemsize for tensor in weights.values())
         self._open_inputs = [i for i, x in enumerate(schedule.inputs) if not isinstance(x.size, int)]
         self._far = min((spec.target.heuristics.retiling_ratio for spec in schedule.specs), default=math.inf)
+        targets = (spec.target for spec in schedule.specs if spec.target.options.may_refuse_part)
+        self._max_arena_bytes = min((each.hardware.max_buffer_bytes for each in targets), default=math.inf)
         self._example_elements = sum(ix.evaluate(schedule.inputs[i].size) for i in self._open_inputs)
 
         writer = SizeFunctionWriter()
@@ -138,6 +138,11 @@ class Template:
     def lay_out(self, values: Values, distance: float = 1) -> PlanLayout:
         numbers, amounts, shapes, most_elements, arena = self._sizes(values)
         check_elements(most_elements)
+        if (needed := arena * UNIT) > (limit := self._max_arena_bytes):
+            reason = (
+                f"its intermediate tensors need {needed:,} bytes; the device allows {limit:,} in one buffer"
+            )
+            raise PartRefusedError(next(filter(None, self.nodes), ""), reason)
         workloads = SizedWorkloads(self._workloads, amounts)
         if self._most_group_work.size:
             self._check_groups(workloads, numbers)

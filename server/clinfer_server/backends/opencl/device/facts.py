@@ -1,5 +1,6 @@
 """What a driver says of a device, as plain data. A target is chosen from these alone."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,10 @@ class DeviceFacts:
     """NVIDIA's major number, under its own driver."""
     has_job_timeout: bool = True
     """Only NVIDIA's driver says, so any other GPU is taken to have one."""
+    has_int64: bool = True
+    """The embedded profile need not."""
+    rounds_division: bool = True
+    max_buffer_bytes: float = math.inf
 
 
 def facts_of(device: "Device") -> DeviceFacts:
@@ -46,6 +51,9 @@ def facts_of(device: "Device") -> DeviceFacts:
         vector_width=handle.native_vector_width_float,
         compute_capability=handle.compute_capability_major_nv if is_nvidia else 0,
         has_job_timeout=bool(handle.kernel_exec_timeout_nv) if is_nvidia else device.kind != "cpu",
+        has_int64=handle.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
+        rounds_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        max_buffer_bytes=handle.max_mem_alloc_size,
     )
 
 

@@ -221,17 +221,20 @@ class OpenCLExecutable:
         compiled = self._build(generate, progress, for_timing=False)
         try:
             plan = self.instantiate(compiled, inputs)
-        except NodeRefusedError as error:
-            raise LoweringRefusedError.under(
-                compiled.template.conditions, error.node, error.reason
-            ) from error
+        except NodeRefusedError:  # only these sizes are, and they must not be compiled for again
+            self._keep(compiled)
+            raise
         assert plan is not None
         if exact or warm:
             _warm_up(plan, inputs)
-        with self._lock:
-            self._plans = plans = self._plans.adding(compiled)
+        plans = self._keep(compiled)
         _return_free_memory()
         return plans.find(inputs, exact=exact) or plan
+
+    def _keep(self, compiled: CompiledTemplate) -> PlanCache[OpenCLPlan]:
+        with self._lock:
+            self._plans = plans = self._plans.adding(compiled)
+        return plans
 
 
 def _lower_limits(template: Template, error: KernelsRejectedError) -> dict[str, KernelLimits]:

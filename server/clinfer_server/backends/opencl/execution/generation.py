@@ -12,12 +12,13 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.cgroups import usable_cores
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel, KernelText
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
-from clinfer_server.backends.opencl.compiler.schedule import Schedule, schedule
+from clinfer_server.backends.opencl.compiler.schedule import LoweringRefusedError, Schedule, schedule
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
 from clinfer_server.backends.opencl.execution.lowered_limits import LoweredLimits
 from clinfer_server.backends.opencl.execution.tuning_cache import best_known
+from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.backends.worker.channel import Channel
 from clinfer_server.graph import Graph
 
@@ -68,7 +69,10 @@ class CompileJob:
 
     def _kernels(self) -> tuple[Schedule, list[Kernel]]:
         scheduled = schedule(self.graph, self.examples, self.target, exact=self.exact, pinned=self.pinned)
-        return scheduled, self.limits.fitted(scheduled.specs, best_known(self.tunings, scheduled.specs))
+        try:
+            return scheduled, self.limits.fitted(scheduled.specs, best_known(self.tunings, scheduled.specs))
+        except NodeRefusedError as error:
+            raise LoweringRefusedError.under(scheduled.conditions(), error.node, error.reason) from error
 
 
 def packed(kernels: Sequence[Kernel], keys: Iterable[Hashable]) -> Iterator[Array]:

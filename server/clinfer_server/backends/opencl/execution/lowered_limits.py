@@ -32,7 +32,9 @@ class LoweredLimits:
     def _fitted(self, spec: KernelSpec, kernel: Kernel) -> Kernel:
         while kernel.launching.has_trial and (limits := self._limits(kernel.name)):
             spec = spec.within(limits)
-            kernel = generate(spec, kernel.variant)
+            variant, kernel = kernel.variant, generate(spec)
+            if 0 < variant < kernel.grid.variants:
+                kernel = generate(spec, variant)
         return kernel
 
     def _limits(self, name: str) -> KernelLimits | None:

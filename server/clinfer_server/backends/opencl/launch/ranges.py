@@ -49,7 +49,7 @@ class Pacer:
         """A wave is a group for each compute unit. A kernel's ranges are even, so that none is a remnant."""
         budget, spent = self._budget, 0.0
         for step, (total, wave_seconds) in enumerate(zip(groups, seconds, strict=True)):
-            waves = max(1, int(budget / wave_seconds)) if wave_seconds else max(1, total)
+            waves = max(1, int(budget / wave_seconds) if wave_seconds * total > budget else total)
             parts = max(1, -(-total // min(waves * self._units, int(self._most_groups[step]))))
             for part in range(parts):
                 first, end = total * part // parts, total * (part + 1) // parts

@@ -15,6 +15,7 @@ from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
 from clinfer_server.backends.opencl.targets.gpu import family_costs
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.features import features_of
+from clinfer_server.backends.opencl.targets.gpu.int64 import int64_tests
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
 from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerTest, portable_tests
 from clinfer_server.backends.opencl.targets.nvidia.known_answers import hopper_tests, mma_tests
@@ -28,7 +29,7 @@ _SMALL_GPU_TIMEOUT = JobTimeout(seconds=0.5, unit_rate=1e9)
 _INTEL_TIMEOUT = JobTimeout(seconds=0.64, unit_rate=5e9)
 _AMD_TIMEOUT = JobTimeout(seconds=2, unit_rate=5e9)
 
-_FEATURE_TESTS: Sequence[Callable[[GpuTarget], list[KnownAnswerTest]]] = []
+_FEATURE_TESTS: Sequence[Callable[[GpuTarget], list[KnownAnswerTest]]] = [int64_tests]
 """Each gives the tests of one method, for the features that the target has and that the method uses."""
 
 
@@ -63,6 +64,9 @@ class GpuRow(NamedTuple):
             has_kernel_limits=not is_nvidia,
             needs_group_size=self.needs_group_size,
             job_timeout=self.job_timeout if facts.has_job_timeout else None,
+            has_int64=facts.has_int64,
+            rounds_division=facts.rounds_division,
+            max_buffer_bytes=facts.max_buffer_bytes,
         )
         return self.target_for(hardware)
 

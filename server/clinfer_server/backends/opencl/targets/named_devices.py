@@ -28,6 +28,7 @@ _mali = partial(
     local_memory=32 << 10,
     extensions=_DOT | _FLOAT16,
     is_mesa=True,
+    rounds_division=False,
 )
 _adreno = partial(
     DeviceFacts,
@@ -36,6 +37,7 @@ _adreno = partial(
     local_memory=32 << 10,
     extensions=_DOT | _FLOAT16 | _SUBGROUPS,
     is_mesa=True,
+    rounds_division=False,
 )
 _intel = partial(DeviceFacts, vendor="Intel(R) Corporation", max_group_size=1024, local_memory=64 << 10)
 _radeon = partial(
@@ -46,6 +48,7 @@ _radeon = partial(
     extensions=_DOT | _FLOAT16 | _SUBGROUPS,
     has_own_memory=True,
     is_mesa=True,
+    rounds_division=False,
 )
 _rocm = partial(
     _radeon,
@@ -53,6 +56,7 @@ _rocm = partial(
     max_group_size=256,
     extensions=_FLOAT16 | _FLOAT64 | {"cl_khr_subgroups"},
     is_mesa=False,
+    rounds_division=True,
 )
 _nvidia = partial(
     DeviceFacts,
@@ -98,6 +102,8 @@ NAMED_DEVICES = {
         local_memory=32 << 10,
         extensions=_DOT,
         is_mesa=True,
+        has_int64=False,
+        rounds_division=False,
     ),
     "intel-xe": _intel(
         name="Intel(R) Iris(R) Xe Graphics", compute_units=96, max_group_size=512, extensions=_INTEL
@@ -147,6 +153,7 @@ def named_target_on(name: str, present: DeviceFacts) -> tuple[DeviceTarget, froz
         max_group_size=min(wanted.max_group_size, available.max_group_size),
         local_memory=min(wanted.local_memory, available.local_memory),
         has_float64=wanted.has_float64 and available.has_float64,
+        has_int64=available.has_int64,
         features=wanted.features & features_of(present),
     )
     return replace(target, hardware=hardware), wanted.features - hardware.features

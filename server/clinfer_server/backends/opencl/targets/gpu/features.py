@@ -18,6 +18,8 @@ INTEL_MATRIX = "intel_matrix"
 KHR_SIGNED_DOT, KHR_UNSIGNED_DOT, KHR_MIXED_DOT = "khr_signed_dot", "khr_unsigned_dot", "khr_mixed_dot"
 """Only where the driver says that it is accelerated: an emulated one is slower than four multiply-adds."""
 ARM_DOT, ARM_DOT_ACC = "arm_dot", "arm_dot_acc"
+UNLISTED_INT64 = "unlisted_int64"
+"""64-bit integers on an embedded device that does not list them. Mesa's compiler emulates them."""
 QCOM_DOT = "qcom_dot"
 AMD_DOT = "amd_dot"
 """Clang's `__builtin_amdgcn_sdot4`, which RDNA 3 replaced by `AMD_MIXED_DOT`."""
@@ -35,6 +37,7 @@ def features_of(facts: DeviceFacts) -> frozenset[str]:
         SUBGROUP_SHUFFLE: has("cl_khr_subgroup_shuffle"),
         INTEL_SUBGROUPS: has("cl_intel_subgroups") and has("cl_intel_required_subgroup_size"),
         INTEL_MATRIX: has("cl_intel_subgroup_matrix_multiply_accumulate"),
+        UNLISTED_INT64: not facts.has_int64,
         ARM_DOT: has("cl_arm_integer_dot_product_int8"),
         ARM_DOT_ACC: has("cl_arm_integer_dot_product_accumulate_int8"),
         QCOM_DOT: has("cl_qcom_dot_product8"),

@@ -1,20 +1,27 @@
 """A GPU's kernel writer: one work-item for each iteration of the parallel loops."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.compiler.codegen import approximations
 from clinfer_server.backends.opencl.compiler.codegen.grid import decode
-from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
+from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
-from clinfer_server.backends.opencl.compiler.codegen.writer import check_count
+from clinfer_server.backends.opencl.compiler.codegen.writer import c_type, check_count
+from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Variable
-from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Refusal, Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.targets.gpu import division
+from clinfer_server.backends.opencl.targets.gpu.features import UNLISTED_INT64
 from clinfer_server.backends.opencl.targets.gpu.staging import Staging
+
+_INT64 = re.compile(r"(\b|_)u?long\d*\b")
 
 
 def group_size(items: int, target: Target, limit: int = 256) -> int:
@@ -31,6 +38,26 @@ class GpuWriter(KernelWriter):
         super().__init__(
             spec, approximations.to_half_precision if is_half else approximations.to_full_precision
         )
+        self._corrects_division = not spec.target.hardware.rounds_division and division.has_discontinuity(
+            spec
+        )
+
+    def finish(self, grid: Grid) -> Kernel:
+        """Refuses a kernel that needs what the device lacks."""
+        kernel, hardware = super().finish(grid), self.target.hardware
+        has_int64 = hardware.has_int64 or UNLISTED_INT64 in hardware.features
+        if not has_int64 and _INT64.search(f"{kernel.declarations}{kernel.body}"):
+            raise Refusal("the device has no 64-bit integers (cles_khr_int64)")
+        largest = max((each.nbytes for each in kernel.tensors if isinstance(each, Constant)), default=0)
+        if largest > (limit := hardware.max_buffer_bytes):
+            raise Refusal(f"it has a weight of {largest:,} bytes; the device allows {limit:,} in one buffer")
+        return kernel
+
+    def _expansion(self, expr: Expr) -> Expr | None:
+        if not (self._corrects_division and expr.op == "div" and expr.dtype == ex.FLOAT32):
+            return super()._expansion(expr)
+        name = self.let(f"const {c_type(expr.dtype, self.width_of(expr))}", self._text(expr))
+        return division.corrected(self.named(name, expr.dtype, is_uniform=not self.varies(expr)), *expr.args)
 
     @contextmanager
     def over_grid(self, loops: Sequence[Variable], work: int) -> Iterator[Grid]:
