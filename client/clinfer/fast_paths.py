@@ -10,6 +10,8 @@ class FastPaths(NamedTuple):
     persistent_kernels: bool
     tile_fusion: bool
     overlapped_upload: bool
+    calibration: bool
+    """The first load on a GPU with no fitted costs times its tile families and its rates."""
     padded_batches: bool
     """Requests of different lengths share a run."""
     spinning: bool

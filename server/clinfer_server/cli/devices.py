@@ -1,7 +1,10 @@
 """The command `clinfer devices`."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from clinfer.errors import Error
 from clinfer_server.cli import options, output
@@ -9,11 +12,31 @@ from clinfer_server.cli import options, output
 if TYPE_CHECKING:
     from clinfer_server.backends.opencl import Device
 
+_REPORT = Path("clinfer-report.json")
+
 
 def devices(
-    device: options.Device = None, portable: options.Portable = False, as_json: options.Json = False
+    file: Annotated[Path | None, typer.Argument(help="Where --report writes.", dir_okay=False)] = None,
+    report: Annotated[
+        bool, options.option("report", f"Write limits, self-checks and rates to FILE, or {_REPORT}.")
+    ] = False,
+    device: options.Device = None,
+    portable: options.Portable = False,
+    as_json: options.Json = False,
 ) -> None:
     """List the OpenCL devices, try each, and mark the one that a server would choose. Say why any fails."""
+    if report:
+        from clinfer_server.cli.device_report import write_report
+
+        write_report(file := file or _REPORT, device, portable=portable)
+        print(f"wrote {output.printable(str(file))}")
+    elif file:
+        raise typer.BadParameter("a file goes with --report", param_hint="FILE")
+    else:
+        _list(device, portable=portable, as_json=as_json)
+
+
+def _list(selector: str | None, *, portable: bool, as_json: bool) -> None:
     from clinfer_server.backends.opencl.device.discovery import find_devices
     from clinfer_server.backends.opencl.execution import device_choice
     from clinfer_server.runtime import Settings
@@ -34,7 +57,7 @@ def devices(
 
     chosen = None
     try:
-        chosen, _ = device_choice.first_working(listing, device, as_tried)
+        chosen, _ = device_choice.first_working(listing, selector, as_tried)
     finally:
         if as_json:
             output.print_json([_describe(each, faults, chosen) for each in listing.devices])

@@ -26,10 +26,16 @@ def tune(
 
     wanted = NetworkOptions(shapes=[options.parse_shapes(shape)] if shape else [])
     with closing(Engine(Settings(**local.settings()))) as engine, progress_bar() as report:
-        shapes, findings = engine.tune(model.stem, model, wanted, seconds, partial(report, "compile"))
+        shapes, families, findings = engine.tune(
+            model.stem, model, wanted, seconds, partial(report, "compile")
+        )
     if as_json:
-        output.print_json({"shapes": shapes, "kernels": [asdict(finding) for finding in findings]})
+        searched = {"families": list(map(asdict, families)), "kernels": list(map(asdict, findings))}
+        output.print_json({"shapes": shapes, **searched})
         return
+    for family in families:
+        outcome = family.fault or f"{(family.seconds or 0) * 1e3:.3f} ms" + " (chosen)" * family.is_chosen
+        print(f"tile family {family.name}: {outcome}")
     output.print_table(
         ("workload", "last node", ">steps", ">variants tried", ">default µs", ">best µs", "method"),
         (

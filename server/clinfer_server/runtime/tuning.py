@@ -1,10 +1,12 @@
 """Tuning the OpenCL parts of a network."""
 
+from time import monotonic
 from typing import NamedTuple
 
 from clinfer.descriptions import Shape
 from clinfer.errors import UnsupportedError
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.tuning.family_search import FamilyResult, quickest_family
 from clinfer_server.backends.opencl.tuning.search import Tuner, TuningResult
 from clinfer_server.backends.protocol import Progress
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
@@ -13,6 +15,7 @@ from clinfer_server.runtime.loading.warm_up import preview, retry_with_fallback
 
 class Tuned(NamedTuple):
     shapes: dict[str, Shape]
+    families: list[FamilyResult]
     findings: list[TuningResult]
 
 
@@ -25,8 +28,14 @@ def tune(model: ValidatedModel, seconds: float, progress: Progress | None) -> Tu
             raise UnsupportedError(
                 "no node runs on OpenCL, so there is nothing to tune; see `clinfer inspect`"
             )
-        tuners = (Tuner(part, [report.values[name] for name in part.graph.inputs]) for part in parts)
-        findings = [finding for tuner in tuners for finding in tuner.tune(seconds / len(parts), progress)]
+        families: list[FamilyResult] = []
+        findings: list[TuningResult] = []
+        share = seconds / len(parts)
+        for part in parts:
+            inputs, deadline = [report.values[name] for name in part.graph.inputs], monotonic() + share
+            with quickest_family(part, inputs, share / 2) as (executable, timed):
+                families += timed
+                findings += Tuner(executable, inputs).tune(max(share / 2, deadline - monotonic()), progress)
     finally:
         pipeline.close()
-    return Tuned({info.name: report.values[info.name].shape for info in model.inputs}, findings)
+    return Tuned({info.name: report.values[info.name].shape for info in model.inputs}, families, findings)

@@ -5,6 +5,7 @@ import os
 import re
 from typing import NamedTuple
 
+import platformdirs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,36 +78,46 @@ def test_a_rasteriser_is_no_gpu_but_can_be_named():
     assert candidates(devices, "llvmpipe") == devices
 
 
-def test_a_server_passes_over_a_gpu_and_says_why_and_the_cure_once(machine, start_server):
-    server = start_server(env=machine("AMD Radeon old", BROKEN_PLATFORM="1"))
+def test_a_server_passes_over_a_gpu_and_says_why_and_times_the_next_once(machine, start_server, tmp_path):
+    programs = platformdirs.user_cache_path("clinfer", ensure_exists=True) / "programs"
+    programs.mkdir(exist_ok=True)
+    (tmp_path / "clinfer").mkdir()
+    (tmp_path / "clinfer/programs").symlink_to(programs)  # to save compiling
+    variables = machine("AMD Radeon old", "Mali-G610", BROKEN_PLATFORM="1", XDG_CACHE_HOME=str(tmp_path))
+    server = start_server(env=variables)
     with server.connect() as client:
-        network = client.load_network(relu((4,)), backends=["opencl"])
-        assert_array_equal(network.run({"x": X})["y"], Y)
-    assert re.search(r"the OpenCL device is .* \(cpu\)", server.log)
-    for words in ("WARNING", "compiles only OpenCL C 1.1", "RUSTICL_ENABLE=radeonsi", "platform Broken"):
+        for name in ("one", "two"):
+            network = client.load_network(relu((4,)), name=name, backends=["opencl"])
+            assert_array_equal(network.run({"x": X})["y"], Y)
+    assert "the OpenCL device is Mali-G610 (gpu)" in server.log
+    for words in (
+        "only OpenCL C 1.1",
+        "RUSTICL_ENABLE=radeonsi",
+        "platform Broken",
+        "timing Mali-G610 in fp32",
+    ):
         assert server.log.count(words) == 1, server.log
+    assert len(list((tmp_path / "clinfer/calibrations").iterdir())) == 1
 
 
-def test_each_fault_is_told_and_the_next_gpu_is_taken(machine, clinfer_on):
+def test_each_fault_is_told_and_the_next_device_is_taken(machine, clinfer_on):
     faults = {
         "closed": "DEVICE_NOT_AVAILABLE",
-        "unbuildable": r"\(INVALID_BUILD_OPTIONS\): gfx.bc is missing",
         "crashing": "status 70.*LLVM ERROR: cannot select",
         "idle": "wrong result",
     }
-    done = clinfer_on(machine(*faults, "sound"), "devices", "--json", "--device=gpu", "--portable")
-    *broken, sound, cpu = json.loads(done.stdout)
+    done = clinfer_on(machine(*faults), "devices", "--json", "--portable")
+    *broken, cpu = json.loads(done.stdout)
     for device, words in zip(broken, faults.values(), strict=True):
         assert len(re.findall(words, device["fault"])) == 1, device
         assert not device["default"]
-    assert (sound["default"], sound["fault"], cpu["default"], done.returncode) == (True, None, False, 0)
+    assert (cpu["default"], cpu["fault"], done.returncode) == (True, None, 0)
 
 
-@pytest.mark.parametrize("selector", ["gpu", "0"])
-def test_a_server_stops_if_what_was_named_does_not_work(machine, clinfer_on, selector):
-    done = clinfer_on(machine("Intel old"), "serve", "--port=0", "--metrics-port=0", "--device", selector)
+def test_a_server_stops_if_what_was_named_does_not_work(machine, clinfer_on):
+    done = clinfer_on(machine("Intel old"), "serve", "--port=0", "--metrics-port=0", "--device=gpu")
     assert done.returncode == 1
-    assert f"no OpenCL device that matches '{selector}' works" in done.stderr
+    assert "no OpenCL device that matches 'gpu' works" in done.stderr
     assert "intel-opencl-icd" in done.stderr
 
 

@@ -46,6 +46,15 @@ class BadFeature(_Appending):
         return "no_such_function();" if "bad" in self.hardware.features else ""
 
 
+class WrongFamilies(GpuTarget):
+    """Its matmuls are wrong in the tile families whose names start with "wrong"."""
+
+    def lower_matmul(self, contraction):
+        if self.tile_family.startswith("wrong"):
+            contraction = replace(contraction, a=contraction.a + 1)
+        return super().lower_matmul(contraction)
+
+
 class OutOfMemory(GpuTarget):
     def build(self, context, *arguments, **options):
         context.allocate(1 << 60)

@@ -11,7 +11,7 @@ from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.compiler.target import Hardware
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
-from clinfer_server.backends.opencl.execution import target_check
+from clinfer_server.backends.opencl.execution import isolation, target_check
 from clinfer_server.backends.opencl.execution.target_check import first_passing, kernels_of
 from clinfer_server.backends.opencl.targets.base import TargetError
 from clinfer_server.backends.opencl.targets.choice import GPUS, name_and_tests, targets_for
@@ -60,7 +60,7 @@ def test_every_target_of_this_device_passes(native, caplog):
 
 
 def test_a_cached_verdict_needs_no_worker(native, monkeypatch):
-    monkeypatch.setattr(target_check, "PYTHON", [sys.executable, "-c", "raise SystemExit(1)"])
+    monkeypatch.setattr(isolation, "PYTHON", [sys.executable, "-c", "raise SystemExit(1)"])
     assert OpenCLBackend().target == native.target
 
 

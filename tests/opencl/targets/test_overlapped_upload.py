@@ -10,6 +10,7 @@ import clinfer
 from clinfer.errors import InvalidArgumentError
 from clinfer_server import Sketch
 from clinfer_server.backends.opencl import OpenCLBackend
+from clinfer_server.backends.opencl.execution import device_choice
 from clinfer_server.backends.protocol import HostTensor
 from tests.opencl import random_graphs
 from tests.opencl.harness import assert_close, is_cpu, noise, prepare, reference, run, with_target
@@ -66,7 +67,7 @@ def test_a_layer_that_is_mostly_weights_is_not_sliced(discrete):
 
 
 def test_a_sketch_stays_one_kernel(eager, monkeypatch):
-    monkeypatch.setattr("clinfer_server.backends.opencl.backend.targets_for", lambda *_, **__: [eager.target])
+    monkeypatch.setattr(device_choice, "targets_for", lambda *_, **__: [eager.target])
     graph = clinfer.Graph()
     y = graph.input("x", (8, 16)) @ noise(16, 16)
     assert Sketch(graph).check(y) is None

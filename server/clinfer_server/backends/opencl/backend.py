@@ -10,6 +10,8 @@ from clinfer_server.backends.opencl.device.importer import Importer
 from clinfer_server.backends.opencl.execution.device_choice import choose_device
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.weights import Weights
+from clinfer_server.backends.opencl.tuning.calibration import Calibrator
+from clinfer_server.backends.opencl.tuning.family_search import with_tuned_family
 from clinfer_server.backends.protocol import CompileOptions
 from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.graph import Graph, Node
@@ -33,13 +35,15 @@ class OpenCLBackend:
         self.device, self.statistics = self.context.device, self.context.statistics
         self.importer = Importer(self.context)
         self.import_memory = self.importer.import_memory
+        self._calibrator = Calibrator(self.context)
         self._weights: WeakValueDictionary[object, Weights] = WeakValueDictionary()
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         return lower.refusal(node, graph, self.target)
 
     def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable:
-        target = self.target.for_network(graph, options)
+        target = self._calibrator.calibrated(self.target.for_network(graph, options))
+        target = with_tuned_family(self.context.tunings, graph, target)
         weights = self._weights.setdefault(options.network, Weights(self.context))
         return OpenCLExecutable(self.context, graph, target, self._workers, weights)
 

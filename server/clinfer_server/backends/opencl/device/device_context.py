@@ -41,6 +41,7 @@ class DeviceCaches:
         scope = cache_scope(device)
         self.tunings = DiskCache(cache_dir / "tunings", scope)
         self.verdicts = DiskCache(cache_dir / "verdicts", scope)
+        self.calibrations = DiskCache(cache_dir / "calibrations", scope)
 
 
 class DeviceContext(DeviceCaches):

@@ -28,13 +28,17 @@ class Opened(NamedTuple):
     target: DeviceTarget
 
 
+def check_language(device: Device) -> None:
+    language = device.handle.opencl_c_version.strip()
+    if re.match(r"OpenCL C 1\.[01]\b", language):
+        raise UnsupportedError(f"its driver compiles only {language}, and the kernels need 1.2")
+
+
 def open_device(
     device: Device, cache_dir: Path, *, portable: bool = False, max_bytes: int | None = None
 ) -> Opened:
     """A worker tries the device first, since a driver may hang or crash as soon as it is used."""
-    language = device.handle.opencl_c_version.strip()
-    if re.match(r"OpenCL C 1\.[01]\b", language):
-        raise UnsupportedError(f"its driver compiles only {language}, and the kernels need 1.2")
+    check_language(device)
     target = first_passing(DeviceCaches(device, cache_dir), targets_for(device, portable=portable))
     return Opened(DeviceContext(device, cache_dir, max_bytes), target)
 

@@ -6,50 +6,39 @@ The tests run in a worker, so that a kernel that hangs or crashes cannot take th
 import hashlib
 import json
 import logging
-import pickle
-import subprocess
+import signal
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from signal import SIGALRM
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from clinfer import __version__
 from clinfer.errors import UnsupportedError
+from clinfer_server.backends.cgroups import usable_cores
 from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.schedule import Schedule, schedule
-from clinfer_server.backends.opencl.device.build_pool import PYTHON, python_environment
-from clinfer_server.backends.opencl.device.device_context import DeviceCaches
-from clinfer_server.backends.opencl.device.messages import excerpt
-from clinfer_server.backends.opencl.launch.separate import source_of
-from clinfer_server.backends.opencl.targets.base import DeviceTarget
+from clinfer_server.backends.opencl.device.device_context import DeviceCaches, DeviceContext
+from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.execution.isolation import Verdict, report, run_isolated
+from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
+from clinfer_server.backends.opencl.launch.program import source_of
+from clinfer_server.backends.opencl.targets.base import DeviceTarget, TargetError
 from clinfer_server.backends.opencl.targets.choice import name_and_tests, with_passing_features
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
 from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerTest
+from clinfer_server.backends.protocol import HostTensor
+from clinfer_server.backends.worker.compile_pool import CompilePool
 
 log = logging.getLogger(__name__)
 
 _MOST_SECONDS = 300
 """For the whole worker, which also compiles."""
 _MOST_RUN_SECONDS = 20
-
-
-class Verdict(NamedTuple):
-    """Only the first two outcomes are cached: the others may be different next time."""
-
-    outcome: Literal["passed", "failed", "aborted", "no room", "no device"]
-    reason: str = ""
-
-
-class CheckJob(NamedTuple):
-    device_index: int
-    device_label: str
-    cache_dir: Path
-    target: DeviceTarget
-    run_seconds: int
 
 
 class Checked(NamedTuple):
@@ -115,10 +104,11 @@ def kernels_of(test: KnownAnswerTest) -> tuple[Schedule, list[Kernel]]:
 def _verdict(caches: DeviceCaches, target: DeviceTarget, key: str) -> Verdict:
     if saved := caches.verdicts.get(key):
         return Verdict(*json.loads(saved))
-    verdict = _run_worker(caches, target)
+    job = partial(_run_tests, target, _MOST_RUN_SECONDS)
+    verdict, _ = run_isolated(caches, job, _MOST_SECONDS)
     if verdict.outcome == "no room":  # a moment's shortage must not cost the quicker kernels for good
-        verdict = _run_worker(caches, target)
-    if verdict.outcome in ("passed", "failed"):
+        verdict, _ = run_isolated(caches, job, _MOST_SECONDS)
+    if verdict.outcome in ("passed", "failed"):  # the others may be different next time
         caches.verdicts.put(key, json.dumps(verdict).encode())
     return verdict
 
@@ -133,29 +123,37 @@ def _key(caches: DeviceCaches, target: DeviceTarget, tests: Sequence[KnownAnswer
     return f"{__version__} {cl.VERSION_TEXT} {type(target).__name__} {bool(caches.device.inline)} {digest}"
 
 
-def _run_worker(caches: DeviceCaches, target: DeviceTarget) -> Verdict:
-    job = CheckJob(caches.device.index, caches.device.label, caches.cache_dir, target, _MOST_RUN_SECONDS)
-    try:
-        worker = subprocess.run(
-            [*PYTHON, "-m", f"{__name__}_worker"],
-            input=pickle.dumps(job),
-            env=python_environment(),
-            capture_output=True,
-            timeout=_MOST_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return Verdict("aborted", f"it was not done after {_MOST_SECONDS} s")
-    except OSError as error:
-        return Verdict("no room", f"its process could not start: {error}")
-    verdict = Verdict("aborted", "it did not begin")
-    for line in worker.stdout.splitlines():
-        with suppress(TypeError, ValueError):  # a driver may print there too
-            verdict = Verdict(**json.loads(line))
-    if verdict.outcome == "passed":
-        return verdict
-    outcome, reason = verdict
-    if status := worker.returncode:
-        hang = "the driver hung" if outcome == "no device" else "a kernel hung"
-        reason += f": {hang}" if status == -SIGALRM else f": its process ended with status {status}"
-    printed = excerpt(worker.stderr.decode(errors="replace"))
-    return Verdict(outcome, f"{reason}; the driver printed: {printed}" if printed else reason)
+def _run_tests(target: DeviceTarget, run_seconds: int, context: DeviceContext) -> None:
+    """The worker's job."""
+    _, tests = name_and_tests(target)
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        plans = list(pool.map(partial(_plan, context), tests))
+    for test, plan in zip(tests, plans, strict=True):
+        report(step=test.name)
+        signal.alarm(run_seconds)  # it ends this process, even if the server has gone
+        check_answers(test, plan)
+
+
+def check_answers(test: KnownAnswerTest, plan: OpenCLPlan) -> None:
+    """Raises TargetError if one is wrong. The second run finds the first one's counters and results."""
+    for x in (test.x, test.x[::-1].copy()):
+        (found,), expected = plan.run([HostTensor(x)], [None]).outputs, test.answer(x)
+        error = np.abs(found - expected).max() / np.abs(expected).max()
+        if not error <= test.tolerance:  # nor may it be NaN
+            raise TargetError(f"{test.name} gave a wrong result: its relative error is {error:.2g}")
+
+
+def _plan(context: DeviceContext, test: KnownAnswerTest) -> OpenCLPlan:
+    """Raises TargetError if the plan would not take the path that the test is meant for."""
+    scheduled, kernels = kernels_of(test)
+    executable = OpenCLExecutable(context, scheduled.graph, test.target, CompilePool(()))
+    plan = executable.instantiate(executable.build(scheduled, kernels), [test.x])
+    assert plan is not None
+    kernels = executable.as_built(scheduled, kernels)
+    uses = {text: any(text in kernel.body for kernel in kernels) for text in test.instructions}
+    uses["enough local memory"] = max(kernel.local_bytes for kernel in kernels) >= test.least_local_bytes
+    uses["the persistent kernel"] = not test.is_persistent or plan.count_launches() == 1 < len(kernels)
+    uses["the intended device"] = plan.compiled.context is ((test.is_inline and context.inline) or context)
+    if unused := [what for what, is_used in uses.items() if not is_used]:
+        raise TargetError(f"{test.name} did not use {' or '.join(unused)}")
+    return plan

@@ -1,1 +1,1 @@
-"""Autotuning: timing the variants of each kernel, and saving the quickest."""
+"""Autotuning: timing tile families and the variants of each kernel, and saving the quickest."""

@@ -12,6 +12,7 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Input, Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.schedule import Schedule
+from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
 from clinfer_server.backends.protocol import HostTensor
@@ -75,8 +76,7 @@ class KernelBenchmark:
         expected, _ = run(self._default, self._inputs)
         run(self._default, self._others)  # or an element that the kernel forgets would be right by chance
         found, _ = run(plan, self._inputs)
-        tolerance = 1e-2 if self._executable.target.half_precision else 1e-3
-        if not all(_agrees(a, b, tolerance) for a, b in zip(found, expected, strict=True)):
+        if not all_agree(found, expected, self._executable.target):
             return 0
         default, own = (float(t.seconds.sum()) for t in time_plans([self._default, plan], self._inputs))
         return default / max(own, 1e-9)
@@ -98,6 +98,11 @@ def _random_input(tensor: Tensor, dtype: DType, random: np.random.Generator) -> 
     return np.asarray(
         random.integers(2 if dtype.kind == "b" else 128 if dtype.itemsize == 1 else 1, size=shape), dtype
     )
+
+
+def all_agree(found: Sequence[Array], expected: Sequence[Array], target: Target) -> bool:
+    tolerance = 1e-2 if target.half_precision else 1e-3
+    return all(_agrees(a, b, tolerance) for a, b in zip(found, expected, strict=True))
 
 
 def _agrees(found: Array, expected: Array, tolerance: float) -> bool:

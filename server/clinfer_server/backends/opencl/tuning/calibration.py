@@ -1,0 +1,111 @@
+"""Calibration: on a GPU whose costs were not fitted, the first load measures them and picks a tile family."""
+
+import json
+import logging
+import threading
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
+from typing import Any
+
+from clinfer import __version__, fast_paths
+from clinfer.errors import DeviceError
+from clinfer_server.backends.opencl.device.device_context import DeviceCaches
+from clinfer_server.backends.opencl.device.discovery import Device
+from clinfer_server.backends.opencl.execution.isolation import run_isolated
+from clinfer_server.backends.opencl.targets.base import DeviceTarget
+from clinfer_server.backends.opencl.targets.choice import GPUS, targets_for
+from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
+from clinfer_server.backends.opencl.tuning.families import describe
+from clinfer_server.backends.opencl.tuning.microbenchmarks import measure
+
+log = logging.getLogger(__name__)
+
+_MOST_SECONDS = 60
+"""For the whole worker. Most of its time goes to compiling."""
+_SLOWEST_KERNEL = 4
+"""How many times below the measured rates a kernel may run, when long launches are split."""
+_RATES = ("flops", "memory_bytes", "kernel_seconds", "launch_seconds")
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What was measured at one precision. If the worker ended early, it is what was known by then."""
+
+    outcome: str
+    reason: str
+    family: str = ""
+    rates: Mapping[str, float] = field(default_factory=dict)
+    """Fields of `Rates`."""
+    matmul_flops: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """By tile family, and then by shape."""
+    faults: Mapping[str, str] = field(default_factory=dict)
+    """Why a family does not count."""
+
+    def applied_to(self, target: GpuTarget) -> GpuTarget:
+        measured: dict[str, Any] = dict(self.rates)
+        rates, hardware = replace(target.rates, **measured), target.hardware
+        rates = replace(rates, busy_launch_seconds=max(rates.busy_launch_seconds, rates.launch_seconds))
+        costs = (
+            replace(target.costs, float16=rates)
+            if target.half_precision
+            else replace(target.costs, float32=rates)
+        )
+        if hardware.job_timeout and {"flops", "memory_bytes"} <= measured.keys():
+            slowest = min(rates.flops, rates.memory_bytes) / _SLOWEST_KERNEL / hardware.compute_units
+            hardware = replace(hardware, job_timeout=hardware.job_timeout._replace(unit_rate=slowest))
+        return replace(target, hardware=hardware, costs=costs, tile_family=self.family)
+
+
+def calibrate(caches: DeviceCaches, target: DeviceTarget) -> Calibration:
+    verdict, reported = run_isolated(caches, partial(measure, target), _MOST_SECONDS)
+    found = {each.name: reported[each.name] for each in fields(Calibration) if each.name in reported}
+    return Calibration(*verdict, rates={name: reported[name] for name in _RATES if name in reported}, **found)
+
+
+def needs_calibration(device: Device) -> bool:
+    """It goes by the device's own row, so the portable target on a GPU that was fitted is not timed."""
+    best = targets_for(device)[0]
+    return device.is_gpu and isinstance(best, GpuTarget) and not GPUS[best.row].is_fitted
+
+
+class Calibrator:
+    def __init__(self, caches: DeviceCaches) -> None:
+        self._caches = caches
+        self._is_on = fast_paths.enabled().calibration and needs_calibration(caches.device)
+        self._known: dict[str, Calibration] = {}
+        self._lock = threading.Lock()
+
+    def calibrated(self, target: DeviceTarget) -> DeviceTarget:
+        """The target with the measured rates and family. The first call for a precision may take seconds."""
+        if not self._is_on or not isinstance(target, GpuTarget):
+            return target
+        key = f"{__version__} {target.row} {describe(target)}"
+        if key not in self._known:
+            with self._lock:
+                self._known[key] = self._known.get(key) or self._recall_or_measure(key, target)
+        calibration = self._known[key]
+        if calibration.outcome == "failed":
+            raise DeviceError(
+                f"{self._caches.device.label} cannot be trusted in {target.options.precision}:"
+                f" {calibration.reason}. Use another device or precision, and see `clinfer devices --report`"
+            )
+        return calibration.applied_to(target)
+
+    def _recall_or_measure(self, key: str, target: GpuTarget) -> Calibration:
+        if saved := self._caches.calibrations.get(key):
+            return Calibration(**json.loads(saved))
+        log.info(
+            "timing %s in %s, for this load and later ones",
+            self._caches.device.name,
+            target.options.precision,
+        )
+        calibration = calibrate(self._caches, target)
+        for family, fault in calibration.faults.items():
+            log.warning("not using the tile family %s, since %s", family, fault)
+        if calibration.outcome not in ("passed", "failed"):
+            log.warning("using estimates for what could not be timed (%s)", calibration.reason)
+        # A hang or a crash is kept too: to repeat it at every start could reset the display's GPU each time.
+        if calibration.outcome in ("passed", "failed", "aborted"):
+            self._caches.calibrations.put(key, json.dumps(asdict(calibration)).encode())
+        return calibration
