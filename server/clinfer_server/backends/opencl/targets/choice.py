@@ -12,11 +12,13 @@ from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.cpu.features import processor_features
 from clinfer_server.backends.opencl.targets.cpu.known_answers import cpu_tests
 from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
-from clinfer_server.backends.opencl.targets.gpu import family_costs
+from clinfer_server.backends.opencl.targets.gpu import family_costs, tile_families
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.features import features_of
 from clinfer_server.backends.opencl.targets.gpu.int64 import int64_tests
+from clinfer_server.backends.opencl.targets.gpu.matmul_tests import matmul_tests
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
+from clinfer_server.backends.opencl.targets.gpu.tile_families import PORTABLE, TileFamily
 from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerTest, portable_tests
 from clinfer_server.backends.opencl.targets.nvidia.known_answers import hopper_tests, mma_tests
 from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget, MmaTarget
@@ -29,7 +31,7 @@ _SMALL_GPU_TIMEOUT = JobTimeout(seconds=0.5, unit_rate=1e9)
 _INTEL_TIMEOUT = JobTimeout(seconds=0.64, unit_rate=5e9)
 _AMD_TIMEOUT = JobTimeout(seconds=2, unit_rate=5e9)
 
-_FEATURE_TESTS: Sequence[Callable[[GpuTarget], list[KnownAnswerTest]]] = [int64_tests]
+_FEATURE_TESTS: Sequence[Callable[[GpuTarget], list[KnownAnswerTest]]] = [int64_tests, matmul_tests]
 """Each gives the tests of one method, for the features that the target has and that the method uses."""
 
 
@@ -43,6 +45,7 @@ class GpuRow(NamedTuple):
     is_fitted: bool = False
     """Whether its costs were fitted to timings."""
     features: Callable[[DeviceFacts], frozenset[str]] = features_of
+    tile_families: tuple[TileFamily, ...] = PORTABLE
     subgroup_size: int = 32
     has_local_memory: bool = True
     units_per_core: Callable[[DeviceFacts], int] = lambda facts: 1
@@ -51,7 +54,7 @@ class GpuRow(NamedTuple):
     job_timeout: JobTimeout | None = _SMALL_GPU_TIMEOUT
 
     def target_for(self, hardware: Hardware) -> GpuTarget:
-        return self.target(hardware, costs=self.costs, row=self.name)
+        return self.target(hardware, costs=self.costs, tile_families=self.tile_families, row=self.name)
 
     def target_on(self, facts: DeviceFacts) -> GpuTarget:
         is_nvidia = facts.compute_capability > 0  # its compiler makes a kernel fit the size that it declares
@@ -114,6 +117,7 @@ _FAMILIES = (
         "bifrost",
         _is_named(r"Mali-(T\d|G(31|51|52|71|72|76)(?!\d))"),
         family_costs.MALI_G52,
+        tile_families=tile_families.BIFROST,
         subgroup_size=8,
         has_local_memory=False,
     ),
@@ -121,6 +125,7 @@ _FAMILIES = (
         "valhall",
         _is_named(r"(Mali|Immortalis)-(?!T\d|G(31|51|52|71|72|76)(?!\d))"),
         family_costs.MALI_G610,
+        tile_families=tile_families.VALHALL,
         subgroup_size=16,
         has_local_memory=False,
     ),
@@ -128,12 +133,14 @@ _FAMILIES = (
         "adreno",
         _is_named("^Qualcomm|Adreno"),
         family_costs.ADRENO_740,
+        tile_families=tile_families.ADRENO,
         subgroup_size=64,
     ),
     GpuRow(
         "videocore",
         _is_named(r"\bV3D\b"),
         family_costs.VIDEOCORE_7,
+        tile_families=tile_families.VIDEOCORE,
         subgroup_size=16,
         has_local_memory=False,
     ),
@@ -141,6 +148,7 @@ _FAMILIES = (
         "arc",
         _is_named(r"^Intel.*\b(Arc|Data Center)\b"),
         family_costs.ARC_A770,
+        tile_families=tile_families.INTEL,
         subgroup_size=16,
         units_per_core=_units_per_xe_core,
         needs_group_size=True,
@@ -150,6 +158,7 @@ _FAMILIES = (
         "xe",
         _is_named(r"^Intel(?!.*\b(Arc|Data Center)\b)"),
         family_costs.IRIS_XE,
+        tile_families=tile_families.INTEL,
         subgroup_size=16,
         units_per_core=_units_per_xe_core,
         needs_group_size=True,
@@ -159,6 +168,7 @@ _FAMILIES = (
         "rdna",
         _is_named(f"{_AMD}.*({_RDNA})"),
         family_costs.RADEON_RX_6800,
+        tile_families=tile_families.RDNA,
         units_per_core=_units_per_workgroup_processor,
         needs_group_size=True,
         job_timeout=_AMD_TIMEOUT,
@@ -169,6 +179,7 @@ _FAMILIES = (
         family_costs.INSTINCT_MI210,
         needs_group_size=True,
         job_timeout=_AMD_TIMEOUT,
+        tile_families=tile_families.CDNA,
         subgroup_size=64,
     ),
     GpuRow("portable", lambda facts: True, family_costs.H200),

@@ -126,6 +126,13 @@ class KernelWriter(Writer, ABC):
             return name
         return f"convert_{c_type(_RAW[dtype], width)}({value} & 1)" if dtype == ex.BOOL else value
 
+    def raw(self, value: Expr, dtype: DType) -> str:
+        """The value as that type is stored. What is loaded from a tensor of that type is not converted."""
+        width = self.width_of(value)
+        if value.op == "load" and self.spec.stored_as(value.tensor) == dtype:
+            return self.let(f"const {self._raw_type(value.tensor, width)}", self._read(value))
+        return self.to_raw(self.value(value), dtype, width)
+
     def is_aligned_vector(self, address: Size) -> bool:
         return self.lane_stride(address) == 1 and ix.is_multiple(self.first_lane(address), self.width)
 

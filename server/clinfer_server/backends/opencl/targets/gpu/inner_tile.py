@@ -51,34 +51,39 @@ class InnerTile(ABC):
 class PortableTile(InnerTile):
     """A register tile. The lanes form a 4x8 grid, and each takes every fourth row and every eighth column."""
 
+    FIRST_ROW, FIRST_COLUMN = "lane / 8", "lane % 8"
+
     def __init__(self, writer: Writer, tiling: Tiling, staging: Staging) -> None:
         super().__init__(writer, tiling, staging)
-        type_name = c_type(staging.dtype)
-        self._vector = f"{type_name}4"
-        self._rows, self._columns = range(0, tiling.subgroup_rows, 4), range(0, tiling.subgroup_columns, 8)
-        self._accumulators = {
-            at: writer.let(type_name, "0", "sum") for at in itertools.product(self._rows, self._columns)
+        self.rows, self.columns = range(0, tiling.subgroup_rows, 4), range(0, tiling.subgroup_columns, 8)
+        self.sums = {
+            at: writer.let(c_type(staging.dtype), "0", "sum")
+            for at in itertools.product(self.rows, self.columns)
         }
 
     def multiply(self) -> None:
-        writer, tiling = self.writer, self.tiling
+        tiling = self.tiling
+        row, column = f"subgroup_row + {self.FIRST_ROW}", f"subgroup_column + {self.FIRST_COLUMN}"
         for chunk in range(K_BLOCK_CHUNKS * tiling.k_blocks):
-            places = {
-                i: tiling.left.at("subgroup_row + lane / 8", "subgroup_chunk", i, chunk) for i in self._rows
+            lefts = {
+                i: self._read(f"left[{tiling.left.at(row, 'subgroup_chunk', i, chunk)}]") for i in self.rows
             }
-            lefts = {i: self._read(f"left[{place}]") for i, place in places.items()}
-            for j in self._columns:
-                right = self._read(
-                    f"right[{tiling.right.at('subgroup_column + lane % 8', 'subgroup_chunk', j, chunk)}]"
-                )
-                for part, (i, left) in itertools.product("xyzw", lefts.items()):
-                    writer.line(f"{self._accumulators[i, j]} += {left}.{part} * {right}.{part};")
+            for j in self.columns:
+                right = self._read(f"right[{tiling.right.at(column, 'subgroup_chunk', j, chunk)}]")
+                for word, (i, left) in itertools.product(range(4), lefts.items()):
+                    self._multiply_add((i, j), left[word], right[word])
 
-    def _read(self, chunk: str) -> str:
-        return self.writer.let(f"const {self._vector}", f"as_{self._vector}({chunk})")
+    def _read(self, chunk: str) -> list[str]:
+        """The names of its four 32-bit words."""
+        vector = c_type(self.staging.dtype, 4)
+        name = self.writer.let(f"const {vector}", f"as_{vector}({chunk})")
+        return [f"{name}.{word}" for word in "xyzw"]
+
+    def _multiply_add(self, at: tuple[int, int], left: str, right: str) -> None:
+        self.writer.line(f"{self.sums[at]} += {left} * {right};")
 
     def accumulators(self) -> Iterator[Accumulators]:
         return (
-            Accumulators(f"lane / 8 + {i}", f"lane % 8 + {j}", [name])
-            for (i, j), name in self._accumulators.items()
+            Accumulators(f"{self.FIRST_ROW} + {i}", f"{self.FIRST_COLUMN} + {j}", [name])
+            for (i, j), name in self.sums.items()
         )

@@ -8,6 +8,7 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.matmul import MatmulKernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.targets.gpu.half_register_matmul import HalfRegisterMatmul
 from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
 from clinfer_server.backends.opencl.targets.gpu.register_matmul import RegisterMatmul
 from clinfer_server.backends.opencl.targets.gpu.register_tilings import (
@@ -49,20 +50,25 @@ def write_tiled_matmul(
 
 
 def write_register_matmul(
-    writer: GpuWriter, variant: int, family: RegisterTiles, product: InnerProduct, limits: TilingLimits
+    writer: GpuWriter,
+    variant: int,
+    family: RegisterTiles,
+    product: InnerProduct,
+    operand_type: DType,
+    limits: TilingLimits,
 ) -> Grid:
     """The register-tiled kernel, which fits any limits."""
     kernel = MatmulKernel(writer)
     matmul, left_loads = kernel.matmul, ex.loads_in(kernel.matmul.a)
     problem = RegisterProblem(
-        _problem(kernel, matmul.dtype),
+        _problem(kernel, operand_type),
         ix.evaluate(ix.count(matmul.k[-1:])),
         max(1, len(left_loads)),
         any(load.mask is not ex.TRUE for load in left_loads),
     )
     tilings = ranked_register_tilings(family, limits, problem)
     tiling = tilings[variant % len(tilings)]
-    grid = RegisterMatmul(writer, tiling, product).write()
+    grid = (HalfRegisterMatmul if tiling.is_half else RegisterMatmul)(writer, tiling, product).write()
     return grid._replace(
         method=f"{matmul.method}, {product.label}, {tiling}",
         variants=len(tilings),

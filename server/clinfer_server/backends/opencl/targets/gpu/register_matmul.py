@@ -2,6 +2,9 @@
 
 Unless K is split, it has no local memory and no barrier, and is right for any group size. It reads operands
 in any layout, in vectors along whichever axis is contiguous.
+
+With broadcasts, a subgroup's tiles lie side by side. Each lane loads one vector of their common rows, and
+the others read it from that lane's registers.
 """
 
 import itertools
@@ -39,20 +42,22 @@ class RegisterMatmul(MatmulKernel):
         super().__init__(writer)
         self.tiling, self._product = tiling, product
         *self._outer_k, self._inner_k = self.matmul.k or [Variable(1)]
-        self.row_tile = Variable(ix.extent(ix.ceil_div(self.rows, tiling.rows)))
-        self.column_tile = Variable(ix.extent(ix.ceil_div(self.columns, tiling.columns)))
-        self.first_row = self.row_tile.index * tiling.rows
-        self.first_column = self.column_tile.index * tiling.columns
-        self.split = "0"
+        self._row_tile = Variable(ix.extent(ix.ceil_div(self.rows, tiling.rows)))
+        self._column_tile = Variable(ix.extent(ix.ceil_div(self.columns, tiling.columns)))
+        self._first_row = self._row_tile.index * tiling.rows
+        self._first_column = self._column_tile.index * tiling.columns
+        self._split = "0"
         """Which part of K the work-item sums."""
-        self.sums = [[writer.fresh("sum") for _ in range(tiling.columns)] for _ in range(tiling.rows)]
+        self._has_columns = ex.TRUE
+        """False in a work-item past the last column, which only loads for the rest of its subgroup."""
+        self._sums = [[writer.fresh("sum") for _ in range(tiling.columns)] for _ in range(tiling.rows)]
 
     def write(self) -> Grid:
         writer, tiling = self.writer, self.tiling
         writer.preamble += self._product.preamble
         tiles_per_group = tiling.group_size // tiling.splits
         tiles, has_tile = self._find_tile(tiles_per_group)
-        for row in self.sums:
+        for row in self._sums:
             writer.line(f"{c_type(self.matmul.dtype)} {', '.join(f'{name} = 0' for name in row)};")
         with writer.block(f"if ({has_tile})"):
             self._write_main_loop()
@@ -60,39 +65,49 @@ class RegisterMatmul(MatmulKernel):
                 self._write_epilogue()
         if tiling.splits > 1:
             self._finish_splits(tiles_per_group, has_tile)
+        if tiling.subgroup_size > 1:
+            writer.preamble += f"__attribute__((intel_reqd_sub_group_size({tiling.subgroup_size})))\n"
         return Grid(ix.ceil_div(tiles, tiles_per_group), tiling.group_size)
 
     def _find_tile(self, tiles_per_group: int) -> tuple[Size, str]:
         """Define the work-item's tile. Returns the count of tiles, padding included, and if it has one."""
-        writer, column_tiles = self.writer, self.column_tile.extent
+        writer, tiling = self.writer, self.tiling
+        row_tiles, column_tiles = self._row_tile.extent, self._column_tile.extent
         across = math.gcd(_TILES_ACROSS, column_tiles) if isinstance(column_tiles, int) else _TILES_ACROSS
-        down = min(max(1, tiles_per_group // across), power_of_two(ix.evaluate(self.row_tile.extent)))
-        blocks = [
-            Variable(ix.extent(ix.ceil_div(tile.extent, size)))
-            for tile, size in ((self.row_tile, down), (self.column_tile, across))
-        ]
-        in_block = [Variable(down), Variable(across)]
-        loops = [self.batch, *blocks, *in_block]
+        item = "item"
+        if tiling.subgroup_size > 1:
+            across = tiling.subgroup_size
+            item = f"(get_sub_group_id() * {across} + get_sub_group_local_id())"
+        down = min(max(1, tiles_per_group // across), power_of_two(ix.evaluate(row_tiles)))
+        rows = Variable(ix.extent(ix.ceil_div(row_tiles, down))), Variable(down)
+        columns = Variable(ix.extent(ix.ceil_div(column_tiles, across))), Variable(across)
+        loops = [self.batch, rows[0], columns[0], rows[1], columns[1]]
         check_count(tiles := ix.count(loops))
-        if self.tiling.splits > 1:
-            self.split = writer.let("const uint", f"item / {tiles_per_group}", "split")
-        position = writer.let("const uint", f"group * {tiles_per_group} + item % {tiles_per_group}", "i")
+        if tiling.splits > 1:
+            self._split = writer.let("const uint", f"item / {tiles_per_group}", "split")
+            item = f"item % {tiles_per_group}"
+        position = writer.let("const uint", f"group * {tiles_per_group} + {item}", "i")
         decode(writer, position, [loop for loop in loops if loop.extent != 1])
-        conditions = [f"{position} < {writer.size(tiles)}"]
-        for tile, *parts in zip((self.row_tile, self.column_tile), blocks, in_block, strict=True):
-            writer.define(tile, place := writer.size(ix.position(parts)))
-            conditions += [f"{place} < {writer.size(tile.extent)}"] * (ix.count(parts) != tile.extent)
-        return tiles, writer.let("const bool", " && ".join(conditions), "has_tile")
+        row, column = ix.position(rows), ix.position(columns)
+        writer.define(self._row_tile, writer.size(row))
+        writer.define(self._column_tile, writer.size(self.clamped(column, column_tiles)))
+        is_inside = ex.within(row, row_tiles)
+        if tiling.subgroup_size > 1:
+            self._has_columns = ex.within(column, column_tiles)
+        else:
+            is_inside &= ex.within(column, column_tiles)
+        has_tile = f"{position} < {writer.size(tiles)} && {writer.value(is_inside)}"
+        return tiles, writer.let("const bool", has_tile.removesuffix(" && 1"), "has_tile")
 
     def _write_main_loop(self) -> None:
         depth = self.tiling.depth
-        with self.outer_loops():
-            with self.inner_loop(self._inner_k.extent // depth, self.split, self.tiling.splits) as step:
-                self.multiply(step * depth, depth)
-            self.write_tail()
+        with self._outer_loops():
+            with self._inner_loop(self._inner_k.extent // depth, self._split, self.tiling.splits) as step:
+                self._multiply(step * depth, depth)
+            self._write_tail()
 
     @contextmanager
-    def outer_loops(self) -> Iterator[None]:
+    def _outer_loops(self) -> Iterator[None]:
         """Over all of K's axes but the innermost, such as a convolution's taps."""
         with ExitStack() as loops:
             for axis in self._outer_k:
@@ -100,45 +115,57 @@ class RegisterMatmul(MatmulKernel):
             yield
 
     @contextmanager
-    def inner_loop(self, count: Size, start: str = "0", step: int = 1, stop: str = "") -> Iterator[Size]:
+    def _inner_loop(self, count: Size, start: str = "0", step: int = 1, stop: str = "") -> Iterator[Size]:
         """`count` may be zero for some shapes, which an extent may not."""
         counter = Variable(count if isinstance(count, int) else self._inner_k.extent)
         with self.writer.loop(counter, start, stop or self.writer.size(count), step, unroll=1):
             yield counter.index
 
-    def write_tail(self) -> None:
+    def _write_tail(self) -> None:
         """The steps that do not fill a pass of the main loop."""
         extent, depth = self._inner_k.extent, self.tiling.depth
         if not ix.is_multiple(extent, depth):
-            start = f"{self.writer.size(extent // depth * depth)} + {self.split}"
-            with self.inner_loop(extent, start, self.tiling.splits) as step:
-                self.multiply(step, 1)
+            start = f"{self.writer.size(extent // depth * depth)} + {self._split}"
+            with self._inner_loop(extent, start, self.tiling.splits) as step:
+                self._multiply(step, 1)
 
-    def multiply(self, first_step: Size, depth: int) -> None:
-        left, right = self.left(first_step, depth, self.read), self.right(first_step, depth, self.read)
-        for step, (i, row) in itertools.product(range(depth), enumerate(self.sums)):
+    def _multiply(self, first_step: Size, depth: int) -> None:
+        left, right = self._operands(first_step, depth, self._read)
+        for step, (i, row) in itertools.product(range(depth), enumerate(self._sums)):
             for j, total in enumerate(row):
                 self.writer.line(
                     f"{total} = {self._product.multiply_add(total, left(i, step), right(j, step))};"
                 )
 
-    def read(self, value: Expr) -> Sequence[str]:
+    def _read(self, value: Expr) -> Sequence[str]:
         name, width = self.writer.value(value), self.writer.width
         return [f"{name}.s{lane:x}" for lane in range(width)] if self.writer.varies(value) else [name] * width
 
-    def left_at(self, row: Size, step: Size) -> Expr:
+    def _left_at(self, row: Size, step: Size) -> Expr:
         return ex.substitute(self.matmul.a, self.place(row=row) | {self._inner_k: step})
 
-    def right_at(self, column: Size, step: Size) -> Expr:
+    def _right_at(self, column: Size, step: Size) -> Expr:
         return ex.substitute(self.matmul.b, self.place(column=column) | {self._inner_k: step})
 
-    def left(self, first_step: Size, depth: int, read: Read) -> Elements:
-        rows = self.first_row, self.tiling.rows, self.rows
-        return self._elements(self.left_at, *rows, first_step, depth, read)
+    def _operands(self, first_step: Size, depth: int, read: Read) -> tuple[Elements, Elements]:
+        tiling, steps = self.tiling, (first_step, depth, read)
+        if tiling.subgroup_size > 1 and depth == tiling.depth:
+            left = self._broadcast_left(first_step, read)
+        else:
+            left = self._elements(self._left_at, self._first_row, tiling.rows, self.rows, *steps)
+        return left, self._elements(self._right_at, self._first_column, tiling.columns, self.columns, *steps)
 
-    def right(self, first_step: Size, depth: int, read: Read) -> Elements:
-        columns = self.first_column, self.tiling.columns, self.columns
-        return self._elements(self.right_at, *columns, first_step, depth, read)
+    def _broadcast_left(self, first_step: Size, read: Read) -> Elements:
+        writer, width = self.writer, self.tiling.left_elements
+        lanes_per_row = self.tiling.depth // width
+        row = writer.variable(self.tiling.rows, f"get_sub_group_local_id() / {lanes_per_row}")
+        vector = writer.variable(lanes_per_row, f"get_sub_group_local_id() % {lanes_per_row}")
+        row = self.clamped(self._first_row + row, self.rows)
+        with writer.lanes(width) as lane:
+            own = read(self._left_at(row, first_step + vector * width + lane))
+        return lambda i, step: (
+            f"sub_group_broadcast({own[step % width]}, {i * lanes_per_row + step // width})"
+        )
 
     def _elements(
         self,
@@ -186,12 +213,12 @@ class RegisterMatmul(MatmulKernel):
     def _finish_splits(self, tiles_per_group: int, has_tile: str) -> None:
         """The first split adds the others' sums to its own, and writes the results."""
         writer, tiling = self.writer, self.tiling
-        sums = list(itertools.chain.from_iterable(self.sums))
+        sums = list(itertools.chain.from_iterable(self._sums))
         shared = writer.local_array(self.matmul.dtype, 1, len(sums) * tiling.group_size)
         for place, total in enumerate(sums):
             writer.line(f"{shared}[{place * tiling.group_size} + item] = {total};")
         writer.line(BARRIER)
-        with writer.block(f"if ({has_tile} && {self.split} == 0)"):
+        with writer.block(f"if ({has_tile} && {self._split} == 0)"):
             with writer.loop(other := Variable(tiling.splits), start="1", unroll=1):
                 item = f"{writer.size(other.index * tiles_per_group)} + item"
                 for place, total in enumerate(sums):
@@ -201,11 +228,13 @@ class RegisterMatmul(MatmulKernel):
     def _write_epilogue(self) -> None:
         writer, tiling = self.writer, self.tiling
         width = min(tiling.columns, self.target.hardware.vector_width)
-        for (i, sums), j in itertools.product(enumerate(self.sums), range(0, tiling.columns, width)):
-            row, column = self.first_row + i, self.first_column + j
+        for (i, sums), j in itertools.product(enumerate(self._sums), range(0, tiling.columns, width)):
+            row, column = self._first_row + i, self._first_column + j
             is_row = ex.TRUE if ix.is_multiple(self.rows, tiling.rows) else ex.within(row, self.rows)
             is_whole = ix.is_multiple(self.columns, tiling.columns)
-            with writer.when(is_row & (ex.TRUE if is_whole else ex.within(column, self.columns))):
+            with writer.when(
+                is_row & self._has_columns & (ex.TRUE if is_whole else ex.within(column, self.columns))
+            ):
                 self.finish(row, column, width, partial(self._results, sums[j : j + width]))
 
     def _results(self, sums: Sequence[str], offset: Size) -> str:

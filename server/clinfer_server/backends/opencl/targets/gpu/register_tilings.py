@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.tensor import Axes
+from clinfer_server.backends.opencl.targets.gpu.half_sums import RUN_LENGTH
 from clinfer_server.backends.opencl.targets.gpu.staging import CHUNK_BYTES
 from clinfer_server.backends.opencl.targets.gpu.tile_families import RegisterTiles
 from clinfer_server.backends.opencl.targets.gpu.tilings import MatmulProblem, TilingLimits
@@ -16,6 +17,10 @@ _PANEL = 32
 """Columns of packed weights that lie side by side: a cache line of halves."""
 _LOAD_COST, _LOOP_COST, _SPLIT_COST = 6, 8, 100
 """A load, a pass of a loop, and the barrier of a split K, each counted in multiply-adds."""
+
+
+_HALF_COST = 1 / 2 + 2 / RUN_LENGTH
+"""Of a multiply-add in half, with its share of adding a run to the float32 sum."""
 
 
 def panel_width(columns: Axes) -> int:
@@ -50,10 +55,14 @@ class RegisterTiling:
     """Split-K: so many work-items share a tile, and add up their sums through local memory."""
     group_size: int
     subgroup_size: int
+    """If more than one, so many work-items have the same rows, and share them by broadcasts."""
+    is_half: bool
+    """Whether it multiplies in half precision."""
 
     def __str__(self) -> str:
         broadcast = f", broadcast to {self.subgroup_size}" * (self.subgroup_size > 1)
-        return f"{self.rows}x{self.columns}x{self.depth}, split {self.splits}{broadcast}"
+        half = ", half arithmetic" * self.is_half
+        return f"{self.rows}x{self.columns}x{self.depth}, split {self.splits}{broadcast}{half}"
 
     @property
     def left_elements(self) -> int:
@@ -66,8 +75,8 @@ class RegisterTiling:
 
     def registers(self, problem: RegisterProblem) -> int:
         """An estimate, for one work-item."""
-        element_bytes, results = problem.matmul.element_bytes, self.rows * self.columns
-        sums = results + results // 2 * (element_bytes == 2)
+        element_bytes, results = 2 if self.is_half else 4, self.rows * self.columns
+        sums = results + results // 2 * self.is_half
         operands = self.left_elements * problem.left_loads + self.columns * min(self.depth, 4)
         addresses = (2 + problem.is_masked) * (self.rows if self.subgroup_size == 1 else 1)
         return 4 + sums + operands * element_bytes // 4 + addresses
@@ -78,7 +87,7 @@ class RegisterTiling:
         chunk = CHUNK_BYTES // matmul.element_bytes
         left_loads = math.ceil(self.left_elements / min(chunk, self.depth)) * problem.left_loads
         loads = left_loads + self.depth * math.ceil(self.columns / chunk)
-        multiplications = self.depth * self.rows * math.ceil(self.columns * matmul.element_bytes / 4)
+        multiplications = self.depth * results * (_HALF_COST if self.is_half else 1)
         whole = multiplications + _LOAD_COST * loads + _LOOP_COST
         single = results + _LOAD_COST * (self.rows * problem.left_loads + 1) + _LOOP_COST
         passes, rest = (math.ceil(count / self.splits) for count in divmod(problem.inner_k, self.depth))
@@ -96,15 +105,24 @@ def ranked_register_tilings(
 ) -> list[RegisterTiling]:
     """The most promising comes first. The smallest tile is among them, whatever the budgets."""
     matmul, group_size = problem.matmul, min(family.group_size, limits.group_size)
-    candidates = itertools.product((1, 2, 4, 8), (1, 2, 4, 8), (1, 2, 4, 8), (1, 4, 16))
-    tilings = [RegisterTiling(*sizes, group_size, 1) for sizes in candidates]
+    sizes = 1, 2, 4, 8
+    candidates = [(*each, 1) for each in itertools.product(sizes, sizes, sizes, (1, 4, 16))]
+    if (lanes := family.subgroup_size) > 1:
+        for rows, columns, width in itertools.product((4, 8, 16), sizes, sizes):
+            candidates.append((rows, columns, width * lanes // rows, 1, lanes))
+    can_halve = matmul.element_bytes == 2
+    tilings = [
+        RegisterTiling(rows, columns, depth, splits, group_size, lanes, can_halve and min(columns, depth) > 1)
+        for rows, columns, depth, splits, lanes in candidates
+    ]
 
     def suits(tiling: RegisterTiling) -> bool:
         return (
             (tiling.rows < 2 * matmul.rows or matmul.is_open)
             and tiling.columns < 2 * matmul.columns
             and tiling.depth * tiling.splits <= problem.inner_k
-            and group_size % tiling.splits == 0
+            and group_size % (tiling.splits * tiling.subgroup_size) == 0
+            and (tiling.subgroup_size == 1 or 1 < tiling.depth <= 16)
             and tiling.local_bytes <= max(0, limits.local_memory)
             and tiling.registers(problem) <= family.registers
         )

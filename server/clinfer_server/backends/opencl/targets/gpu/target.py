@@ -33,6 +33,8 @@ from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.gpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
+from clinfer_server.backends.opencl.targets.gpu.features import FLOAT16
+from clinfer_server.backends.opencl.targets.gpu.half_multistage import HalfMultistageMatmul, HalfTiling
 from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
 from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile, PortableTile
 from clinfer_server.backends.opencl.targets.gpu.matmul import (
@@ -54,6 +56,9 @@ from clinfer_server.backends.opencl.targets.gpu.tile_families import (
 from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling, TilingLimits
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 from clinfer_server.backends.protocol import Progress
+
+_PLAIN_KERNELS: MatmulKernels = {Tiling: partial(MultistageMatmul, inner_tile=PortableTile)}
+_HALF_KERNELS: MatmulKernels = {HalfTiling: HalfMultistageMatmul}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +105,9 @@ class GpuTarget(DeviceTarget):
     @property
     def usable_tile_families(self) -> tuple[TileFamily, ...]:
         """What `tile_family` can choose from. Matrix instructions leave no choice."""
-        return () if self.matrix_tiles else self.tile_families
+        if self.matrix_tiles:
+            return ()
+        return tuple(family for family in self.tile_families if family.features <= self.hardware.features)
 
     @property
     def _family(self) -> TileFamily:
@@ -151,11 +158,15 @@ class GpuTarget(DeviceTarget):
             staged_type = ex.FLOAT16 if self.half_precision else ex.FLOAT32
             kernels = self._matmul_kernels(writer, staged_type)
             grid = write_tiled_matmul(writer, variant, kernels, staged_type, limits)
+        is_half = matmul.dtype == ex.FLOAT32 and self.half_precision and FLOAT16 in self.hardware.features
+        operand_type = ex.FLOAT16 if is_half else matmul.dtype
         if not grid and isinstance(family, LocalTiles) and not matmul.dot:
-            kernels = {Tiling: partial(MultistageMatmul, inner_tile=PortableTile)}
-            grid = write_tiled_matmul(writer, variant, kernels, matmul.dtype, limits)
+            kernels = _HALF_KERNELS if is_half else _PLAIN_KERNELS
+            grid = write_tiled_matmul(writer, variant, kernels, operand_type, family.within(limits))
         family = family if isinstance(family, RegisterTiles) else ANY_DEVICE
-        return grid or write_register_matmul(writer, variant, family, self._inner_product(matmul), limits)
+        return grid or write_register_matmul(
+            writer, variant, family, self._inner_product(matmul), operand_type, limits
+        )
 
     def _inner_product(self, matmul: Matmul) -> InnerProduct:
         return InnerProduct()

@@ -5,6 +5,9 @@ Budgets are counted as the tilings estimate them, and set so that the vendors' c
 
 from dataclasses import dataclass
 
+from clinfer_server.backends.opencl.targets.gpu.features import INTEL_SUBGROUPS
+from clinfer_server.backends.opencl.targets.gpu.tilings import TilingLimits
+
 
 @dataclass(frozen=True, kw_only=True)
 class TileFamily:
@@ -14,13 +17,25 @@ class TileFamily:
     group_size: int
     """The most work-items in a group."""
 
+    @property
+    def features(self) -> frozenset[str]:
+        """What it needs of `Hardware.features`."""
+        return frozenset()
+
 
 @dataclass(frozen=True, kw_only=True)
 class LocalTiles(TileFamily):
     """The multistage GEMM, whose work-groups share their operands through local memory."""
 
     local_memory: int
-    """The most bytes for a work-group."""
+    """The most bytes for a work-group's stages."""
+
+    def within(self, limits: TilingLimits) -> TilingLimits:
+        return limits._replace(
+            group_size=min(limits.group_size, self.group_size),
+            local_memory=min(limits.local_memory, self.local_memory),
+            registers=self.registers,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +47,18 @@ class RegisterTiles(TileFamily):
     subgroup_size: int = 1
     """If more than one, a subgroup of this size loads the left operand together, and broadcasts it."""
 
+    @property
+    def features(self) -> frozenset[str]:
+        return frozenset([INTEL_SUBGROUPS] * (self.subgroup_size > 1))
+
 
 ANY_DEVICE = RegisterTiles(name="registers", registers=64, group_size=64)
 """For a matmul that no tiling of its target's family fits."""
 
 PORTABLE = (LocalTiles(name="local", registers=255, group_size=256, local_memory=1 << 20), ANY_DEVICE)
 VALHALL = BIFROST = ADRENO = VIDEOCORE = (ANY_DEVICE,)
-INTEL = RDNA = CDNA = PORTABLE
+INTEL = (
+    RegisterTiles(name="broadcasts", registers=58, group_size=64, subgroup_size=16),
+    RegisterTiles(name="registers", registers=58, group_size=64),
+)
+RDNA = CDNA = PORTABLE

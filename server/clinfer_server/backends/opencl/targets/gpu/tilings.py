@@ -38,6 +38,8 @@ class TilingLimits(NamedTuple):
     group_size: int
     local_memory: int
     costs: GpuCosts
+    registers: int = 255
+    """Of one work-item."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,6 @@ class Tiling:
     """The portable inner tile only counts work-items by it. Matrix instructions need the hardware's size."""
     STAGES: ClassVar[tuple[int, ...]] = (1, 2)
     MAX_GROUP_SIZE: ClassVar[int] = 256
-    MAX_REGISTERS: ClassVar[int] = 255
-    """Of one work-item."""
     MIN_CHUNKS: ClassVar[int] = 0
     """In each line of a K tile."""
     MAX_FETCHES: ClassVar[int] = 8
@@ -139,7 +139,7 @@ class Tiling:
             and self.stage_size <= self.MAX_FETCHES * self.group_size
             and self.staged_chunks(element_bytes) * CHUNK_BYTES <= limits.local_memory
             and self.registers(element_bytes)
-            <= min(self.MAX_REGISTERS, limits.costs.registers // self.group_size)
+            <= min(limits.registers, limits.costs.registers // self.group_size)
         )
 
     def suits(self, problem: MatmulProblem) -> bool:
