@@ -1,8 +1,8 @@
 """The writer of a whole kernel: loads, stores, local memory, and the arguments that they need."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
@@ -20,6 +20,10 @@ from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpe
 _RAW: dict[DType, DType] = {ex.BOOL: np.dtype(np.uint8), ex.FLOAT16: np.dtype(np.uint16)}
 
 
+def stored_type(dtype: DType, width: int = 1) -> str:
+    return c_type(_RAW.get(dtype, dtype), width)
+
+
 class KernelWriter(Writer, ABC):
     """Writes a kernel's body, in which `group` is the work-group's id and `item` the local id."""
 
@@ -34,6 +38,7 @@ class KernelWriter(Writer, ABC):
         self._written: set[Tensor] = set()
         self._fault: Tensor | None = None
         self.local_bytes = 0
+        self._own_reader: Callable[[Expr], str | None] | None = None
 
     @abstractmethod
     def over_grid(self, loops: Sequence[Variable], work: int) -> AbstractContextManager[Grid]:
@@ -62,8 +67,7 @@ class KernelWriter(Writer, ABC):
         return name
 
     def _raw_type(self, tensor: Tensor, width: int = 1) -> str:
-        dtype = self.spec.stored_as(tensor)
-        return c_type(_RAW.get(dtype, dtype), width)
+        return stored_type(self.spec.stored_as(tensor), width)
 
     def _argument(self, tensor: Tensor) -> str:
         return self._scratch.get(tensor) or self._tensors.setdefault(tensor, f"p{len(self._tensors)}")
@@ -136,7 +140,32 @@ class KernelWriter(Writer, ABC):
     def is_aligned_vector(self, address: Size) -> bool:
         return self.lane_stride(address) == 1 and ix.is_multiple(self.first_lane(address), self.width)
 
+    @contextmanager
+    def hoisting(self) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+        """Yields a context in which, from anywhere inside this one, lines are written at its start."""
+        start, names = len(self.lines), self._names
+        hoisted: list[str] = []
+
+        @contextmanager
+        def at_start() -> Iterator[None]:
+            inner = self.lines, self._names
+            self.lines, self._names = hoisted, names
+            yield
+            self.lines, self._names = inner
+
+        yield at_start
+        self.lines[start:start] = hoisted
+
+    @contextmanager
+    def reading_by(self, reader: Callable[[Expr], str | None] | None) -> Iterator[None]:
+        """In the block, `reader` gives the C text of each load as it is stored, or None for the usual."""
+        outer, self._own_reader = self._own_reader, reader
+        yield
+        self._own_reader = outer
+
     def _read(self, load: Expr) -> str:
+        if self._own_reader and (text := self._own_reader(load)):
+            return text
         tensor, mask, address = load.tensor, load.mask, load.address
         width = self.width_of(load)
         if width > 1 and (self.lane_stride(address) != 1 or self.varies(mask)):

@@ -10,6 +10,7 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.targets.gpu.half_register_matmul import HalfRegisterMatmul
 from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
+from clinfer_server.backends.opencl.targets.gpu.operand import operands_of
 from clinfer_server.backends.opencl.targets.gpu.register_matmul import RegisterMatmul
 from clinfer_server.backends.opencl.targets.gpu.register_tilings import (
     RegisterProblem,
@@ -59,16 +60,16 @@ def write_register_matmul(
 ) -> Grid:
     """The register-tiled kernel, which fits any limits."""
     kernel = MatmulKernel(writer)
-    matmul, left_loads = kernel.matmul, ex.loads_in(kernel.matmul.a)
+    left, right = operands_of(matmul := kernel.matmul)
+    tensors = len(writer.spec.sketch.inputs) + len(writer.spec.stores)
     problem = RegisterProblem(
-        _problem(kernel, operand_type),
-        ix.evaluate(ix.count(matmul.k[-1:])),
-        max(1, len(left_loads)),
-        any(load.mask is not ex.TRUE for load in left_loads),
+        _problem(kernel, operand_type), ix.evaluate(left.inner_k.extent), left.layout, right.layout, tensors
     )
     tilings = ranked_register_tilings(family, limits, problem)
     tiling = tilings[variant % len(tilings)]
-    grid = (HalfRegisterMatmul if tiling.is_half else RegisterMatmul)(writer, tiling, product).write()
+    grid = (HalfRegisterMatmul if tiling.is_half else RegisterMatmul)(
+        writer, tiling, product, left, right
+    ).write()
     return grid._replace(
         method=f"{matmul.method}, {product.label}, {tiling}",
         variants=len(tilings),

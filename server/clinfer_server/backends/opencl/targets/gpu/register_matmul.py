@@ -10,7 +10,7 @@ the others read it from that lane's registers.
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import TypeAlias
 
@@ -22,8 +22,9 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
+from clinfer_server.backends.opencl.targets.gpu.cursors import Cursors
 from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
+from clinfer_server.backends.opencl.targets.gpu.operand import Operand
 from clinfer_server.backends.opencl.targets.gpu.register_tilings import RegisterTiling, power_of_two
 from clinfer_server.backends.opencl.targets.gpu.staging import BARRIER
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
@@ -38,15 +39,17 @@ Read: TypeAlias = Callable[[Expr], Sequence[str]]
 
 
 class RegisterMatmul(MatmulKernel):
-    def __init__(self, writer: GpuWriter, tiling: RegisterTiling, product: InnerProduct) -> None:
+    def __init__(
+        self, writer: GpuWriter, tiling: RegisterTiling, product: InnerProduct, left: Operand, right: Operand
+    ) -> None:
         super().__init__(writer)
         self.tiling, self._product = tiling, product
-        *self._outer_k, self._inner_k = self.matmul.k or [Variable(1)]
+        self._left, self._right, self._inner_k = left, right, left.inner_k
         self._row_tile = Variable(ix.extent(ix.ceil_div(self.rows, tiling.rows)))
         self._column_tile = Variable(ix.extent(ix.ceil_div(self.columns, tiling.columns)))
         self._first_row = self._row_tile.index * tiling.rows
         self._first_column = self._column_tile.index * tiling.columns
-        self._split = "0"
+        self._split: Size = 0
         """Which part of K the work-item sums."""
         self._has_columns = ex.TRUE
         """False in a work-item past the last column, which only loads for the rest of its subgroup."""
@@ -59,6 +62,7 @@ class RegisterMatmul(MatmulKernel):
         tiles, has_tile = self._find_tile(tiles_per_group)
         for row in self._sums:
             writer.line(f"{c_type(self.matmul.dtype)} {', '.join(f'{name} = 0' for name in row)};")
+        self._place_lines()
         with writer.block(f"if ({has_tile})"):
             self._write_main_loop()
             if tiling.splits == 1:
@@ -84,7 +88,7 @@ class RegisterMatmul(MatmulKernel):
         loops = [self.batch, rows[0], columns[0], rows[1], columns[1]]
         check_count(tiles := ix.count(loops))
         if tiling.splits > 1:
-            self._split = writer.let("const uint", f"item / {tiles_per_group}", "split")
+            self._split = writer.variable(tiling.splits, f"item / {tiles_per_group}")
             item = f"item % {tiles_per_group}"
         position = writer.let("const uint", f"group * {tiles_per_group} + {item}", "i")
         decode(writer, position, [loop for loop in loops if loop.extent != 1])
@@ -99,35 +103,80 @@ class RegisterMatmul(MatmulKernel):
         has_tile = f"{position} < {writer.size(tiles)} && {writer.value(is_inside)}"
         return tiles, writer.let("const bool", has_tile.removesuffix(" && 1"), "has_tile")
 
+    def _place_lines(self) -> None:
+        """Define the rows and columns that the work-item loads. Past an edge, they repeat the last."""
+        writer, tiling = self.writer, self.tiling
+
+        def lines(first: Size, count: int, limit: Size) -> list[Size]:
+            is_whole = ix.is_multiple(limit, count)
+            return [first + i if is_whole or i == 0 else self.clamped(first + i, limit) for i in range(count)]
+
+        self._rows = lines(self._first_row, tiling.rows, self.rows)
+        self._columns = lines(self._first_column, tiling.columns, self.columns)
+        if tiling.subgroup_size > 1:
+            lanes_per_row = tiling.subgroup_size // tiling.rows
+            row = writer.variable(tiling.rows, f"get_sub_group_local_id() / {lanes_per_row}")
+            self._own_row = self.clamped(self._first_row + row, self.rows)
+            self._own_vector = writer.variable(lanes_per_row, f"get_sub_group_local_id() % {lanes_per_row}")
+
     def _write_main_loop(self) -> None:
-        depth = self.tiling.depth
         with self._outer_loops():
-            with self._inner_loop(self._inner_k.extent // depth, self._split, self.tiling.splits) as step:
-                self._multiply(step * depth, depth)
+            self._write_passes(*self._own_passes())
             self._write_tail()
+
+    def _rolled_loop(
+        self, counter: Variable, start: Size = 0, stop: str = "", step: int = 1
+    ) -> AbstractContextManager[None]:
+        """Mesa ignores the pragma: it unrolls any short loop, moves all its loads first, and spills them.
+        So the stop has a term that is always zero, although no compiler knows it.
+        """
+        stop = f"{stop or self.writer.size(counter.extent)} + (group >> 31)"
+        return self.writer.loop(counter, self.writer.size(start), stop, step, unroll=1)
 
     @contextmanager
     def _outer_loops(self) -> Iterator[None]:
-        """Over all of K's axes but the innermost, such as a convolution's taps."""
+        """Over all of K's axes but the inner one: a convolution's taps, for example."""
         with ExitStack() as loops:
-            for axis in self._outer_k:
-                loops.enter_context(self.writer.loop(axis, unroll=1))
+            for axis in self.matmul.k:
+                if axis is not self._inner_k:
+                    loops.enter_context(self._rolled_loop(axis))
             yield
 
-    @contextmanager
-    def _inner_loop(self, count: Size, start: str = "0", step: int = 1, stop: str = "") -> Iterator[Size]:
-        """`count` may be zero for some shapes, which an extent may not."""
-        counter = Variable(count if isinstance(count, int) else self._inner_k.extent)
-        with self.writer.loop(counter, start, stop or self.writer.size(count), step, unroll=1):
-            yield counter.index
+    def _own_passes(self) -> tuple[Size, str]:
+        """Where this work-item's whole passes along the inner axis start and stop."""
+        writer, splits = self.writer, self.tiling.splits
+        passes = self._inner_k.extent // self.tiling.depth
+        start = self._split * (share := ix.ceil_div(passes, splits))
+        stop = writer.size(start + share)
+        return start, stop if share * splits == passes else f"min({stop}, {writer.size(passes)})"
+
+    def _write_passes(self, start: Size, stop: str) -> None:
+        self._write_steps(start, stop, self.tiling.depth)
 
     def _write_tail(self) -> None:
-        """The steps that do not fill a pass of the main loop."""
+        """The first split takes the steps that do not fill a pass."""
         extent, depth = self._inner_k.extent, self.tiling.depth
         if not ix.is_multiple(extent, depth):
-            start = f"{self.writer.size(extent // depth * depth)} + {self._split}"
-            with self._inner_loop(extent, start, self.tiling.splits) as step:
-                self._multiply(step, 1)
+            with self.writer.when(ex.within(self._split, 1)):
+                self._write_steps(extent // depth * depth, self.writer.size(extent), 1)
+
+    def _write_steps(self, start: Size, stop: str, depth: int) -> None:
+        with (
+            self._cursors(start, depth) as (counter, cursors),
+            self._rolled_loop(counter, start, stop),
+        ):
+            self._multiply(counter.index * depth, depth)
+            cursors.advance()
+
+    @contextmanager
+    def _cursors(self, start: Size, depth: int) -> Iterator[tuple[Variable, Cursors]]:
+        """The counter of a loop along the inner axis, and the cursors through which its loads go."""
+        writer, extent = self.writer, self._inner_k.extent
+        counter = Variable(extent // depth if ix.is_multiple(extent, depth) else extent)
+        with writer.hoisting() as before_loop:
+            cursors = Cursors(writer, counter, start, before_loop)
+            with writer.reading_by(cursors.read):
+                yield counter, cursors
 
     def _multiply(self, first_step: Size, depth: int) -> None:
         left, right = self._operands(first_step, depth, self._read)
@@ -141,88 +190,58 @@ class RegisterMatmul(MatmulKernel):
         name, width = self.writer.value(value), self.writer.width
         return [f"{name}.s{lane:x}" for lane in range(width)] if self.writer.varies(value) else [name] * width
 
-    def _left_at(self, row: Size, step: Size) -> Expr:
-        return ex.substitute(self.matmul.a, self.place(row=row) | {self._inner_k: step})
-
-    def _right_at(self, column: Size, step: Size) -> Expr:
-        return ex.substitute(self.matmul.b, self.place(column=column) | {self._inner_k: step})
-
     def _operands(self, first_step: Size, depth: int, read: Read) -> tuple[Elements, Elements]:
         tiling, steps = self.tiling, (first_step, depth, read)
         if tiling.subgroup_size > 1 and depth == tiling.depth:
             left = self._broadcast_left(first_step, read)
         else:
-            left = self._elements(self._left_at, self._first_row, tiling.rows, self.rows, *steps)
-        return left, self._elements(self._right_at, self._first_column, tiling.columns, self.columns, *steps)
+            left = self._elements(self._left, self._rows, *steps)
+        return left, self._elements(self._right, self._columns, *steps)
 
     def _broadcast_left(self, first_step: Size, read: Read) -> Elements:
         writer, width = self.writer, self.tiling.left_elements
         lanes_per_row = self.tiling.depth // width
-        row = writer.variable(self.tiling.rows, f"get_sub_group_local_id() / {lanes_per_row}")
-        vector = writer.variable(lanes_per_row, f"get_sub_group_local_id() % {lanes_per_row}")
-        row = self.clamped(self._first_row + row, self.rows)
         with writer.lanes(width) as lane:
-            own = read(self._left_at(row, first_step + vector * width + lane))
+            own = read(self._at(self._left, self._own_row, first_step + self._own_vector * width + lane))
         return lambda i, step: (
             f"sub_group_broadcast({own[step % width]}, {i * lanes_per_row + step // width})"
         )
 
     def _elements(
-        self,
-        operand: Callable[[Size, Size], Expr],
-        first: Size,
-        lines: int,
-        limit: Size,
-        first_step: Size,
-        depth: int,
-        read: Read,
+        self, operand: Operand, lines: Sequence[Size], first_step: Size, depth: int, read: Read
     ) -> Elements:
-        """A line is a row of the left operand, or a column of the right. `limit` counts them all."""
-        writer = self.writer
-        is_whole = ix.is_multiple(limit, lines)
-
         @cache
         def along_lines(step: int) -> Sequence[str]:
-            with writer.lanes(lines) as lane:
-                return read(operand(first + lane, first_step + step))
+            with self.writer.lanes(len(lines)) as lane:
+                return read(self._at(operand, lines[0] + lane, first_step + step))
 
         @cache
         def along_k(line: int) -> Sequence[str]:
-            place = first + line if is_whole or line == 0 else self.clamped(first + line, limit)
-            with writer.lanes(depth) as lane:
-                return read(operand(place, first_step + lane))
+            with self.writer.lanes(depth) as lane:
+                return read(self._at(operand, lines[line], first_step + lane))
 
-        with writer.lanes(lines) as lane:
-            loads = [load for load in ex.loads_in(operand(first + lane, first_step)) if writer.varies(load)]
-            is_contiguous = all(
-                writer.lane_stride(x.address) == 1 and not writer.varies(x.mask) for x in loads
-            )
-            if loads and is_contiguous and (is_whole or all(map(self._stays_in_panel, loads))):
-                return lambda line, step: along_lines(step)[line]
+        if operand.layout.is_read_by_step(len(lines)):
+            return lambda line, step: along_lines(step)[line]
         return lambda line, step: along_k(line)[step]
 
-    def _stays_in_panel(self, load: Expr) -> bool:
-        """Whether a vector of weights that hangs over the last column reads only its panel's padding."""
-        writer, tensor = self.writer, load.tensor
-        return (
-            isinstance(tensor, Constant)
-            and ix.is_multiple(tensor.size, writer.width)
-            and writer.is_aligned_vector(load.address)
-        )
+    def _at(self, operand: Operand, line: Size, step: Size) -> Expr:
+        return ex.substitute(operand.at(line, step), ix.unflatten_loops(self.batch.index, self.matmul.batch))
 
     def _finish_splits(self, tiles_per_group: int, has_tile: str) -> None:
         """The first split adds the others' sums to its own, and writes the results."""
         writer, tiling = self.writer, self.tiling
-        sums = list(itertools.chain.from_iterable(self._sums))
-        shared = writer.local_array(self.matmul.dtype, 1, len(sums) * tiling.group_size)
-        for place, total in enumerate(sums):
-            writer.line(f"{shared}[{place * tiling.group_size} + item] = {total};")
+        vector = c_type(self.matmul.dtype, tiling.columns)
+        shared = writer.local_array(self.matmul.dtype, tiling.columns, tiling.rows * tiling.group_size)
+        for i, row in enumerate(self._sums):
+            writer.line(f"{shared}[{i * tiling.group_size} + item] = ({vector})({', '.join(row)});")
         writer.line(BARRIER)
-        with writer.block(f"if ({has_tile} && {self._split} == 0)"):
-            with writer.loop(other := Variable(tiling.splits), start="1", unroll=1):
+        with writer.block(f"if ({has_tile} && {writer.size(self._split)} == 0)"):
+            with self._rolled_loop(other := Variable(tiling.splits), 1):
                 item = f"{writer.size(other.index * tiles_per_group)} + item"
-                for place, total in enumerate(sums):
-                    writer.line(f"{total} += {shared}[{place * tiling.group_size} + {item}];")
+                for i, row in enumerate(self._sums):
+                    part = writer.let(f"const {vector}", f"{shared}[{i * tiling.group_size} + {item}]")
+                    for j, total in enumerate(row):
+                        writer.line(f"{total} += {part}{f'.s{j}' * (tiling.columns > 1)};")
             self._write_epilogue()
 
     def _write_epilogue(self) -> None:

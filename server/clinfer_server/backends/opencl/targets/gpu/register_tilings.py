@@ -13,6 +13,8 @@ from clinfer_server.backends.opencl.targets.gpu.staging import CHUNK_BYTES
 from clinfer_server.backends.opencl.targets.gpu.tile_families import RegisterTiles
 from clinfer_server.backends.opencl.targets.gpu.tilings import MatmulProblem, TilingLimits
 
+SIZES = (1, 2, 4, 8)
+"""Of a tile along each axis."""
 _PANEL = 32
 """Columns of packed weights that lie side by side: a cache line of halves."""
 _LOAD_COST, _LOOP_COST, _SPLIT_COST = 6, 8, 100
@@ -33,14 +35,47 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+class OperandLayout(NamedTuple):
+    """How an operand lies in memory. A line is a row of the left one, or a column of the right."""
+
+    loads: int
+    """How many an element takes."""
+    is_masked: bool
+    """Whether it has padding, for which each line keeps its coordinates."""
+    runs_along_k: bool
+    adjacent_lines: int
+    """The most lines that can be loaded as one vector."""
+    even_lines: int
+    """The most lines that divide it into whole tiles."""
+
+    def is_read_by_step(self, lines: int) -> bool:
+        """Whether a tile of so many lines takes one vector for each step, and not one for each line."""
+        return 1 < lines <= self.adjacent_lines
+
+    def instructions(self, lines: int, depth: int, chunk: int) -> int:
+        """The loads for a tile, if one takes up to `chunk` elements."""
+        if self.is_read_by_step(lines):
+            return self.loads * depth * math.ceil(lines / chunk)
+        return self.loads * lines * (math.ceil(depth / chunk) if self.runs_along_k else depth)
+
+    def registers(self, lines: int, depth: int, per_register: int) -> int:
+        """For a tile's elements, and for the cursors and coordinates of its lines."""
+        if self.is_read_by_step(lines):
+            return self.loads * (math.ceil(lines * min(depth, 2) / per_register) + 2)
+        is_ragged = lines > self.even_lines
+        elements = lines * math.ceil(depth / (per_register if self.runs_along_k else 1))
+        cursors = 2 * (lines if self.is_masked or is_ragged else 1)
+        return self.loads * (elements + cursors) + lines * (is_ragged + 2 * self.is_masked)
+
+
 class RegisterProblem(NamedTuple):
     matmul: MatmulProblem
     inner_k: int
-    """The length of K's innermost axis, along which the left operand is loaded in vectors."""
-    left_loads: int
-    """How many loads an element of the left operand takes."""
-    is_masked: bool
-    """Whether the left operand has padding, for which each row keeps its coordinates."""
+    """The length of the axis of K that the innermost loop walks."""
+    left: OperandLayout
+    right: OperandLayout
+    tensors: int
+    """How many the kernel reads and writes. It keeps a pointer to each."""
 
 
 @dataclass(frozen=True)
@@ -70,28 +105,39 @@ class RegisterTiling:
         return self.rows * self.depth // self.subgroup_size
 
     @property
+    def _left_tile(self) -> tuple[int, int]:
+        """The rows and steps of those elements."""
+        return (self.rows, self.depth) if self.subgroup_size == 1 else (1, self.left_elements)
+
+    @property
     def local_bytes(self) -> int:
         return 4 * self.rows * self.columns * self.group_size * (self.splits > 1)
 
     def registers(self, problem: RegisterProblem) -> int:
         """An estimate, for one work-item."""
-        element_bytes, results = 2 if self.is_half else 4, self.rows * self.columns
-        sums = results + results // 2 * self.is_half
-        operands = self.left_elements * problem.left_loads + self.columns * min(self.depth, 4)
-        addresses = (2 + problem.is_masked) * (self.rows if self.subgroup_size == 1 else 1)
-        return 4 + sums + operands * element_bytes // 4 + addresses
+        results, per_register = self.rows * self.columns, 1 + self.is_half
+        left = problem.left.registers(*self._left_tile, per_register)
+        right = problem.right.registers(self.columns, self.depth, per_register)
+        return 6 + results + (results // 2 + 4) * self.is_half + left + right + 2 * problem.tensors
 
     def cost(self, problem: RegisterProblem, saturating_items: int) -> float:
         """The instructions of a work-item, times the work-items; too few of those are no quicker."""
         matmul, results = problem.matmul, self.rows * self.columns
         chunk = CHUNK_BYTES // matmul.element_bytes
-        left_loads = math.ceil(self.left_elements / min(chunk, self.depth)) * problem.left_loads
-        loads = left_loads + self.depth * math.ceil(self.columns / chunk)
-        multiplications = self.depth * results * (_HALF_COST if self.is_half else 1)
-        whole = multiplications + _LOAD_COST * loads + _LOOP_COST
-        single = results + _LOAD_COST * (self.rows * problem.left_loads + 1) + _LOOP_COST
-        passes, rest = (math.ceil(count / self.splits) for count in divmod(problem.inner_k, self.depth))
-        work = matmul.k // problem.inner_k * (passes * whole + rest * single) + results * matmul.epilogue
+
+        def step(left_tile: tuple[int, int], depth: int, multiplication: float) -> float:
+            loads = problem.left.instructions(*left_tile, chunk) + problem.right.instructions(
+                self.columns, depth, chunk
+            )
+            return depth * results * multiplication + _LOAD_COST * loads + _LOOP_COST
+
+        whole = step(self._left_tile, self.depth, _HALF_COST if self.is_half else 1)
+        single = step((self.rows, 1), 1, 1)
+        passes, rest = divmod(problem.inner_k, self.depth)
+        work = (
+            matmul.k // problem.inner_k * (math.ceil(passes / self.splits) * whole + rest * single)
+            + results * matmul.epilogue
+        )
         if self.splits > 1:
             work += _SPLIT_COST + _LOAD_COST * self.splits * self.rows
         across = math.ceil(matmul.columns / self.columns / self.subgroup_size) * self.subgroup_size
@@ -105,10 +151,9 @@ def ranked_register_tilings(
 ) -> list[RegisterTiling]:
     """The most promising comes first. The smallest tile is among them, whatever the budgets."""
     matmul, group_size = problem.matmul, min(family.group_size, limits.group_size)
-    sizes = 1, 2, 4, 8
-    candidates = [(*each, 1) for each in itertools.product(sizes, sizes, sizes, (1, 4, 16))]
+    candidates = [(*each, 1) for each in itertools.product(SIZES, SIZES, SIZES, (1, 4, 16))]
     if (lanes := family.subgroup_size) > 1:
-        for rows, columns, width in itertools.product((4, 8, 16), sizes, sizes):
+        for rows, columns, width in itertools.product((4, 8, 16), SIZES, SIZES):
             candidates.append((rows, columns, width * lanes // rows, 1, lanes))
     can_halve = matmul.element_bytes == 2
     tilings = [
