@@ -7,8 +7,15 @@ import pytest
 
 import clinfer
 from clinfer_server.backends.opencl.compiler.codegen import generate
-from clinfer_server.backends.protocol import HostTensor
-from tests.opencl.harness import assert_close, noise, prepare, reference, run, with_target
+from clinfer_server.backends.opencl.compiler.schedule import schedule
+from clinfer_server.backends.opencl.execution.target_check import kernels_of
+from clinfer_server.backends.opencl.targets.gpu.features import FLOAT16, INTEL_SUBGROUPS
+from clinfer_server.backends.opencl.targets.gpu.matmul_tests import matmul_tests
+from clinfer_server.backends.opencl.targets.named_devices import named_target
+from clinfer_server.backends.protocol import CompileOptions, HostTensor
+from clinfer_server.formats import read_model
+from clinfer_server.passes import simplify
+from tests.opencl.harness import as_device, assert_close, noise, prepare, reference, run, with_target
 
 
 def with_family(portable, name, **hardware):
@@ -61,3 +68,80 @@ def test_the_last_resort_needs_no_local_memory_and_takes_any_group_size(portable
         assert (kernel.grid.group_size, kernel.local_bytes) == (group_size, 0)
         assert "barrier" not in kernel.body
         assert_close(run(executable, {"x": x}), {"y": x @ weights})
+
+
+def needs(backend, *features):
+    if not backend.target.hardware.features >= set(features):
+        pytest.skip(f"the driver lacks one of {features}")
+
+
+@pytest.mark.drivers
+@pytest.mark.parametrize("family", ["local", "registers"])
+def test_any_tiling_is_close_in_half_precision(portable, family):
+    needs(portable, FLOAT16)
+    model, feeds = random_products(5)
+    with prepare(with_family(portable, family), model, precision="fp16") as executable:
+        found, kernels = run_random_variants(executable, feeds, 5, exact=family == "local")
+    assert any("half arithmetic" in kernel.grid.method for kernel in kernels)
+    assert_close(found, reference(model)(feeds), 3e-3)
+
+
+@pytest.mark.drivers
+@pytest.mark.parametrize("family", ["local", "registers"])
+def test_half_sums_keep_the_range_and_accuracy_of_float32_sums(portable, family):
+    needs(portable, FLOAT16)
+    # No term is negative, so one long sum in half would soon stop growing.
+    x, weights = (
+        np.abs(noise(*shape)).astype(np.float16).astype(np.float32) for shape in [(9, 4100), (4100, 24)]
+    )
+    graph = clinfer.Graph()
+    graph.output("y", graph.input("x", x.shape) @ weights)
+    with prepare(
+        with_family(portable, family, compute_units=1), graph.to_onnx(), precision="fp16"
+    ) as executable:
+        assert "half arithmetic" in executable.describe([x]).workloads[0].method
+        for scale in (1, 2.0**13, 2.0**-24, 2.0**40):
+            np.testing.assert_allclose(run(executable, {"x": x * scale})["y"], x @ weights * scale, 1e-3)
+        x[3, 7] = np.nan
+        np.testing.assert_allclose(run(executable, {"x": x})["y"], x @ weights, 1e-3)
+
+
+@pytest.mark.drivers
+def test_subgroups_share_the_rows_of_a_convolution(portable):
+    needs(portable, INTEL_SUBGROUPS)
+    x, graph = noise(2, 36, 31, 29), clinfer.Graph()
+    first = graph.conv(graph.input("x", ("batch", 36, "height", "width")), noise(36, 36, 1, 1))
+    graph.output("y", graph.conv(first, noise(61, 36, 3, 3), noise(61), padding=1))
+    with prepare(
+        with_target(as_device(portable, "intel-xe"), compute_units=1), graph.to_onnx()
+    ) as executable:
+        assert "broadcast" in executable.describe([x]).workloads[1].method
+        for feeds in ({"x": x}, {"x": noise(2, 36, 30, 31)}):
+            assert_close(run(executable, feeds), reference(graph.to_onnx())(feeds))
+
+
+@pytest.mark.parametrize("name", ["mali-g52", "adreno-740", "raspberry-pi-5", "intel-xe", "amd-cdna2"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_each_family_keeps_to_its_budgets(name, precision):
+    target, x, graph = named_target(name), noise(300, 256), clinfer.Graph()
+    graph.output("y", graph.input("x", x.shape) @ noise(256, 256))
+    network, bodies = simplify(read_model(graph.to_onnx())), set()
+    for family in target.usable_tile_families:
+        chosen = replace(target, tile_family=family.name, options=CompileOptions(precision))
+        (kernel,) = map(generate, schedule(network, [x], chosen, exact=True).specs)
+        assert kernel.grid.registers <= family.registers
+        assert kernel.grid.group_size <= family.group_size
+        assert kernel.local_bytes <= getattr(family, "local_memory", 16 << 10)
+        bodies.add(kernel.body)
+    assert len(bodies) > 1
+
+
+@pytest.mark.parametrize(
+    "name", ["mali-g610", "adreno-740", "intel-xe", "intel-arc-b580", "amd-rdna3", "h200"]
+)
+def test_known_answer_tests_take_the_paths_that_they_check(name):
+    tests = matmul_tests(named_target(name, portable=name == "h200"))
+    assert tests
+    for test in tests:
+        (kernel,) = kernels_of(test)[1]
+        assert all(text in kernel.body for text in test.instructions), test.name

@@ -68,9 +68,9 @@ class _RawStaging(Staging):
 
 
 class HalfMultistageMatmul(MultistageMatmul):
-    def __init__(self, writer: GpuWriter, tiling: HalfTiling, staged_type: DType) -> None:
+    def __init__(self, writer: GpuWriter, tiling: HalfTiling, staged_type: DType, local_memory: int) -> None:
         assert tiling.run_length <= half_sums.RUN_LENGTH
-        super().__init__(writer, tiling, staged_type, HalfTile)
+        super().__init__(writer, tiling, staged_type, HalfTile, local_memory)
         self.staging = _RawStaging(writer, tiling.group_size, staged_type)
         writer.preamble += half_sums.PREAMBLE
 

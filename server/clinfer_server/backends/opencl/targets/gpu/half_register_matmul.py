@@ -21,11 +21,11 @@ class HalfRegisterMatmul(RegisterMatmul):
         per_run = half_sums.RUN_LENGTH // depth
         with (
             self._cursors(start, depth) as (counter, cursors),
-            self._rolled_loop(run := Variable(counter.extent + 1), start, stop, per_run),
+            writer.loop(run := Variable(counter.extent + 1), writer.size(start), stop, per_run, unroll=1),
         ):
             pairs = [[writer.let("half2", "0", "pair") for _ in row[::2]] for row in self._sums]
             end = writer.let("const uint", f"min({writer.size(run.index + per_run)}, {stop})", "end")
-            with self._rolled_loop(counter, run.index, end):
+            with writer.loop(counter, writer.size(run.index), end, unroll=1):
                 self._multiply_pairs(pairs, counter.index * depth)
                 cursors.advance()
             for sums, row in zip(self._sums, pairs, strict=True):
@@ -47,5 +47,5 @@ class HalfRegisterMatmul(RegisterMatmul):
 
     def _write_epilogue(self) -> None:
         with half_sums.when_out_of_range(self.writer, self._sums, self.k), self._outer_loops():
-            self._write_steps(0, self.writer.size(self._inner_k.extent), 1)
+            self._write_steps(0, self.writer.size_argument(self._inner_k.extent), 1)
         super()._write_epilogue()

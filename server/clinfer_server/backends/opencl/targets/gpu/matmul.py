@@ -1,6 +1,7 @@
 """Choosing a GPU's matmul kernel: the tiling that the cost model ranks first, or a tuned one."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 from clinfer.tensor_info import DType
@@ -8,15 +9,18 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.matmul import MatmulKernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.targets.gpu.half_multistage import HalfMultistageMatmul, HalfTiling
 from clinfer_server.backends.opencl.targets.gpu.half_register_matmul import HalfRegisterMatmul
 from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
+from clinfer_server.backends.opencl.targets.gpu.inner_tile import PortableTile
+from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.operand import operands_of
 from clinfer_server.backends.opencl.targets.gpu.register_matmul import RegisterMatmul
 from clinfer_server.backends.opencl.targets.gpu.register_tilings import (
     RegisterProblem,
     ranked_register_tilings,
 )
-from clinfer_server.backends.opencl.targets.gpu.tile_families import RegisterTiles
+from clinfer_server.backends.opencl.targets.gpu.tile_families import LocalTiles, RegisterTiles
 from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import TiledMatmul
 from clinfer_server.backends.opencl.targets.gpu.tilings import (
     MatmulProblem,
@@ -50,6 +54,21 @@ def write_tiled_matmul(
     )
 
 
+def write_local_matmul(
+    writer: GpuWriter, variant: int, family: LocalTiles, operand_type: DType, limits: TilingLimits
+) -> Grid | None:
+    """The multistage kernel with plain multiply-adds, if one fits."""
+    limits = family.within(limits)
+    kernels: MatmulKernels
+    if operand_type == ex.FLOAT16:
+        kernels = {HalfTiling: partial(HalfMultistageMatmul, local_memory=limits.local_memory)}
+    else:
+        kernels = {
+            Tiling: partial(MultistageMatmul, inner_tile=PortableTile, local_memory=limits.local_memory)
+        }
+    return write_tiled_matmul(writer, variant, kernels, operand_type, limits)
+
+
 def write_register_matmul(
     writer: GpuWriter,
     variant: int,
@@ -60,7 +79,7 @@ def write_register_matmul(
 ) -> Grid:
     """The register-tiled kernel, which fits any limits."""
     kernel = MatmulKernel(writer)
-    left, right = operands_of(matmul := kernel.matmul)
+    left, right = operands_of(matmul := kernel.matmul, operand_type == ex.FLOAT16)
     tensors = len(writer.spec.sketch.inputs) + len(writer.spec.stores)
     problem = RegisterProblem(
         _problem(kernel, operand_type), ix.evaluate(left.inner_k.extent), left.layout, right.layout, tensors

@@ -24,8 +24,14 @@ _ROW_PADDING = 8
 
 class MultistageMatmul(TiledMatmul):
     def __init__(
-        self, writer: GpuWriter, tiling: Tiling, staged_type: DType, inner_tile: type[InnerTile]
+        self,
+        writer: GpuWriter,
+        tiling: Tiling,
+        staged_type: DType,
+        inner_tile: type[InnerTile],
+        local_memory: int = 0,
     ) -> None:
+        """The epilogue keeps to `local_memory`, or else to all that the hardware has."""
         super().__init__(writer, tiling, staged_type, tiling.group_size)
         self._inner_tile = inner_tile
         self.type_name = c_type(self.matmul.dtype)
@@ -33,7 +39,7 @@ class MultistageMatmul(TiledMatmul):
         self.pitch = tiling.columns + _ROW_PADDING
         self.staged = tiling.staged_chunks(staged_type.itemsize)
         row_chunks = tiling.splits * self.pitch * 4 // CHUNK_BYTES
-        available = max(self.staged, self.target.hardware.local_memory // CHUNK_BYTES)
+        available = max(self.staged, (local_memory or self.target.hardware.local_memory) // CHUNK_BYTES)
         self.pass_rows = min(tiling.rows, 1 << (available // row_chunks).bit_length() - 1)
         self.result_chunks = self.pass_rows * row_chunks
 

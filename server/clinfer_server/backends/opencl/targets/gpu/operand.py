@@ -21,6 +21,7 @@ class Operand:
     axes: Axes
     """Those that its lines count."""
     inner_k: Variable
+    is_half: bool
 
     @cached_property
     def lines(self) -> Size:
@@ -35,10 +36,17 @@ class Operand:
         return OperandLayout(
             loads=max(1, len(loads)),
             is_masked=any(load.mask is not ex.TRUE for load in loads),
-            runs_along_k=all(self._is_contiguous(load, self.inner_k) for load in loads),
+            adjacent_steps=min(map(self._adjacent_steps, loads), default=1),
             adjacent_lines=max(width for width in SIZES if width == 1 or self._has_adjacent(width)),
             even_lines=max(width for width in SIZES if ix.is_multiple(self.lines, width)),
         )
+
+    def _adjacent_steps(self, load: Expr) -> int:
+        """Compilers load an unaligned vector whole only if its elements are 32 bits wide."""
+        if not self._is_contiguous(load, self.inner_k):
+            return 1
+        start = load.address - self.inner_k.index
+        return max(width for width in SIZES if not self.is_half or ix.is_multiple(start, width))
 
     def _has_adjacent(self, width: int) -> bool:
         """Whether so many lines of a tile can be loaded as one vector."""
@@ -66,9 +74,11 @@ class Operand:
         )
 
 
-def operands_of(matmul: Matmul) -> tuple[Operand, Operand]:
+def operands_of(matmul: Matmul, is_half: bool) -> tuple[Operand, Operand]:
     """The innermost loop walks the last axis of K, unless that is short or runs into padding."""
     padded = frozenset[Variable]().union(*(load.mask.variables for load in ex.loads_in(matmul.a)))
     axes = [axis for axis in matmul.k if axis not in padded] or matmul.k or [Variable(1)]
     inner_k = max(reversed(axes), key=lambda axis: min(ix.evaluate(axis.extent), _LONG_AXIS))
-    return Operand(matmul.a, matmul.rows, inner_k), Operand(matmul.b, matmul.columns, inner_k)
+    return Operand(matmul.a, matmul.rows, inner_k, is_half), Operand(
+        matmul.b, matmul.columns, inner_k, is_half
+    )

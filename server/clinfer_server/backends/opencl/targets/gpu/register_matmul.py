@@ -5,12 +5,15 @@ in any layout, in vectors along whichever axis is contiguous.
 
 With broadcasts, a subgroup's tiles lie side by side. Each lane loads one vector of their common rows, and
 the others read it from that lane's registers.
+
+The loops' stops are arguments even if they are fixed. Mesa would unroll a short loop in spite of the pragma,
+move all its loads to the top, and spill them.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import TypeAlias
 
@@ -71,7 +74,8 @@ class RegisterMatmul(MatmulKernel):
             self._finish_splits(tiles_per_group, has_tile)
         if tiling.subgroup_size > 1:
             writer.preamble += f"__attribute__((intel_reqd_sub_group_size({tiling.subgroup_size})))\n"
-        return Grid(ix.ceil_div(tiles, tiles_per_group), tiling.group_size)
+        busy_items = min(tiles_per_group, ix.evaluate(tiles)) * tiling.splits
+        return Grid(ix.ceil_div(tiles, tiles_per_group), tiling.group_size, busy_items=busy_items)
 
     def _find_tile(self, tiles_per_group: int) -> tuple[Size, str]:
         """Define the work-item's tile. Returns the count of tiles, padding included, and if it has one."""
@@ -124,22 +128,15 @@ class RegisterMatmul(MatmulKernel):
             self._write_passes(*self._own_passes())
             self._write_tail()
 
-    def _rolled_loop(
-        self, counter: Variable, start: Size = 0, stop: str = "", step: int = 1
-    ) -> AbstractContextManager[None]:
-        """Mesa ignores the pragma: it unrolls any short loop, moves all its loads first, and spills them.
-        So the stop has a term that is always zero, although no compiler knows it.
-        """
-        stop = f"{stop or self.writer.size(counter.extent)} + (group >> 31)"
-        return self.writer.loop(counter, self.writer.size(start), stop, step, unroll=1)
-
     @contextmanager
     def _outer_loops(self) -> Iterator[None]:
         """Over all of K's axes but the inner one: a convolution's taps, for example."""
         with ExitStack() as loops:
             for axis in self.matmul.k:
                 if axis is not self._inner_k:
-                    loops.enter_context(self._rolled_loop(axis))
+                    loops.enter_context(
+                        self.writer.loop(axis, stop=self.writer.size_argument(axis.extent), unroll=1)
+                    )
             yield
 
     def _own_passes(self) -> tuple[Size, str]:
@@ -147,7 +144,7 @@ class RegisterMatmul(MatmulKernel):
         writer, splits = self.writer, self.tiling.splits
         passes = self._inner_k.extent // self.tiling.depth
         start = self._split * (share := ix.ceil_div(passes, splits))
-        stop = writer.size(start + share)
+        stop = f"{writer.size(start)} + {writer.size_argument(share)}"
         return start, stop if share * splits == passes else f"min({stop}, {writer.size(passes)})"
 
     def _write_passes(self, start: Size, stop: str) -> None:
@@ -158,12 +155,12 @@ class RegisterMatmul(MatmulKernel):
         extent, depth = self._inner_k.extent, self.tiling.depth
         if not ix.is_multiple(extent, depth):
             with self.writer.when(ex.within(self._split, 1)):
-                self._write_steps(extent // depth * depth, self.writer.size(extent), 1)
+                self._write_steps(extent // depth * depth, self.writer.size_argument(extent), 1)
 
     def _write_steps(self, start: Size, stop: str, depth: int) -> None:
         with (
             self._cursors(start, depth) as (counter, cursors),
-            self._rolled_loop(counter, start, stop),
+            self.writer.loop(counter, self.writer.size(start), stop, unroll=1),
         ):
             self._multiply(counter.index * depth, depth)
             cursors.advance()
@@ -236,7 +233,9 @@ class RegisterMatmul(MatmulKernel):
             writer.line(f"{shared}[{i * tiling.group_size} + item] = ({vector})({', '.join(row)});")
         writer.line(BARRIER)
         with writer.block(f"if ({has_tile} && {writer.size(self._split)} == 0)"):
-            with self._rolled_loop(other := Variable(tiling.splits), 1):
+            with writer.loop(
+                other := Variable(tiling.splits), "1", writer.size_argument(tiling.splits), unroll=1
+            ):
                 item = f"{writer.size(other.index * tiles_per_group)} + item"
                 for i, row in enumerate(self._sums):
                     part = writer.let(f"const {vector}", f"{shared}[{i * tiling.group_size} + {item}]")

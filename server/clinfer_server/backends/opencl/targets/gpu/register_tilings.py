@@ -42,7 +42,8 @@ class OperandLayout(NamedTuple):
     """How many an element takes."""
     is_masked: bool
     """Whether it has padding, for which each line keeps its coordinates."""
-    runs_along_k: bool
+    adjacent_steps: int
+    """The most steps that can be loaded as one vector."""
     adjacent_lines: int
     """The most lines that can be loaded as one vector."""
     even_lines: int
@@ -52,18 +53,21 @@ class OperandLayout(NamedTuple):
         """Whether a tile of so many lines takes one vector for each step, and not one for each line."""
         return 1 < lines <= self.adjacent_lines
 
+    def _steps_per_load(self, depth: int, most: int) -> int:
+        return most if depth <= self.adjacent_steps else 1
+
     def instructions(self, lines: int, depth: int, chunk: int) -> int:
         """The loads for a tile, if one takes up to `chunk` elements."""
         if self.is_read_by_step(lines):
             return self.loads * depth * math.ceil(lines / chunk)
-        return self.loads * lines * (math.ceil(depth / chunk) if self.runs_along_k else depth)
+        return self.loads * lines * math.ceil(depth / self._steps_per_load(depth, chunk))
 
     def registers(self, lines: int, depth: int, per_register: int) -> int:
         """For a tile's elements, and for the cursors and coordinates of its lines."""
         if self.is_read_by_step(lines):
             return self.loads * (math.ceil(lines * min(depth, 2) / per_register) + 2)
         is_ragged = lines > self.even_lines
-        elements = lines * math.ceil(depth / (per_register if self.runs_along_k else 1))
+        elements = lines * math.ceil(depth / self._steps_per_load(depth, per_register))
         cursors = 2 * (lines if self.is_masked or is_ragged else 1)
         return self.loads * (elements + cursors) + lines * (is_ragged + 2 * self.is_masked)
 
@@ -118,7 +122,7 @@ class RegisterTiling:
         results, per_register = self.rows * self.columns, 1 + self.is_half
         left = problem.left.registers(*self._left_tile, per_register)
         right = problem.right.registers(self.columns, self.depth, per_register)
-        return 6 + results + (results // 2 + 4) * self.is_half + left + right + 2 * problem.tensors
+        return 2 + results + (results // 2 + 6) * self.is_half + left + right + 2 * problem.tensors
 
     def cost(self, problem: RegisterProblem, saturating_items: int) -> float:
         """The instructions of a work-item, times the work-items; too few of those are no quicker."""

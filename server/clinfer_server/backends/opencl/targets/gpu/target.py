@@ -34,11 +34,11 @@ from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.gpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.features import FLOAT16
-from clinfer_server.backends.opencl.targets.gpu.half_multistage import HalfMultistageMatmul, HalfTiling
 from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
-from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile, PortableTile
+from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile
 from clinfer_server.backends.opencl.targets.gpu.matmul import (
     MatmulKernels,
+    write_local_matmul,
     write_register_matmul,
     write_tiled_matmul,
 )
@@ -56,9 +56,6 @@ from clinfer_server.backends.opencl.targets.gpu.tile_families import (
 from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling, TilingLimits
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 from clinfer_server.backends.protocol import Progress
-
-_PLAIN_KERNELS: MatmulKernels = {Tiling: partial(MultistageMatmul, inner_tile=PortableTile)}
-_HALF_KERNELS: MatmulKernels = {HalfTiling: HalfMultistageMatmul}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,8 +158,7 @@ class GpuTarget(DeviceTarget):
         is_half = matmul.dtype == ex.FLOAT32 and self.half_precision and FLOAT16 in self.hardware.features
         operand_type = ex.FLOAT16 if is_half else matmul.dtype
         if not grid and isinstance(family, LocalTiles) and not matmul.dot:
-            kernels = _HALF_KERNELS if is_half else _PLAIN_KERNELS
-            grid = write_tiled_matmul(writer, variant, kernels, operand_type, family.within(limits))
+            grid = write_local_matmul(writer, variant, family, operand_type, limits)
         family = family if isinstance(family, RegisterTiles) else ANY_DEVICE
         return grid or write_register_matmul(
             writer, variant, family, self._inner_product(matmul), operand_type, limits

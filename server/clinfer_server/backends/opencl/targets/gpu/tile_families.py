@@ -28,7 +28,7 @@ class LocalTiles(TileFamily):
     """The multistage GEMM, whose work-groups share their operands through local memory."""
 
     local_memory: int
-    """The most bytes for a work-group's stages."""
+    """The most bytes for a work-group."""
 
     def within(self, limits: TilingLimits) -> TilingLimits:
         return limits._replace(
@@ -56,9 +56,37 @@ ANY_DEVICE = RegisterTiles(name="registers", registers=64, group_size=64)
 """For a matmul that no tiling of its target's family fits."""
 
 PORTABLE = (LocalTiles(name="local", registers=255, group_size=256, local_memory=1 << 20), ANY_DEVICE)
-VALHALL = BIFROST = ADRENO = VIDEOCORE = (ANY_DEVICE,)
-INTEL = (
-    RegisterTiles(name="broadcasts", registers=58, group_size=64, subgroup_size=16),
-    RegisterTiles(name="registers", registers=58, group_size=64),
+
+BIFROST = (ANY_DEVICE, RegisterTiles(name="small tiles", registers=44, group_size=32))
+VALHALL = (
+    RegisterTiles(name="registers", registers=64, group_size=64, items_per_unit=512),
+    RegisterTiles(name="large groups", registers=64, group_size=256, items_per_unit=512),
+    RegisterTiles(name="small tiles", registers=44, group_size=64, items_per_unit=1024),
 )
-RDNA = CDNA = PORTABLE
+"""Mali has 64 registers, and its local memory is only cached global memory."""
+ADRENO = (
+    RegisterTiles(name="registers", registers=88, group_size=128, items_per_unit=512),
+    RegisterTiles(name="small tiles", registers=64, group_size=64, items_per_unit=1024),
+    LocalTiles(name="local", registers=104, group_size=128, local_memory=16 << 10),
+)
+"""Fewer registers let more waves hide the latency of loads."""
+VIDEOCORE = (
+    RegisterTiles(name="registers", registers=52, group_size=64),
+    RegisterTiles(name="small tiles", registers=36, group_size=64),
+)
+INTEL = (
+    RegisterTiles(name="broadcasts", registers=56, group_size=64, items_per_unit=1024, subgroup_size=16),
+    RegisterTiles(name="registers", registers=56, group_size=64, items_per_unit=1024),
+    LocalTiles(name="local", registers=72, group_size=256, local_memory=16 << 10),
+)
+"""In SIMD16 a work-item has 64 registers, and a broadcast is only an operand's address."""
+RDNA = (
+    LocalTiles(name="local", registers=168, group_size=256, local_memory=32 << 10),
+    LocalTiles(name="small tiles", registers=104, group_size=256, local_memory=16 << 10),
+    RegisterTiles(name="registers", registers=128, group_size=256, items_per_unit=512),
+)
+CDNA = (
+    LocalTiles(name="local", registers=128, group_size=256, local_memory=32 << 10),
+    *RDNA[1:],
+)
+"""Its work-items have half of RDNA's registers for the same number of waves."""
