@@ -81,6 +81,12 @@ class KernelWriter(Writer, ABC):
         dtype = self.spec.stored_as(tensor)
         self._scratch[tensor] = self.local_array(_RAW.get(dtype, dtype), 1, int(tensor.size))
 
+    def as_int32(self, load: Expr) -> Expr:
+        """A load of the four bytes from that one on, whose address is a multiple of four."""
+        words = Tensor([ix.ceil_div(load.tensor.size, 4)], ex.INT32)
+        self._scratch[words] = f"((global const int*){self._argument(load.tensor)})"
+        return words.load([load.address // 4], load.mask)
+
     def first_lane(self, size: Size) -> Size:
         return ix.substitute(size, {self.lane: 0}) if self.lane else size
 

@@ -1,6 +1,7 @@
 """Choosing a GPU's matmul kernel: the tiling that the cost model ranks first, or a tuned one."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -11,10 +12,10 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.targets.gpu.half_multistage import HalfMultistageMatmul, HalfTiling
 from clinfer_server.backends.opencl.targets.gpu.half_register_matmul import HalfRegisterMatmul
-from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
 from clinfer_server.backends.opencl.targets.gpu.inner_tile import PortableTile
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.operand import operands_of
+from clinfer_server.backends.opencl.targets.gpu.packed_register_matmul import PackedRegisterMatmul
 from clinfer_server.backends.opencl.targets.gpu.register_matmul import RegisterMatmul
 from clinfer_server.backends.opencl.targets.gpu.register_tilings import (
     RegisterProblem,
@@ -73,24 +74,24 @@ def write_register_matmul(
     writer: GpuWriter,
     variant: int,
     family: RegisterTiles,
-    product: InnerProduct,
     operand_type: DType,
     limits: TilingLimits,
 ) -> Grid:
     """The register-tiled kernel, which fits any limits."""
     kernel = MatmulKernel(writer)
     left, right = operands_of(matmul := kernel.matmul, operand_type == ex.FLOAT16)
+    if matmul.dot:
+        left = replace(left, expr=writer.as_int32(left.expr))
     tensors = len(writer.spec.sketch.inputs) + len(writer.spec.stores)
     problem = RegisterProblem(
         _problem(kernel, operand_type), ix.evaluate(left.inner_k.extent), left.layout, right.layout, tensors
     )
     tilings = ranked_register_tilings(family, limits, problem)
     tiling = tilings[variant % len(tilings)]
-    grid = (HalfRegisterMatmul if tiling.is_half else RegisterMatmul)(
-        writer, tiling, product, left, right
-    ).write()
+    kind = PackedRegisterMatmul if matmul.dot else HalfRegisterMatmul if tiling.is_half else RegisterMatmul
+    grid = kind(writer, tiling, left, right).write()
     return grid._replace(
-        method=f"{matmul.method}, {product.label}, {tiling}",
+        method=f"{matmul.method}, register tiles, {tiling}",
         variants=len(tilings),
         registers=tiling.registers(problem),
     )

@@ -26,7 +26,6 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.targets.gpu.cursors import Cursors
-from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
 from clinfer_server.backends.opencl.targets.gpu.operand import Operand
 from clinfer_server.backends.opencl.targets.gpu.register_tilings import RegisterTiling, power_of_two
 from clinfer_server.backends.opencl.targets.gpu.staging import BARRIER
@@ -42,11 +41,9 @@ Read: TypeAlias = Callable[[Expr], Sequence[str]]
 
 
 class RegisterMatmul(MatmulKernel):
-    def __init__(
-        self, writer: GpuWriter, tiling: RegisterTiling, product: InnerProduct, left: Operand, right: Operand
-    ) -> None:
+    def __init__(self, writer: GpuWriter, tiling: RegisterTiling, left: Operand, right: Operand) -> None:
         super().__init__(writer)
-        self.tiling, self._product = tiling, product
+        self.tiling = tiling
         self._left, self._right, self._inner_k = left, right, left.inner_k
         self._row_tile = Variable(ix.extent(ix.ceil_div(self.rows, tiling.rows)))
         self._column_tile = Variable(ix.extent(ix.ceil_div(self.columns, tiling.columns)))
@@ -60,7 +57,6 @@ class RegisterMatmul(MatmulKernel):
 
     def write(self) -> Grid:
         writer, tiling = self.writer, self.tiling
-        writer.preamble += self._product.preamble
         tiles_per_group = tiling.group_size // tiling.splits
         tiles, has_tile = self._find_tile(tiles_per_group)
         for row in self._sums:
@@ -179,9 +175,7 @@ class RegisterMatmul(MatmulKernel):
         left, right = self._operands(first_step, depth, self._read)
         for step, (i, row) in itertools.product(range(depth), enumerate(self._sums)):
             for j, total in enumerate(row):
-                self.writer.line(
-                    f"{total} = {self._product.multiply_add(total, left(i, step), right(j, step))};"
-                )
+                self.writer.line(f"{total} += {left(i, step)} * {right(j, step)};")
 
     def _read(self, value: Expr) -> Sequence[str]:
         name, width = self.writer.value(value), self.writer.width

@@ -34,7 +34,6 @@ from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.gpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.features import FLOAT16
-from clinfer_server.backends.opencl.targets.gpu.inner_product import InnerProduct
 from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile
 from clinfer_server.backends.opencl.targets.gpu.matmul import (
     MatmulKernels,
@@ -43,6 +42,7 @@ from clinfer_server.backends.opencl.targets.gpu.matmul import (
     write_tiled_matmul,
 )
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
+from clinfer_server.backends.opencl.targets.gpu.packed_dots import lower_packed_matmul
 from clinfer_server.backends.opencl.targets.gpu.recurrence import MAX_LOOPED_WEIGHTS, write_gpu_recurrence
 from clinfer_server.backends.opencl.targets.gpu.register_tilings import panel_width
 from clinfer_server.backends.opencl.targets.gpu.row_reduction import write_gpu_row_reduction
@@ -113,6 +113,8 @@ class GpuTarget(DeviceTarget):
 
     def lower_matmul(self, contraction: Contraction) -> Tensor:
         contraction = contraction.unscaled()
+        if packed := lower_packed_matmul(contraction, self):
+            return packed
         steps, columns, b = contraction.steps, contraction.columns, contraction.b
         if can_pack(b):
             panel = panel_width(columns) if isinstance(self._family, RegisterTiles) else 1
@@ -160,12 +162,7 @@ class GpuTarget(DeviceTarget):
         if not grid and isinstance(family, LocalTiles) and not matmul.dot:
             grid = write_local_matmul(writer, variant, family, operand_type, limits)
         family = family if isinstance(family, RegisterTiles) else ANY_DEVICE
-        return grid or write_register_matmul(
-            writer, variant, family, self._inner_product(matmul), operand_type, limits
-        )
-
-    def _inner_product(self, matmul: Matmul) -> InnerProduct:
-        return InnerProduct()
+        return grid or write_register_matmul(writer, variant, family, operand_type, limits)
 
     def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> MatmulKernels:
         return {kind: partial(MultistageMatmul, inner_tile=tile) for kind, tile in self.matrix_tiles.items()}
