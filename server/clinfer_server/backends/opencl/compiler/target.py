@@ -11,7 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from clinfer_server.backends.protocol import CompileOptions
 
@@ -98,6 +98,9 @@ class Heuristics:
     update_block: int | None
     """Cache blocking for scans and scatters: about how many contiguous elements a work-item takes through
     one step before the next. With None, each work-item has a single vector."""
+    window_registers: int | None = None
+    """How many floats a window reduction's tile may hold, with one row of its window, where registers are
+    few. The loop over the rows is then kept from being unrolled."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,10 @@ class Target(ABC):
 
     hardware: Hardware
     options: CompileOptions = field(default_factory=CompileOptions)
-    heuristics: ClassVar[Heuristics]
+
+    @property
+    @abstractmethod
+    def heuristics(self) -> Heuristics: ...
 
     @property
     def items_to_saturate(self) -> int:

@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TypeAlias
 
 from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
@@ -13,22 +15,41 @@ from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 
+Revision: TypeAlias = Callable[[Sequence[ex.Substituter]], None]
+"""It is called before a tile is stored, with a substituter for each of its elements."""
 
-def write_map(
-    writer: KernelWriter, variant: int, revise: Callable[[Sequence[ex.Substituter]], None] | None = None
-) -> Grid:
-    """`revise` is called before a tile is stored, with a substituter for each of its elements."""
-    spec, anchor = writer.spec, writer.spec.sketch.anchor
+
+def write_map(writer: KernelWriter, variant: int, revise: Revision | None = None) -> Grid:
+    target, anchor = writer.target, writer.spec.sketch.anchor
+    tile = _tile(writer.spec)
+    items = ix.evaluate(anchor.size // target.hardware.vector_width // ix.product(tile.values()))
+    is_optional = bool(tile) and target.heuristics.tunes_windows
+    is_tiled = not is_optional or (items < target.items_to_saturate) == bool(variant)
+    return write_tiles(writer, is_tiled=is_tiled, revise=revise)._replace(variants=1 + is_optional)
+
+
+def _tile(spec: KernelSpec) -> dict[Variable, int]:
+    anchor = spec.sketch.anchor
     assert isinstance(anchor, Map)
-    tile = {anchor.axes[axis]: length for axis, length in anchor.tile.items() if anchor.shape[axis] != 1}
-    items = ix.evaluate(anchor.size // spec.target.hardware.vector_width // ix.product(tile.values()))
-    is_optional = bool(tile) and spec.target.heuristics.tunes_windows
-    if is_optional and (items < spec.target.items_to_saturate) != bool(variant):
-        tile = {}
+    return {anchor.axes[axis]: length for axis, length in anchor.tile.items() if anchor.shape[axis] != 1}
+
+
+def write_tiles(
+    writer: KernelWriter,
+    *,
+    is_tiled: bool = True,
+    max_width: int = 16,
+    revise: Revision | None = None,
+    over_grid: Callable[[Sequence[Variable], int], AbstractContextManager[Grid]] | None = None,
+) -> Grid:
+    """Each pass of the loops computes a tile of vectors, or one vector. `over_grid` replaces the writer's."""
+    spec, anchor = writer.spec, writer.spec.sketch.anchor
+    tile = _tile(spec) if is_tiled else {}
     nest = LoopNest(spec, apart=tile)
     across = next((axis for axis in reversed(nest.axes) if axis not in tile), Variable(1))
     overlaps = may_overlap(spec) and isinstance(across.extent, int)
     width = widest_vector(across, spec.target) if overlaps else vector_width(across.extent, spec.target)
+    width = min(width, max_width)
     steps = {**dict.fromkeys(nest.axes, 1), **tile, across: width}
     loops = {axis: Variable(ix.extent(ix.ceil_div(axis.extent, step))) for axis, step in steps.items()}
     origin = {axis: loop.index * steps[axis] for axis, loop in loops.items()}
@@ -65,11 +86,12 @@ def write_map(
 
         return write_from(0)
 
-    with writer.over_grid(list(loops.values()), nest.work * int(ix.product(tile.values()))) as grid:
+    work = nest.work * int(ix.product(tile.values()))
+    with (over_grid or writer.over_grid)(list(loops.values()), work) as grid:
         if overlaps:
             origin[across] = overlapping(writer, loops[across].index, width, across.extent)
         writer.each_lane(origin[across], width if overlaps else across.extent, width, write_lanes)
-    return grid._replace(method=anchor.method, variants=1 + is_optional)
+    return grid._replace(method=anchor.method)
 
 
 def may_overlap(spec: KernelSpec) -> bool:

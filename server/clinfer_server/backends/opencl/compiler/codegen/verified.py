@@ -13,9 +13,10 @@ is left out of both, and set to zero. The lanes are a vector's components, or ne
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import reduce
+from typing import NamedTuple
 
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
@@ -31,8 +32,20 @@ _MAX_LANE_CANCELLATION = 2.0**12
 """For most of the places of any one lane, against that lane's own magnitude."""
 
 
+class Failure(NamedTuple):
+    """Conditions in C, that a tile fails the check."""
+
+    is_possible: str
+    """Quick to compute, and true for any tile that fails."""
+    among: Callable[[Sequence[Expr]], str]
+    """Given which places are tested."""
+
+
 class Verifier(ABC):
     """Writes the check of one tile. A subclass says how lanes learn of each other's results."""
+
+    _unlikely = "{}"
+    """Marks a condition as seldom true."""
 
     def __init__(self, writer: KernelWriter) -> None:
         anchor = writer.spec.sketch.anchor
@@ -44,11 +57,8 @@ class Verifier(ABC):
         """The same in every lane. A NaN counts as the greatest."""
 
     @abstractmethod
-    def _compare(self, sizes: Sequence[Expr], least: Expr) -> tuple[Sequence[Expr], Expr]:
-        """Conditions that hold in some lane: for each place, if it is large; and a last, only if all are."""
-
-    def _unlikely(self, condition: str) -> str:
-        return condition
+    def _compare(self, sizes: Sequence[Expr], least: Expr, tiny: Expr) -> Failure:
+        """A place is large where its size is over `least`, and tiny where it is under `tiny`."""
 
     def _hoist(self, load: Expr, step: Variable) -> None:  # noqa: B027
         """Prepare a load that the direct sum's innermost loop will make."""
@@ -62,18 +72,8 @@ class Verifier(ABC):
         names = [writer.let(c_type(each.dtype, writer.width), writer.vector(each), "sum") for each in results]
         tiny = first(check.magnitude) * (1 / _MAX_LANE_CANCELLATION)
         sizes = [ex.apply("fabs", result) for result in results]
-        are_large, are_all_large = self._compare(sizes, peak * (1 / _MAX_CANCELLATION) * first(check.unit))
-
-        def fails(tested: Sequence[Expr]) -> str:
-            passes = (
-                f"({writer.value(~each)} | {_any(writer, is_large)})"
-                for each, is_large in zip(tested, are_large, strict=True)
-            )
-            return f"!({' & '.join(passes)}) | {_any(writer, _are_many_below(tiny, sizes, tested))}"
-
-        has_small = f"!{_any(writer, are_all_large)}"
-        has_tiny = _any(writer, _are_many_below(tiny, sizes, [ex.TRUE] * len(sizes)))
-        is_suspect = self._unlikely(f"({has_small} | {has_tiny}) && {writer.value(peak)} != 0")
+        is_possible, fails = self._compare(sizes, peak * (1 / _MAX_CANCELLATION) * first(check.unit), tiny)
+        is_suspect = self._unlikely.format(f"({is_possible}) && {writer.value(peak)} != 0")
         with ExitStack() as stack:
             stack.enter_context(writer.block(f"if ({is_suspect})"))
             tested = [_is_inside(anchor, at) for at in places]
@@ -110,24 +110,14 @@ class Verifier(ABC):
                     writer.line(f"{name} = {writer.vector(writer.named(name, term.dtype) + term)};")
 
 
-def _any(writer: KernelWriter, condition: Expr) -> str:
-    return f"{'ANY' * writer.varies(condition)}({writer.value(condition)})"
+def are_many(tiny: Expr, tested: Expr) -> Expr:
+    """Whether so many tiny places are over a third of so many tested ones, and more than one."""
+    return tiny * 3 > ex.maximum(tested, ex.literal(3, ex.INT32))
 
 
 def _is_inside(anchor: VerifiedMap, at: ex.Substituter) -> Expr:
     inside = (ex.within(at.size(axis.index), axis.extent) for axis in anchor.tiled_axes)
     return reduce(Expr.__and__, inside, ex.TRUE)
-
-
-def _are_many_below(limit: Expr, sizes: Sequence[Expr], tested: Sequence[Expr]) -> Expr:
-    """For each lane, whether over a third of the tested sizes are below the limit, and more than one."""
-    if len(sizes) == 1:
-        return ex.FALSE
-    below = total = ex.literal(0, ex.INT32)
-    for size, each in zip(sizes, tested, strict=True):
-        below = ex.where((size < limit) & each, below + 1, below)
-        total += ex.cast(each, ex.INT32)
-    return below * 3 > ex.maximum(total, ex.literal(3, ex.INT32))
 
 
 def _nonzero_windows(

@@ -4,6 +4,7 @@ The row runs `across` the second last axis in memory, and vectors `along` the la
 channel's own rows.
 """
 
+import math
 from contextlib import ExitStack
 
 from clinfer_server.backends.opencl.compiler.codegen.grid import overlapping, overlapping_if_room
@@ -15,6 +16,7 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import WindowReduce
+from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch
 
 _MAX_UNROLLED_TAPS = 49
 
@@ -27,6 +29,8 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
     length = _row_length(ix.evaluate(across.extent), longest)
     is_known = isinstance(along.extent, int)
     width = widest_vector(along, target) if is_known else target.hardware.vector_width
+    if registers := target.heuristics.window_registers:
+        width, length = _fitted(writer.spec.sketch, width, longest, registers)
     tile = Variable(ix.extent(ix.ceil_div(across.extent, length)))
     chunk = Variable(ix.extent(ix.ceil_div(along.extent, width)))
     work = 2 * length * int(ix.count(window.reduced))
@@ -64,25 +68,45 @@ def _row_length(outputs: int, most: int) -> int:
     return min(range(1, most + 1), key=lambda length: -(-outputs // length) * (max(length, 4) + 2))
 
 
+def _fitted(sketch: KernelSketch, widest: int, longest: int, registers: int) -> tuple[int, int]:
+    """The width and length with the fewest loads, of those whose sums and loads all fit in the registers."""
+    across, taps, term = sketch.axes[-2], _unrolled_taps(sketch), sketch.accumulations[0].term
+    outputs, loads = ix.evaluate(across.extent), set[ex.Expr]()
+    costs = {(1, 1): math.inf}
+    for length in range(1, longest + 1):
+        places = ({across: across.index + length - 1, taps: tap} for tap in range(int(taps.extent)))
+        loads.update(ex.loads_in(*(ex.substitute(term, place) for place in places)))
+        for width in (1 << bit for bit in range(widest.bit_length())):
+            if (length + len(loads)) * width <= registers:
+                costs[width, length] = -(-outputs // length) * (length + len(loads)) / width
+    return min(costs, key=costs.__getitem__)
+
+
+def _unrolled_taps(sketch: KernelSketch) -> Variable:
+    """Neighbours share the taps along the same input axis as `across`. If few, those are unrolled."""
+    across, loads = sketch.axes[-2], ex.loads_in(sketch.accumulations[0].term)
+    assert isinstance(sketch.anchor, WindowReduce)
+    shared = (
+        tap
+        for tap in sketch.anchor.reduced
+        if any({tap, across} <= ix.variables_of(i) for load in loads for i in load.index)
+    )
+    return next((tap for tap in shared if int(tap.extent) <= _MAX_UNROLLED_TAPS), Variable(1))
+
+
 def _write_row(writer: KernelWriter, window: WindowReduce, first: Size, length: int, lanes: Size) -> None:
     """The window's rows are a loop. The taps of one row are unrolled, so that neighbours share loads."""
     ((result, term, (combine, identity)),) = writer.spec.sketch.accumulations
     *_, across, along = writer.spec.sketch.axes
-    # Neighbours share the taps along the same input axis as `across`. Those are unrolled, if they are few.
-    loads = ex.loads_in(term)
-    shared = (
-        tap
-        for tap in window.reduced
-        if any({tap, across} <= ix.variables_of(i) for load in loads for i in load.index)
-    )
-    taps = next((tap for tap in shared if int(tap.extent) <= _MAX_UNROLLED_TAPS), Variable(1))
+    taps = _unrolled_taps(writer.spec.sketch)
     looped_taps = [tap for tap in window.reduced if tap is not taps and tap.extent != 1]
     places = [{across: first + i, along: lanes} for i in range(length)]
     type_name = c_type(identity.dtype, writer.width)
     totals = [writer.let(type_name, writer.vector(identity), "total") for _ in places]
     with ExitStack() as stack:
         for loop in looped_taps:
-            stack.enter_context(writer.loop(loop, unroll=1))
+            stop = writer.as_argument(loop.extent) if writer.target.heuristics.window_registers else ""
+            stack.enter_context(writer.loop(loop, stop=stop, unroll=1))
         is_optional = term.op == "where" and term.args[2] is identity
         if is_optional and term.args[0].variables.isdisjoint((across, taps, along)):
             stack.enter_context(writer.when(term.args[0]))

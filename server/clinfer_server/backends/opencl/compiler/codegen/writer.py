@@ -103,7 +103,7 @@ class Writer:
 
     @contextmanager
     def loop(
-        self, variable: Variable, start: str = "0", stop: str = "", step: int = 1, *, unroll: int = 0
+        self, variable: Variable, start: str = "0", stop: str = "", step: int | str = 1, *, unroll: int = 0
     ) -> Iterator[None]:
         check_count(variable.extent)
         name = self.fresh("i")
@@ -176,7 +176,7 @@ class Writer:
         if isinstance(size, int):
             return f"{size % 2**32}u" if dtype == UINT32 else f"{size % 2**64}ul"
         if size.on_host and dtype == UINT32:
-            return self.sizes.setdefault(size, f"n{len(self.sizes)}")
+            return self.as_argument(size)
         if size.on_host:
             return f"((ulong){self.size(size // 2**32)} << 32 | {self.size(size)})"
         if (size, dtype) not in self._names:
@@ -184,6 +184,10 @@ class Writer:
             text = text.removeprefix(" + ").strip()
             self._names[size, dtype] = text if text.isalnum() else self._position(size, dtype, text)
         return self._names[size, dtype]
+
+    def as_argument(self, size: Size) -> str:
+        """A size that the host passes in. As a loop's bound, it stops even Mesa from unrolling the loop."""
+        return self.sizes.setdefault(size, f"n{len(self.sizes)}")
 
     def _position(self, item: Size | Atom, dtype: DType, text: str) -> str:
         return self.let(f"const {c_type(dtype, self.width_of(item))}", text, "i")

@@ -12,13 +12,21 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Variable
 from clinfer_server.backends.opencl.compiler.passes.fusion import Accumulation
+from clinfer_server.backends.opencl.targets.gpu.subgroup_reduction import SubgroupReduction
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter, group_size
 
 _ITEMS_PER_UNIT = 1024
+_MAX_VARIANTS = 4
 
 
 def write_gpu_row_reduction(writer: GpuWriter, variant: int) -> Grid:
-    return _TreeReduction(writer).write(variant)
+    """By subgroups where they suit, with the trees as further variants."""
+    by_subgroups, tree = SubgroupReduction(writer), _TreeReduction(writer)
+    if not by_subgroups.is_suitable():
+        return tree.write(variant)
+    variants = 1 + tree.variants
+    grid = tree.write(variant % variants - 1) if variant % variants else by_subgroups.write(0)
+    return grid._replace(variants=variants)
 
 
 class _TreeReduction(RowReduction):
@@ -26,30 +34,35 @@ class _TreeReduction(RowReduction):
         super().__init__(writer)
         self.items_per_row, self.index_in_row, self.item_stride = 1, "0", 1
         self.shared: list[str] = []
+        self.size, self.choices = self._rank()
+        self.variants = min(len(self.choices), _MAX_VARIANTS)
 
     def write(self, variant: int) -> Grid:
         grid = self._assign_rows(variant)
         self._write_rows()
         return grid._replace(method="rows")
 
-    def _assign_rows(self, variant: int) -> Grid:
-        """Choose how many work-items share a row, and declare which row this one has."""
-        writer, target = self.writer, self.writer.target
+    def _rank(self) -> tuple[int, list[int]]:
+        """The size of a work-group, and how many of its work-items may share a row; the likeliest first."""
+        target, hardware = self.writer.target, self.writer.target.hardware
         rows, steps = ix.evaluate(ix.count(self.rows)), ix.evaluate(ix.count(self.steps))
-        size = (
-            group_size(rows * steps, target)
-            if rows >= target.hardware.compute_units
-            else group_size(1 << 30, target)
-        )
+        size = group_size(rows * steps if rows >= hardware.compute_units else 1 << 30, target)
         choices = [1 << bit for bit in range(size.bit_length()) if 1 << bit < 2 * steps]
-        # Enough to fill the device; and if vectors run along the row, enough for coalesced loads.
-        wanted = max(
-            target.hardware.compute_units * _ITEMS_PER_UNIT // rows, min(16, steps // 2) if self.along else 1
-        )
+        if hardware.has_local_memory:
+            # Enough to fill the device; and if vectors run along the row, enough for coalesced loads.
+            coalesced = min(16, steps // 2) if self.along else 1
+            wanted = max(hardware.compute_units * _ITEMS_PER_UNIT // rows, coalesced)
+        else:  # the tree goes through the cache, so a row is shared only if the device would be idle
+            wanted = target.items_to_saturate // rows
         if not self.along:
             wanted = min(wanted, size // min(4, rows))
         choices.sort(key=lambda items: abs(items.bit_length() - wanted.bit_length()))
-        self.items_per_row = choices[variant % len(choices)]
+        return size, choices if hardware.local_memory else [1]
+
+    def _assign_rows(self, variant: int) -> Grid:
+        """Choose how many work-items share a row, and declare which row this one has."""
+        writer, size = self.writer, self.size
+        self.items_per_row = self.choices[variant % len(self.choices)]
         rows_per_group = size // self.items_per_row
         self.index_in_row, place = (f"item % {self.items_per_row}", f"item / {self.items_per_row}")
         if not self.along:
@@ -69,7 +82,7 @@ class _TreeReduction(RowReduction):
             self.is_real = writer.named(writer.let("const int", f"{row} < {total}"), ex.BOOL)
             row = writer.let("const uint", f"min({row}, {total} - 1)", "i")
         decode(writer, row, self.rows)
-        return Grid(ix.ceil_div(ix.count(self.rows), rows_per_group), size, variants=min(len(choices), 4))
+        return Grid(ix.ceil_div(ix.count(self.rows), rows_per_group), size, variants=self.variants)
 
     def _enter_steps(self, stack: ExitStack) -> None:
         if self.items_per_row == 1:

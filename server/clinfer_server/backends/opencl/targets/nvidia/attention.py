@@ -6,7 +6,6 @@ Each warp owns 16 queries. The work-group double buffers blocks of keys and valu
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 from clinfer_server.backends.opencl.compiler.codegen.grid import decode
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
@@ -15,6 +14,8 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
+from clinfer_server.backends.opencl.targets.gpu.attention_pattern import Attention
+from clinfer_server.backends.opencl.targets.gpu.online_softmax import RowState
 from clinfer_server.backends.opencl.targets.gpu.staging import (
     BARRIER,
     CHUNK_BYTES,
@@ -23,21 +24,12 @@ from clinfer_server.backends.opencl.targets.gpu.staging import (
     LocalTile,
 )
 from clinfer_server.backends.opencl.targets.gpu.tilings import TilingLimits
-from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention
 from clinfer_server.backends.opencl.targets.nvidia.attention_tilings import QUERIES, AttentionProblem, ranked
 from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import MmaTile, WgmmaTile
 from clinfer_server.backends.opencl.targets.nvidia.mma import WARP, Mma
 from clinfer_server.backends.opencl.targets.nvidia.tilings import WgmmaTiling
 from clinfer_server.backends.opencl.targets.nvidia.wgmma import ROWS, Wgmma
 from clinfer_server.backends.opencl.targets.nvidia.writer import NvidiaWriter
-
-
-class _RowState(NamedTuple):
-    """The online softmax of one query: its greatest score so far, and sums relative to that."""
-
-    maximum: str
-    total: str
-    outputs: list[str]
 
 
 def write_attention(writer: NvidiaWriter, variant: int, limits: TilingLimits, *, has_wgmma: bool) -> Grid:
@@ -83,7 +75,7 @@ class _FlashAttention(MatmulKernel):
         pair = writer.variable(4, "lane % 4") * 2
         outputs = {j: self.mma.zeros() for j in range(0, int(self.columns), 8)}
         states = [
-            _RowState(
+            RowState(
                 writer.let("float", "-INFINITY", "maximum"),
                 writer.let("float", "0", "total"),
                 _row_registers(outputs.values(), half),
@@ -106,7 +98,7 @@ class _FlashAttention(MatmulKernel):
         )
 
     def _write_main_loop(
-        self, rows: Sequence[Size], pair: Size, outputs: dict[int, list[str]], states: Sequence[_RowState]
+        self, rows: Sequence[Size], pair: Size, outputs: dict[int, list[str]], states: Sequence[RowState]
     ) -> None:
         writer, scores = self.writer, self.scores
         top = self.row_tile.index * scores.rows
@@ -180,7 +172,7 @@ class _FlashAttention(MatmulKernel):
             writer.line(f"{first} = ({pair}).x; {second} = ({pair}).y;")
         return list(tile.totals[0].values())
 
-    def _write_softmax(self, scores: Sequence[str], row: _RowState) -> None:
+    def _write_softmax(self, scores: Sequence[str], row: RowState) -> None:
         """P = exp(S - maximum), in place, with the row's running maximum."""
         writer = self.writer
         block_maximum = writer.let("float", scores[0])
@@ -189,30 +181,11 @@ class _FlashAttention(MatmulKernel):
             writer.line(
                 f"{block_maximum} = fmax({block_maximum}, {self.mma.shuffle_xor(block_maximum, distance)});"
             )
-        base = self._rescale(row, block_maximum)
+        base = row.rescale(writer, block_maximum, self._exp)
         writer.line(" ".join(f"{score} = {self._exp(score, base)};" for score in scores))
         writer.line(f"{row.total} += {' + '.join(scores)};")
 
-    def _rescale(self, row: _RowState, score: str) -> str:
-        """Rescale the row's sums to a new maximum, and return what to subtract from scores.
-
-        `fmax` ignores a NaN, but its probability is NaN, and so then is the row's total.
-        """
-        writer = self.writer
-        maximum = writer.let("const float", f"fmax({row.maximum}, {score})")
-        base = writer.let("const float", f"{maximum} == -INFINITY ? 0 : {maximum}")
-        scale = writer.let("const float", self._exp(row.maximum, base))
-        writer.line(
-            " ".join(
-                [
-                    f"{row.maximum} = {maximum};",
-                    *(f"{name} *= {scale};" for name in (row.total, *row.outputs)),
-                ]
-            )
-        )
-        return base
-
-    def _merge_splits(self, states: Sequence[_RowState]) -> None:
+    def _merge_splits(self, states: Sequence[RowState]) -> None:
         """Where warps split the keys, the first warp of each 16 queries merges the others' states."""
         writer, items = self.writer, self.scores.group_size
         names = [name for row in states for name in (row.maximum, row.total, *row.outputs)]
@@ -227,7 +200,8 @@ class _FlashAttention(MatmulKernel):
                     for name in names
                 }
                 scale = writer.let(
-                    "const float", self._exp(other[row.maximum], self._rescale(row, other[row.maximum]))
+                    "const float",
+                    self._exp(other[row.maximum], row.rescale(writer, other[row.maximum], self._exp)),
                 )
                 writer.line(
                     " ".join(f"{name} += {other[name]} * {scale};" for name in (row.total, *row.outputs))
@@ -276,7 +250,7 @@ class _FlashAttention(MatmulKernel):
     def _exp(self, score: str, base: str) -> str:
         return self.writer.exp2(f"({score} - {base}) * M_LOG2E_F")
 
-    def _write_row(self, row: Size, pair: Size, state: _RowState) -> None:
+    def _write_row(self, row: Size, pair: Size, state: RowState) -> None:
         writer, total = self.writer, state.total
         for distance in (1, 2):
             writer.line(f"{total} += {self.mma.shuffle_xor(total, distance)};")
@@ -304,7 +278,7 @@ class _FlashAttention(MatmulKernel):
             for vector in vectors:
                 write(*vector)
 
-    def _recompute_row(self, row: Size, pair: Size, state: _RowState) -> None:
+    def _recompute_row(self, row: Size, pair: Size, state: RowState) -> None:
         """The row in scalar float32, since 3xTF32 gave a NaN."""
         writer, attention = self.writer, self.attention
         (key,), head = attention.k, attention.head
@@ -315,7 +289,7 @@ class _FlashAttention(MatmulKernel):
             with writer.loop(head, unroll=1):
                 writer.line(f"{dot} += {writer.value(at(attention.a))} * {writer.value(at(attention.key))};")
             score = writer.value(attention.score(at, writer.named(dot, ex.FLOAT32)))
-            weight = self._exp(score, self._rescale(state, score))
+            weight = self._exp(score, state.rescale(writer, score, self._exp))
             writer.line(f"{state.total} += {weight};")
             for i, name in enumerate(state.outputs):
                 value = ex.substitute(attention.b, self.place(column=i // 2 * 8 + pair + i % 2))

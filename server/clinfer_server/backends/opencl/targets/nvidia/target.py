@@ -15,6 +15,7 @@ from clinfer_server.backends.opencl.compiler.template import PlanStep, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.launch.launcher import LauncherFactory
 from clinfer_server.backends.opencl.launch.separate import build_separately
+from clinfer_server.backends.opencl.targets.gpu.attention_pattern import Attention, as_attention
 from clinfer_server.backends.opencl.targets.gpu.matmul import MatmulKernels
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
@@ -22,7 +23,6 @@ from clinfer_server.backends.opencl.targets.gpu.tilings import TilingLimits
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 from clinfer_server.backends.opencl.targets.nvidia import hopper
 from clinfer_server.backends.opencl.targets.nvidia.attention import write_attention
-from clinfer_server.backends.opencl.targets.nvidia.attention_pattern import Attention, as_attention
 from clinfer_server.backends.opencl.targets.nvidia.inner_tiles import MmaTile, WgmmaTile
 from clinfer_server.backends.opencl.targets.nvidia.persistent import build_hopper_persistent, is_launch_bound
 from clinfer_server.backends.opencl.targets.nvidia.tf32 import Tf32Matmul

@@ -96,7 +96,7 @@ def as_attention(outer: Matmul, max_head_size: int) -> Attention | None:
 
 
 def _fits(axes: tuple[Variable, ...], limit: int) -> bool:
-    """Whether the head size is whole fragments, and small enough for local memory."""
+    """Whether the head size is whole fragments or vectors, and small enough for local memory."""
     return len(axes) == 1 and isinstance(size := axes[0].extent, int) and size <= limit and size % 8 == 0
 
 
