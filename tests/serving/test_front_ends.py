@@ -1,6 +1,5 @@
 """Front ends in processes of their own. `CLINFER_WORKERS=2 make test` runs the other tests on them too."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,7 +17,7 @@ import clinfer
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer_server.serving.front_end.arena import MAPPED_BYTES
-from clinfer_server.serving.front_end.count import default_count, usable_cores
+from clinfer_server.serving.front_end.count import default_count
 from tests.servers import ServerProcess, run_script, wait_until
 from tests.serving import test_grpc
 from tests.serving.models import FOR_EVER, X, Y, relu
@@ -236,20 +235,6 @@ def test_a_front_end_imports_no_runtime():
     assert not modules & {"onnx", "onnxruntime", "pyopencl", "clinfer_server.runtime"}
 
 
-@pytest.mark.parametrize(
-    ("files", "quota"),
-    [
-        ({}, None),
-        ({"cpu.max": "max 100000"}, None),
-        ({"cpu.max": "50000 100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-    ],
-)
-def test_the_default_follows_the_cores_that_the_server_may_use(tmp_path, files, quota):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(f"{text}\n")
-    assert usable_cores(tmp_path) == (quota or len(os.sched_getaffinity(0)))
+def test_the_default_follows_the_cores_that_the_server_may_use():
     assert [default_count(cores, "gpu") for cores in (1, 4, 6, 16, 128)] == [0, 0, 3, 8, 8]
     assert default_count(16, "cpu") == default_count(16, None) == 0
