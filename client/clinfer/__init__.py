@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from clinfer.client import Client as Client
     from clinfer.descriptions import Import as Import
     from clinfer.descriptions import NetworkInfo as NetworkInfo
+    from clinfer.dma_buf import DmaBuf as DmaBuf
     from clinfer.graph import Graph as Graph
     from clinfer.network import Network as Network
     from clinfer.profile import Profile as Profile
@@ -38,6 +39,7 @@ __version__ = "0.1.0"
 _MODULE_OF = {
     "Binding": "binding",
     "Client": "client",
+    "DmaBuf": "dma_buf",
     "Graph": "graph",
     "Import": "descriptions",
     "Network": "network",

@@ -121,6 +121,7 @@ class Client(_Closing):
     shared_tensor = staticmethod(client.Client.shared_tensor)
     shared_memory = staticmethod(client.Client.shared_memory)
     named_memory = staticmethod(client.Client.named_memory)
+    dma_buf = staticmethod(client.Client.dma_buf)
 
     def __init__(self, blocking: client.Client) -> None:
         self._blocking = blocking

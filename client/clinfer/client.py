@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from clinfer.client_state import ClientState
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Precision, Shape
+from clinfer.dma_buf import DmaBuf
 from clinfer.errors import ExternalWeightsError, InvalidArgumentError, InvalidModelError
 from clinfer.network import Network
 from clinfer.progress import progress_bar
@@ -89,6 +90,11 @@ class Client:
     def named_memory(name: str) -> SharedMemory:
         """An existing POSIX segment, such as a `multiprocessing.shared_memory` block, to cut tensors from."""
         return NamedMemory(name)
+
+    @staticmethod
+    def dma_buf(descriptor: int) -> DmaBuf:
+        """An existing dma-buf, such as a camera's or a video decoder's frame, to cut tensors from."""
+        return DmaBuf(descriptor)
 
     def close(self) -> None:
         self._state.close()

@@ -130,6 +130,8 @@ def _destination(name: str, value: object) -> Operand:
     if isinstance(value, Import):
         return value.id
     if isinstance(value, SharedTensor):
+        if not value.array.flags.writeable:
+            raise InvalidArgumentError(f"output {name!r} needs writable memory, got a read-only tensor")
         return value
     if isinstance(value, np.ndarray) and value.flags.writeable:
         # Only the runtime can order a write to shared memory after that of a run which was given up.

@@ -12,7 +12,7 @@ import pytest
 
 import clinfer
 from clinfer_server import Runtime
-from clinfer_server.runtime import Engine, slice_in_memfd
+from clinfer_server.runtime import Engine, slice_in_descriptor
 from tests.runtime.models import FILTERED, IMAGE, convolution, scale, shared
 from tests.servers import ServerProcess, wait_until
 
@@ -81,7 +81,7 @@ def test_ten_thousand_import_cycles():
     memory.tensor(IMAGE.shape, IMAGE.dtype).array[...] = IMAGE
 
     def cycle(step):
-        region_slice = slice_in_memfd(memory.fileno(), 0, IMAGE.dtype, IMAGE.shape)
+        region_slice = slice_in_descriptor(memory.fileno(), 0, IMAGE.dtype, IMAGE.shape)
         imported = engine.import_tensors("n", "input", {"x": region_slice}, owner=step)["x"]
         if step % 10 == 0:
             assert (engine.enqueue("n", {"x": imported.id})["y"] == FILTERED).all()

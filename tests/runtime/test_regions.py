@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clinfer
-from clinfer_server.runtime import Call, RegionSlice, open_segment, slice_in_memfd, slice_over
+from clinfer_server.runtime import Call, RegionSlice, open_segment, slice_in_descriptor, slice_over
 from clinfer_server.runtime.memory.regions import map_memfd
 from clinfer_server.runtime.request import Request
 from tests.runtime.models import scale
@@ -58,14 +58,14 @@ def test_slots_of_a_large_block_hold_no_descriptor_and_only_their_own_pages():
     memory, process = clinfer.SharedMemory(1 << 30), psutil.Process()
     descriptors, addresses = process.num_fds(), process.memory_info().vms
     offsets = range(4092, memory.size - 8, 1 << 20)
-    slots = [slice_in_memfd(memory.fileno(), offset, FLOAT, (2,)).as_view() for offset in offsets]
+    slots = [slice_in_descriptor(memory.fileno(), offset, FLOAT, (2,)).as_view() for offset in offsets]
     assert process.num_fds() <= descriptors
     assert process.memory_info().vms - addresses < memory.size
     for slot, offset in zip(slots, offsets, strict=True):
         slot.array[...] = offset >> 20
         assert memory.tensor((2,), FLOAT, offset).array.tolist() == [offset >> 20] * 2
     with pytest.raises(clinfer.InvalidArgumentError, match="8 bytes at offset 1073741820 do not fit"):
-        slice_in_memfd(memory.fileno(), memory.size - 4, FLOAT, (2,))
+        slice_in_descriptor(memory.fileno(), memory.size - 4, FLOAT, (2,))
 
 
 numbers = st.integers(-3, 70) | st.sampled_from([2**31, 2**32, 2**62, 2**63, 2**64 - 4, -(2**63)])

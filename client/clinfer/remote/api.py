@@ -13,6 +13,7 @@ import grpc
 from clinfer.client import Client
 from clinfer.defaults import ADDRESS
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
+from clinfer.dma_buf import DmaBuf
 from clinfer.errors import (
     Error,
     InternalError,
@@ -189,7 +190,11 @@ class RemoteApi:
                     name: made.id for name, made in self.import_tensors(network, direction, shared).items()
                 }
         try:
-            yield plain | ids
+            with ExitStack() as inline:
+                for tensor in () if ids else shared.values():
+                    if isinstance(tensor.memory, DmaBuf):
+                        inline.enter_context(tensor.memory.cpu_access())
+                yield plain | ids
         finally:
             if ids:
                 request = pb.ClearImportedRequest(ids=ids.values()).SerializeToString()

@@ -819,8 +819,8 @@ class SharedTensor(_message.Message):
     dtype: Global___DataType.ValueType
     offset: _builtins.int
     descriptor: _builtins.int
-    """An index into the descriptors sent with this message on the local socket: a memfd that is sealed
-    with F_SEAL_SHRINK. The import ends when that connection closes.
+    """An index into the descriptors sent with this message on the local socket: a dma-buf, or a memfd
+    that is sealed with F_SEAL_SHRINK. The import ends when that connection closes.
     """
     segment: _builtins.str
     """The name of a POSIX shared memory segment. Only for callers on the server's machine, and only if

@@ -41,7 +41,7 @@ class HostBackend:
         self._launcher = launcher
         self._workers: WeakValueDictionary[object, Worker] = WeakValueDictionary()
 
-    def import_memory(self, array: Array) -> str:
+    def import_memory(self, memory: object) -> str:
         return f"{self.library.name} runs in a worker process, which gets a copy"
 
     def worker_for(self, network: object) -> Worker:

@@ -22,6 +22,7 @@ class CompileOptions:
     persistent_kernels: bool = True
     tile_fusion: bool = True
     overlapped_upload: bool = True
+    packed_dots: bool = True
     may_refuse_part: bool = False
     """Whether `cpu` is there to take a whole part, so that `PartRefusedError` may be raised."""
     network: object = field(default_factory=object, compare=False, repr=False)
@@ -62,6 +63,27 @@ class ImportedMemory(Protocol):
     """Host memory that a device uses in place."""
 
     def close(self) -> None: ...
+
+
+class DmaBufTensor(NamedTuple):
+    """A tensor at a byte offset in a dma-buf."""
+
+    descriptor: int
+    offset: int
+    staging: Array
+    """Host memory with its shape and type. It is read-only if the dma-buf is."""
+    fill_staging: Callable[[], None]
+
+
+class ImportedDmaBuf(ImportedMemory, Protocol):
+    """One run at a time may use it, inside a `with` block, during which the host leaves the dma-buf alone."""
+
+    def is_verified(self) -> bool:
+        """Whether the driver's import is known to work. Until then, runs must copy."""
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None: ...
 
 
 class HostTensor(NamedTuple):
@@ -142,5 +164,5 @@ class Backend(Protocol):
 
     def prepare(self, graph: Graph, options: CompileOptions) -> Executable: ...
 
-    def import_memory(self, array: Array) -> ImportedMemory | str:
-        """Use the array's memory in place, or say why it has to be copied."""
+    def import_memory(self, memory: Array | DmaBufTensor) -> ImportedMemory | str:
+        """Use the memory in place, or say why it has to be copied. A dma-buf gives an `ImportedDmaBuf`."""

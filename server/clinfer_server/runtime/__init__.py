@@ -3,7 +3,7 @@
 from clinfer_server.runtime.dispatcher import Call
 from clinfer_server.runtime.engine import Engine
 from clinfer_server.runtime.memory.regions import NamedMode, Region, Registration, open_segment
-from clinfer_server.runtime.memory.views import RegionSlice, slice_in_memfd, slice_over
+from clinfer_server.runtime.memory.views import RegionSlice, slice_in_descriptor, slice_over
 from clinfer_server.runtime.profiling.counters import NetworkStatistics, Statistics
 from clinfer_server.runtime.scheduling.job import Outcome, Waiter
 from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
@@ -25,6 +25,6 @@ __all__ = [
     "Statistics",
     "Waiter",
     "open_segment",
-    "slice_in_memfd",
+    "slice_in_descriptor",
     "slice_over",
 ]

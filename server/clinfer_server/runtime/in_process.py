@@ -12,13 +12,14 @@ import numpy as np
 
 from clinfer.client import Client
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
+from clinfer.dma_buf import DmaBuf
 from clinfer.errors import InvalidArgumentError, UnavailableError, UnsupportedError
 from clinfer.profile import Profile
 from clinfer.runtime_api import Operand, Outputs, Pending, PreparedCall, Progress, deliver
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.runtime.engine import Engine
-from clinfer_server.runtime.memory.views import RegionSlice, slice_over
+from clinfer_server.runtime.memory.views import RegionSlice, slice_in_descriptor, slice_over
 from clinfer_server.runtime.profiling.counters import Statistics
 from clinfer_server.runtime.settings import Settings
 
@@ -131,6 +132,10 @@ def _key(network: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) ->
 
 
 def _region_slice(tensor: object) -> RegionSlice:
+    if isinstance(tensor, SharedTensor) and isinstance(tensor.memory, DmaBuf):
+        return slice_in_descriptor(
+            tensor.memory.fileno(), tensor.offset, tensor.array.dtype, tensor.array.shape
+        )
     array = tensor.array if isinstance(tensor, SharedTensor) else tensor
     if not isinstance(array, np.ndarray):
         raise InvalidArgumentError(f"expected a shared tensor or an array, got {type(tensor).__name__}")

@@ -53,8 +53,10 @@ class Pipeline:
         results = {}
         for name in self.spec.graph.outputs:
             value = values[name]
-            array = array_of(value)
-            results[name] = array if isinstance(value, TensorView) else request.deliver(name, array)
+            if isinstance(value, TensorView):
+                results[name] = value.array
+            else:
+                results[name] = request.deliver(name, array_of(value))
         return results
 
     def walk(self, visit: Visit, *, fall_back: bool) -> None:
@@ -91,11 +93,11 @@ class Pipeline:
 
     def _pass_through(self, request: Request, trace: Trace | None) -> dict[str, Array]:
         """Copies of the outputs that are inputs or constants, taken before anything can overwrite them."""
-        inputs, constants = request.arrays(), self.spec.graph.constants
+        inputs, constants = request.values, self.spec.graph.constants
         copies = {}
         for name in self._passed_through:
             start = perf_counter_ns()
-            copies[name] = (inputs[name] if name in inputs else constants[name]).copy()
+            copies[name] = (array_of(inputs[name]) if name in inputs else constants[name]).copy()
             if request.counted:
                 self.note_copy(name, "output", copies[name].nbytes, start, trace)
         return copies

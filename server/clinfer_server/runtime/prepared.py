@@ -96,10 +96,11 @@ class PreparedCache:
 
 
 def _is_repeatable(network: LoadedNetwork, request: Request) -> bool:
-    """A named segment has to be checked before each run, and a Loop has to be timed."""
+    """A named segment has to be checked before each run, a dma-buf acquired or copied, and a Loop timed."""
     tensors = (*request.values.values(), *request.targets.values())
     return (
         len(request.targets) == len(network.info.outputs)
         and not network.has_loop
+        and not request.has_dma_bufs
         and all(isinstance(tensor, TensorView) and not tensor.segment for tensor in tensors)
     )

@@ -15,7 +15,7 @@ from clinfer_server.backends.cancellation import Cancelled, check_wanted
 from clinfer_server.backends.protocol import Backend, HostTensor, Plan
 from clinfer_server.runtime.memory.imports import ImportTable
 from clinfer_server.runtime.memory.regions import THIS_PROCESS
-from clinfer_server.runtime.memory.views import RegionSlice, TensorView
+from clinfer_server.runtime.memory.views import DmaBufView, RegionSlice, TensorView
 from clinfer_server.runtime.signature import Ports
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Stack:
 
     def on(self, backend: Backend) -> HostTensor:
         blank = np.broadcast_to(np.zeros((), self.dtype), self.shape)
-        return HostTensor(blank, None, [host_tensor(part, backend) for part in self.parts])
+        return HostTensor(blank, None, [host_tensor(_in_host_memory(part), backend) for part in self.parts])
 
 
 Value = Array | TensorView | Stack
@@ -48,8 +48,14 @@ Target = TensorView | RegionSlice
 _HELD = (TensorView, Stack)
 
 
+def _in_host_memory(value: Value) -> Value:
+    return value.in_host_memory() if isinstance(value, TensorView) else value
+
+
 def array_of(value: Value) -> Array:
-    return value.array if isinstance(value, _HELD) else value
+    if isinstance(value, TensorView):
+        return value.in_host_memory().array
+    return value.array if isinstance(value, Stack) else value
 
 
 def host_tensor(value: Value, backend: Backend) -> HostTensor:
@@ -78,6 +84,7 @@ class Request:
     """The targets that a backend was given to write, which it does whether or not the caller has gone."""
     unread: tuple[tuple[TensorView, Array], ...] = ()
     """Inputs in named segments that are not mapped, each with the array in `values` that is to hold it."""
+    has_dma_bufs: bool = False
 
     @property
     def may_expire(self) -> bool:
@@ -106,7 +113,7 @@ class Request:
         if not self.targets:
             return {}
         ranges = [(target.extent, name, True) for name, target in self.targets.items()]
-        in_process = ranges[0][0][0] == THIS_PROCESS
+        in_process = THIS_PROCESS in [file for (file, _, _), _, _ in ranges]
         for name, value in self.values.items():
             if isinstance(value, TensorView):
                 ranges.append((value.extent, name, False))
@@ -158,6 +165,7 @@ def check_request(
                 value = np.empty(view.shape, view.dtype)
                 request.unread += ((view, value),)
         request.values[name] = value
+        request.has_dma_bufs |= type(value) is DmaBufView
     if len(inputs) != len(input_ports):
         input_ports.require_all(inputs)
 
@@ -173,4 +181,5 @@ def check_request(
         if target.dtype != port.dtype or target.shape != port.last_shape:
             port.check(target.dtype, target.shape)
         request.targets[name] = target
+        request.has_dma_bufs |= type(target) is DmaBufView
     return request

@@ -142,7 +142,7 @@ class FusedKernel:
                 f"{name!r} needs {sizes[name]} contiguous writable bytes, got an array of {memory.nbytes}"
             )
         used = memory.reshape(-1).view(np.uint8)[: sizes[name]]
-        if isinstance(imported := self._backend.import_memory(used), str):
+        if isinstance(imported := self._backend.importer.working_memory(used), str):
             raise InvalidArgumentError(f"cannot import {name!r}: {imported}")
         self._memory[name] = HostTensor(np.empty(0), imported)  # nothing of it is moved to the host
 

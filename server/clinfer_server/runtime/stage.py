@@ -3,15 +3,25 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from time import perf_counter_ns
 from typing import cast
 
 from clinfer.descriptions import Shape, Workload
 from clinfer.tensor_info import Array, DType, TensorInfo
-from clinfer_server.backends.protocol import Backend, Executable, HostTensor, NodeRefusedError, Plan, PlanInfo
+from clinfer_server.backends.protocol import (
+    Backend,
+    Executable,
+    HostTensor,
+    ImportedDmaBuf,
+    NodeRefusedError,
+    Plan,
+    PlanInfo,
+    Result,
+)
 from clinfer_server.graph import Graph
 from clinfer_server.graph.limits import check_shape
-from clinfer_server.runtime.memory.views import BoundaryBuffers, TensorView
+from clinfer_server.runtime.memory.views import BoundaryBuffers, DmaBufView, TensorView
 from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.profiling.profiler import Trace
 from clinfer_server.runtime.profiling.timeline import Timeline
@@ -80,7 +90,10 @@ class Stage:
         if (request.targets or buffers) and plan_info.outputs:
             outputs = self._bind(plan, plan_info.outputs, request, values, overlaps, buffers)
         start = 0 if trace is None else perf_counter_ns()
-        result = plan.run(inputs, outputs, timed=trace is not None)
+        if request.has_dma_bufs:
+            result = self._run_with_dma_bufs(plan, values, inputs, outputs, timed=trace is not None)
+        else:
+            result = plan.run(inputs, outputs, timed=trace is not None)
         if result.copied:
             inputs, outputs = _as_copied(inputs, outputs, result.copied)
         if trace is not None:
@@ -133,6 +146,30 @@ class Stage:
     def close(self) -> None:
         self.specialiser.stop(then=self.executable.close)
 
+    def _run_with_dma_bufs(
+        self,
+        plan: Plan,
+        values: Mapping[str, Value],
+        inputs: Sequence[HostTensor],
+        outputs: Sequence[HostTensor | None],
+        *,
+        timed: bool,
+    ) -> Result:
+        """The device acquires those that it uses in place. The others were copied to staging memory."""
+        staged, imports = [], set()
+        named = zip((*self.graph.inputs, *self.graph.outputs), (*inputs, *outputs), strict=True)
+        for position, (name, tensor) in enumerate(named):
+            if tensor and isinstance(view := values.get(name), DmaBufView):
+                if view.is_bound_in_place(tensor, self.backend):
+                    imports.add(cast(ImportedDmaBuf, tensor.imported))
+                else:
+                    staged.append(position)
+        with ExitStack() as acquired:
+            for imported in imports:
+                acquired.enter_context(imported)
+            result = plan.run(inputs, outputs, timed=timed)
+        return result._replace(copied=[*result.copied, *staged])
+
     def _measure(
         self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], results: Sequence[Array]
     ) -> TransferCounts:
@@ -183,6 +220,8 @@ class Stage:
                 view = target.fit(name, shape)
                 if view.segment:
                     view = view.checked() if view.mapped else None
+                elif isinstance(view, DmaBufView):
+                    view = view if name not in overlaps and view.import_for_run(self.backend) else None
                 # A later stage may still need the input, and a caller that times out may rewrite it.
                 if name in overlaps and (
                     buffers or request.may_expire or not self._in_place(plan, name, view, values, overlaps)

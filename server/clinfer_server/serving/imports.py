@@ -6,7 +6,7 @@ from clinfer.descriptions import Direction
 from clinfer.errors import InvalidArgumentError, PermissionDeniedError
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.messages import dtype_from_proto
-from clinfer_server.runtime import Engine, RegionSlice, open_segment, slice_in_memfd
+from clinfer_server.runtime import Engine, RegionSlice, open_segment, slice_in_descriptor
 from clinfer_server.runtime.memory.regions import NamedMode
 
 
@@ -57,4 +57,4 @@ class Importer:
                 f"tensor {tensor.name!r} uses descriptor {tensor.descriptor}, but {len(descriptors)} came "
                 "with the request; descriptors travel only on the local socket"
             )
-        return slice_in_memfd(descriptors[tensor.descriptor], *layout, caller)
+        return slice_in_descriptor(descriptors[tensor.descriptor], *layout, caller)

@@ -16,6 +16,7 @@ from clinfer_server.passes.length_axis import LengthProof, RequestSizes
 from clinfer_server.runtime.batching.lazy_pipeline import LazyPipeline
 from clinfer_server.runtime.batching.padding import Padding
 from clinfer_server.runtime.batching.policy import Block
+from clinfer_server.runtime.memory.views import DmaBufView
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiling.profiler import Profiler, Trace
 from clinfer_server.runtime.request import Request, Stack, Value, array_of
@@ -52,6 +53,8 @@ class Joiner:
         measured = self._measure(*[values[name].shape for name in self._inputs])
         block = measured.exact if self._padded.is_refused else measured.padded
         if block and self._shared_inputs:
+            if any(type(values[name]) is DmaBufView for name in self._shared_inputs):
+                return None  # reading one may wait or fail, and the queue is locked
             starts = (array_of(values[name]).reshape(-1)[:_COMPARED_IN_QUEUE] for name in self._shared_inputs)
             return block._replace(kind=(block.kind, *(start.tobytes() for start in starts)))
         return block

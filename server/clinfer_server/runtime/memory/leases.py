@@ -3,16 +3,20 @@
 A kernel cannot be stopped, so a run goes on writing its outputs after its caller has given up. Therefore:
 
 - A request takes a lease on its shared memory, and waits for the earlier leases that write any of it.
+- It has a whole dma-buf to itself, even to read: OpenCL allows no other use of one that it has acquired.
 - It checks for cancellation only after taking the lease. So an abandoned one is waited for, or never starts.
 - A run that outlives its caller may have read inputs that were meant for a later one, so it leaves zeros.
 - Clearing an import waits for the leases on it.
 """
 
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from time import monotonic
+
+import numpy as np
 
 from clinfer.errors import (
     CancelledError,
@@ -23,7 +27,7 @@ from clinfer.errors import (
 )
 from clinfer_server.backends.cancellation import POLL_SECONDS, Cancelled, check_wanted
 from clinfer_server.runtime.memory.regions import Registration
-from clinfer_server.runtime.memory.views import Extent, TensorView
+from clinfer_server.runtime.memory.views import DmaBufView, Extent, TensorView
 from clinfer_server.runtime.request import Request
 
 
@@ -36,6 +40,9 @@ class Footprint:
         self.network = network
         self.reads = {name: value.extent for name, value in inputs.items()}
         self.writes = [target.extent for target in outputs]
+        tensors = (*inputs.values(), *outputs) if request.has_dma_bufs else ()
+        self.dma_bufs = [(each.extent[0], 0, sys.maxsize) for each in tensors if isinstance(each, DmaBufView)]
+        self.writes += self.dma_bufs
         self.writable = [target.registration for target in outputs if target.registration]
         self.registrations = self.writable + [
             each.registration for each in inputs.values() if each.registration
@@ -47,7 +54,7 @@ class Footprint:
 
 
 def footprint_of(network: str, request: Request) -> Footprint | None:
-    is_shared = request.targets or TensorView in map(type, request.values.values())
+    is_shared = request.targets or request.has_dma_bufs or TensorView in map(type, request.values.values())
     return Footprint(network, request) if is_shared else None
 
 
@@ -70,6 +77,7 @@ class Lease:
     def may_be_overtaken_by(self, later: "Lease") -> bool:
         writable = self.footprint.writable
         is_allowed = bool(writable) and all(each.allows_overtaking for each in writable)
+        is_allowed &= not self.footprint.dma_bufs
         return is_allowed and self.footprint.network == later.footprint.network and self.is_awaited
 
 
@@ -180,8 +188,8 @@ class Leases:
                 return
         lease.zeroed = [output.extent for output in lease.request.exposed]
         for output in lease.request.exposed:
-            with suppress(InvalidArgumentError):  # its segment has shrunk, or is gone
-                output.checked().array.fill(0)
+            with suppress(InvalidArgumentError, ResourceExhaustedError):  # its memory has shrunk, or is gone
+                output.checked().write(np.zeros((), output.dtype))
 
     def _wait(self, leases: Sequence[Lease], deadline: float, cancelled: Cancelled | None) -> None:
         with self._released:

@@ -3,11 +3,13 @@
 import ctypes
 import mmap
 import os
+import resource
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Hashable
 from ctypes import c_int, c_int64, c_size_t, c_void_p
+from functools import cache
 
 import numpy as np
 
@@ -28,7 +30,7 @@ class _Shares:
         with self._lock:
             if (held := self._held[caller]) + amount > self._free - amount:
                 raise ResourceExhaustedError(
-                    f"the server maps at most {self._limit:,} {self._unit} of shared memory, and this caller "
+                    f"the server has at most {self._limit:,} {self._unit} of shared memory, and this caller "
                     f"has its share: {held:,}, with {self._free:,} free; clear some imports first"
                 )
             self._add(amount, caller)
@@ -52,20 +54,37 @@ _libc.munmap.argtypes = (c_void_p, c_size_t)
 _MAP_FAILED = c_void_p(-1).value
 
 
+@cache
+def _descriptors() -> _Shares:
+    """Half are left for connections. The limit is read late, since a server raises it."""
+    return _Shares(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, "descriptors")
+
+
+def hold_descriptors(count: int, caller: Hashable, holder: object) -> None:
+    """Count descriptors against the caller's share, until nothing refers to `holder`."""
+    _descriptors().take(count, caller, holder)
+
+
 class _Mapping:
-    def __init__(self, descriptor: int, first: int, size: int, caller: Hashable) -> None:
+    def __init__(self, descriptor: int, first: int, size: int, caller: Hashable, writable: bool) -> None:
         _mapped_parts.take(1, caller, self)
         _mapped_bytes.take(size, caller, self)
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, first)
+        protection = mmap.PROT_READ | mmap.PROT_WRITE if writable else mmap.PROT_READ
+        address = _libc.mmap(None, size, protection, mmap.MAP_SHARED, descriptor, first)
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "u1", "version": 3}
+        self.__array_interface__ = {
+            "data": (address, not writable),
+            "shape": (size,),
+            "typestr": "u1",
+            "version": 3,
+        }
 
 
-def map_shared(descriptor: int, start: int, end: int, caller: Hashable) -> Array:
+def map_shared(descriptor: int, start: int, end: int, caller: Hashable, *, writable: bool = True) -> Array:
     """Those bytes of a file. They are unmapped once nothing refers to them."""
     if start == end:
         return np.empty(0, np.uint8)
     first = start - start % mmap.ALLOCATIONGRANULARITY
-    return np.asarray(_Mapping(descriptor, first, end - first, caller))[start - first :]
+    return np.asarray(_Mapping(descriptor, first, end - first, caller, writable))[start - first :]

@@ -1,13 +1,11 @@
-"""Memory that a caller shares with the runtime: sealed memfds and named POSIX segments."""
+"""Memory that a caller shares with the runtime: sealed memfds, dma-bufs and named POSIX segments."""
 
-import errno
 import fcntl
 import mmap
 import os
 import stat
 import weakref
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
@@ -17,7 +15,9 @@ import numpy as np
 from clinfer.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError, ResourceExhaustedError
 from clinfer.shared_memory import segment_path
 from clinfer.tensor_info import Array
+from clinfer_server.runtime.memory.dma_bufs import DmaBufRange, is_dma_buf
 from clinfer_server.runtime.memory.mappings import map_shared
+from clinfer_server.runtime.memory.os_errors import translated
 
 NamedMode = Literal["off", "copy", "map"]
 
@@ -60,7 +60,7 @@ class Segment:
         rest = array.reshape(-1).view(np.uint8).data
         while rest:
             self.check(end)
-            with _translated(f"{'read' if reading else 'write'} segment {self.name!r}"):
+            with translated(f"{'read' if reading else 'write'} segment {self.name!r}"):
                 done = (os.preadv if reading else os.pwritev)(self._descriptor, [rest], end - len(rest))
             rest = rest[done:]
 
@@ -93,6 +93,8 @@ class Region:
     registration: Registration | None = None
     recent: dict[object, Any] = field(default_factory=dict)
     """Views that were imported for one call, kept because a device is slow to pin memory."""
+    dma_buf: DmaBufRange | None = None
+    """If the bytes are in one, `memory` is its staging memory."""
 
 
 def check_fit(offset: int, size: int, room: int) -> None:
@@ -110,16 +112,29 @@ def region_over(array: Array) -> Region:
 
 def allocate_region(size: int) -> Region:
     """Private memory that starts on a page, which suits every device."""
-    with _translated(f"allocate {size} bytes"):
+    with translated(f"allocate {size} bytes"):
         return region_over(np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8))
+
+
+def map_descriptor(descriptor: int, offset: int, size: int, caller: Hashable = None) -> Region:
+    """Part of a dma-buf or of a memfd."""
+    if not is_dma_buf(descriptor):
+        return map_memfd(descriptor, offset, size, caller)
+    with translated("use the dma-buf"):
+        status = os.fstat(descriptor)
+        check_fit(offset, size, _size_of(status))
+        dma_buf = DmaBufRange(descriptor, offset, size, caller)
+    return Region(size, (status.st_dev, status.st_ino), offset, dma_buf.staging, dma_buf=dma_buf)
 
 
 def map_memfd(descriptor: int, offset: int, size: int, caller: Hashable = None) -> Region:
     """Part of a memfd that no one can shrink, so that touching it never faults. It keeps no descriptor."""
-    with _translated("use the descriptor"):
+    with translated("use the descriptor"):
         # Huge-page memfds lie on another device. They can fault although they are sealed.
         if os.fstat(descriptor).st_dev != _memfd_device():
-            raise InvalidArgumentError("the descriptor is not a plain memfd; make one with memfd_create")
+            raise InvalidArgumentError(
+                "the descriptor is not a plain memfd or a dma-buf; make one with memfd_create"
+            )
         if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
             raise InvalidArgumentError(
                 "the memfd is not sealed against shrinking; make it with MFD_ALLOW_SEALING, "
@@ -143,7 +158,7 @@ def open_segment(name: str, mode: NamedMode, caller: Hashable = None) -> Region:
             "or with --named-shm map if every local client is trusted"
         )
     path = segment_path(name)
-    with _translated(f"open segment {name!r}"):
+    with translated(f"open segment {name!r}"):
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         except FileNotFoundError:
@@ -171,13 +186,3 @@ def _size_of(status: os.stat_result) -> int:
     if status.st_size > _LARGEST_REGION:
         raise ResourceExhaustedError(f"shared memory may have {_LARGEST_REGION} bytes, got {status.st_size}")
     return status.st_size
-
-
-@contextmanager
-def _translated(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        exhausted = error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
-        kind = ResourceExhaustedError if exhausted else InvalidArgumentError
-        raise kind(f"cannot {action}: {error.strerror}") from None

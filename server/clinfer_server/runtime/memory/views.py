@@ -5,6 +5,7 @@ import mmap
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
@@ -12,13 +13,14 @@ from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
 from clinfer.wire.workloads import check_shape
-from clinfer_server.backends.protocol import Backend, HostTensor
+from clinfer_server.backends.protocol import Backend, DmaBufTensor, HostTensor, ImportedDmaBuf
+from clinfer_server.runtime.memory.dma_bufs import DmaBufRange
 from clinfer_server.runtime.memory.regions import (
     Region,
     Registration,
     allocate_region,
     check_fit,
-    map_memfd,
+    map_descriptor,
     region_over,
 )
 
@@ -68,7 +70,7 @@ class RegionSlice:
         return view
 
     def new_view(self) -> "TensorView":
-        return TensorView(self)
+        return DmaBufView(self) if self.region.dma_buf else TensorView(self)
 
     def fit(self, name: str, shape: Shape) -> "TensorView":
         """The start of this slice, as the output `name` now that its shape is known."""
@@ -105,6 +107,10 @@ class TensorView:
     def on(self, backend: Backend) -> HostTensor:
         """The mapped memory, imported by the backend if it can be."""
         return self._tensors.get(backend) or self._import(backend)
+
+    def in_host_memory(self) -> "TensorView":
+        """A view whose `array` holds the tensor now."""
+        return self
 
     def copy_reason(self, backend: Backend) -> str:
         """Why the backend has to copy this memory, or "" if it does not."""
@@ -156,6 +162,55 @@ class TensorView:
         return self._tensors.setdefault(backend, HostTensor(self.array, imported))
 
 
+class DmaBufView(TensorView):
+    """A tensor in a dma-buf. Its `array` is staging memory, which holds the tensor only after a copy.
+
+    A request's lease has the dma-buf to itself, so no other uses the staging memory or the imports.
+    """
+
+    def __init__(self, region_slice: RegionSlice) -> None:
+        super().__init__(region_slice)
+        self._dma_buf = cast(DmaBufRange, region_slice.region.dma_buf)
+        self._staging = TensorView(slice_over(self.array))
+        self._imports: dict[Backend, ImportedDmaBuf | str] = {}
+
+    def on(self, backend: Backend) -> HostTensor:
+        if imported := self.import_for_run(backend):
+            self._dma_buf.wait_for_fences()
+            return HostTensor(self.array, imported)
+        return self.in_host_memory().on(backend)
+
+    def import_for_run(self, backend: Backend) -> ImportedDmaBuf | None:
+        """None if this run has to copy."""
+        imported = self._import_dma_buf(backend)
+        return None if isinstance(imported, str) or not imported.is_verified() else imported
+
+    def is_bound_in_place(self, tensor: HostTensor, backend: Backend) -> bool:
+        return tensor.imported is self._imports.get(backend, "")
+
+    def in_host_memory(self) -> TensorView:
+        self._dma_buf.copy_to_staging()
+        return self._staging
+
+    def copy_reason(self, backend: Backend) -> str:
+        imported = self._import_dma_buf(backend)
+        return imported if isinstance(imported, str) else ""
+
+    def write(self, result: Array) -> Array:
+        self.array[...] = result
+        self._dma_buf.copy_from_staging()
+        return self.array
+
+    def _import_dma_buf(self, backend: Backend) -> ImportedDmaBuf | str:
+        if backend not in self._imports:
+            source = self._dma_buf
+            tensor = DmaBufTensor(source.descriptor, source.offset, self.array, source.copy_to_staging)
+            imported = self._imports[backend] = cast(ImportedDmaBuf | str, backend.import_memory(tensor))
+            if not isinstance(imported, str):
+                weakref.finalize(self, imported.close).atexit = False
+        return self._imports[backend]
+
+
 class BoundaryBuffers:
     """Importable memory for the tensors that pass between stages, kept from run to run. One run at a time."""
 
@@ -190,11 +245,11 @@ def slice_over(array: Array) -> RegionSlice:
     return RegionSlice(region_over(array), 0, array.dtype, array.shape)
 
 
-def slice_in_memfd(
+def slice_in_descriptor(
     descriptor: int, offset: int, dtype: DType, shape: Shape, caller: Hashable = None
 ) -> RegionSlice:
     """Only the tensor is mapped, so the slices of one large block do not each count as the whole."""
-    return RegionSlice(map_memfd(descriptor, offset, _byte_size(dtype, shape), caller), 0, dtype, shape)
+    return RegionSlice(map_descriptor(descriptor, offset, _byte_size(dtype, shape), caller), 0, dtype, shape)
 
 
 def _byte_size(dtype: DType, shape: Shape) -> int:

@@ -74,8 +74,7 @@ class Imported(Memory):
     """
 
     def __init__(self, context: DeviceContext, array: Array) -> None:
-        super().__init__(context.wrap(array.reshape(-1).view("u1"), writable=array.flags.writeable))
-        self.start, self.end = byte_bounds(array)
+        self._attach(context.wrap(array.reshape(-1).view("u1"), writable=array.flags.writeable), array)
         self._address = c_void_p(self.start)
         whole = self._arguments(array, 0)
         self._write_all, self._read_all = (driver.enqueue_write, whole), (driver.enqueue_read, whole)
@@ -85,6 +84,10 @@ class Imported(Memory):
 
     def read(self, array: Array) -> Transfer:
         return self._read_all if array.nbytes == self.size else super().read(array)
+
+    def _attach(self, buffer: cl.Buffer, array: Array) -> None:
+        super().__init__(buffer)
+        self.start, self.end = byte_bounds(array)
 
     def _address_of(self, array: Array) -> c_void_p:
         return self._address

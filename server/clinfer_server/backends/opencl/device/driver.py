@@ -5,7 +5,7 @@ pyopencl makes an event for every command, which doubles the gap between kernels
 
 import ctypes
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import c_size_t, c_void_p
 from typing import Any
@@ -30,10 +30,33 @@ finish = _library.clFinish
 _set_argument = _holding_gil.clSetKernelArg
 _create_kernel = _library.clCreateKernel
 _create_kernel.restype = c_void_p
+_find_function = _library.clGetExtensionFunctionAddressForPlatform
+_find_function.restype = c_void_p
 
 
 def handle(owner: Any) -> c_void_p:
     return c_void_p(owner.int_ptr)
+
+
+def extension_function(platform: cl.Platform, name: str, result: type[Any]) -> Callable[..., Any] | None:
+    if not (address := _find_function(handle(platform), name.encode())):
+        return None
+    return ctypes.CFUNCTYPE(result)(address)
+
+
+def create_buffer_with_properties(*arguments: object) -> int:
+    """It is looked up when it is needed, since a loader from before OpenCL 3.0 lacks it."""
+    create = _library.clCreateBufferWithProperties
+    create.restype = c_void_p
+    return create(*arguments) or 0
+
+
+def device_list(device: cl.Device, query: int) -> list[int]:
+    """The answer to a query that gives an array of `cl_uint`. It is empty if the driver does not know it."""
+    values, size = (ctypes.c_uint * 64)(), c_size_t()
+    room = c_size_t(ctypes.sizeof(values))
+    status = _library.clGetDeviceInfo(handle(device), query, room, values, ctypes.byref(size))
+    return [] if status else values[: size.value // ctypes.sizeof(ctypes.c_uint)]
 
 
 def owned_event(event: c_void_p) -> cl.Event:
