@@ -20,7 +20,7 @@ from tools.lab.debian import Root
 from tools.lab.folder import LAB, install
 
 _MESA = ["mesa-opencl-icd", "mesa-drm-shim"]
-_SID = Root("sid", ["sid"], [*_MESA, "qemu-user", "intel-ocloc"])
+_SID = Root("sid", ["sid"], [*_MESA, "qemu-user", "intel-ocloc", "intel-opencl-icd"])
 _ARM = Root("armsid", ["sid"], [*_MESA, "python3"], "arm64")
 _ROCM = Root("trixie", ["trixie"], ["clang-17", "rocm-device-libs-17"])
 _OPTIONS = ["-cl-std=CL1.2", "-w", "-cl-fp32-correctly-rounded-divide-sqrt"]
