@@ -2,12 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import pyopencl as cl
 
+from clinfer_server.backends.opencl.device.driver import device_list
+
 if TYPE_CHECKING:
     from clinfer_server.backends.opencl.device.discovery import Device
+
+_PACKED_DOT_ACCELERATION = 0x1075
+"""CL_DEVICE_INTEGER_DOT_PRODUCT_ACCELERATION_PROPERTIES_4x8BIT_PACKED_KHR, which pyopencl lacks. Its last
+three fields are for the functions that accumulate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +39,8 @@ class DeviceFacts:
     """The embedded profile need not."""
     rounds_division: bool = True
     max_buffer_bytes: float = math.inf
+    accelerated_dots: frozenset[str] = frozenset()
+    """Which of cl_khr_integer_dot_product's "signed", "unsigned" and "mixed" forms are instructions."""
 
 
 def facts_of(device: "Device") -> DeviceFacts:
@@ -54,6 +63,9 @@ def facts_of(device: "Device") -> DeviceFacts:
         has_int64=handle.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
         rounds_division=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         max_buffer_bytes=handle.max_mem_alloc_size,
+        accelerated_dots=frozenset(
+            compress(("signed", "unsigned", "mixed"), device_list(handle, _PACKED_DOT_ACCELERATION)[3:])
+        ),
     )
 
 

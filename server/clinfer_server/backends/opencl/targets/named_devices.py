@@ -11,12 +11,13 @@ from clinfer.errors import NotFoundError
 from clinfer_server.backends.opencl.device.facts import DeviceFacts
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.choice import targets_for
-from clinfer_server.backends.opencl.targets.gpu.features import features_of
 
-_DOT = frozenset({"cl_khr_integer_dot_product"})
+_SAME_SIGNS, _ANY_SIGNS = frozenset({"signed", "unsigned"}), frozenset({"signed", "unsigned", "mixed"})
+_ADRENO_SIGNS = frozenset({"unsigned", "mixed"})
+_ARM_DOTS = frozenset({"cl_arm_integer_dot_product_int8", "cl_arm_integer_dot_product_accumulate_int8"})
 _FLOAT16, _FLOAT64 = frozenset({"cl_khr_fp16"}), frozenset({"cl_khr_fp64"})
 _SUBGROUPS = frozenset({"__opencl_c_subgroups", "cl_khr_subgroup_shuffle"})
-_INTEL = _DOT | _FLOAT16 | _SUBGROUPS | {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
+_INTEL = _FLOAT16 | _SUBGROUPS | {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
 _XMX = _INTEL | {"cl_intel_subgroup_matrix_multiply_accumulate"}
 _XE2 = _XMX | _FLOAT64 | {"cl_intel_subgroup_2d_block_io"}
 
@@ -26,7 +27,7 @@ _mali = partial(
     compute_units=4,
     max_group_size=256,
     local_memory=32 << 10,
-    extensions=_DOT | _FLOAT16,
+    extensions=_FLOAT16,
     is_mesa=True,
     rounds_division=False,
 )
@@ -35,17 +36,23 @@ _adreno = partial(
     vendor="Qualcomm",
     max_group_size=2048,
     local_memory=32 << 10,
-    extensions=_DOT | _FLOAT16 | _SUBGROUPS,
+    extensions=_FLOAT16 | _SUBGROUPS,
     is_mesa=True,
     rounds_division=False,
 )
-_intel = partial(DeviceFacts, vendor="Intel(R) Corporation", max_group_size=1024, local_memory=64 << 10)
+_intel = partial(
+    DeviceFacts,
+    vendor="Intel(R) Corporation",
+    max_group_size=1024,
+    local_memory=64 << 10,
+    accelerated_dots=_ANY_SIGNS,
+)
 _radeon = partial(
     DeviceFacts,
     vendor="AMD",
     max_group_size=1024,
     local_memory=64 << 10,
-    extensions=_DOT | _FLOAT16 | _SUBGROUPS,
+    extensions=_FLOAT16 | _SUBGROUPS,
     has_own_memory=True,
     is_mesa=True,
     rounds_division=False,
@@ -74,19 +81,19 @@ NAMED_DEVICES = {
         name="Mali-G52 r1p0",
         compute_units=2,
         max_group_size=384,
-        extensions=_FLOAT16 | {"cl_arm_integer_dot_product_int8"},
+        extensions=_FLOAT16 | _ARM_DOTS,
         is_mesa=False,
     ),
-    "mali-g610": _mali(name="Mali-G610 MC4 (Panfrost)"),
+    "mali-g610": _mali(name="Mali-G610 MC4 (Panfrost)", accelerated_dots=_SAME_SIGNS),
     "mali-g610-arm": _mali(
         name="Mali-G610 r0p0",
         max_group_size=1024,
-        extensions=_DOT | _FLOAT16 | _SUBGROUPS | {"cl_arm_integer_dot_product_int8"},
+        extensions=_FLOAT16 | _SUBGROUPS | _ARM_DOTS,
         is_mesa=False,
     ),
     "adreno-702": _adreno(name="FD702", compute_units=1, max_group_size=512, local_memory=16 << 10),
-    "adreno-660": _adreno(name="FD660", compute_units=3),
-    "adreno-740": _adreno(name="FD740", compute_units=6),
+    "adreno-660": _adreno(name="FD660", compute_units=3, accelerated_dots=_ADRENO_SIGNS),
+    "adreno-740": _adreno(name="FD740", compute_units=6, accelerated_dots=_ADRENO_SIGNS),
     "adreno-740-qualcomm": _adreno(
         name="QUALCOMM Adreno(TM) 740",
         compute_units=6,
@@ -100,7 +107,6 @@ NAMED_DEVICES = {
         compute_units=1,
         max_group_size=256,
         local_memory=32 << 10,
-        extensions=_DOT,
         is_mesa=True,
         has_int64=False,
         rounds_division=False,
@@ -124,9 +130,13 @@ NAMED_DEVICES = {
     "intel-panther-lake": _intel(
         name="Intel(R) Arc(TM) B390 GPU", compute_units=96, local_memory=128 << 10, extensions=_XE2
     ),
-    "amd-rdna2": _radeon(name="AMD Radeon RX 6800 (radeonsi, navi21, ACO)", compute_units=60),
+    "amd-rdna2": _radeon(
+        name="AMD Radeon RX 6800 (radeonsi, navi21, ACO)", compute_units=60, accelerated_dots=_SAME_SIGNS
+    ),
     "amd-rdna2-rocm": _rocm(name="gfx1030", compute_units=30),
-    "amd-rdna3": _radeon(name="AMD Radeon RX 7900 XTX (radeonsi, navi31, ACO)", compute_units=96),
+    "amd-rdna3": _radeon(
+        name="AMD Radeon RX 7900 XTX (radeonsi, navi31, ACO)", compute_units=96, accelerated_dots=_ANY_SIGNS
+    ),
     "amd-rdna3-rocm": _rocm(name="gfx1100", compute_units=48),
     "amd-cdna2": _rocm(name="gfx90a:sramecc+:xnack-", compute_units=104),
     "a100": _nvidia(name="NVIDIA A100", compute_units=108, compute_capability=8),
@@ -147,13 +157,17 @@ def named_target_on(name: str, present: DeviceFacts) -> tuple[DeviceTarget, froz
     NVIDIA's devices give their portable target, since the others are not OpenCL C.
     """
     target = named_target(name, portable=NAMED_DEVICES[name].compute_capability > 0)
-    wanted, (available,) = target.hardware, (each.hardware for each in targets_for(present, portable=True))
+    if "cl_khr_integer_dot_product" in present.extensions:  # emulated ones give the same answers
+        present = replace(present, accelerated_dots=_ANY_SIGNS)
+    wanted, available = target.hardware, targets_for(present, portable=True)[0].hardware
     hardware = replace(
         wanted,
         max_group_size=min(wanted.max_group_size, available.max_group_size),
         local_memory=min(wanted.local_memory, available.local_memory),
         has_float64=wanted.has_float64 and available.has_float64,
         has_int64=available.has_int64,
-        features=wanted.features & features_of(present),
+        rounds_division=wanted.rounds_division and available.rounds_division,
+        max_buffer_bytes=available.max_buffer_bytes,
+        features=wanted.features & available.features,
     )
     return replace(target, hardware=hardware), wanted.features - hardware.features
