@@ -22,8 +22,7 @@ from clinfer_server.backends.opencl.launch.launcher import (
     enqueue_with_event,
     launch_arguments,
 )
-from clinfer_server.backends.opencl.launch.program import PACK
-from clinfer_server.backends.opencl.launch.program import source_of as source_of
+from clinfer_server.backends.opencl.launch.program import PACK, source_of
 from clinfer_server.backends.opencl.launch.ranges import GroupRange, Pacer
 from clinfer_server.backends.opencl.launch.table import Table
 from clinfer_server.backends.opencl.launch.trial import build_and_try

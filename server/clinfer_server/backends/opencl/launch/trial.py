@@ -83,8 +83,8 @@ def group_sizes(kernel: KernelText, reported: KernelLimits) -> list[int]:
 
 
 def _for_device(context: DeviceContext, kernel: KernelText) -> KernelText:
-    """A trial launch returns early, which PoCL miscompiles before a barrier. A CPU refuses no launch."""
-    if context.device.kind == "cpu" and "barrier" in kernel.body:
+    """A trial launch returns early, which PoCL miscompiles if work-items cooperate. A CPU needs none."""
+    if context.device.kind == "cpu" and not kernel.launching.any_group_size:
         return kernel._replace(launching=kernel.launching._replace(has_trial=False))
     return kernel
 

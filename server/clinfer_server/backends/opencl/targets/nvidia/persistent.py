@@ -27,7 +27,8 @@ from clinfer_server.backends.opencl.launch.launcher import (
     enqueue_with_event,
 )
 from clinfer_server.backends.opencl.launch.persistent import PersistentKernel, buffer_of, buffer_parameters
-from clinfer_server.backends.opencl.launch.separate import SeparateLauncher, source_of
+from clinfer_server.backends.opencl.launch.program import source_of
+from clinfer_server.backends.opencl.launch.separate import SeparateLauncher
 from clinfer_server.backends.opencl.targets.nvidia import hopper
 from clinfer_server.backends.protocol import Progress
 
