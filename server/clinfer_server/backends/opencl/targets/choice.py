@@ -17,6 +17,7 @@ from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
 from clinfer_server.backends.opencl.targets.gpu.features import features_of
 from clinfer_server.backends.opencl.targets.gpu.int64 import int64_tests
 from clinfer_server.backends.opencl.targets.gpu.matmul_tests import matmul_tests
+from clinfer_server.backends.opencl.targets.gpu.packed_dot_tests import packed_dot_tests
 from clinfer_server.backends.opencl.targets.gpu.subgroup_tests import subgroup_tests
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
 from clinfer_server.backends.opencl.targets.gpu.tile_families import PORTABLE, TileFamily
@@ -35,6 +36,7 @@ _AMD_TIMEOUT = JobTimeout(seconds=2, unit_rate=5e9)
 _FEATURE_TESTS: Sequence[Callable[[GpuTarget], list[KnownAnswerTest]]] = [
     int64_tests,
     matmul_tests,
+    packed_dot_tests,
     subgroup_tests,
 ]
 """Each gives the tests of one method, for the features that the target has and that the method uses."""

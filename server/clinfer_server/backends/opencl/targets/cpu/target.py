@@ -85,7 +85,8 @@ class CpuTarget(DeviceTarget):
 
     @property
     def dots(self) -> PackedDots:
-        dots, is_reduced = dot_instructions(self.hardware.features), self.options.precision == "fp16"
+        dots = dot_instructions(self.hardware.features) if self.options.packed_dots else {}
+        is_reduced = self.options.precision == "fp16"
         return PackedDots(
             [dot for dot in dots if dot.is_int8], BFLOAT16 in dots and is_reduced and self.is_large
         )

@@ -76,7 +76,7 @@ def spellings(features: Set[str]) -> Mapping[PackedDot, Spelling]:
 
 
 def dots_of(target: Target) -> PackedDots:
-    dots = list(spellings(target.hardware.features))
+    dots = list(spellings(target.hardware.features)) if target.options.packed_dots else []
     return PackedDots(dots, needs_alignment=True, subtracts_zero=True)
 
 
