@@ -1,16 +1,18 @@
-"""Lowering a convolution for a GPU: a window reduction if its groups are small, or else an implicit GEMM."""
+"""Lowering a convolution for a GPU: a window reduction, Winograd's method, or an implicit GEMM."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Constant,
     Tensor,
     view,
 )
+from clinfer_server.backends.opencl.compiler.lowering import winograd
 from clinfer_server.backends.opencl.compiler.lowering.implicit_matmul import implicit_matmul, is_depthwise
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     WindowDimension,
@@ -21,16 +23,28 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
 )
 from clinfer_server.backends.opencl.compiler.lowering.window_reduction import over_window
 from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.targets.gpu.winograd import best_tile
 
 _MIN_STEM_TAPS = 5
 _MAX_SMALL_GROUP = 8
 
 
 def lower_convolution(
-    x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int, target: Target
+    x: Tensor,
+    w: Tensor,
+    window: Sequence[WindowDimension],
+    group: int,
+    target: Target,
+    rates: Rates,
+    budget: int,
 ) -> Tensor:
+    """Winograd's method may grow the weights by `budget` elements."""
     if is_depthwise(w, group) or _has_small_groups(x, w, window, group):
         return over_window("sum", x, window, x.dtype, target, w)
+    # The transforms would magnify the rounding of float16, and take values out of its range.
+    may_transform = group == 1 and target.options.winograd and not target.half_precision
+    if may_transform and (tile := best_tile(w, window, x.shape[0], rates, budget)):
+        return winograd.convolve(x, w, window, tile, target)
     real_taps = window[-1].taps
     if target.half_precision and isinstance(w, Constant) and _is_stem(x, w, window[-1]):
         (x, window), w = _in_pixel_pairs(x, window), _for_pixel_pairs(w)

@@ -6,9 +6,9 @@ they take and what those cost. Name the pair in a subclass's `matrix_tiles`, and
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel, KernelText
@@ -18,9 +18,12 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
 from clinfer_server.backends.opencl.compiler.ir.tensor import Input, Matmul, Reduce, Tensor
+from clinfer_server.backends.opencl.compiler.ir.verified import VerifiedMap
+from clinfer_server.backends.opencl.compiler.lowering import winograd
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
 from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, pack
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import WindowDimension
+from clinfer_server.backends.opencl.compiler.lowering.winograd import InputTransform
 from clinfer_server.backends.opencl.compiler.passes.batch_slicing import SlicedSketches, slice_for_overlap
 from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
@@ -31,8 +34,13 @@ from clinfer_server.backends.opencl.launch.launcher import Built, LauncherFactor
 from clinfer_server.backends.opencl.launch.overlap import OverlappedLauncher, steps_by_slice
 from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
+from clinfer_server.backends.opencl.targets.gpu import family_methods
+from clinfer_server.backends.opencl.targets.gpu.attention import write_attention
+from clinfer_server.backends.opencl.targets.gpu.attention_pattern import Attention, as_attention
+from clinfer_server.backends.opencl.targets.gpu.attention_tilings import MAX_HEAD_SIZE, gains
 from clinfer_server.backends.opencl.targets.gpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
+from clinfer_server.backends.opencl.targets.gpu.family_methods import Methods
 from clinfer_server.backends.opencl.targets.gpu.features import FLOAT16
 from clinfer_server.backends.opencl.targets.gpu.inner_tile import InnerTile
 from clinfer_server.backends.opencl.targets.gpu.matmul import (
@@ -54,8 +62,10 @@ from clinfer_server.backends.opencl.targets.gpu.tile_families import (
     TileFamily,
 )
 from clinfer_server.backends.opencl.targets.gpu.tilings import Tiling, TilingLimits
+from clinfer_server.backends.opencl.targets.gpu.winograd import write_input_transform, write_output_transform
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
-from clinfer_server.backends.protocol import Progress
+from clinfer_server.backends.protocol import CompileOptions, Progress
+from clinfer_server.graph import Graph
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,24 +75,16 @@ class GpuTarget(DeviceTarget):
     """Those worth timing on this kind of GPU, the likeliest first."""
     tile_family: str = ""
     """The name of the one to use, if not the first."""
+    methods: Methods = family_methods.PORTABLE
+    weight_budget: int = 0
+    """By how many elements Winograd's method may grow one layer's weights."""
 
     matrix_tiles: ClassVar[Mapping[type[Tiling], type[InnerTile]]] = {}
     """The inner tiles with matrix instructions, by the kind of tiling that each takes."""
-    heuristics = Heuristics(
-        items_per_unit=256,
-        splits_serial_loops=True,
-        defers_softmax_scale=False,
-        separable_pooling_gain=4,
-        allows_planar_windows=False,
-        min_looped_window_taps=25,
-        min_looped_window_results=256,
-        window_rows_per_item=1,
-        tunes_windows=True,
-        interleaves_taps=False,
-        allows_vector_tails=False,
-        retiling_ratio=2,
-        update_block=None,
-    )
+
+    @property
+    def heuristics(self) -> Heuristics:
+        return self.methods.heuristics
 
     @property
     def half_precision(self) -> bool:
@@ -111,6 +113,10 @@ class GpuTarget(DeviceTarget):
         families = self.usable_tile_families or PORTABLE
         return next((family for family in families if family.name == self.tile_family), families[0])
 
+    def for_network(self, graph: Graph, options: CompileOptions) -> Self:
+        budget = winograd.weight_budget(graph) if self.methods.allows_winograd else 0
+        return replace(self, options=options, weight_budget=budget)
+
     def lower_matmul(self, contraction: Contraction) -> Tensor:
         contraction = contraction.unscaled()
         if packed := lower_packed_matmul(contraction, self):
@@ -124,12 +130,15 @@ class GpuTarget(DeviceTarget):
 
     def _fuse_matmuls(self, matmul: Matmul) -> Matmul:
         """The matmul, or one that also computes an earlier matmul, as flash attention does."""
-        return matmul
+        queries = self.methods.attention_queries
+        attention = as_attention(matmul, MAX_HEAD_SIZE) if queries and self.options.fusion else None
+        is_quicker = attention and gains(attention, queries, self, self.costs.float32, self.rates)
+        return attention if attention and is_quicker else matmul
 
     def lower_convolution(
         self, x: Tensor, w: Tensor, window: Sequence[WindowDimension], group: int
     ) -> Tensor:
-        return lower_convolution(x, w, window, group, self)
+        return lower_convolution(x, w, window, group, self, self.rates, self.weight_budget)
 
     def should_loop_recurrence(self, weights: int, length: Size, batch: Size) -> bool:
         return weights <= MAX_LOOPED_WEIGHTS
@@ -146,7 +155,14 @@ class GpuTarget(DeviceTarget):
 
     @property
     def _generators(self) -> Generators[GpuWriter]:
-        return {Matmul: self._write_matmul, Recurrence: write_gpu_recurrence, Reduce: write_gpu_row_reduction}
+        return {
+            Attention: partial(write_attention, queries=self.methods.attention_queries),
+            InputTransform: write_input_transform,
+            Matmul: self._write_matmul,
+            Recurrence: write_gpu_recurrence,
+            Reduce: write_gpu_row_reduction,
+            VerifiedMap: write_output_transform,
+        }
 
     def _write_matmul(self, writer: GpuWriter, variant: int) -> Grid:
         """With matrix instructions if they take the matmul, or else as the tile family says."""
