@@ -2,6 +2,7 @@
 # docker compose -f deploy/compose.yaml up --build
 #
 # The dashboard is at http://localhost:3000. MODELS is a folder to serve in place of the demo's network.
+# It runs on the CPU; compose.gpu.yaml gives it a GPU.
 name: clinfer
 
 x-clinfer: &clinfer

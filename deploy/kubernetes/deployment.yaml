@@ -14,6 +14,8 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 35
+      securityContext:
+        supplementalGroups: [109] # the nodes' render group: stat -c %g /dev/dri/renderD128
       containers:
         - name: server
           image: clinfer:0.1.0
@@ -21,6 +23,8 @@ spec:
           env:
             - name: CLINFER_TOKEN
               valueFrom: { secretKeyRef: { name: clinfer, key: token } }
+            - { name: CLINFER_DEVICE, value: gpu } # with no GPU it stops, and does not use the CPU
+          terminationMessagePolicy: FallbackToLogsOnError
           ports:
             - { name: grpc, containerPort: 8001 }
             - { name: metrics, containerPort: 8002 }
@@ -32,7 +36,9 @@ spec:
           lifecycle: { preStop: { exec: { command: [sleep, "5"] } } }
           resources:
             requests: { cpu: "2", memory: 2Gi }
-            limits: { memory: 4Gi } # add the GPU here, such as gpu.intel.com/i915: 1
+            limits:
+              memory: 4Gi
+              gpu.intel.com/i915: 1 # your device plugin's name for a GPU, such as amd.com/gpu or nvidia.com/gpu
           securityContext:
             runAsNonRoot: true
             allowPrivilegeEscalation: false

@@ -16,13 +16,21 @@ spec:
       env:
         - name: CLINFER_TOKEN
           valueFrom: { secretKeyRef: { name: clinfer, key: token } }
+        - { name: CLINFER_DEVICE, value: gpu } # with no GPU it stops, and does not use the CPU
+      terminationMessagePolicy: FallbackToLogsOnError
       ports:
         - { name: h2c, containerPort: 8001, protocol: TCP }
       readinessProbe: { grpc: { port: 8001 }, periodSeconds: 5, timeoutSeconds: 3 }
       resources:
         requests: { cpu: "2", memory: 2Gi }
-        limits: { cpu: "2", memory: 4Gi }
+        limits:
+          cpu: "2"
+          memory: 4Gi
+          gpu.intel.com/i915: 1 # your device plugin's name for a GPU, such as amd.com/gpu or nvidia.com/gpu
       securityContext:
         runAsNonRoot: true
+        # A runtime cannot give supplementalGroups.
+        runAsUser: 10001
+        runAsGroup: 109 # the nodes' render group: stat -c %g /dev/dri/renderD128
         allowPrivilegeEscalation: false
         capabilities: { drop: [ALL] }

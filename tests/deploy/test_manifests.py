@@ -60,7 +60,7 @@ def test_kserve_schema():
 
 def test_compose_schema():
     check = [sys.executable, "-m", "check_jsonschema", "--builtin-schema=vendor.compose-spec"]
-    subprocess.run([*check, DEPLOY / "compose.yaml"], check=True)
+    subprocess.run([*check, *DEPLOY.glob("compose*.yaml")], check=True)
     mounted = re.findall(r"(\.\.?/[\w./-]+)}?:/", (DEPLOY / "compose.yaml").read_text())
     assert {(DEPLOY / path).exists() for path in mounted} == {True}
 
@@ -76,7 +76,7 @@ def test_every_setting_is_one_that_serve_has():
     options = COMMANDS["serve"].params
     files = [
         ROOT / "Dockerfile",
-        DEPLOY / "compose.yaml",
+        *DEPLOY.glob("compose*.yaml"),
         DEPLOY / "clinfer.service",
         *DEPLOY.glob("kubernetes/*"),
     ]
