@@ -12,6 +12,7 @@ from clinfer.errors import DeviceError
 from clinfer_server.backends.opencl.device.device_context import DeviceCaches
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.execution.isolation import Verdict
 from clinfer_server.backends.opencl.targets.gpu.tile_families import ANY_DEVICE
 from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerLayer, KnownAnswerTest, noise
 from clinfer_server.backends.opencl.targets.named_devices import named_target
@@ -65,10 +66,15 @@ def test_a_family_with_wrong_answers_does_not_count(portable, monkeypatch):
     monkeypatch.setattr(microbenchmarks, "_MATMULS", [(4, 16, 16)])
     microbenchmarks.measure(with_families(portable.target, "wrong", "right"), portable.context)
     assert (reported["family"], list(reported["matmul_flops"])) == ("right", ["right"])
-    assert "wrong result" in reported["faults"]["wrong"]
+    assert "wrong result" in reported["faults"]["wrong"] == reported["wrong_answer"]
     assert all(0 < reported[rate] < np.inf for rate in RATES)
-    with pytest.raises(DeviceError, match="wrong result"):
-        microbenchmarks.measure(with_families(portable.target, "wrong"), portable.context)
+
+
+@pytest.mark.parametrize(("later", "outcome"), [({}, "failed"), ({"family": "right"}, "aborted")])
+def test_a_wrong_answer_stands_until_a_family_proves_right(portable, monkeypatch, later, outcome):
+    cut_short = Verdict("aborted", "no time"), {"wrong_answer": "wrong", **later}
+    monkeypatch.setattr(calibration, "run_isolated", lambda *_: cut_short)
+    assert calibration.calibrate(portable.context, portable.target).outcome == outcome
 
 
 def test_tune_keeps_the_family_that_wins_for_that_network(portable, monkeypatch, tmp_path):
@@ -119,9 +125,11 @@ def test_what_was_measured_sets_the_family_the_rates_and_how_launches_are_split(
     assert starts.measurements == 2
 
 
-@pytest.mark.parametrize(("outcome", "count"), [("passed", 1), ("aborted", 1), ("no room", 2), ("killed", 2)])
+@pytest.mark.parametrize(
+    ("outcome", "count"), [("passed", 1), ("aborted", 1), ("timed out", 3), ("no room", 4), ("killed", 4)]
+)
 def test_only_an_interruption_is_measured_again(starts, outcome, count):
-    assert starts(outcome) == starts(outcome)
+    assert [starts(outcome).tile_family for _ in range(4)] == ["other"] * 4
     assert starts.measurements == count
 
 

@@ -97,7 +97,8 @@ def test_a_server_passes_over_a_gpu_and_says_why_and_times_the_next_once(machine
         "timing Mali-G610 in fp32",
     ):
         assert server.log.count(words) == 1, server.log
-    assert len(list((tmp_path / "clinfer/calibrations").iterdir())) == 1
+    (saved,) = (file.read_bytes() for file in (tmp_path / "clinfer/calibrations").iterdir())
+    assert b'"outcome": "passed"' in saved or b"it was not done after" in saved  # as on a slow machine
 
 
 def test_each_fault_is_told_and_the_next_device_is_taken(machine, clinfer_on):

@@ -7,26 +7,40 @@ import socket
 from hypothesis import given
 from hypothesis import strategies as st
 
+from clinfer_server.backends.opencl.execution.isolation import Verdict
+from clinfer_server.backends.opencl.execution.target_check import Checked
+from clinfer_server.backends.opencl.tuning.calibration import Calibration
+from clinfer_server.cli import device_report
 from clinfer_server.cli.redaction import redactor
 
 
-def test_the_report_has_limits_checks_and_rates_and_says_why_a_gpu_fails(machine, clinfer_on, tmp_path):
+def test_the_report_has_each_features_outcome_and_the_rates(portable, monkeypatch, tmp_path):
+    target = portable.target.with_features({"bad"})
+    checked = Checked(Verdict("passed"), target.with_features(()), {"bad": "it gave a wrong result"})
+
+    def calibrate(caches, passing):
+        assert not passing.hardware.features
+        return Calibration("passed", "", rates={"flops": 2 if passing.half_precision else 1})
+
+    monkeypatch.setattr(device_report, "targets_for", lambda *_, **__: [target])
+    monkeypatch.setattr(device_report, "check", lambda *_: checked)
+    monkeypatch.setattr(device_report, "calibrate", calibrate)
+    device_report.write_report(file := tmp_path / "report.json", str(portable.device.index), portable=True)
+    device = json.loads(file.read_text())["devices"][portable.device.index]
+    assert (device["target"], device["checks"][0]["tests"][0]) == ("portable", "one kernel")
+    assert device["checks"][0]["features"]["bad"]["reason"] == "it gave a wrong result"
+    assert [device["rates"][precision]["rates"]["flops"] for precision in ("fp32", "fp16")] == [1, 2]
+
+
+def test_the_report_says_why_a_gpu_fails_and_nothing_private(machine, clinfer_on, tmp_path):
     private = [socket.gethostname(), getpass.getuser(), "swordfish", str(tmp_path)]
-    gpus = "Mali-G610", "unbuildable", "Radeon old"
+    gpus = "unbuildable", "Radeon old"
     variables = machine(*gpus, GOSSIP=" ".join(private), CLINFER_TOKEN="swordfish")
     done = clinfer_on(variables, "devices", "--device=gpu", "--report", file := tmp_path / "report.json")
     assert done.returncode == 0, done.stderr
     report = json.loads(file.read_text())
-    sound, unbuildable, old, cpu = report["devices"]
+    unbuildable, old, cpu = report["devices"]
     assert all(device["limits"]["max_work_group_size"] > 0 for device in report["devices"])
-
-    assert [(each["target"], each["outcome"]) for each in sound["checks"]] == [
-        ("valhall", "passed"),
-        ("portable", "passed"),
-    ]
-    for measured in (sound["rates"]["fp32"], sound["rates"]["fp16"]):
-        is_cut_short = "it was not done after" in measured["reason"]  # a slow machine may be
-        assert is_cut_short or (measured["outcome"], len(measured["rates"])) == ("passed", 4), measured
 
     (check,) = unbuildable["checks"]
     assert (

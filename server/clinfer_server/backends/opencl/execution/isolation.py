@@ -14,7 +14,7 @@ from clinfer_server.backends.opencl.device.messages import excerpt
 
 
 class Verdict(NamedTuple):
-    outcome: Literal["passed", "failed", "aborted", "killed", "no room", "no device"]
+    outcome: Literal["passed", "failed", "aborted", "timed out", "killed", "no room", "no device"]
     """A job has "failed" if it raised TargetError, and is "aborted" by another error, a crash or a hang."""
     reason: str = ""
 
@@ -33,15 +33,16 @@ def run_isolated(
             timeout=seconds,
         )
     except subprocess.TimeoutExpired as expired:
-        return _read(expired.stdout or b"", expired.stderr or b"", f"it was not done after {seconds} s")
+        ending = Verdict("timed out", f"it was not done after {seconds} s")
+        return _read(expired.stdout or b"", expired.stderr or b"", ending)
     except OSError as error:
         return Verdict("no room", f"its process could not start: {error}"), {}
     status = worker.returncode
-    ending = "a kernel hung" if status == -SIGALRM else f"its process ended with status {status}"
-    verdict, reported = _read(worker.stdout, worker.stderr, ending)
-    if verdict.outcome == "aborted" and -status in (SIGHUP, SIGINT, SIGKILL, SIGTERM):
-        verdict = verdict._replace(outcome="killed")
-    return verdict, reported
+    ending = Verdict(
+        "killed" if -status in (SIGHUP, SIGINT, SIGKILL, SIGTERM) else "aborted",
+        "a kernel hung" if status == -SIGALRM else f"its process ended with status {status}",
+    )
+    return _read(worker.stdout, worker.stderr, ending)
 
 
 def report(**results: object) -> None:
@@ -49,8 +50,8 @@ def report(**results: object) -> None:
     print(f"\n{json.dumps(results)}", flush=True)
 
 
-def _read(stdout: bytes, stderr: bytes, ending: str) -> tuple[Verdict, dict[str, Any]]:
-    """`ending` is the reason if the worker gave none."""
+def _read(stdout: bytes, stderr: bytes, ending: Verdict) -> tuple[Verdict, dict[str, Any]]:
+    """`ending` stands if the worker gave no verdict."""
     reported: dict[str, Any] = {}
     for line in stdout.splitlines():
         with suppress(TypeError, ValueError):  # a driver may print there too
@@ -58,7 +59,7 @@ def _read(stdout: bytes, stderr: bytes, ending: str) -> tuple[Verdict, dict[str,
     if "verdict" in reported:
         outcome, reason = reported["verdict"]
     elif reported.get("is_open", True):
-        outcome, reason = "aborted", f"{reported.get('step', 'starting')}: {ending}"
+        outcome, reason = ending.outcome, f"{reported.get('step', 'starting')}: {ending.reason}"
     else:
         outcome, reason = "no device", "its driver hung or crashed when it was opened"
     if reason and (printed := excerpt(stderr.decode(errors="replace"))):

@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 _MOST_SECONDS = 300
 """For the whole worker, which also compiles."""
 _MOST_RUN_SECONDS = 20
+_FAULTS = ("failed", "aborted", "timed out")
+"""The outcomes that one feature's kernels may have caused."""
 
 
 class Checked(NamedTuple):
@@ -91,7 +93,7 @@ def check(caches: DeviceCaches, target: DeviceTarget) -> Checked:
         return None if outcome == "passed" else reason
 
     verdict = verdict_on(target)
-    if verdict.outcome in ("failed", "aborted") and (reduced := with_passing_features(target, failure)):
+    if verdict.outcome in _FAULTS and (reduced := with_passing_features(target, failure)):
         return Checked(Verdict("passed"), *reduced)
     return Checked(verdict, target, {})
 

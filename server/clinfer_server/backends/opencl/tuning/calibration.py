@@ -12,7 +12,7 @@ from clinfer import __version__, fast_paths
 from clinfer.errors import DeviceError
 from clinfer_server.backends.opencl.device.device_context import DeviceCaches
 from clinfer_server.backends.opencl.device.discovery import Device
-from clinfer_server.backends.opencl.execution.isolation import run_isolated
+from clinfer_server.backends.opencl.execution.isolation import Verdict, run_isolated
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.choice import GPUS, targets_for
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _MOST_SECONDS = 60
 """For the whole worker. Most of its time goes to compiling."""
+_MOST_ATTEMPTS = 3
+"""Starts that may run out of that time. Each finds the programs that those before it compiled."""
 _SLOWEST_KERNEL = 4
 """How many times below the measured rates a kernel may run, when long launches are split."""
 _RATES = ("flops", "memory_bytes", "kernel_seconds", "launch_seconds")
@@ -54,11 +56,17 @@ class Calibration:
         if hardware.job_timeout and {"flops", "memory_bytes"} <= measured.keys():
             slowest = min(rates.flops, rates.memory_bytes) / _SLOWEST_KERNEL / hardware.compute_units
             hardware = replace(hardware, job_timeout=hardware.job_timeout._replace(unit_rate=slowest))
-        return replace(target, hardware=hardware, costs=costs, tile_family=self.family)
+        sound = tuple(each for each in target.tile_families if each.name not in self.faults)
+        families = sound or target.tile_families
+        return replace(
+            target, hardware=hardware, costs=costs, tile_families=families, tile_family=self.family
+        )
 
 
 def calibrate(caches: DeviceCaches, target: DeviceTarget) -> Calibration:
     verdict, reported = run_isolated(caches, partial(measure, target), _MOST_SECONDS)
+    if "wrong_answer" in reported and "family" not in reported:  # and none has proved right
+        verdict = Verdict("failed", reported["wrong_answer"])
     found = {each.name: reported[each.name] for each in fields(Calibration) if each.name in reported}
     return Calibration(*verdict, rates={name: reported[name] for name in _RATES if name in reported}, **found)
 
@@ -93,8 +101,10 @@ class Calibrator:
         return calibration.applied_to(target)
 
     def _recall_or_measure(self, key: str, target: GpuTarget) -> Calibration:
-        if saved := self._caches.calibrations.get(key):
-            return Calibration(**json.loads(saved))
+        saved = self._caches.calibrations.get(key)
+        attempts, earlier = json.loads(saved) if saved else (0, None)
+        if earlier and (earlier["outcome"] != "timed out" or attempts >= _MOST_ATTEMPTS):
+            return Calibration(**earlier)
         log.info(
             "timing %s in %s, for this load and later ones",
             self._caches.device.name,
@@ -105,7 +115,7 @@ class Calibrator:
             log.warning("not using the tile family %s, since %s", family, fault)
         if calibration.outcome not in ("passed", "failed"):
             log.warning("using estimates for what could not be timed (%s)", calibration.reason)
-        # A hang or a crash is kept too: to repeat it at every start could reset the display's GPU each time.
-        if calibration.outcome in ("passed", "failed", "aborted"):
-            self._caches.calibrations.put(key, json.dumps(asdict(calibration)).encode())
+        # A crash is kept too: to repeat it at every start could reset the display's GPU each time.
+        if calibration.outcome in ("passed", "failed", "aborted", "timed out"):
+            self._caches.calibrations.put(key, json.dumps([attempts + 1, asdict(calibration)]).encode())
         return calibration

@@ -19,7 +19,7 @@ from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.isolation import report
 from clinfer_server.backends.opencl.execution.target_check import check_answers
-from clinfer_server.backends.opencl.targets.base import DeviceTarget
+from clinfer_server.backends.opencl.targets.base import DeviceTarget, TargetError
 from clinfer_server.backends.opencl.targets.known_answers import KnownAnswerLayer, KnownAnswerTest, noise
 from clinfer_server.backends.opencl.tuning.families import LEAST_ROUNDS, by_family, quickest
 from clinfer_server.backends.opencl.tuning.trials import run
@@ -63,7 +63,7 @@ class _Network:
 
 
 def measure(target: DeviceTarget, context: DeviceContext) -> None:
-    """Reports each result as soon as it is known. Raises TargetError if no family gives right answers."""
+    """Reports each result as soon as it is known."""
     with closing(CompilePool([__name__])) as workers:
 
         def network(test: KnownAnswerTest) -> _Network:
@@ -98,6 +98,8 @@ def _measure_matmuls(target: DeviceTarget, network: Callable[[KnownAnswerTest], 
         except (DeviceError, UnsupportedError) as error:
             faults[name] = str(error)
             report(faults=faults)
+            if isinstance(error, TargetError):
+                report(wrong_answer=str(error))
             if len(faults) == len(candidates):
                 raise
         else:
