@@ -3,7 +3,7 @@
 #include "layer.h"
 
 enum { CREATE_PROGRAM_WITH_SOURCE = 26, CREATE_KERNELS = 35 };
-enum { OUT_OF_RESOURCES = -5, INVALID_WORK_GROUP_SIZE = -54 };
+enum { OUT_OF_RESOURCES = -5, BUILD_FAILURE = -11, INVALID_WORK_GROUP_SIZE = -54 };
 enum { DEVICE_MAX_PARAMETER_SIZE = 0x1017, KERNEL_WORK_GROUP_SIZE = 0x11B0, KERNEL_LOCAL_MEM_SIZE = 0x11B2 };
 
 static FILE *open_file(const char *name, const char *mode) {
@@ -29,6 +29,11 @@ static void *create_program(void *context, unsigned count, void *strings, void *
     fputc('.', builds);
     fclose(builds);
     return REAL(CREATE_PROGRAM_WITH_SOURCE, create_program)(context, count, strings, lengths, status);
+}
+
+static int build(void *program, unsigned count, void *devices, char *options, void *notify, void *data) {
+    if (!limit("working compilers", 1)) return BUILD_FAILURE;
+    return REAL(BUILD_PROGRAM, build)(program, count, devices, options, notify, data);
 }
 
 static int group_info(void *kernel, void *device, unsigned name, size_t size, size_t *value, size_t *needed) {
@@ -67,6 +72,7 @@ static int launch(void *queue, void *kernel, unsigned rank, void *offset, void *
 static void install(void) {
     REPLACE(GET_DEVICE_INFO, device_info);
     REPLACE(CREATE_PROGRAM_WITH_SOURCE, create_program);
+    REPLACE(BUILD_PROGRAM, build);
     REPLACE(GET_WORK_GROUP_INFO, group_info);
     REPLACE(CREATE_KERNEL, create_kernel);
     REPLACE(CREATE_KERNELS, create_kernels);

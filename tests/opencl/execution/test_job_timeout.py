@@ -47,6 +47,7 @@ def slow(portable):
     return with_target(portable, compute_units=1, job_timeout=JobTimeout(seconds=1, unit_rate=200_000))
 
 
+@pytest.mark.drivers
 def test_long_launches_are_split_and_flushed_and_short_ones_are_not(slow, monkeypatch):
     graph = clinfer.Graph()
     x = graph.input("x", ("rows", 64))

@@ -124,3 +124,10 @@ def test_a_node_with_no_kernel_that_fits_goes_to_the_next_backend_for_now(small,
     assert reason in found
     info, _ = small.check(graph, x=x)
     assert not info.fallbacks
+
+
+def test_a_compiler_that_builds_nothing_fails_the_load_and_lowers_no_limit(small):
+    graph, x = doubling(1005)
+    with small.allowing("working compilers", 0), pytest.raises(clinfer.errors.DeviceError, match="compiler"):
+        small.check(graph, x=x)
+    assert small.check(graph, x=x)[1] == 1

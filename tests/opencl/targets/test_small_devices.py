@@ -95,6 +95,7 @@ def test_limits_only_fall_and_soon_end_at_one_item_with_no_local_memory(needs, r
     assert (needs, limits) == ((1, 0), None)
 
 
+@pytest.mark.drivers
 @pytest.mark.parametrize(("items", "local_bytes"), [(1, 0), (24, 600)])
 def test_the_smallest_kernels_give_right_answers(portable, items, local_bytes):
     small = with_target(portable, max_group_size=items, local_memory=local_bytes)
@@ -113,6 +114,7 @@ class DividingByReciprocal(GpuTarget):
         return replace(kernel, body=body)
 
 
+@pytest.mark.drivers
 def test_a_whole_quotient_stays_whole_where_division_is_approximate(portable):
     graph = clinfer.Graph()
     graph.output("y", graph.op("Floor", graph.input("a", ("n", 4)) / graph.input("b", ("n", 4))))

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
+from uuid import uuid4
 
 import pyopencl as cl
 
@@ -99,7 +100,14 @@ def _build(context: DeviceContext, kernel: KernelText) -> Program | Rejected:
     try:
         return context.build([source_of(kernel)])[0]
     except BuildFailedError as error:
-        return Rejected(str(error), lowered(kernel.needs))
+        if not (limits := lowered(kernel.needs)):
+            _check_compiler(context)
+        return Rejected(str(error), limits)
+
+
+def _check_compiler(context: DeviceContext) -> None:
+    """One that can build nothing, as on a full disk, must fail the load and not refuse each node in turn."""
+    context.build([f"kernel void uncached_{uuid4().hex}(global int* x) {{ *x = 0; }}"])
 
 
 def _try(
