@@ -43,8 +43,7 @@ class HalfTiling(Tiling):
 
 class HalfTile(PortableTile):
     def multiply(self) -> None:
-        self._pairs = {at: self.writer.fresh("pair") for at in self.sums}
-        self._is_started: set[str] = set()
+        self._pairs: dict[tuple[int, int], str] = {}
         super().multiply()
         for at, pair in self._pairs.items():
             self.writer.line(f"{self.sums[at]} += (float)({pair}.x + {pair}.y);")
@@ -53,11 +52,10 @@ class HalfTile(PortableTile):
         return half_sums.as_pairs(self.writer, "uint4", chunk, _PAIRS)
 
     def _multiply_add(self, at: tuple[int, int], left: str, right: str) -> None:
-        pair = self._pairs[at]
-        self.writer.line(
-            f"{f'{pair} +=' if pair in self._is_started else f'half2 {pair} ='} {left} * {right};"
-        )
-        self._is_started.add(pair)
+        if pair := self._pairs.get(at):
+            self.writer.line(f"{pair} = HALF_MAD({left}, {right}, {pair});")
+        else:
+            self._pairs[at] = self.writer.let("half2", f"{left} * {right}", "pair")
 
 
 class _RawStaging(Staging):

@@ -37,7 +37,7 @@ class HalfRegisterMatmul(RegisterMatmul):
         for step, (i, row) in itertools.product(range(self.tiling.depth), enumerate(pairs)):
             for j, pair in enumerate(row):
                 columns = f"(half2)({right(2 * j, step)}, {right(2 * j + 1, step)})"
-                self.writer.line(f"{pair} += (half2)({left(i, step)}) * {columns};")
+                self.writer.line(f"{pair} = HALF_MAD((half2)({left(i, step)}), {columns}, {pair});")
 
     def _read_halves(self, value: Expr) -> Sequence[str]:
         width = max(2, self.writer.width)
@@ -46,6 +46,11 @@ class HalfRegisterMatmul(RegisterMatmul):
         return [f"{pair}.s{lane}" for pair in pairs for lane in range(2)]
 
     def _write_epilogue(self) -> None:
-        with half_sums.when_out_of_range(self.writer, self._sums, self.k), self._outer_loops():
+        with (
+            half_sums.when_out_of_range(
+                self.writer, self._sums, self.k, by_subgroup=self.tiling.subgroup_size > 1
+            ),
+            self._outer_loops(),
+        ):
             self._write_steps(0, self.writer.size_argument(self._inner_k.extent), 1)
         super()._write_epilogue()

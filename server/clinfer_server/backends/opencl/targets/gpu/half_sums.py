@@ -2,8 +2,6 @@
 
 A run of at most `RUN_LENGTH` products is summed in half, and then added to a float32 sum. So the error does
 not grow with K. A work-item whose sums leave the range of half sums them again, in float32.
-
-Only operators and `half2` are used: NVIDIA's compiler has no built-in functions for half.
 """
 
 import itertools
@@ -13,7 +11,15 @@ from contextlib import contextmanager
 from clinfer_server.backends.opencl.compiler.codegen.writer import Writer
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 
-PREAMBLE = "#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n"
+PREAMBLE = """\
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#ifdef cl_intel_subgroups
+#define HALF_MAD(a, b, c) fma(a, b, c)
+#else
+#define HALF_MAD(a, b, c) (a * b + c)
+#endif
+"""
+"""Intel's compiler fuses no operators on half, and NVIDIA's has no built-in functions for it."""
 RUN_LENGTH = 32
 """Rounding such a run's sums adds about three times the error that rounding its operands does."""
 
@@ -25,7 +31,9 @@ def as_pairs(writer: Writer, bits_type: str, bits: str, count: int) -> list[str]
 
 
 @contextmanager
-def when_out_of_range(writer: Writer, sums: Sequence[Sequence[str]], k: Size) -> Iterator[None]:
+def when_out_of_range(
+    writer: Writer, sums: Sequence[Sequence[str]], k: Size, *, by_subgroup: bool = False
+) -> Iterator[None]:
     """A block that finds the sums cleared, and that runs if half could not hold them.
 
     An overflow anywhere leaves an infinity or a NaN. Below 2^-14 each step is rounded to a multiple of 2^-24,
@@ -35,7 +43,8 @@ def when_out_of_range(writer: Writer, sums: Sequence[Sequence[str]], k: Size) ->
     names = list(itertools.chain.from_iterable(sums))
     total = writer.let("const float", " + ".join(f"fabs({name})" for name in names), "total")
     least = f"{len(names)} * 0x1p-15f * sqrt((float){writer.size(k)})"
-    with writer.block(f"if ({total} != 0 && !({least} <= {total} && {total} <= FLT_MAX))"):
+    condition = f"{total} != 0 && !({least} <= {total} && {total} <= FLT_MAX)"
+    with writer.block(f"if (sub_group_any({condition}))" if by_subgroup else f"if ({condition})"):
         for row in sums:
             writer.line(f"{' = '.join(row)} = 0;")
         yield

@@ -111,13 +111,14 @@ class RegisterMatmul(MatmulKernel):
             is_whole = ix.is_multiple(limit, count)
             return [first + i if is_whole or i == 0 else self.clamped(first + i, limit) for i in range(count)]
 
-        self._rows = lines(self._first_row, tiling.rows, self.rows)
         self._columns = lines(self._first_column, tiling.columns, self.columns)
         if tiling.subgroup_size > 1:
             lanes_per_row = tiling.subgroup_size // tiling.rows
             row = writer.variable(tiling.rows, f"get_sub_group_local_id() / {lanes_per_row}")
             self._own_row = self.clamped(self._first_row + row, self.rows)
             self._own_vector = writer.variable(lanes_per_row, f"get_sub_group_local_id() % {lanes_per_row}")
+        else:
+            self._rows = lines(self._first_row, tiling.rows, self.rows)
 
     def _write_main_loop(self) -> None:
         with self._outer_loops():
@@ -168,7 +169,7 @@ class RegisterMatmul(MatmulKernel):
         counter = Variable(extent // depth if ix.is_multiple(extent, depth) else extent)
         with writer.hoisting() as before_loop:
             cursors = Cursors(writer, counter, start, before_loop)
-            with writer.reading_by(cursors.read):
+            with writer.reading_by(cursors.read if self.tiling.has_cursors else None):
                 yield counter, cursors
 
     def _multiply(self, first_step: Size, depth: int) -> None:
@@ -183,17 +184,18 @@ class RegisterMatmul(MatmulKernel):
 
     def _operands(self, first_step: Size, depth: int, read: Read) -> tuple[Elements, Elements]:
         tiling, steps = self.tiling, (first_step, depth, read)
-        if tiling.subgroup_size > 1 and depth == tiling.depth:
-            left = self._broadcast_left(first_step, read)
+        if tiling.subgroup_size > 1:
+            left = self._broadcast_left(*steps)
         else:
             left = self._elements(self._left, self._rows, *steps)
         return left, self._elements(self._right, self._columns, *steps)
 
-    def _broadcast_left(self, first_step: Size, read: Read) -> Elements:
-        writer, width = self.writer, self.tiling.left_elements
-        lanes_per_row = self.tiling.depth // width
-        with writer.lanes(width) as lane:
-            own = read(self._at(self._left, self._own_row, first_step + self._own_vector * width + lane))
+    def _broadcast_left(self, first_step: Size, depth: int, read: Read) -> Elements:
+        """The lanes of a row divide a pass's steps. A single step is loaded by them all."""
+        lanes_per_row = self.tiling.subgroup_size // self.tiling.rows
+        width, vector = (depth // lanes_per_row, self._own_vector) if depth > 1 else (1, 0)
+        with self.writer.lanes(width) as lane:
+            own = read(self._at(self._left, self._own_row, first_step + vector * width + lane))
         return lambda i, step: (
             f"sub_group_broadcast({own[step % width]}, {i * lanes_per_row + step // width})"
         )

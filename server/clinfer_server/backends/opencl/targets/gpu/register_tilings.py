@@ -97,6 +97,7 @@ class RegisterTiling:
     """If more than one, so many work-items have the same rows, and share them by broadcasts."""
     is_half: bool
     """Whether it multiplies in half precision."""
+    has_cursors: bool
 
     def __str__(self) -> str:
         broadcast = f", broadcast to {self.subgroup_size}" * (self.subgroup_size > 1)
@@ -122,12 +123,15 @@ class RegisterTiling:
         results, per_register = self.rows * self.columns, 1 + self.is_half
         left = problem.left.registers(*self._left_tile, per_register)
         right = problem.right.registers(self.columns, self.depth, per_register)
+        if self.subgroup_size > 1:  # Intel's compiler loads a whole pass first
+            right = max(right, self.columns * min(self.depth, 4) // per_register + 2)
         return 2 + results + (results // 2 + 6) * self.is_half + left + right + 2 * problem.tensors
 
     def cost(self, problem: RegisterProblem, saturating_items: int) -> float:
         """The instructions of a work-item, times the work-items; too few of those are no quicker."""
         matmul, results = problem.matmul, self.rows * self.columns
-        chunk = CHUNK_BYTES // matmul.element_bytes
+        # Where no two lanes load the same, it is the words that take time.
+        chunk = (CHUNK_BYTES if self.subgroup_size == 1 else 4) // matmul.element_bytes
 
         def step(left_tile: tuple[int, int], depth: int, multiplication: float) -> float:
             loads = problem.left.instructions(*left_tile, chunk) + problem.right.instructions(
@@ -136,7 +140,7 @@ class RegisterTiling:
             return depth * results * multiplication + _LOAD_COST * loads + _LOOP_COST
 
         whole = step(self._left_tile, self.depth, _HALF_COST if self.is_half else 1)
-        single = step((self.rows, 1), 1, 1)
+        single = step((self._left_tile[0], 1), 1, 1)
         passes, rest = divmod(problem.inner_k, self.depth)
         work = (
             matmul.k // problem.inner_k * (math.ceil(passes / self.splits) * whole + rest * single)
@@ -161,7 +165,16 @@ def ranked_register_tilings(
             candidates.append((rows, columns, width * lanes // rows, 1, lanes))
     can_halve = matmul.element_bytes == 2
     tilings = [
-        RegisterTiling(rows, columns, depth, splits, group_size, lanes, can_halve and min(columns, depth) > 1)
+        RegisterTiling(
+            rows,
+            columns,
+            depth,
+            splits,
+            group_size,
+            lanes,
+            can_halve and min(columns, depth) > 1,
+            family.has_cursors,
+        )
         for rows, columns, depth, splits, lanes in candidates
     ]
 

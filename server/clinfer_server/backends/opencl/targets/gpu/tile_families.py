@@ -46,6 +46,8 @@ class RegisterTiles(TileFamily):
     """How many work-items keep a compute unit busy. Fewer results than that take smaller tiles."""
     subgroup_size: int = 1
     """If more than one, a subgroup of this size loads the left operand together, and broadcasts it."""
+    has_cursors: bool = True
+    """Whether loops step pointers. Intel's compiler needs indices, to address buffers in 32 bits."""
 
     @property
     def features(self) -> frozenset[str]:
@@ -75,8 +77,15 @@ VIDEOCORE = (
     RegisterTiles(name="small tiles", registers=36, group_size=64),
 )
 INTEL = (
-    RegisterTiles(name="broadcasts", registers=56, group_size=64, items_per_unit=1024, subgroup_size=16),
-    RegisterTiles(name="registers", registers=56, group_size=64, items_per_unit=1024),
+    RegisterTiles(
+        name="broadcasts",
+        registers=56,
+        has_cursors=False,
+        group_size=64,
+        items_per_unit=1024,
+        subgroup_size=16,
+    ),
+    RegisterTiles(name="registers", registers=56, has_cursors=False, group_size=64, items_per_unit=1024),
     LocalTiles(name="local", registers=72, group_size=256, local_memory=16 << 10),
 )
 """In SIMD16 a work-item has 64 registers, and a broadcast is only an operand's address."""
