@@ -59,10 +59,16 @@ class HalfTile(PortableTile):
 
 
 class _RawStaging(Staging):
-    """Moves what is stored as float16 without converting it."""
+    """Moves what is stored as float16 in 32-bit words. Compilers split a vector of narrower elements."""
 
     def _start(self, value: Expr, destination: str) -> str:
-        return f"*({destination}) = as_uint4((ushort8)({self._writer.raw(value, self.dtype)}));"
+        writer = self._writer
+        is_stored = value.op == "load" and writer.spec.stored_as(value.tensor) == self.dtype
+        if not (is_stored and writer.is_aligned_vector(value.address) and not writer.varies(value.mask)):
+            return super()._start(value, destination)
+        words = f"*(global const uint4*){writer.pointer(value.tensor, writer.first_lane(value.address))}"
+        chunk = writer.let("const uint4", f"{writer.value(value.mask)} ? {words} : (uint4)(0)")
+        return f"*({destination}) = {chunk};"
 
 
 class HalfMultistageMatmul(MultistageMatmul):
