@@ -12,8 +12,9 @@ from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.cpu.features import processor_features
 from clinfer_server.backends.opencl.targets.cpu.known_answers import cpu_tests
 from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
-from clinfer_server.backends.opencl.targets.gpu import family_costs, tile_families
+from clinfer_server.backends.opencl.targets.gpu import family_costs, family_methods, tile_families
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
+from clinfer_server.backends.opencl.targets.gpu.family_methods import Methods
 from clinfer_server.backends.opencl.targets.gpu.features import features_of
 from clinfer_server.backends.opencl.targets.gpu.int64 import int64_tests
 from clinfer_server.backends.opencl.targets.gpu.matmul_tests import matmul_tests
@@ -53,6 +54,7 @@ class GpuRow(NamedTuple):
     """Whether its costs were fitted to timings."""
     features: Callable[[DeviceFacts], frozenset[str]] = features_of
     tile_families: tuple[TileFamily, ...] = PORTABLE
+    methods: Methods = family_methods.PORTABLE
     subgroup_size: int = 32
     has_local_memory: bool = True
     units_per_core: Callable[[DeviceFacts], int] = lambda facts: 1
@@ -61,7 +63,9 @@ class GpuRow(NamedTuple):
     job_timeout: JobTimeout | None = _SMALL_GPU_TIMEOUT
 
     def target_for(self, hardware: Hardware) -> GpuTarget:
-        return self.target(hardware, costs=self.costs, tile_families=self.tile_families, row=self.name)
+        return self.target(
+            hardware, costs=self.costs, methods=self.methods, tile_families=self.tile_families, row=self.name
+        )
 
     def target_on(self, facts: DeviceFacts) -> GpuTarget:
         is_nvidia = facts.compute_capability > 0  # its compiler makes a kernel fit the size that it declares
@@ -127,6 +131,7 @@ _FAMILIES = (
         tile_families=tile_families.BIFROST,
         subgroup_size=8,
         has_local_memory=False,
+        methods=family_methods.SMALL_REGISTER_FILE,
     ),
     GpuRow(
         "valhall",
@@ -135,6 +140,7 @@ _FAMILIES = (
         tile_families=tile_families.VALHALL,
         subgroup_size=16,
         has_local_memory=False,
+        methods=family_methods.SMALL_REGISTER_FILE,
     ),
     GpuRow(
         "adreno",
@@ -142,6 +148,7 @@ _FAMILIES = (
         family_costs.ADRENO_740,
         tile_families=tile_families.ADRENO,
         subgroup_size=64,
+        methods=family_methods.SMALL_REGISTER_FILE,
     ),
     GpuRow(
         "videocore",
@@ -150,6 +157,7 @@ _FAMILIES = (
         tile_families=tile_families.VIDEOCORE,
         subgroup_size=16,
         has_local_memory=False,
+        methods=family_methods.SMALL_REGISTER_FILE,
     ),
     GpuRow(
         "arc",
@@ -160,6 +168,7 @@ _FAMILIES = (
         units_per_core=_units_per_xe_core,
         needs_group_size=True,
         job_timeout=_INTEL_TIMEOUT,
+        methods=family_methods.LARGE_REGISTER_FILE,
     ),
     GpuRow(
         "xe",
@@ -170,6 +179,7 @@ _FAMILIES = (
         units_per_core=_units_per_xe_core,
         needs_group_size=True,
         job_timeout=_INTEL_TIMEOUT,
+        methods=family_methods.LARGE_REGISTER_FILE,
     ),
     GpuRow(
         "rdna",
@@ -179,6 +189,7 @@ _FAMILIES = (
         units_per_core=_units_per_workgroup_processor,
         needs_group_size=True,
         job_timeout=_AMD_TIMEOUT,
+        methods=family_methods.LARGE_REGISTER_FILE,
     ),
     GpuRow(
         "cdna",
@@ -188,6 +199,7 @@ _FAMILIES = (
         job_timeout=_AMD_TIMEOUT,
         tile_families=tile_families.CDNA,
         subgroup_size=64,
+        methods=family_methods.LARGE_REGISTER_FILE,
     ),
     GpuRow("portable", lambda facts: True, family_costs.H200),
 )

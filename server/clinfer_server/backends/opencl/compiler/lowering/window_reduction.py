@@ -64,7 +64,9 @@ def over_window(
     overlapping = window[-1].stride < window[-1].taps and ix.evaluate(shape[-1]) >= _NEIGHBOURS
     has_channels = isinstance(channels, int) and channels >= _NEIGHBOURS
     is_large = math.prod(kernel) > _MAX_UNROLLED_TAPS
-    shares_loads = overlapping and has_channels and (filters or is_large)
+    shares_loads = (
+        overlapping and has_channels and (filters or is_large or target.heuristics.window_registers)
+    )
     if planar or (shares_loads and _should_loop(shape, kernel, target)):
         return _row_by_row(kind, shape, kernel, window, term, dtype, order)
     if is_large:

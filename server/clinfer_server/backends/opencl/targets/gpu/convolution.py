@@ -14,6 +14,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
 )
 from clinfer_server.backends.opencl.compiler.lowering import winograd
 from clinfer_server.backends.opencl.compiler.lowering.implicit_matmul import implicit_matmul, is_depthwise
+from clinfer_server.backends.opencl.compiler.lowering.packed_dot import as_int8_input
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
     WindowDimension,
     WindowedInput,
@@ -23,6 +24,7 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
 )
 from clinfer_server.backends.opencl.compiler.lowering.window_reduction import over_window
 from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.targets.gpu.packed_dots import dots_of
 from clinfer_server.backends.opencl.targets.gpu.winograd import best_tile
 
 _MIN_STEM_TAPS = 5
@@ -41,6 +43,8 @@ def lower_convolution(
     """Winograd's method may grow the weights by `budget` elements."""
     if is_depthwise(w, group) or _has_small_groups(x, w, window, group):
         return over_window("sum", x, window, x.dtype, target, w)
+    if dots_of(target).int8 and (codes := as_int8_input(x, w, window)):
+        return implicit_matmul(codes[0], w, codes[1], group, target, channels_inner=True)
     # The transforms would magnify the rounding of float16, and take values out of its range.
     may_transform = group == 1 and target.options.winograd and not target.half_precision
     if may_transform and (tile := best_tile(w, window, x.shape[0], rates, budget)):
