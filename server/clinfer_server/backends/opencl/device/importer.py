@@ -12,6 +12,7 @@ from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Imported
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.dma_buf_importer import DmaBufImporter
+from clinfer_server.backends.opencl.device.facts import facts_of
 from clinfer_server.backends.opencl.device.import_checks import (
     copy_by_command,
     copy_by_kernel,
@@ -65,8 +66,12 @@ class Importer:
 
     @cached_property
     def _method(self) -> _Method | None:
-        """A device with memory of its own pins the pages, and moves them with no copy by the host."""
-        if not self._context.device.handle.host_unified_memory:
+        """For a device with memory of its own, a vendor's driver pins the pages and moves them by DMA.
+
+        Mesa's does not: what it cannot use in place, the host copies.
+        """
+        facts = facts_of(self._context.device)
+        if facts.has_own_memory and not facts.is_mesa:
             return self._host_pointer
         return self._arm_import() or self._host_pointer_in_place()
 
