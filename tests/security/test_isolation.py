@@ -35,6 +35,18 @@ def test_a_request_outlives_its_imports(capped, caller, action):
     wait_until(lambda: "memfd:clinfer" not in Path(f"/proc/{capped.process.pid}/maps").read_text())
 
 
+@pytest.mark.parametrize(
+    "method", ["clinfer.v1.Runtime/EnqueueWorkload", "inference.GRPCInferenceService/ModelInfer"]
+)
+def test_a_refused_request_keeps_no_later_ones_memory_mapped(capped, method):
+    with capped.connect() as owner, capped.connect(transport="grpc") as caller:
+        io, network = owner.network("relu").bind({"x": (4,)}), caller.network("relu")
+        with grpc.insecure_channel(capped.address) as channel, pytest.raises(grpc.RpcError):
+            channel.unary_unary(f"/{method}")(b"\xff")
+        network.run(io.input_imports, io.output_imports)
+    wait_until(lambda: "memfd:clinfer" not in Path(f"/proc/{capped.process.pid}/maps").read_text())
+
+
 def test_guessing_and_cleaning_up_leave_others_memory_alone(capped, caller):
     io = caller.network("relu").bind({"x": (4,)})
     io.inputs["x"][...], io.outputs["y"][...] = X, -10

@@ -17,10 +17,11 @@ from clinfer_server.runtime.memory.views import RegionSlice
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.prepared import PreparedCache, PreparedRequest
 from clinfer_server.runtime.request import Operand, Request, check_request
-from clinfer_server.runtime.scheduling.job import Completion, Job, Outcome, detached
+from clinfer_server.runtime.scheduling.job import Completion, Job, Outcome
 from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
 from clinfer_server.runtime.scheduling.scheduler import RetiredError, RunSlot
 from clinfer_server.runtime.signature import describe_shapes
+from clinfer_server.tracebacks import detached
 
 _SMALLEST_COUNTED_BYTES = 4096
 """The queues' depth bounds smaller requests well enough."""

@@ -4,6 +4,7 @@ import logging
 
 from clinfer.errors import Error, InternalError, ResourceExhaustedError
 from clinfer.wire import status
+from clinfer_server.tracebacks import detached
 
 log = logging.getLogger(__name__)
 
@@ -11,7 +12,7 @@ log = logging.getLogger(__name__)
 def public(exception: Exception) -> Error:
     """Only clinfer's own messages are fit for callers; any other goes to the log."""
     if isinstance(exception, Error):
-        return exception
+        return detached(exception)
     if isinstance(exception, MemoryError):
         return ResourceExhaustedError("the server ran out of memory for this request")
     log.error("a request failed unexpectedly", exc_info=exception)

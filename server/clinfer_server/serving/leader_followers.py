@@ -77,6 +77,7 @@ class LeaderFollowers:
         elif expected_seconds > _QUICK_SECONDS or not self._is_timed:
             self._wake_ups.put(None)
         _logging_failure(job)
+        del job  # any traceback from an earlier event refers to this frame, and would keep the request
         return self._leading.acquire(blocking=False)
 
     def _follow(self) -> bool:

@@ -20,7 +20,8 @@ from clinfer_server.runtime.memory.views import DmaBufView
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiling.profiler import Profiler, Trace
 from clinfer_server.runtime.request import Request, Stack, Value, array_of
-from clinfer_server.runtime.scheduling.job import Outcome, detached
+from clinfer_server.runtime.scheduling.job import Outcome
+from clinfer_server.tracebacks import detached
 
 _SMALLEST_GATHERED = 128 << 10
 """Smaller inputs are joined here, which beats a transfer for each."""

@@ -81,10 +81,3 @@ class Waiter(Generic[T]):
             return outcome
         finally:
             del outcome
-
-
-def detached(error: Exception) -> Exception:
-    """One of clinfer's errors loses its frames, which hold tensors. Any other needs them for the log."""
-    if isinstance(error, Error):
-        error.__context__ = error.__cause__ = error.__traceback__ = None
-    return error

@@ -18,7 +18,8 @@ from clinfer_server.runtime.batching.batcher import Batcher
 from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduling.fair_queue import FairQueue
-from clinfer_server.runtime.scheduling.job import Job, Outcome, Waiter, detached
+from clinfer_server.runtime.scheduling.job import Job, Outcome, Waiter
+from clinfer_server.tracebacks import detached
 
 log = logging.getLogger(__name__)
 

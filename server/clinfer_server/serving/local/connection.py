@@ -119,7 +119,7 @@ class LocalConnection:
         try:
             reply = [self._session.control(method, body, self._frames.descriptors)]
         except Exception as exception:
-            reply = public(exception).with_traceback(None)
+            reply = public(exception)
         self._frames.close_descriptors()
         self._respond(reply)
 
