@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MODELS ?= server/clinfer_server/cli/digits/digits.onnx
-DRIVER_TESTS := -m drivers tests/drivers tests/opencl
+# The usual options would leave tests/opencl/drivers out.
+DRIVER_TESTS := -o addopts=--import-mode=importlib -m drivers tests/opencl
 INSTALL := tools/install-packages.sh
 
 export ORT_DISABLE_TELEMETRY := 1

@@ -10,6 +10,7 @@ class FastPaths(NamedTuple):
     persistent_kernels: bool
     tile_fusion: bool
     overlapped_upload: bool
+    packed_dots: bool
     calibration: bool
     """The first load on a GPU with no fitted costs times its tile families and its rates."""
     padded_batches: bool

@@ -1,16 +1,28 @@
 """Backends for each target that the device can run. Only a Hopper GPU has `mma` besides its native one."""
 
+import logging
+
 import pytest
 
 from clinfer_server import Runtime
 from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.device.discovery import select_device
+from clinfer_server.backends.opencl.execution import executable
 from clinfer_server.backends.opencl.targets.choice import targets_for
 from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget, MmaTarget
 from tests.opencl.harness import is_cpu, with_target
 
 TARGETS = {type(target): target for target in targets_for(select_device(None))}
 NATIVE_AND_MMA = ["native", "mma"] if HopperTarget in TARGETS else ["native"]
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_compile_error(caplog):
+    """A load steps down from a kernel that does not compile, and would then give right answers."""
+    caplog.set_level(logging.DEBUG, executable.log.name)
+    yield
+    messages = [record.getMessage() for record in caplog.get_records("call")]
+    assert not [each for each in messages if each.startswith("generating") and "error:" in each]
 
 
 @pytest.fixture(scope="session")

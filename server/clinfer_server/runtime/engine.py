@@ -355,6 +355,7 @@ class Engine:
             persistent_kernels=self._fast_paths.persistent_kernels,
             tile_fusion=self._fast_paths.tile_fusion,
             overlapped_upload=self._fast_paths.overlapped_upload,
+            packed_dots=self._fast_paths.packed_dots,
             may_refuse_part="cpu" in backends,
         )
         # The cache is on a disk, where the folder for temporary files is often in memory.

@@ -41,7 +41,7 @@ class OfflineBackend:
     def prepare(self, graph: Graph, options: CompileOptions) -> "OfflineExecutable":
         return OfflineExecutable(graph, self._target.for_network(graph, options))
 
-    def import_memory(self, array: Array) -> str:
+    def import_memory(self, memory: object) -> str:
         return _ABSENT
 
 

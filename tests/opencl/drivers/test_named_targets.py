@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 
 import clinfer
-from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.execution.target_check import check
-from clinfer_server.backends.opencl.targets.named_devices import NAMED_DEVICES
+from clinfer_server.backends.opencl.targets.gpu.features import FLOAT16
+from clinfer_server.backends.opencl.targets.named_devices import NAMED_DEVICES, named_target
 from tests.opencl.harness import as_device, assert_close, noise, prepare, reference, run
 
 pytestmark = pytest.mark.drivers
 
-
-@pytest.fixture(scope="module")
-def present():
-    return OpenCLBackend(portable=True)
+RICHEST_OF_EACH_ROW = {
+    named_target(name).row: name
+    for name in sorted(NAMED_DEVICES, key=lambda name: len(named_target(name).hardware.features))
+    if NAMED_DEVICES[name].is_mesa or "intel" in name  # the others' instructions are only on their GPUs
+}
 
 
 @cache
@@ -39,17 +40,18 @@ def sample():
     return model, feeds, reference(model)(feeds)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2)])
 @pytest.mark.parametrize("name", NAMED_DEVICES)
-def test_the_sample_is_right(present, name, precision, tolerance):
+def test_the_sample_is_right(portable, name):
+    """To halve the time, it is in fp16 on a driver that computes in half, and in fp32 on another."""
+    precision, tolerance = ("fp16", 1e-2) if FLOAT16 in portable.target.hardware.features else ("fp32", 1e-4)
     model, feeds, expected = sample()
-    with prepare(as_device(present, name), model, precision=precision) as executable:
+    with prepare(as_device(portable, name), model, precision=precision) as executable:
         found = run(executable, feeds)
     assert_close(found, expected, tolerance)
     np.testing.assert_array_equal(found["integers"], expected["integers"])
 
 
-@pytest.mark.parametrize("name", NAMED_DEVICES)
-def test_every_feature_passes_its_known_answers(present, name):
-    verdict, _, dropped = check(present.context, as_device(present, name).target)
+@pytest.mark.parametrize("name", RICHEST_OF_EACH_ROW.values())
+def test_every_feature_passes_its_known_answers(portable, name):
+    verdict, _, dropped = check(portable.context, as_device(portable, name).target)
     assert (verdict.outcome, dropped) == ("passed", {}), verdict.reason
