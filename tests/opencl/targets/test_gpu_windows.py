@@ -1,5 +1,7 @@
 """Depthwise and pooling kernels whose tiles are fitted to a family's registers."""
 
+import re
+
 import numpy as np
 
 import clinfer
@@ -15,6 +17,7 @@ def windows():
             "depthwise": g.conv(x, noise(14, 1, 7, 7), stride=2, padding=3, groups=14),
             "max": g.op("MaxPool", x, kernel_shape=[3, 7], pads=[1, 3, 0, 2]),
             "mean": g.op("AveragePool", x, kernel_shape=[2, 5], pads=[1, 2, 1, 2], strides=[1, 2]),
+            "column": g.op("MaxPool", x, kernel_shape=[25, 1], pads=[12, 0, 12, 0]),
         }
     )
 
@@ -32,6 +35,6 @@ def test_every_window_is_a_loop_and_fewer_registers_give_a_smaller_tile(portable
         with prepare(as_device(portable, device), windows()) as executable:
             specs = executable.schedule([noise(1, 14, 16, 48)], exact=True).specs
         looped = [generate(spec) for spec in specs if spec.sketch.accumulations]
-        assert [kernel.grid.method for kernel in looped] == ["window"] * 3
-        sums[device] = looped[0].body.count("float2 total")
+        assert [kernel.grid.method for kernel in looped] == ["window"] * 4
+        sums[device] = sum(int(width or 1) for width in re.findall(r"float(\d?) total", looped[0].body))
     assert 1 < sums["mali-g610"] < sums["intel-xe"]
