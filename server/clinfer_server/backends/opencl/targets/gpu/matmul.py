@@ -19,6 +19,7 @@ from clinfer_server.backends.opencl.targets.gpu.packed_register_matmul import Pa
 from clinfer_server.backends.opencl.targets.gpu.register_matmul import RegisterMatmul
 from clinfer_server.backends.opencl.targets.gpu.register_tilings import (
     RegisterProblem,
+    largest_divisor,
     ranked_register_tilings,
 )
 from clinfer_server.backends.opencl.targets.gpu.tile_families import LocalTiles, RegisterTiles
@@ -84,7 +85,13 @@ def write_register_matmul(
         left = replace(left, expr=writer.as_int32(left.expr))
     tensors = len(writer.spec.sketch.inputs) + len(writer.spec.stores)
     problem = RegisterProblem(
-        _problem(kernel, operand_type), ix.evaluate(left.inner_k.extent), left.layout, right.layout, tensors
+        _problem(kernel, operand_type),
+        ix.evaluate(left.inner_k.extent),
+        largest_divisor(left.inner_k.extent),
+        left.layout,
+        right.layout,
+        tensors,
+        matmul.b_zero != 0,
     )
     tilings = ranked_register_tilings(family, limits, problem)
     tiling = tilings[variant % len(tilings)]

@@ -8,7 +8,7 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Axes, Constant, Matmul
-from clinfer_server.backends.opencl.targets.gpu.register_tilings import SIZES, OperandLayout
+from clinfer_server.backends.opencl.targets.gpu.register_tilings import SIZES, OperandLayout, largest_divisor
 
 _LONG_AXIS = 4
 
@@ -38,7 +38,7 @@ class Operand:
             is_masked=any(load.mask is not ex.TRUE for load in loads),
             adjacent_steps=min(map(self._adjacent_steps, loads), default=1),
             adjacent_lines=max(width for width in SIZES if width == 1 or self._has_adjacent(width)),
-            even_lines=max(width for width in SIZES if ix.is_multiple(self.lines, width)),
+            even_lines=largest_divisor(self.lines),
         )
 
     def _adjacent_steps(self, load: Expr) -> int:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Axes
 from clinfer_server.backends.opencl.targets.gpu.half_sums import RUN_LENGTH
 from clinfer_server.backends.opencl.targets.gpu.staging import CHUNK_BYTES
@@ -15,6 +16,7 @@ from clinfer_server.backends.opencl.targets.gpu.tilings import MatmulProblem, Ti
 
 SIZES = (1, 2, 4, 8)
 """Of a tile along each axis."""
+_MAX_DEPTH = 16
 _PANEL = 32
 """Columns of packed weights that lie side by side: a cache line of halves."""
 _LOAD_COST, _LOOP_COST, _SPLIT_COST = 6, 8, 100
@@ -29,6 +31,11 @@ def panel_width(columns: Axes) -> int:
     """The width to pack weights in, so that neighbouring work-items read neighbouring vectors."""
     count = ix.count(columns)
     return min(_PANEL, power_of_two(count)) if isinstance(count, int) else _PANEL
+
+
+def largest_divisor(size: Size) -> int:
+    """Among the sizes of a tile, and of the depths that broadcasts allow."""
+    return max(part for part in (*SIZES, _MAX_DEPTH) if ix.is_multiple(size, part))
 
 
 def power_of_two(least: int) -> int:
@@ -76,10 +83,14 @@ class RegisterProblem(NamedTuple):
     matmul: MatmulProblem
     inner_k: int
     """The length of the axis of K that the innermost loop walks."""
+    even_steps: int
+    """The most steps that divide that axis into whole passes."""
     left: OperandLayout
     right: OperandLayout
     tensors: int
     """How many the kernel reads and writes. It keeps a pointer to each."""
+    sums_rows: bool
+    """Whether each row has one more sum, for the weights' zero point."""
 
 
 @dataclass(frozen=True)
@@ -120,16 +131,18 @@ class RegisterTiling:
 
     def registers(self, problem: RegisterProblem) -> int:
         """An estimate, for one work-item."""
-        results, per_register = self.rows * self.columns, 1 + self.is_half
+        results, per_register = self.rows * (self.columns + problem.sums_rows), 1 + self.is_half
         left = problem.left.registers(*self._left_tile, per_register)
         right = problem.right.registers(self.columns, self.depth, per_register)
         if self.subgroup_size > 1:  # Intel's compiler loads a whole pass first
             right = max(right, self.columns * min(self.depth, 4) // per_register + 2)
-        return 2 + results + (results // 2 + 6) * self.is_half + left + right + 2 * problem.tensors
+        half_sums = (results // 2 + 4) * self.is_half
+        later_loops = 6 * (self.depth > problem.even_steps) + 6 * (self.splits > 1)
+        return 2 + results + half_sums + left + right + later_loops + 2 * problem.tensors
 
     def cost(self, problem: RegisterProblem, saturating_items: int) -> float:
         """The instructions of a work-item, times the work-items; too few of those are no quicker."""
-        matmul, results = problem.matmul, self.rows * self.columns
+        matmul, results = problem.matmul, self.rows * (self.columns + problem.sums_rows)
         # Where no two lanes load the same, it is the words that take time.
         chunk = (CHUNK_BYTES if self.subgroup_size == 1 else 4) // matmul.element_bytes
 
@@ -184,7 +197,7 @@ def ranked_register_tilings(
             and tiling.columns < 2 * matmul.columns
             and tiling.depth * tiling.splits <= problem.inner_k
             and group_size % (tiling.splits * tiling.subgroup_size) == 0
-            and (tiling.subgroup_size == 1 or 1 < tiling.depth <= 16)
+            and (tiling.subgroup_size == 1 or 1 < tiling.depth <= _MAX_DEPTH)
             and tiling.local_bytes <= max(0, limits.local_memory)
             and tiling.registers(problem) <= family.registers
         )

@@ -177,7 +177,8 @@ class GpuTarget(DeviceTarget):
         operand_type = ex.FLOAT16 if is_half else matmul.dtype
         if not grid and isinstance(family, LocalTiles) and not matmul.dot:
             grid = write_local_matmul(writer, variant, family, operand_type, limits)
-        family = family if isinstance(family, RegisterTiles) else ANY_DEVICE
+        families = (family, *self.usable_tile_families, ANY_DEVICE)
+        family = next(each for each in families if isinstance(each, RegisterTiles))
         return grid or write_register_matmul(writer, variant, family, operand_type, limits)
 
     def _matmul_kernels(self, writer: GpuWriter, staged_type: DType) -> MatmulKernels:

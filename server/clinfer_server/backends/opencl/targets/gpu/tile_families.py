@@ -54,15 +54,15 @@ class RegisterTiles(TileFamily):
         return frozenset([INTEL_SUBGROUPS] * (self.subgroup_size > 1))
 
 
-ANY_DEVICE = RegisterTiles(name="registers", registers=64, group_size=64)
+ANY_DEVICE = RegisterTiles(name="registers", registers=62, group_size=64)
 """For a matmul that no tiling of its target's family fits."""
 
 PORTABLE = (LocalTiles(name="local", registers=255, group_size=256, local_memory=1 << 20), ANY_DEVICE)
 
 BIFROST = (ANY_DEVICE, RegisterTiles(name="small tiles", registers=44, group_size=32))
 VALHALL = (
-    RegisterTiles(name="registers", registers=64, group_size=64, items_per_unit=512),
-    RegisterTiles(name="large groups", registers=64, group_size=256, items_per_unit=512),
+    RegisterTiles(name="registers", registers=62, group_size=64, items_per_unit=512),
+    RegisterTiles(name="large groups", registers=62, group_size=256, items_per_unit=512),
     RegisterTiles(name="small tiles", registers=44, group_size=64, items_per_unit=1024),
 )
 """Mali has 64 registers, and its local memory is only cached global memory."""
