@@ -8,14 +8,13 @@ from time import monotonic
 import numpy as np
 
 from clinfer import __version__
-from clinfer.errors import DeviceError, InvalidArgumentError, ResourceExhaustedError, UnsupportedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.tuning.families import LEAST_ROUNDS, by_family, describe, quickest
-from clinfer_server.backends.opencl.tuning.trials import all_agree, run
+from clinfer_server.backends.opencl.tuning.trials import CANDIDATE_FAULTS, all_agree, run
 from clinfer_server.graph import Graph
 
 _SMALLEST_WEIGHTS = 256
@@ -75,7 +74,7 @@ def _try(
     try:
         plan = executable.plan(inputs, specialise=True)
         found, _ = run(plan, inputs)
-    except (DeviceError, InvalidArgumentError, ResourceExhaustedError, UnsupportedError) as error:
+    except CANDIDATE_FAULTS as error:
         return str(error)
     return plan if all_agree(found, expected, executable.target) else "its results differ"
 

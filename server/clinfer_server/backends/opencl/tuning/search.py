@@ -10,14 +10,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from clinfer.descriptions import Workload
-from clinfer.errors import DeviceError, InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.execution import tuning_cache
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
-from clinfer_server.backends.opencl.tuning.trials import KernelBenchmark, plan_of, time_plans
+from clinfer_server.backends.opencl.tuning.trials import (
+    CANDIDATE_FAULTS,
+    KernelBenchmark,
+    plan_of,
+    time_plans,
+)
 from clinfer_server.backends.protocol import Progress
 
 log = logging.getLogger(__name__)
@@ -94,7 +98,7 @@ class Tuner:
                 self._executable, self._schedule, spec, default
             )
             gain = search.benchmark.gain(generate(spec, variant))
-        except (DeviceError, InvalidArgumentError, ResourceExhaustedError) as error:
+        except CANDIDATE_FAULTS as error:
             log.debug("variant %d of %s does not run: %s", variant, default.name, error)
             gain = 0
         if gain > search.gain:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clinfer.descriptions import Workload
+from clinfer.errors import DeviceError, InvalidArgumentError, ResourceExhaustedError, UnsupportedError
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Input, Tensor
@@ -17,6 +18,8 @@ from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.plan import OpenCLPlan
 from clinfer_server.backends.protocol import HostTensor
 
+CANDIDATE_FAULTS = (DeviceError, InvalidArgumentError, ResourceExhaustedError, UnsupportedError)
+"""What a kernel that is being tried may raise, without ending the search."""
 _RUNS = 9
 
 
