@@ -54,6 +54,14 @@ def test_persistent_kernels(start, disabled, programs):
     assert (engine.enqueue("n", {"x": np.ones((2, 20), "float32")})["y"] == 2000).all()
 
 
+@pytest.mark.parametrize(("disabled", "method"), [("", "direct int8"), ("packed_dots", "direct")])
+def test_packed_dots(start, disabled, method):
+    engine = with_hardware(start(disabled), vector_width=4, features=frozenset({"neon", "dotprod"}))
+    graph = clinfer.Graph()
+    graph.output("y", graph.op("MatMulInteger", graph.input("x", (4, 8), "int8"), np.ones((8, 8), "int8")))
+    assert [each.method for each in engine.validate("n", graph.to_onnx()).placement] == [method]
+
+
 @pytest.mark.parametrize(("disabled", "kernels"), [("", 1), ("spinning, tile_fusion", 2)])
 def test_tile_fusion(start, disabled, kernels):
     engine = with_hardware(start(disabled), compute_units=1)

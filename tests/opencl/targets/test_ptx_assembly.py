@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 from importlib.metadata import distribution
-from pathlib import Path
 
 import pytest
 
@@ -38,16 +37,6 @@ def output_of(command, given):
     if done.returncode:
         raise CompileError(done.stderr.decode())
     return done.stdout
-
-
-@pytest.fixture(scope="module")
-def clang():
-    """Debian's PoCL brings a clang, whose name has a version."""
-    programs = (path for folder in os.get_exec_path() for path in sorted(Path(folder).glob("clang*")))
-    found = next((path for path in programs if re.fullmatch(r"clang(-\d+)?", path.name)), None)
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("clang is not installed")
-    return found
 
 
 def to_ptx(clang, source, architecture):
