@@ -10,7 +10,6 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Axes
 from clinfer_server.backends.opencl.targets.gpu.half_sums import RUN_LENGTH
-from clinfer_server.backends.opencl.targets.gpu.staging import CHUNK_BYTES
 from clinfer_server.backends.opencl.targets.gpu.tile_families import RegisterTiles
 from clinfer_server.backends.opencl.targets.gpu.tilings import MatmulProblem, TilingLimits
 
@@ -140,11 +139,10 @@ class RegisterTiling:
         later_loops = 6 * (self.depth > problem.even_steps) + 6 * (self.splits > 1)
         return 2 + results + half_sums + left + right + later_loops + 2 * problem.tensors
 
-    def cost(self, problem: RegisterProblem, saturating_items: int) -> float:
+    def cost(self, problem: RegisterProblem, family: RegisterTiles, compute_units: int) -> float:
         """The instructions of a work-item, times the work-items; too few of those are no quicker."""
         matmul, results = problem.matmul, self.rows * (self.columns + problem.sums_rows)
-        # Where no two lanes load the same, it is the words that take time.
-        chunk = (CHUNK_BYTES if self.subgroup_size == 1 else 4) // matmul.element_bytes
+        chunk = family.load_bytes // matmul.element_bytes
 
         def step(left_tile: tuple[int, int], depth: int, multiplication: float) -> float:
             loads = problem.left.instructions(*left_tile, chunk) + problem.right.instructions(
@@ -163,7 +161,7 @@ class RegisterTiling:
             work += _SPLIT_COST + _LOAD_COST * self.splits * self.rows
         across = math.ceil(matmul.columns / self.columns / self.subgroup_size) * self.subgroup_size
         items = matmul.batches * math.ceil(matmul.rows / self.rows) * across * self.splits
-        return work * math.hypot(items, saturating_items)
+        return work * math.hypot(items, compute_units * family.items_per_unit)
 
 
 @lru_cache(1024)
@@ -202,6 +200,5 @@ def ranked_register_tilings(
             and tiling.registers(problem) <= family.registers
         )
 
-    saturating_items = limits.compute_units * family.items_per_unit
     suitable = list(filter(suits, tilings)) or tilings[:1]
-    return sorted(suitable, key=lambda tiling: tiling.cost(problem, saturating_items))
+    return sorted(suitable, key=lambda tiling: tiling.cost(problem, family, limits.compute_units))

@@ -3,7 +3,7 @@
 Budgets are counted as the tilings estimate them, and set so that the vendors' compilers spill nothing.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from clinfer_server.backends.opencl.targets.gpu.features import INTEL_SUBGROUPS
 from clinfer_server.backends.opencl.targets.gpu.tilings import TilingLimits
@@ -44,6 +44,8 @@ class RegisterTiles(TileFamily):
 
     items_per_unit: int = 256
     """How many work-items keep a compute unit busy. Fewer results than that take smaller tiles."""
+    load_bytes: int = 16
+    """The most that a work-item can load in the time of one load."""
     subgroup_size: int = 1
     """If more than one, a subgroup of this size loads the left operand together, and broadcasts it."""
     has_cursors: bool = True
@@ -76,16 +78,12 @@ VIDEOCORE = (
     RegisterTiles(name="registers", registers=52, group_size=64),
     RegisterTiles(name="small tiles", registers=36, group_size=64),
 )
+_INTEL_REGISTERS = RegisterTiles(
+    name="registers", registers=56, group_size=64, items_per_unit=1024, load_bytes=4, has_cursors=False
+)
 INTEL = (
-    RegisterTiles(
-        name="broadcasts",
-        registers=56,
-        has_cursors=False,
-        group_size=64,
-        items_per_unit=1024,
-        subgroup_size=16,
-    ),
-    RegisterTiles(name="registers", registers=56, has_cursors=False, group_size=64, items_per_unit=1024),
+    replace(_INTEL_REGISTERS, name="broadcasts", subgroup_size=16),
+    _INTEL_REGISTERS,
     LocalTiles(name="local", registers=72, group_size=256, local_memory=16 << 10),
 )
 """In SIMD16 a work-item has 64 registers, and a broadcast is only an operand's address."""
