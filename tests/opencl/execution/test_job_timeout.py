@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -47,14 +49,20 @@ def slow(portable):
     return with_target(portable, compute_units=1, job_timeout=JobTimeout(seconds=1, unit_rate=200_000))
 
 
+@pytest.fixture
+def flushes(monkeypatch):
+    """The queue of each flush so far."""
+    queues, flush = [], driver.flush
+    monkeypatch.setattr(driver, "flush", lambda queue: queues.append(queue.value) or flush(queue))
+    return queues
+
+
 @pytest.mark.drivers
-def test_long_launches_are_split_and_flushed_and_short_ones_are_not(slow, monkeypatch):
+def test_long_launches_are_split_and_flushed_and_short_ones_are_not(slow, flushes):
     graph = clinfer.Graph()
     x = graph.input("x", ("rows", 64))
     graph.output("normalised", graph.softmax(x))
     graph.output("repeated", graph.op("Tile", x, np.int64([1, 2])))
-    flushes, flush = [], driver.flush
-    monkeypatch.setattr(driver, "flush", lambda queue: flushes.append(queue) or flush(queue))
     with prepare(slow, graph.to_onnx()) as executable:
         for rows, is_split in ((1001, True), (3, False), (777, True)):
             flushes.clear()
@@ -66,6 +74,27 @@ def test_long_launches_are_split_and_flushed_and_short_ones_are_not(slow, monkey
             timed = plan.run([HostTensor(feeds["x"])], [None, None], timed=True)
             assert_close(dict(zip(executable.graph.outputs, timed.outputs, strict=True)), expected)
             assert len(timed.spans) == 2
+
+
+def test_each_batch_slice_is_a_submission_of_its_own(portable, flushes):
+    costs = portable.target.costs
+    slow_bus = replace(costs, float32=replace(costs.float32, bus_bytes=1, kernel_seconds=-1))
+    discrete = with_target(
+        portable,
+        replace(portable.target, costs=slow_bus),
+        has_own_memory=True,
+        job_timeout=JobTimeout(1, 1e9),
+    )
+    graph, feeds = clinfer.Graph(), {"x": noise(4, 64)}
+    graph.output("y", graph.relu(graph.input("x", (4, 64))))
+    with prepare(discrete, graph.to_onnx()) as executable:
+        plan = executable.plan([feeds["x"]], specialise=True)
+        flushes.clear()
+        assert_close(run(executable, feeds), {"y": np.maximum(feeds["x"], 0)})
+    slices = len(plan.compiled.template.slicing.byte_ends)
+    uploads, kernels = Counter(flushes).values()
+    assert uploads == slices > 1
+    assert kernels >= slices - 1
 
 
 def test_a_loop_that_one_group_cannot_finish_in_time_is_refused_for_those_sizes_only(slow, monkeypatch):

@@ -126,6 +126,8 @@ class _PacedLauncher(SeparateLauncher):
         super().__init__(programs, steps, queue, dispatches, local_sizes)
         self._pacer, self._queue = pacer, queue
         self._positions = [step.position for step in steps]
+        self._follows_others = self._positions[0] > 0
+        """Those of an earlier batch slice, whose time its pacer does not know."""
         self._ranges: list[GroupRange] | None = None
 
     @property
@@ -138,13 +140,14 @@ class _PacedLauncher(SeparateLauncher):
         self._ranges = self._pacer.ranges(self._groups.values, work)
 
     def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
+        _flush_if(self._follows_others, self._queue)
         if self._ranges is None:
-            return super().enqueue(uploads)
-        for each in self._ranges:
+            super().enqueue(uploads)
+        for each in self._ranges or ():
             enqueue_all([(*self._begin(self._queue, each), None)])
-        return None
 
     def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> Sequence[StepEvents]:
+        _flush_if(self._follows_others, queue)
         if self._ranges is None:
             return super().enqueue_timed(queue, uploads)
         events: list[list[cl.Event]] = [[] for _ in self._kernels]
@@ -154,11 +157,15 @@ class _PacedLauncher(SeparateLauncher):
 
     def _begin(self, queue: cl.CommandQueue, groups: GroupRange) -> tuple[Any, ...]:
         """Flush if the range starts a submission, and give the arguments of its launch."""
-        if groups.flushes_first and (status := driver.flush(driver.handle(queue))):
-            raise driver.failure(status, "submit kernels")
+        _flush_if(groups.flushes_first, queue)
         step = groups.step
         size = int(self._group_sizes[step])
         items = ctypes.c_size_t(groups.groups * size)
         return launch_arguments(
             queue, self._kernels[step], items, self._local_sizes[step], groups.first * size
         )
+
+
+def _flush_if(is_due: bool, queue: cl.CommandQueue) -> None:
+    if is_due and (status := driver.flush(driver.handle(queue))):
+        raise driver.failure(status, "submit kernels")
