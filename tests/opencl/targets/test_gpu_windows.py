@@ -1,4 +1,4 @@
-"""Depthwise and pooling kernels whose tiles are fitted to a family's registers."""
+"""Depthwise, pooling and elementwise kernels that are fitted to a family's registers."""
 
 import re
 
@@ -38,3 +38,15 @@ def test_every_window_is_a_loop_and_fewer_registers_give_a_smaller_tile(portable
         assert [kernel.grid.method for kernel in looped] == ["window"] * 4
         sums[device] = sum(int(width or 1) for width in re.findall(r"float(\d?) total", looped[0].body))
     assert 1 < sums["mali-g610"] < sums["intel-xe"]
+
+
+def test_a_long_elementwise_chain_takes_narrower_vectors(portable):
+    g, feeds = clinfer.Graph(opset=21), {"x": noise(5, 16)}
+    x = g.input("x", (5, 16))
+    terms = [g.op("Tanh", x * noise(16, seed=seed)) for seed in range(6)]
+    model = g.to_onnx({"y": sum(terms[1:], terms[0])})
+    for device, widest in (("mali-g610", 2), ("intel-xe", 4)):
+        with prepare(as_device(portable, device), model) as executable:
+            (spec,) = executable.schedule([feeds["x"]], exact=True).specs
+            assert set(re.findall(r"float(\d) t", generate(spec).body)) == {str(widest)}
+            assert_close(run(executable, feeds), reference(model)(feeds))

@@ -98,9 +98,9 @@ class Heuristics:
     update_block: int | None
     """Cache blocking for scans and scatters: about how many contiguous elements a work-item takes through
     one step before the next. With None, each work-item has a single vector."""
-    window_registers: int | None = None
-    """How many floats a window reduction's tile may hold, with one row of its window, where registers are
-    few. The loop over the rows is then kept from being unrolled."""
+    registers_per_item: int | None = None
+    """How many floats a work-item of a map or a window reduction may hold, if it must be fitted to that.
+    A window's rows are then a loop that the driver cannot unroll."""
 
 
 @dataclass(frozen=True)

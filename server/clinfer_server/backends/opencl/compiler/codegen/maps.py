@@ -25,7 +25,18 @@ def write_map(writer: KernelWriter, variant: int, revise: Revision | None = None
     items = ix.evaluate(anchor.size // target.hardware.vector_width // ix.product(tile.values()))
     is_optional = bool(tile) and target.heuristics.tunes_windows
     is_tiled = not is_optional or (items < target.items_to_saturate) == bool(variant)
-    return write_tiles(writer, is_tiled=is_tiled, revise=revise)._replace(variants=1 + is_optional)
+    grid = write_tiles(writer, is_tiled=is_tiled, max_width=_widest_in_registers(writer.spec), revise=revise)
+    return grid._replace(variants=1 + is_optional)
+
+
+def _widest_in_registers(spec: KernelSpec) -> int:
+    """A compiler may have every load in flight at once, and every call with a value of its own besides."""
+    if not (registers := spec.target.heuristics.registers_per_item):
+        return spec.target.hardware.vector_width
+    parts = list(ex.walk(*(store.value for store in spec.stores)))
+    calls = sum("(" in ex.OPERATIONS[part.op].source for part in parts if part.op in ex.OPERATIONS)
+    vectors = max(1, sum(part.op == "load" for part in parts) + 2 * calls)
+    return 1 << max(0, (registers // vectors).bit_length() - 1)
 
 
 def _tile(spec: KernelSpec) -> dict[Variable, int]:
@@ -37,8 +48,8 @@ def _tile(spec: KernelSpec) -> dict[Variable, int]:
 def write_tiles(
     writer: KernelWriter,
     *,
+    max_width: int,
     is_tiled: bool = True,
-    max_width: int = 16,
     revise: Revision | None = None,
     over_grid: Callable[[Sequence[Variable], int], AbstractContextManager[Grid]] | None = None,
 ) -> Grid:

@@ -29,7 +29,7 @@ def write_window(writer: KernelWriter, variant: int) -> Grid:
     length = _row_length(ix.evaluate(across.extent), longest)
     is_known = isinstance(along.extent, int)
     width = widest_vector(along, target) if is_known else target.hardware.vector_width
-    if registers := target.heuristics.window_registers:
+    if registers := target.heuristics.registers_per_item:
         width, length = _fitted(writer.spec.sketch, width, longest, registers)
     tile = Variable(ix.extent(ix.ceil_div(across.extent, length)))
     chunk = Variable(ix.extent(ix.ceil_div(along.extent, width)))
@@ -105,7 +105,7 @@ def _write_row(writer: KernelWriter, window: WindowReduce, first: Size, length: 
     totals = [writer.let(type_name, writer.vector(identity), "total") for _ in places]
     with ExitStack() as stack:
         for loop in looped_taps:
-            stop = writer.as_argument(loop.extent) if writer.target.heuristics.window_registers else ""
+            stop = writer.as_argument(loop.extent) if writer.target.heuristics.registers_per_item else ""
             stack.enter_context(writer.loop(loop, stop=stop, unroll=1))
         is_optional = term.op == "where" and term.args[2] is identity
         if is_optional and term.args[0].variables.isdisjoint((across, taps, along)):

@@ -64,7 +64,7 @@ def over_window(
     overlapping = window[-1].stride < window[-1].taps and ix.evaluate(shape[-1]) >= _NEIGHBOURS
     has_channels = isinstance(channels, int) and channels >= _NEIGHBOURS
     is_large = math.prod(kernel) > _MAX_UNROLLED_TAPS
-    registers = target.heuristics.window_registers
+    registers = target.heuristics.registers_per_item
     shares_loads = overlapping and (filters or is_large or registers)
     would_spill = registers and not is_large and math.prod(kernel) * target.hardware.vector_width > registers
     if planar or (has_channels and (shares_loads or would_spill) and _should_loop(shape, kernel, target)):

@@ -32,13 +32,13 @@ class Methods:
 PORTABLE = Methods()
 """As timed on an H200."""
 LARGE_REGISTER_FILE = Methods(
-    replace(_HEURISTICS, min_looped_window_taps=10, min_looped_window_results=0, window_registers=96),
+    replace(_HEURISTICS, min_looped_window_taps=10, min_looped_window_results=0, registers_per_item=96),
     attention_queries=4,
     allows_winograd=True,
 )
 """For 128 registers to a work-item, or more: Intel and AMD."""
 SMALL_REGISTER_FILE = Methods(
-    replace(_HEURISTICS, min_looped_window_taps=0, min_looped_window_results=0, window_registers=48),
+    replace(_HEURISTICS, min_looped_window_taps=0, min_looped_window_results=0, registers_per_item=48),
     attention_queries=2,
     allows_winograd=True,
 )
