@@ -10,7 +10,7 @@
 enum { GET_PLATFORMS = 0, PLATFORM_INFO = 1, GET_DEVICES = 2, DEVICE_INFO = 3, CREATE_CONTEXT = 4 };
 enum { BUILD_PROGRAM = 30, ENQUEUE_KERNEL = 59 };
 enum { NOT_AVAILABLE = -2, OUT_OF_RESOURCES = -5, INVALID_BUILD_OPTIONS = -43 };
-enum { TYPE = 0x1000, NAME = 0x102B, LANGUAGE = 0x103D, LAYER_API_VERSION = 0x4240 };
+enum { TYPE = 0x1000, LOCAL_MEMORY = 0x1023, NAME = 0x102B, LANGUAGE = 0x103D, LAYER_API_VERSION = 0x4240 };
 
 static void *const *driver;
 static void *layer[256], *broken[256], *opened;
@@ -60,10 +60,12 @@ static int has(void *device, const char *fault) {
 
 static int device_info(void *device, unsigned what, size_t size, void *value, size_t *needed) {
     char name[100];
-    const unsigned long long gpu = 4;
+    const unsigned long long gpu = 4, none = 0;
     disguise(device, name);
     if (*name && what == NAME) return answer(name, strlen(name) + 1, size, value, needed);
     if (*name && what == TYPE) return answer(&gpu, sizeof gpu, size, value, needed);
+    /* PoCL miscompiles a barrier after the early return that a GPU's kernels have. */
+    if (*name && what == LOCAL_MEMORY) return answer(&none, sizeof none, size, value, needed);
     if (what == LANGUAGE && has(device, "old"))
         return answer("OpenCL C 1.1 ", sizeof "OpenCL C 1.1 ", size, value, needed);
     return REAL(DEVICE_INFO, device_info)(device, what, size, value, needed);

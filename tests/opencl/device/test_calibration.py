@@ -125,6 +125,12 @@ def test_what_was_measured_sets_the_family_the_rates_and_how_launches_are_split(
     assert starts.measurements == 2
 
 
+def test_rates_from_a_busy_gpu_lower_its_pace_only_so_far():
+    target = named_target("mali-g610")
+    paced = Calibration("passed", "", rates=RATES | {"flops": 1}).applied_to(target)
+    assert paced.hardware.job_timeout.unit_rate == target.hardware.job_timeout.unit_rate / 8
+
+
 @pytest.mark.parametrize(
     ("outcome", "count"), [("passed", 1), ("aborted", 1), ("timed out", 3), ("no room", 4), ("killed", 4)]
 )

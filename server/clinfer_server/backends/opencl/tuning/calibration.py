@@ -27,6 +27,8 @@ _MOST_ATTEMPTS = 3
 """Starts that may run out of that time. Each finds the programs that those before it compiled."""
 _SLOWEST_KERNEL = 4
 """How many times below the measured rates a kernel may run, when long launches are split."""
+_MOST_BELOW_ESTIMATE = 8
+"""A rate far below the row's more likely comes from a busy GPU, and would have long kernels refused."""
 _RATES = ("flops", "memory_bytes", "kernel_seconds", "launch_seconds")
 
 
@@ -53,9 +55,10 @@ class Calibration:
             if target.half_precision
             else replace(target.costs, float32=rates)
         )
-        if hardware.job_timeout and {"flops", "memory_bytes"} <= measured.keys():
+        if (timeout := hardware.job_timeout) and {"flops", "memory_bytes"} <= measured.keys():
             slowest = min(rates.flops, rates.memory_bytes) / _SLOWEST_KERNEL / hardware.compute_units
-            hardware = replace(hardware, job_timeout=hardware.job_timeout._replace(unit_rate=slowest))
+            unit_rate = max(slowest, timeout.unit_rate / _MOST_BELOW_ESTIMATE)
+            hardware = replace(hardware, job_timeout=timeout._replace(unit_rate=unit_rate))
         sound = tuple(each for each in target.tile_families if each.name not in self.faults)
         families = sound or target.tile_families
         return replace(
