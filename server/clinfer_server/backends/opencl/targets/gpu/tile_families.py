@@ -79,7 +79,7 @@ VIDEOCORE = (
     RegisterTiles(name="small tiles", registers=36, group_size=64),
 )
 _INTEL_REGISTERS = RegisterTiles(
-    name="registers", registers=56, group_size=64, items_per_unit=1024, load_bytes=4, has_cursors=False
+    name="registers", registers=54, group_size=64, items_per_unit=1024, load_bytes=4, has_cursors=False
 )
 INTEL = (
     replace(_INTEL_REGISTERS, name="broadcasts", subgroup_size=16),
