@@ -29,6 +29,7 @@ from clinfer_server.backends.opencl.targets.gpu.cursors import Cursors
 from clinfer_server.backends.opencl.targets.gpu.operand import Operand
 from clinfer_server.backends.opencl.targets.gpu.register_tilings import RegisterTiling, power_of_two
 from clinfer_server.backends.opencl.targets.gpu.staging import BARRIER
+from clinfer_server.backends.opencl.targets.gpu.tiled_matmul import in_range
 from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 
 _TILES_ACROSS = 8
@@ -131,9 +132,8 @@ class RegisterMatmul(MatmulKernel):
         with ExitStack() as loops:
             for axis in self.matmul.k:
                 if axis is not self._inner_k:
-                    loops.enter_context(
-                        self.writer.loop(axis, stop=self.writer.size_argument(axis.extent), unroll=1)
-                    )
+                    stop = self.writer.size_argument(axis.extent)
+                    loops.enter_context(self.writer.loop(axis, stop=stop, unroll=1))
             yield
 
     def _own_passes(self) -> tuple[Size, str]:
@@ -229,9 +229,8 @@ class RegisterMatmul(MatmulKernel):
             writer.line(f"{shared}[{i * tiling.group_size} + item] = ({vector})({', '.join(row)});")
         writer.line(BARRIER)
         with writer.block(f"if ({has_tile} && {writer.size(self._split)} == 0)"):
-            with writer.loop(
-                other := Variable(tiling.splits), "1", writer.size_argument(tiling.splits), unroll=1
-            ):
+            other = Variable(tiling.splits)
+            with writer.loop(other, "1", writer.size_argument(tiling.splits), unroll=1):
                 item = f"{writer.size(other.index * tiles_per_group)} + item"
                 for i, row in enumerate(self._sums):
                     part = writer.let(f"const {vector}", f"{shared}[{i * tiling.group_size} + {item}]")
@@ -244,11 +243,8 @@ class RegisterMatmul(MatmulKernel):
         width = min(tiling.columns, self.target.hardware.vector_width)
         for (i, sums), j in itertools.product(enumerate(self._sums), range(0, tiling.columns, width)):
             row, column = self._first_row + i, self._first_column + j
-            is_row = ex.TRUE if ix.is_multiple(self.rows, tiling.rows) else ex.within(row, self.rows)
-            is_whole = ix.is_multiple(self.columns, tiling.columns)
-            with writer.when(
-                is_row & self._has_columns & (ex.TRUE if is_whole else ex.within(column, self.columns))
-            ):
+            is_inside = in_range(row, self.rows, tiling.rows) & in_range(column, self.columns, tiling.columns)
+            with writer.when(is_inside & self._has_columns):
                 self.finish(row, column, width, partial(self._results, sums[j : j + width]))
 
     def _results(self, sums: Sequence[str], offset: Size) -> str:

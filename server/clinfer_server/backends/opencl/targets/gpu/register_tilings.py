@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,12 +17,13 @@ from clinfer_server.backends.opencl.targets.gpu.tilings import MatmulProblem, Ti
 SIZES = (1, 2, 4, 8)
 """Of a tile along each axis."""
 _MAX_DEPTH = 16
+"""With broadcasts, whose lanes share the loads of a pass."""
 _PANEL = 32
 """Columns of packed weights that lie side by side: a cache line of halves."""
 _LOAD_COST, _LOOP_COST, _SPLIT_COST = 6, 8, 100
 """A load, a pass of a loop, and the barrier of a split K, each counted in multiply-adds."""
-
-
+_MAX_SPLIT_BYTES = 16 << 10
+"""More local memory would leave a compute unit too few work-groups."""
 _HALF_COST = 1 / 2 + 2 / RUN_LENGTH
 """Of a multiply-add in half, with its share of adding a run to the float32 sum."""
 
@@ -33,7 +35,7 @@ def panel_width(columns: Axes) -> int:
 
 
 def largest_divisor(size: Size) -> int:
-    """Among the sizes of a tile, and of the depths that broadcasts allow."""
+    """Among the sizes that a tile can have."""
     return max(part for part in (*SIZES, _MAX_DEPTH) if ix.is_multiple(size, part))
 
 
@@ -115,14 +117,10 @@ class RegisterTiling:
         return f"{self.rows}x{self.columns}x{self.depth}, split {self.splits}{broadcast}{half}"
 
     @property
-    def left_elements(self) -> int:
-        """What a work-item loads of the left operand in one pass."""
-        return self.rows * self.depth // self.subgroup_size
-
-    @property
     def _left_tile(self) -> tuple[int, int]:
-        """The rows and steps of those elements."""
-        return (self.rows, self.depth) if self.subgroup_size == 1 else (1, self.left_elements)
+        """The rows and steps of the left operand that a work-item loads in one pass."""
+        lanes = self.subgroup_size
+        return (self.rows, self.depth) if lanes == 1 else (1, self.rows * self.depth // lanes)
 
     @property
     def local_bytes(self) -> int:
@@ -144,19 +142,15 @@ class RegisterTiling:
         matmul, results = problem.matmul, self.rows * (self.columns + problem.sums_rows)
         chunk = family.load_bytes // matmul.element_bytes
 
-        def step(left_tile: tuple[int, int], depth: int, multiplication: float) -> float:
-            loads = problem.left.instructions(*left_tile, chunk) + problem.right.instructions(
-                self.columns, depth, chunk
-            )
+        def pass_cost(left_tile: tuple[int, int], depth: int, multiplication: float) -> float:
+            loads = problem.left.instructions(*left_tile, chunk)
+            loads += problem.right.instructions(self.columns, depth, chunk)
             return depth * results * multiplication + _LOAD_COST * loads + _LOOP_COST
 
-        whole = step(self._left_tile, self.depth, _HALF_COST if self.is_half else 1)
-        single = step((self._left_tile[0], 1), 1, 1)
         passes, rest = divmod(problem.inner_k, self.depth)
-        work = (
-            matmul.k // problem.inner_k * (math.ceil(passes / self.splits) * whole + rest * single)
-            + results * matmul.epilogue
-        )
+        whole = pass_cost(self._left_tile, self.depth, _HALF_COST if self.is_half else 1)
+        inner_loop = math.ceil(passes / self.splits) * whole + rest * pass_cost((self._left_tile[0], 1), 1, 1)
+        work = matmul.k // problem.inner_k * inner_loop + results * matmul.epilogue
         if self.splits > 1:
             work += _SPLIT_COST + _LOAD_COST * self.splits * self.rows
         across = math.ceil(matmul.columns / self.columns / self.subgroup_size) * self.subgroup_size
@@ -168,26 +162,9 @@ class RegisterTiling:
 def ranked_register_tilings(
     family: RegisterTiles, limits: TilingLimits, problem: RegisterProblem
 ) -> list[RegisterTiling]:
-    """The most promising comes first. The smallest tile is among them, whatever the budgets."""
+    """The most promising comes first. If none keeps to the budgets, there is only the smallest."""
     matmul, group_size = problem.matmul, min(family.group_size, limits.group_size)
-    candidates = [(*each, 1) for each in itertools.product(SIZES, SIZES, SIZES, (1, 4, 16))]
-    if (lanes := family.subgroup_size) > 1:
-        for rows, columns, width in itertools.product((4, 8, 16), SIZES, SIZES):
-            candidates.append((rows, columns, width * lanes // rows, 1, lanes))
-    can_halve = matmul.element_bytes == 2
-    tilings = [
-        RegisterTiling(
-            rows,
-            columns,
-            depth,
-            splits,
-            group_size,
-            lanes,
-            can_halve and min(columns, depth) > 1,
-            family.has_cursors,
-        )
-        for rows, columns, depth, splits, lanes in candidates
-    ]
+    tilings = list(_candidates(family, group_size, allows_half=matmul.element_bytes == 2))
 
     def suits(tiling: RegisterTiling) -> bool:
         return (
@@ -195,10 +172,23 @@ def ranked_register_tilings(
             and tiling.columns < 2 * matmul.columns
             and tiling.depth * tiling.splits <= problem.inner_k
             and group_size % (tiling.splits * tiling.subgroup_size) == 0
-            and (tiling.subgroup_size == 1 or 1 < tiling.depth <= _MAX_DEPTH)
-            and tiling.local_bytes <= max(0, limits.local_memory)
+            and tiling.local_bytes <= min(limits.local_memory, _MAX_SPLIT_BYTES)
             and tiling.registers(problem) <= family.registers
         )
 
     suitable = list(filter(suits, tilings)) or tilings[:1]
     return sorted(suitable, key=lambda tiling: tiling.cost(problem, family, limits.compute_units))
+
+
+def _candidates(family: RegisterTiles, group_size: int, *, allows_half: bool) -> Iterator[RegisterTiling]:
+    """The smallest comes first."""
+
+    def tiling(rows: int, columns: int, depth: int, splits: int = 1, lanes: int = 1) -> RegisterTiling:
+        is_half = allows_half and min(columns, depth) > 1
+        return RegisterTiling(rows, columns, depth, splits, group_size, lanes, is_half, family.has_cursors)
+
+    yield from itertools.starmap(tiling, itertools.product(SIZES, SIZES, SIZES, (1, 4, 16)))
+    if (lanes := family.subgroup_size) > 1:
+        for rows, columns, width in itertools.product((4, 8, 16), SIZES, SIZES):
+            if 1 < (depth := width * lanes // rows) <= _MAX_DEPTH:
+                yield tiling(rows, columns, depth, lanes=lanes)

@@ -83,10 +83,11 @@ _INTEL_REGISTERS = RegisterTiles(
 )
 INTEL = (
     replace(_INTEL_REGISTERS, name="broadcasts", subgroup_size=16),
+    replace(_INTEL_REGISTERS, name="large groups", subgroup_size=16, group_size=256),
     _INTEL_REGISTERS,
-    LocalTiles(name="local", registers=72, group_size=256, local_memory=16 << 10),
 )
-"""In SIMD16 a work-item has 64 registers, and a broadcast is only an operand's address."""
+"""In SIMD16 a work-item has 64 registers, and a broadcast is only an operand's address. The multistage GEMM
+does not fit in those."""
 RDNA = (
     LocalTiles(name="local", registers=168, group_size=256, local_memory=32 << 10),
     LocalTiles(name="small tiles", registers=104, group_size=256, local_memory=16 << 10),

@@ -64,8 +64,12 @@ class TiledMatmul(MatmulKernel, ABC):
         return line
 
     def is_row(self, row: Size) -> Expr:
-        return ex.TRUE if ix.is_multiple(self.rows, self.tiling.rows) else ex.within(row, self.rows)
+        return in_range(row, self.rows, self.tiling.rows)
 
     def is_column(self, column: Size) -> Expr:
-        is_whole = ix.is_multiple(self.columns, self.tiling.columns)
-        return ex.TRUE if is_whole else ex.within(column, self.columns)
+        return in_range(column, self.columns, self.tiling.columns)
+
+
+def in_range(position: Size, limit: Size, tile: int) -> Expr:
+    """Whether a row or column of a tile exists. All do if the tiles divide the limit."""
+    return ex.TRUE if ix.is_multiple(limit, tile) else ex.within(position, limit)
