@@ -39,11 +39,17 @@ def random_products(seed):
     return graph.to_onnx(), {"x": x}
 
 
-def run_random_variants(executable, feeds, seed, exact):
-    """The outputs, and the kernels that gave them."""
+def run_random_variants(executable, feeds, seed, exact, method=""):
+    """The outputs, and the kernels that gave them. Each has that in its method, if a variant does."""
     rng, arrays = np.random.default_rng(seed), list(feeds.values())
     scheduled = executable.schedule(arrays, exact=exact)
-    kernels = [generate(spec, int(rng.integers(generate(spec).grid.variants))) for spec in scheduled.specs]
+
+    def choose(spec):
+        default = generate(spec)
+        variants = (generate(spec, int(variant)) for variant in rng.permutation(default.grid.variants))
+        return next((kernel for kernel in variants if method in kernel.grid.method), default)
+
+    kernels = list(map(choose, scheduled.specs))
     plan = executable.instantiate(executable.build(scheduled, kernels), arrays)
     return {"y": plan.run(list(map(HostTensor, arrays)), [None]).outputs[0]}, kernels
 
@@ -81,7 +87,7 @@ def test_any_tiling_is_close_in_half_precision(portable, family):
     needs(portable, FLOAT16)
     model, feeds = random_products(5)
     with prepare(with_family(portable, family), model, precision="fp16") as executable:
-        found, kernels = run_random_variants(executable, feeds, 5, exact=family == "local")
+        found, kernels = run_random_variants(executable, feeds, 5, family == "local", "half")
     assert any("half arithmetic" in kernel.grid.method for kernel in kernels)
     assert_close(found, reference(model)(feeds), 3e-3)
 
