@@ -11,6 +11,7 @@ class FastPaths(NamedTuple):
     tile_fusion: bool
     overlapped_upload: bool
     packed_dots: bool
+    half_arithmetic: bool
     calibration: bool
     """The first load on a GPU with no fitted costs times its tile families and its rates."""
     padded_batches: bool

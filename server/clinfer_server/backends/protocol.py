@@ -23,6 +23,7 @@ class CompileOptions:
     tile_fusion: bool = True
     overlapped_upload: bool = True
     packed_dots: bool = True
+    half_arithmetic: bool = True
     may_refuse_part: bool = False
     """Whether `cpu` is there to take a whole part, so that `PartRefusedError` may be raised."""
     network: object = field(default_factory=object, compare=False, repr=False)

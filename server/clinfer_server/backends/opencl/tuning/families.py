@@ -24,7 +24,8 @@ def by_family(target: DeviceTarget) -> dict[str, DeviceTarget]:
 def describe(target: DeviceTarget) -> str:
     """What a saved choice of family depends on, beyond the device and the driver."""
     hardware, families = target.hardware, target.usable_tile_families if isinstance(target, GpuTarget) else ()
-    return f"{target.options.precision} {hardware.compute_units} {sorted(hardware.features)} {families}"
+    arithmetic = target.options.precision, target.options.half_arithmetic
+    return f"{arithmetic} {hardware.compute_units} {sorted(hardware.features)} {families}"
 
 
 def quickest(seconds: Mapping[str, Array]) -> str:
