@@ -10,6 +10,7 @@ from itertools import product
 import numpy as np
 
 from benchmarks.inputs import example_values
+from clinfer.defaults import BACKENDS
 from clinfer.descriptions import NetworkOptions
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl import OpenCLBackend
@@ -72,12 +73,13 @@ def main() -> None:
         for path in arguments.models:
             backend = copy.copy(present)
             validated = partial(engine.validated_on, backend, path.stem, path)
+            inputs = made_up_inputs(validated(NetworkOptions(backends=BACKENDS)))
             reference = validated(NetworkOptions(backends=["cpu", "reference"]))
-            expected, _ = run(reference, inputs := made_up_inputs(reference))
+            expected, _ = run(reference, inputs)
             is_quantised = any("Quantize" in node.op for node in reference.spec.graph.nodes)
             for name, precision in product(arguments.targets, arguments.precisions):
                 backend.target, lacking = named_target_on(name, facts_of(present.device))
-                options = NetworkOptions(backends=["opencl", "cpu", "reference"], precision=precision)
+                options = NetworkOptions(backends=BACKENDS, precision=precision)
                 found, elsewhere = run(validated(options), inputs)
                 error = np.max(list(map(relative_error, found, expected)))
                 is_right = error <= (_QUANTISED_TOLERANCE if is_quantised else _TOLERANCES[precision])
