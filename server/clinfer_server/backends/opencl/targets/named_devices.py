@@ -16,10 +16,9 @@ _SAME_SIGNS, _ANY_SIGNS = frozenset({"signed", "unsigned"}), frozenset({"signed"
 _ADRENO_SIGNS = frozenset({"unsigned", "mixed"})
 _ARM_DOTS = frozenset({"cl_arm_integer_dot_product_int8", "cl_arm_integer_dot_product_accumulate_int8"})
 _FLOAT16, _FLOAT64 = frozenset({"cl_khr_fp16"}), frozenset({"cl_khr_fp64"})
-_SUBGROUPS = frozenset({"__opencl_c_subgroups", "cl_khr_subgroup_shuffle"})
+_SUBGROUPS = frozenset({"__opencl_c_subgroups"})
 _INTEL = _FLOAT16 | _SUBGROUPS | {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
-_XMX = _INTEL | {"cl_intel_subgroup_matrix_multiply_accumulate"}
-_XE2 = _XMX | _FLOAT64 | {"cl_intel_subgroup_2d_block_io"}
+_XE2 = _INTEL | _FLOAT64 | {"cl_intel_subgroup_2d_block_io"}
 
 _mali = partial(
     DeviceFacts,
@@ -118,7 +117,7 @@ NAMED_DEVICES = {
         name="Intel(R) Arc(TM) Graphics", compute_units=128, extensions=_INTEL | _FLOAT64
     ),
     "intel-arc-a770": _intel(
-        name="Intel(R) Arc(TM) A770 Graphics", compute_units=512, extensions=_XMX, has_own_memory=True
+        name="Intel(R) Arc(TM) A770 Graphics", compute_units=512, extensions=_INTEL, has_own_memory=True
     ),
     "intel-arc-b580": _intel(
         name="Intel(R) Arc(TM) B580 Graphics",

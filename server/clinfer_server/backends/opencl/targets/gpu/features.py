@@ -11,10 +11,8 @@ FLOAT16 = "float16"
 """Arithmetic on `half`. Every device can load and store it."""
 SUBGROUPS = "subgroups"
 """A subgroup's reductions and broadcast. The driver chooses its size, for each kernel."""
-SUBGROUP_SHUFFLE = "subgroup_shuffle"
 INTEL_SUBGROUPS = "intel_subgroups"
-"""Intel's shuffles and block reads, in subgroups of a size that the kernel requires."""
-INTEL_MATRIX = "intel_matrix"
+"""Subgroups of a size that the kernel requires."""
 KHR_SIGNED_DOT, KHR_UNSIGNED_DOT, KHR_MIXED_DOT = "khr_signed_dot", "khr_unsigned_dot", "khr_mixed_dot"
 """Only where the driver says that it is accelerated: an emulated one is slower than four multiply-adds."""
 ARM_DOT, ARM_DOT_ACC = "arm_dot", "arm_dot_acc"
@@ -34,9 +32,7 @@ def features_of(facts: DeviceFacts) -> frozenset[str]:
         # NVIDIA's compiler takes `half`, although its driver does not list the extension.
         FLOAT16: has("cl_khr_fp16") or facts.compute_capability >= 7,
         SUBGROUPS: has("cl_khr_subgroups") or has("__opencl_c_subgroups") or has("cl_intel_subgroups"),
-        SUBGROUP_SHUFFLE: has("cl_khr_subgroup_shuffle"),
         INTEL_SUBGROUPS: has("cl_intel_subgroups") and has("cl_intel_required_subgroup_size"),
-        INTEL_MATRIX: has("cl_intel_subgroup_matrix_multiply_accumulate"),
         UNLISTED_INT64: not facts.has_int64,
         KHR_SIGNED_DOT: "signed" in facts.accelerated_dots,
         KHR_UNSIGNED_DOT: "unsigned" in facts.accelerated_dots,
