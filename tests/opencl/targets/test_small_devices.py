@@ -85,14 +85,17 @@ def test_every_generator_has_a_kernel_within_any_limits(device, precision, limit
 
 
 @given(LIMITS, st.lists(st.none() | LIMITS, max_size=4))
-def test_limits_only_fall_and_soon_end_at_one_item_with_no_local_memory(needs, reports):
+def test_lower_limits_rule_a_kernel_out_and_soon_end_at_one_item_with_no_local_memory(needs, reports):
     for reported in [*reports, *[None] * 9]:
         if (limits := lowered(needs, reported)) is None:
             break
-        assert fits(limits, needs)
-        assert limits != needs
-        needs = limits
+        assert not fits(needs, limits)
+        needs = KernelLimits(*map(min, needs, limits))
     assert (needs, limits) == ((1, 0), None)
+
+
+def test_a_kernel_whose_group_is_too_large_may_still_use_local_memory():
+    assert lowered(KernelLimits(256, 0), reported=KernelLimits(170, 16_384)) == (170, 16_384)
 
 
 @pytest.mark.drivers

@@ -1,6 +1,7 @@
 """The order in which a kernel's limits are lowered, when it does not fit a device.
 
-Each step is below what the kernel used, so the steps end: at one work-item with no local memory.
+Each step rules out the kernel that failed, and a limit never rises again. So the steps end, at the latest at
+one work-item with no local memory.
 """
 
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelLimits
@@ -19,8 +20,8 @@ def lowered(needs: KernelLimits, reported: KernelLimits | None = None) -> Kernel
     `reported` is what the driver allows that kernel. It gives no such cause for a failed build or launch.
     """
     if reported and not fits(needs, reported):
-        group_size, local_memory = map(min, needs, reported)
-        return KernelLimits(max(1, group_size), max(0, local_memory))
+        group_size = min(needs.group_size, reported.group_size)
+        return KernelLimits(max(1, group_size), max(0, reported.local_memory))
     if needs.local_memory and needs.group_size > _LEAST_COOPERATING_ITEMS:
         return needs._replace(group_size=needs.group_size // 2)
     if needs.local_memory:
