@@ -27,6 +27,7 @@ OVERLOADED uint plain_arm_dot_acc(uchar4 a, uchar4 b, uint sum) { return sum + p
 #define __builtin_amdgcn_sudot4 sudot4
 #define __builtin_amdgcn_sdot4(a, b, sum, saturates) sudot4(true, a, true, b, sum, saturates)
 #define __builtin_amdgcn_udot4(a, b, sum, saturates) (uint)sudot4(false, a, false, b, sum, saturates)
+#define __opencl_c_integer_dot_product_input_4x8bit_packed 1
 #define dot_acc_sat_4x8packed_ss_int(a, b, sum) sudot4(true, a, true, b, sum, true)
 #define dot_acc_sat_4x8packed_us_int(a, b, sum) sudot4(false, a, true, b, sum, true)
 #define dot_acc_sat_4x8packed_uu_uint(a, b, sum) add_sat((uint)sum, plain_arm_dot(as_uchar4(a), as_uchar4(b)))

@@ -24,20 +24,33 @@ class Spelling(NamedTuple):
     function: str
     arguments: str
     """In terms of the packs `a` and `b`, and of the `sum` if the function adds to one. All are `int`."""
-    extension: str = ""
-    """What must be enabled for it."""
+    preamble: str = ""
 
     def added_to(self, total: str, a: str, b: str) -> str:
         call = f"(int){self.function}({self.arguments.format(a=a, b=b, sum=total)})"
         return call if "{sum}" in self.arguments else f"{total} + {call}"
 
-    @property
-    def preamble(self) -> str:
-        return f"#pragma OPENCL EXTENSION {self.extension} : enable\n" if self.extension else ""
+
+def _enabling(extension: str) -> str:
+    return f"#pragma OPENCL EXTENSION {extension} : enable\n"
 
 
-_ARM, _ARM_ACCUMULATE = "cl_arm_integer_dot_product_int8", "cl_arm_integer_dot_product_accumulate_int8"
-_QCOM = "cl_qcom_dot_product8"
+def _khronos(signs: str, result: str) -> Spelling:
+    """No sum is large enough to saturate, but Intel's GPU compiler does not fuse the plain form with an
+    addition. Intel's CPU runtime has these functions, and declares them only in OpenCL C 3.0.
+    """
+    function = f"dot_acc_sat_4x8packed_{signs}_{result}"
+    declaration = (
+        "#ifndef __opencl_c_integer_dot_product_input_4x8bit_packed\n"
+        f"{result} __attribute__((overloadable)) {function}(uint, uint, {result});\n"
+        "#endif\n"
+    )
+    return Spelling(function, "{a}, {b}, {sum}", declaration)
+
+
+_ARM = _enabling("cl_arm_integer_dot_product_int8")
+_ARM_ACCUMULATE = _enabling("cl_arm_integer_dot_product_accumulate_int8")
+_QCOM = _enabling("cl_qcom_dot_product8")
 
 _SPELLINGS = {
     features.ARM_DOT: {
@@ -61,10 +74,9 @@ _SPELLINGS = {
         UNSIGNED: Spelling("__builtin_amdgcn_sudot4", "false, {a}, false, {b}, {sum}, false"),
         UNSIGNED_BY_SIGNED: Spelling("__builtin_amdgcn_sudot4", "false, {a}, true, {b}, {sum}, false"),
     },
-    # No sum is large enough to saturate. Intel's compiler would not fuse the plain form with an addition.
-    features.KHR_SIGNED_DOT: {SIGNED: Spelling("dot_acc_sat_4x8packed_ss_int", "{a}, {b}, {sum}")},
-    features.KHR_MIXED_DOT: {UNSIGNED_BY_SIGNED: Spelling("dot_acc_sat_4x8packed_us_int", "{a}, {b}, {sum}")},
-    features.KHR_UNSIGNED_DOT: {UNSIGNED: Spelling("dot_acc_sat_4x8packed_uu_uint", "{a}, {b}, {sum}")},
+    features.KHR_SIGNED_DOT: {SIGNED: _khronos("ss", "int")},
+    features.KHR_MIXED_DOT: {UNSIGNED_BY_SIGNED: _khronos("us", "int")},
+    features.KHR_UNSIGNED_DOT: {UNSIGNED: _khronos("uu", "uint")},
 }
 """A later feature's spelling replaces an earlier one's. Of pairings that suit a matmul equally it gets the
 first, and Adreno saturates an unsigned sum with a second instruction."""
