@@ -26,15 +26,15 @@ def tensor_in(descriptor, size=PAGE, offset=0):
 @pytest.mark.parametrize(
     ("driver", "size", "offset", "reason"),
     [
-        ("pocl", 1000, 3, "no extension"),
-        ("arm", 1000, 0, ""),
-        ("arm", 1000, PAGE, "at the start"),
+        ("pocl", 992, 3, "no extension"),
+        ("arm", 992, 0, ""),
+        ("arm", 992, PAGE, "at the start"),
         ("arm", 256, 0, "up to 256 elements"),
-        ("intel", 1000, 0, ""),
-        ("intel", 1000, PAGE + 128, ""),
-        ("intel", 1000, 4, "aligned to 128"),
+        ("intel", 992, 0, ""),
+        ("intel", 992, PAGE + 128, ""),
+        ("intel", 992, 4, "aligned to 128"),
         ("intel", 0, 0, "up to 256 elements"),
-        ("broken", 1000, 0, "read other bytes"),
+        ("broken", 992, 0, "read other bytes"),
     ],
 )
 def test_each_frame_is_read_and_written(subtract, new_dma_buf, size, offset, reason):

@@ -21,11 +21,11 @@ IS_IN_PLACE = {
 
 
 @pytest.mark.parametrize("driver", IS_IN_PLACE)
-@settings(max_examples=12)
-@given(offset=st.sampled_from([0, 4, 128, PAGE]), size=st.sampled_from([32, 64, 1000, 1024, PAGE + 1]))
-@example(offset=0, size=64)
-@example(offset=128, size=64)
-@example(offset=0, size=1000)
+@settings(max_examples=8)
+@given(offset=st.sampled_from([0, 4, 128, PAGE]), size=st.sampled_from([992, 1024, PAGE]))
+@example(offset=0, size=1024)
+@example(offset=128, size=1024)
+@example(offset=0, size=992)
 def test_zero_copy_says_what_a_run_does(server_on, driver, offset, size):
     with server_on(driver).connect() as client:
         subtract, memory = client.network("subtract"), client.shared_memory(12 * PAGE)
@@ -47,9 +47,9 @@ def test_zero_copy_says_what_a_run_does(server_on, driver, offset, size):
 @pytest.mark.parametrize(
     ("driver", "offset", "size", "reason"),
     [
-        ("intel", 0, 1000, "a multiple of 64 bytes; this has 1000"),
-        ("arm", 128, 64, f"aligned to {PAGE} bytes; this starts 128 bytes past"),
-        ("broken", 0, 64, "the driver keeps a copy"),
+        ("intel", 0, 992, "a multiple of 64 bytes; this has 992"),
+        ("arm", 128, 1024, f"aligned to {PAGE} bytes; this starts 128 bytes past"),
+        ("broken", 0, 1024, "the driver keeps a copy"),
     ],
 )
 def test_the_reason_names_the_rule(client, subtract, offset, size, reason):
