@@ -47,9 +47,7 @@ class HalfRegisterMatmul(RegisterMatmul):
 
     def _write_epilogue(self) -> None:
         with (
-            half_sums.when_out_of_range(
-                self.writer, self._sums, self.k, by_subgroup=self.tiling.subgroup_size > 1
-            ),
+            half_sums.when_out_of_range(self.writer, self._sums, self.k, self.tiling.subgroup_size),
             self._outer_loops(),
         ):
             self._write_steps(0, self.writer.size_argument(self._inner_k.extent), 1)

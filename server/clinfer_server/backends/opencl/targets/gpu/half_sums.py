@@ -32,19 +32,19 @@ def as_pairs(writer: Writer, bits_type: str, bits: str, count: int) -> list[str]
 
 @contextmanager
 def when_out_of_range(
-    writer: Writer, sums: Sequence[Sequence[str]], k: Size, *, by_subgroup: bool = False
+    writer: Writer, sums: Sequence[Sequence[str]], k: Size, lanes: int = 1
 ) -> Iterator[None]:
     """A block that finds the sums cleared, and that runs if half could not hold them.
 
     An overflow anywhere leaves an infinity or a NaN. Below 2^-14 each step is rounded to a multiple of 2^-24,
     which outweighs the operands' rounding if the sums are on average under 2^-15 * sqrt(K). Sums of exactly
-    zero are left as they are, since padding gives many.
+    zero are left as they are, since padding gives many. With several `lanes`, the subgroup decides as one.
     """
     names = list(itertools.chain.from_iterable(sums))
-    total = writer.let("const float", " + ".join(f"fabs({name})" for name in names), "total")
-    least = f"{len(names)} * 0x1p-15f * sqrt((float){writer.size(k)})"
-    condition = f"{total} != 0 && !({least} <= {total} && {total} <= FLT_MAX)"
-    with writer.block(f"if (sub_group_any({condition}))" if by_subgroup else f"if ({condition})"):
+    total = " + ".join(f"fabs({name})" for name in names)
+    total = writer.let("const float", f"sub_group_reduce_add({total})" if lanes > 1 else total, "total")
+    least = f"{len(names) * lanes} * 0x1p-15f * sqrt((float){writer.size(k)})"
+    with writer.block(f"if ({total} != 0 && !({least} <= {total} && {total} <= FLT_MAX))"):
         for row in sums:
             writer.line(f"{' = '.join(row)} = 0;")
         yield

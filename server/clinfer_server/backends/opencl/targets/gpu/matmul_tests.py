@@ -21,9 +21,9 @@ def matmul_tests(target: GpuTarget) -> list[KnownAnswerTest]:
     for family in kinds.values():
         instructions = ["sub_group_broadcast"] * _broadcasts(family)
         if instructions:
-            tests.append(_test(target, family, "fp32", instructions))
+            tests.append(_test(target, family, CompileOptions("fp32"), instructions))
         if FLOAT16 in target.hardware.features:
-            tests.append(_test(target, family, "fp16", [*instructions, "half2"]))
+            tests.append(_test(target, family, CompileOptions("fp16"), [*instructions, "half2"]))
     return tests
 
 
@@ -31,19 +31,21 @@ def _broadcasts(family: TileFamily) -> bool:
     return isinstance(family, RegisterTiles) and family.subgroup_size > 1
 
 
-def _test(target: GpuTarget, family: TileFamily, precision: str, instructions: list[str]) -> KnownAnswerTest:
+def _test(
+    target: GpuTarget, family: TileFamily, options: CompileOptions, instructions: list[str]
+) -> KnownAnswerTest:
     # The first and last rows overflow in half. A device that rounds them to 65,504 must not pass.
     scales = np.ones((_ROWS, 1), np.float32)
     scales[[0, -1]] = 2**15
     layers = [KnownAnswerLayer("MatMul", (noise(_K, _COLUMNS) * 2,)), KnownAnswerLayer("Mul", (1 / scales,))]
     # With one compute unit, the tiles are as large as a large matmul's.
     hardware = replace(target.hardware, compute_units=1)
-    options = CompileOptions(precision, overlapped_upload=False)
+    options = replace(options, overlapped_upload=False)
     return KnownAnswerTest(
-        f"the matmul of the tile family {family.name!r} in {precision}",
+        f"the matmul of the tile family {family.name!r} in {options.precision}",
         replace(target, hardware=hardware, options=options, tile_family=family.name),
         noise(_ROWS, _K) * scales,
         layers,
-        _TOLERANCES[precision],
+        _TOLERANCES[options.precision],
         instructions=instructions,
     )
