@@ -151,3 +151,13 @@ def test_known_answer_tests_take_the_paths_that_they_check(name):
     for test in tests:
         (kernel,) = kernels_of(test)[1]
         assert all(text in kernel.body for text in test.instructions), test.name
+
+
+@pytest.mark.parametrize("name", ["mali-g610", "amd-rdna3"])
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_half_arithmetic_has_a_switch(name, is_enabled):
+    x, graph = noise(300, 256), clinfer.Graph()
+    graph.output("y", graph.input("x", x.shape) @ noise(256, 256))
+    target = replace(named_target(name), options=CompileOptions("fp16", half_arithmetic=is_enabled))
+    (kernel,) = map(generate, schedule(simplify(read_model(graph.to_onnx())), [x], target, exact=True).specs)
+    assert ("half2" in kernel.body) == is_enabled

@@ -91,6 +91,10 @@ class GpuTarget(DeviceTarget):
         return self.options.precision == "fp16"
 
     @property
+    def _multiplies_in_half(self) -> bool:
+        return self.half_precision and self.options.half_arithmetic and FLOAT16 in self.hardware.features
+
+    @property
     def rates(self) -> Rates:
         return self.costs.float16 if self.half_precision else self.costs.float32
 
@@ -173,8 +177,7 @@ class GpuTarget(DeviceTarget):
             staged_type = ex.FLOAT16 if self.half_precision else ex.FLOAT32
             kernels = self._matmul_kernels(writer, staged_type)
             grid = write_tiled_matmul(writer, variant, kernels, staged_type, limits)
-        is_half = matmul.dtype == ex.FLOAT32 and self.half_precision and FLOAT16 in self.hardware.features
-        operand_type = ex.FLOAT16 if is_half else matmul.dtype
+        operand_type = ex.FLOAT16 if matmul.dtype == ex.FLOAT32 and self._multiplies_in_half else matmul.dtype
         if not grid and isinstance(family, LocalTiles) and not matmul.dot:
             grid = write_local_matmul(writer, variant, family, operand_type, limits)
         families = (family, *self.usable_tile_families, ANY_DEVICE)
