@@ -21,4 +21,5 @@ def int8_test(target: DeviceTarget, dot: PackedDot, instructions: Sequence[str])
 
 def _codes(dtype: DType, *shape: int) -> Array:
     """The type's whole range, so that a wrong sign or a narrow sum shows."""
-    return np.floor(noise(*shape) * 128 + (np.iinfo(dtype).min + 128)).astype(dtype)
+    codes: Array = np.floor(noise(*shape) * 128) + np.iinfo(dtype).min + 128
+    return codes.astype(dtype)
