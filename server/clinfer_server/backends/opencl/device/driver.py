@@ -79,6 +79,15 @@ class KernelHandle:
         """The call that sets an argument to a ctypes value, for `set_arguments`."""
         return handle(self), position, c_size_t(ctypes.sizeof(value)), ctypes.byref(value)
 
+    def limits(self, device: cl.Device) -> tuple[int, int]:
+        """The largest work-group that it allows on the device, and the bytes of local memory that it uses."""
+        queries, items, used = cl.kernel_work_group_info, c_size_t(), ctypes.c_uint64()
+        for query, answer in ((queries.WORK_GROUP_SIZE, items), (queries.LOCAL_MEM_SIZE, used)):
+            room = c_size_t(ctypes.sizeof(answer)), ctypes.byref(answer), None
+            if status := _library.clGetKernelWorkGroupInfo(handle(self), handle(device), int(query), *room):
+                raise failure(status, "report a kernel's limits")
+        return items.value, used.value
+
     def set_buffer(self, position: int, buffer: cl.Buffer | None) -> None:
         """The kernel does not keep the buffer alive."""
         set_arguments([self.argument(position, c_void_p() if buffer is None else handle(buffer))])

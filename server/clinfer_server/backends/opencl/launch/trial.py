@@ -140,10 +140,6 @@ def _try(
 
 def _reported_limits(context: DeviceContext, kernel: KernelText, handle: driver.KernelHandle) -> KernelLimits:
     """Any local memory that the driver adds to the kernel's own leaves it that much less."""
-    device, info = context.device.handle, cl.kernel_work_group_info
-    with driver.reporting("report a kernel's limits"):
-        built = cl.Kernel.from_int_ptr(handle.int_ptr)
-        group_size, used = (
-            built.get_work_group_info(each, device) for each in (info.WORK_GROUP_SIZE, info.LOCAL_MEM_SIZE)
-        )
+    device = context.device.handle
+    group_size, used = handle.limits(device)
     return KernelLimits(group_size, device.local_mem_size - max(0, used - kernel.local_bytes))
