@@ -30,16 +30,14 @@ _QUANTISED_TOLERANCE = 1e-1
 
 
 def made_up_inputs(model: ValidatedModel) -> dict[str, Array]:
-    """In the shapes that a load would guess. Wide integers may be masks or indices, so they are 0 or 1."""
+    """In the shapes that a load would guess. Later inputs of integers may be masks, and stay as at a load."""
     pipeline, report = retry_with_fallback(model.spec, model.preview)
     pipeline.close()
     random, inputs = np.random.default_rng(0), {}
     for info in model.inputs:
         dummy = inputs[info.name] = report.values[info.name]
-        if dummy.dtype.kind == "f" or dummy.dtype.itemsize == 1:
+        if dummy.dtype.kind == "f" or info is model.inputs[0]:
             inputs[info.name] = example_values(info, dummy.shape, {}, random)
-        elif dummy.ndim > 1:
-            inputs[info.name] = (random.random(dummy.shape) < 0.9).astype(dummy.dtype)
     return inputs
 
 

@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
 
     kernel: KernelText
     report: Report
-    is_matmul: bool
+    is_float_matmul: bool
     was_regenerated: bool
 
     @property
@@ -66,10 +66,10 @@ def fit(generated: GeneratedKernel, report_on: Callable[[KernelText], Report]) -
     A load would also step down after an error in the source, which would hide that error from the lab.
     """
     spec, kernel = generated.spec, generated.kernel.as_text()
-    is_matmul = isinstance(spec.sketch.anchor, Matmul)
+    is_float_matmul = isinstance(anchor := spec.sketch.anchor, Matmul) and anchor.dtype.kind == "f"
     while True:
         report = report_on(kernel)
-        outcome = Outcome(kernel, report, is_matmul, was_regenerated=spec is not generated.spec)
+        outcome = Outcome(kernel, report, is_float_matmul, was_regenerated=spec is not generated.spec)
         if not outcome.fault or _SOURCE_ERROR.search(report.error):
             return outcome
         reported = None
@@ -112,7 +112,9 @@ def examine(target: str, models: list[Path], precisions: list[str], count: int |
 def cells(target: str, precision: str, outcomes: list[Outcome]) -> list[str]:
     reports = [each.report for each in outcomes]
     launches = [each.launched_with for each in reports if each.launched_with is not None]
-    ratios = sorted(filter(None, (each.report.load_cycles_per_fma for each in outcomes if each.is_matmul)))
+    ratios = sorted(
+        filter(None, (each.report.load_cycles_per_fma for each in outcomes if each.is_float_matmul))
+    )
     counts = [
         len(outcomes),
         sum(not each.error for each in reports),
