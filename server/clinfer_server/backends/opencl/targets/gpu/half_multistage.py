@@ -49,7 +49,7 @@ class HalfTile(PortableTile):
             self.writer.line(f"{self.sums[at]} += (float)({pair}.x + {pair}.y);")
 
     def _read(self, chunk: str) -> list[str]:
-        return half_sums.as_pairs(self.writer, "uint4", chunk, _PAIRS)
+        return half_sums.as_pairs(self.writer, chunk, _PAIRS)
 
     def _multiply_add(self, at: tuple[int, int], left: str, right: str) -> None:
         if pair := self._pairs.get(at):

@@ -42,7 +42,7 @@ class HalfRegisterMatmul(RegisterMatmul):
     def _read_halves(self, value: Expr) -> Sequence[str]:
         width = max(2, self.writer.width)
         bits = f"(ushort{width})({self.writer.raw(value, ex.FLOAT16)})"
-        pairs = half_sums.as_pairs(self.writer, f"ushort{width}", bits, width // 2)
+        pairs = half_sums.as_pairs(self.writer, bits, width // 2)
         return [f"{pair}.s{lane}" for pair in pairs for lane in range(2)]
 
     def _write_epilogue(self) -> None:

@@ -8,26 +8,33 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from clinfer_server.backends.opencl.compiler.codegen.writer import Writer
+from clinfer_server.backends.opencl.compiler.codegen.writer import UINT32, Writer, c_type
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 
 PREAMBLE = """\
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#ifdef cl_khr_fp16
+#define AS_PAIR(word) as_half2(word)
+#else
+#define AS_PAIR(word) ((union { uint bits; half2 pair; }){word}).pair
+#endif
 #ifdef cl_intel_subgroups
 #define HALF_MAD(a, b, c) fma(a, b, c)
 #else
 #define HALF_MAD(a, b, c) (a * b + c)
 #endif
 """
-"""Intel's compiler fuses no operators on half, and NVIDIA's has no built-in functions for it."""
+"""NVIDIA's compiler has no built-in functions for half. Mesa's keep a union in memory, and Intel's fuses no
+operators on half."""
 RUN_LENGTH = 32
 """Rounding such a run's sums adds about three times the error that rounding its operands does."""
 
 
-def as_pairs(writer: Writer, bits_type: str, bits: str, count: int) -> list[str]:
-    """Reinterpret a value as `count` of `half2`."""
-    name = writer.let(f"const union {{ {bits_type} bits; half2 pairs[{count}]; }}", f"{{{bits}}}", "h")
-    return [f"{name}.pairs[{i}]" for i in range(count)]
+def as_pairs(writer: Writer, bits: str, count: int) -> list[str]:
+    """Reinterpret a value of so many 32-bit words as that many `half2`."""
+    words_type = c_type(UINT32, count)
+    words = writer.let(f"const {words_type}", f"as_{words_type}({bits})")
+    return [writer.let("const half2", f"AS_PAIR({words}{f'.s{i}' * (count > 1)})", "h") for i in range(count)]
 
 
 @contextmanager
