@@ -149,7 +149,7 @@ def test_known_answer_tests_take_the_paths_that_they_check(name):
     tests = matmul_tests(named_target(name, portable=name == "h200"))
     assert tests
     for test in tests:
-        (kernel,) = kernels_of(test)[1]
+        kernel = kernels_of(test)[1][-1]
         assert all(text in kernel.body for text in test.instructions), test.name
 
 

@@ -29,6 +29,8 @@ class KernelWriter(Writer, ABC):
 
     preamble = ""
     """Definitions that the target's kernels need."""
+    _half_load = "vload_half{n}(0, (const half*)&{bits})"
+    _half_store = "vstore_half{n}({value}, 0, (half*)&{bits});"
 
     def __init__(self, spec: KernelSpec, approximate: Callable[[Expr], Expr | None]) -> None:
         super().__init__(approximate)
@@ -128,7 +130,7 @@ class KernelWriter(Writer, ABC):
     def _from_raw(self, raw: str, dtype: DType, width: int) -> str:
         if dtype == ex.FLOAT16:
             name = self.let(f"const {c_type(_RAW[dtype], width)}", raw)
-            return f"vload_half{width if width > 1 else ''}(0, (const half*)&{name})"
+            return self._half_load.format(n=width if width > 1 else "", bits=name)
         if dtype == ex.BOOL:
             return f"convert_{c_type(dtype, width)}({raw}) != 0"
         return raw
@@ -136,7 +138,7 @@ class KernelWriter(Writer, ABC):
     def to_raw(self, value: str, dtype: DType, width: int) -> str:
         if dtype == ex.FLOAT16:
             self.line(f"{c_type(_RAW[dtype], width)} {(name := self.fresh('h'))};")
-            self.line(f"vstore_half{width if width > 1 else ''}({value}, 0, (half*)&{name});")
+            self.line(self._half_store.format(n=width if width > 1 else "", value=value, bits=name))
             return name
         return f"convert_{c_type(_RAW[dtype], width)}({value} & 1)" if dtype == ex.BOOL else value
 

@@ -65,7 +65,7 @@ class _RawStaging(Staging):
         writer = self._writer
         is_stored = value.op == "load" and writer.spec.stored_as(value.tensor) == self.dtype
         if not (is_stored and writer.is_aligned_vector(value.address) and not writer.varies(value.mask)):
-            return super()._start(value, destination)
+            return f"*({destination}) = as_uint4((ushort8)({writer.raw(value, self.dtype)}));"
         words = f"*(global const uint4*){writer.pointer(value.tensor, writer.first_lane(value.address))}"
         chunk = writer.let("const uint4", f"{writer.value(value.mask)} ? {words} : (uint4)(0)")
         return f"*({destination}) = {chunk};"

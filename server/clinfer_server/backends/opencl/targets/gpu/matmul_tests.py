@@ -37,7 +37,12 @@ def _test(
     # The first and last rows overflow in half. A device that rounds them to 65,504 must not pass.
     scales = np.ones((_ROWS, 1), np.float32)
     scales[[0, -1]] = 2**15
-    layers = [KnownAnswerLayer("MatMul", (noise(_K, _COLUMNS) * 2,)), KnownAnswerLayer("Mul", (1 / scales,))]
+    # Only an intermediate tensor is stored as float16.
+    layers = [
+        KnownAnswerLayer("Relu"),
+        KnownAnswerLayer("MatMul", (noise(_K, _COLUMNS) * 2,)),
+        KnownAnswerLayer("Mul", (1 / scales,)),
+    ]
     # With one compute unit, the tiles are as large as a large matmul's.
     hardware = replace(target.hardware, compute_units=1)
     options = replace(options, overlapped_upload=False)

@@ -18,10 +18,21 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Refusal,
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.targets.gpu import division
-from clinfer_server.backends.opencl.targets.gpu.features import UNLISTED_INT64
+from clinfer_server.backends.opencl.targets.gpu.features import FLOAT16, UNLISTED_INT64
 from clinfer_server.backends.opencl.targets.gpu.staging import Staging
 
 _INT64 = re.compile(r"(\b|_)u?long\d*\b")
+_HALF_CONVERSIONS = """\
+#ifdef cl_khr_fp16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define LOAD_HALF(n, bits) convert_float##n(as_half##n(bits))
+#define STORE_HALF(n, value, bits) bits = as_ushort##n(convert_half##n(value))
+#else
+#define LOAD_HALF(n, bits) vload_half##n(0, (const half*)&bits)
+#define STORE_HALF(n, value, bits) vstore_half##n(value, 0, (half*)&bits)
+#endif
+"""
+"""Mesa's compilers put a variable in scratch memory to give `vload_half` its address."""
 
 
 def group_size(items: int, target: Target, limit: int = 256) -> int:
@@ -38,6 +49,9 @@ class GpuWriter(KernelWriter):
         super().__init__(
             spec, approximations.to_half_precision if is_half else approximations.to_full_precision
         )
+        if is_half and FLOAT16 in spec.target.hardware.features:
+            self.preamble += _HALF_CONVERSIONS
+            self._half_load, self._half_store = "LOAD_HALF({n}, {bits})", "STORE_HALF({n}, {value}, {bits});"
         self._corrects_division = not spec.target.hardware.rounds_division and division.has_discontinuity(
             spec
         )
