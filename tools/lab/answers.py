@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import product
@@ -17,16 +17,12 @@ from clinfer_server.backends.opencl import OpenCLBackend
 from clinfer_server.backends.opencl.device.facts import facts_of
 from clinfer_server.backends.opencl.targets.named_devices import NAMED_DEVICES, named_target_on
 from clinfer_server.backends.protocol import HostTensor
+from clinfer_server.graph import Graph
 from clinfer_server.runtime import Engine, Settings
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
 from clinfer_server.runtime.loading.warm_up import retry_with_fallback
 from clinfer_server.runtime.pipeline import Pipeline
 from tools.lab.arguments import parser_for
-
-_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
-"""As parts of an output's largest value."""
-_QUANTISED_TOLERANCE = 1e-1
-"""Where two backends round one activation differently, the layers after it magnify that."""
 
 
 def made_up_inputs(model: ValidatedModel) -> dict[str, Array]:
@@ -58,9 +54,26 @@ def run(model: ValidatedModel, inputs: Mapping[str, Array]) -> tuple[list[Array]
     return outputs, len(pipeline.placement.fallbacks)
 
 
-def relative_error(found: Array, expected: Array) -> float:
+def largest_error(found: Array, expected: Array) -> float:
+    """As a part of the largest value."""
     difference = np.abs(found.astype(np.float64) - expected).max(initial=0)
     return difference / np.abs(expected.astype(np.float64)).max(initial=0.1)
+
+
+def rms_error(found: Array, expected: Array) -> float:
+    return np.linalg.norm(found.astype(np.float64) - expected) / max(np.linalg.norm(expected), 0.1)
+
+
+def criterion(graph: Graph, precision: str) -> tuple[Callable[[Array, Array], float], float]:
+    """A measure of error, and its limit.
+
+    Where two backends quantise one activation differently, the layers after it magnify that. With scales
+    that follow the data, it spreads to every value, and single ones tell nothing.
+    """
+    operators = {node.op for node in graph.nodes}
+    if "DynamicQuantizeLinear" in operators:
+        return rms_error, 0.25
+    return largest_error, 0.1 if "QuantizeLinear" in operators else {"fp32": 1e-3, "fp16": 3e-2}[precision]
 
 
 def main() -> None:
@@ -74,13 +87,13 @@ def main() -> None:
             inputs = made_up_inputs(validated(NetworkOptions(backends=BACKENDS)))
             reference = validated(NetworkOptions(backends=["cpu", "reference"]))
             expected, _ = run(reference, inputs)
-            is_quantised = any("Quantize" in node.op for node in reference.spec.graph.nodes)
             for name, precision in product(arguments.targets, arguments.precisions):
                 backend.target, lacking = named_target_on(name, facts_of(present.device))
                 options = NetworkOptions(backends=BACKENDS, precision=precision)
                 found, elsewhere = run(validated(options), inputs)
-                error = np.max(list(map(relative_error, found, expected)))
-                is_right = error <= (_QUANTISED_TOLERANCE if is_quantised else _TOLERANCES[precision])
+                measure, limit = criterion(reference.spec.graph, precision)
+                error = np.max(list(map(measure, found, expected)))
+                is_right = error <= limit
                 wrong += not is_right
                 notes = [f"without {', '.join(sorted(lacking))}"] * bool(lacking)
                 notes += [f"{elsewhere} nodes not on OpenCL"] * bool(elsewhere)
