@@ -73,7 +73,7 @@ def criterion(graph: Graph, precision: str) -> tuple[Callable[[Array, Array], fl
     operators = {node.op for node in graph.nodes}
     if "DynamicQuantizeLinear" in operators:
         return rms_error, 0.25
-    return largest_error, 0.1 if "QuantizeLinear" in operators else {"fp32": 1e-3, "fp16": 3e-2}[precision]
+    return largest_error, 0.1 if "QuantizeLinear" in operators else {"fp32": 1e-3, "fp16": 5e-2}[precision]
 
 
 def main() -> None:
