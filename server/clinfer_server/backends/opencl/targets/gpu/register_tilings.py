@@ -73,7 +73,8 @@ class OperandLayout(NamedTuple):
     def registers(self, lines: int, depth: int, per_register: int) -> int:
         """For a tile's elements, and for the cursors and coordinates of its lines."""
         if self.is_read_by_step(lines):
-            return self.loads * (math.ceil(lines * min(depth, 2) / per_register) + 2)
+            steps_in_flight = min(depth, 2 if depth < 8 else 3)
+            return self.loads * (math.ceil(lines * steps_in_flight / per_register) + 2)
         is_ragged = lines > self.even_lines
         elements = lines * math.ceil(depth / self._steps_per_load(depth, per_register))
         cursors = 2 * (lines if self.is_masked or is_ragged else 1)
@@ -134,7 +135,7 @@ class RegisterTiling:
         if self.subgroup_size > 1:  # Intel's compiler loads a whole pass first
             right = max(right, self.columns * min(self.depth, 4) // per_register + 2)
         half_sums = (results // 2 + 4) * self.is_half
-        later_loops = 6 * (self.depth > problem.even_steps) + 6 * (self.splits > 1)
+        later_loops = 8 * (self.depth > problem.even_steps) + 6 * (self.splits > 1)
         return 2 + results + half_sums + left + right + later_loops + 2 * problem.tensors
 
     def cost(self, problem: RegisterProblem, family: RegisterTiles, compute_units: int) -> float:
@@ -171,6 +172,8 @@ def ranked_register_tilings(
             (tiling.rows < 2 * matmul.rows or matmul.is_open)
             and tiling.columns < 2 * matmul.columns
             and tiling.depth * tiling.splits <= problem.inner_k
+            # Intel's compiler spills the operands of a deep pass that is the loop's only one.
+            and (tiling.depth < _MAX_DEPTH or problem.inner_k >= 2 * tiling.depth)
             and group_size % (tiling.splits * tiling.subgroup_size) == 0
             and tiling.local_bytes <= min(limits.local_memory, _MAX_SPLIT_BYTES)
             and tiling.registers(problem) <= family.registers
