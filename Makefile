@@ -26,9 +26,10 @@ test: device $(VENV)/.dev  ## Run the tests
 test-deploy: device $(VENV)/.dev $(VENV)/kserve  ## Test deploy/ and the wheel; needs prometheus, haproxy and systemd
 	$(BIN)/python -m pytest tests/deploy $(ARGS)
 
-test-drivers: $(VENV)/.dev  ## Run a sample of each named device's kernels on rusticl and PoCL 7; needs micromamba
+test-drivers: $(VENV)/.dev  ## Run a sample of each named device's kernels on three more drivers; needs micromamba
 	$(BIN)/python -m tools.lab.drivers rusticl -m pytest $(DRIVER_TESTS) $(ARGS)
 	$(BIN)/python -m tools.lab.drivers pocl -m pytest $(DRIVER_TESTS) $(ARGS)
+	$(BIN)/python -m tools.lab.drivers intel -m pytest $(DRIVER_TESTS) -k "intel or subgroups" $(ARGS)
 
 lab: $(VENV)/.runtime  ## Put the kernels of MODELS through Mali's, Adreno's, Intel's, AMD's and the Pi's compilers
 	$(BIN)/python -m tools.lab.kernels $(MODELS) $(ARGS)

@@ -28,11 +28,13 @@ AMD_MIXED_DOT = "amd_mixed_dot"
 def features_of(facts: DeviceFacts) -> frozenset[str]:
     has = facts.extensions.__contains__
     amd_processor = facts.name.partition(":")[0]  # as ROCm names it: gfx90a:sramecc+:xnack-
+    is_intels_driver = facts.vendor.startswith("Intel") and has("cl_intel_subgroups")
     offered = {
         # NVIDIA's compiler takes `half`, although its driver does not list the extension.
         FLOAT16: has("cl_khr_fp16") or facts.compute_capability >= 7,
         SUBGROUPS: has("cl_khr_subgroups") or has("__opencl_c_subgroups") or has("cl_intel_subgroups"),
-        INTEL_SUBGROUPS: has("cl_intel_subgroups") and has("cl_intel_required_subgroup_size"),
+        # PoCL lists these too, but goes wrong if only some of a work-group's subgroups reach a broadcast.
+        INTEL_SUBGROUPS: has("cl_intel_required_subgroup_size") and is_intels_driver,
         UNLISTED_INT64: not facts.has_int64,
         KHR_SIGNED_DOT: "signed" in facts.accelerated_dots,
         KHR_UNSIGNED_DOT: "unsigned" in facts.accelerated_dots,
