@@ -67,6 +67,14 @@ class GpuWriter(KernelWriter):
             raise Refusal(f"it has a weight of {largest:,} bytes; the device allows {limit:,} in one buffer")
         return kernel
 
+    def _text(self, expr: Expr) -> str:
+        """Where registers are counted, `erf` takes scalars: under Mesa, a vector's uses scratch memory."""
+        width = self.width_of(expr)
+        if expr.op != "erf" or width == 1 or self.target.heuristics.registers_per_item is None:
+            return super()._text(expr)
+        name = self.value(expr.args[0])
+        return f"({c_type(expr.dtype, width)})({', '.join(f'erf({name}.s{i:x})' for i in range(width))})"
+
     def _expansion(self, expr: Expr) -> Expr | None:
         if not (self._corrects_division and expr.op == "div" and expr.dtype == ex.FLOAT32):
             return super()._expansion(expr)
