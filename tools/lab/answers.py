@@ -2,9 +2,10 @@
 
 import copy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import product
 
 import numpy as np
@@ -23,6 +24,13 @@ from clinfer_server.runtime.loading.validated_model import ValidatedModel
 from clinfer_server.runtime.loading.warm_up import retry_with_fallback
 from clinfer_server.runtime.pipeline import Pipeline
 from tools.lab.arguments import parser_for
+from tools.lab.rounding import cut_at_quantisers, dynamically_quantised, with_disturbed_weights, with_outputs
+
+_FLOAT32_LIMIT, _MAX_FLOAT16_LIMIT = 1e-3, 5e-2
+_FLOAT16_MARGIN = 5
+"""Activations and sums are rounded too, and not only weights."""
+_QUANTISED_LIMIT = 0.1
+"""Where two backends quantise one activation differently, the layers after it magnify that."""
 
 
 def made_up_inputs(model: ValidatedModel) -> dict[str, Array]:
@@ -60,20 +68,37 @@ def largest_error(found: Array, expected: Array) -> float:
     return difference / np.abs(expected.astype(np.float64)).max(initial=0.1)
 
 
-def rms_error(found: Array, expected: Array) -> float:
-    return np.linalg.norm(found.astype(np.float64) - expected) / max(np.linalg.norm(expected), 0.1)
+def with_graph(model: ValidatedModel, graph: Graph) -> ValidatedModel:
+    return ValidatedModel(model.name, replace(model.spec, graph=graph), NetworkOptions(max_batch=1))
 
 
-def criterion(graph: Graph, precision: str) -> tuple[Callable[[Array, Array], float], float]:
-    """A measure of error, and its limit.
+class Comparison:
+    """A model's right answers, and how far rounding may move them. Its dynamic quantisers are cut off."""
 
-    Where two backends quantise one activation differently, the layers after it magnify that. With scales
-    that follow the data, it spreads to every value, and single ones tell nothing.
-    """
-    operators = {node.op for node in graph.nodes}
-    if "DynamicQuantizeLinear" in operators:
-        return rms_error, 0.25
-    return largest_error, 0.1 if "QuantizeLinear" in operators else {"fp32": 1e-3, "fp16": 5e-2}[precision]
+    def __init__(self, reference: ValidatedModel, inputs: Mapping[str, Array]) -> None:
+        graph = with_outputs(reference.spec.graph, dynamically_quantised(reference.spec.graph))
+        self._expected, _ = run(with_graph(reference, graph), inputs)
+        self._graph, given = cut_at_quantisers(graph, dict(zip(graph.outputs, self._expected, strict=True)))
+        self._reference, self._inputs = reference, {**inputs, **given}
+
+    def error(self, model: ValidatedModel, graph: Graph | None = None) -> tuple[float, int]:
+        """On that model's backends. Also how many nodes ran on another than the first."""
+        found, elsewhere = run(with_graph(model, graph or self._graph), self._inputs)
+        return np.max(list(map(largest_error, found, self._expected))), elsewhere
+
+    def limit(self, precision: str) -> float:
+        if any(node.op == "QuantizeLinear" for node in self._graph.nodes):
+            return _QUANTISED_LIMIT
+        if precision == "fp32":
+            return _FLOAT32_LIMIT
+        return min(_FLOAT32_LIMIT + _FLOAT16_MARGIN * self._sensitivity, _MAX_FLOAT16_LIMIT)
+
+    @cached_property
+    def _sensitivity(self) -> float:
+        """How far the reference itself moves if its weights are only as exact as float16."""
+        random = np.random.default_rng(0)
+        graphs = (with_disturbed_weights(self._graph, random) for _ in range(3))
+        return max(self.error(self._reference, graph)[0] for graph in graphs)
 
 
 def main() -> None:
@@ -85,19 +110,17 @@ def main() -> None:
             backend = copy.copy(present)
             validated = partial(engine.validated_on, backend, path.stem, path)
             inputs = made_up_inputs(validated(NetworkOptions(backends=BACKENDS)))
-            reference = validated(NetworkOptions(backends=["cpu", "reference"]))
-            expected, _ = run(reference, inputs)
+            comparison = Comparison(validated(NetworkOptions(backends=["cpu", "reference"])), inputs)
             for name, precision in product(arguments.targets, arguments.precisions):
                 backend.target, lacking = named_target_on(name, facts_of(present.device))
                 options = NetworkOptions(backends=BACKENDS, precision=precision)
-                found, elsewhere = run(validated(options), inputs)
-                measure, limit = criterion(reference.spec.graph, precision)
-                error = np.max(list(map(measure, found, expected)))
+                error, elsewhere = comparison.error(validated(options))
+                limit = comparison.limit(precision)
                 is_right = error <= limit
                 wrong += not is_right
                 notes = [f"without {', '.join(sorted(lacking))}"] * bool(lacking)
                 notes += [f"{elsewhere} nodes not on OpenCL"] * bool(elsewhere)
-                verdict = f"{error:.1e} {'right' if is_right else 'WRONG'}"
+                verdict = f"{error:.1e} of {limit:.1e} {'right' if is_right else 'WRONG'}"
                 print(f"{path.stem:20} {name:20} {precision} {verdict}  {'; '.join(notes)}", flush=True)
     if wrong:
         sys.exit(f"{wrong} results are wrong")
