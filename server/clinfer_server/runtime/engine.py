@@ -235,9 +235,10 @@ class Engine:
         """Import memory that will hold inline tensors, until what is returned is dropped.
 
         That pins it on a device with memory of its own, which then uploads any part of it at full speed.
+        Any other would gain nothing, and its driver might commit every page.
         """
         view = TensorView(slice_over(memory))
-        if self._opencl:
+        if self._opencl and self._opencl.target.hardware.has_own_memory:
             view.on(self._opencl)
         return view
 
