@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -124,6 +125,26 @@ def test_pages_that_the_exporter_takes_away_fail_only_the_request(subtract, new_
     assert not subtract.run({"a": ONES, "b": ONES})["y"].any()
 
 
+@pytest.mark.parametrize("driver", ["pocl", "intel"])
+def test_a_request_waits_for_fences_until_its_deadline(subtract, new_dma_buf):
+    """An input waits only for a device that writes it. The mode stands for the fences."""
+    descriptor, frame = new_dma_buf(1, stand_in=True)
+    os.fchmod(descriptor, stat.S_ISVTX)
+    ins, outs = (
+        subtract.import_inputs({"a": tensor_in(descriptor)}) | {"b": ONES},
+        subtract.import_outputs({"y": tensor_in(descriptor)}),
+    )
+    with pytest.raises(clinfer.DeadlineExceededError):
+        subtract.run(ins, timeout=0.05)
+    os.fchmod(descriptor, stat.S_ISUID)
+    assert_array_equal(subtract.run(ins)["y"], frame - 1)
+    before = frame.copy()
+    with pytest.raises(clinfer.DeadlineExceededError):
+        subtract.run({"a": ONES, "b": ONES}, outs, timeout=0.05)
+    subtract.clear_imported(outs)
+    assert_array_equal(frame, before)
+
+
 @pytest.mark.parametrize("driver", ["pocl"])
 def test_other_descriptors_are_refused(subtract, new_dma_buf, tmp_path):
     with (tmp_path / "dmabuf").open("w+b") as file, os.fdopen(os.memfd_create("dmabuf"), "r+b") as memfd:
@@ -162,6 +183,6 @@ def test_nothing_of_a_dma_buf_is_left_after_its_imports(server_on, driver, new_d
 
 @pytest.mark.parametrize("driver", ["intel"])
 def test_a_runtime_in_process(settings_for, driver, new_dma_buf):
-    descriptors = [new_dma_buf(1)[0] for _ in range(3)]
+    descriptors = [new_dma_buf(1, stand_in=not index)[0] for index in range(3)]
     command = [sys.executable, "-m", "tests.imports.in_process", *map(str, descriptors)]
     subprocess.run(command, env=environment(**settings_for(driver)), pass_fds=descriptors, check=True)

@@ -1,7 +1,9 @@
 /* A library to preload, for kernels that export no dma-bufs. It passes off a memfd named "dma-buf" as one.
  * Such a file's mappings are accessible only between the start and the end of DMA_BUF_IOCTL_SYNC, and
- * only in the direction that it names. */
+ * only in the direction that it names. Its mode stands for its fences: the sticky bit for a device that is
+ * writing it, and the set-user-id bit for one that is reading it. */
 #define _GNU_SOURCE
+#include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -65,4 +67,12 @@ int ioctl(int descriptor, unsigned long request, unsigned long long *flags) {
     EACH(mapping) if (mapping->file == file) mprotect(mapping->address, mapping->size, protection);
     pthread_mutex_unlock(&lock);
     return 0;
+}
+
+int poll(struct pollfd *polled, nfds_t count, int milliseconds) {
+    struct timespec time = {milliseconds / 1000, milliseconds % 1000 * 1000000}, *limit = milliseconds < 0 ? NULL : &time;
+    struct stat file;
+    int fences = count == 1 && polled->events & POLLOUT ? S_ISVTX | S_ISUID : S_ISVTX;
+    int is_fenced = count == 1 && stand_in(polled->fd) && !fstat(polled->fd, &file) && file.st_mode & fences;
+    return ppoll(polled, is_fenced ? 0 : count, limit, NULL);
 }

@@ -11,6 +11,7 @@ import numpy as np
 from clinfer.errors import DeadlineExceededError, DeviceError, InvalidArgumentError
 from clinfer_server.backends.cancellation import Cancelled
 from clinfer_server.runtime.device_watch import DeviceWatch
+from clinfer_server.runtime.memory.fences import is_fenced, wait_for_fences
 from clinfer_server.runtime.memory.imports import ImportTable
 from clinfer_server.runtime.memory.leases import Footprint, Lease, Leases, footprint_of
 from clinfer_server.runtime.memory.views import RegionSlice
@@ -86,7 +87,11 @@ class Dispatcher:
                 job.lease = self.leases.take(footprint, request)
             if request.unread and sum([view.nbytes for view, _ in request.unread]) <= _QUICK_COPY_BYTES:
                 request.read_segments()
-            if request.unread or (job.lease and job.lease.ahead):
+            if (
+                request.unread
+                or (job.lease and job.lease.ahead)
+                or (request.has_dma_bufs and is_fenced(request))
+            ):
                 self._waiting_threads.submit(self._submit_when_ready, call, job, network)
                 return None
             return network.scheduler.submit(job)
@@ -107,6 +112,7 @@ class Dispatcher:
             job.request.read_segments()
             if job.lease and job.lease.ahead:
                 self.leases.wait_for_writers(job.lease)
+            wait_for_fences(job.request)
             slot = network.scheduler.submit(job)
         except Exception as error:
             slot = self._abort(call, job.done, job, detached(error))

@@ -12,7 +12,8 @@ from clinfer_server.runtime.memory.mappings import hold_descriptors, map_shared
 from clinfer_server.runtime.memory.os_errors import translated
 
 _DMA_BUF_MAGIC = 0x444D4142
-_FENCE_SECONDS = 10
+_LATE_FENCE_SECONDS = 0.1
+"""A driver's fence for the server's own kernel can outlast that kernel by a moment."""
 _DESCRIPTORS = 3
 """The dma-buf's, the staging memfd's, and one that a driver may hold."""
 
@@ -43,12 +44,16 @@ class DmaBufRange:
         self.staging = map_shared(self._memfd, 0, size, caller)
         self.staging.flags.writeable = self.is_writable
 
-    def wait_for_fences(self) -> None:
-        """Until the devices that were told to use it have finished, as a decoder may not have."""
+    def is_fenced(self, seconds: float, *, writes: bool) -> bool:
+        """Whether a device is in the way even after that long. Only one that writes is in a reader's way."""
         fences = select.poll()
-        fences.register(self.descriptor, select.POLLOUT)
-        if not fences.poll(_FENCE_SECONDS * 1000):
-            raise InvalidArgumentError(f"another device was still using the dma-buf after {_FENCE_SECONDS} s")
+        fences.register(self.descriptor, select.POLLOUT if writes else select.POLLIN)
+        return not fences.poll(seconds * 1000)
+
+    def check_fences(self, *, writes: bool) -> None:
+        """For a run, which has waited for them already, and holds up others if it waits again."""
+        if self.is_fenced(_LATE_FENCE_SECONDS, writes=writes):
+            raise InvalidArgumentError("another device began to use the dma-buf during the request")
 
     def copy_to_staging(self) -> None:
         self._copy(writes=False)
@@ -57,7 +62,7 @@ class DmaBufRange:
         self._copy(writes=True)
 
     def _copy(self, *, writes: bool) -> None:
-        self.wait_for_fences()
+        self.check_fences(writes=writes)
         move, action = (os.preadv, "write") if writes else (os.pwritev, "read")
         done = 0
         with cpu_access(self.descriptor, writes=writes), translated(f"{action} the dma-buf"):

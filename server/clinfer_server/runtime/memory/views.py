@@ -170,13 +170,13 @@ class DmaBufView(TensorView):
 
     def __init__(self, region_slice: RegionSlice) -> None:
         super().__init__(region_slice)
-        self._dma_buf = cast(DmaBufRange, region_slice.region.dma_buf)
+        self.dma_buf = cast(DmaBufRange, region_slice.region.dma_buf)
         self._staging = TensorView(slice_over(self.array))
         self._imports: dict[Backend, ImportedDmaBuf | str] = {}
 
     def on(self, backend: Backend) -> HostTensor:
         if imported := self.import_for_run(backend):
-            self._dma_buf.wait_for_fences()
+            self.dma_buf.check_fences(writes=False)
             return HostTensor(self.array, imported)
         return self.in_host_memory().on(backend)
 
@@ -189,7 +189,7 @@ class DmaBufView(TensorView):
         return tensor.imported is self._imports.get(backend, "")
 
     def in_host_memory(self) -> TensorView:
-        self._dma_buf.copy_to_staging()
+        self.dma_buf.copy_to_staging()
         return self._staging
 
     def copy_reason(self, backend: Backend) -> str:
@@ -198,12 +198,12 @@ class DmaBufView(TensorView):
 
     def write(self, result: Array) -> Array:
         self.array[...] = result
-        self._dma_buf.copy_from_staging()
+        self.dma_buf.copy_from_staging()
         return self.array
 
     def _import_dma_buf(self, backend: Backend) -> ImportedDmaBuf | str:
         if backend not in self._imports:
-            source = self._dma_buf
+            source = self.dma_buf
             tensor = DmaBufTensor(source.descriptor, source.offset, self.array, source.copy_to_staging)
             imported = self._imports[backend] = cast(ImportedDmaBuf | str, backend.import_memory(tensor))
             if not isinstance(imported, str):

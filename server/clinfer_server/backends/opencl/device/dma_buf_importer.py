@@ -1,12 +1,12 @@
 """Importing a dma-buf into a device, or saying why it has to be copied."""
 
-import threading
 from functools import cached_property
 
 import numpy as np
 import pyopencl as cl
 
-from clinfer.errors import Error
+from clinfer.errors import Error, InvalidArgumentError
+from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
@@ -16,12 +16,12 @@ from clinfer_server.backends.protocol import DmaBufTensor
 
 
 class DmaBufImporter:
-    """Only a kernel's driver can make a dma-buf, so the known-answer test reads the callers' own."""
+    """Only a Linux driver can make a dma-buf, so the known-answer test reads the callers' own."""
 
     def __init__(self, context: DeviceContext) -> None:
         self._context = context
-        self._has_passed = False
-        self._testing = threading.Lock()
+        self._passed: set[str] = set()
+        """Whole dma-bufs and sub-buffers are tested apart, since a driver may get only one right."""
 
     def import_tensor(self, tensor: DmaBufTensor) -> "DmaBufImport | str":
         device, extension = self._context.device, self._extension
@@ -40,23 +40,27 @@ class DmaBufImporter:
         return imported.failure or imported
 
     def verify(self, imported: "DmaBufImport", tensor: DmaBufTensor) -> bool:
-        """Whether a kernel has read from some dma-buf what the host did. Zeros prove nothing."""
-        if self._has_passed:
+        """Whether a kernel has read from some dma-buf what the host did.
+
+        Zeros prove nothing. Nor does a dma-buf that is being filled, as a camera's may be at its import.
+        """
+        kind = "sub-buffer" if tensor.offset else "whole"
+        if kind in self._passed:
             return True
-        with self._testing:
-            tensor.fill_staging()
-            expected = tensor.staging.reshape(-1).view(np.uint8)
-            try:
-                with imported:
-                    contents = read_by_kernel(self._context, imported, expected.size)
-            except Error as error:
-                imported.failure = str(error)
-            else:
-                if not np.array_equal(contents, expected):
-                    imported.failure = "the device read other bytes from the dma-buf than the host did"
-                elif expected.any():
-                    self._has_passed = True
-        return self._has_passed and not imported.failure
+        try:
+            expected = _read_by_host(tensor)
+            with imported:
+                contents = read_by_kernel(self._context, imported, expected.size)
+            if np.array_equal(contents, expected):
+                if expected.any():
+                    self._passed.add(kind)
+            elif np.array_equal(_read_by_host(tensor), expected):
+                imported.failure = "the device read other bytes from the dma-buf than the host did"
+        except InvalidArgumentError:  # the host cannot read it now, which is no fault of the driver
+            return False
+        except Error as error:
+            imported.failure = str(error)
+        return kind in self._passed and not imported.failure
 
     @cached_property
     def _extension(self) -> ExternalMemory | ArmImport | None:
@@ -92,3 +96,8 @@ class DmaBufImport(DirectImport):
     def __exit__(self, *_: object) -> None:
         assert self._source
         self._extension.release(self._source[1])
+
+
+def _read_by_host(tensor: DmaBufTensor) -> Array:
+    tensor.fill_staging()
+    return tensor.staging.reshape(-1).view(np.uint8).copy()

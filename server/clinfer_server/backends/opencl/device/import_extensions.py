@@ -114,7 +114,8 @@ class ExternalMemory:
 
     def _complete(self, enqueue: Callable[..., int], buffer: cl.Buffer) -> None:
         arguments = 1, byref(driver.handle(buffer)), 0, None, None
-        transfer(driver.handle(self._queue), [(enqueue, arguments), (driver.finish, ())])
+        with self._context.watchdog:
+            transfer(driver.handle(self._queue), [(enqueue, arguments), (driver.finish, ())])
 
 
 @contextmanager
