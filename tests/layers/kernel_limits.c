@@ -18,6 +18,14 @@ static size_t limit(const char *name, size_t otherwise) {
     return otherwise;
 }
 
+static int happens_once(const char *name) {
+    if (!limit(name, 0)) return 0;
+    FILE *file = open_file(name, "w");
+    fputc('0', file);
+    fclose(file);
+    return 1;
+}
+
 static int device_info(void *device, unsigned name, size_t size, size_t *value, size_t *needed) {
     int status = REAL(GET_DEVICE_INFO, device_info)(device, name, size, value, needed);
     if (!status && value && name == DEVICE_MAX_PARAMETER_SIZE) *value = limit("argument bytes", *value);
@@ -33,6 +41,7 @@ static void *create_program(void *context, unsigned count, void *strings, void *
 
 static int build(void *program, unsigned count, void *devices, char *options, void *notify, void *data) {
     if (!limit("working compilers", 1)) return BUILD_FAILURE;
+    if (happens_once("compiler exits")) _Exit(1);
     return REAL(BUILD_PROGRAM, build)(program, count, devices, options, notify, data);
 }
 
@@ -65,7 +74,7 @@ static int create_kernels(void *program, unsigned room, void **kernels, unsigned
 static int launch(void *queue, void *kernel, unsigned rank, void *offset, void *global, size_t *local,
                   unsigned waits, void *events, void *event) {
     if (*local > limit("reported items", *local)) return INVALID_WORK_GROUP_SIZE;
-    if (*local > limit("unreported items", *local)) return OUT_OF_RESOURCES;
+    if (*local > limit("unreported items", *local) || happens_once("launch fails")) return OUT_OF_RESOURCES;
     return REAL(ENQUEUE_KERNEL, launch)(queue, kernel, rank, offset, global, local, waits, events, event);
 }
 

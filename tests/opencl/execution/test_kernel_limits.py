@@ -27,6 +27,10 @@ class SmallDriver:
     def builds(self):
         return (self._folder / "builds").stat().st_size
 
+    @property
+    def saved_limits(self):
+        return set(self._folder.glob("cache/clinfer/tunings/*"))
+
     @contextmanager
     def allowing(self, name, number):
         (limit := self._folder / name).write_text(str(number))
@@ -123,6 +127,22 @@ def test_a_node_with_no_kernel_that_fits_goes_to_the_next_backend_for_now(small,
     (found,) = info.fallbacks.values()
     assert reason in found
     info, _ = small.check(graph, x=x)
+    assert not info.fallbacks
+
+
+def test_a_build_that_fails_once_lowers_no_limit(small):
+    before, (graph, x) = small.saved_limits, row_sums(316)
+    with small.allowing("compiler exits", 1):
+        info, builds = small.check(graph, x=x)
+    assert (builds, small.saved_limits) == (2, before)
+    assert not info.fallbacks
+
+
+def test_a_launch_that_fails_once_rules_no_kernel_out(small):
+    graph, x = doubling(1007)
+    with small.allowing("reported items", 1), small.allowing("launch fails", 1):
+        info, builds = small.check(graph, x=x)
+    assert builds == 1
     assert not info.fallbacks
 
 

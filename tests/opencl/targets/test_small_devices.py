@@ -84,7 +84,7 @@ def test_every_generator_has_a_kernel_within_any_limits(device, precision, limit
         assert not re.search("get_(group|global|local)_|get_num_groups", kernel.preamble + kernel.body)
 
 
-@given(LIMITS, st.lists(st.none() | LIMITS, max_size=4))
+@given(LIMITS, st.lists(st.none() | LIMITS | st.just(KernelLimits(0, -1)), max_size=4))
 def test_lower_limits_rule_a_kernel_out_and_soon_end_at_one_item_with_no_local_memory(needs, reports):
     for reported in [*reports, *[None] * 9]:
         if (limits := lowered(needs, reported)) is None:

@@ -11,7 +11,7 @@ import sys
 import threading
 from functools import partial
 from multiprocessing import Pipe
-from signal import SIGKILL
+from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 
 from clinfer.errors import DeviceError
 from clinfer_server.backends.cgroups import usable_cores
@@ -30,6 +30,11 @@ _MOST_WORKERS = 4
 def python_environment() -> dict[str, str]:
     """With this, `PYTHON` finds the same modules as this process."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def was_killed(status: int) -> bool:
+    """Whether a process was ended from outside, which says nothing about what it was doing."""
+    return -status in (SIGHUP, SIGINT, SIGKILL, SIGTERM)
 
 
 class BuildFailedError(DeviceError):
@@ -68,17 +73,17 @@ class _BuildWorker:
     def is_ready(self) -> bool:
         return not self._is_busy and self.process.poll() is None
 
-    def compile(self, program: str | bytes) -> bytes:
+    def compile(self, program: str | bytes, creates_kernels: bool) -> bytes:
         self._is_busy = True
         try:
-            self._connection.send(program)
+            self._connection.send((program, creates_kernels))
             reply: bytes | tuple[int, str] = self._connection.recv()
         except (EOFError, OSError):
             failure = (
                 f"the OpenCL compiler's process ended with status {self.process.wait()};"
                 " it may have run out of memory, or the driver crashed"
             )
-            kind = DeviceError if self.process.returncode == -SIGKILL else BuildFailedError
+            kind = DeviceError if was_killed(self.process.returncode) else BuildFailedError
             raise kind(_with_words(failure, take_text(self._printed.fileno()))) from None
         self._is_busy = False
         if isinstance(reply, tuple):
@@ -99,10 +104,10 @@ class BuildPool:
         self._permits = threading.Semaphore(self.count)
         self._workers = IdlePool(partial(_start, device, options))
 
-    def compile(self, program: str | bytes) -> bytes:
+    def compile(self, program: str | bytes, *, creates_kernels: bool = False) -> bytes:
         """The binary for OpenCL C, or for a binary that the driver still has to finish."""
         with self._permits, self._workers.worker() as worker:
-            return worker.compile(program)
+            return worker.compile(program, creates_kernels)
 
     def close(self) -> None:
         self._workers.close()

@@ -32,13 +32,14 @@ def main(connection: str, printed: str, options: str, platform: str, name: str, 
     context = cl.Context([device])
     with Connection(int(connection)) as parent, contextlib.suppress(EOFError, ConnectionError):
         while True:
-            given = parent.recv()
+            given, creates_kernels = parent.recv()
             origin = (given,) if isinstance(given, str) else ([device], [given])
             program = None
             try:
                 program = cl._cl._Program(context, *origin)
                 program._build(options.encode(), None)
-                program.all_kernels()  # some drivers generate code only now, and exit if it does not fit
+                if creates_kernels:
+                    program.all_kernels()
                 binary = bytes(cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0])
             except cl.Error as error:
                 parent.send(failure_of(error, program, device))

@@ -52,16 +52,21 @@ class Programs:
         self._in_use: WeakValueDictionary[str, cl.Program] = WeakValueDictionary()
 
     def build(
-        self, sources: Sequence[str], progress: Progress | None = None, edit: BinaryEdit | None = None
+        self,
+        sources: Sequence[str],
+        progress: Progress | None = None,
+        edit: BinaryEdit | None = None,
+        *,
+        creates_kernels: bool = False,
     ) -> list[cl.Program]:
+        """With `creates_kernels`, a worker does so first: some drivers exit there if one does not fit."""
         distinct = list(dict.fromkeys(sources))
         programs: dict[str, cl.Program] = {}
         report = progress or (lambda done, total: None)
         report(0, len(distinct))
         with ThreadPoolExecutor(self._pool.count) as threads:  # they only wait for the workers
-            for source, program in zip(
-                distinct, threads.map(partial(self._program, edit), distinct), strict=True
-            ):
+            built = threads.map(partial(self._program, edit, creates_kernels), distinct)
+            for source, program in zip(distinct, built, strict=True):
                 programs[source] = self._in_use[source] = program
                 report(len(programs), len(distinct))
         return [programs[source] for source in sources]
@@ -69,13 +74,13 @@ class Programs:
     def close(self) -> None:
         self._pool.close()
 
-    def _program(self, edit: BinaryEdit | None, source: str) -> cl.Program:
+    def _program(self, edit: BinaryEdit | None, creates_kernels: bool, source: str) -> cl.Program:
         if program := self._in_use.get(source) or self._from_disk(source):
             with self._counts.lock:
                 self._counts.cache_hits += 1
             return program
         started = time.perf_counter()
-        binary = self._pool.compile(source)
+        binary = self._pool.compile(source, creates_kernels=creates_kernels)
         if edit and (edited := edit(source, binary)) is not binary:
             binary = edited
             self._pool.compile(binary)  # the driver caches what it assembles, so loading it is quick

@@ -5,10 +5,10 @@ import pickle
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
-from signal import SIGALRM, SIGHUP, SIGINT, SIGKILL, SIGTERM
+from signal import SIGALRM
 from typing import Any, Literal, NamedTuple
 
-from clinfer_server.backends.opencl.device.build_pool import PYTHON, python_environment
+from clinfer_server.backends.opencl.device.build_pool import PYTHON, python_environment, was_killed
 from clinfer_server.backends.opencl.device.device_context import DeviceCaches, DeviceContext
 from clinfer_server.backends.opencl.device.messages import excerpt
 
@@ -39,7 +39,7 @@ def run_isolated(
         return Verdict("no room", f"its process could not start: {error}"), {}
     status = worker.returncode
     ending = Verdict(
-        "killed" if -status in (SIGHUP, SIGINT, SIGKILL, SIGTERM) else "aborted",
+        "killed" if was_killed(status) else "aborted",
         "a kernel hung" if status == -SIGALRM else f"its process ended with status {status}",
     )
     return _read(worker.stdout, worker.stderr, ending)

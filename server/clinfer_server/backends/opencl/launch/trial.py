@@ -6,6 +6,7 @@ A driver says so in one of three ways: a lower limit for the kernel, a failed bu
 import ctypes
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 from uuid import uuid4
@@ -97,8 +98,11 @@ def _build(context: DeviceContext, kernel: KernelText) -> Program | Rejected:
     needed = (-(-pointer_bytes // pack_bytes) + pack_count(kernel)) * pack_bytes
     if needed > (limit := device.max_parameter_size):
         return Rejected(f"its kernel has {needed:,} bytes of arguments; the device allows {limit:,}", None)
+    build = partial(context.build, [source_of(kernel)], creates_kernels=True)
+    with suppress(BuildFailedError):  # lower limits are kept, so only a failure that recurs may cause them
+        return build()[0]
     try:
-        return context.build([source_of(kernel)])[0]
+        return build()[0]
     except BuildFailedError as error:
         if not (limits := lowered(kernel.needs)):
             _check_compiler(context)
@@ -127,15 +131,23 @@ def _try(
     for size in group_sizes(kernel, reported):
         if not kernel.launching.has_trial:
             return Accepted(program, size)
-        with context.watchdog:
-            arguments = launch_arguments(queue, handle, ctypes.c_size_t(size), size)
-            status = driver.enqueue_kernel(*arguments, None) or driver.finish(driver.handle(queue))
+        launch = partial(_launch, context, queue, handle, size)
+        if (status := launch()) in _REFUSALS:  # as with a build, it must recur
+            status = launch()
         if not status:
             return Accepted(program, size)
         if status not in _REFUSALS or not context.responds():
             raise driver.failure(status, "launch a kernel")
         reason = f"the driver refuses to launch its kernel ({driver.status_name(status)})"
     return Rejected(reason, lowered(kernel.needs, reported))
+
+
+def _launch(context: DeviceContext, queue: cl.CommandQueue, handle: driver.KernelHandle, size: int) -> int:
+    """The status of one work-group."""
+    with context.watchdog:
+        arguments = launch_arguments(queue, handle, ctypes.c_size_t(size), size)
+        status: int = driver.enqueue_kernel(*arguments, None) or driver.finish(driver.handle(queue))
+    return status
 
 
 def _reported_limits(context: DeviceContext, kernel: KernelText, handle: driver.KernelHandle) -> KernelLimits:

@@ -11,6 +11,7 @@ _LEAST_COOPERATING_ITEMS = 64
 
 
 def fits(needs: KernelLimits, limits: KernelLimits) -> bool:
+    limits = _attainable(limits)
     return needs.group_size <= limits.group_size and needs.local_memory <= limits.local_memory
 
 
@@ -20,10 +21,14 @@ def lowered(needs: KernelLimits, reported: KernelLimits | None = None) -> Kernel
     `reported` is what the driver allows that kernel. It gives no such cause for a failed build or launch.
     """
     if reported and not fits(needs, reported):
-        group_size = min(needs.group_size, reported.group_size)
-        return KernelLimits(max(1, group_size), max(0, reported.local_memory))
+        return _attainable(reported._replace(group_size=min(needs.group_size, reported.group_size)))
     if needs.local_memory and needs.group_size > _LEAST_COOPERATING_ITEMS:
         return needs._replace(group_size=needs.group_size // 2)
     if needs.local_memory:
         return needs._replace(local_memory=0)
     return KernelLimits(max(1, needs.group_size // 4), 0) if needs.group_size > 1 else None
+
+
+def _attainable(limits: KernelLimits) -> KernelLimits:
+    """A driver may report less than the smallest kernel needs. Only a launch can then rule that one out."""
+    return KernelLimits(max(1, limits.group_size), max(0, limits.local_memory))
