@@ -64,17 +64,22 @@ def test_a_family_with_wrong_answers_does_not_count(portable, monkeypatch):
     reported = {}
     monkeypatch.setattr(microbenchmarks, "report", reported.update)
     monkeypatch.setattr(microbenchmarks, "_MATMULS", [(4, 16, 16)])
-    microbenchmarks.measure(with_families(portable.target, "wrong", "right"), portable.context)
+    target = with_families(portable.target, "once wrong", "wrong", "right")
+    microbenchmarks.measure(target, {"once wrong": "at an earlier start"}, portable.context)
     assert (reported["family"], list(reported["matmul_flops"])) == ("right", ["right"])
-    assert "wrong result" in reported["faults"]["wrong"] == reported["wrong_answer"]
+    assert list(reported["wrong_answers"]) == ["once wrong", "wrong"]
+    assert "wrong result" in reported["wrong_answers"]["wrong"]
     assert all(0 < reported[rate] < np.inf for rate in RATES)
 
 
-@pytest.mark.parametrize(("later", "outcome"), [({}, "failed"), ({"family": "right"}, "aborted")])
-def test_a_wrong_answer_stands_until_a_family_proves_right(portable, monkeypatch, later, outcome):
-    cut_short = Verdict("aborted", "no time"), {"wrong_answer": "wrong", **later}
-    monkeypatch.setattr(calibration, "run_isolated", lambda *_: cut_short)
-    assert calibration.calibrate(portable.context, portable.target).outcome == outcome
+@pytest.mark.parametrize(
+    ("family", "later", "standing"), [("", {}, "why"), ("", {"family": "right"}, None), ("right", {}, None)]
+)
+def test_a_wrong_answer_stands_until_a_family_proves_right(portable, monkeypatch, family, later, standing):
+    monkeypatch.setattr(calibration, "run_isolated", lambda *_: (Verdict("timed out"), later))
+    earlier = Calibration("timed out", "", family, wrong_answers={"wrong": "why"})
+    found = calibration.calibrate(portable.context, portable.target, earlier)
+    assert (found.wrong_answer, found.is_complete) == (standing, False)
 
 
 def test_tune_keeps_the_family_that_wins_for_that_network(portable, monkeypatch, tmp_path):
@@ -101,10 +106,10 @@ def test_tune_keeps_the_family_that_wins_for_that_network(portable, monkeypatch,
 def starts(native, monkeypatch, tmp_path):
     """`starts(outcome)` gives the target after a start on an unfitted GPU. It counts the measurements."""
 
-    def start(outcome, precision="fp32"):
-        def calibrate(caches, target):
+    def start(outcome, precision="fp32", **found):
+        def calibrate(caches, target, earlier):
             start.measurements += 1
-            return Calibration(outcome, "why", "other", RATES)
+            return Calibration(outcome, "why", "other", RATES, **found)
 
         monkeypatch.setattr(calibration, "calibrate", calibrate)
         target = replace(named_target("mali-g610"), options=CompileOptions(precision))
@@ -132,11 +137,18 @@ def test_rates_from_a_busy_gpu_lower_its_pace_only_so_far():
 
 
 @pytest.mark.parametrize(
-    ("outcome", "count"), [("passed", 1), ("aborted", 1), ("timed out", 3), ("no room", 4), ("killed", 4)]
+    ("outcome", "count"), [("passed", 1), ("aborted", 3), ("timed out", 3), ("no room", 4), ("killed", 4)]
 )
-def test_only_an_interruption_is_measured_again(starts, outcome, count):
+def test_only_what_was_cut_short_is_measured_again(starts, outcome, count):
     assert [starts(outcome).tile_family for _ in range(4)] == ["other"] * 4
     assert starts.measurements == count
+
+
+@pytest.mark.parametrize(("cause", "is_back"), [("faults", True), ("wrong_answers", False)])
+def test_a_family_is_left_out_for_good_only_for_a_wrong_answer(starts, cause, is_back):
+    first, *_ = named_target("mali-g610").tile_families
+    assert first not in starts("passed", **{cause: {first.name: "why"}}).tile_families
+    assert (first in starts("passed").tile_families) == is_back
 
 
 def test_a_gpu_whose_matmuls_are_all_wrong_loads_nothing(starts):

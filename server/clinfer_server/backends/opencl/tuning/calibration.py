@@ -12,7 +12,7 @@ from clinfer import __version__, fast_paths
 from clinfer.errors import DeviceError
 from clinfer_server.backends.opencl.device.device_context import DeviceCaches
 from clinfer_server.backends.opencl.device.discovery import Device
-from clinfer_server.backends.opencl.execution.isolation import Verdict, run_isolated
+from clinfer_server.backends.opencl.execution.isolation import run_isolated
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.choice import GPUS, targets_for
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 _MOST_SECONDS = 60
 """For the whole worker. Most of its time goes to compiling."""
 _MOST_ATTEMPTS = 3
-"""Starts that may run out of that time. Each finds the programs that those before it compiled."""
+"""Starts that may leave it incomplete. Each finds the programs that those before it compiled. They are few,
+since a crash may reset the display's GPU each time."""
+_NOT_ATTEMPTS = ("killed", "no room", "no device")
 _SLOWEST_KERNEL = 4
 """How many times below the measured rates a kernel may run, when long launches are split."""
 _MOST_BELOW_ESTIMATE = 8
@@ -43,8 +45,25 @@ class Calibration:
     """Fields of `Rates`."""
     matmul_flops: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """By tile family, and then by shape."""
+    wrong_answers: Mapping[str, str] = field(default_factory=dict)
+    """By tile family. Such a family is never tried again."""
     faults: Mapping[str, str] = field(default_factory=dict)
-    """Why a family does not count."""
+    """Why any other family could not be timed."""
+
+    @property
+    def is_complete(self) -> bool:
+        return self.outcome in ("passed", "failed") and not self.faults
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        return {**self.faults, **self.wrong_answers}
+
+    @property
+    def wrong_answer(self) -> str | None:
+        """One that bars the precision. A family's does so until another has proved right."""
+        if self.outcome == "failed":
+            return self.reason
+        return None if self.family else next(iter(self.wrong_answers.values()), None)
 
     def applied_to(self, target: GpuTarget) -> GpuTarget:
         measured: dict[str, Any] = dict(self.rates)
@@ -59,17 +78,19 @@ class Calibration:
             slowest = min(rates.flops, rates.memory_bytes) / _SLOWEST_KERNEL / hardware.compute_units
             unit_rate = max(slowest, timeout.unit_rate / _MOST_BELOW_ESTIMATE)
             hardware = replace(hardware, job_timeout=timeout._replace(unit_rate=unit_rate))
-        sound = tuple(each for each in target.tile_families if each.name not in self.faults)
+        sound = tuple(each for each in target.tile_families if each.name not in self.left_out)
         families = sound or target.tile_families
         return replace(
             target, hardware=hardware, costs=costs, tile_families=families, tile_family=self.family
         )
 
 
-def calibrate(caches: DeviceCaches, target: DeviceTarget) -> Calibration:
-    verdict, reported = run_isolated(caches, partial(measure, target), _MOST_SECONDS)
-    if "wrong_answer" in reported and "family" not in reported:  # and none has proved right
-        verdict = Verdict("failed", reported["wrong_answer"])
+def calibrate(caches: DeviceCaches, target: DeviceTarget, earlier: Calibration | None = None) -> Calibration:
+    wrong_answers = earlier.wrong_answers if earlier else {}
+    verdict, reported = run_isolated(caches, partial(measure, target, wrong_answers), _MOST_SECONDS)
+    reported.setdefault("wrong_answers", wrong_answers)
+    if earlier and earlier.family not in reported["wrong_answers"]:  # it has proved right
+        reported.setdefault("family", earlier.family)
     found = {each.name: reported[each.name] for each in fields(Calibration) if each.name in reported}
     return Calibration(*verdict, rates={name: reported[name] for name in _RATES if name in reported}, **found)
 
@@ -96,29 +117,29 @@ class Calibrator:
             with self._lock:
                 self._known[key] = self._known.get(key) or self._recall_or_measure(key, target)
         calibration = self._known[key]
-        if calibration.outcome == "failed":
+        if wrong_answer := calibration.wrong_answer:
             raise DeviceError(
                 f"{self._caches.device.label} cannot be trusted in {target.options.precision}:"
-                f" {calibration.reason}. Use another device or precision, and see `clinfer devices --report`"
+                f" {wrong_answer}. Use another device or precision, and see `clinfer devices --report`"
             )
         return calibration.applied_to(target)
 
     def _recall_or_measure(self, key: str, target: GpuTarget) -> Calibration:
         saved = self._caches.calibrations.get(key)
-        attempts, earlier = json.loads(saved) if saved else (0, None)
-        if earlier and (earlier["outcome"] != "timed out" or attempts >= _MOST_ATTEMPTS):
-            return Calibration(**earlier)
+        attempts, found = json.loads(saved) if saved else (0, None)
+        earlier = Calibration(**found) if found else None
+        if earlier and (earlier.is_complete or attempts >= _MOST_ATTEMPTS):
+            return earlier
         log.info(
             "timing %s in %s, for this load and later ones",
             self._caches.device.name,
             target.options.precision,
         )
-        calibration = calibrate(self._caches, target)
-        for family, fault in calibration.faults.items():
+        calibration = calibrate(self._caches, target, earlier)
+        for family, fault in calibration.left_out.items():
             log.warning("not using the tile family %s, since %s", family, fault)
         if calibration.outcome not in ("passed", "failed"):
             log.warning("using estimates for what could not be timed (%s)", calibration.reason)
-        # A crash is kept too: to repeat it at every start could reset the display's GPU each time.
-        if calibration.outcome in ("passed", "failed", "aborted", "timed out"):
-            self._caches.calibrations.put(key, json.dumps([attempts + 1, asdict(calibration)]).encode())
+        attempts += calibration.outcome not in _NOT_ATTEMPTS
+        self._caches.calibrations.put(key, json.dumps([attempts, asdict(calibration)]).encode())
         return calibration

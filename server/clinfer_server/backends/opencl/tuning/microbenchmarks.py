@@ -4,7 +4,7 @@ The device's speed is unknown, so each starts tiny and grows only while its runs
 whole on a slow device, and keeps every launch far below a display's watchdog.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -62,14 +62,14 @@ class _Network:
         check_answers(test, self._executable.plan([test.x]))
 
 
-def measure(target: DeviceTarget, context: DeviceContext) -> None:
-    """Reports each result as soon as it is known."""
+def measure(target: DeviceTarget, wrong_answers: Mapping[str, str], context: DeviceContext) -> None:
+    """Reports each result as soon as it is known. Families with `wrong_answers` so far are left out."""
     with closing(CompilePool([__name__])) as workers:
 
         def network(test: KnownAnswerTest) -> _Network:
             return _Network(context, workers, test)
 
-        _measure_matmuls(target, network)
+        _measure_matmuls(target, dict(wrong_answers), network)
         _measure_memory_and_launches(target, network)
 
 
@@ -82,9 +82,11 @@ def growing_rows(most: int, seconds_for: Callable[[int], float]) -> int:
     return rows
 
 
-def _measure_matmuls(target: DeviceTarget, network: Callable[[KnownAnswerTest], _Network]) -> None:
+def _measure_matmuls(
+    target: DeviceTarget, wrong_answers: dict[str, str], network: Callable[[KnownAnswerTest], _Network]
+) -> None:
     report(step="timing matmuls")
-    candidates = by_family(target)
+    candidates = {name: each for name, each in by_family(target).items() if name not in wrong_answers}
     networks: dict[str, list[_Network]] = {}
     rows = [most for most, _, _ in _MATMULS]
     faults: dict[str, str] = {}
@@ -96,15 +98,13 @@ def _measure_matmuls(target: DeviceTarget, network: Callable[[KnownAnswerTest], 
             for matmul, count in zip(built, own_rows, strict=True):
                 matmul.check(count)
         except (DeviceError, UnsupportedError) as error:
-            faults[name] = str(error)
-            report(faults=faults)
-            if isinstance(error, TargetError):
-                report(wrong_answer=str(error))
-            if len(faults) == len(candidates):
-                raise
+            (wrong_answers if isinstance(error, TargetError) else faults)[name] = str(error)
+            report(wrong_answers=wrong_answers, faults=faults)
         else:
             networks[name], rows = built, list(map(min, rows, own_rows))
             report(family=next(iter(networks)))
+    if not networks:
+        raise (DeviceError if faults else TargetError)(next(iter((faults or wrong_answers).values())))
 
     timed = [
         (matmul, count) for built in networks.values() for matmul, count in zip(built, rows, strict=True)
