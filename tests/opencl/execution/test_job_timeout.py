@@ -16,6 +16,7 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Launching, Pa
 from clinfer_server.backends.opencl.compiler.target import JobTimeout
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.launch.ranges import MOST_GROUPS, GroupRange, Pacer
+from clinfer_server.backends.opencl.targets.choice import targets_for
 from clinfer_server.backends.opencl.targets.named_devices import NAMED_DEVICES, named_target
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError
 from tests.opencl.harness import assert_close, noise, prepare, reference, run, with_target
@@ -97,17 +98,25 @@ def test_each_batch_slice_is_a_submission_of_its_own(portable, flushes):
     assert kernels >= slices - 1
 
 
-def test_a_loop_that_one_group_cannot_finish_in_time_is_refused_for_those_sizes_only(slow, monkeypatch):
+def test_a_loop_that_one_group_cannot_finish_in_time_is_left_to_cpu_for_those_sizes_only(slow, monkeypatch):
     graph = clinfer.Graph()
     x = graph.input("x", ("length", 1, 4))
     graph.output("y", graph.op("RNN", x, noise(1, 8, 4), noise(1, 8, 8) / 4, hidden_size=8))
-    with prepare(slow, graph.to_onnx()) as executable:
+    with prepare(slow, graph.to_onnx()) as alone:
+        feeds = {"x": noise(2000, 1, 4)}
+        assert_close(run(alone, feeds), reference(graph.to_onnx())(feeds))
+    with prepare(slow, graph.to_onnx(), may_refuse_part=True) as executable:
         for _ in range(2):
             with pytest.raises(NodeRefusedError, match="resets the GPU"):
                 executable.plan([noise(2000, 1, 4)])
             monkeypatch.setattr(executable, "workers", None)  # nothing is compiled twice
         feeds = {"x": noise(20, 1, 4)}
         assert_close(run(executable, feeds), reference(graph.to_onnx())(feeds))
+
+
+def test_an_nvidia_gpu_with_a_display_is_paced_only_on_the_portable_target_and_not_as_a_small_one():
+    targets = targets_for(replace(NAMED_DEVICES["h200"], has_job_timeout=True))
+    assert [each.hardware.job_timeout for each in targets] == [None, None, (2, 5e9)]
 
 
 @pytest.mark.parametrize("name", NAMED_DEVICES)

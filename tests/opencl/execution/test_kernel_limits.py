@@ -121,7 +121,7 @@ def test_a_driver_that_exits_on_a_kernel_ends_only_a_build_worker_and_only_once(
     ],
 )
 def test_a_node_with_no_kernel_that_fits_goes_to_the_next_backend_for_now(small, limit, number, reason):
-    graph, x = doubling(1001)
+    graph, x = doubling(1009)
     with small.allowing(limit, number):
         info, _ = small.check(graph, x=x)
     (found,) = info.fallbacks.values()

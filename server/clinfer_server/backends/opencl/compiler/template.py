@@ -93,8 +93,8 @@ class Template:
         self._weight_bytes = sum(int(tensor.size) * tensor.dtype.itemsize for tensor in weights.values())
         self._open_inputs = [i for i, x in enumerate(schedule.inputs) if not isinstance(x.size, int)]
         self._far = min((spec.target.heuristics.retiling_ratio for spec in schedule.specs), default=math.inf)
-        targets = (spec.target for spec in schedule.specs if spec.target.options.may_refuse_part)
-        self._max_arena_bytes = min((each.hardware.max_buffer_bytes for each in targets), default=math.inf)
+        limited = [spec.target.hardware for spec in schedule.specs if spec.target.options.may_refuse_part]
+        self._max_arena_bytes = min((each.max_buffer_bytes for each in limited), default=math.inf)
         self._example_elements = sum(ix.evaluate(schedule.inputs[i].size) for i in self._open_inputs)
 
         writer = SizeFunctionWriter()
@@ -118,7 +118,8 @@ class Template:
             for position, kernel in enumerate(kernels)
         ]
         self._workloads = Workloads(descriptions, writer)
-        paces = [pace for kernel in kernels if (pace := kernel.launching.pace)]
+        # The pace is only an estimate, so a network that may not use `cpu` is run whatever it says.
+        paces = [pace for kernel in kernels if (pace := kernel.launching.pace)] if limited else []
         self._most_group_work = np.array([pace.group_rate * pace.timeout_seconds for pace in paces])
         results = (
             tuple_of(f"{name} & 0xFFFFFFFF" for name in slots),

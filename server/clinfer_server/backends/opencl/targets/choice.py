@@ -32,7 +32,7 @@ _LOCAL_MEMORY_SLACK = 128
 _SMALL_GPU_TIMEOUT = JobTimeout(seconds=0.5, unit_rate=1e9)
 """Linux's drivers for Mali, Adreno and VideoCore all allow half a second."""
 _INTEL_TIMEOUT = JobTimeout(seconds=0.64, unit_rate=5e9)
-_AMD_TIMEOUT = JobTimeout(seconds=2, unit_rate=5e9)
+_AMD_TIMEOUT = _NVIDIA_TIMEOUT = JobTimeout(seconds=2, unit_rate=5e9)
 
 _FEATURE_TESTS: Sequence[Callable[[GpuTarget], list[KnownAnswerTest]]] = [
     int64_tests,
@@ -69,6 +69,7 @@ class GpuRow(NamedTuple):
 
     def target_on(self, facts: DeviceFacts) -> GpuTarget:
         is_nvidia = facts.compute_capability > 0  # its compiler makes a kernel fit the size that it declares
+        job_timeout = self.job_timeout and (_NVIDIA_TIMEOUT if is_nvidia else self.job_timeout)
         hardware = replace(
             _hardware(facts),
             compute_units=max(1, facts.compute_units // self.units_per_core(facts)),
@@ -77,7 +78,7 @@ class GpuRow(NamedTuple):
             has_local_memory=self.has_local_memory,
             has_kernel_limits=not is_nvidia,
             needs_group_size=self.needs_group_size,
-            job_timeout=self.job_timeout if facts.has_job_timeout else None,
+            job_timeout=job_timeout if facts.has_job_timeout else None,
             has_int64=facts.has_int64,
             rounds_division=facts.rounds_division,
             max_buffer_bytes=facts.max_buffer_bytes,
