@@ -1,6 +1,7 @@
 /* An OpenCL layer that disguises the real driver's devices, and adds a platform that is broken.
  * $DISGUISES has one name for each of the first devices, with a semicolon after it. Such a device claims to
- * be a GPU, and a word in its name gives it a fault: "old", "closed", "unbuildable", "crashing" or "idle". */
+ * be a GPU, and a word in its name gives it a fault: "old", "mute", "closed", "unbuildable", "crashing"
+ * or "idle". */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
@@ -66,6 +67,7 @@ static int device_info(void *device, unsigned what, size_t size, void *value, si
     if (*name && what == TYPE) return answer(&gpu, sizeof gpu, size, value, needed);
     /* PoCL miscompiles a barrier after the early return that a GPU's kernels have. */
     if (*name && what == LOCAL_MEMORY) return answer(&none, sizeof none, size, value, needed);
+    if (what == LANGUAGE && has(device, "mute")) return OUT_OF_RESOURCES;
     if (what == LANGUAGE && has(device, "old"))
         return answer("OpenCL C 1.1 ", sizeof "OpenCL C 1.1 ", size, value, needed);
     return REAL(DEVICE_INFO, device_info)(device, what, size, value, needed);

@@ -103,6 +103,7 @@ def test_a_server_passes_over_a_gpu_and_says_why_and_times_the_next_once(machine
 
 def test_each_fault_is_told_and_the_next_device_is_taken(machine, clinfer_on):
     faults = {
+        "mute": "could not describe the device",
         "closed": "DEVICE_NOT_AVAILABLE",
         "crashing": "status 70.*LLVM ERROR: cannot select",
         "idle": "wrong result",

@@ -26,6 +26,11 @@ _ORPHAN_CHECK_MILLISECONDS = 500
 _libc = ctypes.CDLL(None)
 
 
+def end_with_parent() -> None:
+    """Have this process killed when the thread that started it ends."""
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def main(descriptor: int, parent: int, modules: Sequence[str]) -> None:
     _libc.prctl(_PR_SET_NAME, b"clinfer-fork")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the parent ignores it, no exit status is kept
@@ -65,7 +70,7 @@ def _fork(
 def _work(parent: int, name: str, serve: Callable[[], None]) -> NoReturn:
     try:
         _libc.prctl(_PR_SET_NAME, name.encode())
-        _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        end_with_parent()
         if os.getppid() == parent:
             serve()
     except MemoryError:

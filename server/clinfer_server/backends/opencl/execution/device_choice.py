@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from clinfer.errors import DeviceError, NotFoundError, ResourceExhaustedError, UnsupportedError
+from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.device_context import DeviceCaches, DeviceContext
 from clinfer_server.backends.opencl.device.diagnosis import diagnose, gpu_cures
 from clinfer_server.backends.opencl.device.discovery import Device, Listing, candidates, find_devices
@@ -38,8 +39,10 @@ def open_device(
     device: Device, cache_dir: Path, *, portable: bool = False, max_bytes: int | None = None
 ) -> Opened:
     """A worker tries the device first, since a driver may hang or crash as soon as it is used."""
-    check_language(device)
-    target = first_passing(DeviceCaches(device, cache_dir), targets_for(device, portable=portable))
+    with driver.reporting("describe the device"):
+        check_language(device)
+        caches, targets = DeviceCaches(device, cache_dir), targets_for(device, portable=portable)
+    target = first_passing(caches, targets)
     return Opened(DeviceContext(device, cache_dir, max_bytes), target)
 
 

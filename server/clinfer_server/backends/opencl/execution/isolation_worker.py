@@ -12,6 +12,7 @@ from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.discovery import select_device
 from clinfer_server.backends.opencl.execution.isolation import Verdict, report
 from clinfer_server.backends.opencl.targets.base import TargetError
+from clinfer_server.backends.worker.fork_server import end_with_parent
 
 _MOST_OPENING_SECONDS = 60
 
@@ -21,6 +22,7 @@ class _NoDeviceError(Exception):
 
 
 def main() -> None:
+    end_with_parent()  # or a kernel that hangs would keep the device
     logging.disable()  # the verdict says it all
     index, label, cache_dir, job = pickle.load(sys.stdin.buffer)
     try:

@@ -132,7 +132,7 @@ def _run_tests(target: DeviceTarget, run_seconds: int, context: DeviceContext) -
         plans = list(pool.map(partial(_plan, context), tests))
     for test, plan in zip(tests, plans, strict=True):
         report(step=test.name)
-        signal.alarm(run_seconds)  # it ends this process, even if the server has gone
+        signal.alarm(run_seconds)  # it ends this process
         check_answers(test, plan)
 
 
