@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol, TypeVar
 from weakref import WeakSet
 
@@ -53,4 +54,6 @@ class SpareMemory:
                             return attempt()
                         except NoRoomError:
                             holder.shrink()
+                with suppress(NoRoomError):
+                    return attempt()
             return attempt()
