@@ -63,8 +63,12 @@ def check(words):
             assert target in TARGETS
         case ["clinfer", command, *_]:
             assert flags <= {flag for option in COMMANDS[command].params for flag in option.opts}
+        case ["python", "-m", "tools.lab.drivers", _, *arguments]:
+            check(["python", *arguments])
         case ["python", "-m", module, *_] if module.startswith(("benchmarks.", "tools.")):
             source = (ROOT / f"{module.replace('.', '/')}.py").read_text()
+            if "parser_for(" in source:
+                source += (ROOT / "tools/lab/arguments.py").read_text()
             if "add_input_options(" in source:
                 source += (ROOT / "benchmarks/inputs.py").read_text()
             assert [flag for flag in flags if f'"{flag}"' not in source] == []

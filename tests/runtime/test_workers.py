@@ -58,9 +58,10 @@ for size in (64, 64, 1000, 1000, 1 << 20, 40 << 20):
 """
 
 HOST_PROGRAM = """
-import sys
+import signal, sys
 from clinfer_server import Runtime
 from tests.runtime.models import COUNT
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits that it is ignored
 print("imported", flush=True)
 network = Runtime(backends=["cpu"]).load_network(COUNT)
 print(network.run({"iterations": 3, "x": 1})["y"], "onnxruntime" in sys.modules, flush=True)

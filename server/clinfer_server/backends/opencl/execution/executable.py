@@ -144,7 +144,7 @@ class OpenCLExecutable:
     ) -> CompiledTemplate:
         """For tools that choose the kernels themselves, and so have the IR in this process."""
 
-        def generate(limits: LoweredLimits) -> tuple[Generated, WeightSet]:
+        def generate_within(limits: LoweredLimits) -> tuple[Generated, WeightSet]:
             def pack(keys: Sequence[Hashable]) -> ReadNext:
                 contents = packed(fitted, keys)
                 return lambda memory: np.copyto(memory, next(contents))
@@ -153,7 +153,7 @@ class OpenCLExecutable:
             generated = Generated.of(scheduled, fitted)
             return generated, self._weights.upload(generated.weight_bytes, pack, generated.first_weights)
 
-        return self._build(generate, progress, for_timing=for_timing)
+        return self._build(generate_within, progress, for_timing=for_timing)
 
     def as_built(self, scheduled: Schedule, kernels: Sequence[Kernel]) -> list[Kernel]:
         """What `build` made of the kernels: those that did not fit the device were generated again."""
@@ -177,7 +177,7 @@ class OpenCLExecutable:
 
     def _build(
         self,
-        generate: Callable[[LoweredLimits], tuple[Generated, WeightSet]],
+        generate_within: Callable[[LoweredLimits], tuple[Generated, WeightSet]],
         progress: Progress | None,
         *,
         for_timing: bool,
@@ -185,7 +185,7 @@ class OpenCLExecutable:
         """Generate and build until the device accepts every kernel."""
         limits = known = self._limits
         while True:
-            (template, kernels, _, first_weights), weights = generate(limits)
+            (template, kernels, _, first_weights), weights = generate_within(limits)
             buffer_count = first_weights + len(weights.buffers)
             try:
                 built = self.target.build(
@@ -208,7 +208,7 @@ class OpenCLExecutable:
         pinned: bool = False,
         warm: bool = False,
     ) -> OpenCLPlan:
-        def generate(limits: LoweredLimits) -> tuple[Generated, WeightSet]:
+        def generate_within(limits: LoweredLimits) -> tuple[Generated, WeightSet]:
             def pack(keys: Sequence[Hashable]) -> ReadNext:
                 worker.send(keys)
                 return worker.read_into
@@ -218,7 +218,7 @@ class OpenCLExecutable:
                 generated: Generated = worker.receive()
                 return generated, self._weights.upload(generated.weight_bytes, pack, generated.first_weights)
 
-        compiled = self._build(generate, progress, for_timing=False)
+        compiled = self._build(generate_within, progress, for_timing=False)
         try:
             plan = self.instantiate(compiled, inputs)
         except NodeRefusedError:  # only these sizes are, and they must not be compiled for again
