@@ -40,7 +40,9 @@ def mma(native):
 
 @pytest.fixture(scope="session")
 def portable():
-    return OpenCLBackend(portable=True)
+    """Tilings follow the count of compute units, so on a CPU it is the same for every machine."""
+    backend = OpenCLBackend(portable=True)
+    return with_target(backend, compute_units=2) if backend.device.kind == "cpu" else backend
 
 
 @pytest.fixture(params=[*NATIVE_AND_MMA, "portable"])
