@@ -15,6 +15,7 @@ from clinfer_server.backends.opencl.targets.gpu.packed_dots import spellings
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
 from clinfer_server.backends.opencl.targets.named_devices import named_target
 from tests.opencl.harness import assert_close, prepare, reference, run, with_target
+from tests.opencl.targets import gpu_cases
 
 KHR = {features.KHR_SIGNED_DOT, features.KHR_UNSIGNED_DOT, features.KHR_MIXED_DOT}
 VENDORS = [
@@ -49,8 +50,7 @@ def codes(dtype, *shape):
 
 
 def methods(executable, feeds):
-    workloads = executable.describe([feeds[name] for name in executable.graph.inputs]).workloads
-    return [workload.method.split(", ")[0] for workload in workloads]
+    return [method.split(", ")[0] for method in gpu_cases.methods(executable, feeds)]
 
 
 @pytest.mark.drivers

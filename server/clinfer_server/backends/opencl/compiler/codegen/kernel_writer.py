@@ -74,10 +74,6 @@ class KernelWriter(Writer, ABC):
     def _argument(self, tensor: Tensor) -> str:
         return self._scratch.get(tensor) or self._tensors.setdefault(tensor, f"p{len(self._tensors)}")
 
-    def size_argument(self, size: Size) -> str:
-        """The size as an argument of the kernel, even if it is fixed."""
-        return self.sizes.setdefault(size, f"n{len(self.sizes)}")
-
     def share(self, tensor: Tensor) -> None:
         """Keep the tensor in the group's local memory, where it is read and written element by element."""
         dtype = self.spec.stored_as(tensor)

@@ -33,7 +33,7 @@ def features_of(facts: DeviceFacts) -> frozenset[str]:
         # NVIDIA's compiler takes `half`, although its driver does not list the extension.
         FLOAT16: has("cl_khr_fp16") or facts.compute_capability >= 7,
         SUBGROUPS: has("cl_khr_subgroups") or has("__opencl_c_subgroups") or has("cl_intel_subgroups"),
-        # PoCL lists these too, but goes wrong if only some of a work-group's subgroups reach a broadcast.
+        # PoCL lists these too, but its broadcast is a barrier, which goes wrong inside the tiles' branch.
         INTEL_SUBGROUPS: has("cl_intel_required_subgroup_size") and is_intels_driver,
         UNLISTED_INT64: not facts.has_int64,
         KHR_SIGNED_DOT: "signed" in facts.accelerated_dots,

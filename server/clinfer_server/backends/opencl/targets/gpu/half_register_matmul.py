@@ -50,5 +50,5 @@ class HalfRegisterMatmul(RegisterMatmul):
             half_sums.when_out_of_range(self.writer, self._sums, self.k, self.tiling.subgroup_size),
             self._outer_loops(),
         ):
-            self._write_steps(0, self.writer.size_argument(self._inner_k.extent), 1)
+            self._write_steps(0, self.writer.as_argument(self._inner_k.extent), 1)
         super()._write_epilogue()

@@ -132,7 +132,7 @@ class RegisterMatmul(MatmulKernel):
         with ExitStack() as loops:
             for axis in self.matmul.k:
                 if axis is not self._inner_k:
-                    stop = self.writer.size_argument(axis.extent)
+                    stop = self.writer.as_argument(axis.extent)
                     loops.enter_context(self.writer.loop(axis, stop=stop, unroll=1))
             yield
 
@@ -141,7 +141,7 @@ class RegisterMatmul(MatmulKernel):
         writer, splits = self.writer, self.tiling.splits
         passes = self._inner_k.extent // self.tiling.depth
         start = self._split * (share := ix.ceil_div(passes, splits))
-        stop = f"{writer.size(start)} + {writer.size_argument(share)}"
+        stop = f"{writer.size(start)} + {writer.as_argument(share)}"
         return start, stop if share * splits == passes else f"min({stop}, {writer.size(passes)})"
 
     def _write_passes(self, start: Size, stop: str) -> None:
@@ -152,7 +152,7 @@ class RegisterMatmul(MatmulKernel):
         extent, depth = self._inner_k.extent, self.tiling.depth
         if not ix.is_multiple(extent, depth):
             with self.writer.when(ex.within(self._split, 1)):
-                self._write_steps(extent // depth * depth, self.writer.size_argument(extent), 1)
+                self._write_steps(extent // depth * depth, self.writer.as_argument(extent), 1)
 
     def _write_steps(self, start: Size, stop: str, depth: int) -> None:
         with (
@@ -230,7 +230,7 @@ class RegisterMatmul(MatmulKernel):
         writer.line(BARRIER)
         with writer.block(f"if ({has_tile} && {writer.size(self._split)} == 0)"):
             other = Variable(tiling.splits)
-            with writer.loop(other, "1", writer.size_argument(tiling.splits), unroll=1):
+            with writer.loop(other, "1", writer.as_argument(tiling.splits), unroll=1):
                 item = f"{writer.size(other.index * tiles_per_group)} + item"
                 for i, row in enumerate(self._sums):
                     part = writer.let(f"const {vector}", f"{shared}[{i * tiling.group_size} + {item}]")
