@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MODELS ?= server/clinfer_server/cli/digits/digits.onnx
+DRIVERS ?= rusticl pocl
 # The usual options would leave tests/opencl/drivers out.
 DRIVER_TESTS := -o addopts=--import-mode=importlib -m drivers tests/opencl
 INSTALL := tools/install-packages.sh
@@ -26,10 +27,10 @@ test: device $(VENV)/.dev  ## Run the tests
 test-deploy: device $(VENV)/.dev $(VENV)/kserve  ## Test deploy/ and the wheel; needs prometheus, haproxy and systemd
 	$(BIN)/python -m pytest tests/deploy $(ARGS)
 
-test-drivers: $(VENV)/.dev  ## Run a sample of each named device's kernels on three more drivers; needs micromamba
-	$(BIN)/python -m tools.lab.drivers rusticl -m pytest $(DRIVER_TESTS) $(ARGS)
-	$(BIN)/python -m tools.lab.drivers pocl -m pytest $(DRIVER_TESTS) $(ARGS)
-	$(BIN)/python -m tools.lab.drivers intel -m pytest $(DRIVER_TESTS) -k "intel or subgroups" $(ARGS)
+test-drivers: $(VENV)/.dev  ## Run a sample of each named device's kernels on other DRIVERS; needs micromamba
+	for driver in $(DRIVERS); do \
+		$(BIN)/python -m tools.lab.drivers $$driver -m pytest $(DRIVER_TESTS) $(ARGS) || exit; \
+	done
 
 lab: $(VENV)/.runtime  ## Put the kernels of MODELS through Mali's, Adreno's, Intel's, AMD's and the Pi's compilers
 	$(BIN)/python -m tools.lab.kernels $(MODELS) $(ARGS)
