@@ -20,6 +20,7 @@ from clinfer_server.backends.opencl.targets.gpu.writer import GpuWriter
 
 _PAIRS = 4
 """In a chunk."""
+_MAX_RUN_LENGTH = 32
 _WIDENING_COST = 3
 """The instructions that add a pair of half sums to a float32 sum."""
 
@@ -73,7 +74,7 @@ class _RawStaging(Staging):
 
 class HalfMultistageMatmul(MultistageMatmul):
     def __init__(self, writer: GpuWriter, tiling: HalfTiling, staged_type: DType, local_memory: int) -> None:
-        assert tiling.run_length <= half_sums.RUN_LENGTH
+        assert tiling.run_length <= _MAX_RUN_LENGTH
         super().__init__(writer, tiling, staged_type, HalfTile, local_memory)
         self.staging = _RawStaging(writer, tiling.group_size, staged_type)
         writer.preamble += half_sums.PREAMBLE

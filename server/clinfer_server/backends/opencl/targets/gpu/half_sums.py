@@ -1,7 +1,7 @@
 """Sums of products in half precision, as both matmul kernels make them.
 
-A run of at most `RUN_LENGTH` products is summed in half, and then added to a float32 sum. So the error does
-not grow with K. A work-item whose sums leave the range of half sums them again, in float32.
+A short run of products is summed in half, and then added to a float32 sum. So the error does not grow with
+K. A work-item whose sums leave the range of half sums them again, in float32.
 """
 
 import itertools
@@ -26,8 +26,8 @@ PREAMBLE = """\
 """
 """NVIDIA's compiler has no built-in functions for half. Mesa's keep a union in memory, and Intel's fuses no
 operators on half."""
-RUN_LENGTH = 32
-"""Rounding such a run's sums adds about three times the error that rounding its operands does."""
+RUN_LENGTH = 16
+"""In a register tile. Twice as long a run nearly doubles the error of a compact network."""
 
 
 def as_pairs(writer: Writer, bits: str, count: int) -> list[str]:
