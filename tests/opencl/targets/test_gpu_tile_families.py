@@ -113,6 +113,19 @@ def test_half_sums_keep_the_range_and_accuracy_of_float32_sums(portable, family)
 
 
 @pytest.mark.drivers
+@pytest.mark.parametrize("family", ["local", "registers"])
+def test_quantised_sums_stay_exact_in_half_precision(portable, family):
+    needs(portable, FLOAT16)
+    rng, graph, one = np.random.default_rng(0), clinfer.Graph(), np.float32(1)
+    x, weights = rng.integers(0, 32, (64, 64), np.uint8), rng.integers(0, 32, (64, 64), np.int8)
+    left = graph.op("DequantizeLinear", graph.input("x", x.shape, "uint8"), one)
+    graph.output("y", left @ graph.op("DequantizeLinear", weights, one))
+    backend = with_family(portable, family, features=frozenset([FLOAT16]))
+    with prepare(backend, graph.to_onnx(), precision="fp16") as executable:
+        np.testing.assert_array_equal(run(executable, {"x": x})["y"], x.astype(int) @ weights)
+
+
+@pytest.mark.drivers
 def test_subgroups_share_the_rows_of_a_convolution(portable):
     needs(portable, INTEL_SUBGROUPS)
     x, graph = noise(2, 36, 31, 29), clinfer.Graph()

@@ -90,9 +90,13 @@ class GpuTarget(DeviceTarget):
     def half_precision(self) -> bool:
         return self.options.precision == "fp16"
 
-    @property
-    def _multiplies_in_half(self) -> bool:
-        return self.half_precision and self.options.half_arithmetic and FLOAT16 in self.hardware.features
+    def _multiplies_in_half(self, matmul: Matmul) -> bool:
+        """Not quantised activations: their float32 sums are exact, and the next rounding magnifies errors."""
+        is_allowed = (
+            self.half_precision and self.options.half_arithmetic and FLOAT16 in self.hardware.features
+        )
+        is_quantised = all(load.dtype.kind != "f" for load in ex.loads_in(matmul.a))
+        return is_allowed and matmul.dtype == ex.FLOAT32 and not is_quantised
 
     @property
     def rates(self) -> Rates:
@@ -177,7 +181,7 @@ class GpuTarget(DeviceTarget):
             staged_type = ex.FLOAT16 if self.half_precision else ex.FLOAT32
             kernels = self._matmul_kernels(writer, staged_type)
             grid = write_tiled_matmul(writer, variant, kernels, staged_type, limits)
-        operand_type = ex.FLOAT16 if matmul.dtype == ex.FLOAT32 and self._multiplies_in_half else matmul.dtype
+        operand_type = ex.FLOAT16 if self._multiplies_in_half(matmul) else matmul.dtype
         if not grid and isinstance(family, LocalTiles) and not matmul.dot:
             grid = write_local_matmul(writer, variant, family, operand_type, limits)
         families = (family, *self.usable_tile_families, ANY_DEVICE)
