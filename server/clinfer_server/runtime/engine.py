@@ -361,7 +361,13 @@ class Engine:
             may_refuse_part="cpu" in backends,
         )
         # The cache is on a disk, where the folder for temporary files is often in memory.
-        graph = read_graph(self._compile_pool, source, options.hints, self.settings.cache_folder)
+        graph = read_graph(
+            self._compile_pool,
+            source,
+            options.hints,
+            self.settings.cache_folder,
+            expands=next(iter(backends)) == "opencl",
+        )
         limit = self.settings.max_tensor_bytes
         spec = PipelineSpec(
             graph,

@@ -12,26 +12,34 @@ from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.formats.reader import ModelSource, contents_of, read_contents
 from clinfer_server.graph import Graph
 from clinfer_server.passes import simplify, spill_constants
+from clinfer_server.passes.expansion import expand
 from clinfer_server.passes.spill import IN_MEMORY
 
 log = logging.getLogger(__name__)
 
 
-def read_graph(pool: CompilePool, source: ModelSource, hinted: Collection[str], folder: Path) -> Graph:
-    """The simplified graph, with its weights in a nameless file in `folder` if that can be written."""
+def read_graph(
+    pool: CompilePool, source: ModelSource, hinted: Collection[str], folder: Path, *, expands: bool
+) -> Graph:
+    """The simplified graph, with its weights in a nameless file in `folder` if that can be written.
+
+    With `expands`, ONNX Runtime's fused operators become ONNX's own.
+    """
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The file is opened here, since a worker has another working folder and other descriptors.
     contents, path = contents_of(source, folder), source.absolute() if isinstance(source, Path) else None
-    return pool.call(partial(_simplified, contents, path, frozenset(hinted), folder.absolute()))
+    return pool.call(partial(_simplified, contents, path, frozenset(hinted), folder.absolute(), expands))
 
 
-def _simplified(contents: Array, path: Path | None, hinted: frozenset[str], folder: Path) -> Graph:
+def _simplified(
+    contents: Array, path: Path | None, hinted: frozenset[str], folder: Path, expands: bool
+) -> Graph:
     graph = read_contents(contents, path)
     names = [node.name for node in graph.nodes]
     if unknown := sorted(hinted.difference(names)):
         raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
-    graph = simplify(graph, keep=hinted)
+    graph = simplify(expand(graph, keep=hinted) if expands else graph, keep=hinted)
     try:
         return spill_constants(graph, folder)
     except ResourceExhaustedError as error:

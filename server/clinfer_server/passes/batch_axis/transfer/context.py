@@ -17,8 +17,8 @@ from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.passes.batch_axis.facts import Fact
 from clinfer_server.passes.batch_axis.operands import NodeOperands
-from clinfer_server.passes.batch_axis.registry import Registry
 from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError, broadcast, fresh
+from clinfer_server.passes.registry import Registry
 
 Labels: TypeAlias = Sequence[Hashable]
 """A label for each axis of a tensor, as in Einsum."""

@@ -16,12 +16,12 @@ from clinfer_server.graph import Graph
 from clinfer_server.passes.batch_axis.facts import Fact
 from clinfer_server.passes.batch_axis.interpreter import NodeFacts
 from clinfer_server.passes.batch_axis.operands import NodeOperands
-from clinfer_server.passes.batch_axis.registry import Registry
 from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError
 from clinfer_server.passes.batch_axis.transfer import Signature
 from clinfer_server.passes.length_axis.formulas import Formulas, Number
 from clinfer_server.passes.length_axis.masks import Masker
 from clinfer_server.passes.length_axis.tensors import Axis, Tensor
+from clinfer_server.passes.registry import Registry
 
 Rule: TypeAlias = Callable[["RuleContext"], object]
 
