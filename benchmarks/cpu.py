@@ -14,7 +14,7 @@ from benchmarks.comparison import TOLERANCES, distance, take_turns
 from benchmarks.cpu_peers import PEERS, SECOND_REFERENCES
 from benchmarks.inputs import add_input_options, example_inputs
 from clinfer_server.formats import read_model
-from clinfer_server.passes import simplify
+from clinfer_server.passes import expand, simplify
 from tests.servers import ServerProcess
 
 SMALL_MS = 1.0
@@ -56,7 +56,7 @@ def peers_for(path, inputs):
 
 
 def compare(path, arguments):
-    graph = simplify(read_model(path))
+    graph = simplify(expand(read_model(path)))
     inputs = example_inputs(graph, path.stem, arguments, arguments.batch)
     is_quantised = any("Quantize" in node.op or "QLinear" in node.op for node in graph.nodes)
     calls = peers_for(path, inputs)

@@ -12,7 +12,7 @@ from clinfer_server.backends.opencl.targets.cpu.target import CpuTarget
 from clinfer_server.backends.opencl.targets.named_devices import named_target_on
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.formats import read_model
-from clinfer_server.passes import simplify
+from clinfer_server.passes import expand, simplify
 
 
 def with_target(backend, target=None, **hardware):
@@ -34,7 +34,7 @@ def is_cpu(backend):
 
 def prepare(backend, model, **options):
     """An executable, for a `with` statement."""
-    return closing(backend.prepare(simplify(read_model(model)), CompileOptions(**options)))
+    return closing(backend.prepare(simplify(expand(read_model(model))), CompileOptions(**options)))
 
 
 def run(executable, feeds, *, specialise=False):

@@ -17,7 +17,7 @@ def validated(graph: Graph) -> Graph:
     """The graph with its tensors' types inferred. An unknown operator passes: a backend may know it."""
     _check_declared(graph, graph.inputs, "input")
     for node in all_nodes(graph):
-        _check_node(node, graph.opsets)
+        check_node(node, graph.opsets)
     graph = with_declarations(infer_tensors(without_defaults(graph)), graph)
     _check_declared(graph, graph.outputs, "output")
     for info in graph.tensors.values():
@@ -34,7 +34,7 @@ def _check_declared(graph: Graph, names: tuple[str, ...], role: str) -> None:
         limits.check_shape(name, graph.tensors[name].shape or ())
 
 
-def _check_node(node: Node, opsets: Mapping[str, int]) -> None:
+def check_node(node: Node, opsets: Mapping[str, int]) -> None:
     if node.domain not in opsets:
         raise InvalidModelError(
             f"{node} is in the domain {node.domain!r}, for which the model names no opset"

@@ -27,7 +27,7 @@ from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.formats import read_model
 from clinfer_server.graph import Graph
 from clinfer_server.graph.structure import prune
-from clinfer_server.passes import simplify
+from clinfer_server.passes import expand, simplify
 from clinfer_server.runtime.loading.dummy_inputs import sample_inputs
 from clinfer_server.runtime.signature import Ports
 
@@ -90,7 +90,7 @@ class Sketch:
     def _schedule(self, graph: Graph) -> Schedule:
         if open_inputs := [name for name in graph.inputs if not graph.tensors[name].is_fixed]:
             raise UnsupportedError(f"input {open_inputs[0]!r} has an open size, and a sketch has one shape")
-        executable = self._backend.prepare(simplify(graph), self._options)
+        executable = self._backend.prepare(simplify(expand(graph)), self._options)
         scheduled = executable.schedule(_examples(graph), exact=True)
         if scheduled.deciding:
             raise UnsupportedError("an input's values decide a shape, and a sketch has one shape")

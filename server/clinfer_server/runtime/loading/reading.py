@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Collection
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -11,35 +11,36 @@ from clinfer.tensor_info import Array
 from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.formats.reader import ModelSource, contents_of, read_contents
 from clinfer_server.graph import Graph
-from clinfer_server.passes import simplify, spill_constants
-from clinfer_server.passes.expansion import expand
+from clinfer_server.passes import expand, simplify, spill_constants
 from clinfer_server.passes.spill import IN_MEMORY
 
 log = logging.getLogger(__name__)
 
 
 def read_graph(
-    pool: CompilePool, source: ModelSource, hinted: Collection[str], folder: Path, *, expands: bool
+    pool: CompilePool, source: ModelSource, hints: Mapping[str, str], folder: Path, *, expands: bool
 ) -> Graph:
     """The simplified graph, with its weights in a nameless file in `folder` if that can be written.
 
-    With `expands`, ONNX Runtime's fused operators become ONNX's own.
+    With `expands`, ONNX Runtime's fused operators become ONNX's own, unless a hint sends them elsewhere.
     """
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The file is opened here, since a worker has another working folder and other descriptors.
     contents, path = contents_of(source, folder), source.absolute() if isinstance(source, Path) else None
-    return pool.call(partial(_simplified, contents, path, frozenset(hinted), folder.absolute(), expands))
+    return pool.call(partial(_simplified, contents, path, dict(hints), folder.absolute(), expands))
 
 
 def _simplified(
-    contents: Array, path: Path | None, hinted: frozenset[str], folder: Path, expands: bool
+    contents: Array, path: Path | None, hints: Mapping[str, str], folder: Path, expands: bool
 ) -> Graph:
     graph = read_contents(contents, path)
     names = [node.name for node in graph.nodes]
-    if unknown := sorted(hinted.difference(names)):
+    if unknown := sorted(hints.keys() - names):
         raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
-    graph = simplify(expand(graph, keep=hinted) if expands else graph, keep=hinted)
+    if expands:
+        graph = expand(graph, keep={name for name, backend in hints.items() if backend != "opencl"})
+    graph = simplify(graph, keep=hints)
     try:
         return spill_constants(graph, folder)
     except ResourceExhaustedError as error:
