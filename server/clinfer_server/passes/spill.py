@@ -44,12 +44,17 @@ def spill_constants(graph: Graph, folder: Path | None = None) -> Graph:
 
 
 def _written(arrays: Mapping[int, Array], folder: Path | None) -> dict[int, Array]:
-    offsets = {}
+    """Views of the same bytes, such as tied weights and their reshape, are written once."""
+    offsets: dict[int, int] = {}
+    written: dict[object, int] = {}
     with _nameless_file(folder) as file:
         for key, value in arrays.items():
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            offsets[key] = file.tell()
-            file.write(value.ravel().view(np.uint8).data)
+            memory = (value.ctypes.data, value.nbytes) if value.flags.c_contiguous else key
+            if memory not in written:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                written[memory] = file.tell()
+                file.write(value.ravel().view(np.uint8).data)
+            offsets[key] = written[memory]
         mapping = map_file(file)
     return {key: np.ndarray(value.shape, value.dtype, mapping, offsets[key]) for key, value in arrays.items()}
 

@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.graph.graph import Graph, Node
+from clinfer_server.graph.inference.block_weights import block_weight_surrogates
 from clinfer_server.graph.inference.onnxruntime_schemas import onnxruntime_signatures, signature_of
 from clinfer_server.graph.onnx_proto import schema_of
 
@@ -36,6 +37,9 @@ def surrogates(node: Node, graph: Graph) -> Iterator[Node]:
     """Nodes whose results have the types of this one's: by its schema, or else as the file declares."""
     if op := _WITH_ACTIVATION.get((node.domain, node.op)):
         yield replace(node, domain="", op=op, inputs=node.inputs[:3])
+        return
+    if nodes := block_weight_surrogates(node, graph):
+        yield from nodes
         return
     for index, name in enumerate(node.outputs):
         kind = _by_constraints(node, index, graph) or _by_definition(node)

@@ -132,6 +132,11 @@ class Target(ABC):
         """How many neighbouring results of a window reduction a work-item can accumulate in registers."""
         return 8
 
+    @property
+    def block_panel_width(self) -> int:
+        """How many columns of block weights lie side by side."""
+        return 8
+
     def for_network(self, graph: Graph, options: CompileOptions) -> Self:
         """This target, configured to compile the graph with the user's options."""
         return replace(self, options=options)

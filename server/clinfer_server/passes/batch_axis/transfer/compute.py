@@ -196,6 +196,19 @@ def _n_bit_matmul(ctx: TransferContext) -> list[Fact]:
     return ctx.follow({0: aligned(rank)}, labels, sizes={labels[-1]: ctx.attribute("N")})
 
 
+@transfer(microsoft("GatherBlockQuantized"))
+def _quantised_gather(ctx: TransferContext) -> list[Fact]:
+    """Each byte of uint8 data holds several elements of the last axis."""
+    *shape, last = ctx[0].shape
+    if ctx[0].dtype is None or not isinstance(last, int):
+        raise UnprovedError("has a form that no rule covers")
+    shape.append(last * 8 // ctx.attribute("bits", 4) if ctx[0].dtype == "uint8" else last)
+    data, indices = aligned(len(shape)), renamed(ctx[1].rank, range(ctx[1].rank))
+    axis = range(len(shape))[ctx.attribute("gather_axis", 0)]
+    sizes = dict(zip(data, shape, strict=True))
+    return ctx.follow({1: indices}, [*data[:axis], *indices, *data[axis + 1 :]], sizes=sizes)
+
+
 @transfer("Einsum")
 def _einsum(ctx: TransferContext) -> list[Fact]:
     left, arrow, right = ctx.attribute("equation").replace(" ", "").partition("->")

@@ -5,6 +5,7 @@ import operator
 import numpy as np
 
 from clinfer_server.passes.batch_axis.sizes import Size, UnprovedError
+from clinfer_server.passes.batch_axis.transfer.compute import microsoft
 from clinfer_server.passes.length_axis.rules.context import RuleContext, rule
 from clinfer_server.passes.length_axis.tensors import Axis
 
@@ -136,7 +137,7 @@ def _gather_elements(ctx: RuleContext) -> None:
         ctx.new_inputs[1] = ctx.emit("Where", is_inside, own, outside)
 
 
-@rule("GatherND")
+@rule("GatherND", microsoft("GatherBlockQuantized"))
 def _gather_tuples(ctx: RuleContext) -> None:
     _mask_indices(ctx)
     ctx.follow()

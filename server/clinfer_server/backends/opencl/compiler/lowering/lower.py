@@ -9,6 +9,7 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Refusal, Tensor, materialised, view
 from clinfer_server.backends.opencl.compiler.ir.views import describe
 from clinfer_server.backends.opencl.compiler.lowering.operators import OPERATORS
+from clinfer_server.backends.opencl.compiler.lowering.operators.block_quantisation import SUB_BYTE_BITS
 from clinfer_server.backends.opencl.compiler.lowering.operators.control import evaluated_on_host
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, OperatorLowering
@@ -21,9 +22,16 @@ from clinfer_server.graph.onnx_proto import schema_of
 
 def refusal(node: Node, graph: Graph, target: Target) -> str | None:
     """Why there is no kernel for the node, as far as can be told without shapes."""
-    names = (*node.inputs, *node.outputs)
-    known = (graph.constants.get(name, graph.tensors.get(name)) for name in names)
-    if reason := _type_refusal((tensor.dtype for tensor in known if tensor is not None), target):
+    known = (
+        (name, graph.constants.get(name, graph.tensors.get(name))) for name in (*node.inputs, *node.outputs)
+    )
+    dtypes = (
+        tensor.dtype
+        for name, tensor in known
+        if tensor is not None
+        and not (_packs(node, tensor.dtype) and name not in graph.producers and name not in graph.inputs)
+    )
+    if reason := _type_refusal(dtypes, target):
         return reason
     if operator := OPERATORS.get(_full_name(node)):
         if unknown := node.attributes.keys() - operator.parameters:
@@ -38,6 +46,11 @@ def refusal(node: Node, graph: Graph, target: Target) -> str | None:
 
 def _full_name(node: Node) -> str:
     return f"{node.domain}.{node.op}" if node.domain else node.op
+
+
+def _packs(node: Node, dtype: DType) -> bool:
+    """Whether the node takes constants of a type that is narrower than a byte, and that no kernel has."""
+    return node.op in ("DequantizeLinear", "GatherBlockQuantized") and dtype.name in SUB_BYTE_BITS
 
 
 def _type_refusal(dtypes: Iterable[DType], target: Target) -> str | None:
@@ -91,7 +104,7 @@ class _Scope:
 
     def add(self, node: Node) -> None:
         inputs = [self._tensors[name] if name else None for name in node.inputs]
-        present = [x for x in inputs if x]
+        present = [x for x in inputs if x and not _packs(node, x.dtype)]
         reason = refusal(node, self._graph, self._target)
         if reason := reason or _type_refusal((x.dtype for x in present), self._target):
             raise Refusal(reason)

@@ -54,7 +54,7 @@ def pack(expr: Expr, outer: Axes, columns: Axes, inner: Axes, panel: int, dtype:
         def make() -> Array:
             flat = np.ascontiguousarray(source.make()).reshape(-1)[layout[0] :]
             strided = as_strided(flat, extents, [stride * flat.itemsize for stride in layout[1:]])
-            return _in_panels(
+            return in_panels(
                 strided.reshape(slices, count, *extents[len(axes) - len(after) :]), width, stored
             )
 
@@ -83,7 +83,8 @@ def _strides(load: Expr, axes: Sequence[Variable]) -> tuple[int, ...] | None:
     return fixed if len(fixed) == len(strides) else None
 
 
-def _in_panels(matrices: Array, width: int, dtype: DType) -> Array:
+def in_panels(matrices: Array, width: int, dtype: DType) -> Array:
+    """From [slice, column, ...] to [slice, panel, the rest, column in its panel]."""
     slices, count, *inner = matrices.shape
     panels = np.zeros((slices, -(-count // width), *inner, width), dtype)
     columns = np.moveaxis(panels, -1, 2)

@@ -96,6 +96,10 @@ class CpuTarget(DeviceTarget):
         """AVX2 has 16 vector registers, where AVX-512 and NEON have 32."""
         return 6 if self.hardware.vector_width == 8 else 8
 
+    @property
+    def block_panel_width(self) -> int:
+        return 2 * self.hardware.vector_width
+
     def for_network(self, graph: Graph, options: CompileOptions) -> Self:
         is_large = sum(array.size for array in graph.constants.values()) >= LEAST_BFLOAT16_WEIGHTS
         return replace(self, options=options, is_large=is_large, weight_budget=winograd.weight_budget(graph))

@@ -14,6 +14,10 @@ from clinfer_server.backends.opencl.compiler.ir.index import Shape
 from clinfer_server.backends.opencl.compiler.ir.reductions import reduce_axes
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Refusal, Tensor, compute, view
 from clinfer_server.backends.opencl.compiler.ir.views import axis_of, elementwise, replaced
+from clinfer_server.backends.opencl.compiler.lowering.operators.block_quantisation import (
+    dequantised_weights,
+    is_block_weight,
+)
 from clinfer_server.backends.opencl.compiler.lowering.operators.convolution import conv
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import element_type, saturated
 from clinfer_server.backends.opencl.compiler.lowering.operators.matmul import matmul
@@ -43,8 +47,16 @@ def _centred(
     return view(q.shape, lambda i: ex.cast(q[i], dtype) - ex.cast(zero(i), dtype))
 
 
-@operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(
+    q: Tensor, scale: Tensor, zero_point: Tensor | None = None, axis: int = 1, block_size: int = 0
+) -> Tensor:
+    steps = _centred(q, zero_point, axis, ex.FLOAT32, block_size)
+    step = _parameter(scale, q.shape, axis, block_size)
+    return view(q.shape, lambda i: steps[i] * step(i), scale.dtype)
+
+
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize_operator(
     q: Tensor,
     scale: Tensor,
     zero_point: Tensor | None = None,
@@ -52,12 +64,14 @@ def dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
+    context: NodeContext,
 ) -> Tensor:
-    steps = _centred(q, zero_point, axis, ex.FLOAT32, block_size)
-    step = _parameter(scale, q.shape, axis, block_size)
-    return view(
-        q.shape, lambda i: steps[i] * step(i), element_type(output_dtype) if output_dtype else scale.dtype
-    )
+    dtype = element_type(output_dtype) if output_dtype else scale.dtype
+    if is_block_weight(q, scale, zero_point, block_size):
+        return view(
+            q.shape, dequantised_weights(q, scale, zero_point, axis, block_size, context.target), dtype
+        )
+    return view(q.shape, dequantize(q, scale, zero_point, axis, block_size).__getitem__, dtype)
 
 
 # `saturate` concerns 8-bit floats alone, which are refused by type.
