@@ -155,3 +155,15 @@ def test_the_cpus_persistent_kernel_runs_every_step_in_one_launch(native, specia
             assert_close(run(executable, feeds, specialise=specialise), reference(graph.to_onnx())(feeds))
             plan = executable.plan([feeds["x"]])
             assert (len(plan.info.workloads), plan.count_launches()) == (2, 1 if is_on else 2)
+
+
+def test_the_cpus_persistent_kernel_takes_more_ports_than_one_launch_has_arguments(native):
+    if not is_cpu(native):
+        pytest.skip("the device is not a CPU")
+    graph = clinfer.Graph()
+    feeds = {f"x{i}": noise(3, 8, seed=i) for i in range(70)}
+    for name in feeds:
+        graph.output(f"y of {name}", graph.input(name, ("rows", 8)) @ noise(8, 8))
+    with prepare(native, graph.to_onnx()) as executable:
+        assert_close(run(executable, feeds), reference(graph.to_onnx())(feeds))
+        assert executable.plan(list(feeds.values())).count_launches() == 2

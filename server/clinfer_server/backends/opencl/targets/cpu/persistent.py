@@ -33,6 +33,9 @@ MAX_BUFFERS = 120
 """What fits in the 1,024 bytes of arguments that OpenCL promises."""
 
 _KERNELS_PER_PROGRAM = 24
+_MOST_KERNELS_PER_PROGRAM = 4 * _KERNELS_PER_PROGRAM
+_MOST_BUILT_AGAIN = _KERNELS_PER_PROGRAM // 3
+"""A program goes on while more of its kernels are still to run again, so that a layer is built once."""
 _MOST_STEPS = 1 << 15
 _CHUNKS_PER_THREAD = 16
 # Costs are in operations; a core does about 100 of them in a nanosecond.
@@ -52,6 +55,14 @@ class ProgramSegment(NamedTuple):
     kernels: dict[str, int]
 
 
+class _Binding(NamedTuple):
+    """Consecutive steps of a segment, and the kernel's parameter for each buffer index that they use."""
+
+    first: int
+    last: int
+    parameters: dict[int, int]
+
+
 def _costs(slowdowns: Array, workloads: SizedWorkloads) -> Array:
     amounts = workloads.flops_and_bytes()
     costs: Array = amounts[:, 0] + _COST_OF_A_BYTE * slowdowns * amounts[:, 1]
@@ -64,10 +75,15 @@ def is_quicker_inline(kernels: Sequence[KernelText], workloads: SizedWorkloads) 
     return bool(_costs(slowdowns, workloads).sum() <= _MOST_COST_INLINE)
 
 
+def has_few_buffers(kernels: Sequence[KernelText], buffer_count: int) -> bool:
+    """Whether one launch can take all the buffers of any step."""
+    return min(buffer_count, max((kernel.tensor_count for kernel in kernels), default=0)) <= MAX_BUFFERS
+
+
 def build_cpu_persistent(
     context: DeviceContext, kernels: Sequence[KernelText], buffer_count: int, progress: Progress | None
 ) -> LauncherFactory:
-    buffers = next(count for count in (12, 40, MAX_BUFFERS) if buffer_count <= count)
+    buffers = next((count for count in (12, 40) if buffer_count <= count), MAX_BUFFERS)
     segments = list(_segments(kernels))
     sources = [
         _source({k.name: k for k in kernels[segment.first : segment.last]}, buffers) for segment in segments
@@ -89,13 +105,29 @@ def build_cpu_persistent(
 
 
 def _segments(kernels: Sequence[KernelText]) -> Iterator[ProgramSegment]:
+    last_uses = {kernel.name: step for step, kernel in enumerate(kernels)}
     segment = ProgramSegment(0, 0, {})
     for step, kernel in enumerate(kernels):
-        if kernel.name not in segment.kernels and len(segment.kernels) == _KERNELS_PER_PROGRAM:
-            yield segment._replace(last=step)
-            segment = ProgramSegment(step, step, {})
+        if kernel.name not in segment.kernels and (count := len(segment.kernels)) >= _KERNELS_PER_PROGRAM:
+            recurring = sum(last_uses[name] > step for name in segment.kernels)
+            if recurring <= _MOST_BUILT_AGAIN or count == _MOST_KERNELS_PER_PROGRAM:
+                yield segment._replace(last=step)
+                segment = ProgramSegment(step, step, {})
         segment.kernels.setdefault(kernel.name, len(segment.kernels))
     yield segment._replace(last=len(kernels))
+
+
+def _bindings(segment: ProgramSegment, dispatches: Sequence[Dispatch], most: int) -> Iterator[_Binding]:
+    """A decoder has a port for each layer's cache, which can be more than one launch takes."""
+    binding = _Binding(segment.first, segment.last, {})
+    for step in range(segment.first, segment.last):
+        used = [index for index, _ in dispatches[step].locations]
+        if len(binding.parameters.keys() | used) > most:
+            yield binding._replace(last=step)
+            binding = _Binding(step, segment.last, {})
+        for index in used:
+            binding.parameters.setdefault(index, len(binding.parameters))
+    yield binding
 
 
 def _source(kernels: dict[str, KernelText], buffers: int) -> str:
@@ -140,13 +172,20 @@ class CpuPersistentLauncher:
         self._threads = context.device.handle.max_compute_units
         counters = context.allocate((2 + self._threads) * UNIT)
         self._kernels = [
-            (segment, PersistentKernel(program, counters, buffers)) for segment, program in segments
+            (binding, PersistentKernel(program, counters, buffers))
+            for segment, program in segments
+            for binding in _bindings(segment, dispatches, buffers)
         ]
         rows: list[Number] = []
         arguments: list[Number] = []
-        for number, dispatch in zip(numbers, dispatches, strict=True):
-            rows += [number, dispatch.groups, 0, 4 * len(dispatches) + len(arguments)]
-            arguments += [*(part for location in dispatch.locations for part in location), *dispatch.sizes]
+        for (first, last, parameters), _ in self._kernels:
+            for number, (locations, sizes, groups) in zip(
+                numbers[first:last], dispatches[first:last], strict=True
+            ):
+                rows += [number, groups, 0, 4 * len(dispatches) + len(arguments)]
+                for index, offset in locations:
+                    arguments += parameters[index], offset
+                arguments += sizes
         self._table = Table([*rows, *arguments, 0])
         _, self._tasks, self._chunks, _ = self._table.values[: len(rows)].reshape(-1, 4).T
         self._launch = cache(lambda kernel, threads: (*kernel.arguments(queue, threads, 1), None))
@@ -174,8 +213,9 @@ class CpuPersistentLauncher:
                 first = last
 
     def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
-        for _, kernel in self._kernels:
-            kernel.set_buffer(index, buffer)
+        for binding, kernel in self._kernels:
+            if index in binding.parameters:
+                kernel.set_buffer(binding.parameters[index], buffer)
 
     def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
         for kernel, first, last, launch in self._launches:
@@ -184,8 +224,8 @@ class CpuPersistentLauncher:
 
     def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[cl.Event]:
         events = []
-        for segment, kernel in self._kernels:
-            for step in range(segment.first, segment.last):
+        for binding, kernel in self._kernels:
+            for step in range(binding.first, binding.last):
                 kernel.set_steps(step, step + 1)
                 threads = self._threads_for(self._costs[step])
                 events.append(enqueue_with_event(kernel.arguments(queue, threads, 1)))

@@ -28,8 +28,8 @@ from clinfer_server.backends.opencl.targets.cpu.features import dot_instructions
 from clinfer_server.backends.opencl.targets.cpu.matmul import write_cpu_matmul
 from clinfer_server.backends.opencl.targets.cpu.matmul_lowering import lower_matmul
 from clinfer_server.backends.opencl.targets.cpu.persistent import (
-    MAX_BUFFERS,
     build_cpu_persistent,
+    has_few_buffers,
     is_quicker_inline,
 )
 from clinfer_server.backends.opencl.targets.cpu.recurrence import (
@@ -152,9 +152,8 @@ class CpuTarget(DeviceTarget):
         *,
         for_timing: bool,
     ) -> Built:
-        if not (
-            self.options.persistent_kernels and context.device.kind == "cpu" and buffer_count <= MAX_BUFFERS
-        ):
+        is_wanted = self.options.persistent_kernels and context.device.kind == "cpu"
+        if not (is_wanted and has_few_buffers(kernels, buffer_count)):
             return Built(context, build_separately(context, kernels, template.steps, progress))
         is_inline = template.is_fixed and is_quicker_inline(kernels, template.lay_out({}).workloads)
         context = (is_inline and context.inline) or context
