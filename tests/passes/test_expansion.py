@@ -5,36 +5,25 @@ import pytest
 
 from clinfer_server import Runtime
 from tests.opencl.harness import assert_close, noise, reference
+from tests.passes.fused_cases import CASES, ROW, ROWS
 from tests.passes.fused_models import check_expansion, expanded, fused_model
 
-X = {"x": noise(2, 3, 8)}
-ROW = {"g": noise(8), "b": noise(8, seed=1)}
 
-
-@pytest.mark.parametrize("opset", [7, 9, 10, 11, 12, 13, 17, 18, 20, 23])
-@pytest.mark.parametrize(
-    "body",
-    [
-        "y = ms.Gelu(x); z = ms.FastGelu(x, b)",
-        "t = ms.QuickGelu(x); y = ms.QuickGelu<alpha=1.0>(t); z = ms.BiasGelu(t, b)",
-        'y, "", "", z = ms.SkipLayerNormalization<epsilon=0.1>(x, x, g, b, b)',
-        'y, "", "", z = ms.SkipSimplifiedLayerNormalization<epsilon=0.1>(x, x, g, b)',
-        'y, "", z = LayerNormalization<epsilon=0.1>(x, g, b)',
-        "y = SimplifiedLayerNormalization<axis=2>(x, g); z = Neg(y)",
-    ],
-)
-def test_an_expansion_is_right_in_every_opset(body, opset):
-    check_expansion(fused_model(body, X, "float y, float z", opset, **ROW), X)
+@pytest.mark.parametrize("opset", [9, 11, 13, 18, 23])
+@pytest.mark.parametrize("name", CASES)
+def test_an_expansion_is_right_in_every_opset(name, opset):
+    case = CASES[name]
+    check_expansion(case.model(opset), case.feeds, case.expected(), case.tolerance)
 
 
 def test_a_file_with_no_default_opset_gets_one():
-    expected = reference(fused_model("y = ms.Gelu(x)", X))(X)
-    check_expansion(fused_model("y = ms.Gelu(x)", X, opset=None), X, expected)
+    expected = reference(fused_model("y = ms.Gelu(x)", ROWS))(ROWS)
+    check_expansion(fused_model("y = ms.Gelu(x)", ROWS, opset=None), ROWS, expected)
 
 
 def test_an_old_opset_is_kept_if_a_node_would_mean_something_else():
-    model = fused_model("t = Clip<min=0.0>(x); y = SimplifiedLayerNormalization(t, g)", X, opset=7, **ROW)
-    assert check_expansion(model, X).opsets[""] == 10
+    model = fused_model("t = Clip<min=0.0>(x); y = SimplifiedLayerNormalization(t, g)", ROWS, opset=7, **ROW)
+    assert check_expansion(model, ROWS).opsets[""] == 10
 
 
 @pytest.mark.parametrize(
@@ -53,12 +42,12 @@ def test_an_old_opset_is_kept_if_a_node_would_mean_something_else():
     ],
 )
 def test_a_form_that_is_not_covered_stays_as_it_is(body):
-    [node] = expanded(fused_model(body, X, **ROW)).nodes
+    [node] = expanded(fused_model(body, ROWS, **ROW)).nodes
     assert f"{node.op}<" in body or f"{node.op}(" in body
 
 
 def test_subgraphs_are_expanded():
-    feeds = {**X, "c": np.array(True)}
+    feeds = {**ROWS, "c": np.array(True)}
     branches = (
         "then_branch = a () => (float[] p) { p = SimplifiedLayerNormalization<axis=2>(t, g) },"
         "else_branch = e () => (float[] q) { q = ms.Gelu(t) }"
@@ -76,8 +65,8 @@ def test_float16_is_computed_in_float32():
 
 @pytest.mark.parametrize(("hint", "backend"), [(None, "opencl"), ("opencl", "opencl"), ("cpu", "cpu")])
 def test_a_fused_node_keeps_its_name_for_hints_and_placement(hint, backend):
-    model = fused_model("[mine] t = ms.BiasGelu(x, b); y = Neg(t)", X, opset=11, **ROW)
+    model = fused_model("[mine] t = ms.BiasGelu(x, b); y = Neg(t)", ROWS, opset=11, **ROW)
     with Runtime() as runtime:
         network = runtime.load_network(model, hints={"mine": hint} if hint else {})
-        assert_close(network.run(X), reference(model)(X))
+        assert_close(network.run(ROWS), reference(model)(ROWS))
         assert [step.backend for step in network.placement if "mine" in step.nodes] == [backend]

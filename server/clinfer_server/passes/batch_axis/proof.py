@@ -13,9 +13,12 @@ from clinfer_server.graph.limits import OLDEST_OPSET
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes.batch_axis.dynamic_scales import with_scale_for_each_request
 from clinfer_server.passes.batch_axis.facts import Fact
-from clinfer_server.passes.batch_axis.fused_quantisation import with_quantisation_unfused
 from clinfer_server.passes.batch_axis.interpreter import AbstractInterpreter, NodeFacts
 from clinfer_server.passes.batch_axis.sizes import ROWS, UnprovedError, derived
+from clinfer_server.passes.expansion import expand
+
+_HIDE_SCALES = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+"""These are expanded for any backend, so that each request of a batch can have a scale of its own."""
 
 _MOST_ATTEMPTS = 32
 _MOST_STEPS_FOR_A_NODE = 16
@@ -72,7 +75,7 @@ def prove(graph: Graph) -> Proof:
     if graph.opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
         raise UnprovedError(f"the model's opset is older than {OLDEST_OPSET}, and broadcasts by other rules")
     try:
-        graph = with_quantisation_unfused(graph)
+        graph = expand(graph, keep={node.name for node in all_nodes(graph) if node.op not in _HIDE_SCALES})
     except InvalidModelError as error:
         raise UnprovedError(str(error)) from None
     open_sizes = _open_sizes([graph.tensors[name] for name in graph.inputs])

@@ -1,14 +1,15 @@
-"""The Gelu family, and other elementwise operators with a bias."""
+"""The Gelu family, and other activations with a bias added first."""
 
 import math
 
 import numpy as np
 
+from clinfer.tensor_info import DType
 from clinfer_server.passes.expansion.builder import Builder
 from clinfer_server.passes.expansion.table import expansion
 
 
-def _gelu(out: Builder, x: str, dtype: np.dtype[np.generic], approximate: str = "none") -> str:
+def _gelu(out: Builder, x: str, dtype: DType, approximate: str = "none") -> str:
     if out.has("Gelu"):
         return out.emit("Gelu", x, approximate=approximate)
 
@@ -63,3 +64,16 @@ def bias_split_gelu(out: Builder, x: str, bias: str) -> str:
 @expansion("com.microsoft.BiasAdd")
 def bias_add(out: Builder, x: str, bias: str, skip: str) -> str:
     return out.narrowed(_biased(out, x, bias, skip), x)
+
+
+@expansion("com.microsoft.BiasSoftmax")
+def bias_softmax(out: Builder, x: str, bias: str, *, is_inner_broadcast: int, axis: int = 1) -> str | None:
+    """A row is everything from `axis` on."""
+    rank = out.rank(x)
+    if is_inner_broadcast and out.rank(bias) != rank:  # Its rows would repeat, which Add does not do.
+        return None
+    axis, scores = range(rank)[axis], _biased(out, x, bias)
+    if axis == rank - 1:
+        return out.narrowed(out.emit("Softmax", scores, axis=axis), x)
+    rows = out.emit("Softmax", out.reshape(scores, *[0] * axis, -1), axis=axis)
+    return out.narrowed(out.emit("Reshape", rows, out.emit("Shape", x)), x)

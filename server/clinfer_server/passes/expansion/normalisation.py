@@ -1,10 +1,24 @@
 """Layer normalisations, with or without a mean, and with a residual added first."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx import TensorProto
 
+from clinfer.tensor_info import DType
 from clinfer_server.passes.expansion.builder import Builder
 from clinfer_server.passes.expansion.table import expansion
+
+
+def standardised(
+    out: Builder, x: str, axes: Sequence[int], epsilon: float, dtype: DType, *, centres: bool = True
+) -> tuple[str, ...]:
+    """`x` with a mean square of 1, its mean if it is centred first, and its inverse deviation."""
+    mean = out.emit("ReduceMean", x, axes=axes) if centres else ""
+    centred = out.emit("Sub", x, mean) if centres else x
+    variance = out.emit("ReduceMean", out.emit("Mul", centred, centred), axes=axes)
+    inverse = out.emit("Reciprocal", out.emit("Sqrt", out.emit("Add", variance, np.array(epsilon, dtype))))
+    return out.emit("Mul", centred, inverse), mean, inverse
 
 
 def normalised(
@@ -18,13 +32,8 @@ def normalised(
     axes = [out.axis(x, each) for each in range(axis, 0 if axis < 0 else out.rank(x))]
     if not axes:
         raise ValueError(f"it has no axis {axis}")
-    mean = out.emit("ReduceMean", x, axes=axes) if centres else ""
-    centred = out.emit("Sub", x, mean) if centres else x
-    squares = out.emit("Mul", centred, centred)
-    variance = out.emit("ReduceMean", squares, axes=axes)
-    deviation = out.emit("Sqrt", out.emit("Add", variance, np.array(epsilon, out.working_type(scale))))
-    inverse = out.emit("Reciprocal", deviation)
-    return out.add(out.emit("Mul", out.emit("Mul", centred, inverse), scale), bias), mean, inverse
+    standard, *statistics = standardised(out, x, axes, epsilon, out.working_type(scale), centres=centres)
+    return out.add(out.emit("Mul", standard, scale), bias), *statistics
 
 
 def _standalone(
