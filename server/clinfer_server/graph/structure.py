@@ -39,6 +39,11 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
     return (node for each in walk(graph) for node in each.nodes)
 
 
+def names_in(node: Node) -> set[str]:
+    """Its name, and those of the nodes in its subgraphs."""
+    return {node.name, *(inner.name for graph in node.subgraphs for inner in all_nodes(graph))}
+
+
 def all_constants(graph: Graph) -> Iterator[Array]:
     return (value for each in walk(graph) for value in each.constants.values())
 

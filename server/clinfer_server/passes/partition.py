@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 from clinfer.errors import UnsupportedError
 from clinfer_server.graph import Graph, Node
@@ -19,8 +20,7 @@ class Part:
     graph: Graph
 
 
-@dataclass(frozen=True)
-class Partition:
+class Partition(NamedTuple):
     """Parts in execution order, and why each node that missed its first choice of backend did."""
 
     parts: Sequence[Part]

@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, get_args
 
 from clinfer import fast_paths
@@ -23,6 +24,7 @@ from clinfer.profile import Profile
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.budget import Budget
 from clinfer_server.backends.cancellation import Cancelled, check_wanted, holding
+from clinfer_server.backends.cgroups import usable_cores
 from clinfer_server.backends.onnxruntime import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
@@ -30,6 +32,7 @@ from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.backends.worker.launcher import WorkerLauncher
 from clinfer_server.backends.worker.memory import default_limit
 from clinfer_server.formats.reader import ModelSource
+from clinfer_server.passes.borders import CPU_DEVICE, GPU, BorderModel
 from clinfer_server.runtime.background import BackgroundExecutor
 from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.dispatcher import Call, Dispatcher
@@ -49,6 +52,7 @@ from clinfer_server.runtime.scheduling.job import Waiter
 from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
 from clinfer_server.runtime.scheduling.scheduler import RetiredError
 from clinfer_server.runtime.settings import Settings
+from clinfer_server.runtime.weighing import with_fused_nodes
 from clinfer_server.thread_pool import ThreadPool
 
 if TYPE_CHECKING:
@@ -71,6 +75,8 @@ class Engine:
         self._compile_pool.warm_up()
         self._opencl = _open_device(settings, self._compile_pool)
         self.device = self._opencl.device if self._opencl else None
+        costs = CPU_DEVICE if self.device and self.device.kind == "cpu" else GPU
+        self._border_model = BorderModel(costs, usable_cores()) if self.device else None
         self._launcher = WorkerLauncher(settings.max_worker_bytes)
         every: dict[str, Backend | None] = {
             "opencl": self._opencl,
@@ -361,13 +367,15 @@ class Engine:
             may_refuse_part="cpu" in backends,
         )
         # The cache is on a disk, where the folder for temporary files is often in memory.
-        graph = read_graph(
+        read = partial(
+            read_graph,
             self._compile_pool,
             source,
             options.hints,
             self.settings.cache_folder,
             expands=next(iter(backends)) == "opencl",
         )
+        graph, expanded = read()
         limit = self.settings.max_tensor_bytes
         spec = PipelineSpec(
             graph,
@@ -379,7 +387,10 @@ class Engine:
             self._compile_pool,
             limit,
             self.settings.loop_seconds,
+            border_model=self._border_model,
+            shapes=options.shapes,
         )
+        spec = with_fused_nodes(spec, expanded, lambda fused: read(fused).graph)
         return ValidatedModel(name, spec, options)
 
 

@@ -17,11 +17,12 @@ from clinfer_server.runtime.placement import Placement
 from clinfer_server.runtime.profiling.profiler import Trace
 from clinfer_server.runtime.request import Request, Value, array_of
 from clinfer_server.runtime.stage import Stage
+from clinfer_server.runtime.weighing import weighed
 
 
 class Pipeline:
     def __init__(self, spec: PipelineSpec) -> None:
-        self.spec = spec
+        self.spec = spec = weighed(spec)
         self.placement = Placement(spec, spec.graph, {})
         self.stages = self.placement.stages
         self._fallback = RequestFallback()

@@ -1,6 +1,6 @@
 """A graph split into stages, each on its backend."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 
@@ -9,8 +9,9 @@ from clinfer_server.backends.names import COPY
 from clinfer_server.backends.protocol import Backend, CompileOptions, NodeRefusedError
 from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.graph import Graph, Node
-from clinfer_server.graph.structure import all_nodes
-from clinfer_server.passes.partition import partition
+from clinfer_server.graph.structure import names_in
+from clinfer_server.passes.borders import BorderModel
+from clinfer_server.passes.partition import Partition, partition
 from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.stage import Stage
 
@@ -30,16 +31,29 @@ class PipelineSpec:
     loop_seconds: float
     refused: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """For a backend and a node's name, the refusal that only planning found."""
+    border_model: BorderModel | None = None
+    shapes: Sequence[Mapping[str, Sequence[int]]] = ()
+    """Those that the load names. Borders are weighed for the smallest."""
+    moved: Mapping[str, str] = field(default_factory=dict)
+    """By name, the nodes that go to `cpu` if it takes them, and why `opencl` would not gain."""
 
     def refusal(self, backend: str, node: Node) -> str | None:
         return self.refused.get((backend, node.name)) or self.backends[backend].refusal(node, self.graph)
+
+    def partition(self, graph: Graph) -> Partition:
+        """`graph` is the spec's, or a part of it."""
+        hints = {**dict.fromkeys(self.moved, "cpu"), **self.hints}
+        parts, fallbacks = partition(graph, list(self.backends), hints, self.refusal)
+        on_cpu = (node.name for part in parts if part.backend == "cpu" for node in part.graph.nodes)
+        moved = {name: f"opencl: {self.moved[name]}" for name in on_cpu if name in self.moved}
+        return Partition(parts, {**moved, **fallbacks})
 
 
 class Placement:
     def __init__(self, spec: PipelineSpec, graph: Graph, made_on: Mapping[str, str]) -> None:
         """`graph` is the spec's, or a part of it. `made_on` has the backend of each tensor made before."""
         self.spec = spec
-        split = partition(graph, list(spec.backends), spec.hints, spec.refusal)
+        split = spec.partition(graph)
         self.fallbacks = split.fallbacks
         self.made_on = {name: made_on[name] for name in graph.inputs if name in made_on}
         self.stages: list[Stage] = []
@@ -51,7 +65,7 @@ class Placement:
         """The spec by which the refused node goes to its next backend."""
         for stage in self.stages:
             for node in stage.graph.nodes:
-                if refusal.node in _names_in(node):
+                if refusal.node in names_in(node):
                     refused = {**self.spec.refused, (stage.backend.name, node.name): refusal.reason}
                     return replace(self.spec, refused=refused)
         raise refusal
@@ -87,7 +101,3 @@ class Placement:
             spec.background,
             spec.max_tensor_bytes,
         )
-
-
-def _names_in(node: Node) -> set[str]:
-    return {node.name, *(inner.name for graph in node.subgraphs for inner in all_nodes(graph))}

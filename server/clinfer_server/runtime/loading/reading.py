@@ -2,45 +2,71 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.formats.reader import ModelSource, contents_of, read_contents
 from clinfer_server.graph import Graph
+from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes import expand, simplify, spill_constants
 from clinfer_server.passes.spill import IN_MEMORY
 
 log = logging.getLogger(__name__)
 
 
+class ReadGraph(NamedTuple):
+    graph: Graph
+    expanded: set[str]
+    """The names of the file's nodes that were replaced by their expansions."""
+
+
 def read_graph(
-    pool: CompilePool, source: ModelSource, hints: Mapping[str, str], folder: Path, *, expands: bool
-) -> Graph:
+    pool: CompilePool,
+    source: ModelSource,
+    hints: Mapping[str, str],
+    folder: Path,
+    fused: Collection[str] = (),
+    *,
+    expands: bool,
+) -> ReadGraph:
     """The simplified graph, with its weights in a nameless file in `folder` if that can be written.
 
-    With `expands`, ONNX Runtime's fused operators become ONNX's own, unless a hint sends them elsewhere.
+    With `expands`, ONNX Runtime's fused operators become ONNX's own, unless a hint sends them elsewhere
+    or they are named in `fused`.
     """
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The file is opened here, since a worker has another working folder and other descriptors.
     contents, path = contents_of(source, folder), source.absolute() if isinstance(source, Path) else None
-    return pool.call(partial(_simplified, contents, path, dict(hints), folder.absolute(), expands))
+    return pool.call(
+        partial(_simplified, contents, path, dict(hints), set(fused), folder.absolute(), expands)
+    )
 
 
 def _simplified(
-    contents: Array, path: Path | None, hints: Mapping[str, str], folder: Path, expands: bool
-) -> Graph:
+    contents: Array, path: Path | None, hints: Mapping[str, str], fused: set[str], folder: Path, expands: bool
+) -> ReadGraph:
     graph = read_contents(contents, path)
     names = [node.name for node in graph.nodes]
     if unknown := sorted(hints.keys() - names):
         raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
+    before = _operators(graph)
     if expands:
-        graph = expand(graph, keep={name for name, backend in hints.items() if backend != "opencl"})
-    graph = simplify(graph, keep=hints)
+        graph = expand(graph, keep=fused | {name for name, backend in hints.items() if backend != "opencl"})
+    expanded = {name for name, _, _ in before - _operators(graph)}
+    return ReadGraph(_spilled(simplify(graph, keep=hints), folder), expanded)
+
+
+def _operators(graph: Graph) -> set[tuple[str, str, str]]:
+    return {(node.name, node.domain, node.op) for node in all_nodes(graph)}
+
+
+def _spilled(graph: Graph, folder: Path) -> Graph:
     try:
         return spill_constants(graph, folder)
     except ResourceExhaustedError as error:

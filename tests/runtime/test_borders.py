@@ -1,0 +1,94 @@
+"""Placement weighs what a part on OpenCL saves against what its borders with `cpu` cost."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from clinfer_server.formats.reader import read_model
+from clinfer_server.passes.borders import CPU_DEVICE, GPU, BorderModel
+from clinfer_server.passes.partition import partition
+from tests.onnx_text import parse
+
+SCALE = "ai.onnx.ml.Scaler<scale = [0.5], offset = [0.0]>"
+"""It has no OpenCL kernel."""
+
+
+def model_of(text, **constants):
+    model = parse(text, **constants)
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    return model
+
+
+def layers(rows, width, count=3, product="MatMul"):
+    nodes = (f"[mm{i}] h{i} = {product}(x{i}, w); [scale{i}] x{i + 1} = {SCALE}(h{i})" for i in range(count))
+    weights = np.random.default_rng(0).standard_normal((width, width), np.float32) / width**0.5
+    first, *inner, last = (f"float[{rows}, {width}] x{i}" for i in range(count + 1))
+    inner += (f"float[{rows}, {width}] h{i}" for i in range(count))
+    return model_of(
+        f"g ({first}) => ({last}) <{', '.join(inner)}> {{ {' '.join(nodes)} }}", w=weights
+    ).SerializeToString()
+
+
+def backends_of(info):
+    return [each.backend for each in info.placement if each.name != "CopyMemGeneric"]
+
+
+def on_opencl(info):
+    return {name for each in info.placement if each.backend == "opencl" for name in each.nodes}
+
+
+def test_small_parts_between_two_on_cpu_go_there_too(runtime):
+    network = runtime.load_network(layers(2, 8), name="borders")
+    assert backends_of(network.info) == ["cpu"]
+    assert "at its borders with cpu" in network.info.fallbacks["mm1"]
+    assert "no OpenCL kernel" in network.info.fallbacks["scale1"]
+    assert runtime.validate_network(layers(2, 8)).fallbacks == network.info.fallbacks
+    x = {"x0": np.arange(16, dtype=np.float32).reshape(2, 8)}
+    alone = runtime.load_network(layers(2, 8), name="borders-cpu", backends=["cpu"])
+    assert_allclose(network.run(x)["x3"], alone.run(x)["x3"])
+
+
+def test_a_network_with_hints_is_placed_as_written(runtime):
+    info = runtime.validate_network(layers(2, 8), hints={"mm1": "opencl"})
+    assert {"mm0", "mm1", "mm2"} <= on_opencl(info)
+
+
+def test_a_large_part_stays_and_a_small_one_goes(runtime):
+    model = model_of(
+        f"""g (float[N, 16, H, W] x) => (float[N, 1] y) {{
+            [conv] a = Conv(x, w); b = ReduceMax(a); c = Reshape(b, shape); d = {SCALE}(c); e = {SCALE}(d)
+            [last] y = Neg(e)
+        }}""",
+        w=np.ones((256, 16, 31, 31), np.float32),
+        shape=np.int64([1, 1]),
+    ).SerializeToString()
+    info = runtime.validate_network(model)
+    assert "conv" in on_opencl(info)
+    assert "last" in info.fallbacks
+    assert "conv" in runtime.validate_network(model, shapes=[{"x": (1, 16, 31, 31)}]).fallbacks
+
+
+def test_cpu_gets_fused_nodes_as_the_file_has_them(runtime):
+    model = layers(2, 8, product="com.microsoft.FusedMatMul<alpha = 2.0, transB = 1>")
+    [workload] = runtime.load_network(model, name="borders").placement
+    assert workload == runtime.validate_network(model, backends=["cpu"]).placement[0]
+    assert workload.nodes == ("mm0", "scale0", "mm1", "scale1", "mm2", "scale2")
+
+
+@pytest.mark.parametrize(
+    ("device", "rows", "moved"),
+    [
+        (CPU_DEVICE, 1, True),
+        (CPU_DEVICE, 100, True),
+        (CPU_DEVICE, 4000, True),
+        (GPU, 1, True),
+        (GPU, 4000, False),
+    ],
+)
+def test_a_part_must_pay_for_the_bytes_that_cross_too(device, rows, moved):
+    graph = read_model(layers(rows, 512))
+    split = partition(
+        graph, ["opencl", "cpu"], {}, lambda on, n: "no" if n.domain and on == "opencl" else None
+    )
+    assert ("mm1" in BorderModel(device, cores=2).unprofitable_parts(split.parts, graph)) == moved
