@@ -23,10 +23,11 @@ def model_of(text, **constants):
 def layers(rows, width, count=3, product="MatMul"):
     nodes = (f"[mm{i}] h{i} = {product}(x{i}, w); [scale{i}] x{i + 1} = {SCALE}(h{i})" for i in range(count))
     weights = np.random.default_rng(0).standard_normal((width, width), np.float32) / width**0.5
+    body = " ".join(nodes)
     first, *inner, last = (f"float[{rows}, {width}] x{i}" for i in range(count + 1))
     inner += (f"float[{rows}, {width}] h{i}" for i in range(count))
     return model_of(
-        f"g ({first}) => ({last}) <{', '.join(inner)}> {{ {' '.join(nodes)} }}", w=weights
+        f"g ({first}) => ({last}) <{', '.join(inner)}> {{ {body} }}", w=weights
     ).SerializeToString()
 
 
@@ -41,7 +42,7 @@ def on_opencl(info):
 def test_small_parts_between_two_on_cpu_go_there_too(runtime):
     network = runtime.load_network(layers(2, 8), name="borders")
     assert backends_of(network.info) == ["cpu"]
-    assert "at its borders with cpu" in network.info.fallbacks["mm1"]
+    assert "for a border with cpu" in network.info.fallbacks["mm1"]
     assert "no OpenCL kernel" in network.info.fallbacks["scale1"]
     assert runtime.validate_network(layers(2, 8)).fallbacks == network.info.fallbacks
     x = {"x0": np.arange(16, dtype=np.float32).reshape(2, 8)}

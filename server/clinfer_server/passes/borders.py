@@ -38,9 +38,8 @@ class BorderModel(NamedTuple):
         reasons = {}
         for node in _nodes_of(sized, (part for part in parts if part.backend == "opencl")):
             for loop, graph in _loops_in(node, sized):
-                saved = self.device.saving * host_seconds(loop, graph, self.cores)
-                if saved < (cost := self.device.iteration_seconds):
-                    reasons[node.name] = f"an iteration of {loop} {_loss(saved, cost)} to launch"
+                if self.device.saving * host_seconds(loop, graph, self.cores) < self.device.iteration_seconds:
+                    reasons[node.name] = "too small a body to launch for each iteration"
         return reasons
 
     def unprofitable_parts(self, parts: Sequence[Part], sized: Graph) -> dict[str, str]:
@@ -63,8 +62,7 @@ class BorderModel(NamedTuple):
             nodes = _nodes_of(sized, [part])
             saved = self.device.saving * sum(host_seconds(node, sized, self.cores) for node in nodes)
             if saved < cost:
-                reason = f"its part {_loss(saved, cost)} at its borders with cpu"
-                reasons |= {node.name: reason for node in nodes}
+                reasons |= {node.name: "too little work for a border with cpu" for node in nodes}
         return reasons
 
 
@@ -83,7 +81,3 @@ def _loops_in(node: Node, graph: Graph) -> Iterator[tuple[Node, Graph]]:
 
 def _bytes(names: Iterable[str], graph: Graph) -> int:
     return sum(tensor_bytes(name, graph) for name in names)
-
-
-def _loss(saved: float, cost: float) -> str:
-    return f"would save about {saved * 1e6:.0f} µs, and take {cost * 1e6:.0f} µs"
