@@ -62,7 +62,7 @@ class BorderModel(NamedTuple):
             nodes = _nodes_of(sized, [part])
             saved = self.device.saving * sum(host_seconds(node, sized, self.cores) for node in nodes)
             if saved < cost:
-                reasons |= {node.name: "too little work for a border with cpu" for node in nodes}
+                reasons |= {node.name: "too small for a border with cpu" for node in nodes}
         return reasons
 
 
