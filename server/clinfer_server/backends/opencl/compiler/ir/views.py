@@ -11,6 +11,7 @@ from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size, Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
+    Axes,
     Join,
     Map,
     Tensor,
@@ -134,8 +135,38 @@ def elementwise(function: Callable[..., Expr], *operands: Tensor, dtype: DTypeLi
         return View(axes, expr, dtype)
     # Along an axis where nothing changes, as in an expanded mask, one element is computed.
     varying = tuple(axis if axis in expr.variables or axis.extent in (0, 1) else Variable(1) for axis in axes)
-    result = Map(varying, expr, dtype)
-    return result if varying == axes else View(axes, result[index_of(varying)], result.dtype)
+    # Likewise for each group of repeated heads. They are a batch axis of a matmul, which can read a view.
+    expr, heads, head = without_repeats(expr, varying[1:2] if len(axes) == 4 else ())
+    own, index = list(varying), list(index_of(varying))
+    own[1 : 1 + len(heads)], index[1 : 1 + len(heads)] = heads, head
+    result = Map(tuple(own), expr, dtype)
+    return result if result.axes == axes else View(axes, result[index], result.dtype)
+
+
+def without_repeats(expr: Expr, axes: Axes) -> tuple[Expr, Axes, Shape]:
+    """The expression over axes that count only its distinct values, those axes, and the index along them.
+
+    Neighbours along an axis are the same if the expression knows only a quotient of it, as of grouped heads.
+    """
+    own, index = list(axes), list(index_of(axes))
+    for position, axis in enumerate(axes):
+        if isinstance(axis.extent, int) and (times := _divisor(expr, axis)) and axis.extent % times == 0:
+            group, member = axes_of([axis.extent // times, times])
+            if (
+                member
+                not in (by_group := ex.substitute(expr, {axis: ix.position((group, member))})).variables
+            ):
+                expr, own[position], index[position] = by_group, group, axis.index // times
+    return expr, tuple(own), tuple(index)
+
+
+def _divisor(expr: Expr, axis: Variable) -> int | None:
+    """What the expression's indices divide the axis by."""
+    indices = (i for load in ex.loads_in(expr) for i in load.index if isinstance(i, ix.Index))
+    quotients = (
+        a for i in indices for a in i.atoms if isinstance(a, ix.Quotient) and a.numerator == axis.index
+    )
+    return min((a.divisor for a in quotients if isinstance(a.divisor, int)), default=None)
 
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:

@@ -1,7 +1,7 @@
 """The lowering driver: for each node of a graph, it calls the operator or expands the ONNX function."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import DType, TensorInfo
@@ -95,6 +95,7 @@ class _Scope:
             for name, array in graph.constants.items()
         }
         self._tensors = ChainMap(own, dict(outer))
+        self._results: dict[Hashable, Sequence[Tensor | None]] = {}
         self._conditions = {node.inputs[0] for node in graph.nodes if node.op == "If" and node.inputs}
         for name, tensor in zip(graph.inputs, inputs, strict=True):
             self._define(name, tensor)
@@ -108,8 +109,10 @@ class _Scope:
         reason = refusal(node, self._graph, self._target)
         if reason := reason or _type_refusal((x.dtype for x in present), self._target):
             raise Refusal(reason)
-        operator = OPERATORS.get(_full_name(node))
-        results = self._call(operator, node, inputs) if operator else self._expand(node, inputs)
+        if (results := self._results.get(key := _value_number(node, inputs))) is None:
+            operator = OPERATORS.get(_full_name(node))
+            results = self._call(operator, node, inputs) if operator else self._expand(node, inputs)
+            self._results[key] = results
         for position, name in enumerate(node.outputs):
             if not name:
                 continue
@@ -165,6 +168,17 @@ class _Scope:
         for node in self._graph.nodes:
             self.add(node)
         return self.outputs()
+
+
+def _value_number(node: Node, inputs: Sequence[Tensor | None]) -> Hashable:
+    """Equal for nodes that give the same results.
+
+    Unlike the graph's own pass, it sees that two shapes are equal, so layers share what they make from sizes.
+    """
+    if not all(isinstance(value, int | float | str | tuple) for value in node.attributes.values()):
+        return node
+    operands = (x and x.shape for x in inputs) if node.op == "Shape" else inputs
+    return _full_name(node), repr(node.attributes), tuple(map(bool, node.outputs)), *operands
 
 
 def _assign_node(result: Tensor, node: Node) -> None:

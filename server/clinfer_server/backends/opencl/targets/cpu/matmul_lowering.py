@@ -15,6 +15,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     axes_of,
     index_of,
 )
+from clinfer_server.backends.opencl.compiler.ir.views import without_repeats
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
 from clinfer_server.backends.opencl.compiler.lowering.packed_dot import PackedDots, pack_operands
 from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, pack
@@ -47,8 +48,9 @@ def lower_matmul(contraction: Contraction, target: Target, dots: PackedDots) -> 
     a, b = contraction.a, contraction.b
     batch, rows, columns = contraction.batch, contraction.rows, contraction.columns
     # With few rows, putting `b` in panels for each run would take longer than the matmul.
-    is_thin = not can_pack(b) and _prefers_dot_products(b, rows, k_axes, target)
-    if is_thin or _prefers_dot_products(a, columns, k_axes, target):
+    # The example decides that, so a decoder's step is tiled for its one row and still takes any number.
+    is_thin = not can_pack(b) and _prefers_dot_products(b, ix.evaluate(ix.count(rows)), k_axes, target)
+    if is_thin or _prefers_dot_products(a, ix.count(columns), k_axes, target):
         b = pack(b, (), (), (*batch, *columns, *k_axes), 1) if can_pack(b) else b
         sums = Reduce(axes, k_axes, a * b, combiner("sum", a.dtype), a.dtype)[index_of(axes)]
         return Map(axes, sums * contraction.scale, dtype)
@@ -59,9 +61,9 @@ def lower_matmul(contraction: Contraction, target: Target, dots: PackedDots) -> 
     return contraction.result(Matmul(axes, k_axes, columns, a, b, method=contraction.method))
 
 
-def _prefers_dot_products(a: Expr, columns: Axes, k_axes: Axes, target: Target) -> bool:
+def _prefers_dot_products(a: Expr, count: Size, k_axes: Axes, target: Target) -> bool:
     """Whether there are so few columns that vectors had better run along K."""
-    count, k = (ix.count(axes) for axes in (columns, k_axes))
+    k = ix.count(k_axes)
     if not (k_axes and isinstance(count, int) and a.op == "load"):
         return False
     width = min(target.hardware.vector_width, ix.evaluate(k_axes[-1].extent))
@@ -92,8 +94,7 @@ def _in_panels(b: Expr, batch: Axes, rows: Axes, columns: Axes, k_axes: Axes, ta
     panel, lane = axes_of([ix.ceil_div(count, width), width])
     column = panel.index * width + lane.index
     element = ex.masked(ex.within(column, count), ex.substitute(b, ix.unflatten_loops(column, columns)))
-    own = (*batch, panel, *k_axes, lane)
+    element, matrices, matrix = without_repeats(element, batch)
+    own = (*matrices, panel, *k_axes, lane)
     panels = auxiliary(Map(own, element, order=tuple(range(len(own))), is_anchor=True, method="pack"))
-    return panels[
-        (*index_of(batch), ix.position(columns) // width, *index_of(k_axes), ix.position(columns) % width)
-    ]
+    return panels[(*matrix, ix.position(columns) // width, *index_of(k_axes), ix.position(columns) % width)]

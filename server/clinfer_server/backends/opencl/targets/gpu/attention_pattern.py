@@ -6,7 +6,7 @@ from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Matmul, Reduce, Tensor
 
-_MAX_DISTANCE = 16
+_MAX_DISTANCE = 24
 """How many tensors may lie between the two matmuls."""
 
 _DOT = Expr("named", ex.FLOAT32, "dot")
@@ -16,7 +16,10 @@ class Attention(Matmul):
     """`softmax(score(sum of query * key over head)) @ b`, with the scores never stored.
 
     With `zeroes_nan`, a row whose softmax is NaN, as when all of it is masked, counts as zeros.
+    So does a row for which `is_dropped` holds, which is left to `finish`.
     """
+
+    is_dropped = ex.FALSE
 
     def __init__(
         self, outer: Matmul, head: Variable, query: Expr, key: Expr, score: Expr, *, zeroes_nan: bool
@@ -36,6 +39,9 @@ class Attention(Matmul):
     def flops(self) -> ix.Size:
         scores = ix.count((*self.batch, *self.rows, *self.k))
         return 2 * scores * (self.head.extent + self.columns[0].extent)
+
+    def finish(self, result: Expr) -> Expr:
+        return ex.where(self.is_dropped, 0, result)
 
     def score(self, at: ex.Rewriter, dot: Expr) -> Expr:
         class WithDot(ex.Rewriter):
@@ -70,9 +76,12 @@ def as_attention(outer: Matmul, max_head_size: int) -> Attention | None:
         own = inline(ex.substitute(tensor.at(load.index), {tensor.reduced[0]: key.index}))
         return own is term and key not in load.variables and tensor.combiner.identity.value == identity
 
-    weights = inline(outer.a)
+    weights = _unrounded(inline(outer.a))
+    is_dropped = ex.FALSE
+    if weights.op == "where" and weights.args[1].value == 0 and key not in weights.args[0].variables:
+        is_dropped, weights = weights.args[0], _unrounded(weights.args[2])  # ONNX's Attention, with a mask
     is_zeroed = weights.op == "where" and weights is ex.where(ex.is_nan(weights.args[2]), 0, weights.args[2])
-    match weights.args[2] if is_zeroed else weights:
+    match _unrounded(weights.args[2]) if is_zeroed else weights:
         case Expr(
             op="mul",
             args=(
@@ -92,7 +101,14 @@ def as_attention(outer: Matmul, max_head_size: int) -> Attention | None:
     if key in query.variables or not keys.variables.isdisjoint(outer.rows):
         return None
     score = ex.rewrite(score, loads=lambda load: _DOT if load is dots[0] else load)
-    return Attention(outer, inner.k[0], query, keys, score, zeroes_nan=is_zeroed)
+    attention = Attention(outer, inner.k[0], query, keys, score, zeroes_nan=is_zeroed)
+    attention.is_dropped = is_dropped
+    return attention
+
+
+def _unrounded(weights: Expr) -> Expr:
+    """A float16 file rounds the softmax's results, which a kernel that never stores them need not do."""
+    return _unrounded(weights.args[0]) if weights.op == "to_half" else weights
 
 
 def _fits(axes: tuple[Variable, ...], limit: int) -> bool:

@@ -134,7 +134,9 @@ class GpuTarget(DeviceTarget):
             panel = panel_width(columns) if isinstance(self._family, RegisterTiles) else 1
             b = pack(b, contraction.batch, columns, steps, panel, ex.FLOAT16 if self.half_precision else None)
         matmul = Matmul(contraction.axes, steps, columns, contraction.a, b, method=contraction.method)
-        return contraction.result(self._fuse_matmuls(matmul))
+        if isinstance(fused := self._fuse_matmuls(matmul), Attention):
+            return contraction.result(fused, fused.finish)
+        return contraction.result(fused)
 
     def _fuse_matmuls(self, matmul: Matmul) -> Matmul:
         """The matmul, or one that also computes an earlier matmul, as flash attention does."""
