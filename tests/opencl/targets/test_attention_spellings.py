@@ -18,7 +18,8 @@ HEADS, KV_HEADS, HEAD, QUERIES, KEYS = 6, 2, 16, 21, 53
 
 REPEAT_KV = """
     sizes = Shape(k); length = Gather(sizes, two); shape = Concat<axis=0>(one, six, length, sixteen)
-    k1 = Unsqueeze(k, two); k2 = Expand(k1, times); k3 = Reshape(k2, shape); kt = Transpose<perm=[0,1,3,2]>(k3)
+    k1 = Unsqueeze(k, two); k2 = Expand(k1, times); k3 = Reshape(k2, shape)
+    kt = Transpose<perm=[0,1,3,2]>(k3)
     v1 = Unsqueeze(v, two); v2 = Expand(v1, times); vs = Reshape(v2, shape)
     bias = Where(mask, zero, lowest)
 """

@@ -6,7 +6,7 @@ from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Variable
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Matmul, Reduce, Tensor
 
-_MAX_DISTANCE = 24
+_MAX_DISTANCE = 20
 """How many tensors may lie between the two matmuls."""
 
 _DOT = Expr("named", ex.FLOAT32, "dot")
@@ -56,7 +56,7 @@ def as_attention(outer: Matmul, max_head_size: int) -> Attention | None:
     if len(outer.k) != 1 or not _fits(outer.columns, max_head_size):
         return None
     (key,) = outer.k
-    found = _path_to_scores(outer.a, ix.count((*outer.batch, *outer.rows, key)))
+    found = _path_to_scores(outer.a, ix.evaluate(ix.count((*outer.batch, *outer.rows, key))))
     if found is None or not _fits(found[0].k, max_head_size):
         return None
     inner, between = found
@@ -116,13 +116,16 @@ def _fits(axes: tuple[Variable, ...], limit: int) -> bool:
     return len(axes) == 1 and isinstance(size := axes[0].extent, int) and size <= limit and size % 8 == 0
 
 
-def _path_to_scores(weights: Expr, size: ix.Size) -> tuple[Matmul, set[Tensor]] | None:
-    """The nearest float32 matmul of that size behind the weights, and the tensors made from it."""
+def _path_to_scores(weights: Expr, size: int) -> tuple[Matmul, set[Tensor]] | None:
+    """The nearest float32 matmul of that size behind the weights, and the tensors made from it.
+
+    The size is the example's, since a mask may give the same length another symbol.
+    """
     pending = {load.tensor for load in ex.loads_in(weights)}
     passed: list[Tensor] = []
     while pending and len(passed) < _MAX_DISTANCE:
         pending.remove(newest := max(pending, key=lambda tensor: tensor.serial))
-        if type(newest) is Matmul and newest.size == size and newest.dtype == ex.FLOAT32:
+        if type(newest) is Matmul and ix.evaluate(newest.size) == size and newest.dtype == ex.FLOAT32:
             between: set[Tensor] = set()
             for tensor in reversed(passed):
                 if any(source is newest or source in between for source in tensor.sources):
