@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from clinfer import binding, client, network
+from clinfer.aliases import AliasedArrays
 from clinfer.descriptions import Import, NetworkInfo
 from clinfer.profile import Profile
 from clinfer.remote import api
@@ -87,7 +88,8 @@ class Network(network.Described):
         timeout: float | None = None,
     ) -> Outputs:
         """Cancelling the task cancels the request."""
-        return await self._runner.run(self._blocking._prepare(inputs, outputs), timeout)
+        results = await self._runner.run(self._blocking._prepare(inputs, outputs), timeout)
+        return AliasedArrays(results, self._output_aliases) if self._output_aliases else results
 
     def bind(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Opening[Binding]:
         return _opening(self._blocking.bind, partial(Binding, runner=self._runner))(shapes)

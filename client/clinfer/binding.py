@@ -7,6 +7,7 @@ from typing import Self, cast
 
 import numpy as np
 
+from clinfer.aliases import AliasedArrays, aliases_of
 from clinfer.client_state import ClientState
 from clinfer.descriptions import Import, NetworkInfo, Shape
 from clinfer.errors import InvalidArgumentError
@@ -19,17 +20,22 @@ from clinfer.tensor_info import Array, TensorInfo, shape_text
 class Binding:
     """Write to `inputs`, run, and read `outputs`. Leave both alone while a run is in flight.
 
-    An output whose shape depends on the data has no shared memory: each run gives `outputs` a new array.
+    An output of strings, or whose shape depends on the data, has no shared memory: each run gives `outputs` a
+    new array.
     """
 
     def __init__(self, state: ClientState, network: NetworkInfo, shapes: Mapping[str, Shape]) -> None:
+        if strings := [tensor.name for tensor in network.inputs if tensor.dtype.hasobject]:
+            raise InvalidArgumentError(
+                f"input {strings[0]!r} holds strings, and shared memory holds numbers; use run(), not bind()"
+            )
         state.clear_abandoned()
         api = state.api
         shapes = {t.name: _shape(narrowed(t, network.inputs, shapes), shapes) for t in network.inputs} | dict(
             shapes
         )
         all_outputs = api.output_infos(network.name, shapes)
-        exact_outputs = [tensor for tensor in all_outputs if tensor.is_fixed]
+        exact_outputs = [tensor for tensor in all_outputs if tensor.is_fixed and not tensor.dtype.hasobject]
         layouts = [(shapes[tensor.name], tensor.dtype) for tensor in network.inputs]
         layouts += [(cast(Shape, tensor.shape), tensor.dtype) for tensor in exact_outputs]
         memory = iter(allocate(layouts))
@@ -45,9 +51,12 @@ class Binding:
         self.output_imports = api.import_tensors(network.name, "output", outputs)
         self._ids += _ids(self.output_imports).values()
 
-        self.inputs = _Views({name: tensor.array for name, tensor in inputs.items()})
+        self.inputs = _Views(
+            {name: tensor.array for name, tensor in inputs.items()}, aliases_of(network.inputs)
+        )
         self.outputs = _Views(
-            {t.name: outputs[t.name].array if t.is_fixed else _empty(t) for t in all_outputs}
+            {t.name: outputs[t.name].array if t.name in outputs else _empty(t) for t in all_outputs},
+            aliases_of(network.outputs),
         )
         self._state = state
         request = network.name, _ids(self.input_imports), _ids(self.output_imports)
@@ -83,11 +92,13 @@ class Binding:
         self.close()
 
 
-class _Views(Outputs):
+class _Views(AliasedArrays):
     """Replacing a view would leave the shared memory as it was, and the next run would use stale data."""
 
     def __setitem__(self, name: str, value: object) -> None:
-        if value is not self.get(name):  # `views[name] += 1` stores the same array back
+        if value is not self.get(
+            self.aliases.get(name, name)
+        ):  # `views[name] += 1` stores the same array back
             raise InvalidArgumentError(
                 f"a binding's arrays are written in place: use [{name!r}][...] = value"
             )

@@ -34,6 +34,7 @@ class OptionKeywords(TypedDict, total=False):
     winograd: bool
     shapes: Sequence[Mapping[str, Shape]]
     max_batch: int | None
+    signature: str | None
 
 
 class Client:
@@ -117,6 +118,8 @@ def _describe_load(
         raise InvalidArgumentError(f"backends is a list: write backends=[{given['backends']!r}]")
     if isinstance(given.get("shapes"), Mapping):
         raise InvalidArgumentError(f"shapes is a list: write shapes=[{given['shapes']!r}]")
+    if not isinstance(given.get("signature"), str | None):
+        raise InvalidArgumentError(f"signature is a name, got {given['signature']!r}")
     if isinstance(model, str | os.PathLike):
         return Path(model).stem if name is None else name, Path(model), NetworkOptions(**given)
     if not isinstance(model, bytes):

@@ -25,6 +25,8 @@ class NetworkOptions:
     """Sets of input shapes to compile kernels for before the network is ready."""
     max_batch: int | None = None
     """The most rows that waiting requests are joined into; 0 or 1 is off. Without it, whatever gains."""
+    signature: str | None = None
+    """Which of a TFLite file's signatures to serve. Without it, the file's first subgraph."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,12 @@ class NetworkInfo:
     """Input name -> the axis along which joined requests may differ. Empty if they must have equal shapes."""
     unpadded_reason: str = ""
     """Why they must, if an input has an open size that could be a length."""
+    metadata: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """ONNX's metadata_props, or TFLite's metadata and the text files that are zipped onto it."""
+    signature: str = ""
+    """The TFLite signature that is served, if any."""
+    signatures: Sequence[str] = ()
+    """All that the file has."""
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,15 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from clinfer.aliases import AliasedArrays, aliases_of, by_name
 from clinfer.binding import Binding
 from clinfer.client_state import ClientState
 from clinfer.descriptions import Import, NetworkInfo
 from clinfer.errors import InvalidArgumentError
 from clinfer.profile import Profile
-from clinfer.runtime_api import Operand, Outputs, PreparedCall
+from clinfer.runtime_api import Operand, Outputs, Pending, PreparedCall
 from clinfer.shared_memory import SharedTensor, as_shared_tensor
+from clinfer.strings import as_strings
 from clinfer.tensor_info import Array
 
 Inputs: TypeAlias = Mapping[str, ArrayLike | SharedTensor | Import]
@@ -31,6 +33,7 @@ class Described:
         self.inputs = list(info.inputs)
         self.outputs = list(info.outputs)
         self.placement = list(info.placement)
+        self._input_aliases, self._output_aliases = aliases_of(info.inputs), aliases_of(info.outputs)
 
     def __repr__(self) -> str:
         return f"<clinfer network {self.name!r}>"
@@ -44,18 +47,25 @@ class Network(Described):
         self._state = state
         self._api = state.api
         self._input_types = {tensor.name: tensor.dtype for tensor in info.inputs}
+        self._string_inputs = {tensor.name for tensor in info.inputs if tensor.dtype.hasobject}
 
     def run(
         self, inputs: Inputs, outputs: Destinations | None = None, *, timeout: float | None = None
     ) -> Outputs:
         """Run once. Outputs named in `outputs` are written there, and the others are returned."""
-        return self._prepare(inputs, outputs)(timeout, None)
+        results = self._prepare(inputs, outputs)(timeout, None)
+        return AliasedArrays(results, self._output_aliases) if self._output_aliases else results
 
     def submit(
         self, inputs: Inputs, outputs: Destinations | None = None, *, timeout: float | None = None
     ) -> Future[Outputs]:
         """Start a run. Leave its arrays alone until the future is done."""
-        return self._state.submit(self._prepare(inputs, outputs), timeout)
+        call = self._prepare(inputs, outputs)
+
+        def aliased(timeout: float | None, future: Pending | None) -> Outputs:
+            return AliasedArrays(call(timeout, future), self._output_aliases)
+
+        return self._state.submit(aliased if self._output_aliases else call, timeout)
 
     def bind(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Binding:
         """Allocate and import every input and output. `shapes` fills in what the model leaves open."""
@@ -66,7 +76,7 @@ class Network(Described):
                 f"shapes are tuples of integers, given by name in a dict; got {shapes!r}, "
                 f"and the inputs are {list(self._input_types)}"
             ) from None
-        return Binding(self._state, self.info, given)
+        return Binding(self._state, self.info, by_name(given, self._input_aliases))
 
     def import_inputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
         return self._api.import_tensors(self.name, "input", tensors)
@@ -104,6 +114,9 @@ class Network(Described):
             raise InvalidArgumentError(
                 f"inputs and outputs are given by name, in a dict; the inputs are {list(self._input_types)}"
             ) from None
+        if self._input_aliases or self._output_aliases:
+            given = by_name(inputs, self._input_aliases).items()
+            bound = by_name(outputs or {}, self._output_aliases).items()
         return self._api.prepare(
             self.name,
             {name: self._input(name, value) for name, value in given},
@@ -116,6 +129,8 @@ class Network(Described):
         if isinstance(value, SharedTensor):
             return value
         try:
+            if name in self._string_inputs and not (isinstance(value, np.ndarray) and _is_numeric(value)):
+                return as_strings(name, value)
             array = np.asarray(value, order="C")
             if type(value) in (list, tuple, int, float):  # Python's numbers have no width of their own
                 declared = self._input_types.get(name, array.dtype)
@@ -124,6 +139,11 @@ class Network(Described):
         except (ValueError, TypeError, OverflowError) as error:
             raise InvalidArgumentError(f"input {name!r} cannot be made into an array: {error}") from None
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _is_numeric(array: Array) -> bool:
+    """The runtime rejects it for an input of strings, and says which type it expected."""
+    return array.dtype.kind not in "OSTU"
 
 
 def _destination(name: str, value: object) -> Operand:

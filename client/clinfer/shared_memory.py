@@ -138,6 +138,8 @@ def byte_size(shape: Sequence[int], dtype: DTypeLike) -> int:
         element = np.dtype(dtype)
     except TypeError:
         raise InvalidArgumentError(f"{dtype!r} is not a NumPy type; use one such as 'float32'") from None
+    if element.kind in "OSTU":
+        raise InvalidArgumentError("shared memory holds numbers; send strings inline")
     if not _is_shareable(element):
         raise InvalidArgumentError(f"shared memory holds numbers in native byte order, got {element}")
     if not np.iterable(shape) or not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):

@@ -188,7 +188,8 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, save, data):
     content[data.draw(st.integers(0, len(content) - 1))] = data.draw(st.integers(0, 255))
     (path := tmp_path / "damaged").write_bytes(content[: data.draw(st.none() | st.integers(0, len(content)))])
     try:
-        outcome = all(isinstance(a, np.ndarray) for a in read_inputs([str(path)], ["x"]).values())
+        tensor = clinfer.TensorInfo("x", np.dtype("float32"), None)
+        outcome = all(isinstance(a, np.ndarray) for a in read_inputs([str(path)], [tensor]).values())
     except clinfer.InvalidArgumentError as error:
         outcome = str(path) in str(error)
     assert outcome

@@ -151,3 +151,17 @@ def assert_matches_litert(model, *, tolerance=1e-5, delegate=False):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         step = 1 if model.model.subgraphs[0].tensors[index].quantization else tolerance
         np.testing.assert_allclose(ours.astype(float), theirs.astype(float), rtol=tolerance, atol=step)
+
+
+def with_signatures():
+    """A file whose three signatures each make `y` of `x`. The last needs TensorFlow."""
+    model = Model()
+    model.model.signatureDefs = []
+    for index, (key, code) in enumerate({"negate": "NEG", "square": "SQUARE", "train": "FlexSave"}.items()):
+        if index:
+            model.start_subgraph()
+        x = T(np.zeros(2, np.float32), fed=True, open_axes=(0,))
+        model.add(code, [x], [T()], b"" if key == "train" else None)
+        names = [schema.TensorMapT("x", 0)], [schema.TensorMapT("y", 1)]
+        model.model.signatureDefs.append(schema.SignatureDefT(*names, key, index))
+    return model.serialize()

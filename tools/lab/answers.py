@@ -69,7 +69,9 @@ def largest_error(found: Array, expected: Array) -> float:
 
 
 def with_graph(model: ValidatedModel, graph: Graph) -> ValidatedModel:
-    return ValidatedModel(model.name, replace(model.spec, graph=graph), NetworkOptions(max_batch=1))
+    return ValidatedModel(
+        model.name, replace(model.spec, graph=graph), NetworkOptions(max_batch=1), model.metadata
+    )
 
 
 class Comparison:

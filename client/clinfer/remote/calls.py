@@ -58,7 +58,7 @@ class RemoteCall:
             if layout.head:
                 raise status.from_proto(layout.head)
             read_only = isinstance(reply, bytes)
-            for name, array in layout.tensors(reply).items():
+            for name, array in layout.tensors(reply, is_reply=True).items():
                 assert not isinstance(array, str)
                 results[name] = array.copy() if read_only else array
         if self.destinations:

@@ -46,6 +46,8 @@ class _DataTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataType.Val
     DATA_TYPE_INT16: _DataType.ValueType  # 5
     DATA_TYPE_INT32: _DataType.ValueType  # 6
     DATA_TYPE_INT64: _DataType.ValueType  # 7
+    DATA_TYPE_STRING: _DataType.ValueType  # 8
+    """Only inline: each element is its length in 4 bytes, then that much UTF-8."""
     DATA_TYPE_BOOL: _DataType.ValueType  # 9
     """One byte, 0 or 1."""
     DATA_TYPE_FLOAT16: _DataType.ValueType  # 10
@@ -67,6 +69,8 @@ DATA_TYPE_UINT16: DataType.ValueType  # 4
 DATA_TYPE_INT16: DataType.ValueType  # 5
 DATA_TYPE_INT32: DataType.ValueType  # 6
 DATA_TYPE_INT64: DataType.ValueType  # 7
+DATA_TYPE_STRING: DataType.ValueType  # 8
+"""Only inline: each element is its length in 4 bytes, then that much UTF-8."""
 DATA_TYPE_BOOL: DataType.ValueType  # 9
 """One byte, 0 or 1."""
 DATA_TYPE_FLOAT16: DataType.ValueType  # 10
@@ -248,6 +252,7 @@ class NetworkOptions(_message.Message):
     DISABLE_WINOGRAD_FIELD_NUMBER: _builtins.int
     SHAPES_FIELD_NUMBER: _builtins.int
     MAX_BATCH_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     """"fp32" or "fp16". Empty: the server's."""
     disable_fusion: _builtins.bool
@@ -256,6 +261,8 @@ class NetworkOptions(_message.Message):
     """The most rows that waiting requests are joined into, if rows are proved independent; 0 or 1 is off.
     Without it, they are joined where that is quicker.
     """
+    signature: _builtins.str
+    """Which of a TFLite file's signatures to serve. Empty: its first subgraph."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Of "opencl", "cpu" and "reference", best first. Empty: the server's."""
@@ -278,10 +285,11 @@ class NetworkOptions(_message.Message):
         disable_winograd: _builtins.bool = ...,
         shapes: _abc.Iterable[Global___InputShapes] | None = ...,
         max_batch: _builtins.int | None = ...,
+        signature: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "max_batch", b"max_batch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "backends", b"backends", "disable_fusion", b"disable_fusion", "disable_winograd", b"disable_winograd", "hints", b"hints", "max_batch", b"max_batch", "precision", b"precision", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "backends", b"backends", "disable_fusion", b"disable_fusion", "disable_winograd", b"disable_winograd", "hints", b"hints", "max_batch", b"max_batch", "precision", b"precision", "shapes", b"shapes", "signature", b"signature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_batch: _TypeAlias = _typing.Literal["max_batch"]  # noqa: Y015
     _WhichOneofArgType__max_batch: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch"]  # noqa: Y015
@@ -462,6 +470,26 @@ class NetworkInfo(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
@@ -473,6 +501,9 @@ class NetworkInfo(_message.Message):
     UNBATCHED_REASON_FIELD_NUMBER: _builtins.int
     LENGTH_AXES_FIELD_NUMBER: _builtins.int
     UNPADDED_REASON_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    SIGNATURES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     weight_bytes: _builtins.int
     arena_bytes: _builtins.int
@@ -481,6 +512,8 @@ class NetworkInfo(_message.Message):
     """Why requests cannot be joined, unless max_batch turned that off."""
     unpadded_reason: _builtins.str
     """Why they must, if an input has an open size that could be a length."""
+    signature: _builtins.str
+    """The TFLite signature that is served, if any."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
     @_builtins.property
@@ -503,6 +536,14 @@ class NetworkInfo(_message.Message):
     def length_axes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Input name -> the axis along which joined requests may differ. Empty if they must have equal shapes."""
 
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What the file says of itself: ONNX's metadata_props, or TFLite's metadata and its zipped text files."""
+
+    @_builtins.property
+    def signatures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """All that the file has."""
+
     def __init__(
         self,
         *,
@@ -517,10 +558,13 @@ class NetworkInfo(_message.Message):
         unbatched_reason: _builtins.str = ...,
         length_axes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         unpadded_reason: _builtins.str = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        signature: _builtins.str = ...,
+        signatures: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "batch_axes", b"batch_axes", "fallbacks", b"fallbacks", "inputs", b"inputs", "length_axes", b"length_axes", "name", b"name", "outputs", b"outputs", "placement", b"placement", "unbatched_reason", b"unbatched_reason", "unpadded_reason", b"unpadded_reason", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "batch_axes", b"batch_axes", "fallbacks", b"fallbacks", "inputs", b"inputs", "length_axes", b"length_axes", "metadata", b"metadata", "name", b"name", "outputs", b"outputs", "placement", b"placement", "signature", b"signature", "signatures", b"signatures", "unbatched_reason", b"unbatched_reason", "unpadded_reason", b"unpadded_reason", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -588,14 +632,25 @@ class TensorInfo(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     OPEN_RANK_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
+    ALIAS_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    INTEGER_LABELS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: Global___DataType.ValueType
     open_rank: _builtins.bool
     """Even the number of dimensions is open; `shape` is empty."""
+    alias: _builtins.str
+    """A TFLite signature's name for it. Requests take either name."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo.Dimension]: ...
     @_builtins.property
     def quantization(self) -> Global___TensorInfo.Quantization: ...
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The name of each class, in one of these: by its index on the last axis, or by the number that is stored."""
+
+    @_builtins.property
+    def integer_labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -604,10 +659,13 @@ class TensorInfo(_message.Message):
         shape: _abc.Iterable[Global___TensorInfo.Dimension] | None = ...,
         open_rank: _builtins.bool = ...,
         quantization: Global___TensorInfo.Quantization | None = ...,
+        alias: _builtins.str = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
+        integer_labels: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["quantization", b"quantization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "open_rank", b"open_rank", "quantization", b"quantization", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "dtype", b"dtype", "integer_labels", b"integer_labels", "labels", b"labels", "name", b"name", "open_rank", b"open_rank", "quantization", b"quantization", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,14 +13,18 @@ from clinfer.tensor_info import Dimension, DType, Quantization, TensorInfo
 from clinfer.v1 import runtime_pb2 as pb
 
 _DTYPES = {
-    code: np.dtype(name.removeprefix("DATA_TYPE_").lower()) for name, code in pb.DataType.items() if code
+    code: np.dtype(object if code == pb.DATA_TYPE_STRING else name.removeprefix("DATA_TYPE_").lower())
+    for name, code in pb.DataType.items()
+    if code
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def dtype_to_proto(tensor: str, dtype: DType) -> pb.DataType.ValueType:
     if dtype not in _CODES:
-        raise InvalidArgumentError(f"tensor {tensor!r} must hold numbers or booleans, got {dtype}")
+        raise InvalidArgumentError(
+            f"tensor {tensor!r} must hold numbers or booleans, or strings if it is declared so; got {dtype}"
+        )
     return _CODES[dtype]
 
 
@@ -47,6 +51,7 @@ def options_to_proto(options: NetworkOptions) -> pb.NetworkOptions:
         disable_winograd=not options.winograd,
         shapes=map(shapes_to_proto, options.shapes),
         max_batch=options.max_batch,
+        signature=options.signature or "",
     )
 
 
@@ -59,6 +64,7 @@ def options_from_proto(options: pb.NetworkOptions) -> NetworkOptions:
         winograd=not options.disable_winograd,
         shapes=[shapes_from_proto(shapes) for shapes in options.shapes],
         max_batch=options.max_batch if options.HasField("max_batch") else None,
+        signature=options.signature or None,
     )
 
 
@@ -75,6 +81,9 @@ def network_to_proto(info: NetworkInfo) -> pb.NetworkInfo:
         unbatched_reason=info.unbatched_reason,
         length_axes=info.length_axes,
         unpadded_reason=info.unpadded_reason,
+        metadata=info.metadata,
+        signature=info.signature,
+        signatures=info.signatures,
     )
 
 
@@ -91,6 +100,9 @@ def network_from_proto(info: pb.NetworkInfo) -> NetworkInfo:
         unbatched_reason=info.unbatched_reason,
         length_axes=dict(info.length_axes),
         unpadded_reason=info.unpadded_reason,
+        metadata=dict(sorted(info.metadata.items())),
+        signature=info.signature,
+        signatures=tuple(info.signatures),
     )
 
 
@@ -127,6 +139,9 @@ def _tensor_to_proto(info: TensorInfo) -> pb.TensorInfo:
         shape=map(_dimension_to_proto, info.shape or ()),
         open_rank=info.shape is None,
         quantization=pb.TensorInfo.Quantization(**asdict(info.quantization)) if info.quantization else None,
+        alias=info.alias or "",
+        labels=[label for label in info.labels if isinstance(label, str)],
+        integer_labels=[label for label in info.labels if isinstance(label, int)],
     )
 
 
@@ -146,4 +161,6 @@ def _tensor_from_proto(info: pb.TensorInfo) -> TensorInfo:
         Quantization(tuple(q.scale), tuple(q.zero_point), q.axis if q.HasField("axis") else None)
         if info.HasField("quantization")
         else None,
+        info.alias or None,
+        tuple(info.labels) or tuple(info.integer_labels),
     )

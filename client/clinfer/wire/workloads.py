@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from clinfer import strings
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array, DType
 from clinfer.v1 import runtime_pb2 as pb
@@ -39,6 +40,10 @@ def encode(head: bytes, tensors: Mapping[str, Array | str]) -> list[Buffer]:
         if isinstance(tensor, str):
             parts.append(_imported_field(name, tensor))
             size += len(parts[-1])
+        elif tensor.dtype.hasobject:
+            data = strings.encode(name, tensor)
+            parts += _inline_prefix(name, tensor.dtype, tensor.shape, size % ALIGNMENT, len(data)), data
+            size += len(parts[-2]) + len(data)
         else:
             parts.append(_inline_prefix(name, tensor.dtype, tensor.shape, size % ALIGNMENT))
             size += len(parts[-1]) + tensor.nbytes
@@ -53,9 +58,9 @@ def _imported_field(name: str, import_id: str) -> bytes:
 
 
 @lru_cache(1024)
-def _inline_prefix(name: str, dtype: DType, shape: tuple[int, ...], offset: int) -> bytes:
+def _inline_prefix(name: str, dtype: DType, shape: tuple[int, ...], offset: int, size: int = 0) -> bytes:
     """All of a tensor's field that comes before its data, padded so that the data is aligned."""
-    size = math.prod(shape) * dtype.itemsize
+    size = size or math.prod(shape) * dtype.itemsize
     step = ALIGNMENT if size >= LARGE_BYTES else _SMALL_ALIGNMENT
     # From one step of padding to two, its length takes the same number of bytes.
     tensor = pb.Tensor(name=name, dtype=dtype_to_proto(name, dtype), shape=shape, padding=bytes(step))
@@ -78,32 +83,44 @@ class MessageLayout(Generic[Head]):
         self.size = len(message)
         self.skeleton: list[tuple[slice, bytes]] = []
         """The bytes around the data."""
+        self._names: dict[str, None] = {}
         self._imports: dict[str, str] = {}
         self._arrays: dict[str, tuple[tuple[int, ...], DType, int]] = {}
+        self._strings: dict[str, tuple[tuple[int, ...], slice]] = {}
         covered = 0
         for field in fields:
             if data := self._add_tensor(message, field):
                 self._keep(message, slice(covered, data.start))
                 covered = data.stop
         self._keep(message, slice(covered, self.size))
-        self.whole = None if self._arrays or self.size > _KEPT_LAYOUT_BYTES else bytes(message)
+        self._has_data = bool(self._arrays or self._strings)
+        self.whole = None if self._has_data or self.size > _KEPT_LAYOUT_BYTES else bytes(message)
         """The message, if it is short and has no data, so that no other fits."""
 
-    def tensors(self, message: Buffer, *, aligned: bool = True) -> Mapping[str, Array | str]:
-        """Import ids, and views of the message. With `aligned`, copies where those would not be."""
-        if not self._arrays:
+    def tensors(
+        self, message: Buffer, *, aligned: bool = True, is_reply: bool = False
+    ) -> Mapping[str, Array | str]:
+        """Import ids, strings, and views of the message. With `aligned`, copies where those would not be."""
+        if not self._has_data:
             return self._imports
         tensors: dict[str, Array | str] = {**self._imports}
         for name, (shape, dtype, offset) in self._arrays.items():
             array: Array = np.ndarray(shape, dtype, message, offset)
             tensors[name] = array.copy() if aligned and offset % dtype.alignment else array
+        if self._strings:
+            if not is_reply:
+                strings.check_encoded((shape, at.stop - at.start) for shape, at in self._strings.values())
+            for name, (shape, at) in self._strings.items():
+                tensors[name] = strings.decode(name, shape, memoryview(message)[at])
+            return {name: tensors[name] for name in self._names}
         return tensors
 
     def _add_tensor(self, message: Buffer, field: slice) -> slice | None:
         description, values = split(message, _DATA, 2 * MAX_RANK, field)
         tensor = parse(pb.Tensor, description)
-        if tensor.name in self._imports or tensor.name in self._arrays:
+        if tensor.name in self._names:
             raise InvalidArgumentError(f"tensor {tensor.name!r} is given twice")
+        self._names[tensor.name] = None
         if tensor.HasField("import_id"):
             if values:
                 raise InvalidArgumentError(f"tensor {tensor.name!r} has both data and an import id; give one")
@@ -112,8 +129,11 @@ class MessageLayout(Generic[Head]):
         data = values[-1] if values else slice(field.stop, field.stop)
         dtype = dtype_from_proto(tensor.name, tensor.dtype)
         shape = check_shape(f"tensor {tensor.name!r}", tensor.shape)
-        check_size(tensor.name, dtype, shape, data.stop - data.start)
-        self._arrays[tensor.name] = shape, dtype, data.start
+        if dtype.hasobject:
+            self._strings[tensor.name] = shape, data
+        else:
+            check_size(tensor.name, dtype, shape, data.stop - data.start)
+            self._arrays[tensor.name] = shape, dtype, data.start
         return data
 
     def _keep(self, message: Buffer, part: slice) -> None:

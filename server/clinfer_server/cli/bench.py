@@ -58,6 +58,7 @@ def bench(
     ] = None,
     seconds: Annotated[float, option("seconds", "How long each row is timed.", min=0)] = 2,
     plot: Annotated[Path | None, option("plot", "Also draw the rows into this image file.")] = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
     *,
     remote: options.Remote,
@@ -83,10 +84,12 @@ def bench(
     rows = []
     with remote.connect() as client, ExitStack() as stack:
         if subjects.is_file(target):
-            network = client.load_network(target, name=f"bench-{os.getpid()}", progress=True)
+            network = client.load_network(
+                target, name=f"bench-{os.getpid()}", signature=signature, progress=True
+            )
             stack.callback(network.unload)
         else:
-            network = client.network(target)
+            network = subjects.loaded_network(client, target, signature)
         requests = timing_requests(network.inputs, files or (), shapes, seed)
         for kind, count in output.track(list(product(transports, map(int, counts))), "timing"):
             callers = [partial(_caller, remote, network.name, requests, kind, i) for i in range(count)]

@@ -13,7 +13,11 @@ from clinfer_server.cli import options, output, subjects
 from clinfer_server.cli.options import option
 
 if TYPE_CHECKING:
-    from clinfer.descriptions import NetworkInfo, Shape
+    from clinfer.descriptions import NetworkInfo, NetworkOptions
+    from clinfer.tensor_info import TensorInfo
+
+_SHOWN_CHARACTERS = 80
+"""Of a value in the metadata. --json has it whole."""
 
 
 def inspect(
@@ -26,33 +30,37 @@ def inspect(
         option("kernels", "With --target, write each kernel there.", metavar="FOLDER", file_okay=False),
     ] = None,
     shape: options.Shapes = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
     *,
     local: options.Local,
     remote: options.Remote,
 ) -> None:
     """Show how a network runs. Lists its tensors, placement, fusion, memory, fallback and batching."""
+    from clinfer.descriptions import NetworkOptions
     from clinfer.profile import some
-    from clinfer.tensor_info import shape_text
 
     shapes = [options.parse_shapes(shape)] if shape else []
     if kernels and not named_device:
         raise typer.BadParameter("name a device with --target too", param_hint="--kernels")
     if named_device:
-        info = _inspect_for(named_device, Path(target), local, shapes, kernels)
+        info = _inspect_for(
+            named_device, Path(target), local, NetworkOptions(shapes=shapes, signature=signature), kernels
+        )
     else:
         with subjects.open_client(target, local, remote) as client:
             if subjects.is_file(target):
-                info = replace(client.validate_network(target, shapes=shapes), name=Path(target).stem)
+                info = client.validate_network(target, shapes=shapes, signature=signature)
+                info = replace(info, name=Path(target).stem)
             else:
-                info = client.network(target).info
+                info = subjects.loaded_network(client, target, signature).info
     if as_json:
         output.print_json(asdict(info))
         return
-    tensors = [("input", tensor) for tensor in info.inputs] + [("output", tensor) for tensor in info.outputs]
-    output.print_table(
-        ("", "name", "type", "shape"), ((role, t.name, t.dtype, shape_text(t.shape)) for role, t in tensors)
-    )
+    _print_tensors(info)
+    if info.metadata:
+        print()
+        output.print_table(("metadata", "value"), ((k, _shortened(v)) for k, v in info.metadata.items()))
     print()
     output.print_table(
         ("workload", "backend", "method", "nodes"),
@@ -72,14 +80,42 @@ def inspect(
     print(summary(info))
 
 
+def _print_tensors(info: "NetworkInfo") -> None:
+    from clinfer.tensor_info import shape_text, type_text
+
+    tensors = [("input", tensor) for tensor in info.inputs] + [("output", tensor) for tensor in info.outputs]
+    columns = {
+        "": [role for role, _ in tensors],
+        "name": [tensor.name for _, tensor in tensors],
+        "alias": [tensor.alias or "" for _, tensor in tensors],
+        "type": [type_text(tensor.dtype) for _, tensor in tensors],
+        "shape": [shape_text(tensor.shape) for _, tensor in tensors],
+        "labels": [_labels(tensor) for _, tensor in tensors],
+    }
+    shown = {title: cells for title, cells in columns.items() if any(cells)}
+    output.print_table(list(shown), zip(*shown.values(), strict=True))
+    if info.signatures:
+        marked = (f"{each} (this one)" if each == info.signature else each for each in info.signatures)
+        print(f"\nsignatures: {', '.join(map(output.printable, marked))}")
+
+
+def _labels(tensor: "TensorInfo") -> str:
+    return (
+        f"{len(tensor.labels):,}: {_shortened(', '.join(map(str, tensor.labels)))}" if tensor.labels else ""
+    )
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+
+
 def _inspect_for(
-    device: str, model: Path, local: options.Local, shapes: "list[dict[str, Shape]]", folder: Path | None
+    device: str, model: Path, local: options.Local, wanted: "NetworkOptions", folder: Path | None
 ) -> "NetworkInfo":
-    from clinfer.descriptions import NetworkOptions
     from clinfer_server.runtime import Settings
     from clinfer_server.runtime.offline import generate_for
 
-    info, kernels = generate_for(device, model, Settings(**local.settings()), NetworkOptions(shapes=shapes))
+    info, kernels = generate_for(device, model, Settings(**local.settings()), wanted)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
         for name, kernel in kernels.items():

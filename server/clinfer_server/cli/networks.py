@@ -27,6 +27,7 @@ def load(
     max_batch: Annotated[
         int | None, option("max-batch", "The most rows in a batch; 0 is off. By default, what gains.", min=0)
     ] = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
     *,
     remote: options.Remote,
@@ -42,6 +43,7 @@ def load(
             precision=precision,
             shapes=shapes,
             max_batch=max_batch,
+            signature=signature,
         )
     _report(network.info, as_json)
 
@@ -104,6 +106,8 @@ def _row(network: "clinfer.Network") -> tuple[str, ...]:
 
 
 def _tensors(tensors: "list[TensorInfo]") -> str:
-    from clinfer.tensor_info import shape_text
+    from clinfer.tensor_info import shape_text, type_text
 
-    return ", ".join(f"{tensor.name} {tensor.dtype}{shape_text(tensor.shape)}" for tensor in tensors)
+    return ", ".join(
+        f"{tensor.name} {type_text(tensor.dtype)}{shape_text(tensor.shape)}" for tensor in tensors
+    )

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from functools import wraps
-from inspect import Parameter, Signature, signature
+from inspect import Parameter, signature
+from inspect import Signature as CallSignature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,7 +29,8 @@ Device = Annotated[
     str | None, option("device", "The OpenCL device. By default a GPU, or else a CPU.", metavar="SELECTOR")
 ]
 InputFiles = Annotated[
-    list[str] | None, typer.Argument(help="Inputs, in .npy or .npz files.", metavar="[NAME=]FILE")
+    list[str] | None,
+    typer.Argument(help="Inputs, in .npy or .npz files, or strings as lines of text.", metavar="[NAME=]FILE"),
 ]
 Json = Annotated[bool, option("json", "Print JSON.")]
 ModelFile = Annotated[Path, typer.Argument(help="An ONNX or TFLite file.", exists=True, dir_okay=False)]
@@ -36,6 +38,9 @@ Portable = Annotated[bool, option("portable", "Use only the plain kernels that a
 Shapes = Annotated[
     list[str] | None,
     option("shape", "An input's shape, where the model leaves it open.", metavar="NAME=1x3x8"),
+]
+Signature = Annotated[
+    str | None, option("signature", "Which of a TFLite file's signatures to load.", metavar="NAME")
 ]
 Token = Annotated[str | None, option("token", "The bearer token. Prefer the variable: `ps` shows options.")]
 
@@ -80,7 +85,7 @@ def flattened(command: Callable[..., None]) -> Callable[..., None]:
         for name, parameter in declared.items()
         for member in (signature(groups[name]).parameters.values() if name in groups else [parameter])
     ]
-    regrouped.__signature__ = Signature(flat)  # type: ignore[attr-defined]
+    regrouped.__signature__ = CallSignature(flat)  # type: ignore[attr-defined]
     regrouped.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return regrouped
 

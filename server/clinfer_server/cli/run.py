@@ -15,6 +15,7 @@ def run(
     destination: Annotated[
         Path | None, option("output", "Save the outputs in this .npz or .npy file.")
     ] = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
     *,
     local: options.Local,
@@ -23,12 +24,13 @@ def run(
     """Run a network once, on inputs from files."""
     import numpy as np
 
+    from clinfer.tensor_info import type_text
     from clinfer_server.cli.tensor_files import read_inputs, write_outputs
 
     if destination and destination.suffix not in (".npy", ".npz"):
         raise typer.BadParameter(f"name a .npz or .npy file, got {destination}", param_hint="--output")
-    with subjects.open_network(target, local, remote) as network:
-        outputs = network.run(read_inputs(files or (), [tensor.name for tensor in network.inputs]))
+    with subjects.open_network(target, signature, local, remote) as network:
+        outputs = network.run(read_inputs(files or (), network.inputs))
     if destination:
         write_outputs(destination, outputs)
     if as_json:
@@ -37,7 +39,7 @@ def run(
         )
         return
     for name, array in outputs.items():
-        print(output.printable(name), array.dtype, list(array.shape))
+        print(output.printable(name), type_text(array.dtype), list(array.shape))
         if not destination:
             print(np.array2string(array, precision=5, suppress_small=True, threshold=100))
 
@@ -48,6 +50,7 @@ def profile(
     shape: options.Shapes = None,
     runs: Annotated[int, option("runs", "How many runs to record.", min=1)] = 20,
     trace: Annotated[Path | None, option("trace", "Also write a trace that Perfetto opens.")] = None,
+    signature: options.Signature = None,
     as_json: options.Json = False,
     *,
     local: options.Local,
@@ -57,7 +60,7 @@ def profile(
     from clinfer_server.cli.samples import timing_requests
 
     shapes = options.parse_shapes(shape)
-    with subjects.open_network(target, local, remote) as network:
+    with subjects.open_network(target, signature, local, remote) as network:
         (inputs,) = timing_requests(network.inputs, files or (), shapes)
         network.run(inputs)
         with network.profile() as recorded:

@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from clinfer.aliases import aliases_of, by_name
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.shapes import guess_shape, narrowed
@@ -27,9 +28,10 @@ def timing_requests(
 ) -> list[dict[str, Array]]:
     """The inputs of one request, or of many if the shapes are mixed."""
     names = [tensor.name for tensor in inputs]
+    shapes = by_name(shapes, aliases_of(inputs))
     if unknown := sorted(shapes.keys() - names):
         raise InvalidArgumentError(f"--shape names {unknown}, but the inputs are {names}")
-    given = read_inputs(files, names)
+    given = read_inputs(files, inputs)
     shapes = {**shapes, **{name: array.shape for name, array in given.items()}}
     random = np.random.default_rng(seed)
     requests: list[dict[str, Array]] = []
@@ -56,11 +58,13 @@ def _report_assumption(name: str, shape: Shape) -> None:
 
 
 def _make_up(tensor: TensorInfo, shape: Shape, random: np.random.Generator) -> Array:
-    """Floats are random. Others are zero, the one index that every table has."""
+    """Floats are random. Strings are empty, and others are zero, the one index that every table has."""
     try:
         array = np.zeros(shape, tensor.dtype)
     except (MemoryError, ValueError):
         raise InvalidArgumentError(f"the shape {list(shape)} of {tensor.name!r} is too large") from None
     if array.dtype.kind == "f":
         array[...] = random.random(shape, np.float32)
+    elif array.dtype.hasobject:
+        array[...] = ""
     return array

@@ -30,6 +30,21 @@ def open_client(target: str, local: Local, remote: Remote) -> "clinfer.Client":
 
 
 @contextmanager
-def open_network(target: str, local: Local, remote: Remote) -> Iterator["clinfer.Network"]:
+def open_network(
+    target: str, signature: str | None, local: Local, remote: Remote
+) -> Iterator["clinfer.Network"]:
     with open_client(target, local, remote) as client:
-        yield client.load_network(target, progress=True) if is_file(target) else client.network(target)
+        if is_file(target):
+            yield client.load_network(target, signature=signature, progress=True)
+        else:
+            yield loaded_network(client, target, signature)
+
+
+def loaded_network(client: "clinfer.Client", name: str, signature: str | None) -> "clinfer.Network":
+    network = client.network(name)
+    if signature and signature != network.info.signature:
+        raise clinfer.InvalidArgumentError(
+            f"network {name!r} does not serve the signature {signature!r}; "
+            "give the model's file, or load it with `clinfer load --signature`"
+        )
+    return network

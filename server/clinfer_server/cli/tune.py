@@ -15,6 +15,7 @@ def tune(
     model: options.ModelFile,
     shape: options.Shapes = None,
     seconds: Annotated[float, option("seconds", "How long to try variants for.", min=0)] = 120,
+    signature: options.Signature = None,
     as_json: options.Json = False,
     *,
     local: options.Local,
@@ -24,7 +25,7 @@ def tune(
     from clinfer.progress import progress_bar
     from clinfer_server.runtime import Engine, Settings
 
-    wanted = NetworkOptions(shapes=[options.parse_shapes(shape)] if shape else [])
+    wanted = NetworkOptions(shapes=[options.parse_shapes(shape)] if shape else [], signature=signature)
     with closing(Engine(Settings(**local.settings()))) as engine, progress_bar() as report:
         shapes, families, findings = engine.tune(
             model.stem, model, wanted, seconds, partial(report, "compile")

@@ -11,30 +11,35 @@ from onnx import numpy_helper
 
 from clinfer.errors import ExternalWeightsError, InvalidModelError, UnsupportedError
 from clinfer.tensor_info import Array
+from clinfer_server.formats.metadata import Metadata, Model, within_limit
+from clinfer_server.formats.onnx_maps import replace_maps
 from clinfer_server.formats.onnx_wire import NOT_A_MODEL, parse_model
-from clinfer_server.graph import Graph, limits
+from clinfer_server.graph import limits
 from clinfer_server.graph.from_onnx import element_type, from_model
 
 
-def read_onnx(data: memoryview, source: Path | None) -> Graph:
+def read_onnx(data: memoryview, source: Path | None) -> Model:
     """External weight files are looked for beside `source`, the model's path; with None they are refused."""
     return convert_onnx(*parse_model(data), source)
 
 
 def convert_onnx(
     model: onnx.ModelProto, weights: Mapping[str, memoryview] | None = None, source: Path | None = None
-) -> Graph:
+) -> Model:
     if not model.graph.output:
         raise InvalidModelError(NOT_A_MODEL if not model.graph.node else "the model has no outputs")
     if not model.opset_import:
         raise InvalidModelError("the ONNX file names no opset, so it is probably truncated; copy it again")
+    labels = replace_maps(model.graph)
     for value in (*model.graph.input, *model.graph.output):
         kind = value.type.WhichOneof("value")
         if kind not in ("tensor_type", None):
             raise UnsupportedError(
                 f"{value.name!r} has the type {kind.removesuffix('_type')}, but a network's inputs and "
-                "outputs must be tensors; export the model with plain tensors (in skl2onnx, zipmap=False)"
+                "outputs must be tensors; export the model with plain tensors"
             )
+    if labels and not any(entry.domain in ("", "ai.onnx") for entry in model.opset_import):
+        model.opset_import.add(version=limits.OLDEST_OPSET)  # for the Identity in a map's place
     graph = from_model(model, partial(_read_tensor, weights=weights or {}, source=source))
     newest = onnx.defs.onnx_opset_version()
     if not all(0 < version < 1 << 31 for version in graph.opsets.values()):
@@ -44,7 +49,13 @@ def convert_onnx(
             f"the model uses ONNX opset {graph.opsets['']}, and the newest known here is {newest}; "
             "export it with an older opset, or upgrade the onnx package"
         )
-    return graph
+    properties = ((_text(entry.key), _text(entry.value)) for entry in model.metadata_props)
+    return Model(graph, Metadata(within_limit(properties), within_limit(labels.items())))
+
+
+def _text(value: str | bytes) -> str:
+    """Protobuf gives bytes for a string field that is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="replace")
 
 
 def _read_tensor(proto: onnx.TensorProto, weights: Mapping[str, memoryview], source: Path | None) -> Array:
@@ -58,6 +69,8 @@ def _read_tensor(proto: onnx.TensorProto, weights: Mapping[str, memoryview], sou
         has_data = any(field.name.endswith("_data") for field, _ in proto.ListFields())
         data = None if has_data else weights.get(proto.name)
     try:
+        if dtype.hasobject:  # ONNX's own reader drops a last NUL, and pads every string to the longest
+            return np.array([text.decode() for text in proto.string_data], object).reshape(shape)
         if data is None:
             return numpy_helper.to_array(proto)
         if dtype.isbuiltin == 1:

@@ -12,9 +12,10 @@ from typing import IO, TypeAlias
 import numpy as np
 import onnx
 
-from clinfer.errors import InvalidModelError, NotFoundError
+from clinfer.errors import InvalidArgumentError, InvalidModelError, NotFoundError
 from clinfer.tensor_info import Array
 from clinfer_server.formats.look_alikes import refuse_look_alike
+from clinfer_server.formats.metadata import Model
 from clinfer_server.formats.onnx_file import convert_onnx, read_onnx
 from clinfer_server.formats.validation import validated
 from clinfer_server.graph import Graph
@@ -35,11 +36,11 @@ def read_model(source: ModelSource | onnx.ModelProto, scratch: Path | None = Non
     With a `scratch` folder, a large file's weights stay in an unlinked copy there instead of in memory.
     """
     if isinstance(source, onnx.ModelProto):
-        return validated(convert_onnx(source))
-    return read_contents(contents_of(source, scratch), source if isinstance(source, Path) else None)
+        return validated(convert_onnx(source).graph)
+    return read_contents(contents_of(source, scratch), source if isinstance(source, Path) else None).graph
 
 
-def read_contents(contents: Array, path: Path | None) -> Graph:
+def read_contents(contents: Array, path: Path | None, signature: str | None = None) -> Model:
     """`contents` are from `contents_of`. External weight files are looked for beside `path`."""
     data = contents.data.toreadonly()
     head = bytes(data[:512])
@@ -47,9 +48,13 @@ def read_contents(contents: Array, path: Path | None) -> Graph:
         # The schema's several hundred modules are imported only by those who need them.
         from clinfer_server.formats.tflite import read_tflite
 
-        return validated(read_tflite(data))
-    refuse_look_alike(head)
-    return validated(read_onnx(data, path))
+        graph, metadata = read_tflite(data, signature)
+    else:
+        refuse_look_alike(head)
+        graph, metadata = read_onnx(data, path)
+        if signature:
+            raise InvalidArgumentError(f"there is no signature {signature!r}: only TFLite files have them")
+    return Model(validated(graph), metadata)
 
 
 def starts_like_a_model(path: Path) -> bool:

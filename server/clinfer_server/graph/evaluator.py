@@ -138,6 +138,28 @@ class GridSample(load_op("", "GridSample")):  # type: ignore[misc]
         return min(max(value, low - reach), high + reach)
 
 
+class StringConcat(OpRun):
+    """ONNX's goes through NumPy's fixed-width strings, which drop a last NUL."""
+
+    def _run(self, x: Array, y: Array) -> Any:
+        return (np.asarray(np.add(x.astype(object), y.astype(object)), object),)
+
+
+class StringNormalizer(OpRun):
+    """ONNX's strips accents, drops empty strings, and looks for stop words inside each string."""
+
+    def _run(
+        self, x: Array, *, case_change_action: str, is_case_sensitive: int, stopwords: Any, locale: Any
+    ) -> Any:
+        fold = str if is_case_sensitive else str.lower
+        change = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}[case_change_action]
+        stops = set(map(fold, stopwords or ()))
+        if x.shape[:-1] not in ((), (1,)):
+            raise ValueError(f"StringNormalizer takes one row of strings, got the shape {list(x.shape)}")
+        kept = [change(text) for text in x.flat if fold(text) not in stops] or [""]
+        return (np.array(kept, object).reshape(*x.shape[:-1], -1),)
+
+
 def _along_rows(op: str) -> type:
     """Before opset 13, a row is everything from `axis` on. ONNX's evaluator knows only the later rule."""
     latest = load_op("", op)
@@ -163,6 +185,8 @@ _CORRECTED = [
     TopK,
     Loop,
     GridSample,
+    StringConcat,
+    StringNormalizer,
     *map(_along_rows, ("Softmax", "LogSoftmax", "Hardmax")),
 ]
 

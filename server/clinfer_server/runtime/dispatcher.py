@@ -156,7 +156,11 @@ class _CallJob(Job):
 
     def complete(self, outcome: Outcome) -> None:
         self.release()
-        self.done(self._explained(outcome) if isinstance(outcome, Exception) else outcome)
+        if isinstance(outcome, Exception):
+            outcome = self._explained(outcome)
+        elif aliases := self.request.aliases:
+            outcome = {aliases.get(name, name): array for name, array in outcome.items()}
+        self.done(outcome)
 
     def _explained(self, error: Exception) -> Exception:
         if isinstance(error, InvalidArgumentError):  # a node's complaint says little of what was sent
@@ -166,7 +170,7 @@ class _CallJob(Job):
 
 
 def _inline_bytes(request: Request) -> int:
-    size = 0
+    size = request.string_bytes
     for value in request.values.values():
         if isinstance(value, np.ndarray):
             size += value.nbytes

@@ -219,7 +219,7 @@ class Engine:
             if direction == "output" and view.mapped and not view.array.flags.writeable:
                 raise InvalidArgumentError(f"output {tensor!r} needs writable memory, got a read-only array")
             imports.append(ImportEntry(port.binding, view, owner))
-            reasons.append(network.copy_reason(direction, tensor, view))
+            reasons.append(network.copy_reason(direction, port.info.name, view))
         with self._lock:
             self._find(name)
             ids = self._imports.add(imports, owner)
@@ -373,9 +373,10 @@ class Engine:
             source,
             options.hints,
             self.settings.cache_folder,
+            signature=options.signature,
             expands=next(iter(backends)) == "opencl",
         )
-        graph, expanded = read()
+        graph, expanded, metadata = read()
         limit = self.settings.max_tensor_bytes
         spec = PipelineSpec(
             graph,
@@ -391,7 +392,7 @@ class Engine:
             shapes=options.shapes,
         )
         spec = with_fused_nodes(spec, expanded, lambda fused: read(fused).graph)
-        return ValidatedModel(name, spec, options)
+        return ValidatedModel(name, spec, options, metadata)
 
 
 def _check_backends(names: Sequence[str]) -> None:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from clinfer import strings
+from clinfer.aliases import by_name
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
@@ -85,6 +87,10 @@ class Request:
     unread: tuple[tuple[TensorView, Array], ...] = ()
     """Inputs in named segments that are not mapped, each with the array in `values` that is to hold it."""
     has_dma_bufs: bool = False
+    string_bytes: int = 0
+    """The text of the inputs that are strings, which their arrays' `nbytes` leave out."""
+    aliases: Mapping[str, str] | None = None
+    """Name -> alias, for the outputs that the caller named so."""
 
     @property
     def may_expire(self) -> bool:
@@ -145,7 +151,11 @@ def check_request(
 ) -> Request:
     input_ports, output_ports = ports
     request = Request({}, {})
+    if input_ports.aliases or output_ports.aliases:
+        request.aliases = {name: key for key, name in output_ports.aliases.items() if key in (outputs or ())}
+        inputs, outputs = by_name(inputs, input_ports.aliases), by_name(outputs or {}, output_ports.aliases)
     value: Value
+    string_count = 0
     for name, given in inputs.items():
         port = input_ports[name]
         if isinstance(given, str):
@@ -159,6 +169,10 @@ def check_request(
             value = given.astype(given.dtype.newbyteorder("="), order="C")
         if value.dtype != port.dtype or value.shape != port.last_shape:
             port.check(value.dtype, value.shape)
+            if port.dtype.hasobject:
+                string_count += math.prod(value.shape)
+                request.string_bytes += strings.utf8_bytes(name, array_of(value))
+                strings.check_limits(string_count, request.string_bytes)
         if isinstance(value, TensorView) and value.segment:
             view = value.checked()
             if not view.mapped:

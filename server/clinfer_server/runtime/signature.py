@@ -3,13 +3,17 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from clinfer.aliases import aliases_of
 from clinfer.descriptions import Direction, Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
-from clinfer.tensor_info import Dimension, DType, TensorInfo, shape_text
+from clinfer.tensor_info import Dimension, DType, TensorInfo, shape_text, type_text
 
 
 class Port:
-    """One input or output. A tensor with its `dtype` and `last_shape` needs no `check`."""
+    """One input or output. A tensor with its `dtype` and `last_shape` needs no `check`.
+
+    Strings have no `last_shape`, since their bytes must be counted each time.
+    """
 
     def __init__(self, network: str, direction: Direction, info: TensorInfo, max_bytes: int) -> None:
         self.binding = (network, direction, info.name)
@@ -21,7 +25,9 @@ class Port:
 
     def check(self, dtype: DType, shape: Shape | None) -> None:
         if dtype != self.dtype:
-            raise InvalidArgumentError(f"{self._label}: expected type {self.dtype}, got {dtype}")
+            raise InvalidArgumentError(
+                f"{self._label}: expected type {type_text(self.dtype)}, got {type_text(dtype)}"
+            )
         if shape is None:
             return
         declared = self.info.shape
@@ -30,22 +36,26 @@ class Port:
                 f"{self._label}: expected shape {shape_text(declared)}, got {shape_text(shape)}"
             )
         check_size(self._label, dtype, shape, self._max_bytes)
-        self.last_shape = shape
+        self.last_shape = None if dtype.hasobject else shape
 
 
 class Ports(dict[str, Port]):
-    """A network's inputs, or its outputs, by name."""
+    """A network's inputs, or its outputs, by name. An alias also looks one up."""
 
     def __init__(
         self, network: str, direction: Direction, infos: Iterable[TensorInfo], max_bytes: int
     ) -> None:
         super().__init__({info.name: Port(network, direction, info, max_bytes) for info in infos})
+        self.aliases = aliases_of(port.info for port in self.values())
         self._network = network
         self._direction = direction
 
     def __missing__(self, name: str) -> Port:
+        if name in self.aliases:
+            return self[self.aliases[name]]
         raise InvalidArgumentError(
-            f"network {self._network!r} has no {self._direction} {name!r}; expected one of {list(self)}"
+            f"network {self._network!r} has no {self._direction} {name!r}; "
+            f"expected one of {[*self, *self.aliases]}"
         )
 
     def require_all(self, given: Collection[str]) -> None:

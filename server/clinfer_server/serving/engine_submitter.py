@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from clinfer import strings
 from clinfer.errors import CancelledError
 from clinfer.runtime_api import Outputs
 from clinfer.wire.messages import dtype_to_proto
@@ -91,7 +92,9 @@ class EngineSubmitter:
 def _without_imported(imported: Mapping[str, object], outputs: Outputs) -> Result:
     """Raises if the protocol cannot carry the rest, so that the request counts as failed."""
     inline = {name: array for name, array in outputs.items() if name not in imported}
+    size = 0
     for name, array in inline.items():
         dtype_to_proto(name, array.dtype)
-    check_total(sum([array.nbytes for array in inline.values()]))
+        size += array.nbytes + strings.utf8_bytes(name, array) if array.dtype.hasobject else array.nbytes
+    check_total(size)
     return Result(inline)

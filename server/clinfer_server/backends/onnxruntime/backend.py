@@ -12,6 +12,7 @@ from clinfer_server.backends.cgroups import usable_cores
 from clinfer_server.backends.host import HostBackend, HostExecutable, Run, alone, is_empty
 from clinfer_server.backends.onnxruntime import session
 from clinfer_server.backends.onnxruntime.session import SessionConfig, is_extension, with_supported_opset
+from clinfer_server.backends.onnxruntime.workarounds import with_installed_locale
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.backends.worker.handle import CrashError, Library, Worker
 from clinfer_server.backends.worker.launcher import WorkerLauncher
@@ -38,7 +39,7 @@ class CpuBackend(HostBackend):
         only = replace(graph, nodes=(node,))
         if reason := self._too_new(only) or _unsupported_type(node, graph) or _known_bug(node):
             return reason
-        probe = alone(node, graph)
+        probe = alone(with_installed_locale(node), graph)
         if probe.tensors.keys() != set(probe.inputs):
             return None  # It cannot be tried without its neighbours.
         model = to_model(with_supported_opset(probe, self._newest_opset))

@@ -19,6 +19,14 @@ from clinfer_server.graph.emitter import Emitter
 from clinfer_server.graph.structure import all_nodes, names_in_use, with_subgraphs
 
 _INT64 = np.dtype(np.int64)
+_ENGLISH_LOCALES = ("", "en_US", "en_US.UTF-8")
+"""ONNX Runtime's default is one, which most containers lack. C.UTF-8 changes case in the same way."""
+
+
+def with_installed_locale(node: Node) -> Node:
+    if node.op == "StringNormalizer" and node.attributes.get("locale", "") in _ENGLISH_LOCALES:
+        return replace(node, attributes={**node.attributes, "locale": "C.UTF-8"})
+    return node
 
 
 class Workarounds:
@@ -52,7 +60,7 @@ class _GraphRewriter(Emitter):
         if not node.domain and node.op in ("Div", "Mod") and self._may_be_minus_one(node.inputs[1]):
             self._divide(node)
             return
-        self.nodes.append(node)
+        self.nodes.append(with_installed_locale(node))
         for unwritten in self._unwritten(node):
             reason = f"ONNX Runtime leaves the result of {node.op} unwritten, for an empty input"
             self._assert_zero(unwritten, partial(InputsRefusedError, node.name, reason))

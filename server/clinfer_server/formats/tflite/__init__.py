@@ -1,5 +1,5 @@
 """TFLite files, translated to ONNX's operators."""
 
-from clinfer_server.formats.tflite.translation import read_tflite
+from clinfer_server.formats.tflite.reader import read_tflite
 
 __all__ = ["read_tflite"]

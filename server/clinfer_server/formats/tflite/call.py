@@ -9,7 +9,13 @@ import numpy as np
 from clinfer.errors import UnsupportedError
 from clinfer.tensor_info import Array
 from clinfer_server.formats.tflite.builder import Builder, Complex, Quantized, Value
-from clinfer_server.formats.tflite.file import Subgraph, TfliteOperator, TfliteOptions, TfliteTensor
+from clinfer_server.formats.tflite.file import (
+    Subgraph,
+    TfliteFile,
+    TfliteOperator,
+    TfliteOptions,
+    TfliteTensor,
+)
 
 Translation: TypeAlias = Callable[["TfliteCall"], Value | list[Value] | list[Complex]]
 Inliner: TypeAlias = Callable[[Builder, Subgraph, Sequence[Value]], list[Value]]
@@ -25,7 +31,7 @@ class TfliteCall:
     b: Builder
     operator: TfliteOperator
     values: Sequence[Any]
-    subgraphs: Sequence[Subgraph]
+    file: TfliteFile
     inline: Inliner
 
     def __getitem__(self, index: int) -> Value:
@@ -50,6 +56,9 @@ class TfliteCall:
         if tensor is None:
             raise ValueError(f"input {index} is missing")
         return tensor
+
+    def subgraph(self, role: str) -> Subgraph:
+        return self.file.subgraph(self.options[f"{role}SubgraphIndex"])
 
     def rank(self, index: int) -> int:
         return len(self.tensor(index).shape)

@@ -7,14 +7,9 @@ import numpy as np
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.formats.tflite.builder import Builder, Value
 from clinfer_server.formats.tflite.call import TfliteCall, Translation
-from clinfer_server.formats.tflite.file import Subgraph
 from clinfer_server.graph import Graph
 
 _BOOL = np.dtype(bool)
-
-
-def _subgraph(call: TfliteCall, option: str) -> Subgraph:
-    return dict(enumerate(call.subgraphs))[call.options[f"{option}SubgraphIndex"]]
 
 
 def _nested(
@@ -37,7 +32,7 @@ def _results(call: TfliteCall) -> list[TensorInfo]:
 
 def _if(call: TfliteCall) -> list[Value]:
     def branch(option: str) -> Graph:
-        subgraph = _subgraph(call, option)
+        subgraph = call.subgraph(option)
         return _nested(call, [], _results(call), lambda b, _: call.inline(b, subgraph, call.values[1:]))
 
     count = len(call.operator.outputs)
@@ -48,10 +43,10 @@ def _if(call: TfliteCall) -> list[Value]:
 
 def _while(call: TfliteCall) -> list[Value]:
     def condition(b: Builder, state: Sequence[Value]) -> Value:
-        return b.reshape(call.inline(b, _subgraph(call, "Cond"), state)[0], [])
+        return b.reshape(call.inline(b, call.subgraph("Cond"), state)[0], [])
 
     def iteration(b: Builder, inputs: list[Value]) -> list[Value]:
-        state = call.inline(b, _subgraph(call, "Body"), inputs[2:])
+        state = call.inline(b, call.subgraph("Body"), inputs[2:])
         return [condition(b, state), *state]
 
     carried = [TensorInfo("condition", _BOOL, ()), *_results(call)]
@@ -63,6 +58,6 @@ def _while(call: TfliteCall) -> list[Value]:
 
 CONTROL_FLOW: dict[str, Translation] = {
     "IF": _if,
-    "STABLEHLO_COMPOSITE": lambda call: call.inline(call.b, _subgraph(call, "Decomposition"), call.values),
+    "STABLEHLO_COMPOSITE": lambda call: call.inline(call.b, call.subgraph("Decomposition"), call.values),
     "WHILE": _while,
 }

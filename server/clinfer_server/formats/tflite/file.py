@@ -1,6 +1,8 @@
 """Parses a TFLite flatbuffer into plain tensors, operators and subgraphs."""
 
 import math
+import struct
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,9 @@ from clinfer.errors import InvalidModelError, UnsupportedError
 from clinfer.tensor_info import Array, DType, Quantization
 from clinfer_server.formats.tflite.sparse import densify
 from clinfer_server.graph import limits
+
+MALFORMED = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What is raised on reading a field, an operand or an option that is missing or invalid."""
 
 
 def _names(enumeration: type) -> dict[int, str]:
@@ -56,6 +61,12 @@ class TfliteOptions:
     def vector(self, name: str) -> list[int]:
         return list(_vector(self[f"{name}AsNumpy"])[: limits.MAX_RANK + 1].tolist())
 
+    @property
+    def subgraphs(self) -> list[int]:
+        """Those that the operator runs."""
+        fields = (name for name in dir(self._table) if name.endswith("SubgraphIndex"))
+        return [self[name] for name in fields]
+
 
 @dataclass(frozen=True)
 class TfliteOperator:
@@ -66,6 +77,8 @@ class TfliteOperator:
     outputs: tuple[TfliteTensor, ...]
     options: TfliteOptions
     custom_options: memoryview
+    intermediates: tuple[TfliteTensor, ...]
+    """They give the quantisation of values inside a fused operator."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +86,16 @@ class Subgraph:
     inputs: tuple[TfliteTensor, ...]
     outputs: tuple[TfliteTensor, ...]
     operators: tuple[TfliteOperator, ...]
+    tensors: Mapping[int, TfliteTensor]
 
 
-def parse(data: memoryview) -> list[Subgraph]:
-    """The model's subgraphs, the main one first."""
-    parser = _Parser(data)
-    return [parser.subgraph(table) for table in parser.tables(parser.model, "Subgraphs")]
+@dataclass(frozen=True)
+class Signature:
+    """A subgraph that can be called by name, with a key for each of its tensors that has one."""
+
+    subgraph: int
+    inputs: Mapping[TfliteTensor, str]
+    outputs: Mapping[TfliteTensor, str]
 
 
 def _vector(value: Array | int) -> Array:
@@ -86,30 +103,60 @@ def _vector(value: Array | int) -> Array:
     return value if isinstance(value, np.ndarray) else np.zeros(0, np.uint8)
 
 
-class _Parser:
+class TfliteFile:
+    """A subgraph is parsed when it is first asked for, so one that is not served cannot fail a load."""
+
     def __init__(self, data: memoryview) -> None:
-        self.model = tflite.Model.GetRootAs(data)
-        self._data = data
+        self._model = tflite.Model.GetRootAs(data)
+        self.data = data
         # Tables can share their parts, so a small file could describe an endless model.
         self._budget = 4 * len(data)
         self._entries = 0
         self._dense_elements = 0
-        self._buffers = self.tables(self.model, "Buffers")
-        self._codes = [self._code(table) for table in self.tables(self.model, "OperatorCodes")]
+        self._buffers = self._tables(self._model, "Buffers")
+        self._codes = [self._code(table) for table in self._tables(self._model, "OperatorCodes")]
+        self._subgraph_tables = dict(enumerate(self._tables(self._model, "Subgraphs")))
+        self._subgraphs: dict[int, Subgraph] = {}
+        self._signatures = {
+            self._text(table.SignatureKey()): table for table in self._tables(self._model, "SignatureDefs")
+        }
+        self.signatures = {key: table.SubgraphIndex() for key, table in self._signatures.items()}
+        """Each one's subgraph."""
 
-    def tables(self, owner: Any, field: str) -> list[Any]:
+    def subgraph(self, index: int) -> Subgraph:
+        if index not in self._subgraphs:
+            table = self._subgraph_tables[index]
+            tensors = dict(enumerate(map(self._tensor, self._tables(table, "Tensors"))))
+            operators = tuple(self._operator(each, tensors) for each in self._tables(table, "Operators"))
+            inputs = tuple(tensors[index] for index in self._numbers(table.InputsAsNumpy()))
+            outputs = tuple(tensors[index] for index in self._numbers(table.OutputsAsNumpy()))
+            self._subgraphs[index] = Subgraph(inputs, outputs, operators, tensors)
+        return self._subgraphs[index]
+
+    def signature(self, key: str) -> Signature:
+        table, tensors = self._signatures[key], self.subgraph(self.signatures[key]).tensors
+        inputs, outputs = (
+            {tensors[each.TensorIndex()]: self._text(each.Name()) for each in self._tables(table, field)}
+            for field in ("Inputs", "Outputs")
+        )
+        return Signature(self.signatures[key], inputs, outputs)
+
+    def metadata_buffers(self) -> Iterator[tuple[str, memoryview]]:
+        for table in self._tables(self._model, "Metadata"):
+            yield self._text(table.Name()), self._buffer(table.Buffer()).data
+
+    def _tables(self, owner: Any, field: str) -> list[Any]:
         count = getattr(owner, f"{field}Length")()
         self._spend(count)
         self._entries += count
         limits.check_entry_count(self._entries)
         return [getattr(owner, field)(index) for index in range(count)]
 
-    def subgraph(self, table: Any) -> Subgraph:
-        tensors = dict(enumerate(map(self._tensor, self.tables(table, "Tensors"))))
-        operators = tuple(self._operator(each, tensors) for each in self.tables(table, "Operators"))
-        inputs = tuple(tensors[index] for index in self._numbers(table.InputsAsNumpy()))
-        outputs = tuple(tensors[index] for index in self._numbers(table.OutputsAsNumpy()))
-        return Subgraph(inputs, outputs, operators)
+    def _buffer(self, index: int) -> Array:
+        buffer = self._buffers[index]
+        if buffer.Offset() > 1:  # a model over 2 GB keeps its buffers after the flatbuffer
+            return np.frombuffer(self.data, np.uint8, buffer.Size(), buffer.Offset())
+        return _vector(buffer.DataAsNumpy())
 
     def _spend(self, count: int) -> None:
         self._budget -= count
@@ -145,6 +192,7 @@ class _Parser:
             tuple(tensors[index] for index in self._numbers(table.OutputsAsNumpy())),
             TfliteOptions(options),
             _vector(table.CustomOptionsAsNumpy()).data,
+            tuple(tensors[index] for index in self._numbers(table.IntermediatesAsNumpy())),
         )
 
     def _tensor(self, table: Any) -> TfliteTensor:
@@ -169,18 +217,13 @@ class _Parser:
     def _constant(
         self, table: Any, name: str, kind: str, shape: tuple[int, ...], *, is_empty: bool
     ) -> Array | None:
-        buffer = self._buffers[table.Buffer()]
-        # A model over 2 GB keeps its buffers after the flatbuffer.
-        if buffer.Offset() > 1:
-            raw = np.frombuffer(self._data, np.uint8, buffer.Size(), buffer.Offset())
-        else:
-            raw = _vector(buffer.DataAsNumpy())
+        raw = self._buffer(table.Buffer())
         if not raw.size and not is_empty:
             return None
         limits.check_shape(name, shape)
         if kind == "INT4" or table.Sparsity():
             self._dense_elements += math.prod(shape)
-            limits.check_expansion(self._dense_elements - 2 * len(self._data))
+            limits.check_expansion(self._dense_elements - 2 * len(self.data))
         if kind == "INT4":
             pairs = raw[: (math.prod(shape) + 1) // 2].view(np.int8)
             raw = np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).ravel()[: math.prod(shape)]

@@ -1,6 +1,5 @@
-"""Translates a TFLite model. A quantised operator becomes QDQ form: dequantise, compute, quantise."""
+"""Translates TFLite subgraphs. A quantised operator becomes QDQ form: dequantise, compute, quantise."""
 
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from clinfer.errors import InvalidModelError, UnsupportedError
-from clinfer.tensor_info import TensorInfo
 from clinfer_server.formats.tflite.arithmetic import ARITHMETIC
 from clinfer_server.formats.tflite.audio import AUDIO
-from clinfer_server.formats.tflite.builder import Builder, Complex, ModelTotals, Quantized, Value
+from clinfer_server.formats.tflite.builder import Builder, Complex, Quantized, Value
 from clinfer_server.formats.tflite.call import TfliteCall, Translation
 from clinfer_server.formats.tflite.control_flow import CONTROL_FLOW
 from clinfer_server.formats.tflite.detection import DETECTION
-from clinfer_server.formats.tflite.file import Subgraph, TfliteOperator, TfliteTensor, parse
+from clinfer_server.formats.tflite.file import MALFORMED, Subgraph, TfliteFile, TfliteOperator, TfliteTensor
 from clinfer_server.formats.tflite.movement import CREATION, MOVEMENT
 from clinfer_server.formats.tflite.spatial import SPATIAL
-from clinfer_server.graph import Graph, limits
+from clinfer_server.graph import limits
 
 _ON_STORED_VALUES: dict[str, Translation] = {
     **CONTROL_FLOW,
@@ -26,40 +24,8 @@ _ON_STORED_VALUES: dict[str, Translation] = {
 }
 TRANSLATIONS = {**ARITHMETIC, **AUDIO, **DETECTION, **CREATION, **MOVEMENT, **SPATIAL, **_ON_STORED_VALUES}
 
-# What is raised on reading a field, an operand or an option that is missing or invalid.
-_MALFORMED = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
-
-def read_tflite(data: memoryview) -> Graph:
-    try:
-        subgraphs = parse(data)
-        main = subgraphs[0]
-    except _MALFORMED:
-        raise InvalidModelError(
-            "the TFLite file is truncated or damaged; download or copy it again"
-        ) from None
-    _check_operators(subgraphs)
-    if not main.outputs:
-        raise InvalidModelError("the model has no outputs")
-
-    totals = ModelTotals(len(data))
-    infos = {}
-    for tensor in dict.fromkeys((*main.inputs, *main.outputs)):
-        if tensor.dtype.kind == "c":
-            raise UnsupportedError(
-                f"{tensor.name!r} is complex, which a network's inputs and outputs cannot be"
-            )
-        name = totals.names.fresh(tensor.name or "tensor")
-        # A result of unknown rank is written like a scalar.
-        shape = tensor.shape if tensor.shape or tensor in main.inputs else None
-        infos[tensor] = TensorInfo(name, tensor.dtype, shape, tensor.quantization)
-    builder = Builder(totals)
-    results = _Translator(subgraphs).inline(builder, main, [infos[tensor].name for tensor in main.inputs])
-    outputs = {infos[tensor]: result for tensor, result in zip(main.outputs, results, strict=True)}
-    return builder.finish([infos[tensor] for tensor in dict.fromkeys(main.inputs)], list(outputs.items()))
-
-
-def _check_operators(subgraphs: Sequence[Subgraph]) -> None:
+def check_operators(subgraphs: Sequence[Subgraph]) -> None:
     missing = {operator.code for each in subgraphs for operator in each.operators} - TRANSLATIONS.keys()
     if "custom edgetpu-custom-op" in missing:
         raise UnsupportedError(
@@ -96,9 +62,9 @@ def _stored(b: Builder, tensor: TfliteTensor, real: Any) -> Any:
     return real
 
 
-class _Translator:
-    def __init__(self, subgraphs: Sequence[Subgraph]) -> None:
-        self._subgraphs = subgraphs
+class Translator:
+    def __init__(self, file: TfliteFile) -> None:
+        self._file = file
         self._depth = 0
 
     def inline(self, b: Builder, subgraph: Subgraph, arguments: Sequence[Value]) -> list[Value]:
@@ -111,9 +77,9 @@ class _Translator:
             try:
                 b.prefix = operator.outputs[0].name or operator.code
                 inputs = [tensor and _value(b, tensor, stored) for tensor in operator.inputs]
-                results = self._translate(TfliteCall(b, operator, inputs, self._subgraphs, self.inline))
+                results = self._translate(TfliteCall(b, operator, inputs, self._file, self.inline))
                 stored.update(zip(operator.outputs, results, strict=True))
-            except _MALFORMED as error:
+            except MALFORMED as error:
                 raise InvalidModelError(
                     f"the TFLite operator {operator.code} that makes {b.prefix!r} is malformed: {error}"
                 ) from None

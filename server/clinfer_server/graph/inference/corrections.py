@@ -17,6 +17,7 @@ from clinfer_server.graph.structure import all_nodes, constants_by_name
 
 _BETTER_RULES = {
     "Reshape": 14,  # finds a rank when the target is computed
+    "Flatten": 11,  # takes a negative axis, as surrogates need
     # With ceil_mode, older rules count a last window that would start in the padding.
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), 22),
 }

@@ -14,6 +14,7 @@ from clinfer.errors import InvalidModelError
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.graph.from_onnx import element_type, tensor_info
 from clinfer_server.graph.graph import Graph, Node
+from clinfer_server.graph.inference import classical
 from clinfer_server.graph.inference.corrections import hide_narrow_casts, open_wrong_sizes, use_better_rules
 from clinfer_server.graph.inference.loop_carried import LoopCarriedShapes
 from clinfer_server.graph.inference.surrogates import UNKNOWN, surrogates
@@ -92,7 +93,9 @@ def _undeclared(graph: Graph, copies: Iterator[str], inputs: Collection[str] = (
     }
     nodes: list[Node] = []
     for node in graph.nodes:
-        if has_inference(node, graph.opsets):
+        if classical.has_surrogates(node):
+            nodes += classical.surrogates(node)
+        elif has_inference(node, graph.opsets):
             change = _undeclared_body if node.op == "Loop" else _undeclared
             nodes.append(with_subgraphs(node, partial(change, copies=copies)))
         else:

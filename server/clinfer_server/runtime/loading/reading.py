@@ -10,6 +10,7 @@ from typing import NamedTuple
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.worker.compile_pool import CompilePool
+from clinfer_server.formats.metadata import Metadata
 from clinfer_server.formats.reader import ModelSource, contents_of, read_contents
 from clinfer_server.graph import Graph
 from clinfer_server.graph.structure import all_nodes
@@ -23,6 +24,7 @@ class ReadGraph(NamedTuple):
     graph: Graph
     expanded: set[str]
     """The names of the file's nodes that were replaced by their expansions."""
+    metadata: Metadata
 
 
 def read_graph(
@@ -32,6 +34,7 @@ def read_graph(
     folder: Path,
     fused: Collection[str] = (),
     *,
+    signature: str | None,
     expands: bool,
 ) -> ReadGraph:
     """The simplified graph, with its weights in a nameless file in `folder` if that can be written.
@@ -44,14 +47,20 @@ def read_graph(
     # The file is opened here, since a worker has another working folder and other descriptors.
     contents, path = contents_of(source, folder), source.absolute() if isinstance(source, Path) else None
     return pool.call(
-        partial(_simplified, contents, path, dict(hints), set(fused), folder.absolute(), expands)
+        partial(_simplified, contents, path, signature, dict(hints), set(fused), folder.absolute(), expands)
     )
 
 
 def _simplified(
-    contents: Array, path: Path | None, hints: Mapping[str, str], fused: set[str], folder: Path, expands: bool
+    contents: Array,
+    path: Path | None,
+    signature: str | None,
+    hints: Mapping[str, str],
+    fused: set[str],
+    folder: Path,
+    expands: bool,
 ) -> ReadGraph:
-    graph = read_contents(contents, path)
+    graph, metadata = read_contents(contents, path, signature)
     names = [node.name for node in graph.nodes]
     if unknown := sorted(hints.keys() - names):
         raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
@@ -59,7 +68,7 @@ def _simplified(
     if expands:
         graph = expand(graph, keep=fused | {name for name, backend in hints.items() if backend != "opencl"})
     expanded = {name for name, _, _ in before - _operators(graph)}
-    return ReadGraph(_spilled(simplify(graph, keep=hints), folder), expanded)
+    return ReadGraph(_spilled(simplify(graph, keep=hints), folder), expanded, metadata)
 
 
 def _operators(graph: Graph) -> set[tuple[str, str, str]]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from clinfer.aliases import by_name
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.shapes import guess_shape, narrowed
 from clinfer.tensor_info import TensorInfo
+from clinfer_server.formats.metadata import Metadata
 from clinfer_server.graph import Graph
 from clinfer_server.graph.declarations import as_declared
 from clinfer_server.runtime.loading.proofs import Proofs, find_proofs
@@ -17,12 +19,14 @@ MAX_WARMED_SHAPES = 64
 
 
 class ValidatedModel:
-    def __init__(self, name: str, spec: PipelineSpec, options: NetworkOptions) -> None:
+    def __init__(self, name: str, spec: PipelineSpec, options: NetworkOptions, metadata: Metadata) -> None:
         self.name = name
         self.spec = spec
         self.max_batch = options.max_batch
         graph, limit = spec.graph, spec.max_tensor_bytes
-        self.inputs, self.outputs = _infos(graph, graph.inputs), _infos(graph, graph.outputs)
+        self.metadata = metadata
+        self.inputs = [metadata.annotate("input", info) for info in _infos(graph, graph.inputs)]
+        self.outputs = [metadata.annotate("output", info) for info in _infos(graph, graph.outputs)]
         self.ports = (Ports(name, "input", self.inputs, limit), Ports(name, "output", self.outputs, limit))
         for info in graph.tensors.values():
             check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
@@ -38,7 +42,7 @@ class ValidatedModel:
 
     def complete(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
         """Checked shapes for every input. One that follows from the model or the rest need not be given."""
-        given = {name: tuple(shape) for name, shape in shapes.items()}
+        given = {name: tuple(shape) for name, shape in by_name(shapes, self.ports[0].aliases).items()}
         for name, shape in given.items():
             port = self.ports[0][name]
             port.check(port.dtype, shape)
@@ -65,6 +69,9 @@ class ValidatedModel:
             self.unbatched_reason,
             dict(self.length_proof.inputs) if self.length_proof else {},
             self.unpadded_reason,
+            self.metadata.properties,
+            self.metadata.signature,
+            self.metadata.signatures,
         )
 
     def preview(self, pipeline: Pipeline) -> WarmUpReport:

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from clinfer import strings
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer.wire.alignment import ALIGNMENT
@@ -27,7 +28,10 @@ IN_MESSAGE_BYTES = 16 << 10
 Block: TypeAlias = tuple[int, int]
 """Its offset and size."""
 Packed: TypeAlias = tuple[Block | None, dict[str, Any]]
-"""An array of numbers has become a plain tuple: its type, its shape, and its bytes or offset in the block."""
+"""An array has become a plain tuple: its type, its shape, and its bytes or offset in the block.
+
+For strings those describe the encoding, and the array's own shape follows.
+"""
 
 _PUNCH_HOLE = 3
 """FALLOC_FL_PUNCH_HOLE with FALLOC_FL_KEEP_SIZE."""
@@ -74,19 +78,27 @@ class Arena:
         self._lock = threading.Lock()
 
     def pack(self, tensors: Mapping[str, Any], *, will_free: bool = True) -> Packed:
-        """Copy the arrays of numbers. Any other value is left to be pickled.
+        """Copy the arrays, those of strings encoded. Any other value is left to be pickled.
 
         If the writer will not call `free`, the block goes past the mapped part.
         """
         packed, arrays, size = dict(tensors), [], 0
+        string_shapes = {}
         for name, array in tensors.items():
-            if isinstance(array, np.ndarray) and not array.dtype.hasobject:
+            if isinstance(array, np.ndarray):
+                if array.dtype.hasobject:
+                    string_shapes[name], array = (
+                        array.shape,
+                        np.frombuffer(strings.encode(name, array), np.uint8),
+                    )
                 arrays.append((name, array, size))
                 size += array.nbytes + -array.nbytes % ALIGNMENT
         block = self._write(arrays, size, will_free) if size > IN_MESSAGE_BYTES else None
         for name, array, offset in arrays:
             dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype  # a dtype pickles slowly
             packed[name] = dtype, array.shape, offset if block else array.tobytes()
+            if name in string_shapes:
+                packed[name] += (string_shapes[name],)
         return block, packed
 
     def unpack(self, packed: Packed, unused: list[Block] | None = None) -> dict[str, Any]:
@@ -95,10 +107,12 @@ class Arena:
         memory = self._read(block, unused) if block else None
         for name, value in tensors.items():
             if type(value) is tuple:
-                dtype, shape, data = value
+                dtype, shape, data = value[:3]
                 tensors[name] = (
                     np.ndarray(shape, dtype, memory, data) if block else np.ndarray(shape, dtype, data)
                 )
+                if len(value) > 3:
+                    tensors[name] = strings.decode(name, value[3], tensors[name].data)
         return tensors
 
     def free(self, block: Block) -> None:

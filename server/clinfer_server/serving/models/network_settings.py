@@ -26,6 +26,7 @@ class _Network(BaseModel, strict=True, extra="forbid"):
     hints: dict[str, _Backend] | None = None
     fusion: bool | None = None
     winograd: bool | None = None
+    signature: str | None = None
 
 
 class _File(BaseModel, strict=True, extra="forbid"):

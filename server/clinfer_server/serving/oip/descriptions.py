@@ -1,5 +1,6 @@
 """What the protocol says about a network: its metadata, configuration and statistics."""
 
+import json
 from collections.abc import Sequence
 
 from clinfer.descriptions import NetworkInfo
@@ -23,6 +24,8 @@ def metadata(network: NetworkInfo, version: str) -> pb.ModelMetadataResponse:
 def config(network: NetworkInfo) -> pb.ModelConfig:
     """With no max_batch_size, which tells a client that the dims are whole shapes."""
     reply = pb.ModelConfig(name=network.name, platform=PLATFORM, backend=PLATFORM)
+    for key, value in _properties(network).items():
+        reply.parameters[key].string_value = value
     for described, infos in ((reply.input, network.inputs), (reply.output, network.outputs)):
         for info in infos:
             datatype = datatype_of(info.name, info.dtype).replace("BYTES", "STRING")
@@ -56,6 +59,17 @@ def statistics(
             compute_output=took(0),
         ),
     )
+
+
+def _properties(network: NetworkInfo) -> dict[str, str]:
+    """The model's metadata, and what the protocol's description of a tensor has no field for."""
+    properties = dict(network.metadata)
+    for info in (*network.inputs, *network.outputs):
+        if info.alias:
+            properties[f"{info.name}.alias"] = info.alias
+        if info.labels:
+            properties[f"{info.name}.labels"] = json.dumps(info.labels, ensure_ascii=False)
+    return properties
 
 
 def _dims(info: TensorInfo) -> list[int]:

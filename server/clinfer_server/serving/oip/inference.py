@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
+from clinfer import strings
 from clinfer.descriptions import Shape
 from clinfer.errors import Error, InvalidArgumentError, UnsupportedError
 from clinfer.tensor_info import Array, DType
@@ -69,7 +70,7 @@ class Head:
                 shape=output.shape,
                 parameters=request.outputs[index].parameters if isinstance(output, RegionPart) else None,
             )
-            data = b"" if isinstance(output, RegionPart) else tensors.to_raw(output)
+            data = b"" if isinstance(output, RegionPart) else tensors.to_raw(name, output)
             pieces += prefix(_RAW_OUTPUTS, len(data)), data
         check_total(sum(map(len, pieces)))
         return [response.SerializeToString(), *pieces]
@@ -92,6 +93,8 @@ class Head:
             raise InvalidArgumentError(
                 f"expected raw_input_contents for the {len(inline)} inline inputs, got {len(raw)}"
             )
+        elif self._string_shapes:
+            strings.check_encoded((shape, len(raw[index])) for index, shape in self._string_shapes.items())
         for (name, dtype, shape, has_contents), data in zip(inline, raw, strict=False):
             if has_contents:
                 raise _given_twice(name)
@@ -107,6 +110,11 @@ class Head:
             (tensor.name, *tensors.layout_of(tensor), bool(tensor.contents.ListFields()))
             for tensor in self._inline_tensors()
         ]
+
+    @cached_property
+    def _string_shapes(self) -> dict[int, Shape]:
+        """By position among the inline inputs."""
+        return {index: shape for index, (_, dtype, shape, _) in enumerate(self._inline) if dtype.hasobject}
 
     @cached_property
     def _without_inline(self) -> Workload:

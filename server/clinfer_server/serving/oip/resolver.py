@@ -40,8 +40,9 @@ class Resolver:
         }
         outputs: dict[str, RegionSlice | None] = dict.fromkeys(workload.outputs)
         for info in network.outputs:  # the engine reports a name that is not among them
-            if isinstance(part := workload.outputs.get(info.name), RegionPart):
-                outputs[info.name] = _slice(owned, part, info.dtype)
+            for name in (info.name, info.alias or info.name):
+                if isinstance(part := workload.outputs.get(name), RegionPart):
+                    outputs[name] = _slice(owned, part, info.dtype)
         return inputs, outputs, result_of
 
 
@@ -65,7 +66,7 @@ def _result(
         if isinstance(part := wanted.get(name), RegionPart):
             results[name] = part._replace(dtype=array.dtype, shape=array.shape)
         elif name in classes:
-            info = next(info for info in network.outputs if info.name == name)
+            info = next(info for info in network.outputs if name in (info.name, info.alias))
             results[name] = tensors.top_classes(info, array, classes[name])
         else:
             results[name] = array

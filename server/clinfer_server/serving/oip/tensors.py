@@ -1,11 +1,11 @@
 """The protocol's datatypes, and its two encodings of a tensor's elements."""
 
 import math
-from collections.abc import Iterable, Iterator
 
 import ml_dtypes
 import numpy as np
 
+from clinfer import strings
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnsupportedError
 from clinfer.tensor_info import Array, DType, TensorInfo
@@ -32,8 +32,6 @@ _TYPES: dict[str, tuple[DType, str | None]] = {
 }
 _DATATYPES = {dtype: datatype for datatype, (dtype, _) in _TYPES.items()}
 _MOST_CLASSES = 1 << 20
-_LENGTH_BYTES = 4
-"""Raw strings each follow their length, in little-endian order."""
 
 Input = pb.ModelInferRequest.InferInputTensor
 
@@ -55,7 +53,7 @@ def layout_of(tensor: Input) -> tuple[DType, Shape]:
 def from_raw(name: str, dtype: DType, shape: Shape, data: memoryview) -> Array:
     """Numbers are a view, which may not be aligned."""
     if dtype.hasobject:
-        return _strings(name, shape, _split_strings(name, data, math.prod(shape)))
+        return strings.decode(name, shape, data)
     check_size(name, dtype, shape, len(data))
     return np.ndarray(shape, dtype, data)
 
@@ -71,18 +69,15 @@ def from_contents(tensor: Input) -> Array:
         )
     values = getattr(tensor.contents, field) if field else ()
     if dtype.hasobject:
-        return _strings(tensor.name, shape, values)
+        return strings.from_utf8(tensor.name, shape, values)
     try:
         return np.fromiter(values, dtype, count).reshape(shape)
     except OverflowError as error:
         raise InvalidArgumentError(f"input {tensor.name!r}: {error}") from None
 
 
-def to_raw(array: Array) -> Buffer:
-    if not array.dtype.hasobject:
-        return array.ravel().view(np.uint8).data
-    texts = (text if isinstance(text, bytes) else text.encode() for text in array.flat)
-    return b"".join(len(text).to_bytes(_LENGTH_BYTES, "little") + text for text in texts)
+def to_raw(name: str, array: Array) -> Buffer:
+    return strings.encode(name, array) if array.dtype.hasobject else array.ravel().view(np.uint8).data
 
 
 def top_classes(info: TensorInfo, scores: Array, count: int) -> Array:
@@ -101,23 +96,3 @@ def top_classes(info: TensorInfo, scores: Array, count: int) -> Array:
     pairs = zip(np.take_along_axis(scores, best, -1).flat, best.flat, strict=True)
     texts = [f"{score:{'f' if is_float else 'd'}}:{index}" for score, index in pairs]
     return np.array(texts, object).reshape(best.shape)
-
-
-def _split_strings(name: str, data: memoryview, count: int) -> Iterator[bytes]:
-    end = found = 0
-    while found < count and end < len(data):
-        start = end + _LENGTH_BYTES
-        end = start + int.from_bytes(data[end:start], "little")
-        found += 1
-        yield bytes(data[start:end])
-    if (found, end) != (count, len(data)):
-        raise InvalidArgumentError(
-            f"input {name!r}: its {len(data)} bytes are not {count} strings, each after its 4-byte length"
-        )
-
-
-def _strings(name: str, shape: Shape, encoded: Iterable[bytes]) -> Array:
-    try:
-        return np.array([text.decode() for text in encoded], object).reshape(shape)
-    except UnicodeDecodeError as error:
-        raise InvalidArgumentError(f"input {name!r}: a model's strings are UTF-8, but {error}") from None
