@@ -16,6 +16,7 @@ from clinfer_server.formats.onnx_maps import replace_maps
 from clinfer_server.formats.onnx_wire import NOT_A_MODEL, parse_model
 from clinfer_server.graph import limits
 from clinfer_server.graph.from_onnx import element_type, from_model
+from clinfer_server.graph.onnx_proto import strings_of
 
 
 def read_onnx(data: memoryview, source: Path | None) -> Model:
@@ -69,8 +70,8 @@ def _read_tensor(proto: onnx.TensorProto, weights: Mapping[str, memoryview], sou
         has_data = any(field.name.endswith("_data") for field, _ in proto.ListFields())
         data = None if has_data else weights.get(proto.name)
     try:
-        if dtype.hasobject:  # ONNX's own reader drops a last NUL, and pads every string to the longest
-            return np.array([text.decode() for text in proto.string_data], object).reshape(shape)
+        if dtype.hasobject:
+            return strings_of(proto)
         if data is None:
             return numpy_helper.to_array(proto)
         if dtype.isbuiltin == 1:

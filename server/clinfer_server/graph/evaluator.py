@@ -18,6 +18,7 @@ from onnx.reference.op_run import OpFunction, OpRun
 from onnx.reference.ops import load_op
 
 from clinfer.tensor_info import Array
+from clinfer_server.graph.onnx_proto import strings_of
 
 _NARROW_FLOATS = tuple(map(tensor_dtype_to_np_dtype, (TensorProto.FLOAT16, TensorProto.BFLOAT16)))
 _MOST_STEPS = np.float32(2**20)
@@ -237,6 +238,9 @@ class Evaluator(ReferenceEvaluator):
         opsets = options.get("opsets") or {each.domain: each.version for each in proto.opset_import}
         opset = opsets.get("", 1)
         super().__init__(proto, **{**options, "new_ops": _CORRECTED})
+        for tensor in self.inits_:
+            if tensor.data_type == TensorProto.STRING:
+                self.rt_inits_[tensor.name] = strings_of(tensor)
         for operator in self.rt_nodes_:
             # Subgraphs and functions have their types written in, and evaluators of their own.
             is_plain = not (operator.domain or operator.has_subgraph or isinstance(operator, OpFunction))

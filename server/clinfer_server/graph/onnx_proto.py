@@ -85,6 +85,11 @@ def to_tensor(name: str, value: Array, *, weights: bool = True) -> onnx.TensorPr
     )
 
 
+def strings_of(proto: onnx.TensorProto) -> Array:
+    """ONNX's own reader drops a last NUL, and pads every string to the longest."""
+    return np.array([text.decode() for text in proto.string_data], object).reshape(proto.dims)
+
+
 def _attribute_value(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_attribute_value(item) for item in value]
