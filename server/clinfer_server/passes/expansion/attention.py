@@ -34,9 +34,9 @@ def quantised_attention(
     out: Builder,
     x: str,
     weights: str,
-    bias: str,
-    x_scale: str,
-    weight_scale: str,
+    bias: str = "",
+    x_scale: str = "",
+    weight_scale: str = "",
     mask_index: str = "",
     x_zero_point: str = "",
     weight_zero_point: str = "",
@@ -45,7 +45,7 @@ def quantised_attention(
 ) -> list[str] | None:
     sums = out.cast(out.emit("MatMulInteger", x, weights, x_zero_point, weight_zero_point), np.float32)
     scaled = out.emit("Mul", sums, out.emit("Mul", out.widened(x_scale), out.widened(weight_scale)))
-    projected = out.narrowed(out.add(scaled, out.widened(bias)), bias)
+    projected = out.narrowed(out.add(scaled, out.widened(bias)), x_scale)
     return _self_attention(out, projected, mask_index, past, "", **attributes)
 
 
@@ -174,10 +174,12 @@ def _is_unmasked(out: Builder, mask: str, key: str, keys: str) -> str:
     def is_before(positions: str) -> str:
         return out.emit("Less", keys, out.emit("Unsqueeze", positions, axes=[1, 2, 3]))
 
+    batch = out.size(key, 0)
     if _is_same_size(out, mask, key, 0):
         return is_before(mask)
+    if isinstance(out.shape(mask)[0], str) and out.shape(key)[0] is None:
+        return is_before(out.reshape(mask, batch))  # Inference has lost the batch's name; Reshape checks it.
     # Each row's end comes first. Its start follows if the vector has exactly two numbers for each row.
-    batch = out.size(key, 0)
     rows, has_starts = count_to(out, batch), out.emit("Equal", out.size(mask, 0), out.add(batch, batch))
     offset = out.cast(out.emit("Where", has_starts, batch, np.int64(0)), np.int32)
     starts = out.emit("Where", has_starts, out.emit("Gather", mask, out.add(rows, offset)), np.int32(0))
