@@ -11,6 +11,7 @@ from clinfer_server.passes.common_subexpressions import eliminate_common_subexpr
 from clinfer_server.passes.constant_folding import fold_constants
 from clinfer_server.passes.editor import Editor
 from clinfer_server.passes.identities import remove_identities
+from clinfer_server.passes.loop_carried import capture_carried_constants, stack_sequences
 from clinfer_server.passes.matmul_scales import move_matmul_scales
 from clinfer_server.passes.padding import fold_padding
 from clinfer_server.passes.sibling_matmuls import merge_sibling_matmuls
@@ -19,6 +20,8 @@ from clinfer_server.passes.transposes import merge_transposes
 _PASSES = (
     remove_identities,
     fold_constants,
+    capture_carried_constants,
+    stack_sequences,
     merge_transposes,
     remove_identities,
     eliminate_common_subexpressions,

@@ -2,35 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.graph.graph import Graph
+from clinfer_server.graph.loops import LoopCarried, is_loop, loop_carried
 from clinfer_server.graph.structure import all_nodes
-
-
-class _LoopCarried(NamedTuple):
-    """The tensor names of one loop-carried value."""
-
-    initial: str
-    body_input: str
-    body_output: str
-    final: str
 
 
 class LoopCarriedShapes:
     """Assumes the initial shapes, then opens each size that an iteration changes, until none does."""
 
     def __init__(self, graph: Graph) -> None:
-        self._values = [
-            _LoopCarried(*names)
-            for node in all_nodes(graph)
-            if (node.domain, node.op) == ("", "Loop")
-            for body in node.subgraphs
-            for names in zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs, strict=False)
-        ]
-        self._initial: dict[_LoopCarried, TensorInfo] = {}
-        self._assumed: dict[_LoopCarried, TensorInfo] = {}
+        self._values = [value for node in filter(is_loop, all_nodes(graph)) for value in loop_carried(node)]
+        self._initial: dict[LoopCarried, TensorInfo] = {}
+        self._assumed: dict[LoopCarried, TensorInfo] = {}
 
     @property
     def assumptions(self) -> dict[str, TensorInfo]:
