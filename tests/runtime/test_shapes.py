@@ -235,17 +235,22 @@ def test_the_nodes_between_two_that_fall_back_can_stay_on_opencl(in_process, cal
     np.testing.assert_allclose(network.run(feeds)["y"], onnx_runtime(model, feeds)[0], rtol=1e-5)
 
 
-def test_a_search_keeps_the_declared_ends_of_its_decoder(load):
-    text = """(int32[B,S] prompt, int32[1] length) => (int32[B,L] y) {
-        y = ms.GreedySearch<eos_token_id=4, pad_token_id=4, decoder = step (
+@pytest.mark.parametrize("search", ["GreedySearch<", "Sampling<top_p=0.5, "])
+def test_a_search_keeps_the_declared_ends_of_its_decoder(load, search):
+    """Exporters give the network's input the name that the decoder's must have."""
+    text = """(int32[B,S] input_ids, int32[1] length) => (int32[B,L] y) {
+        y = SEARCH eos_token_id=4, pad_token_id=4, decoder = step (
             int32[B,S] input_ids, int32[B,S] position_ids, int32[B,T] attention_mask, float[2,B,1,P,5] past_0
         ) => (float[B,S,5] logits, float[2,B,1,T,5] present_0) {
             row = Gather(successors, input_ids); logits = ms.FusedMatMul(row, eye);
             one = Unsqueeze(row, axes); two = Concat<axis=0>(one, one);
-            present_0 = Concat<axis=3>(past_0, two) }>(prompt, length) }"""
+            present_0 = Concat<axis=3>(past_0, two) }>(input_ids, length) }"""
+    text = text.replace("SEARCH", f"ms.{search}")
     eye = np.eye(5, dtype=np.float32)
-    network = load(parse(text, successors=np.roll(eye, 1, 1), eye=eye, axes=np.int64([0, 2])))
-    assert network.run({"prompt": np.int32([[0]]), "length": np.int32([4])})["y"].tolist() == [[0, 1, 2, 3]]
+    network = load(parse(text, successors=np.roll(eye, 1, 1), eye=eye * 100, axes=np.int64([0, 2])))
+    assert network.run({"input_ids": np.int32([[0]]), "length": np.int32([4])})["y"].tolist() == [
+        [0, 1, 2, 3]
+    ]
 
 
 def test_a_constant_may_be_repeated_but_not_contradicted():

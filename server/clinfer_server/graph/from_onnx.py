@@ -135,7 +135,11 @@ class _Converter:
             if name and (info := tensor_info(name, value.type)):
                 scope.tensors[name] = info
         outputs = [scope.resolve(value.name, "an output of the graph") for value in proto.output]
-        return self.finish(scope, inputs, outputs)
+        ports = {value.name for value in (*proto.input, *proto.output)}
+        renamed = {
+            name: given for given, name in scope.names.maps[0].items() if given in ports and name != given
+        }
+        return replace(self.finish(scope, inputs, outputs), file_names=renamed)
 
     def finish(self, scope: _NameScope, inputs: Iterable[str], outputs: Iterable[str]) -> Graph:
         tensors = scope.tensors | {

@@ -47,6 +47,7 @@ class Graph:
     `tensors` describes every input and output, and each other tensor whose type is known.
     `opsets` maps a domain to its version; the default domain is "".
     `declared` has the shapes that the file gives, in subgraphs too. Unlike `tensors`, it may be wrong.
+    `file_names` has what the file calls those of a subgraph's inputs and outputs that had to be renamed.
     """
 
     nodes: tuple[Node, ...]
@@ -56,6 +57,7 @@ class Graph:
     tensors: Mapping[str, TensorInfo]
     opsets: Mapping[str, int]
     declared: Mapping[str, tuple[Dimension, ...]] = field(default_factory=dict)
+    file_names: Mapping[str, str] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the cached properties."""

@@ -63,7 +63,12 @@ def to_node(node: Node, opsets: Mapping[str, int], *, weights: bool = True) -> o
     declared: Mapping[str, Any] = schema.attributes if schema and node.attributes else {}
     for name, value in node.attributes.items():
         if isinstance(value, Graph):
-            _fill_graph(proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g, value, weights)
+            body = proto.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g
+            _fill_graph(body, value, weights)
+            if node.domain:  # BeamSearch and its like check the names of their decoders' inputs and outputs
+                _rename(
+                    body, {new: old for new, old in value.file_names.items() if old not in value.captures}
+                )
         elif isinstance(value, tuple) and not value:
             is_list = name in declared and declared[name].type.name.endswith("S")
             kind = declared[name].type.value if is_list else onnx.AttributeProto.INTS
@@ -96,6 +101,14 @@ def _attribute_value(value: Any) -> Any:
     if isinstance(value, str):
         return value.encode(errors="surrogateescape")
     return numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+
+
+def _rename(proto: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for graph in graphs_in(proto):
+        for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+            value.name = names.get(value.name, value.name)
+        for tensors in (each for node in graph.node for each in (node.input, node.output)):
+            tensors[:] = [names.get(name, name) for name in tensors]
 
 
 def _fill_graph(proto: onnx.GraphProto, graph: Graph, weights: bool) -> None:

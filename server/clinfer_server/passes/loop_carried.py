@@ -28,7 +28,7 @@ def capture_carried_constants(editor: Editor) -> None:
 
 
 def stack_sequences(editor: Editor) -> None:
-    """PyTorch exports a list that a loop appends to as a sequence. If it is only joined, it is a scan output."""
+    """PyTorch exports a list that a loop appends to as a sequence. One that is only joined is stacked."""
     for loop in filter(fits_its_body, editor.nodes("Loop")):
         for value in loop_carried(loop):
             body = loop.attributes["body"]
@@ -56,7 +56,9 @@ def _without(loop: Node, values: Sequence[LoopCarried], nodes: Sequence[Node]) -
 
     body = loop.attributes["body"]
     body = replace(body, nodes=tuple(nodes), inputs=kept(body.inputs, 2), outputs=kept(body.outputs, 1))
-    return replace(loop, inputs=kept(loop.inputs, 2), outputs=kept(loop.outputs, 0), attributes={"body": body})
+    return replace(
+        loop, inputs=kept(loop.inputs, 2), outputs=kept(loop.outputs, 0), attributes={"body": body}
+    )
 
 
 def _only_insert(editor: Editor, value: LoopCarried, body: Graph) -> Node | None:

@@ -33,7 +33,7 @@ class CpuBackend(HostBackend):
     def __init__(self, launcher: WorkerLauncher) -> None:
         super().__init__(launcher)
         self._trials = Worker(launcher, self.library)
-        self._trial = lru_cache(_KEPT_TRIALS)(lambda model: self._trials.call(partial(session.trial, model)))
+        self._cached_trial = lru_cache(_KEPT_TRIALS)(self._trial)
 
     def refusal(self, node: Node, graph: Graph) -> str | None:
         only = replace(graph, nodes=(node,))
@@ -44,15 +44,19 @@ class CpuBackend(HostBackend):
             return None  # It cannot be tried without its neighbours.
         model = to_model(with_supported_opset(probe, self._newest_opset))
         model.graph.node[0].name = ""
-        if not any(node.subgraphs):
-            _anonymise(model)
         try:
-            return self._trial(model.SerializeToString())
+            if any(node.subgraphs):  # they may hold a whole model's weights, which the cache would keep
+                return self._trial(model.SerializeToString())
+            _anonymise(model)
+            return self._cached_trial(model.SerializeToString())
         except CrashError as crash:
             return str(crash)
 
     def prepare(self, graph: Graph, options: CompileOptions) -> HostExecutable:
         return _Executable(self, graph, options)
+
+    def _trial(self, model: bytes) -> str | None:
+        return self._trials.call(partial(session.trial, model))
 
     @cached_property
     def _newest_opset(self) -> int:
