@@ -12,6 +12,8 @@ class FastPaths(NamedTuple):
     overlapped_upload: bool
     packed_dots: bool
     half_arithmetic: bool
+    matrix_vector: bool
+    """A matmul of one or a few rows has a kernel of its own."""
     calibration: bool
     """The first load on a GPU with no fitted costs times its tile families and its rates."""
     padded_batches: bool

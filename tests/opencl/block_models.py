@@ -29,7 +29,7 @@ class BlockModel:
 
     def node(self, op, *inputs, domain="", **attributes):
         names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-        result = f"{len(self._nodes)}: {op} {attributes}"
+        result = f"{len(self._nodes)}: {op}"
         self._nodes.append(helper.make_node(op, names, [result], result, domain=domain, **attributes))
         return result
 

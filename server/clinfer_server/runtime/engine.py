@@ -364,6 +364,7 @@ class Engine:
             overlapped_upload=self._fast_paths.overlapped_upload,
             packed_dots=self._fast_paths.packed_dots,
             half_arithmetic=self._fast_paths.half_arithmetic,
+            matrix_vector=self._fast_paths.matrix_vector,
             may_refuse_part="cpu" in backends,
         )
         # The cache is on a disk, where the folder for temporary files is often in memory.

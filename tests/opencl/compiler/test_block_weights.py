@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+from numpy.linalg import norm
 
 import clinfer
 from clinfer_server import Runtime
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
 from tests.opencl.block_models import INT4, UINT4, BlockModel
-from tests.opencl.harness import assert_close, prepare, reference, run
+from tests.opencl.harness import assert_close, is_cpu, prepare, reference, run, with_target
+from tests.opencl.targets.gpu_cases import methods
 
 MICROSOFT = {"domain": "com.microsoft"}
 
@@ -30,7 +32,42 @@ def test_matmul_n_bits(backend, row_counts):
     model.matmul(200, 33, 128, zeros="float")
     model.matmul(90, 16, 32, bits=2, zeros="packed")
     model.matmul(64, 1, 64, bits=8, zeros="packed", x=model.input(2, "rows", 64))
+    model.matmul(2304, 16, 64)
     check(backend, model, *row_counts)
+
+
+def in_int8(level):
+    model = BlockModel()
+    model.matmul(96, 40, bias=True, accuracy_level=level)
+    model.matmul(80, 19, 16, zeros="packed", accuracy_level=level)
+    model.matmul(192, 16, 128, bits=8, zeros="packed", accuracy_level=level)
+    model.matmul(64, 5, 32, bits=2, accuracy_level=level)
+    return model
+
+
+@pytest.mark.parametrize("width", [8, 16])
+def test_int8_activations(native, width):
+    """Whole numbers up to 127 survive the rounding. Others suffer no more from it than in ONNX Runtime."""
+    if not is_cpu(native):
+        pytest.skip("only a CPU rounds the activations")
+    backend = with_target(native, vector_width=width, features=frozenset({"avx2"}))
+    model, exact = in_int8(4), reference(in_int8(0).to_onnx())
+    with prepare(backend, model.to_onnx()) as executable:
+        assert methods(executable, model.feeds(1)).count("4-bit blocks, int8") == 2
+        for rows in (1, 2, 7, 197):
+            feeds = {name: np.clip(np.rint(x * 99), -127, 127) for name, x in model.feeds(rows).items()}
+            for x in feeds.values():
+                x[:, ::16] = 127
+                x[1:2], x[2:3] = 0, -127
+            assert_close(run(executable, feeds), exact(feeds), 1e-5)
+        feeds = model.feeds(50)
+        found, theirs, expected = run(executable, feeds), reference(model.to_onnx())(feeds), exact(feeds)
+        for name in executable.graph.outputs[:2]:
+            assert norm(found[name] - expected[name]) < 1.1 * norm(theirs[name] - expected[name])
+        feeds["x0"][3, 40] = np.nan
+        is_nan = np.isnan(run(executable, feeds)[executable.graph.outputs[0]])
+        assert is_nan[3].all()
+        assert is_nan.sum() == 40
 
 
 def test_float16_and_a_vector(backend):
@@ -103,6 +140,7 @@ def weight_bytes(backend, model, rows):
     with prepare(backend, model.to_onnx()) as executable:
         feeds = model.feeds(rows)
         info = executable.describe([feeds[name] for name in executable.graph.inputs])
+    assert info.arena_bytes < 50_000
     return info.weight_bytes
 
 

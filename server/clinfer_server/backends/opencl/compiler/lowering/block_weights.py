@@ -103,7 +103,9 @@ class BlockWeights:
         return ex.cast(ex.bits(shifted & 2**self.form.bits - 1, ex.INT32), ex.FLOAT32)
 
     def element(self, column: Size, k: Size) -> Expr:
-        return (self._code(column, k) - self.zero(column, k)) * self.scale(column, k)
+        """With a zero point that is a power of two, one multiply-add is exact."""
+        code, scale, zero = self._code(column, k), self.scale(column, k), self.zero(column, k)
+        return code * scale + scale * -zero if zero.value is not None else (code - zero) * scale
 
 
 class _Words(Constant):

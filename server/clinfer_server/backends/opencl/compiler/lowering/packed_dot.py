@@ -128,7 +128,7 @@ def pack_operands(contraction: Contraction, dots: PackedDots) -> PackedOperands 
     is_plain = dots.bfloat16 and a.dtype == ex.FLOAT32 and _are_plain(a, b, outer, k_axes)
     if is_plain and _is_packable(a, k_axes[-1], BFLOAT16.length, dots):
         weights = _packed(b, outer, k_axes, BFLOAT16, lambda w: w.astype(_BFLOAT16))
-        operands = _by_pack(_converted(a, _to_bfloat16), weights, outer, k_axes, BFLOAT16)
+        operands = _by_pack(converted_load(a, _to_bfloat16), weights, outer, k_axes, BFLOAT16)
         return PackedOperands(BFLOAT16, *operands, correct=lambda sums: sums)
     return None
 
@@ -199,7 +199,7 @@ def _int8(
     dot = min(dots.int8, key=lambda dot: _extra_work(dot, a, b))
     codes, a_zero, b_zero = a.code, a.zero_as(dot.left), b.zero_as(dot.right)
     if codes.dtype != dot.left:
-        codes = _converted(codes, lambda x: ex.bits(x, dot.left) ^ 0x80)
+        codes = converted_load(codes, lambda x: ex.bits(x, dot.left) ^ 0x80)
     flip = np.uint8(0x80 * (b.code.dtype != dot.right))
 
     def converted(weights: Array) -> Array:
@@ -231,7 +231,7 @@ def _to_bfloat16(x: Expr) -> Expr:
     return ex.cast(ex.apply("shift_right", ex.where(ex.is_nan(x), 0x7FC00000, raw + 0x8000), 16), np.uint16)
 
 
-def _converted(load: Expr, convert: Callable[[Expr], Expr]) -> Expr:
+def converted_load(load: Expr, convert: Callable[[Expr], Expr]) -> Expr:
     """The same load, from a converted copy of its tensor."""
     source = load.tensor
     axes = axes_of(source.shape)

@@ -87,6 +87,23 @@
 #define DOT_PAIRS_16 PLAIN_INT8
 #endif
 
+// The same where `a` has at most 4 bits in each byte, so that eight of these fit in pairs of 16-bit sums.
+#define BY_SHORTS(type, sum, a, b) sum = APPLY(type, "vpaddw", sum, APPLY(type, "vpmaddubsw", a, b))
+#if defined(__AVX2__)
+#define DOT_SHORTS_8(sum, a, b) BY_SHORTS(int8, sum, a, b)
+#define ADD_SHORTS_8(sum) APPLY(int8, "vpmaddwd", sum, (int8)0x10001)
+#else
+#define DOT_SHORTS_8 PLAIN_INT8
+#define ADD_SHORTS_8(sum) sum
+#endif
+#if defined(__AVX512BW__)
+#define DOT_SHORTS_16(sum, a, b) BY_SHORTS(int16, sum, a, b)
+#define ADD_SHORTS_16(sum) APPLY(int16, "vpmaddwd", sum, (int16)0x10001)
+#else
+#define DOT_SHORTS_16 PLAIN_INT8
+#define ADD_SHORTS_16(sum) sum
+#endif
+
 // Keeps a rare branch's needs out of the way of the common one.
 #if __has_builtin(__builtin_expect)
 #define UNLIKELY(condition) __builtin_expect(condition, 0)

@@ -1,5 +1,7 @@
 """Lowering a matmul for a CPU: a gather, dot products along K (GEMV), or a GEMM over packed panels."""
 
+from dataclasses import replace
+
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
@@ -14,12 +16,18 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     auxiliary,
     axes_of,
     index_of,
+    reads_only_weights,
 )
 from clinfer_server.backends.opencl.compiler.ir.views import without_repeats
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
-from clinfer_server.backends.opencl.compiler.lowering.packed_dot import PackedDots, pack_operands
+from clinfer_server.backends.opencl.compiler.lowering.packed_dot import (
+    PackedDots,
+    converted_load,
+    pack_operands,
+)
 from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, pack
 from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.targets.cpu.block_lowering import lower_block_matmul
 from clinfer_server.backends.opencl.targets.cpu.one_hot import as_gather
 
 # The time for each multiplication, by how many vectors a register tile spans. AVX2 has half the registers.
@@ -44,6 +52,8 @@ def lower_matmul(contraction: Contraction, target: Target, dots: PackedDots) -> 
     axes, k_axes, dtype = contraction.axes, contraction.steps, contraction.dtype
     if len(k_axes) == 1 and (row := as_gather(contraction.a, contraction.b, k_axes[0])) is not None:
         return Map(axes, row, dtype, order=tuple(range(len(axes))))
+    if blocks := lower_block_matmul(replace(contraction, a=_widened(contraction.a)), dots):
+        return blocks
     contraction = contraction.unscaled()
     a, b = contraction.a, contraction.b
     batch, rows, columns = contraction.batch, contraction.rows, contraction.columns
@@ -58,7 +68,13 @@ def lower_matmul(contraction: Contraction, target: Target, dots: PackedDots) -> 
         panels = _in_panels(packed.b, batch, rows, columns, packed.k_axes, target)
         return packed._replace(b=panels).result(contraction)
     b = _in_panels(b, batch, rows, columns, k_axes, target)
-    return contraction.result(Matmul(axes, k_axes, columns, a, b, method=contraction.method))
+    return contraction.result(Matmul(axes, k_axes, columns, _widened(a), b, method=contraction.method))
+
+
+def _widened(a: Expr) -> Expr:
+    """16-bit floats from a float32 copy, or the micro-kernel would convert them again for every panel."""
+    is_narrow = a.op == "load" and a.tensor.dtype.itemsize < a.dtype.itemsize and not reads_only_weights(a)
+    return converted_load(a, lambda x: x) if is_narrow else a
 
 
 def _prefers_dot_products(a: Expr, count: Size, k_axes: Axes, target: Target) -> bool:

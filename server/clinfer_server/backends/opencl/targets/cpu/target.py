@@ -23,6 +23,11 @@ from clinfer_server.backends.opencl.launch.launcher import Built
 from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.cpu import tile_fusion
+from clinfer_server.backends.opencl.targets.cpu.block_lowering import BlockMatmul, Int8BlockMatmul
+from clinfer_server.backends.opencl.targets.cpu.block_matmul import (
+    write_block_matmul,
+    write_int8_block_matmul,
+)
 from clinfer_server.backends.opencl.targets.cpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.cpu.features import dot_instructions
 from clinfer_server.backends.opencl.targets.cpu.matmul import write_cpu_matmul
@@ -51,6 +56,8 @@ LEAST_BFLOAT16_WEIGHTS = 1 << 23
 """bfloat16 has 8 bits. That moves large networks' outputs by under 1%, but compact ones' by several."""
 
 _GENERATORS: Generators[CpuWriter] = {
+    BlockMatmul: write_block_matmul,
+    Int8BlockMatmul: write_int8_block_matmul,
     Map: write_cpu_map,
     Matmul: write_cpu_matmul,
     Recurrence: write_cpu_recurrence,

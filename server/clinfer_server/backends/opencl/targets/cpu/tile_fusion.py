@@ -34,6 +34,7 @@ from clinfer_server.backends.opencl.compiler.passes.kernel_spec import (
     Store,
     TileFusion,
 )
+from clinfer_server.backends.opencl.targets.cpu.block_lowering import BlockMatmul
 
 # In bytes, for a core with 1 MB of cache to itself.
 _CACHED = 50_000
@@ -100,7 +101,8 @@ def _tile_count(specs: Sequence[KernelSpec]) -> int | None:
 def _tileable_loops(spec: KernelSpec) -> dict[Variable, int]:
     """The loops that can be cut, from the outermost, and into how many parts at most."""
     anchor, axes = spec.sketch.anchor, spec.sketch.axes
-    if not isinstance(anchor, Map | Reduce | Matmul):
+    # Each tile would unpack block weights again.
+    if not isinstance(anchor, Map | Reduce | Matmul) or isinstance(anchor, BlockMatmul):
         return {}
     if isinstance(anchor, Matmul):
         axes = tuple(axis for axis in axes if axis not in anchor.columns)
