@@ -102,12 +102,14 @@ class Span(NamedTuple):
 
     start: int
     end: int
+    workload: Workload | None = None
+    """Given by a plan whose workloads depend on the data."""
 
 
 class Result(NamedTuple):
     outputs: Sequence[Array]
     spans: Sequence[Span] = ()
-    """One for each of the plan's workloads if the run was timed, else none."""
+    """One for each workload that ran if the run was timed, else none."""
     copied: Collection[int] = ()
     """The imported tensors that this run had to copy, by their places among the inputs, then the outputs."""
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
@@ -91,8 +91,8 @@ class Sketch:
         if open_inputs := [name for name in graph.inputs if not graph.tensors[name].is_fixed]:
             raise UnsupportedError(f"input {open_inputs[0]!r} has an open size, and a sketch has one shape")
         executable = self._backend.prepare(simplify(expand(graph)), self._options)
-        scheduled = executable.schedule(_examples(graph), exact=True)
-        if scheduled.deciding:
+        is_whole = isinstance(executable, OpenCLExecutable)
+        if not is_whole or (scheduled := executable.schedule(_examples(graph), exact=True)).deciding:
             raise UnsupportedError("an input's values decide a shape, and a sketch has one shape")
         main = [spec.sketch for spec in scheduled.specs if not spec.sketch.anchor.is_auxiliary]
         if len(main) > 1:
@@ -123,7 +123,7 @@ class FusedKernel:
         scheduled = replace(scheduled, graph=ported, outputs=[*scheduled.outputs, *working])
         self._backend, self._outputs = backend, graph.outputs
         self._inputs = Ports("sketch", "input", (graph.tensors[name] for name in graph.inputs), sys.maxsize)
-        self._executable: OpenCLExecutable = backend.prepare(ported, options)
+        self._executable = cast(OpenCLExecutable, backend.prepare(ported, options))
         compiled = self._executable.build(scheduled, best_known(backend.context.tunings, scheduled.specs))
         self._plan = self._executable.instantiate(compiled, _examples(graph))
         assert self._plan is not None

@@ -6,9 +6,11 @@ from weakref import WeakValueDictionary
 import platformdirs
 
 from clinfer_server.backends.opencl.compiler.lowering import lower
+from clinfer_server.backends.opencl.compiler.segmenting.split import needs_segments
 from clinfer_server.backends.opencl.device.importer import Importer
 from clinfer_server.backends.opencl.execution.device_choice import choose_device
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.execution.segments.executable import SegmentedExecutable
 from clinfer_server.backends.opencl.execution.weights import Weights
 from clinfer_server.backends.opencl.tuning.calibration import Calibrator
 from clinfer_server.backends.opencl.tuning.family_search import with_tuned_family
@@ -41,11 +43,12 @@ class OpenCLBackend:
     def refusal(self, node: Node, graph: Graph) -> str | None:
         return lower.refusal(node, graph, self.target)
 
-    def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable:
+    def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable | SegmentedExecutable:
         target = self._calibrator.calibrated(self.target.for_network(graph, options))
         target = with_tuned_family(self.context.tunings, graph, target)
         weights = self._weights.setdefault(options.network, Weights(self.context))
-        return OpenCLExecutable(self.context, graph, target, self._workers, weights)
+        kind = SegmentedExecutable if needs_segments(graph) else OpenCLExecutable
+        return kind(self.context, graph, target, self._workers, weights)
 
     def close(self) -> None:
         self._workers.close()

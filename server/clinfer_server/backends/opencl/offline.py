@@ -1,7 +1,7 @@
 """The `opencl` backend for a device that is not present: it generates kernels, and never calls a driver."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, cast
 
 from clinfer.errors import UnsupportedError
 from clinfer.tensor_info import Array
@@ -10,10 +10,13 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.lowering import lower
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.schedule import schedule
+from clinfer_server.backends.opencl.compiler.segmenting.split import needs_segments
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import Template
+from clinfer_server.backends.opencl.execution.segments import rehearsal
+from clinfer_server.backends.opencl.execution.segments.sequence import SegmentSequence
 from clinfer_server.backends.opencl.launch.program import source_of
-from clinfer_server.backends.protocol import CompileOptions, PlanInfo, Progress
+from clinfer_server.backends.protocol import CompileOptions, Executable, PlanInfo, Progress
 from clinfer_server.graph import Graph, Node
 
 _ABSENT = "the device is not present, so nothing can run on it"
@@ -39,7 +42,8 @@ class OfflineBackend:
         return lower.refusal(node, graph, self._target)
 
     def prepare(self, graph: Graph, options: CompileOptions) -> "OfflineExecutable":
-        return OfflineExecutable(graph, self._target.for_network(graph, options))
+        kind = _SegmentedOfflineExecutable if needs_segments(graph) else OfflineExecutable
+        return kind(graph, self._target.for_network(graph, options))
 
     def import_memory(self, memory: object) -> str:
         return _ABSENT
@@ -56,7 +60,9 @@ class OfflineExecutable:
     def describe(self, inputs: Sequence[Array]) -> PlanInfo:
         """Generates what a load would: kernels for these shapes, and general ones if any size is open."""
         template, kernels = self._generate(inputs, exact=True)
-        if not all(self._graph.tensors[name].is_fixed for name in self._graph.inputs):
+        if not template.may_skip and not all(
+            info and info.is_fixed for info in map(self._graph.tensors.get, self._graph.inputs)
+        ):
             kernels += self._generate(inputs, exact=False)[1]
         self._kernels[tuple(array.shape for array in inputs)] = kernels
         return template.lay_out({}).info
@@ -80,3 +86,19 @@ class OfflineExecutable:
         scheduled = schedule(self._graph, inputs, self._target, exact=exact)
         kernels = [generate(spec) for spec in scheduled.specs]
         return Template(scheduled, kernels), list(map(GeneratedKernel, scheduled.specs, kernels))
+
+
+class _SegmentedOfflineExecutable(OfflineExecutable):
+    def describe(self, inputs: Sequence[Array]) -> PlanInfo:
+        """Generates each segment's kernels, for typical counts."""
+
+        def generate_segment(segment: Executable, arrays: Sequence[Array]) -> PlanInfo:
+            info = segment.describe(arrays)
+            kernels.extend(cast(OfflineExecutable, segment).kernels(arrays))
+            return info
+
+        kernels: list[GeneratedKernel] = []
+        segments = SegmentSequence(self._graph, lambda part: OfflineExecutable(part, self._target))
+        run = rehearsal.typical_run(segments, inputs, generate_segment)
+        self._kernels[tuple(array.shape for array in inputs)] = kernels
+        return rehearsal.summary(run.infos, segments)

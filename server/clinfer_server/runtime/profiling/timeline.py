@@ -27,8 +27,8 @@ class Timeline:
     ) -> Trace:
         """Transfers have no clock of their own: they get the time before and after the computing."""
         computing = [
-            (workload, start + span.start, start + span.end)
-            for workload, span in zip(plan_info.workloads, result.spans, strict=True)
+            (span.workload or plan_info.workloads[step], start + span.start, start + span.end)
+            for step, span in enumerate(result.spans)
         ]
         before = [
             self._transfer(name, "input", array.nbytes, imported is not None)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.derived import (
+    Count,
     RequestSymbol,
     RequestValues,
     depends_on_request,
@@ -59,9 +60,15 @@ class Conditions:
         values: Values = RequestValues(inputs) if self._reads_values else {}
         for shape, array in zip(self.shapes, inputs):  # noqa: B905 (strict is slow)
             for size, given in zip(shape, array.shape):  # noqa: B905
-                if given != (size if isinstance(size, int) else values.setdefault(size, given or 1)):
+                if given != (
+                    size if isinstance(size, int) else values.setdefault(size, given or _least(size))
+                ):
                     return None
         return values
+
+
+def _least(size: Symbol) -> int:
+    return 0 if isinstance(size, Count) else 1
 
 
 def _guard_function(guards: Guards) -> SizeFunction:

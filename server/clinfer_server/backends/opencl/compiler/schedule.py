@@ -10,6 +10,7 @@ from clinfer_server.backends.opencl.compiler.conditions import Conditions
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.derived import (
+    Count,
     RequestInput,
     RequestSymbol,
     depends_on_request,
@@ -31,6 +32,7 @@ from clinfer_server.backends.opencl.compiler.lowering.lower import lower
 from clinfer_server.backends.opencl.compiler.passes.batch_slicing import SlicedSketches, Slicing
 from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch, fuse
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec, Store
+from clinfer_server.backends.opencl.compiler.segmenting.split import SegmentGraph
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.graph import Graph
@@ -127,6 +129,7 @@ def schedule(
 def _inputs(graph: Graph, examples: Sequence[Array], request: RequestSymbol, exact: bool) -> list[Input]:
     symbols: dict[object, Size] = {}
     inputs: list[Input] = []
+    counted = graph.counted if isinstance(graph, SegmentGraph) else ()
     for name, example in zip(graph.inputs, examples, strict=True):
         info = graph.tensors.get(name)
         declared = (
@@ -134,10 +137,10 @@ def _inputs(graph: Graph, examples: Sequence[Array], request: RequestSymbol, exa
         )
         shape: list[Size] = list(example.shape)
         for axis, (size, dimension) in enumerate(zip(example.shape, declared, strict=True)):
-            if not exact and size and not isinstance(dimension, int):
-                shape[axis] = symbols.setdefault(
-                    (dimension or (name, axis), size), Symbol(size, request.guards).index
-                )
+            if (name in counted or not exact) and size and not isinstance(dimension, int):
+                symbol = Count(size, request) if name in counted else Symbol(size, request.guards)
+                key = dimension or (name, axis), size, name in counted
+                shape[axis] = symbols.setdefault(key, symbol.index)
         inputs.append(RequestInput(shape, snapshot(example), request, len(inputs)))
     return inputs
 

@@ -75,6 +75,10 @@ class SizeFunctionWriter:
             return a + b
         return self._let(f"{a} + {b}") if a and b else a or b
 
+    def unless_zero(self, term: Term, condition: Term) -> Term:
+        """The term, or 0 if the condition is."""
+        return term if isinstance(condition, int) else self._let(f"{condition} and {term}")
+
     def maximum(self, terms: Iterable[Term]) -> Term:
         """Of terms that are never negative."""
         distinct = set(terms)
@@ -92,7 +96,9 @@ class SizeFunctionWriter:
             if isinstance(atom, ix.Extent):
                 term = self.size(atom.size)
             elif isinstance(atom, ix.Quotient):
-                term = self._let(f"{self.size(atom.numerator)} // {self.size(atom.divisor)}")
+                divisor = self.size(atom.divisor)
+                divisor = f"({divisor} or 1)" if ix.may_be_zero(atom.divisor) else divisor
+                term = self._let(f"{self.size(atom.numerator)} // {divisor}")
             elif isinstance(atom, Absolute):
                 term = self._let(f"abs({self.size(atom.size)})")
             else:

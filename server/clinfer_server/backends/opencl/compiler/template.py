@@ -10,6 +10,7 @@ import numpy as np
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.descriptions import SizedWorkloads, Workloads, describe
+from clinfer_server.backends.opencl.compiler.empty_sizes import guarded_work
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Values
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor
@@ -68,6 +69,7 @@ class PlanLayout(NamedTuple):
     workloads: SizedWorkloads
     numbers: Array
     """The value of each `Slot`."""
+    may_skip: bool
 
 
 def units(size: int) -> int:
@@ -76,6 +78,9 @@ def units(size: int) -> int:
 
 class Template:
     def __init__(self, schedule: Schedule, kernels: Sequence[Kernel]) -> None:
+        self.may_skip = bool(schedule.request and schedule.request.may_be_zero)
+        """Whether a step may have no groups, because a count is 0."""
+        works = [guarded_work(spec, schedule.guards) if self.may_skip else 1 for spec in schedule.specs]
         self.conditions = schedule.conditions()
         self.is_exact = not self.conditions.has_open_shapes
         self.is_fixed = self.is_exact and not self.conditions.derived
@@ -111,7 +116,7 @@ class Template:
                 position,
                 kernel.name,
                 kernel.grid.group_size,
-                number(writer.size(kernel.grid.groups)),
+                number(writer.unless_zero(writer.size(kernel.grid.groups), writer.size(works[position]))),
                 [storage[tensor] for tensor in kernel.tensors],
                 [number(writer.size(size)) for size in kernel.sizes],
             )
@@ -155,14 +160,14 @@ class Template:
             family=self._workloads,
             is_far_from_example=distance >= self._far and max(amounts, default=0) >= _LEAST_WORK_TO_TILE,
         )
-        return PlanLayout(plan_info, workloads, np.array(numbers, np.uint32))
+        return PlanLayout(plan_info, workloads, np.array(numbers, np.uint32), self.may_skip)
 
     def _check_groups(self, workloads: SizedWorkloads, numbers: Sequence[int]) -> None:
         """A launch can be split between groups, but not within one."""
         counts = (step.groups for step in self.steps)
         groups = np.array([numbers[each.position] if isinstance(each, Slot) else each for each in counts])
         work = workloads.flops_and_bytes().sum(axis=1)
-        for step in np.flatnonzero(work > self._most_group_work * np.maximum(groups, 1)):
+        for step in np.flatnonzero((groups > 0) & (work > self._most_group_work * groups)):
             reason = "one work-group of its kernel might run for so long that the driver resets the GPU"
             raise NodeRefusedError(self.nodes[step], reason)
 

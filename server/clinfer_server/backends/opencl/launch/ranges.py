@@ -49,6 +49,8 @@ class Pacer:
         """A wave is a group for each compute unit. A kernel's ranges are even, so that none is a remnant."""
         budget, spent = self._budget, 0.0
         for step, (total, wave_seconds) in enumerate(zip(groups, seconds, strict=True)):
+            if not total:
+                continue
             waves = max(1, int(budget / wave_seconds) if wave_seconds * total > budget else total)
             parts = max(1, -(-total // min(waves * self._units, int(self._most_groups[step]))))
             for part in range(parts):

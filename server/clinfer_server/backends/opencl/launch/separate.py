@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ class SeparateLauncher:
         self._group_sizes = np.array([step.group_size for step in steps], ctypes.c_size_t)
         self._items = np.zeros_like(self._group_sizes)
         items = (ctypes.c_size_t.from_buffer(each) for each in self._items.reshape(-1, 1))
-        self._launches = [
+        self._launches = self._every_launch = [
             (*launch_arguments(queue, kernel, count, size), None)
             for kernel, count, size in zip(self._kernels, items, self._local_sizes, strict=True)
         ]
@@ -96,6 +97,8 @@ class SeparateLauncher:
         np.multiply(self._groups.fill(layout.numbers), self._group_sizes, out=self._items)
         self._numbers.fill(layout.numbers)
         driver.set_arguments(self._open_packs)
+        if layout.may_skip:
+            self._launches = list(compress(self._every_launch, self._items.tolist()))
 
     def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
         for kernel, position in self._arguments_by_buffer.get(index, ()):
@@ -105,10 +108,11 @@ class SeparateLauncher:
         enqueue_all(self._launches)
 
     def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> Sequence[StepEvents]:
-        return [enqueue_with_event(arguments) for arguments in self.arguments(queue)]
+        steps = zip(self.arguments(queue), self._items, strict=True)
+        return [enqueue_with_event(each) if items else cl.enqueue_marker(queue) for each, items in steps]
 
     def arguments(self, queue: cl.CommandQueue) -> list[tuple[Any, ...]]:
-        return [(driver.handle(queue), *launch[1:-1]) for launch in self._launches]
+        return [(driver.handle(queue), *launch[1:-1]) for launch in self._every_launch]
 
 
 class _PacedLauncher(SeparateLauncher):
@@ -153,7 +157,7 @@ class _PacedLauncher(SeparateLauncher):
         events: list[list[cl.Event]] = [[] for _ in self._kernels]
         for each in self._ranges:
             events[each.step].append(enqueue_with_event(self._begin(queue, each)))
-        return events
+        return [each or cl.enqueue_marker(queue) for each in events]
 
     def _begin(self, queue: cl.CommandQueue, groups: GroupRange) -> tuple[Any, ...]:
         """Flush if the range starts a submission, and give the arguments of its launch."""

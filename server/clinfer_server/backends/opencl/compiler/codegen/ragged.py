@@ -1,4 +1,4 @@
-"""The generator for RaggedReduce: for each result, loops that stop at its own counts."""
+"""The generators for RaggedReduce and RaggedUpdate: for each result, loops that stop at its own counts."""
 
 from contextlib import ExitStack
 
@@ -10,7 +10,7 @@ from clinfer_server.backends.opencl.compiler.codegen.writer import c_type
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.compiler.ir.ragged import RaggedReduce
+from clinfer_server.backends.opencl.compiler.ir.ragged import RaggedReduce, RaggedUpdate
 from clinfer_server.backends.opencl.compiler.ir.tensor import index_of
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import Store
 
@@ -43,4 +43,15 @@ def write_ragged(writer: KernelWriter, variant: int) -> Grid:
     with writer.over_grid([outer[0], chunk, *outer[1:]], _USUAL_TERMS * anchor.operations) as grid:
         start = overlapping(writer, chunk.index, width, along.extent) if overlaps else chunk.index * width
         writer.each_lane(start, width if overlaps else along.extent, width, write)
+    return grid._replace(method="ragged")
+
+
+def write_ragged_update(writer: KernelWriter, variant: int) -> Grid:
+    update = writer.spec.sketch.anchor
+    assert isinstance(update, RaggedUpdate)
+    with (
+        writer.over_grid(update.parallel, _USUAL_TERMS) as grid,
+        writer.loop(update.steps[0], stop=writer.value(update.count), unroll=1),
+    ):
+        writer.store(Store(update, update.step.index, update.step.value), ex.Substituter({}))
     return grid._replace(method="ragged")

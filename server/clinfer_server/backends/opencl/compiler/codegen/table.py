@@ -6,11 +6,11 @@ from typing import TypeAlias, TypeVar
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid
 from clinfer_server.backends.opencl.compiler.codegen.kernel_writer import KernelWriter
 from clinfer_server.backends.opencl.compiler.codegen.maps import write_map
-from clinfer_server.backends.opencl.compiler.codegen.ragged import write_ragged
+from clinfer_server.backends.opencl.compiler.codegen.ragged import write_ragged, write_ragged_update
 from clinfer_server.backends.opencl.compiler.codegen.row_reduction import write_rows
 from clinfer_server.backends.opencl.compiler.codegen.updates import write_update
 from clinfer_server.backends.opencl.compiler.codegen.window_reduction import write_window
-from clinfer_server.backends.opencl.compiler.ir.ragged import RaggedReduce
+from clinfer_server.backends.opencl.compiler.ir.ragged import RaggedReduce, RaggedUpdate
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Reduce, Tensor, Update, WindowReduce
 
 W = TypeVar("W", bound=KernelWriter)
@@ -20,6 +20,7 @@ Generators: TypeAlias = Mapping[type[Tensor], Callable[[W, int], Grid]]
 SHARED: Generators[KernelWriter] = {
     Map: write_map,
     RaggedReduce: write_ragged,
+    RaggedUpdate: write_ragged_update,
     Reduce: write_rows,
     Update: write_update,
     WindowReduce: write_window,

@@ -51,6 +51,18 @@ class RequestSymbol(Symbol):
         return partial(RequestSymbol, is_pinned=self.is_pinned), ({},)
 
 
+class Count(Symbol):
+    """An open size that follows from a request's values in an earlier segment. It may be 0."""
+
+    def __init__(self, example: int, request: RequestSymbol) -> None:
+        super().__init__(example, request.guards)
+        self.symbols |= {request}
+        self._request, request.may_be_zero = request, True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Count, (self.example, self._request)
+
+
 class RequestInput(Input):
     def __init__(self, shape: Iterable[Size], example: Array, request: RequestSymbol, position: int) -> None:
         super().__init__(shape, example)

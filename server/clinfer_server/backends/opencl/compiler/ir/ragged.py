@@ -1,8 +1,19 @@
-"""Ragged reductions: the number of terms is data, and differs from one result to the next."""
+"""Ragged loops: the number of terms or steps is data, and differs from one result to the next."""
+
+from collections.abc import Callable, Iterable
+
+from numpy.typing import DTypeLike
 
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
-from clinfer_server.backends.opencl.compiler.ir.index import Variable
-from clinfer_server.backends.opencl.compiler.ir.tensor import Axes, Combiner, Tensor
+from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size, Variable
+from clinfer_server.backends.opencl.compiler.ir.tensor import (
+    Assignment,
+    Axes,
+    Combiner,
+    Tensor,
+    Update,
+    index_of,
+)
 
 
 class RaggedReduce(Tensor):
@@ -18,3 +29,24 @@ class RaggedReduce(Tensor):
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return self.term, *self.counts.values()
+
+
+class RaggedUpdate(Update):
+    """Each parallel position takes its own `int32` count of steps, up to `most`. The rest is not written."""
+
+    def __init__(
+        self,
+        shape: Iterable[Size],
+        dtype: DTypeLike,
+        *,
+        parallel: Iterable[Size],
+        most: Size,
+        count: Callable[[Shape], Expr],
+        step: Callable[[Tensor, Shape, Shape], Assignment],
+    ) -> None:
+        super().__init__(shape, dtype, start=None, parallel=parallel, serial=[most], step=step)
+        self.count = count(index_of(self.parallel))
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return *super().expressions, self.count

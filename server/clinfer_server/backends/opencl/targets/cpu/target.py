@@ -9,6 +9,7 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel,
 from clinfer_server.backends.opencl.compiler.codegen.table import Generators, write_body
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
+from clinfer_server.backends.opencl.compiler.ir.suppression import Suppression
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Matmul, Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.ir.verified import VerifiedMap
 from clinfer_server.backends.opencl.compiler.lowering import winograd
@@ -44,6 +45,7 @@ from clinfer_server.backends.opencl.targets.cpu.recurrence import (
 )
 from clinfer_server.backends.opencl.targets.cpu.row_pruning import pick_rows_early
 from clinfer_server.backends.opencl.targets.cpu.row_reduction import write_cpu_row_reduction
+from clinfer_server.backends.opencl.targets.cpu.suppression import write_cpu_suppression
 from clinfer_server.backends.opencl.targets.cpu.top_k import TopK, top_positions, write_top_k
 from clinfer_server.backends.opencl.targets.cpu.transposed_convolution import lower_transposed
 from clinfer_server.backends.opencl.targets.cpu.transposes import write_cpu_map
@@ -62,6 +64,7 @@ _GENERATORS: Generators[CpuWriter] = {
     Matmul: write_cpu_matmul,
     Recurrence: write_cpu_recurrence,
     Reduce: write_cpu_row_reduction,
+    Suppression: write_cpu_suppression,
     TopK: write_top_k,
     VerifiedMap: write_verified,
 }

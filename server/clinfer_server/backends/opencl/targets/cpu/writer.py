@@ -20,7 +20,9 @@ from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpe
 from clinfer_server.backends.opencl.targets.cpu.tasks import over_tasks
 
 MAX_SHUFFLED_STRIDE = 5
-_INTRINSICS, _NEON = (files(__package__).joinpath(name).read_text() for name in ("intrinsics.cl", "neon.cl"))
+_INTRINSICS, _HEAP, _NEON = (
+    files(__package__).joinpath(name).read_text() for name in ("intrinsics.cl", "heap.cl", "neon.cl")
+)
 
 
 def _is_piecewise_contiguous(address: Size, lane: Variable | None) -> bool:
@@ -32,7 +34,7 @@ def _is_piecewise_contiguous(address: Size, lane: Variable | None) -> bool:
 class CpuWriter(KernelWriter):
     def __init__(self, spec: KernelSpec) -> None:
         super().__init__(spec, approximations.in_plain_arithmetic)
-        self.preamble = _INTRINSICS + _NEON * ("neon" in spec.target.hardware.features)
+        self.preamble = _INTRINSICS + _HEAP + _NEON * ("neon" in spec.target.hardware.features)
         self._streams: dict[Expr, str] = {}
 
     def over_grid(self, loops: Sequence[Variable], work: int) -> AbstractContextManager[Grid]:

@@ -17,6 +17,7 @@ from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.recurrence import Recurrence
+from clinfer_server.backends.opencl.compiler.ir.suppression import Suppression
 from clinfer_server.backends.opencl.compiler.ir.tensor import Input, Matmul, Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.ir.verified import VerifiedMap
 from clinfer_server.backends.opencl.compiler.lowering import winograd
@@ -54,6 +55,7 @@ from clinfer_server.backends.opencl.targets.gpu.packed_dots import lower_packed_
 from clinfer_server.backends.opencl.targets.gpu.recurrence import MAX_LOOPED_WEIGHTS, write_gpu_recurrence
 from clinfer_server.backends.opencl.targets.gpu.register_tilings import panel_width
 from clinfer_server.backends.opencl.targets.gpu.row_reduction import write_gpu_row_reduction
+from clinfer_server.backends.opencl.targets.gpu.suppression import write_gpu_suppression
 from clinfer_server.backends.opencl.targets.gpu.tile_families import (
     ANY_DEVICE,
     PORTABLE,
@@ -171,6 +173,7 @@ class GpuTarget(DeviceTarget):
             Matmul: self._write_matmul,
             Recurrence: write_gpu_recurrence,
             Reduce: write_gpu_row_reduction,
+            Suppression: write_gpu_suppression,
             VerifiedMap: write_output_transform,
         }
 

@@ -58,6 +58,9 @@ class Positive(Atom):
 class Symbol(Positive):
     """An open size: one that may differ between requests."""
 
+    may_be_zero = False
+    """Whether the sizes that are made from it may be 0 after all: see `empty_sizes`."""
+
     def __init__(self, example: int, guards: Guards) -> None:
         self.key = f"s{next(serials):012}"
         self.symbols = frozenset({self})
@@ -130,7 +133,7 @@ class Quotient(Atom, metaclass=Interned):
         return (self.index, self.index) if self.on_host else (0, limits[1] // self.divisor)
 
     def evaluate(self, values: Values) -> int:
-        return evaluate(self.numerator, values) // evaluate(self.divisor, values)
+        return evaluate(self.numerator, values) // (evaluate(self.divisor, values) or 1)
 
     def substitute(self, substitution: Substitution) -> Size:
         numerator = substitute(self.numerator, substitution)
@@ -328,7 +331,12 @@ def extent(size: Size) -> Size:
     """The size as a single term, which is the form of every dimension."""
     if isinstance(size, int) or (len(size.terms) == 1 and all(isinstance(a, Positive) for a in size.atoms)):
         return size
-    return Extent(size).index if size >= 1 else int(size)
+    least = 0 if may_be_zero(size) and evaluate(size) > 0 else 1
+    return Extent(size).index if size >= least else int(size)
+
+
+def may_be_zero(size: Size) -> bool:
+    return isinstance(size, Index) and any(symbol.may_be_zero for symbol in size.symbols)
 
 
 def ceil_div(size: Size, divisor: Size) -> Size:

@@ -34,7 +34,7 @@ def _sequential_scan(
     return Update(x.shape, identity.dtype, start=None, parallel=rows, serial=[length], step=step)
 
 
-def _scan(kind: str, x: Tensor, axis: int, exclusive: int, reverse: int, target: Target) -> Tensor:
+def running_totals(kind: str, x: Tensor, axis: int, exclusive: int, reverse: int, target: Target) -> Tensor:
     """A scan. With `splits_serial_loops`, a few long rows are cut into blocks that start from a prefix sum.
 
     Products are not cut, since a block's could overflow where the cumulative one does not.
@@ -54,7 +54,7 @@ def _scan(kind: str, x: Tensor, axis: int, exclusive: int, reverse: int, target:
     blocks = views.reshape(whole, replaced(x.shape, axis, count, _BLOCK))
     sums = reduce_axes(kind, blocks, [axis + 1], ex.working_type(x.dtype))
     totals = _sequential_scan(
-        kind, blocks, axis + 1, exclusive, reverse, _scan(kind, sums, axis, 1, reverse, target)
+        kind, blocks, axis + 1, exclusive, reverse, running_totals(kind, sums, axis, 1, reverse, target)
     )
     return views.narrow(views.reshape(totals, replaced(x.shape, axis, count * _BLOCK)), axis, 0, length)
 
@@ -65,4 +65,4 @@ def cumulative(
 ) -> Tensor:
     (along,) = (axis_of(each, x.rank) for each in host.ints(axis))
     kind = "sum" if context.node.op == "CumSum" else "product"
-    return convert(_scan(kind, x, along, exclusive, reverse, context.target), x.dtype)
+    return convert(running_totals(kind, x, along, exclusive, reverse, context.target), x.dtype)

@@ -52,7 +52,7 @@ def hardmax(x: Tensor, *, axis: int | None = None, context: NodeContext) -> Tens
     return x if x.size == 0 else along_rows(mark, x, axis, context.opset)
 
 
-def _key(value: Expr, largest: int) -> Expr:
+def ordering_key(value: Expr, largest: int) -> Expr:
     """A signed integer that is greater for a better value. Unlike floats, any two of them are in order."""
     if value.dtype.kind == "f":
         dtype = np.dtype(f"i{value.dtype.itemsize}")
@@ -88,7 +88,7 @@ def _tournament(rows: Tensor, count: Size, largest: int) -> Tensor:
     def keys_at(origins: Tensor) -> Tensor:
         def element(i: Shape) -> Expr:
             origin = ex.as_index(origins[i])
-            key = _key(rows[(*i[: len(outer)], origin)], largest)
+            key = ordering_key(rows[(*i[: len(outer)], origin)], largest)
             return ex.masked(ex.within(origin, length), key, combiner("max", key.dtype).identity)
 
         return copy(view(origins.shape, element), order=tuple(range(origins.rank)))
@@ -116,7 +116,7 @@ def top_k(
             f"k is {ix.evaluate(count)}, but axis {axis} has {ix.evaluate(x.shape[axis])} elements"
         )
     rows = views.transpose(x, [*range(axis), *range(axis + 1, x.rank), axis])
-    keys = view(rows.shape, lambda i: _key(rows[i], largest))
+    keys = view(rows.shape, lambda i: ordering_key(rows[i], largest))
     # A small tensor may decide a shape, and the host can evaluate only the shared method.
     best = (not host.can_fold(x) and context.target.lower_top_k(keys, count)) or _tournament(
         rows, count, largest

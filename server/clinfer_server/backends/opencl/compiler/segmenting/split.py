@@ -1,0 +1,175 @@
+"""The split itself. Each node goes to the first segment that has its inputs, so that segments are few."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from onnx import TensorProto
+
+from clinfer.tensor_info import Array
+from clinfer_server.backends.opencl.compiler.segmenting.counted import COUNTED, is_counted
+from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.emitter import Emitter
+from clinfer_server.graph.structure import names_in_use
+
+
+@dataclass(frozen=True, eq=False)
+class SegmentGraph(Graph):
+    """The nodes of one segment: some for the device, or a single one that the host runs."""
+
+    is_on_host: bool = False
+    counted: frozenset[str] = frozenset()
+    """The inputs whose open sizes follow from counts. Those stay open in every template, and may be 0."""
+    unread: frozenset[str] = frozenset()
+    """The inputs of which it needs only the shape."""
+    counts: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each output that is a count, those that it trims."""
+    outlines: Mapping[str, str] = field(default_factory=dict)
+    """Empty outputs that stand for a tensor of which only the shape is needed: its shape, then a 0."""
+    conditions: Mapping[str, str] = field(default_factory=dict)
+    """Empty outputs that stand for a condition on sizes, which is known before any kernel has run. Their
+    first size is 1 if it fails, and 2 if it holds."""
+
+
+def is_on_host(node: Node) -> bool:
+    """Whether the host runs the node, as a segment of its own that runs the segments of its subgraphs."""
+    return not node.domain and node.op == "If" and any(map(needs_segments, node.subgraphs))
+
+
+def needs_segments(graph: Graph) -> bool:
+    return any(is_counted(node) or is_on_host(node) for node in graph.nodes)
+
+
+def split(graph: Graph, counted: Collection[str] = ()) -> list[SegmentGraph]:
+    """The segments in running order. `counted` are the inputs whose sizes follow from counts."""
+    return _Splitter(graph, counted).segments()
+
+
+def _reads_only_shape(node: Node) -> bool:
+    return not node.domain and node.op in ("Shape", "Size")
+
+
+class _Splitter:
+    """Segments for the device have even levels, and those for the host odd ones."""
+
+    def __init__(self, graph: Graph, counted: Collection[str]) -> None:
+        self._names = names_in_use(graph)
+        self._counts: dict[str, Sequence[str]] = {}
+        self._graph = self._bounded(graph)
+        self._counted = set(counted)
+        self._levels: dict[Node, int] = {}
+        self._on_sizes: set[Node] = set()
+        """Shape arithmetic is repeated in each segment that needs it, where its results are sizes."""
+        self._assign_levels()
+
+    def segments(self) -> list[SegmentGraph]:
+        """They are made from the last, so that each knows what later ones read."""
+        graph, by_level = self._graph, defaultdict(list)
+        for node, level in self._levels.items():
+            by_level[level].append(node)
+        self._values, self._shapes = {*graph.outputs, *self._counts}, set[str]()
+        self._values.update(name for trimmed in self._counts.values() for name in trimmed)
+        self._conditions: set[str] = set()
+        segments: list[SegmentGraph] = []
+        for level in sorted(by_level, reverse=True):
+            if level % 2:
+                segments += map(self._for_host, reversed(by_level[level]))
+            elif (segment := self._for_device(by_level[level])).outputs:
+                segments.append(segment)
+        return segments[::-1]
+
+    def _bounded(self, graph: Graph) -> Graph:
+        out = Emitter(self._names)
+        for node in graph.nodes:
+            if is_counted(node):
+                out.prefix, count = node.name, self._names.fresh(f"{node.name}/count")
+                self._counts[count] = COUNTED[node.op](node, out, count)
+            else:
+                out.nodes.append(node)
+        return replace(graph, nodes=tuple(out.nodes), constants={**graph.constants, **out.constants})
+
+    def _assign_levels(self) -> None:
+        trimmed = {name for names in self._counts.values() for name in names}
+        ready: dict[str, int] = {}
+        known = set(self._graph.constants)
+        for node in self._graph.nodes:
+            on_host = is_on_host(node)
+            level = self._levels[node] = max((ready.get(name, 0) for name in node.reads), default=0) + on_host
+            if not (on_host or is_counted(node)) and (
+                _reads_only_shape(node) or known.issuperset(node.reads)
+            ):
+                self._on_sizes.add(node)
+                known.update(node.outputs)
+            follows_count = on_host or not self._counted.isdisjoint(node.reads)
+            for name in node.outputs:
+                ready[name] = level + (2 if name in trimmed else on_host)
+                if follows_count or name in trimmed:
+                    self._counted.add(name)
+
+    def _for_host(self, node: Node) -> SegmentGraph:
+        values = set(node.reads)
+        if node.op == "If" and self._graph.producers.get(condition := node.inputs[0]) in self._on_sizes:
+            self._conditions.add(condition)
+            values = {name for body in node.subgraphs for name in body.captures}
+        self._values |= values
+        return replace(self._segment([node], node.outputs, self._graph.constants), is_on_host=True)
+
+    def _for_device(self, own: Sequence[Node]) -> SegmentGraph:
+        made = [name for node in own for name in node.outputs if name]
+        values = [name for name in made if name in self._values]
+        out = Emitter(self._names, own[0].name)
+        outlines = {
+            _empty(out, out.emit("Shape", name)): name
+            for name in made
+            if name in self._shapes and name not in self._values
+        }
+        conditions = {_empty(out, _one_or_two(out, name)): name for name in made if name in self._conditions}
+        outputs = [*values, *outlines, *conditions]
+        nodes = [*self._needed(own, [*values, *outlines.values(), *conditions.values()]), *out.nodes]
+        segment = self._segment(nodes, outputs, {**self._graph.constants, **out.constants})
+        unread = {name for name in segment.inputs if all(map(_reads_only_shape, segment.consumers[name]))}
+        self._shapes |= unread
+        self._values.update(name for name in segment.inputs if name not in unread)
+        return replace(
+            segment,
+            unread=frozenset(unread),
+            counts={name: self._counts[name] for name in values if name in self._counts},
+            outlines=outlines,
+            conditions=conditions,
+        )
+
+    def _needed(self, own: Sequence[Node], outputs: Iterable[str]) -> list[Node]:
+        """The nodes behind the outputs, among the level's own and the shape arithmetic of any level."""
+        allowed, wanted, nodes = {*own, *self._on_sizes}, set(outputs), []
+        for node in reversed(self._graph.nodes):
+            if node in allowed and not wanted.isdisjoint(node.outputs):
+                wanted.update(node.reads)
+                nodes.append(node)
+        return nodes[::-1]
+
+    def _segment(
+        self, nodes: Sequence[Node], outputs: Sequence[str], constants: Mapping[str, Array]
+    ) -> SegmentGraph:
+        graph = self._graph
+        made = dict.fromkeys(name for node in nodes for name in node.outputs)
+        read = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
+        inputs = tuple(name for name in read if name not in constants)
+        return SegmentGraph(
+            tuple(nodes),
+            inputs,
+            tuple(outputs),
+            {name: constants[name] for name in read if name in constants},
+            {name: graph.tensors[name] for name in (*read, *made) if name in graph.tensors},
+            graph.opsets,
+            counted=frozenset(self._counted.intersection(inputs)),
+        )
+
+
+def _one_or_two(out: Emitter, condition: str) -> str:
+    number = out.emit("Cast", out.emit("Reshape", condition, np.array([1], np.int64)), to=TensorProto.INT64)
+    return out.emit("Add", number, np.array([1], np.int64))
+
+
+def _empty(out: Emitter, sizes: str) -> str:
+    return out.emit("ConstantOfShape", out.emit("Concat", sizes, np.array([0], np.int64), axis=0))

@@ -1,0 +1,129 @@
+"""Runners, which take one request through a part's segments: on the device, or in a dry run."""
+
+from collections.abc import Callable, Collection, Sequence
+from time import perf_counter_ns
+from typing import Protocol, cast
+
+import numpy as np
+
+from clinfer.descriptions import Shape
+from clinfer.tensor_info import Array
+from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
+from clinfer_server.backends.opencl.device import driver
+from clinfer_server.backends.opencl.device.buffers import Memory, Resident, Transfer, transfer
+from clinfer_server.backends.opencl.execution.segments.resident_pool import ResidentPool, array_over
+from clinfer_server.backends.protocol import Executable, HostTensor, PlanInfo, Span
+
+
+class Runner(Protocol):
+    """A tensor that it makes stays on the device. Its array has values only if the host can read them all."""
+
+    is_dry: bool
+
+    def call(
+        self, executable: Executable, inputs: Sequence[HostTensor], trimmed: Collection[int] = ()
+    ) -> list[HostTensor]:
+        """Run one plain executable. `trimmed` are the positions of the outputs that a count will trim."""
+
+    def count(self, counter: HostTensor, bound: int) -> int:
+        """The value of a count. Where the bound is 0, the counter may be empty."""
+
+    def outline(self, shape: Shape) -> HostTensor:
+        """A tensor for a segment that reads only its shape."""
+
+
+class Segment(Protocol):
+    def run(self, inputs: Sequence[HostTensor], runner: Runner) -> list[HostTensor]: ...
+
+
+class DeviceRunner:
+    is_dry = False
+
+    def __init__(self, pool: ResidentPool, *, timed: bool) -> None:
+        self._pool, self._timed = pool, timed
+        self._started = perf_counter_ns() if timed else 0
+        self.spans: list[Span] = []
+
+    def call(
+        self, executable: Executable, inputs: Sequence[HostTensor], trimmed: Collection[int] = ()
+    ) -> list[HostTensor]:
+        plan = executable.plan([tensor.array for tensor in inputs])
+        outputs = [
+            self._pool.tensor(cast(Shape, info.shape), info.dtype, is_trimmed=position in trimmed)
+            for position, info in enumerate(plan.info.outputs or ())
+        ]
+        if not self._timed:
+            plan.run(inputs, outputs)
+            return outputs
+        began = perf_counter_ns() - self._started
+        spans = zip(plan.run(inputs, outputs, timed=True).spans, plan.info.workloads, strict=True)
+        self.spans += (Span(began + span.start, began + span.end, workload) for span, workload in spans)
+        return outputs
+
+    def count(self, counter: HostTensor, bound: int) -> int:
+        """A client that rewrites an input during the run can spoil a count, so it is clamped."""
+        return bound and min(max(counter.array.item(), 0), bound)
+
+    def outline(self, shape: Shape) -> HostTensor:
+        nothing = self._pool.tensor((0,), np.dtype(np.uint8))
+        return nothing._replace(array=array_over(cast(Array, nothing.array.base), shape))
+
+    def resident(self, tensor: HostTensor) -> HostTensor:
+        """The tensor on the device, so that the segments that read it do not each upload it."""
+        array = tensor.array
+        if tensor.imported or tensor.parts or array.size <= MAX_HOST_ELEMENTS:
+            return tensor
+        copy = self._pool.tensor(array.shape, array.dtype)
+        self.move([Memory.write(cast(Resident, copy.imported), array)])
+        return copy
+
+    def host(self, tensors: Sequence[HostTensor]) -> list[Array]:
+        """New arrays with the tensors' values."""
+        arrays, reads = [], []
+        for array, memory, _ in tensors:
+            if isinstance(memory, Resident) and array.size > MAX_HOST_ELEMENTS:
+                arrays.append(np.empty(array.shape, array.dtype))
+                reads.append(Memory.read(memory, arrays[-1]))
+            else:
+                arrays.append(array.copy())
+        if reads:
+            self.move(reads)
+        return arrays
+
+    def move(self, transfers: Sequence[Transfer]) -> None:
+        """Make the transfers, and wait for them."""
+        queue = self._pool.queue
+        try:
+            transfer(queue, transfers)
+        finally:
+            status = driver.finish(queue)
+        if status:
+            raise driver.failure(status, "move a tensor")
+
+
+class DryRunner:
+    """Plans each segment and launches nothing. Tensors are zeros, and counts are what `choose` says."""
+
+    is_dry = True
+
+    def __init__(
+        self, plan: Callable[[Executable, Sequence[Array]], PlanInfo], choose: Callable[[int, int], int]
+    ) -> None:
+        """`choose` is told how many counts came before, and the bound."""
+        self._plan, self._choose = plan, choose
+        self.infos: list[PlanInfo] = []
+        self.bounds: list[int] = []
+
+    def call(
+        self, executable: Executable, inputs: Sequence[HostTensor], trimmed: Collection[int] = ()
+    ) -> list[HostTensor]:
+        self.infos.append(info := self._plan(executable, [tensor.array for tensor in inputs]))
+        heads = ((np.zeros(MAX_HOST_ELEMENTS, each.dtype), each.shape) for each in info.outputs or ())
+        return [HostTensor(array_over(head, cast(Shape, shape))) for head, shape in heads]
+
+    def count(self, counter: HostTensor, bound: int) -> int:
+        self.bounds.append(bound)
+        return min(bound, self._choose(len(self.bounds) - 1, bound))
+
+    def outline(self, shape: Shape) -> HostTensor:
+        return HostTensor(array_over(np.zeros(1, np.uint8), shape))
