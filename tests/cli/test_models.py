@@ -63,11 +63,11 @@ def test_inspect_takes_a_shape(command, where):
 
 def test_inspect_gives_the_reason_for_a_fallback(command):
     graph = clinfer.Graph()
-    graph.output("y", graph.op("Unique", graph.input("x", (4,)) + 1, name="distinct"))
-    Path("unique.onnx").write_bytes(graph.to_onnx())
-    reason = json.loads(command("inspect", "unique.onnx", "--json").out)["fallbacks"]["distinct"]
-    report = command("inspect", "unique.onnx").out
-    assert f"{reason}  distinct" in report
+    graph.output("y", graph.op("Det", graph.input("x", (2, 2)) + 1, name="volume"))
+    Path("det.onnx").write_bytes(graph.to_onnx())
+    reason = json.loads(command("inspect", "det.onnx", "--json").out)["fallbacks"]["volume"]
+    report = command("inspect", "det.onnx").out
+    assert f"{reason}  volume" in report
     assert "requests cannot be joined: no input has an open axis" in report
     assert "nodes: 2;" in report  # the copy between them is none
 

@@ -20,11 +20,11 @@ def test_a_sample_passes_or_is_refused(cases, opencl):
 
 
 def test_what_opencl_refuses_passes_on_a_fallback(cases, opencl):
-    verdict, reason = judge(opencl, cases["nonzero_example"])
+    verdict, reason = judge(opencl, cases["det_2d"])
     assert verdict == REFUSED
-    assert "NonZero" in reason
+    assert "Det" in reason
     with Runtime() as runtime:
-        assert judge(runtime, cases["nonzero_example"]) == (PASSED, "")
+        assert judge(runtime, cases["det_2d"]) == (PASSED, "")
 
 
 @pytest.mark.parametrize("spoil", [lambda y: y + 0.01, lambda y: y[None], np.float64])
@@ -34,7 +34,7 @@ def test_another_value_shape_or_type_is_wrong(cases, opencl, spoil):
 
 
 def test_the_command_reports_each_list_of_backends(pytestconfig):
-    command = [sys.executable, "-m", "tests.conformance", "^(relu|nonzero_example)$"]
+    command = [sys.executable, "-m", "tests.conformance", "^(relu|det_2d)$"]
     output = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True)
     assert "opencl: of 2 cases, 1 passed, 1 refused, 0 wrong" in output
     assert "opencl,cpu,reference: of 2 cases, 2 passed, 0 refused, 0 wrong" in output

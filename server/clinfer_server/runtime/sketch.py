@@ -91,8 +91,12 @@ class Sketch:
         if open_inputs := [name for name in graph.inputs if not graph.tensors[name].is_fixed]:
             raise UnsupportedError(f"input {open_inputs[0]!r} has an open size, and a sketch has one shape")
         executable = self._backend.prepare(simplify(expand(graph)), self._options)
-        is_whole = isinstance(executable, OpenCLExecutable)
-        if not is_whole or (scheduled := executable.schedule(_examples(graph), exact=True)).deciding:
+        scheduled = (
+            executable.schedule(_examples(graph), exact=True)
+            if isinstance(executable, OpenCLExecutable)
+            else None
+        )
+        if scheduled is None or scheduled.deciding:
             raise UnsupportedError("an input's values decide a shape, and a sketch has one shape")
         main = [spec.sketch for spec in scheduled.specs if not spec.sketch.anchor.is_auxiliary]
         if len(main) > 1:

@@ -88,7 +88,8 @@ def test_a_sketch_says_why_it_refuses():
     sketch = Sketch(graph)
     assert "open size" in sketch.check(graph.relu(graph.input("open", ("n", 4))))
     x = graph.input("x", (4, 4))
-    assert "no OpenCL kernel" in sketch.check(graph.op("NonZero", x))
+    assert "no OpenCL kernel" in sketch.check(graph.op("Det", x))
+    assert "decide a shape" in sketch.check(graph.op("NonZero", x))
     y = sketch.add(graph.relu(x))
     assert "at hand" in sketch.check(y + graph.op("Transpose", y))
 
