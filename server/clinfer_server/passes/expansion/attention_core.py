@@ -94,5 +94,5 @@ def attend(
         weights = part(out, out.emit("Softmax", out.emit("Concat", scores, sinks, axis=3), axis=3), 3, 0, -1)
     else:
         weights = out.emit("Softmax", scores, axis=3)
-    results = heads_first(out, out.emit("MatMul", weights, value))
-    return out.narrowed(by_token(out, results, heads_first(out, query), hidden_size), query)
+    results = heads_first(out, out.narrowed(out.emit("MatMul", weights, value), query))
+    return by_token(out, results, heads_first(out, query), hidden_size)

@@ -115,9 +115,12 @@ def schedule(
         is_fixed and target.slice_batch(sketches, inputs, outputs)
     ) or SlicedSketches(sketches)
     needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
-    as_float16 = _operands(sketches) - {*inputs, *input_slices, *outputs} if target.half_precision else set()
+    ports = {*inputs, *input_slices, *outputs}
+    as_float16 = _operands(sketches) - ports if target.half_precision else set()
 
     def stored_as(tensor: Tensor) -> DType:
+        if target.widens_float16 and tensor not in ports and not isinstance(tensor, Constant):
+            return ex.working_type(tensor.dtype)
         return ex.FLOAT16 if tensor in as_float16 else tensor.dtype
 
     specs = [KernelSpec(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]

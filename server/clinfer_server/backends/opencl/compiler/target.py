@@ -128,6 +128,11 @@ class Target(ABC):
         return False
 
     @property
+    def widens_float16(self) -> bool:
+        """Whether a model's float16 intermediates are stored as float32, since converting them costs more."""
+        return False
+
+    @property
     def max_window_tile(self) -> int:
         """How many neighbouring results of a window reduction a work-item can accumulate in registers."""
         return 8

@@ -8,11 +8,14 @@ from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir import views
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
+    Constant,
+    Input,
     Tensor,
     View,
     axes_of,
     index_of,
     memory_order,
+    view,
 )
 from clinfer_server.backends.opencl.compiler.lowering import winograd
 from clinfer_server.backends.opencl.compiler.lowering.contraction import factored
@@ -46,10 +49,18 @@ def lower_convolution(
     # The transforms would magnify the rounding of bfloat16.
     may_transform = group == 1 and target.options.winograd and not dots.bfloat16
     costs = winograd.Costs(weight=8, transform=12, least_channels=target.hardware.vector_width)
-    if may_transform and (tile := winograd.best_tile(w, window, costs, budget)):
-        return winograd.convolve(x, w, window, tile, target)
+    if may_transform and (tile := winograd.best_tile(wide := _widened(w), window, costs, budget)):
+        y = winograd.convolve(x, wide, window, tile, target)
+        return y if wide is w else view(y.shape, y.__getitem__, w.dtype)
     x, window = (dots.int8 and as_int8_input(x, w, window)) or _streamable(x, window)
     return implicit_matmul(x, w, window, group, target, channels_inner=True)
+
+
+def _widened(w: Tensor) -> Tensor:
+    """float16 weights as float32, which the transforms need."""
+    if not (isinstance(w, Constant) and w.dtype == ex.FLOAT16):
+        return w
+    return Constant((w.key, "float32"), map(int, w.shape), ex.FLOAT32, lambda: w.make().astype(ex.FLOAT32))
 
 
 def _has_few_filters(
@@ -85,7 +96,10 @@ def _streamable(x: Tensor, window: Sequence[WindowDimension]) -> WindowedInput:
     """The input in a layout that the micro-kernel streams: channels last, or padded if they are few."""
     axes = axes_of(x.shape)
     element = x[index_of(axes)]
-    is_plain = element.op == "load" and element.tensor.dtype == element.dtype
+    # Of float16 tensors, only inputs and weights are stored as such.
+    is_plain = element.op == "load" and (
+        element.tensor.dtype == element.dtype or not isinstance(element.tensor, Input | Constant)
+    )
     if ix.evaluate(x.shape[1]) >= FEW_CHANNELS:
         return (
             (x, window) if is_plain and runs_along(x, 1) else with_padding(x, window, channels_last(x.rank))

@@ -102,6 +102,10 @@ class CpuTarget(DeviceTarget):
         )
 
     @property
+    def widens_float16(self) -> bool:
+        return True
+
+    @property
     def max_window_tile(self) -> int:
         """AVX2 has 16 vector registers, where AVX-512 and NEON have 32."""
         return 6 if self.hardware.vector_width == 8 else 8

@@ -14,7 +14,7 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr, apply, clamp, equal, maximum, minimum, where
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.rounding import discontinuous
-from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor
+from clinfer_server.backends.opencl.compiler.ir.tensor import Input, Refusal, Tensor, View, view
 from clinfer_server.backends.opencl.compiler.ir.views import elementwise, scalar
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, chosen, operator
 
@@ -248,7 +248,13 @@ def convert(x: Tensor, dtype: DType) -> Tensor:
 # `saturate` and `round_mode` concern 8-bit floats alone, which are refused by type.
 @operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return convert(x, element_type(to))
+    dtype = element_type(to)
+    # A float16 is loaded as a float32, so widening it needs no kernel. An input is still converted once,
+    # since a CPU's matmul would convert each element many times.
+    stored = x.sources if isinstance(x, View) else [x]
+    if (x.dtype, dtype) == (ex.FLOAT16, ex.FLOAT32) and not any(isinstance(each, Input) for each in stored):
+        return view(x.shape, x.__getitem__)
+    return convert(x, dtype)
 
 
 @operator("CastLike")
