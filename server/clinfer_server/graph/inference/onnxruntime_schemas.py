@@ -1,4 +1,4 @@
-"""Reads the type signatures of ONNX Runtime's operators.
+"""Reads the type signatures of ONNX Runtime's operators, and the size of its blocks of channels.
 
 This file is also a script, run in a subprocess so that the server never imports the library.
 """
@@ -36,21 +36,47 @@ def signature_of(schema: Any) -> Signature:
 @cache
 def onnxruntime_signatures() -> Mapping[tuple[str, str], Signature]:
     """By domain and operator."""
+    return {(domain, op): Signature(*types) for domain, op, types in _ask("schemas") or ()}
+
+
+@cache
+def onnxruntime_block_size() -> int:
+    """The channels in a block of its NCHWc layout, or 0. That follows the processor, and no file says it."""
+    return int(_ask("block size") or 0)
+
+
+def _ask(question: str) -> Any:
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-P", __file__, question]
     try:
-        listing = subprocess.check_output(
-            [sys.executable, "-P", __file__], env=environment, stdin=subprocess.DEVNULL
-        )
+        return json.loads(subprocess.check_output(command, env=environment, stdin=subprocess.DEVNULL))
     except (OSError, subprocess.CalledProcessError) as error:
-        log.warning("cannot read ONNX Runtime's schemas, so fewer nodes may run on OpenCL: %s", error)
-        return {}
-    return {(domain, op): Signature(*types) for domain, op, types in json.loads(listing)}
+        log.warning("cannot read ONNX Runtime's %s, so fewer nodes may run on OpenCL: %s", question, error)
+        return None
 
 
-if __name__ == "__main__":
+def _schemas() -> list[tuple[str, str, Signature]]:
     import onnxruntime
 
     schemas = onnxruntime.capi.onnxruntime_pybind11_state.get_all_operator_schema()
     # The oldest version comes last, and wins: it is the one for opsets in which ONNX lacks the operator.
     schemas.sort(key=lambda schema: -schema.since_version)
-    json.dump([(schema.domain, schema.name, signature_of(schema)) for schema in schemas], sys.stdout)
+    return [(schema.domain, schema.name, signature_of(schema)) for schema in schemas]
+
+
+def _block_size() -> int:
+    """Four channels are padded to one block."""
+    import numpy as np
+    import onnx.parser
+    import onnxruntime
+
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 13, "com.microsoft.nchwc": 1]>
+        probe (float[1,4,1,1] x) => (float[] y) { y = com.microsoft.nchwc.ReorderInput(x) }"""
+    )
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    return int(session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].size)
+
+
+if __name__ == "__main__":
+    json.dump({"schemas": _schemas, "block size": _block_size}[sys.argv[1]](), sys.stdout)

@@ -22,13 +22,22 @@ def standardised(
 
 
 def normalised(
-    out: Builder, x: str, scale: str, bias: str = "", *, epsilon: float, axis: int = -1, centres: bool = True
+    out: Builder,
+    x: str,
+    scale: str,
+    bias: str = "",
+    *,
+    epsilon: float,
+    axis: int = -1,
+    centres: bool = True,
+    with_statistics: bool = False,
 ) -> tuple[str, ...]:
-    """The result, the mean and the inverse deviation. All operands have one working type."""
-    if centres and out.has("LayerNormalization"):
-        return out.emit_many(
-            "LayerNormalization", x, scale, bias, outputs=3, axis=axis, epsilon=float(epsilon)
-        )
+    """The result, the mean and the inverse deviation. All operands have one working type.
+
+    The last two may be left out, unless `with_statistics` asks for them.
+    """
+    if centres and out.has("LayerNormalization") and not with_statistics:
+        return out.emit("LayerNormalization", x, scale, bias, axis=axis, epsilon=float(epsilon)), "", ""
     axes = [out.axis(x, each) for each in range(axis, 0 if axis < 0 else out.rank(x))]
     if not axes:
         raise ValueError(f"it has no axis {axis}")
@@ -36,15 +45,23 @@ def normalised(
     return out.add(out.emit("Mul", standard, scale), bias), *statistics
 
 
+def _with_statistics(
+    out: Builder, x: str, scale: str, bias: str, axis: int, epsilon: float, centres: bool
+) -> tuple[str, ...]:
+    """For a node whose second and third outputs are statistics, which are float32."""
+    is_wanted = out.wants(1) or out.wants(2)
+    y, *statistics = normalised(
+        out, x, scale, bias, epsilon=epsilon, axis=axis, centres=centres, with_statistics=is_wanted
+    )
+    return y, *(each and out.cast(each, np.float32) for each in statistics)
+
+
 def _standalone(
     out: Builder, x: str, scale: str, bias: str, axis: int, epsilon: float, stash_type: int, *, centres: bool
 ) -> tuple[str, ...]:
     if stash_type != TensorProto.FLOAT or out.working_type(x) != out.working_type(scale):
         raise ValueError("its statistics are not in float32")
-    y, *statistics = normalised(
-        out, *map(out.widened, (x, scale, bias)), epsilon=epsilon, axis=axis, centres=centres
-    )
-    mean, inverse = (each and out.cast(each, np.float32) for each in statistics)
+    y, mean, inverse = _with_statistics(out, *map(out.widened, (x, scale, bias)), axis, epsilon, centres)
     return out.narrowed(y, scale), mean, inverse
 
 
@@ -75,10 +92,9 @@ def _with_skip(
 ) -> tuple[str, ...]:
     # The bias is added first, as the model did before it was fused: it belongs to the matmul that made `x`.
     total = out.add(*map(out.widened, (x, bias, skip)))
-    y, *statistics = normalised(
-        out, total, out.widened(scale), out.widened(shift), epsilon=epsilon, centres=centres
+    y, mean, inverse = _with_statistics(
+        out, total, out.widened(scale), out.widened(shift), -1, epsilon, centres
     )
-    mean, inverse = (each and out.cast(each, np.float32) for each in statistics)
     return out.narrowed(y, x), mean, inverse, out.narrowed(total, x)
 
 

@@ -25,7 +25,8 @@ def integer_matmul(
     bias: str = "",
 ) -> str:
     sums = out.cast(out.emit("MatMulInteger", a, b, a_zero, b_zero), out.working_type(b_scale))
-    y = out.emit("Mul", sums, out.emit("Mul", out.widened(a_scale), out.widened(b_scale)))
+    # The product of the two scales would take a kernel of its own.
+    y = out.emit("Mul", out.emit("Mul", sums, out.widened(a_scale)), out.widened(b_scale))
     return out.narrowed(out.add(y, out.widened(bias)), b_scale)
 
 

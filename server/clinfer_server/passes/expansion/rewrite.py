@@ -12,9 +12,11 @@ from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.onnx_proto import schema_of
 from clinfer_server.graph.structure import all_nodes, names_in_use, with_subgraphs
+from clinfer_server.passes.expansion import nchwc
 from clinfer_server.passes.expansion.builder import Builder
 from clinfer_server.passes.expansion.known_tensors import KnownTensors
 from clinfer_server.passes.expansion.opsets import working_opset
+from clinfer_server.passes.expansion.order import deepest_last
 from clinfer_server.passes.expansion.table import EXPANSIONS, Expansion
 
 log = logging.getLogger(__name__)
@@ -27,11 +29,22 @@ def expand(graph: Graph, keep: Collection[str] = ()) -> Graph:
 
     The node that makes a fused node's first output takes its name, and the others are named after it.
     """
+    if any(node.domain == nchwc.DOMAIN for node in all_nodes(graph)):
+        unblocked = nchwc.without_block_reshapes(graph)
+        plain = unblocked and _expanded(unblocked, keep)
+        if plain and not any(node.domain == nchwc.DOMAIN for node in all_nodes(plain)):
+            return plain
+        keep = {*keep, *(node.name for node in all_nodes(graph) if node.domain == nchwc.DOMAIN)}
+    return _expanded(graph, keep)
+
+
+def _expanded(graph: Graph, keep: Collection[str]) -> Graph:
     fused = {node for node in all_nodes(graph) if node.name not in keep and _is_fused(node, graph.opsets)}
     if not fused:
         return graph
-    graph = replace(graph, opsets={**graph.opsets, "": working_opset(graph)})
-    return infer_tensors(_Expander(graph, fused).expanded(graph))
+    raised = replace(graph, opsets={**graph.opsets, "": working_opset(graph)})
+    expanded = _Expander(raised, fused).expanded(raised)
+    return graph if fused.issubset(all_nodes(expanded)) else infer_tensors(expanded)
 
 
 def _full_name(node: Node) -> str:
@@ -57,7 +70,7 @@ class _Expander:
             else:
                 nodes.append(with_subgraphs(node, self.expanded))
                 self._tensors.add_node(nodes[-1])
-        return replace(graph, nodes=tuple(nodes), constants=constants, opsets=self._tensors.opsets)
+        return replace(graph, nodes=deepest_last(nodes), constants=constants, opsets=self._tensors.opsets)
 
     def _try(self, node: Node) -> Builder | None:
         out = Builder(node, self._names, self._tensors)

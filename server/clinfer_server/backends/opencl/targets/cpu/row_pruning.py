@@ -12,7 +12,10 @@ from clinfer.tensor_info import Array
 from clinfer_server.graph import Graph, Node
 from clinfer_server.passes.editor import Editor
 
-_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Erf", "Tanh", "Sigmoid", "Relu", "Gelu", "Cast"}
+_ELEMENTWISE = {
+    *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Cast"),
+    *("Erf", "Tanh", "Sigmoid", "Relu", "Gelu"),
+}
 _ROWS = -2
 
 
