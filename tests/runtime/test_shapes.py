@@ -44,7 +44,7 @@ LOOP = """(float[N,4] x, int64 n, bool go) => (float[] last, float[] rows, int64
     a = Transpose(x); first = Unsqueeze(a, zero); all = Concat<axis=0>(first, rows) }"""
 
 
-@pytest.mark.parametrize("backends", [(), ("cpu",), ("reference",)])
+@pytest.mark.parametrize("backends", [("opencl",), ("cpu",), ("reference",)])
 def test_a_loop_stacks_any_number_of_iterations(load, backends):
     network, x = load(parse(LOOP, zero=np.int64([0])), *backends), ramp(3, 4)
     assert [info.shape for info in network.outputs[:3]] == [("N", 4), (None, 4, "N"), (None,)]

@@ -37,13 +37,15 @@ def holding(lock: "threading.Lock | threading.Semaphore", cancelled: Cancelled |
 
 
 class RunLimit(NamedTuple):
-    """The conditions on which a run in a worker is stopped."""
+    """The conditions on which a run in a worker, or a Loop on the device, is stopped."""
 
     loop_seconds: float = math.inf
     """How long one subgraph may take, in a network that has a Loop."""
     cancelled: Cancelled | None = None
     deadline: float | None = None
     """By `time.monotonic`."""
+    tensor_bytes: float = math.inf
+    """How large a Loop on the device may let a tensor grow."""
 
 
 run_limit: ContextVar[RunLimit | None] = ContextVar("run_limit", default=None)

@@ -37,7 +37,9 @@ class Pipeline:
         return [*self.stages, *self._fallback.stages]
 
     def run(self, request: Request, trace: Trace | None) -> dict[str, Array]:
-        run_limit.set(RunLimit(self._loop_seconds, request.cancelled, request.deadline))
+        run_limit.set(
+            RunLimit(self._loop_seconds, request.cancelled, request.deadline, self.spec.max_tensor_bytes)
+        )
         overlaps = request.overlaps()
         values = request.values.copy()
         passed = self._pass_through(request, trace) if self._passed_through else None

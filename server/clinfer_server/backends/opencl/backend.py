@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 import platformdirs
 
 from clinfer_server.backends.opencl.compiler.lowering import lower
-from clinfer_server.backends.opencl.compiler.segmenting.split import needs_segments
+from clinfer_server.backends.opencl.compiler.segmenting.on_host import needs_segments
 from clinfer_server.backends.opencl.device.importer import Importer
 from clinfer_server.backends.opencl.execution.device_choice import choose_device
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable

@@ -61,6 +61,11 @@ class Memory:
     def read(self, array: Array) -> Transfer:
         return driver.enqueue_read, self._arguments(array, 0)
 
+    def copy(self, source: "Memory", size: int, offset: int = 0) -> Transfer:
+        """Puts the first bytes of another buffer at the offset."""
+        place = c_size_t(0), c_size_t(offset), c_size_t(size)
+        return driver.enqueue_copy, (source.handle, self.handle, *place, 0, None, None)
+
     def _arguments(self, array: Array, offset: int) -> tuple[Any, ...]:
         place = c_size_t(offset), c_size_t(array.nbytes)
         return self.handle, 0, *place, self._address_of(array), 0, None, None

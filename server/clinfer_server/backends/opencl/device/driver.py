@@ -23,6 +23,7 @@ _SHORT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code
 enqueue_kernel = _holding_gil.clEnqueueNDRangeKernel
 enqueue_write = _library.clEnqueueWriteBuffer
 enqueue_read = _library.clEnqueueReadBuffer
+enqueue_copy = _library.clEnqueueCopyBuffer
 enqueue_pinned_write = _holding_gil.clEnqueueWriteBuffer
 enqueue_barrier = _holding_gil.clEnqueueBarrierWithWaitList
 flush = _holding_gil.clFlush

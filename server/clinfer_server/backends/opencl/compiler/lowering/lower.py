@@ -17,6 +17,7 @@ from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.functions import function_body
+from clinfer_server.graph.loops import fits_its_body, is_loop
 from clinfer_server.graph.onnx_proto import schema_of
 
 
@@ -33,15 +34,25 @@ def refusal(node: Node, graph: Graph, target: Target) -> str | None:
     )
     if reason := _type_refusal(dtypes, target):
         return reason
+    if is_loop(node):  # a segment of its own
+        return (
+            _inner_refusal(node, target)
+            if fits_its_body(node)
+            else "its values are not as many as its body's"
+        )
     if operator := OPERATORS.get(_full_name(node)):
         if unknown := node.attributes.keys() - operator.parameters:
             return f"the OpenCL kernel for {node.op} does not take the attribute {min(unknown)!r}"
-        inner = ((each, refusal(each, body, target)) for body in node.subgraphs for each in body.nodes)
-        return next((f"{each}: {reason}" for each, reason in inner if reason), None)
+        return _inner_refusal(node, target)
     schema = schema_of(node, graph.opsets)
     if schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
         return None
     return f"there is no OpenCL kernel for {_full_name(node)}"
+
+
+def _inner_refusal(node: Node, target: Target) -> str | None:
+    inner = ((each, refusal(each, body, target)) for body in node.subgraphs for each in body.nodes)
+    return next((f"{each}: {reason}" for each, reason in inner if reason), None)
 
 
 def _full_name(node: Node) -> str:

@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.segmenting.counted import COUNTED, is_counted
+from clinfer_server.backends.opencl.compiler.segmenting.on_host import nodes_on_host
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.emitter import Emitter
 from clinfer_server.graph.structure import names_in_use
@@ -32,15 +33,6 @@ class SegmentGraph(Graph):
     first size is 1 if it fails, and 2 if it holds."""
 
 
-def is_on_host(node: Node) -> bool:
-    """Whether the host runs the node, as a segment of its own that runs the segments of its subgraphs."""
-    return not node.domain and node.op == "If" and any(map(needs_segments, node.subgraphs))
-
-
-def needs_segments(graph: Graph) -> bool:
-    return any(is_counted(node) or is_on_host(node) for node in graph.nodes)
-
-
 def split(graph: Graph, counted: Collection[str] = ()) -> list[SegmentGraph]:
     """The segments in running order. `counted` are the inputs whose sizes follow from counts."""
     return _Splitter(graph, counted).segments()
@@ -57,7 +49,7 @@ class _Splitter:
         self._names = names_in_use(graph)
         self._counts: dict[str, Sequence[str]] = {}
         self._graph = self._bounded(graph)
-        self._counted = set(counted)
+        self._counted, self._on_host = set(counted), nodes_on_host(self._graph)
         self._levels: dict[Node, int] = {}
         self._on_sizes: set[Node] = set()
         """Shape arithmetic is repeated in each segment that needs it, where its results are sizes."""
@@ -94,7 +86,7 @@ class _Splitter:
         ready: dict[str, int] = {}
         known = set(self._graph.constants)
         for node in self._graph.nodes:
-            on_host = is_on_host(node)
+            on_host = node in self._on_host
             level = self._levels[node] = max((ready.get(name, 0) for name in node.reads), default=0) + on_host
             if not (on_host or is_counted(node)) and (
                 _reads_only_shape(node) or known.issuperset(node.reads)

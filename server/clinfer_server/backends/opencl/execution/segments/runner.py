@@ -1,18 +1,23 @@
 """Runners, which take one request through a part's segments: on the device, or in a dry run."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from time import perf_counter_ns
 from typing import Protocol, cast
 
 import numpy as np
 
 from clinfer.descriptions import Shape
-from clinfer.tensor_info import Array
+from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
 from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory, Resident, Transfer, transfer
+from clinfer_server.backends.opencl.device.dma_buf_importer import DmaBufImport
 from clinfer_server.backends.opencl.execution.segments.resident_pool import ResidentPool, array_over
 from clinfer_server.backends.protocol import Executable, HostTensor, PlanInfo, Span
+
+_MOST_SPANS = 10_000
+"""A long Loop is timed only up to here."""
 
 
 class Runner(Protocol):
@@ -40,7 +45,7 @@ class DeviceRunner:
     is_dry = False
 
     def __init__(self, pool: ResidentPool, *, timed: bool) -> None:
-        self._pool, self._timed = pool, timed
+        self.pool, self._timed = pool, timed
         self._started = perf_counter_ns() if timed else 0
         self.spans: list[Span] = []
 
@@ -49,10 +54,10 @@ class DeviceRunner:
     ) -> list[HostTensor]:
         plan = executable.plan([tensor.array for tensor in inputs])
         outputs = [
-            self._pool.tensor(cast(Shape, info.shape), info.dtype, is_trimmed=position in trimmed)
+            self.pool.tensor(cast(Shape, info.shape), info.dtype, is_trimmed=position in trimmed)
             for position, info in enumerate(plan.info.outputs or ())
         ]
-        if not self._timed:
+        if not self._timed or len(self.spans) >= _MOST_SPANS:
             plan.run(inputs, outputs)
             return outputs
         began = perf_counter_ns() - self._started
@@ -65,16 +70,24 @@ class DeviceRunner:
         return bound and min(max(counter.array.item(), 0), bound)
 
     def outline(self, shape: Shape) -> HostTensor:
-        nothing = self._pool.tensor((0,), np.dtype(np.uint8))
+        nothing = self.pool.tensor((0,), np.dtype(np.uint8))
         return nothing._replace(array=array_over(cast(Array, nothing.array.base), shape))
 
     def resident(self, tensor: HostTensor) -> HostTensor:
-        """The tensor on the device, so that the segments that read it do not each upload it."""
-        array = tensor.array
-        if tensor.imported or tensor.parts or array.size <= MAX_HOST_ELEMENTS:
+        """The tensor as a segment would have made it, so that those that read it do not each upload it."""
+        array, imported, parts = tensor
+        if isinstance(imported, Resident):
             return tensor
-        copy = self._pool.tensor(array.shape, array.dtype)
-        self.move([Memory.write(cast(Resident, copy.imported), array)])
+        if parts:
+            array = np.concatenate([part.array for part in parts])
+        if array.size <= MAX_HOST_ELEMENTS:
+            return HostTensor(array)
+        copy = self.pool.tensor(array.shape, array.dtype)
+        memory = cast(Resident, copy.imported)
+        is_dma_buf = isinstance(imported, DmaBufImport)
+        self.move(
+            [memory.copy(cast(Memory, imported), array.nbytes) if is_dma_buf else Memory.write(memory, array)]
+        )
         return copy
 
     def host(self, tensors: Sequence[HostTensor]) -> list[Array]:
@@ -92,7 +105,7 @@ class DeviceRunner:
 
     def move(self, transfers: Sequence[Transfer]) -> None:
         """Make the transfers, and wait for them."""
-        queue = self._pool.queue
+        queue = self.pool.queue
         try:
             transfer(queue, transfers)
         finally:
@@ -118,8 +131,7 @@ class DryRunner:
         self, executable: Executable, inputs: Sequence[HostTensor], trimmed: Collection[int] = ()
     ) -> list[HostTensor]:
         self.infos.append(info := self._plan(executable, [tensor.array for tensor in inputs]))
-        heads = ((np.zeros(MAX_HOST_ELEMENTS, each.dtype), each.shape) for each in info.outputs or ())
-        return [HostTensor(array_over(head, cast(Shape, shape))) for head, shape in heads]
+        return [blank(cast(Shape, each.shape), each.dtype) for each in info.outputs or ()]
 
     def count(self, counter: HostTensor, bound: int) -> int:
         self.bounds.append(bound)
@@ -127,3 +139,17 @@ class DryRunner:
 
     def outline(self, shape: Shape) -> HostTensor:
         return HostTensor(array_over(np.zeros(1, np.uint8), shape))
+
+    @contextmanager
+    def unlisted(self) -> Iterator[None]:
+        """For segments that are in `infos` already."""
+        listed = len(self.infos)
+        try:
+            yield
+        finally:
+            del self.infos[listed:]
+
+
+def blank(shape: Shape, dtype: DType) -> HostTensor:
+    """A tensor of zeros, for a dry run."""
+    return HostTensor(array_over(np.zeros(MAX_HOST_ELEMENTS, dtype), shape))

@@ -9,6 +9,7 @@ import numpy as np
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.segmenting.split import SegmentGraph, split
 from clinfer_server.backends.opencl.execution.segments.branch import Branch
+from clinfer_server.backends.opencl.execution.segments.loop import Loop
 from clinfer_server.backends.opencl.execution.segments.resident_pool import array_over
 from clinfer_server.backends.opencl.execution.segments.runner import Runner, Segment
 from clinfer_server.backends.protocol import Executable, HostTensor
@@ -16,7 +17,10 @@ from clinfer_server.graph import Graph, Node
 
 Prepare = Callable[[SegmentGraph], Executable]
 
-CONTROL: dict[str, Callable[[Node, SegmentGraph, Callable[[Graph], Segment]], Segment]] = {"If": Branch}
+CONTROL: dict[str, Callable[[Node, SegmentGraph, Callable[[Graph], Segment]], Segment]] = {
+    "If": Branch,
+    "Loop": Loop,
+}
 """The operators that the host runs. Such a segment takes the node's `reads`, and is given a function that
 makes a subgraph's segments, which take its inputs and then its captures."""
 
@@ -54,7 +58,10 @@ class SegmentSequence:
 
 def _control(part: SegmentGraph, prepare: Prepare) -> Segment:
     def build(body: Graph) -> Segment:
-        """Captured constants become the body's own, so that they are packed as weights."""
+        """Captured constants become the body's own, so that they are packed as weights.
+
+        A size that a Loop changes is like a count: kernels for one value of it would serve one iteration.
+        """
         constants = {name: part.constants[name] for name in body.captures if name in part.constants}
         inputs = (*body.inputs, *("" if name in constants else name for name in body.captures))
         tensors = {name: part.tensors[name] for name in body.captures if name in part.tensors}
@@ -64,7 +71,11 @@ def _control(part: SegmentGraph, prepare: Prepare) -> Segment:
             constants={**body.constants, **constants},
             tensors={**body.tensors, **tensors},
         )
-        return SegmentSequence(whole, prepare, part.counted.intersection(inputs))
+        shapes = (
+            (name, body.tensors[name].shape if name in body.tensors else None) for name in body.inputs[2:]
+        )
+        changing = {name for name, shape in shapes if shape is None or None in shape}
+        return SegmentSequence(whole, prepare, changing | part.counted.intersection(inputs))
 
     (node,) = part.nodes
     return CONTROL[node.op](node, part, build)
