@@ -75,6 +75,8 @@ def reshape(x: Tensor, shape: Iterable[Size]) -> Tensor:
         return full(new, 0, x.dtype)
     if new == x.shape:
         return x
+    if len(new) == x.rank and sum(a != b for a, b in zip(new, x.shape, strict=True)) == 1:
+        return view(new, x.__getitem__, x.dtype)  # one size in another form, which needs no division
     return view(new, lambda i: x[ix.unflatten(ix.flatten(i, new), x.shape)], x.dtype)
 
 
