@@ -21,6 +21,7 @@ from tests.servers import ServerProcess
 APPLIES = {
     "persistent_kernels": lambda is_gpu, batch: not is_gpu or batch == 1,
     "tile_fusion": lambda is_gpu, batch: not is_gpu,
+    "flash_attention": lambda is_gpu, batch: True,
     "overlapped_upload": lambda is_gpu, batch: is_gpu and batch > 1,
     "spinning": lambda is_gpu, batch: is_gpu,
     "busy_polling": lambda is_gpu, batch: batch == 1,

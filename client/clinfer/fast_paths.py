@@ -9,6 +9,7 @@ from clinfer.errors import InvalidArgumentError
 class FastPaths(NamedTuple):
     persistent_kernels: bool
     tile_fusion: bool
+    flash_attention: bool
     overlapped_upload: bool
     packed_dots: bool
     half_arithmetic: bool

@@ -21,6 +21,7 @@ class CompileOptions:
     # Internal switches for the fast paths; see `clinfer.fast_paths`.
     persistent_kernels: bool = True
     tile_fusion: bool = True
+    flash_attention: bool = True
     overlapped_upload: bool = True
     packed_dots: bool = True
     half_arithmetic: bool = True

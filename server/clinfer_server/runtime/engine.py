@@ -361,6 +361,7 @@ class Engine:
             options.winograd,
             persistent_kernels=self._fast_paths.persistent_kernels,
             tile_fusion=self._fast_paths.tile_fusion,
+            flash_attention=self._fast_paths.flash_attention,
             overlapped_upload=self._fast_paths.overlapped_upload,
             packed_dots=self._fast_paths.packed_dots,
             half_arithmetic=self._fast_paths.half_arithmetic,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.lowering.attention import Attention
 from clinfer_server.backends.opencl.compiler.schedule import schedule
-from clinfer_server.backends.opencl.targets.gpu.attention_pattern import Attention
 from clinfer_server.backends.opencl.targets.named_devices import named_target
 from tests.onnx_text import parse
 from tests.opencl.harness import assert_close, noise, prepare, reference, run

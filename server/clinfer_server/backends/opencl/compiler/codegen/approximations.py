@@ -17,18 +17,23 @@ _ERF_AS_LOGISTIC = (2.2562868, 0.20816237, -0.00357295)
 """The odd polynomial whose sigmoid is (1 + erf) / 2, to 4e-5."""
 
 
-def _half_exp(x: Expr) -> Expr:
-    """exp(x) / 2, for x from -86.9 to 89."""
+def _scaled_exp(x: Expr, exponent: int) -> Expr:
+    """exp(x) * 2**exponent, where the nearest power of two is a normal number."""
     rounded = x * _LOG2_E + _ROUNDER
     power = rounded - _ROUNDER
     rest = x - power * _LN2_HIGH - power * (math.log(2) - _LN2_HIGH)
-    scale = ex.bits(ex.bits(rounded, np.uint32) + 126 << 23, ex.FLOAT32)
+    scale = ex.bits(ex.bits(rounded, np.uint32) + (127 + exponent) << 23, ex.FLOAT32)
     return ex.polynomial(rest, (1, 1, 0.5, 0.16666518, 0.041666206, 0.008368888, 0.0013950486)) * scale
 
 
 def exp(x: Expr) -> Expr:
     """Results under 2e-38 are flushed to 0, since subnormal numbers can be very slow."""
-    return where(x < -86.9, 0, _half_exp(ex.clamp(x, -86.9, 89)) * 2)
+    return where(x < -86.9, 0, _scaled_exp(ex.clamp(x, -86.9, 89), -1) * 2)
+
+
+def exp_of_nonpositive(x: Expr) -> Expr:
+    """As `exp`, for a softmax, in which nothing can overflow."""
+    return where(x < -86.9, 0, _scaled_exp(x, 0))
 
 
 def _odd_ratio(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:

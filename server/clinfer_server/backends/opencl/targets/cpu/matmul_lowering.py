@@ -19,6 +19,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     reads_only_weights,
 )
 from clinfer_server.backends.opencl.compiler.ir.views import without_repeats
+from clinfer_server.backends.opencl.compiler.lowering.attention import Attention
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
 from clinfer_server.backends.opencl.compiler.lowering.packed_dot import (
     PackedDots,
@@ -27,6 +28,7 @@ from clinfer_server.backends.opencl.compiler.lowering.packed_dot import (
 )
 from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, pack
 from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.targets.cpu.attention import as_cpu_attention
 from clinfer_server.backends.opencl.targets.cpu.block_lowering import lower_block_matmul
 from clinfer_server.backends.opencl.targets.cpu.one_hot import as_gather
 
@@ -54,6 +56,8 @@ def lower_matmul(contraction: Contraction, target: Target, dots: PackedDots) -> 
         return Map(axes, row, dtype, order=tuple(range(len(axes))))
     if blocks := lower_block_matmul(replace(contraction, a=_widened(contraction.a)), dots):
         return blocks
+    if attention := _as_attention(contraction, target):
+        return contraction.result(attention, attention.finish)
     contraction = contraction.unscaled()
     a, b = contraction.a, contraction.b
     batch, rows, columns = contraction.batch, contraction.rows, contraction.columns
@@ -69,6 +73,13 @@ def lower_matmul(contraction: Contraction, target: Target, dots: PackedDots) -> 
         return packed._replace(b=panels).result(contraction)
     b = _in_panels(b, batch, rows, columns, k_axes, target)
     return contraction.result(Matmul(axes, k_axes, columns, _widened(a), b, method=contraction.method))
+
+
+def _as_attention(contraction: Contraction, target: Target) -> Attention | None:
+    if not (target.options.fusion and target.options.flash_attention) or can_pack(contraction.b):
+        return None
+    axes, steps, columns = contraction.axes, contraction.steps, contraction.columns
+    return as_cpu_attention(Matmul(axes, steps, columns, contraction.a, contraction.b, method=""), target)
 
 
 def _widened(a: Expr) -> Expr:

@@ -13,6 +13,7 @@ from clinfer_server.backends.opencl.compiler.ir.suppression import Suppression
 from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Matmul, Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.ir.verified import VerifiedMap
 from clinfer_server.backends.opencl.compiler.lowering import winograd
+from clinfer_server.backends.opencl.compiler.lowering.attention import Attention
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
 from clinfer_server.backends.opencl.compiler.lowering.packed_dot import BFLOAT16, PackedDots
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import WindowDimension
@@ -24,6 +25,7 @@ from clinfer_server.backends.opencl.launch.launcher import Built
 from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.cpu import tile_fusion
+from clinfer_server.backends.opencl.targets.cpu.attention import write_cpu_attention
 from clinfer_server.backends.opencl.targets.cpu.block_lowering import BlockMatmul, Int8BlockMatmul
 from clinfer_server.backends.opencl.targets.cpu.block_matmul import (
     write_block_matmul,
@@ -58,6 +60,7 @@ LEAST_BFLOAT16_WEIGHTS = 1 << 23
 """bfloat16 has 8 bits. That moves large networks' outputs by under 1%, but compact ones' by several."""
 
 _GENERATORS: Generators[CpuWriter] = {
+    Attention: write_cpu_attention,
     BlockMatmul: write_block_matmul,
     Int8BlockMatmul: write_int8_block_matmul,
     Map: write_cpu_map,

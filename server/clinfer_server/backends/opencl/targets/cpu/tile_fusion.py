@@ -2,8 +2,8 @@
 
 Each kernel's outer loops are cut into the same number of tiles. If every tile of one kernel reads only the
 same tile of what those before it wrote, one task can run them all, with no halo and nothing recomputed. A
-tensor that nothing else reads then shrinks to one tile. This joins Winograd's three steps, depthwise with
-pointwise layers, and attention.
+tensor that nothing else reads then shrinks to one tile. This joins Winograd's three steps, and depthwise
+with pointwise layers.
 """
 
 import copy
@@ -27,6 +27,7 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Tensor,
 )
 from clinfer_server.backends.opencl.compiler.ir.verified import CancellationCheck, VerifiedMap
+from clinfer_server.backends.opencl.compiler.lowering.attention import Attention
 from clinfer_server.backends.opencl.compiler.passes.fusion import MAX_ARGUMENTS, Accumulation
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import (
     KernelSpec,
@@ -101,8 +102,8 @@ def _tile_count(specs: Sequence[KernelSpec]) -> int | None:
 def _tileable_loops(spec: KernelSpec) -> dict[Variable, int]:
     """The loops that can be cut, from the outermost, and into how many parts at most."""
     anchor, axes = spec.sketch.anchor, spec.sketch.axes
-    # Each tile would unpack block weights again.
-    if not isinstance(anchor, Map | Reduce | Matmul) or isinstance(anchor, BlockMatmul):
+    # Attention has tiles of its own, and each tile would unpack block weights again.
+    if not isinstance(anchor, Map | Reduce | Matmul) or isinstance(anchor, Attention | BlockMatmul):
         return {}
     if isinstance(anchor, Matmul):
         axes = tuple(axis for axis in axes if axis not in anchor.columns)

@@ -17,7 +17,7 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.targets.gpu.attention_pattern import Attention
+from clinfer_server.backends.opencl.compiler.lowering.attention import Attention
 from clinfer_server.backends.opencl.targets.gpu.attention_tilings import WIDTH, AttentionTiling, ranked
 from clinfer_server.backends.opencl.targets.gpu.online_softmax import RowState
 from clinfer_server.backends.opencl.targets.gpu.staging import BARRIER

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.ir import index as ix
+from clinfer_server.backends.opencl.compiler.lowering.attention import Attention
 from clinfer_server.backends.opencl.compiler.target import Target
-from clinfer_server.backends.opencl.targets.gpu.attention_pattern import Attention
 
 WIDTH = 4
 """Of every vector. Each work-item scores so many keys of a block."""

@@ -21,6 +21,7 @@ from clinfer_server.backends.opencl.compiler.ir.suppression import Suppression
 from clinfer_server.backends.opencl.compiler.ir.tensor import Input, Matmul, Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.ir.verified import VerifiedMap
 from clinfer_server.backends.opencl.compiler.lowering import winograd
+from clinfer_server.backends.opencl.compiler.lowering.attention import Attention, as_attention
 from clinfer_server.backends.opencl.compiler.lowering.contraction import Contraction
 from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, pack
 from clinfer_server.backends.opencl.compiler.lowering.window_geometry import WindowDimension
@@ -37,7 +38,6 @@ from clinfer_server.backends.opencl.launch.separate import build_separately
 from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.opencl.targets.gpu import family_methods
 from clinfer_server.backends.opencl.targets.gpu.attention import write_attention
-from clinfer_server.backends.opencl.targets.gpu.attention_pattern import Attention, as_attention
 from clinfer_server.backends.opencl.targets.gpu.attention_tilings import MAX_HEAD_SIZE, gains
 from clinfer_server.backends.opencl.targets.gpu.convolution import lower_convolution
 from clinfer_server.backends.opencl.targets.gpu.costs import GpuCosts
@@ -136,9 +136,9 @@ class GpuTarget(DeviceTarget):
             panel = panel_width(columns) if isinstance(self._family, RegisterTiles) else 1
             b = pack(b, contraction.batch, columns, steps, panel, ex.FLOAT16 if self.half_precision else None)
         matmul = Matmul(contraction.axes, steps, columns, contraction.a, b, method=contraction.method)
-        if isinstance(fused := self._fuse_matmuls(matmul), Attention):
+        if self.options.flash_attention and isinstance(fused := self._fuse_matmuls(matmul), Attention):
             return contraction.result(fused, fused.finish)
-        return contraction.result(fused)
+        return contraction.result(matmul)
 
     def _fuse_matmuls(self, matmul: Matmul) -> Matmul:
         """The matmul, or one that also computes an earlier matmul, as flash attention does."""

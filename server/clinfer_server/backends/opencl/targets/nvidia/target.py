@@ -10,12 +10,12 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel, Kerne
 from clinfer_server.backends.opencl.compiler.codegen.table import Generators, write_body
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir.tensor import Matmul
+from clinfer_server.backends.opencl.compiler.lowering.attention import Attention, as_attention
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.template import PlanStep, Template
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.launch.launcher import LauncherFactory
 from clinfer_server.backends.opencl.launch.separate import build_separately
-from clinfer_server.backends.opencl.targets.gpu.attention_pattern import Attention, as_attention
 from clinfer_server.backends.opencl.targets.gpu.matmul import MatmulKernels
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget

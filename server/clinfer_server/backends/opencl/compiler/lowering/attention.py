@@ -40,6 +40,11 @@ class Attention(Matmul):
         scores = ix.count((*self.batch, *self.rows, *self.k))
         return 2 * scores * (self.head.extent + self.columns[0].extent)
 
+    @property
+    def may_be_masked(self) -> bool:
+        """Whether a key that is masked for a dot product of zero is masked for any ordinary one."""
+        return bool(self._score.variables) and _follows_linearly(self._score)
+
     def finish(self, result: Expr) -> Expr:
         return ex.where(self.is_dropped, 0, result)
 
@@ -106,6 +111,22 @@ def as_attention(outer: Matmul, max_head_size: int) -> Attention | None:
     return attention
 
 
+def _follows_linearly(score: Expr) -> bool:
+    """Whether the score moves by no more than a multiple of the dot product."""
+
+    def has_dot(expr: Expr) -> bool:
+        return _DOT in ex.walk(expr)
+
+    def is_linear(part: Expr) -> bool:
+        if part.op == "mul":
+            return not all(map(has_dot, part.args))
+        if part.op in ("div", "where"):
+            return not has_dot(part.args[part.op == "div"])
+        return part is _DOT or part.op in ("add", "sub", "tanh")
+
+    return all(map(is_linear, filter(has_dot, ex.walk(score))))
+
+
 def _unrounded(weights: Expr) -> Expr:
     """A float16 file rounds the softmax's results, which a kernel that never stores them need not do."""
     return _unrounded(weights.args[0]) if weights.op == "to_half" else weights
@@ -125,7 +146,12 @@ def _path_to_scores(weights: Expr, size: int) -> tuple[Matmul, set[Tensor]] | No
     passed: list[Tensor] = []
     while pending and len(passed) < _MAX_DISTANCE:
         pending.remove(newest := max(pending, key=lambda tensor: tensor.serial))
-        if type(newest) is Matmul and ix.evaluate(newest.size) == size and newest.dtype == ex.FLOAT32:
+        if (
+            type(newest) is Matmul
+            and not newest.dot
+            and ix.evaluate(newest.size) == size
+            and newest.dtype == ex.FLOAT32
+        ):
             between: set[Tensor] = set()
             for tensor in reversed(passed):
                 if any(source is newest or source in between for source in tensor.sources):
