@@ -49,7 +49,7 @@ def test_kernels_with_large_intermediates_are_fused_by_tiles(one_core):
     scores = g.op("MatMul", q, g.op("Transpose", k, perm=[0, 1, 3, 2]))
     results = [g.op("MatMul", g.softmax(scores), v), g.op("Conv", mixed, noise(48, 48, 3, 3), pads=[1] * 4)]
     feeds = {"x": noise(2, 48, 60, 24)} | {name: noise(1, 6, 150, 32, seed=ord(name)) for name in "qkv"}
-    used = check(one_core, g, results, feeds, tolerance=3e-5)
+    used = check(one_core, g, results, feeds, tolerance=3e-5, flash_attention=False)
     assert sorted(used) == ["pack + direct + rows", "window + direct", "winograd 4x4"]
 
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 from importlib.metadata import distribution
 
+import numpy as np
 import pytest
 
 from clinfer_server.backends.opencl.compiler.codegen import generate
@@ -23,6 +24,7 @@ from tests.opencl.targets.nvidia_cases import (
     prefer_tilings,
     small_layers,
 )
+from tests.opencl.targets.test_attention_spellings import SPELLINGS
 
 TARGETS = {"sm_80": MMA, "sm_90": HOPPER}
 """By the oldest architecture that gets each."""
@@ -106,6 +108,14 @@ def test_attention(assembled, architecture, precision, queries, instruction):
     model, feeds = attention(64, zeroes_nan=True), attention_inputs(64, queries, 77)
     (ptx,) = assembled(architecture, model, feeds, precision=precision)
     assert instruction in ptx
+
+
+@pytest.mark.parametrize(
+    ("spelling", "precision"), [("onnx", "fp32"), ("group query", "fp16"), ("eager", "fp32")]
+)
+def test_attention_in_a_float16_file(assembled, spelling, precision):
+    programs = assembled("sm_90", *SPELLINGS[spelling](np.float16), precision=precision)
+    assert any("mma" in ptx and "ex2" in ptx for ptx in programs)
 
 
 def test_the_persistent_kernel(assembled):
