@@ -141,9 +141,9 @@ def test_a_composite_runs_its_decomposition():
     [
         (single("edgetpu-custom-op", [vector()], [T()], b"0"), UnsupportedError, "compiled for the Edge TPU"),
         (single("FlexErf", [vector()], [T()], b"0"), UnsupportedError, "not supported: custom FlexErf"),
-        (single("SVDF", [vector()], [T()]), UnsupportedError, "not supported: SVDF"),
+        (single("SVDF", [vector()], [T()]), UnsupportedError, "SVDF is not supported: it has state"),
         (single("ABS", [T([1j], fed=True)], [T()]), UnsupportedError, "complex"),
-        (single("ABS", [T(kind="STRING")], [T()]), UnsupportedError, "STRING"),
+        (single("ABS", [T(kind="VARIANT")], [T()]), UnsupportedError, "VARIANT"),
         (single("ABS", [0], [T()]), InvalidModelError, "cycle"),
         (single("CONV_2D", [vector()], [T()]), InvalidModelError, "CONV_2D that makes 't1' is malformed"),
         (single("ABS", [T(np.float32([1]), shape=(9,))], [T()]), InvalidModelError, "1 values for the shape"),

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 
+from clinfer import UnsupportedError
+from clinfer_server.formats.tflite.resources import RESOURCES
 from clinfer_server.formats.tflite.translation import TRANSLATIONS
 from tests.formats.tflite_models import (
     Model,
@@ -209,6 +211,8 @@ def movement():
     yield "SPACE_TO_BATCH_ND", [x(1, 6, 3), i32([4]), i32([[1, 1]])], F
     yield "GATHER", [x(3, 4, 2), i32([[3, 0], [1, 1]], fed=True)], F, options("Gather", axis=1)
     yield "GATHER", [x(2, 4, 3), i32([[3, 0], [1, 2]], fed=True)], F, options("Gather", axis=1, batchDims=1)
+    picks = i32([[[3, 0]], [[1, 2]]], fed=True)
+    yield "GATHER", [x(2, 3, 4, 5), picks], F, options("Gather", axis=2, batchDims=-2)
     yield "GATHER_ND", [x(3, 4, 2), i32([[2, 0], [1, 3]], fed=True)], F
     yield "EMBEDDING_LOOKUP", [i32([2, 0], fed=True), w(3, 4)], F
     yield "SCATTER_ND", [i32([[2], [0], [2]], fed=True), x(3, 2), i32([4, 2])], F
@@ -300,6 +304,115 @@ def recurrent():
             "UnidirectionalSequenceLSTM", timeMajor=time_major, fusedActivationFunction=TANH, **clips
         )
         yield "UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, F, settings
+    for merged in (False, True):
+        fields = {"timeMajor": merged, "mergeOutputs": merged, "fusedActivationFunction": TANH}
+        sequence, results = (x(5, 2, 3), F) if merged else (x(2, 5, 3), F * 2)
+        cells = [each for _ in range(2) for each in (w(4, 3), w(4, 4), w(4), state(2, 4))]
+        settings = options("BidirectionalSequenceRNN", **fields)
+        yield "BIDIRECTIONAL_SEQUENCE_RNN", [sequence, *cells, *[None] * 3], results, settings
+        shapes = [(4, 3)] * 4 + [(4, 4)] * 4 + [(4,)] * 7 + [None] * 2
+        inputs = [sequence, *(shape and w(*shape) for shape in shapes * 2), *[state(2, 4)] * 4, *[None] * 9]
+        settings = options("BidirectionalSequenceLSTM", cellClip=0.8, **fields)
+        yield "BIDIRECTIONAL_SEQUENCE_LSTM", inputs, results, settings
+
+
+def typed(dtype, values):
+    return fed(np.array(values, dtype))
+
+
+def numbers_and_bits():
+    special = np.float32([0.0, -0.0, 1, -2, np.inf, -np.inf, 1e-30, 3e30, np.nan])
+    yield "ATAN2", [fed(each.copy()) for each in np.meshgrid(special, special)], F
+    yield "FAKE_QUANT", [x(40)], F, options("FakeQuant", min=-1.3, max=4.0, numBits=4)
+    edges = options("Bucketize", boundaries=[-1.0, 0.0, 0.0, 2.5])
+    yield "BUCKETIZE", [typed(np.float32, [[-2, -1, 0], [2.5, 9, np.nan]])], INT, edges
+    yield "BUCKETIZE", [typed(np.int64, [-2, 0, 2, 3])], INT, edges
+    for dtype in (np.int8, np.int32, np.uint32):
+        limits = np.iinfo(dtype)
+        values = typed(dtype, [[limits.min], [limits.min + 1], [limits.max], [77]])
+        yield "RIGHT_SHIFT", [values, typed(dtype, [0, 3, limits.bits - 1, 40])], [T(dtype=dtype)]
+    yield "RIGHT_SHIFT", [typed(np.int32, [-9, 9]), i32([-1])], INT
+    yield "STABLEHLO_SHIFT_LEFT", [typed(np.int32, [-9, 9, 1 << 30]), i32([1, 0, 2])], INT
+    for old, new, shape in (
+        *((np.float32, np.int32, (3,)), (np.int32, np.uint32, (3,)), (np.float32, np.int16, (3,))),
+        *((np.int64, np.uint8, (2,)), (np.int16, np.int64, (3, 4)), (np.uint8, np.float32, (2, 4))),
+    ):
+        yield "BITCAST", [typed(old, (40 * w(*shape).data).astype(int).astype(old))], [T(dtype=new)]
+    for code in ("ADD", "MULTIPLY", "MAXIMUM", "MINIMUM"):
+        yield f"STABLEHLO_{code}", [x(2, 3), x(2, 3)], F
+    yield "STABLEHLO_AND", [flags(9), flags(9)], BOOL
+    yield "STABLEHLO_AND", [typed(np.int32, [-3, 6]), i32([7, 3])], INT
+
+
+def by_index():
+    for code in ("SUM", "PROD", "MAX", "MIN"):
+        yield f"UNSORTED_SEGMENT_{code}", [x(2, 2, 3), i32([[2, -1], [0, 2]], fed=True), i32(4)], F
+    yield "UNSORTED_SEGMENT_MAX", [typed(np.int32, [4, -5, 6]), i32([1, -7, 1], fed=True), i32([2])], INT
+    yield "SEGMENT_SUM", [x(4, 3), i32([0, 0, 1, 1], fed=True)], F
+    yield "UNIQUE", [typed(np.float32, [4, 1, 4, -2, 1])], F + INT, options("Unique", idxOutType=2)
+    for indices, shape, values in (([[0, 1], [2, 0]], [3, 2], x(2)), ([1, 3], [5], x()), (2, [3], x())):
+        inputs = [i32(indices, fed=True), i32(shape), values, f32(-1)]
+        yield "SPARSE_TO_DENSE", inputs, F, options("SparseToDense")
+    yield "HASHTABLE_LOOKUP", [i32([7, 3, -2], fed=True), i32([-2, 5, 7]), w(3, 2)], [T(), T(dtype=np.uint8)]
+    for combiner in range(3):
+        inputs = [
+            i32([1, 3, 0], fed=True),
+            i32([[0, 0], [2, 0], [2, 1]]),
+            i32([3, 2]),
+            positive(3),
+            w(4, 2, 2),
+        ]
+        yield "EMBEDDING_LOOKUP_SPARSE", inputs, F, options("EmbeddingLookupSparse", combiner=combiner)
+    for open_axes in ((), (1, 2)):
+        for shape in ((2, 3, 5), (2, 5, 3)):
+            yield "MATRIX_SET_DIAG", [x(*shape, open_axes=open_axes), x(2, 3, open_axes=open_axes[:1])], F
+        yield "MATRIX_DIAG", [x(2, 2, 3, open_axes=open_axes)], F
+        for starts in ([0, 1, 2], [5, -3, 9]):
+            yield (
+                "DYNAMIC_UPDATE_SLICE",
+                [x(2, 4, 5, open_axes=open_axes), x(2, 2, 3), i32(starts, fed=True)],
+                F,
+            )
+    for batch, time in ((0, 1), (2, 0)):
+        settings = options("ReverseSequence", batchDim=batch, seqDim=time)
+        yield "REVERSE_SEQUENCE", [x(3, 4, 3), i32([2, 0, 3], fed=True)], F, settings
+    yield "BROADCAST_ARGS", [i32([3, 1, 0], fed=True), i32([4, 1], fed=True)], INT
+
+
+def windows_and_slices():
+    for padding, sizes, dilation in ((SAME, [4, 6, 7], 1), (VALID, [4, 7, 9], 1), (SAME, [4, 6, 8], 2)):
+        settings = window("Conv3D", padding, (2, 2), strideD=2, dilationHFactor=dilation)
+        yield (
+            "CONV_3D_TRANSPOSE",
+            [i32([1, *sizes, 3]), w(2, 3, 3, 3, 2), x(1, 2, 3, 4, 2), w(3)],
+            F,
+            settings,
+        )
+    for open_axes in ((), (0, 1)):
+        image = x(5, 6, open_axes=open_axes)
+        yield "DILATE", [image, i32([1, 3]), f32(7)], F
+        settings = options(
+            "StablehloPad", edgePaddingLow=[2, -3], edgePaddingHigh=[-1, 1], interiorPadding=[0, 2]
+        )
+        yield "STABLEHLO_PAD", [image, f32(7)], F, settings
+        for function in (1, 4):
+            inputs = [image, f32(0.5), *(T(np.int64(each)) for each in ([2, 3], [2, 1], [1, 2]))]
+            yield "REDUCE_WINDOW", inputs, F, options("ReduceWindow", reduceFunction=function)
+    shape = {"windowDimensions": [2, 3], "windowStrides": [2, 1], "windowDilations": [1, 2]}
+    settings = options(
+        "StablehloReduceWindow", baseDilations=[2, 1], padding=[1, 0, -1, 2], bodySubgraphIndex=1, **shape
+    )
+    for body in ("STABLEHLO_ADD", "STABLEHLO_MAXIMUM"):
+        yield "STABLEHLO_REDUCE_WINDOW", [x(5, 6), f32([0.5])], F, settings, body
+    starts = i32([[[0, 0], [1, 0], [2, 1]], [[0, 1], [1, 1], [0, 9]]], fed=True)
+    for offsets in ([2, 3], [0, 2]):
+        form = {"offsetDims": offsets, "collapsedSliceDims": [0], "startIndexMap": [1, 0]}
+        settings = options("StablehloGather", indexVectorDim=2, sliceSizes=[1, 2, 2], **form)
+        yield "STABLEHLO_GATHER", [x(3, 4, 2), starts], [T(shape=(2,) * 4, open_axes=range(4))], settings
+    form = {"updateWindowDims": [2, 3], "insertedWindowDims": [0], "scatterDimsToOperandDims": [1, 0]}
+    settings = options("StablehloScatter", indexVectorDim=2, updateComputationSubgraphIndex=1, **form)
+    for body in ("STABLEHLO_ADD", "STABLEHLO_MINIMUM", ""):
+        yield "STABLEHLO_SCATTER", [x(3, 4, 2), starts, x(2, 3, 2, 2)], F, settings, body
 
 
 def suppression():
@@ -310,6 +423,7 @@ def suppression():
 
 
 GROUPS = (elementwise, reductions_and_matmuls, spatial, movement, quantization, recurrent, suppression)
+GROUPS += (numbers_and_bits, by_index, windows_and_slices)
 CASES = [case for group in GROUPS for case in group()]
 
 
@@ -320,6 +434,7 @@ def test_operator(case):
 
 def test_every_operator_has_a_test():
     tested_below = {"RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "DENSIFY", "IF", "WHILE", "STABLEHLO_COMPOSITE"}
+    tested_below |= {*RESOURCES, "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
     untested = TRANSLATIONS.keys() - {case[0] for case in CASES} - tested_below
     assert untested == {"custom Convolution2DTransposeBias", "custom TFLite_Detection_PostProcess"}
 
@@ -377,6 +492,60 @@ def test_detection_post_process(regular, per_box, threshold, is_quantized):
     for mine, expected in zip(ours[:3], theirs, strict=False):
         np.testing.assert_allclose(mine[0, :found], expected[0, :found], atol=1e-5)
         assert not mine[0, found:].any()
+
+
+@pytest.mark.parametrize(
+    ("code", "inputs", "result", "moments"),
+    [
+        ("RANDOM_UNIFORM", [i32([2, 20_000])], F, (0.5, 12**-0.5)),
+        ("RANDOM_STANDARD_NORMAL", [i32([2, 20_000])], F, (0, 1)),
+        ("MULTINOMIAL", [fed(np.log(np.float32([[1, 4]] * 2))), i32(20_000)], INT, (0.8, 0.4)),
+    ],
+)
+def test_random_numbers_have_their_distribution(code, inputs, result, moments):
+    model = single(code, inputs, result, options("Random"))
+    [ours], [theirs] = run_translated(model), run_litert(model)
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    assert (ours.mean(), ours.std()) == pytest.approx(moments, abs=0.05)  # ten standard errors
+
+
+def with_resource(make, store, first_values):
+    """A model that has made a resource and called its initialiser, and the resource's tensor."""
+    model = Model()
+    main = model.graph
+    model.start_subgraph()
+    model.add(store, [*model.add(*make), *first_values], [])
+    model.graph = main
+    model.add("CALL_ONCE", [], [], options("CallOnce", initSubgraphIndex=1))
+    return model, model.add(*make)[0]
+
+
+def test_a_variable_is_a_constant_unless_a_call_assigns_it():
+    make = "VAR_HANDLE", [], [T(kind="RESOURCE")], options("VarHandle", container="", sharedName="weights")
+    model, variable = with_resource(make, "ASSIGN_VARIABLE", [w(3)])
+    [product] = model.add("MUL", [x(3), *model.add("READ_VARIABLE", [variable], [T(shape=(3,))])], F)
+    assert_matches_litert(model)
+    model.add("ASSIGN_VARIABLE", [variable, product], [])
+    model.graph.outputs = [product]
+    with pytest.raises(UnsupportedError, match="state that is kept between calls"):
+        run_translated(model)
+
+
+@pytest.mark.parametrize("from_text", [True, False])
+def test_a_hash_table(from_text):
+    words, numbers = np.array(["é", "b", "é", "none"], object), np.int64([5, 6, 7, -1])
+    keys, values = (words, numbers) if from_text else (numbers, words)
+    settings = options("Hashtable", tableId=3, keyDtype=4 + from_text, valueDtype=5 - from_text)
+    make = "HASHTABLE", [], [T(kind="RESOURCE", shape=(1,))], settings
+    model, table = with_resource(make, "HASHTABLE_IMPORT", [T(keys[:3]), T(values[:3])])
+    size = model.add("HASHTABLE_SIZE", [table], [T(dtype=np.int64)])
+    model.add("HASHTABLE_FIND", [table, fed(keys.reshape(2, 2)), T(values[3:])], [T(dtype=values.dtype)])
+    model.graph.outputs = model.graph.outputs + size
+    for ours, theirs in zip(run_translated(model), run_litert(model), strict=True):
+        assert (
+            ours.tolist()
+            == (theirs if theirs.dtype == np.int64 else np.char.decode(theirs.astype(bytes))).tolist()
+        )
 
 
 def test_the_manual_lists_every_operator():

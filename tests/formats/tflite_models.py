@@ -35,6 +35,14 @@ class T:
             self.dtype, self.shape = self.data.dtype, self.shape or self.data.shape
 
 
+def stored(array):
+    if not array.dtype.hasobject:
+        return array.tobytes()
+    texts = [text.encode() for text in array.flat]
+    bounds = np.cumsum([8 + 4 * len(texts), *map(len, texts)])
+    return np.int32([len(texts), *bounds]).tobytes() + b"".join(texts)
+
+
 def options(table, **fields):
     value = getattr(schema, f"{table}OptionsT")()
     for name, field in fields.items():
@@ -57,7 +65,9 @@ class Model:
         if spec is None or isinstance(spec, int):
             return -1 if spec is None else spec
         index = len(self.graph.tensors)
-        kind = getattr(schema.TensorType, spec.kind or np.dtype(spec.dtype).name.upper())
+        kind = getattr(
+            schema.TensorType, spec.kind or np.dtype(spec.dtype).name.upper().replace("OBJECT", "STRING")
+        )
         tensor = schema.TensorT(shape=list(spec.shape), type=kind, name=f"t{index}", sparsity=spec.sparsity)
         tensor.isVariable = spec.is_variable
         if spec.open_axes:
@@ -73,15 +83,16 @@ class Model:
                 self.feeds.append(spec.data)
         elif spec.data is not None:
             tensor.buffer = len(self.model.buffers)
-            self.model.buffers.append(schema.BufferT(data=np.frombuffer(spec.data.tobytes(), np.uint8)))
+            self.model.buffers.append(schema.BufferT(data=np.frombuffer(stored(spec.data), np.uint8)))
         self.graph.tensors.append(tensor)
         return index
 
-    def add(self, code, inputs, outputs, settings=None):
+    def add(self, code, inputs, outputs, settings=None, intermediates=()):
         """Adds an operator, whose results become the outputs. Bytes are a custom operator's options."""
         operator = schema.OperatorT(opcodeIndex=len(self.model.operatorCodes))
         operator.inputs = [self.tensor(spec) for spec in inputs]
         operator.outputs = self.graph.outputs = [self.tensor(spec) for spec in outputs]
+        operator.intermediates = [self.tensor(spec) for spec in intermediates]
         is_custom = isinstance(settings, bytes)
         number = getattr(schema.BuiltinOperator, "CUSTOM" if is_custom else code)
         version = 2 if code == "BROADCAST_TO" else 1
@@ -109,9 +120,14 @@ class Model:
         return bytes(builder.Output())
 
 
-def single(code, inputs, outputs, settings=None):
+def single(code, inputs, outputs, settings=None, body=None):
+    """`body` is the operator of a second subgraph of two scalars. If it is "", that returns the second."""
     model = Model()
     model.add(code, inputs, outputs, settings)
+    if body is not None:
+        model.start_subgraph()
+        scalars = [model.tensor(T(dtype=inputs[0].dtype, fed=True)) for _ in range(2)]
+        model.graph.outputs = model.add(body, scalars, [T(dtype=inputs[0].dtype)]) if body else scalars[1:]
     return model
 
 

@@ -85,6 +85,38 @@ def _floor_mod(call: TfliteCall) -> Value:
     return b.op("Where", signs_differ, b.op("Add", remainder, call[1]), remainder)
 
 
+def _atan2(call: TfliteCall) -> Value:
+    """The angle in the first quadrant, mirrored by the operands' signs. Those of zeros count too."""
+    b, zero = call.b, call.number(0)
+
+    def is_negative(value: Value) -> Value:
+        return b.op("Less", b.op("Add", value, b.op("Reciprocal", value)), zero)
+
+    rise, run = (b.op("Abs", value) for value in call.values)
+    # 0 / 0 and inf / inf are NaN.
+    slope = b.op("Where", b.op("Equal", rise, run), b.op("Sign", rise), b.op("Div", rise, run))
+    angle = b.op("Atan", slope)
+    angle = b.op("Where", is_negative(call[1]), b.op("Sub", call.number(np.pi), angle), angle)
+    return b.op("Mul", angle, b.op("Where", is_negative(call[0]), call.number(-1), call.number(1)))
+
+
+def _fake_quantize(call: TfliteCall) -> Value:
+    """The range is first moved so that zero is one of its steps."""
+    if call.options["NarrowRange"] or not 2 <= call.options["NumBits"] <= 16:
+        call.refuse("a narrow range, or other than 2 to 16 bits")
+    b, last = call.b, 2 ** call.options["NumBits"] - 1
+    least, most = np.float32(call.options["Min"]), np.float32(call.options["Max"])
+    if not least < most:
+        raise ValueError("its range is empty")
+    step = (most - least) / last
+    zero_point = np.clip(np.floor(0.5 - least / step), 0, last)
+    least, most = call.number(-zero_point * step), call.number((last - zero_point) * step)
+    steps = b.op("Div", b.op("Sub", b.op("Clip", call[0], least, most), least), call.number(step))
+    return b.op(
+        "Add", b.op("Mul", b.op("Floor", b.op("Add", steps, call.number(0.5))), call.number(step)), least
+    )
+
+
 def _select(call: TfliteCall) -> Value:
     condition = call[0]
     if call.tensor(0).shape == (1,):
@@ -180,10 +212,12 @@ ARITHMETIC: dict[str, Translation] = {
     "ADD_N": lambda call: reduce(partial(call.b.op, "Add"), call.values),
     "ARG_MAX": partial(_arg_extreme, "ArgMax"),
     "ARG_MIN": partial(_arg_extreme, "ArgMin"),
+    "ATAN2": _atan2,
     "BATCH_MATMUL": _batch_matmul,
     "CUMSUM": _cumulative_sum,
     "DENSIFY": lambda call: call[0],
     "DEQUANTIZE": _dequantize,
+    "FAKE_QUANT": _fake_quantize,
     "FLOOR_DIV": _floor_div,
     "FLOOR_MOD": _floor_mod,
     "FULLY_CONNECTED": _fully_connected,

@@ -1,6 +1,6 @@
 """Collects the ONNX nodes of a translation. Constants stay arrays until a node reads them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +12,8 @@ from clinfer.tensor_info import Array, Quantization, TensorInfo
 from clinfer_server.graph import Graph, Node, limits
 from clinfer_server.graph.structure import Names
 
-OPSETS = {"": 21}
+_OPSET = 21
+_END = int(np.iinfo(np.int32).max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +53,21 @@ def int64(values: ArrayLike) -> Array:
     return np.array(values, np.int64)
 
 
+def float32(values: ArrayLike) -> Array:
+    return np.array(values, np.float32)
+
+
 @dataclass
 class ModelTotals:
-    """The names in use, and the counts that limits apply to, across all of a model's graphs."""
+    """The names in use, the opsets, the resources, and the counts for limits, across a model's graphs."""
 
     file_size: int
     names: Names = field(default_factory=Names)
+    opsets: dict[str, int] = field(default_factory=lambda: {"": _OPSET})
+    resources: dict[Hashable, Sequence[Array]] = field(default_factory=dict)
+    """A variable's value, or a hash table's keys and values."""
+    is_initialising: bool = False
+    """Whether the subgraph that sets the resources is being translated."""
     nodes: int = 0
     constant_elements: int = 0
 
@@ -88,14 +98,16 @@ class Builder:
             return np.asarray(_ON_SMALL_INTEGERS[op](*inputs, **attributes))
         return self.multi_op(op, *inputs, outputs=1, **attributes)[0]
 
-    def multi_op(self, op: str, *inputs: Value | None, outputs: int, **attributes: Any) -> list[Value]:
+    def multi_op(
+        self, op: str, *inputs: Value | None, outputs: int, domain: str = "", **attributes: Any
+    ) -> list[Value]:
         names = tuple("" if value is None else self.name(value) for value in inputs)
         node = self.totals.names.fresh(f"{self.prefix}/{op}")
         results = tuple(self.totals.names.fresh(f"{node}:{index}") for index in range(outputs))
         attributes = {
             key: tuple(value) if isinstance(value, list) else value for key, value in attributes.items()
         }
-        self.add(Node(node, op, names, results, attributes))
+        self.add(Node(node, op, names, results, attributes, domain))
         return list(results)
 
     def add(self, node: Node) -> None:
@@ -150,8 +162,32 @@ class Builder:
         """Sizes, given as numbers and as one-element tensors, in one tensor."""
         return self.op("Concat", *(int64([x]) if isinstance(x, int) else x for x in parts), axis=0)
 
-    def slice(self, value: Value, axis: int, start: int, end: int, step: int = 1) -> Value:
+    def slice(self, value: Value, axis: int, start: int, end: int = _END, step: int = 1) -> Value:
         return self.op("Slice", value, *(int64([each]) for each in (start, end, axis, step)))
+
+    def positions(self, size: Value | int, step: int = 1) -> Value:
+        """From 0 to below the size, which is a number or a one-element tensor."""
+        return self.op("Range", int64(0), self.reshape(self.vector([size]), []), int64(step))
+
+    def along(self, vector: Value, axis: int, rank: int) -> Value:
+        """The vector, shaped so that it broadcasts along that axis of a tensor."""
+        return self.reshape(vector, [-1] + [1] * (rank - 1 - axis))
+
+    def nested(
+        self,
+        inputs: Sequence[TensorInfo],
+        outputs: Sequence[TensorInfo],
+        build: Callable[["Builder", list[Value]], Sequence[Value]],
+    ) -> Graph:
+        """A subgraph with these inputs and outputs, under fresh names."""
+        inputs, outputs = (
+            [replace(info, name=self.totals.names.fresh(info.name)) for info in each]
+            for each in (inputs, outputs)
+        )
+        inner = Builder(self.totals)
+        inner.prefix = self.prefix
+        results = build(inner, [info.name for info in inputs])
+        return inner.finish(inputs, list(zip(outputs, results, strict=True)))
 
     def finish(self, inputs: Sequence[TensorInfo], outputs: Sequence[tuple[TensorInfo, Value]]) -> Graph:
         for info, value in outputs:
@@ -165,7 +201,7 @@ class Builder:
             tuple(info.name for info, _ in outputs),
             self._constants,
             {info.name: info for info in infos},
-            OPSETS,
+            self.totals.opsets,
         )
 
     def _convert(self, op: str, value: Value, dtype: np.dtype[Any], quantization: Quantization) -> Value:

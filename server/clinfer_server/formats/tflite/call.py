@@ -22,6 +22,7 @@ Inliner: TypeAlias = Callable[[Builder, Subgraph, Sequence[Value]], list[Value]]
 
 ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH")
 CLAMPS = {"RELU_N1_TO_1": (-1, 1), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1)}
+KEEPS_STATE = "state that is kept between calls; export the model with its state as inputs and outputs"
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class TfliteCall:
         return value if name == "NONE" else self.b.op(name.title(), value)
 
     def refuse(self, what: str) -> NoReturn:
+        which = f" that makes {self.result.name!r}" if self.operator.outputs else ""
         raise UnsupportedError(
-            f"the TFLite operator {self.operator.code} that makes {self.result.name!r} "
-            f"is not supported with {what}"
+            f"the TFLite operator {self.operator.code}{which} is not supported with {what}"
         )

@@ -1,6 +1,6 @@
 """Translations of operators that run subgraphs. Quantised values enter and leave them still quantised."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,20 +12,6 @@ from clinfer_server.graph import Graph
 _BOOL = np.dtype(bool)
 
 
-def _nested(
-    call: TfliteCall,
-    inputs: Sequence[TensorInfo],
-    outputs: Sequence[TensorInfo],
-    build: Callable[[Builder, list[Value]], Sequence[Value]],
-) -> Graph:
-    def renamed(infos: Sequence[TensorInfo]) -> list[TensorInfo]:
-        return [TensorInfo(call.b.totals.names.fresh(each.name), each.dtype, each.shape) for each in infos]
-
-    inner, inputs = Builder(call.b.totals), renamed(inputs)
-    results = build(inner, [info.name for info in inputs])
-    return inner.finish(inputs, list(zip(renamed(outputs), results, strict=True)))
-
-
 def _results(call: TfliteCall) -> list[TensorInfo]:
     return [TensorInfo(each.name, each.dtype, (None,) * len(each.shape)) for each in call.operator.outputs]
 
@@ -33,7 +19,7 @@ def _results(call: TfliteCall) -> list[TensorInfo]:
 def _if(call: TfliteCall) -> list[Value]:
     def branch(option: str) -> Graph:
         subgraph = call.subgraph(option)
-        return _nested(call, [], _results(call), lambda b, _: call.inline(b, subgraph, call.values[1:]))
+        return call.b.nested([], _results(call), lambda b, _: call.inline(b, subgraph, call.values[1:]))
 
     count = len(call.operator.outputs)
     return call.b.multi_op(
@@ -50,7 +36,7 @@ def _while(call: TfliteCall) -> list[Value]:
         return [condition(b, state), *state]
 
     carried = [TensorInfo("condition", _BOOL, ()), *_results(call)]
-    body = _nested(call, [TensorInfo("iteration", np.dtype(np.int64), ()), *carried], carried, iteration)
+    body = call.b.nested([TensorInfo("iteration", np.dtype(np.int64), ()), *carried], carried, iteration)
     return call.b.multi_op(
         "Loop", None, condition(call.b, call.values), *call.values, outputs=len(carried) - 1, body=body
     )

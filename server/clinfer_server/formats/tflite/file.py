@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,17 @@ _OPERATORS = _names(tflite.BuiltinOperator)
 _TYPES = _names(tflite.TensorType)
 _OPTIONS, _MORE_OPTIONS = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOptions2)
 
+RESOURCE = np.dtype([])
+"""The type of a handle to a variable or a hash table."""
+
 _DTYPES = {
     name: np.dtype(name.lower())
     for name in _TYPES.values()
     if name.lower() in np.sctypeDict and name != "BFLOAT16"
 } | {
     "INT4": np.dtype(np.int8),
+    "STRING": np.dtype(object),
+    "RESOURCE": RESOURCE,
     "BFLOAT16": onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16),
 }
 
@@ -59,7 +65,11 @@ class TfliteOptions:
         return getattr(self._table, name)() if self._table else 0
 
     def vector(self, name: str) -> list[int]:
-        return list(_vector(self[f"{name}AsNumpy"])[: limits.MAX_RANK + 1].tolist())
+        """Of up to two numbers for each axis."""
+        return list(self.array(name)[: 2 * limits.MAX_RANK + 1].tolist())
+
+    def array(self, name: str) -> Array:
+        return _vector(self[f"{name}AsNumpy"])
 
     @property
     def subgraphs(self) -> list[int]:
@@ -198,10 +208,7 @@ class TfliteFile:
     def _tensor(self, table: Any) -> TfliteTensor:
         name, kind = self._text(table.Name()), _TYPES.get(table.Type(), str(table.Type()))
         if kind not in _DTYPES:
-            advice = "; export it with its state as inputs and outputs" if kind == "RESOURCE" else ""
-            raise UnsupportedError(
-                f"tensor {name!r} has the TFLite type {kind}, which is not supported{advice}"
-            )
+            raise UnsupportedError(f"tensor {name!r} has the TFLite type {kind}, which is not supported")
         sizes = self._numbers(table.ShapeAsNumpy())
         signature = self._numbers(table.ShapeSignatureAsNumpy()) or sizes
         shape = tuple(None if size < 0 else size for size in signature)
@@ -218,7 +225,7 @@ class TfliteFile:
         self, table: Any, name: str, kind: str, shape: tuple[int, ...], *, is_empty: bool
     ) -> Array | None:
         raw = self._buffer(table.Buffer())
-        if not raw.size and not is_empty:
+        if kind == "RESOURCE" or not (raw.size or is_empty):
             return None
         limits.check_shape(name, shape)
         if kind == "INT4" or table.Sparsity():
@@ -227,7 +234,7 @@ class TfliteFile:
         if kind == "INT4":
             pairs = raw[: (math.prod(shape) + 1) // 2].view(np.int8)
             raw = np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).ravel()[: math.prod(shape)]
-        values = raw.view(_DTYPES[kind])
+        values = self._strings(raw) if kind == "STRING" else raw.view(_DTYPES[kind])
         if table.Sparsity():
             return densify(values, shape, table.Sparsity())
         if values.size != math.prod(shape):
@@ -235,6 +242,12 @@ class TfliteFile:
                 f"the model is damaged: tensor {name!r} has {values.size} values for the shape {list(shape)}"
             )
         return values.reshape(shape)
+
+    def _strings(self, raw: Array) -> Array:
+        """Their count, where each starts and where the last ends, all in 32 bits, and then their bytes."""
+        count = int(raw[:4].view(np.uint32).sum())
+        bounds = pairwise(self._numbers(raw[4 : 8 + 4 * count].view(np.uint32)))
+        return np.array([self._text(raw[start:end].tobytes()) for start, end in bounds], object)
 
     def _quantization(self, table: Any, dtype: DType, shape: tuple[int, ...]) -> Quantization | None:
         if table and table.DetailsType():

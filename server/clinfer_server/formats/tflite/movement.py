@@ -1,6 +1,7 @@
 """Translations of operators that move elements or create tensors."""
 
 import math
+from functools import partial
 
 import numpy as np
 import tflite
@@ -167,11 +168,16 @@ def _gather(call: TfliteCall) -> Value:
     axis, batch = call.options["Axis"] % call.rank(0), call.options["BatchDims"]
     if batch == 0:
         return _looked_up(call, call[0], call.indices(1), axis)
-    if (batch + call.rank(1) if batch < 0 else batch) != axis:
-        call.refuse("an axis other than the first after its batch dimensions")
-    return call.b.op(
-        "GatherND", call[0], call.b.op("Unsqueeze", call.indices(1), int64([-1])), batch_dims=axis
-    )
+    b, batch = call.b, batch % call.rank(1) if batch < 0 else batch
+    indices = b.op("Unsqueeze", call.indices(1), int64([-1]))
+    if axis == batch:
+        return b.op("GatherND", call[0], indices, batch_dims=batch)
+    # ONNX gathers along the first axis after the batch, so those between move behind it, and back.
+    x = b.transpose(call[0], [*range(batch), axis, *range(batch, axis), *range(axis + 1, call.rank(0))])
+    picked, between = call.rank(1), call.rank(1) + axis - batch
+    order = [*range(batch), *range(picked, between), *range(batch, picked)]
+    rest = range(between, between + call.rank(0) - axis - 1)
+    return b.transpose(b.op("GatherND", x, indices, batch_dims=batch), [*order, *rest])
 
 
 def _zeros(call: TfliteCall, shape: Value, like: int) -> Value:
@@ -185,23 +191,87 @@ def _scatter(call: TfliteCall) -> Value:
 def _one_hot(call: TfliteCall) -> Value:
     b, rank = call.b, call.rank(0) + 1
     axis = call.options["Axis"] % rank
-    classes = b.op("Range", int64(0), b.reshape(call.indices(1), []), int64(1))
-    classes = b.reshape(classes, [-1] + [1] * (rank - 1 - axis))
+    classes = b.along(b.positions(call.vector(1)), axis, rank)
     return b.op(
         "Where", b.op("Equal", b.op("Unsqueeze", call.indices(0), int64([axis])), classes), call[2], call[3]
     )
+
+
+def _reverse_sequence(call: TfliteCall) -> Value:
+    leading = [call.options["BatchDim"], call.options["SeqDim"]]
+    order = leading + [axis for axis in range(call.rank(0)) if axis not in leading]
+    x = call.b.op(
+        "ReverseSequence", call.b.transpose(call[0], order), call.indices(1), batch_axis=0, time_axis=1
+    )
+    return call.b.transpose(x, np.argsort(order).tolist())
+
+
+def _update_slice(call: TfliteCall) -> Value:
+    """A start is clamped, so that the update fits. It is read on the device, so new values cost nothing."""
+    b, result = call.b, call[1]
+    is_inside: Value = np.array(True)
+    if 0 in call.tensor(1).shape:
+        return call[0]
+    for axis, (size, extent) in enumerate(zip(call.sizes(0), call.sizes(1), strict=True)):
+        if isinstance(size, int) and isinstance(extent, int) and size == extent:
+            continue
+        room = b.op("Sub", b.vector([size]), b.vector([extent]))
+        start = b.op("Max", b.op("Min", b.op("Gather", call.indices(2), int64([axis])), room), int64(0))
+        place = b.op("Sub", b.positions(size), start)
+        source = b.op("Max", b.op("Min", place, b.op("Sub", b.vector([extent]), int64(1))), int64(0))
+        result = b.op("Gather", result, source, axis=axis)
+        is_inside = b.op("And", is_inside, b.along(b.op("Equal", source, place), axis, call.rank(0)))
+    return b.op("Where", is_inside, result, call[0])
+
+
+def _is_diagonal(b: Builder, rows: Value | int, columns: Value | int) -> Value:
+    return b.op("Equal", b.along(b.positions(rows), 0, 2), b.positions(columns))
+
+
+def _matrix_diagonal(call: TfliteCall) -> Value:
+    b, size = call.b, call.sizes(0)[-1]
+    zero = np.zeros((), call.tensor(0).dtype)  # as in LiteRT, it is a stored 0 whatever the zero point
+    return b.op("Where", _is_diagonal(b, size, size), b.op("Unsqueeze", call[0], int64([-1])), zero)
+
+
+def _set_diagonal(call: TfliteCall) -> Value:
+    b, (*_, rows, columns) = call.b, call.sizes(0)
+    last = b.op("Sub", b.vector(call.sizes(1)[-1:]), int64(1))
+    for_each_row = b.op("Gather", call[1], b.along(b.op("Min", b.positions(rows), last), 0, 2), axis=-1)
+    return b.op("Where", _is_diagonal(b, rows, columns), for_each_row, call[0])
+
+
+def _broadcast_shapes(call: TfliteCall) -> Value:
+    b, lengths = call.b, [call.tensor(index).shape[0] for index in (0, 1)]
+    known = [length for length in lengths if length is not None]
+    if len(known) < 2:
+        call.refuse("shapes of an open rank")
+    first, second = (b.vector([*[1] * (max(known) - known[index]), call.indices(index)]) for index in (0, 1))
+    return b.cast(b.op("Where", b.op("Equal", first, int64(1)), second, first), call.result.dtype)
+
+
+def _random(op: str, call: TfliteCall) -> Value:
+    return call.b.op(op, call.b.op("Expand", np.zeros((), call.result.dtype), call.indices(0)))
+
+
+def _multinomial(call: TfliteCall) -> Value:
+    return call.b.cast(call.b.op("Multinomial", call[0], sample_size=call.ints(1)[0]), call.result.dtype)
 
 
 MOVEMENT: dict[str, Translation] = {
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "BROADCAST_TO": lambda call: call.b.op("Expand", call[0], call.indices(1)),
     "CONCATENATION": lambda call: call.b.op("Concat", *call.values, axis=call.options["Axis"]),
+    "DYNAMIC_UPDATE_SLICE": _update_slice,
     "EXPAND_DIMS": lambda call: call.b.op("Unsqueeze", call[0], call.vector(1)),
     "GATHER": _gather,
     "GATHER_ND": lambda call: call.b.op("GatherND", call[0], call.indices(1)),
+    "MATRIX_DIAG": _matrix_diagonal,
+    "MATRIX_SET_DIAG": _set_diagonal,
     "MIRROR_PAD": _mirror_pad,
     "PACK": _pack,
     "RESHAPE": _reshape,
+    "REVERSE_SEQUENCE": _reverse_sequence,
     "REVERSE_V2": _reverse,
     "SLICE": _slice,
     "SPLIT": _split,
@@ -215,9 +285,13 @@ MOVEMENT: dict[str, Translation] = {
 """These never look at a value, so they can move quantised integers or the parts of complex numbers."""
 
 CREATION: dict[str, Translation] = {
+    "BROADCAST_ARGS": _broadcast_shapes,
     "EMBEDDING_LOOKUP": lambda call: _looked_up(call, call[1], call.indices(0), 0),
     "FILL": lambda call: call.b.op("Expand", call[1], call.indices(0)),
+    "MULTINOMIAL": _multinomial,
     "ONE_HOT": _one_hot,
+    "RANDOM_STANDARD_NORMAL": partial(_random, "RandomNormalLike"),
+    "RANDOM_UNIFORM": partial(_random, "RandomUniformLike"),
     "RANGE": lambda call: call.b.op("Range", *(call.b.reshape(value, []) for value in call.values)),
     "RANK": lambda call: np.array(call.rank(0), np.int32),
     "SCATTER_ND": _scatter,

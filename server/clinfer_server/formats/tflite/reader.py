@@ -7,7 +7,14 @@ from clinfer.errors import InvalidArgumentError, InvalidModelError, UnsupportedE
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.formats.metadata import Metadata, Model
 from clinfer_server.formats.tflite.builder import Builder, ModelTotals
-from clinfer_server.formats.tflite.file import MALFORMED, Signature, Subgraph, TfliteFile, TfliteTensor
+from clinfer_server.formats.tflite.file import (
+    MALFORMED,
+    RESOURCE,
+    Signature,
+    Subgraph,
+    TfliteFile,
+    TfliteTensor,
+)
 from clinfer_server.formats.tflite.metadata import read_metadata
 from clinfer_server.formats.tflite.translation import Translator, check_operators
 
@@ -65,6 +72,10 @@ def _reachable(file: TfliteFile, first: int) -> list[Subgraph]:
 def _info(tensor: TfliteTensor, main: Subgraph, builder: Builder) -> TensorInfo:
     if tensor.dtype.kind == "c":
         raise UnsupportedError(f"{tensor.name!r} is complex, which a network's inputs and outputs cannot be")
+    if tensor.dtype == RESOURCE:
+        raise UnsupportedError(
+            f"{tensor.name!r} is a resource, which a network's inputs and outputs cannot be"
+        )
     # A result of unknown rank is written like a scalar.
     shape = tensor.shape if tensor.shape or tensor in main.inputs else None
     name = builder.totals.names.fresh(tensor.name or "tensor")

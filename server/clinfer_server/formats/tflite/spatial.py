@@ -73,12 +73,15 @@ def _transposed(
     strides: list[int],
     *,
     same: bool,
+    dilations: Sequence[int] = (1, 1),
 ) -> Value:
-    """The result, channels first, with the height and width in `sizes`: the stride's multiple where open."""
-    kernel: Any = call.tensor(1).shape[1:3]
+    """The result, channels first, with the sides in `sizes`: the stride's multiple where they are open."""
+    perm = (3, 0, 1, 2) if len(strides) == 2 else (4, 3, 0, 1, 2)
+    kernel: Any = [call.tensor(1).shape[axis] for axis in perm[2:]]
+    extents = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
     before, after = [], []
     for given, wanted, extent, stride in zip(
-        call.tensor(data).shape[1:3], sizes, kernel, strides, strict=True
+        call.tensor(data).shape[1:-1], sizes, extents, strides, strict=True
     ):
         if given is None or wanted is None:
             given, wanted = 1, stride if same else max(extent, stride)
@@ -87,25 +90,33 @@ def _transposed(
     return call.b.op(
         "ConvTranspose",
         _channels_first(call, data),
-        call.b.transpose(call.weights(1, data), (3, 0, 1, 2)),
+        call.b.transpose(call.weights(1, data), perm),
         *([] if bias is None else [bias]),
         kernel_shape=list(kernel),
         strides=strides,
+        dilations=list(dilations),
         pads=before + [max(size, 0) for size in after],
         output_padding=[max(-size, 0) for size in after],
     )
 
 
-def _transpose_conv(call: TfliteCall) -> Value:
+def _transpose_conv(axes: str, call: TfliteCall) -> Value:
     is_computed = isinstance(call[0], str)
-    sizes = call.result.shape[1:3] if is_computed else call.ints(0)[1:3]
-    strides = [call.options["StrideH"], call.options["StrideW"]]
+    sizes = call.result.shape[1:-1] if is_computed else call.ints(0)[1:-1]
+    strides = [call.options[f"Stride{axis}"] for axis in axes]
+    dilations = [call.options[f"Dilation{axis}Factor"] if "D" in axes else 1 for axis in axes]
     y = _transposed(
-        call, 2, call.bias(3), sizes, strides, same=call.options["Padding"] == tflite.Padding.SAME
+        call,
+        2,
+        call.bias(3),
+        sizes,
+        strides,
+        same=call.options["Padding"] == tflite.Padding.SAME,
+        dilations=dilations,
     )
     y = _channels_last(call, call.activated(y, like=2), like=2)
     # A size that had to be assumed is held to the one that the model computes.
-    is_assumed = None in (*sizes, *call.tensor(2).shape[1:3])
+    is_assumed = None in (*sizes, *call.tensor(2).shape[1:-1])
     return call.b.reshape(y, call.indices(0)) if is_assumed else y
 
 
@@ -182,6 +193,7 @@ SPATIAL: dict[str, Translation] = {
     "AVERAGE_POOL_2D": partial(_pool, "AveragePool"),
     "CONV_2D": _conv_2d,
     "CONV_3D": lambda call: _convolution(call, (4, 3, 0, 1, 2), 1),
+    "CONV_3D_TRANSPOSE": partial(_transpose_conv, "DHW"),
     "DEPTH_TO_SPACE": partial(_rearrange_blocks, "DepthToSpace"),
     "DEPTHWISE_CONV_2D": _depthwise_conv_2d,
     "L2_POOL_2D": _l2_pool,
@@ -192,6 +204,6 @@ SPATIAL: dict[str, Translation] = {
     "RESIZE_BILINEAR": partial(_resize, "linear"),
     "RESIZE_NEAREST_NEIGHBOR": partial(_resize, "nearest"),
     "SPACE_TO_DEPTH": partial(_rearrange_blocks, "SpaceToDepth"),
-    "TRANSPOSE_CONV": _transpose_conv,
+    "TRANSPOSE_CONV": partial(_transpose_conv, "HW"),
     "custom Convolution2DTransposeBias": _transpose_conv_with_bias,
 }

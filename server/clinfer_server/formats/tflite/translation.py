@@ -8,21 +8,41 @@ import numpy as np
 
 from clinfer.errors import InvalidModelError, UnsupportedError
 from clinfer_server.formats.tflite.arithmetic import ARITHMETIC
-from clinfer_server.formats.tflite.audio import AUDIO
+from clinfer_server.formats.tflite.bits import BITS
 from clinfer_server.formats.tflite.builder import Builder, Complex, Quantized, Value
-from clinfer_server.formats.tflite.call import TfliteCall, Translation
+from clinfer_server.formats.tflite.call import KEEPS_STATE, TfliteCall, Translation
 from clinfer_server.formats.tflite.control_flow import CONTROL_FLOW
 from clinfer_server.formats.tflite.detection import DETECTION
 from clinfer_server.formats.tflite.file import MALFORMED, Subgraph, TfliteFile, TfliteOperator, TfliteTensor
+from clinfer_server.formats.tflite.fourier import FOURIER
 from clinfer_server.formats.tflite.movement import CREATION, MOVEMENT
+from clinfer_server.formats.tflite.recurrent import RECURRENT
+from clinfer_server.formats.tflite.resources import RESOURCES, Handle
+from clinfer_server.formats.tflite.segments import SEGMENTS
 from clinfer_server.formats.tflite.spatial import SPATIAL
+from clinfer_server.formats.tflite.stablehlo import STABLEHLO
 from clinfer_server.graph import limits
 
 _ON_STORED_VALUES: dict[str, Translation] = {
+    **BITS,
     **CONTROL_FLOW,
+    **RESOURCES,
     "CAST": lambda call: call.b.cast(call[0], call.result.dtype),
 }
-TRANSLATIONS = {**ARITHMETIC, **AUDIO, **DETECTION, **CREATION, **MOVEMENT, **SPATIAL, **_ON_STORED_VALUES}
+TRANSLATIONS = {
+    **ARITHMETIC,
+    **CREATION,
+    **DETECTION,
+    **FOURIER,
+    **MOVEMENT,
+    **RECURRENT,
+    **SEGMENTS,
+    **SPATIAL,
+    **STABLEHLO,
+    **_ON_STORED_VALUES,
+}
+_STATEFUL = {"LSTM", "RNN", "SVDF"}
+"""Each call computes one time step."""
 
 
 def check_operators(subgraphs: Sequence[Subgraph]) -> None:
@@ -32,6 +52,8 @@ def check_operators(subgraphs: Sequence[Subgraph]) -> None:
             "the model is compiled for the Edge TPU, and only that device can run it; "
             "use the file that it was compiled from, usually named without `_edgetpu`"
         )
+    if stateful := sorted(missing & _STATEFUL):
+        raise UnsupportedError(f"the TFLite operator {stateful[0]} is not supported: it has {KEEPS_STATE}")
     if missing:
         listed = ", ".join(sorted(missing))[:500]
         raise UnsupportedError(
@@ -75,7 +97,7 @@ class Translator:
         for operator in subgraph.operators:
             b.totals.count_node()
             try:
-                b.prefix = operator.outputs[0].name or operator.code
+                b.prefix = next((each.name for each in operator.outputs), "") or operator.code
                 inputs = [tensor and _value(b, tensor, stored) for tensor in operator.inputs]
                 results = self._translate(TfliteCall(b, operator, inputs, self._file, self.inline))
                 stored.update(zip(operator.outputs, results, strict=True))
@@ -88,6 +110,8 @@ class Translator:
 
     def _translate(self, call: TfliteCall) -> list[Any]:
         code, inputs, outputs = call.operator.code, call.operator.inputs, call.operator.outputs
+        if code not in RESOURCES and any(isinstance(value, Handle) for value in call.values):
+            call.refuse("a variable or a hash table as an operand")
         if code in MOVEMENT and any(isinstance(value, Complex) for value in call.values):
             real, imaginary = (
                 _results(
@@ -128,4 +152,4 @@ def _value(b: Builder, tensor: TfliteTensor, stored: dict[TfliteTensor, Any]) ->
     # Requests share nothing, so state starts at zero in each.
     shape = [size or 1 for size in tensor.shape]
     b.totals.count_constant(int(np.prod(shape)))
-    return np.zeros(shape, tensor.dtype)
+    return np.full(shape, tensor.quantization.zero_point[0] if tensor.quantization else 0, tensor.dtype)

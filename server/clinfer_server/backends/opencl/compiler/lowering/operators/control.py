@@ -12,7 +12,8 @@ from clinfer_server.backends.opencl.compiler.ir.derived import depends_on_reques
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor, copy, view
-from clinfer_server.backends.opencl.compiler.ir.views import axis_of, describe
+from clinfer_server.backends.opencl.compiler.ir.views import axis_of, describe, replaced
+from clinfer_server.backends.opencl.compiler.lowering.operators.row_scan import RowScan
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.lowering.unrolling import at_step, stacked, step_numbers
 from clinfer_server.graph import Graph
@@ -57,8 +58,18 @@ def scan(
         places = (length - 1 - step if back else step for back in _or_zeros(scan_input_directions))
         return context.run_subgraph(body, [*old, *map(at_step, sequences, places, axes)])
 
+    steps_first = [
+        views.transpose(x, (axis, *replaced(tuple(range(x.rank)), axis)))
+        for x, axis in zip(sequences, axes, strict=True)
+    ]
+    directions = {
+        *itertools.islice(_or_zeros(scan_input_directions), num_scan_inputs),
+        *itertools.islice(_or_zeros(scan_output_directions), len(body.outputs) - len(states)),
+    }
     if length == 0:  # one step on zeros gives the shapes, and none of it is computed
         stacks = [views.full((0, *y.shape), 0, y.dtype) for y in advance(states, 0)[len(states) :]]
+    elif len(directions) == 1 and (rows := RowScan(body, states, steps_first, context)).is_better_looped():
+        states, stacks = rows.results(backwards=bool(directions.pop()))
     else:
         states, stacks = _unrolled(advance, states, length, _or_zeros(scan_output_directions))
     outputs = []

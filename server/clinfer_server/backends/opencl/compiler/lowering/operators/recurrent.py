@@ -48,6 +48,18 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[str, ...]]] = {
 }
 
 
+def times_row(weights: Tensor, state: Tensor, target: Target) -> Tensor:
+    """A matrix-vector product, with the weights packed in panels whose height the target chooses."""
+    count, hidden = weights.shape
+    panel = target.recurrent_panel_rows(count)
+    panels = arranged(views.reshape(weights, (count // panel, panel, hidden)), (0, 2, 1))
+
+    def term(i: Shape, k: Shape) -> Expr:
+        return state[0, k[0]] * panels[i[1] // panel, i[1] % panel, k[0]]
+
+    return reduction("sum", (1, count), [hidden], term)
+
+
 class _Cell(NamedTuple):
     """One direction of a layer. `weights` and `bias` are those of the state, with a block for each gate."""
 
@@ -66,21 +78,10 @@ class _Cell(NamedTuple):
             views.narrow(x, 0, first * hidden, gates * hidden) for x in (self.weights, self.bias)
         )
         if self.is_one_row:
-            sums = self._times_row(weights, state)
+            sums = times_row(weights, state, self.target)
         else:
             sums = matmul(state, views.transpose(weights, (1, 0)), self.target)
         return elementwise(Expr.__add__, sums, bias)
-
-    def _times_row(self, weights: Tensor, state: Tensor) -> Tensor:
-        """A matrix-vector product, with the weights packed in panels whose height the target chooses."""
-        count, hidden = weights.shape
-        panel = self.target.recurrent_panel_rows(count)
-        panels = arranged(views.reshape(weights, (count // panel, panel, hidden)), (0, 2, 1))
-
-        def term(i: Shape, k: Shape) -> Expr:
-            return state[0, k[0]] * panels[i[1] // panel, i[1] % panel, k[0]]
-
-        return reduction("sum", (1, count), [hidden], term)
 
     def gate(self, sums: Tensor, number: int, i: Shape) -> Expr:
         return sums[(*i[:-1], number * self.weights.shape[1] + i[-1])]

@@ -1,0 +1,66 @@
+"""What the translations of recurrent layers share. Each is a matmul of all its inputs, then a Scan."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from clinfer.tensor_info import Quantization, TensorInfo
+from clinfer_server.formats.tflite.builder import Builder, Quantized, Value
+from clinfer_server.formats.tflite.call import TfliteCall
+
+_Step: TypeAlias = Callable[[TfliteCall, Value, Sequence[Value]], list[Value]]
+"""From a step's projected input and the states, to the next states. The first is also the output."""
+
+# Where an LSTM's inputs are. Each of the first four starts a group, by gate: input, forget, cell, output.
+WEIGHTS, RECURRENT_WEIGHTS, BIASES, NORMS = 1, 5, 12, 20
+INPUT, FORGET, CELL, OUTPUT = range(4)
+PEEPHOLES = {INPUT: 9, FORGET: 10, OUTPUT: 11}
+PROJECTION, PROJECTION_BIAS, HIDDEN_STATE, CELL_STATE = 16, 17, 18, 19
+
+
+def scan(call: TfliteCall, projected: Value, states: Sequence[int], step: _Step, backwards: bool) -> Value:
+    """Each step's output. `states` are the inputs that hold the first states."""
+    b, is_time_major = call.b, call.options["TimeMajor"]
+    batch = call.sizes(0)[1 if is_time_major else 0]
+    first = [b.op("Expand", call[index], b.vector([batch, call.sizes(index)[1]])) for index in states]
+
+    def body(inner: Builder, inputs: list[Value]) -> list[Value]:
+        results = step(replace(call, b=inner), inputs[-1], inputs[:-1])
+        return [*results, results[0]]
+
+    infos = [TensorInfo(f"{b.prefix}/state", np.dtype(np.float32), (None, None))] * (len(states) + 1)
+    *_, outputs = b.multi_op(
+        "Scan",
+        *first,
+        projected if is_time_major else b.transpose(projected, (1, 0, 2)),
+        outputs=len(infos),
+        body=b.nested(infos, infos, body),
+        num_scan_inputs=1,
+        **({"scan_input_directions": [1], "scan_output_directions": [1]} if backwards else {}),
+    )
+    return outputs if is_time_major else b.transpose(outputs, (1, 0, 2))
+
+
+def matrix(call: TfliteCall, indices: Sequence[int]) -> str:
+    """These weights side by side, as a matmul's right operand. 8-bit ones stay 8-bit."""
+    parts = [call.b.transpose(call.weights(index), (1, 0)) for index in indices]
+    quantized = [each for each in parts if isinstance(each, Quantized) and each.quantization.axis != 0]
+    stored = [each.stored for each in quantized if isinstance(each.stored, np.ndarray)]
+    if len(stored) < len(parts):
+        return call.b.name(call.b.op("Concat", *parts, axis=1))
+    scale, zero_point = (
+        tuple(
+            number
+            for each, columns in zip(quantized, stored, strict=True)
+            for number in np.broadcast_to(getattr(each.quantization, field), columns.shape[1]).tolist()
+        )
+        for field in ("scale", "zero_point")
+    )
+    return call.b.name(Quantized(np.hstack(stored), stored[0].dtype, Quantization(scale, zero_point, 1)))
+
+
+def by_gate(b: Builder, sums: Value, gates: Sequence[int]) -> dict[int, Value]:
+    parts = b.multi_op("Split", sums, outputs=len(gates), axis=1, num_outputs=len(gates))
+    return dict(zip(gates, parts, strict=True))
