@@ -239,7 +239,7 @@ class Evaluator(ReferenceEvaluator):
         opset = opsets.get("", 1)
         super().__init__(proto, **{**options, "new_ops": _CORRECTED})
         for tensor in self.inits_:
-            if tensor.data_type == TensorProto.STRING:
+            if isinstance(tensor, TensorProto) and tensor.data_type == TensorProto.STRING:
                 self.rt_inits_[tensor.name] = strings_of(tensor)
         for operator in self.rt_nodes_:
             # Subgraphs and functions have their types written in, and evaluators of their own.

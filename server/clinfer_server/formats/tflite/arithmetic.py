@@ -110,10 +110,10 @@ def _fake_quantize(call: TfliteCall) -> Value:
         raise ValueError("its range is empty")
     step = (most - least) / last
     zero_point = np.clip(np.floor(0.5 - least / step), 0, last)
-    least, most = call.number(-zero_point * step), call.number((last - zero_point) * step)
-    steps = b.op("Div", b.op("Sub", b.op("Clip", call[0], least, most), least), call.number(step))
+    low, high = call.number(-zero_point * step), call.number((last - zero_point) * step)
+    steps = b.op("Div", b.op("Sub", b.op("Clip", call[0], low, high), low), call.number(step))
     return b.op(
-        "Add", b.op("Mul", b.op("Floor", b.op("Add", steps, call.number(0.5))), call.number(step)), least
+        "Add", b.op("Mul", b.op("Floor", b.op("Add", steps, call.number(0.5))), call.number(step)), low
     )
 
 

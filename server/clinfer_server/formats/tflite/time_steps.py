@@ -38,7 +38,8 @@ def scan(call: TfliteCall, projected: Value, states: Sequence[int], step: _Step,
         outputs=len(infos),
         body=b.nested(infos, infos, body),
         num_scan_inputs=1,
-        **({"scan_input_directions": [1], "scan_output_directions": [1]} if backwards else {}),
+        scan_input_directions=[int(backwards)],
+        scan_output_directions=[int(backwards)],
     )
     return outputs if is_time_major else b.transpose(outputs, (1, 0, 2))
 

@@ -12,7 +12,7 @@ from clinfer_server.backends.opencl.compiler.ir.derived import depends_on_reques
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size
 from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor, copy, view
-from clinfer_server.backends.opencl.compiler.ir.views import axis_of, describe, replaced
+from clinfer_server.backends.opencl.compiler.ir.views import axis_of, describe
 from clinfer_server.backends.opencl.compiler.lowering.operators.row_scan import RowScan
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.lowering.unrolling import at_step, stacked, step_numbers
@@ -59,7 +59,7 @@ def scan(
         return context.run_subgraph(body, [*old, *map(at_step, sequences, places, axes)])
 
     steps_first = [
-        views.transpose(x, (axis, *replaced(tuple(range(x.rank)), axis)))
+        views.transpose(x, (axis, *range(axis), *range(axis + 1, x.rank)))
         for x, axis in zip(sequences, axes, strict=True)
     ]
     directions = {
