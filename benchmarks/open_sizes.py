@@ -15,7 +15,8 @@ import numpy as np
 
 from clinfer.errors import InvalidArgumentError
 from clinfer_server.backends.opencl import OpenCLBackend
-from clinfer_server.runtime.loading.dummy_inputs import guess_shapes, sample_inputs
+from clinfer_server.runtime.loading.dummy_inputs import sample_inputs
+from clinfer_server.runtime.loading.examples import guess_shapes
 from tests.opencl.harness import prepare, run
 from tests.servers import ServerProcess
 

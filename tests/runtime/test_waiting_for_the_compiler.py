@@ -17,11 +17,13 @@ from tests.servers import wait_until
 
 BRANCHES = parse(
     """g (float[N, 2] x, bool keep) => (float[N, 2] y) {
-        y = If(keep) <
+        n = Cast<to = 7>(keep); square = Mul(n, n); taken = Cast<to = 9>(square)
+        y = If(taken) <
             then_branch = a () => (float[N, 2] p) { p = Abs(x) },
             else_branch = b () => (float[N, 2] q) { q = Neg(x) }>
     }"""
 )
+"""Warm-up takes only one branch, since the condition is computed."""
 KNOWN = {"x": np.float32([[1, -2]]), "keep": np.array(True)}
 NEW = {"x": np.float32([[1, -2]]), "keep": np.array(False)}
 

@@ -1,11 +1,11 @@
 """What the runtime asks of a backend: Backend -> Executable (a subgraph) -> Plan (one set of shapes)."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from clinfer.descriptions import Workload
-from clinfer.errors import UnsupportedError
+from clinfer.errors import InvalidArgumentError, UnsupportedError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph import Graph, Node
 
@@ -60,6 +60,13 @@ class NodeRefusedError(UnsupportedError):
 
 class PartRefusedError(NodeRefusedError):
     """The backend would rather leave the whole part to `cpu`, for this request."""
+
+
+class ShapesRejectedError(InvalidArgumentError):
+    """An operator cannot take its inputs."""
+
+    repair: Mapping[tuple[str, int], int] = {}
+    """Other sizes for the graph's inputs, by name and axis, that it might take."""
 
 
 class ImportedMemory(Protocol):

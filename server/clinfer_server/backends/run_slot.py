@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import NoReturn, Protocol
 
@@ -34,10 +34,24 @@ class _SharedSlot:
         raise WouldWaitError
 
 
-@contextmanager
-def without_waiting() -> Iterator[None]:
+class _LoadSlot:
+    def released(self, lock: threading.Lock) -> AbstractContextManager[object]:
+        return nullcontext()
+
+
+def without_waiting() -> AbstractContextManager[None]:
     """For a slot that a batch shares: none of its requests may wait for what only another needs."""
-    token = current_slot.set(_SharedSlot())
+    return _in_slot(_SharedSlot())
+
+
+def without_taking_turns() -> AbstractContextManager[None]:
+    """For a load, which knows that its compiles differ and limits them itself: they need no lock."""
+    return _in_slot(_LoadSlot())
+
+
+@contextmanager
+def _in_slot(slot: RunSlot) -> Iterator[None]:
+    token = current_slot.set(slot)
     try:
         yield
     finally:

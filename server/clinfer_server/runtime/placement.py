@@ -9,6 +9,7 @@ from clinfer_server.backends.names import COPY
 from clinfer_server.backends.protocol import Backend, CompileOptions, NodeRefusedError
 from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.caches import find_caches
 from clinfer_server.graph.structure import names_in
 from clinfer_server.passes.borders import BorderModel
 from clinfer_server.passes.partition import Partition, partition
@@ -100,4 +101,5 @@ class Placement:
             spec.counters,
             spec.background,
             spec.max_tensor_bytes,
+            has_caches=bool(find_caches(spec.graph).by_input),
         )

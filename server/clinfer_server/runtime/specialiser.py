@@ -33,7 +33,9 @@ class Specialiser:
     It has one job at a time, so the next is chosen by the traffic at that moment.
     """
 
-    def __init__(self, executable: Executable, background: Executor) -> None:
+    def __init__(self, executable: Executable, background: Executor, *, has_caches: bool = False) -> None:
+        """With `has_caches`, each step has a new shape, so only one that comes many times in a row is hot."""
+        self._has_caches = has_caches
         self._executable = executable
         self._background = background
         self.settled: PlanInfo | None = None
@@ -77,9 +79,11 @@ class Specialiser:
             self._had_many_bound = len(self._bound_shapes) > MAX_SHAPES
             self._runs, self._runs_by_shapes, self._bound_shapes, self._far_sizes = 1, {}, set(), []
         counts = self._runs_by_shapes
+        if self._has_caches and shapes not in counts:
+            counts.clear()
         counts[shapes] = runs = counts.get(shapes, 0) + 1
         is_hot = runs >= (_HOT_BATCHES if is_batch else HOT_RUNS)
-        if is_bound and not is_batch:
+        if is_bound and not (is_batch or self._has_caches):
             self._bound_shapes.add(shapes)
             is_hot |= not self._had_many_bound and len(self._bound_shapes) <= MAX_SHAPES
         if is_hot and can_claim:

@@ -49,13 +49,15 @@ class Stage:
         counters: Counters,
         background: Executor,
         max_tensor_bytes: int,
+        *,
+        has_caches: bool,
     ) -> None:
         """`boundaries` has the copy of each input from an earlier stage. `results` leave the network."""
         self.backend = backend
         self.executable = executable
         self.graph = graph
         self.boundaries = boundaries
-        self.specialiser = Specialiser(executable, background)
+        self.specialiser = Specialiser(executable, background, has_caches=has_caches)
         self.unbound = [None] * len(graph.outputs)
         self._results = frozenset(results)
         self._timeline = Timeline(backend.name, graph, boundaries, self._results)

@@ -1,39 +1,36 @@
 """Dummy inputs, for warming a network up and for finding its shapes."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from clinfer.descriptions import Shape
-from clinfer.shapes import guess_shape
 from clinfer.tensor_info import Array
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.caches import find_caches
 from clinfer_server.graph.onnx_proto import SHAPE_DATA_SIZE
 
-_LIKELY_SIZES = (128, 224, 512, 48, 32, 1)
-_LARGEST_GUESS = 1 << 24
-"""In elements."""
+LIKELY_SIZES = (128, 224, 512, 48, 32, 1)
 
 
-def guess_shapes(graph: Graph) -> Iterator[dict[str, Shape]]:
-    """Shapes for the inputs, the likeliest first. A graph with no open size has just one."""
-    infos = [graph.tensors[name] for name in graph.inputs]
-    tried = []
-    for size in _LIKELY_SIZES:
-        for last_only in (False, True):
-            guess = {info.name: guess_shape(info, size, last_only) for info in infos}
-            modest = all(i.is_fixed or math.prod(guess[i.name]) <= _LARGEST_GUESS for i in infos)
-            if (modest or size == 1) and guess not in tried:
-                tried.append(guess)
-                yield guess
+def sample_inputs(
+    graph: Graph, shapes: Mapping[str, Shape], given: Mapping[str, object] | None = None
+) -> dict[str, Array]:
+    """`given` has values for some of the inputs."""
+    values = {**sample_values(graph, shapes), **(given or {})}
+    return {name: np.full(shape, values[name], graph.tensors[name].dtype) for name, shape in shapes.items()}
 
 
-def sample_inputs(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, Array]:
-    return {
-        name: np.full(shape, sample_value(graph, name), graph.tensors[name].dtype)
-        for name, shape in shapes.items()
-    }
+def sample_values(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, object]:
+    """A decoder takes the branch that reads its caches, unless they are empty."""
+    values = {name: sample_value(graph, name) for name in shapes}
+    switches = find_caches(graph).switches.items()
+    return values | {name: value == has_past(graph, shapes) for name, value in switches}
+
+
+def has_past(graph: Graph, shapes: Mapping[str, Shape]) -> bool:
+    """Whether the graph is a decoder, and these shapes leave something in its caches."""
+    return any(name in shapes and all(shapes[name]) for name in find_caches(graph).by_input)
 
 
 def may_decide_a_shape(array: Array) -> bool:
@@ -74,4 +71,4 @@ def _resized(graph: Graph, node: Node, name: str) -> list[int] | None:
     if name == node.inputs[2]:
         return [1, 1, *[2] * len(image.shape[2:])]
     batch, channels, *sides = (size if isinstance(size, int) else 0 for size in image.shape)
-    return [batch or 1, channels or 1, *(2 * side or 2 * _LIKELY_SIZES[0] for side in sides)]
+    return [batch or 1, channels or 1, *(2 * side or 2 * LIKELY_SIZES[0] for side in sides)]

@@ -7,7 +7,7 @@ import math
 
 from clinfer.descriptions import Shape
 from clinfer_server.graph import Graph
-from clinfer_server.runtime.loading.dummy_inputs import sample_value
+from clinfer_server.runtime.loading.dummy_inputs import sample_values
 from clinfer_server.runtime.loading.warm_up import WarmUpReport
 from clinfer_server.runtime.memory.views import TensorView, allocate_view
 from clinfer_server.runtime.request import Request
@@ -27,9 +27,10 @@ class DummyRequests:
         if not 0 < self._seconds * max((1, *growths)) <= _LONGEST_SECONDS:
             return None
         made = Request({}, {}, counted=False)
+        samples = sample_values(self._graph, {name: value.shape for name, value in request.values.items()})
         for name, value in request.values.items():
             made.values[name] = view = allocate_view(value.dtype, value.shape)
-            view.array[...] = sample_value(self._graph, name)
+            view.array[...] = samples[name]
         for name, target in request.targets.items():
             assert isinstance(target, TensorView)
             made.targets[name] = allocate_view(target.dtype, target.shape)

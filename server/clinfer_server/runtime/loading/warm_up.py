@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import TypeVar
@@ -14,10 +15,19 @@ from clinfer.errors import DeadlineExceededError, InvalidArgumentError
 from clinfer.shapes import guess_shape
 from clinfer.tensor_info import Array
 from clinfer_server.backends.cancellation import RunLimit, run_limit
+from clinfer_server.backends.cgroups import usable_cores
 from clinfer_server.backends.names import workload_name
-from clinfer_server.backends.protocol import HostTensor, NodeRefusedError, PlanInfo, Progress
+from clinfer_server.backends.protocol import (
+    HostTensor,
+    NodeRefusedError,
+    PlanInfo,
+    Progress,
+    ShapesRejectedError,
+)
+from clinfer_server.backends.run_slot import without_taking_turns
 from clinfer_server.passes.batch_axis import Proof
-from clinfer_server.runtime.loading.dummy_inputs import guess_shapes, may_decide_a_shape, sample_inputs
+from clinfer_server.runtime.loading.dummy_inputs import has_past, may_decide_a_shape, sample_inputs
+from clinfer_server.runtime.loading.examples import Kind, guess_shapes, is_modest, request_kinds
 from clinfer_server.runtime.pipeline import Pipeline, PipelineSpec
 from clinfer_server.runtime.stage import Stage
 
@@ -26,6 +36,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _DUMMY_LOOP_SECONDS = 1.0
+_MOST_COMPILES = 4
+_MOST_REPAIRS = 16
 
 
 @dataclass
@@ -69,49 +81,85 @@ def warm_up(
     proof: Proof | None = None,
     max_batch: int = 0,
 ) -> WarmUpReport:
-    """Compile and run the general kernels, then those for exactly the `wanted` shapes.
+    """Compile and run the general kernels for each kind of request, then those for the `wanted` shapes.
 
     The general ones are tiled for a wanted shape, or else for the first guess that the graph takes; with a
     `proof`, for half of `max_batch` rows. A sound graph may reject dummy values, so that fails nothing.
     """
+    graph = pipeline.spec.graph
+    kinds = request_kinds(graph)
 
-    def attempt(shapes: Mapping[str, Shape], *, specialise: bool) -> WarmUpReport | None:
-        try:
-            return dummy_run(pipeline, shapes, specialise=specialise, progress=progress)
-        except InvalidArgumentError as error:
-            log.log(logging.WARNING if specialise else logging.DEBUG, "no warm-up with %s: %s", shapes, error)
-            return None
+    def general(kind: Kind) -> WarmUpReport | None:
+        def run(shapes: Mapping[str, Shape]) -> WarmUpReport:
+            example = proof.with_rows(shapes, max(max_batch // 2, 2)) if proof else shapes
+            return dummy_run(pipeline, example, kind.values, progress=progress if kind is kinds[0] else None)
 
-    general: WarmUpReport | None = None
+        listed = (shapes for shapes in wanted if has_past(graph, shapes) == kind.is_step)
+        return _first_taken(run, [*listed, *guess_shapes(graph, kind)])
+
+    report = None
     exact: list[WarmUpReport] = []
     with contextlib.suppress(DeadlineExceededError):
-        for shapes in (*wanted, *guess_shapes(pipeline.spec.graph)):
-            example = proof.with_rows(shapes, max(max_batch // 2, 2)) if proof else shapes
-            if general := attempt(example, specialise=False):
-                wanted = wanted or ([proof.with_rows(shapes, 1)] if proof else [])
-                break
+        report = next(filter(None, _side_by_side(general, kinds)), None)
+        if report and proof and not wanted:
+            wanted = [proof.with_rows({name: report.values[name].shape for name in graph.inputs}, 1)]
         for shapes in wanted:
-            exact += filter(None, [attempt(shapes, specialise=True)])
-    if report := exact[0] if exact else general:
+            try:
+                exact.append(dummy_run(pipeline, shapes, specialise=True, progress=progress))
+            except InvalidArgumentError as error:
+                log.warning("no warm-up with %s: %s", shapes, error)
+    if report := exact[0] if exact else report:
         return report
     log.warning("the network took no made-up input, so its first request may wait for the compiler")
     return preview(pipeline, wanted)
 
 
+def _side_by_side(work: Callable[[Kind], T], kinds: Sequence[Kind]) -> list[T]:
+    """Each kind needs kernels of its own, so no compile has to wait for another."""
+    if len(kinds) == 1:
+        return [work(kinds[0])]
+
+    def alone(kind: Kind) -> T:
+        with without_taking_turns():
+            return work(kind)
+
+    with ThreadPoolExecutor(min(_MOST_COMPILES, usable_cores())) as threads:
+        return list(threads.map(alone, kinds))
+
+
+def _first_taken(run: Callable[[Mapping[str, Shape]], T], guesses: list[Mapping[str, Shape]]) -> T | None:
+    """Try the guesses, and after them what the compiler makes of those that an operator rejects."""
+    most = len(guesses) + _MOST_REPAIRS
+    for shapes in guesses:
+        try:
+            return run(shapes)
+        except InvalidArgumentError as error:
+            log.debug("no warm-up with %s: %s", shapes, error)
+            if isinstance(error, ShapesRejectedError) and len(guesses) < most:
+                repaired = {
+                    name: tuple(error.repair.get((name, axis), size) for axis, size in enumerate(shape))
+                    for name, shape in shapes.items()
+                }
+                if repaired not in guesses and is_modest(repaired.values()):
+                    guesses.append(repaired)
+    return None
+
+
 def dummy_run(
     pipeline: Pipeline,
     shapes: Mapping[str, Shape],
+    values: Mapping[str, object] | None = None,
     *,
     specialise: bool = False,
     progress: Progress | None = None,
     only_shapes: bool = False,
 ) -> WarmUpReport:
-    """One run on dummy inputs, which no counter sees.
+    """One run on dummy inputs, which no counter sees. `values` are for those that pick a branch.
 
     With `only_shapes`, nodes fall back as for a request, and the last stage is planned but not run if that
     tells its shapes.
     """
-    report = WarmUpReport(sample_inputs(pipeline.spec.graph, shapes))
+    report = WarmUpReport(sample_inputs(pipeline.spec.graph, shapes, values))
     run_limit.set(RunLimit(_DUMMY_LOOP_SECONDS) if pipeline.has_loop else None)
 
     def run(stage: Stage, is_last: bool) -> None:

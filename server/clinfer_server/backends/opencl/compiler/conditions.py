@@ -7,6 +7,7 @@ from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.derived import (
     Count,
+    RequestInput,
     RequestSymbol,
     RequestValues,
     depends_on_request,
@@ -31,6 +32,8 @@ class Conditions:
         self._failure = _guard_function(guards)
         self._reads_values = bool(request and request.derived)
         self.has_open_shapes = any(isinstance(size, Symbol) for shape in self.shapes for size in shape)
+        unused = [self.has_open_shapes and isinstance(x, RequestInput) and x.is_unused for x in inputs]
+        self._checked = [() if skips else shape for shape, skips in zip(self.shapes, unused, strict=True)]
         self.deciding = sorted(request.deciding) if request else []
         """The positions of the inputs whose values decide a shape or a branch."""
         self.derived = [atom.index for atom in request.open] if request else []
@@ -58,7 +61,7 @@ class Conditions:
         if [(array.ndim, array.dtype) for array in inputs] != self._signature:
             return None
         values: Values = RequestValues(inputs) if self._reads_values else {}
-        for shape, array in zip(self.shapes, inputs):  # noqa: B905 (strict is slow)
+        for shape, array in zip(self._checked, inputs):  # noqa: B905 (strict is slow)
             for size, given in zip(shape, array.shape):  # noqa: B905
                 if given != (
                     size if isinstance(size, int) else values.setdefault(size, given or _least(size))

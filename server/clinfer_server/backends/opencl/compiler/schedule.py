@@ -32,9 +32,10 @@ from clinfer_server.backends.opencl.compiler.lowering.lower import lower
 from clinfer_server.backends.opencl.compiler.passes.batch_slicing import SlicedSketches, Slicing
 from clinfer_server.backends.opencl.compiler.passes.fusion import KernelSketch, fuse
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec, Store
+from clinfer_server.backends.opencl.compiler.repair import repair
 from clinfer_server.backends.opencl.compiler.segmenting.split import SegmentGraph
 from clinfer_server.backends.opencl.compiler.target import Target
-from clinfer_server.backends.protocol import NodeRefusedError
+from clinfer_server.backends.protocol import NodeRefusedError, ShapesRejectedError
 from clinfer_server.graph import Graph
 
 MAX_TENSOR_ELEMENTS = 2**31 - 1
@@ -107,6 +108,9 @@ def schedule(
         on_values = {size: is_negative for size, is_negative in guards.items() if depends_on_request(size)}
         conditions = Conditions(inputs, [x.dtype for x in inputs], on_values, request)
         raise LoweringRefusedError.under(conditions, error.node, error.reason) from error
+    except ShapesRejectedError as error:
+        error.repair = repair(dict(zip(graph.inputs, inputs, strict=True)), guards)
+        raise
     sketches = fuse(outputs, enabled=target.options.fusion)
     for tensor in (tensor for sketch in sketches for tensor in sketch.values):
         check_elements(ix.evaluate(tensor.size))

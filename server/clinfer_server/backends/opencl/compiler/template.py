@@ -24,6 +24,7 @@ from clinfer_server.backends.opencl.compiler.size_function import (
     tuple_of,
 )
 from clinfer_server.backends.protocol import NodeRefusedError, PartRefusedError, PlanInfo
+from clinfer_server.graph.caches import find_caches
 
 UNIT = 128
 """Tensors start on multiples of this many bytes, and offsets count in it."""
@@ -96,7 +97,7 @@ class Template:
         self.faults = [each.checking_nodes for each in descriptions if each.checking_nodes]
         weights = {t.key: t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant)}
         self._weight_bytes = sum(int(tensor.size) * tensor.dtype.itemsize for tensor in weights.values())
-        self._open_inputs = [i for i, x in enumerate(schedule.inputs) if not isinstance(x.size, int)]
+        self._open_inputs = _sizing_inputs(schedule)
         self._far = min((spec.target.heuristics.retiling_ratio for spec in schedule.specs), default=math.inf)
         limited = [spec.target.hardware for spec in schedule.specs if spec.target.options.may_refuse_part]
         self._max_arena_bytes = min((each.max_buffer_bytes for each in limited), default=math.inf)
@@ -180,6 +181,13 @@ class Template:
             )
             for step in self.steps
         ]
+
+
+def _sizing_inputs(schedule: Schedule) -> list[int]:
+    """The open inputs whose sizes the tiles suit. In a decoder they are the tokens, not the caches."""
+    tokens = find_caches(schedule.graph).tokens
+    inputs = enumerate(zip(schedule.graph.inputs, schedule.inputs, strict=True))
+    return [i for i, (name, x) in inputs if not isinstance(x.size, int) and (name in tokens or not tokens)]
 
 
 def _outside_arena(schedule: Schedule, kernels: Sequence[Kernel]) -> dict[Tensor, Location | WeightKey]:

@@ -67,6 +67,8 @@ class RequestInput(Input):
     def __init__(self, shape: Iterable[Size], example: Array, request: RequestSymbol, position: int) -> None:
         super().__init__(shape, example)
         self.request, self.position = request, position
+        self.is_unused = True
+        """Until a node is given it. One that only another branch needs may have any sizes."""
 
 
 class RequestValues(dict[Atom, int]):

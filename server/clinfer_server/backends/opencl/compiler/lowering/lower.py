@@ -3,9 +3,9 @@
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import DType, TensorInfo
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
+from clinfer_server.backends.opencl.compiler.ir.derived import RequestInput
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Refusal, Tensor, materialised, view
 from clinfer_server.backends.opencl.compiler.ir.views import describe
 from clinfer_server.backends.opencl.compiler.lowering.operators import OPERATORS
@@ -14,7 +14,7 @@ from clinfer_server.backends.opencl.compiler.lowering.operators.control import e
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import convert
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, OperatorLowering
 from clinfer_server.backends.opencl.compiler.target import Target
-from clinfer_server.backends.protocol import NodeRefusedError
+from clinfer_server.backends.protocol import NodeRefusedError, ShapesRejectedError
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.functions import function_body
 from clinfer_server.graph.loops import fits_its_body, is_loop
@@ -84,7 +84,7 @@ def lower(graph: Graph, inputs: Sequence[Tensor], target: Target) -> list[Tensor
         except RecursionError:
             raise NodeRefusedError(node.name, "it depends on too long a chain of other nodes") from None
         except ValueError as error:
-            raise InvalidArgumentError(f"{node} cannot take these inputs: {error}") from error
+            raise ShapesRejectedError(f"{node} cannot take these inputs: {error}") from error
     return scope.outputs()
 
 
@@ -112,10 +112,10 @@ class _Scope:
             self._define(name, tensor)
 
     def outputs(self) -> list[Tensor]:
-        return [self._tensors[name] for name in self._graph.outputs]
+        return [self._read(name) for name in self._graph.outputs]
 
     def add(self, node: Node) -> None:
-        inputs = [self._tensors[name] if name else None for name in node.inputs]
+        inputs = [self._read(name) if name else None for name in node.inputs]
         present = [x for x in inputs if x and not _packs(node, x.dtype)]
         reason = refusal(node, self._graph, self._target)
         if reason := reason or _type_refusal((x.dtype for x in present), self._target):
@@ -133,6 +133,11 @@ class _Scope:
                 raise Refusal(reason)
             _assign_node(result, self._owner or node)
             _assign_node(self._define(name, result), self._owner or node)
+
+    def _read(self, name: str) -> Tensor:
+        if isinstance(tensor := self._tensors[name], RequestInput):
+            tensor.is_unused = False
+        return tensor
 
     def _define(self, name: str, tensor: Tensor) -> Tensor:
         self._tensors[name] = evaluated_on_host(tensor) if name in self._conditions else materialised(tensor)
