@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.opencl.harness import noise, reference
+from clinfer_server.graph.onnx_proto import to_model
+from tests.opencl.harness import assert_close, noise, reference
 from tests.passes.attention_models import HEAD, caches, grouped_feeds, grouped_model, one_node
 from tests.passes.fused_models import check_expansion, expanded, is_standard
+from tests.passes.padded_runs import PaddedBatch
 
 SOME = settings(max_examples=40)
 SIZES, OPSETS, FLAGS = st.integers(1, 4), st.sampled_from([11, 13, 18, 23]), st.integers(0, 1)
@@ -168,6 +170,24 @@ def test_group_query_attention(request, heads, form):
     check_expansion(grouped_model(feeds, **form), feeds)
 
 
+@settings(max_examples=15)
+@given(SIZES, st.integers(0, 3), st.lists(st.integers(1, 9), min_size=3, max_size=5))
+def test_a_sliding_cache_through_a_generation(window, slack, chunks):
+    """Each side is fed its own cache, since what lies beyond the entries in use is not defined."""
+    capacity, tokens = window + slack, 0
+    model = grouped_model(grouped_feeds([1], 1, capacity), local_window_size=window, sliding_window_cache=1)
+    graph = expanded(model)
+    assert is_standard(graph)
+    runs, states = (reference(to_model(graph).SerializeToString()), reference(model)), [{}, {}]
+    for chunk in chunks:
+        tokens += chunk
+        feeds = grouped_feeds([tokens], chunk, capacity)
+        results = [run(feeds | state) for run, state in zip(runs, states, strict=True)]
+        states = [{"past_key": each["present"], "past_value": each["present_value"]} for each in results]
+        used = min(tokens, window + (tokens - window) % (slack + 1))
+        assert_close(*({n: x if n == "y" else x[:, :, :used] for n, x in each.items()} for each in results))
+
+
 def test_group_query_attention_that_is_not_causal():
     feeds = grouped_feeds([7], 3, 4)
     check_expansion(grouped_model(feeds, causal=0), feeds)
@@ -204,3 +224,17 @@ def test_relative_position_bias_is_that_of_t5(is_bidirectional):
 )
 def test_a_form_with_no_expansion_stays(attributes):
     assert not is_standard(expanded(grouped_model(grouped_feeds([3], 1, 2), **attributes)))
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize("unidirectional", [0, 1])
+def test_requests_of_different_lengths_are_batched(opset, unidirectional):
+    requests = [
+        {"x": noise(1, n, 5), "mask": np.array([end], np.int32)} for n, end in [(3, 3), (7, 5), (4, 0)]
+    ]
+    inputs = ["x: b s .", noise(5, 6 * HEAD), noise(6 * HEAD), "mask: b"]
+    model = one_node("Attention", inputs, requests[0], 1, opset, num_heads=2, unidirectional=unidirectional)
+    batch = PaddedBatch(expanded(model), requests)
+    results = batch.split(reference(to_model(batch.graph).SerializeToString())(batch.inputs))
+    for result, request in zip(results, requests, strict=True):
+        assert_close(result, reference(model)(request), 1e-3)

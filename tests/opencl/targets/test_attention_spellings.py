@@ -76,6 +76,8 @@ SPELLINGS = {
     "onnx": onnx_attention,
     "group query": group_query,
     "window and cap": lambda dtype: group_query(dtype, local_window_size=9, softcap=2.0, options=["bias"]),
+    "sink": lambda dtype: group_query(dtype, options=["sink"]),
+    "sliding": lambda dtype: group_query(dtype, local_window_size=9, sliding_window_cache=1),
     "self": self_attention,
     "multi-head": multi_head,
 }

@@ -30,6 +30,16 @@ def test_one_template_takes_every_prompt_with_an_empty_past(native):
         assert len({template_for(executable, grouped_feeds(each, max(each), 0)) for each in prompts}) == 1
 
 
+def test_a_sliding_cache_and_a_sink(native):
+    feeds = grouped_feeds([9], 7, 8, head=32)
+    model = grouped_model(feeds, options=["sink"], local_window_size=6, sliding_window_cache=1)
+    with prepare(native, model) as executable:
+        for request in (feeds, grouped_feeds([5, 9, 40], 1, 8, head=32)):
+            assert_close({"y": run(executable, request)["y"]}, {"y": reference(model)(request)["y"]}, 1e-5)
+        with pytest.raises(InvalidArgumentError, match="out of range"):
+            run(executable, grouped_feeds([9], 1, 5, head=32))
+
+
 def test_invalid_lengths_fail_or_change_nothing(native):
     feeds = grouped_feeds([9, 5], 1, 8)
     with prepare(native, MODEL) as executable:

@@ -70,29 +70,16 @@ def _repeat_heads(out: Builder, x: str, heads: int) -> str:
 
 
 def attend(
-    out: Builder,
-    query: str,
-    key: str,
-    value: str,
-    *,
-    scale: float,
-    adjust: Callable[[str], str],
-    sink: str = "",
+    out: Builder, query: str, key: str, value: str, *, scale: float, adjust: Callable[[str], str]
 ) -> str:
     """`softmax(adjust(scale * query @ key.T)) @ value`, as [batch, length, hidden size].
 
     A scale of 0 stands for the inverse root of the head size. `adjust` applies biases and masks, in float32.
-    `sink` has, for each head, a score that takes part in the softmax and has no value.
     """
     heads, hidden_size = out.fixed_size(query, 1), out.fixed_size(query, 1) * out.fixed_size(value, 3)
     key, value = (_repeat_heads(out, out.widened(x), heads) for x in (key, value))
     products = out.emit("MatMul", out.widened(query), out.transpose(key, 0, 1, 3, 2))
     scores = adjust(out.emit("Mul", products, np.float32(scale or out.fixed_size(query, 3) ** -0.5)))
-    if sink:
-        column = out.emit("Concat", part(out, out.emit("Shape", scores), 0, 0, 3), ints(1), axis=0)
-        sinks = out.emit("Expand", out.reshape(out.widened(sink), -1, 1, 1), column)
-        weights = part(out, out.emit("Softmax", out.emit("Concat", scores, sinks, axis=3), axis=3), 3, 0, -1)
-    else:
-        weights = out.emit("Softmax", scores, axis=3)
+    weights = out.emit("Softmax", scores, axis=3)
     results = heads_first(out, out.narrowed(out.emit("MatMul", weights, value), query))
     return by_token(out, results, heads_first(out, query), hidden_size)
