@@ -4,26 +4,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.loops import is_loop
 from clinfer_server.passes.host_time import host_seconds, tensor_bytes
 from clinfer_server.passes.partition import Part
 
 _ROUND_TRIP_SECONDS = 150e-6
 """To a worker and back."""
 _CROSSING_BYTE_SECONDS = 0.2e-9
+_LOOP_VALUE_SECONDS = 15e-6
+"""To bind the buffers of one carried value or scan output, in each iteration."""
 
 
 class DeviceCosts(NamedTuple):
     saving: float
     """The share of ONNX Runtime's time that the device is counted on to save."""
     part_seconds: float
-    """To launch a part and wait for it."""
-    iteration_seconds: float
-    """The same for one iteration of a Loop."""
+    """To launch a part, or one iteration of a Loop, and wait for it."""
 
 
-CPU_DEVICE = DeviceCosts(0.1, 50e-6, 30e-6)
+CPU_DEVICE = DeviceCosts(0.1, 70e-6)
 """It shares ONNX Runtime's cores. If it saves nothing, the borders that are kept cost a tenth of the time."""
-GPU = DeviceCosts(0.5, 100e-6, 50e-6)
+GPU = DeviceCosts(0.5, 100e-6)
 
 
 class BorderModel(NamedTuple):
@@ -38,7 +39,8 @@ class BorderModel(NamedTuple):
         reasons = {}
         for node in _nodes_of(sized, (part for part in parts if part.backend == "opencl")):
             for loop, graph in _loops_in(node, sized):
-                if self.device.saving * host_seconds(loop, graph, self.cores) < self.device.iteration_seconds:
+                cost = self.device.part_seconds + len(loop.outputs) * _LOOP_VALUE_SECONDS
+                if self.device.saving * host_seconds(loop, graph, self.cores) < cost:
                     reasons[node.name] = "too small a body to launch for each iteration"
         return reasons
 
@@ -72,7 +74,7 @@ def _nodes_of(sized: Graph, parts: Iterable[Part]) -> list[Node]:
 
 
 def _loops_in(node: Node, graph: Graph) -> Iterator[tuple[Node, Graph]]:
-    if node.op == "Loop":
+    if is_loop(node):
         yield node, graph
     for body in node.subgraphs:
         for each in body.nodes:

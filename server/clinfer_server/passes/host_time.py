@@ -8,9 +8,9 @@ import math
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.declarations import as_declared
 
-_FLOPS_OF_A_CORE = 100e9
-_BYTE_RATE_OF_A_CORE = 25e9
-_CORES_THAT_SATURATE_MEMORY = 4
+_FLOPS_OF_A_CORE = 200e9
+_BYTE_RATE_OF_A_CORE = 50e9
+_CORES_THAT_SATURATE_MEMORY = 2
 _NODE_SECONDS = 0.5e-6
 
 _MOVE_NO_DATA = ("Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze")

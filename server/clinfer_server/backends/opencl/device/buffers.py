@@ -1,10 +1,9 @@
 """Device buffers, buffers over imported host memory, and transfers between them and the host."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from ctypes import c_size_t, c_void_p
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import pyopencl as cl
 from numpy.lib.array_utils import byte_bounds
@@ -17,8 +16,6 @@ from clinfer_server.backends.protocol import HostTensor
 
 Transfer: TypeAlias = tuple[Callable[..., int], tuple[Any, ...]]
 """An enqueue function of the driver, and all its arguments after the queue."""
-
-_NO_TRANSFER: Transfer = (lambda _: 0), ()
 
 
 class Memory:
@@ -107,21 +104,10 @@ class Resident(Memory):
     It is lent to an array for the tensor's first elements, its head, and is free again once that has gone.
     """
 
-    def lent_to(self, head: Array, is_mirrored: bool) -> Self:
-        """If `is_mirrored`, a run that makes the tensor fills the head."""
-        self._head, self._is_mirrored = weakref.ref(head), is_mirrored
-        return self
-
-    @property
-    def is_free(self) -> bool:
-        return self._head() is None
-
-    def write(self, array: Array, offset: int = 0) -> Transfer:
-        return _NO_TRANSFER
-
-    def read(self, array: Array) -> Transfer:
-        head = self._head()
-        return super().read(head) if self._is_mirrored and head is not None else _NO_TRANSFER
+    loan: object
+    """The pool's weak reference to the head."""
+    is_mirrored: bool
+    """Whether a run that makes the tensor fills the head."""
 
 
 def transfer(queue: c_void_p, transfers: Iterable[Transfer]) -> None:

@@ -18,6 +18,7 @@ _library = ctypes.CDLL(cl._cl.__file__)
 # Brief calls keep the GIL, or a thread that is compiling would take it after each.
 _holding_gil = ctypes.PyDLL(cl._cl.__file__)
 _SHORT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_POINTER_SIZE = c_size_t(ctypes.sizeof(c_void_p))
 
 # Arguments are ctypes values made once, at load: declared argument types would convert them on each call.
 enqueue_kernel = _holding_gil.clEnqueueNDRangeKernel
@@ -73,12 +74,12 @@ class KernelHandle:
         self.int_ptr = _create_kernel(handle(program), name.encode(), ctypes.byref(status))
         if status.value:
             raise failure(status.value, "make a kernel")
-        self._program = program
-        weakref.finalize(self, _library.clReleaseKernel, handle(self)).atexit = False
+        self._program, self._handle = program, handle(self)
+        weakref.finalize(self, _library.clReleaseKernel, self._handle).atexit = False
 
     def argument(self, position: int, value: Any) -> tuple[Any, ...]:
         """The call that sets an argument to a ctypes value, for `set_arguments`."""
-        return handle(self), position, c_size_t(ctypes.sizeof(value)), ctypes.byref(value)
+        return self._handle, position, c_size_t(ctypes.sizeof(value)), ctypes.byref(value)
 
     def limits(self, device: cl.Device) -> tuple[int, int]:
         """The largest work-group that it allows on the device, and the bytes of local memory that it uses."""
@@ -91,7 +92,9 @@ class KernelHandle:
 
     def set_buffer(self, position: int, buffer: cl.Buffer | None) -> None:
         """The kernel does not keep the buffer alive."""
-        set_arguments([self.argument(position, c_void_p() if buffer is None else handle(buffer))])
+        value = c_void_p(None if buffer is None else buffer.int_ptr)
+        if status := _set_argument(self._handle, position, _POINTER_SIZE, ctypes.byref(value)):
+            raise failure(status, "set a kernel's argument")
 
 
 def status_name(status: int) -> str:

@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from queue import SimpleQueue
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyopencl as cl
 
 from clinfer.errors import InvalidArgumentError
-from clinfer.tensor_info import TensorInfo
+from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.template import ARENA, FAULTS, FIRST_PORT, UNIT
 from clinfer_server.backends.opencl.device import driver
-from clinfer_server.backends.opencl.device.buffers import Imported, Memory, gather, transfer
+from clinfer_server.backends.opencl.device.buffers import Imported, Memory, Resident, gather, transfer
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.spare_memory import NoRoomError
 from clinfer_server.backends.opencl.execution.proxy import ImportLocks, Proxy, grown
@@ -119,6 +120,11 @@ class ExecutionContext:
                     self._uploader = self._uploader or Uploader(self._context)
                     uploads = list(self._uploader.send(tensor, slicing.byte_ends))
                     continue
+                if type(imported) is Resident:
+                    bound.set_buffer(FIRST_PORT + position, imported)
+                    if position >= input_count and array.size and imported.is_mirrored:
+                        reads.append(imported.read(cast(Array, array.base)))
+                    continue
                 bound.set_buffer(FIRST_PORT + position, memory := proxy.bind(tensor, locks))
                 if imported and memory is not imported:
                     copied.append(position)
@@ -141,7 +147,7 @@ class ExecutionContext:
             locks.release()
         if status:
             raise driver.failure(status, "finish a run")
-        if suspects and self._faults.flags.any():
+        if suspects and self._faults.any():
             nodes = suspects[int(self._faults.flags.any(axis=1).argmax())]
             self._faults.clear(self._queue_on(instance.compiled.context))
             raise InvalidArgumentError(f"an index is out of range in {' or '.join(map(repr, nodes))}")
@@ -209,6 +215,10 @@ class _FaultFlags:
         self.flags = np.ndarray((count, UNIT), np.uint8, mmap.mmap(-1, count * UNIT))
         self.memory = Imported(context, self.flags)
         self.read = self.memory.read(self.flags)
+        self._cleared = self.flags.tobytes()
+
+    def any(self) -> bool:
+        return self.flags.tobytes() != self._cleared  # NumPy's `any` takes ten times as long
 
     def clear(self, queue: cl.CommandQueue) -> None:
         self.flags[...] = 0

@@ -1,7 +1,7 @@
 """A network's inputs and outputs as kernels see them: its own buffer, or memory that was imported."""
 
 from clinfer.tensor_info import TensorInfo
-from clinfer_server.backends.opencl.device.buffers import Imported, Memory, Resident
+from clinfer_server.backends.opencl.device.buffers import Imported, Memory
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.protocol import HostTensor
 
@@ -69,8 +69,6 @@ class Proxy:
                 self.memory = imported
                 return imported
             size = size or imported.size  # working memory has no array, since none of it goes to the host
-        elif imported and isinstance(imported, Resident):
-            return imported
         own = self.own or Memory(self._context.allocate(size))
         self.memory = self.own = grown(self._context, own, size)
         return self.memory

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import pyopencl as cl
 
 from clinfer_server.backends.opencl.compiler.template import PlanLayout, Template
-from clinfer_server.backends.opencl.device import driver
 from clinfer_server.backends.opencl.device.buffers import Memory
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.weights import WeightSet
@@ -46,6 +45,5 @@ class BoundLauncher:
 
     def set_buffer(self, index: int, memory: Memory) -> None:
         if self._buffers.get(index) is not memory:
-            with driver.reporting("give a kernel its memory"):
-                self.launcher.set_buffer(index, memory.buffer)
+            self.launcher.set_buffer(index, memory.buffer)
             self._buffers[index] = memory

@@ -41,8 +41,8 @@ class Loop:
         self._carried = [place[name] for name in node.inputs[2:]]
         self._captured = [place[name] for name in body.captures]
         self._is_constant = [name in graph.constants for name in body.captures]
-        self._counter_shape, condition_shape = (_one_element(body, name) for name in body.inputs[:2])
-        self._holds = HostTensor(np.ones(condition_shape, bool))
+        self._counter_rank, condition_rank = (_rank(body, name) for name in body.inputs[:2])
+        self._holds = HostTensor(np.array(True, ndmin=condition_rank))
         self._items = [body.tensors.get(name) for name in body.outputs[1 + len(self._carried) :]]
         self._rehearses_growth = True
         """False once the body has rejected made-up sizes, so that it is not lowered for them again."""
@@ -87,7 +87,7 @@ class Loop:
         self, iteration: int, carried: Sequence[HostTensor], captured: Sequence[HostTensor], runner: Runner
     ) -> tuple[HostTensor, list[HostTensor], list[HostTensor]]:
         """The condition, the new carried values, and an item of each scan output."""
-        counter = HostTensor(np.array(iteration, np.int64).reshape(self._counter_shape))
+        counter = HostTensor(np.array(iteration, np.int64, ndmin=self._counter_rank))
         results = self._body.run([counter, self._holds, *carried, *captured], runner)
         return results[0], results[1 : 1 + len(carried)], results[1 + len(carried) :]
 
@@ -134,9 +134,9 @@ class Loop:
         return [*(last if count else carried), *stacks]
 
 
-def _one_element(body: Graph, name: str) -> Shape:
+def _rank(body: Graph, name: str) -> int:
     """Files have the iteration number and the condition as scalars, or as vectors."""
-    return (1,) * len(body.tensors[name].shape or ()) if name in body.tensors else ()
+    return len(body.tensors[name].shape or ()) if name in body.tensors else 0
 
 
 def _kind(info: TensorInfo) -> tuple[Shape, DType]:

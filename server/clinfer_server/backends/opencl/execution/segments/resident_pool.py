@@ -1,8 +1,9 @@
 """The memory for the tensors that pass between a part's segments."""
 
 import math
-import threading
+import weakref
 from collections import defaultdict
+from contextlib import suppress
 
 import numpy as np
 
@@ -17,6 +18,13 @@ from clinfer_server.backends.protocol import HostTensor
 _SMALLEST_BUFFER = 4096
 
 
+class _Loan(weakref.ref[Array]):
+    """A weak reference to a tensor's head, which goes to a free list once that has gone."""
+
+    __slots__ = ("memory",)
+    memory: Resident
+
+
 class ResidentPool:
     """Buffers in sizes that are powers of two. One is free again once no array of its tensor is left."""
 
@@ -25,8 +33,10 @@ class ResidentPool:
 
     def __init__(self, context: DeviceContext) -> None:
         self._context = context
-        self._buffers: dict[int, list[Resident]] = defaultdict(list)
-        self._lock = threading.Lock()
+        self._largest_buffer = context.device.handle.max_mem_alloc_size
+        self._buffers: set[Resident] = set()
+        self._free: dict[int, list[_Loan]] = defaultdict(list)
+        """By size. Whoever pops one owns it, so there is no lock."""
         self._queue = context.queue()
         self.queue = driver.handle(self._queue)
         """For transfers outside any segment."""
@@ -34,40 +44,36 @@ class ResidentPool:
 
     @property
     def device_bytes(self) -> int:
-        with self._lock:
-            return sum(size * len(buffers) for size, buffers in self._buffers.items())
+        return sum(each.size for each in self._buffers.copy())
 
     @property
     def spare_bytes(self) -> int:
-        with self._lock:
-            return sum(each.size for buffers in self._buffers.values() for each in buffers if each.is_free)
+        return sum(loan.memory.size for loans in self._free.copy().values() for loan in loans.copy())
 
     def shrink(self) -> None:
-        with self._lock:
-            for buffers in self._buffers.values():
-                for each in [each for each in buffers if each.is_free]:
-                    buffers.remove(each)
-                    each.close()
+        for loans in self._free.copy().values():
+            with suppress(IndexError):
+                while memory := loans.pop().memory:
+                    self._buffers.remove(memory)
+                    memory.close()
 
     def tensor(self, shape: Shape, dtype: DType, *, is_trimmed: bool = False) -> HostTensor:
         """A new tensor on the device. The host gets its values if it is small, or may be once trimmed."""
         count = math.prod(shape)
         is_mirrored = is_trimmed or count <= MAX_HOST_ELEMENTS
-        head = np.zeros(max(1, min(count, MAX_HOST_ELEMENTS) * is_mirrored), dtype)
-        return HostTensor(array_over(head, shape), self._take(count * dtype.itemsize, head, is_mirrored))
-
-    def _take(self, needed: int, head: Array, is_mirrored: bool) -> Resident:
-        size = max(_SMALLEST_BUFFER, 1 << (needed - 1).bit_length())
-        if size > _SMALLEST_BUFFER and size > (limit := self._context.device.handle.max_mem_alloc_size):
-            size = max(needed, limit)
-        with self._lock:
-            for each in self._buffers.get(size, ()):
-                if each.is_free:
-                    return each.lent_to(head, is_mirrored)
-        new = Resident(self._context.allocate(size)).lent_to(head, is_mirrored)
-        with self._lock:
-            self._buffers[size].append(new)
-        return new
+        head = np.zeros(min(count or 1, MAX_HOST_ELEMENTS) if is_mirrored else 1, dtype)
+        needed = count * dtype.itemsize
+        size = 1 << (max(needed, _SMALLEST_BUFFER) - 1).bit_length()
+        if size > self._largest_buffer:
+            size = max(needed, self._largest_buffer)
+        free = self._free[size]
+        try:
+            memory = free.pop().memory
+        except IndexError:
+            self._buffers.add(memory := Resident(self._context.allocate(size)))
+        loan = memory.loan = _Loan(head, free.append)
+        loan.memory, memory.is_mirrored = memory, is_mirrored
+        return HostTensor(array_over(head, shape), memory)
 
 
 def array_over(head: Array, shape: Shape) -> Array:

@@ -85,9 +85,7 @@ class DeviceRunner:
         copy = self.pool.tensor(array.shape, array.dtype)
         memory = cast(Resident, copy.imported)
         is_dma_buf = isinstance(imported, DmaBufImport)
-        self.move(
-            [memory.copy(cast(Memory, imported), array.nbytes) if is_dma_buf else Memory.write(memory, array)]
-        )
+        self.move([memory.copy(cast(Memory, imported), array.nbytes) if is_dma_buf else memory.write(array)])
         return copy
 
     def host(self, tensors: Sequence[HostTensor]) -> list[Array]:
@@ -96,7 +94,7 @@ class DeviceRunner:
         for array, memory, _ in tensors:
             if isinstance(memory, Resident) and array.size > MAX_HOST_ELEMENTS:
                 arrays.append(np.empty(array.shape, array.dtype))
-                reads.append(Memory.read(memory, arrays[-1]))
+                reads.append(memory.read(arrays[-1]))
             else:
                 arrays.append(array.copy())
         if reads:

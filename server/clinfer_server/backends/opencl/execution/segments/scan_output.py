@@ -8,7 +8,7 @@ from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
 from clinfer_server.backends.opencl.compiler.schedule import check_elements
-from clinfer_server.backends.opencl.device.buffers import Memory, Resident, Transfer
+from clinfer_server.backends.opencl.device.buffers import Resident, Transfer
 from clinfer_server.backends.opencl.execution.segments.resident_pool import array_over
 from clinfer_server.backends.opencl.execution.segments.runner import DeviceRunner
 from clinfer_server.backends.protocol import HostTensor
@@ -77,7 +77,7 @@ class ScanOutput:
         stack = _memory(cast(HostTensor, self._stack))
         if self._is_on_host:
             rows = np.array([item.array for item in self._pending])
-            transfers.append(Memory.write(stack, rows, self._stored * size))
+            transfers.append(stack.write(rows, self._stored * size))
         else:
             places = enumerate(self._pending, self._stored)
             transfers += (stack.copy(_memory(item), size, row * size) for row, item in places)
