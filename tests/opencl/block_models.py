@@ -76,10 +76,10 @@ class BlockModel:
         inputs = [self.codes(dtype, *shape), self.scales(*steps), *[self.codes(dtype, *steps)] * zeros]
         return self.node("DequantizeLinear", *inputs, axis=axis or 0, block_size=block)
 
-    def feeds(self, rows):
+    def feeds(self, rows, length=5):
         feeds = {}
         for name, (shape, dtype, values) in self._inputs.items():
-            sizes = [rows if size == "rows" else size for size in shape]
+            sizes = [{"rows": rows, "length": length}.get(size, size) for size in shape]
             drawn = self.random.integers(*values, sizes) if values else self.random.standard_normal(sizes)
             feeds[name] = drawn.astype(dtype)
         return feeds

@@ -9,7 +9,7 @@ import onnx
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.from_onnx import tensor_info
-from clinfer_server.graph.onnx_proto import schema_of, to_node, to_tensor, to_type
+from clinfer_server.graph.onnx_proto import SHAPE_DATA_SIZE, schema_of, to_node, to_tensor, to_type
 from clinfer_server.passes.editor import Editor
 
 _SMALL_RESULT = 1 << 16
@@ -43,7 +43,7 @@ def fold_constants(editor: Editor) -> None:
             branch: Graph = node.attributes["then_branch" if condition.item() else "else_branch"]
             budget += _budget_for(branch.constants.values())
             pending += filter(editor.is_editable, reversed(_inline(editor, node, branch)))
-        elif _is_foldable(node, inputs):
+        elif _is_foldable(node, inputs) and not _widens_matrix(editor, node):
             largest = min(budget, max(_SMALL_RESULT, sum(value.size for value in inputs.values())))
             if results := _evaluate(node, inputs, editor.opsets, largest):
                 for name, value in results.items():
@@ -65,6 +65,24 @@ def _is_foldable(node: Node, inputs: Mapping[str, Array]) -> bool:
         # The evaluator would round each step to a narrow float, in which 2048 + 1 is 2048.
         return inputs[node.inputs[0]].itemsize > 2
     return node.op in _FOLDABLE
+
+
+def _widens_matrix(editor: Editor, node: Node) -> bool:
+    """Whether it casts 16-bit weights to float32 for kernels that can do that as they read them."""
+    if node.op != "Cast" or node.attributes.get("to") != onnx.TensorProto.FLOAT:
+        return False
+    weights = editor.constants[node.inputs[0]]
+    is_narrow_matrix = weights.dtype.name in ("float16", "bfloat16") and weights.ndim > 1
+    return is_narrow_matrix and weights.size > SHAPE_DATA_SIZE and _is_matrix(editor, node.outputs[0])
+
+
+def _is_matrix(editor: Editor, name: str) -> bool:
+    """Whether only matmuls and gathers read it, as it is or transposed."""
+    readers = list(editor.readers(name))
+    for reader in readers:
+        if reader.op == "Transpose":
+            readers += (each for output in reader.outputs for each in editor.readers(output))
+    return all(reader.op in ("Gather", "Gemm", "MatMul", "Transpose") for reader in readers)
 
 
 def _inline(editor: Editor, node: Node, branch: Graph) -> list[Node]:

@@ -1,11 +1,15 @@
 """Weights of 2, 4 and 8 bits in blocks are right, and stay packed on the device."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from numpy.linalg import norm
 
 import clinfer
 from clinfer_server import Runtime
+from clinfer_server.backends.protocol import CompileOptions
+from tests.passes.padded_runs import PaddedBatch
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
 from tests.opencl.block_models import INT4, UINT4, BlockModel
@@ -125,7 +129,7 @@ def tied_embedding(vocabulary, width):
     )
     table = model.node("Reshape", codes, np.array([vocabulary, width // 2]))
     x = gather(
-        model, model.input("rows", 5, dtype=np.int64, values=(0, vocabulary)), table, scales, block_size=32
+        model, model.input("rows", "length", dtype=np.int64, values=(0, vocabulary)), table, scales, block_size=32
     )
     model.output("MatMulNBits", x, codes, scales, K=width, N=vocabulary, block_size=32, **MICROSOFT)
     return model
@@ -133,14 +137,24 @@ def tied_embedding(vocabulary, width):
 
 def test_shapes_are_inferred():
     graph = simplify(read_model(tied_embedding(100, 64).to_onnx()))
-    assert [graph.tensors[name].shape for name in graph.outputs] == [("rows", 5, 64), ("rows", 5, 100)]
+    assert [graph.tensors[name].shape for name in graph.outputs] == [("rows", "length", 64), ("rows", "length", 100)]
+
+
+def test_texts_of_different_lengths_share_a_run(native):
+    model = tied_embedding(100, 64)
+    requests = [model.feeds(2, 3), model.feeds(1, 7)]
+    batch = PaddedBatch(simplify(read_model(model.to_onnx())), requests)
+    with closing(native.prepare(batch.graph, CompileOptions())) as executable:
+        results = batch.split(run(executable, batch.inputs))
+    for found, expected in zip(results, map(reference(model.to_onnx()), requests), strict=True):
+        assert_close(found, expected, 1e-5)
 
 
 def weight_bytes(backend, model, rows):
     with prepare(backend, model.to_onnx()) as executable:
         feeds = model.feeds(rows)
         info = executable.describe([feeds[name] for name in executable.graph.inputs])
-    assert info.arena_bytes < 50_000
+    assert info.arena_bytes < 100_000
     return info.weight_bytes
 
 

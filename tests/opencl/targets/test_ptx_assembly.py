@@ -14,6 +14,7 @@ from clinfer_server.backends.opencl.targets.nvidia.tilings import (
     WarpSpecialisedTiling,
     WgmmaTiling,
 )
+from tests.opencl.block_models import BlockModel
 from tests.opencl.harness import noise, prepare, with_target
 from tests.opencl.targets.nvidia_cases import (
     HOPPER,
@@ -116,6 +117,14 @@ def test_attention(assembled, architecture, precision, queries, instruction):
 def test_attention_in_a_float16_file(assembled, spelling, precision):
     programs = assembled("sm_90", *SPELLINGS[spelling](np.float16), precision=precision)
     assert any("mma" in ptx and "ex2" in ptx for ptx in programs)
+
+
+@pytest.mark.parametrize(("precision", "rows"), [("fp32", 1), ("fp32", 300), ("fp16", 300)])
+def test_block_weights(assembled, precision, rows):
+    model = BlockModel()
+    model.matmul(512, 256, zeros="packed")
+    ptx = "".join(assembled("sm_90", model.to_onnx(), model.feeds(rows), exact=False, precision=precision))
+    assert ("mma" in ptx) == (rows > 1)
 
 
 def test_the_persistent_kernel(assembled):

@@ -8,7 +8,7 @@ import numpy as np
 
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Grid, Kernel
-from clinfer_server.backends.opencl.compiler.codegen.writer import Writer, c_type, check_count
+from clinfer_server.backends.opencl.compiler.codegen.writer import UINT32, Writer, c_type, check_count
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
@@ -17,7 +17,10 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec, Store
 
 # The C types that these are stored as. A half is moved as 16 bits, which needs no extension.
-_RAW: dict[DType, DType] = {ex.BOOL: np.dtype(np.uint8), ex.FLOAT16: np.dtype(np.uint16)}
+_RAW: dict[DType, DType] = {
+    ex.BOOL: np.dtype(np.uint8),
+    **dict.fromkeys((ex.FLOAT16, ex.BFLOAT16), np.dtype(np.uint16)),
+}
 
 
 def stored_type(dtype: DType, width: int = 1) -> str:
@@ -127,6 +130,8 @@ class KernelWriter(Writer, ABC):
         if dtype == ex.FLOAT16:
             name = self.let(f"const {c_type(_RAW[dtype], width)}", raw)
             return self._half_load.format(n=width if width > 1 else "", bits=name)
+        if dtype == ex.BFLOAT16:
+            return f"as_{c_type(ex.FLOAT32, width)}(convert_{c_type(UINT32, width)}({raw}) << 16)"
         if dtype == ex.BOOL:
             return f"convert_{c_type(dtype, width)}({raw}) != 0"
         return raw
@@ -136,6 +141,11 @@ class KernelWriter(Writer, ABC):
             self.line(f"{c_type(_RAW[dtype], width)} {(name := self.fresh('h'))};")
             self.line(self._half_store.format(n=width if width > 1 else "", value=value, bits=name))
             return name
+        if dtype == ex.BFLOAT16:
+            x = self.named(
+                self.let(f"const {c_type(ex.FLOAT32, width)}", value), ex.FLOAT32, is_uniform=width == 1
+            )
+            return self.value(ex.cast(ex.bits(ex.cast(x, dtype), UINT32) >> 16, _RAW[dtype]))
         return f"convert_{c_type(_RAW[dtype], width)}({value} & 1)" if dtype == ex.BOOL else value
 
     def raw(self, value: Expr, dtype: DType) -> str:

@@ -25,6 +25,8 @@ Axes = tuple[Variable, ...]
 Order = tuple[int, ...]
 """A tensor's axes as they lie in memory, the slowest first."""
 
+_LARGE_WEIGHTS = 1 << 16
+
 
 class Refusal(Exception):
     """The operator is valid, but this backend has no kernel for this use of it."""
@@ -286,6 +288,17 @@ class Matmul(Tensor):
     @property
     def factors(self) -> tuple[Expr, ...]:
         return self.a, self.b
+
+    @property
+    def has_large_weights(self) -> bool:
+        """Whether `b` is a matrix of weights that is worth a matrix-vector kernel when there are few rows."""
+        size = ix.count((*self.k, *self.columns))
+        return (
+            len(self.k) == 1
+            and isinstance(size, int)
+            and size >= _LARGE_WEIGHTS
+            and reads_only_weights(self.b)
+        )
 
     @property
     def expressions(self) -> tuple[Expr, ...]:

@@ -20,6 +20,8 @@ from clinfer_server.graph.functions import function_body
 from clinfer_server.graph.loops import fits_its_body, is_loop
 from clinfer_server.graph.onnx_proto import schema_of
 
+_TAKE_BFLOAT16 = ("BitCast", "Cast", "CastLike", "DequantizeLinear", "GatherBlockQuantized", "MatMulNBits")
+
 
 def refusal(node: Node, graph: Graph, target: Target) -> str | None:
     """Why there is no kernel for the node, as far as can be told without shapes."""
@@ -64,9 +66,16 @@ def _packs(node: Node, dtype: DType) -> bool:
     return node.op in ("DequantizeLinear", "GatherBlockQuantized") and dtype.name in SUB_BYTE_BITS
 
 
+def _in_float32(node: Node, inputs: list[Tensor | None]) -> list[Tensor | None]:
+    """bfloat16 is read as float32. Only a cast to it rounds, and a store in an output."""
+    if node.op in _TAKE_BFLOAT16 or any(node.subgraphs):
+        return inputs
+    return [view(x.shape, x.__getitem__) if x and x.dtype == ex.BFLOAT16 else x for x in inputs]
+
+
 def _type_refusal(dtypes: Iterable[DType], target: Target) -> str | None:
     for dtype in dtypes:
-        if dtype.char not in "?bBhHiIlLqQefd":
+        if dtype.char not in "?bBhHiIlLqQefd" and dtype != ex.BFLOAT16:
             return f"there are no OpenCL kernels for {dtype} tensors"
         if dtype == ex.FLOAT64 and not target.hardware.has_float64:
             return "the device has no float64 arithmetic (cl_khr_fp64)"
@@ -121,7 +130,7 @@ class _Scope:
         if reason := reason or _type_refusal((x.dtype for x in present), self._target):
             raise Refusal(reason)
         if (results := self._results.get(key := _value_number(node, inputs))) is None:
-            operator = OPERATORS.get(_full_name(node))
+            operator, inputs = OPERATORS.get(_full_name(node)), _in_float32(node, inputs)
             results = self._call(operator, node, inputs) if operator else self._expand(node, inputs)
             self._results[key] = results
         for position, name in enumerate(node.outputs):
@@ -131,6 +140,8 @@ class _Scope:
                 raise Refusal(f"the OpenCL kernel for {node.op} does not make output {position}")
             if reason := _type_refusal([result.dtype], self._target):
                 raise Refusal(reason)
+            if (declared := self._graph.tensors.get(name)) and declared.dtype == ex.BFLOAT16:
+                result = view(result.shape, result.__getitem__, ex.BFLOAT16)
             _assign_node(result, self._owner or node)
             _assign_node(self._define(name, result), self._owner or node)
 

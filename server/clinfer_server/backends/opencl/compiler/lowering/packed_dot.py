@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
@@ -47,11 +45,10 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
 )
 
 _INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
-_BFLOAT16 = tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
 
 SIGNED, UNSIGNED = PackedDot(_INT8, _INT8), PackedDot(_UINT8, _UINT8)
 UNSIGNED_BY_SIGNED = PackedDot(_UINT8, _INT8)
-BFLOAT16 = PackedDot(_BFLOAT16, _BFLOAT16)
+BFLOAT16 = PackedDot(ex.BFLOAT16, ex.BFLOAT16)
 
 _MAX_INT8_K = (2**31 - 1) // 255**2
 """Beyond this, an int32 accumulator could overflow."""
@@ -127,7 +124,7 @@ def pack_operands(contraction: Contraction, dots: PackedDots) -> PackedOperands 
             return _int8(dots, left._replace(code=codes), right, outer, k_axes, a.dtype)
     is_plain = dots.bfloat16 and a.dtype == ex.FLOAT32 and _are_plain(a, b, outer, k_axes)
     if is_plain and _is_packable(a, k_axes[-1], BFLOAT16.length, dots):
-        weights = _packed(b, outer, k_axes, BFLOAT16, lambda w: w.astype(_BFLOAT16))
+        weights = _packed(b, outer, k_axes, BFLOAT16, lambda w: w.astype(ex.BFLOAT16))
         operands = _by_pack(converted_load(a, _to_bfloat16), weights, outer, k_axes, BFLOAT16)
         return PackedOperands(BFLOAT16, *operands, correct=lambda sums: sums)
     return None

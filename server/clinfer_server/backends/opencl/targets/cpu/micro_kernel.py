@@ -17,7 +17,6 @@ from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.index import Size, Variable
-from clinfer_server.backends.opencl.compiler.ir.tensor import reads_only_weights
 from clinfer_server.backends.opencl.targets.cpu.features import EMULATED, dot_instructions
 from clinfer_server.backends.opencl.targets.cpu.writer import CpuWriter
 
@@ -31,8 +30,6 @@ _SHORT_K = 128
 _CHAINS = 8
 """So many independent sums hide the latency of a multiply-add."""
 _MANY_ROWS = 1200
-_LARGE_WEIGHTS = 1 << 16
-"""From so many elements on, a single row's speed shows in a network's time."""
 
 
 class MicroKernel(MatmulKernel):
@@ -49,14 +46,8 @@ class MicroKernel(MatmulKernel):
     @property
     def has_single_rows(self) -> bool:
         """Whether a request may have one row for many weights, as a decoder's step has."""
-        return (
-            self.target.options.matrix_vector
-            and (self.rows == 1 or not isinstance(self.rows, int))
-            and len(self.matmul.k) == 1
-            and reads_only_weights(self.matmul.b)
-            and ix.evaluate(self.k * self.columns) >= _LARGE_WEIGHTS
-            and isinstance(self.k, int)
-        )
+        may_be_one = self.rows == 1 or not isinstance(self.rows, int)
+        return self.target.options.matrix_vector and may_be_one and self.matmul.has_large_weights
 
     def most_rows(self, *, is_strided: bool) -> int:
         """In a register tile. AVX2 has 16 vector registers, the others 32."""

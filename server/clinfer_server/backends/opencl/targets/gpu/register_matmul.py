@@ -56,6 +56,11 @@ class RegisterMatmul(MatmulKernel):
         """False in a work-item past the last column, which only loads for the rest of its subgroup."""
         self._sums = [[writer.fresh("sum") for _ in range(tiling.columns)] for _ in range(tiling.rows)]
 
+    @property
+    def _unroll(self) -> int:
+        """For the loop that adds up the splits."""
+        return 1
+
     def write(self) -> Grid:
         writer, tiling = self.writer, self.tiling
         tiles_per_group = tiling.group_size // tiling.splits
@@ -230,7 +235,7 @@ class RegisterMatmul(MatmulKernel):
         writer.line(BARRIER)
         with writer.block(f"if ({has_tile} && {writer.size(self._split)} == 0)"):
             other = Variable(tiling.splits)
-            with writer.loop(other, "1", writer.as_argument(tiling.splits), unroll=1):
+            with writer.loop(other, "1", writer.as_argument(tiling.splits), unroll=self._unroll):
                 item = f"{writer.size(other.index * tiles_per_group)} + item"
                 for i, row in enumerate(self._sums):
                     part = writer.let(f"const {vector}", f"{shared}[{i * tiling.group_size} + {item}]")

@@ -50,6 +50,7 @@ from clinfer_server.backends.opencl.targets.gpu.matmul import (
     write_register_matmul,
     write_tiled_matmul,
 )
+from clinfer_server.backends.opencl.targets.gpu.matrix_vector import is_matrix_vector, write_matrix_vector
 from clinfer_server.backends.opencl.targets.gpu.multistage import MultistageMatmul
 from clinfer_server.backends.opencl.targets.gpu.packed_dots import lower_packed_matmul
 from clinfer_server.backends.opencl.targets.gpu.recurrence import MAX_LOOPED_WEIGHTS, write_gpu_recurrence
@@ -178,9 +179,11 @@ class GpuTarget(DeviceTarget):
         }
 
     def _write_matmul(self, writer: GpuWriter, variant: int) -> Grid:
-        """With matrix instructions if they take the matmul, or else as the tile family says."""
+        """Unless it has few rows: with matrix instructions if they take it, or as the tile family says."""
         matmul, family, limits = writer.spec.sketch.anchor, self._family, self.limits
         assert isinstance(matmul, Matmul)
+        if is_matrix_vector(matmul, self):
+            return write_matrix_vector(writer, variant)
         grid = None
         if matmul.dtype == ex.FLOAT32:
             staged_type = ex.FLOAT16 if self.half_precision else ex.FLOAT32

@@ -1,6 +1,7 @@
 """Expressions for one element of a tensor. Other modules call this package `ex`."""
 
 from clinfer_server.backends.opencl.compiler.ir.expr.building import (
+    BFLOAT16,
     BOOL,
     FALSE,
     FLOAT16,
@@ -44,6 +45,7 @@ from clinfer_server.backends.opencl.compiler.ir.expr.rewriting import (
 )
 
 __all__ = [
+    "BFLOAT16",
     "BOOL",
     "FALSE",
     "FLOAT16",

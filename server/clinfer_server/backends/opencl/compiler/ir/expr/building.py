@@ -7,6 +7,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import DTypeLike
+from onnx import TensorProto
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from clinfer.tensor_info import DType
 from clinfer_server.backends.opencl.compiler.ir import index as ix
@@ -21,6 +23,7 @@ Operand: TypeAlias = "Expr | float"
 
 BOOL, INT32, INT64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+BFLOAT16 = tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
 
 
 _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0}
@@ -136,7 +139,7 @@ class Expr:
 
 def working_type(dtype: DTypeLike) -> DType:
     """The type that arithmetic on such elements is done in."""
-    return FLOAT32 if dtype == FLOAT16 else np.dtype(dtype)
+    return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else np.dtype(dtype)
 
 
 def literal(value: Any, dtype: DTypeLike) -> Expr:
@@ -189,7 +192,11 @@ def choose(position: Size, options: Sequence[Expr]) -> Expr:
 
 
 def cast(x: Expr, dtype: DTypeLike) -> Expr:
-    """`x` as another type; float16 is rounded to, then held as float32."""
+    """`x` as another type; float16 and bfloat16 are rounded to, then held as float32."""
+    if dtype == BFLOAT16:
+        x = _rounded_to_odd(x) if x.dtype == FLOAT64 else cast(x, FLOAT32)
+        raw = bits(x, np.uint32)
+        return bits(where(is_nan(x), 0x7FC00000, raw + 0x7FFF + (raw >> 16 & 1)) & 0xFFFF0000, FLOAT32)
     if dtype == FLOAT16:
         x = _rounded_to_odd(x) if x.dtype == FLOAT64 else cast(x, FLOAT32)
         with np.errstate(all="ignore"):

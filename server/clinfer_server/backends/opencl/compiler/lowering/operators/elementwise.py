@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
+from onnx import TensorProto
 from onnx.helper import get_all_tensor_dtypes, tensor_dtype_to_np_dtype
 
 from clinfer.tensor_info import DType
@@ -241,14 +242,16 @@ def element_type(code: int) -> DType:
 
 
 def convert(x: Tensor, dtype: DType) -> Tensor:
-    function = discontinuous(truncated) if x.dtype.kind == "f" and dtype.kind in "iu" else ex.cast
+    function = (
+        discontinuous(truncated) if ex.working_type(x.dtype).kind == "f" and dtype.kind in "iu" else ex.cast
+    )
     return x if x.dtype == dtype else elementwise(partial(function, dtype=dtype), x, dtype=dtype)
 
 
 # `saturate` and `round_mode` concern 8-bit floats alone, which are refused by type.
 @operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    dtype = element_type(to)
+    dtype = ex.BFLOAT16 if to == TensorProto.BFLOAT16 else element_type(to)
     # A float16 is loaded as a float32, so widening it needs no kernel. An input is still converted once,
     # since a CPU's matmul would convert each element many times.
     stored = x.sources if isinstance(x, View) else [x]
@@ -267,7 +270,7 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     dtype = element_type(to)
     if dtype.itemsize != x.dtype.itemsize:
         raise ValueError(f"{x.dtype} and {dtype} differ in width")
-    if ex.FLOAT16 in (dtype, x.dtype):
-        raise Refusal("OpenCL kernels hold float16 as float32, so they cannot give its bits")
+    if ex.FLOAT16 in (dtype, x.dtype) or x.dtype == ex.BFLOAT16:
+        raise Refusal("OpenCL kernels hold 16-bit floats as float32, so they cannot give its bits")
     reinterpret = ex.cast if ex.BOOL in (dtype, x.dtype) else ex.bits
     return elementwise(partial(reinterpret, dtype=dtype), x)
