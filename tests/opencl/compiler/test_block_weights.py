@@ -9,12 +9,12 @@ from numpy.linalg import norm
 import clinfer
 from clinfer_server import Runtime
 from clinfer_server.backends.protocol import CompileOptions
-from tests.passes.padded_runs import PaddedBatch
 from clinfer_server.formats import read_model
 from clinfer_server.passes import simplify
 from tests.opencl.block_models import INT4, UINT4, BlockModel
 from tests.opencl.harness import assert_close, is_cpu, prepare, reference, run, with_target
 from tests.opencl.targets.gpu_cases import methods
+from tests.passes.padded_runs import PaddedBatch
 
 MICROSOFT = {"domain": "com.microsoft"}
 
@@ -129,7 +129,11 @@ def tied_embedding(vocabulary, width):
     )
     table = model.node("Reshape", codes, np.array([vocabulary, width // 2]))
     x = gather(
-        model, model.input("rows", "length", dtype=np.int64, values=(0, vocabulary)), table, scales, block_size=32
+        model,
+        model.input("rows", "length", dtype=np.int64, values=(0, vocabulary)),
+        table,
+        scales,
+        block_size=32,
     )
     model.output("MatMulNBits", x, codes, scales, K=width, N=vocabulary, block_size=32, **MICROSOFT)
     return model
@@ -137,7 +141,10 @@ def tied_embedding(vocabulary, width):
 
 def test_shapes_are_inferred():
     graph = simplify(read_model(tied_embedding(100, 64).to_onnx()))
-    assert [graph.tensors[name].shape for name in graph.outputs] == [("rows", "length", 64), ("rows", "length", 100)]
+    assert [graph.tensors[name].shape for name in graph.outputs] == [
+        ("rows", "length", 64),
+        ("rows", "length", 100),
+    ]
 
 
 def test_texts_of_different_lengths_share_a_run(native):

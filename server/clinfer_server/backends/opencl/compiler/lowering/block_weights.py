@@ -138,7 +138,7 @@ def packed_codes(codes: Array, bits: int) -> Array:
 
 def unpacked_codes(packed: Array, bits: int) -> Array:
     """The inverse of `packed_codes`."""
-    codes: Array = packed[..., None] >> np.arange(0, 8, bits, _UINT8) & 2**bits - 1
+    codes: Array = packed[..., None] >> np.arange(0, 8, bits, dtype=_UINT8) & 2**bits - 1
     return codes.reshape(len(packed), -1)
 
 

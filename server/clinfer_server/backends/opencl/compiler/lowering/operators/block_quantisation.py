@@ -143,7 +143,8 @@ def dequantised_weights(
     how = (shape, order, form)
 
     def unsigned(codes: Array) -> Array:
-        return (codes.view(_UINT8) ^ offset) & 2**bits - 1
+        raised: Array = (codes.view(_UINT8) ^ offset) & 2**bits - 1
+        return raised
 
     def by_column(array: Array) -> Array:
         return array.transpose(order).reshape(columns, -1)
