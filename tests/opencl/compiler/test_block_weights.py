@@ -46,6 +46,7 @@ def in_int8(level):
     model.matmul(80, 19, 16, zeros="packed", accuracy_level=level)
     model.matmul(192, 16, 128, bits=8, zeros="packed", accuracy_level=level)
     model.matmul(64, 5, 32, bits=2, accuracy_level=level)
+    model.matmul(32, 1, 32, bits=8, zeros="packed", accuracy_level=level)
     return model
 
 

@@ -63,6 +63,8 @@ class BlockWeights:
         self.form, self.panel = form, panel
         self.allows_int8 = allows_int8
         """Whether the model lets what they multiply be rounded to 8 bits."""
+        self.common_zero = zeros if isinstance(zeros, int) else None
+        """The zero point of every block, which is zero or a power of two; None if each has its own."""
         count = -(-form.length // form.codes_per_word)
         words = Source((codes.key, form.bits), _WORD, lambda: _as_words(codes.make(), count, form.bits))
         self._words = self._in_panels(words, count, partial(_Words, self))
@@ -103,9 +105,9 @@ class BlockWeights:
         return ex.cast(ex.bits(shifted & 2**self.form.bits - 1, ex.INT32), ex.FLOAT32)
 
     def element(self, column: Size, k: Size) -> Expr:
-        """With a zero point that is a power of two, one multiply-add is exact."""
+        """With a common zero point, one multiply-add is exact."""
         code, scale, zero = self._code(column, k), self.scale(column, k), self.zero(column, k)
-        return code * scale + scale * -zero if zero.value is not None else (code - zero) * scale
+        return code * scale + scale * -zero if self.common_zero else (code - zero) * scale
 
 
 class _Words(Constant):

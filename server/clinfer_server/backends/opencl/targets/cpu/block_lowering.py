@@ -77,12 +77,12 @@ def lower_block_matmul(contraction: Contraction, dots: PackedDots) -> Tensor | N
     usable = (UNSIGNED_BY_SIGNED,) if form.bits == 8 else (SIGNED, UNSIGNED_BY_SIGNED)
     dot = next((dot for dot in usable if dot in dots.int8), None)
     if weights.allows_int8 and dot and run >= form.codes_per_word:
-        left = _in_int8(contraction, run, weights.zero(ix.position(columns), k.index))
+        left = _in_int8(contraction, run, weights.common_zero)
         return contraction.result(Int8BlockMatmul(contraction, left, weights, dot))
     return contraction.result(BlockMatmul(contraction, contraction.a, weights, f"{form.bits}-bit blocks"))
 
 
-def _in_int8(contraction: Contraction, run: int, zero: Expr) -> Int8Activations:
+def _in_int8(contraction: Contraction, run: int, common_zero: int | None) -> Int8Activations:
     """Its tensors fuse into one kernel."""
     (k,) = contraction.steps
     runs, step = (*contraction.rows, Variable(k.extent // run)), Variable(run)
@@ -99,6 +99,6 @@ def _in_int8(contraction: Contraction, run: int, zero: Expr) -> Int8Activations:
     codes = stored(saturated(x * (127 / greatest), np.int8), step)
     total = reduced("sum", ex.cast(codes[index_of((*runs, step))], ex.INT32))
     scale = greatest * (1 / 127)
-    offset = ex.cast(total, ex.FLOAT32) * scale * (-1 if zero.value is None else -zero)
+    offset = ex.cast(total, ex.FLOAT32) * scale * -(1 if common_zero is None else common_zero)
     place = (*index_of(contraction.rows), k.index // run)
     return Int8Activations(run, codes[(*place, k.index % run)], stored(scale)[place], stored(offset)[place])

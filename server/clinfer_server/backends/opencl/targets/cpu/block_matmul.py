@@ -132,7 +132,9 @@ class _Int8Kernel(_BlockKernel):
                 for column in columns:
                     zero = self.weights.zero(column, start)
                     products = ex.cast(writer.named(next(dots), ex.INT32), ex.FLOAT32) * scale
-                    centred = writer.vector(products + (offset * zero if zero.value is None else offset))
+                    centred = writer.vector(
+                        products + (offset * zero if self.weights.common_zero is None else offset)
+                    )
                     writer.line(
                         f"{next(names)} += {centred} * {writer.vector(self.weights.scale(column, start))};"
                     )
