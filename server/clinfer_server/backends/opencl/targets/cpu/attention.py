@@ -213,7 +213,7 @@ class _CpuAttention(MatmulKernel):
         writer = self.writer
         for right in rights:
             writer.stream(right, step)
-        with writer.loop(step, stop=stop, unroll=2):
+        with writer.loop(step, stop=stop, unroll=1):
             vectors = [writer.vector(right) for right in rights]
             for i, names in enumerate(sums):
                 scalar = writer.let("const float", left.format(i, writer.size(step.index)))
