@@ -44,7 +44,7 @@ class _Taint:
 
     def propagate(self, graph: Graph) -> None:
         for node in graph.nodes:
-            sources, deciding = list(node.reads), list(_deciding_inputs(node, graph))
+            sources, deciding = list(node.reads), list(deciding_inputs(node, graph))
             for body in node.subgraphs:
                 for position, name in enumerate(body.inputs):
                     self._derive(body, name, _sources_of_input(node, body, position))
@@ -67,7 +67,8 @@ class _Taint:
             self.shapes.add(name)
 
 
-def _deciding_inputs(node: Node, graph: Graph) -> Sequence[str]:
+def deciding_inputs(node: Node, graph: Graph) -> Sequence[str]:
+    """The inputs whose values decide the shape of one of the node's outputs."""
     if node.op in _DECIDING_INPUTS:
         return node.inputs[_DECIDING_INPUTS[node.op]]
     if node.domain in ("", "ai.onnx.ml"):

@@ -6,11 +6,13 @@ from typing import NamedTuple
 from clinfer.descriptions import Shape
 from clinfer.errors import UnsupportedError
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
+from clinfer_server.backends.opencl.execution.segments.executable import SegmentedExecutable
 from clinfer_server.backends.opencl.tuning.family_search import FamilyResult, quickest_family
 from clinfer_server.backends.opencl.tuning.search import Tuner, TuningResult
 from clinfer_server.backends.protocol import Progress
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
 from clinfer_server.runtime.loading.warm_up import preview, retry_with_fallback
+from clinfer_server.runtime.stage import Stage
 
 
 class Tuned(NamedTuple):
@@ -23,7 +25,7 @@ def tune(model: ValidatedModel, seconds: float, progress: Progress | None) -> Tu
     """Tune for the model's first listed shapes, or else for a guess. The parts share the time equally."""
     pipeline, report = retry_with_fallback(model.spec, lambda each: preview(each, model.shapes))
     try:
-        parts = [s.executable for s in pipeline.stages if isinstance(s.executable, OpenCLExecutable)]
+        parts = [part for stage in pipeline.stages for part in _tunable(stage)]
         if not parts:
             raise UnsupportedError(
                 "no node runs on OpenCL, so there is nothing to tune; see `clinfer inspect`"
@@ -39,3 +41,11 @@ def tune(model: ValidatedModel, seconds: float, progress: Progress | None) -> Tu
     finally:
         pipeline.close()
     return Tuned({info.name: report.values[info.name].shape for info in model.inputs}, families, findings)
+
+
+def _tunable(stage: Stage) -> list[OpenCLExecutable]:
+    """Of a part in segments, those that read only the part's inputs: a detector's backbone is one."""
+    executable = stage.executable
+    if isinstance(executable, SegmentedExecutable):
+        return [each for each in executable.executables if {*each.graph.inputs} <= {*stage.graph.inputs}]
+    return [executable] if isinstance(executable, OpenCLExecutable) else []

@@ -1,5 +1,6 @@
 """The `opencl` backend."""
 
+from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -44,11 +45,17 @@ class OpenCLBackend:
         return lower.refusal(node, graph, self.target)
 
     def prepare(self, graph: Graph, options: CompileOptions) -> OpenCLExecutable | SegmentedExecutable:
+        if is_segmented := needs_segments(graph):
+            # A tensor that is on the device already has no upload to overlap.
+            options = replace(options, overlapped_upload=False)
         target = self._calibrator.calibrated(self.target.for_network(graph, options))
-        target = with_tuned_family(self.context.tunings, graph, target)
         weights = self._weights.setdefault(options.network, Weights(self.context))
-        kind = SegmentedExecutable if needs_segments(graph) else OpenCLExecutable
-        return kind(self.context, graph, target, self._workers, weights)
+
+        def executable(nodes: Graph) -> OpenCLExecutable:
+            tuned = with_tuned_family(self.context.tunings, nodes, target)
+            return OpenCLExecutable(self.context, nodes, tuned, self._workers, weights)
+
+        return SegmentedExecutable(self.context, graph, executable) if is_segmented else executable(graph)
 
     def close(self) -> None:
         self._workers.close()

@@ -73,7 +73,9 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
         names += (results[tensor] for tensor in kernel.tensors if tensor in results)
         groups = (nodes, list(_views(names, producers, listed)))
         every = [node for group in groups for node in sorted(group, key=lambda node: order.get(node, -1))]
-        workload = Workload(name, "opencl", tuple(node.name for node in every), kernel.grid.method)
+        workload = Workload(
+            name, "opencl", tuple(dict.fromkeys(node.name for node in every)), kernel.grid.method
+        )
         read = _read_in_part(spec)
         moved = sum(read.get(t, t.size) * schedule.stored_as(t).itemsize for t in kernel.tensors)
         yield Description(

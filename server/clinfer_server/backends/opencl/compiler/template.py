@@ -91,6 +91,10 @@ class Template:
         self._outputs = list(
             zip(schedule.graph.outputs, map(schedule.stored_as, schedule.outputs), strict=True)
         )
+        self.fixed_shapes = [
+            tuple(n if isinstance(n, int) else None for n in y.shape) for y in schedule.outputs
+        ]
+        """The outputs' shapes, with None for each open size."""
         descriptions = list(describe(schedule, kernels))
         self.nodes = [spec.node_name for spec in schedule.specs]
         """For each step, the node to refuse if its kernel cannot run."""

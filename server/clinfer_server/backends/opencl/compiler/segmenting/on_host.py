@@ -7,6 +7,7 @@ from clinfer.descriptions import Shape
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
 from clinfer_server.backends.opencl.compiler.segmenting.counted import is_counted
+from clinfer_server.backends.opencl.compiler.segmenting.read_back import values_to_read_back
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.loops import is_loop
 
@@ -28,12 +29,16 @@ _ONLY_IN_KERNELS = (
 
 def needs_segments(graph: Graph) -> bool:
     """A vector of open length is no reason: it is usually short, and one template is quicker."""
-    return any(map(is_counted, graph.nodes)) or bool(_Values(graph, short_vectors=True).follow(graph))
+    return _has_cut(graph) or bool(_Values(graph, short_vectors=True).follow(graph))
 
 
 def nodes_on_host(graph: Graph) -> set[Node]:
     """Each is a segment of its own, which runs the segments of its subgraphs."""
     return _Values(graph, short_vectors=False).follow(graph)
+
+
+def _has_cut(graph: Graph) -> bool:
+    return any(map(is_counted, graph.nodes)) or bool(values_to_read_back(graph))
 
 
 class _Values:
@@ -51,7 +56,7 @@ class _Values:
             if is_loop(node):
                 on_host.add(node)
             elif (node.domain, node.op) == ("", "If"):
-                inner = [self.follow(body) or any(map(is_counted, body.nodes)) for body in node.subgraphs]
+                inner = [self.follow(body) or _has_cut(body) for body in node.subgraphs]
                 if any(inner) or node.inputs[0] in self._from_device:
                     on_host.add(node)
                 results = (name for body in node.subgraphs for name in body.outputs)

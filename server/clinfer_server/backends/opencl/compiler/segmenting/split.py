@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from onnx import TensorProto
 
-from clinfer.tensor_info import Array
+from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.segmenting.counted import COUNTED, is_counted
 from clinfer_server.backends.opencl.compiler.segmenting.on_host import nodes_on_host
+from clinfer_server.backends.opencl.compiler.segmenting.read_back import values_to_read_back
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.emitter import Emitter
 from clinfer_server.graph.structure import names_in_use
@@ -24,6 +25,8 @@ class SegmentGraph(Graph):
     """The inputs whose open sizes follow from counts. Those stay open in every template, and may be 0."""
     unread: frozenset[str] = frozenset()
     """The inputs of which it needs only the shape."""
+    read_back: frozenset[str] = frozenset()
+    """The inputs whose values an earlier segment computes, and which decide a shape."""
     counts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For each output that is a count, those that it trims."""
     outlines: Mapping[str, str] = field(default_factory=dict)
@@ -48,7 +51,11 @@ class _Splitter:
     def __init__(self, graph: Graph, counted: Collection[str]) -> None:
         self._names = names_in_use(graph)
         self._counts: dict[str, Sequence[str]] = {}
+        self._channels_last: dict[str, str] = {}
+        self._views: set[str] = set()
+        """Tensors that are made in the segment that reads them, where they cost nothing."""
         self._graph = self._bounded(graph)
+        self._read_back = values_to_read_back(self._graph)
         self._counted, self._on_host = set(counted), nodes_on_host(self._graph)
         self._levels: dict[Node, int] = {}
         self._on_sizes: set[Node] = set()
@@ -72,29 +79,44 @@ class _Splitter:
         return segments[::-1]
 
     def _bounded(self, graph: Graph) -> Graph:
-        out = Emitter(self._names)
+        """New nodes have the name of the one that they stand for, which is what profiles and errors show."""
+        nodes, tensors, out = [], dict(graph.tensors), Emitter(self._names)
         for node in graph.nodes:
+            out.prefix, out.nodes = node.name, []
             if is_counted(node):
-                out.prefix, count = node.name, self._names.fresh(f"{node.name}/count")
+                count = self._names.fresh(f"{node.name}/count")
                 self._counts[count] = COUNTED[node.op](node, out, count)
-            else:
-                out.nodes.append(node)
-        return replace(graph, nodes=tuple(out.nodes), constants={**graph.constants, **out.constants})
+            elif (node.domain, node.op) == ("", "RoiAlign") and node.inputs[0] not in graph.constants:
+                self._sample_channels_last(node, out, tensors)
+            nodes += [replace(each, name=node.name) for each in out.nodes] or [node]
+        constants = {**graph.constants, **out.constants}
+        return replace(graph, nodes=tuple(nodes), constants=constants, tensors=tensors)
+
+    def _sample_channels_last(self, node: Node, out: Emitter, tensors: dict[str, TensorInfo]) -> None:
+        """Tensors pass between segments in row-major order, and RoiAlign's vectors run along the channels."""
+        features, order = node.inputs[0], (0, 2, 3, 1)
+        if features not in self._channels_last:
+            name = self._channels_last[features] = out.emit("Transpose", features, perm=order)
+            if (info := tensors.get(features)) and info.shape and len(info.shape) == len(order):
+                tensors[name] = TensorInfo(name, info.dtype, tuple(info.shape[axis] for axis in order))
+        restored = out.emit("Transpose", self._channels_last[features], perm=(0, 3, 1, 2))
+        self._views.add(restored)
+        out.nodes.append(replace(node, inputs=(restored, *node.inputs[1:])))
 
     def _assign_levels(self) -> None:
         trimmed = {name for names in self._counts.values() for name in names}
         ready: dict[str, int] = {}
         known = set(self._graph.constants)
         for node in self._graph.nodes:
-            on_host = node in self._on_host
-            level = self._levels[node] = max((ready.get(name, 0) for name in node.reads), default=0) + on_host
-            if not (on_host or is_counted(node)) and (
-                _reads_only_shape(node) or known.issuperset(node.reads)
-            ):
+            on_host, read_back = node in self._on_host, self._read_back.get(node, set())
+            level = max((ready.get(name, 0) + 2 * (name in read_back) for name in node.reads), default=0)
+            self._levels[node] = level = level + on_host
+            is_plain = not (on_host or is_counted(node))
+            if is_plain and (_reads_only_shape(node) or known.issuperset(node.reads)):
                 self._on_sizes.add(node)
                 known.update(node.outputs)
-            follows_count = on_host or not self._counted.isdisjoint(node.reads)
-            for name in node.outputs:
+            follows_count = on_host or read_back or not self._counted.isdisjoint(node.reads)
+            for name in filter(None, node.outputs):
                 ready[name] = level + (2 if name in trimmed else on_host)
                 if follows_count or name in trimmed:
                     self._counted.add(name)
@@ -118,7 +140,8 @@ class _Splitter:
         }
         conditions = {_empty(out, _one_or_two(out, name)): name for name in made if name in self._conditions}
         outputs = [*values, *outlines, *conditions]
-        nodes = [*self._needed(own, [*values, *outlines.values(), *conditions.values()]), *out.nodes]
+        nodes = self._needed(own, [*values, *outlines.values(), *conditions.values()])
+        nodes += (replace(node, name=nodes[-1].name) for node in out.nodes)
         segment = self._segment(nodes, outputs, {**self._graph.constants, **out.constants})
         unread = {name for name in segment.inputs if all(map(_reads_only_shape, segment.consumers[name]))}
         self._shapes |= unread
@@ -126,6 +149,7 @@ class _Splitter:
         return replace(
             segment,
             unread=frozenset(unread),
+            read_back=frozenset(name for node in nodes for name in self._read_back.get(node, ())),
             counts={name: self._counts[name] for name in values if name in self._counts},
             outlines=outlines,
             conditions=conditions,
@@ -135,7 +159,9 @@ class _Splitter:
         """The nodes behind the outputs, among the level's own and the shape arithmetic of any level."""
         allowed, wanted, nodes = {*own, *self._on_sizes}, set(outputs), []
         for node in reversed(self._graph.nodes):
-            if node in allowed and not wanted.isdisjoint(node.outputs):
+            if (node in allowed or not self._views.isdisjoint(node.outputs)) and not wanted.isdisjoint(
+                node.outputs
+            ):
                 wanted.update(node.reads)
                 nodes.append(node)
         return nodes[::-1]

@@ -1,23 +1,24 @@
 """A part that runs in segments, as one executable."""
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
+from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
+from clinfer_server.backends.cancellation import run_limit
 from clinfer_server.backends.opencl.compiler.segmenting.split import SegmentGraph
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS
 from clinfer_server.backends.opencl.execution.segments import rehearsal
+from clinfer_server.backends.opencl.execution.segments.fixed_sizes import FixedSizes
 from clinfer_server.backends.opencl.execution.segments.resident_pool import ResidentPool
 from clinfer_server.backends.opencl.execution.segments.runner import DeviceRunner, Segment
 from clinfer_server.backends.opencl.execution.segments.sequence import SegmentSequence
-from clinfer_server.backends.opencl.execution.weights import Weights
-from clinfer_server.backends.opencl.targets.base import DeviceTarget
 from clinfer_server.backends.protocol import Executable, HostTensor, PlanInfo, Progress, Result
-from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.graph import Graph
 
 
@@ -36,29 +37,27 @@ class SegmentedPlan:
         self, inputs: Sequence[HostTensor], outputs: Sequence[HostTensor | None], *, timed: bool = False
     ) -> Result:
         runner = DeviceRunner(self.pool, timed=timed)
-        return Result(runner.host(self.segments.run(inputs, runner)), runner.spans)
+        results = self.segments.run(inputs, runner)
+        largest, limit = max(each.array.nbytes for each in results), run_limit.get()
+        if limit and largest > limit.tensor_bytes:
+            raise ResourceExhaustedError(
+                f"an output needs {largest} bytes, and a tensor may have {limit.tensor_bytes}"
+            )
+        return Result(runner.host(results), runner.spans)
 
 
 class SegmentedExecutable:
     def __init__(
-        self,
-        context: DeviceContext,
-        graph: Graph,
-        target: DeviceTarget,
-        workers: CompilePool,
-        weights: Weights,
+        self, context: DeviceContext, graph: Graph, prepare_segment: Callable[[Graph], OpenCLExecutable]
     ) -> None:
-        # A tensor that is on the device already has no upload to overlap.
-        target = replace(target, options=replace(target.options, overlapped_upload=False))
-
         def prepare(part: SegmentGraph) -> OpenCLExecutable:
-            self.executables.append(OpenCLExecutable(context, part, target, workers, weights))
+            self.executables.append(prepare_segment(part))
             return self.executables[-1]
 
         self.graph = graph
         self.executables: list[OpenCLExecutable] = []
         self._segments = SegmentSequence(graph, prepare)
-        self._pool = ResidentPool(context)
+        self._pool, self._fixed_sizes = ResidentPool(context), FixedSizes()
         self.concurrency = min((each.concurrency for each in self.executables), default=1)
         self._plans: dict[Hashable, SegmentedPlan] = {}
         self._lock = threading.Lock()
@@ -78,16 +77,8 @@ class SegmentedExecutable:
         if not specialise and (known := self._plans.get(shapes)):
             return known
 
-        def general(executable: Executable, arrays: Sequence[Array]) -> PlanInfo:
-            info = executable.plan(arrays, progress=progress).info
-            return replace(info, is_far_from_example=False) if _has_counts(executable) else info
-
-        def exact(executable: Executable, arrays: Sequence[Array]) -> PlanInfo:
-            if _has_counts(executable):
-                return general(executable, arrays)
-            return executable.plan(arrays, specialise=True, progress=progress).info
-
-        typical = rehearsal.typical_run(self._segments, inputs, exact if specialise else general)
+        general = partial(self._plan_segment, specialise=False, progress=progress)
+        typical = rehearsal.typical_run(self._segments, inputs, partial(general, specialise=specialise))
         if specialise or not self._plans:
             rehearsal.other_runs(self._segments, inputs, general, typical)
         plan = SegmentedPlan(rehearsal.summary(typical.infos, self._segments), self._segments, self._pool)
@@ -111,6 +102,16 @@ class SegmentedExecutable:
         for each in self.executables:
             each.close()
         self._pool.shrink()
+
+    def _plan_segment(
+        self, executable: Executable, inputs: Sequence[Array], *, specialise: bool, progress: Progress | None
+    ) -> PlanInfo:
+        """A segment that takes counts keeps its general kernels, as they were tiled at load."""
+        segment, has_counts = cast(OpenCLExecutable, executable), _has_counts(executable)
+        self._fixed_sizes.declare(segment, inputs)
+        plan = segment.plan(inputs, specialise=specialise and not has_counts, progress=progress)
+        self._fixed_sizes.learn(segment, inputs, plan)
+        return replace(plan.info, is_far_from_example=False) if has_counts else plan.info
 
 
 def _has_counts(executable: Executable) -> bool:

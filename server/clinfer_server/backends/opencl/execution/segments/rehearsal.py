@@ -15,12 +15,12 @@ _TYPICAL_COUNT = 250
 
 
 def typical_run(segments: Segment, inputs: Sequence[Array], plan: Planner) -> DryRunner:
-    """A graph may reject made-up counts, and the run then ends there."""
+    """A graph may reject made-up counts and values after its first segment, and the run then ends there."""
     runner = DryRunner(plan, lambda *_: _TYPICAL_COUNT)
     try:
         segments.run(list(map(HostTensor, inputs)), runner)
     except (InvalidArgumentError, ResourceExhaustedError):
-        if not runner.bounds:
+        if not runner.infos:
             raise
     return runner
 

@@ -88,6 +88,7 @@ class _Kernels:
         self._executable = executable
         place = graph.outputs.index
         self._unread = [position for position, name in enumerate(graph.inputs) if name in graph.unread]
+        self._read_back = [position for position, name in enumerate(graph.inputs) if name in graph.read_back]
         self._counts = [(place(count), list(map(place, names))) for count, names in graph.counts.items()]
         self._trimmed = {position for _, positions in self._counts for position in positions}
         self._outlines, self._conditions = (
@@ -99,6 +100,9 @@ class _Kernels:
         inputs = list(inputs)
         for position in self._unread:
             inputs[position] = runner.outline(inputs[position].array.shape)
+        for position in self._read_back if runner.is_dry else ():  # unlike 0, 1 is valid in most shapes
+            array = inputs[position].array
+            inputs[position] = HostTensor(np.broadcast_to(np.ones((), array.dtype), array.shape))
         outputs = runner.call(self._executable, inputs, self._trimmed)
         for counter, positions in self._counts:
             count = runner.count(outputs[counter], len(outputs[positions[0]].array))
