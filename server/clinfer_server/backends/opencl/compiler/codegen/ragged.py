@@ -23,27 +23,41 @@ def write_ragged(writer: KernelWriter, variant: int) -> Grid:
     (*outer, along), (combine, identity) = anchor.axes, anchor.combiner
     overlaps = target.heuristics.allows_vector_tails and isinstance(along.extent, int)
     width = widest_vector(along, target) if overlaps else vector_width(along.extent, target)
-    chunk = Variable(ix.extent(ix.ceil_div(along.extent, width)))
+    starts = [vector * width for vector in range(_vectors_together(along.extent, width) if overlaps else 1)]
+    span = len(starts) * width
+    chunk = Variable(ix.extent(ix.ceil_div(along.extent, span)))
 
     def write(lane: Size) -> None:
         for part in ex.walk(anchor.term):  # a bad index fails the request even if there are no terms
             if part.op == "checked" and part.variables.isdisjoint((*anchor.counts, along)):
                 writer.value(part)
-        at = ex.Substituter({along: start + lane})
-        total = writer.let(c_type(anchor.dtype, writer.width), writer.vector(identity), "total")
+        totals = {
+            writer.let(c_type(anchor.dtype, writer.width), writer.vector(identity), "total"): ex.Substituter(
+                {along: start + offset + lane}
+            )
+            for offset in starts
+        }
         with ExitStack() as stack:
             for loop, stop in zip(
                 anchor.counts, list(map(writer.value, anchor.counts.values())), strict=True
             ):
                 stack.enter_context(writer.loop(loop, stop=stop, unroll=1))
-            combined = combine(writer.named(total, anchor.dtype), at(anchor.term))
-            writer.line(f"{total} = {writer.vector(combined)};")
-        writer.store(Store(anchor, index_of(anchor.axes), writer.named(total, anchor.dtype)), at)
+            for total, at in totals.items():
+                combined = combine(writer.named(total, anchor.dtype), at(anchor.term))
+                writer.line(f"{total} = {writer.vector(combined)};")
+        for total, at in totals.items():
+            writer.store(Store(anchor, index_of(anchor.axes), writer.named(total, anchor.dtype)), at)
 
-    with writer.over_grid([outer[0], chunk, *outer[1:]], _USUAL_TERMS * anchor.operations) as grid:
-        start = overlapping(writer, chunk.index, width, along.extent) if overlaps else chunk.index * width
+    work = _USUAL_TERMS * anchor.operations
+    with writer.over_grid([outer[0], chunk, *outer[1:]], work) as grid:
+        start = overlapping(writer, chunk.index, span, along.extent) if overlaps else chunk.index * width
         writer.each_lane(start, width if overlaps else along.extent, width, write)
     return grid._replace(method="ragged")
+
+
+def _vectors_together(length: Size, width: int) -> int:
+    """They share the scalar arithmetic of each term, which for RoiAlign costs more than its loads."""
+    return next((count for count in (8, 4, 2) if length % (count * width) == 0), 1)
 
 
 def write_ragged_update(writer: KernelWriter, variant: int) -> Grid:

@@ -32,8 +32,8 @@ from clinfer_server.backends.opencl.compiler.lowering.operators.top_k import ord
 _MOST_SPARE_SLOTS = 1024
 """Up to here, room for the most boxes that may be kept is made even if there turn out to be fewer boxes."""
 _WRITERS_OF_A_ROW = 32
-_MOST_UNIQUE = 4096
-"""Every pair is compared."""
+_MOST_UNIQUE, _MOST_UNIQUE_BESIDE_CPU = 4096, 512
+"""Every pair is compared, so `cpu` is quicker for all but a few elements."""
 
 
 def _expect_count(context: NodeContext, outputs: int) -> None:
@@ -192,8 +192,9 @@ def unique(
     if count == 0:
         empty, counter = _nothing()
         return [None, empty, empty, empty, counter]
-    if items.size == 0 or items.size > _MOST_UNIQUE:
-        raise Refusal(f"Unique has a kernel for up to {_MOST_UNIQUE:,} elements")
+    most = _MOST_UNIQUE_BESIDE_CPU if context.target.options.may_refuse_part else _MOST_UNIQUE
+    if items.size == 0 or items.size > most:
+        raise Refusal(f"Unique has a kernel for 1 to {most:,} elements")
     order = _comparisons(items)
 
     def tally(condition: Callable[[Size, Size], Expr]) -> Tensor:

@@ -126,6 +126,10 @@ def grid_sample(
     return views.stored_like(view((*x.shape[:2], *grid.shape[1:-1]), element, x.dtype), x)
 
 
+_TAPS_OF_A_BIN = 4
+"""At least."""
+
+
 @operator("RoiAlign")
 def roi_align(
     x: Tensor,
@@ -145,6 +149,11 @@ def roi_align(
     kind = chosen("mode", mode, {"avg": "sum", "max": "max"})
     shifts = {"half_pixel": context.opset >= 16, "output_half_pixel": False}
     is_centred = chosen("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
+
+    # Vectors run along the channels, so a copy in that order pays unless the boxes read little of the image.
+    samples_read = _TAPS_OF_A_BIN * images.size * output_height * output_width * channels
+    if not runs_along(x, 1) and ix.evaluate(samples_read) > ix.evaluate(x.size):
+        x = copy(x, order=channels_last(x.rank))
 
     def along(box: Size, side: int, size: Size, bins: int, place: Size) -> _Samples:
         start, end = (boxes[box, corner] * spatial_scale - 0.5 * is_centred for corner in (side, side + 2))
