@@ -1,6 +1,7 @@
 """Strings, signatures and metadata on the command line."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 from tests.formats.tflite_models import with_signatures
 from tests.onnx_text import parse
+from tests.servers import COMMAND, environment
 
 
 @pytest.fixture
@@ -55,6 +57,12 @@ def test_numpy_files_need_no_pickle(command, echo):
     np.save("table.npy", [["é", "b"]])
     assert command("run", echo("[N,2]"), "table.npy", "--output", "out.npy").out == "same string [1, 2]\n"
     assert np.load("out.npy").tolist() == [["é", "b"]]
+
+
+def test_text_is_escaped_where_the_terminal_lacks_it(server, echo, tmp_path):
+    (tmp_path / "lines.txt").write_bytes("é".encode())
+    line = [*COMMAND, "run", echo("[N]"), tmp_path / "lines.txt", "--address", server.address]
+    assert b"['\\xe9']" in subprocess.check_output(line, env=environment(PYTHONIOENCODING="ascii"))
 
 
 def test_inspect_shows_metadata(command, echo):

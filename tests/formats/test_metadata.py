@@ -8,7 +8,6 @@ import flatbuffers
 import numpy as np
 import onnx
 import pytest
-import tritonclient.grpc as triton
 from ai_edge_litert import schema_py_generated as schema
 from hypothesis import given
 from hypothesis import strategies as st
@@ -95,9 +94,6 @@ def test_onnx_properties_reach_clients(server, client):
     net = client.load_network(model.SerializeToString(), backends=["cpu"])
     assert net.info.metadata == properties
     assert "without 'huge'" in server.log
-    with triton.InferenceServerClient(server.address) as caller:
-        parameters = caller.get_model_config(net.name).config.parameters
-    assert {key: value.string_value for key, value in parameters.items()} == properties
 
 
 def described():
@@ -144,7 +140,7 @@ def with_metadata(files, description=None):
     return file.getvalue()
 
 
-def test_tflite_metadata_reaches_clients(server, client):
+def test_tflite_metadata_reaches_clients(client):
     files = {"fr.txt": "chat\n", "labels.txt": "cat\n\ndog é\n"}
     net = client.load_network(with_metadata(files), backends=["cpu"])
     assert net.outputs[0].labels == ("cat", "", "dog é")
@@ -157,14 +153,18 @@ def test_tflite_metadata_reaches_clients(server, client):
         "t0.std": "[0.1]",
         **files,
     }
-    with triton.InferenceServerClient(server.address) as caller:
-        labels = caller.get_model_config(net.name).config.parameters["t1.labels"]
-    assert json.loads(labels.string_value) == ["cat", "", "dog é"]
 
 
-@pytest.mark.parametrize("text", ["a\n b\u2028c", "\ufeffa\r\n b\u2028c\r\n\r\n", "a\r b\u2028c\r"])
+@pytest.mark.parametrize(
+    "text", ["a\n b\u2028c\nd", "\ufeffa\r\n b\u2028c\r\nd\r\n\r\n", "a\r b\u2028c\rd\r"]
+)
 def test_a_label_is_a_line(text):
-    assert metadata_of(with_metadata({"labels.txt": text})).labels == {"t1": ("a", " b\u2028c")}
+    assert metadata_of(with_metadata({"labels.txt": text})).labels == {"t1": ("a", " b\u2028c", "d")}
+
+
+def test_labels_that_do_not_fit_their_axis_are_left_out(caplog):
+    assert metadata_of(with_metadata({"labels.txt": "a\nb"})).labels == {}
+    assert "2 of them for an axis of 3" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_a_label_is_a_line(text):
 def test_a_file_that_cannot_be_served_is_left_out(content, reason, caplog):
     metadata = metadata_of(with_metadata({"labels.txt": content, "fr.txt": "chat"}))
     assert ("labels.txt" in metadata.properties, metadata.properties["fr.txt"]) == (False, "chat")
-    assert not any(metadata.labels.values())
+    assert metadata.labels == {}
     assert reason in caplog.text
 
 

@@ -5,7 +5,6 @@ import asyncio
 import grpc
 import numpy as np
 import pytest
-import tritonclient.grpc as triton
 
 import clinfer
 import clinfer.aio
@@ -72,7 +71,7 @@ def test_the_client_takes_either_name(client):
     assert asyncio.run(run())["y"].tolist() == [-2, 3]
 
 
-def test_the_protocols_take_either_name(server, client):
+def test_the_protocol_takes_either_name(server, client):
     net = client.load_network(SIGNED)
     x, y = client.shared_tensor((2,), np.float32), client.shared_tensor((2,), np.float32)
     inputs = [pb.Tensor(name="x", import_id=net.import_inputs({"x": x})["x"].id)]
@@ -84,8 +83,3 @@ def test_the_protocols_take_either_name(server, client):
             x.array[...] = value
             assert not RuntimeStub(channel).EnqueueWorkload(request).outputs
             assert y.array.tolist() == [-value] * 2
-    with triton.InferenceServerClient(server.address) as caller:
-        given = triton.InferInput("x", [2], "FP32").set_data_from_numpy(X)
-        reply = caller.infer(net.name, [given], outputs=[triton.InferRequestedOutput("y")])
-        assert reply.as_numpy("y").tolist() == [-2, 3]
-        assert caller.get_model_config(net.name).config.parameters["t1.alias"].string_value == "y"

@@ -1,6 +1,7 @@
 """Each TFLite operator's translation against LiteRT."""
 
 import struct
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -100,6 +101,7 @@ def reductions_and_matmuls():
     for code, keep in product(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"), (False, True)):
         yield code, [x(2, 3, 4), i32([0, -1, 2])], F, options("Reducer", keepDims=keep)
     yield "SUM", [x(2, 3), i32(1)], F, options("Reducer")
+    yield "SUM", [i32([[1, 2], [3, 4]]), i32(1)], INT, options("Reducer")
     yield "REDUCE_ANY", [flags(8, 2), i32([1])], BOOL, options("Reducer")
     yield "REDUCE_ALL", [flags(8, 2), i32([1])], BOOL, options("Reducer")
     yield "ARG_MAX", [x(3, 5), i32(1)], INT, options("ArgMax", outputType=2)
@@ -289,6 +291,8 @@ def recurrent():
         sequence = x(5, 2, 3) if time_major else x(2, 5, 3)
         settings = options("SequenceRNN", timeMajor=time_major, fusedActivationFunction=TANH)
         yield "UNIDIRECTIONAL_SEQUENCE_RNN", [sequence, w(4, 3), w(4, 4), w(4), state(2, 4)], F, settings
+    cell = [w(4, 3), w(4, 4), w(4), state(2, 4)]
+    yield "UNIDIRECTIONAL_SEQUENCE_RNN", [x(2, 5, 3, open_axes=(0, 1)), *cell], F, options("SequenceRNN")
     for coupled, extras, time_major in product((False, True), repeat=3):
         size = 2 if extras else 4
 
@@ -430,6 +434,16 @@ CASES = [case for group in GROUPS for case in group()]
 @pytest.mark.parametrize("case", CASES, ids=[case[0] for case in CASES])
 def test_operator(case):
     assert_matches_litert(single(*case), tolerance=1e-4)
+
+
+BY_INDEX = [*by_index(), *windows_and_slices()]
+
+
+@pytest.mark.parametrize("case", BY_INDEX, ids=[case[0] for case in BY_INDEX])
+def test_operator_with_constant_indices(case):
+    code, inputs, *rest = case
+    inputs = [replace(each, fed=False) if np.dtype(each.dtype).kind == "i" else each for each in inputs]
+    assert_matches_litert(single(code, inputs, *rest), tolerance=1e-4)
 
 
 def test_every_operator_has_a_test():

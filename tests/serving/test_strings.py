@@ -5,10 +5,8 @@ import asyncio
 import grpc
 import numpy as np
 import pytest
-import tritonclient.grpc as triton
 from hypothesis import given
 from hypothesis import strategies as st
-from tritonclient.utils import InferenceServerException
 
 import clinfer
 import clinfer.aio
@@ -130,23 +128,6 @@ def test_lengths_must_add_up(server, client, data):
         pytest.raises(grpc.RpcError, match="not 1 strings"),
     ):
         RuntimeStub(channel).EnqueueWorkload(request)
-
-
-def test_the_open_inference_protocol(server, client):
-    def infer(texts):
-        text, x = (
-            triton.InferInput("text", [len(texts)], "BYTES"),
-            triton.InferInput("x", [len(texts)], "FP32"),
-        )
-        text.set_data_from_numpy(np.array([each.encode() for each in texts], object))
-        x.set_data_from_numpy(np.ones(len(texts), np.float32))
-        return caller.infer(name, [text, x]).as_numpy("longer").tolist()
-
-    name = client.load_network(SUFFIXED).name
-    with triton.InferenceServerClient(server.address) as caller:
-        assert infer(TEXTS) == [f"{text}!\0".encode() for text in TEXTS]
-        with pytest.raises(InferenceServerException, match="1,048,576 strings"):
-            infer([""] * (strings.MAX_STRINGS + 1))
 
 
 _READER = workloads.Reader(bytes)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import logging
 import os
 import sys
@@ -46,6 +47,8 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log repeats, less clearly, what is reported here
     atexit.register(gc.freeze)  # collecting the modules at exit would be a fifth of a short command
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="clinfer")
     except (Error, OSError) as error:

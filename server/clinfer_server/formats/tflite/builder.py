@@ -42,7 +42,7 @@ _ON_SMALL_INTEGERS: dict[str, Callable[..., Any]] = {
     "Equal": np.equal,
     "Less": np.less,
     "And": np.logical_and,
-    "ReduceSum": lambda values: values.sum(keepdims=True),
+    "ReduceSum": lambda x, axes=(), keepdims=1: x.sum(tuple(axes) or None, x.dtype, keepdims=keepdims),
     "Where": np.where,
     "Gather": lambda data, indices, axis=0: np.take(data, indices, axis),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
@@ -94,7 +94,7 @@ class Builder:
         small = all(
             isinstance(x, np.ndarray) and x.dtype.kind in "ib" and x.size <= limits.MAX_RANK for x in inputs
         )
-        if small and op in _ON_SMALL_INTEGERS:
+        if small and op in _ON_SMALL_INTEGERS and "noop_with_empty_axes" not in attributes:
             return np.asarray(_ON_SMALL_INTEGERS[op](*inputs, **attributes))
         return self.multi_op(op, *inputs, outputs=1, **attributes)[0]
 

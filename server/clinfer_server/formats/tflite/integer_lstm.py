@@ -11,28 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from clinfer.tensor_info import Quantization
+from clinfer_server.formats.tflite import lstm_inputs as lstm
 from clinfer_server.formats.tflite.builder import Builder, Quantized, Value, float32
 from clinfer_server.formats.tflite.call import TfliteCall
 from clinfer_server.formats.tflite.file import TfliteTensor
 from clinfer_server.formats.tflite.fixed_point import LEAST, MOST, logistic_table, tanh_table
-from clinfer_server.formats.tflite.time_steps import (
-    BIASES,
-    CELL,
-    CELL_STATE,
-    FORGET,
-    HIDDEN_STATE,
-    INPUT,
-    NORMS,
-    OUTPUT,
-    PEEPHOLES,
-    PROJECTION,
-    PROJECTION_BIAS,
-    RECURRENT_WEIGHTS,
-    WEIGHTS,
-    by_gate,
-    matrix,
-    scan,
-)
+from clinfer_server.formats.tflite.time_steps import by_gate, matrix, scan
 
 _INTERMEDIATES = 5
 """They give the scale of each gate before its normalisation, then that of the state before its projection."""
@@ -46,20 +30,20 @@ def integer_lstm(call: TfliteCall, gates: Sequence[int]) -> Value:
     if len(call.operator.intermediates) != _INTERMEDIATES or call.tensor(0).dtype != np.int8:
         call.refuse("integers other than 8-bit activations and 16-bit gates")
     layer = _Layer(call, gates)
-    states = scan(layer.in_steps, layer.projected, [HIDDEN_STATE, CELL_STATE], layer.step, False)
-    return call.b.op("Mul", states, float32(_scale(call.tensor(HIDDEN_STATE))))
+    states = scan(layer.in_steps, layer.projected, [lstm.HIDDEN_STATE, lstm.CELL_STATE], layer.step, False)
+    return call.b.op("Mul", states, float32(_scale(call.tensor(lstm.HIDDEN_STATE))))
 
 
 class _Layer:
     def __init__(self, call: TfliteCall, gates: Sequence[int]) -> None:
         b, self._call, self._gates = call.b, call, gates
-        self._hidden, self._state = call.operator.intermediates[-1], call.tensor(HIDDEN_STATE)
-        self._cell_scale = _scale(call.tensor(CELL_STATE))
+        self._hidden, self._state = call.operator.intermediates[-1], call.tensor(lstm.HIDDEN_STATE)
+        self._cell_scale = _scale(call.tensor(lstm.CELL_STATE))
         cell_bits = 15 + math.log2(self._cell_scale)
         if cell_bits not in range(_MOST_CELL_BITS + 1):
             call.refuse(f"a cell state of scale {self._cell_scale}")
         if (
-            not call.has(PROJECTION)
+            not call.has(lstm.PROJECTION)
             and _quantization(self._hidden).zero_point != _quantization(self._state).zero_point
         ):
             call.refuse("a state that is quantised in two ways")
@@ -68,38 +52,44 @@ class _Layer:
 
         self.in_steps = steps = replace(call, values=[*map(_in_steps, call.values)])
         """The call, with each quantised input's scale taken as 1."""
-        self._recurrent = matrix(steps, [RECURRENT_WEIGHTS + gate for gate in gates])
-        self._projection = matrix(steps, [PROJECTION]) if call.has(PROJECTION) else None
-        x = b.op("MatMul", steps[0], matrix(steps, [WEIGHTS + gate for gate in gates]))
-        if not call.has(NORMS + FORGET):
+        self._recurrent = matrix(steps, [lstm.RECURRENT_WEIGHTS + gate for gate in gates])
+        self._projection = matrix(steps, [lstm.PROJECTION]) if call.has(lstm.PROJECTION) else None
+        x = b.op("MatMul", steps[0], matrix(steps, [lstm.WEIGHTS + gate for gate in gates]))
+        if not call.has(lstm.NORMS + lstm.FORGET):
             x = b.op(
-                "Add", x, b.cast(b.op("Concat", *(call[BIASES + gate] for gate in gates), axis=0), np.float32)
+                "Add",
+                x,
+                b.cast(b.op("Concat", *(call[lstm.BIASES + gate] for gate in gates), axis=0), np.float32),
             )
-        self.projected = _saturated(b, _rescaled(b, x, self._multipliers(WEIGHTS, call.tensor(0))))
+        self.projected = _saturated(b, _rescaled(b, x, self._multipliers(lstm.WEIGHTS, call.tensor(0))))
 
     def step(self, call: TfliteCall, x: Value, states: Sequence[Value]) -> list[Value]:
         b, (state, cell) = call.b, states
-        multipliers = self._multipliers(RECURRENT_WEIGHTS, self._state)
+        multipliers = self._multipliers(lstm.RECURRENT_WEIGHTS, self._state)
         recurrent = _rescaled(b, b.op("MatMul", state, self._recurrent), multipliers)
         sums = by_gate(b, _saturated(b, b.op("Add", x, recurrent)), self._gates)
 
         def activated(gate: int) -> Value:
-            table = self._tanh if gate == CELL else self._logistic
+            table = self._tanh if gate == lstm.CELL else self._logistic
             return _looked_up(b, table, self._finished(call, gate, sums[gate], cell))
 
-        forget = activated(FORGET)
-        input_gate = activated(INPUT) if INPUT in sums else b.op("Sub", float32(MOST), forget)
+        forget = activated(lstm.FORGET)
+        input_gate = activated(lstm.INPUT) if lstm.INPUT in sums else b.op("Sub", float32(MOST), forget)
         kept = _rounded(b, b.op("Mul", forget, cell), _ACTIVATION_SCALE)
-        added = _rounded(b, b.op("Mul", input_gate, activated(CELL)), _ACTIVATION_SCALE**2 / self._cell_scale)
+        added = _rounded(
+            b, b.op("Mul", input_gate, activated(lstm.CELL)), _ACTIVATION_SCALE**2 / self._cell_scale
+        )
         limit = int(call.options["CellClip"] / self._cell_scale) or -LEAST
         cell = b.op("Clip", b.op("Add", kept, added), float32(max(-limit, LEAST)), float32(min(limit, MOST)))
-        product = b.op("Mul", activated(OUTPUT), _looked_up(b, self._cell_tanh, cell))
+        product = b.op("Mul", activated(lstm.OUTPUT), _looked_up(b, self._cell_tanh, cell))
         hidden = _as_int8(b, _rescaled(b, product, _ACTIVATION_SCALE**2 / _scale(self._hidden)), self._hidden)
         return [self._projected(call, hidden) if self._projection else hidden, cell]
 
     def _sum_scale(self, gate: int) -> float:
         return (
-            _scale(self._call.operator.intermediates[gate]) if self._call.has(NORMS + gate) else _GATE_SCALE
+            _scale(self._call.operator.intermediates[gate])
+            if self._call.has(lstm.NORMS + gate)
+            else _GATE_SCALE
         )
 
     def _multipliers(self, first: int, operand: TfliteTensor) -> ArrayLike:
@@ -111,20 +101,20 @@ class _Layer:
     def _finished(self, call: TfliteCall, gate: int, x: Value, cell: Value) -> Value:
         """What the gate's activation is applied to. Only the normalisation is not rounded as LiteRT's is."""
         b = call.b
-        if gate in PEEPHOLES and call.has(index := PEEPHOLES[gate]):
+        if gate in lstm.PEEPHOLES and call.has(index := lstm.PEEPHOLES[gate]):
             multiplier = self._cell_scale * _scale(call.tensor(index)) / self._sum_scale(gate)
             x = _saturated(b, b.op("Add", x, _rescaled(b, b.op("Mul", cell, call[index]), multiplier)))
-        if call.has(NORMS + gate):
-            x = b.op("LayerNormalization", x, self._call[NORMS + gate], epsilon=1e-8)
-            x = _saturated(b, _rounded(b, b.op("Add", x, call.bias(BIASES + gate)), 1 / _GATE_SCALE))
+        if call.has(lstm.NORMS + gate):
+            x = b.op("LayerNormalization", x, self._call[lstm.NORMS + gate], epsilon=1e-8)
+            x = _saturated(b, _rounded(b, b.op("Add", x, call.bias(lstm.BIASES + gate)), 1 / _GATE_SCALE))
         return x
 
     def _projected(self, call: TfliteCall, hidden: Value) -> Value:
         b, scale = call.b, _scale(self._state)
         sums = b.op("MatMul", hidden, self._projection)
-        if call.has(PROJECTION_BIAS):
-            sums = b.op("Add", sums, b.cast(call[PROJECTION_BIAS], np.float32))
-        sums = _rescaled(b, sums, _scale(call.tensor(PROJECTION)) * _scale(self._hidden) / scale)
+        if call.has(lstm.PROJECTION_BIAS):
+            sums = b.op("Add", sums, b.cast(call[lstm.PROJECTION_BIAS], np.float32))
+        sums = _rescaled(b, sums, _scale(call.tensor(lstm.PROJECTION)) * _scale(self._hidden) / scale)
         return _as_int8(b, sums, self._state, min(int(call.options["ProjClip"] / scale), 127) or 128)
 
 

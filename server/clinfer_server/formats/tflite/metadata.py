@@ -9,7 +9,7 @@ from itertools import islice
 
 from flatbuffers import number_types, table
 
-from clinfer.tensor_info import Labels
+from clinfer.tensor_info import Labels, TensorInfo
 from clinfer_server.formats.metadata import MAX_BYTES, leave_out, lines_of, within_limit
 from clinfer_server.formats.tflite.file import MALFORMED, TfliteFile
 
@@ -27,12 +27,11 @@ _PROCESS_UNITS, _ASSOCIATED_FILES = 4, 6
 _OPTIONS_TYPE, _OPTIONS, _NORMALIZATION = 0, 1, 1
 _NORMALIZATION_FIELDS = {"mean": 0, "std": 1}
 _FILE_NAME, _FILE_TYPE = 0, 2
-_LABEL_TYPES = (2, 3)
-"""TENSOR_AXIS_LABELS and TENSOR_VALUE_LABELS."""
+_AXIS_LABELS, _VALUE_LABELS = 2, 3
 
 
 def read_metadata(
-    file: TfliteFile, subgraph: int, inputs: Sequence[str], outputs: Sequence[str]
+    file: TfliteFile, subgraph: int, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
 ) -> tuple[dict[str, str], dict[str, Labels]]:
     """The properties, and the labels by tensor. Running needs neither, so a damaged part is left out."""
     files = dict(_zipped_texts(file.data))
@@ -45,9 +44,10 @@ def read_metadata(
             elif key == _SCHEMA_BUFFER:
                 model = _Table(bytes(content), 0)
                 properties += model.texts(_MODEL_TEXTS)
-                for name, tensor in _tensors(model, subgraph, inputs, outputs):
-                    properties += ((f"{name}.{key}", text) for key, text in _tensor_properties(tensor))
-                    labels += ((name, each) for each in islice(_labels(tensor, files), 1))
+                for info, tensor in _tensors(model, subgraph, inputs, outputs):
+                    properties += ((f"{info.name}.{key}", text) for key, text in _tensor_properties(tensor))
+                    if found := _labels(info, tensor, files):
+                        labels.append((info.name, found))
             elif (text := bytes(content).rstrip(b"\0").decode(errors="surrogateescape")).isprintable():
                 properties.append((key, text))
     except MALFORMED:
@@ -91,8 +91,8 @@ class _Table:
 
 
 def _tensors(
-    model: _Table, subgraph: int, inputs: Sequence[str], outputs: Sequence[str]
-) -> Iterator[tuple[str, _Table]]:
+    model: _Table, subgraph: int, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+) -> Iterator[tuple[TensorInfo, _Table]]:
     for described in model.children(_SUBGRAPHS)[subgraph : subgraph + 1]:
         yield from zip(inputs, described.children(_INPUTS), strict=False)
         yield from zip(outputs, described.children(_OUTPUTS), strict=False)
@@ -106,11 +106,18 @@ def _tensor_properties(tensor: _Table) -> Iterator[tuple[str, str]]:
             yield key, json.dumps(unit.child(_OPTIONS).floats(field))
 
 
-def _labels(tensor: _Table, files: Mapping[str, str]) -> Iterator[Labels]:
+def _labels(info: TensorInfo, tensor: _Table, files: Mapping[str, str]) -> Labels:
     """The first file has the labels. Any others are translations."""
-    for associated in tensor.children(_ASSOCIATED_FILES):
-        if associated.byte(_FILE_TYPE) in _LABEL_TYPES:
-            yield tuple(lines_of(files.get(associated.text(_FILE_NAME), "").rstrip("\r\n")))
+    listed = tensor.children(_ASSOCIATED_FILES)
+    file = next((each for each in listed if each.byte(_FILE_TYPE) in (_AXIS_LABELS, _VALUE_LABELS)), None)
+    if file is None:
+        return ()
+    labels = tuple(lines_of(files.get(file.text(_FILE_NAME), "").rstrip("\r\n")))
+    size = info.shape[-1] if info.shape else None
+    if labels and file.byte(_FILE_TYPE) == _AXIS_LABELS and size not in (None, len(labels)):
+        leave_out(f"{info.name}.labels", f"there are {len(labels)} of them for an axis of {size}")
+        return ()
+    return labels
 
 
 def _zipped_texts(data: memoryview) -> Iterator[tuple[str, str]]:

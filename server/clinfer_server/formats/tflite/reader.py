@@ -37,15 +37,16 @@ def read_tflite(data: memoryview, wanted: str | None) -> Model:
     builder = Builder(ModelTotals(len(data)))
     infos = {each: _info(each, main, builder) for each in dict.fromkeys((*main.inputs, *main.outputs))}
     inputs, outputs = ([infos[tensor] for tensor in each] for each in (main.inputs, main.outputs))
-    input_names, output_names = ([info.name for info in each] for each in (inputs, outputs))
-    results = dict(zip(outputs, Translator(file).inline(builder, main, input_names), strict=True))
+    results = dict(
+        zip(outputs, Translator(file).inline(builder, main, [info.name for info in inputs]), strict=True)
+    )
     graph = builder.finish(list(dict.fromkeys(inputs)), list(results.items()))
 
     aliases = (
         *_aliases("input", signature.inputs, {each: infos[each].name for each in main.inputs}),
         *_aliases("output", signature.outputs, {each: infos[each].name for each in main.outputs}),
     )
-    properties, labels = read_metadata(file, signature.subgraph, input_names, output_names)
+    properties, labels = read_metadata(file, signature.subgraph, inputs, outputs)
     return Model(graph, Metadata(properties, labels, dict(aliases), key or "", tuple(file.signatures)))
 
 

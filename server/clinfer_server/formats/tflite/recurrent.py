@@ -4,27 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from clinfer_server.formats.tflite import lstm_inputs as lstm
 from clinfer_server.formats.tflite.builder import Builder, Value, float32
 from clinfer_server.formats.tflite.call import TfliteCall, Translation
 from clinfer_server.formats.tflite.integer_lstm import integer_lstm
-from clinfer_server.formats.tflite.time_steps import (
-    BIASES,
-    CELL,
-    CELL_STATE,
-    FORGET,
-    HIDDEN_STATE,
-    INPUT,
-    NORMS,
-    OUTPUT,
-    PEEPHOLES,
-    PROJECTION,
-    PROJECTION_BIAS,
-    RECURRENT_WEIGHTS,
-    WEIGHTS,
-    by_gate,
-    matrix,
-    scan,
-)
+from clinfer_server.formats.tflite.time_steps import by_gate, matrix, scan
 
 # By direction, the inputs of a bidirectional layer that stand for those of a unidirectional one.
 _RNN_DIRECTIONS = (range(5), (0, *range(5, 9)))
@@ -48,14 +32,14 @@ def _clipped(b: Builder, x: Value, limit: float) -> Value:
 
 
 def _lstm(call: TfliteCall, backwards: bool = False) -> Value:
-    if call.rank(RECURRENT_WEIGHTS + FORGET) != 2:
+    if call.rank(lstm.RECURRENT_WEIGHTS + lstm.FORGET) != 2:
         call.refuse("diagonal recurrent weights")
-    gates = [gate for gate in range(4) if call.has(WEIGHTS + gate)]
+    gates = [gate for gate in range(4) if call.has(lstm.WEIGHTS + gate)]
     if call.tensor(0).dtype.kind != "f":
         return integer_lstm(call, gates)
-    projected = call.b.op("MatMul", call[0], matrix(call, [WEIGHTS + gate for gate in gates]))
-    recurrent = matrix(call, [RECURRENT_WEIGHTS + gate for gate in gates])
-    projection = matrix(call, [PROJECTION]) if call.has(PROJECTION) else None
+    projected = call.b.op("MatMul", call[0], matrix(call, [lstm.WEIGHTS + gate for gate in gates]))
+    recurrent = matrix(call, [lstm.RECURRENT_WEIGHTS + gate for gate in gates])
+    projection = matrix(call, [lstm.PROJECTION]) if call.has(lstm.PROJECTION) else None
 
     def step(call: TfliteCall, x: Value, states: Sequence[Value]) -> list[Value]:
         b, (hidden, cell) = call.b, states
@@ -63,25 +47,27 @@ def _lstm(call: TfliteCall, backwards: bool = False) -> Value:
 
         def total(gate: int) -> Value:
             x = sums[gate]
-            if gate in PEEPHOLES and call.has(PEEPHOLES[gate]):
-                x = b.op("Add", x, b.op("Mul", cell, call[PEEPHOLES[gate]]))
-            if call.has(NORMS + gate):
-                x = b.op("LayerNormalization", x, call[NORMS + gate], epsilon=1e-8)
-            return b.op("Add", x, call[BIASES + gate])
+            if gate in lstm.PEEPHOLES and call.has(lstm.PEEPHOLES[gate]):
+                x = b.op("Add", x, b.op("Mul", cell, call[lstm.PEEPHOLES[gate]]))
+            if call.has(lstm.NORMS + gate):
+                x = b.op("LayerNormalization", x, call[lstm.NORMS + gate], epsilon=1e-8)
+            return b.op("Add", x, call[lstm.BIASES + gate])
 
-        forget = b.op("Sigmoid", total(FORGET))
-        input_gate = b.op("Sigmoid", total(INPUT)) if INPUT in gates else b.op("Sub", float32(1), forget)
-        update = b.op("Mul", input_gate, call.activated(total(CELL)))
+        forget = b.op("Sigmoid", total(lstm.FORGET))
+        input_gate = (
+            b.op("Sigmoid", total(lstm.INPUT)) if lstm.INPUT in gates else b.op("Sub", float32(1), forget)
+        )
+        update = b.op("Mul", input_gate, call.activated(total(lstm.CELL)))
         cell = _clipped(b, b.op("Add", b.op("Mul", forget, cell), update), call.options["CellClip"])
-        hidden = b.op("Mul", b.op("Sigmoid", total(OUTPUT)), call.activated(cell))
+        hidden = b.op("Mul", b.op("Sigmoid", total(lstm.OUTPUT)), call.activated(cell))
         if projection:
             hidden = b.op("MatMul", hidden, projection)
-            if call.has(PROJECTION_BIAS):
-                hidden = b.op("Add", hidden, call[PROJECTION_BIAS])
+            if call.has(lstm.PROJECTION_BIAS):
+                hidden = b.op("Add", hidden, call[lstm.PROJECTION_BIAS])
             hidden = _clipped(b, hidden, call.options["ProjClip"])
         return [hidden, cell]
 
-    return scan(call, projected, [HIDDEN_STATE, CELL_STATE], step, backwards)
+    return scan(call, projected, [lstm.HIDDEN_STATE, lstm.CELL_STATE], step, backwards)
 
 
 def _bidirectional(

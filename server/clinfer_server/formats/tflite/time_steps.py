@@ -13,12 +13,6 @@ from clinfer_server.formats.tflite.call import TfliteCall
 _Step: TypeAlias = Callable[[TfliteCall, Value, Sequence[Value]], list[Value]]
 """From a step's projected input and the states, to the next states. The first is also the output."""
 
-# Where an LSTM's inputs are. Each of the first four starts a group, by gate: input, forget, cell, output.
-WEIGHTS, RECURRENT_WEIGHTS, BIASES, NORMS = 1, 5, 12, 20
-INPUT, FORGET, CELL, OUTPUT = range(4)
-PEEPHOLES = {INPUT: 9, FORGET: 10, OUTPUT: 11}
-PROJECTION, PROJECTION_BIAS, HIDDEN_STATE, CELL_STATE = 16, 17, 18, 19
-
 
 def scan(call: TfliteCall, projected: Value, states: Sequence[int], step: _Step, backwards: bool) -> Value:
     """Each step's output. `states` are the inputs that hold the first states."""
