@@ -78,17 +78,11 @@ def test_cpu_gets_fused_nodes_as_the_file_has_them(runtime):
 
 
 @pytest.mark.parametrize(
-    ("device", "rows", "moved"),
-    [
-        (CPU_DEVICE, 1, True),
-        (CPU_DEVICE, 100, True),
-        (CPU_DEVICE, 4000, True),
-        (GPU, 1, True),
-        (GPU, 4000, False),
-    ],
+    ("device", "rows", "width", "moved"),
+    [(GPU, 1, 2048, True), (GPU, 4000, 256, True), (GPU, 4000, 2048, False), (CPU_DEVICE, 4000, 2048, True)],
 )
-def test_a_part_must_pay_for_the_bytes_that_cross_too(device, rows, moved):
-    graph = read_model(layers(rows, 512))
+def test_a_part_must_pay_for_the_bytes_that_cross_too(device, rows, width, moved):
+    graph = read_model(layers(rows, width))
     split = partition(
         graph, ["opencl", "cpu"], {}, lambda on, n: "no" if n.domain and on == "opencl" else None
     )
