@@ -10,7 +10,7 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.lowering import lower
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.schedule import schedule
-from clinfer_server.backends.opencl.compiler.segmenting.split import needs_segments
+from clinfer_server.backends.opencl.compiler.segmenting.on_host import needs_segments
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import Template
 from clinfer_server.backends.opencl.execution.segments import rehearsal
