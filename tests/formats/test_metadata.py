@@ -125,7 +125,7 @@ def described():
 
 
 def with_metadata(files, description=None):
-    model = single("NEG", [T(np.zeros(3, np.float32), fed=True)], [T()])
+    model = single("NEG", [T(np.zeros(3, np.float32), fed=True)], [T(shape=(3,))])
     buffers = {
         "min_runtime_version": b"1.5.0\0\0",
         "binary": b"\1\xff",

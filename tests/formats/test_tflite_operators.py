@@ -448,7 +448,7 @@ def test_operator_with_constant_indices(case):
 
 def test_every_operator_has_a_test():
     tested_below = {"RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "DENSIFY", "IF", "WHILE", "STABLEHLO_COMPOSITE"}
-    tested_below |= {*RESOURCES, "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
+    tested_below |= {*RESOURCES, "STABLEHLO_CASE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
     untested = TRANSLATIONS.keys() - {case[0] for case in CASES} - tested_below
     assert untested == {"custom Convolution2DTransposeBias", "custom TFLite_Detection_PostProcess"}
 
@@ -521,6 +521,16 @@ def test_random_numbers_have_their_distribution(code, inputs, result, moments):
     [ours], [theirs] = run_translated(model), run_litert(model)
     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
     assert (ours.mean(), ours.std()) == pytest.approx(moments, abs=0.05)  # ten standard errors
+
+
+@pytest.mark.parametrize("index", [0, 1, 2, 3, -1])
+def test_case(index):
+    settings = options("StablehloCase", branchSubgraphIndices=[1, 2, 3])
+    model = single("STABLEHLO_CASE", [i32(index, fed=True), x(3)], [T(shape=(3,))], settings)
+    for code in ("NEG", "SQUARE", "SIN"):
+        model.start_subgraph()
+        model.add(code, [x(3)], [T(shape=(3,))])
+    assert_matches_litert(model)
 
 
 def with_resource(make, store, first_values):

@@ -14,8 +14,8 @@ from tests.oip.models import inline
 
 
 def infer_text(caller, texts):
-    given = triton.InferInput("x", [len(texts)], "BYTES").set_data_from_numpy(np.array(texts, object))
-    return caller.infer("echo-BYTES", [given]).as_numpy("y").tolist()
+    given = triton.InferInput("x", [1, len(texts)], "BYTES").set_data_from_numpy(np.array([texts], object))
+    return caller.infer("echo-BYTES", [given]).as_numpy("y")[0].tolist()
 
 
 def test_strings_are_kept_whole(triton_client):

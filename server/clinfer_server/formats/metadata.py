@@ -67,7 +67,6 @@ def lines_of(text: str) -> list[str]:
     return lines if lines[-1] else lines[:-1]
 
 
-def _size(value: str | int | Labels) -> int:
-    if isinstance(value, tuple):
-        return sum(map(_size, value))
-    return _FIELD_BYTES + len(str(value).encode())
+def _size(value: str | Labels) -> int:
+    parts = value if isinstance(value, tuple) else (value,)
+    return _FIELD_BYTES * len(parts) + len("".join(map(str, parts)).encode())

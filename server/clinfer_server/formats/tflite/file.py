@@ -24,7 +24,14 @@ def _names(enumeration: type) -> dict[int, str]:
     return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
 
 
-_OPERATORS = _names(tflite.BuiltinOperator)
+class _CaseOptions(tflite.ReshapeOptions):  # type: ignore[misc]
+    """The `tflite` package is older than STABLEHLO_CASE. Its options are one vector, as RESHAPE's are."""
+
+    BranchSubgraphIndicesAsNumpy = tflite.ReshapeOptions.NewShapeAsNumpy
+
+
+_CASE, _CASE_OPTIONS = 209, 23
+_OPERATORS = _names(tflite.BuiltinOperator) | {_CASE: "STABLEHLO_CASE"}
 _TYPES = _names(tflite.TensorType)
 _OPTIONS, _MORE_OPTIONS = _names(tflite.BuiltinOptions), _names(tflite.BuiltinOptions2)
 
@@ -74,6 +81,8 @@ class TfliteOptions:
     @property
     def subgraphs(self) -> list[int]:
         """Those that the operator runs."""
+        if isinstance(self._table, _CaseOptions):
+            return self.vector("BranchSubgraphIndices")
         fields = (name for name in dir(self._table) if name.endswith("SubgraphIndex"))
         return [self[name] for name in fields]
 
@@ -193,8 +202,9 @@ class TfliteFile:
         else:
             kind, stored = _OPTIONS.get(table.BuiltinOptionsType()), table.BuiltinOptions()
         options = None
-        if stored and kind not in (None, "NONE"):
-            options = getattr(tflite, str(kind))()
+        is_case = table.BuiltinOptions2Type() == _CASE_OPTIONS
+        if stored and (is_case or kind not in (None, "NONE")):
+            options = _CaseOptions() if is_case else getattr(tflite, str(kind))()
             options.Init(stored.Bytes, stored.Pos)
         return TfliteOperator(
             self._codes[table.OpcodeIndex()],

@@ -5,6 +5,7 @@ functions would give other results. A number with `n` integer bits is stored as 
 """
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -15,6 +16,7 @@ _ONE = MOST
 """As near as a number with no integer bits gets."""
 
 
+@cache
 def logistic_table(integer_bits: int) -> Array:
     """The results, with no integer bits, for each stored number from LEAST up."""
     x = np.arange(LEAST, MOST + 1)
@@ -22,6 +24,7 @@ def logistic_table(integer_bits: int) -> Array:
     return np.select([x > 0, x < 0], [above_half, _ONE - above_half], 1 << 14).astype(np.int16)
 
 
+@cache
 def tanh_table(integer_bits: int) -> Array:
     x = np.arange(LEAST, MOST + 1)
     doubled = _two_over_one_plus(_exp(-abs(x), integer_bits + 1))  # one more integer bit doubles x

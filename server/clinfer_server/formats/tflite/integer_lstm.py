@@ -96,7 +96,9 @@ class _Layer:
         """For each column of the product of the operand and the group of weights that starts at `first`."""
         weights = {gate: self._call.tensor(first + gate) for gate in self._gates}
         factors = [_scale(each) * _scale(operand) / self._sum_scale(gate) for gate, each in weights.items()]
-        return np.repeat(factors, [each.shape[0] or 0 for each in weights.values()])
+        columns = [each.shape[0] or 0 for each in weights.values()]
+        self._call.b.totals.count_constant(sum(columns))
+        return np.repeat(factors, columns)
 
     def _finished(self, call: TfliteCall, gate: int, x: Value, cell: Value) -> Value:
         """What the gate's activation is applied to. Only the normalisation is not rounded as LiteRT's is."""

@@ -16,6 +16,8 @@ from clinfer_server.formats.tflite.file import MALFORMED, TfliteFile
 _SCHEMA_BUFFER = "TFLITE_METADATA"
 _MOST_ENTRIES = 256
 """Of any list in the flatbuffer, and of files."""
+_MOST_TEXT_BYTES = 1 << 16
+"""Of one text in the flatbuffer. Its tables may all point to the same."""
 _ARCHIVE_BYTES = 64 << 20
 """The archive is looked for in so many of the file's last bytes."""
 
@@ -38,20 +40,21 @@ def read_metadata(
     properties: list[tuple[str, str]] = []
     labels: list[tuple[str, Labels]] = []
     try:
-        for key, content in islice(file.metadata_buffers(), _MOST_ENTRIES):
+        for key, content in dict(islice(file.metadata_buffers(), _MOST_ENTRIES)).items():
             if len(content) > MAX_BYTES:
                 leave_out(key, f"it has more than {MAX_BYTES:,} bytes")
             elif key == _SCHEMA_BUFFER:
                 model = _Table(bytes(content), 0)
                 properties += model.texts(_MODEL_TEXTS)
+                lines = {name: tuple(lines_of(text.rstrip("\r\n"))) for name, text in files.items()}
                 for info, tensor in _tensors(model, subgraph, inputs, outputs):
                     properties += ((f"{info.name}.{key}", text) for key, text in _tensor_properties(tensor))
-                    if found := _labels(info, tensor, files):
+                    if found := _labels(info, tensor, lines):
                         labels.append((info.name, found))
             elif (text := bytes(content).rstrip(b"\0").decode(errors="surrogateescape")).isprintable():
                 properties.append((key, text))
     except MALFORMED:
-        leave_out(_SCHEMA_BUFFER, "it is damaged")
+        leave_out(_SCHEMA_BUFFER, "it is damaged, or has too long a text")
     return within_limit((*properties, *files.items())), within_limit(labels)
 
 
@@ -66,7 +69,10 @@ class _Table:
 
     def text(self, field: int) -> str:
         offset = self._offset(field)
-        return str(self._table.String(self._table.Pos + offset), "utf-8", "replace") if offset else ""
+        stored = self._table.String(self._table.Pos + offset) if offset else b""
+        if len(stored) > _MOST_TEXT_BYTES:
+            raise ValueError("a text is too long")
+        return str(stored, "utf-8", "replace")
 
     def byte(self, field: int) -> int:
         offset = self._offset(field)
@@ -106,13 +112,13 @@ def _tensor_properties(tensor: _Table) -> Iterator[tuple[str, str]]:
             yield key, json.dumps(unit.child(_OPTIONS).floats(field))
 
 
-def _labels(info: TensorInfo, tensor: _Table, files: Mapping[str, str]) -> Labels:
+def _labels(info: TensorInfo, tensor: _Table, lines: Mapping[str, Labels]) -> Labels:
     """The first file has the labels. Any others are translations."""
     listed = tensor.children(_ASSOCIATED_FILES)
     file = next((each for each in listed if each.byte(_FILE_TYPE) in (_AXIS_LABELS, _VALUE_LABELS)), None)
     if file is None:
         return ()
-    labels = tuple(lines_of(files.get(file.text(_FILE_NAME), "").rstrip("\r\n")))
+    labels = lines.get(file.text(_FILE_NAME), ())
     size = info.shape[-1] if info.shape else None
     if labels and file.byte(_FILE_TYPE) == _AXIS_LABELS and size not in (None, len(labels)):
         leave_out(f"{info.name}.labels", f"there are {len(labels)} of them for an axis of {size}")

@@ -8,6 +8,7 @@ import tflite
 
 from clinfer_server.formats.tflite.builder import Builder, Quantized, Value, int64
 from clinfer_server.formats.tflite.call import TfliteCall, Translation
+from clinfer_server.graph.limits import MAX_RANK
 
 _END = np.iinfo(np.int32).max
 """Past the end of any dimension. Negated, it is before the start."""
@@ -244,8 +245,8 @@ def _set_diagonal(call: TfliteCall) -> Value:
 def _broadcast_shapes(call: TfliteCall) -> Value:
     b, lengths = call.b, [call.tensor(index).shape[0] for index in (0, 1)]
     known = [length for length in lengths if length is not None]
-    if len(known) < 2:
-        call.refuse("shapes of an open rank")
+    if len(known) < 2 or max(known) > MAX_RANK:
+        call.refuse(f"shapes whose rank is open or above {MAX_RANK}")
     first, second = (b.vector([*[1] * (max(known) - known[index]), call.indices(index)]) for index in (0, 1))
     return b.cast(b.op("Where", b.op("Equal", first, int64(1)), second, first), call.result.dtype)
 

@@ -45,6 +45,7 @@ def _stored(call: TfliteCall) -> list[Array]:
 def _table(call: TfliteCall) -> dict[Any, Any]:
     """Of two equal keys, the first counts."""
     keys, values = (each.ravel().tolist() for each in _stored(call))
+    call.b.totals.count_constant(len(keys) + len(values))
     return dict(zip(reversed(keys), reversed(values), strict=True))
 
 
