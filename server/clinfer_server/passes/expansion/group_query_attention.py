@@ -54,6 +54,8 @@ def group_query_attention(
 ) -> list[str] | None:
     if bool(key) != bool(value) or bool(past_key) != bool(past_value) or k_scale or v_scale:
         return None
+    if key and out.shape(key)[1] == 0:  # a layer that shares another's cache
+        return None
     if local_window_size == 0 or (local_window_size > 0 and not causal):
         return None
     if sliding_window_cache and (local_window_size < 0 or not past_key or attention_bias):
