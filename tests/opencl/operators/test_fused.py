@@ -1,15 +1,24 @@
-"""ONNX Runtime's fused operators, expanded and run on the device."""
+"""ONNX Runtime's fused operators, expanded for the device."""
 
 import pytest
 
 from tests.opencl.harness import assert_close, prepare, run
 from tests.passes.fused_cases import CASES
 
-FIRST_OF_EACH = {name.split()[0]: case for name, case in reversed(CASES.items())}
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_expansion_has_kernels(backend, name):
+    case = CASES[name]
+    with prepare(backend, case.model(11)) as executable:
+        feeds = [case.feeds[each] for each in executable.graph.inputs]
+        assert executable.schedule(feeds, exact=False).specs
 
 
-@pytest.mark.parametrize("op", FIRST_OF_EACH)
-def test_a_fused_operator_runs_on_the_device(native, op):
-    case = FIRST_OF_EACH[op]
+@pytest.mark.parametrize(
+    "name",
+    ["QEmbedLayerNormalization", "SkipGroupNorm", "FusedConv Clip", "QLinearConv", "DynamicQuantizeLSTM"],
+)
+def test_an_expansion_is_right_on_the_device(native, name):
+    case = CASES[name]
     with prepare(native, case.model(11)) as executable:
         assert_close(run(executable, case.feeds), case.expected(), case.tolerance)

@@ -7,6 +7,7 @@ import numpy as np
 
 from clinfer_server.passes.expansion.attention_core import attend, count_to, heads_first, ints, split_heads
 from clinfer_server.passes.expansion.builder import Builder
+from clinfer_server.passes.expansion.quantised import integer_matmul
 from clinfer_server.passes.expansion.rotary import rotate
 from clinfer_server.passes.expansion.table import expansion
 
@@ -43,9 +44,7 @@ def quantised_attention(
     past: str = "",
     **attributes: Any,
 ) -> list[str] | None:
-    sums = out.cast(out.emit("MatMulInteger", x, weights, x_zero_point, weight_zero_point), np.float32)
-    scaled = out.emit("Mul", sums, out.emit("Mul", out.widened(x_scale), out.widened(weight_scale)))
-    projected = out.narrowed(out.add(scaled, out.widened(bias)), x_scale)
+    projected = integer_matmul(out, x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias)
     return _self_attention(out, projected, mask_index, past, "", **attributes)
 
 

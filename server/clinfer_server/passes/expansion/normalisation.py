@@ -61,7 +61,8 @@ def _standalone(
 ) -> tuple[str, ...]:
     if stash_type != TensorProto.FLOAT or out.working_type(x) != out.working_type(scale):
         raise ValueError("its statistics are not in float32")
-    y, mean, inverse = _with_statistics(out, *map(out.widened, (x, scale, bias)), axis, epsilon, centres)
+    wide, factor, shift = map(out.widened, (x, scale, bias))
+    y, mean, inverse = _with_statistics(out, wide, factor, shift, axis, epsilon, centres)
     return out.narrowed(y, scale), mean, inverse
 
 

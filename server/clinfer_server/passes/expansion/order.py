@@ -1,6 +1,7 @@
 """An order of nodes that suits kernel fusion, for files whose nodes ONNX Runtime has sorted its own way."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from clinfer_server.graph import Node
 
@@ -16,7 +17,8 @@ def deepest_last(nodes: Sequence[Node]) -> tuple[Node, ...]:
     for node in nodes:
         depths[node] = 1 + max((depths[source] for source in sources[node]), default=0)
     read = {source for each in sources.values() for source in each}
-    ordered: dict[Node, None] = {}
+    # The casts of inputs that a file starts with share a kernel if they stay together.
+    ordered = dict.fromkeys(takewhile(lambda node: not sources[node], nodes))
     pending = [node for node in reversed(nodes) if node not in read]
     while pending:
         if missing := [source for source in sources[pending[-1]] if source not in ordered]:

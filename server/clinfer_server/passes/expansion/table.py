@@ -1,6 +1,7 @@
 """The table of expansions, by operator."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
 
 from clinfer_server.passes.registry import Registry
 
@@ -13,4 +14,10 @@ if the function returns None or raises ValueError.
 """
 
 EXPANSIONS: Registry[Expansion] = Registry()
-expansion = EXPANSIONS.register
+
+_F = TypeVar("_F", bound=Expansion)
+
+
+def expansion(*ops: str) -> Callable[[_F], _F]:
+    """The function keeps its own type, since one expansion may call another."""
+    return cast(Callable[[_F], _F], EXPANSIONS.register(*ops))

@@ -9,7 +9,6 @@ from clinfer_server.backends.opencl.compiler.ir import views
 from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Constant,
-    Input,
     Tensor,
     View,
     axes_of,
@@ -32,6 +31,7 @@ from clinfer_server.backends.opencl.compiler.lowering.window_geometry import (
 )
 from clinfer_server.backends.opencl.compiler.lowering.window_reduction import is_planar, over_window
 from clinfer_server.backends.opencl.compiler.target import Target
+from clinfer_server.backends.opencl.targets.cpu.narrow_floats import loads_narrow_input
 
 
 def lower_convolution(
@@ -96,10 +96,7 @@ def _streamable(x: Tensor, window: Sequence[WindowDimension]) -> WindowedInput:
     """The input in a layout that the micro-kernel streams: channels last, or padded if they are few."""
     axes = axes_of(x.shape)
     element = x[index_of(axes)]
-    # Of float16 tensors, only inputs and weights are stored as such.
-    is_plain = element.op == "load" and (
-        element.tensor.dtype == element.dtype or not isinstance(element.tensor, Input | Constant)
-    )
+    is_plain = element.op == "load" and not loads_narrow_input(element)
     if ix.evaluate(x.shape[1]) >= FEW_CHANNELS:
         return (
             (x, window) if is_plain and runs_along(x, 1) else with_padding(x, window, channels_last(x.rank))

@@ -16,7 +16,6 @@ from clinfer_server.backends.opencl.compiler.ir.tensor import (
     auxiliary,
     axes_of,
     index_of,
-    reads_only_weights,
 )
 from clinfer_server.backends.opencl.compiler.ir.views import without_repeats
 from clinfer_server.backends.opencl.compiler.lowering.attention import Attention
@@ -30,6 +29,7 @@ from clinfer_server.backends.opencl.compiler.lowering.packing import can_pack, p
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.targets.cpu.attention import as_cpu_attention
 from clinfer_server.backends.opencl.targets.cpu.block_lowering import lower_block_matmul
+from clinfer_server.backends.opencl.targets.cpu.narrow_floats import loads_narrow_input
 from clinfer_server.backends.opencl.targets.cpu.one_hot import as_gather
 
 # The time for each multiplication, by how many vectors a register tile spans. AVX2 has half the registers.
@@ -83,9 +83,7 @@ def _as_attention(contraction: Contraction, target: Target) -> Attention | None:
 
 
 def _widened(a: Expr) -> Expr:
-    """16-bit floats from a float32 copy, or the micro-kernel would convert them again for every panel."""
-    is_narrow = a.op == "load" and a.tensor.dtype.itemsize < a.dtype.itemsize and not reads_only_weights(a)
-    return converted_load(a, lambda x: x) if is_narrow else a
+    return converted_load(a, lambda x: x) if loads_narrow_input(a) else a
 
 
 def _prefers_dot_products(a: Expr, count: Size, k_axes: Axes, target: Target) -> bool:
