@@ -162,11 +162,11 @@ def test_a_split_into_ones_may_drop_its_axis(load, backends):
 )
 def test_a_declared_rank_is_shown_and_decides_nothing(load, outputs, values, shape):
     text = f"""(float[N,4] x) => ({outputs}) {values} {{
-        a = ms.FusedMatMul(x, v); b = MatMul(a, w); y = Mul(b, k) }}"""
+        a = ms.CDist(x, v); b = MatMul(a, w); y = Mul(b, k) }}"""
     constants = {"v": ramp(4, 4), "w": ramp(4, 2), "k": np.float32([1, 2])}
     network, x = load(parse(text, **constants)), ramp(3, 4)
     assert network.outputs[0].shape == shape
-    expected = x @ constants["v"] @ constants["w"] * constants["k"]
+    expected = ((x[:, None] - constants["v"]) ** 2).sum(2) @ constants["w"] * constants["k"]
     np.testing.assert_array_equal(network.run({"x": x})["y"], expected, strict=True)
     with network.bind({"x": x.shape}) as io:
         io.inputs["x"][...] = x
