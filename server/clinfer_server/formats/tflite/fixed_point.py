@@ -32,7 +32,7 @@ def tanh_table(integer_bits: int) -> Array:
 
 
 def _stored(value: float, integer_bits: int = 0) -> int:
-    return round(value * 2 ** (15 - integer_bits))
+    return round(math.ldexp(value, 15 - integer_bits))
 
 
 def _saturated(x: Array) -> Array:
@@ -41,7 +41,7 @@ def _saturated(x: Array) -> Array:
 
 def _times(a: Array, b: Array | int) -> Array:
     """The product has as many integer bits as both factors. A tie is rounded up."""
-    return (a * b + (1 << 14)) >> 15
+    return np.asarray(np.right_shift(a * b + (1 << 14), 15))
 
 
 def _halved(x: Array, times: int) -> Array:
