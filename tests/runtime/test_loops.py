@@ -97,6 +97,17 @@ def test_a_decoder_with_a_growing_cache_compiles_nothing_after_its_load(checked,
         check.network.run({"first": [3], "past": random(1, 0, 16), "n": np.array(81)})
 
 
+def test_no_iterations_need_no_valid_body(in_process):
+    text = """g (float[T,4] xs, int64 n) => (float[S,4] ys) {
+        ys = Loop(n, "") <body = b (int64 i, bool c) => (bool d, float[4] y) {
+            d = Identity(c); first = Slice(xs, zero, one); y = Reshape(first, four) }> }"""
+    model = parse(text, zero=np.int64([0]), one=np.int64([1]), four=np.int64([4])).SerializeToString()
+    network = in_process.load_network(model, name="loop", backends=["opencl"])
+    assert network.run({"xs": random(0, 4), "n": np.array(0)})["ys"].shape == (0, 4)
+    with pytest.raises(clinfer.InvalidArgumentError, match="Reshape"):
+        network.run({"xs": random(0, 4), "n": np.array(1)})
+
+
 def test_nested_loops_and_a_branch_on_the_data(checked):
     check = checked(
         """g (float[20,20] x, int64 n) => (float[20,20] y, int64[T] signs) {

@@ -59,7 +59,11 @@ class RunClock:
         self._limit = limit
         self._start = monotonic()
         self._deadline = math.inf if limit.deadline is None else limit.deadline
-        self._end = min(self._start + limit.loop_seconds, self._deadline)
+        self.allow(0)
+
+    def allow(self, seconds: float) -> None:
+        """Let a Loop take so much longer than its limit. The deadline stays."""
+        self._end = min(self._start + self._limit.loop_seconds + seconds, self._deadline)
 
     @property
     def seconds_to_next_check(self) -> float:

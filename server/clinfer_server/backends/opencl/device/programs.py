@@ -50,6 +50,7 @@ class Programs:
         self._binaries = DiskCache(cache_dir / "programs", cache_scope(device))
         self._pool = BuildPool(device, self._options)
         self._in_use: WeakValueDictionary[str, cl.Program] = WeakValueDictionary()
+        self._building: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
     def build(
         self,
@@ -75,6 +76,17 @@ class Programs:
         self._pool.close()
 
     def _program(self, edit: BinaryEdit | None, creates_kernels: bool, source: str) -> cl.Program:
+        """One thread at a time for each source.
+
+        Build workers share PoCL's folder. Two that build one source can get a binary that is cut short, and
+        that aborts every process which loads it.
+        """
+        with self._counts.lock:
+            building = self._building.setdefault(source, threading.Lock())
+        with building:
+            return self._find_or_compile(edit, creates_kernels, source)
+
+    def _find_or_compile(self, edit: BinaryEdit | None, creates_kernels: bool, source: str) -> cl.Program:
         if program := self._in_use.get(source) or self._from_disk(source):
             with self._counts.lock:
                 self._counts.cache_hits += 1

@@ -11,7 +11,7 @@ import numpy as np
 
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
-from clinfer.tensor_info import DType, TensorInfo
+from clinfer.tensor_info import DType
 from clinfer_server.backends.cancellation import RunClock, RunLimit, run_limit
 from clinfer_server.backends.opencl.compiler.segmenting.split import SegmentGraph
 from clinfer_server.backends.opencl.execution.segments.runner import (
@@ -28,6 +28,8 @@ from clinfer_server.graph.loops import passed_on
 
 _MOST_REHEARSED_ITERATIONS = 1024
 """A load compiles for the sizes that carried values grow to in so many."""
+_MOST_COMPILE_SECONDS = 60
+"""A wait for the compiler does not count against a Loop's time limit, up to here."""
 
 
 class Loop:
@@ -67,11 +69,12 @@ class Loop:
         self, most: float, carried: list[HostTensor], captured: Sequence[HostTensor], runner: DeviceRunner
     ) -> list[HostTensor]:
         limit = run_limit.get() or RunLimit()
-        clock, next_check = RunClock(limit), 0.0
+        clock, next_check, compiled = RunClock(limit), 0.0, runner.compile_seconds
         scan_outputs = [ScanOutput(self._node, runner) for _ in self._items]
         iteration, goes_on = 0, True
         while goes_on and iteration < most:
             if (now := monotonic()) >= next_check:
+                clock.allow(min(runner.compile_seconds - compiled, _MOST_COMPILE_SECONDS))
                 clock.check()
                 next_check = now + clock.seconds_to_next_check
             condition, carried, items = self._step(iteration, carried, captured, runner)
@@ -106,21 +109,30 @@ class Loop:
         self, carried: Sequence[HostTensor], captured: Sequence[HostTensor]
     ) -> list[HostTensor]:
         """Their other sizes are those of a first iteration. If that is not valid, open ones are 0."""
-        kinds = [_kind(item) if item else None for item in self._items]
+        kinds = None
         if not all(item and item.is_fixed for item in self._items):
             runner = DryRunner(lambda executable, arrays: executable.plan(arrays).info, lambda *_: 0)
             with suppress(InvalidArgumentError):
                 kinds = [(x.array.shape, x.array.dtype) for x in self._step(0, carried, captured, runner)[2]]
-        if None in kinds:
+        return [HostTensor(np.empty((0, *shape), dtype)) for shape, dtype in kinds or self._declared_items()]
+
+    def _declared_items(self) -> list[tuple[Shape, DType]]:
+        if None in self._items:
             raise NodeRefusedError(self._node.name, "with no iterations, a scan output's type is not known")
-        return [HostTensor(np.empty((0, *shape), dtype)) for shape, dtype in filter(None, kinds)]
+        return [
+            (tuple(size if isinstance(size, int) else 0 for size in item.shape or ()), item.dtype)
+            for item in filter(None, self._items)
+        ]
 
     def _rehearse(
         self, carried: Sequence[HostTensor], captured: Sequence[HostTensor], runner: DryRunner
     ) -> list[HostTensor]:
         """Plans the first iteration and, if carried values change shape, the second and the last."""
         count = runner.count(self._holds, _MOST_REHEARSED_ITERATIONS)
-        _, first, items = self._step(0, carried, captured, runner)
+        try:
+            _, first, items = self._step(0, carried, captured, runner)
+        except InvalidArgumentError:  # a request is valid all the same if it has no iterations
+            return [*carried, *(blank((0, *shape), dtype) for shape, dtype in self._declared_items())]
         last = first
         if self._rehearses_growth and count > 1 and _shapes(first) != _shapes(carried):
             try:
@@ -137,10 +149,6 @@ class Loop:
 def _rank(body: Graph, name: str) -> int:
     """Files have the iteration number and the condition as scalars, or as vectors."""
     return len(body.tensors[name].shape or ()) if name in body.tensors else 0
-
-
-def _kind(info: TensorInfo) -> tuple[Shape, DType]:
-    return tuple(size if isinstance(size, int) else 0 for size in info.shape or ()), info.dtype
 
 
 def _shapes(tensors: Sequence[HostTensor]) -> list[Shape]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from time import perf_counter_ns
+from time import monotonic, perf_counter_ns
 from typing import Protocol, cast
 
 import numpy as np
@@ -18,6 +18,7 @@ from clinfer_server.backends.protocol import Executable, HostTensor, PlanInfo, S
 
 _MOST_SPANS = 10_000
 """A long Loop is timed only up to here."""
+_SHORTEST_COMPILE_SECONDS = 0.01
 
 
 class Runner(Protocol):
@@ -48,11 +49,15 @@ class DeviceRunner:
         self.pool, self._timed = pool, timed
         self._started = perf_counter_ns() if timed else 0
         self.spans: list[Span] = []
+        self.compile_seconds = 0.0
 
     def call(
         self, executable: Executable, inputs: Sequence[HostTensor], trimmed: Collection[int] = ()
     ) -> list[HostTensor]:
+        asked = monotonic()
         plan = executable.plan([tensor.array for tensor in inputs])
+        if (waited := monotonic() - asked) > _SHORTEST_COMPILE_SECONDS:
+            self.compile_seconds += waited
         outputs = [
             self.pool.tensor(cast(Shape, info.shape), info.dtype, is_trimmed=position in trimmed)
             for position, info in enumerate(plan.info.outputs or ())
