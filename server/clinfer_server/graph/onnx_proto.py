@@ -105,7 +105,8 @@ def _attribute_value(value: Any) -> Any:
 
 def _rename(proto: onnx.GraphProto, names: Mapping[str, str]) -> None:
     for graph in graphs_in(proto):
-        for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        values: Any = (*graph.input, *graph.output, *graph.value_info, *graph.initializer)
+        for value in values:
             value.name = names.get(value.name, value.name)
         for tensors in (each for node in graph.node for each in (node.input, node.output)):
             tensors[:] = [names.get(name, name) for name in tensors]

@@ -127,7 +127,11 @@ class _Splitter:
             self._conditions.add(condition)
             values = {name for body in node.subgraphs for name in body.captures}
         self._values |= values
-        return replace(self._segment([node], node.outputs, self._graph.constants), is_on_host=True)
+        return replace(
+            self._segment([node], node.outputs, self._graph.constants),
+            is_on_host=True,
+            declared=self._graph.declared,
+        )
 
     def _for_device(self, own: Sequence[Node]) -> SegmentGraph:
         made = [name for node in own for name in node.outputs if name]

@@ -24,6 +24,7 @@ from clinfer_server.backends.opencl.execution.segments.runner import (
 from clinfer_server.backends.opencl.execution.segments.scan_output import ScanOutput
 from clinfer_server.backends.protocol import HostTensor, NodeRefusedError
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.declarations import as_declared
 from clinfer_server.graph.loops import passed_on
 
 _MOST_REHEARSED_ITERATIONS = 1024
@@ -46,6 +47,7 @@ class Loop:
         self._counter_rank, condition_rank = (_rank(body, name) for name in body.inputs[:2])
         self._holds = HostTensor(np.array(True, ndmin=condition_rank))
         self._items = [body.tensors.get(name) for name in body.outputs[1 + len(self._carried) :]]
+        self._graph = graph
         self._rehearses_growth = True
         """False once the body has rejected made-up sizes, so that it is not lowered for them again."""
 
@@ -119,9 +121,9 @@ class Loop:
     def _declared_items(self) -> list[tuple[Shape, DType]]:
         if None in self._items:
             raise NodeRefusedError(self._node.name, "with no iterations, a scan output's type is not known")
+        items = (as_declared(item, self._graph) for item in filter(None, self._items))
         return [
-            (tuple(size if isinstance(size, int) else 0 for size in item.shape or ()), item.dtype)
-            for item in filter(None, self._items)
+            (tuple(n if isinstance(n, int) else 0 for n in item.shape or ()), item.dtype) for item in items
         ]
 
     def _rehearse(

@@ -68,6 +68,7 @@ def _control(part: SegmentGraph, prepare: Prepare) -> Segment:
         whole = replace(
             body,
             inputs=inputs,
+            declared=part.declared,
             constants={**body.constants, **constants},
             tensors={**body.tensors, **tensors},
         )
