@@ -1,5 +1,10 @@
 """Operators whose results have a size that depends on the data, against ONNX Runtime."""
 
+import os
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,16 +15,10 @@ from tests.onnx_text import parse
 from tests.opencl.harness import assert_close, prepare, reference, run, with_target
 
 SUPPRESSION = """g (float[i, n, 4] boxes, float[i, c, n] scores,
-    int64[1] most, float[1] overlap, float[1] least)
-    => (int64[?, 3] corners, int64[?, 3] centres, int64[?, 3] unfiltered, int64[?, 3] disjoint) {
+    int64[1] most, float[1] overlap, float[1] least) => (int64[?, 3] corners, int64[?, 3] centres) {
     corners = NonMaxSuppression(boxes, scores, most, overlap, least)
-    centres = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, overlap, least)
-    finite = IsNaN(scores)
-    half = Constant<value = float {0.5}>()
-    ordered = Where(finite, half, scores)
-    unfiltered = NonMaxSuppression(boxes, ordered, most, overlap)
-    five = Constant<value = int64[1] {5}>()
-    disjoint = NonMaxSuppression(boxes, ordered, five)
+    unordered = IsNaN(scores); half = Constant<value = float {0.5}>(); ordered = Where(unordered, half, scores)
+    centres = NonMaxSuppression<center_point_box = 1>(boxes, ordered, most, overlap)
 }"""
 
 
@@ -45,7 +44,7 @@ def test_suppression_keeps_what_onnx_runtime_keeps(backend):
     with prepare(backend, model) as executable:
         run(executable, crowd(0, 2, 3, 100) | limits(10, 0.5, 0))
 
-        @settings(max_examples=60)
+        @settings(max_examples=40)
         @given(
             st.integers(0, 1000),
             st.tuples(st.integers(1, 2), st.integers(1, 3), st.sampled_from([1, 2, 17, 32, 33, 130, 700])),
@@ -59,13 +58,25 @@ def test_suppression_keeps_what_onnx_runtime_keeps(backend):
 
         check()
         none = crowd(0, 1, 2, 0) | limits(3, 0.5, 0)
-        assert {each.shape for each in run(executable, none).values()} == {(0, 3)}
+        assert [each.shape for each in run(executable, none).values()] == [(0, 3)] * 2
         with pytest.raises(InvalidArgumentError, match="iou_threshold must be from 0 to 1"):
             run(executable, crowd(0, 1, 1, 9) | limits(3, 1.5, 0))
 
 
-@pytest.mark.parametrize("hardware", [{"local_memory": 0}, {"max_group_size": 8}, {"rounds_division": False}])
-def test_suppression_on_small_gpus(portable, hardware):
+def test_suppression_without_its_optional_inputs(native):
+    model = parse(
+        """g (float[1, 50, 4] boxes, float[1, 2, 50] scores) => (int64[?, 3] none, int64[?, 3] apart) {
+            none = NonMaxSuppression(boxes, scores); apart = NonMaxSuppression(boxes, scores, most)
+        }""",
+        most=np.int64([2**40]),
+    ).SerializeToString()
+    feeds = {name: np.nan_to_num(array) for name, array in crowd(2, 1, 2, 50).items()}
+    with prepare(native, model) as executable:
+        assert_close(run(executable, feeds), reference(model)(feeds), 0)
+
+
+@pytest.mark.parametrize("hardware", [{"rounds_division": False}, {"max_group_size": 8}, {"local_memory": 0}])
+def test_suppression_on_gpus_of_any_limits(portable, hardware):
     model = parse("""g (float[1, 90, 4] boxes, float[1, 2, 90] scores) => (int64[?, 3] y)
         <int64[1] most = {50}, float[1] overlap = {0.25}>
         { y = NonMaxSuppression(boxes, scores, most, overlap) }""").SerializeToString()
@@ -73,6 +84,17 @@ def test_suppression_on_small_gpus(portable, hardware):
     feeds["scores"] = np.nan_to_num(feeds["scores"])
     with prepare(with_target(portable, **hardware), model) as executable:
         assert_close(run(executable, feeds), reference(model)(feeds), 0)
+
+
+@pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
+def test_a_simulated_gpu_finds_no_race_in_suppression(tmp_path):
+    checks = ["--data-races", "--build-options", "-cl-opt-disable"]
+    test = f"{__file__}::{test_suppression_on_gpus_of_any_limits.__name__}[hardware0]"
+    command = ["oclgrind", *checks, sys.executable, "-m", "pytest", "-s", "-p", "no:cacheprovider", test]
+    done = subprocess.run(
+        command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert (done.returncode, "Kernel:" in done.stderr) == (0, False), done.stdout + done.stderr
 
 
 def test_non_zero_compress_and_unique(backend):

@@ -14,6 +14,7 @@ from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.codegen.limits import fits, lowered
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelLimits
 from clinfer_server.backends.opencl.compiler.schedule import schedule
+from clinfer_server.backends.opencl.compiler.segmenting.split import split
 from clinfer_server.backends.opencl.targets.gpu.features import UNLISTED_INT64
 from clinfer_server.backends.opencl.targets.gpu.int64 import int64_tests
 from clinfer_server.backends.opencl.targets.gpu.target import GpuTarget
@@ -56,6 +57,11 @@ def scan(graph, x):
     return graph.op("CumSum", x, np.int64(1))
 
 
+def suppression(graph, x):
+    boxes, scores = graph.reshape(x, (1, 640, 4)), graph.reshape(x, (1, 4, 640))
+    return graph.op("NonMaxSuppression", boxes, scores, np.int64([9]), np.float32([0.5]))
+
+
 def model(*layers):
     graph = clinfer.Graph(opset=20)
     x = graph.input("x", X.shape)
@@ -66,8 +72,10 @@ def model(*layers):
 
 @cache
 def specs_of_every_anchor(device, precision):
-    every = model(attention, recurrence, integer_matmul, convolution, window, normalisation, scan)
-    graph = simplify(read_model(every))
+    every = model(
+        attention, recurrence, integer_matmul, convolution, window, normalisation, scan, suppression
+    )
+    (graph,) = split(simplify(read_model(every)))
     target = named_target(device).for_network(graph, CompileOptions(precision))
     return schedule(graph, [X], target, exact=True).specs
 

@@ -137,6 +137,7 @@ def _inputs(graph: Graph, examples: Sequence[Array], request: RequestSymbol, exa
     symbols: dict[object, Size] = {}
     inputs: list[Input] = []
     counted = graph.counted if isinstance(graph, SegmentGraph) else ()
+    request.may_be_zero = isinstance(graph, SegmentGraph) and bool(graph.read_back)
     for name, example in zip(graph.inputs, examples, strict=True):
         info = graph.tensors.get(name)
         declared = (

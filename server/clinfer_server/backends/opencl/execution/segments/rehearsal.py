@@ -33,7 +33,7 @@ def other_runs(segments: Segment, inputs: Sequence[Array], plan: Planner, typica
 
 
 def _choices(bounds: Sequence[int]) -> Iterator[Callable[[int, int], int]]:
-    """Every count at its bound, at each power of two, and at 0; then each alone at 0, and at 1."""
+    """Every count at its bound, at each power of two, at odd numbers and at 0; then each alone at 0 and 1."""
 
     def every(count: int) -> Callable[[int, int], int]:
         return lambda *_: count
@@ -43,7 +43,8 @@ def _choices(bounds: Sequence[int]) -> Iterator[Callable[[int, int], int]]:
 
     if bounds:
         yield lambda _, bound: bound
-        yield from (every(1 << power >> 1) for power in reversed(range(max(bounds).bit_length() + 1)))
+        powers = (1 << power for power in reversed(range(max(bounds).bit_length())))
+        yield from map(every, (_TYPICAL_COUNT + 1, *powers, 3, 0))
     if len(bounds) > 1:
         yield from (alone(position, count) for position in range(len(bounds)) for count in (0, 1))
 

@@ -83,6 +83,13 @@ def _by_atomic_max(x: Tensor, updates: Tensor, place: _Place) -> Tensor:
 
     untouched = views.full(x.shape, -1, ex.INT32)
     last_update = Update(x.shape, ex.INT32, start=untouched, parallel=updates.shape, serial=(), step=step)
+    if ix.may_be_zero(updates.size):  # a gather from no updates would need kernels of its own
+
+        def write(_: Tensor, i: Shape, __: Shape) -> Assignment:
+            is_last = ex.equal(last_update[place(i)], ex.number(ix.flatten(i, updates.shape)))
+            return Assignment(place(i), updates[i], is_last)
+
+        return Update(x.shape, x.dtype, start=x, parallel=updates.shape, serial=(), step=write)
     flat = views.reshape(updates, [updates.size])
     return compute(
         x.shape, lambda i: ex.masked(last_update[i] >= 0, flat[[ex.as_index(last_update[i])]], x[i]), x.dtype
