@@ -17,7 +17,8 @@ from tests.opencl.harness import assert_close, prepare, reference, run, with_tar
 SUPPRESSION = """g (float[i, n, 4] boxes, float[i, c, n] scores,
     int64[1] most, float[1] overlap, float[1] least) => (int64[?, 3] corners, int64[?, 3] centres) {
     corners = NonMaxSuppression(boxes, scores, most, overlap, least)
-    unordered = IsNaN(scores); half = Constant<value = float {0.5}>(); ordered = Where(unordered, half, scores)
+    unordered = IsNaN(scores); half = Constant<value = float {0.5}>()
+    ordered = Where(unordered, half, scores)
     centres = NonMaxSuppression<center_point_box = 1>(boxes, ordered, most, overlap)
 }"""
 

@@ -103,7 +103,8 @@ def test_operators_that_read_an_empty_tensor_are_compiled_at_load_too(backend, m
 def test_a_shape_may_depend_on_a_matrix_product(native, monkeypatch):
     model = model_of("""g (float[30, 8] x) => (float[?, 3] y) {
         logits = MatMul(x, w); scores = ReduceMax<keepdims = 0>(logits, one); good = Greater(scores, half)
-        flags = Cast<to = 7>(good); k = ReduceSum(flags); top, places = TopK(scores, k); y = Gather(logits, places)
+        flags = Cast<to = 7>(good); k = ReduceSum(flags)
+        top, places = TopK(scores, k); y = Gather(logits, places)
     }""")
     with prepare(native, model) as executable:
         executable.plan([noise(30, 8)], specialise=True)

@@ -1,6 +1,7 @@
 """Dry runs with made-up counts, which describe a part and compile what any count will need."""
 
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
@@ -12,6 +13,8 @@ Planner = Callable[[Executable, Sequence[Array]], PlanInfo]
 
 _TYPICAL_COUNT = 250
 """Kernels are tiled for this count, or for its bound if that is less."""
+_MOST_MORE_TEMPLATES = 16
+"""With k counts, there may be 2**k combinations that each need their own."""
 
 
 def typical_run(segments: Segment, inputs: Sequence[Array], plan: Planner) -> DryRunner:
@@ -26,27 +29,32 @@ def typical_run(segments: Segment, inputs: Sequence[Array], plan: Planner) -> Dr
 
 
 def other_runs(segments: Segment, inputs: Sequence[Array], plan: Planner, typical: DryRunner) -> None:
-    """Guards on a count hold over ranges of it, and on few of its values otherwise."""
-    for choose in _choices(typical.bounds):
+    """Guards on a count hold over ranges of it, so first every count takes the same few values.
+
+    Then each alone is 0, and 1. Where that calls for a new template, the others are varied from there too.
+    """
+    templates = {info.family for info in typical.infos}
+    most = len(templates) + _MOST_MORE_TEMPLATES
+
+    def needs_template(default: int, own: Mapping[int, int]) -> bool:
+        runner = DryRunner(plan, lambda position, _: own.get(position, default))
         with suppress(InvalidArgumentError, ResourceExhaustedError, NodeRefusedError):
-            segments.run(list(map(HostTensor, inputs)), DryRunner(plan, choose))
+            segments.run(list(map(HostTensor, inputs)), runner)
+        before = len(templates)
+        templates.update(info.family for info in runner.infos)
+        return len(templates) > before
 
-
-def _choices(bounds: Sequence[int]) -> Iterator[Callable[[int, int], int]]:
-    """Every count at its bound, at each power of two, at odd numbers and at 0; then each alone at 0 and 1."""
-
-    def every(count: int) -> Callable[[int, int], int]:
-        return lambda *_: count
-
-    def alone(position: int, count: int) -> Callable[[int, int], int]:
-        return lambda own, _: count if own == position else _TYPICAL_COUNT
-
-    if bounds:
-        yield lambda _, bound: bound
-        powers = (1 << power for power in reversed(range(max(bounds).bit_length())))
-        yield from map(every, (_TYPICAL_COUNT + 1, *powers, 3, 0))
-    if len(bounds) > 1:
-        yield from (alone(position, count) for position in range(len(bounds)) for count in (0, 1))
+    if not (bounds := typical.bounds):
+        return
+    powers = [1 << power for power in reversed(range(max(bounds).bit_length()))]
+    for count in (sys.maxsize, _TYPICAL_COUNT + 1, *powers, 3):
+        needs_template(count, {})
+    choices: list[dict[int, int]] = [{}]
+    for choice, position, count in ((c, p, n) for c in choices for p in range(len(bounds)) for n in (0, 1)):
+        varied = {position: count} | choice
+        if position not in choice and len(templates) < most and needs_template(_TYPICAL_COUNT, varied):
+            choices.append(varied)
+    needs_template(0, {})
 
 
 def summary(infos: Sequence[PlanInfo], family: object) -> PlanInfo:

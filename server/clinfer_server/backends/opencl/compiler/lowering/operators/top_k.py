@@ -95,7 +95,8 @@ def _tournament(rows: Tensor, count: Size, largest: int) -> Tensor:
 
     origins = views.positions(rows.shape, len(outer))
     block = _BLOCK_PER_WINNER * count
-    block = _MIN_BLOCK if block < _MIN_BLOCK else block
+    # A comparison would be a guard, and a count on the other side of it would cost a compile.
+    block = ix.extent(block + _MIN_BLOCK) if ix.may_be_zero(block) else max(block, _MIN_BLOCK)
     # Spare rounds do no harm, so the kernels hold for all shorter rows, and for somewhat longer ones.
     while ix.evaluate(left := origins.shape[-1]) > ix.evaluate(2 * block) or left > 16 * block:
         blocks = ix.extent(ix.ceil_div(left, block))
