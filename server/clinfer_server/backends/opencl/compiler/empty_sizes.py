@@ -30,7 +30,10 @@ def guarded_work(spec: KernelSpec, guards: Guards) -> Size:
 
 
 def _work(tensor: Tensor) -> Size:
-    return ix.count((*tensor.parallel, *tensor.steps)) if isinstance(tensor, Update) else tensor.size
+    """A scatter into an empty tensor still has work, which is to reject its indices."""
+    if not isinstance(tensor, Update):
+        return tensor.size
+    return ix.count((*tensor.parallel, *tensor.steps)) * (1 if tensor.start else tensor.size)
 
 
 def _extents(spec: KernelSpec) -> Iterator[Size]:

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from clinfer.tensor_info import Array, TensorInfo
-from clinfer_server.backends.opencl.compiler.segmenting.counted import COUNTED, is_counted
+from clinfer_server.backends.opencl.compiler.segmenting.counted import COUNTED, is_counted, mask_of
 from clinfer_server.backends.opencl.compiler.segmenting.on_host import nodes_on_host
 from clinfer_server.backends.opencl.compiler.segmenting.read_back import values_to_read_back
 from clinfer_server.graph import Graph, Node
@@ -29,6 +29,8 @@ class SegmentGraph(Graph):
     """The inputs whose values an earlier segment computes, and which decide a shape."""
     counts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For each output that is a count, those that it trims."""
+    masks: Mapping[str, str] = field(default_factory=dict)
+    """For each count, the mask that it counts, or "". Counts of one mask are equal."""
     outlines: Mapping[str, str] = field(default_factory=dict)
     """Empty outputs that stand for a tensor of which only the shape is needed: its shape, then a 0."""
     conditions: Mapping[str, str] = field(default_factory=dict)
@@ -155,6 +157,7 @@ class _Splitter:
             unread=frozenset(unread),
             read_back=frozenset(name for node in nodes for name in self._read_back.get(node, ())),
             counts={name: self._counts[name] for name in values if name in self._counts},
+            masks={name: mask_of(self._graph.producers[name]) for name in values if name in self._counts},
             outlines=outlines,
             conditions=conditions,
         )

@@ -37,7 +37,7 @@ def other_runs(segments: Segment, inputs: Sequence[Array], plan: Planner, typica
     most = len(templates) + _MOST_MORE_TEMPLATES
 
     def needs_template(default: int, own: Mapping[int, int]) -> bool:
-        runner = DryRunner(plan, lambda position, _: own.get(position, default))
+        runner = DryRunner(plan, lambda position: own.get(position, default))
         with suppress(InvalidArgumentError, ResourceExhaustedError, NodeRefusedError):
             segments.run(list(map(HostTensor, inputs)), runner)
         before = len(templates)

@@ -31,8 +31,8 @@ class Runner(Protocol):
     ) -> list[HostTensor]:
         """Run one plain executable. `trimmed` are the positions of the outputs that a count will trim."""
 
-    def count(self, counter: HostTensor, bound: int) -> int:
-        """The value of a count. Where the bound is 0, the counter may be empty."""
+    def count(self, counter: HostTensor, bound: int, mask: str = "") -> int:
+        """The value of a count, which may be of a named mask. Where the bound is 0, the counter may be empty."""
 
     def outline(self, shape: Shape) -> HostTensor:
         """A tensor for a segment that reads only its shape."""
@@ -70,7 +70,7 @@ class DeviceRunner:
         self.spans += (Span(began + span.start, began + span.end, workload) for span, workload in spans)
         return outputs
 
-    def count(self, counter: HostTensor, bound: int) -> int:
+    def count(self, counter: HostTensor, bound: int, mask: str = "") -> int:
         """A client that rewrites an input during the run can spoil a count, so it is clamped."""
         return bound and min(max(counter.array.item(), 0), bound)
 
@@ -123,12 +123,13 @@ class DryRunner:
     is_dry = True
 
     def __init__(
-        self, plan: Callable[[Executable, Sequence[Array]], PlanInfo], choose: Callable[[int, int], int]
+        self, plan: Callable[[Executable, Sequence[Array]], PlanInfo], choose: Callable[[int], int]
     ) -> None:
-        """`choose` is told how many counts came before, and the bound."""
+        """`choose` is told how many counts came before. Those of one mask get the first's value."""
         self._plan, self._choose = plan, choose
         self.infos: list[PlanInfo] = []
         self.bounds: list[int] = []
+        self._masks: dict[str, int] = {}
 
     def call(
         self, executable: Executable, inputs: Sequence[HostTensor], trimmed: Collection[int] = ()
@@ -136,9 +137,10 @@ class DryRunner:
         self.infos.append(info := self._plan(executable, [tensor.array for tensor in inputs]))
         return [blank(cast(Shape, each.shape), each.dtype) for each in info.outputs or ()]
 
-    def count(self, counter: HostTensor, bound: int) -> int:
+    def count(self, counter: HostTensor, bound: int, mask: str = "") -> int:
+        position = self._masks.setdefault(mask, len(self.bounds)) if mask else len(self.bounds)
         self.bounds.append(bound)
-        return min(bound, self._choose(len(self.bounds) - 1, bound))
+        return min(bound, self._choose(position))
 
     def outline(self, shape: Shape) -> HostTensor:
         return HostTensor(array_over(np.zeros(1, np.uint8), shape))

@@ -90,8 +90,11 @@ class _Kernels:
         place = graph.outputs.index
         self._unread = [position for position, name in enumerate(graph.inputs) if name in graph.unread]
         self._read_back = [position for position, name in enumerate(graph.inputs) if name in graph.read_back]
-        self._counts = [(place(count), list(map(place, names))) for count, names in graph.counts.items()]
-        self._trimmed = {position for _, positions in self._counts for position in positions}
+        self._counts = [
+            (place(count), list(map(place, names)), graph.masks[count])
+            for count, names in graph.counts.items()
+        ]
+        self._trimmed = {position for _, positions, _ in self._counts for position in positions}
         self._outlines, self._conditions = (
             list(map(place, graph.outlines)),
             list(map(place, graph.conditions)),
@@ -105,8 +108,8 @@ class _Kernels:
             array = inputs[position].array
             inputs[position] = HostTensor(np.broadcast_to(np.ones((), array.dtype), array.shape))
         outputs = runner.call(self._executable, inputs, self._trimmed)
-        for counter, positions in self._counts:
-            count = runner.count(outputs[counter], len(outputs[positions[0]].array))
+        for counter, positions, mask in self._counts:
+            count = runner.count(outputs[counter], len(outputs[positions[0]].array), mask)
             for position in positions:
                 array, memory, _ = outputs[position]
                 rows = array_over(cast(Array, array.base), (count, *array.shape[1:]))
