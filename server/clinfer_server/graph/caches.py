@@ -109,7 +109,7 @@ class _Flow:
                         self.appended.setdefault(copy.input, others)
 
     def _follow_branches(self, node: Node) -> None:
-        grown = {}
+        grown: dict[bool, set[str]] = {}
         for is_then, key in ((True, "then_branch"), (False, "else_branch")):
             self._follow(branch := node.attributes[key])
             grown[is_then] = set()

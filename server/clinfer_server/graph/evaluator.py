@@ -153,7 +153,7 @@ class StringNormalizer(OpRun):
         self, x: Array, *, case_change_action: str, is_case_sensitive: int, stopwords: Any, locale: Any
     ) -> Any:
         fold = str if is_case_sensitive else str.lower
-        change = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}[case_change_action]
+        change = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str.__str__}[case_change_action]
         stops = set(map(fold, stopwords or ()))
         if x.shape[:-1] not in ((), (1,)):
             raise ValueError(f"StringNormalizer takes one row of strings, got the shape {list(x.shape)}")

@@ -16,7 +16,7 @@ def branch_values(graph: Graph) -> Iterator[tuple[str, object]]:
     for name, tests in _tests(graph).items():
         dtype = graph.tensors[name].dtype
         near = (value + step for _, value in tests for step in (0, 1, -1))
-        seen = set()
+        seen: set[tuple[bool, ...]] = set()
         for value in (sample_value(graph, name), *((0, 1) if dtype.kind == "b" else near)):
             if not isinstance(value, int | float) or (dtype.kind == "u" and value < 0):
                 continue
