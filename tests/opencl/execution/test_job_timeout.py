@@ -37,7 +37,7 @@ def test_ranges_cover_each_grid_once_and_no_submission_is_too_long(kernels, unit
         own = [each for each in ranges if each.step == step]
         ends = [0, *itertools.accumulate(each.groups for each in own)]
         assert ends == [*(each.first for each in own), count]
-        assert max(each.groups for each in own) * 64 // sizes[step] <= MOST_GROUPS
+        assert all(each.groups * 64 // sizes[step] <= MOST_GROUPS for each in own)
     seconds = 0
     for step, _, count, flushes_first in ranges:
         seconds = seconds * (not flushes_first) + math.ceil(count / units) * work[step] / max(groups[step], 1)

@@ -40,6 +40,7 @@ def test_static_quantisation(bundle, opencl, tmp_path, form):
         Samples([feeds]),
         form,
         per_channel=True,
+        reduce_range=True,  # or ONNX Runtime's sums saturate, on x86 without VNNI
         activation_type=unsigned,
         weight_type=unsigned,
     )

@@ -56,6 +56,17 @@ def preload() -> None:
     OnnxRuntimeSession(graph, SessionConfig(1, frozenset(), has_empty=False)).run([np.zeros((), np.float32)])
 
 
+@cache
+def _saturates() -> bool:
+    """Whether a sum of uint8 by int8 products is wrong on this processor."""
+    a, b = np.full((4, 4), 255, np.uint8), np.full((4, 4), 127, np.int8)
+    tensors = {"a": TensorInfo("a", a.dtype, a.shape), "y": TensorInfo("y", np.dtype(np.int32), a.shape)}
+    product = Node("product", "MatMulInteger", ("a", "b"), ("y",))
+    model, _ = _serialised(Graph((product,), ("a",), ("y",), {"b": b}, tensors, {"": 10}))
+    (sums,) = _open(model, {}, threads=1, reuses_memory=True).run(None, {"a": a})
+    return not np.array_equal(sums, a.astype(np.int32) @ b)
+
+
 def trial(model: bytes) -> str | None:
     """Why ONNX Runtime cannot load the model."""
     try:
@@ -103,7 +114,9 @@ class OnnxRuntimeSession:
         self._graph = graph
         self._run_options = _ort().RunOptions()
         self._loops = LoopWorkarounds(graph)
-        rewritten = Workarounds(self._loops.graph, config.may_be_empty, starts_as_zeros=config.has_empty)
+        rewritten = Workarounds(
+            self._loops.graph, config.may_be_empty, starts_as_zeros=config.has_empty, saturates=_saturates()
+        )
         self._failures = rewritten.failures
         if config.threads > 1:
             allow_threads(config.threads - 1)

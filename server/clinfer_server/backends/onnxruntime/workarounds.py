@@ -14,6 +14,7 @@ from onnx import TensorProto, helper
 from clinfer.errors import Error, InvalidArgumentError
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.backends.host import InputsRefusedError
+from clinfer_server.backends.onnxruntime.unsigned_weights import with_unsigned_weights
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.emitter import Emitter
 from clinfer_server.graph.structure import all_nodes, names_in_use, with_subgraphs
@@ -32,7 +33,10 @@ def with_installed_locale(node: Node) -> Node:
 class Workarounds:
     """`graph` is the rewritten graph. `failures` makes the error for each assertion, by its node's name."""
 
-    def __init__(self, graph: Graph, may_be_empty: Set[str], *, starts_as_zeros: bool) -> None:
+    def __init__(
+        self, graph: Graph, may_be_empty: Set[str], *, starts_as_zeros: bool, saturates: bool
+    ) -> None:
+        self.saturates = saturates
         self.names = names_in_use(graph)
         self.may_be_empty = may_be_empty
         self.starts_as_zeros = starts_as_zeros
@@ -60,7 +64,8 @@ class _GraphRewriter(Emitter):
         if not node.domain and node.op in ("Div", "Mod") and self._may_be_minus_one(node.inputs[1]):
             self._divide(node)
             return
-        self.nodes.append(with_installed_locale(node))
+        safe = with_unsigned_weights(node, self._graph, self) if self._whole.saturates else node
+        self.nodes.append(with_installed_locale(safe))
         for unwritten in self._unwritten(node):
             reason = f"ONNX Runtime leaves the result of {node.op} unwritten, for an empty input"
             self._assert_zero(unwritten, partial(InputsRefusedError, node.name, reason))

@@ -32,7 +32,7 @@ class Runner(Protocol):
         """Run one plain executable. `trimmed` are the positions of the outputs that a count will trim."""
 
     def count(self, counter: HostTensor, bound: int, mask: str = "") -> int:
-        """The value of a count, which may be of a named mask. Where the bound is 0, the counter may be empty."""
+        """The value of a count, perhaps of a named mask. Where the bound is 0, the counter may be empty."""
 
     def outline(self, shape: Shape) -> HostTensor:
         """A tensor for a segment that reads only its shape."""

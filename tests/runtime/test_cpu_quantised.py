@@ -1,0 +1,29 @@
+"""Products of uint8 and int8 on `cpu`, which saturate 16 bits in x86's instructions before VNNI."""
+
+import numpy as np
+import pytest
+
+from tests.onnx_text import parse
+
+DEPTH = 64
+PRODUCTS = {
+    "integer": "s# = MatMulInteger(x#, W); y# = Cast<to=1>(s#)",
+    "scaled": "s# = MatMulInteger(x#, W, u, z); f# = Cast<to=1>(s#); y# = Mul(f#, one)",
+    "qlinear": "s# = QLinearMatMul(x#, one, u, W, one, z, step, u); y# = DequantizeLinear(s#, step, u)",
+    "qdq": "a# = DequantizeLinear(x#, one, u); b# = DequantizeLinear(W, one, z); f# = MatMul(a#, b#);"
+    "s# = QuantizeLinear(f#, step, u); y# = DequantizeLinear(s#, step, u)",
+}
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+@pytest.mark.parametrize("weights", ["constant", "given"])
+@pytest.mark.parametrize("form", PRODUCTS)
+def test_the_largest_codes_give_exact_sums_in_two_readers(in_process, form, weights, opset):
+    x, w = np.full((4, DEPTH), 255, np.uint8), np.full((DEPTH, 16), 127, np.int8)
+    nodes = ";".join(PRODUCTS[form].replace("#", digit).replace("W", weights) for digit in "12")
+    inputs = f"uint8[4, {DEPTH}] x1, uint8[4, {DEPTH}] x2, int8[{DEPTH}, 16] given"
+    scalars = {"u": np.uint8(0), "z": np.int8(0), "one": np.float32(1), "step": np.float32(127 * DEPTH)}
+    text = f"g ({inputs}) => (float[4, 16] y1, float[4, 16] y2) {{ {nodes} }}"
+    model = parse(text, opset, constant=w, **scalars).SerializeToString()
+    results = in_process.load_network(model, backends=["cpu"]).run({"x1": x, "x2": x, "given": w})
+    np.testing.assert_array_equal(list(results.values()), np.full((2, 4, 16), 255 * 127 * DEPTH))
