@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from clinfer import UnsupportedError
 from clinfer_server import Runtime
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.formats import read_model
@@ -107,6 +108,20 @@ def test_each_branch_is_compiled_with_a_state_that_fits_the_batch(opencl, compil
         feeds = {"x": noise(rows, length), "state": noise(2, rows, 4), "rate": np.array(rate)}
         assert_close(net.run(feeds), reference(model)(feeds))
     assert len(compiles) == 2
+
+
+def test_a_branch_that_no_backend_runs_fails_only_its_own_requests(opencl):
+    model = parse(
+        """g (bool plain, float[2] x) => (float[2] y) {
+            y = If <then_branch = a () => (float[2] t) { t = Neg(x) },
+                    else_branch = b () => (float[2] e) { n = Not(plain); e = Dropout(x, half, n) }> (plain)
+        }""",
+        half=np.float32(0.5),
+    )
+    net, x = opencl.load_network(model), noise(2)
+    assert_close(net.run({"plain": np.array(True), "x": x}), {"y": -x})
+    with pytest.raises(UnsupportedError, match="Dropout|training"):
+        net.run({"plain": np.array(False), "x": x})
 
 
 def test_sizes_that_only_the_weights_tell_are_solved_for(opencl, compiles, caplog):

@@ -80,7 +80,10 @@ class LoadedNetwork:
 
         def find(_: Request) -> dict[str, Array]:
             try:
-                return {**graph.constants, **dummy_run(self._pipeline, shapes, only_shapes=True).values}
+                return {
+                    **graph.constants,
+                    **dummy_run(self._pipeline, shapes, fall_back=True, only_shapes=True).values,
+                }
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(
                     f"{error} (the outputs' shapes were sought with made-up values)"

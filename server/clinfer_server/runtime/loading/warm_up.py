@@ -11,7 +11,12 @@ from typing import TypeVar
 import numpy as np
 
 from clinfer.descriptions import Shape, Workload
-from clinfer.errors import DeadlineExceededError, InvalidArgumentError
+from clinfer.errors import (
+    DeadlineExceededError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnsupportedError,
+)
 from clinfer.shapes import guess_shape
 from clinfer.tensor_info import Array
 from clinfer_server.backends.cancellation import RunLimit, run_limit
@@ -92,10 +97,15 @@ def warm_up(
     def general(kind: Kind) -> WarmUpReport | None:
         def run(shapes: Mapping[str, Shape]) -> WarmUpReport:
             example = proof.with_rows(shapes, max(max_batch // 2, 2)) if proof else shapes
-            return dummy_run(pipeline, example, kind.values, progress=progress if kind is kinds[0] else None)
+            if kind is kinds[0]:
+                return dummy_run(pipeline, example, kind.values, progress=progress)
+            return dummy_run(pipeline, example, kind.values, fall_back=True)
 
         listed = (shapes for shapes in wanted if has_past(graph, shapes) == kind.is_step)
-        return _first_taken(run, [*listed, *guess_shapes(graph, kind)])
+        # What only a later kind needs must not move a node for the first, or fail the load.
+        with contextlib.suppress(*(() if kind is kinds[0] else (UnsupportedError, ResourceExhaustedError))):
+            return _first_taken(run, [*listed, *guess_shapes(graph, kind)])
+        return None
 
     report = None
     exact: list[WarmUpReport] = []
@@ -152,12 +162,13 @@ def dummy_run(
     *,
     specialise: bool = False,
     progress: Progress | None = None,
+    fall_back: bool = False,
     only_shapes: bool = False,
 ) -> WarmUpReport:
     """One run on dummy inputs, which no counter sees. `values` are for those that pick a branch.
 
-    With `only_shapes`, nodes fall back as for a request, and the last stage is planned but not run if that
-    tells its shapes.
+    With `fall_back`, nodes fall back as for a request. With `only_shapes`, the last stage is planned but not
+    run if that tells its shapes.
     """
     report = WarmUpReport(sample_inputs(pipeline.spec.graph, shapes, values))
     run_limit.set(RunLimit(_DUMMY_LOOP_SECONDS) if pipeline.has_loop else None)
@@ -180,7 +191,7 @@ def dummy_run(
         report.add(stage, plan.info)
         report.values.update(zip(graph.outputs, result.outputs, strict=True))
 
-    pipeline.walk(run, fall_back=only_shapes)
+    pipeline.walk(run, fall_back=fall_back)
     return report
 
 
