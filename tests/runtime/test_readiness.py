@@ -118,9 +118,9 @@ def test_a_branch_that_no_backend_runs_fails_only_its_own_requests(opencl):
         }""",
         half=np.float32(0.5),
     )
-    net, x = opencl.load_network(model), noise(2)
+    net, x = opencl.load_network(model.SerializeToString()), noise(2)
     assert_close(net.run({"plain": np.array(True), "x": x}), {"y": -x})
-    with pytest.raises(UnsupportedError, match="Dropout|training"):
+    with pytest.raises(UnsupportedError, match="training"):
         net.run({"plain": np.array(False), "x": x})
 
 

@@ -376,7 +376,7 @@ class Engine:
             options.hints,
             self.settings.cache_folder,
             signature=options.signature,
-            expands=next(iter(backends)) == "opencl",
+            backends=tuple(backends),
         )
         graph, expanded, metadata = read()
         limit = self.settings.max_tensor_bytes

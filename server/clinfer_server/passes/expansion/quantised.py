@@ -7,6 +7,9 @@ import numpy as np
 from clinfer_server.passes.expansion.builder import Builder
 from clinfer_server.passes.expansion.table import expansion
 
+INEXACT = ("DynamicQuantizeLSTM",)
+"""Their expansions give other results than ONNX Runtime, by as much as 8 bits round."""
+
 
 def quantised(out: Builder, x: str, scale: str, zero: str, *, like: str) -> str:
     """With no zero point, the codes have the type of `like`."""

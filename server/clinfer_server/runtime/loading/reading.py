@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from clinfer_server.formats.reader import ModelSource, contents_of, read_content
 from clinfer_server.graph import Graph
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes import expand, simplify, spill_constants
+from clinfer_server.passes.expansion.quantised import INEXACT
 from clinfer_server.passes.spill import IN_MEMORY
 
 log = logging.getLogger(__name__)
@@ -35,19 +36,19 @@ def read_graph(
     fused: Collection[str] = (),
     *,
     signature: str | None,
-    expands: bool,
+    backends: Sequence[str],
 ) -> ReadGraph:
     """The simplified graph, with its weights in a nameless file in `folder` if that can be written.
 
-    With `expands`, ONNX Runtime's fused operators become ONNX's own, unless a hint sends them elsewhere
-    or they are named in `fused`.
+    If `opencl` is the first backend, ONNX Runtime's fused operators become ONNX's own, unless a hint sends
+    them elsewhere or they are named in `fused`. Those with an inexact expansion are left to `cpu`.
     """
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The file is opened here, since a worker has another working folder and other descriptors.
     contents, path = contents_of(source, folder), source.absolute() if isinstance(source, Path) else None
     return pool.call(
-        partial(_simplified, contents, path, signature, dict(hints), set(fused), folder.absolute(), expands)
+        partial(_simplified, contents, path, signature, dict(hints), set(fused), folder.absolute(), backends)
     )
 
 
@@ -58,15 +59,17 @@ def _simplified(
     hints: Mapping[str, str],
     fused: set[str],
     folder: Path,
-    expands: bool,
+    backends: Sequence[str],
 ) -> ReadGraph:
     graph, metadata = read_contents(contents, path, signature)
     names = [node.name for node in graph.nodes]
     if unknown := sorted(hints.keys() - names):
         raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
     before = _operators(graph)
-    if expands:
-        graph = expand(graph, keep=fused | {name for name, backend in hints.items() if backend != "opencl"})
+    if backends[0] == "opencl":
+        inexact = {node.name for node in all_nodes(graph) if node.op in INEXACT and "cpu" in backends}
+        wishes = dict.fromkeys(inexact, "cpu") | dict(hints)
+        graph = expand(graph, keep=fused | {name for name, backend in wishes.items() if backend != "opencl"})
     expanded = {name for name, _, _ in before - _operators(graph)}
     return ReadGraph(_spilled(simplify(graph, keep=hints), folder), expanded, metadata)
 
