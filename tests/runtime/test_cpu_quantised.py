@@ -5,7 +5,8 @@ import pytest
 
 from tests.onnx_text import parse
 
-DEPTH = 64
+DEPTH = 2048
+"""The weights are large enough to be passed apart from the model."""
 PRODUCTS = {
     "integer": "s# = MatMulInteger(x#, W); y# = Cast<to=1>(s#)",
     "scaled": "s# = MatMulInteger(x#, W, u, z); f# = Cast<to=1>(s#); y# = Mul(f#, one)",

@@ -48,9 +48,9 @@ class Workarounds:
         rewriter = _GraphRewriter(graph, self)
         for node in graph.nodes:
             rewriter.add(with_subgraphs(node, self._rewrite))
-        return replace(
-            graph, nodes=tuple(rewriter.nodes), constants={**graph.constants, **rewriter.constants}
-        )
+        read = {*graph.outputs, *(name for node in rewriter.nodes for name in node.reads)}
+        constants = {name: x for name, x in {**graph.constants, **rewriter.constants}.items() if name in read}
+        return replace(graph, nodes=tuple(rewriter.nodes), constants=constants)
 
 
 class _GraphRewriter(Emitter):
