@@ -15,6 +15,8 @@ class FastPaths(NamedTuple):
     half_arithmetic: bool
     matrix_vector: bool
     """A matmul of one or a few rows has a kernel of its own."""
+    repeated_layers: bool
+    """Only a few of a graph's repeated layers are compiled."""
     calibration: bool
     """The first load on a GPU with no fitted costs times its tile families and its rates."""
     padded_batches: bool

@@ -25,6 +25,7 @@ class CompileOptions:
     overlapped_upload: bool = True
     packed_dots: bool = True
     half_arithmetic: bool = True
+    repeated_layers: bool = True
     matrix_vector: bool = True
     may_refuse_part: bool = False
     """Whether `cpu` is there to take a whole part, so that `PartRefusedError` may be raised."""

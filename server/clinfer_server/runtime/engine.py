@@ -365,6 +365,7 @@ class Engine:
             overlapped_upload=self._fast_paths.overlapped_upload,
             packed_dots=self._fast_paths.packed_dots,
             half_arithmetic=self._fast_paths.half_arithmetic,
+            repeated_layers=self._fast_paths.repeated_layers,
             matrix_vector=self._fast_paths.matrix_vector,
             may_refuse_part="cpu" in backends,
         )

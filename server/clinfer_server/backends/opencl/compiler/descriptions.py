@@ -23,6 +23,8 @@ from clinfer_server.graph.structure import walk
 
 class Description(NamedTuple):
     workload: Workload
+    node: str
+    """The one to refuse if the kernel cannot run."""
     flops: Size
     bytes: Size
     checking_nodes: Sequence[str]
@@ -80,6 +82,7 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
         moved = sum(read.get(t, t.size) * schedule.stored_as(t).itemsize for t in kernel.tensors)
         yield Description(
             workload,
+            spec.node_name,
             sum(tensor.flops for tensor in spec.sketch.values),
             moved,
             _checking_nodes(spec, workload) if kernel.fault else (),

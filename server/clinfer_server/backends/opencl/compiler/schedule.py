@@ -1,7 +1,7 @@
 """The compiler's pipeline: lowering, fusion and the target's passes, from a graph to ordered kernel specs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 from clinfer.errors import ResourceExhaustedError
@@ -55,6 +55,8 @@ class Schedule:
     """The batch slices that kernels read in place of the input that `slicing` cuts."""
     slicing: Slicing | None = None
     request: RequestSymbol | None = None
+    named: Mapping[str, Tensor] = field(default_factory=dict)
+    """What each of the graph's tensors was lowered to."""
 
     def conditions(self) -> Conditions:
         """What a request must satisfy. Generating kernels adds guards, so this is taken after."""
@@ -98,12 +100,25 @@ def schedule(
 
     `exact` specialises on the inputs' shapes, and `pinned` on the sizes that are derived from their values.
     """
-    graph = target.rewrite_graph(graph)
+    return schedule_rewritten(target.rewrite_graph(graph), examples, target, {}, exact=exact, pinned=pinned)
+
+
+def schedule_rewritten(
+    graph: Graph,
+    examples: Sequence[Array],
+    target: Target,
+    weights: Mapping[str, Constant],
+    *,
+    exact: bool,
+    pinned: bool,
+) -> Schedule:
+    """For a graph that the target has rewritten. `weights` stand in for the constants of those names."""
     guards: Guards = {}
     request = RequestSymbol(guards, is_pinned=pinned)
     inputs = _inputs(graph, examples, request, exact)
     try:
-        outputs = _outputs(lower(graph, inputs, target))
+        results, named = lower(graph, inputs, target, weights)
+        outputs = _outputs(results)
     except NodeRefusedError as error:
         on_values = {size: is_negative for size, is_negative in guards.items() if depends_on_request(size)}
         conditions = Conditions(inputs, [x.dtype for x in inputs], on_values, request)
@@ -130,7 +145,7 @@ def schedule(
     specs = [KernelSpec(sketch, _stores(sketch, needed), stored_as, target) for sketch in sketches]
     if is_fixed:
         specs = target.fuse_tiles(specs, outputs)
-    return Schedule(graph, inputs, outputs, specs, guards, stored_as, input_slices, slicing, request)
+    return Schedule(graph, inputs, outputs, specs, guards, stored_as, input_slices, slicing, request, named)
 
 
 def _inputs(graph: Graph, examples: Sequence[Array], request: RequestSymbol, exact: bool) -> list[Input]:

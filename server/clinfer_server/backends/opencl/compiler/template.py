@@ -9,7 +9,12 @@ import numpy as np
 
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
-from clinfer_server.backends.opencl.compiler.descriptions import SizedWorkloads, Workloads, describe
+from clinfer_server.backends.opencl.compiler.descriptions import (
+    Description,
+    SizedWorkloads,
+    Workloads,
+    describe,
+)
 from clinfer_server.backends.opencl.compiler.empty_sizes import guarded_work
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Values
@@ -78,7 +83,9 @@ def units(size: int) -> int:
 
 
 class Template:
-    def __init__(self, schedule: Schedule, kernels: Sequence[Kernel]) -> None:
+    def __init__(
+        self, schedule: Schedule, kernels: Sequence[Kernel], descriptions: Sequence[Description] = ()
+    ) -> None:
         self.may_skip = bool(schedule.request and schedule.request.may_be_zero)
         """Whether a step may have no groups, because a count is 0."""
         works = [guarded_work(spec, schedule.guards) if self.may_skip else 1 for spec in schedule.specs]
@@ -95,8 +102,8 @@ class Template:
             tuple(n if isinstance(n, int) else None for n in y.shape) for y in schedule.outputs
         ]
         """The outputs' shapes, with None for each open size."""
-        descriptions = list(describe(schedule, kernels))
-        self.nodes = [spec.node_name for spec in schedule.specs]
+        descriptions = descriptions or list(describe(schedule, kernels))
+        self.nodes = [each.node for each in descriptions]
         """For each step, the node to refuse if its kernel cannot run."""
         self.faults = [each.checking_nodes for each in descriptions if each.checking_nodes]
         weights = {t.key: t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant)}

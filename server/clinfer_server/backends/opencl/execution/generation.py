@@ -11,8 +11,10 @@ import numpy as np
 from clinfer.tensor_info import Array
 from clinfer_server.backends.cgroups import usable_cores
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel, KernelText
+from clinfer_server.backends.opencl.compiler.descriptions import Description
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant
-from clinfer_server.backends.opencl.compiler.schedule import LoweringRefusedError, Schedule, schedule
+from clinfer_server.backends.opencl.compiler.repetition import Compiled, compile_graph
+from clinfer_server.backends.opencl.compiler.schedule import LoweringRefusedError, Schedule
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.opencl.compiler.template import FIRST_PORT, Template
 from clinfer_server.backends.opencl.device.disk_cache import DiskCache
@@ -36,9 +38,11 @@ class Generated(NamedTuple):
     """The first buffer index after the ports."""
 
     @classmethod
-    def of(cls, scheduled: Schedule, kernels: Sequence[Kernel]) -> "Generated":
+    def of(
+        cls, scheduled: Schedule, kernels: Sequence[Kernel], descriptions: Sequence[Description] = ()
+    ) -> "Generated":
         return cls(
-            Template(scheduled, kernels),
+            Template(scheduled, kernels, descriptions),
             [kernel.as_text() for kernel in kernels],
             {key: each.nbytes for key, each in _constants(kernels).items()},
             FIRST_PORT + len(scheduled.inputs) + len(scheduled.outputs),
@@ -58,19 +62,23 @@ class CompileJob:
     pinned: bool = False
 
     def template(self) -> Template:
-        return Template(*self._kernels())
+        return Template(*self._compiled())
 
     def converse(self, channel: Channel) -> None:
         """Send what is generated, and then the contents of the constants that the server asks for."""
-        scheduled, kernels = self._kernels()
-        channel.send(Generated.of(scheduled, kernels))
-        for content in packed(kernels, channel.receive()):
+        compiled = self._compiled()
+        channel.send(Generated.of(*compiled))
+        for content in packed(compiled.kernels, channel.receive()):
             channel.write(content)
 
-    def _kernels(self) -> tuple[Schedule, list[Kernel]]:
-        scheduled = schedule(self.graph, self.examples, self.target, exact=self.exact, pinned=self.pinned)
+    def _compiled(self) -> Compiled:
+        return compile_graph(
+            self.graph, self.examples, self.target, self._kernels, exact=self.exact, pinned=self.pinned
+        )
+
+    def _kernels(self, scheduled: Schedule) -> list[Kernel]:
         try:
-            return scheduled, self.limits.fitted(scheduled.specs, best_known(self.tunings, scheduled.specs))
+            return self.limits.fitted(scheduled.specs, best_known(self.tunings, scheduled.specs))
         except NodeRefusedError as error:
             raise LoweringRefusedError.under(scheduled.conditions(), error.node, error.reason) from error
 

@@ -139,6 +139,11 @@ class Constant(Tensor):
         return int(self.size) * self.dtype.itemsize
 
     @cached_property
+    def contents(self) -> Hashable:
+        """A key that leaves out name and shape, in which tied weights differ."""
+        return content_key(self.make().reshape(-1))
+
+    @cached_property
     def _is_uniform_mask(self) -> bool:
         return self.dtype == ex.BOOL and bool(self.make().all() or not self.make().any())
 

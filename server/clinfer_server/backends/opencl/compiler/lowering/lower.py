@@ -82,9 +82,15 @@ def _type_refusal(dtypes: Iterable[DType], target: Target) -> str | None:
     return None
 
 
-def lower(graph: Graph, inputs: Sequence[Tensor], target: Target) -> list[Tensor]:
-    """The graph's outputs. Each tensor on the way knows the node that it was made for."""
+def lower(
+    graph: Graph, inputs: Sequence[Tensor], target: Target, weights: Mapping[str, Constant]
+) -> tuple[list[Tensor], Mapping[str, Tensor]]:
+    """The graph's outputs, and all its tensors by name. Each knows the node that it was made for.
+
+    `weights` stand in for the constants of those names.
+    """
     scope = _Scope(graph, inputs, target, {})
+    scope.tensors.update(weights)
     for node in graph.nodes:
         try:
             scope.add(node)
@@ -94,7 +100,7 @@ def lower(graph: Graph, inputs: Sequence[Tensor], target: Target) -> list[Tensor
             raise NodeRefusedError(node.name, "it depends on too long a chain of other nodes") from None
         except ValueError as error:
             raise ShapesRejectedError(f"{node} cannot take these inputs: {error}") from error
-    return scope.outputs()
+    return scope.outputs(), scope.tensors
 
 
 class _Scope:
@@ -114,7 +120,7 @@ class _Scope:
             name: Constant.of(array) if owner else Constant.borrowed(array, name)
             for name, array in graph.constants.items()
         }
-        self._tensors = ChainMap(own, dict(outer))
+        self.tensors = ChainMap(own, dict(outer))
         self._results: dict[Hashable, Sequence[Tensor | None]] = {}
         self._conditions = {node.inputs[0] for node in graph.nodes if node.op == "If" and node.inputs}
         for name, tensor in zip(graph.inputs, inputs, strict=True):
@@ -146,13 +152,13 @@ class _Scope:
             _assign_node(self._define(name, result), self._owner or node)
 
     def _read(self, name: str) -> Tensor:
-        if isinstance(tensor := self._tensors[name], RequestInput):
+        if isinstance(tensor := self.tensors[name], RequestInput):
             tensor.is_unused = False
         return tensor
 
     def _define(self, name: str, tensor: Tensor) -> Tensor:
-        self._tensors[name] = evaluated_on_host(tensor) if name in self._conditions else materialised(tensor)
-        return self._tensors[name]
+        self.tensors[name] = evaluated_on_host(tensor) if name in self._conditions else materialised(tensor)
+        return self.tensors[name]
 
     def _call(
         self, operator: OperatorLowering, node: Node, inputs: Sequence[Tensor | None]
@@ -189,7 +195,7 @@ class _Scope:
         return [next(results) if name else None for name in node.outputs]
 
     def _run_subgraph(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return _Scope(graph, inputs, self._target, self._tensors, self._owner)._run()
+        return _Scope(graph, inputs, self._target, self.tensors, self._owner)._run()
 
     def _run(self) -> list[Tensor]:
         for node in self._graph.nodes:

@@ -23,7 +23,6 @@ from clinfer_server.backends.opencl.compiler.lowering.block_weights import (
 from clinfer_server.backends.opencl.compiler.lowering.operators.matmul import matmul
 from clinfer_server.backends.opencl.compiler.lowering.operators.table import NodeContext, operator
 from clinfer_server.backends.opencl.compiler.target import Target
-from clinfer_server.graph.pages import content_key
 
 _UINT8 = np.dtype(np.uint8)
 SUB_BYTE_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
@@ -33,11 +32,11 @@ _INT8_ACCURACY = 4
 
 
 def _source(what: str, x: Tensor, how: Hashable, dtype: DType, arrange: Callable[[Array], Array]) -> Source:
-    """`how` names what `arrange` does. The key leaves out name and shape, in which tied weights differ."""
+    """`how` names what `arrange` does."""
     if not isinstance(x, Constant) or x.size == 0:
         raise Refusal(f"block weights have a kernel only if their {what} are constant and not empty")
     make = x.make
-    return Source((content_key(make().reshape(-1)), x.dtype.name, how), dtype, lambda: arrange(make()))
+    return Source((x.contents, x.dtype.name, how), dtype, lambda: arrange(make()))
 
 
 def _rows(what: str, x: Tensor, rows: int, length: int) -> Source:
