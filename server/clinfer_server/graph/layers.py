@@ -108,7 +108,7 @@ class _Search:
         return Layers(nodes, tensors) if sorted(repeating) == sorted(first_seen) else None
 
     def _repeats(self, position: int, period: int) -> bool:
-        """Whether the node a period later is of this kind, and reads the same or the corresponding tensors."""
+        """Whether the node a period later is of this kind, and reads the same or corresponding tensors."""
         if self._kinds[position] != self._kinds[position + period]:
             return False
         pairs = zip(self._nodes[position].inputs, self._nodes[position + period].inputs, strict=True)

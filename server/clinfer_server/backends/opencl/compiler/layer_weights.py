@@ -38,7 +38,7 @@ class _LayerWeight(Constant):
 
 
 class LayerWeights:
-    """A derived constant's key holds the keys of its sources, so replacing those gives another layer's key."""
+    """A derived constant's key holds its sources' keys, so replacing those gives another layer's key."""
 
     def __init__(self, graph: Graph, layers: Layers, kept: Sequence[int]) -> None:
         """`kept` are the layers that are compiled, after the first."""

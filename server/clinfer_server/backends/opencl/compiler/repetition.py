@@ -7,7 +7,7 @@ after it, with each dropped layer's tensors. If anything sets one layer apart, t
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
@@ -44,7 +44,7 @@ class _Place(NamedTuple):
     """Corresponding tensors of different layers have the same `role`."""
 
     layer: int
-    role: Hashable
+    role: object
 
 
 def compile_graph(
@@ -89,7 +89,7 @@ class _Repetition:
         }
         self._places = dict(self._placed())
         self._tensors = {place: tensor for tensor, place in self._places.items()}
-        self._copies: dict[Hashable, Tensor] = {}
+        self._copies: dict[object, Tensor] = {}
         self._originals: dict[Tensor, Tensor] = {}
 
     def expanded(self) -> Compiled | None:
@@ -165,7 +165,7 @@ class _Repetition:
         )
 
     def _carries_alike(self) -> bool:
-        """Whether each layer hands on what the one before did. A view leaves no trace in a layer's kernels."""
+        """Whether each layer hands on what the one before did. A view leaves no trace in kernels."""
         own, nodes = self._layers.tensors, self._layers.nodes
         after = self._graph.nodes[self._graph.nodes.index(nodes[-1][-1]) + 1 :]
         handed_on = {name for node in (*nodes[2], *after) for name in node.inputs}
@@ -223,7 +223,7 @@ class _Repetition:
         )
 
     def _covers_a_layer(self, period: range, steps: Mapping[_Place, int]) -> bool:
-        """Whether it computes each role once, the steps before it earlier layers, and those after it later."""
+        """Whether it computes each role once, with only earlier layers before it and later ones after."""
         specs = self._schedule.specs
         before = {self._layer(t) for spec in specs[: period.start] for t in spec.sketch.values}
         inside = [self._places.get(t) for step in period for t in specs[step].sketch.values]
@@ -250,7 +250,7 @@ class _Repetition:
         if place := self._places.get(tensor):
             if isinstance(place.role, int):
                 return self._named[self._layers.tensors[place.layer + shift][place.role]]
-            key: Hashable = place.layer + shift, place.role
+            key: object = place.layer + shift, place.role
         elif _is_scratch(tensor):
             key = tensor, shift
         else:
@@ -262,7 +262,7 @@ class _Repetition:
 
     def _outputs(self) -> list[Tensor]:
         known = dict(zip(self._schedule.graph.outputs, self._schedule.outputs, strict=True))
-        tensors, by_name = self._layers.tensors, {}
+        tensors, by_name = self._layers.tensors, dict[str, Tensor]()
         for layer, names in enumerate(tensors[1:], 1):
             model, shift = (names, self._extra) if names is tensors[-1] else (tensors[1], layer - 1)
             by_name |= {

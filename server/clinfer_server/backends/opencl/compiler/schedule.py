@@ -169,19 +169,22 @@ def _inputs(graph: Graph, examples: Sequence[Array], request: RequestSymbol, exa
 
 
 def _outputs(results: Sequence[Tensor]) -> list[Tensor]:
-    """Tensors in row-major order that no kernel reads again, since a client may be writing to them."""
+    """Tensors in row-major order that no kernel reads again, since a client may be writing to them.
+
+    A copy is scheduled straight after its original, which is then in the cache, and need not be kept.
+    """
     read = {source for tensor in computed(results) for source in tensor.sources}
 
-    def output(tensor: Tensor) -> Tensor:
+    def output(position: int, tensor: Tensor) -> Tensor:
         row_major = tuple(range(tensor.rank))
         is_whole = isinstance(tensor, Join | Update) and tensor.order == row_major
         if is_whole and tensor not in read and results.count(tensor) == 1:
             return tensor
         result = copy(tensor, order=row_major)
-        result.node = tensor.node
+        result.node, result.serial = tensor.node, tensor.serial + (position + 1) / (len(results) + 1)
         return result
 
-    return list(map(output, results))
+    return [output(position, tensor) for position, tensor in enumerate(results)]
 
 
 def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:

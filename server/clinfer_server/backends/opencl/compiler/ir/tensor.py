@@ -60,7 +60,7 @@ class Tensor:
         self.rank = len(self.shape)
         self.size = ix.product(self.shape)
         self.order: Order = tuple(range(self.rank))
-        self.serial = next(ix.serials)  # a tensor is made after its sources
+        self.serial: float = next(ix.serials)  # a tensor is made after its sources
 
     def __getstate__(self) -> dict[str, Any]:
         """The host may evaluate a tensor in another process, which needs nothing of the graph."""

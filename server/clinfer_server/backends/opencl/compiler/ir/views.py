@@ -118,7 +118,7 @@ def broadcast_at(x: Tensor, index: Sequence[Size], shape: Shape) -> Expr:
     return x[[i if own != 1 and ix.same(own, size) else 0 for i, own, size in axes]]
 
 
-def _recency(x: Tensor) -> tuple[int, int]:
+def _recency(x: Tensor) -> tuple[float, float]:
     """A view is as new as what it reads, unless it enlarges that, since then it cannot fuse with it."""
     sources = x.sources if isinstance(x, View) else (x,)
     serials = (source.serial for source in sources if ix.evaluate(source.size) >= ix.evaluate(x.size))
