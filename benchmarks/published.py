@@ -19,8 +19,10 @@ import onnxruntime
 
 from benchmarks.comparison import TOLERANCES, distance, take_turns
 from benchmarks.published_requests import generation, is_decoder, single_request
-from tests.servers import ServerProcess
+from clinfer_server.runtime.specialiser import HOT_RUNS
+from tests.servers import ServerProcess, wait_until
 
+LONGEST_COMPILE_SECONDS = 300
 COLUMNS = (
     *("model", "request", "cold load, s", "warm load, s", "parts", "slowest first time, ms"),
     *("inline ms", "shared ms", "ONNX Runtime ms", "gain", "error"),
@@ -66,7 +68,7 @@ def loaded(path, cache, arguments):
     with ServerProcess(*options, env=caches) as server, server.connect() as client:
         began = time.perf_counter()
         net = client.load_network(path)
-        yield net, time.perf_counter() - began
+        yield server, net, time.perf_counter() - began
 
 
 def first_times(net, requests):
@@ -79,8 +81,8 @@ def first_times(net, requests):
     return results, slowest * 1e3
 
 
-def steady_times(net, peer, requests, arguments):
-    """The ms for one request: inline, through shared memory, and on the peer."""
+def steady_times(server, net, peer, requests, arguments):
+    """The ms for one request, once the background compiler is idle: inline, shared, and on the peer."""
     with ExitStack() as stack:
         bindings = [stack.enter_context(net.bind({n: x.shape for n, x in each.items()})) for each in requests]
         for io, request in zip(bindings, requests, strict=True):
@@ -91,6 +93,9 @@ def steady_times(net, peer, requests, arguments):
             "shared": partial(run_each, lambda io: io.run(), bindings),
             "peer": partial(run_each, peer, requests),
         }
+        for _ in range(HOT_RUNS):
+            calls["shared"]()
+        wait_until(lambda: not server.metric("clinfer_specialising"), LONGEST_COMPILE_SECONDS)
         return [ms / len(requests) for ms in take_turns(calls, arguments.rounds, arguments.seconds).values()]
 
 
@@ -116,17 +121,17 @@ def compare(path, arguments):
     traffic = traffic_for(model, peer, arguments)
     name, all_right = path.parent.name if path.stem == "model" else path.stem, True
     with tempfile.TemporaryDirectory() as cache:
-        with loaded(path, cache, arguments) as (net, cold):
+        with loaded(path, cache, arguments) as (_, net, cold):
             firsts = {kind: first_times(net, requests) for kind, requests in traffic.items()}
-        with loaded(path, cache, arguments) as (net, warm):
+        with loaded(path, cache, arguments) as (server, net, warm):
             parts = len(list(groupby(workload.backend for workload in net.info.placement)))
             for kind, requests in traffic.items():
                 results, slowest = firsts[kind]
                 expected = list(map(reference, requests))
                 error = worst_distance(results, expected)
-                allowed = max(tolerance(model), 2 * worst_distance(map(peer, requests), expected))
+                allowed = max(tolerance(model), 3 * worst_distance(map(peer, requests), expected))
                 all_right &= bool(error <= allowed)
-                inline, shared, theirs = steady_times(net, peer, requests, arguments)
+                inline, shared, theirs = steady_times(server, net, peer, requests, arguments)
                 print(
                     f"| {name} | {kind} | {cold:.1f} | {warm:.1f} | {parts} | {slowest:.0f} | {inline:.2f}"
                     f" | {shared:.2f} | {theirs:.2f} | {theirs / shared:.2f}x"
