@@ -40,6 +40,8 @@ class MicroKernel(MatmulKernel):
         self.width = self.target.hardware.vector_width
         self.vectors = panel_width // self.width
         self.panel = Variable(ix.extent(ix.ceil_div(self.columns, panel_width)))
+        self._most_accumulators = 12 if self.width == 8 else 24
+        """AVX2 has 16 vector registers, the others 32."""
         dot = self.matmul.dot
         self.instruction = dot_instructions(self.target.hardware.features)[dot] if dot else None
 
@@ -50,8 +52,8 @@ class MicroKernel(MatmulKernel):
         return self.target.options.matrix_vector and may_be_one and self.matmul.has_large_weights
 
     def most_rows(self, *, is_strided: bool) -> int:
-        """In a register tile. AVX2 has 16 vector registers, the others 32."""
-        accumulators = (12 if self.width == 8 else 24) - (self.instruction == EMULATED) * 2 * self.vectors
+        """In a register tile."""
+        accumulators = self._most_accumulators - (self.instruction == EMULATED) * 2 * self.vectors
         return min(_MAX_MR if is_strided else 8, accumulators // self.vectors)
 
     def mr_choices(self) -> list[int]:
@@ -106,7 +108,9 @@ class MicroKernel(MatmulKernel):
         rows = [self.clamped(first + i, self.rows) for i in range(mr)]
         with ExitStack() as stack, writer.lanes(self.width) as lane:
             lefts, rights = self._operands(a, b, rows, first_column + lane, steps)
-            self._enter(stack, loops, [*lefts, *rights], 2 if len(steps) * len(accumulators) < 16 else 1)
+            # In an unrolled loop LLVM moves loads ahead, and a full tile has no registers left for them.
+            is_short = len(steps) * len(accumulators) < min(16, self._most_accumulators)
+            self._enter(stack, loops, [*lefts, *rights], 2 if is_short else 1)
             for left, right in zip(lefts, rights, strict=True):
                 if prefetch:
                     writer.line(prefetch)
