@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.onnx_text import parse
+from tests.passes.fused_models import fused_model
 
 DEPTH = 2048
 """The weights are large enough to be passed apart from the model."""
@@ -28,3 +29,19 @@ def test_the_largest_codes_give_exact_sums_in_two_readers(in_process, form, weig
     model = parse(text, opset, constant=w, **scalars).SerializeToString()
     results = in_process.load_network(model, backends=["cpu"]).run({"x1": x, "x2": x, "given": w})
     np.testing.assert_array_equal(list(results.values()), np.full((2, 4, 16), 255 * 127 * DEPTH))
+
+
+def test_the_largest_codes_give_exact_gates_in_an_lstm(in_process):
+    depth, gate = 64, 0.5
+    x = np.ones((1, 1, depth), np.float32)
+    constants = {
+        "w": np.full((1, depth, 4), 127, np.int8),
+        "r": np.zeros((1, 1, 4), np.int8),
+        "s": np.full(1, gate / (127 * depth), np.float32),
+        "z": np.zeros(1, np.int8),
+    }
+    body = 'y = ms.DynamicQuantizeLSTM<hidden_size=1>(x, w, r, "", "", "", "", "", s, z, s, z)'
+    model = fused_model(body, {"x": x}, "float y", 17, **constants)
+    opened = 1 / (1 + np.exp(-gate))
+    result = in_process.load_network(model, backends=["cpu"]).run({"x": x})["y"]
+    np.testing.assert_allclose(result, opened * np.tanh(opened * np.tanh(gate)), rtol=1e-4)

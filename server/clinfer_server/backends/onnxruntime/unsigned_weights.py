@@ -4,6 +4,7 @@ Without VNNI, ONNX Runtime's x86 kernels add pairs of uint8 by int8 products in 
 own option against that misses newer opsets, and fails on a weight or a zero point with two readers.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,18 +13,19 @@ from onnx import TensorProto
 from clinfer_server.graph import Graph, Node
 from clinfer_server.graph.emitter import Emitter
 
-_POSITIONS = {
-    "ConvInteger": (1, 3),
-    "DequantizeLinear": (0, 2),  # it is fused with the product that reads it
-    "DynamicQuantizeMatMul": (1, 3),
-    "MatMulInteger": (1, 3),
-    "MatMulIntegerToFloat": (1, 5),
-    "QAttention": (1, 7),
-    "QGemm": (3, 5),
-    "QLinearConv": (3, 5),
-    "QLinearMatMul": (3, 5),
+_ZERO_POINTS: dict[str, Mapping[int, int]] = {
+    "ConvInteger": {1: 3},
+    "DequantizeLinear": {0: 2},  # it is fused with the product that reads it
+    "DynamicQuantizeLSTM": {1: 9, 2: 11},
+    "DynamicQuantizeMatMul": {1: 3},
+    "MatMulInteger": {1: 3},
+    "MatMulIntegerToFloat": {1: 5},
+    "QAttention": {1: 7},
+    "QGemm": {3: 5},
+    "QLinearConv": {3: 5},
+    "QLinearMatMul": {3: 5},
 }
-"""Those of the weight and its zero point. DynamicQuantizeLSTM has no exact result, so it is left alone."""
+"""For each weight's position among an operator's inputs, that of its zero point."""
 _OFFSET = 128
 
 
@@ -38,7 +40,7 @@ def with_unsigned_weights(node: Node, graph: Graph, out: Emitter) -> Node:
         raised = out.emit("Add", out.emit("Cast", name, to=TensorProto.INT32), np.int32(_OFFSET))
         return out.emit("Cast", raised, to=TensorProto.UINT8)
 
-    if node.op not in _POSITIONS:
+    if node.op not in _ZERO_POINTS:
         return node
     inputs, zero_shape = list(node.inputs), tuple[int, ...]()
     if node.op == "DequantizeLinear":
@@ -49,11 +51,10 @@ def with_unsigned_weights(node: Node, graph: Graph, out: Emitter) -> Node:
         zero_shape = graph.constants[inputs[1]].shape
     elif is_signed(inputs[0]):  # products of two int8 are widened first
         return node
-    weight, zero = _POSITIONS[node.op]
-    if not is_signed(inputs[weight]):
-        return node
-    inputs += [""] * (zero + 1 - len(inputs))
-    inputs[weight] = unsigned(inputs[weight])
-    given = inputs[zero]
-    inputs[zero] = unsigned(given) if given else out.constant(np.full(zero_shape, _OFFSET, np.uint8))
+    for weight, zero in _ZERO_POINTS[node.op].items():
+        if is_signed(inputs[weight]):
+            inputs += [""] * (zero + 1 - len(inputs))
+            inputs[weight] = unsigned(inputs[weight])
+            given = inputs[zero]
+            inputs[zero] = unsigned(given) if given else out.constant(np.full(zero_shape, _OFFSET, np.uint8))
     return replace(node, inputs=tuple(inputs))
