@@ -94,14 +94,17 @@ def reorder_output(out: Builder, x: str, *, channels: int, channels_last: int = 
     return channels_to_end(out, y, 4) if channels_last else y
 
 
-@expansion(f"{DOMAIN}.Conv")
-def conv(out: Builder, x: str, weights: str, bias: str = "", residual: str = "", **attributes: Any) -> str:
-    """The weights lie as [filter block, channel block, height, width, channel, filter]."""
-    packed, block = out.value(weights), onnxruntime_block_size()
+def plain_weights(packed: Array, block: int) -> Array:
+    """Packed weights lie as [filter block, channel block, height, width, channel, filter]."""
     filters, channels, *window = packed.shape
     inner = block if channels >= block else 1
     blocks = packed.reshape(filters // block, channels // inner, *window, inner, block)
-    plain = out.constant(blocks.transpose(0, 5, 1, 4, 2, 3).reshape(packed.shape))
+    return blocks.transpose(0, 5, 1, 4, 2, 3).reshape(packed.shape)
+
+
+@expansion(f"{DOMAIN}.Conv")
+def conv(out: Builder, x: str, weights: str, bias: str = "", residual: str = "", **attributes: Any) -> str:
+    plain = out.constant(plain_weights(out.value(weights), onnxruntime_block_size()))
     return fused_conv(out, x, plain, bias, residual, **attributes)
 
 

@@ -15,6 +15,7 @@ from clinfer_server.formats.reader import ModelSource, contents_of, read_content
 from clinfer_server.graph import Graph
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes import expand, simplify, spill_constants
+from clinfer_server.passes.expansion.nchwc_block_size import check_block_size
 from clinfer_server.passes.expansion.quantised import INEXACT
 from clinfer_server.passes.spill import IN_MEMORY
 
@@ -65,6 +66,7 @@ def _simplified(
     names = [node.name for node in graph.nodes]
     if unknown := sorted(hints.keys() - names):
         raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
+    check_block_size(graph)
     before = _operators(graph)
     if backends[0] == "opencl":
         inexact = {node.name for node in all_nodes(graph) if node.op in INEXACT and "cpu" in backends}
