@@ -26,12 +26,12 @@ from tests.serving.models import X, Y
 class Echo:
     """Echoes each byte in a task: "s" once it may, and any other at once."""
 
-    def __init__(self, loop, expected_seconds):
+    def __init__(self, loop, expected_seconds, after_reply=lambda: None):
         self.client, self._server = socket.socketpair()
         self.client.settimeout(20)
         self.may_go_on = threading.Event()
         self.threads = []
-        self._expected_seconds = expected_seconds
+        self._loop, self._expected_seconds, self._after_reply = loop, expected_seconds, after_reply
         loop.add(self._server.fileno(), self._read)
 
     def ask(self, request):
@@ -46,7 +46,9 @@ class Echo:
             self.threads.append(threading.current_thread())
             if request == b"s":
                 self.may_go_on.wait(60)
+            self._loop.before_reply()
             self._server.send(request)
+            self._after_reply()
 
         return SimpleNamespace(run=run, expected_seconds=self._expected_seconds)
 
@@ -73,10 +75,18 @@ def test_tasks_that_wait_hold_nobody_up_whether_or_not_that_was_expected(expecte
             assert echo.client.recv(1) == b"s"
 
 
-def test_a_lone_slow_task_runs_on_the_thread_that_read_it():
-    echo = Echo(event_loop.EventLoop(ThreadPool(), lambda: True), 1)
-    assert echo.ask(b"q") == b"q"
-    assert echo.threads[0] is echo.threads[1]
+def test_a_caller_that_comes_straight_back_does_not_change_the_leader(monkeypatch):
+    monkeypatch.setattr(event_loop, "_STALL_SECONDS", 60)
+    echo = Echo(event_loop.EventLoop(ThreadPool(), lambda: True), 1, partial(time.sleep, 0.02))
+    assert [echo.ask(b"q") for _ in range(5)] == [b"q"] * 5
+    assert len(set(echo.threads)) == 1
+
+
+def test_a_task_that_stalls_after_its_reply_holds_nobody_up():
+    loop, ended = event_loop.EventLoop(ThreadPool(), lambda: True), threading.Event()
+    assert Echo(loop, 1, partial(ended.wait, 60)).ask(b"q") == b"q"
+    assert Echo(loop, 0).ask(b"q") == b"q"
+    ended.set()
 
 
 def test_a_leader_that_is_held_up_before_a_task_is_still_replaced(monkeypatch):

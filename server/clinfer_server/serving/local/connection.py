@@ -129,6 +129,7 @@ class LocalConnection:
 
     def _respond(self, reply: list[Buffer] | Error) -> None:
         pieces = frames.pieces(frames.OK, reply) if isinstance(reply, list) else error_frame(reply)
+        self._loop.before_reply()
         if len(pieces) > 1:
             self._send(pieces)
         elif (sent := _send_bytes(self._descriptor, pieces[0], size := len(pieces[0]), _SEND_NOW)) == size:

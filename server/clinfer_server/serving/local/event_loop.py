@@ -54,6 +54,8 @@ class EventLoop:
         self._polls = fast_paths.enabled().busy_polling
         self._is_idle = is_idle
         self._was_brief = False
+        self._slow_thread: int | None = None
+        """The leader, from the start of a slow task to its first reply."""
         self._quick_tasks = 0
         self._is_timed = False
         """Whether the follower wakes now and then, to see that quick tasks end."""
@@ -80,6 +82,16 @@ class EventLoop:
         """For a reader that has more tasks than the one that it returns."""
         self._tasks.append(task)
 
+    def before_reply(self) -> None:
+        """Treat the rest of this thread's task as quick.
+
+        Otherwise a caller that comes straight back would wake the follower, and change the leader each time.
+        """
+        if self._slow_thread == threading.get_ident():
+            self._slow_thread = None
+            self._follower.modify(self._sockets, 0)
+            self._time_quick_task()
+
     def _take_over(self) -> None:
         self._own_threads.submit(self._follow)
         while self._lead_once():
@@ -100,23 +112,28 @@ class EventLoop:
         is_slow = task.expected_seconds > _QUICK_SECONDS
         while is_slow and tasks:
             self._threads.submit(_run_all, deque([tasks.popleft()]))
+        self._slow_thread = threading.get_ident() if is_slow else None
         self._leading.release()  # before the follower hears of the task, since it tries the lock only once
         if is_slow:
             self._follower.modify(self._sockets, _ONCE)
         else:
-            self._quick_tasks += 1
-            if not self._is_timed:
-                self._is_timed = True
-                os.eventfd_write(self._start_timing, 1)
+            self._time_quick_task()
         following = deque(filter(None, [task.run()]))
         del task
         if not self._leading.acquire(blocking=False):
             _run_all(following)
             return False
-        if is_slow:
+        if self._slow_thread:
+            self._slow_thread = None
             self._follower.modify(self._sockets, 0)
         tasks += following
         return True
+
+    def _time_quick_task(self) -> None:
+        self._quick_tasks += 1
+        if not self._is_timed:
+            self._is_timed = True
+            os.eventfd_write(self._start_timing, 1)
 
     def _wait(self) -> list[tuple[int, int]]:
         """Busy polling: stay awake if the last wait was brief. Waking a core takes as long as a small run.
