@@ -1,11 +1,13 @@
 """Generate the Python stubs from the .proto files here. With --check, only compare them.
 
-Stubs refuse a runtime that is older than their generator, so the generator is held at the oldest
-grpcio that clinfer supports.
+Stubs refuse a runtime that is older than their generator, so the generator is held at the oldest grpcio
+that the server supports. The client supports far older ones, so its stubs lose that check;
+`make test-client` runs them on the oldest.
 """
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -22,6 +24,12 @@ PACKAGES = (
     ("inference", "server", "clinfer_server/serving/oip", ("python", "mypy")),
 )
 
+VERSION_CHECKS = re.compile(
+    r"^(from google.protobuf import runtime_version .*?|_runtime_version.Validate.*?^\)|import warnings"
+    r"|GRPC_GENERATED_VERSION = .*?^    \))\n",
+    re.MULTILINE | re.DOTALL,
+)
+
 
 def generate(source: str, tree: str, package: str, plugins: tuple[str, ...]) -> dict[Path, str]:
     """Each stub's place in the checkout, and its text."""
@@ -33,8 +41,11 @@ def generate(source: str, tree: str, package: str, plugins: tuple[str, ...]) -> 
             env=os.environ | {"PATH": sysconfig.get_path("scripts")},  # where the typing plugins are
             check=True,
         )
-        stubs = Path(folder).rglob("*.py*")
-        return {PROTO.parent / tree / stub.relative_to(folder): stub.read_text() for stub in stubs}
+        stubs = {
+            PROTO.parent / tree / stub.relative_to(folder): stub.read_text()
+            for stub in Path(folder).rglob("*.py*")
+        }
+    return {path: VERSION_CHECKS.sub("", text) for path, text in stubs.items()} if tree == "client" else stubs
 
 
 def main() -> None:
