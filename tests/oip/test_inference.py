@@ -43,7 +43,7 @@ def test_every_field_is_tritons(channel):
     methods = ours.FindServiceByName("inference.GRPCInferenceService").methods
 
     def compare(message, theirs):
-        assert message.full_name == theirs.full_name
+        assert message.full_name.replace("clinfer.triton.", "inference.") == theirs.full_name
         for field in message.fields:
             other = theirs.fields_by_name[field.name]
             assert (field.number, field.type, field.is_repeated) == (

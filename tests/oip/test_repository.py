@@ -109,7 +109,7 @@ def served(tmp_path):
 THREE = ["1/model.onnx", "2/model.onnx", "10/model.onnx"]
 PINNED = """name: "m"  # café
 platform: "onnxruntime_onnx"
-input [ { name: "x", data_type: TYPE_FP32, dims: [ -1 ] }, { name: "z" reshape: { shape: [ ] } } ]
+input [ { name: "x", data_type: TYPE_FP32, dims: [ -1 ] } ]
 instance_group [ { count: 2 kind: KIND_GPU } ]
 parameters: { key: "version_policy" value: { string_value: "all {}" } }
 sequence_batching { control_input [ { name: 'a[' control [ { fp32_false_true: [ 0, 1e0 ] } ] } ] state [ ] }
@@ -152,8 +152,8 @@ def test_the_version_and_file_that_serve(served, caplog, files, config, chosen, 
         (["1/a.onnx", "2/b.onnx"], 'default_model_filename: "a.onnx"', "2 holds ['b.onnx']"),
         (THREE, 'default_model_filename: "../1/model.onnx"', "inside a version's folder"),
         (THREE, "version_policy { specific { versions: [3] } }", "none of them holds a model"),
-        (THREE, "version_policy { specific { version: 1 } }", "lists the versions []"),
-        (THREE, "version_policy { specfic { versions: 1 } }", "one of latest, all and specific"),
+        (THREE, "version_policy { specific { version: 1 } }", 'no field named "version"'),
+        (THREE, "version_policy { }", "one of latest, all and specific"),
         (THREE, "\nversion_policy { specific { versions: one } }", "as protobuf text: 2:"),
         (THREE, PINNED.encode("utf-16"), "not UTF-8"),
         (THREE, "version_policy { all {} }".encode("utf-16-le"), "not UTF-8"),

@@ -14,7 +14,8 @@ from clinfer_server.backends.cancellation import Cancelled, holding
 from clinfer_server.backends.protocol import Progress
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.metrics.request_log import RequestLog
-from clinfer_server.serving.models.versions import CONFIG, FIRST_VERSION, Choice, Model, choose_version
+from clinfer_server.serving.models.config_file import CONFIG
+from clinfer_server.serving.models.versions import FIRST_VERSION, Choice, Model, choose_version
 
 log = logging.getLogger(__name__)
 

@@ -5,21 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from google.protobuf import text_format
-
 from clinfer.defaults import MODEL_SUFFIXES
 from clinfer.errors import InvalidArgumentError
 from clinfer_server.formats.reader import starts_like_a_model
-from clinfer_server.serving.oip.config_file_pb2 import ModelConfig
+from clinfer_server.serving.models.config_file import CONFIG, read_config
 
 FIRST_VERSION = "1"
-CONFIG = "config.pbtxt"
 
 _USUAL_NAMES = ("model.onnx", "model.tflite")
 _PYTHON_MODEL = "model.py"
 _UNFINISHED_SUFFIXES = (".part", ".partial", ".tmp", ".download", ".crdownload")
-_BARE_LIST = re.compile(r"""(?P<kept>"(\\.|[^"\\])*"|'(\\.|[^'\\])*'|#.*|:(\s|#.*)*+\[)|\[""")
-"""Protobuf's parser can skip an unknown `input: [{...}]`, but not the `input [{...}]` that is usual."""
 
 
 class Model(NamedTuple):
@@ -63,7 +58,7 @@ def choose_version(folder: Path) -> Choice:
 
 
 def _choose_among(versions: list[Path], path: Path, choice: Choice) -> None:
-    config = _read_config(path)
+    config = read_config(path)
     if path.exists():
         choice.passed_over.append(f"{path}, but for its version and file: settings come from --config")
     if config.backend == "python" or config.platform == "ensemble":
@@ -93,27 +88,6 @@ def _choose_among(versions: list[Path], path: Path, choice: Choice) -> None:
             f"{path}: version_policy lists the versions {list(config.version_policy.specific.versions)}, "
             "and none of them holds a model"
         )
-
-
-def _read_config(path: Path) -> ModelConfig:
-    config = ModelConfig()
-    try:
-        if path.is_symlink() or path.exists():
-            text = path.read_text("utf-8-sig", errors="replace")  # a comment may be in any encoding
-            if "\0" in text:
-                raise UnicodeError
-            text_format.Parse(
-                _BARE_LIST.sub(lambda found: found["kept"] or ":[", text), config, allow_unknown_field=True
-            )
-    except UnicodeError:
-        raise InvalidArgumentError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, RecursionError, text_format.ParseError) as error:
-        raise InvalidArgumentError(f"cannot read {path} as protobuf text: {error}") from None
-    if config.HasField("version_policy") and not config.version_policy.WhichOneof("policy_choice"):
-        raise InvalidArgumentError(f"{path}: version_policy must be one of latest, all and specific")
-    if (name := Path(config.default_model_filename)).is_absolute() or ".." in name.parts:
-        raise InvalidArgumentError(f"{path}: default_model_filename must lie inside a version's folder")
-    return config
 
 
 def _model_file(version: Path, name: str, choice: Choice) -> Path | None:

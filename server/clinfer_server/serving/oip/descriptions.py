@@ -8,6 +8,7 @@ from clinfer.tensor_info import TensorInfo
 from clinfer_server.runtime import NetworkStatistics
 from clinfer_server.serving.metrics.request_log import Requests
 from clinfer_server.serving.oip import inference_pb2 as pb
+from clinfer_server.serving.oip.model_config_pb2 import ModelConfig
 from clinfer_server.serving.oip.tensors import datatype_of
 
 PLATFORM = "clinfer"
@@ -21,9 +22,9 @@ def metadata(network: NetworkInfo, version: str) -> pb.ModelMetadataResponse:
     return reply
 
 
-def config(network: NetworkInfo) -> pb.ModelConfig:
+def config(network: NetworkInfo) -> ModelConfig:
     """With no max_batch_size, which tells a client that the dims are whole shapes."""
-    reply = pb.ModelConfig(name=network.name, platform=PLATFORM, backend=PLATFORM)
+    reply = ModelConfig(name=network.name, platform=PLATFORM, backend=PLATFORM)
     for key, value in _properties(network).items():
         reply.parameters[key].string_value = value
     for described, infos in ((reply.input, network.inputs), (reply.output, network.outputs)):

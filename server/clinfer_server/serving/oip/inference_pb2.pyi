@@ -6,11 +6,11 @@ Names and numbers are the protocol's. Fields that clinfer neither reads nor writ
 docs/triton.md says how each call behaves.
 """
 
+from clinfer_server.serving.oip import model_config_pb2 as _model_config_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -21,47 +21,6 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-class _DataType:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
-
-class _DataTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataType.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
-    TYPE_INVALID: _DataType.ValueType  # 0
-    TYPE_BOOL: _DataType.ValueType  # 1
-    TYPE_UINT8: _DataType.ValueType  # 2
-    TYPE_UINT16: _DataType.ValueType  # 3
-    TYPE_UINT32: _DataType.ValueType  # 4
-    TYPE_UINT64: _DataType.ValueType  # 5
-    TYPE_INT8: _DataType.ValueType  # 6
-    TYPE_INT16: _DataType.ValueType  # 7
-    TYPE_INT32: _DataType.ValueType  # 8
-    TYPE_INT64: _DataType.ValueType  # 9
-    TYPE_FP16: _DataType.ValueType  # 10
-    TYPE_FP32: _DataType.ValueType  # 11
-    TYPE_FP64: _DataType.ValueType  # 12
-    TYPE_STRING: _DataType.ValueType  # 13
-    TYPE_BF16: _DataType.ValueType  # 14
-
-class DataType(_DataType, metaclass=_DataTypeEnumTypeWrapper): ...
-
-TYPE_INVALID: DataType.ValueType  # 0
-TYPE_BOOL: DataType.ValueType  # 1
-TYPE_UINT8: DataType.ValueType  # 2
-TYPE_UINT16: DataType.ValueType  # 3
-TYPE_UINT32: DataType.ValueType  # 4
-TYPE_UINT64: DataType.ValueType  # 5
-TYPE_INT8: DataType.ValueType  # 6
-TYPE_INT16: DataType.ValueType  # 7
-TYPE_INT32: DataType.ValueType  # 8
-TYPE_INT64: DataType.ValueType  # 9
-TYPE_FP16: DataType.ValueType  # 10
-TYPE_FP32: DataType.ValueType  # 11
-TYPE_FP64: DataType.ValueType  # 12
-TYPE_STRING: DataType.ValueType  # 13
-TYPE_BF16: DataType.ValueType  # 14
-Global___DataType: _TypeAlias = DataType  # noqa: Y015
 
 @_typing.final
 class ServerLiveRequest(_message.Message):
@@ -674,135 +633,6 @@ class ModelStreamInferResponse(_message.Message):
 Global___ModelStreamInferResponse: _TypeAlias = ModelStreamInferResponse  # noqa: Y015
 
 @_typing.final
-class ModelInput(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    NAME_FIELD_NUMBER: _builtins.int
-    DATA_TYPE_FIELD_NUMBER: _builtins.int
-    DIMS_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
-    data_type: Global___DataType.ValueType
-    @_builtins.property
-    def dims(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    def __init__(
-        self,
-        *,
-        name: _builtins.str = ...,
-        data_type: Global___DataType.ValueType = ...,
-        dims: _abc.Iterable[_builtins.int] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_type", b"data_type", "dims", b"dims", "name", b"name"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ModelInput: _TypeAlias = ModelInput  # noqa: Y015
-
-@_typing.final
-class ModelOutput(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    NAME_FIELD_NUMBER: _builtins.int
-    DATA_TYPE_FIELD_NUMBER: _builtins.int
-    DIMS_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
-    data_type: Global___DataType.ValueType
-    @_builtins.property
-    def dims(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    def __init__(
-        self,
-        *,
-        name: _builtins.str = ...,
-        data_type: Global___DataType.ValueType = ...,
-        dims: _abc.Iterable[_builtins.int] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_type", b"data_type", "dims", b"dims", "name", b"name"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ModelOutput: _TypeAlias = ModelOutput  # noqa: Y015
-
-@_typing.final
-class ModelParameter(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    STRING_VALUE_FIELD_NUMBER: _builtins.int
-    string_value: _builtins.str
-    def __init__(
-        self,
-        *,
-        string_value: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["string_value", b"string_value"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ModelParameter: _TypeAlias = ModelParameter  # noqa: Y015
-
-@_typing.final
-class ModelConfig(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class ParametersEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        @_builtins.property
-        def value(self) -> Global___ModelParameter: ...
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: Global___ModelParameter | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    NAME_FIELD_NUMBER: _builtins.int
-    PLATFORM_FIELD_NUMBER: _builtins.int
-    INPUT_FIELD_NUMBER: _builtins.int
-    OUTPUT_FIELD_NUMBER: _builtins.int
-    PARAMETERS_FIELD_NUMBER: _builtins.int
-    BACKEND_FIELD_NUMBER: _builtins.int
-    name: _builtins.str
-    platform: _builtins.str
-    backend: _builtins.str
-    @_builtins.property
-    def input(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelInput]: ...
-    @_builtins.property
-    def output(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelOutput]: ...
-    @_builtins.property
-    def parameters(self) -> _containers.MessageMap[_builtins.str, Global___ModelParameter]: ...
-    def __init__(
-        self,
-        *,
-        name: _builtins.str = ...,
-        platform: _builtins.str = ...,
-        input: _abc.Iterable[Global___ModelInput] | None = ...,
-        output: _abc.Iterable[Global___ModelOutput] | None = ...,
-        parameters: _abc.Mapping[_builtins.str, Global___ModelParameter] | None = ...,
-        backend: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "input", b"input", "name", b"name", "output", b"output", "parameters", b"parameters", "platform", b"platform"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ModelConfig: _TypeAlias = ModelConfig  # noqa: Y015
-
-@_typing.final
 class ModelConfigRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -830,11 +660,11 @@ class ModelConfigResponse(_message.Message):
 
     CONFIG_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def config(self) -> Global___ModelConfig: ...
+    def config(self) -> _model_config_pb2.ModelConfig: ...
     def __init__(
         self,
         *,
-        config: Global___ModelConfig | None = ...,
+        config: _model_config_pb2.ModelConfig | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
