@@ -2,13 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from clinfer.defaults import Precision as Precision
-from clinfer.tensor_info import TensorInfo
+from clinfer.tensor_info import Array, TensorInfo
 
 Shape: TypeAlias = tuple[int, ...]
 Direction: TypeAlias = Literal["input", "output"]
+
+
+class SequenceControl(NamedTuple):
+    """An input that the runtime fills at each step of a sequence, as Triton's `control_input`."""
+
+    kind: Literal["start", "end", "ready", "id"]
+    values: tuple[float, float] = (0, 1)
+    """For false, and for true."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,13 @@ class NetworkOptions:
     """The most rows that waiting requests are joined into; 0 or 1 is off. Without it, whatever gains."""
     signature: str | None = None
     """Which of a TFLite file's signatures to serve. Without it, the file's first subgraph."""
+    state: Mapping[str, str] | Literal["auto"] | None = None
+    """Input -> the output that feeds it at a sequence's next step. "auto" pairs the usual names."""
+    initial_state: Mapping[str, Array] = field(default_factory=dict)
+    """Input -> its value at a sequence's first step, where that is not zeros of batch 1."""
+    sequence_idle_seconds: float | None = None
+    """How long a sequence lasts with no step. Without it, ten minutes."""
+    sequence_controls: Mapping[str, SequenceControl] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
