@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
 
 from numpy.typing import DTypeLike
 
@@ -35,6 +35,7 @@ class OptionKeywords(TypedDict, total=False):
     shapes: Sequence[Mapping[str, Shape]]
     max_batch: int | None
     signature: str | None
+    processing: Mapping[str, Any]
 
 
 class Client:
@@ -121,7 +122,9 @@ def _describe_load(
     if not isinstance(given.get("signature"), str | None):
         raise InvalidArgumentError(f"signature is a name, got {given['signature']!r}")
     if isinstance(model, str | os.PathLike):
-        return Path(model).stem if name is None else name, Path(model), NetworkOptions(**given)
+        path = Path(model)
+        default = path.resolve().name if path.is_dir() else path.stem
+        return default if name is None else name, path, NetworkOptions(**given)
     if not isinstance(model, bytes):
         if not hasattr(model, "to_onnx"):
             raise InvalidArgumentError(f"a model is a path, bytes or a clinfer.Graph, got {type(model)}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from clinfer.defaults import Precision as Precision
 from clinfer.tensor_info import Array, TensorInfo
@@ -35,6 +35,8 @@ class NetworkOptions:
     """The most rows that waiting requests are joined into; 0 or 1 is off. Without it, whatever gains."""
     signature: str | None = None
     """Which of a TFLite file's signatures to serve. Without it, the file's first subgraph."""
+    processing: Mapping[str, Any] = field(default_factory=dict)
+    """The settings file's keys for text and images. They name files, so only a `Runtime` takes them."""
     state: Mapping[str, str] | Literal["auto"] | None = None
     """Input -> the output that feeds it at a sequence's next step. "auto" pairs the usual names."""
     initial_state: Mapping[str, Array] = field(default_factory=dict)
@@ -80,6 +82,9 @@ class NetworkInfo:
     """The TFLite signature that is served, if any."""
     signatures: Sequence[str] = ()
     """All that the file has."""
+    bare_inputs: Sequence[TensorInfo] = ()
+    """The model's own tensors, if `inputs` is text or an image. A request may give these instead."""
+    bare_outputs: Sequence[TensorInfo] = ()
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from clinfer.profile import Profile
 from clinfer.runtime_api import Operand, Outputs, Pending, PreparedCall
 from clinfer.shared_memory import SharedTensor, as_shared_tensor
 from clinfer.strings import as_strings
-from clinfer.tensor_info import Array
+from clinfer.tensor_info import Array, TensorInfo
 
 Inputs: TypeAlias = Mapping[str, ArrayLike | SharedTensor | Import]
 Destinations: TypeAlias = Mapping[str, Array | SharedTensor | Import]
@@ -33,7 +34,8 @@ class Described:
         self.inputs = list(info.inputs)
         self.outputs = list(info.outputs)
         self.placement = list(info.placement)
-        self._input_aliases, self._output_aliases = aliases_of(info.inputs), aliases_of(info.outputs)
+        self._input_aliases = aliases_of((*info.inputs, *info.bare_inputs))
+        self._output_aliases = aliases_of((*info.outputs, *info.bare_outputs))
 
     def __repr__(self) -> str:
         return f"<clinfer network {self.name!r}>"
@@ -46,8 +48,19 @@ class Network(Described):
         super().__init__(info)
         self._state = state
         self._api = state.api
-        self._input_types = {tensor.name: tensor.dtype for tensor in info.inputs}
-        self._string_inputs = {tensor.name for tensor in info.inputs if tensor.dtype.hasobject}
+        self._input_types = {tensor.name: tensor.dtype for tensor in (*info.inputs, *info.bare_inputs)}
+        self._string_inputs = {name for name, dtype in self._input_types.items() if dtype.hasobject}
+        if info.bare_inputs:
+            self._string_inputs.add("text_pair")
+
+    @property
+    def bare(self) -> "Network":
+        """The model with its own inputs and outputs, if this network takes text or images."""
+        info = self.info
+        if not info.bare_inputs:
+            return self
+        own = replace(info, inputs=info.bare_inputs, outputs=info.bare_outputs)
+        return Network(self._state, replace(own, bare_inputs=(), bare_outputs=()))
 
     def run(
         self, inputs: Inputs, outputs: Destinations | None = None, *, timeout: float | None = None
@@ -76,7 +89,10 @@ class Network(Described):
                 f"shapes are tuples of integers, given by name in a dict; got {shapes!r}, "
                 f"and the inputs are {list(self._input_types)}"
             ) from None
-        return Binding(self._state, self.info, by_name(given, self._input_aliases))
+        info = self.bare.info
+        if self.info.bare_inputs and "image" in given:
+            info = replace(self.info, inputs=[TensorInfo("image", np.dtype(np.uint8), None)])
+        return Binding(self._state, info, by_name(given, self._input_aliases))
 
     def import_inputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
         return self._api.import_tensors(self.name, "input", tensors)

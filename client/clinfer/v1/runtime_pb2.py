@@ -6,17 +6,8 @@
 """Generated protocol buffer code."""
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
-from google.protobuf import runtime_version as _runtime_version
 from google.protobuf import symbol_database as _symbol_database
 from google.protobuf.internal import builder as _builder
-_runtime_version.ValidateProtobufRuntimeVersion(
-    _runtime_version.Domain.PUBLIC,
-    7,
-    35,
-    1,
-    '',
-    'clinfer/v1/runtime.proto'
-)
 # @@protoc_insertion_point(imports)
 
 _sym_db = _symbol_database.Default()
@@ -24,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x63linfer/v1/runtime.proto\x12\nclinfer.v1\"4\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\"\x16\n\x14GetServerInfoRequest\"{\n\nServerInfo\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x10\n\x08\x62\x61\x63kends\x18\x03 \x03(\t\x12\x13\n\x0bsocket_path\x18\x04 \x01(\t\x12\x10\n\x08instance\x18\x05 \x01(\x0c\x12\x13\n\x0b\x64\x65vice_kind\x18\x06 \x01(\t\"\xab\x01\n\x0bModelUpload\x12\x30\n\x06header\x18\x01 \x01(\x0b\x32\x1e.clinfer.v1.ModelUpload.HeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x1aQ\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\x07options\x18\x02 \x01(\x0b\x32\x1a.clinfer.v1.NetworkOptions\x12\x0c\n\x04size\x18\x03 \x01(\x04\x42\x06\n\x04part\"\xad\x02\n\x0eNetworkOptions\x12\x10\n\x08\x62\x61\x63kends\x18\x01 \x03(\t\x12\x34\n\x05hints\x18\x02 \x03(\x0b\x32%.clinfer.v1.NetworkOptions.HintsEntry\x12\x11\n\tprecision\x18\x03 \x01(\t\x12\x16\n\x0e\x64isable_fusion\x18\x04 \x01(\x08\x12\x18\n\x10\x64isable_winograd\x18\x05 \x01(\x08\x12\'\n\x06shapes\x18\x06 \x03(\x0b\x32\x17.clinfer.v1.InputShapes\x12\x16\n\tmax_batch\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tsignature\x18\x08 \x01(\t\x1a,\n\nHintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_max_batch\"\x16\n\x05Shape\x12\r\n\x05sizes\x18\x01 \x03(\x03\"\x84\x01\n\x0bInputShapes\x12\x33\n\x06inputs\x18\x01 \x03(\x0b\x32#.clinfer.v1.InputShapes.InputsEntry\x1a@\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.clinfer.v1.Shape:\x02\x38\x01\"\xb6\x01\n\x13LoadNetworkResponse\x12<\n\x08progress\x18\x01 \x01(\x0b\x32(.clinfer.v1.LoadNetworkResponse.ProgressH\x00\x12*\n\x07network\x18\x02 \x01(\x0b\x32\x17.clinfer.v1.NetworkInfoH\x00\x1a+\n\x08Progress\x12\x10\n\x08\x63ompiled\x18\x01 \x01(\r\x12\r\n\x05total\x18\x02 \x01(\rB\x08\n\x06update\"\xd0\x05\n\x0bNetworkInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x06inputs\x18\x02 \x03(\x0b\x32\x16.clinfer.v1.TensorInfo\x12\'\n\x07outputs\x18\x03 \x03(\x0b\x32\x16.clinfer.v1.TensorInfo\x12\'\n\tplacement\x18\x04 \x03(\x0b\x32\x14.clinfer.v1.Workload\x12\x39\n\tfallbacks\x18\x05 \x03(\x0b\x32&.clinfer.v1.NetworkInfo.FallbacksEntry\x12\x14\n\x0cweight_bytes\x18\x06 \x01(\x04\x12\x13\n\x0b\x61rena_bytes\x18\x07 \x01(\x04\x12:\n\nbatch_axes\x18\x08 \x03(\x0b\x32&.clinfer.v1.NetworkInfo.BatchAxesEntry\x12\x18\n\x10unbatched_reason\x18\t \x01(\t\x12<\n\x0blength_axes\x18\n \x03(\x0b\x32\'.clinfer.v1.NetworkInfo.LengthAxesEntry\x12\x17\n\x0funpadded_reason\x18\x0b \x01(\t\x12\x37\n\x08metadata\x18\x0c \x03(\x0b\x32%.clinfer.v1.NetworkInfo.MetadataEntry\x12\x11\n\tsignature\x18\r \x01(\t\x12\x12\n\nsignatures\x18\x0e \x03(\t\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0e\x42\x61tchAxesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x31\n\x0fLengthAxesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xfa\x02\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.clinfer.v1.DataType\x12/\n\x05shape\x18\x03 \x03(\x0b\x32 .clinfer.v1.TensorInfo.Dimension\x12\x11\n\topen_rank\x18\x04 \x01(\x08\x12\x39\n\x0cquantization\x18\x05 \x01(\x0b\x32#.clinfer.v1.TensorInfo.Quantization\x12\r\n\x05\x61lias\x18\x06 \x01(\t\x12\x0e\n\x06labels\x18\x07 \x03(\t\x12\x16\n\x0einteger_labels\x18\x08 \x03(\x03\x1a\x34\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x07\n\x05value\x1aM\n\x0cQuantization\x12\r\n\x05scale\x18\x01 \x03(\x01\x12\x12\n\nzero_point\x18\x02 \x03(\x03\x12\x11\n\x04\x61xis\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x07\n\x05_axis\"f\n\x08Workload\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x0e\n\x06method\x18\x04 \x01(\t\x12\r\n\x05\x66lops\x18\x05 \x01(\x04\x12\r\n\x05\x62ytes\x18\x06 \x01(\x04\"\'\n\x14ReloadNetworkRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\"\'\n\x14UnloadNetworkRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\"\x17\n\x15UnloadNetworkResponse\"\x15\n\x13ListNetworksRequest\"A\n\x14ListNetworksResponse\x12)\n\x08networks\x18\x01 \x03(\x0b\x32\x17.clinfer.v1.NetworkInfo\"a\n\x11GetNetworkRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\x12\'\n\x06shapes\x18\x02 \x01(\x0b\x32\x17.clinfer.v1.InputShapes\x12\x12\n\nopen_sizes\x18\x03 \x01(\x08\"K\n\rImportRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\x12)\n\x07tensors\x18\x02 \x03(\x0b\x32\x18.clinfer.v1.SharedTensor\"\x93\x01\n\x0cSharedTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.clinfer.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x14\n\ndescriptor\x18\x05 \x01(\rH\x00\x12\x11\n\x07segment\x18\x06 \x01(\tH\x00\x42\x08\n\x06memory\"\x8e\x01\n\x0eImportResponse\x12\x38\n\x07imports\x18\x01 \x03(\x0b\x32\'.clinfer.v1.ImportResponse.ImportsEntry\x1a\x42\n\x0cImportsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.clinfer.v1.Import:\x02\x38\x01\"7\n\x06Import\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tzero_copy\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\"4\n\x14\x43learImportedRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x0f\n\x07no_wait\x18\x02 \x01(\x08\"\x17\n\x15\x43learImportedResponse\"\x8a\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.clinfer.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x04\x64\x61ta\x18\x04 \x01(\x0cH\x00\x12\x13\n\timport_id\x18\x05 \x01(\tH\x00\x12\x0f\n\x07padding\x18\x06 \x01(\x0c\x42\x08\n\x06source\"\xf7\x01\n\x0fWorkloadRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\x12\"\n\x06inputs\x18\x02 \x03(\x0b\x32\x12.clinfer.v1.Tensor\x12\x39\n\x07outputs\x18\x03 \x03(\x0b\x32(.clinfer.v1.WorkloadRequest.OutputsEntry\x12\n\n\x02id\x18\x04 \x01(\x04\x12\x12\n\ntimeout_us\x18\x05 \x01(\x04\x12\x12\n\nwhole_size\x18\x0e \x01(\x04\x12\x10\n\x08\x66ragment\x18\x0f \x01(\x0c\x1a.\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8b\x01\n\x10WorkloadResponse\x12\n\n\x02id\x18\x01 \x01(\x04\x12#\n\x07outputs\x18\x02 \x03(\x0b\x32\x12.clinfer.v1.Tensor\x12 \n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.clinfer.v1.Error\x12\x12\n\nwhole_size\x18\x0e \x01(\x04\x12\x10\n\x08\x66ragment\x18\x0f \x01(\x0c\"$\n\x14\x43\x61ncelStreamsRequest\x12\x0c\n\x04keys\x18\x01 \x03(\t\"\x17\n\x15\x43\x61ncelStreamsResponse\"7\n\x13SetProfilingRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\x12\x0f\n\x07\x65nabled\x18\x02 \x01(\x08\"\x16\n\x14SetProfilingResponse\"$\n\x11GetProfileRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\"\xa4\x01\n\x07Profile\x12)\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x19.clinfer.v1.Profile.Event\x12\x0f\n\x07\x64ropped\x18\x02 \x01(\x04\x1a]\n\x05\x45vent\x12&\n\x08workload\x18\x01 \x01(\x0b\x32\x14.clinfer.v1.Workload\x12\x0b\n\x03run\x18\x02 \x01(\x04\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x10\n\x08\x64uration\x18\x04 \x01(\x01*\xf1\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x02\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x03\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x07\x12\x14\n\x10\x44\x41TA_TYPE_STRING\x10\x08\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\t\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\n\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x0b\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\x0c\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\r\x12\x17\n\x13\x44\x41TA_TYPE_COMPLEX64\x10\x0e\x12\x18\n\x14\x44\x41TA_TYPE_COMPLEX128\x10\x0f\x32\x93\t\n\x07Runtime\x12I\n\rGetServerInfo\x12 .clinfer.v1.GetServerInfoRequest\x1a\x16.clinfer.v1.ServerInfo\x12K\n\x0bLoadNetwork\x12\x17.clinfer.v1.ModelUpload\x1a\x1f.clinfer.v1.LoadNetworkResponse(\x01\x30\x01\x12\x45\n\x0fValidateNetwork\x12\x17.clinfer.v1.ModelUpload\x1a\x17.clinfer.v1.NetworkInfo(\x01\x12J\n\rReloadNetwork\x12 .clinfer.v1.ReloadNetworkRequest\x1a\x17.clinfer.v1.NetworkInfo\x12T\n\rUnloadNetwork\x12 .clinfer.v1.UnloadNetworkRequest\x1a!.clinfer.v1.UnloadNetworkResponse\x12Q\n\x0cListNetworks\x12\x1f.clinfer.v1.ListNetworksRequest\x1a .clinfer.v1.ListNetworksResponse\x12\x44\n\nGetNetwork\x12\x1d.clinfer.v1.GetNetworkRequest\x1a\x17.clinfer.v1.NetworkInfo\x12\x45\n\x0cImportInputs\x12\x19.clinfer.v1.ImportRequest\x1a\x1a.clinfer.v1.ImportResponse\x12\x46\n\rImportOutputs\x12\x19.clinfer.v1.ImportRequest\x1a\x1a.clinfer.v1.ImportResponse\x12T\n\rClearImported\x12 .clinfer.v1.ClearImportedRequest\x1a!.clinfer.v1.ClearImportedResponse\x12L\n\x0f\x45nqueueWorkload\x12\x1b.clinfer.v1.WorkloadRequest\x1a\x1c.clinfer.v1.WorkloadResponse\x12P\n\x0fStreamWorkloads\x12\x1b.clinfer.v1.WorkloadRequest\x1a\x1c.clinfer.v1.WorkloadResponse(\x01\x30\x01\x12T\n\rCancelStreams\x12 .clinfer.v1.CancelStreamsRequest\x1a!.clinfer.v1.CancelStreamsResponse\x12Q\n\x0cSetProfiling\x12\x1f.clinfer.v1.SetProfilingRequest\x1a .clinfer.v1.SetProfilingResponse\x12@\n\nGetProfile\x12\x1d.clinfer.v1.GetProfileRequest\x1a\x13.clinfer.v1.Profileb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x63linfer/v1/runtime.proto\x12\nclinfer.v1\"4\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\"\x16\n\x14GetServerInfoRequest\"{\n\nServerInfo\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x10\n\x08\x62\x61\x63kends\x18\x03 \x03(\t\x12\x13\n\x0bsocket_path\x18\x04 \x01(\t\x12\x10\n\x08instance\x18\x05 \x01(\x0c\x12\x13\n\x0b\x64\x65vice_kind\x18\x06 \x01(\t\"\xab\x01\n\x0bModelUpload\x12\x30\n\x06header\x18\x01 \x01(\x0b\x32\x1e.clinfer.v1.ModelUpload.HeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x1aQ\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\x07options\x18\x02 \x01(\x0b\x32\x1a.clinfer.v1.NetworkOptions\x12\x0c\n\x04size\x18\x03 \x01(\x04\x42\x06\n\x04part\"\xad\x02\n\x0eNetworkOptions\x12\x10\n\x08\x62\x61\x63kends\x18\x01 \x03(\t\x12\x34\n\x05hints\x18\x02 \x03(\x0b\x32%.clinfer.v1.NetworkOptions.HintsEntry\x12\x11\n\tprecision\x18\x03 \x01(\t\x12\x16\n\x0e\x64isable_fusion\x18\x04 \x01(\x08\x12\x18\n\x10\x64isable_winograd\x18\x05 \x01(\x08\x12\'\n\x06shapes\x18\x06 \x03(\x0b\x32\x17.clinfer.v1.InputShapes\x12\x16\n\tmax_batch\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x11\n\tsignature\x18\x08 \x01(\t\x1a,\n\nHintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_max_batch\"\x16\n\x05Shape\x12\r\n\x05sizes\x18\x01 \x03(\x03\"\x84\x01\n\x0bInputShapes\x12\x33\n\x06inputs\x18\x01 \x03(\x0b\x32#.clinfer.v1.InputShapes.InputsEntry\x1a@\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.clinfer.v1.Shape:\x02\x38\x01\"\xb6\x01\n\x13LoadNetworkResponse\x12<\n\x08progress\x18\x01 \x01(\x0b\x32(.clinfer.v1.LoadNetworkResponse.ProgressH\x00\x12*\n\x07network\x18\x02 \x01(\x0b\x32\x17.clinfer.v1.NetworkInfoH\x00\x1a+\n\x08Progress\x12\x10\n\x08\x63ompiled\x18\x01 \x01(\r\x12\r\n\x05total\x18\x02 \x01(\rB\x08\n\x06update\"\xab\x06\n\x0bNetworkInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x06inputs\x18\x02 \x03(\x0b\x32\x16.clinfer.v1.TensorInfo\x12\'\n\x07outputs\x18\x03 \x03(\x0b\x32\x16.clinfer.v1.TensorInfo\x12\'\n\tplacement\x18\x04 \x03(\x0b\x32\x14.clinfer.v1.Workload\x12\x39\n\tfallbacks\x18\x05 \x03(\x0b\x32&.clinfer.v1.NetworkInfo.FallbacksEntry\x12\x14\n\x0cweight_bytes\x18\x06 \x01(\x04\x12\x13\n\x0b\x61rena_bytes\x18\x07 \x01(\x04\x12:\n\nbatch_axes\x18\x08 \x03(\x0b\x32&.clinfer.v1.NetworkInfo.BatchAxesEntry\x12\x18\n\x10unbatched_reason\x18\t \x01(\t\x12<\n\x0blength_axes\x18\n \x03(\x0b\x32\'.clinfer.v1.NetworkInfo.LengthAxesEntry\x12\x17\n\x0funpadded_reason\x18\x0b \x01(\t\x12\x37\n\x08metadata\x18\x0c \x03(\x0b\x32%.clinfer.v1.NetworkInfo.MetadataEntry\x12\x11\n\tsignature\x18\r \x01(\t\x12\x12\n\nsignatures\x18\x0e \x03(\t\x12+\n\x0b\x62\x61re_inputs\x18\x0f \x03(\x0b\x32\x16.clinfer.v1.TensorInfo\x12,\n\x0c\x62\x61re_outputs\x18\x10 \x03(\x0b\x32\x16.clinfer.v1.TensorInfo\x1a\x30\n\x0e\x46\x61llbacksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0e\x42\x61tchAxesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x31\n\x0fLengthAxesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xfa\x02\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.clinfer.v1.DataType\x12/\n\x05shape\x18\x03 \x03(\x0b\x32 .clinfer.v1.TensorInfo.Dimension\x12\x11\n\topen_rank\x18\x04 \x01(\x08\x12\x39\n\x0cquantization\x18\x05 \x01(\x0b\x32#.clinfer.v1.TensorInfo.Quantization\x12\r\n\x05\x61lias\x18\x06 \x01(\t\x12\x0e\n\x06labels\x18\x07 \x03(\t\x12\x16\n\x0einteger_labels\x18\x08 \x03(\x03\x1a\x34\n\tDimension\x12\x0e\n\x04size\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x07\n\x05value\x1aM\n\x0cQuantization\x12\r\n\x05scale\x18\x01 \x03(\x01\x12\x12\n\nzero_point\x18\x02 \x03(\x03\x12\x11\n\x04\x61xis\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x07\n\x05_axis\"f\n\x08Workload\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x0e\n\x06method\x18\x04 \x01(\t\x12\r\n\x05\x66lops\x18\x05 \x01(\x04\x12\r\n\x05\x62ytes\x18\x06 \x01(\x04\"\'\n\x14ReloadNetworkRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\"\'\n\x14UnloadNetworkRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\"\x17\n\x15UnloadNetworkResponse\"\x15\n\x13ListNetworksRequest\"A\n\x14ListNetworksResponse\x12)\n\x08networks\x18\x01 \x03(\x0b\x32\x17.clinfer.v1.NetworkInfo\"a\n\x11GetNetworkRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\x12\'\n\x06shapes\x18\x02 \x01(\x0b\x32\x17.clinfer.v1.InputShapes\x12\x12\n\nopen_sizes\x18\x03 \x01(\x08\"K\n\rImportRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\x12)\n\x07tensors\x18\x02 \x03(\x0b\x32\x18.clinfer.v1.SharedTensor\"\x93\x01\n\x0cSharedTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.clinfer.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x14\n\ndescriptor\x18\x05 \x01(\rH\x00\x12\x11\n\x07segment\x18\x06 \x01(\tH\x00\x42\x08\n\x06memory\"\x8e\x01\n\x0eImportResponse\x12\x38\n\x07imports\x18\x01 \x03(\x0b\x32\'.clinfer.v1.ImportResponse.ImportsEntry\x1a\x42\n\x0cImportsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.clinfer.v1.Import:\x02\x38\x01\"7\n\x06Import\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tzero_copy\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\"4\n\x14\x43learImportedRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x0f\n\x07no_wait\x18\x02 \x01(\x08\"\x17\n\x15\x43learImportedResponse\"\x8a\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.clinfer.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x04\x64\x61ta\x18\x04 \x01(\x0cH\x00\x12\x13\n\timport_id\x18\x05 \x01(\tH\x00\x12\x0f\n\x07padding\x18\x06 \x01(\x0c\x42\x08\n\x06source\"\xf7\x01\n\x0fWorkloadRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\x12\"\n\x06inputs\x18\x02 \x03(\x0b\x32\x12.clinfer.v1.Tensor\x12\x39\n\x07outputs\x18\x03 \x03(\x0b\x32(.clinfer.v1.WorkloadRequest.OutputsEntry\x12\n\n\x02id\x18\x04 \x01(\x04\x12\x12\n\ntimeout_us\x18\x05 \x01(\x04\x12\x12\n\nwhole_size\x18\x0e \x01(\x04\x12\x10\n\x08\x66ragment\x18\x0f \x01(\x0c\x1a.\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8b\x01\n\x10WorkloadResponse\x12\n\n\x02id\x18\x01 \x01(\x04\x12#\n\x07outputs\x18\x02 \x03(\x0b\x32\x12.clinfer.v1.Tensor\x12 \n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.clinfer.v1.Error\x12\x12\n\nwhole_size\x18\x0e \x01(\x04\x12\x10\n\x08\x66ragment\x18\x0f \x01(\x0c\"$\n\x14\x43\x61ncelStreamsRequest\x12\x0c\n\x04keys\x18\x01 \x03(\t\"\x17\n\x15\x43\x61ncelStreamsResponse\"7\n\x13SetProfilingRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\x12\x0f\n\x07\x65nabled\x18\x02 \x01(\x08\"\x16\n\x14SetProfilingResponse\"$\n\x11GetProfileRequest\x12\x0f\n\x07network\x18\x01 \x01(\t\"\xa4\x01\n\x07Profile\x12)\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x19.clinfer.v1.Profile.Event\x12\x0f\n\x07\x64ropped\x18\x02 \x01(\x04\x1a]\n\x05\x45vent\x12&\n\x08workload\x18\x01 \x01(\x0b\x32\x14.clinfer.v1.Workload\x12\x0b\n\x03run\x18\x02 \x01(\x04\x12\r\n\x05start\x18\x03 \x01(\x01\x12\x10\n\x08\x64uration\x18\x04 \x01(\x01*\xf1\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x02\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x03\x12\x14\n\x10\x44\x41TA_TYPE_UINT16\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x07\x12\x14\n\x10\x44\x41TA_TYPE_STRING\x10\x08\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\t\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\n\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x0b\x12\x14\n\x10\x44\x41TA_TYPE_UINT32\x10\x0c\x12\x14\n\x10\x44\x41TA_TYPE_UINT64\x10\r\x12\x17\n\x13\x44\x41TA_TYPE_COMPLEX64\x10\x0e\x12\x18\n\x14\x44\x41TA_TYPE_COMPLEX128\x10\x0f\x32\x93\t\n\x07Runtime\x12I\n\rGetServerInfo\x12 .clinfer.v1.GetServerInfoRequest\x1a\x16.clinfer.v1.ServerInfo\x12K\n\x0bLoadNetwork\x12\x17.clinfer.v1.ModelUpload\x1a\x1f.clinfer.v1.LoadNetworkResponse(\x01\x30\x01\x12\x45\n\x0fValidateNetwork\x12\x17.clinfer.v1.ModelUpload\x1a\x17.clinfer.v1.NetworkInfo(\x01\x12J\n\rReloadNetwork\x12 .clinfer.v1.ReloadNetworkRequest\x1a\x17.clinfer.v1.NetworkInfo\x12T\n\rUnloadNetwork\x12 .clinfer.v1.UnloadNetworkRequest\x1a!.clinfer.v1.UnloadNetworkResponse\x12Q\n\x0cListNetworks\x12\x1f.clinfer.v1.ListNetworksRequest\x1a .clinfer.v1.ListNetworksResponse\x12\x44\n\nGetNetwork\x12\x1d.clinfer.v1.GetNetworkRequest\x1a\x17.clinfer.v1.NetworkInfo\x12\x45\n\x0cImportInputs\x12\x19.clinfer.v1.ImportRequest\x1a\x1a.clinfer.v1.ImportResponse\x12\x46\n\rImportOutputs\x12\x19.clinfer.v1.ImportRequest\x1a\x1a.clinfer.v1.ImportResponse\x12T\n\rClearImported\x12 .clinfer.v1.ClearImportedRequest\x1a!.clinfer.v1.ClearImportedResponse\x12L\n\x0f\x45nqueueWorkload\x12\x1b.clinfer.v1.WorkloadRequest\x1a\x1c.clinfer.v1.WorkloadResponse\x12P\n\x0fStreamWorkloads\x12\x1b.clinfer.v1.WorkloadRequest\x1a\x1c.clinfer.v1.WorkloadResponse(\x01\x30\x01\x12T\n\rCancelStreams\x12 .clinfer.v1.CancelStreamsRequest\x1a!.clinfer.v1.CancelStreamsResponse\x12Q\n\x0cSetProfiling\x12\x1f.clinfer.v1.SetProfilingRequest\x1a .clinfer.v1.SetProfilingResponse\x12@\n\nGetProfile\x12\x1d.clinfer.v1.GetProfileRequest\x1a\x13.clinfer.v1.Profileb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,8 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_IMPORTRESPONSE_IMPORTSENTRY']._serialized_options = b'8\001'
   _globals['_WORKLOADREQUEST_OUTPUTSENTRY']._loaded_options = None
   _globals['_WORKLOADREQUEST_OUTPUTSENTRY']._serialized_options = b'8\001'
-  _globals['_DATATYPE']._serialized_start=3960
-  _globals['_DATATYPE']._serialized_end=4329
+  _globals['_DATATYPE']._serialized_start=4051
+  _globals['_DATATYPE']._serialized_end=4420
   _globals['_ERROR']._serialized_start=40
   _globals['_ERROR']._serialized_end=92
   _globals['_GETSERVERINFOREQUEST']._serialized_start=94
@@ -74,71 +65,71 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOADNETWORKRESPONSE_PROGRESS']._serialized_start=1010
   _globals['_LOADNETWORKRESPONSE_PROGRESS']._serialized_end=1053
   _globals['_NETWORKINFO']._serialized_start=1066
-  _globals['_NETWORKINFO']._serialized_end=1786
-  _globals['_NETWORKINFO_FALLBACKSENTRY']._serialized_start=1588
-  _globals['_NETWORKINFO_FALLBACKSENTRY']._serialized_end=1636
-  _globals['_NETWORKINFO_BATCHAXESENTRY']._serialized_start=1638
-  _globals['_NETWORKINFO_BATCHAXESENTRY']._serialized_end=1686
-  _globals['_NETWORKINFO_LENGTHAXESENTRY']._serialized_start=1688
-  _globals['_NETWORKINFO_LENGTHAXESENTRY']._serialized_end=1737
-  _globals['_NETWORKINFO_METADATAENTRY']._serialized_start=1739
-  _globals['_NETWORKINFO_METADATAENTRY']._serialized_end=1786
-  _globals['_TENSORINFO']._serialized_start=1789
-  _globals['_TENSORINFO']._serialized_end=2167
-  _globals['_TENSORINFO_DIMENSION']._serialized_start=2036
-  _globals['_TENSORINFO_DIMENSION']._serialized_end=2088
-  _globals['_TENSORINFO_QUANTIZATION']._serialized_start=2090
-  _globals['_TENSORINFO_QUANTIZATION']._serialized_end=2167
-  _globals['_WORKLOAD']._serialized_start=2169
-  _globals['_WORKLOAD']._serialized_end=2271
-  _globals['_RELOADNETWORKREQUEST']._serialized_start=2273
-  _globals['_RELOADNETWORKREQUEST']._serialized_end=2312
-  _globals['_UNLOADNETWORKREQUEST']._serialized_start=2314
-  _globals['_UNLOADNETWORKREQUEST']._serialized_end=2353
-  _globals['_UNLOADNETWORKRESPONSE']._serialized_start=2355
-  _globals['_UNLOADNETWORKRESPONSE']._serialized_end=2378
-  _globals['_LISTNETWORKSREQUEST']._serialized_start=2380
-  _globals['_LISTNETWORKSREQUEST']._serialized_end=2401
-  _globals['_LISTNETWORKSRESPONSE']._serialized_start=2403
-  _globals['_LISTNETWORKSRESPONSE']._serialized_end=2468
-  _globals['_GETNETWORKREQUEST']._serialized_start=2470
-  _globals['_GETNETWORKREQUEST']._serialized_end=2567
-  _globals['_IMPORTREQUEST']._serialized_start=2569
-  _globals['_IMPORTREQUEST']._serialized_end=2644
-  _globals['_SHAREDTENSOR']._serialized_start=2647
-  _globals['_SHAREDTENSOR']._serialized_end=2794
-  _globals['_IMPORTRESPONSE']._serialized_start=2797
-  _globals['_IMPORTRESPONSE']._serialized_end=2939
-  _globals['_IMPORTRESPONSE_IMPORTSENTRY']._serialized_start=2873
-  _globals['_IMPORTRESPONSE_IMPORTSENTRY']._serialized_end=2939
-  _globals['_IMPORT']._serialized_start=2941
-  _globals['_IMPORT']._serialized_end=2996
-  _globals['_CLEARIMPORTEDREQUEST']._serialized_start=2998
-  _globals['_CLEARIMPORTEDREQUEST']._serialized_end=3050
-  _globals['_CLEARIMPORTEDRESPONSE']._serialized_start=3052
-  _globals['_CLEARIMPORTEDRESPONSE']._serialized_end=3075
-  _globals['_TENSOR']._serialized_start=3078
-  _globals['_TENSOR']._serialized_end=3216
-  _globals['_WORKLOADREQUEST']._serialized_start=3219
-  _globals['_WORKLOADREQUEST']._serialized_end=3466
-  _globals['_WORKLOADREQUEST_OUTPUTSENTRY']._serialized_start=3420
-  _globals['_WORKLOADREQUEST_OUTPUTSENTRY']._serialized_end=3466
-  _globals['_WORKLOADRESPONSE']._serialized_start=3469
-  _globals['_WORKLOADRESPONSE']._serialized_end=3608
-  _globals['_CANCELSTREAMSREQUEST']._serialized_start=3610
-  _globals['_CANCELSTREAMSREQUEST']._serialized_end=3646
-  _globals['_CANCELSTREAMSRESPONSE']._serialized_start=3648
-  _globals['_CANCELSTREAMSRESPONSE']._serialized_end=3671
-  _globals['_SETPROFILINGREQUEST']._serialized_start=3673
-  _globals['_SETPROFILINGREQUEST']._serialized_end=3728
-  _globals['_SETPROFILINGRESPONSE']._serialized_start=3730
-  _globals['_SETPROFILINGRESPONSE']._serialized_end=3752
-  _globals['_GETPROFILEREQUEST']._serialized_start=3754
-  _globals['_GETPROFILEREQUEST']._serialized_end=3790
-  _globals['_PROFILE']._serialized_start=3793
-  _globals['_PROFILE']._serialized_end=3957
-  _globals['_PROFILE_EVENT']._serialized_start=3864
-  _globals['_PROFILE_EVENT']._serialized_end=3957
-  _globals['_RUNTIME']._serialized_start=4332
-  _globals['_RUNTIME']._serialized_end=5503
+  _globals['_NETWORKINFO']._serialized_end=1877
+  _globals['_NETWORKINFO_FALLBACKSENTRY']._serialized_start=1679
+  _globals['_NETWORKINFO_FALLBACKSENTRY']._serialized_end=1727
+  _globals['_NETWORKINFO_BATCHAXESENTRY']._serialized_start=1729
+  _globals['_NETWORKINFO_BATCHAXESENTRY']._serialized_end=1777
+  _globals['_NETWORKINFO_LENGTHAXESENTRY']._serialized_start=1779
+  _globals['_NETWORKINFO_LENGTHAXESENTRY']._serialized_end=1828
+  _globals['_NETWORKINFO_METADATAENTRY']._serialized_start=1830
+  _globals['_NETWORKINFO_METADATAENTRY']._serialized_end=1877
+  _globals['_TENSORINFO']._serialized_start=1880
+  _globals['_TENSORINFO']._serialized_end=2258
+  _globals['_TENSORINFO_DIMENSION']._serialized_start=2127
+  _globals['_TENSORINFO_DIMENSION']._serialized_end=2179
+  _globals['_TENSORINFO_QUANTIZATION']._serialized_start=2181
+  _globals['_TENSORINFO_QUANTIZATION']._serialized_end=2258
+  _globals['_WORKLOAD']._serialized_start=2260
+  _globals['_WORKLOAD']._serialized_end=2362
+  _globals['_RELOADNETWORKREQUEST']._serialized_start=2364
+  _globals['_RELOADNETWORKREQUEST']._serialized_end=2403
+  _globals['_UNLOADNETWORKREQUEST']._serialized_start=2405
+  _globals['_UNLOADNETWORKREQUEST']._serialized_end=2444
+  _globals['_UNLOADNETWORKRESPONSE']._serialized_start=2446
+  _globals['_UNLOADNETWORKRESPONSE']._serialized_end=2469
+  _globals['_LISTNETWORKSREQUEST']._serialized_start=2471
+  _globals['_LISTNETWORKSREQUEST']._serialized_end=2492
+  _globals['_LISTNETWORKSRESPONSE']._serialized_start=2494
+  _globals['_LISTNETWORKSRESPONSE']._serialized_end=2559
+  _globals['_GETNETWORKREQUEST']._serialized_start=2561
+  _globals['_GETNETWORKREQUEST']._serialized_end=2658
+  _globals['_IMPORTREQUEST']._serialized_start=2660
+  _globals['_IMPORTREQUEST']._serialized_end=2735
+  _globals['_SHAREDTENSOR']._serialized_start=2738
+  _globals['_SHAREDTENSOR']._serialized_end=2885
+  _globals['_IMPORTRESPONSE']._serialized_start=2888
+  _globals['_IMPORTRESPONSE']._serialized_end=3030
+  _globals['_IMPORTRESPONSE_IMPORTSENTRY']._serialized_start=2964
+  _globals['_IMPORTRESPONSE_IMPORTSENTRY']._serialized_end=3030
+  _globals['_IMPORT']._serialized_start=3032
+  _globals['_IMPORT']._serialized_end=3087
+  _globals['_CLEARIMPORTEDREQUEST']._serialized_start=3089
+  _globals['_CLEARIMPORTEDREQUEST']._serialized_end=3141
+  _globals['_CLEARIMPORTEDRESPONSE']._serialized_start=3143
+  _globals['_CLEARIMPORTEDRESPONSE']._serialized_end=3166
+  _globals['_TENSOR']._serialized_start=3169
+  _globals['_TENSOR']._serialized_end=3307
+  _globals['_WORKLOADREQUEST']._serialized_start=3310
+  _globals['_WORKLOADREQUEST']._serialized_end=3557
+  _globals['_WORKLOADREQUEST_OUTPUTSENTRY']._serialized_start=3511
+  _globals['_WORKLOADREQUEST_OUTPUTSENTRY']._serialized_end=3557
+  _globals['_WORKLOADRESPONSE']._serialized_start=3560
+  _globals['_WORKLOADRESPONSE']._serialized_end=3699
+  _globals['_CANCELSTREAMSREQUEST']._serialized_start=3701
+  _globals['_CANCELSTREAMSREQUEST']._serialized_end=3737
+  _globals['_CANCELSTREAMSRESPONSE']._serialized_start=3739
+  _globals['_CANCELSTREAMSRESPONSE']._serialized_end=3762
+  _globals['_SETPROFILINGREQUEST']._serialized_start=3764
+  _globals['_SETPROFILINGREQUEST']._serialized_end=3819
+  _globals['_SETPROFILINGRESPONSE']._serialized_start=3821
+  _globals['_SETPROFILINGRESPONSE']._serialized_end=3843
+  _globals['_GETPROFILEREQUEST']._serialized_start=3845
+  _globals['_GETPROFILEREQUEST']._serialized_end=3881
+  _globals['_PROFILE']._serialized_start=3884
+  _globals['_PROFILE']._serialized_end=4048
+  _globals['_PROFILE_EVENT']._serialized_start=3955
+  _globals['_PROFILE_EVENT']._serialized_end=4048
+  _globals['_RUNTIME']._serialized_start=4423
+  _globals['_RUNTIME']._serialized_end=5594
 # @@protoc_insertion_point(module_scope)

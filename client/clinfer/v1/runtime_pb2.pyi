@@ -504,6 +504,8 @@ class NetworkInfo(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     SIGNATURES_FIELD_NUMBER: _builtins.int
+    BARE_INPUTS_FIELD_NUMBER: _builtins.int
+    BARE_OUTPUTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     weight_bytes: _builtins.int
     arena_bytes: _builtins.int
@@ -544,6 +546,12 @@ class NetworkInfo(_message.Message):
     def signatures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """All that the file has."""
 
+    @_builtins.property
+    def bare_inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]:
+        """The model's own tensors, if `inputs` is text or an image. A request may give these instead."""
+
+    @_builtins.property
+    def bare_outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
     def __init__(
         self,
         *,
@@ -561,10 +569,12 @@ class NetworkInfo(_message.Message):
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         signature: _builtins.str = ...,
         signatures: _abc.Iterable[_builtins.str] | None = ...,
+        bare_inputs: _abc.Iterable[Global___TensorInfo] | None = ...,
+        bare_outputs: _abc.Iterable[Global___TensorInfo] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "batch_axes", b"batch_axes", "fallbacks", b"fallbacks", "inputs", b"inputs", "length_axes", b"length_axes", "metadata", b"metadata", "name", b"name", "outputs", b"outputs", "placement", b"placement", "signature", b"signature", "signatures", b"signatures", "unbatched_reason", b"unbatched_reason", "unpadded_reason", b"unpadded_reason", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "bare_inputs", b"bare_inputs", "bare_outputs", b"bare_outputs", "batch_axes", b"batch_axes", "fallbacks", b"fallbacks", "inputs", b"inputs", "length_axes", b"length_axes", "metadata", b"metadata", "name", b"name", "outputs", b"outputs", "placement", b"placement", "signature", b"signature", "signatures", b"signatures", "unbatched_reason", b"unbatched_reason", "unpadded_reason", b"unpadded_reason", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

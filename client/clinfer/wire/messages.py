@@ -84,6 +84,8 @@ def network_to_proto(info: NetworkInfo) -> pb.NetworkInfo:
         metadata=info.metadata,
         signature=info.signature,
         signatures=info.signatures,
+        bare_inputs=map(_tensor_to_proto, info.bare_inputs),
+        bare_outputs=map(_tensor_to_proto, info.bare_outputs),
     )
 
 
@@ -103,6 +105,8 @@ def network_from_proto(info: pb.NetworkInfo) -> NetworkInfo:
         metadata=dict(sorted(info.metadata.items())),
         signature=info.signature,
         signatures=tuple(info.signatures),
+        bare_inputs=tuple(map(_tensor_from_proto, info.bare_inputs)),
+        bare_outputs=tuple(map(_tensor_from_proto, info.bare_outputs)),
     )
 
 

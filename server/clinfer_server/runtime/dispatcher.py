@@ -44,6 +44,8 @@ class Call(NamedTuple):
     """Stands for the network, inputs and outputs. With one, a call of imports alone is checked once."""
     caller: Hashable = None
     """Callers take turns."""
+    preprocessor: str | None = None
+    """The digest of the preprocessor that a front end has applied to the inputs; empty if it has none yet."""
 
 
 class Dispatcher:

@@ -84,9 +84,8 @@ class EngineSubmitter:
                 fail(exception)
                 return None
         deadline = min(origin.deadline, arrived + workload.timeout)
-        return self._engine.submit(
-            Call(network, inputs, outputs, deadline, is_cancelled, workload.key, origin.peer), finish
-        )
+        rest = workload.key, origin.peer, workload.preprocessor
+        return self._engine.submit(Call(network, inputs, outputs, deadline, is_cancelled, *rest), finish)
 
 
 def _without_imported(imported: Mapping[str, object], outputs: Outputs) -> Result:

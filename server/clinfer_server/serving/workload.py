@@ -34,6 +34,8 @@ class Workload(NamedTuple):
     """Set in the Open Inference Protocol, and only there. If it is empty, any version will do."""
     classes: Mapping[str, int] = {}
     """The outputs that are wanted as so many top classes."""
+    preprocessor: str | None = None
+    """As in the runtime's `Call`."""
     error: Error | None = None
     """Why the request could not be read. The engine counts it, and answers with that."""
 
