@@ -154,6 +154,9 @@ class Client(_Closing):
     async def networks(self) -> list[Network]:
         return list(map(self._wrap, await to_thread(self._blocking.networks)))
 
+    async def load_failures(self) -> dict[str, str]:
+        return await to_thread(self._blocking.load_failures)
+
 
 connect = _opening(api.connect, Client)
 """Takes the arguments of `clinfer.connect`."""

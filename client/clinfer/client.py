@@ -78,6 +78,10 @@ class Client:
     def networks(self) -> list[Network]:
         return [Network(self._state, info) for info in self._state.api.networks()]
 
+    def load_failures(self) -> dict[str, str]:
+        """The models under the server's paths whose last load failed, and why."""
+        return dict(sorted(self._state.api.load_failures().items()))
+
     @staticmethod
     def shared_tensor(shape: Sequence[int], dtype: DTypeLike) -> SharedTensor:
         """A zero-filled tensor that can be imported."""

@@ -85,6 +85,12 @@ class NetworkInfo:
     bare_inputs: Sequence[TensorInfo] = ()
     """The model's own tensors, if `inputs` is text or an image. A request may give these instead."""
     bare_outputs: Sequence[TensorInfo] = ()
+    version: str = "1"
+    """Its folder's number in a model repository."""
+    device: str = ""
+    """The OpenCL device's name, if any workload runs on one."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """Those in force, as the settings file names them."""
 
 
 @dataclass(frozen=True)

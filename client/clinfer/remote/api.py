@@ -94,6 +94,10 @@ class RemoteApi:
             reply = stub.ListNetworks(pb.ListNetworksRequest(), metadata=self._metadata)
         return [messages.network_from_proto(network) for network in reply.networks]
 
+    def load_failures(self) -> Mapping[str, str]:
+        with self._endpoint.calling() as stub:
+            return dict(stub.ListNetworks(pb.ListNetworksRequest(), metadata=self._metadata).failures)
+
     def describe(self, network: str, shapes: Mapping[str, Shape] | None = None) -> NetworkInfo:
         with self._endpoint.calling() as stub:
             wanted = None if shapes is None else messages.shapes_to_proto(shapes)

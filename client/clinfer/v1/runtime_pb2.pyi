@@ -490,6 +490,26 @@ class NetworkInfo(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class SettingsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
@@ -506,6 +526,9 @@ class NetworkInfo(_message.Message):
     SIGNATURES_FIELD_NUMBER: _builtins.int
     BARE_INPUTS_FIELD_NUMBER: _builtins.int
     BARE_OUTPUTS_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     weight_bytes: _builtins.int
     arena_bytes: _builtins.int
@@ -516,6 +539,10 @@ class NetworkInfo(_message.Message):
     """Why they must, if an input has an open size that could be a length."""
     signature: _builtins.str
     """The TFLite signature that is served, if any."""
+    version: _builtins.str
+    """Its folder's number in a model repository, or else "1"."""
+    device: _builtins.str
+    """The OpenCL device's name; empty if no workload runs on one."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
     @_builtins.property
@@ -552,6 +579,10 @@ class NetworkInfo(_message.Message):
 
     @_builtins.property
     def bare_outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
+    @_builtins.property
+    def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Those in force, as the settings file names them."""
+
     def __init__(
         self,
         *,
@@ -571,10 +602,13 @@ class NetworkInfo(_message.Message):
         signatures: _abc.Iterable[_builtins.str] | None = ...,
         bare_inputs: _abc.Iterable[Global___TensorInfo] | None = ...,
         bare_outputs: _abc.Iterable[Global___TensorInfo] | None = ...,
+        version: _builtins.str = ...,
+        device: _builtins.str = ...,
+        settings: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "bare_inputs", b"bare_inputs", "bare_outputs", b"bare_outputs", "batch_axes", b"batch_axes", "fallbacks", b"fallbacks", "inputs", b"inputs", "length_axes", b"length_axes", "metadata", b"metadata", "name", b"name", "outputs", b"outputs", "placement", b"placement", "signature", b"signature", "signatures", b"signatures", "unbatched_reason", b"unbatched_reason", "unpadded_reason", b"unpadded_reason", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "bare_inputs", b"bare_inputs", "bare_outputs", b"bare_outputs", "batch_axes", b"batch_axes", "device", b"device", "fallbacks", b"fallbacks", "inputs", b"inputs", "length_axes", b"length_axes", "metadata", b"metadata", "name", b"name", "outputs", b"outputs", "placement", b"placement", "settings", b"settings", "signature", b"signature", "signatures", b"signatures", "unbatched_reason", b"unbatched_reason", "unpadded_reason", b"unpadded_reason", "version", b"version", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -796,17 +830,43 @@ Global___ListNetworksRequest: _TypeAlias = ListNetworksRequest  # noqa: Y015
 class ListNetworksResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FailuresEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NETWORKS_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def networks(self) -> _containers.RepeatedCompositeFieldContainer[Global___NetworkInfo]: ...
+    @_builtins.property
+    def failures(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """A model under the server's paths -> why its last load failed."""
+
     def __init__(
         self,
         *,
         networks: _abc.Iterable[Global___NetworkInfo] | None = ...,
+        failures: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["networks", b"networks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "networks", b"networks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

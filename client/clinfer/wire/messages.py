@@ -86,6 +86,9 @@ def network_to_proto(info: NetworkInfo) -> pb.NetworkInfo:
         signatures=info.signatures,
         bare_inputs=map(_tensor_to_proto, info.bare_inputs),
         bare_outputs=map(_tensor_to_proto, info.bare_outputs),
+        version=info.version,
+        device=info.device,
+        settings=info.settings,
     )
 
 
@@ -107,6 +110,9 @@ def network_from_proto(info: pb.NetworkInfo) -> NetworkInfo:
         signatures=tuple(info.signatures),
         bare_inputs=tuple(map(_tensor_from_proto, info.bare_inputs)),
         bare_outputs=tuple(map(_tensor_from_proto, info.bare_outputs)),
+        version=info.version,
+        device=info.device,
+        settings=dict(sorted(info.settings.items())),
     )
 
 

@@ -17,6 +17,7 @@ from clinfer_server.runtime.memory.leases import Footprint, Lease, Leases, footp
 from clinfer_server.runtime.memory.views import RegionSlice
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.prepared import PreparedCache, PreparedRequest
+from clinfer_server.runtime.queue_policy import QueuePolicy
 from clinfer_server.runtime.request import Operand, Request, check_request
 from clinfer_server.runtime.scheduling.job import Completion, Job, Outcome
 from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
@@ -46,6 +47,9 @@ class Call(NamedTuple):
     """Callers take turns."""
     preprocessor: str | None = None
     """The digest of the preprocessor that a front end has applied to the inputs; empty if it has none yet."""
+    only_on: LoadedNetwork | None = None
+    """The network that it was made for. If that is replaced first, the outcome is a `RetiredError`."""
+    queue_policy: QueuePolicy | None = None
 
 
 class Dispatcher:
@@ -76,6 +80,7 @@ class Dispatcher:
         try:
             network, request, footprint, prepared = self._check(call)
             request.deadline, request.cancelled = call.deadline, call.cancelled
+            request.queue_policy = call.queue_policy
             if call.deadline < math.inf and monotonic() >= call.deadline:
                 raise DeadlineExceededError(
                     "the deadline had passed when the request arrived; nothing was run"
@@ -127,7 +132,7 @@ class Dispatcher:
         """For a call that reached no queue. It starts again if its network was replaced meanwhile."""
         if job:
             job.release()
-        if isinstance(error, RetiredError):
+        if isinstance(error, RetiredError) and not call.only_on:
             return self.submit(call, done)
         done(error)
         return None
@@ -136,10 +141,10 @@ class Dispatcher:
         """Check a call against its network, unless it was prepared under its key."""
         if prepared := self._prepared.find(call.key):
             return prepared.network, prepared.request(), prepared.footprint, prepared
-        generation, network = self._prepared.generation, self._find(call.network)
+        generation, network = self._prepared.generation, call.only_on or self._find(call.network)
         request = check_request(network.ports, self._imports, call.inputs, call.outputs)
         prepared = self._prepared.add(call.key, generation, network, request) if call.key else None
-        return network, request, footprint_of(call.network, request), prepared
+        return network, request, footprint_of(network.info.name, request), prepared
 
 
 class _CallJob(Job):

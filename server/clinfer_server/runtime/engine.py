@@ -36,6 +36,7 @@ from clinfer_server.passes.borders import CPU_DEVICE, GPU, BorderModel
 from clinfer_server.runtime.background import BackgroundExecutor
 from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.dispatcher import Call, Dispatcher
+from clinfer_server.runtime.loading.in_force import with_settings
 from clinfer_server.runtime.loading.reading import read_graph
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
 from clinfer_server.runtime.memory.imports import ImportEntry, ImportTable
@@ -52,6 +53,7 @@ from clinfer_server.runtime.scheduling.job import Waiter
 from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
 from clinfer_server.runtime.scheduling.scheduler import RetiredError
 from clinfer_server.runtime.settings import Settings
+from clinfer_server.runtime.versions import split_pinned
 from clinfer_server.runtime.weighing import with_fused_nodes
 from clinfer_server.thread_pool import ThreadPool
 
@@ -86,6 +88,8 @@ class Engine:
         self._available = {name: backend for name, backend in every.items() if backend}
         self.backends = tuple(name for name in settings.backends if name in self._available)
         self._networks: dict[str, LoadedNetwork] = {}
+        self.load_failures: Mapping[str, str] = {}
+        """Name -> why its last load failed. The model repository replaces it."""
         self._prepared = PreparedCache()
         self._imports = ImportTable(settings.max_imports, self._prepared.invalidate)
         self._leases = Leases(settings.queue_depth)
@@ -113,6 +117,7 @@ class Engine:
             self._waiting_threads,
         )
         self.submit = self._dispatcher.submit
+        self.find = self._find
 
     def load(
         self,
@@ -121,11 +126,13 @@ class Engine:
         options: NetworkOptions = _DEFAULT_OPTIONS,
         progress: Progress | None = None,
         cancelled: Cancelled | None = None,
+        before_serving: Callable[[LoadedNetwork], None] | None = None,
     ) -> NetworkInfo:
         """Compile and warm a network, then put it in the place of any other of that name.
 
         Until then the old one serves. Its imports, counters and profile carry over. A load that is cancelled
-        changes nothing: it would undo whatever its caller did next.
+        changes nothing: it would undo whatever its caller did next. Nor does it if
+        `before_serving` raises.
         """
         self._check_room(name)
         with self._load_permit(cancelled):
@@ -137,6 +144,11 @@ class Engine:
             )
         retired: LoadedNetwork | None = network
         try:
+            network.info = with_settings(
+                network.info, model, options, self.device.name if self.device else ""
+            )
+            if before_serving:
+                before_serving(network)
             with self._lock:
                 check_wanted(cancelled)
                 self._check_room(name)
@@ -181,6 +193,7 @@ class Engine:
         """Clears the network's imports too. Requests that were admitted finish first."""
         with self._lock:
             network = self._find(name)
+            name = network.info.name
             del self._networks[name]
             self._imports.clear_network(name)
             self._prepared.invalidate()
@@ -188,7 +201,9 @@ class Engine:
         self._leases.wait_for_network(name)
 
     def describe(self, name: str) -> NetworkInfo:
-        return self._find(name).info
+        """Under the name that was given, so that a client keeps the version that it pinned."""
+        info = self._find(name).info
+        return info if info.name == name else replace(info, name=name)
 
     def networks(self) -> list[NetworkInfo]:
         return [network.info for _, network in sorted(self._networks.copy().items())]
@@ -324,8 +339,12 @@ class Engine:
         try:
             return self._networks[name]
         except KeyError:
-            loaded = sorted(self._networks.copy())
-            raise NotFoundError(f"there is no network {name[:200]!r}; loaded are {loaded}") from None
+            model, version = split_pinned(name)
+        if (newest := self._networks.get(model)) and newest.info.version == version:
+            return newest
+        if reason := self.load_failures.get(name) or self.load_failures.get(model):
+            raise NotFoundError(f"there is no network {name[:200]!r}: {reason}")
+        raise NotFoundError(f"there is no network {name[:200]!r}; loaded are {sorted(self._networks.copy())}")
 
     @contextlib.contextmanager
     def _load_permit(self, cancelled: Cancelled | None) -> Iterator[None]:

@@ -66,6 +66,9 @@ class _EngineApi:
     def networks(self) -> Sequence[NetworkInfo]:
         return self._engine.networks()
 
+    def load_failures(self) -> Mapping[str, str]:
+        return self._engine.load_failures
+
     def describe(self, network: str) -> NetworkInfo:
         return self._engine.describe(network)
 

@@ -18,6 +18,7 @@ from clinfer_server.backends.protocol import Backend, HostTensor, Plan
 from clinfer_server.runtime.memory.imports import ImportTable
 from clinfer_server.runtime.memory.regions import THIS_PROCESS
 from clinfer_server.runtime.memory.views import DmaBufView, RegionSlice, TensorView
+from clinfer_server.runtime.queue_policy import QueuePolicy
 from clinfer_server.runtime.signature import Ports
 
 if TYPE_CHECKING:
@@ -91,6 +92,7 @@ class Request:
     """The text of the inputs that are strings, which their arrays' `nbytes` leave out."""
     aliases: Mapping[str, str] | None = None
     """Name -> alias, for the outputs that the caller named so."""
+    queue_policy: QueuePolicy | None = None
 
     @property
     def may_expire(self) -> bool:

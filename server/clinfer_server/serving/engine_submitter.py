@@ -10,6 +10,7 @@ from clinfer.runtime_api import Outputs
 from clinfer.wire.messages import dtype_to_proto
 from clinfer.wire.workloads import check_total
 from clinfer_server.runtime import Call, Engine, Outcome, RunSlot
+from clinfer_server.runtime.scheduling.scheduler import RetiredError
 from clinfer_server.serving.grpc.stream_keys import CancelledKeys
 from clinfer_server.serving.metrics.request_log import RequestLog
 from clinfer_server.serving.oip.resolver import Resolver
@@ -54,6 +55,7 @@ class EngineSubmitter:
         network, transport, cancelled_keys = workload.network, origin.transport, self._cancelled_keys
         inputs: Mapping[str, Any] = workload.inputs
         outputs: Mapping[str, Any] = workload.outputs
+        timeout, only_on, policy = workload.timeout, None, None
         result_of: Callable[[Outputs], Result] = partial(_without_imported, outputs)
 
         def is_cancelled() -> bool:
@@ -64,6 +66,9 @@ class EngineSubmitter:
 
         def finish(outcome: Outcome) -> None:
             if isinstance(outcome, Exception):
+                if isinstance(outcome, RetiredError):
+                    self._engine.threads.submit(self._submit_and_run, workload, origin, arrived, call, done)
+                    return None
                 return fail(outcome)
             try:
                 result = result_of(outcome)
@@ -77,14 +82,16 @@ class EngineSubmitter:
             return None
         if workload.version is not None:
             try:
-                inputs, outputs, result_of = self._resolver.resolve(workload, origin.peer, wait=wait)
+                resolved = self._resolver.resolve(workload, origin.peer, wait=wait)
             except Exception as exception:
                 if isinstance(exception, BlockingIOError) and not wait:
                     raise
                 fail(exception)
                 return None
-        deadline = min(origin.deadline, arrived + workload.timeout)
-        rest = workload.key, origin.peer, workload.preprocessor
+            only_on, inputs, outputs, timeout, policy, result_of = resolved
+            network = only_on.info.name
+        deadline = min(origin.deadline, arrived + timeout)
+        rest = workload.key, origin.peer, workload.preprocessor, only_on, policy
         return self._engine.submit(Call(network, inputs, outputs, deadline, is_cancelled, *rest), finish)
 
 

@@ -36,6 +36,8 @@ class Workload(NamedTuple):
     """The outputs that are wanted as so many top classes."""
     preprocessor: str | None = None
     """As in the runtime's `Call`."""
+    priority: int = 0
+    """A level of the model's config.pbtxt, where 1 is the first. 0 is its default."""
     error: Error | None = None
     """Why the request could not be read. The engine counts it, and answers with that."""
 

@@ -78,7 +78,8 @@ class RuntimeService:
 
     def ListNetworks(self, _: pb.ListNetworksRequest, call: ServerCall) -> pb.ListNetworksResponse:
         wait_for(self._started.wait, call.has_ended)
-        return pb.ListNetworksResponse(networks=map(messages.network_to_proto, self._engine.networks()))
+        networks = map(messages.network_to_proto, self._engine.networks())
+        return pb.ListNetworksResponse(networks=networks, failures=self._engine.load_failures)
 
     def GetNetwork(self, request: pb.GetNetworkRequest, call: ServerCall) -> pb.NetworkInfo:
         wait_for(self._started.wait, call.has_ended)

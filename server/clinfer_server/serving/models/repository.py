@@ -39,6 +39,7 @@ class Repository:
         self._config = config
         self._defaults = defaults
         self._versions: dict[str, str] = {}
+        self.find = engine.find
         self._loading = threading.Lock()
 
     def scan(self) -> dict[str, Model]:

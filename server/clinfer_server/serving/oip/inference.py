@@ -123,9 +123,9 @@ class Head:
             raise UnsupportedError("sequences are not kept; pass a model's state as inputs and outputs")
         timeout = _number(request.parameters, "timeout") / 1e6 or math.inf
         outputs, classes = _outputs(request)
-        return Workload(
-            request.model_name, _shared(request), outputs, timeout, None, request.model_version, classes
-        )
+        name, version = request.model_name, request.model_version
+        priority = _number(request.parameters, "priority")
+        return Workload(name, _shared(request), outputs, timeout, None, version, classes, priority=priority)
 
 
 _recent_head = lru_cache(_KEPT_HEADS)(Head)

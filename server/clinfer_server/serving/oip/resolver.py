@@ -2,17 +2,30 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from clinfer.descriptions import NetworkInfo
 from clinfer.runtime_api import Outputs
 from clinfer.tensor_info import Array, DType
 from clinfer.wire.workloads import check_total
 from clinfer_server.runtime import RegionSlice
+from clinfer_server.runtime.network import LoadedNetwork
+from clinfer_server.runtime.queue_policy import QueuePolicy
 from clinfer_server.serving.models.repository import Repository
 from clinfer_server.serving.oip import tensors
 from clinfer_server.serving.oip.regions import Regions, Registered, find
 from clinfer_server.serving.workload import RegionPart, Result, Workload
+
+
+class Resolved(NamedTuple):
+    """A request as the engine takes it, and what makes the result of its answer."""
+
+    network: LoadedNetwork
+    inputs: Mapping[str, Any]
+    outputs: Mapping[str, Any]
+    timeout: float
+    queue_policy: QueuePolicy | None
+    result_of: Callable[[Outputs], Result]
 
 
 class Resolver:
@@ -20,17 +33,13 @@ class Resolver:
         self._repository = repository
         self._regions = regions
 
-    def resolve(
-        self, workload: Workload, peer: str, *, wait: bool
-    ) -> tuple[Mapping[str, Any], Mapping[str, Any], Callable[[Outputs], Result]]:
-        """The inputs and outputs as the engine takes them, and what makes the result of its answer.
-
-        Without `wait` it may raise BlockingIOError, as `Callers.identify` does.
-        """
+    def resolve(self, workload: Workload, peer: str, *, wait: bool) -> Resolved:
+        """Without `wait` it may raise BlockingIOError, as `Callers.identify` does."""
+        loaded = self._repository.find(workload.network)
         network, version = self._repository.served(workload.network, workload.version or "")
         result_of = partial(_result, workload.outputs, workload.classes, network, version)
         if not workload.names_regions():
-            return workload.inputs, workload.outputs, result_of
+            return Resolved(loaded, workload.inputs, workload.outputs, workload.timeout, None, result_of)
         owned = self._regions.of(peer, wait=wait)
         inputs = {
             name: _slice(owned, value, value.dtype)
@@ -43,7 +52,7 @@ class Resolver:
             for name in (info.name, info.alias or info.name):
                 if isinstance(part := workload.outputs.get(name), RegionPart):
                     outputs[name] = _slice(owned, part, info.dtype)
-        return inputs, outputs, result_of
+        return Resolved(loaded, inputs, outputs, workload.timeout, None, result_of)
 
 
 def _slice(owned: Mapping[str, Registered], part: RegionPart, dtype: DType) -> RegionSlice:
