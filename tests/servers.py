@@ -69,6 +69,7 @@ class ServerProcess:
             raise
         self.address, self.metrics_url, socket = READY.search(self.log).groups()
         self.socket = Path(socket)
+        self.http_url = (found := re.search(r"HTTP is at (\S+)", self.log)) and found[1]
         self.port = int(self.address.rpartition(":")[2])
 
     @property

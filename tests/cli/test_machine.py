@@ -92,8 +92,7 @@ def test_serve_gives_a_file_another_name(start_server, tmp_path):
     ("arguments", "words"),
     [
         (["a=none.onnx"], "none.onnx does not exist"),
-        (["a=."], "one model file"),
-        ([f"a={MODEL}", f"a={__file__}"], "one model file"),
+        ([f"a={MODEL}", f"a={__file__}"], "one model"),
     ],
 )
 def test_a_name_goes_with_one_file(command, arguments, words):

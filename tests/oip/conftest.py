@@ -14,7 +14,7 @@ def served(tmp_path_factory):
         models.write(folder / f"echo-{datatype}.onnx", models.echo(element))
     config = folder / "settings.toml"
     config.write_text("".join(f'networks.echo-{name}.backends = ["cpu"]\n' for name in models.TYPES))
-    with ServerProcess(folder, "--config", config, "--named-shm", "map") as process:
+    with ServerProcess(folder, "--config", config, "--named-shm", "map", "--http-port", 0) as process:
         yield process
         assert process.stop() == 0, process.log
         assert "Traceback" not in process.log, process.log

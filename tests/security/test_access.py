@@ -23,6 +23,7 @@ from clinfer_server.runtime import Engine, Settings
 from clinfer_server.serving.metrics.endpoint import MAX_SCRAPERS
 from clinfer_server.serving.server import Server
 from clinfer_server.serving.settings import ServerSettings
+from tests.http.calls import call, request
 from tests.servers import COMMAND, ServerProcess, environment
 from tests.serving.models import X, Y, relu
 from tests.serving.test_local_socket import connected, reply
@@ -57,7 +58,7 @@ def tls_options(pem):
 def guarded(pem):
     arguments = (*tls_options(pem), "--tls-client-ca", pem / "client.crt", "--socket-group", GROUP)
     tokens = {"CLINFER_TOKEN": USER, "CLINFER_ADMIN_TOKEN": ADMIN}
-    with ServerProcess(*arguments, "--workers", 2, env=tokens) as server:
+    with ServerProcess(*arguments, "--workers", 2, "--http-port", 0, env=tokens) as server:
         with server.connect(token=ADMIN, tls=credentials(pem)) as client:
             client.load_network(relu(), name="relu")
         yield server
@@ -112,11 +113,41 @@ def test_commands_take_certificates_from_the_environment(guarded, pem):
     assert subprocess.check_output([*COMMAND, "health", "--address", guarded.address], env=env) == b"ready\n"
 
 
-def scrape(server, pem, identity="client"):
+def https(pem, identity="client"):
     context = ssl.create_default_context(cafile=pem / "server.crt")
     if identity:
         context.load_cert_chain(pem / f"{identity}.crt", pem / f"{identity}.key")
-    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+    return context
+
+
+def test_http_has_the_same_tls_and_tokens(guarded, pem):
+    def status(path, body=None, token=None, identity="client"):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        return call(guarded, path, body, headers, tls=https(pem, identity)).status
+
+    infer = "/v2/models/relu/infer", request(X.tolist())
+    assert [status(*infer, token) for token in (USER, ADMIN, "wrong", "\xff", None)] == [
+        200,
+        200,
+        401,
+        401,
+        401,
+    ]
+    assert [status(path) for path in ("/v2/health/live", "/v2/health/ready")] == [200, 200]
+    assert [status(path) for path in ("/v2", "/v2/models/relu/ready", "/v1/models")] == [401, 401, 401]
+    assert [status(path, {}) for path in ("/v1/embeddings", "/v1/rerank")] == [401, 401]
+    assert [status(f"/v2/repository/models/relu/{verb}", {}, USER) for verb in ("load", "unload")] == [
+        403,
+        403,
+    ]
+    assert status("/v2/repository/models/absent/unload", {}, ADMIN) == 404
+    for identity in (None, "stranger"):
+        with pytest.raises(OSError, match=r"CERTIFICATE_REQUIRED|UNKNOWN_CA|reset|EOF|closed|pipe"):
+            status("/v2/health/live", identity=identity)
+
+
+def scrape(server, pem, identity="client"):
+    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=https(pem, identity))
     request = urllib.request.Request(server.metrics_url, headers={"Authorization": f"Bearer {USER}"})
     with urllib.request.build_opener(*handlers).open(request, timeout=30) as answer:
         return answer.read().decode()

@@ -29,7 +29,7 @@ def serve(
     models: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Model files, folders of them, or Triton repositories. NAME=FILE names a network.",
+            help="Model files, folders of them, or Triton repositories. NAME=PATH names a network.",
             metavar="PATH",
         ),
     ] = None,
@@ -39,6 +39,9 @@ def serve(
     ] = None,
     host: Annotated[str, option("host", "Any but a loopback address needs a token.")] = defaults.HOST,
     port: Annotated[int, option("port", "For gRPC; 0 takes a free one.", min=0, max=65535)] = defaults.PORT,
+    http_port: Annotated[
+        int | None, option("http-port", "Serve HTTP too, on this port.", min=0, max=65535)
+    ] = None,
     metrics_port: Annotated[
         int, option("metrics-port", "For Prometheus.", min=0, max=65535)
     ] = defaults.METRICS_PORT,
@@ -46,7 +49,7 @@ def serve(
         int | None,
         option(
             "workers",
-            "Processes that answer gRPC; 0 uses the engine's. By default some, on a GPU.",
+            "Processes that answer gRPC and HTTP; 0 uses the engine's. By default some, on a GPU.",
             min=0,
             max=64,
         ),
@@ -85,6 +88,13 @@ def serve(
     tls_client_ca: Annotated[
         Path | None, option("tls-client-ca", "Admit only callers with a certificate from this authority.")
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None, option("allow-origin", "Web pages of this origin may call HTTP.", metavar="ORIGIN")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        option("allow-host", "HTTP answers to this name, besides localhost.", metavar="NAME"),
+    ] = None,
     insecure: Annotated[bool, option("insecure", "Listen on any address without a token.")] = False,
     drain_seconds: Annotated[
         float, option("drain-seconds", "Time to finish requests at exit.", min=0)
@@ -120,6 +130,9 @@ def serve(
         host=host,
         port=port,
         metrics_port=metrics_port,
+        http_port=http_port,
+        allowed_hosts=allow_host or (),
+        allowed_origins=allow_origin or (),
         workers=workers,
         socket=socket,
         socket_group=socket_group,
@@ -142,6 +155,8 @@ def serve(
         with suppress(KeyboardInterrupt):
             server.repository.load_all()
             server.mark_ready()
+            if server.http_url:
+                log.info("HTTP is at %s", server.http_url)
             log.info(
                 "ready: gRPC %s, metrics %s, socket %s",
                 server.address,
@@ -170,8 +185,8 @@ def _sort_out(arguments: list[str]) -> tuple[list[Path], dict[str, Path]]:
             raise typer.BadParameter(f"{path} does not exist", param_hint="PATH")
         if name is None:
             paths.append(path)
-        elif not path.is_file() or named.setdefault(name, path) != path:
-            raise typer.BadParameter(f"the name {name!r} must go with one model file", param_hint="PATH")
+        elif named.setdefault(name, path) != path:
+            raise typer.BadParameter(f"the name {name!r} must go with one model", param_hint="PATH")
     return paths, named
 
 

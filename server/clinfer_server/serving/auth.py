@@ -6,12 +6,13 @@ import ipaddress
 import socket
 from collections.abc import Sequence
 from functools import lru_cache
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from clinfer.errors import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
 from clinfer.wire.tokens import check_token
 
 REFUSAL = "this server needs its token: pass token= to clinfer.connect, or set CLINFER_TOKEN"
+HTTP_REFUSAL = "this server needs the header 'Authorization: Bearer TOKEN'"
 ADMIN_REFUSAL = "loading, validating and unloading need this server's admin token: connect with that one"
 ADMIN_METHODS = frozenset(
     {
@@ -38,7 +39,7 @@ class Token:
 
     def authorizes(self, header: str) -> bool:
         scheme, _, given = header.partition(" ")
-        return self.matches(given.encode()) and scheme.lower() == "bearer"
+        return self.matches(given.encode(errors="replace")) and scheme.lower() == "bearer"
 
 
 class Tokens:
@@ -65,6 +66,13 @@ def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     except (OSError, UnicodeError) as error:
         raise InvalidArgumentError(f"cannot resolve the host {host!r}: {error}") from None
     return min(addresses, key=lambda address: address.version)
+
+
+def peer_of(host: str, port: int, server_port: int) -> str:
+    """A name like gRPC's for a caller on another of the server's ports, which follows it after a slash."""
+    host = host.removeprefix("::ffff:")
+    address = f"ipv6:{quote(f'[{host}]', safe=':')}" if ":" in host else f"ipv4:{host}"
+    return f"{address}:{port}/{server_port}"
 
 
 @lru_cache(1024)

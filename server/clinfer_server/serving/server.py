@@ -1,7 +1,9 @@
 """A server's life: listen, become ready, drain."""
 
 import secrets
+import socket
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from time import monotonic
@@ -16,8 +18,8 @@ from clinfer.v1 import runtime_pb2 as pb
 from clinfer_server.runtime import Engine
 from clinfer_server.serving import auth, native
 from clinfer_server.serving.engine_submitter import EngineSubmitter
-from clinfer_server.serving.front_end.front_end import FrontEnd, FrontEndSettings
-from clinfer_server.serving.front_end.port import reserve
+from clinfer_server.serving.front_end.front_end import FrontEnd, FrontEndSettings, HttpSettings
+from clinfer_server.serving.front_end.port import Host, listen, reserve
 from clinfer_server.serving.front_end.supervisor import Supervisor
 from clinfer_server.serving.grpc import health
 from clinfer_server.serving.grpc.control import ControlMethods
@@ -25,12 +27,13 @@ from clinfer_server.serving.grpc.servers import server_type
 from clinfer_server.serving.grpc.service import RuntimeService
 from clinfer_server.serving.grpc.stream_keys import CancelledKeys
 from clinfer_server.serving.handler import WorkloadHandler
+from clinfer_server.serving.http.browsers import BrowserPolicy
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.local import listener
 from clinfer_server.serving.local.event_loop import EventLoop
 from clinfer_server.serving.local.service import LocalService
 from clinfer_server.serving.metrics.collector import make_registry
-from clinfer_server.serving.metrics.endpoint import MetricsEndpoint
+from clinfer_server.serving.metrics.endpoint import serve_metrics
 from clinfer_server.serving.metrics.request_log import RequestLog
 from clinfer_server.serving.models.repository import Repository
 from clinfer_server.serving.oip import inference
@@ -59,17 +62,18 @@ class Server:
                 "the default socket's folder is private: --socket-group needs a --socket elsewhere"
             )
         tokens = auth.Tokens(settings.token, settings.admin_token)
-        tls = load_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+        browsers = _browser_policy(host, settings)
+        pem = load_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         bracketed = f"[{host}]" if host.version == 6 else str(host)
         self._drain_seconds = settings.drain_seconds
-        try:
-            self._port = reserve(host, settings.port)
-        except OSError:
-            raise UnavailableError(
-                f"cannot listen on {bracketed}:{settings.port}: it is in use, or not this machine's; "
-                "choose another --port"
-            ) from None
-        port = self._port.getsockname()[1]
+        with ExitStack() as undo:
+            port = _number(undo.enter_context(_bind(reserve, host, settings.port, "--port")))
+            http = None
+            if settings.http_port is not None:
+                held = undo.enter_context(_bind(reserve, host, settings.http_port, "--http-port"))
+                http = HttpSettings(host, _number(held), browsers)
+            self._ports = undo.pop_all()
+            """Reserved for the front ends."""
         self.address = f"{bracketed}:{port}"
         self.socket_path = (settings.socket or listener.default_path(str(host), port)).absolute()
         info = pb.ServerInfo(
@@ -91,7 +95,7 @@ class Server:
         self._cancelled_keys = CancelledKeys()
         loop = EventLoop(engine.threads, engine.is_idle)
         self._local_service = LocalService(engine, loop, info.instance, handlers, importer, tokens.caller)
-        regions = Regions(settings.named_shm, port, engine.settings.max_imports)
+        regions = Regions(settings.named_shm, port, engine.settings.max_imports, http.port if http else None)
         submitter = EngineSubmitter(engine, log, Resolver(self.repository, regions), self._cancelled_keys)
         control = self._control_methods(
             engine,
@@ -102,30 +106,26 @@ class Server:
         )
 
         with ExitStack() as undo:
-            undo.callback(self._port.close)
+            undo.callback(self._ports.close)
             self._local = listener.LocalListener(
                 self.socket_path, settings.socket_group, self._local_service.start
             )
             undo.callback(self._local.stop)
-            try:
-                self._metrics = MetricsEndpoint(
-                    str(host), settings.metrics_port, make_registry(engine, info, log), tokens.caller, tls
-                )
-            except OSError as error:
-                raise UnavailableError(
-                    f"cannot serve metrics on {bracketed}:{settings.metrics_port}: {error.strerror}; "
-                    "choose another --metrics-port"
-                ) from None
+            scraped = _bind(listen, host, settings.metrics_port, "--metrics-port")
+            registry = make_registry(engine, info, log)
+            self._metrics = serve_metrics(scraped, registry, tokens.caller, pem, browsers)
             undo.callback(self._metrics.stop)
-            shared = FrontEndSettings(self.address, server_type(), tokens, tls and tls.pem, settings.workers)
+            shared = FrontEndSettings(self.address, server_type(), tokens, pem, settings.workers, http)
             self._front_ends: Supervisor | FrontEnd
             if settings.workers:
                 self._front_ends = Supervisor(shared, submitter, control.serve, engine, loop)
             else:
-                self._port.close()
+                self._ports.close()
                 self._front_ends = FrontEnd(shared, submitter, control.serve)
             undo.pop_all()
-        self.metrics_url = f"{'https' if tls else 'http'}://{bracketed}:{self._metrics.server_port}/metrics"
+        site = f"{'https' if pem else 'http'}://{bracketed}"
+        self.metrics_url = f"{site}:{_number(scraped)}/metrics"
+        self.http_url = f"{site}:{http.port}" if http else None
 
     def mark_ready(self) -> None:
         self._front_ends.wait_until_listening()
@@ -137,7 +137,7 @@ class Server:
         deadline = monotonic() + self._drain_seconds
         self._health.stop()
         self._front_ends.drain()
-        self._port.close()  # a successor may start while this server drains
+        self._ports.close()  # a successor may start while this server drains
         self._started.set()  # lets go of the calls that wait for the first networks
         self._local_service.draining = True
         self._local.stop()
@@ -159,3 +159,27 @@ class Server:
         names = [*_SERVICES, health.DESCRIPTOR.full_name, _REFLECTION.full_name]
         control.add(_REFLECTION, reflection.ReflectionServicer(names))
         return control
+
+
+def _bind(bind: Callable[[Host, int], socket.socket], host: Host, port: int, option: str) -> socket.socket:
+    try:
+        return bind(host, port)
+    except OSError:
+        address = f"[{host}]:{port}" if host.version == 6 else f"{host}:{port}"
+        raise UnavailableError(
+            f"cannot listen on {address}: it is in use, or not this machine's; choose another {option}"
+        ) from None
+
+
+def _number(sock: socket.socket) -> int:
+    return int(sock.getsockname()[1])
+
+
+def _browser_policy(host: Host, settings: ServerSettings) -> BrowserPolicy:
+    """A page has no token. A server that is open to other machines is called by names that it cannot know."""
+    names = (settings.host, socket.gethostname(), *settings.allowed_hosts)
+    checks_host = settings.allowed_hosts or (host.is_loopback and not settings.token)
+    return BrowserPolicy(
+        frozenset(name.lower() for name in names) if checks_host else None,
+        frozenset(origin.lower() for origin in settings.allowed_origins),
+    )

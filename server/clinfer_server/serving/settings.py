@@ -28,7 +28,7 @@ MAX_HEALTH_CALLS = MAX_CALLS // 4
 """They need no token, so they are counted apart."""
 
 MAX_CONNECTIONS = 4096
-"""To a front end."""
+"""To a front end, for each of gRPC and HTTP."""
 
 GREETING_SECONDS = 10
 """How long a new connection may take to shake hands, or to present its token."""
@@ -39,6 +39,9 @@ class ServerSettings:
     host: str = defaults.HOST
     port: int = defaults.PORT
     metrics_port: int = defaults.METRICS_PORT
+    http_port: int | None = None
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
     workers: int = 0
     """Front ends in processes of their own. With 0, one runs in this process."""
     socket: Path | None = None

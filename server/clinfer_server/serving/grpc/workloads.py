@@ -22,14 +22,18 @@ _SLOW_BYTES = 1 << 20
 """A longer message may take so long to read that the other calls should not wait for it."""
 
 
-class Head(Protocol):
+class UnaryHead(Protocol):
     """What is kept of a request in order to answer it."""
+
+    def reply(self, result: Result) -> list[Buffer]: ...
+
+
+class Head(UnaryHead, Protocol):
+    """The same, on a stream."""
 
     @property
     def overlaps(self) -> bool:
         """Whether a stream may read the next request before this one is answered."""
-
-    def reply(self, result: Result) -> list[Buffer]: ...
 
     def streamed(self, outcome: Result | Error) -> list[Buffer]:
         """The reply on a stream. If this raises, the stream ends."""
@@ -37,6 +41,7 @@ class Head(Protocol):
 
 Read: TypeAlias = Callable[[Buffer], tuple[Workload, Head]]
 """It raises nothing: a faulty message gives a workload with an error."""
+ReadUnary: TypeAlias = Callable[[Buffer], tuple[Workload, UnaryHead]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ def _submit_and_run(
 
 
 class UnaryWorkload:
-    def __init__(self, workloads: Workloads, read: Read, transport: str, call: ServerCall) -> None:
+    def __init__(self, workloads: Workloads, read: ReadUnary, transport: str, call: ServerCall) -> None:
         self._workloads, self._read, self._call = workloads, read, call
         self._origin = Origin(transport, call.peer, call.deadline)
         self._size = 0
@@ -85,7 +90,7 @@ class UnaryWorkload:
             workload, self._origin, arrived, self._call, partial(self._answer, head)
         )
 
-    def _answer(self, head: Head, outcome: Result | Error) -> None:
+    def _answer(self, head: UnaryHead, outcome: Result | Error) -> None:
         self._is_submitted = False
         try:
             if isinstance(outcome, Error):

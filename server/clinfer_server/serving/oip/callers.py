@@ -12,7 +12,8 @@ import psutil
 
 from clinfer_server.serving.auth import endpoint_of
 
-SocketAddress: TypeAlias = tuple[str, int]
+SocketAddress: TypeAlias = tuple[str, int, int]
+"""The caller's address and port, and the server's port."""
 
 Caller: TypeAlias = psutil.Process | SocketAddress
 """A connection stands for a process that cannot be seen: another user's, or another container's."""
@@ -33,8 +34,9 @@ class _TcpConnection(NamedTuple):
 
 
 class Callers:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, grpc_port: int, http_port: int | None = None) -> None:
+        self._grpc_port = grpc_port
+        self._ports = (grpc_port, http_port)
         self._connections: dict[SocketAddress, _TcpConnection] = {}
         self._scanning = threading.Lock()
 
@@ -43,7 +45,7 @@ class Callers:
 
         That is slow, so without `wait` it raises BlockingIOError instead.
         """
-        endpoint = endpoint_of(peer)
+        endpoint = (*endpoint_of(peer), int(peer.partition("/")[2] or self._grpc_port))
         known = self._connections.get(endpoint)
         if not (known and known.is_current()):
             if not wait:
@@ -67,8 +69,13 @@ class Callers:
     def _scan(self) -> dict[SocketAddress, _TcpConnection]:
         found = {}
         for each in psutil.net_connections("tcp"):
-            if each.status == psutil.CONN_ESTABLISHED and each.laddr and each.raddr[1:] == (self._port,):
-                endpoint = (each.laddr.ip.removeprefix("::ffff:"), each.laddr.port)
+            if (
+                each.status == psutil.CONN_ESTABLISHED
+                and each.laddr
+                and each.raddr
+                and each.raddr.port in self._ports
+            ):
+                endpoint = (each.laddr.ip.removeprefix("::ffff:"), each.laddr.port, each.raddr.port)
                 found[endpoint] = _TcpConnection(endpoint)
                 if each.pid:
                     descriptor = Path(f"/proc/{each.pid}/fd/{each.fd}")

@@ -40,10 +40,10 @@ class Registered(NamedTuple):
 class Regions:
     """Removing a region stops new requests. One that has its lease keeps the memory until it ends."""
 
-    def __init__(self, mode: NamedMode, port: int, limit: int) -> None:
+    def __init__(self, mode: NamedMode, port: int, limit: int, http_port: int | None = None) -> None:
         self._mode: NamedMode = mode
         self._limit = limit
-        self._callers = Callers(port)
+        self._callers = Callers(port, http_port)
         self._owned: dict[Caller, dict[str, Registered]] = {}
         self._lock = threading.Lock()
         self._sweeping = False
