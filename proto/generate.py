@@ -21,6 +21,7 @@ PROTO = Path(__file__).resolve().parent
 # A folder here, the tree and the package that its stubs go to, and the plugins that write them.
 PACKAGES = (
     ("clinfer/v1", "client", "clinfer/v1", ("python", "grpc_python", "mypy", "mypy_grpc")),
+    ("onnx", "client", "clinfer/building", ("python", "mypy")),
     ("inference", "server", "clinfer_server/serving/oip", ("python", "mypy")),
 )
 

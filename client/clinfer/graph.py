@@ -4,21 +4,26 @@
     image = graph.input("image", (1, 28, 28, 1))
     graph.output("features", graph.relu(graph.conv(image, filters, padding=1, layout="NHWC")))
 
-Each layer is checked as it is added, so a mistake raises at the line that makes it.
+With the onnx package, each layer is checked as it is added, so a mistake raises at the line that makes it.
 """
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from clinfer.errors import InvalidModelError
-from clinfer.tensor_info import Dimension, DType
+from clinfer.aliases import aliases_of, by_name
+from clinfer.building.calls import Callee
+from clinfer.building.draft import Draft
+from clinfer.errors import InvalidArgumentError, InvalidModelError
+from clinfer.tensor_info import Dimension, DType, Quantization
 
 Operand: TypeAlias = "Tensor | ArrayLike"
 Sizes: TypeAlias = int | Sequence[int]
@@ -47,6 +52,8 @@ class Tensor:
     name: str
     dtype: DType
     shape: tuple[Dimension, ...] | None
+    quantization: Quantization | None = field(default=None, repr=False)
+    """Of a quantised TFLite model's result."""
 
     # Makes NumPy leave `array + tensor` to the tensor.
     __array_ufunc__ = None
@@ -61,21 +68,34 @@ class Tensor:
         return self.graph.op("Neg", self)
 
 
+class _Results(dict[str, Tensor]):
+    """A model's outputs by name. An alias also looks one up."""
+
+    aliases: Mapping[str, str]
+
+    def __missing__(self, name: str) -> Tensor:
+        if name not in self.aliases:
+            raise KeyError(f"the model has no output {name!r}, only {[*self, *self.aliases]}")
+        return self[self.aliases[name]]
+
+
 class Graph:
     """A network in the making. Wherever a layer takes a tensor, an array or a number is a constant."""
 
     def __init__(self, *, opset: int = 23) -> None:
-        # Importing onnx is slow, and most clients never build a graph.
-        from clinfer.onnx_draft import Draft
-
-        self._hints: dict[str, str] = {}
+        self._hints: dict[str, dict[str, str]] = {}
+        """For each layer: its own, or those of the Graph that it calls."""
         self._draft = Draft(opset)
         self._serial = count(1)
 
     @property
     def hints(self) -> dict[str, str]:
         """The backend asked for, by node name."""
-        return {node.name: self._hints[node.name] for node in self._draft.nodes() if node.name in self._hints}
+        return {
+            name: hint
+            for node in self._draft.nodes()
+            for name, hint in self._hints.get(node.name, {}).items()
+        }
 
     def input(self, name: str, shape: Sequence[Dimension], dtype: DTypeLike = "float32") -> Tensor:
         """A size that is a string or None is open."""
@@ -125,8 +145,37 @@ class Graph:
         ]
         results = self._draft.add_node(name, op, operands, outputs, attributes)
         if backend:
-            self._hints[name] = backend
+            self._hints[name] = {name: backend}
         return tuple(map(self._tensor, results))
+
+    def call(
+        self,
+        model: str | os.PathLike[str] | bytes | Graph,
+        inputs: Mapping[str, Operand],
+        *,
+        name: str = "",
+        signature: str | None = None,
+    ) -> dict[str, Tensor]:
+        """An ONNX or TFLite model, or another Graph, as a layer. Returns its outputs by name.
+
+        The model is copied into this Graph, and its nodes are named `name/...`.
+        """
+        if not isinstance(model, str | os.PathLike | bytes | Graph):
+            raise InvalidArgumentError(f"a model is a path, bytes or a clinfer.Graph, got {type(model)}")
+        if not isinstance(inputs, Mapping):
+            raise InvalidArgumentError(f"inputs map the model's names to tensors, got {type(inputs)}")
+        source = model.to_onnx() if isinstance(model, Graph) else model
+        callee = Callee(source if isinstance(source, bytes) else Path(source), signature or "")
+        name = name or f"Call:{next(self._serial)}"
+        dtypes = {info.name: info.dtype for info in callee.inputs}
+        given = by_name(inputs, aliases_of(callee.inputs))
+        arguments = {own: self._operand(value, dtypes.get(own)).name for own, value in given.items()}
+        tensors = map(self._tensor, self._draft.add_call(name, callee, arguments))
+        if isinstance(model, Graph):
+            self._hints[name] = {f"{name}/{node}": hint for node, hint in model.hints.items()}
+        results = _Results(zip((info.name for info in callee.outputs), tensors, strict=True))
+        results.aliases = aliases_of(callee.outputs)
+        return results
 
     def conv(
         self,
@@ -142,13 +191,15 @@ class Graph:
         **layer: Unpack[Layer],
     ) -> Tensor:
         """Weights are laid out like the input: [out, in, height, width] or [out, height, width, in]."""
-        x = self._channels_first(x, layout, layer)
-        weights = self._channels_first(self._operand(weights, x.dtype), layout, layer)
+        x = self._operand(x)
+        weights = self._operand(weights, x.dtype)
+        rank = len(x.shape or weights.shape or layout)
+        x, weights = (self._channels_first(each, rank, layout, layer) for each in (x, weights))
         bias = None if bias is None else self._operand(bias, x.dtype)
         _check_channels(x, weights, bias, groups, layout)
-        window = _window(x, padding, strides=stride, dilations=dilation)
+        window = _window(rank, padding, strides=stride, dilations=dilation)
         y = self.op("Conv", x, weights, bias, group=groups, **window, **layer)
-        return self._restored(y, layout, layer)
+        return self._restored(y, rank, layout, layer)
 
     def pool(
         self,
@@ -164,9 +215,11 @@ class Graph:
         """The stride is the window's size unless it is given."""
         if kind not in ("max", "average"):
             raise InvalidModelError(f"expected the pooling 'max' or 'average', got {kind!r}")
-        x = self._channels_first(x, layout, layer)
-        window = _window(x, padding, kernel_shape=size, strides=size if stride is None else stride)
-        return self._restored(self.op(f"{kind.title()}Pool", x, **window, **layer), layout, layer)
+        x = self._operand(x)
+        rank = len(x.shape or layout) if x.shape or isinstance(size, int) else len(size) + 2
+        x = self._channels_first(x, rank, layout, layer)
+        window = _window(rank, padding, kernel_shape=size, strides=size if stride is None else stride)
+        return self._restored(self.op(f"{kind.title()}Pool", x, **window, **layer), rank, layout, layer)
 
     def dense(
         self, x: Operand, weights: Operand, bias: Operand | None = None, **layer: Unpack[Layer]
@@ -206,7 +259,8 @@ class Graph:
         return self.op("Reshape", x, np.array(shape, np.int64), **layer)
 
     def _tensor(self, name: str) -> Tensor:
-        return Tensor(self, name, *self._draft.describe(name))
+        info = self._draft.describe(name)
+        return Tensor(self, name, info.dtype, info.shape, info.quantization)
 
     def _operand(self, value: Operand, dtype: DType | None = None) -> Tensor:
         if isinstance(value, Tensor):
@@ -216,30 +270,27 @@ class Graph:
         adapts = dtype is not None and (dtype.kind == "f" or np.asarray(value).dtype.kind != "f")
         return self.constant(value, dtype if adapts else None)
 
-    def _channels_first(self, value: Operand, layout: Layout, layer: Layer) -> Tensor:
-        x = self._operand(value)
+    def _channels_first(self, x: Tensor, rank: int, layout: Layout, layer: Layer) -> Tensor:
         if layout not in ("NCHW", "NHWC"):
             raise InvalidModelError(f"expected the layout 'NCHW' or 'NHWC', got {layout!r}")
-        if x.shape is None or len(x.shape) < 3:
+        if rank < 3 or (x.shape is not None and len(x.shape) != rank):
             raise InvalidModelError(f"expected a tensor laid out as {layout}, got the shape {x.shape}")
         if layout == "NCHW":
             return x
-        last = len(x.shape) - 1
+        last = rank - 1
         # Constant weights are transposed at load, so no backend runs that node.
         backend = "" if self._draft.is_constant(x.name) else layer.get("backend", "")
         return self.op("Transpose", x, perm=[0, last, *range(1, last)], backend=backend)
 
-    def _restored(self, y: Tensor, layout: Layout, layer: Layer) -> Tensor:
+    def _restored(self, y: Tensor, rank: int, layout: Layout, layer: Layer) -> Tensor:
         if layout == "NCHW":
             return y
-        return self.op(
-            "Transpose", y, perm=[0, *range(2, len(y.shape or ())), 1], backend=layer.get("backend", "")
-        )
+        return self.op("Transpose", y, perm=[0, *range(2, rank), 1], backend=layer.get("backend", ""))
 
 
-def _window(x: Tensor, padding: Sizes | Literal["same"], **sizes: Sizes) -> dict[str, Any]:
+def _window(rank: int, padding: Sizes | Literal["same"], **sizes: Sizes) -> dict[str, Any]:
     def per_axis(value: Sizes) -> list[int]:
-        return [value] * len((x.shape or ())[2:]) if isinstance(value, int) else list(value)
+        return [value] * (rank - 2) if isinstance(value, int) else list(value)
 
     attributes = {key: per_axis(value) for key, value in sizes.items()}
     if isinstance(padding, str):
@@ -251,12 +302,12 @@ def _window(x: Tensor, padding: Sizes | Literal["same"], **sizes: Sizes) -> dict
 
 
 def _check_channels(x: Tensor, weights: Tensor, bias: Tensor | None, groups: int, layout: Layout) -> None:
-    channels, (filters, per_group, *_) = (x.shape or ())[1], weights.shape or ()
+    (_, channels, *_), (filters, per_group, *_) = (each.shape or (None, None) for each in (x, weights))
     if isinstance(channels, int) and isinstance(per_group, int) and channels != per_group * groups:
         raise InvalidModelError(
             f"the weights, read as {layout}, expect {per_group * groups} input channels, got {channels}"
         )
-    if isinstance(filters, int) and bias and bias.shape != (filters,):
+    if isinstance(filters, int) and bias and bias.shape not in (None, (filters,)):
         raise InvalidModelError(
             f"expected a bias of shape {(filters,)}, one for each filter, got {bias.shape}"
         )

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from clinfer.errors import ExternalWeightsError, InvalidModelError, UnsupportedError
+from clinfer.errors import InvalidModelError, UnsupportedError
+from clinfer.external_data import read_external_data
 from clinfer.tensor_info import Array
 from clinfer_server.formats.metadata import Metadata, Model, within_limit
 from clinfer_server.formats.onnx_maps import replace_maps
@@ -64,7 +65,11 @@ def _read_tensor(proto: onnx.TensorProto, weights: Mapping[str, memoryview], sou
     limits.check_shape(proto.name, shape)
     dtype = element_type(proto.name, proto.data_type)
     if proto.data_location == onnx.TensorProto.EXTERNAL:
-        data: memoryview | None = _external_data(proto, source, math.prod(shape) * dtype.itemsize)
+        entries, most = (
+            {each.key: each.value for each in proto.external_data},
+            math.prod(shape) * dtype.itemsize,
+        )
+        data: memoryview | None = read_external_data(proto.name, entries, source, most)
     else:
         # A tensor in a subgraph or an attribute may have an initializer's name, and data of its own.
         has_data = any(field.name.endswith("_data") for field, _ in proto.ListFields())
@@ -84,33 +89,3 @@ def _read_tensor(proto: onnx.TensorProto, weights: Mapping[str, memoryview], sou
         raise InvalidModelError(
             f"the model is damaged: the data of tensor {proto.name!r} does not fit {dtype} {list(shape)}"
         ) from None
-
-
-def _external_data(proto: onnx.TensorProto, source: Path | None, most: int) -> memoryview:
-    entries = {entry.key: entry.value for entry in proto.external_data}
-    location = entries.get("location", "")
-    about = f"tensor {proto.name!r} is stored in the external file {location!r}"
-    if source is None:
-        raise ExternalWeightsError(
-            f"{about}, which an uploaded model cannot use; save the model as one file, "
-            "or give its path to `clinfer serve`"
-        )
-    try:
-        path = (source.parent / location).resolve()
-        # In a download cache, the model and its weights are both links into one store.
-        is_linked_alike = path.parent == source.resolve().parent and Path(location).name == location
-        if not (path.is_relative_to(source.parent.resolve()) or is_linked_alike):
-            raise InvalidModelError(f"{about}, which is outside the model's folder; copy it beside the model")
-        if not path.is_file():
-            raise InvalidModelError(f"{about}, which is missing; put the weights file beside the model")
-        size, offset = path.stat().st_size, int(entries.get("offset", 0))
-        length = int(entries.get("length", min(most, max(size - offset, 0))))
-        if offset < 0 or not 0 <= length <= most:
-            raise ValueError("its offset or length does not fit the tensor")
-        if offset + length > size:
-            raise InvalidModelError(
-                f"{about}, which is truncated: it has {size:,} bytes of at least {offset + length:,}"
-            )
-        return np.fromfile(path, np.uint8, length, offset=offset).data.toreadonly()
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
-        raise InvalidModelError(f"{about}, which cannot be read: {error}") from None

@@ -7,27 +7,49 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 import onnx
 
 from clinfer.errors import InvalidArgumentError, InvalidModelError, NotFoundError
 from clinfer.tensor_info import Array
+from clinfer_server.formats.chain_file import has_calls, inline_calls
 from clinfer_server.formats.look_alikes import refuse_look_alike
 from clinfer_server.formats.metadata import Model
 from clinfer_server.formats.onnx_file import convert_onnx, read_onnx
 from clinfer_server.formats.validation import validated
-from clinfer_server.graph import Graph
+from clinfer_server.graph import Graph, limits
 from clinfer_server.graph.pages import map_file
 
-ModelSource: TypeAlias = Path | bytes | memoryview
+Reader: TypeAlias = Callable[[str | None], Model]
+"""Takes a TFLite signature. It can be pickled, and so called in a worker."""
 
 _LARGE_FILE = 1 << 24
 _CHUNK = 1 << 30
 _TFLITE = re.compile(rb"....TFL3", re.DOTALL)
 _ONNX = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 """ONNX has no magic number, but writers start with its IR version and another of a model's fields."""
+
+
+@runtime_checkable
+class Composite(Protocol):
+    """A model that is made from several files."""
+
+    def open(self, scratch: Path | None, /) -> Reader: ...
+
+
+ModelFile: TypeAlias = Path | bytes | memoryview
+ModelSource: TypeAlias = ModelFile | Composite
+
+
+def open_model(source: ModelSource, scratch: Path | None) -> Reader:
+    """Files are opened here, since a worker has another working folder and other descriptors."""
+    if isinstance(source, Path):
+        return partial(read_contents, contents_of(source, scratch), source.absolute())
+    if isinstance(source, Composite):
+        return source.open(scratch)
+    return partial(read_contents, contents_of(source, scratch), None)
 
 
 def read_model(source: ModelSource | onnx.ModelProto, scratch: Path | None = None) -> Graph:
@@ -37,11 +59,12 @@ def read_model(source: ModelSource | onnx.ModelProto, scratch: Path | None = Non
     """
     if isinstance(source, onnx.ModelProto):
         return validated(convert_onnx(source).graph)
-    return read_contents(contents_of(source, scratch), source if isinstance(source, Path) else None).graph
+    return open_model(source, scratch)(None).graph
 
 
-def read_contents(contents: Array, path: Path | None, signature: str | None = None) -> Model:
+def read_contents(contents: Array, path: Path | None, signature: str | None = None, depth: int = 0) -> Model:
     """`contents` are from `contents_of`. External weight files are looked for beside `path`."""
+    limits.check_nesting(depth)
     data = contents.data.toreadonly()
     head = bytes(data[:512])
     if _TFLITE.match(head):
@@ -54,6 +77,10 @@ def read_contents(contents: Array, path: Path | None, signature: str | None = No
         graph, metadata = read_onnx(data, path)
         if signature:
             raise InvalidArgumentError(f"there is no signature {signature!r}: only TFLite files have them")
+        if has_calls(graph):
+            return inline_calls(
+                Model(graph, metadata), lambda file, wanted: read_contents(file, None, wanted, depth + 1)
+            )
     return Model(validated(graph), metadata)
 
 
@@ -63,7 +90,7 @@ def starts_like_a_model(path: Path) -> bool:
     return bool(_TFLITE.match(head) or _ONNX.match(head))
 
 
-def contents_of(source: ModelSource, scratch: Path | None) -> Array:
+def contents_of(source: ModelFile, scratch: Path | None) -> Array:
     """A model's bytes: in an unlinked copy in `scratch`, if there is one and they are many."""
     if not isinstance(source, Path):
         contents = np.frombuffer(source, np.uint8)

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
-from clinfer.tensor_info import Array
 from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.formats.metadata import Metadata
-from clinfer_server.formats.reader import ModelSource, contents_of, read_contents
+from clinfer_server.formats.reader import ModelSource, Reader, open_model
 from clinfer_server.graph import Graph
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.passes import expand, simplify, spill_constants
@@ -46,23 +45,21 @@ def read_graph(
     """
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # The file is opened here, since a worker has another working folder and other descriptors.
-    contents, path = contents_of(source, folder), source.absolute() if isinstance(source, Path) else None
+    read = open_model(source, folder)
     return pool.call(
-        partial(_simplified, contents, path, signature, dict(hints), set(fused), folder.absolute(), backends)
+        partial(_simplified, read, signature, dict(hints), set(fused), folder.absolute(), backends)
     )
 
 
 def _simplified(
-    contents: Array,
-    path: Path | None,
+    read: Reader,
     signature: str | None,
     hints: Mapping[str, str],
     fused: set[str],
     folder: Path,
     backends: Sequence[str],
 ) -> ReadGraph:
-    graph, metadata = read_contents(contents, path, signature)
+    graph, metadata = read(signature)
     names = [node.name for node in graph.nodes]
     if unknown := sorted(hints.keys() - names):
         raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")

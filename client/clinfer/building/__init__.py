@@ -1,0 +1,1 @@
+"""What `clinfer.Graph` stands on: it writes ONNX files, and reads what a model takes and gives."""
