@@ -54,7 +54,9 @@ class FairQueue:
             del self._by_caller[job.caller]
         self.size -= 1
 
-    def victim(self, newcomer: Job) -> Job:
-        """The job to drop from a full queue: the last of the caller that has most, or else the newcomer."""
+    def victim(self, newcomer: Job, depth: int) -> Job | None:
+        """The job to drop beyond that depth: the last of the caller that has most, or else the newcomer."""
+        if self.size <= depth:
+            return None
         longest = max(self._by_caller.values(), key=len)
         return longest[-1] if len(longest) > len(self._by_caller.get(newcomer.caller, ())) else newcomer

@@ -39,6 +39,9 @@ class Job:
         request = self.request
         if request.deadline < math.inf and monotonic() >= request.deadline:
             return DeadlineExceededError(f"the deadline passed {where}")
+        policy = request.queue_policy
+        if policy and not policy.delays and self.queued_at and monotonic() - self.queued_at >= policy.timeout:
+            return DeadlineExceededError(f"the model's timeout of {policy.timeout:g} s passed {where}")
         if request.cancelled and request.cancelled():
             return CancelledError("the request was cancelled")
         return None

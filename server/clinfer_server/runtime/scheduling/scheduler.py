@@ -19,6 +19,7 @@ from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduling.fair_queue import FairQueue
 from clinfer_server.runtime.scheduling.job import Job, Outcome, Waiter
+from clinfer_server.runtime.scheduling.priority_queue import PriorityQueue
 from clinfer_server.tracebacks import detached
 
 log = logging.getLogger(__name__)
@@ -134,6 +135,10 @@ class Scheduler:
     def queued(self) -> int:
         return self._queue.size + self._suspended
 
+    def use_priorities(self) -> None:
+        """Follow each request's queue policy. This must come before the first request."""
+        self._queue = PriorityQueue()
+
     def submit(self, job: Job) -> RunSlot | None:
         """Returns the job's slot if it need not wait. Raises only RetiredError, and then drops the job."""
         with self._lock:
@@ -145,11 +150,12 @@ class Scheduler:
             self._queue.append(job)
             job.queued_at = monotonic()
             slot, victim = self._grant(), None
-            if self._queue.size > self._depth and not slot:
-                self._queue.drop(victim := self._queue.victim(job))
+            if not slot and (victim := self._queue.victim(job, self._depth)):
+                self._queue.drop(victim)
+            waiting = self._queue.size
             self._start_sweeping()
         if victim:
-            message = f"{self._depth} requests are waiting for this network, the limit; try again later"
+            message = f"{waiting} requests are waiting for this network, the limit; try again later"
             _complete(victim, ResourceExhaustedError(message))
         if slot and slot.job is not job:
             slot.hand_off()
