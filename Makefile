@@ -6,11 +6,13 @@ MODELS ?= server/clinfer_server/cli/digits/digits.onnx
 DRIVERS ?= rusticl pocl
 # The usual options would leave tests/opencl/drivers out.
 DRIVER_TESTS := -o addopts=--import-mode=importlib -m drivers tests/opencl
+LIGHT := $(VENV)/light-client
+LIGHT_TOOLS := pytest pytest-timeout hypothesis psutil prometheus-client
 INSTALL := tools/install-packages.sh
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-deploy test-drivers test-large lab fuzz soak conformance lint format chart lock device
+.PHONY: help demo test test-client test-deploy test-drivers test-large lab fuzz soak conformance lint format chart lock device
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -23,6 +25,12 @@ test: device $(VENV)/.dev  ## Run the tests
 	@command -v openssl >/dev/null || $(INSTALL) "A test makes certificates" openssl
 	$(if $(ARGS),,$(BIN)/python -m pytest tests/oip)
 	$(BIN)/python -m pytest $(ARGS)
+
+test-client: device $(VENV)/.dev  ## Test the client by itself, on the oldest grpcio, protobuf and NumPy that it allows
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LIGHT)
+	$(BIN)/uv pip install --quiet --python $(LIGHT) --resolution lowest-direct --editable client
+	$(BIN)/uv pip install --quiet --python $(LIGHT) --constraint requirements.lock $(LIGHT_TOOLS)
+	SERVER_PYTHON=$(abspath $(BIN))/python $(LIGHT)/bin/python -m pytest tests/light_client $(ARGS)
 
 test-deploy: device $(VENV)/.dev $(VENV)/kserve  ## Test deploy/ and the wheel; needs prometheus, haproxy and systemd
 	$(BIN)/python -m pytest tests/deploy $(ARGS)

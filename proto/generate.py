@@ -1,8 +1,8 @@
 """Generate the Python stubs from the .proto files here. With --check, only compare them.
 
 Stubs refuse a runtime that is older than their generator, so the generator is held at the oldest grpcio
-that the server supports. The client supports far older ones, so its stubs lose that check;
-`make test-client` runs them on the oldest.
+that the server supports. The client supports far older ones, so its stubs lose that check and
+a keyword that those lack; `make test-client` runs them on the oldest.
 """
 
 import argparse
@@ -25,9 +25,9 @@ PACKAGES = (
     ("inference", "server", "clinfer_server/serving/oip", ("python", "mypy")),
 )
 
-VERSION_CHECKS = re.compile(
+NEEDS_A_NEW_RUNTIME = re.compile(
     r"^(from google.protobuf import runtime_version .*?|_runtime_version.Validate.*?^\)|import warnings"
-    r"|GRPC_GENERATED_VERSION = .*?^    \))\n",
+    r"|GRPC_GENERATED_VERSION = .*?^    \))\n|,\s+_registered_method=True",
     re.MULTILINE | re.DOTALL,
 )
 
@@ -46,7 +46,11 @@ def generate(source: str, tree: str, package: str, plugins: tuple[str, ...]) -> 
             PROTO.parent / tree / stub.relative_to(folder): stub.read_text()
             for stub in Path(folder).rglob("*.py*")
         }
-    return {path: VERSION_CHECKS.sub("", text) for path, text in stubs.items()} if tree == "client" else stubs
+    return (
+        {path: NEEDS_A_NEW_RUNTIME.sub("", text) for path, text in stubs.items()}
+        if tree == "client"
+        else stubs
+    )
 
 
 def main() -> None:

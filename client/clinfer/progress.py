@@ -1,16 +1,29 @@
 """A load's progress on the terminal."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from clinfer.runtime_api import Progress
 
+_WIDTH = 30
+_ERASE_LINE = "\x1b[K"
+
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    from rich import console, progress  # slow to import, and seldom needed
+    """One line of standard error, if that is a terminal. It is erased at the end."""
 
-    screen = console.Console(stderr=True)
-    with progress.Progress(console=screen, transient=True, disable=not screen.is_terminal) as bar:
-        task = bar.add_task("load", total=None)
-        yield lambda stage, done, total: bar.update(task, description=stage, completed=done, total=total)
+    def show(line: str) -> None:
+        if sys.stderr.isatty():
+            print(_ERASE_LINE + line, end="\r", file=sys.stderr, flush=True)
+
+    def report(stage: str, done: int, total: int) -> None:
+        share = min(done / total, 1) if total else 0
+        show(f"{stage:<8}[{'=' * round(share * _WIDTH):<{_WIDTH}}] {share:4.0%}")
+
+    show("load")
+    try:
+        yield report
+    finally:
+        show("")

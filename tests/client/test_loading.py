@@ -45,7 +45,7 @@ def test_only_whole_weights_in_the_models_folder_are_uploaded(client, split, loc
     model = onnx.load(split, load_external_data=False)
     model.graph.initializer[0].external_data[0].value = location
     split.write_bytes(model.SerializeToString())
-    with pytest.raises(clinfer.InvalidModelError, match="external (weights|file)"):
+    with pytest.raises(clinfer.InvalidModelError, match=r"external (weights|file)"):
         client.load_network(split)
 
 
