@@ -84,7 +84,9 @@ def first_times(net, requests):
 def steady_times(server, net, peer, requests, arguments):
     """The ms for one request, once the background compiler is idle: inline, shared, and on the peer."""
     with ExitStack() as stack:
-        bindings = [stack.enter_context(net.bind({n: x.shape for n, x in each.items()})) for each in requests]
+        # Outputs are named too, since the shapes of a merged decoder's depend on its branch.
+        shapes = ({name: x.shape for name, x in (each | peer(each)).items()} for each in requests)
+        bindings = [stack.enter_context(net.bind(each)) for each in shapes]
         for io, request in zip(bindings, requests, strict=True):
             for name, array in request.items():
                 io.inputs[name][...] = array

@@ -3,11 +3,12 @@
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Self, cast
 
 import numpy as np
 
-from clinfer.aliases import AliasedArrays, aliases_of
+from clinfer.aliases import AliasedArrays, aliases_of, by_name
 from clinfer.client_state import ClientState
 from clinfer.descriptions import Import, NetworkInfo, Shape
 from clinfer.errors import InvalidArgumentError
@@ -20,8 +21,8 @@ from clinfer.tensor_info import Array, TensorInfo, shape_text
 class Binding:
     """Write to `inputs`, run, and read `outputs`. Leave both alone while a run is in flight.
 
-    An output of strings, or whose shape depends on the data, has no shared memory: each run gives `outputs` a
-    new array.
+    An output of strings has no shared memory: each run gives `outputs` a new array. Nor has one whose shape
+    depends on the data, unless `shapes` names it.
     """
 
     def __init__(self, state: ClientState, network: NetworkInfo, shapes: Mapping[str, Shape]) -> None:
@@ -31,10 +32,11 @@ class Binding:
             )
         state.clear_abandoned()
         api = state.api
+        shapes, promised = _inputs_and_outputs(shapes, network)
         shapes = {t.name: _shape(narrowed(t, network.inputs, shapes), shapes) for t in network.inputs} | dict(
             shapes
         )
-        all_outputs = api.output_infos(network.name, shapes)
+        all_outputs = [_with_shape(t, promised.get(t.name)) for t in api.output_infos(network.name, shapes)]
         exact_outputs = [tensor for tensor in all_outputs if tensor.is_fixed and not tensor.dtype.hasobject]
         layouts = [(shapes[tensor.name], tensor.dtype) for tensor in network.inputs]
         layouts += [(cast(Shape, tensor.shape), tensor.dtype) for tensor in exact_outputs]
@@ -102,6 +104,25 @@ class _Views(AliasedArrays):
             raise InvalidArgumentError(
                 f"a binding's arrays are written in place: use [{name!r}][...] = value"
             )
+
+
+def _inputs_and_outputs(
+    shapes: Mapping[str, Shape], network: NetworkInfo
+) -> tuple[Mapping[str, Shape], Mapping[str, Shape]]:
+    """An unknown name counts as an input's, so that the server refuses it."""
+    aliases = aliases_of(network.outputs)
+    keys = {*aliases, *(t.name for t in network.outputs)} - {t.name for t in network.inputs}
+    outputs = {key: shape for key, shape in shapes.items() if key in keys}
+    return {key: shape for key, shape in shapes.items() if key not in keys}, by_name(outputs, aliases)
+
+
+def _with_shape(output: TensorInfo, shape: Shape | None) -> TensorInfo:
+    if shape is not None and output.is_fixed and output.shape != shape:
+        raise InvalidArgumentError(
+            f"for these inputs, output {output.name!r} has the shape {shape_text(output.shape)}, "
+            f"got {shape_text(shape)}"
+        )
+    return output if shape is None else replace(output, shape=shape)
 
 
 def _empty(tensor: TensorInfo) -> Array:

@@ -79,6 +79,21 @@ def test_each_run_gives_its_own_size(client, case):
             assert_array_equal(view, -X)
 
 
+def test_an_output_whose_shape_is_given_is_shared(client):
+    proto, _ = DEPENDENT["If"]
+    net = client.load_network(proto.SerializeToString())
+    with pytest.raises(clinfer.InvalidArgumentError, match=r"'fixed' has the shape \[6\], got \[5\]"):
+        net.bind({"x": X.shape, "fixed": (5,)})
+    with net.bind({"x": X.shape, "y": (12,), "fixed": X.shape}) as io:
+        io.inputs["x"][...], view = X, io.outputs["y"]
+        assert io.output_imports["y"].zero_copy
+        io.run()
+        assert_array_equal(view, np.tile(X, 2))
+        io.inputs["n"][...] = 1
+        with pytest.raises(clinfer.InvalidArgumentError, match="'y'"):
+            io.run()
+
+
 @pytest.mark.parametrize("case", INDEPENDENT)
 def test_a_shape_that_follows_from_shapes_is_shared(client, case):
     proto = INDEPENDENT[case]
