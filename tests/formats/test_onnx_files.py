@@ -52,6 +52,16 @@ def test_large_weights_of_each_kind_of_type(kind):
     np.testing.assert_array_equal(read_model(model.SerializeToString()).constants["w"], weights, strict=True)
 
 
+def test_equal_small_constants_are_read_once():
+    model = parse("""(float[2] x) => (float[2] y, float named) {
+        a = Constant<value_float = 0.0>(); b = Constant<value_float = 0.0>()
+        minus = Constant<value_float = -0.0>(); named = Constant<value_float = 0.0>()
+        p = Div(x, b); q = Div(x, minus); r = Sub(p, q); y = Add(r, a) }""")
+    graph = read_model(model)
+    assert (set(graph.constants), graph.outputs) == ({"a", "minus", "named"}, ("y", "named"))
+    assert [node.inputs[1] for node in graph.nodes] == ["a", "minus", "q", "a"]
+
+
 def test_nodes_are_sorted_and_named_and_constants_are_not_inputs():
     model = parse("""(float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> {
         y = Mul(b, c); b = Neg(a); a = Add(x, w); c = Constant<value_float = 2.0>() }""")

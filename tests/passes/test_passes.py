@@ -310,3 +310,10 @@ def test_a_large_file_is_copied_once_and_may_then_be_overwritten(tmp_path):
     assert graph.constants["w"] is read.constants["w"]
     np.testing.assert_array_equal(graph.constants["w"], weights)
     np.testing.assert_array_equal(without_scratch.constants["w"], weights)
+
+
+def test_tied_weights_are_not_copied_for_their_transpose():
+    body = "t = Transpose(table); a = MatMul(x, t); y = MatMul(a, {})"
+    tied = parse("float[2,300] x", body.format("table"), table=w(400, 300))
+    untied = parse("float[2,300] x", body.format("other"), table=w(400, 300), other=w(400, 300))
+    assert (simplified(tied), simplified(untied)) == ("Transpose MatMul MatMul", "MatMul MatMul")

@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from clinfer_server.graph.structure import Names, topologically_sorted
 
 TensorReader = Callable[[onnx.TensorProto], Array]
 
+_DTYPES = {code: helper.tensor_dtype_to_np_dtype(code) for code in helper.get_all_tensor_dtypes()}
+_MOST_MERGED_BYTES = 128
 _CONSTANT_TYPES = {"float": np.float32, "int": np.int64, "string": np.object_}
 
 
@@ -48,9 +50,9 @@ def from_function(
 
 
 def element_type(name: str, code: int) -> DType:
-    if code not in helper.get_all_tensor_dtypes():
+    if code not in _DTYPES:
         raise InvalidModelError(f"tensor {name!r} has the unknown element type {code}")
-    return helper.tensor_dtype_to_np_dtype(code)
+    return _DTYPES[code]
 
 
 def tensor_info(name: str, proto: onnx.TypeProto) -> TensorInfo | None:
@@ -129,7 +131,7 @@ class _Converter:
             scope.constants[self.define(sparse.values.name, scope)] = self._dense(sparse)
         stored = set(scope.names.maps[0])
         inputs = [self.define(value.name, scope) for value in proto.input if value.name not in stored]
-        self._add_nodes(proto.node, scope)
+        self._add_nodes(proto.node, scope, {value.name for value in proto.output})
         for value in (*proto.value_info, *proto.output, *proto.input):
             name = scope.names.maps[0].get(value.name)
             if name and (info := tensor_info(name, value.type)):
@@ -170,12 +172,17 @@ class _Converter:
         wanted = (formal for formal, actual in zip(function.output, outputs, strict=False) if actual)
         return [inner.resolve(name, f"function {function.name!r}") for name in wanted]
 
-    def _add_nodes(self, protos: Sequence[onnx.NodeProto], scope: _NameScope) -> None:
+    def _add_nodes(
+        self, protos: Sequence[onnx.NodeProto], scope: _NameScope, graph_outputs: Collection[str] = ()
+    ) -> None:
         self._node_count += len(protos)
         limits.check_node_count(self._node_count)
-        protos = _without_repeated_constants(protos)
+        protos, aliases = _merge_constants(_without_repeated_constants(protos), graph_outputs)
         # Files need not list nodes in topological order, so every result is named before any is read.
         results = [tuple(name and self.define(name, scope) for name in proto.output) for proto in protos]
+        for alias, first in aliases:
+            self.define(alias, scope)
+            scope.names[alias] = scope.names[first]
         for proto, outputs in zip(protos, results, strict=True):
             op, domain = _text(proto.op_type), _domain(proto.domain)
             name = self._node_name(_text(proto.name), op, scope)
@@ -255,6 +262,27 @@ def _without_repeated_constants(protos: Sequence[onnx.NodeProto]) -> list[onnx.N
         return earlier is not proto and list(earlier.attribute) == list(proto.attribute)
 
     return [proto for proto in protos if not is_repeat(proto)]
+
+
+def _merge_constants(
+    protos: Sequence[onnx.NodeProto], outputs: Collection[str]
+) -> tuple[list[onnx.NodeProto], list[tuple[str, str]]]:
+    """The nodes less each small Constant that equals an earlier one, and the pairs of those two's names.
+
+    A third of the nodes that PyTorch exports are such copies, and every later step would pay for them.
+    """
+    first: dict[bytes, str] = {}
+    kept, aliases = [], []
+    for proto in protos:
+        is_constant = proto.op_type == "Constant" and not proto.domain
+        if is_constant and len(proto.attribute) == len(proto.output) == 1:
+            (value,), (name,) = proto.attribute, proto.output
+            may_merge = name and name not in outputs and value.ByteSize() <= _MOST_MERGED_BYTES
+            if may_merge and (earlier := first.setdefault(value.SerializeToString(), name)) != name:
+                aliases.append((name, earlier))
+                continue
+        kept.append(proto)
+    return kept, aliases
 
 
 def _constant_value(node: Node) -> Array:

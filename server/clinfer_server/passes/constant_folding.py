@@ -43,7 +43,7 @@ def fold_constants(editor: Editor) -> None:
             branch: Graph = node.attributes["then_branch" if condition.item() else "else_branch"]
             budget += _budget_for(branch.constants.values())
             pending += filter(editor.is_editable, reversed(_inline(editor, node, branch)))
-        elif _is_foldable(node, inputs) and not _widens_matrix(editor, node):
+        elif _is_foldable(node, inputs) and not (_widens_matrix(editor, node) or _unties(editor, node)):
             largest = min(budget, max(_SMALL_RESULT, sum(value.size for value in inputs.values())))
             if results := _evaluate(node, inputs, editor.opsets, largest):
                 for name, value in results.items():
@@ -74,6 +74,13 @@ def _widens_matrix(editor: Editor, node: Node) -> bool:
     weights = editor.constants[node.inputs[0]]
     is_narrow_matrix = weights.dtype.name in ("float16", "bfloat16") and weights.ndim > 1
     return is_narrow_matrix and weights.size > SHAPE_DATA_SIZE and _is_matrix(editor, node.outputs[0])
+
+
+def _unties(editor: Editor, node: Node) -> bool:
+    """Whether it would copy tied weights, such as an embedding, for a matmul that packs them anyway."""
+    if node.op != "Transpose" or editor.has_one_reader(node.inputs[0]):
+        return False
+    return editor.constants[node.inputs[0]].size > _SMALL_RESULT and _is_matrix(editor, node.outputs[0])
 
 
 def _is_matrix(editor: Editor, name: str) -> bool:

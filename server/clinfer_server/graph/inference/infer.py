@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -131,20 +131,28 @@ def _declaring(model: onnx.ModelProto, given: Mapping[str, TensorInfo]) -> onnx.
 
 def _infer_with_values(model: onnx.ModelProto, named_sizes: set[str]) -> dict[str, TensorInfo]:
     """Data propagation, as through Shape and Gather, finds more shapes but costs memory for each element."""
-    found = _infer(model, named_sizes, propagate_data=False)
-    vectors = (info.shape[0] for info in found.values() if info.shape and len(info.shape) == 1)
-    if all(size <= _LONGEST_PROPAGATED_VECTOR for size in vectors if isinstance(size, int)):
-        return _infer(model, named_sizes, propagate_data=True)
-    return found
+    graphs = _infer(model, propagate_data=False)
+    if all(size <= _LONGEST_PROPAGATED_VECTOR for graph in graphs for size in _vector_sizes(graph)):
+        graphs = _infer(model, propagate_data=True)
+    return _tensors_in(graphs, named_sizes)
 
 
-def _infer(model: onnx.ModelProto, named_sizes: set[str], *, propagate_data: bool) -> dict[str, TensorInfo]:
+def _infer(model: onnx.ModelProto, *, propagate_data: bool) -> list[onnx.GraphProto]:
     try:
-        inferred = shape_inference.infer_shapes(model, data_prop=propagate_data)
+        return list(graphs_in(shape_inference.infer_shapes(model, data_prop=propagate_data).graph))
     except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
         raise InvalidModelError(f"the model is inconsistent: {error}") from None
+
+
+def _vector_sizes(graph: onnx.GraphProto) -> Iterator[int]:
+    shapes = (value.type.tensor_type.shape.dim for value in (*graph.input, *graph.value_info, *graph.output))
+    yield from (shape[0].dim_value for shape in shapes if len(shape) == 1)
+    yield from (each.dims[0] for each in graph.initializer if len(each.dims) == 1)
+
+
+def _tensors_in(graphs: Iterable[onnx.GraphProto], named_sizes: set[str]) -> dict[str, TensorInfo]:
     found: dict[str, TensorInfo] = {}
-    for proto in graphs_in(inferred.graph):
+    for proto in graphs:
         found |= {
             each.name: TensorInfo(each.name, element_type(each.name, each.data_type), tuple(each.dims))
             for each in proto.initializer

@@ -8,13 +8,12 @@ import numpy as np
 
 from clinfer.tensor_info import Array, DType
 from clinfer_server.passes.batch_axis.sizes import (
-    ROWS,
     Size,
     UnprovedError,
     derived,
     fresh,
     has_rows,
-    quotient,
+    has_rows_twice,
 )
 
 MOST_VALUES = 64
@@ -60,7 +59,7 @@ class Fact:
 
     def __post_init__(self) -> None:
         axes = [axis for axis, size in enumerate(self.sizes or ()) if has_rows(size)]
-        if len(axes) > 1 or any(has_rows(quotient(self.shape[axis], ROWS) or 0) for axis in axes):
+        if len(axes) > 1 or any(has_rows_twice(self.shape[axis]) for axis in axes):
             raise UnprovedError("has the size of the batch in its shape twice")
         if any(isinstance(size, int) and not 0 <= size < 2**63 for size in self.sizes or ()):
             raise UnprovedError("has a size that no tensor can have")

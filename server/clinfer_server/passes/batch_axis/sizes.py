@@ -58,6 +58,10 @@ def has_rows(size: Size) -> bool:
     return isinstance(size, Monomial) and _ROWS in size.symbols
 
 
+def has_rows_twice(size: Size) -> bool:
+    return factors(size)[1].count(_ROWS) > 1
+
+
 def is_count(size: Size) -> bool:
     coefficient, symbols = factors(size)
     return coefficient >= 0 and all(symbol.is_count for symbol in symbols)

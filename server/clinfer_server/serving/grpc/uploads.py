@@ -4,7 +4,7 @@ import mmap
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
@@ -31,12 +31,14 @@ class _Received:
 
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, _STEP_BYTES, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
         self.size = 0
 
     def append(self, chunk: bytes) -> None:
         start, self.size = self.size, self.size + len(chunk)
         if self.size > len(self._memory):
-            self._memory.resize(self.size + self.size // 4)
+            self._memory.resize(1 << self.size.bit_length())  # a huge page's multiple, so it stays aligned
         np.frombuffer(self._memory, np.uint8)[start : self.size] = np.frombuffer(chunk, np.uint8)
 
     def view(self) -> memoryview:
