@@ -37,8 +37,8 @@ def through_client(address, x, *, transport, shared):
 
 
 @contextmanager
-def through_triton(environment, address, x, *, shared):
-    with triton_peer.connect(environment, address, "relu", [{"x": x}], [{"y": x}], shared=shared) as (call,):
+def through_triton(environment, address, x, **options):
+    with triton_peer.connect(environment, address, "relu", [{"x": x}], [{"y": x}], **options) as (call,):
         yield lambda: call()["y"]
 
 
@@ -68,6 +68,8 @@ def checked(connect, count):
 
 def compare(title, peer, ours, count, processes, arguments):
     """The contenders take turns, so that drift affects all alike."""
+    if arguments.only not in title:
+        return
     contenders = {"Triton": peer, **ours}
     timings = {name: [] for name in contenders}
     for _ in range(arguments.rounds):
@@ -91,6 +93,8 @@ def main():
     parser.add_argument("--backends", default="opencl")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each contender in each round")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--workers", type=int, default=0, help="clinfer's front ends")
+    parser.add_argument("--only", default="", help="a word that the cases' titles must have, such as HTTP")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -98,10 +102,12 @@ def main():
         graph.output("y", graph.relu(graph.input("x", ("n",))))
         model = Path(folder, "relu.onnx")
         model.write_bytes(graph.to_onnx())
+        options = "--backends", arguments.backends, "--workers", arguments.workers, "--http-port", 0
+        http_port = triton_peer.free_port()
         with (
-            ServerProcess("--backends", arguments.backends) as server,
+            ServerProcess(*options) as server,
             triton_peer.serve(
-                arguments.triton, [triton_peer.onnx_model(model)], Path(folder, "triton")
+                arguments.triton, [triton_peer.onnx_model(model)], Path(folder, "triton"), http_port
             ) as peer,
         ):
             with server.connect() as loader:
@@ -122,6 +128,15 @@ def main():
                 compare(f"inline, {size}", partial(triton, shared=False), inline, count, 1, arguments)
             title = f"shared memory, 48 B, {CLIENTS} clients"
             compare(title, partial(triton, shared=True), shared, SIZES["48 B"], CLIENTS, arguments)
+            theirs, ours = (
+                partial(through_triton, arguments.triton, address, protocol="http")
+                for address in (f"127.0.0.1:{http_port}", server.http_url.removeprefix("http://"))
+            )
+            for size, count in SIZES.items():
+                compare(f"HTTP, {size}", theirs, {"clinfer": ours}, count, 1, arguments)
+            compare(
+                f"HTTP, 48 B, {CLIENTS} clients", theirs, {"clinfer": ours}, SIZES["48 B"], CLIENTS, arguments
+            )
 
 
 if __name__ == "__main__":

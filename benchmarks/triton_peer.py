@@ -76,9 +76,14 @@ def packages_of(environment):
     return Path(environment).resolve() / f"lib/python{PYTHON}/site-packages"
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
-def serve(environment, models, folder):
-    """Gives the address."""
+def serve(environment, models, folder, http_port=None):
+    """Gives the address for gRPC."""
     packages = packages_of(environment)
     home = packages / "pytriton/tritonserver"
     shutil.copy(home / f"python_backend_stubs/{PYTHON}/triton_python_backend_stub", home / "backends/python")
@@ -89,8 +94,7 @@ def serve(environment, models, folder):
         (folder / model.name / "1/model.py").write_text(
             f"import sys\nsys.path[:0] = {paths!r}\nfrom {model.module} import TritonPythonModel\n"
         )
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [
         home / "bin/tritonserver",
         f"--model-repository={folder}",
@@ -98,7 +102,7 @@ def serve(environment, models, folder):
         "--disable-auto-complete-config",
         "--grpc-address=127.0.0.1",
         f"--grpc-port={port}",
-        "--allow-http=false",
+        *(["--http-address=127.0.0.1", f"--http-port={http_port}"] if http_port else ["--allow-http=false"]),
         "--allow-metrics=false",
     ]
     libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), sysconfig.get_config_var("LIBDIR")])
@@ -121,12 +125,13 @@ def serve(environment, models, folder):
 
 
 @contextmanager
-def connect(environment, address, model, requests, answers, *, shared=False):
+def connect(environment, address, model, requests, answers, *, shared=False, protocol="grpc"):
     """Gives a function for each request, which makes it and returns its outputs by name.
 
     `answers` name each request's outputs. For shared memory they are also arrays of the right kind.
     """
-    triton = _import_client(environment)
+    triton = _import_client(environment, protocol)
+    patience = {"client_timeout": CALL_SECONDS} if protocol == "grpc" else {}  # HTTP's has one by default
 
     def inline(inputs, outputs):
         given = [triton.InferInput(name, x.shape, _datatype(x.dtype)) for name, x in inputs.items()]
@@ -134,7 +139,7 @@ def connect(environment, address, model, requests, answers, *, shared=False):
         def call():
             for tensor, x in zip(given, inputs.values(), strict=True):
                 tensor.set_data_from_numpy(x)
-            result = client.infer(model, given, client_timeout=CALL_SECONDS)
+            result = client.infer(model, given, **patience)
             return {name: result.as_numpy(name) for name in outputs}
 
         return call
@@ -149,7 +154,7 @@ def connect(environment, address, model, requests, answers, *, shared=False):
             view.fill(0)
 
         def call():
-            client.infer(model, given, outputs=wanted, client_timeout=CALL_SECONDS)
+            client.infer(model, given, outputs=wanted, **patience)
             return views
 
         return call
@@ -168,10 +173,10 @@ def batch_counts(environment, address):
     return sum(model.inference_count for model in models), sum(model.execution_count for model in models)
 
 
-def _import_client(environment):
+def _import_client(environment, protocol="grpc"):
     if (packages := str(packages_of(environment))) not in sys.path:
         sys.path.append(packages)  # last, so that both clients use one grpcio and NumPy
-    return import_module("tritonclient.grpc")
+    return import_module(f"tritonclient.{protocol}")
 
 
 @contextmanager

@@ -114,7 +114,7 @@ def test_a_process_has_its_regions_on_every_connection_and_on_grpc(http_client, 
         output = http.InferRequestedOutput("sum")
         output.set_shared_memory("data", 16, 32)
         for pending in [http_client.async_infer("pair", inputs, outputs=[output]) for _ in range(3)]:
-            assert pending.get_result().get_output("sum")["shape"] == [4]
+            assert pending.get_result().get_output("sum") == {"name": "sum", "datatype": "FP32", "shape": [4]}
         assert bytes(block.buf[32:48]) == (2 * X).tobytes()
         http_client.unregister_system_shared_memory("data")
         assert http_client.get_system_shared_memory_status() == []

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from clinfer.errors import Error, InvalidArgumentError
+from clinfer.wire.fields import Buffer
 from clinfer_server.serving.admission import Permit
 
 
@@ -41,6 +42,10 @@ class ServerCall(ABC):
     @abstractmethod
     def cancel(self, error: Error | None = None) -> None:
         """End the call now, whatever is in progress."""
+
+    def finish_with(self, pieces: Sequence[Buffer]) -> None:
+        """`finish` with a reply in pieces, which must not change until the call ends."""
+        self.finish(b"".join(pieces))
 
     def touch(self) -> None:
         """Say that the caller has sent something: admission control evicts what is silent longest."""

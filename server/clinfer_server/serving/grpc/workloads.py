@@ -96,9 +96,9 @@ class UnaryWorkload:
             if isinstance(outcome, Error):
                 self._call.finish(outcome)
             else:
-                reply = b"".join(head.reply(outcome))
-                self._workloads.held.add(self._call, len(reply) - self._size)
-                self._call.finish(reply)
+                reply = head.reply(outcome)
+                self._workloads.held.add(self._call, sum(map(len, reply)) - self._size)
+                self._call.finish_with(reply)
         except Exception as exception:
             self._call.cancel(public(exception))
 

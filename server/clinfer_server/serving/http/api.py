@@ -1,6 +1,6 @@
 """The application on the HTTP port: its routes, and what comes before and after each."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeAlias
@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from clinfer.errors import InvalidArgumentError, NotFoundError, UnauthenticatedError, UnavailableError
-from clinfer.wire.fields import MAX_MESSAGE_BYTES
+from clinfer.wire.fields import MAX_MESSAGE_BYTES, Buffer
 from clinfer_server.serving.auth import HTTP_REFUSAL, Tokens
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.grpc.interceptor import CallAdmission, ServeControl
@@ -62,7 +62,7 @@ class Api:
             call.connection.begin_request()
             try:
                 try:
-                    reply = Reply(b"", 204) if self._screen(call, headers) else await serve(call)
+                    reply = Reply([], 204) if self._screen(call, headers) else await serve(call)
                 except Exception as exception:
                     reply = failure(public(exception), request.path)
                 return await _write(call, reply, headers)
@@ -108,24 +108,29 @@ class Api:
         inference = Inference(path["name"], path.get("version", ""), json_bytes)
         limit = MAX_JSON_BYTES if json_bytes is None else MAX_MESSAGE_BYTES
         advice = "; send binary tensors" if json_bytes is None else "; use shared memory"
-        body = await self._run(call, inference.read, limit, advice)
-        return Reply(body, 200, inference.json_bytes)
+        pieces = await self._run(call, inference.read, limit, advice, json_bytes or 0)
+        return Reply(pieces, 200, inference.json_bytes)
 
     async def _text(self, read: ReadUnary, call: HttpCall) -> Reply:
         self._admit(call)
         return Reply(await self._run(call, read, MAX_JSON_BYTES, "; send fewer texts at once"))
 
-    async def _run(self, call: HttpCall, read: ReadUnary, limit: int, advice: str) -> bytes:
+    async def _run(
+        self, call: HttpCall, read: ReadUnary, limit: int, advice: str, aligned_at: int = 0
+    ) -> Sequence[Buffer]:
         serve = partial(UnaryWorkload, self._workloads, read, "http")
-        return await call.exchange(await call.read_body(limit, self._workloads.held, advice), serve)
+        return await call.exchange(
+            await call.read_body(limit, self._workloads.held, advice, aligned_at), serve
+        )
 
     async def _control(self, route: control.Control, call: HttpCall) -> Reply:
         call.method = route.grpc_path
         self._admit(call, is_public=route.is_public)
         has_body = call.request.method == "POST"
         body = await call.read_body(_MAX_CONTROL_BYTES, self._workloads.held) if has_body else b""
-        request = route.request(call.request.match_info, body)
-        return route.reply(await call.exchange(request, lambda call: self._serve_control(call, not request)))
+        request = route.request(call.request.match_info, bytes(body))
+        (reply,) = await call.exchange(request, lambda call: self._serve_control(call, not request))
+        return route.reply(bytes(reply))
 
 
 async def _no_route(router: web.UrlDispatcher, call: HttpCall) -> Reply:
@@ -153,18 +158,19 @@ async def _write(call: HttpCall, reply: Reply, headers: dict[str, str]) -> web.S
     if reply.status == web.HTTPUnauthorized.status_code:
         headers["WWW-Authenticate"] = "Bearer"
     response: web.StreamResponse
-    if is_long := len(reply.body) > _WRITE_BYTES and call.request.method != "HEAD":
+    if is_long := (size := sum(map(len, reply.pieces))) > _WRITE_BYTES and call.request.method != "HEAD":
         response = web.StreamResponse(status=reply.status, headers=headers)
-        response.content_length = len(reply.body)
+        response.content_length = size
     else:
-        response = web.Response(body=reply.body, status=reply.status, headers=headers)
+        response = web.Response(body=b"".join(reply.pieces), status=reply.status, headers=headers)
     if call.connection.is_draining:
         response.force_close()
     call.is_writing = True
     with suppress(ConnectionError):  # the caller has gone
         await response.prepare(call.request)
-        for start in range(0, len(reply.body), _WRITE_BYTES) if is_long else ():
-            await response.write(memoryview(reply.body)[start : start + _WRITE_BYTES])
-            call.touch()
+        for piece in reply.pieces if is_long else ():
+            for start in range(0, len(piece), _WRITE_BYTES):
+                await response.write(memoryview(piece)[start : start + _WRITE_BYTES])
+                call.touch()
         await response.write_eof()
     return response

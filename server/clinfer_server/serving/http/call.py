@@ -1,14 +1,15 @@
 """An HTTP request as a `ServerCall`, so that what serves gRPC's calls serves it too."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import cast
+from typing import Any, cast
 
 from aiohttp import web
 
 from clinfer.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from clinfer.wire.alignment import ALIGNMENT, LARGE_BYTES, aligned_bytes
+from clinfer.wire.fields import Buffer
 from clinfer_server.serving.grpc.call import ServerCall
 from clinfer_server.serving.grpc.held_bytes import HeldBytes
 from clinfer_server.serving.http.listener import Connection
@@ -30,22 +31,26 @@ class HttpCall(ServerCall):
         self.is_writing = False
         """Whether the reply is on its way to the caller."""
         self._loop = asyncio.get_running_loop()
-        self._message = b""
-        self._outcome: asyncio.Future[bytes | Error | None] = self._loop.create_future()
+        self._message: Buffer = b""
+        self._outcome: asyncio.Future[Sequence[Buffer] | Error] = self._loop.create_future()
 
-    async def read_body(self, limit: int, held: HeldBytes, advice: str = "") -> bytes:
-        """Decompressed. It counts as held while it arrives."""
-        request, body, size = self.request, b"", 0
+    async def read_body(self, limit: int, held: HeldBytes, advice: str = "", aligned_at: int = 0) -> Buffer:
+        """Decompressed. It is held as it arrives. A CPU device can use a tensor at `aligned_at` in place."""
+        request, content = self.request, self.request.content
+        declared, size = request.content_length or 0, 0
+        if declared > limit:
+            raise _too_large(limit, advice)
+        is_plain = declared > 0 and "Content-Encoding" not in request.headers
+        if is_plain and content.is_eof() and declared < LARGE_BYTES:
+            return content.read_nowait()
+        padding = -aligned_at % ALIGNMENT
+        body: Any = aligned_bytes(padding + declared)[padding:].data if is_plain else bytearray()
         try:
-            while max(size, request.content_length or 0) <= limit:
-                if request.content.at_eof() or not (chunk := await request.content.readany()):
-                    return body
+            while chunk := await content.readany():
+                if size + len(chunk) > limit:
+                    raise _too_large(limit, advice)
+                body[size : size + len(chunk)] = chunk
                 size += len(chunk)
-                if not body and request.content.at_eof():
-                    body = chunk
-                    continue
-                body = body or cast(bytes, bytearray())
-                body += chunk
                 held.add(self, len(chunk))
                 self.touch()
         except web.RequestPayloadError:
@@ -53,19 +58,18 @@ class HttpCall(ServerCall):
                 "the body is not encoded as its Content-Encoding or Transfer-Encoding says"
             ) from None
         finally:
-            if isinstance(body, bytearray):
-                held.add(self, -len(body))
-        raise TooLargeError(f"this request's body may have {limit:,} bytes{advice}")
+            held.add(self, -size)
+        return memoryview(body)[:size]
 
-    async def exchange(self, message: bytes, serve: "Callable[[HttpCall], object]") -> bytes:
-        """The reply that `serve` gives to the message. It raises a failure."""
+    async def exchange(self, message: Buffer, serve: "Callable[[HttpCall], object]") -> Sequence[Buffer]:
+        """The pieces of the reply that `serve` gives to the message. It raises a failure."""
         self._message = message
         del message  # so that it is freed once its tensors have been used
         serve(self)
         outcome = await self._outcome
         if isinstance(outcome, Error):
             raise outcome
-        return outcome or b""
+        return outcome
 
     def touch(self) -> None:
         super().touch()
@@ -73,20 +77,25 @@ class HttpCall(ServerCall):
 
     def receive(self, on_message: Callable[[bytes | None], object]) -> None:
         message, self._message = self._message, b""
-        on_message(message)
+        on_message(cast(bytes, message))
 
     def send(self, message: bytes, on_sent: Callable[[], object]) -> None:
         raise AssertionError("no method with a stream of replies has a route")
 
     def finish(self, outcome: bytes | Error | None = None) -> None:
-        self._loop.call_soon_threadsafe(self._settle, outcome)
+        self._loop.call_soon_threadsafe(
+            self._settle, outcome if isinstance(outcome, Error) else [outcome or b""]
+        )
+
+    def finish_with(self, pieces: Sequence[Buffer]) -> None:
+        self._loop.call_soon_threadsafe(self._settle, pieces)
 
     def cancel(self, error: Error | None = None) -> None:
         self.mark_ended()
         self._loop.call_soon_threadsafe(self._interrupt, error or ResourceExhaustedError(_EVICTED))
 
-    def _settle(self, outcome: bytes | Error | None) -> None:
-        with suppress(asyncio.InvalidStateError):  # it was cancelled
+    def _settle(self, outcome: Sequence[Buffer] | Error) -> None:
+        if not self._outcome.done():
             self._outcome.set_result(outcome)
 
     def _interrupt(self, error: Error) -> None:
@@ -96,3 +105,7 @@ class HttpCall(ServerCall):
         elif not self.request.content.is_eof():
             self.request.content.set_exception(error)
         self._settle(error)
+
+
+def _too_large(limit: int, advice: str) -> TooLargeError:
+    return TooLargeError(f"this request's body may have {limit:,} bytes{advice}")

@@ -12,7 +12,7 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from clinfer.errors import InvalidArgumentError
 from clinfer_server.serving import native
 from clinfer_server.serving.grpc import health
-from clinfer_server.serving.http.replies import Reply, dumps
+from clinfer_server.serving.http.replies import Reply, json_reply
 from clinfer_server.serving.http.requests import Schema, read_json
 from clinfer_server.serving.oip import inference
 
@@ -47,7 +47,7 @@ def _as_json(message: Message) -> dict[str, Any]:
 
 
 def _whole(reply: Message) -> Reply:
-    return Reply(dumps(_as_json(reply)))
+    return json_reply(_as_json(reply))
 
 
 class Control(NamedTuple):
@@ -76,7 +76,7 @@ class Control(NamedTuple):
 
 
 def _readiness(is_ready: bool) -> Reply:
-    return Reply(dumps({"ready": is_ready}), 200 if is_ready else _NOT_READY)
+    return json_reply({"ready": is_ready}, 200 if is_ready else _NOT_READY)
 
 
 def _openai_model(network: Any) -> dict[str, object]:
@@ -84,11 +84,11 @@ def _openai_model(network: Any) -> dict[str, object]:
 
 
 def _openai_models(reply: Any) -> Reply:
-    return Reply(dumps({"object": "list", "data": list(map(_openai_model, reply.networks))}))
+    return json_reply({"object": "list", "data": list(map(_openai_model, reply.networks))})
 
 
 def _regions(reply: Any) -> Reply:
-    return Reply(dumps(list(map(_as_json, reply.regions.values()))))
+    return json_reply(list(map(_as_json, reply.regions.values())))
 
 
 _OIP, _OWN = inference.DESCRIPTOR.methods_by_name, native.DESCRIPTOR.methods_by_name
@@ -105,7 +105,7 @@ _SYSTEM, _CUDA, _REGION = "/v2/systemsharedmemory", "/v2/cudasharedmemory", "/re
 
 GET: dict[str, Control] = {
     "/v2": Control(_OIP["ServerMetadata"]),
-    "/v2/health/live": Control(_CHECK, lambda _: Reply(dumps({"live": True})), is_public=True),
+    "/v2/health/live": Control(_CHECK, lambda _: json_reply({"live": True}), is_public=True),
     "/v2/health/ready": Control(
         _CHECK, lambda reply: _readiness(reply.status == HealthCheckResponse.SERVING), is_public=True
     ),
@@ -114,11 +114,11 @@ GET: dict[str, Control] = {
     f"{_SYSTEM}/status": Control(_OIP["SystemSharedMemoryStatus"], _regions),
     f"{_SYSTEM}{_REGION}/status": Control(_OIP["SystemSharedMemoryStatus"], _regions),
     "/v1/models": Control(_OWN["ListNetworks"], _openai_models),
-    "/v1/models/{network:.+}": Control(_OWN["GetNetwork"], lambda reply: Reply(dumps(_openai_model(reply)))),
+    "/v1/models/{network:.+}": Control(_OWN["GetNetwork"], lambda reply: json_reply(_openai_model(reply))),
 }
 POST: dict[str, Control] = {
     "/v2/repository/index": Control(
-        _OIP["RepositoryIndex"], lambda reply: Reply(dumps(_as_json(reply)["models"]))
+        _OIP["RepositoryIndex"], lambda reply: json_reply(_as_json(reply)["models"])
     ),
     "/v2/repository/models/{model_name:[^/]+}/load": Control(_OIP["RepositoryModelLoad"]),
     "/v2/repository/models/{model_name:[^/]+}/unload": Control(_OIP["RepositoryModelUnload"]),

@@ -142,12 +142,8 @@ class _Head:
             }
             outputs.append(described)
             if isinstance(output, RegionPart):
-                described["parameters"] = {
-                    "shared_memory_region": output.region,
-                    "shared_memory_offset": output.offset,
-                    "shared_memory_byte_size": output.size,
-                }
-            elif self._binary_outputs.get(name, self._is_binary):
+                continue  # with any parameters, Triton's C++ client would look for its bytes
+            if self._binary_outputs.get(name, self._is_binary):
                 binary.append(tensors.to_raw(name, output))
                 described["parameters"] = {_SIZE: len(binary[-1])}
             elif (count := count + output.size) > MAX_JSON_ELEMENTS:

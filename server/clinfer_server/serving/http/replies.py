@@ -1,5 +1,6 @@
 """Replies in JSON, and errors as HTTP statuses."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pydantic_core
 from clinfer import errors
 from clinfer.tensor_info import Array
 from clinfer.wire import status
+from clinfer.wire.fields import Buffer
 from clinfer_server.serving.http.call import TooLargeError
 
 
@@ -38,7 +40,7 @@ _STATUSES: dict[type[errors.Error], int] = {
 
 
 class Reply(NamedTuple):
-    body: bytes
+    pieces: Sequence[Buffer]
     status: int = 200
     json_bytes: int | None = None
     """If binary tensors follow the JSON."""
@@ -46,6 +48,10 @@ class Reply(NamedTuple):
 
 def dumps(value: object) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def json_reply(value: object, status: int = 200) -> Reply:
+    return Reply([dumps(value)], status)
 
 
 def elements(array: Array) -> object:
@@ -65,7 +71,7 @@ def failure(error: errors.Error, path: str) -> Reply:
     code = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
     message = status.to_proto(error).message
     if not path.startswith("/v1/"):
-        return Reply(dumps({"error": message}), code)
+        return json_reply({"error": message}, code)
     kind = "invalid_request_error" if code < 500 else "server_error"
     described = {"message": message, "type": kind, "param": None, "code": status.code_of(error).name.lower()}
-    return Reply(dumps({"error": described}), code)
+    return json_reply({"error": described}, code)
