@@ -25,6 +25,7 @@ enqueue_kernel = _holding_gil.clEnqueueNDRangeKernel
 enqueue_write = _library.clEnqueueWriteBuffer
 enqueue_read = _library.clEnqueueReadBuffer
 enqueue_copy = _library.clEnqueueCopyBuffer
+enqueue_copy_rect = _library.clEnqueueCopyBufferRect
 enqueue_pinned_write = _holding_gil.clEnqueueWriteBuffer
 enqueue_barrier = _holding_gil.clEnqueueBarrierWithWaitList
 flush = _holding_gil.clFlush
