@@ -1,6 +1,6 @@
-"""Published ONNX files through a server with default settings, beside ONNX Runtime in process, in one run.
+"""Published ONNX files through a server, beside ONNX Runtime in process, in one run.
 
-python -m benchmarks.published FILE ... [--device gpu] [--backends opencl cpu]
+python -m benchmarks.published FILE ... [--device gpu] [--backends opencl cpu] [--without flash_attention]
 """
 
 import argparse
@@ -61,14 +61,44 @@ def worst_distance(results, expected):
 
 
 @contextmanager
-def loaded(path, cache, arguments):
-    """The network in a new server, and the seconds that its load took."""
-    options = ("--device", arguments.device, "--backends", ",".join(arguments.backends))
-    caches = dict.fromkeys(("XDG_CACHE_HOME", "POCL_CACHE_DIR", "CUDA_CACHE_PATH"), cache)
-    with ServerProcess(*options, env=caches) as server, server.connect() as client:
+def loaded(path, cache, without, arguments):
+    """The network in a new server that lacks a backend or a fast path, and the seconds that its load took."""
+    backends = ",".join(name for name in arguments.backends if name != without)
+    env = dict.fromkeys(("XDG_CACHE_HOME", "POCL_CACHE_DIR", "CUDA_CACHE_PATH"), cache)
+    env["CLINFER_DISABLE"] = "" if without in arguments.backends else without
+    options = ("--device", arguments.device, "--backends", backends)
+    with ServerProcess(*options, env=env) as server, server.connect() as client:
         began = time.perf_counter()
         net = client.load_network(path)
         yield server, net, time.perf_counter() - began
+
+
+class Contender:
+    """A cold load, the first time of each request, and then a warm load in a server that stays."""
+
+    def __init__(self, stack, path, without, traffic, arguments):
+        cache = stack.enter_context(tempfile.TemporaryDirectory())
+        with loaded(path, cache, without, arguments) as (_, net, self.cold):
+            self.firsts = {kind: first_times(net, requests) for kind, requests in traffic.items()}
+        self.server, self.net, self.warm = stack.enter_context(loaded(path, cache, without, arguments))
+        self.parts = len(list(groupby(workload.backend for workload in self.net.placement)))
+        self.name = path.parent.name if path.stem == "model" else path.stem
+        self.name += f", without {without}" if without else ""
+
+    def calls(self, stack, requests, expected):
+        """Functions that send the requests, inline and shared, once the background compiler is idle."""
+        bindings = []
+        for request, outputs in zip(requests, expected, strict=True):
+            # Outputs are named too, since the shapes of a merged decoder's depend on its branch.
+            io = stack.enter_context(self.net.bind({n: x.shape for n, x in (request | outputs).items()}))
+            for name, array in request.items():
+                io.inputs[name][...] = array
+            bindings.append(io)
+        shared = partial(run_each, lambda io: io.run(), bindings)
+        for _ in range(-(-HOT_RUNS // len(requests))):
+            shared()
+        wait_until(lambda: not self.server.metric("clinfer_specialising"), LONGEST_COMPILE_SECONDS)
+        return {(self, "inline"): partial(run_each, self.net.run, requests), (self, "shared"): shared}
 
 
 def first_times(net, requests):
@@ -81,24 +111,14 @@ def first_times(net, requests):
     return results, slowest * 1e3
 
 
-def steady_times(server, net, peer, requests, arguments):
-    """The ms for one request, once the background compiler is idle: inline, shared, and on the peer."""
+def steady_times(contenders, peer, requests, expected, arguments):
+    """The ms for one request, by contender and transport, and on the peer."""
     with ExitStack() as stack:
-        # Outputs are named too, since the shapes of a merged decoder's depend on its branch.
-        shapes = ({name: x.shape for name, x in (each | peer(each)).items()} for each in requests)
-        bindings = [stack.enter_context(net.bind(each)) for each in shapes]
-        for io, request in zip(bindings, requests, strict=True):
-            for name, array in request.items():
-                io.inputs[name][...] = array
-        calls = {
-            "inline": partial(run_each, net.run, requests),
-            "shared": partial(run_each, lambda io: io.run(), bindings),
-            "peer": partial(run_each, peer, requests),
-        }
-        for _ in range(HOT_RUNS):
-            calls["shared"]()
-        wait_until(lambda: not server.metric("clinfer_specialising"), LONGEST_COMPILE_SECONDS)
-        return [ms / len(requests) for ms in take_turns(calls, arguments.rounds, arguments.seconds).values()]
+        calls = {"peer": partial(run_each, peer, requests)}
+        for each in contenders:
+            calls |= each.calls(stack, requests, expected)
+        times = take_turns(calls, arguments.rounds, arguments.seconds)
+    return {key: ms / len(requests) for key, ms in times.items()}
 
 
 def run_each(run, requests):
@@ -121,22 +141,21 @@ def compare(path, arguments):
     exact = with_float_activations(model)
     reference = onnx_runtime(exact, path.parent) if exact else peer
     traffic = traffic_for(model, peer, arguments)
-    name, all_right = path.parent.name if path.stem == "model" else path.stem, True
-    with tempfile.TemporaryDirectory() as cache:
-        with loaded(path, cache, arguments) as (_, net, cold):
-            firsts = {kind: first_times(net, requests) for kind, requests in traffic.items()}
-        with loaded(path, cache, arguments) as (server, net, warm):
-            parts = len(list(groupby(workload.backend for workload in net.info.placement)))
-            for kind, requests in traffic.items():
-                results, slowest = firsts[kind]
-                expected = list(map(reference, requests))
-                error = worst_distance(results, expected)
-                allowed = max(tolerance(model), 3 * worst_distance(map(peer, requests), expected))
+    all_right = True
+    with ExitStack() as stack:
+        contenders = [Contender(stack, path, name, traffic, arguments) for name in ("", *arguments.without)]
+        for kind, requests in traffic.items():
+            expected = list(map(reference, requests))
+            allowed = max(tolerance(model), 3 * worst_distance(map(peer, requests), expected))
+            ms = steady_times(contenders, peer, requests, expected, arguments)
+            for each in contenders:
+                results, slowest = each.firsts[kind]
+                error, shared = worst_distance(results, expected), ms[each, "shared"]
                 all_right &= bool(error <= allowed)
-                inline, shared, theirs = steady_times(server, net, peer, requests, arguments)
                 print(
-                    f"| {name} | {kind} | {cold:.1f} | {warm:.1f} | {parts} | {slowest:.0f} | {inline:.2f}"
-                    f" | {shared:.2f} | {theirs:.2f} | {theirs / shared:.2f}x"
+                    f"| {each.name} | {kind} | {each.cold:.1f} | {each.warm:.1f} | {each.parts}"
+                    f" | {slowest:.0f} | {ms[each, 'inline']:.2f} | {shared:.2f} | {ms['peer']:.2f}"
+                    f" | {ms['peer'] / shared:.2f}x"
                     f" | {error:.1g}{'' if error <= allowed else f', **over {allowed:.2g}**'} |",
                     flush=True,
                 )
@@ -148,6 +167,13 @@ def parse_arguments():
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--backends", nargs="+", default=["opencl"])
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="for each fast path or backend, also time a server that lacks it",
+    )
     parser.add_argument("--tokens", type=int, default=128, help="in an encoder's text")
     parser.add_argument("--side", type=int, default=320, help="of an image")
     parser.add_argument("--prompt", type=int, default=40, help="tokens in a decoder's first request")
