@@ -57,7 +57,7 @@ def scalar(x: Tensor) -> Expr:
     return x[(0,) * x.rank]
 
 
-def stored_like(x: Tensor, model: Tensor) -> Tensor:
+def stored_like(x: Tensor, model: Tensor) -> Map:
     """`x` computed once, with its axes in the order that those of `model` have in memory."""
     return copy(x, order=copy(model).order)
 

@@ -15,7 +15,7 @@ from clinfer_server.backends.opencl.compiler.ir.expr import Expr
 from clinfer_server.backends.opencl.compiler.ir.host import InputOrAttribute
 from clinfer_server.backends.opencl.compiler.ir.index import Shape, Size
 from clinfer_server.backends.opencl.compiler.ir.reductions import reduction
-from clinfer_server.backends.opencl.compiler.ir.tensor import Refusal, Tensor, view
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Input, Map, Refusal, Tensor, view
 from clinfer_server.backends.opencl.compiler.ir.views import axis_of, replaced
 from clinfer_server.backends.opencl.compiler.lowering.operators.elementwise import (
     absolute,
@@ -34,6 +34,9 @@ _TIE = 1e-6
 """A coordinate this near to halfway would be halfway, but for the rounding of its scale."""
 _SLACK = 2.0**-49
 """The relative error of a coordinate in float64."""
+_MAX_RECOMPUTED_STEPS = 4
+"""Enough to cast a frame, scale it, and normalise it by a mean and a deviation."""
+_MAX_TILED_CHANNELS = 4
 
 _rint = partial(ex.apply, "rint")
 
@@ -224,6 +227,35 @@ def _interpolation_type(dtype: DType, target: Target) -> DType:
     return ex.FLOAT64
 
 
+def _recomputed(load: Expr, steps: int = _MAX_RECOMPUTED_STEPS) -> Expr:
+    """The element's definition, if that is a few single operations on one element of a graph's input.
+
+    A camera's frame is then converted only where it is sampled, and is never stored as floats.
+    """
+    source = load.tensor
+    if not (steps and type(source) is Map and source.dtype == ex.FLOAT32) or source.is_anchor:
+        return load
+    if source.operations > 1 or len(_variable_loads(source.expr)) != 1:
+        return load
+    value = ex.rewrite(
+        ex.masked(load.mask, source.at(load.index)), loads=partial(_recomputed, steps=steps - 1)
+    )
+    return value if all(isinstance(each.tensor, Input) for each in _variable_loads(value)) else load
+
+
+def _variable_loads(expr: Expr) -> list[Expr]:
+    return [load for load in ex.loads_in(expr) if not isinstance(load.tensor, Constant)]
+
+
+def _with_tiled_channels(y: Map, resized_axes: Sequence[_ResizedAxis]) -> Map:
+    """A pixel's few channels share its coordinates and weights, and vectors then run along a row."""
+    moving = {resized.axis for resized in resized_axes}
+    for axis in [axis for axis in y.order if axis not in moving and y.shape[axis] != 1][-1:]:
+        if moving and isinstance(channels := y.shape[axis], int) and channels <= _MAX_TILED_CHANNELS:
+            y.tile = {axis: channels}
+    return y
+
+
 @operator("Resize", "Upsample")
 def resize(
     x: Tensor,
@@ -294,7 +326,8 @@ def resize(
     def closest(resized: _ResizedAxis, place: Size) -> Size:
         return pixel(_rint(coordinate(resized, resized.real(place))), resized.size)
 
-    result, excess = x, views.full(x.shape, 0, dtype)
+    result: Tensor = view(x.shape, lambda i: ex.rewrite(x[i], loads=_recomputed), x.dtype) if smoothing else x
+    excess = views.full(x.shape, 0, dtype)
     for resized in resized_axes:
         if is_wide:
             old_base, result = result, _nearest(result, resized, partial(closest, resized))
@@ -316,4 +349,4 @@ def resize(
             value = ex.where((at < 0) | (at > resized.real(resized.size - 1)), filling, value)
         return value if result.dtype == x.dtype or x.dtype.kind == "f" else saturated(value, x.dtype)
 
-    return views.stored_like(view(result.shape, element, x.dtype), x)
+    return _with_tiled_channels(views.stored_like(view(result.shape, element, x.dtype), x), resized_axes)
