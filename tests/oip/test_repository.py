@@ -15,7 +15,7 @@ import clinfer
 from clinfer.descriptions import NetworkOptions
 from clinfer_server.runtime import Engine, Settings
 from clinfer_server.serving.metrics.request_log import RequestLog
-from clinfer_server.serving.models.network_settings import read_settings
+from clinfer_server.serving.models.network_settings import read_tables, with_table
 from clinfer_server.serving.models.repository import Repository
 from tests.oip import models
 from tests.oip.models import X, inline
@@ -51,6 +51,10 @@ def index(client):
     return {m.name: (m.version, m.state) for m in client.get_model_repository_index().models}
 
 
+def read_settings(path, defaults):
+    return {name: with_table(defaults, name, table, path) for name, table in read_tables(path).items()}
+
+
 def test_layouts(tmp_path):
     wanted = {
         "a.b": ("a.b.onnx", "1"),
@@ -72,17 +76,18 @@ def test_layouts(tmp_path):
     def repository(*paths):
         return Repository(engine, RequestLog(engine), paths, {}, None, NetworkOptions())
 
-    assert repository(tmp_path).scan() == {
-        name: (tmp_path / f, version) for name, (f, version) in wanted.items()
-    }
-    assert list(repository(tmp_path / "many", tmp_path / "a.b.onnx").scan()) == ["many", "a.b"]
+    def found(*paths):
+        choices = repository(*paths).catalog().choices
+        return {name: choice.models for name, choice in choices.items() if choice.models}
+
+    assert found(tmp_path) == {name: [(tmp_path / f, version, "")] for name, (f, version) in wanted.items()}
+    assert list(found(tmp_path / "many", tmp_path / "a.b.onnx")) == ["many", "a.b"]
     with pytest.raises(clinfer.InvalidArgumentError, match=r"holds no \.onnx"):
         repository(tmp_path / "plan").load_all()
     models.write(tmp_path / "many/extra.onnx", b"")
-    assert list(repository(tmp_path / "many").scan()) == ["many", "extra"]
+    assert list(found(tmp_path / "many")) == ["many", "extra"]
     models.write(tmp_path / "many.onnx", b"")
-    with pytest.raises(clinfer.InvalidArgumentError, match="would have one name"):
-        repository(tmp_path).scan()
+    assert "would have one name" in found(tmp_path)["many"][0].fault
     engine.close()
 
 
@@ -99,7 +104,7 @@ def served(tmp_path):
         repository = Repository(engine, RequestLog(engine), [tmp_path], {}, None, NetworkOptions())
         repository.load_all()
         file = files[int(engine.enqueue("m", {"x": X})["y"][1] / X[1])]
-        assert repository.version("m") == file.partition("/")[0]
+        assert engine.describe("m").version == file.partition("/")[0]
         return file
 
     yield serve
@@ -112,7 +117,6 @@ platform: "onnxruntime_onnx"
 input [ { name: "x", data_type: TYPE_FP32, dims: [ -1 ] } ]
 instance_group [ { count: 2 kind: KIND_GPU } ]
 parameters: { key: "version_policy" value: { string_value: "all {}" } }
-sequence_batching { control_input [ { name: 'a[' control [ { fp32_false_true: [ 0, 1e0 ] } ] } ] state [ ] }
 # version_policy: { all: {} }
 version_policy: { specific: { versions: [1, 2] } }
 """
@@ -121,10 +125,10 @@ version_policy: { specific: { versions: [1, 2] } }
 @pytest.mark.parametrize(
     ("files", "config", "chosen", "logged"),
     [
-        (THREE, None, 2, ["m/1: one version serves", "m/2: one version serves"]),
-        (THREE, "version_policy { all {} }", 2, ["m/2: one version serves"]),
-        (THREE, "version_policy: { latest: { num_versions: 2 } }", 2, ["m/2: one version serves"]),
-        (THREE, PINNED, 1, ["m/10: version_policy does not list it", "m/1: one version serves"]),
+        (THREE, None, 2, ["m/1: version_policy asks for the newest 1", "m/2: version_policy asks"]),
+        (THREE, "version_policy { all {} }", 2, ["loaded 'm:1'", "loaded 'm:2'"]),
+        (THREE, "version_policy: { latest: { num_versions: 2 } }", 2, ["m/1: version_policy asks", "'m:2'"]),
+        (THREE, PINNED, 1, ["m/10: version_policy does not list it", "loaded 'm:1'"]),
         (THREE, PINNED.replace("\n", "\r\n").encode("utf-8-sig"), 1, []),
         (THREE, "version_policy { specific { versions: 1 versions: 7 } }", 0, ["m/7: version_policy lists"]),
         (["1/model.onnx", "2/better.onnx", "2/labels.txt"], None, 1, []),
@@ -157,7 +161,7 @@ def test_the_version_and_file_that_serve(served, caplog, files, config, chosen, 
         (THREE, "\nversion_policy { specific { versions: one } }", "as protobuf text: 2:"),
         (THREE, PINNED.encode("utf-16"), "not UTF-8"),
         (THREE, "version_policy { all {} }".encode("utf-16-le"), "not UTF-8"),
-        (["1/model.py", "1/helper.onnx"], 'backend: "python"', "holds no .onnx"),
+        (["1/model.py", "1/helper.onnx"], 'backend: "python"', "is a Python model"),
     ],
 )
 def test_no_other_model_serves_in_place_of_the_right_one(served, files, config, message):
@@ -173,15 +177,47 @@ def test_a_broken_link_does_not_bring_back_an_older_version(served, tmp_path, li
         served(["1/model.onnx"])
 
 
-def test_a_faulty_model_stops_the_start_only_if_it_is_alone(tmp_path, caplog):
-    for file in ("good/1/model.onnx", "bad/1/model.onnx", "bad/2/a.onnx", "bad/2/b.onnx"):
+def test_each_model_fails_alone(tmp_path):
+    for file in ("good/1/model.onnx", "unsure/2/a.onnx", "unsure/2/b.onnx", "typo.onnx", "python/1/model.py"):
         models.write(tmp_path / file, models.scale(2))
+    models.write(tmp_path / "cut.onnx", models.scale(2)[:40])
+    (tmp_path / "python/config.pbtxt").write_text('backend: "python"')
+    (settings := tmp_path / "settings.toml").write_text(
+        "networks.gone.max_batch = 2\nnetworks.typo.batch = 2"
+    )
+    reasons = {
+        "cut": "cut.onnx",
+        "python": "is a Python model",
+        "typo": "networks.typo.batch: unknown key",
+        "unsure": "holds several models",
+    }
+    with (
+        ServerProcess(tmp_path, "--config", settings, "--backends", "reference") as server,
+        triton.InferenceServerClient(server.address) as client,
+    ):
+        assert (client.is_server_ready(), factor(client, "good")) == (True, 2)
+        indexed = {model.name: model for model in client.get_model_repository_index().models}
+        command = [*COMMAND, "list", "--address", server.address]
+        listed = subprocess.run(command, capture_output=True, text=True, env=environment())
+        for name, reason in reasons.items():
+            assert (client.is_model_ready(name), indexed[name].state) == (False, "UNAVAILABLE")
+            assert all(reason in text for text in (indexed[name].reason, server.log, listed.stderr))
+            with pytest.raises(InferenceServerException, match=f"NOT_FOUND.*{reason}"):
+                factor(client, name)
+        client.load_model("good")
+        assert server.log.count("ignoring the settings of 'gone'") == 1
+        settings.write_text("")
+        client.load_model("typo")
+        with server.connect() as native:
+            assert list(native.load_failures()) == ["cut", "python", "unsure"]
+
+
+def test_a_faulty_model_stops_the_start_if_it_is_alone(tmp_path):
+    models.write(tmp_path / "cut.onnx", models.scale(2)[:40])
     with closing(Engine(Settings(backends=("reference",)))) as engine:
-        Repository(engine, RequestLog(engine), [tmp_path], {}, None, NetworkOptions()).load_all()
-        assert [network.name for network in engine.networks()] == ["good"]
-        assert "bad/2 holds several models" in caplog.text
-        with pytest.raises(clinfer.InvalidArgumentError, match="holds several models"):
-            Repository(engine, RequestLog(engine), [tmp_path / "bad"], {}, None, NetworkOptions()).load_all()
+        repository = Repository(engine, RequestLog(engine), [tmp_path], {}, None, NetworkOptions())
+        with pytest.raises(clinfer.InvalidArgumentError, match=r"cannot load .*cut\.onnx"):
+            repository.load_all()
 
 
 def test_a_faulty_folder_holds_up_no_other_model(remote, folder):
@@ -256,6 +292,54 @@ def test_a_reload_fails_no_request_and_a_bad_one_changes_nothing(site, remote, f
     assert (factor(remote, "scale"), index(remote)["scale"]) == (5, ("5", "READY"))
 
 
+def test_versions_serve_side_by_side(site, remote, folder):
+    def ask(version):
+        reply = remote.infer("many", [inline("x", X)], model_version=version)
+        return int(reply.as_numpy("y")[1] / X[1]), reply.get_response().model_version
+
+    for version in (1, 2, 3):
+        models.write(folder / f"many/{version}/model.onnx", models.scale(version))
+    (folder / "many/config.pbtxt").write_text("version_policy { latest { num_versions: 2 } }")
+    remote.load_model("many")
+    assert [ask(version) for version in ("", "2", "3")] == [(3, "3"), (2, "2"), (3, "3")]
+    assert remote.get_model_metadata("many").versions == ["2", "3"]
+    assert [remote.is_model_ready("many", version) for version in "123"] == [False, True, True]
+    statistics = remote.get_inference_statistics("many").model_stats
+    assert {(s.name, s.version, s.inference_count) for s in statistics} == {
+        ("many", "2", 1),
+        ("many", "3", 2),
+    }
+    command = [*COMMAND, "list", "--address", site.address]
+    listed = subprocess.run(command, capture_output=True, text=True, env=environment()).stdout
+    assert re.search(r"^many:2 +2 .* cpu +max_batch=auto precision=fp32", listed, re.MULTILINE)
+
+    done, seen = threading.Event(), set()
+
+    def call():
+        while not done.is_set():
+            seen.update([("", *ask("")), ("3", *ask("3"))])
+
+    with site.connect() as client, ThreadPoolExecutor(1) as pool:
+        pinned, caller = client.network("many:3"), pool.submit(call)
+        try:
+            models.write(folder / "many/4/model.onnx", models.scale(4))
+            remote.load_model("many")
+            wait_until(lambda: ("", 4, "4") in seen or caller.done())
+        finally:
+            done.set()
+        caller.result()
+        assert seen == {("", 3, "3"), ("", 4, "4"), ("3", 3, "3")}
+        assert pinned.run({"x": X})["y"][1] == 3 * X[1]
+
+        models.write(folder / "many/5/model.onnx", b"not a model")
+        with pytest.raises(InferenceServerException, match=r"5/model\.onnx"):
+            remote.load_model("many")
+        assert [each.name for each in client.networks() if "many" in each.name] == ["many", "many:3"]
+        assert (ask(""), ask("3")) == ((4, "4"), (3, "3"))
+        remote.unload_model("many")
+        assert not [each.name for each in client.networks() if "many" in each.name]
+
+
 def test_a_reload_reads_the_settings_again(site, remote, folder):
     config = folder / "settings.toml"
     config.write_text('[networks.flat]\nbackends = ["reference"]\nmax_batch = 8\nshapes = [{ x = [4] }]')
@@ -278,7 +362,7 @@ def test_settings_override_only_what_they_set(tmp_path):
     path.write_bytes(
         b'\xef\xbb\xbf[networks.a]\r\nprecision = "fp16"\r\n[networks."b.c"]\r\nmax_batch = 0\r\n'
     )
-    assert read_settings(path, ["a", "b.c", "d"], defaults) == {
+    assert read_settings(path, defaults) == {
         "a": replace(defaults, precision="fp16"),
         "b.c": NetworkOptions(max_batch=0),
     }
@@ -289,7 +373,6 @@ def test_settings_override_only_what_they_set(tmp_path):
     [
         ("[a]", "a: unknown key; expected one of ['networks']"),
         ("networks.a = 3", "networks.a: expected a table, got 3"),
-        ("[networks.z]", "networks.z: no model has this name; there are ['a', 'b.c']"),
         ("networks.a.batch = 8", "networks.a.batch: unknown key; expected one of ['backends', "),
         ('networks."b.c".max_batch = "8"', "networks.\"b.c\".max_batch: should be a valid integer, got '8'"),
         ("networks.a.max_batch = true", "networks.a.max_batch: should be a valid integer"),
@@ -304,4 +387,4 @@ def test_a_mistake_in_the_settings_is_named(tmp_path, text, message):
     path = tmp_path / "settings.toml"
     path.write_text(text)
     with pytest.raises(clinfer.InvalidArgumentError, match=re.escape(message)):
-        read_settings(path, ["a", "b.c"], NetworkOptions())
+        read_settings(path, NetworkOptions())

@@ -1,5 +1,6 @@
 """clinfer load, reload, unload and list: the networks of a running server."""
 
+import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -81,13 +82,16 @@ def list_networks(
     *,
     remote: options.Remote,
 ) -> None:
-    """List the networks of a running server."""
+    """List the networks of a running server. Models that failed to load go to standard error."""
     with remote.connect() as client:
-        networks = client.networks()
+        networks, failures = client.networks(), client.load_failures()
     if as_json:
         output.print_json([asdict(network.info) for network in networks])
     else:
-        output.print_table(("name", "inputs", "outputs", "backends", ">weights"), map(_row, networks))
+        header = "name", "version", "inputs", "outputs", "backends", "device", "settings", ">weights"
+        output.print_table(header, map(_row, networks))
+    for name, reason in failures.items():
+        print(output.printable(f"{name!r} failed: {reason}"), file=sys.stderr)
 
 
 def _report(loaded: "NetworkInfo", as_json: bool) -> None:
@@ -101,8 +105,12 @@ def _report(loaded: "NetworkInfo", as_json: bool) -> None:
 
 def _row(network: "clinfer.Network") -> tuple[str, ...]:
     backends = ", ".join(dict.fromkeys(step.backend for step in network.placement))
-    weights = output.size(network.info.weight_bytes)
-    return network.name, _tensors(network.inputs), _tensors(network.outputs), backends, weights
+    info, tensors = network.info, map(_tensors, (network.inputs, network.outputs))
+    # The backends have a column, and a switch is shown only if it is off.
+    settings = " ".join(
+        f"{key}={value}" for key, value in info.settings.items() if value != "true" and key != "backends"
+    )
+    return info.name, info.version, *tensors, backends, info.device, settings, output.size(info.weight_bytes)
 
 
 def _tensors(tensors: "list[TensorInfo]") -> str:

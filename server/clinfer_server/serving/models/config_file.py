@@ -1,13 +1,16 @@
 """Reads a model's config.pbtxt, which is protobuf text."""
 
+import math
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 from google.protobuf import text_format
 
-from clinfer.errors import InvalidArgumentError
-from clinfer.tensor_info import DType
+from clinfer import strings
+from clinfer.descriptions import Shape
+from clinfer.errors import InvalidArgumentError, UnsupportedError
+from clinfer.tensor_info import Array, DType, TensorInfo
 from clinfer_server.serving.oip.model_config_pb2 import DataType, ModelConfig
 
 CONFIG = "config.pbtxt"
@@ -42,3 +45,34 @@ def dtype_of(tensor: str, data_type: DataType.ValueType) -> DType:
         raise InvalidArgumentError(f"{tensor!r} needs a data_type, such as TYPE_FP32")
     name = DataType.Name(data_type).removeprefix("TYPE_")
     return np.dtype(_NOT_NUMPY_NAMES.get(name, name.lower().replace("fp", "float")))
+
+
+def data_type_of(info: TensorInfo) -> DataType.ValueType:
+    for data_type in DataType.values()[1:]:
+        if dtype_of(info.name, data_type) == info.dtype:
+            return data_type
+    raise UnsupportedError(f"tensor {info.name!r} is {info.dtype}, for which this protocol has no datatype")
+
+
+def file_in(folder: Path, name: str, field: str) -> Path:
+    """The file that a field names."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise InvalidArgumentError(f"{field} must lie inside {folder}, got {name!r}")
+    if not (folder / name).is_file():
+        raise InvalidArgumentError(f"{field} is {name!r}, but {folder} has no such file")
+    return folder / name
+
+
+def read_tensor(path: Path, dtype: DType, shape: Shape) -> Array:
+    """A file of raw elements, as a request would hold them."""
+    data = path.read_bytes()
+    if dtype.hasobject:
+        return strings.decode(str(path), shape, data)
+    if len(data) < (size := math.prod(shape) * dtype.itemsize):
+        raise InvalidArgumentError(f"{path}: expected {size} bytes for {list(shape)}, got {len(data)}")
+    return np.ndarray(shape, dtype, data)
+
+
+def batch_axis(config: ModelConfig, size: int = -1) -> Shape:
+    """What stands before each tensor's `dims`."""
+    return (size,) if config.max_batch_size else ()

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
@@ -30,39 +30,38 @@ class _Network(BaseModel, strict=True, extra="forbid"):
 
 
 class _File(BaseModel, strict=True, extra="forbid"):
-    networks: dict[str, _Network] = {}
+    networks: dict[str, Any] = {}
 
 
-def read_settings(path: Path, names: Sequence[str], defaults: NetworkOptions) -> dict[str, NetworkOptions]:
-    """The options of each network that the file mentions, all of which must be among `names`."""
+def read_tables(path: Path) -> dict[str, Any]:
+    """By network. Each is checked only when it is used, so that a mistake holds up no other network."""
     try:
-        networks = _File.model_validate(tomllib.loads(path.read_text("utf-8-sig"))).networks
+        return _File.model_validate(tomllib.loads(path.read_text("utf-8-sig"))).networks
     except ValidationError as error:
-        raise InvalidArgumentError(f"{path}: {'; '.join(_mistakes(error))}") from None
+        raise InvalidArgumentError(f"{path}: {'; '.join(_mistakes(error, _File, ()))}") from None
     except UnicodeDecodeError as error:
         raise InvalidArgumentError(f"{path} is not UTF-8, as TOML must be: {error}") from None
     except (OSError, tomllib.TOMLDecodeError) as error:
         raise InvalidArgumentError(f"cannot read {path} as TOML: {error}") from None
-    for name in networks:
-        if name not in names:
-            raise InvalidArgumentError(
-                f"{path}: {_key(('networks', name))}: no model has this name; there are {list(names)}"
-            )
-    return {
-        name: replace(defaults, **given.model_dump(exclude_unset=True)) for name, given in networks.items()
-    }
 
 
-def _mistakes(error: ValidationError) -> Iterable[str]:
+def with_table(options: NetworkOptions, name: str, table: Any, path: Path) -> NetworkOptions:
+    try:
+        given = _Network.model_validate(table).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        raise InvalidArgumentError("; ".join(_mistakes(error, _Network, ("networks", name)))) from None
+    return replace(options, **given)
+
+
+def _mistakes(error: ValidationError, table: type[BaseModel], place: tuple[str, ...]) -> Iterable[str]:
     for mistake in error.errors():
         if mistake["type"] == "extra_forbidden":
-            table = _File if len(mistake["loc"]) == 1 else _Network
             problem = f"unknown key; expected one of {list(table.model_fields)}"
         elif mistake["type"] in ("model_type", "dict_type"):
             problem = f"expected a table, got {mistake['input']!r}"
         else:
             problem = f"{mistake['msg'].removeprefix('Input ')}, got {mistake['input']!r}"
-        yield f"{_key(mistake['loc'])}: {problem}"
+        yield f"{_key((*place, *mistake['loc']))}: {problem}"
 
 
 def _key(parts: Sequence[str | int]) -> str:

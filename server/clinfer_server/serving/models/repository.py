@@ -2,26 +2,41 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from clinfer.defaults import MODEL_SUFFIXES
 from clinfer.descriptions import NetworkInfo, NetworkOptions
-from clinfer.errors import Error, InvalidArgumentError, NotFoundError
+from clinfer.errors import CancelledError, Error, InvalidArgumentError, NotFoundError
 from clinfer.progress import progress_bar
 from clinfer_server.backends.cancellation import Cancelled, holding
 from clinfer_server.backends.protocol import Progress
 from clinfer_server.runtime import Engine
+from clinfer_server.runtime.network import LoadedNetwork
+from clinfer_server.runtime.versions import pinned_name
+from clinfer_server.serving.failures import public
 from clinfer_server.serving.metrics.request_log import RequestLog
+from clinfer_server.serving.models.catalog import Catalog
+from clinfer_server.serving.models.config_fields import ignored_fields
 from clinfer_server.serving.models.config_file import CONFIG
-from clinfer_server.serving.models.versions import FIRST_VERSION, Choice, Model, choose_version
+from clinfer_server.serving.models.loader import Loader, Served
+from clinfer_server.serving.models.scan import choices_at, scan
+from clinfer_server.serving.models.versions import Choice, Model
 
 log = logging.getLogger(__name__)
 
+Check = Callable[[], None]
+"""Called between reading a model and serving it. If it raises, the load fails."""
+
 
 class Repository:
-    """The paths and the settings file are read again for each load, so a load is also a reload."""
+    """The paths and the settings file are read again for each load, so a load is also a reload.
+
+    Each version loads, or fails, on its own.
+    """
 
     def __init__(
         self,
@@ -29,69 +44,69 @@ class Repository:
         requests: RequestLog,
         paths: Sequence[Path],
         named: Mapping[str, Path],
-        config: Path | None,
+        settings: Path | None,
         defaults: NetworkOptions,
     ) -> None:
         self._engine = engine
         self._requests = requests
         self._paths = paths
         self._named = named
-        self._config = config
+        self._settings = settings
         self._defaults = defaults
-        self._versions: dict[str, str] = {}
-        self.find = engine.find
+        self._served: WeakKeyDictionary[LoadedNetwork, Served] = WeakKeyDictionary()
+        self._failures: dict[str, dict[str, str]] = {}
+        """Model -> network -> why its last load failed."""
+        self._taken_over: set[str] = set()
+        """The networks that a caller has unloaded or replaced. `update` leaves them so."""
+        self._logged: set[str] = set()
         self._loading = threading.Lock()
 
-    def scan(self) -> dict[str, Model]:
-        return {name: model for name, (model, _) in self._choices().items()}
+    def catalog(self) -> Catalog:
+        return Catalog(scan(self._paths, self._named), self._settings)
 
     def load_all(self) -> None:
-        """A model with a faulty layout or config is skipped, unless its path holds no sound one."""
-        skipped: set[str] = set()
+        """Raises if a path holds no model, or if none loads."""
         for path in self._paths:
-            choices = list(_choices_at(path))
-            has_sound_model = any(choice.model and not choice.fault for _, choice in choices)
-            for name, choice in choices:
-                if not choice.model:
-                    _log_what_is_passed_over(choice)
-                elif choice.fault and has_sound_model:
-                    log.error("skipping %s: %s", choice.model.path, choice.fault)
-                    skipped.add(name)
-            if not any(choice.model for _, choice in choices):
+            choices = [choice for _, choice in choices_at(path)]
+            if not any(choice.models or choice.why_none for choice in choices):
+                for choice in choices:
+                    self._log_passed_over(choice)
                 raise InvalidArgumentError(
                     f"{path} holds no {' or '.join(MODEL_SUFFIXES)} file, and no <name>/<version>/model.onnx"
                 )
-        models = self.scan()
-        self._options(list(models))  # a mistake is reported even if there is nothing to load
-        for name in models:
-            if name not in skipped:
-                self.load(name)
+        catalog = self.catalog()
+        catalog.check_settings()
+        for name in catalog.choices:
+            self.update(name, catalog)
+        self.check_any_loaded()
+
+    def check_any_loaded(self) -> None:
+        if (failures := self._engine.load_failures) and not self._engine.networks():
+            raise InvalidArgumentError("\n".join(failures.values()))
 
     def load(self, name: str, cancelled: Cancelled | None = None) -> NetworkInfo:
-        """Any network of that name serves until the new one is warm, and stays if that fails."""
+        """Every version of a model. A network serves until its successor is warm, and stays if that fails."""
         with holding(self._loading, cancelled):
-            models = self._choices()
-            if name not in models:
+            catalog = self.catalog()
+            choice = catalog.choices.get(name, Choice())
+            if choice.why_none:
+                raise InvalidArgumentError(choice.why_none)
+            if not choice.models:
                 raise NotFoundError(
-                    f"the server's paths hold no model {name[:200]!r}; they hold {list(models)}"
+                    f"the server's paths hold no model {name[:200]!r}; they hold {catalog.names}"
                 )
-            (path, version), choice = models[name]
-            _log_what_is_passed_over(choice)
-            if choice.fault:
-                raise InvalidArgumentError(f"cannot load {path}: {choice.fault}")
-            options = self._options(list(models)).get(name)
-            log.info("loading %s", path)
-            try:
-                with progress_bar() as report:
-                    info = self._engine.load(
-                        name, path, options or self._defaults, partial(report, "compile"), cancelled
-                    )
-            except Error as error:
-                settings = f" with its settings in {self._config}" if options else ""
-                raise type(error)(f"cannot load {path}{settings}: {error}") from None
-            self._versions[name] = version
-        log.info("loaded %r on %s", name, ", ".join(dict.fromkeys(step.backend for step in info.placement)))
-        return info
+            self._taken_over -= set(choice.networks(name))
+            if errors := self._load_versions(name, catalog, cancelled, lambda: None, only_changed=False):
+                raise errors[-1]
+            return self._engine.describe(name)
+
+    def update(
+        self, name: str, catalog: Catalog, cancelled: Cancelled | None = None, check: Check = lambda: None
+    ) -> None:
+        """Load a model's versions that have changed, and unload those that are gone. Logs any failure."""
+        with holding(self._loading, cancelled):
+            if not catalog.choices.get(name, Choice()).is_unreadable or not self.versions(name):
+                self._load_versions(name, catalog, cancelled, check, only_changed=True)
 
     def load_upload(
         self,
@@ -102,66 +117,124 @@ class Repository:
         cancelled: Cancelled,
     ) -> NetworkInfo:
         """It may take the name of a model under the paths, but not its version."""
+        was_served = name in self._networks_of(None)
         info = self._engine.load(name, model, options, progress, cancelled)
-        self._versions.pop(name, None)
+        if was_served:
+            self._taken_over.add(name)
         return info
 
     def unload(self, name: str) -> None:
-        self._engine.unload(name)
-        self._versions.pop(name, None)
+        """With a model's name, all its versions."""
+        names = self._networks_of(name)
+        if not names or any(network.name == name for network in self._engine.networks()):
+            names.add(self._engine.find(name).info.name)
+        self._taken_over |= names & self._networks_of(None)
+        self._unload(names)
+
+    def find(self, name: str, version: str = "") -> tuple[LoadedNetwork, Served | None]:
+        """Without a version, the newest. An upload has no `Served`."""
+        network = self._engine.find(pinned_name(name, version) if version else name)
+        return network, self._served.get(network)
+
+    def loaded(self) -> list[tuple[NetworkInfo, Served | None]]:
+        found = []
+        for info in self._engine.networks():
+            with suppress(NotFoundError):
+                network, served = self.find(info.name)
+                found.append((network.info, served))
+        return found
+
+    def versions(self, name: str) -> list[str]:
+        """Those of a model that are loaded, in order."""
+        infos = (info for info, served in self.loaded() if (served.name if served else info.name) == name)
+        return sorted({info.version for info in infos}, key=int)
+
+    def _networks_of(self, model: str | None) -> set[str]:
+        """Those loaded from the paths: of that model, or of any."""
+        return {info.name for info, served in self.loaded() if served and model in (None, served.name)}
+
+    def _load_versions(
+        self, name: str, catalog: Catalog, cancelled: Cancelled | None, check: Check, *, only_changed: bool
+    ) -> list[Error]:
+        """The newest comes last, so that the version which it replaces can be pinned throughout."""
+        choice = catalog.choices.get(name, Choice())
+        self._log_passed_over(choice)
+        for stale in catalog.stale_settings():
+            self._log_once(logging.WARNING, stale)
+        wanted, errors = choice.networks(name), dict[str, Error]()
+        for network, model in reversed(wanted.items()):
+            if only_changed and self._is_current(network, name, model, catalog):
+                continue
+            try:
+                self._load_version(network, name, model, catalog, cancelled, check)
+            except CancelledError:
+                raise
+            except Exception as exception:
+                errors[network] = error = public(exception)
+                log.error("%s", error)
+        if name in errors:
+            serving = (info.version for info in self._engine.networks() if info.name == name)
+            unwanted = {pinned_name(name, version) for version in serving} & self._networks_of(name)
+        else:
+            unwanted = self._networks_of(name) - wanted.keys()
+        self._unload(unwanted)
+        if not wanted:
+            self._taken_over.discard(name)
+        if choice.why_none:
+            errors[name] = InvalidArgumentError(choice.why_none)
+            self._log_once(logging.ERROR, choice.why_none)
+        self._failures[name] = {network: str(error) for network, error in errors.items()}
+        if not errors:
+            del self._failures[name]
+        self._engine.load_failures = dict(item for each in self._failures.values() for item in each.items())
+        return list(errors.values())
+
+    def _is_current(self, network: str, name: str, model: Model, catalog: Catalog) -> bool:
+        loaded = (served for info, served in self.loaded() if info.name == network)
+        served = next(loaded, None)
+        if {name, network} & self._taken_over:
+            return True
+        return served is not None and served.inputs == catalog.inputs(name, model)
+
+    def _load_version(
+        self,
+        network: str,
+        name: str,
+        model: Model,
+        catalog: Catalog,
+        cancelled: Cancelled | None,
+        check: Check,
+    ) -> None:
+        def keep(loaded: LoadedNetwork, served: Served) -> None:
+            check()
+            self._served[loaded] = served
+
+        choice = catalog.choices[name]
+        if network != name and network in catalog.names:
+            model = model._replace(fault=f"another model has the name {network!r}")
+        log.info("loading %s", model.path)
+        with progress_bar() as report:
+            loader = Loader(self._engine, catalog, name, model, self._defaults)
+            info = loader.load(network, keep, partial(report, "compile"), cancelled)
+        if choice.folder and (ignored := "; ".join(ignored_fields(choice.config, name))):
+            self._log_once(logging.WARNING, f"{choice.folder / CONFIG}: ignoring {ignored}")
+        backends = ", ".join(dict.fromkeys(step.backend for step in info.placement))
+        log.info("loaded %r on %s%s", network, backends, f", version {info.version}" if choice.folder else "")
+
+    def _unload(self, names: set[str]) -> None:
+        for name in sorted(names, reverse=True):
+            with suppress(NotFoundError):
+                self._engine.unload(name)
+                log.info("unloaded %r", name)
         self._requests.forget_unloaded()
 
-    def version(self, name: str) -> str:
-        return self._versions.get(name, FIRST_VERSION)
+    def _log_passed_over(self, choice: Choice) -> None:
+        for warning in choice.warnings:
+            self._log_once(logging.WARNING, f"skipping {warning}")
+        for note in choice.passed_over:
+            self._log_once(logging.INFO, f"skipping {note}")
 
-    def served(self, name: str, wanted: str) -> tuple[NetworkInfo, str]:
-        """A loaded network and its version, which must be the `wanted` one unless that is empty."""
-        network, version = self._engine.describe(name), self.version(name)
-        if wanted not in ("", version):
-            raise NotFoundError(f"network {name!r} is served in version {version}, not {wanted[:200]!r}")
-        return network, version
-
-    def _choices(self) -> dict[str, tuple[Model, Choice]]:
-        models = {name: (Model(path), Choice()) for name, path in self._named.items()}
-        for name, choice in (each for path in self._paths for each in _choices_at(path)):
-            if model := choice.model:
-                first, _ = models.setdefault(name, (model, choice))
-                if first.path.resolve() != model.path.resolve():
-                    raise InvalidArgumentError(
-                        f"{first.path} and {model.path} would have one name; give one as NAME=FILE"
-                    )
-        return models
-
-    def _options(self, names: Sequence[str]) -> dict[str, NetworkOptions]:
-        if self._config is None:
-            return {}
-        from clinfer_server.serving.models.network_settings import (
-            read_settings,  # Pydantic is slow to import.
-        )
-
-        return read_settings(self._config, names, self._defaults)
-
-
-def _choices_at(path: Path) -> Iterator[tuple[str, Choice]]:
-    if path.is_file():
-        yield path.stem, Choice(Model(path))
-        return
-    own = choose_version(path)
-    if own.model or (path / CONFIG).exists():
-        yield (path.resolve() if path.name in ("", "..") else path).name, own
-    for entry in sorted(path.glob("[!.]*")):
-        if entry.is_dir():
-            choice = choose_version(entry)
-            if not (choice.model or choice.warnings):
-                choice.warnings.append(f"{entry}: it has no <version>/model.onnx")
-            if choice.model or not (own.model and entry.name.isdigit()):
-                yield entry.name, choice
-        elif entry.suffix in MODEL_SUFFIXES:
-            yield entry.stem, Choice(Model(entry))
-
-
-def _log_what_is_passed_over(choice: Choice) -> None:
-    for warning in choice.warnings:
-        log.warning("skipping %s", warning)
-    for note in choice.passed_over:
-        log.info("skipping %s", note)
+    def _log_once(self, level: int, message: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            log.log(level, "%s", message)

@@ -1,5 +1,6 @@
-"""Triton's layout: which version in a model's folder serves, and from which file."""
+"""Triton's layout: which versions in a model's folder serve, and from which files."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import NamedTuple
 from clinfer.defaults import MODEL_SUFFIXES
 from clinfer.errors import InvalidArgumentError
 from clinfer_server.formats.reader import starts_like_a_model
+from clinfer_server.runtime.versions import FIRST_VERSION, pinned_name
 from clinfer_server.serving.models.config_file import CONFIG, read_config
-
-FIRST_VERSION = "1"
+from clinfer_server.serving.oip.model_config_pb2 import ModelConfig
 
 _USUAL_NAMES = ("model.onnx", "model.tflite")
 _PYTHON_MODEL = "model.py"
@@ -18,29 +19,45 @@ _UNFINISHED_SUFFIXES = (".part", ".partial", ".tmp", ".download", ".crdownload")
 
 
 class Model(NamedTuple):
+    """One version. With a `fault`, its file cannot be told, and no other may serve instead."""
+
     path: Path
     version: str = FIRST_VERSION
+    fault: str = ""
 
 
 @dataclass
 class Choice:
-    """A model, or none. With a `fault`, the right file cannot be told, and no other may serve instead."""
+    """What a name stands for."""
 
-    model: Model | None = None
-    fault: str = ""
+    models: list[Model] = field(default_factory=list)
+    """The newest comes first."""
+    folder: Path | None = None
+    """The one that holds the versions."""
+    config: ModelConfig = field(default_factory=ModelConfig)
+    why_none: str = ""
+    """Why a folder that was meant as a model has none to serve."""
+    is_unreadable: bool = False
     passed_over: list[str] = field(default_factory=list)
     """What the owner most likely meant not to serve."""
     warnings: list[str] = field(default_factory=list)
     """What the owner may have meant to serve."""
 
+    def networks(self, name: str) -> dict[str, Model]:
+        """By the network's name."""
+        return {
+            pinned_name(name, model.version) if place else name: model
+            for place, model in enumerate(self.models)
+        }
 
-def choose_version(folder: Path) -> Choice:
-    """The newest version that the folder's config.pbtxt allows."""
-    choice = Choice()
+
+def choose_versions(folder: Path) -> Choice:
+    """Those that the folder's config.pbtxt asks for, or else the newest."""
+    choice = Choice(folder=folder)
     try:
         numbered = [entry for entry in folder.iterdir() if re.fullmatch("[0-9]+", entry.name)]
     except OSError as error:
-        return Choice(warnings=[f"{folder}: {error.strerror}"])
+        return Choice(is_unreadable=True, warnings=[f"{folder}: {error.strerror}"])
     versions = []
     for entry in sorted(numbered, key=lambda entry: int(entry.name), reverse=True):
         if entry.name == str(int(entry.name)):
@@ -48,46 +65,62 @@ def choose_version(folder: Path) -> Choice:
         else:
             choice.warnings.append(f"{entry}: a version's number cannot start with 0")
     try:
-        _choose_among(versions, folder / CONFIG, choice)
-    except (InvalidArgumentError, OSError) as error:
-        if any(map(_may_hold_a_model, versions)):
-            choice.model, choice.fault = Model(folder, versions[0].name), str(error)
+        choice.config = config = read_config(folder / CONFIG)
+    except InvalidArgumentError as error:
+        if versions:
+            choice.models.append(Model(folder, versions[0].name, str(error)))
         else:
             choice.warnings.append(f"{folder}: {error}")
+        return choice
+    if config.backend == "python":
+        choice.why_none = f"{folder} is a Python model, and those are not served"
+    elif config.HasField("ensemble_scheduling") and not versions:  # Git keeps no empty folder.
+        choice.models.append(Model(folder))
+    else:
+        _choose_among(versions, folder, choice)
     return choice
 
 
-def _choose_among(versions: list[Path], path: Path, choice: Choice) -> None:
-    config = read_config(path)
-    if path.exists():
-        choice.passed_over.append(f"{path}, but for its version and file: settings come from --config")
-    if config.backend == "python" or config.platform == "ensemble":
-        choice.warnings.append(f"{path.parent}: Python models and ensembles are not served")
-        return
-    if config.version_policy.HasField("specific"):
-        listed = set(map(str, config.version_policy.specific.versions))
+def _choose_among(versions: list[Path], folder: Path, choice: Choice) -> None:
+    config, policy = choice.config, choice.config.version_policy
+    most = math.inf if policy.HasField("all") else policy.latest.num_versions or 1
+    allowed = versions
+    if policy.HasField("specific"):
+        most, listed = math.inf, set(map(str, policy.specific.versions))
         allowed = [version for version in versions if version.name in listed]
         missing = sorted(listed - {version.name for version in versions})
         choice.warnings += (
-            f"{path.parent / name}: version_policy lists it, but it is missing" for name in missing
+            f"{folder / name}: version_policy lists it, but it is missing" for name in missing
         )
         choice.passed_over += (
             f"{each}: version_policy does not list it" for each in versions if each not in allowed
         )
-    else:
-        allowed = versions
     for version in allowed:
-        if choice.model:
-            choice.passed_over.append(f"{version}: one version serves, and {choice.model.version} is newer")
-        elif file := _model_file(version, config.default_model_filename, choice):
-            choice.model = Model(file, version.name)
+        if len(choice.models) >= most:
+            choice.passed_over.append(f"{version}: version_policy asks for the newest {most}")
+        elif config.HasField("ensemble_scheduling"):
+            choice.models.append(Model(version, version.name))
+        elif model := _model_in(version, choice):
+            choice.models.append(model)
         else:
             choice.warnings.append(f"{version}: it holds no ONNX or TFLite model")
-    if not choice.model and config.version_policy.HasField("specific"):
-        raise InvalidArgumentError(
-            f"{path}: version_policy lists the versions {list(config.version_policy.specific.versions)}, "
+    if choice.models or not (versions and (folder / CONFIG).exists()):
+        return
+    if policy.HasField("specific"):
+        choice.why_none = (
+            f"{folder / CONFIG}: version_policy lists the versions {list(policy.specific.versions)}, "
             "and none of them holds a model"
         )
+    else:
+        choice.why_none = f"no version in {folder} holds an ONNX or TFLite model"
+
+
+def _model_in(version: Path, choice: Choice) -> Model | None:
+    try:
+        file = _model_file(version, choice.config.default_model_filename, choice)
+    except (InvalidArgumentError, OSError) as error:
+        return Model(version, version.name, str(error))
+    return Model(file, version.name) if file else None
 
 
 def _model_file(version: Path, name: str, choice: Choice) -> Path | None:
@@ -120,26 +153,19 @@ def _model_file(version: Path, name: str, choice: Choice) -> Path | None:
 def _model_files(folder: Path) -> list[Path]:
     """Those with a model's suffix, or else with a model's content."""
     entries = [] if folder.is_file() else sorted(each for each in folder.iterdir() if each.name[0] != ".")
-    return list(filter(_has_model_suffix, entries)) or [
+    return list(filter(has_model_suffix, entries)) or [
         each for each in entries if not _is_leftover(each) and _is_model(each)
     ]
 
 
-def _has_model_suffix(path: Path) -> bool:
+def has_model_suffix(path: Path) -> bool:
     return path.suffix.lower() in MODEL_SUFFIXES
 
 
 def _is_leftover(path: Path) -> bool:
     """A download in progress, or a copy such as model.onnx.bak."""
-    return path.suffix.lower() in _UNFINISHED_SUFFIXES or _has_model_suffix(Path(path.stem))
+    return path.suffix.lower() in _UNFINISHED_SUFFIXES or has_model_suffix(Path(path.stem))
 
 
 def _is_model(path: Path) -> bool:
-    return _has_model_suffix(path) or (path.is_file() and starts_like_a_model(path))
-
-
-def _may_hold_a_model(version: Path) -> bool:
-    try:
-        return bool(_model_files(version))
-    except OSError:
-        return True
+    return has_model_suffix(path) or (path.is_file() and starts_like_a_model(path))

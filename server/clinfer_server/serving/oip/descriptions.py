@@ -1,12 +1,15 @@
 """What the protocol says about a network: its metadata, configuration and statistics."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from copy import deepcopy
 
 from clinfer.descriptions import NetworkInfo
-from clinfer.tensor_info import TensorInfo
 from clinfer_server.runtime import NetworkStatistics
 from clinfer_server.serving.metrics.request_log import Requests
+from clinfer_server.serving.models.config_file import batch_axis, dtype_of
+from clinfer_server.serving.models.interface import completed
+from clinfer_server.serving.models.loader import Served
 from clinfer_server.serving.oip import inference_pb2 as pb
 from clinfer_server.serving.oip.model_config_pb2 import ModelConfig
 from clinfer_server.serving.oip.tensors import datatype_of
@@ -14,28 +17,35 @@ from clinfer_server.serving.oip.tensors import datatype_of
 PLATFORM = "clinfer"
 
 
-def metadata(network: NetworkInfo, version: str) -> pb.ModelMetadataResponse:
-    reply = pb.ModelMetadataResponse(name=network.name, versions=[version], platform=PLATFORM)
-    for described, infos in ((reply.inputs, network.inputs), (reply.outputs, network.outputs)):
-        for info in infos:
-            described.add(name=info.name, datatype=datatype_of(info.name, info.dtype), shape=_dims(info))
+def metadata(
+    network: NetworkInfo, served: Served | None, versions: Sequence[str]
+) -> pb.ModelMetadataResponse:
+    described = config(network, served)
+    reply = pb.ModelMetadataResponse(name=described.name, versions=versions, platform=PLATFORM)
+    for tensors, fields in ((reply.inputs, described.input), (reply.outputs, described.output)):
+        for field in fields:
+            datatype = datatype_of(field.name, dtype_of(field.name, field.data_type))
+            tensors.add(name=field.name, datatype=datatype, shape=(*batch_axis(described), *field.dims))
     return reply
 
 
-def config(network: NetworkInfo) -> ModelConfig:
-    """With no max_batch_size, which tells a client that the dims are whole shapes."""
-    reply = ModelConfig(name=network.name, platform=PLATFORM, backend=PLATFORM)
-    for key, value in _properties(network).items():
-        reply.parameters[key].string_value = value
-    for described, infos in ((reply.input, network.inputs), (reply.output, network.outputs)):
-        for info in infos:
-            datatype = datatype_of(info.name, info.dtype).replace("BYTES", "STRING")
-            described.add(name=info.name, data_type=f"TYPE_{datatype}", dims=_dims(info))
+def config(network: NetworkInfo, served: Served | None) -> ModelConfig:
+    """The model's config.pbtxt, completed. Without a max_batch_size, the dims are whole shapes."""
+    interface = served.interface if served else None
+    written = interface.config if interface else ModelConfig()
+    is_whole = interface and interface.declares_tensors
+    reply = deepcopy(written) if is_whole else completed(written, network.inputs, network.outputs)
+    reply.name = served.name if served else network.name
+    if not (reply.platform or reply.backend):
+        reply.platform = reply.backend = PLATFORM
+    for key, value in _properties(network, interface.labels if interface else ()).items():
+        if key not in reply.parameters:
+            reply.parameters[key].string_value = value
     return reply
 
 
 def statistics(
-    network: NetworkStatistics, version: str, transports: Sequence[Requests]
+    network: NetworkStatistics, name: str, version: str, transports: Sequence[Requests]
 ) -> pb.ModelStatistics:
     succeeded = sum(requests.statuses["OK"] for requests in transports)
     failed = sum(sum(requests.statuses.values()) for requests in transports) - succeeded
@@ -46,7 +56,7 @@ def statistics(
         return pb.StatisticDuration(count=succeeded, ns=max(round(seconds * 1e9), 0))
 
     return pb.ModelStatistics(
-        name=network.name,
+        name=name,
         version=version,
         inference_count=succeeded,
         execution_count=max(succeeded - network.batched_requests, 0) + network.batches,
@@ -62,17 +72,12 @@ def statistics(
     )
 
 
-def _properties(network: NetworkInfo) -> dict[str, str]:
+def _properties(network: NetworkInfo, with_label_file: Collection[str]) -> dict[str, str]:
     """The model's metadata, and what the protocol's description of a tensor has no field for."""
     properties = dict(network.metadata)
     for info in (*network.inputs, *network.outputs):
         if info.alias:
             properties[f"{info.name}.alias"] = info.alias
-        if info.labels:
+        if info.labels and info.name not in with_label_file:
             properties[f"{info.name}.labels"] = json.dumps(info.labels, ensure_ascii=False)
     return properties
-
-
-def _dims(info: TensorInfo) -> list[int]:
-    """The protocol cannot say that a rank is open."""
-    return [-1] if info.shape is None else [size if isinstance(size, int) else -1 for size in info.shape]

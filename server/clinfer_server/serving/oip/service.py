@@ -5,6 +5,7 @@ import threading
 from clinfer import __version__
 from clinfer.errors import NotFoundError, UnsupportedError
 from clinfer_server.runtime import Engine
+from clinfer_server.runtime.versions import pinned_name
 from clinfer_server.serving.grpc.call import ServerCall
 from clinfer_server.serving.metrics.request_log import RequestLog
 from clinfer_server.serving.models.repository import Repository
@@ -44,7 +45,7 @@ class InferenceService:
 
     def ModelReady(self, request: pb.ModelReadyRequest, call: ServerCall) -> pb.ModelReadyResponse:
         try:
-            self._repository.served(request.name, request.version)
+            self._repository.find(request.name, request.version)
         except NotFoundError:
             return pb.ModelReadyResponse(ready=False)
         return pb.ModelReadyResponse(ready=True)
@@ -53,34 +54,48 @@ class InferenceService:
         return pb.ServerMetadataResponse(name="clinfer", version=__version__, extensions=EXTENSIONS)
 
     def ModelMetadata(self, request: pb.ModelMetadataRequest, call: ServerCall) -> pb.ModelMetadataResponse:
-        return descriptions.metadata(*self._repository.served(request.name, request.version))
+        network, served = self._repository.find(request.name, request.version)
+        is_of_all = served and served.name == request.name and not request.version
+        versions = self._repository.versions(request.name) if is_of_all else [network.info.version]
+        return descriptions.metadata(network.info, served, versions)
 
     def ModelConfig(self, request: pb.ModelConfigRequest, call: ServerCall) -> pb.ModelConfigResponse:
-        network, _ = self._repository.served(request.name, request.version)
-        return pb.ModelConfigResponse(config=descriptions.config(network))
+        network, served = self._repository.find(request.name, request.version)
+        return pb.ModelConfigResponse(config=descriptions.config(network.info, served))
 
     def ModelStatistics(
         self, request: pb.ModelStatisticsRequest, call: ServerCall
     ) -> pb.ModelStatisticsResponse:
         if request.name:
-            self._repository.served(request.name, request.version)
+            self._repository.find(request.name, request.version)
         reply, series = pb.ModelStatisticsResponse(), self._log.snapshot()
-        for network in self._engine.statistics().networks:
-            if request.name in ("", network.name):
-                requests = [each for (name, _), each in series.items() if name == network.name]
-                served = self._repository.version(network.name)
-                reply.model_stats.append(descriptions.statistics(network, served, requests))
+        counts = {network.name: network for network in self._engine.statistics().networks}
+        for info, served in self._repository.loaded():
+            name = served.name if served else info.name
+            is_asked = request.name in ("", name, info.name) and request.version in ("", info.version)
+            if is_asked and info.name in counts:
+                requests = [each for (network, _), each in series.items() if network == info.name]
+                reply.model_stats.append(
+                    descriptions.statistics(counts[info.name], name, info.version, requests)
+                )
         return reply
 
     def RepositoryIndex(
         self, request: pb.RepositoryIndexRequest, call: ServerCall
     ) -> pb.RepositoryIndexResponse:
-        reply, loaded = pb.RepositoryIndexResponse(), [network.name for network in self._engine.networks()]
-        for name in loaded:
-            reply.models.add(name=name, version=self._repository.version(name), state="READY")
-        for name, model in () if request.ready else self._repository.scan().items():
-            if name not in loaded:
-                reply.models.add(name=name, version=model.version, state="UNAVAILABLE", reason="unloaded")
+        """A network that is ready has a reason if its last reload failed."""
+        reply, failures, loaded = pb.RepositoryIndexResponse(), self._engine.load_failures, set()
+        for info, served in self._repository.loaded():
+            name, reason = served.name if served else info.name, failures.get(info.name)
+            reply.models.add(name=name, version=info.version, state="READY", reason=reason)
+            loaded |= {info.name, pinned_name(name, info.version)}
+        for name, choice in () if request.ready else self._repository.catalog().choices.items():
+            if choice.why_none and name not in loaded:
+                reply.models.add(name=name, state="UNAVAILABLE", reason=choice.why_none)
+            for network, model in choice.networks(name).items():
+                if network not in loaded:
+                    reason = failures.get(network, "unloaded")
+                    reply.models.add(name=name, version=model.version, state="UNAVAILABLE", reason=reason)
         return reply
 
     def RepositoryModelLoad(
@@ -100,7 +115,7 @@ class InferenceService:
         try:
             self._repository.unload(request.model_name)
         except NotFoundError:
-            if request.model_name not in self._repository.scan():  # Triton's clients unload twice freely
+            if request.model_name not in self._repository.catalog().names:  # Triton's clients unload twice
                 raise
         return pb.RepositoryModelUnloadResponse()
 

@@ -1,6 +1,7 @@
 """The protocol's datatypes, and its two encodings of a tensor's elements."""
 
 import math
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from clinfer import strings
 from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError, UnsupportedError
-from clinfer.tensor_info import Array, DType, TensorInfo
+from clinfer.tensor_info import Array, DType
 from clinfer.wire.fields import Buffer
 from clinfer.wire.workloads import check_shape, check_size
 from clinfer_server.serving.oip import inference_pb2 as pb
@@ -80,19 +81,24 @@ def to_raw(name: str, array: Array) -> Buffer:
     return strings.encode(name, array) if array.dtype.hasobject else array.ravel().view(np.uint8).data
 
 
-def top_classes(info: TensorInfo, scores: Array, count: int) -> Array:
-    """The highest scores as "score:index": of each row if the first size is open, or else of them all."""
+def top_classes(name: str, scores: Array, count: int, labels: Sequence[str], *, by_row: bool) -> Array:
+    """The highest scores, as "score:index" or "score:index:label"."""
     if count < 0 or scores.dtype.kind not in "fiu":
         raise InvalidArgumentError(
-            f"output {info.name!r}: classification needs numbers and a count above 0, "
+            f"output {name!r}: classification needs numbers and a count above 0, "
             f"got {scores.dtype} and {count}"
         )
-    rows = scores.shape[:1] if scores.ndim > 1 and not (info.shape and isinstance(info.shape[0], int)) else ()
+    rows = scores.shape[:1] if by_row else ()
     scores = scores.reshape(*rows, math.prod(scores.shape[len(rows) :]))
     if math.prod(rows) * min(count, scores.shape[-1]) > _MOST_CLASSES:
-        raise ResourceExhaustedError(f"output {info.name!r}: a reply lists at most {_MOST_CLASSES} classes")
+        raise ResourceExhaustedError(f"output {name!r}: a reply lists at most {_MOST_CLASSES} classes")
     is_float = scores.dtype.kind == "f"
     best = np.argsort(-scores if is_float else ~scores, kind="stable")[..., :count]
-    pairs = zip(np.take_along_axis(scores, best, -1).flat, best.flat, strict=True)
-    texts = [f"{score:{'f' if is_float else 'd'}}:{index}" for score, index in pairs]
+    pairs = zip(np.take_along_axis(scores, best, -1).flat, map(int, best.flat), strict=True)
+    texts = [
+        ":".join(
+            [format(score, "f" if is_float else "d"), str(index), *filter(None, labels[index : index + 1])]
+        )
+        for score, index in pairs
+    ]
     return np.array(texts, object).reshape(best.shape)

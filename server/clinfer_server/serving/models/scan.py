@@ -1,0 +1,44 @@
+"""Finds the models under the server's paths, and gives each its name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from clinfer.defaults import MODEL_SUFFIXES
+from clinfer_server.serving.models.config_file import CONFIG
+from clinfer_server.serving.models.versions import Choice, Model, choose_versions
+
+
+def scan(paths: Sequence[Path], named: Mapping[str, Path]) -> dict[str, Choice]:
+    """A folder that holds no model has its name too, unless a model takes that."""
+    choices = {name: Choice([Model(path)]) for name, path in named.items() if path.exists()}
+    for name, choice in (each for path in paths for each in choices_at(path)):
+        first = choices.setdefault(name, choice)
+        if not choice.models:
+            continue
+        if not first.models:
+            choices[name] = choice
+        elif (one := first.models[0].path).resolve() != (other := choice.models[0].path).resolve():
+            fault = f"{one} and {other} would have one name; give one as NAME=FILE"
+            choices[name] = Choice([Model(one, fault=fault)])
+    return choices
+
+
+def choices_at(path: Path) -> Iterator[tuple[str, Choice]]:
+    if path.is_file():
+        yield path.stem, Choice([Model(path)])
+        return
+    if not path.exists():
+        return
+    entries = sorted(entry for entry in path.iterdir() if entry.name[0] != ".")
+    own = choose_versions(path)
+    if own.models or (path / CONFIG).exists():
+        yield (path.resolve() if path.name in ("", "..") else path).name, own
+    for entry in entries:
+        if entry.is_dir():
+            choice = choose_versions(entry)
+            if not (choice.models or choice.warnings or choice.why_none):
+                choice.warnings.append(f"{entry}: it has no <version>/model.onnx")
+            if choice.models or not (own.models and entry.name.isdigit()):
+                yield entry.name, choice
+        elif entry.suffix in MODEL_SUFFIXES:
+            yield entry.stem, Choice([Model(entry)])
