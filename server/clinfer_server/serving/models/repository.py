@@ -133,7 +133,14 @@ class Repository:
 
     def find(self, name: str, version: str = "") -> tuple[LoadedNetwork, Served | None]:
         """Without a version, the newest. An upload has no `Served`."""
-        network = self._engine.find(pinned_name(name, version) if version else name)
+        try:
+            network = self._engine.find(wanted := pinned_name(name, version) if version else name)
+        except NotFoundError:
+            if version and wanted not in self._engine.load_failures and (others := self.versions(name)):
+                raise NotFoundError(
+                    f"network {name!r} is served in version {' and '.join(others)}, not {version[:200]!r}"
+                ) from None
+            raise
         return network, self._served.get(network)
 
     def loaded(self) -> list[tuple[NetworkInfo, Served | None]]:
