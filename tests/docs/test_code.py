@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from clinfer.descriptions import NetworkOptions
 from clinfer_server.cli import app
-from clinfer_server.serving.models.network_settings import read_settings
+from clinfer_server.serving.models.network_settings import read_tables, with_table
 from tests.docs.pages import PAGES, ROOT, blocks, is_excerpt, name_of, pages_with
 from tests.servers import ServerProcess, environment
 
@@ -37,7 +37,7 @@ def test_excerpts_are_in_the_source():
 def test_the_settings_file(tmp_path):
     (block,) = blocks(ROOT / "docs/command-line.md", "toml")
     (path := tmp_path / "settings.toml").write_text(block.text)
-    settings = read_settings(path, ["resnet50", "detector.v2"], NetworkOptions())
+    settings = {n: with_table(NetworkOptions(), n, table, path) for n, table in read_tables(path).items()}
     assert (settings["resnet50"].max_batch, settings["detector.v2"].backends) == (8, ["cpu"])
 
 
