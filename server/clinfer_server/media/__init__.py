@@ -1,0 +1,1 @@
+"""Text and images as inputs: what a model's folder or settings say of them, and how they become tensors."""
