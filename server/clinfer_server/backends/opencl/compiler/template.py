@@ -105,6 +105,8 @@ class Template:
         descriptions = descriptions or list(describe(schedule, kernels))
         self.nodes = [each.node for each in descriptions]
         """For each step, the node to refuse if its kernel cannot run."""
+        self.example_work = [(ix.evaluate(each.bytes), ix.evaluate(each.flops)) for each in descriptions]
+        """Each step's bytes and operations."""
         self.faults = [each.checking_nodes for each in descriptions if each.checking_nodes]
         weights = {t.key: t for kernel in kernels for t in kernel.tensors if isinstance(t, Constant)}
         self._weight_bytes = sum(int(tensor.size) * tensor.dtype.itemsize for tensor in weights.values())
