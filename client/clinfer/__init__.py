@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     from clinfer.client import Client as Client
     from clinfer.descriptions import Import as Import
     from clinfer.descriptions import NetworkInfo as NetworkInfo
+    from clinfer.device_tensor import DeviceTensor as DeviceTensor
     from clinfer.dma_buf import DmaBuf as DmaBuf
     from clinfer.graph import Graph as Graph
     from clinfer.network import Network as Network
     from clinfer.profile import Profile as Profile
     from clinfer.remote.api import connect as connect
+    from clinfer.sequence import Sequence as Sequence
     from clinfer.shared_memory import SharedMemory as SharedMemory
     from clinfer.shared_memory import SharedTensor as SharedTensor
     from clinfer.tensor_info import TensorInfo as TensorInfo
@@ -39,12 +41,14 @@ __version__ = "0.1.0"
 _MODULE_OF = {
     "Binding": "binding",
     "Client": "client",
+    "DeviceTensor": "device_tensor",
     "DmaBuf": "dma_buf",
     "Graph": "graph",
     "Import": "descriptions",
     "Network": "network",
     "NetworkInfo": "descriptions",
     "Profile": "profile",
+    "Sequence": "sequence",
     "SharedMemory": "shared_memory",
     "SharedTensor": "shared_memory",
     "TensorInfo": "tensor_info",

@@ -5,19 +5,25 @@ async with clinfer.aio.connect("127.0.0.1:8001") as client:
     logits = (await net.run({"pixel_values": image}))["logits"]
 """
 
+import asyncio
 from asyncio import to_thread
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Mapping, Sequence
+from collections import abc
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Generator, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from functools import partial
+from time import monotonic
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from clinfer import binding, client, network
-from clinfer.aliases import AliasedArrays
 from clinfer.descriptions import Import, NetworkInfo
+from clinfer.device_tensor import DeviceTensorBase
+from clinfer.errors import DeadlineExceededError
 from clinfer.profile import Profile
 from clinfer.remote import api
 from clinfer.remote.async_runner import AsyncRunner
+from clinfer.retention import Step
 from clinfer.runtime_api import Outputs, Progress
+from clinfer.sequence import Steps
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array
 
@@ -50,7 +56,7 @@ def _opening(open_blocking: Callable[P, Any], wrap: Callable[[Any], T]) -> Calla
 
 
 class _Closing:
-    _blocking: binding.Binding | client.Client
+    _blocking: binding.Binding | client.Client | Steps
 
     async def close(self) -> None:
         await to_thread(self._blocking.close)
@@ -75,6 +81,52 @@ class Binding(_Closing):
         return self.outputs
 
 
+class DeviceTensor(DeviceTensorBase):
+    async def numpy(self) -> Array:
+        return await to_thread(self._state.api.read_tensor, self.id)
+
+    async def release(self) -> None:
+        await to_thread(self._release)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.release()
+
+
+class Sequence(_Closing):
+    """Steps that are awaited side by side run in the order in which they began."""
+
+    _blocking: Steps
+
+    def __init__(self, network: "Network", steps: Steps) -> None:
+        self._network, self._blocking = network, steps
+        self._turn = asyncio.Lock()
+
+    async def run(
+        self,
+        inputs: network.Inputs,
+        outputs: network.Destinations | None = None,
+        *,
+        keep: Collection[str] = (),
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """If it raises or is cancelled, the next step finds the state as it was."""
+        began = monotonic()
+        try:
+            async with asyncio.timeout(timeout):
+                await self._turn.acquire()
+        except TimeoutError:
+            raise DeadlineExceededError("the deadline passed while an earlier step ran") from None
+        try:
+            with self._blocking.next() as step:
+                left = timeout and timeout - (monotonic() - began)
+                return await self._network._run(inputs, outputs, keep, step, left)
+        finally:
+            self._turn.release()
+
+
 class Network(network.Described):
     def __init__(self, blocking: network.Network, runner: AsyncRunner) -> None:
         super().__init__(blocking.info)
@@ -85,13 +137,17 @@ class Network(network.Described):
         inputs: network.Inputs,
         outputs: network.Destinations | None = None,
         *,
+        keep: Collection[str] = (),
         timeout: float | None = None,
-    ) -> Outputs:
+    ) -> dict[str, Any]:
         """Cancelling the task cancels the request."""
-        results = await self._runner.run(self._blocking._prepare(inputs, outputs), timeout)
-        return AliasedArrays(results, self._output_aliases) if self._output_aliases else results
+        return await self._run(inputs, outputs, keep, None, timeout)
 
-    def bind(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Opening[Binding]:
+    def sequence(self) -> Sequence:
+        self._check_has_state()
+        return Sequence(self, Steps(self._blocking._state))
+
+    def bind(self, shapes: Mapping[str, abc.Sequence[int]] | None = None) -> Opening[Binding]:
         return _opening(self._blocking.bind, partial(Binding, runner=self._runner))(shapes)
 
     async def import_inputs(self, tensors: Mapping[str, SharedTensor | Array]) -> dict[str, Import]:
@@ -114,6 +170,21 @@ class Network(network.Described):
 
     async def unload(self) -> None:
         await to_thread(self._blocking.unload)
+
+    async def _run(
+        self,
+        inputs: network.Inputs,
+        outputs: network.Destinations | None,
+        keep: Collection[str],
+        step: Step | None,
+        timeout: float | None,
+    ) -> dict[str, Any]:
+        blocking, session = self._blocking, ""
+        if keep or (step and step.starts):
+            session = blocking._api.session(wait=False) or await to_thread(blocking._api.session)
+        retention = blocking._retention(keep, step, session) if keep or step else None
+        results = await self._runner.run(blocking._prepare(inputs, outputs, retention), timeout)
+        return blocking._results(results, keep, DeviceTensor)
 
 
 class Client(_Closing):

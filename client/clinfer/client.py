@@ -5,18 +5,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict, Unpack
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from clinfer.client_state import ClientState
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Precision, Shape
 from clinfer.dma_buf import DmaBuf
-from clinfer.errors import ExternalWeightsError, InvalidArgumentError, InvalidModelError
+from clinfer.errors import ExternalWeightsError, InvalidArgumentError
 from clinfer.network import Network
 from clinfer.progress import progress_bar
 from clinfer.runtime_api import Progress, RuntimeApi
 from clinfer.shared_memory import NamedMemory, SharedMemory, SharedTensor, allocate
+from clinfer.tensor_info import Array
 
 if TYPE_CHECKING:
     from clinfer.graph import Graph
@@ -36,10 +38,13 @@ class OptionKeywords(TypedDict, total=False):
     max_batch: int | None
     signature: str | None
     processing: Mapping[str, Any]
+    state: Mapping[str, str] | Literal["auto"] | None
+    initial_state: Mapping[str, Array]
+    sequence_idle_seconds: float | None
 
 
 class Client:
-    """Made by `clinfer.connect`. Threads can share it. Closing it releases its imports."""
+    """Made by `clinfer.connect`. Threads can share it. Closing it releases its imports and device memory."""
 
     def __init__(self, api: RuntimeApi) -> None:
         self._state = ClientState(api)
@@ -125,6 +130,7 @@ def _describe_load(
         raise InvalidArgumentError(f"shapes is a list: write shapes=[{given['shapes']!r}]")
     if not isinstance(given.get("signature"), str | None):
         raise InvalidArgumentError(f"signature is a name, got {given['signature']!r}")
+    _check_state(given)
     if isinstance(model, str | os.PathLike):
         path = Path(model)
         default = path.resolve().name if path.is_dir() else path.stem
@@ -137,9 +143,25 @@ def _describe_load(
     options = NetworkOptions(**given)
     if name is None:
         digest = hashlib.sha256(model)
-        digest.update(repr(options).encode())
+        for part in (repr(options).encode(), *(array.tobytes() for array in options.initial_state.values())):
+            digest.update(part)
         name = f"network-{digest.hexdigest()[:12]}"
     return name, model, options
+
+
+def _check_state(given: OptionKeywords) -> None:
+    state = given.get("state")
+    if not (state is None or isinstance(state, Mapping) or state == "auto"):
+        raise InvalidArgumentError(f"state is 'auto', or a dict of inputs and their outputs; got {state!r}")
+    if state is None and (given.get("initial_state") or given.get("sequence_idle_seconds")):
+        raise InvalidArgumentError("initial_state and sequence_idle_seconds need state= too")
+    if initial := given.get("initial_state"):
+        if not isinstance(initial, Mapping):
+            raise InvalidArgumentError("initial_state is a dict of arrays, by the names of inputs")
+        arrays = {name: np.asarray(value) for name, value in initial.items()}
+        given["initial_state"] = {
+            name: x.astype(x.dtype.newbyteorder("="), "C") for name, x in arrays.items()
+        }
 
 
 def _with_weights(model: Path | bytes, send: Callable[[Path | bytes], NetworkInfo]) -> NetworkInfo:
@@ -149,17 +171,6 @@ def _with_weights(model: Path | bytes, send: Callable[[Path | bytes], NetworkInf
     except ExternalWeightsError:
         if isinstance(model, bytes):
             raise
-    return send(_as_one_file(model))
+    from clinfer.building.onnx_file import as_one_file  # seldom needed
 
-
-def _as_one_file(path: Path) -> bytes:
-    import onnx  # slow to import, and seldom needed
-    from google.protobuf.message import EncodeError
-
-    try:
-        return bytes(onnx.load(path, "protobuf").SerializeToString())
-    except (onnx.checker.ValidationError, EncodeError, OSError, ValueError) as error:
-        raise InvalidModelError(
-            f"cannot upload {path} with its external weights: {error}. They must be plain files in its "
-            "folder, of under 2 GiB in all; or else give the model's path to `clinfer serve`"
-        ) from None
+    return send(as_one_file(model))

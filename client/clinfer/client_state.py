@@ -10,6 +10,8 @@ from clinfer.runtime_api import Outputs, Pending, PreparedCall, RuntimeApi
 
 MAX_IN_FLIGHT = 64
 """Further futures wait in the client."""
+_MOST_RELEASED = 4096
+"""In one message."""
 
 
 class ClientState:
@@ -17,6 +19,8 @@ class ClientState:
         self.api = api
         self.abandoned: list[list[str]] = []
         """The import ids of dropped bindings. A finaliser must not do I/O, so they are cleared later."""
+        self.unused: list[str] = []
+        """The same for device tensors and sequences. The next request that makes any carries these."""
         self._threads = ThreadPoolExecutor(MAX_IN_FLIGHT, "clinfer-future")
 
     def submit(self, call: PreparedCall, timeout: float | None) -> Future[Outputs]:
@@ -36,6 +40,17 @@ class ClientState:
         with suppress(IndexError):
             while True:
                 self.clear(self.abandoned.pop(), wait=False)
+
+    def take_unused(self) -> tuple[str, ...]:
+        ids: list[str] = []
+        with suppress(IndexError):
+            while len(ids) < _MOST_RELEASED:
+                ids.append(self.unused.pop())
+        return tuple(ids)
+
+    def release(self, own: str) -> None:
+        with suppress(UnavailableError):  # it went with the session
+            self.api.release([own, *self.take_unused()])
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

@@ -85,6 +85,10 @@ class NetworkInfo:
     bare_inputs: Sequence[TensorInfo] = ()
     """The model's own tensors, if `inputs` is text or an image. A request may give these instead."""
     bare_outputs: Sequence[TensorInfo] = ()
+    state: Mapping[str, str] | None = field(default=None, repr=False)
+    """Input -> the output that feeds it, if it has sequences. Those are not in `inputs` and `outputs`."""
+    state_in_place: Sequence[str] = field(default=(), repr=False)
+    """The inputs of `state` that are caches, and grow with no copy."""
     version: str = "1"
     """Its folder's number in a model repository."""
     device: str = ""

@@ -22,7 +22,7 @@ class UnsupportedError(Error):
 
 
 class NotFoundError(Error):
-    """No such network, import or device."""
+    """No such network, import, device tensor, sequence or device."""
 
 
 class ResourceExhaustedError(Error):

@@ -21,6 +21,8 @@ class FastPaths(NamedTuple):
     """The first load on a GPU with no fitted costs times its tile families and its rates."""
     padded_batches: bool
     """Requests of different lengths share a run."""
+    in_place_caches: bool
+    """A sequence's caches grow where they lie, instead of being copied at each step."""
     spinning: bool
     """The client polls for a GPU server's reply instead of sleeping."""
     busy_polling: bool

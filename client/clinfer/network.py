@@ -1,28 +1,33 @@
 """A loaded network."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from clinfer import sequence
 from clinfer.aliases import AliasedArrays, aliases_of, by_name
 from clinfer.binding import Binding
 from clinfer.client_state import ClientState
 from clinfer.descriptions import Import, NetworkInfo
+from clinfer.device_tensor import DeviceTensor, DeviceTensorBase
 from clinfer.errors import InvalidArgumentError
 from clinfer.profile import Profile
-from clinfer.runtime_api import Operand, Outputs, Pending, PreparedCall
+from clinfer.retention import KeptTensor, Retention, Step
+from clinfer.runtime_api import Operand, Pending, PreparedCall
 from clinfer.shared_memory import SharedTensor, as_shared_tensor
 from clinfer.strings import as_strings
 from clinfer.tensor_info import Array, TensorInfo
 
-Inputs: TypeAlias = Mapping[str, ArrayLike | SharedTensor | Import]
+Inputs: TypeAlias = Mapping[str, ArrayLike | SharedTensor | Import | DeviceTensorBase]
 Destinations: TypeAlias = Mapping[str, Array | SharedTensor | Import]
+
+_BY_ID = (Import, DeviceTensorBase)
 
 
 class Described:
@@ -39,6 +44,12 @@ class Described:
 
     def __repr__(self) -> str:
         return f"<clinfer network {self.name!r}>"
+
+    def _check_has_state(self) -> None:
+        if self.info.state is None:
+            raise InvalidArgumentError(
+                f"network {self.name!r} has no state; load it with state='auto', or state={{input: output}}"
+            )
 
 
 class Network(Described):
@@ -63,25 +74,47 @@ class Network(Described):
         return Network(self._state, replace(own, bare_inputs=(), bare_outputs=()))
 
     def run(
-        self, inputs: Inputs, outputs: Destinations | None = None, *, timeout: float | None = None
-    ) -> Outputs:
-        """Run once. Outputs named in `outputs` are written there, and the others are returned."""
-        results = self._prepare(inputs, outputs)(timeout, None)
-        return AliasedArrays(results, self._output_aliases) if self._output_aliases else results
+        self,
+        inputs: Inputs,
+        outputs: Destinations | None = None,
+        *,
+        keep: Collection[str] = (),
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """Run once. Outputs named in `outputs` are written there, and the others are returned.
+
+        Those named in `keep` stay on the device, and are returned as `DeviceTensor`s.
+        """
+        call = self._prepare(inputs, outputs, self._retention(keep) if keep else None)
+        return self._results(call(timeout, None), keep)
 
     def submit(
-        self, inputs: Inputs, outputs: Destinations | None = None, *, timeout: float | None = None
-    ) -> Future[Outputs]:
+        self,
+        inputs: Inputs,
+        outputs: Destinations | None = None,
+        *,
+        keep: Collection[str] = (),
+        timeout: float | None = None,
+    ) -> Future[dict[str, Any]]:
         """Start a run. Leave its arrays alone until the future is done."""
-        call = self._prepare(inputs, outputs)
+        call = self._prepare(inputs, outputs, self._retention(keep) if keep else None)
+        given = list(inputs.values())  # a device tensor that was dropped would be released
 
-        def aliased(timeout: float | None, future: Pending | None) -> Outputs:
-            return AliasedArrays(call(timeout, future), self._output_aliases)
+        def finish(timeout: float | None, future: Pending | None, _: object = given) -> dict[str, Any]:
+            return self._results(call(timeout, future), keep)
 
-        return self._state.submit(aliased if self._output_aliases else call, timeout)
+        return self._state.submit(finish, timeout)
+
+    def sequence(self) -> sequence.Sequence:
+        """Runs that hand their state on, from the initial one. The network needs the option `state`."""
+        self._check_has_state()
+        return sequence.Sequence(self, self._state)
 
     def bind(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Binding:
-        """Allocate and import every input and output. `shapes` fills in what the model leaves open."""
+        """Allocate and import every input and output.
+
+        `shapes` fills in what the model leaves open, also for outputs whose shapes depend on the data.
+        """
         try:
             given = {name: tuple(map(operator.index, sizes)) for name, sizes in (shapes or {}).items()}
         except (AttributeError, TypeError):
@@ -123,7 +156,25 @@ class Network(Described):
     def unload(self) -> None:
         self._api.unload(self.name)
 
-    def _prepare(self, inputs: Inputs, outputs: Destinations | None) -> PreparedCall:
+    def _retention(self, keep: Collection[str], step: Step | None = None, session: str = "") -> Retention:
+        if isinstance(keep, str):
+            raise InvalidArgumentError(f"keep is a list: write keep=[{keep!r}]")
+        if not (keep or (step and step.starts)):
+            return Retention((), step)
+        names = tuple(by_name(dict.fromkeys(keep), self._output_aliases))
+        return Retention(names, step, session or self._api.session(), self._state.take_unused())
+
+    def _results(
+        self, results: dict[str, Any], keep: Collection[str], kind: type[DeviceTensorBase] = DeviceTensor
+    ) -> dict[str, Any]:
+        for name, value in results.items() if keep else ():
+            if isinstance(value, KeptTensor):
+                results[name] = kind(self._state, value)
+        return AliasedArrays(results, self._output_aliases) if self._output_aliases else results
+
+    def _prepare(
+        self, inputs: Inputs, outputs: Destinations | None, retention: Retention | None = None
+    ) -> PreparedCall:
         try:
             given, bound = inputs.items(), () if outputs is None else outputs.items()
         except AttributeError:
@@ -137,10 +188,11 @@ class Network(Described):
             self.name,
             {name: self._input(name, value) for name, value in given},
             {name: _destination(name, value) for name, value in bound} if bound else {},
+            retention,
         )
 
-    def _input(self, name: str, value: ArrayLike | SharedTensor | Import) -> Operand:
-        if isinstance(value, Import):
+    def _input(self, name: str, value: ArrayLike | SharedTensor | Import | DeviceTensorBase) -> Operand:
+        if isinstance(value, _BY_ID):
             return value.id
         if isinstance(value, SharedTensor):
             return value

@@ -8,13 +8,14 @@ from typing import Literal, Protocol, TypeAlias
 from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions, Shape
 from clinfer.errors import CancelledError, InvalidArgumentError
 from clinfer.profile import Profile
+from clinfer.retention import Retention
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
 
 Outputs: TypeAlias = dict[str, Array]
 
 Operand: TypeAlias = Array | SharedTensor | str
-"""An array, shared memory to import for one call, or the id of an import."""
+"""An array, shared memory to import for one call, or the id of an import or a device tensor."""
 
 Progress: TypeAlias = Callable[[Literal["upload", "compile"], int, int], None]
 """Told the stage of a load, how many of its bytes or kernels are done, and how many there are."""
@@ -68,9 +69,24 @@ class RuntimeApi(Protocol):
         """With `wait`, no run is writing their memory when this returns."""
 
     def prepare(
-        self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]
+        self,
+        network: str,
+        inputs: Mapping[str, Operand],
+        outputs: Mapping[str, Operand],
+        retention: Retention | None = None,
     ) -> PreparedCall:
-        """Input arrays are C-contiguous and in native byte order. Output arrays are filled."""
+        """Input arrays are C-contiguous and in native byte order. Output arrays are filled.
+
+        The call returns a `KeptTensor` for each output that is kept.
+        """
+
+    def session(self, *, wait: bool = True) -> str:
+        """The id of this client's session. Without `wait`, it is empty if that has yet to be opened."""
+
+    def read_tensor(self, tensor_id: str) -> Array: ...
+
+    def release(self, ids: Sequence[str]) -> None:
+        """Free device tensors and sequences."""
 
     def warm_up(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
         """Do the first run's one-time work on dummy inputs. The imports' contents stay as they are."""

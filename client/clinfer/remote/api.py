@@ -24,6 +24,8 @@ from clinfer.errors import (
 from clinfer.profile import Profile
 from clinfer.remote.calls import CallFactory
 from clinfer.remote.endpoint import Endpoint, Transport
+from clinfer.remote.session import Session
+from clinfer.retention import Retention
 from clinfer.runtime_api import Operand, Outputs, Pending, PreparedCall, Progress
 from clinfer.shared_memory import NamedMemory, SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
@@ -64,6 +66,7 @@ class RemoteApi:
         self._endpoint = endpoint
         self._metadata = endpoint.metadata
         self._calls = CallFactory(endpoint.pool)
+        self._session = Session(endpoint)
 
     def load(
         self, name: str, model: Path | bytes, options: NetworkOptions, progress: Progress | None
@@ -139,11 +142,28 @@ class RemoteApi:
             stub.ClearImported(pb.ClearImportedRequest(ids=ids, no_wait=not wait), metadata=self._metadata)
 
     def prepare(
-        self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]
+        self,
+        network: str,
+        inputs: Mapping[str, Operand],
+        outputs: Mapping[str, Operand],
+        retention: Retention | None = None,
     ) -> PreparedCall:
         if SharedTensor in map(type, (*inputs.values(), *outputs.values())):
-            return partial(self._run_importing, network, inputs, outputs)
-        return self._calls.prepare(network, inputs, outputs)  # type: ignore[arg-type]
+            return partial(self._run_importing, network, inputs, outputs, retention)
+        return self._calls.prepare(network, inputs, outputs, retention)  # type: ignore[arg-type]
+
+    def session(self, *, wait: bool = True) -> str:
+        self.check_usable()
+        return self._session.id(wait=wait)
+
+    def read_tensor(self, tensor_id: str) -> Array:
+        with self._endpoint.calling() as stub:
+            reply = stub.ReadTensor(pb.ReadTensorRequest(id=tensor_id), metadata=self._metadata)
+        return messages.array_from_proto(reply)
+
+    def release(self, ids: Sequence[str]) -> None:
+        with self._endpoint.calling() as stub:
+            stub.Release(pb.ReleaseRequest(ids=ids), metadata=self._metadata)
 
     def warm_up(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
         request = self._calls.prepare(network, inputs, outputs).request
@@ -172,13 +192,14 @@ class RemoteApi:
         network: str,
         inputs: Mapping[str, Operand],
         outputs: Mapping[str, Operand],
+        retention: Retention | None,
         timeout: float | None,
         future: Pending | None,
     ) -> Outputs:
         with ExitStack() as stack:
             given = stack.enter_context(self._imported(network, "input", inputs))
             bound = stack.enter_context(self._imported(network, "output", outputs))
-            return self._calls.prepare(network, given, bound)(timeout, future)
+            return self._calls.prepare(network, given, bound, retention)(timeout, future)
 
     @contextmanager
     def _imported(

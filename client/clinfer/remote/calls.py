@@ -3,23 +3,29 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.remote.pool import ConnectionPool
+from clinfer.retention import KeptTensor, Retention
 from clinfer.runtime_api import Outputs, Pending, deliver
 from clinfer.tensor_info import Array
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.wire import status, workloads
+from clinfer.wire import messages, status, workloads
 from clinfer.wire.fields import Buffer, parse
 
 
 class CallFactory:
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
-        self._reader = workloads.Reader(_read_error)
+        self._reader = workloads.Reader(_read_head)
 
     def prepare(
-        self, network: str, inputs: Mapping[str, Array | str], outputs: Mapping[str, Array | str]
+        self,
+        network: str,
+        inputs: Mapping[str, Array | str],
+        outputs: Mapping[str, Array | str],
+        retention: Retention | None = None,
     ) -> "RemoteCall":
         """The request is encoded here, once. An output is an import id, or an array to fill."""
         imported: list[tuple[str, str]] = []
@@ -30,7 +36,10 @@ class CallFactory:
             else:
                 arrays[name] = output
         try:
-            request = workloads.encode(_head(network, *imported), inputs)
+            head = _head(network, *imported)
+            if retention:
+                head += messages.retention_to_proto(retention).SerializeToString()
+            request = workloads.encode(head, inputs)
         except (TypeError, ValueError):
             raise InvalidArgumentError(f"tensors' names must be text, got {[*inputs, *outputs]}") from None
         if imported and not any(isinstance(part, memoryview) for part in request):
@@ -42,7 +51,7 @@ class CallFactory:
 @dataclass(slots=True)
 class RemoteCall:
     pool: ConnectionPool
-    reader: "workloads.Reader[pb.Error | None]"
+    reader: "workloads.Reader[pb.WorkloadResponse | None]"
     request: Sequence[Buffer]
     repeatable: bool
     destinations: Outputs
@@ -56,7 +65,7 @@ class RemoteCall:
         if reply:
             layout = self.reader.layout(reply)
             if layout.head:
-                raise status.from_proto(layout.head)
+                results = _kept(layout.head)
             read_only = isinstance(reply, bytes)
             for name, array in layout.tensors(reply, is_reply=True).items():
                 assert not isinstance(array, str)
@@ -71,6 +80,18 @@ def _head(network: str, *imported_outputs: tuple[str, str]) -> bytes:
     return pb.WorkloadRequest(network=network, outputs=dict(imported_outputs)).SerializeToString()
 
 
-def _read_error(head: bytes) -> pb.Error | None:
+def _read_head(head: bytes) -> pb.WorkloadResponse | None:
+    """None for a reply that has only inline outputs."""
     response = parse(pb.WorkloadResponse, head)
-    return response.error if response.HasField("error") else None
+    return response if response.HasField("error") or response.kept else None
+
+
+def _kept(response: pb.WorkloadResponse) -> dict[str, Any]:
+    if response.HasField("error"):
+        raise status.from_proto(response.error)
+    return {
+        each.name: KeptTensor(
+            each.import_id, messages.dtype_from_proto(each.name, each.dtype), (*each.shape,)
+        )
+        for each in response.kept
+    }

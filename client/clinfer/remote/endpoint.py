@@ -68,7 +68,7 @@ class Endpoint:
     ) -> None:
         self.address = address
         self.metadata = (("authorization", f"Bearer {check_token(token)}"),) if token else ()
-        self._transport = transport
+        self.transport = transport
         self._token = token
         self._instance = b""
         self._refusal: str | None = None
@@ -128,7 +128,7 @@ class Endpoint:
             )
         with self._owner_lock:
             for _ in range(2):  # the server may have been restarted since the last import
-                connection = self._owner = self._owner or self._open_socket(math.inf)
+                connection = self._owner = self._owner or self.open_socket()
                 try:
                     return connection.exchange([request], method, descriptors)
                 except Error:
@@ -181,9 +181,9 @@ class Endpoint:
             self._call_by(deadline, self._stub.CancelStreams, pb.CancelStreamsRequest(keys=keys))
 
     def _open_connection(self, deadline: float) -> Connection:
-        if self._transport == "auto":
+        if self.transport == "auto":
             try:
-                return self._open_socket(deadline)
+                return self.open_socket(deadline)
             except UnsupportedError:
                 pass
         else:
@@ -197,7 +197,7 @@ class Endpoint:
             self._connections.add(connection)
         return connection
 
-    def _open_socket(self, deadline: float) -> SocketConnection:
+    def open_socket(self, deadline: float = math.inf) -> SocketConnection:
         server = self.server_info(deadline)
         try:
             connection = SocketConnection(

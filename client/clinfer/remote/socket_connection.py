@@ -76,6 +76,10 @@ class SocketConnection:
         self._socket.setblocking(True)
         return _checked(*frame)
 
+    def has_ended(self) -> bool:
+        """For a connection that awaits no reply."""
+        return bool(self._readable.poll(0))
+
     def interrupt(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)

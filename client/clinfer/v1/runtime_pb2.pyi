@@ -253,6 +253,7 @@ class NetworkOptions(_message.Message):
     SHAPES_FIELD_NUMBER: _builtins.int
     MAX_BATCH_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     """"fp32" or "fp16". Empty: the server's."""
     disable_fusion: _builtins.bool
@@ -275,6 +276,10 @@ class NetworkOptions(_message.Message):
     def shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___InputShapes]:
         """Compiled for before the network is ready."""
 
+    @_builtins.property
+    def state(self) -> Global___State:
+        """If present, every request is a step of a sequence."""
+
     def __init__(
         self,
         *,
@@ -286,16 +291,79 @@ class NetworkOptions(_message.Message):
         shapes: _abc.Iterable[Global___InputShapes] | None = ...,
         max_batch: _builtins.int | None = ...,
         signature: _builtins.str = ...,
+        state: Global___State | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "max_batch", b"max_batch"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "max_batch", b"max_batch", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "backends", b"backends", "disable_fusion", b"disable_fusion", "disable_winograd", b"disable_winograd", "hints", b"hints", "max_batch", b"max_batch", "precision", b"precision", "shapes", b"shapes", "signature", b"signature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "backends", b"backends", "disable_fusion", b"disable_fusion", "disable_winograd", b"disable_winograd", "hints", b"hints", "max_batch", b"max_batch", "precision", b"precision", "shapes", b"shapes", "signature", b"signature", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_batch: _TypeAlias = _typing.Literal["max_batch"]  # noqa: Y015
     _WhichOneofArgType__max_batch: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_batch) -> _WhichOneofReturnType__max_batch | None: ...
 
 Global___NetworkOptions: _TypeAlias = NetworkOptions  # noqa: Y015
+
+@_typing.final
+class State(_message.Message):
+    """What a network's sequences hand from one step to the next."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PairsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PAIRS_FIELD_NUMBER: _builtins.int
+    AUTO_FIELD_NUMBER: _builtins.int
+    INITIAL_FIELD_NUMBER: _builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    auto: _builtins.bool
+    """These are only for loading.
+    Pair the usual names instead.
+    """
+    idle_seconds: _builtins.float
+    """How long a sequence lasts with no step. Without it, ten minutes."""
+    @_builtins.property
+    def pairs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Input -> the output that feeds it."""
+
+    @_builtins.property
+    def initial(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
+        """Inputs' values at a first step, where those are not zeros of batch 1."""
+
+    def __init__(
+        self,
+        *,
+        pairs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        auto: _builtins.bool = ...,
+        initial: _abc.Iterable[Global___Tensor] | None = ...,
+        idle_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "idle_seconds", b"idle_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds", "auto", b"auto", "idle_seconds", b"idle_seconds", "initial", b"initial", "pairs", b"pairs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__idle_seconds: _TypeAlias = _typing.Literal["idle_seconds"]  # noqa: Y015
+    _WhichOneofArgType__idle_seconds: _TypeAlias = _typing.Literal["_idle_seconds", b"_idle_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_seconds) -> _WhichOneofReturnType__idle_seconds | None: ...
+
+Global___State: _TypeAlias = State  # noqa: Y015
 
 @_typing.final
 class Shape(_message.Message):
@@ -526,6 +594,8 @@ class NetworkInfo(_message.Message):
     SIGNATURES_FIELD_NUMBER: _builtins.int
     BARE_INPUTS_FIELD_NUMBER: _builtins.int
     BARE_OUTPUTS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    STATE_IN_PLACE_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
@@ -580,6 +650,14 @@ class NetworkInfo(_message.Message):
     @_builtins.property
     def bare_outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
     @_builtins.property
+    def state(self) -> Global___State:
+        """Present if it has sequences. These tensors are not among `inputs` and `outputs`."""
+
+    @_builtins.property
+    def state_in_place(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The inputs of `state` that are caches, and grow with no copy."""
+
+    @_builtins.property
     def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Those in force, as the settings file names them."""
 
@@ -602,13 +680,15 @@ class NetworkInfo(_message.Message):
         signatures: _abc.Iterable[_builtins.str] | None = ...,
         bare_inputs: _abc.Iterable[Global___TensorInfo] | None = ...,
         bare_outputs: _abc.Iterable[Global___TensorInfo] | None = ...,
+        state: Global___State | None = ...,
+        state_in_place: _abc.Iterable[_builtins.str] | None = ...,
         version: _builtins.str = ...,
         device: _builtins.str = ...,
         settings: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "bare_inputs", b"bare_inputs", "bare_outputs", b"bare_outputs", "batch_axes", b"batch_axes", "device", b"device", "fallbacks", b"fallbacks", "inputs", b"inputs", "length_axes", b"length_axes", "metadata", b"metadata", "name", b"name", "outputs", b"outputs", "placement", b"placement", "settings", b"settings", "signature", b"signature", "signatures", b"signatures", "unbatched_reason", b"unbatched_reason", "unpadded_reason", b"unpadded_reason", "version", b"version", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "bare_inputs", b"bare_inputs", "bare_outputs", b"bare_outputs", "batch_axes", b"batch_axes", "device", b"device", "fallbacks", b"fallbacks", "inputs", b"inputs", "length_axes", b"length_axes", "metadata", b"metadata", "name", b"name", "outputs", b"outputs", "placement", b"placement", "settings", b"settings", "signature", b"signature", "signatures", b"signatures", "state", b"state", "state_in_place", b"state_in_place", "unbatched_reason", b"unbatched_reason", "unpadded_reason", b"unpadded_reason", "version", b"version", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1104,6 +1184,7 @@ class Tensor(_message.Message):
     data: _builtins.bytes
     """Row-major, little-endian, with no gaps."""
     import_id: _builtins.str
+    """Or the id of a device tensor."""
     padding: _builtins.bytes
     """Ignored. A sender can use it to start `data` at a multiple of 16 bytes in the serialised message,
     which saves the receiver a copy. From 1 MiB of data, a multiple of 128 saves a CPU device another.
@@ -1161,6 +1242,10 @@ class WorkloadRequest(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     TIMEOUT_US_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
     WHOLE_SIZE_FIELD_NUMBER: _builtins.int
     FRAGMENT_FIELD_NUMBER: _builtins.int
     network: _builtins.str
@@ -1173,6 +1258,8 @@ class WorkloadRequest(_message.Message):
     """If the request is still waiting this many microseconds after it arrived, it fails with
     DEADLINE_EXCEEDED and never runs. 0 is no limit. A gRPC deadline has the same effect.
     """
+    session: _builtins.str
+    """What those and a new sequence end with. Without it, they end when they have been idle for long."""
     whole_size: _builtins.int
     """Optional, and only on a stream: a large serialised request is quicker when cut into pieces of about
     1 MiB. Send them one after another, each in a message that has only these two fields, in this order.
@@ -1186,6 +1273,16 @@ class WorkloadRequest(_message.Message):
     def outputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Output name -> import id. The other outputs come back inline."""
 
+    @_builtins.property
+    def keep(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Outputs to leave on the device. The reply has them in `kept`."""
+
+    @_builtins.property
+    def step(self) -> Global___Step: ...
+    @_builtins.property
+    def release(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As the method Release, without the cost of a call."""
+
     def __init__(
         self,
         *,
@@ -1194,16 +1291,59 @@ class WorkloadRequest(_message.Message):
         outputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         id: _builtins.int = ...,
         timeout_us: _builtins.int = ...,
+        keep: _abc.Iterable[_builtins.str] | None = ...,
+        step: Global___Step | None = ...,
+        session: _builtins.str = ...,
+        release: _abc.Iterable[_builtins.str] | None = ...,
         whole_size: _builtins.int = ...,
         fragment: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fragment", b"fragment", "id", b"id", "inputs", b"inputs", "network", b"network", "outputs", b"outputs", "timeout_us", b"timeout_us", "whole_size", b"whole_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fragment", b"fragment", "id", b"id", "inputs", b"inputs", "keep", b"keep", "network", b"network", "outputs", b"outputs", "release", b"release", "session", b"session", "step", b"step", "timeout_us", b"timeout_us", "whole_size", b"whole_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkloadRequest: _TypeAlias = WorkloadRequest  # noqa: Y015
+
+@_typing.final
+class Step(_message.Message):
+    """A request's place in a sequence. Steps of one sequence run in the order in which they arrive."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
+    ENDS_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    sequence: _builtins.str
+    """Chosen by the caller, of up to 200 characters. Whoever knows it can use it."""
+    starts: _builtins.bool
+    """Begin from the initial state. Without this, an unknown sequence is NOT_FOUND."""
+    ends: _builtins.bool
+    """Free the state once the step has succeeded."""
+    number: _builtins.int
+    """Optional. Number each attempt at a step from 1, and give the number of the last that you saw succeed.
+    Then a step whose reply you never got is undone by the next, and a step may be sent twice.
+    """
+    after: _builtins.int
+    def __init__(
+        self,
+        *,
+        sequence: _builtins.str = ...,
+        starts: _builtins.bool = ...,
+        ends: _builtins.bool = ...,
+        number: _builtins.int = ...,
+        after: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "ends", b"ends", "number", b"number", "sequence", b"sequence", "starts", b"starts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
 class WorkloadResponse(_message.Message):
@@ -1212,6 +1352,7 @@ class WorkloadResponse(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    KEPT_FIELD_NUMBER: _builtins.int
     WHOLE_SIZE_FIELD_NUMBER: _builtins.int
     FRAGMENT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
@@ -1226,18 +1367,23 @@ class WorkloadResponse(_message.Message):
     def error(self) -> Global___Error:
         """Only on a stream."""
 
+    @_builtins.property
+    def kept(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
+        """Device tensors: each has a type, a shape and an unguessable `import_id`."""
+
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         outputs: _abc.Iterable[Global___Tensor] | None = ...,
         error: Global___Error | None = ...,
+        kept: _abc.Iterable[Global___Tensor] | None = ...,
         whole_size: _builtins.int = ...,
         fragment: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "fragment", b"fragment", "id", b"id", "outputs", b"outputs", "whole_size", b"whole_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "fragment", b"fragment", "id", b"id", "kept", b"kept", "outputs", b"outputs", "whole_size", b"whole_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1279,6 +1425,96 @@ class CancelStreamsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CancelStreamsResponse: _TypeAlias = CancelStreamsResponse  # noqa: Y015
+
+@_typing.final
+class OpenSessionRequest(_message.Message):
+    """Device tensors and sequences"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenSessionRequest: _TypeAlias = OpenSessionRequest  # noqa: Y015
+
+@_typing.final
+class Session(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Session: _TypeAlias = Session  # noqa: Y015
+
+@_typing.final
+class ReadTensorRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadTensorRequest: _TypeAlias = ReadTensorRequest  # noqa: Y015
+
+@_typing.final
+class ReleaseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseRequest: _TypeAlias = ReleaseRequest  # noqa: Y015
+
+@_typing.final
+class ReleaseResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseResponse: _TypeAlias = ReleaseResponse  # noqa: Y015
 
 @_typing.final
 class SetProfilingRequest(_message.Message):

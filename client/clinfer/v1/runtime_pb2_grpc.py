@@ -18,78 +18,75 @@ class RuntimeStub:
         self.GetServerInfo = channel.unary_unary(
                 '/clinfer.v1.Runtime/GetServerInfo',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.GetServerInfoRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ServerInfo.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ServerInfo.FromString)
         self.LoadNetwork = channel.stream_stream(
                 '/clinfer.v1.Runtime/LoadNetwork',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.ModelUpload.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.LoadNetworkResponse.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.LoadNetworkResponse.FromString)
         self.ValidateNetwork = channel.stream_unary(
                 '/clinfer.v1.Runtime/ValidateNetwork',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.ModelUpload.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.FromString)
         self.ReloadNetwork = channel.unary_unary(
                 '/clinfer.v1.Runtime/ReloadNetwork',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.ReloadNetworkRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.FromString)
         self.UnloadNetwork = channel.unary_unary(
                 '/clinfer.v1.Runtime/UnloadNetwork',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.UnloadNetworkRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.UnloadNetworkResponse.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.UnloadNetworkResponse.FromString)
         self.ListNetworks = channel.unary_unary(
                 '/clinfer.v1.Runtime/ListNetworks',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.ListNetworksRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ListNetworksResponse.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ListNetworksResponse.FromString)
         self.GetNetwork = channel.unary_unary(
                 '/clinfer.v1.Runtime/GetNetwork',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.GetNetworkRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.NetworkInfo.FromString)
         self.ImportInputs = channel.unary_unary(
                 '/clinfer.v1.Runtime/ImportInputs',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.ImportRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ImportResponse.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ImportResponse.FromString)
         self.ImportOutputs = channel.unary_unary(
                 '/clinfer.v1.Runtime/ImportOutputs',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.ImportRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ImportResponse.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ImportResponse.FromString)
         self.ClearImported = channel.unary_unary(
                 '/clinfer.v1.Runtime/ClearImported',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.ClearImportedRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ClearImportedResponse.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ClearImportedResponse.FromString)
         self.EnqueueWorkload = channel.unary_unary(
                 '/clinfer.v1.Runtime/EnqueueWorkload',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.WorkloadRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.WorkloadResponse.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.WorkloadResponse.FromString)
         self.StreamWorkloads = channel.stream_stream(
                 '/clinfer.v1.Runtime/StreamWorkloads',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.WorkloadRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.WorkloadResponse.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.WorkloadResponse.FromString)
         self.CancelStreams = channel.unary_unary(
                 '/clinfer.v1.Runtime/CancelStreams',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.CancelStreamsRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.CancelStreamsResponse.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.CancelStreamsResponse.FromString)
+        self.OpenSession = channel.unary_stream(
+                '/clinfer.v1.Runtime/OpenSession',
+                request_serializer=clinfer_dot_v1_dot_runtime__pb2.OpenSessionRequest.SerializeToString,
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.Session.FromString)
+        self.ReadTensor = channel.unary_unary(
+                '/clinfer.v1.Runtime/ReadTensor',
+                request_serializer=clinfer_dot_v1_dot_runtime__pb2.ReadTensorRequest.SerializeToString,
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.Tensor.FromString)
+        self.Release = channel.unary_unary(
+                '/clinfer.v1.Runtime/Release',
+                request_serializer=clinfer_dot_v1_dot_runtime__pb2.ReleaseRequest.SerializeToString,
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.ReleaseResponse.FromString)
         self.SetProfiling = channel.unary_unary(
                 '/clinfer.v1.Runtime/SetProfiling',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.SetProfilingRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.SetProfilingResponse.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.SetProfilingResponse.FromString)
         self.GetProfile = channel.unary_unary(
                 '/clinfer.v1.Runtime/GetProfile',
                 request_serializer=clinfer_dot_v1_dot_runtime__pb2.GetProfileRequest.SerializeToString,
-                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.Profile.FromString,
-                _registered_method=True)
+                response_deserializer=clinfer_dot_v1_dot_runtime__pb2.Profile.FromString)
 
 
 class RuntimeServicer:
@@ -187,6 +184,28 @@ class RuntimeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenSession(self, request, context):
+        """A session lasts as long as this call, which has one reply. The device tensors and sequences that were
+        made in it end with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadTensor(self, request, context):
+        """Copies a device tensor to the caller.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """Frees device tensors and sequences. An unknown id is ignored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetProfiling(self, request, context):
         """Switching the profiler on starts an empty profile.
         """
@@ -268,6 +287,21 @@ def add_RuntimeServicer_to_server(servicer, server):
                     request_deserializer=clinfer_dot_v1_dot_runtime__pb2.CancelStreamsRequest.FromString,
                     response_serializer=clinfer_dot_v1_dot_runtime__pb2.CancelStreamsResponse.SerializeToString,
             ),
+            'OpenSession': grpc.unary_stream_rpc_method_handler(
+                    servicer.OpenSession,
+                    request_deserializer=clinfer_dot_v1_dot_runtime__pb2.OpenSessionRequest.FromString,
+                    response_serializer=clinfer_dot_v1_dot_runtime__pb2.Session.SerializeToString,
+            ),
+            'ReadTensor': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadTensor,
+                    request_deserializer=clinfer_dot_v1_dot_runtime__pb2.ReadTensorRequest.FromString,
+                    response_serializer=clinfer_dot_v1_dot_runtime__pb2.Tensor.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=clinfer_dot_v1_dot_runtime__pb2.ReleaseRequest.FromString,
+                    response_serializer=clinfer_dot_v1_dot_runtime__pb2.ReleaseResponse.SerializeToString,
+            ),
             'SetProfiling': grpc.unary_unary_rpc_method_handler(
                     servicer.SetProfiling,
                     request_deserializer=clinfer_dot_v1_dot_runtime__pb2.SetProfilingRequest.FromString,
@@ -313,8 +347,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def LoadNetwork(request_iterator,
@@ -340,8 +373,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def ValidateNetwork(request_iterator,
@@ -367,8 +399,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def ReloadNetwork(request,
@@ -394,8 +425,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def UnloadNetwork(request,
@@ -421,8 +451,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def ListNetworks(request,
@@ -448,8 +477,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def GetNetwork(request,
@@ -475,8 +503,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def ImportInputs(request,
@@ -502,8 +529,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def ImportOutputs(request,
@@ -529,8 +555,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def ClearImported(request,
@@ -556,8 +581,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def EnqueueWorkload(request,
@@ -583,8 +607,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def StreamWorkloads(request_iterator,
@@ -610,8 +633,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def CancelStreams(request,
@@ -637,8 +659,85 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
+
+    @staticmethod
+    def OpenSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/clinfer.v1.Runtime/OpenSession',
+            clinfer_dot_v1_dot_runtime__pb2.OpenSessionRequest.SerializeToString,
+            clinfer_dot_v1_dot_runtime__pb2.Session.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata)
+
+    @staticmethod
+    def ReadTensor(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clinfer.v1.Runtime/ReadTensor',
+            clinfer_dot_v1_dot_runtime__pb2.ReadTensorRequest.SerializeToString,
+            clinfer_dot_v1_dot_runtime__pb2.Tensor.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/clinfer.v1.Runtime/Release',
+            clinfer_dot_v1_dot_runtime__pb2.ReleaseRequest.SerializeToString,
+            clinfer_dot_v1_dot_runtime__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata)
 
     @staticmethod
     def SetProfiling(request,
@@ -664,8 +763,7 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)
 
     @staticmethod
     def GetProfile(request,
@@ -691,5 +789,4 @@ class Runtime:
             compression,
             wait_for_ready,
             timeout,
-            metadata,
-            _registered_method=True)
+            metadata)

@@ -74,6 +74,14 @@ class RuntimeStub:
     """Cancels the streams that were opened with the metadata "clinfer-stream: KEY", also those that have yet
     to arrive. Unlike gRPC's own cancellation it is answered, so none of their requests starts afterwards.
     """
+    OpenSession: _grpc.UnaryStreamMultiCallable[_runtime_pb2.OpenSessionRequest, _runtime_pb2.Session]
+    """A session lasts as long as this call, which has one reply. The device tensors and sequences that were
+    made in it end with it.
+    """
+    ReadTensor: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ReadTensorRequest, _runtime_pb2.Tensor]
+    """Copies a device tensor to the caller."""
+    Release: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.ReleaseRequest, _runtime_pb2.ReleaseResponse]
+    """Frees device tensors and sequences. An unknown id is ignored."""
     SetProfiling: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.SetProfilingRequest, _runtime_pb2.SetProfilingResponse]
     """Switching the profiler on starts an empty profile."""
     GetProfile: _grpc.UnaryUnaryMultiCallable[_runtime_pb2.GetProfileRequest, _runtime_pb2.Profile]
@@ -112,6 +120,14 @@ class RuntimeAsyncStub(RuntimeStub):
     """Cancels the streams that were opened with the metadata "clinfer-stream: KEY", also those that have yet
     to arrive. Unlike gRPC's own cancellation it is answered, so none of their requests starts afterwards.
     """
+    OpenSession: _aio.UnaryStreamMultiCallable[_runtime_pb2.OpenSessionRequest, _runtime_pb2.Session]  # type: ignore[assignment]
+    """A session lasts as long as this call, which has one reply. The device tensors and sequences that were
+    made in it end with it.
+    """
+    ReadTensor: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ReadTensorRequest, _runtime_pb2.Tensor]  # type: ignore[assignment]
+    """Copies a device tensor to the caller."""
+    Release: _aio.UnaryUnaryMultiCallable[_runtime_pb2.ReleaseRequest, _runtime_pb2.ReleaseResponse]  # type: ignore[assignment]
+    """Frees device tensors and sequences. An unknown id is ignored."""
     SetProfiling: _aio.UnaryUnaryMultiCallable[_runtime_pb2.SetProfilingRequest, _runtime_pb2.SetProfilingResponse]  # type: ignore[assignment]
     """Switching the profiler on starts an empty profile."""
     GetProfile: _aio.UnaryUnaryMultiCallable[_runtime_pb2.GetProfileRequest, _runtime_pb2.Profile]  # type: ignore[assignment]
@@ -225,6 +241,32 @@ class RuntimeServicer(metaclass=_abc_1.ABCMeta):
         """Cancels the streams that were opened with the metadata "clinfer-stream: KEY", also those that have yet
         to arrive. Unlike gRPC's own cancellation it is answered, so none of their requests starts afterwards.
         """
+
+    @_abc_1.abstractmethod
+    def OpenSession(
+        self,
+        request: _runtime_pb2.OpenSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_runtime_pb2.Session], _abc.AsyncIterator[_runtime_pb2.Session]]:
+        """A session lasts as long as this call, which has one reply. The device tensors and sequences that were
+        made in it end with it.
+        """
+
+    @_abc_1.abstractmethod
+    def ReadTensor(
+        self,
+        request: _runtime_pb2.ReadTensorRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runtime_pb2.Tensor, _abc.Awaitable[_runtime_pb2.Tensor]]:
+        """Copies a device tensor to the caller."""
+
+    @_abc_1.abstractmethod
+    def Release(
+        self,
+        request: _runtime_pb2.ReleaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_runtime_pb2.ReleaseResponse, _abc.Awaitable[_runtime_pb2.ReleaseResponse]]:
+        """Frees device tensors and sequences. An unknown id is ignored."""
 
     @_abc_1.abstractmethod
     def SetProfiling(

@@ -12,6 +12,7 @@ MAGIC = b"clinfer1"
 
 # A request's code is one of these. A reply's code is a gRPC status.
 AUTHENTICATE, IMPORT_INPUTS, IMPORT_OUTPUTS, CLEAR_IMPORTED, ENQUEUE_WORKLOAD, WARM_UP_WORKLOAD = range(1, 7)
+OPEN_SESSION = 7
 OK = 0
 
 HEADER = struct.Struct("<II")

@@ -9,7 +9,8 @@ import numpy as np
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Precision, Shape, Workload
 from clinfer.errors import InvalidArgumentError
 from clinfer.profile import Event, Profile
-from clinfer.tensor_info import Dimension, DType, Quantization, TensorInfo
+from clinfer.retention import Retention, Step
+from clinfer.tensor_info import Array, Dimension, DType, Quantization, TensorInfo
 from clinfer.v1 import runtime_pb2 as pb
 
 _DTYPES = {
@@ -52,10 +53,12 @@ def options_to_proto(options: NetworkOptions) -> pb.NetworkOptions:
         shapes=map(shapes_to_proto, options.shapes),
         max_batch=options.max_batch,
         signature=options.signature or "",
+        state=_state_to_proto(options),
     )
 
 
 def options_from_proto(options: pb.NetworkOptions) -> NetworkOptions:
+    state = options.state
     return NetworkOptions(
         backends=tuple(options.backends),
         hints=dict(options.hints),
@@ -65,7 +68,54 @@ def options_from_proto(options: pb.NetworkOptions) -> NetworkOptions:
         shapes=[shapes_from_proto(shapes) for shapes in options.shapes],
         max_batch=options.max_batch if options.HasField("max_batch") else None,
         signature=options.signature or None,
+        state=("auto" if state.auto else dict(state.pairs)) if options.HasField("state") else None,
+        initial_state={tensor.name: array_from_proto(tensor) for tensor in state.initial},
+        sequence_idle_seconds=state.idle_seconds if state.HasField("idle_seconds") else None,
     )
+
+
+def _state_to_proto(options: NetworkOptions) -> pb.State | None:
+    if options.state is None:
+        return None
+    return pb.State(
+        pairs=None if isinstance(options.state, str) else options.state,
+        auto=options.state == "auto",
+        initial=[array_to_proto(name, array) for name, array in options.initial_state.items()],
+        idle_seconds=options.sequence_idle_seconds,
+    )
+
+
+def array_to_proto(name: str, array: Array) -> pb.Tensor:
+    """For a tensor of numbers outside a workload."""
+    return pb.Tensor(
+        name=name, dtype=dtype_to_proto(name, array.dtype), shape=array.shape, data=array.tobytes()
+    )
+
+
+def array_from_proto(tensor: pb.Tensor) -> Array:
+    dtype = dtype_from_proto(tensor.name, tensor.dtype)
+    try:
+        return np.frombuffer(tensor.data, dtype).reshape(tuple(tensor.shape)).copy()
+    except ValueError as error:
+        raise InvalidArgumentError(f"tensor {tensor.name!r} does not fit its data: {error}") from None
+
+
+def retention_to_proto(retention: Retention) -> pb.WorkloadRequest:
+    keep, step, session, release = retention
+    own = step and pb.Step(
+        sequence=str(step.sequence), number=step.number, after=step.after, starts=step.starts, ends=step.ends
+    )
+    return pb.WorkloadRequest(keep=keep, step=own, session=session, release=release)
+
+
+def retention_from_proto(request: pb.WorkloadRequest) -> Retention | None:
+    step = None
+    if request.HasField("step"):
+        own = request.step
+        step = Step(own.sequence, own.number, own.after, own.starts, own.ends)
+    if not (step or request.keep or request.release):
+        return None
+    return Retention(tuple(request.keep), step, request.session, tuple(request.release))
 
 
 def network_to_proto(info: NetworkInfo) -> pb.NetworkInfo:
@@ -86,6 +136,8 @@ def network_to_proto(info: NetworkInfo) -> pb.NetworkInfo:
         signatures=info.signatures,
         bare_inputs=map(_tensor_to_proto, info.bare_inputs),
         bare_outputs=map(_tensor_to_proto, info.bare_outputs),
+        state=None if info.state is None else pb.State(pairs=info.state),
+        state_in_place=info.state_in_place,
         version=info.version,
         device=info.device,
         settings=info.settings,
@@ -110,6 +162,8 @@ def network_from_proto(info: pb.NetworkInfo) -> NetworkInfo:
         signatures=tuple(info.signatures),
         bare_inputs=tuple(map(_tensor_from_proto, info.bare_inputs)),
         bare_outputs=tuple(map(_tensor_from_proto, info.bare_outputs)),
+        state=dict(sorted(info.state.pairs.items())) if info.HasField("state") else None,
+        state_in_place=tuple(info.state_in_place),
         version=info.version,
         device=info.device,
         settings=dict(sorted(info.settings.items())),

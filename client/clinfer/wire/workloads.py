@@ -14,6 +14,7 @@ import numpy as np
 
 from clinfer import strings
 from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
+from clinfer.retention import KeptTensor
 from clinfer.tensor_info import Array, DType
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.alignment import ALIGNMENT, LARGE_BYTES
@@ -32,13 +33,16 @@ _KEPT_LAYOUTS = 16
 _KEPT_LAYOUT_BYTES = 16384
 
 
-def encode(head: bytes, tensors: Mapping[str, Array | str]) -> list[Buffer]:
-    """The pieces of a message. A tensor is an array or an import id."""
+def encode(head: bytes, tensors: Mapping[str, Array | str | KeptTensor]) -> list[Buffer]:
+    """The pieces of a message. A tensor is an array, an id, or in a reply one that was kept."""
     parts: list[Buffer] = [head]
     size = len(head)
     for name, tensor in tensors.items():
         if isinstance(tensor, str):
             parts.append(_imported_field(name, tensor))
+            size += len(parts[-1])
+        elif isinstance(tensor, KeptTensor):
+            parts.append(_kept_field(name, tensor))
             size += len(parts[-1])
         elif tensor.dtype.hasobject:
             data = strings.encode(name, tensor)
@@ -50,6 +54,11 @@ def encode(head: bytes, tensors: Mapping[str, Array | str]) -> list[Buffer]:
             parts.append(tensor.tobytes() if tensor.nbytes < 4096 else tensor.ravel().view(np.uint8).data)
     check_total(size)
     return parts
+
+
+def _kept_field(name: str, kept: KeptTensor) -> bytes:
+    tensor = pb.Tensor(name=name, dtype=dtype_to_proto(name, kept.dtype), shape=kept.shape, import_id=kept.id)
+    return pb.WorkloadResponse(kept=[tensor]).SerializeToString()
 
 
 @lru_cache(1024)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from clinfer.descriptions import Workload
+from clinfer.descriptions import Shape, Workload
 from clinfer.errors import InvalidArgumentError, UnsupportedError
-from clinfer.tensor_info import Array, TensorInfo
+from clinfer.tensor_info import Array, DType, TensorInfo
+from clinfer_server.backends.budget import Budget
 from clinfer_server.graph import Graph, Node
 
 Progress = Callable[[int, int], None]
@@ -104,6 +105,37 @@ class HostTensor(NamedTuple):
     imported: ImportedMemory | None = None
     parts: Sequence["HostTensor"] = ()
     """If there are any, they hold an input's rows, and `array` gives only its shape and type."""
+
+
+class EntryMove(NamedTuple):
+    """So many entries of every plane of a pool, from one position to another."""
+
+    source: int
+    target: int
+    entries: int
+
+
+class DeviceMemory(Protocol):
+    """Makes tensors that stay on a device. Each has an import, and lasts as long as its array.
+
+    That array gives the shape and type. It has the values too, if they are few enough to decide a plan.
+    """
+
+    @property
+    def budget(self) -> Budget: ...
+
+    def empty(self, shape: Shape, dtype: DType) -> HostTensor:
+        """For a run's output."""
+
+    def empty_pool(self, shape: Shape, dtype: DType) -> HostTensor:
+        """For caches, as [planes, entries, entry size]."""
+
+    def upload(self, array: Array) -> HostTensor: ...
+
+    def download(self, tensor: HostTensor) -> Array: ...
+
+    def move_entries(self, source: HostTensor, target: HostTensor, moves: Sequence[EntryMove]) -> None:
+        """Between two pools, or between parts of one that do not overlap."""
 
 
 class Span(NamedTuple):

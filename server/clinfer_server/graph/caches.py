@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from clinfer_server.graph.append_to_cache import NEW, POOL, STARTS, is_append
 from clinfer_server.graph.graph import Graph, Node
 from clinfer_server.graph.onnx_proto import schema_of
 
@@ -24,6 +25,7 @@ class Cache(NamedTuple):
     axis: int
     """The one that grows."""
     output: str
+    """Empty for an input of `AppendToCache`, which has room for the new entries already."""
 
 
 class Caches(NamedTuple):
@@ -61,6 +63,10 @@ def _find(graph: Graph) -> Caches:
     if not candidates:
         return _NONE
     flow = _Flow(graph, candidates)
+    if appends := list(filter(is_append, graph.nodes)):
+        pooled = {node.inputs[index]: Cache(1, "") for node in appends for index in (POOL, STARTS)}
+        given = flow.sources_of([appends[0].inputs[NEW]])
+        return Caches(pooled, frozenset(x for x in given if not _is_mask(graph, x, appends[0])), {})
     grown = ((name, copy) for name in graph.outputs if (copy := flow.copies.get(name)) and copy.has_grown)
     axes = ((copy.input, _axis(graph, copy, name), name) for name, copy in grown)
     caches = {given: Cache(axis, output) for given, axis, output in axes if axis is not None}
@@ -71,6 +77,12 @@ def _find(graph: Graph) -> Caches:
         return _NONE
     switches = {name: value for (name, value), own in flow.branches.items() if own.issuperset(caches)}
     return Caches(caches, tokens, switches)
+
+
+def _is_mask(graph: Graph, name: str, append: Node) -> bool:
+    """Whether the input is as long as the caches."""
+    starts, own = (graph.tensors[each].shape or () for each in (append.inputs[STARTS], name))
+    return not isinstance(starts[1], int) and starts[1] in own
 
 
 def _axis(graph: Graph, copy: _Copy, output: str) -> int | None:
@@ -100,7 +112,7 @@ class _Flow:
             if node.op == "If":
                 self._follow_branches(node)
                 continue
-            sources = frozenset() if node.op.startswith(_SUMMARIES) else self._sources_of(node.reads)
+            sources = frozenset() if node.op.startswith(_SUMMARIES) else self.sources_of(node.reads)
             self._sources.update(dict.fromkeys(node.outputs, sources))
             if any(name in self.copies for name in node.inputs):
                 for output, copy in self._copies_from(node, graph):
@@ -114,14 +126,14 @@ class _Flow:
             self._follow(branch := node.attributes[key])
             grown[is_then] = set()
             for inner, outer in zip(branch.outputs, node.outputs, strict=False):
-                self._sources[outer] = self._sources_of([inner, outer])
+                self._sources[outer] = self.sources_of([inner, outer])
                 if (copy := self.copies.get(inner)) and copy.has_grown:
                     self.copies[outer] = copy
                     grown[is_then].add(copy.input)
         if (condition := node.inputs[0]) in self._inputs:
             self.branches |= {(condition, value): grown[value] - grown[not value] for value in grown}
 
-    def _sources_of(self, names: Iterable[str]) -> frozenset[str]:
+    def sources_of(self, names: Iterable[str]) -> frozenset[str]:
         return frozenset().union(*(self._sources.get(name, ()) for name in names))
 
     def _copies_from(self, node: Node, graph: Graph) -> Iterable[tuple[str, _Copy]]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clinfer.errors import DeadlineExceededError, DeviceError, InvalidArgumentError
+from clinfer.retention import Retention
 from clinfer_server.backends.cancellation import Cancelled
 from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.memory.fences import is_fenced, wait_for_fences
@@ -23,6 +24,8 @@ from clinfer_server.runtime.scheduling.job import Completion, Job, Outcome
 from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
 from clinfer_server.runtime.scheduling.scheduler import RetiredError, RunSlot
 from clinfer_server.runtime.signature import describe_shapes
+from clinfer_server.runtime.state.cache_pool import PoolTensor
+from clinfer_server.runtime.state.retainer import Retainer
 from clinfer_server.tracebacks import detached
 
 _SMALLEST_COUNTED_BYTES = 4096
@@ -50,6 +53,8 @@ class Call(NamedTuple):
     only_on: LoadedNetwork | None = None
     """The network that it was made for. If that is replaced first, the outcome is a `RetiredError`."""
     queue_policy: QueuePolicy | None = None
+    retention: Retention | None = None
+    """The outcome has a `KeptTensor` for each output that this keeps."""
 
 
 class Dispatcher:
@@ -57,6 +62,7 @@ class Dispatcher:
         self,
         find: Callable[[str], LoadedNetwork],
         imports: ImportTable,
+        retainer: Callable[["Dispatcher"], Retainer],
         prepared: PreparedCache,
         leases: Leases,
         request_bytes: RequestBytes,
@@ -65,20 +71,30 @@ class Dispatcher:
     ) -> None:
         self._find = find
         self._imports = imports
+        self.retainer = retainer(self)
         self._prepared = prepared
         self.leases = leases
         self.request_bytes = request_bytes
         self.watch = watch
         self._waiting_threads = waiting_threads
 
-    def submit(self, call: Call, done: Completion) -> RunSlot | None:
+    def submit(
+        self, call: Call, done: Completion, complete: Callable[[Request], None] | None = None
+    ) -> RunSlot | None:
         """`done` gets every output, or any error. An output that was bound is a view of its memory.
 
         If the network is free this returns a slot, so that a lone request runs on the thread that read it.
+        `complete` is the retainer's, which adds to the request once it is checked.
         """
+        if call.retention:
+            return self.retainer.submit(call, call.retention, done)
         job = None
         try:
             network, request, footprint, prepared = self._check(call)
+            if complete:
+                complete(request)
+            elif network.stepper:
+                raise network.needs_sequence()
             request.deadline, request.cancelled = call.deadline, call.cancelled
             request.queue_policy = call.queue_policy
             if call.deadline < math.inf and monotonic() >= call.deadline:
@@ -142,7 +158,9 @@ class Dispatcher:
         if prepared := self._prepared.find(call.key):
             return prepared.network, prepared.request(), prepared.footprint, prepared
         generation, network = self._prepared.generation, call.only_on or self._find(call.network)
-        request = check_request(network.ports, self._imports, call.inputs, call.outputs)
+        request = check_request(
+            network.ports, self._imports, call.inputs, call.outputs, self.retainer.sessions
+        )
         prepared = self._prepared.add(call.key, generation, network, request) if call.key else None
         return network, request, footprint_of(network.info.name, request), prepared
 
@@ -171,7 +189,8 @@ class _CallJob(Job):
 
     def _explained(self, error: Exception) -> Exception:
         if isinstance(error, InvalidArgumentError):  # a node's complaint says little of what was sent
-            given = describe_shapes({name: value.shape for name, value in self.request.values.items()})
+            values = self.request.values.items()
+            given = describe_shapes({name: x.shape for name, x in values if not isinstance(x, PoolTensor)})
             return InvalidArgumentError(f"{error} (given {given})")
         return self.dispatcher.watch.diagnosed(error) if isinstance(error, DeviceError) else error
 

@@ -21,6 +21,7 @@ from clinfer.errors import (
     UnsupportedError,
 )
 from clinfer.profile import Profile
+from clinfer.retention import Retention
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.budget import Budget
 from clinfer_server.backends.cancellation import Cancelled, check_wanted, holding
@@ -38,7 +39,9 @@ from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.dispatcher import Call, Dispatcher
 from clinfer_server.runtime.loading.in_force import with_settings
 from clinfer_server.runtime.loading.reading import read_graph
+from clinfer_server.runtime.loading.state import with_state
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
+from clinfer_server.runtime.memory.device_tensors import TensorKeeper
 from clinfer_server.runtime.memory.imports import ImportEntry, ImportTable
 from clinfer_server.runtime.memory.leases import Leases
 from clinfer_server.runtime.memory.regions import Registration
@@ -53,6 +56,8 @@ from clinfer_server.runtime.scheduling.job import Waiter
 from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
 from clinfer_server.runtime.scheduling.scheduler import RetiredError
 from clinfer_server.runtime.settings import Settings
+from clinfer_server.runtime.state.retainer import Retainer
+from clinfer_server.runtime.state.sessions import Sessions
 from clinfer_server.runtime.versions import split_pinned
 from clinfer_server.runtime.weighing import with_fused_nodes
 from clinfer_server.thread_pool import ThreadPool
@@ -107,9 +112,13 @@ class Engine:
         )
         self._watch = DeviceWatch(self._opencl.context if self._opencl else None, settings.max_run_seconds)
         self.device_lost = self._watch.lost
+        self._sessions = Sessions(settings.max_device_tensors, settings.idle_seconds)
+        host_bytes = settings.max_device_bytes or default_limit() // 2
+        self._keeper = TensorKeeper(self._opencl, self._opencl.memory if self._opencl else None, host_bytes)
         self._dispatcher = Dispatcher(
             self._find,
             self._imports,
+            partial(Retainer, self._find, self._loaded, self._sessions, self._keeper, self._waiting_threads),
             self._prepared,
             self._leases,
             self.request_bytes,
@@ -118,6 +127,8 @@ class Engine:
         )
         self.submit = self._dispatcher.submit
         self.find = self._find
+        self._retainer = self._dispatcher.retainer
+        self.open_session, self.release_ids = self._sessions.open, self._retainer.release
 
     def load(
         self,
@@ -140,7 +151,7 @@ class Engine:
             profiler = old.profiler if old else Profiler(Counters())
             model = self._validated(name, source, options, profiler.counters)
             network = LoadedNetwork(
-                model, self.settings, profiler, self.threads, self._waiting_threads, progress
+                model, self.settings, profiler, self.threads, self._waiting_threads, progress, self._keeper
             )
         retired: LoadedNetwork | None = network
         try:
@@ -264,8 +275,13 @@ class Engine:
         return view
 
     def release(self, owner: Hashable) -> None:
-        """Clear all that a client imported."""
+        """Clear all that a client imported, and end its session."""
         self._imports.release(owner)
+        self._retainer.close_session(owner)
+
+    def read_tensor(self, tensor_id: str) -> Array:
+        with self._watch.checking():
+            return self._sessions.find(tensor_id).array
 
     def wait_until_quiescent(
         self, chosen: Callable[[Registration], bool], cancelled: Cancelled | None = None
@@ -282,10 +298,12 @@ class Engine:
         cancelled: Cancelled | None = None,
         key: Hashable = None,
         caller: Hashable = None,
+        retention: Retention | None = None,
     ) -> dict[str, Array]:
         """Submit a `Call` with these fields, and wait. Without `cancelled`, Ctrl-C cancels it."""
         waiter: Waiter[dict[str, Array]] = Waiter()
-        call = Call(name, inputs, outputs, deadline, cancelled or waiter.is_interrupted, key, caller)
+        cancelled = cancelled or waiter.is_interrupted
+        call = Call(name, inputs, outputs, deadline, cancelled, key, caller, retention=retention)
         if slot := self.submit(call, waiter):
             slot.run_once()
         return waiter.result()
@@ -307,7 +325,7 @@ class Engine:
     def statistics(self) -> Statistics:
         networks = self._networks.copy().values()
         counts = [network.statistics() for network in networks]
-        sizes = self._imports.sizes()
+        sizes, kept = self._imports.sizes(), self._sessions.sizes()
         compiler = self._opencl.statistics if self._opencl else None
         return Statistics(
             networks=[replace(each, queued=each.queued + self._leases.waiting(each.name)) for each in counts],
@@ -319,6 +337,9 @@ class Engine:
             cache_hits=compiler.cache_hits if compiler else 0,
             cache_misses=compiler.cache_misses if compiler else 0,
             specialising=sum(network.specialising for network in networks),
+            sequences=sum(len(network.stepper.sequences) for network in networks if network.stepper),
+            device_tensors=len(kept),
+            device_tensor_bytes=sum(kept),
         )
 
     def close(self) -> None:
@@ -327,6 +348,7 @@ class Engine:
         for name in self._networks.copy():
             with contextlib.suppress(NotFoundError):
                 self.unload(name)
+        self._retainer.close()
         self._background.shutdown(wait=False)
         self.threads.shutdown()
         self._waiting_threads.shutdown()
@@ -334,6 +356,9 @@ class Engine:
         self._compile_pool.close()
         if self._opencl:
             self._opencl.close()
+
+    def _loaded(self) -> Iterable[LoadedNetwork]:
+        return self._networks.copy().values()
 
     def _find(self, name: str) -> LoadedNetwork:
         try:
@@ -414,7 +439,8 @@ class Engine:
             shapes=options.shapes,
         )
         spec = with_fused_nodes(spec, expanded, lambda fused: read(fused).graph)
-        return ValidatedModel(name, spec, options, metadata)
+        spec, state = with_state(spec, options, metadata, in_place=self._fast_paths.in_place_caches)
+        return ValidatedModel(name, spec, options, metadata, state)
 
 
 def _check_backends(names: Sequence[str]) -> None:

@@ -15,6 +15,7 @@ from clinfer.descriptions import Direction, Import, NetworkInfo, NetworkOptions,
 from clinfer.dma_buf import DmaBuf
 from clinfer.errors import InvalidArgumentError, UnavailableError, UnsupportedError
 from clinfer.profile import Profile
+from clinfer.retention import Retention
 from clinfer.runtime_api import Operand, Outputs, Pending, PreparedCall, Progress, deliver
 from clinfer.shared_memory import SharedTensor
 from clinfer.tensor_info import Array, TensorInfo
@@ -85,7 +86,11 @@ class _EngineApi:
         self._engine.clear_imported(ids, wait=wait)
 
     def prepare(
-        self, network: str, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]
+        self,
+        network: str,
+        inputs: Mapping[str, Operand],
+        outputs: Mapping[str, Operand],
+        retention: Retention | None = None,
     ) -> PreparedCall:
         operands = {
             name: _region_slice(v) if isinstance(v, SharedTensor) else v for name, v in inputs.items()
@@ -99,7 +104,9 @@ class _EngineApi:
         def call(timeout: float | None, future: Pending | None) -> Outputs:
             deadline = math.inf if timeout is None else monotonic() + timeout
             cancelled = future.cancelled if future else None
-            results = self._engine.enqueue(network, operands, targets, deadline, cancelled, key)
+            results = self._engine.enqueue(
+                network, operands, targets, deadline, cancelled, key, None, retention
+            )
             for name in targets:
                 del results[name]
             if filled:
@@ -107,6 +114,15 @@ class _EngineApi:
             return results
 
         return call
+
+    def session(self, *, wait: bool = True) -> str:
+        return self._engine.open_session(self)
+
+    def read_tensor(self, tensor_id: str) -> Array:
+        return self._engine.read_tensor(tensor_id)
+
+    def release(self, ids: Sequence[str]) -> None:
+        self._engine.release_ids(ids)
 
     def warm_up(self, network: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
         self._engine.warm_up(network, inputs, outputs, _key(network, inputs, outputs))
@@ -125,6 +141,7 @@ class _EngineApi:
 
     def close(self) -> None:
         if self._process == os.getpid():
+            self._open_engine.release(self)
             self._open_engine.close()
         self._process = None
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
 from clinfer.descriptions import Direction, Shape
@@ -17,17 +17,21 @@ from clinfer_server.runtime.loading.output_shapes import infos_for
 from clinfer_server.runtime.loading.request_warm_up import DummyRequests
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
 from clinfer_server.runtime.loading.warm_up import (
+    WarmUpReport,
     dummy_run,
     retry_with_fallback,
     warm_up,
 )
+from clinfer_server.runtime.memory.device_tensors import TensorKeeper
 from clinfer_server.runtime.memory.views import TensorView
+from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiling.counters import NetworkStatistics
 from clinfer_server.runtime.profiling.profiler import Profiler
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduling.scheduler import Scheduler
 from clinfer_server.runtime.settings import Settings
 from clinfer_server.runtime.stage import Stage
+from clinfer_server.runtime.state.steps import StepJoiner, Stepper
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +45,16 @@ class LoadedNetwork:
         threads: Executor,
         waiting_threads: Executor,
         progress: Progress | None,
+        keeper: TensorKeeper,
     ) -> None:
-        # Whoever sets a ceiling expects batches, so the general kernels are tiled for them from the start.
-        proof = model.proof if model.max_batch and model.proof and not model.proof.membership else None
-        pipeline, report = retry_with_fallback(
-            model.spec,
-            lambda each: warm_up(each, model.shapes, progress, proof, model.max_batch or 0),
-        )
-        if model.max_batch and model.unbatched_reason:
-            log.warning("%r runs unbatched: %s", model.name, model.unbatched_reason)
+        self.stepper = None
+        if model.state:
+            limits = settings.max_sequences, model.sequence_idle_seconds or settings.idle_seconds
+            self.stepper = Stepper(model.state, model.spec.graph, keeper, *limits)
+        pipeline, report = retry_with_fallback(model.spec, partial(_warm_up_and_prove, model, progress))
+        rows, lengths, unbatched_reason, _ = model.proofs()
+        if model.max_batch and unbatched_reason:
+            log.warning("%r runs unbatched: %s", model.name, unbatched_reason)
         release_pages(model.spec.graph)
         self.info = model.describe(pipeline, report)
         self.ports = model.ports
@@ -59,19 +64,31 @@ class LoadedNetwork:
         self.has_loop = pipeline.has_loop
         self._model = model
         self._pipeline = pipeline
-        joiner = Joiner(model.proof, model.length_proof, pipeline, profiler) if model.proof else None
+        joining = partial(StepJoiner, self.stepper) if self.stepper else Joiner
+        joiner = joining(rows, lengths, pipeline, profiler) if rows else None
         self._for_batches = joiner.pipelines if joiner else []
         batcher = Batcher(joiner, model.max_batch) if joiner else None
+        # OpenCL does not define a buffer that two queues write at once, as they would a pool of caches.
+        slots = 1 if self.stepper and self.stepper.pool else pipeline.concurrency
         self.scheduler = Scheduler(
-            pipeline.concurrency, settings.queue_depth, self.counters, threads, waiting_threads, batcher
+            slots, settings.queue_depth, self.counters, threads, waiting_threads, batcher
         )
 
     def run(self, request: Request) -> dict[str, Array]:
         trace = self.profiler.begin() if request.counted else None
-        results = self._pipeline.run(request, trace)
+        if self.stepper and request.extent:
+            results = self.stepper.run([request], partial(self._pipeline.run, request, trace))
+        else:
+            results = self._pipeline.run(request, trace)
         if trace is not None:
             self.profiler.record(trace)
         return results
+
+    def needs_sequence(self) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"network {self.info.name!r} has state, so each request must belong to a sequence: use "
+            "net.sequence(), or the parameters sequence_id and sequence_start"
+        )
 
     def output_infos(
         self, shapes: Mapping[str, Shape], cancelled: Cancelled | None, *, open_sizes: bool
@@ -89,12 +106,13 @@ class LoadedNetwork:
                     f"{error} (the outputs' shapes were sought with made-up values)"
                 ) from None
 
-        return infos_for(
+        infos = infos_for(
             graph,
             shapes,
             lambda: self.scheduler.run(Request({}, {}, cancelled=cancelled, counted=False), find),
             open_sizes=open_sizes,
         )
+        return [info for info in infos if info.name in self.ports[1]]
 
     def copy_reason(self, direction: Direction, name: str, view: TensorView) -> str:
         """Why this memory is copied when it is that input or output, or "" if it is not."""
@@ -111,6 +129,7 @@ class LoadedNetwork:
 
     def statistics(self) -> NetworkStatistics:
         device_bytes = sum(stage.executable.device_bytes for stage in self._stages)
+        device_bytes += self.stepper.device_bytes if self.stepper else 0
         return self.counters.snapshot(
             self.info.name, self.scheduler.queued, self.scheduler.running, device_bytes
         )
@@ -118,6 +137,8 @@ class LoadedNetwork:
     def close(self) -> None:
         """Let the requests that were admitted finish, then free the device's memory."""
         self.scheduler.retire()
+        if self.stepper:
+            self.stepper.sequences.close_all()
         close = self._pipeline.close
         for each in self._for_batches:
             close = partial(each.close, then=close)
@@ -127,3 +148,14 @@ class LoadedNetwork:
     def _stages(self) -> list[Stage]:
         pipelines = [self._pipeline, *(each.own for each in self._for_batches if each.own)]
         return [stage for pipeline in pipelines for stage in pipeline.all_stages]
+
+
+def _warm_up_and_prove(model: ValidatedModel, progress: Progress | None, pipeline: Pipeline) -> WarmUpReport:
+    with ThreadPoolExecutor(1) as beside:
+        proofs = beside.submit(model.proofs)
+        # Whoever sets a ceiling expects batches, so the general kernels are tiled for them from the start.
+        rows = proofs.result().rows if model.max_batch else None
+        proof = rows if rows and not rows.membership else None
+        report = warm_up(pipeline, model.shapes, progress, proof, model.max_batch or 0)
+        proofs.result()
+    return report

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from time import perf_counter_ns
+from typing import cast
 
 from clinfer.descriptions import Workload
 from clinfer.tensor_info import Array
@@ -11,6 +12,7 @@ from clinfer_server.backends.names import COPY
 from clinfer_server.backends.protocol import NodeRefusedError
 from clinfer_server.graph.structure import all_nodes
 from clinfer_server.runtime.fallback import RequestFallback, Visit
+from clinfer_server.runtime.memory.device_tensors import DeviceTensor
 from clinfer_server.runtime.memory.views import BoundaryBuffers, TensorView
 from clinfer_server.runtime.placement import PipelineSpec as PipelineSpec
 from clinfer_server.runtime.placement import Placement
@@ -58,6 +60,8 @@ class Pipeline:
             value = values[name]
             if isinstance(value, TensorView):
                 results[name] = value.array
+            elif name in request.kept:
+                results[name] = cast(Array, value)  # the retainer takes it out
             else:
                 results[name] = request.deliver(name, array_of(value))
         return results
@@ -94,15 +98,18 @@ class Pipeline:
             if len(self._spare) < self.concurrency:  # those that wait for the compiler may be many
                 self._spare.append(buffers)
 
-    def _pass_through(self, request: Request, trace: Trace | None) -> dict[str, Array]:
+    def _pass_through(self, request: Request, trace: Trace | None) -> dict[str, Value]:
         """Copies of the outputs that are inputs or constants, taken before anything can overwrite them."""
         inputs, constants = request.values, self.spec.graph.constants
-        copies = {}
+        copies: dict[str, Value] = {}
         for name in self._passed_through:
             start = perf_counter_ns()
-            copies[name] = (array_of(inputs[name]) if name in inputs else constants[name]).copy()
+            if name in request.kept and type(given := inputs.get(name)) is DeviceTensor:
+                copies[name] = given
+                continue
+            copies[name] = copy = (array_of(inputs[name]) if name in inputs else constants[name]).copy()
             if request.counted:
-                self.note_copy(name, "output", copies[name].nbytes, start, trace)
+                self.note_copy(name, "output", copy.nbytes, start, trace)
         return copies
 
     def note_copy(self, tensor: str, method: str, size: int, start: int, trace: Trace | None) -> None:

@@ -101,6 +101,7 @@ def _is_repeatable(network: LoadedNetwork, request: Request) -> bool:
     return (
         len(request.targets) == len(network.info.outputs)
         and not network.has_loop
+        and not network.stepper
         and not request.has_dma_bufs
         and not request.aliases
         and all(isinstance(tensor, TensorView) and not tensor.segment for tensor in tensors)

@@ -15,17 +15,20 @@ from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.cancellation import Cancelled, check_wanted
 from clinfer_server.backends.protocol import Backend, HostTensor, Plan
+from clinfer_server.runtime.memory.device_tensors import DeviceTensor, TensorKeeper
 from clinfer_server.runtime.memory.imports import ImportTable
 from clinfer_server.runtime.memory.regions import THIS_PROCESS
 from clinfer_server.runtime.memory.views import DmaBufView, RegionSlice, TensorView
 from clinfer_server.runtime.queue_policy import QueuePolicy
 from clinfer_server.runtime.signature import Ports
+from clinfer_server.runtime.state.sessions import TENSOR_PREFIX, Sessions
 
 if TYPE_CHECKING:
     from clinfer_server.runtime.stage import Stage
+    from clinfer_server.runtime.state.cache_pool import Extent
 
 Operand = Array | RegionSlice | str
-"""An array, shared memory to import for this call, or the id of an import."""
+"""An array, shared memory to import for this call, or the id of an import or a device tensor."""
 
 
 class Stack:
@@ -45,10 +48,10 @@ class Stack:
         return HostTensor(blank, None, [host_tensor(_in_host_memory(part), backend) for part in self.parts])
 
 
-Value = Array | TensorView | Stack
+Value = Array | TensorView | Stack | DeviceTensor
 Target = TensorView | RegionSlice
 
-_HELD = (TensorView, Stack)
+_HELD = (TensorView, Stack, DeviceTensor)
 
 
 def _in_host_memory(value: Value) -> Value:
@@ -58,7 +61,7 @@ def _in_host_memory(value: Value) -> Value:
 def array_of(value: Value) -> Array:
     if isinstance(value, TensorView):
         return value.in_host_memory().array
-    return value.array if isinstance(value, Stack) else value
+    return value.array if isinstance(value, Stack | DeviceTensor) else value
 
 
 def host_tensor(value: Value, backend: Backend) -> HostTensor:
@@ -92,6 +95,13 @@ class Request:
     """The text of the inputs that are strings, which their arrays' `nbytes` leave out."""
     aliases: Mapping[str, str] | None = None
     """Name -> alias, for the outputs that the caller named so."""
+    keeper: TensorKeeper | None = None
+    kept: frozenset[str] = frozenset()
+    """The outputs that a stage on the device leaves there, as tensors of `keeper`."""
+    alone: bool = False
+    """Whether it joins no batch, whose outputs all go to the host."""
+    extent: "Extent | None" = None
+    """Its sequence's place in the caches' pools."""
     queue_policy: QueuePolicy | None = None
 
     @property
@@ -125,7 +135,7 @@ class Request:
         for name, value in self.values.items():
             if isinstance(value, TensorView):
                 ranges.append((value.extent, name, False))
-            elif in_process:
+            elif in_process and not isinstance(value, DeviceTensor):
                 ranges.append(((THIS_PROCESS, *byte_bounds(array_of(value))), name, False))
         ranges.sort()
         found: dict[str, list[str]] = {}
@@ -150,6 +160,7 @@ def check_request(
     imports: ImportTable,
     inputs: Mapping[str, Operand],
     outputs: Mapping[str, RegionSlice | str | None] | None,
+    sessions: Sessions | None = None,
 ) -> Request:
     input_ports, output_ports = ports
     request = Request({}, {})
@@ -160,7 +171,9 @@ def check_request(
     string_count = 0
     for name, given in inputs.items():
         port = input_ports[name]
-        if isinstance(given, str):
+        if isinstance(given, str) and sessions and given.startswith(TENSOR_PREFIX):
+            value = sessions.find(given, f"the device tensor given for input {name!r}")
+        elif isinstance(given, str):
             value = imports.find(given, port.binding)
             request.hot = True
         elif isinstance(given, RegionSlice):

@@ -24,6 +24,12 @@ class Settings:
     max_networks: int = 256
     max_imports: int = 4096
     """How many imports one client may hold."""
+    max_device_tensors: int = 4096
+    """How many one client may hold."""
+    max_sequences: int = 16384
+    """Of one network."""
+    idle_seconds: float = 600
+    """How long an unused sequence lasts unless its network says, and a device tensor outside any session."""
     max_tensor_bytes: int = 4 << 30
     max_request_bytes: int | None = None
     """Of all inline requests in flight. Without it, half of the container's or machine's memory."""

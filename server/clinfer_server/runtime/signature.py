@@ -43,11 +43,16 @@ class Ports(dict[str, Port]):
     """A network's inputs, or its outputs, by name. An alias also looks one up."""
 
     def __init__(
-        self, network: str, direction: Direction, infos: Iterable[TensorInfo], max_bytes: int
+        self,
+        network: str,
+        direction: Direction,
+        infos: Iterable[TensorInfo],
+        max_bytes: int,
+        optional: Collection[str] = (),
     ) -> None:
         super().__init__({info.name: Port(network, direction, info, max_bytes) for info in infos})
         self.aliases = aliases_of(port.info for port in self.values())
-        self._network = network
+        self._network, self._optional = network, optional
         self._direction = direction
 
     def __missing__(self, name: str) -> Port:
@@ -59,7 +64,7 @@ class Ports(dict[str, Port]):
         )
 
     def require_all(self, given: Collection[str]) -> None:
-        if missing := [name for name in self if name not in given]:
+        if missing := [name for name in self if name not in given and name not in self._optional]:
             raise InvalidArgumentError(
                 f"{self._direction} {missing[0]!r} is missing: expected {list(self)}, got {list(given)}"
             )

@@ -89,7 +89,7 @@ class Stage:
             self._checked = plan_info
 
         outputs: Sequence[HostTensor | None] = self.unbound
-        if (request.targets or buffers) and plan_info.outputs:
+        if (request.targets or buffers or request.kept) and plan_info.outputs:
             outputs = self._bind(plan, plan_info.outputs, request, values, overlaps, buffers)
         start = 0 if trace is None else perf_counter_ns()
         if request.has_dma_bufs:
@@ -218,6 +218,11 @@ class Stage:
         outputs: list[HostTensor | None] = []
         for name, info in zip(self.graph.outputs, infos):  # noqa: B905
             view, shape = None, cast(Shape, info.shape)
+            keeper = request.keeper if name in request.kept else None
+            if keeper and (kept := keeper.output_of(self.backend, shape, info.dtype)):
+                values[name] = kept
+                outputs.append(kept.tensor)
+                continue
             if target := request.targets.get(name):
                 view = target.fit(name, shape)
                 if view.segment:

@@ -6,6 +6,7 @@ from typing import Any
 
 from clinfer import strings
 from clinfer.errors import CancelledError
+from clinfer.retention import KeptTensor
 from clinfer.runtime_api import Outputs
 from clinfer.wire.messages import dtype_to_proto
 from clinfer.wire.workloads import check_total
@@ -91,7 +92,7 @@ class EngineSubmitter:
             only_on, inputs, outputs, timeout, policy, result_of = resolved
             network = only_on.info.name
         deadline = min(origin.deadline, arrived + timeout)
-        rest = workload.key, origin.peer, workload.preprocessor, only_on, policy
+        rest = workload.key, origin.peer, workload.preprocessor, only_on, policy, workload.retention
         return self._engine.submit(Call(network, inputs, outputs, deadline, is_cancelled, *rest), finish)
 
 
@@ -101,6 +102,7 @@ def _without_imported(imported: Mapping[str, object], outputs: Outputs) -> Resul
     size = 0
     for name, array in inline.items():
         dtype_to_proto(name, array.dtype)
-        size += array.nbytes + strings.utf8_bytes(name, array) if array.dtype.hasobject else array.nbytes
+        if not isinstance(array, KeptTensor):
+            size += array.nbytes + strings.utf8_bytes(name, array) if array.dtype.hasobject else array.nbytes
     check_total(size)
     return Result(inline)

@@ -49,7 +49,16 @@ class WorkloadHandler:
             return None
         head = layout.head
         deadline = min(deadline, arrived + head.timeout)
-        call = Call(head.network, inputs, head.outputs, deadline, cancelled, layout.whole, caller)
+        call = Call(
+            head.network,
+            inputs,
+            head.outputs,
+            deadline,
+            cancelled,
+            layout.whole,
+            caller,
+            retention=head.retention,
+        )
         return self._engine.submit(call, lambda outcome: respond(self._reply(head, arrived, outcome)))
 
     def _reply(self, head: Head, arrived: float, outcome: Outcome) -> list[Buffer] | Error:

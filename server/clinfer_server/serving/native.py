@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from clinfer.errors import Error
+from clinfer.retention import Retention
 from clinfer.v1 import runtime_pb2 as pb
-from clinfer.wire import status, workloads
+from clinfer.wire import messages, status, workloads
 from clinfer.wire.fields import Buffer, parse
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.workload import Result, Workload
@@ -24,6 +25,7 @@ class Head(NamedTuple):
     id: int | None
     """None if the message is no WorkloadRequest at all."""
     reply_head: bytes
+    retention: Retention | None = None
 
     @property
     def overlaps(self) -> bool:
@@ -51,7 +53,8 @@ class RequestReader:
         try:
             layout = self._reader.layout(message)
             head, inputs = layout.head, layout.tensors(message, aligned=False)
-            return Workload(head.network, inputs, head.outputs, head.timeout, layout.whole), head
+            given = head.network, inputs, head.outputs, head.timeout, layout.whole
+            return Workload(*given, retention=head.retention), head
         except Exception as exception:
             head = Head("", {}, math.inf, None, b"")
             with suppress(Error):
@@ -62,6 +65,5 @@ class RequestReader:
 def read_head(head: bytes) -> Head:
     request = parse(pb.WorkloadRequest, head)
     reply = pb.WorkloadResponse(id=request.id).SerializeToString()
-    return Head(
-        request.network, dict(request.outputs), request.timeout_us / 1e6 or math.inf, request.id, reply
-    )
+    timeout, retention = request.timeout_us / 1e6 or math.inf, messages.retention_from_proto(request)
+    return Head(request.network, dict(request.outputs), timeout, request.id, reply, retention)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from clinfer.descriptions import Shape
 from clinfer.errors import Error
+from clinfer.retention import Retention
 from clinfer.tensor_info import Array, DType
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Workload(NamedTuple):
     """As in the runtime's `Call`."""
     priority: int = 0
     """A level of the model's config.pbtxt, where 1 is the first. 0 is its default."""
+    retention: Retention | None = None
     error: Error | None = None
     """Why the request could not be read. The engine counts it, and answers with that."""
 

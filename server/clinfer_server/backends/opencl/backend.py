@@ -10,6 +10,7 @@ from clinfer_server.backends.opencl.compiler.lowering import lower
 from clinfer_server.backends.opencl.compiler.segmenting.on_host import needs_segments
 from clinfer_server.backends.opencl.device.importer import Importer
 from clinfer_server.backends.opencl.execution.device_choice import choose_device
+from clinfer_server.backends.opencl.execution.device_memory import OpenCLMemory
 from clinfer_server.backends.opencl.execution.executable import OpenCLExecutable
 from clinfer_server.backends.opencl.execution.segments.executable import SegmentedExecutable
 from clinfer_server.backends.opencl.execution.weights import Weights
@@ -38,6 +39,7 @@ class OpenCLBackend:
         self.device, self.statistics = self.context.device, self.context.statistics
         self.importer = Importer(self.context)
         self.import_memory = self.importer.import_memory
+        self.memory = OpenCLMemory(self.context)
         self._calibrator = Calibrator(self.context)
         self._weights: WeakValueDictionary[object, Weights] = WeakValueDictionary()
 

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from clinfer.tensor_info import TensorInfo
+from clinfer_server.graph.append_to_cache import NEW, STARTS, is_append
 from clinfer_server.graph.graph import Graph, Node
 from clinfer_server.graph.inference.block_weights import block_weight_surrogates
 from clinfer_server.graph.inference.onnxruntime_schemas import onnxruntime_signatures, signature_of
@@ -37,6 +38,12 @@ def surrogates(node: Node, graph: Graph) -> Iterator[Node]:
     """Nodes whose results have the types of this one's: by its schema, or else as the file declares."""
     if op := _WITH_ACTIVATION.get((node.domain, node.op)):
         yield replace(node, domain="", op=op, inputs=node.inputs[:3])
+        return
+    if is_append(node):
+        first, row = (f"{__name__}.{part} of {node.name}" for part in ("first", "row"))
+        yield Node("", "Constant", (), (first,), {"value": np.array(0)})
+        yield Node("", "Gather", (node.inputs[STARTS], first), (row,))
+        yield Node("", "Gather", (node.inputs[NEW], row), node.outputs, {"axis": node.attributes["axis"]})
         return
     if nodes := block_weight_surrogates(node, graph):
         yield from nodes

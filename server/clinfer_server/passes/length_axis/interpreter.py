@@ -9,9 +9,17 @@ from clinfer_server.passes.batch_axis.proof import GraphFacts
 from clinfer_server.passes.batch_axis.sizes import UnprovedError
 from clinfer_server.passes.length_axis.formulas import Formulas
 from clinfer_server.passes.length_axis.masks import Masker
-from clinfer_server.passes.length_axis.rules import RULES, RuleContext, follow_row_numbers, follow_values
+from clinfer_server.passes.length_axis.rules import (
+    RULES,
+    RuleContext,
+    follow_position,
+    follow_row_numbers,
+    follow_values,
+)
 from clinfer_server.passes.length_axis.rules.context import tensor_of
 from clinfer_server.passes.length_axis.tensors import Tensor
+
+_KEEP_ZEROS = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def interpret(facts: GraphFacts, formulas: Formulas, masker: Masker) -> dict[str, Tensor]:
@@ -75,8 +83,12 @@ def _needs_rule(node: Node, x: Tensor | None) -> bool:
 def _apply_rule(ctx: RuleContext) -> None:
     if any(ctx[index].fact.row_numbers for index in ctx.present):
         follow_row_numbers(ctx)
+    elif follow_position(ctx):
+        pass
     elif rule := RULES.get(qualified_op(ctx.node)):
         rule(ctx)
+        if ctx.node.op in _KEEP_ZEROS and len(ctx.outputs[0].padded) == len(ctx[0].padded):
+            ctx.outputs[0].is_zero_padded = ctx[0].is_zero_padded
     else:
         raise UnprovedError("is not known to keep padding out of its result")
     if any(ctx.node.outputs[len(ctx.outputs) :]):

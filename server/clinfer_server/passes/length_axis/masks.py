@@ -75,7 +75,7 @@ class Masker(Emitter):
 
         The mask goes behind the views that lead to `x`, where it fuses with the kernel that stores the data.
         """
-        if not (axes := [axis for axis in x.padded if axis in axes]):
+        if not (axes := [axis for axis in x.padded if axis in axes]) or (value == 0 and x.is_zero_padded):
             return x.name
         views = list(itertools.takewhile(lambda view: self._may_fill(view[0], value), _sources(x, axes)))
         while views and not views[-1][0].has_own_rows:
@@ -94,7 +94,7 @@ class Masker(Emitter):
         """Whether no reader counts on the padding to hold something else."""
         if x in self._fills:
             return self._fills[x].value == value
-        return value == 0 or (x.bound is None and x.softmax_axis is None)
+        return value == 0 or (x.bound is None and x.softmax_axis is None and not x.is_zero_padded)
 
     def _select(self, mask: str, data: str, value: Array, output: str = "") -> str:
         if value.dtype != bool:

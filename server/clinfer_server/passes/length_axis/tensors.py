@@ -36,6 +36,8 @@ class Tensor:
     """Every element, padding too, is an index below this. For row numbers, it bounds the offsets."""
     softmax_axis: int | None = None
     """Along it the padding is zero, unless the whole line is NaN."""
+    is_zero_padded: bool = False
+    """Whether it is a cache or a view of one, whose padding reads as zeros with no mask."""
 
     @property
     def dtype(self) -> DType:

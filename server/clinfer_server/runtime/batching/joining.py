@@ -1,7 +1,7 @@
 """Joins requests along their proved batch axes, padded to one length, and splits the outputs among them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
 from time import perf_counter_ns
 from typing import NamedTuple, cast
@@ -16,6 +16,7 @@ from clinfer_server.passes.length_axis import LengthProof, RequestSizes
 from clinfer_server.runtime.batching.lazy_pipeline import LazyPipeline
 from clinfer_server.runtime.batching.padding import Padding
 from clinfer_server.runtime.batching.policy import Block
+from clinfer_server.runtime.memory.device_tensors import DeviceTensor
 from clinfer_server.runtime.memory.views import DmaBufView
 from clinfer_server.runtime.pipeline import Pipeline
 from clinfer_server.runtime.profiling.profiler import Profiler, Trace
@@ -49,15 +50,14 @@ class Joiner:
     def block_of(self, request: Request) -> Block | None:
         """None if the request cannot be joined."""
         values = request.values
-        if not values or self._plain.is_refused:  # a slot that is taken for other work has no inputs
+        if not values or request.alone or self._plain.is_refused:  # a slot for other work has no inputs
             return None
         measured = self._measure(*[values[name].shape for name in self._inputs])
         block = measured.exact if self._padded.is_refused else measured.padded
         if block and self._shared_inputs:
             if any(type(values[name]) is DmaBufView for name in self._shared_inputs):
                 return None  # reading one may wait or fail, and the queue is locked
-            starts = (array_of(values[name]).reshape(-1)[:_COMPARED_IN_QUEUE] for name in self._shared_inputs)
-            return block._replace(kind=(block.kind, *(start.tobytes() for start in starts)))
+            return block._replace(kind=(block.kind, *[_fingerprint(values[x]) for x in self._shared_inputs]))
         return block
 
     def run(self, requests: Sequence[Request], blocks: Sequence[Block]) -> list[Outcome] | None:
@@ -119,6 +119,8 @@ class Joiner:
 
     def _join(self, name: str, parts: Sequence[Value], padding: Padding | None) -> Value | None:
         axis = self._proof.inputs.get(name)
+        if axis is None and isinstance(parts[0], DeviceTensor):
+            return parts[0] if all(part is parts[0] for part in parts) else None
         if axis is None:
             # A copy, since its owner can rewrite shared memory after the others were compared with it.
             shared = array_of(parts[0]).copy()
@@ -145,6 +147,13 @@ class Joiner:
         except MemoryError:
             return ResourceExhaustedError("the host is out of memory")
         return rows
+
+
+def _fingerprint(value: Value) -> Hashable:
+    """Equal for inputs that may be equal. A device tensor is not read for this."""
+    if isinstance(value, DeviceTensor):
+        return id(value)
+    return array_of(value).reshape(-1)[:_COMPARED_IN_QUEUE].tobytes()
 
 
 class _Measured(NamedTuple):

@@ -65,7 +65,9 @@ def _guess(graph: Graph, kind: Kind, length: int, last_only: bool) -> dict[str, 
         shape = list(guess_shape(info, tokens if name in caches.tokens else length, last_only))
         if has_batch and _is_stacked(info):
             shape[1] = 1
-        if cache := caches.by_input.get(name):
+        if (cache := caches.by_input.get(name)) and not cache.output:
+            shape[cache.axis] = length
+        elif cache:
             grown = graph.tensors[cache.output].shape or ()
             if len(grown) == len(shape):
                 shape = [new if isinstance(new, int) else old for old, new in zip(shape, grown, strict=True)]

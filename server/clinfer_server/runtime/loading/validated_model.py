@@ -1,6 +1,7 @@
 """From a model file to a network that has been checked, but not compiled."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 
 from clinfer.aliases import by_name
 from clinfer.descriptions import NetworkInfo, NetworkOptions, Shape
@@ -10,29 +11,44 @@ from clinfer.tensor_info import TensorInfo
 from clinfer_server.formats.metadata import Metadata
 from clinfer_server.graph import Graph
 from clinfer_server.graph.declarations import as_declared
+from clinfer_server.passes.state import State
 from clinfer_server.runtime.loading.proofs import Proofs, find_proofs
 from clinfer_server.runtime.loading.warm_up import WarmUpReport, preview, retry_with_fallback
 from clinfer_server.runtime.pipeline import Pipeline, PipelineSpec
 from clinfer_server.runtime.signature import Ports, check_size, describe_shapes
+from clinfer_server.runtime.state.steps import first_shapes
 
 MAX_WARMED_SHAPES = 64
 
 
 class ValidatedModel:
-    def __init__(self, name: str, spec: PipelineSpec, options: NetworkOptions, metadata: Metadata) -> None:
+    def __init__(
+        self,
+        name: str,
+        spec: PipelineSpec,
+        options: NetworkOptions,
+        metadata: Metadata,
+        state: State | None = None,
+    ) -> None:
+        self.state, self.sequence_idle_seconds = state, options.sequence_idle_seconds
         self.name = name
         self.spec = spec
         self.max_batch = options.max_batch
         graph, limit = spec.graph, spec.max_tensor_bytes
         self.metadata = metadata
-        self.inputs = [metadata.annotate("input", info) for info in _infos(graph, graph.inputs)]
-        self.outputs = [metadata.annotate("output", info) for info in _infos(graph, graph.outputs)]
-        self.ports = (Ports(name, "input", self.inputs, limit), Ports(name, "output", self.outputs, limit))
+        hidden, fed = (state.hidden_inputs, set(state.pairs.values())) if state else (set(), set())
+        inputs, outputs = _infos(graph, graph.inputs), _infos(graph, graph.outputs)
+        self.inputs = [metadata.annotate("input", info) for info in inputs if info.name not in hidden]
+        self.outputs = [metadata.annotate("output", info) for info in outputs if info.name not in fed]
+        self.ports = (
+            Ports(name, "input", self.inputs, limit, state.optional if state else ()),
+            Ports(name, "output", self.outputs, limit),
+        )
         for info in graph.tensors.values():
             check_size(f"tensor {info.name!r}", info.dtype, info.shape or (), limit)
         may_batch = options.max_batch is None or options.max_batch > 1
-        proofs = find_proofs(spec.compile_pool, graph) if may_batch else Proofs()
-        self.proof, self.length_proof, self.unbatched_reason, self.unpadded_reason = proofs
+        self.proofs = cache(partial(find_proofs, spec.compile_pool, graph) if may_batch else Proofs)
+        """Found at the first call, so that a load can compile meanwhile."""
         if len(options.shapes) > MAX_WARMED_SHAPES:
             raise ResourceExhaustedError(
                 f"a load compiles for at most {MAX_WARMED_SHAPES} sets of shapes, got {len(options.shapes)}; "
@@ -49,7 +65,7 @@ class ValidatedModel:
         infos = (narrowed(info, self.inputs, given) for info in self.inputs)
         complete = {info.name: guess_shape(info) for info in infos if info.is_fixed}
         self.ports[0].require_all(complete)
-        return complete
+        return first_shapes(self.state, self.spec.graph, complete) if self.state else complete
 
     def validate(self) -> NetworkInfo:
         pipeline, report = retry_with_fallback(self.spec, self.preview)
@@ -57,6 +73,7 @@ class ValidatedModel:
         return self.describe(pipeline, report)
 
     def describe(self, pipeline: Pipeline, report: WarmUpReport) -> NetworkInfo:
+        rows, lengths, unbatched_reason, unpadded_reason = self.proofs()
         return NetworkInfo(
             self.name,
             self.inputs,
@@ -65,18 +82,27 @@ class ValidatedModel:
             pipeline.placement.fallbacks,
             report.weight_bytes,
             report.arena_bytes,
-            {**self.proof.inputs, **self.proof.outputs} if self.proof else {},
-            self.unbatched_reason,
-            dict(self.length_proof.inputs) if self.length_proof else {},
-            self.unpadded_reason,
+            self._visible({**rows.inputs, **rows.outputs} if rows else {}),
+            unbatched_reason,
+            self._visible(lengths.inputs if lengths else {}),
+            unpadded_reason,
             self.metadata.properties,
             self.metadata.signature,
             self.metadata.signatures,
+            state=dict(self.state.pairs) if self.state else None,
+            state_in_place=tuple(self.state.in_place.caches) if self.state and self.state.in_place else (),
         )
 
     def preview(self, pipeline: Pipeline) -> WarmUpReport:
         reports = [self._preview_listed(pipeline, shapes) for shapes in self.shapes]
         return reports[0] if reports else preview(pipeline, ())
+
+    def _visible(self, axes: Mapping[str, int]) -> dict[str, int]:
+        """Caches that are in place go by the model's own names. Rows are on their first axis."""
+        if not (self.state and (in_place := self.state.in_place)) or in_place.starts not in axes:
+            return dict(axes)
+        own = {name: axis for name, axis in axes.items() if name != in_place.starts}
+        return own | {name: axes[in_place.starts] and axis for name, axis in in_place.caches.items()}
 
     def _preview_listed(self, pipeline: Pipeline, shapes: Mapping[str, Shape]) -> WarmUpReport:
         try:

@@ -52,6 +52,9 @@ class Statistics:
     cache_misses: int
     specialising: int
     """How many hot shapes are waiting for their own kernels."""
+    sequences: int = 0
+    device_tensors: int = 0
+    device_tensor_bytes: int = 0
 
 
 @dataclass(slots=True)

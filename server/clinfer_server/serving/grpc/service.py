@@ -8,6 +8,7 @@ from queue import SimpleQueue
 
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire import messages
+from clinfer.wire.workloads import check_total
 from clinfer_server.backends.cancellation import wait_for
 from clinfer_server.runtime import Engine
 from clinfer_server.serving.auth import is_local
@@ -15,6 +16,9 @@ from clinfer_server.serving.grpc.call import ServerCall
 from clinfer_server.serving.grpc.uploads import Uploads
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.models.repository import Repository
+
+_TENSOR_OVERHEAD = 1024
+"""More than a message needs beside a tensor's data."""
 
 
 class RuntimeService:
@@ -37,6 +41,14 @@ class RuntimeService:
         self._cancel_streams = cancel_streams
         self._started = started
         self._uploads = Uploads(threads)
+        self._sessions: set[threading.Event] = set()
+        self._is_stopping = False
+
+    def stop(self) -> None:
+        """End the sessions' calls, which a drain would wait for. Requests in progress keep their tensors."""
+        self._is_stopping = True
+        for ended in self._sessions.copy():
+            ended.set()
 
     def GetServerInfo(self, _: pb.GetServerInfoRequest, call: ServerCall) -> pb.ServerInfo:
         return self._info
@@ -105,6 +117,30 @@ class RuntimeService:
     def CancelStreams(self, request: pb.CancelStreamsRequest, call: ServerCall) -> pb.CancelStreamsResponse:
         self._cancel_streams(list(request.keys))
         return pb.CancelStreamsResponse()
+
+    def OpenSession(self, _: pb.OpenSessionRequest, call: ServerCall) -> Iterator[pb.Session]:
+        ended = threading.Event()
+        call.on_end(ended.set)
+        if permit := call.permit:
+            permit.evict_last = True
+        self._sessions.add(ended)
+        try:
+            yield pb.Session(id=self._engine.open_session(call))
+            if not self._is_stopping:
+                ended.wait()
+        finally:
+            self._sessions.remove(ended)
+            if not self._is_stopping:
+                self._engine.release(call)
+
+    def ReadTensor(self, request: pb.ReadTensorRequest, call: ServerCall) -> pb.Tensor:
+        array = self._engine.read_tensor(request.id)
+        check_total(array.nbytes + _TENSOR_OVERHEAD)
+        return messages.array_to_proto("", array)
+
+    def Release(self, request: pb.ReleaseRequest, call: ServerCall) -> pb.ReleaseResponse:
+        self._engine.release_ids(request.ids)
+        return pb.ReleaseResponse()
 
     def SetProfiling(self, request: pb.SetProfilingRequest, call: ServerCall) -> pb.SetProfilingResponse:
         self._engine.set_profiling(request.network, request.enabled)

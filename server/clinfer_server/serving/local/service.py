@@ -57,7 +57,7 @@ class LocalService:
 
 @dataclass
 class _Session:
-    """It owns the connection's imports."""
+    """It owns the connection's imports, and any session of the engine's that was opened on it."""
 
     service: LocalService
     socket: socket.socket
@@ -76,13 +76,16 @@ class _Session:
                 owner=self.socket,
                 caller=self.permit.caller,
             ).SerializeToString()
+        if method == frames.OPEN_SESSION:
+            self.permit.evict_last = True
+            return pb.Session(id=self.service.engine.open_session(self.socket)).SerializeToString()
         if method == frames.CLEAR_IMPORTED:
             # Clients clear this way after each run with shared tensors, where waiting would defeat a timeout.
             self.service.engine.clear_imported(parse(pb.ClearImportedRequest, body).ids, wait=False)
         elif method == frames.WARM_UP_WORKLOAD:
             self.handler.warm_up(body)
         elif method != frames.AUTHENTICATE:
-            raise InvalidArgumentError(f"a frame's method is 1 to {frames.WARM_UP_WORKLOAD}, got {method}")
+            raise InvalidArgumentError(f"a frame's method is 1 to {frames.OPEN_SESSION}, got {method}")
         return b""
 
     def end(self) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from clinfer import strings
 from clinfer.descriptions import Shape
-from clinfer.errors import Error, InvalidArgumentError, UnsupportedError
+from clinfer.errors import Error, InvalidArgumentError
+from clinfer.retention import Retention, Step
 from clinfer.tensor_info import Array, DType
 from clinfer.wire import status
 from clinfer.wire.fields import Buffer, parse, prefix, split
@@ -119,13 +120,12 @@ class Head:
     @cached_property
     def _without_inline(self) -> Workload:
         request = self.request
-        if "sequence_id" in request.parameters:
-            raise UnsupportedError("sequences are not kept; pass a model's state as inputs and outputs")
         timeout = _number(request.parameters, "timeout") / 1e6 or math.inf
         outputs, classes = _outputs(request)
         name, version = request.model_name, request.model_version
         priority = _number(request.parameters, "priority")
-        return Workload(name, _shared(request), outputs, timeout, None, version, classes, priority=priority)
+        given = name, _shared(request), outputs, timeout, None, version, classes
+        return Workload(*given, priority=priority, retention=_step(request.parameters))
 
 
 _recent_head = lru_cache(_KEPT_HEADS)(Head)
@@ -159,6 +159,21 @@ def _outputs(request: pb.ModelInferRequest) -> tuple[dict[str, RegionPart | None
             classes[tensor.name] = count
         outputs[tensor.name] = _region_part(tensor.parameters) if is_shared else None
     return outputs, classes
+
+
+def _step(parameters: Parameters) -> Retention | None:
+    """An id of 0 or "" stands for no sequence."""
+    given = parameters.get("sequence_id")
+    is_text = given is not None and given.HasField("string_param")
+    sequence = given.string_param if given and is_text else _number(parameters, "sequence_id")
+    starts, ends = (_flag(parameters, f"sequence_{key}") for key in ("start", "end"))
+    return Retention(step=Step(sequence, starts=starts, ends=ends)) if sequence else None
+
+
+def _flag(parameters: Parameters, key: str) -> bool:
+    if key in parameters and (kind := parameters[key].WhichOneof("parameter_choice")) != "bool_param":
+        raise InvalidArgumentError(f"parameter {key!r}: expected a bool_param, got {kind}")
+    return key in parameters and parameters[key].bool_param
 
 
 def _region_part(

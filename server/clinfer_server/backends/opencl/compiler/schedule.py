@@ -19,12 +19,14 @@ from clinfer_server.backends.opencl.compiler.ir.derived import (
 from clinfer_server.backends.opencl.compiler.ir.index import Guards, Size, Symbol
 from clinfer_server.backends.opencl.compiler.ir.tensor import (
     Constant,
+    InPlace,
     Input,
     Join,
     Map,
     Matmul,
     Tensor,
     Update,
+    View,
     computed,
     copy,
 )
@@ -37,6 +39,7 @@ from clinfer_server.backends.opencl.compiler.segmenting.split import SegmentGrap
 from clinfer_server.backends.opencl.compiler.target import Target
 from clinfer_server.backends.protocol import NodeRefusedError, ShapesRejectedError
 from clinfer_server.graph import Graph
+from clinfer_server.graph.append_to_cache import is_append
 
 MAX_TENSOR_ELEMENTS = 2**31 - 1
 
@@ -126,7 +129,10 @@ def schedule_rewritten(
     except ShapesRejectedError as error:
         error.repair = repair(dict(zip(graph.inputs, inputs, strict=True)), guards)
         raise
-    sketches = fuse(outputs, enabled=target.options.fusion)
+    # A cache is appended to even if this branch of the graph does not read it.
+    viewed = (source for x in named.values() if isinstance(x, View) for source in x.sources)
+    in_place = [x for x in viewed if isinstance(x, InPlace)] if any(map(is_append, graph.nodes)) else []
+    sketches = fuse([*outputs, *in_place], enabled=target.options.fusion)
     for tensor in (tensor for sketch in sketches for tensor in sketch.values):
         check_elements(ix.evaluate(tensor.size))
     is_fixed = target.options.fusion and not request.open and all(isinstance(x.size, int) for x in inputs)
@@ -134,7 +140,7 @@ def schedule_rewritten(
         is_fixed and target.slice_batch(sketches, inputs, outputs)
     ) or SlicedSketches(sketches)
     needed = {*outputs, *(tensor for sketch in sketches for tensor in sketch.inputs)}
-    ports = {*inputs, *input_slices, *outputs}
+    ports = {*inputs, *input_slices, *outputs, *in_place}
     as_float16 = _operands(sketches) - ports if target.half_precision else set()
 
     def stored_as(tensor: Tensor) -> DType:
@@ -201,7 +207,10 @@ def _operands(sketches: Sequence[KernelSketch]) -> set[Tensor]:
 def _stores(sketch: KernelSketch, needed: set[Tensor]) -> list[Store]:
     stores = []
     for tensor, value in sketch.values.items():
-        if isinstance(tensor, Map) and tensor.alias:
+        if isinstance(tensor, Map) and tensor.alias and isinstance(whole := tensor.alias.tensor, InPlace):
+            at = ex.Substituter(dict(zip(tensor.axes, sketch.places[tensor], strict=True)))
+            stores.append(Store(whole, tuple(map(at.size, whole.index)), value))
+        elif isinstance(tensor, Map) and tensor.alias:
             place = zip(sketch.places[tensor], tensor.alias.offsets, strict=True)
             stores.append(Store(tensor.alias.tensor, tuple(i + offset for i, offset in place), value))
         elif tensor in needed and tensor in sketch.places:

@@ -18,7 +18,7 @@ from clinfer_server.backends.opencl.compiler.descriptions import (
 from clinfer_server.backends.opencl.compiler.empty_sizes import guarded_work
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Values
-from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor
+from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, InPlace, Tensor
 from clinfer_server.backends.opencl.compiler.memory_plan import Block, plan_arena
 from clinfer_server.backends.opencl.compiler.schedule import Schedule, check_elements
 from clinfer_server.backends.opencl.compiler.size_function import (
@@ -207,6 +207,7 @@ def _outside_arena(schedule: Schedule, kernels: Sequence[Kernel]) -> dict[Tensor
     """Where the ports, the fault flags and the weights are."""
     ports = (*schedule.inputs, *schedule.outputs)
     storage: dict[Tensor, Location | WeightKey] = {t: (FIRST_PORT + i, 0) for i, t in enumerate(ports)}
+    storage |= {t: storage[t.memory] for kernel in kernels for t in kernel.tensors if isinstance(t, InPlace)}
     if schedule.slicing:
         storage |= dict.fromkeys(schedule.input_slices, (FIRST_PORT + schedule.slicing.position, 0))
     storage |= {fault: (FAULTS, i) for i, fault in enumerate(k.fault for k in kernels if k.fault)}

@@ -17,6 +17,9 @@ from clinfer_server.backends.protocol import HostTensor
 Transfer: TypeAlias = tuple[Callable[..., int], tuple[Any, ...]]
 """An enqueue function of the driver, and all its arguments after the queue."""
 
+_BRIEF_WRITE_BYTES = 64 << 10
+"""A write of up to this size keeps the GIL, which would take longer to get back."""
+
 
 class Memory:
     """A device buffer. Closing it frees the buffer, even while this object is still referred to."""
@@ -53,15 +56,30 @@ class Memory:
         return empty
 
     def write(self, array: Array, offset: int = 0) -> Transfer:
-        return driver.enqueue_write, self._arguments(array, offset)
+        enqueue = driver.enqueue_pinned_write if array.nbytes <= _BRIEF_WRITE_BYTES else driver.enqueue_write
+        return enqueue, self._arguments(array, offset)
 
     def read(self, array: Array) -> Transfer:
         return driver.enqueue_read, self._arguments(array, 0)
 
-    def copy(self, source: "Memory", size: int, offset: int = 0) -> Transfer:
-        """Puts the first bytes of another buffer at the offset."""
-        place = c_size_t(0), c_size_t(offset), c_size_t(size)
+    def copy(self, source: "Memory", size: int, offset: int = 0, first: int = 0) -> Transfer:
+        """Puts bytes of another buffer, from its `first`, at the offset."""
+        place = c_size_t(first), c_size_t(offset), c_size_t(size)
         return driver.enqueue_copy, (source.handle, self.handle, *place, 0, None, None)
+
+    def copy_rows(
+        self, source: "Memory", firsts: tuple[int, int], pitches: tuple[int, int], size: int, rows: int
+    ) -> Transfer:
+        """So many bytes of each row. `firsts` and `pitches` are the source's, then this buffer's."""
+        origins, region = ((c_size_t * 3)(first, 0, 0) for first in firsts), (c_size_t * 3)(size, rows, 1)
+        steps = map(c_size_t, (pitches[0], pitches[0] * rows, pitches[1], pitches[1] * rows))
+        return driver.enqueue_copy_rect, (source.handle, self.handle, *origins, region, *steps, 0, None, None)
+
+    def fill(self, tensor: HostTensor, first: int, end: int, offset: int) -> Transfer:
+        """Puts a range of the tensor's bytes at the offset, from the host or from the device."""
+        if isinstance(tensor.imported, Resident):
+            return self.copy(tensor.imported, end - first, offset, first)
+        return self.write(tensor.array.reshape(-1).view("u1")[first:end], offset)
 
     def _arguments(self, array: Array, offset: int) -> tuple[Any, ...]:
         place = c_size_t(offset), c_size_t(array.nbytes)
@@ -120,6 +138,9 @@ def gather(parts: Sequence[HostTensor], target: Memory) -> Iterator[Transfer]:
     """Writes that put the parts end to end. An imported part is pinned, so its brief write keeps the GIL."""
     offset = 0
     for array, imported, _ in parts:
-        enqueue, arguments = target.write(array, offset)
-        yield (driver.enqueue_pinned_write if imported else enqueue), arguments
+        if type(imported) is Resident:
+            yield target.copy(imported, array.nbytes, offset)
+        else:
+            enqueue, arguments = target.write(array, offset)
+            yield (driver.enqueue_pinned_write if imported else enqueue), arguments
         offset += array.nbytes

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_void_p
 
-import numpy as np
 import pyopencl as cl
 
 from clinfer_server.backends.opencl.compiler.passes.batch_slicing import Slicing
@@ -25,16 +24,16 @@ class Uploader:
         self.memories: list[Memory] = []
 
     def send(self, tensor: HostTensor, ends: Sequence[int]) -> Iterator[SliceUpload]:
-        rows = [part.array.reshape(-1).view(np.uint8) for part in tensor.parts or [tensor]]
-        starts = list(itertools.accumulate((part.size for part in rows[:-1]), initial=0))
+        parts = tensor.parts or [tensor]
+        spans = list(itertools.pairwise(itertools.accumulate((x.array.nbytes for x in parts), initial=0)))
         for number, (first, end) in enumerate(itertools.pairwise([0, *ends])):
             if number == len(self.memories):
                 self.memories.append(Memory(self._context.allocate(end - first)))
             memory = self.memories[number] = self.memories[number].at_least(self._context, end - first)
             *others, (enqueue, last) = (
-                memory.write(part[max(first - start, 0) : end - start], max(start - first, 0))
-                for part, start in zip(rows, starts, strict=True)
-                if first < start + part.size and start < end and part.size
+                memory.fill(part, max(first - start, 0), min(end, stop) - start, max(start - first, 0))
+                for part, (start, stop) in zip(parts, spans, strict=True)
+                if max(first, start) < min(end, stop)
             )
             event = c_void_p()
             transfer(self.handle, [*others, (enqueue, (*last[:-1], byref(event))), (driver.flush, ())])

@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 
+from clinfer_server.graph import append_to_cache
 from clinfer_server.passes.batch_axis.facts import Fact, RowNumbers
 from clinfer_server.passes.batch_axis.sizes import (
     ROWS,
@@ -284,3 +285,12 @@ def _reverse_sequences(ctx: TransferContext) -> list[Fact]:
     if ctx[0].axis == ctx.attribute("time_axis", 0):
         raise UnprovedError("works across the rows of the batch")
     return ctx.follow({0: labels, 1: [labels[ctx.attribute("batch_axis", 1)]]}, labels)
+
+
+@transfer(append_to_cache.FULL_NAME)
+def _append_to_cache(ctx: TransferContext) -> list[Fact]:
+    """All rows share the pool, in which the runtime gives each a run of entries of its own."""
+    new = aligned(ctx[append_to_cache.NEW].rank)
+    whole = renamed(len(new), [ctx.attribute("axis")])
+    starts = [new[0], whole[ctx.attribute("axis")]]
+    return ctx.follow({append_to_cache.NEW: new, append_to_cache.STARTS: starts}, whole)

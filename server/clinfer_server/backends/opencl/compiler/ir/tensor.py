@@ -329,6 +329,17 @@ class Join(Tensor):
         return list(self.parts)
 
 
+class InPlace(Join):
+    """An input after a Map was stored in its own memory. What reads this runs after the store."""
+
+    def __init__(self, memory: Input, part: Map, index: Shape) -> None:
+        Tensor.__init__(self, memory.shape, memory.dtype)
+        self.memory, self.parts = memory, [part]
+        self.index = index
+        """Where each element of the part goes, in terms of the part's axes."""
+        part.alias = Alias(self, (0,) * self.rank)
+
+
 @dataclass(frozen=True)
 class Assignment:
     """Where `condition` holds, the element at `index` becomes `value`."""

@@ -11,7 +11,7 @@ from clinfer.descriptions import Shape
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
 from clinfer_server.backends.opencl.device import driver
-from clinfer_server.backends.opencl.device.buffers import Memory, Resident, Transfer, transfer
+from clinfer_server.backends.opencl.device.buffers import Memory, Resident, Transfer, gather, transfer
 from clinfer_server.backends.opencl.device.dma_buf_importer import DmaBufImport
 from clinfer_server.backends.opencl.execution.segments.resident_pool import ResidentPool, array_over
 from clinfer_server.backends.protocol import Executable, HostTensor, PlanInfo, Span
@@ -83,14 +83,15 @@ class DeviceRunner:
         array, imported, parts = tensor
         if isinstance(imported, Resident):
             return tensor
-        if parts:
-            array = np.concatenate([part.array for part in parts])
         if array.size <= MAX_HOST_ELEMENTS:
-            return HostTensor(array)
+            return HostTensor(np.concatenate([part.array for part in parts]) if parts else array)
         copy = self.pool.tensor(array.shape, array.dtype)
         memory = cast(Resident, copy.imported)
         is_dma_buf = isinstance(imported, DmaBufImport)
-        self.move([memory.copy(cast(Memory, imported), array.nbytes) if is_dma_buf else memory.write(array)])
+        if is_dma_buf:
+            self.move([memory.copy(cast(Memory, imported), array.nbytes)])
+        else:
+            self.move(list(gather(parts or [HostTensor(array)], memory)))
         return copy
 
     def host(self, tensors: Sequence[HostTensor]) -> list[Array]:

@@ -1,0 +1,101 @@
+"""Caches that grow in place."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import clinfer
+from clinfer_server.runtime.state import cache_pool
+from tests.servers import wait_until
+from tests.tiny_llama import WORDS, Oracle, tiny_llama
+
+LLAMA = tiny_llama()
+
+
+def check_step(sequence, oracle, ids):
+    np.testing.assert_allclose(sequence.run({"input_ids": ids})["logits"], oracle.run(ids), atol=2e-3)
+
+
+def generate(net, model, prompt, steps, seed=0):
+    random, oracle = np.random.default_rng(seed), Oracle(model)
+    with net.sequence() as sequence:
+        for count in (prompt, *[1] * steps):
+            check_step(sequence, oracle, random.integers(WORDS, size=(1, count)))
+
+
+def has_joined(net, model):
+    with ThreadPoolExecutor(5) as threads, net.profile() as profile:
+        list(threads.map(lambda n: generate(net, model, 1 + 9 * n, 8, seed=n), range(5)))
+    return any(event.method == "out of a batch" for event in profile.events)
+
+
+@pytest.fixture(scope="module")
+def llama(in_process):
+    return in_process.load_network(LLAMA, name="llama", state="auto", max_batch=8)
+
+
+def test_a_cache_grows_with_no_compile_and_no_copy(in_process, llama):
+    assert [x.name for x in llama.inputs] == ["input_ids", "attention_mask", "position_ids"]
+    assert [x.name for x in llama.outputs] == ["logits"]
+    assert sorted(llama.info.state_in_place) == sorted(llama.info.state)
+    before = in_process.statistics()
+    generate(llama, LLAMA, 7, 150)
+    after = in_process.statistics()
+    assert after.cache_hits + after.cache_misses == before.cache_hits + before.cache_misses
+    with llama.sequence() as sequence:
+        sequence.run({"input_ids": np.zeros((1, 100), np.int64)})
+        with llama.profile() as profile:
+            sequence.run({"input_ids": [[1]]})
+    appends = [event for event in profile.events if any("Concat" in node for node in event.nodes)]
+    assert appends
+    assert max(event.bytes for event in profile.events if event.name == "CopyMemGeneric") < 1000
+
+
+def test_a_given_mask_is_followed_and_a_failed_step_leaves_the_cache(llama):
+    oracle, mask = Oracle(LLAMA), np.array([[1, 0, 1, 0, 1]])
+    with llama.sequence() as sequence:
+        check_step(sequence, oracle, [[1, 2, 3, 4]])
+        for bad in (
+            {"input_ids": [[WORDS]]},
+            {"input_ids": [[1], [2]]},
+            {"input_ids": np.zeros((1, 0), "l")},
+        ):
+            with pytest.raises(clinfer.InvalidArgumentError):
+                sequence.run(bad)
+        found = sequence.run({"input_ids": [[5]], "attention_mask": mask, "position_ids": [[4]]})["logits"]
+        np.testing.assert_allclose(found, oracle.run([[5]], mask), atol=2e-3)
+        check_step(sequence, oracle, [[6, 7, 8]])
+
+
+def test_steps_at_different_lengths_are_batched(in_process, llama):
+    assert llama.info.length_axes["past_key_values.0.key"] == 2, llama.info.unpadded_reason
+    wait_until(lambda: has_joined(llama, LLAMA), 120)
+
+
+def test_runs_move_and_pools_grow_with_their_contents(in_process, monkeypatch):
+    monkeypatch.setattr(cache_pool, "_FIRST_ENTRIES", 16)
+    net, random = in_process.load_network(LLAMA, name="crowded", state="auto"), np.random.default_rng(0)
+    pool, pairs = in_process._engine.find("crowded").stepper.pool, {}
+    first_bytes = pool.nbytes
+    for _ in range(400):
+        if (key := int(random.geometric(0.3))) in pairs and random.random() < 0.04:
+            pairs.pop(key)[0].close()
+        else:
+            pair = pairs.get(key) or pairs.setdefault(key, (net.sequence(), Oracle(LLAMA)))
+            check_step(*pair, random.integers(WORDS, size=(1, 1)))
+    assert pool.nbytes > 4 * first_bytes
+    for sequence, _ in pairs.values():
+        sequence.close()
+    assert pool.nbytes == first_bytes
+
+
+def test_repeated_layers_share_kernels_and_not_entries(in_process):
+    model = tiny_llama(8)
+    generate(in_process.load_network(model, state="auto", max_batch=1), model, 5, 3)
+
+
+def test_other_backends_carry_the_cache(client):
+    net = client.load_network(LLAMA, name="llama-on-host", state="auto", backends=["cpu"])
+    assert not net.info.state_in_place
+    generate(net, LLAMA, 5, 5)
