@@ -2,7 +2,7 @@
 # docker compose -f deploy/compose.yaml up --build
 #
 # The dashboard is at http://localhost:3000. MODELS is a folder to serve in place of the demo's network.
-# It runs on the CPU; compose.gpu.yaml gives it a GPU.
+# HTTP is at http://localhost:8000, or at HTTP_PORT. It runs on the CPU; compose.gpu.yaml gives it a GPU.
 name: clinfer
 
 x-clinfer: &clinfer
@@ -16,7 +16,8 @@ x-clinfer: &clinfer
 services:
   server:
     <<: *clinfer
-    ports: ["127.0.0.1:8001:8001"]
+    command: [serve, /models, --http-port=8000]
+    ports: ["127.0.0.1:${HTTP_PORT:-8000}:8000", "127.0.0.1:8001:8001"]
     volumes:
       - ${MODELS:-../server/clinfer_server/cli/digits}:/models:ro
       - cache:/var/cache/clinfer

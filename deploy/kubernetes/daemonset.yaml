@@ -30,13 +30,15 @@ spec:
       containers:
         - name: server
           image: clinfer:0.1.0
-          args: [serve, /models, --log-format=json, --socket-group=clinfer]
+          # With no CPU limit, the default for --workers would follow the node's cores.
+          args: [serve, /models, --http-port=8000, --workers=2, --log-format=json, --socket-group=clinfer]
           env:
             - name: CLINFER_TOKEN
               valueFrom: { secretKeyRef: { name: clinfer, key: token } }
             - { name: CLINFER_DEVICE, value: gpu } # with no GPU it stops, and does not use the CPU
           terminationMessagePolicy: FallbackToLogsOnError
           ports:
+            - { name: http, containerPort: 8000 }
             - { name: grpc, containerPort: 8001 }
             - { name: metrics, containerPort: 8002 }
           # Health is NOT_SERVING until the models are compiled and warm.
@@ -74,6 +76,7 @@ metadata:
 spec:
   selector: { app.kubernetes.io/name: clinfer-node }
   ports:
+    - { name: http, port: 8000, targetPort: http }
     - { name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c }
     - { name: metrics, port: 8002, targetPort: metrics }
   internalTrafficPolicy: Local

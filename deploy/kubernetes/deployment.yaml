@@ -19,13 +19,15 @@ spec:
       containers:
         - name: server
           image: clinfer:0.1.0
-          args: [serve, /models, --log-format=json]
+          # With no CPU limit, the default for --workers would follow the node's cores.
+          args: [serve, /models, --http-port=8000, --workers=2, --log-format=json]
           env:
             - name: CLINFER_TOKEN
               valueFrom: { secretKeyRef: { name: clinfer, key: token } }
             - { name: CLINFER_DEVICE, value: gpu } # with no GPU it stops, and does not use the CPU
           terminationMessagePolicy: FallbackToLogsOnError
           ports:
+            - { name: http, containerPort: 8000 }
             - { name: grpc, containerPort: 8001 }
             - { name: metrics, containerPort: 8002 }
           # Health is NOT_SERVING until the models are compiled and warm.
@@ -63,6 +65,7 @@ metadata:
 spec:
   selector: { app.kubernetes.io/name: clinfer }
   ports:
+    - { name: http, port: 8000, targetPort: http }
     - { name: grpc, port: 8001, targetPort: grpc, appProtocol: kubernetes.io/h2c }
     - { name: metrics, port: 8002, targetPort: metrics }
 ---
@@ -79,3 +82,7 @@ spec:
       pods:
         metric: { name: clinfer_queue_depth } # from ../prometheus/adapter-values.yaml
         target: { type: AverageValue, averageValue: "2" }
+    - type: Pods
+      pods:
+        metric: { name: clinfer_device_use } # the share of the time; the metric that asks for more pods wins
+        target: { type: AverageValue, averageValue: 800m }

@@ -26,6 +26,27 @@ groups:
         annotations:
           summary: "{{ $value | humanize }} requests wait for {{ $labels.network }}. Add replicas."
 
+      - alert: ClinferLoadFailed
+        expr: clinfer_load_failed == 1
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot load {{ $labels.network }}. Its log says why."
+
+      # A front end runs Python, so it can use about one core.
+      - alert: ClinferFrontEndsAreBusy
+        expr: avg by (instance) (rate(clinfer_front_end_cpu_seconds_total[5m])) > 0.85
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The front ends of {{ $labels.instance }} limit its speed. Raise --workers."
+
+      - alert: ClinferFrontEndsDie
+        expr: increase(clinfer_front_end_restarts_total[15m]) > 2
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps replacing its front ends. Check its memory limit and its log."
+
       - alert: ClinferHasNoDevice
         expr: clinfer_server_info{device=""}
         for: 1m

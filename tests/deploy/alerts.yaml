@@ -17,10 +17,20 @@ tests:
       - { series: 'process_max_fds{job="clinfer", instance="sick"}', values: 1000x20 }
       - { series: 'process_open_fds{job="clinfer", instance="well"}', values: 90x20 }
       - { series: 'process_max_fds{job="clinfer", instance="well"}', values: 1000x20 }
+      - { series: 'clinfer_load_failed{instance="sick", network="n"}', values: 1x20 }
+      - { series: 'clinfer_load_failed{instance="well", network="n"}', values: 0x20 }
+      - { series: 'clinfer_front_end_cpu_seconds_total{instance="sick", front_end="0"}', values: 0+58x20 }
+      - { series: 'clinfer_front_end_cpu_seconds_total{instance="well", front_end="0"}', values: 0+58x20 }
+      - { series: 'clinfer_front_end_cpu_seconds_total{instance="well", front_end="1"}', values: 0+6x20 }
+      - { series: 'clinfer_front_end_restarts_total{instance="sick"}', values: 0+1x20 }
+      - { series: 'clinfer_front_end_restarts_total{instance="well"}', values: 0x10 1x10 }
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples:
+          - { labels: '{alertname="ClinferLoadFailed", instance="sick"}', value: 1 }
+          - { labels: '{alertname="ClinferFrontEndsAreBusy", instance="sick"}', value: 1 }
+          - { labels: '{alertname="ClinferFrontEndsDie", instance="sick"}', value: 1 }
           - { labels: '{alertname="ClinferDown", instance="sick"}', value: 1 }
           - { labels: '{alertname="ClinferRequestsFail", instance="sick"}', value: 1 }
           - { labels: '{alertname="ClinferQueueIsLong", instance="sick"}', value: 1 }

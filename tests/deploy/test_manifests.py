@@ -17,7 +17,7 @@ from tests.deploy.programs import DEPLOY, ROOT, find
 MANIFESTS = [
     m for file in sorted(DEPLOY.glob("kubernetes/*.yaml")) for m in yaml.safe_load_all(file.read_text())
 ]
-(SERVING_RUNTIME,) = (manifest for manifest in MANIFESTS if manifest["kind"] == "ServingRuntime")
+SERVING_RUNTIMES = [manifest for manifest in MANIFESTS if manifest["kind"] == "ServingRuntime"]
 KSERVE_MODELS = Path(sys.prefix, "kserve/kserve/models")  # the Makefile puts them there
 COMMANDS = typer.main.get_command(app).commands
 
@@ -25,7 +25,7 @@ COMMANDS = typer.main.get_command(app).commands
 @pytest.mark.parametrize("version", ["1.27", "1.37"])
 @pytest.mark.parametrize("manifest", MANIFESTS, ids=lambda manifest: manifest["kind"])
 def test_kubernetes_schema(manifest, version):
-    if manifest is SERVING_RUNTIME:  # KServe makes a pod of its containers
+    if manifest in SERVING_RUNTIMES:  # KServe makes a pod of its containers
         manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": manifest["metadata"]} | {
             "spec": {"containers": manifest["spec"]["containers"]}
         }
@@ -53,9 +53,18 @@ def check_against_kserve(value, kind):
 
 
 def test_kserve_schema():
-    check_against_kserve(SERVING_RUNTIME, "V1alpha1ServingRuntime")
+    check_against_kserve(SERVING_RUNTIMES, "list[V1alpha1ServingRuntime]")
     with pytest.raises(KeyError):
         check_against_kserve({"spec": {"protocols": []}}, "V1alpha1ServingRuntime")
+
+
+def test_each_protocol_has_a_runtime_whose_one_port_speaks_it():
+    options = {"grpc-v2": "--port", "v2": "--http-port"}
+    for runtime in SERVING_RUNTIMES:
+        (protocol,), (container,) = runtime["spec"]["protocolVersions"], runtime["spec"]["containers"]
+        (port,) = container["ports"]
+        assert f"{options.pop(protocol)}={port['containerPort']}" in container["args"]
+    assert not options
 
 
 def test_compose_schema():

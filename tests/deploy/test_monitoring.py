@@ -66,7 +66,7 @@ def query(tmp_path_factory):
         except OSError:
             return False  # Prometheus is starting
 
-    with ServerProcess(MODEL, env={"CLINFER_TOKEN": TOKEN}) as server:
+    with ServerProcess(MODEL, "--workers", 1, env={"CLINFER_TOKEN": TOKEN}) as server:
         (folder / "token").write_text(TOKEN)
         configuration = yaml.safe_load((DEPLOY / "prometheus/prometheus.yaml").read_text())
         configuration["global"]["scrape_interval"] = "250ms"
@@ -122,10 +122,12 @@ def test_each_alert_fires_when_it_should():
     assert all(rule["alert"] in cases.read_text() for rule in ALERTS["rules"])
 
 
-def test_the_autoscaler_sees_the_queue(query):
-    (rule,) = yaml.safe_load((DEPLOY / "prometheus/adapter-values.yaml").read_text())["rules"]["custom"]
+@pytest.mark.parametrize(("name", "most"), [("clinfer_queue_depth", 3), ("clinfer_device_use", 1)])
+def test_the_autoscaler_sees_the_load(query, name, most):
+    rules = yaml.safe_load((DEPLOY / "prometheus/adapter-values.yaml").read_text())["rules"]["custom"]
+    (rule,) = (rule for rule in rules if rule["name"]["as"] == name)
     (found,) = query(rule["seriesQuery"])
     fields = {"Series": found["metric"]["__name__"], "LabelMatchers": 'pod="one"', "GroupBy": "pod"}
-    (depth,) = values(query(re.sub(r"<<\.(\w+)>>", lambda field: fields[field[1]], rule["metricsQuery"])))
-    assert 0 < depth < 3
-    assert f"name: {rule['name']['as']} " in (DEPLOY / "kubernetes/deployment.yaml").read_text()
+    (value,) = values(query(re.sub(r"<<\.(\w+)>>", lambda field: fields[field[1]], rule["metricsQuery"])))
+    assert 0 < value < most
+    assert f"name: {name} " in (DEPLOY / "kubernetes/deployment.yaml").read_text()

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import clinfer
+from tests.servers import wait_until
 from tests.serving import models
 from tests.serving.models import X
 
@@ -39,6 +40,19 @@ def test_requests_workloads_and_bytes_are_counted(start_server, backend, syncs, 
             net.run({"x": X})
         assert "odd" not in private.scrape()
         assert private.metric("clinfer_requests_total", network="", status="NOT_FOUND") == 1
+
+
+def test_networks_and_front_ends_are_described(start_server, tmp_path):
+    (tmp_path / "good/7").mkdir(parents=True)
+    (tmp_path / "good/7/model.onnx").write_bytes(models.relu().to_onnx())
+    (tmp_path / "bad.onnx").write_bytes(b"not a model")
+    server = start_server(tmp_path, "--backends", "cpu", "--workers", 1)
+    assert server.metric("clinfer_network_info", network="good", version="7", backends="cpu", device="") == 1
+    assert [server.metric("clinfer_load_failed", network=name) for name in ("good", "bad")] == [0, 1]
+    assert server.metric("clinfer_front_end_cpu_seconds_total", front_end="0") > 0
+    assert server.metric("clinfer_front_end_memory_bytes", front_end="0") > 1 << 20
+    server.front_ends()[0].kill()
+    wait_until(lambda: server.metric("clinfer_front_end_restarts_total") == 1)
 
 
 def test_the_manual_lists_every_metric(private):

@@ -37,6 +37,7 @@ def serve(
         Path | None,
         option("config", "A TOML file of settings for each network.", exists=True, dir_okay=False),
     ] = None,
+    watch: Annotated[bool, option("watch", "Load, reload and unload models as their files change.")] = False,
     host: Annotated[str, option("host", "Any but a loopback address needs a token.")] = defaults.HOST,
     port: Annotated[int, option("port", "For gRPC; 0 takes a free one.", min=0, max=65535)] = defaults.PORT,
     http_port: Annotated[
@@ -153,7 +154,10 @@ def serve(
     gc.freeze()  # a collection stops every request, so it should not walk all that was imported
     try:
         with suppress(KeyboardInterrupt):
-            server.repository.load_all()
+            if watch:
+                server.watcher.start()
+            else:
+                server.repository.load_all()
             server.mark_ready()
             if server.http_url:
                 log.info("HTTP is at %s", server.http_url)

@@ -36,6 +36,7 @@ from clinfer_server.serving.metrics.collector import make_registry
 from clinfer_server.serving.metrics.endpoint import serve_metrics
 from clinfer_server.serving.metrics.request_log import RequestLog
 from clinfer_server.serving.models.repository import Repository
+from clinfer_server.serving.models.watcher import Watcher
 from clinfer_server.serving.oip import inference
 from clinfer_server.serving.oip.regions import Regions
 from clinfer_server.serving.oip.resolver import Resolver
@@ -90,6 +91,7 @@ class Server:
         importer = Importer(engine, settings.named_shm)
         defaults = NetworkOptions(max_batch=settings.max_batch)
         self.repository = Repository(engine, log, settings.paths, settings.named, settings.config, defaults)
+        self.watcher = Watcher(self.repository)
         self._started = started = threading.Event()
         self._health = health.Health(_SERVICES)
         self._cancelled_keys = CancelledKeys()
@@ -111,10 +113,7 @@ class Server:
                 self.socket_path, settings.socket_group, self._local_service.start
             )
             undo.callback(self._local.stop)
-            scraped = _bind(listen, host, settings.metrics_port, "--metrics-port")
-            registry = make_registry(engine, info, log)
-            self._metrics = serve_metrics(scraped, registry, tokens.caller, pem, browsers)
-            undo.callback(self._metrics.stop)
+            scraped = undo.enter_context(_bind(listen, host, settings.metrics_port, "--metrics-port"))
             shared = FrontEndSettings(self.address, server_type(), tokens, pem, settings.workers, http)
             self._front_ends: Supervisor | FrontEnd
             if settings.workers:
@@ -123,6 +122,9 @@ class Server:
                 self._ports.close()
                 self._front_ends = FrontEnd(shared, submitter, control.serve)
             undo.pop_all()
+        supervisor = self._front_ends if isinstance(self._front_ends, Supervisor) else None
+        registry = make_registry(engine, info, log, supervisor)
+        self._metrics = serve_metrics(scraped, registry, tokens.caller, pem, browsers)
         site = f"{'https' if pem else 'http'}://{bracketed}"
         self.metrics_url = f"{site}:{_number(scraped)}/metrics"
         self.http_url = f"{site}:{http.port}" if http else None
@@ -141,7 +143,9 @@ class Server:
         self._started.set()  # lets go of the calls that wait for the first networks
         self._local_service.draining = True
         self._local.stop()
-        finished = all([self._local.wait(deadline), self._front_ends.wait(deadline)])
+        finished = all(
+            [self._local.wait(deadline), self._front_ends.wait(deadline), self.watcher.stop(deadline)]
+        )
         self._metrics.stop()
         return finished and monotonic() < deadline
 

@@ -46,6 +46,7 @@ class Supervisor:
         self.settings, self.submitter, self.serve_control = settings, submitter, serve_control
         self.engine, self.loop = engine, loop
         self.admission = CallAdmission()
+        self.restarts = 0
         self._draining = threading.Event()
         self._lock = threading.Lock()
         try:
@@ -64,6 +65,9 @@ class Supervisor:
             process.is_settled.wait()
             if not process.has_listened:
                 raise UnavailableError("a front end ended as it started; --workers 0 serves without them")
+
+    def pids(self) -> list[int]:
+        return [process.popen.pid for process in self._processes]
 
     def cancel_streams(self, keys: Collection[str]) -> None:
         for process in self._processes:
@@ -106,6 +110,7 @@ class Supervisor:
                 return False
             try:
                 self._processes[index] = _Process(self)
+                self.restarts += 1
             except (OSError, Error) as error:
                 log.error("cannot start a front end: %s", error)
                 return False

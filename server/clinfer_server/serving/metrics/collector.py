@@ -1,8 +1,10 @@
 """Prometheus metrics. Requests only add to plain counters; all else is done when they are scraped."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 
+import psutil
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
@@ -13,6 +15,7 @@ from prometheus_client.utils import floatToGoString
 
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer_server.runtime import Engine
+from clinfer_server.serving.front_end.supervisor import Supervisor
 from clinfer_server.serving.metrics.request_log import LATENCY_BOUNDS, RequestLog
 
 # The metric's type, name and help, and the field of the runtime's statistics that holds it.
@@ -40,11 +43,15 @@ _OF_A_WORKLOAD = (
     ("workloads", "Workloads that were run, copies and syncs among them.", "workloads"),
     ("workload_sampled_seconds", "Time that workloads took in the sampled runs.", "sampled_seconds"),
 )
+_SETTINGS = ("backends", "precision", "max_batch")
 
 
-def make_registry(engine: Engine, info: pb.ServerInfo, log: RequestLog) -> CollectorRegistry:
+def make_registry(
+    engine: Engine, info: pb.ServerInfo, log: RequestLog, supervisor: Supervisor | None
+) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_ServerCollector(engine, info, log))
+    registry.register(_FrontEndCollector(supervisor))
     ProcessCollector(registry=registry)
     return registry
 
@@ -58,8 +65,20 @@ class _ServerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         labels = {"version": self._info.version, "device": self._info.device}
         yield InfoMetricFamily("clinfer_server", "The server's version and device.", labels)
+        yield from self._model_metrics()
         yield from self._runtime_metrics()
         yield from self._request_metrics()
+
+    def _model_metrics(self) -> Iterator[Metric]:
+        networks, failures = self._engine.networks(), self._engine.load_failures
+        described = InfoMetricFamily("clinfer_network", "A network's version, device and settings.")
+        for info in networks:
+            labels = {"network": info.name, "version": info.version, "device": info.device}
+            described.add_metric([], labels | {key: info.settings.get(key, "") for key in _SETTINGS})
+        failed = Gauge("clinfer_load_failed", "Whether a model's last load failed.", labels=["network"])
+        for name in sorted({*failures, *(info.name for info in networks)}):
+            failed.add_metric([name], name in failures)
+        yield from (described, failed)
 
     def _runtime_metrics(self) -> Iterator[Metric]:
         statistics = self._engine.statistics()
@@ -97,6 +116,23 @@ class _ServerCollector(Collector):
             cumulative = zip((*LATENCY_BOUNDS, float("inf")), accumulate(requests.buckets), strict=True)
             latency.add_metric(key, _buckets(list(cumulative)), requests.seconds)
         yield from (counts, latency)
+
+
+class _FrontEndCollector(Collector):
+    def __init__(self, supervisor: Supervisor | None) -> None:
+        self._supervisor = supervisor
+
+    def collect(self) -> Iterator[Metric]:
+        pids, restarts = (self._supervisor.pids(), self._supervisor.restarts) if self._supervisor else ([], 0)
+        yield Counter("clinfer_front_end_restarts", "Front ends that were replaced.", restarts)
+        cpu = Counter("clinfer_front_end_cpu_seconds", "A front end's processor time.", labels=["front_end"])
+        memory = Gauge("clinfer_front_end_memory_bytes", "Its resident memory.", labels=["front_end"])
+        for index, pid in enumerate(pids):
+            with suppress(psutil.Error):  # it has just ended
+                process = psutil.Process(pid)
+                cpu.add_metric([str(index)], sum(process.cpu_times()[:2]))
+                memory.add_metric([str(index)], process.memory_info().rss)
+        yield from (cpu, memory)
 
 
 def _buckets(cumulative: Sequence[tuple[float, int]]) -> list[tuple[str, float]]:
