@@ -99,12 +99,11 @@ class Server:
         self._local_service = LocalService(engine, loop, info.instance, handlers, importer, tokens.caller)
         regions = Regions(settings.named_shm, port, engine.settings.max_imports, http.port if http else None)
         submitter = EngineSubmitter(engine, log, Resolver(self.repository, regions), self._cancelled_keys)
+        self._runtime = RuntimeService(
+            engine, info, importer, self.repository, engine.threads, self._cancel_streams, started
+        )
         control = self._control_methods(
-            engine,
-            RuntimeService(
-                engine, info, importer, self.repository, engine.threads, self._cancel_streams, started
-            ),
-            InferenceService(engine, self.repository, regions, log, started),
+            engine, self._runtime, InferenceService(engine, self.repository, regions, log, started)
         )
 
         with ExitStack() as undo:
@@ -138,6 +137,7 @@ class Server:
         """Refuse new requests and answer those in progress. False if some ran out of time."""
         deadline = monotonic() + self._drain_seconds
         self._health.stop()
+        self._runtime.stop()
         self._front_ends.drain()
         self._ports.close()  # a successor may start while this server drains
         self._started.set()  # lets go of the calls that wait for the first networks

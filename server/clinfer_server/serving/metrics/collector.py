@@ -22,6 +22,9 @@ from clinfer_server.serving.metrics.request_log import LATENCY_BOUNDS, RequestLo
 _OF_THE_SERVER = (
     (Gauge, "imports", "Live imports.", "imports"),
     (Gauge, "import_memory_bytes", "Memory of the live imports.", "imported_bytes"),
+    (Gauge, "sequences", "Open sequences.", "sequences"),
+    (Gauge, "device_tensors", "Tensors that are kept on the device.", "device_tensors"),
+    (Gauge, "device_tensor_bytes", "Their memory.", "device_tensor_bytes"),
     (Gauge, "request_bytes", "Inline inputs of the requests in flight.", "request_bytes"),
     (Counter, "device_busy_seconds", "Time with at least one run on the device.", "device_busy_seconds"),
     (Gauge, "specialising", "Hot shapes that wait for kernels of their own.", "specialising"),
