@@ -60,7 +60,7 @@ class Network(Described):
         self._state = state
         self._api = state.api
         self._input_types = {tensor.name: tensor.dtype for tensor in (*info.inputs, *info.bare_inputs)}
-        self._string_inputs = {name for name, dtype in self._input_types.items() if dtype.hasobject}
+        self._string_inputs = {tensor.name for tensor in info.inputs if tensor.dtype.hasobject}
         if info.bare_inputs:
             self._string_inputs.add("text_pair")
 

@@ -1,4 +1,7 @@
-"""Tensors of strings: NumPy arrays of `str` objects, their encoding, and their limits in a request."""
+"""Tensors of strings: NumPy arrays of `str` objects, their encoding, and their limits in a request.
+
+An element that is not UTF-8, such as an image's file, stays `bytes`. A model's own inputs refuse it.
+"""
 
 import math
 import struct
@@ -17,7 +20,7 @@ _LENGTH = struct.Struct("<I")
 
 
 def as_strings(name: str, value: object) -> Array:
-    """From text, UTF-8 bytes, or lists or arrays of them. NumPy's own string types would drop a last NUL."""
+    """From text, bytes, or lists or arrays of them. NumPy's own string types would drop a last NUL."""
     array = np.array(value, object, order="C")
     flat = array.reshape(-1)
     for index, item in enumerate(flat.tolist()):
@@ -27,7 +30,7 @@ def as_strings(name: str, value: object) -> Array:
             raise InvalidArgumentError(
                 f"input {name!r} holds strings, but element {index} is a {type(item).__name__}"
             )
-        flat[index] = _decoded(name, item) if isinstance(item, bytes) else str.__str__(item)
+        flat[index] = _decoded(item) if isinstance(item, bytes) else str.__str__(item)
     return array
 
 
@@ -41,10 +44,13 @@ def decode(name: str, shape: tuple[int, ...], data: bytes | memoryview) -> Array
 
 
 def from_utf8(name: str, shape: tuple[int, ...], texts: Iterable[bytes | memoryview]) -> Array:
-    return np.array([_decoded(name, text) for text in texts], object).reshape(shape)
+    return np.array([_decoded(text) for text in texts], object).reshape(shape)
 
 
 def utf8_bytes(name: str, array: Array) -> int:
+    """Raises unless every element is text."""
+    if bytes in map(type, array.flat):
+        raise _not_utf8(name, f"element {list(map(type, array.flat)).index(bytes)} is not")
     return sum(map(len, _encoded(name, array)))
 
 
@@ -66,21 +72,21 @@ def check_encoded(tensors: Iterable[tuple[tuple[int, ...], int]]) -> None:
 
 def _encoded(name: str, array: Array) -> Iterator[bytes]:
     try:
-        yield from map(str.encode, array.ravel().tolist())
+        yield from [each if type(each) is bytes else str.encode(each) for each in array.ravel().tolist()]
     except TypeError:
         raise InvalidArgumentError(f"tensor {name!r} must hold numbers, booleans or strings") from None
     except UnicodeEncodeError as error:
         raise _not_utf8(name, error) from None
 
 
-def _decoded(name: str, text: bytes | memoryview) -> str:
+def _decoded(text: bytes | memoryview) -> str | bytes:
     try:
         return str(text, "utf-8")
-    except UnicodeDecodeError as error:
-        raise _not_utf8(name, error) from None
+    except UnicodeDecodeError:
+        return bytes(text)
 
 
-def _not_utf8(name: str, error: UnicodeError) -> InvalidArgumentError:
+def _not_utf8(name: str, error: UnicodeError | str) -> InvalidArgumentError:
     return InvalidArgumentError(f"tensor {name!r}: a model's strings are UTF-8, but {error}")
 
 

@@ -90,7 +90,8 @@ def bench(
             stack.callback(network.unload)
         else:
             network = subjects.loaded_network(client, target, signature)
-        requests = timing_requests(network.inputs, files or (), shapes, seed)
+        inputs = subjects.for_files(network, files or ()).inputs
+        requests = timing_requests(inputs, files or (), shapes, seed)
         for kind, count in output.track(list(product(transports, map(int, counts))), "timing"):
             callers = [partial(_caller, remote, network.name, requests, kind, i) for i in range(count)]
             with LoadGenerator(count) as generator:

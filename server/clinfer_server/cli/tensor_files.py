@@ -1,4 +1,4 @@
-"""Tensors in NumPy's .npy and .npz files, and strings as the lines of a text file."""
+"""Tensors in NumPy's .npy and .npz files, strings as the lines of a text file, and image files."""
 
 import math
 import zipfile
@@ -15,6 +15,7 @@ from clinfer_server.cli.options import named_path
 from clinfer_server.formats.metadata import lines_of
 
 _NUMPY_STARTS = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
+_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 def read_inputs(arguments: Sequence[str], tensors: Sequence[TensorInfo]) -> dict[str, Array]:
@@ -22,7 +23,11 @@ def read_inputs(arguments: Sequence[str], tensors: Sequence[TensorInfo]) -> dict
     inputs: dict[str, Array] = {}
     for argument in arguments:
         for name, array in by_name(_read_argument(argument, tensors), aliases_of(tensors)).items():
-            if inputs.setdefault(name, array) is not array:
+            if name not in inputs:
+                inputs[name] = array
+            elif _holds_files(inputs[name]) and _holds_files(array):
+                inputs[name] = np.concatenate([inputs[name], array])
+            else:
                 raise InvalidArgumentError(f"input {name!r} is given twice")
     return inputs
 
@@ -47,11 +52,20 @@ def _without_objects(name: str, array: Array) -> Array:
     return array.astype(str) if array.dtype.hasobject else array
 
 
+def _holds_files(array: Array) -> bool:
+    return array.dtype.hasobject and array.ndim == 1 and bytes in map(type, array)
+
+
 def _read_argument(argument: str, tensors: Sequence[TensorInfo]) -> dict[str, Array]:
     name, file = named_path(argument)
     named = [each for each in tensors if name is None or name in (each.name, each.alias)]
     strings = [each for each in tensors if each.dtype.hasobject]
     with file.open("rb") as stream:
+        if not strings and stream.peek(8).startswith(_IMAGE_STARTS):
+            raise InvalidArgumentError(
+                f"{file} is an image, and this network takes only tensors; serve it from a Hugging Face "
+                "folder, or give it a table `image` in the settings file"
+            )
         is_text = (
             strings and file.suffix not in (".npy", ".npz") and not stream.peek(8).startswith(_NUMPY_STARTS)
         )
@@ -76,10 +90,13 @@ def _needs_name(file: Path, tensors: Sequence[TensorInfo]) -> InvalidArgumentErr
 
 
 def _read_lines(file: Path, stream: BinaryIO, tensor: TensorInfo) -> Array:
-    """Each line is a string. They lie along the input's first axis whose size is not 1."""
+    """Each line is a string, along the input's first axis whose size is not 1. An image is one string."""
+    content = stream.read()
     try:
-        lines = lines_of(stream.read().decode("utf-8-sig"))
+        lines = lines_of(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
+        if tensor.name == "image":
+            return np.array([content], object)
         raise InvalidArgumentError(f"{file} is not UTF-8 text ({error}); save it as UTF-8") from None
     declared = (None,) if tensor.shape is None else tensor.shape
     axis = next((axis for axis, size in enumerate(declared) if size != 1), None)

@@ -34,10 +34,12 @@ from clinfer_server.backends.worker.launcher import WorkerLauncher
 from clinfer_server.backends.worker.memory import default_limit
 from clinfer_server.formats.reader import ModelSource
 from clinfer_server.passes.borders import CPU_DEVICE, GPU, BorderModel
+from clinfer_server.runtime import media_dispatcher
 from clinfer_server.runtime.background import BackgroundExecutor
 from clinfer_server.runtime.device_watch import DeviceWatch
 from clinfer_server.runtime.dispatcher import Call, Dispatcher
 from clinfer_server.runtime.loading.in_force import with_settings
+from clinfer_server.runtime.loading.processing import validated_with_processing
 from clinfer_server.runtime.loading.reading import read_graph
 from clinfer_server.runtime.loading.state import with_state
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
@@ -125,7 +127,10 @@ class Engine:
             self._watch,
             self._waiting_threads,
         )
-        self.submit = self._dispatcher.submit
+        self._media = media_dispatcher.MediaDispatcher(
+            self._dispatcher, self._find, self._imports, settings.queue_depth
+        )
+        self.submit = self._media.submit
         self.find = self._find
         self._retainer = self._dispatcher.retainer
         self.open_session, self.release_ids = self._sessions.open, self._retainer.release
@@ -230,7 +235,9 @@ class Engine:
         """The outputs for these input shapes. Sizes that depend on the data are open, or a dummy run's."""
         while True:
             with contextlib.suppress(RetiredError), self._watch.checking():
-                return self._find(name).output_infos(shapes, cancelled, open_sizes=open_sizes)
+                return media_dispatcher.output_infos(
+                    self._find(name), shapes, cancelled, open_sizes=open_sizes
+                )
 
     def import_tensors(
         self, name: str, direction: Direction, slices: Mapping[str, RegionSlice], owner: Hashable = None
@@ -238,14 +245,15 @@ class Engine:
         """Bind memory to inputs or outputs until it is cleared, or its owner released. All or nothing."""
         network = self._find(name)
         imports, reasons = [], []
-        for tensor, region_slice in slices.items():
-            port = network.ports[direction == "output"][tensor]
+        for tensor, given in slices.items():
+            user, region_slice = media_dispatcher.import_target(network, direction, tensor, given)
+            port = user.ports[direction == "output"][tensor]
             port.check(region_slice.dtype, region_slice.shape)
             view = region_slice.new_view()
             if direction == "output" and view.mapped and not view.array.flags.writeable:
                 raise InvalidArgumentError(f"output {tensor!r} needs writable memory, got a read-only array")
             imports.append(ImportEntry(port.binding, view, owner))
-            reasons.append(network.copy_reason(direction, port.info.name, view))
+            reasons.append(user.copy_reason(direction, port.info.name, view))
         with self._lock:
             self._find(name)
             ids = self._imports.add(imports, owner)
@@ -311,7 +319,7 @@ class Engine:
     def warm_up(
         self, name: str, inputs: Mapping[str, Operand], outputs: Mapping[str, str], key: Hashable
     ) -> None:
-        self._dispatcher.warm_up(Call(name, inputs, outputs, key=key))
+        self._media.warm_up(Call(name, inputs, outputs, key=key))
 
     def set_profiling(self, name: str, enabled: bool) -> None:
         self._find(name).profiler.switch(enabled)
@@ -349,6 +357,7 @@ class Engine:
             with contextlib.suppress(NotFoundError):
                 self.unload(name)
         self._retainer.close()
+        self._media.close()
         self._background.shutdown(wait=False)
         self.threads.shutdown()
         self._waiting_threads.shutdown()
@@ -389,6 +398,18 @@ class Engine:
 
     def _validated(
         self, name: str, source: ModelSource, options: NetworkOptions, counters: Counters, *others: Backend
+    ) -> ValidatedModel:
+        return validated_with_processing(
+            partial(self._validated_graph, name, counters, others), source, options
+        )
+
+    def _validated_graph(
+        self,
+        name: str,
+        counters: Counters,
+        others: Sequence[Backend],
+        source: ModelSource,
+        options: NetworkOptions,
     ) -> ValidatedModel:
         wanted = options.backends or self.backends
         _check_backends(wanted)

@@ -73,6 +73,17 @@ class LoadedNetwork:
         self.scheduler = Scheduler(
             slots, settings.queue_depth, self.counters, threads, waiting_threads, batcher
         )
+        self.processing = model.processing
+        self.resizer: LoadedNetwork | None = None
+        """What turns frames into the input, for images. It has this network's name and counters."""
+        try:
+            if model.resizer:
+                self.resizer = LoadedNetwork(
+                    model.resizer, settings, profiler, threads, waiting_threads, None, keeper
+                )
+        except BaseException:
+            self.close()
+            raise
 
     def run(self, request: Request) -> dict[str, Array]:
         trace = self.profiler.begin() if request.counted else None
@@ -136,6 +147,8 @@ class LoadedNetwork:
 
     def close(self) -> None:
         """Let the requests that were admitted finish, then free the device's memory."""
+        if self.resizer:
+            self.resizer.close()
         self.scheduler.retire()
         if self.stepper:
             self.stepper.sequences.close_all()
@@ -147,7 +160,8 @@ class LoadedNetwork:
     @property
     def _stages(self) -> list[Stage]:
         pipelines = [self._pipeline, *(each.own for each in self._for_batches if each.own)]
-        return [stage for pipeline in pipelines for stage in pipeline.all_stages]
+        own = [stage for pipeline in pipelines for stage in pipeline.all_stages]
+        return own + self.resizer._stages if self.resizer else own
 
 
 def _warm_up_and_prove(model: ValidatedModel, progress: Progress | None, pipeline: Pipeline) -> WarmUpReport:

@@ -10,6 +10,7 @@ from clinfer.retention import KeptTensor
 from clinfer.runtime_api import Outputs
 from clinfer.wire.messages import dtype_to_proto
 from clinfer.wire.workloads import check_total
+from clinfer_server.media.preprocessor import StalePreprocessorError
 from clinfer_server.runtime import Call, Engine, Outcome, RunSlot
 from clinfer_server.runtime.scheduling.scheduler import RetiredError
 from clinfer_server.serving.grpc.stream_keys import CancelledKeys
@@ -70,7 +71,7 @@ class EngineSubmitter:
                 if isinstance(outcome, RetiredError):
                     self._engine.threads.submit(self._submit_and_run, workload, origin, arrived, call, done)
                     return None
-                return fail(outcome)
+                return done(outcome) if isinstance(outcome, StalePreprocessorError) else fail(outcome)
             try:
                 result = result_of(outcome)
             except Exception as exception:

@@ -4,6 +4,7 @@ import logging
 
 from clinfer.errors import Error, InternalError, ResourceExhaustedError
 from clinfer.wire import status
+from clinfer_server.media.preprocessor import StalePreprocessorError
 from clinfer_server.tracebacks import detached
 
 log = logging.getLogger(__name__)
@@ -21,4 +22,6 @@ def public(exception: Exception) -> Error:
 
 def picklable(error: Error) -> Error:
     """As the caller would get it: of a public class, with nothing but its message."""
+    if isinstance(error, StalePreprocessorError):  # which is for a front end, not for a caller
+        return error
     return status.from_proto(status.to_proto(error))

@@ -11,6 +11,7 @@ from clinfer.tensor_info import TensorInfo
 from clinfer_server.formats.metadata import Metadata
 from clinfer_server.graph import Graph
 from clinfer_server.graph.declarations import as_declared
+from clinfer_server.media.processing import Processing
 from clinfer_server.passes.state import State
 from clinfer_server.runtime.loading.proofs import Proofs, find_proofs
 from clinfer_server.runtime.loading.warm_up import WarmUpReport, preview, retry_with_fallback
@@ -36,6 +37,9 @@ class ValidatedModel:
         self.max_batch = options.max_batch
         graph, limit = spec.graph, spec.max_tensor_bytes
         self.metadata = metadata
+        self.processing: Processing | None = None
+        self.resizer: ValidatedModel | None = None
+        """These two are set afterwards, for a network that takes text or images."""
         hidden, fed = (state.hidden_inputs, set(state.pairs.values())) if state else (set(), set())
         inputs, outputs = _infos(graph, graph.inputs), _infos(graph, graph.outputs)
         self.inputs = [metadata.annotate("input", info) for info in inputs if info.name not in hidden]
@@ -74,7 +78,7 @@ class ValidatedModel:
 
     def describe(self, pipeline: Pipeline, report: WarmUpReport) -> NetworkInfo:
         rows, lengths, unbatched_reason, unpadded_reason = self.proofs()
-        return NetworkInfo(
+        info = NetworkInfo(
             self.name,
             self.inputs,
             [as_declared(info, self.spec.graph) for info in self.outputs],
@@ -92,6 +96,7 @@ class ValidatedModel:
             state=dict(self.state.pairs) if self.state else None,
             state_in_place=tuple(self.state.in_place.caches) if self.state and self.state.in_place else (),
         )
+        return self.processing.described(info) if self.processing else info
 
     def preview(self, pipeline: Pipeline) -> WarmUpReport:
         reports = [self._preview_listed(pipeline, shapes) for shapes in self.shapes]

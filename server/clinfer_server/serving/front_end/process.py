@@ -14,6 +14,7 @@ from clinfer_server.serving.front_end.arena import Arena
 from clinfer_server.serving.front_end.channel import Channel, Message
 from clinfer_server.serving.front_end.forwarding import Forwarder
 from clinfer_server.serving.front_end.front_end import FrontEnd
+from clinfer_server.serving.front_end.preprocessing import Preprocessing
 from clinfer_server.serving.front_end.remote_submitter import RemoteSubmitter
 
 log = logging.getLogger(__spec__.name)
@@ -41,7 +42,7 @@ def main(socket_descriptor: int, inputs_descriptor: int, outputs_descriptor: int
     submitter, forwarder = RemoteSubmitter(channel, inputs, outputs), Forwarder(channel, inputs)
     messages = _messages(channel)
     _, settings = next(messages)
-    front_end = FrontEnd(settings, submitter, forwarder.forward)
+    front_end = FrontEnd(settings, Preprocessing(submitter), forwarder.forward)
     handlers: dict[str, Callable[..., None]] = {
         "answer": submitter.answer,
         "operate": forwarder.operate,

@@ -1,0 +1,135 @@
+"""Text in, through a server."""
+
+import string
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import clinfer
+from clinfer_server.media.limits import MAX_TEXTS
+from clinfer_server.media.text import split_by_length
+from tests.media import models
+from tests.media.models import MAX_LENGTH, embedding
+
+
+def letters(count, seed=0):
+    return list(np.random.default_rng([count, seed]).choice(list(string.ascii_lowercase), count))
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_each_text_of_a_mixed_list_gets_its_own_embedding(caller):
+    known = {"": [], " \n": [], "МИР": ["мир"], "天天": ["天", "天"], "Café 🙂": ["cafe", "[UNK]"]}
+    texts = [letters(index * 7 % (MAX_LENGTH - 1), index) for index in range(600)]
+    network = caller.network("embedder")
+    outputs = network.run({"text": [*known, *map(" ".join, texts)]})
+    words = [*known.values(), *texts]
+    assert list(outputs) == [info.name for info in network.outputs] == ["embedding", "token_count"]
+    assert_close(outputs["embedding"], list(map(embedding, words)))
+    assert outputs["token_count"].tolist() == [len(each) + 2 for each in words]
+
+
+def test_a_long_text_is_cut_only_on_request(caller):
+    network, words = caller.network("embedder"), letters(MAX_LENGTH - 1)
+    with pytest.raises(
+        clinfer.InvalidArgumentError, match=r"text 1 is too long: it has 41 tokens.* takes 40"
+    ):
+        network.run({"text": ["a", " ".join(words)]})
+    outputs = network.run({"text": " ".join(words), "truncate": True})
+    assert_close(outputs["embedding"], [embedding(words[:-1])])
+    assert outputs["token_count"].tolist() == [MAX_LENGTH]
+
+
+def test_a_reranker_scores_pairs(caller):
+    passages = [letters(count) for count in (3, 30, 0)]
+    logits = np.array([models.CLASSIFIER[0] @ models.hidden(["q"], each)[0] for each in passages])
+    for queries in (["q"], ["q"] * 3):
+        outputs = caller.network("reranker").run(
+            {"text": queries, "text_pair": list(map(" ".join, passages))}
+        )
+        assert_close(outputs["logits"][:, 0], logits)
+        assert_close(outputs["score"], 1 / (1 + np.exp(-logits)))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"text": []}, "holds no text"),
+        ({"text": [b"\xff"]}, "UTF-8"),
+        ({"text": np.ones(3)}, "expected strings"),
+        ({"text": ["a"], "input_ids": [[1]]}, "has no input 'input_ids'"),
+        ({"text": ["a"], "truncate": 1.0}, "expected one bool"),
+        ({"text": ["a", "b"], "text_pair": ["a"] * 3}, "as many or one; got 2"),
+        ({"text": [""] * (MAX_TEXTS + 1)}, "got 16,385 texts"),
+        ({"text": ["a" * 2**20], "text_pair": ["a"] * 17}, "got 17,825,792 bytes"),
+    ],
+)
+def test_a_bad_request_is_refused(caller, inputs, message):
+    with pytest.raises((clinfer.InvalidArgumentError, clinfer.ResourceExhaustedError), match=message):
+        caller.network("embedder").run(inputs)
+
+
+def test_the_bare_model_is_callable_under_the_same_name(caller):
+    network = caller.network("embedder")
+    tokens = {"input_ids": [[2, 4, 3]], "attention_mask": [[1, 1, 1]], "token_type_ids": [[0, 0, 0]]}
+    assert [info.name for info in network.bare.inputs] == list(tokens)
+    assert_close(network.run(tokens)["last_hidden_state"], [models.hidden("a")])
+
+
+def test_an_embedding_can_be_imported_or_kept(caller):
+    network, texts = caller.network("embedder"), ["a", " ".join("b" * 30)]
+    expected = [embedding(text.split()) for text in texts]
+    shared = caller.shared_tensor((2, models.WIDTH), "float32")
+    assert list(network.run({"text": texts}, network.import_outputs({"embedding": shared}))) == [
+        "token_count"
+    ]
+    assert_close(shared.array, expected)
+    assert_close(network.run({"text": texts}, keep=["embedding"])["embedding"].numpy(), expected)
+
+
+def test_requests_of_different_lengths_share_runs(folders, tmp_path, start_server):
+    server = start_server(f"embedder={folders['embedder']}", "--max-batch", 16)
+    texts = [letters(index % 9, index) for index in range(64)]
+    with server.connect() as client, ThreadPoolExecutor(16) as threads:
+        network = client.network("embedder")
+        assert network.info.length_axes
+        for _ in range(200):
+            results = threads.map(
+                lambda words: network.run({"text": [" ".join(words)]})["embedding"][0], texts
+            )
+            assert_close(list(results), list(map(embedding, texts)))
+            if server.metric("clinfer_batch_size_sum") > server.metric("clinfer_batch_size_count"):
+                return
+    pytest.fail("no two requests were joined")
+
+
+def test_a_front_end_follows_a_reload(tmp_path, start_server):
+    """The first request after each change finds the front end with the wrong tokenizer."""
+    folder = models.embedder(tmp_path, **{"sentence_bert_config.json": {"max_seq_length": 3}})
+    server = start_server(f"embedder={folder}", "--workers", 1, "--backends", "cpu")
+    with server.connect(transport="grpc") as client:
+        network = client.network("embedder")
+        with pytest.raises(clinfer.InvalidArgumentError, match="too long"):
+            network.run({"text": ["a b"]})
+        models.embedder(tmp_path)
+        client.reload_network("embedder")
+        assert_close(network.run({"text": ["a b"]})["embedding"], [embedding("ab")])
+        plain = models.echo(["n"], object, "text")
+        assert client.load_network(plain, name="embedder").run({"text": ["a"]})["seen"].tolist() == ["a"]
+    assert server.metric("clinfer_requests_total") == 3
+
+
+@given(st.lists(st.integers(1, 3000) | st.integers(1, 60), min_size=1), st.integers(1, 64), st.booleans())
+def test_parts_cover_the_texts_with_little_padding(lengths, max_rows, may_pad):
+    lengths.sort(reverse=True)
+    parts = [lengths[part] for part in split_by_length(lengths, max_rows, may_pad=may_pad)]
+    assert [length for part in parts for length in part] == lengths
+    for part in parts:
+        padded = len(part) * part[0]
+        assert len(part) == 1 or (len(part) <= max_rows and padded <= 2048)
+        assert padded - sum(part) <= may_pad * max(16, padded / 16)
