@@ -299,6 +299,7 @@ def test_the_options_that_a_config_sets(tmp_path):
 
     assert options(SCORER_CONFIG) == NetworkOptions(max_batch=4, shapes=[{"x": (1, 2, 2)}])
     assert options(SCORER_CONFIG, max_batch=0).max_batch == 0
+    assert options("max_batch_size: 1024").max_batch is None
     warmed = 'model_warmup { batch_size: 3 inputs { key: "x" value { dims: 4 zero_data: true } } }'
     assert options(SCORER_CONFIG + warmed).shapes == [{"x": (3, 2, 2)}]
     assert options("instance_group { kind: KIND_CPU }").backends == ["cpu"]

@@ -17,6 +17,7 @@ from clinfer_server.runtime import Engine, Settings
 from clinfer_server.serving.metrics.request_log import RequestLog
 from clinfer_server.serving.models.network_settings import read_tables, with_table
 from clinfer_server.serving.models.repository import Repository
+from clinfer_server.serving.models.scan import scan
 from tests.oip import models
 from tests.oip.models import X, inline
 from tests.servers import COMMAND, ServerProcess, environment, wait_until
@@ -357,6 +358,21 @@ def test_a_reload_reads_the_settings_again(site, remote, folder):
     assert factor(remote, "flat") == 2
 
 
+def test_hugging_face_folders_and_their_settings(tmp_path):
+    cached = "models--someone--cached"
+    for folder in ("export", f"{cached}/snapshots/abc"):
+        models.write(tmp_path / folder / "onnx/model.onnx", b"")
+        models.write(tmp_path / folder / "config.json", b"{}")
+    models.write(tmp_path / cached / "refs/main", b"abc")
+    assert list(scan([tmp_path], {})) == ["export", "cached"]
+    assert scan([tmp_path / "export"], {})["export"].models[0].path == tmp_path / "export"
+    models.write(tmp_path / "export/model.onnx", b"")
+    assert scan([tmp_path / "export"], {})["model"].models[0].path == tmp_path / "export/model.onnx"
+    (path := tmp_path / "settings.toml").write_text('networks.a = { state = "auto", image.size = [2, 3] }')
+    processing = {"image": {"size": [2, 3]}, "relative_to": tmp_path}
+    assert read_settings(path, NetworkOptions()) == {"a": NetworkOptions(state="auto", processing=processing)}
+
+
 def test_settings_override_only_what_they_set(tmp_path):
     path, defaults = tmp_path / "settings.toml", NetworkOptions(max_batch=4)
     path.write_bytes(
@@ -380,6 +396,7 @@ def test_settings_override_only_what_they_set(tmp_path):
         ('networks.a.backends = ["cpu", "cuda"]', "networks.a.backends[1]: should be 'opencl', "),
         ('networks.a.precision = "int8"', "networks.a.precision: should be 'fp32' or 'fp16'"),
         ("networks.a.shapes = [{ x = [1, -1] }]", "networks.a.shapes[0].x[1]: should be greater"),
+        ("networks.a.image.sise = 3", "networks.a.image.sise: unknown key; expected one of ['antialias', "),
         ("\nprecision = fp16", "line 2"),
     ],
 )

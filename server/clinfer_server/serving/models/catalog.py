@@ -10,6 +10,8 @@ from clinfer_server.serving.models.config_file import CONFIG
 from clinfer_server.serving.models.files import Stamp, files_of, stamp_of
 from clinfer_server.serving.models.versions import Choice, Model
 
+_FILE_SETTINGS = ("tokenizer", "labels")
+
 
 class Catalog:
     def __init__(self, choices: dict[str, Choice], settings: Path | None) -> None:
@@ -43,6 +45,8 @@ class Catalog:
                 (self.choices[each], self.choices[each].models) for each in steps & self.choices.keys()
             )
             seen |= steps
+        if self.settings and isinstance(table := self.table(name), dict):
+            files.update(self.settings.parent / str(table[key]) for key in _FILE_SETTINGS if key in table)
         return files
 
     def stamp(self, name: str) -> Stamp:

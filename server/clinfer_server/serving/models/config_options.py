@@ -10,6 +10,7 @@ import numpy as np
 from clinfer.descriptions import NetworkOptions, SequenceControl, Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array
+from clinfer_server.runtime.batching.policy import DEFAULT_MAX_ROWS
 from clinfer_server.runtime.signature import check_size
 from clinfer_server.serving.models.config_file import batch_axis, dtype_of, file_in, read_tensor
 from clinfer_server.serving.models.config_tensors import OPEN, declared
@@ -37,7 +38,8 @@ def options_of(
 ) -> NetworkOptions:
     """What the command line sets, in `defaults`, stays. `cpu_backends` are those that use no GPU."""
     options = defaults
-    if config.max_batch_size and defaults.max_batch is None:
+    # A higher ceiling would only have the load warm up with huge batches. Those that gain stay below it.
+    if 0 < config.max_batch_size < DEFAULT_MAX_ROWS and defaults.max_batch is None:
         options = replace(options, max_batch=config.max_batch_size)
     if {group.kind for group in config.instance_group} == {ModelInstanceGroup.KIND_CPU}:
         options = replace(options, backends=cpu_backends)

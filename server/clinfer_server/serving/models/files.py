@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
+from clinfer_server.media import folders
 from clinfer_server.serving.models.config_file import CONFIG
 from clinfer_server.serving.models.config_options import STATE_FOLDER, WARM_UP_FOLDER
 from clinfer_server.serving.models.versions import Choice, Model, has_model_suffix
@@ -28,6 +29,8 @@ def files_of(choice: Choice, model: Model) -> Iterator[Path]:
         )
         for name in (model.version, WARM_UP_FOLDER, STATE_FOLDER):
             yield from _files_under(folder / name)
+    elif model.path.is_dir():
+        yield from folders.files(model.path)
     else:
         yield model.path
         yield from _weights_beside(model.path)

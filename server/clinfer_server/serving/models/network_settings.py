@@ -8,16 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, ValidationError
 
 from clinfer.descriptions import NetworkOptions, Precision
 from clinfer.errors import InvalidArgumentError
+from clinfer_server.media.settings import ImageSettings, ProcessingSettings
 
 _Backend = Literal["opencl", "cpu", "reference"]
 
 
-class _Network(BaseModel, strict=True, extra="forbid"):
-    """The fields of `NetworkOptions`. Only those that the file sets are used."""
+class _Network(ProcessingSettings):
+    """The fields of `NetworkOptions`, and the keys of its `processing`. Only those that are set are used."""
 
     backends: Annotated[list[_Backend], Field(min_length=1)] | None = None
     precision: Precision | None = None
@@ -27,6 +28,8 @@ class _Network(BaseModel, strict=True, extra="forbid"):
     fusion: bool | None = None
     winograd: bool | None = None
     signature: str | None = None
+    state: Literal["auto"] | dict[str, str] | None = None
+    sequence_idle_seconds: Annotated[FiniteFloat, Field(gt=0)] | None = None
 
 
 class _File(BaseModel, strict=True, extra="forbid"):
@@ -50,13 +53,16 @@ def with_table(options: NetworkOptions, name: str, table: Any, path: Path) -> Ne
         given = _Network.model_validate(table).model_dump(exclude_unset=True)
     except ValidationError as error:
         raise InvalidArgumentError("; ".join(_mistakes(error, _Network, ("networks", name)))) from None
+    if processing := {key: given.pop(key) for key in ProcessingSettings.model_fields if key in given}:
+        given["processing"] = processing | {"relative_to": path.parent}
     return replace(options, **given)
 
 
 def _mistakes(error: ValidationError, table: type[BaseModel], place: tuple[str, ...]) -> Iterable[str]:
     for mistake in error.errors():
         if mistake["type"] == "extra_forbidden":
-            problem = f"unknown key; expected one of {list(table.model_fields)}"
+            keys = (ImageSettings if len(mistake["loc"]) > 1 else table).model_fields
+            problem = f"unknown key; expected one of {sorted(keys)}"
         elif mistake["type"] in ("model_type", "dict_type"):
             problem = f"expected a table, got {mistake['input']!r}"
         else:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from clinfer.defaults import MODEL_SUFFIXES
+from clinfer_server.media import folders
 from clinfer_server.serving.models.config_file import CONFIG
 from clinfer_server.serving.models.versions import Choice, Model, choose_versions
 
@@ -33,12 +34,22 @@ def choices_at(path: Path) -> Iterator[tuple[str, Choice]]:
     own = choose_versions(path)
     if own.models or (path / CONFIG).exists():
         yield (path.resolve() if path.name in ("", "..") else path).name, own
+    if not own.models and folders.is_model_folder(path) and not any(map(_is_model_file, entries)):
+        yield folders.network_name(path), Choice([Model(path)])
+        return
     for entry in entries:
         if entry.is_dir():
             choice = choose_versions(entry)
+            if not (choice.models or entry.name.isdigit()) and folders.is_model_folder(entry):
+                yield folders.network_name(entry), Choice([Model(entry)])
+                continue
             if not (choice.models or choice.warnings or choice.why_none):
                 choice.warnings.append(f"{entry}: it has no <version>/model.onnx")
             if choice.models or not (own.models and entry.name.isdigit()):
                 yield entry.name, choice
-        elif entry.suffix in MODEL_SUFFIXES:
+        elif _is_model_file(entry):
             yield entry.stem, Choice([Model(entry)])
+
+
+def _is_model_file(entry: Path) -> bool:
+    return entry.suffix in MODEL_SUFFIXES

@@ -38,6 +38,8 @@ def config(network: NetworkInfo, served: Served | None) -> ModelConfig:
     reply.name = served.name if served else network.name
     if not (reply.platform or reply.backend):
         reply.platform = reply.backend = PLATFORM
+    if network.state is not None:
+        reply.sequence_batching.SetInParent()
     for key, value in _properties(network, interface.labels if interface else ()).items():
         if key not in reply.parameters:
             reply.parameters[key].string_value = value
