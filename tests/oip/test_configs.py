@@ -250,6 +250,7 @@ SCORES = 'name: "scores" data_type: TYPE_FP32 dims: [ -1, 4, 1 ]'
     ("config", "message"),
     [
         (f"input {{ {X} allow_ragged_batch: true }}", "cannot follow input.allow_ragged_batch"),
+        ('input { name: "shape" data_type: TYPE_INT64 dims: 3 optional: true }', "cannot follow input.optional"),
         ('batch_input { target_name: "x" }', "cannot follow batch_input"),
         ("model_transaction_policy { decoupled: true }", "cannot follow model_transaction_policy.decoupled"),
         ('model_repository_agents { agents { name: "checksum" } }', "cannot follow model_repository_agents"),

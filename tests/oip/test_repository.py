@@ -1,5 +1,6 @@
 """Finding models, their settings, and loading them by name."""
 
+import os
 import re
 import subprocess
 import threading
@@ -186,7 +187,11 @@ def test_each_model_fails_alone(tmp_path):
     (settings := tmp_path / "settings.toml").write_text(
         "networks.gone.max_batch = 2\nnetworks.typo.batch = 2"
     )
+    (tmp_path / "loop.onnx").symlink_to("loop.onnx")
+    models.write(tmp_path / os.fsdecode(b"\xff.onnx"), models.scale(2))
     reasons = {
+        "\\udcff": "is not UTF-8",
+        "loop": "no model file",
         "cut": "cut.onnx",
         "python": "is a Python model",
         "typo": "networks.typo.batch: unknown key",
@@ -210,7 +215,7 @@ def test_each_model_fails_alone(tmp_path):
         settings.write_text("")
         client.load_model("typo")
         with server.connect() as native:
-            assert list(native.load_failures()) == ["cut", "python", "unsure"]
+            assert list(native.load_failures()) == ["\\udcff", "cut", "loop", "python", "unsure"]
 
 
 def test_a_faulty_model_stops_the_start_if_it_is_alone(tmp_path):

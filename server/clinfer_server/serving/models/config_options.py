@@ -77,6 +77,8 @@ def _shapes_to_warm(config: ModelConfig) -> list[dict[str, Shape]]:
     if samples := _samples(config):
         listed = [_shapes_of(sample, config) for sample in samples]
         return [shapes for index, shapes in enumerate(listed) if shapes not in listed[:index]]
+    if any(field.optional for field in config.input):
+        return []
     row = batch_axis(config, 1)
     shapes = {name: (*row, *tensor.shape[len(row) :]) for name, tensor in declared(config, "input").items()}
     return [shapes] if shapes and not any(OPEN in shape for shape in shapes.values()) else []

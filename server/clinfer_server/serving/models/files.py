@@ -29,8 +29,9 @@ def files_of(choice: Choice, model: Model) -> Iterator[Path]:
         )
         for name in (model.version, WARM_UP_FOLDER, STATE_FOLDER):
             yield from _files_under(folder / name)
-    elif model.path.is_dir():
-        yield from folders.files(model.path)
+    elif os.path.isdir(model.path):
+        with suppress(OSError):
+            yield from folders.files(model.path)
     else:
         yield model.path
         yield from _weights_beside(model.path)

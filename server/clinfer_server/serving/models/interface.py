@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from clinfer.descriptions import NetworkInfo
-from clinfer.errors import InvalidArgumentError
+from clinfer.errors import InvalidArgumentError, UnsupportedError
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.runtime.queue_policy import QueuePolicy
 from clinfer_server.serving.models.config_file import batch_axis, data_type_of
@@ -29,6 +29,9 @@ class Interface:
         }
         self.config = config = completed(config, inputs, outputs) if self.declares_tensors else config
         self.inputs, self.outputs = declared(config, "input"), declared(config, "output")
+        for field in config.input:
+            if field.optional and not _named(inputs, field.name):
+                raise UnsupportedError(f"cannot follow input.optional: {field.name!r} is no input; initializers are fixed")
         for direction, tensors, infos in (("input", self.inputs, inputs), ("output", self.outputs, outputs)):
             for name, tensor in tensors.items():
                 if not (info := _named(infos, name)):

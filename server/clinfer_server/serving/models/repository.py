@@ -23,7 +23,7 @@ from clinfer_server.serving.models.catalog import Catalog
 from clinfer_server.serving.models.config_fields import ignored_fields
 from clinfer_server.serving.models.config_file import CONFIG
 from clinfer_server.serving.models.loader import Loader, Served
-from clinfer_server.serving.models.scan import choices_at, scan
+from clinfer_server.serving.models.scan import as_text, choices_at, scan
 from clinfer_server.serving.models.versions import Choice, Model
 
 log = logging.getLogger(__name__)
@@ -190,7 +190,7 @@ class Repository:
         if choice.why_none:
             errors[name] = InvalidArgumentError(choice.why_none)
             self._log_once(logging.ERROR, choice.why_none)
-        self._failures[name] = {network: str(error) for network, error in errors.items()}
+        self._failures[name] = {network: as_text(str(error)) for network, error in errors.items()}
         if not errors:
             del self._failures[name]
         self._engine.load_failures = dict(item for each in self._failures.values() for item in each.items())
@@ -232,8 +232,8 @@ class Repository:
         for name in sorted(names, reverse=True):
             with suppress(NotFoundError):
                 self._engine.unload(name)
+                self._requests.forget_unloaded()
                 log.info("unloaded %r", name)
-        self._requests.forget_unloaded()
 
     def _log_passed_over(self, choice: Choice) -> None:
         for warning in choice.warnings:

@@ -1,9 +1,11 @@
 """Finds the models under the server's paths, and gives each its name."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from os.path import isdir, lexists, realpath
 from pathlib import Path
 
 from clinfer.defaults import MODEL_SUFFIXES
+from clinfer.errors import UnavailableError
 from clinfer_server.media import folders
 from clinfer_server.serving.models.config_file import CONFIG
 from clinfer_server.serving.models.versions import Choice, Model, choose_versions
@@ -11,14 +13,16 @@ from clinfer_server.serving.models.versions import Choice, Model, choose_version
 
 def scan(paths: Sequence[Path], named: Mapping[str, Path]) -> dict[str, Choice]:
     """A folder that holds no model has its name too, unless a model takes that."""
-    choices = {name: Choice([Model(path)]) for name, path in named.items() if path.exists()}
-    for name, choice in (each for path in paths for each in choices_at(path)):
+    choices = {name: Choice([Model(path)]) for name, path in named.items() if lexists(path)}
+    for spelled, found in (each for path in paths for each in choices_at(path)):
+        name = as_text(spelled)
+        choice = found if name == spelled else Choice(why_none=f"the name {name} is not UTF-8")
         first = choices.setdefault(name, choice)
-        if not choice.models:
+        if first is choice or not choice.models:
             continue
         if not first.models:
             choices[name] = choice
-        elif (one := first.models[0].path).resolve() != (other := choice.models[0].path).resolve():
+        elif realpath(one := first.models[0].path) != realpath(other := choice.models[0].path):
             fault = f"{one} and {other} would have one name; give one as NAME=FILE"
             choices[name] = Choice([Model(one, fault=fault)])
     return choices
@@ -30,7 +34,10 @@ def choices_at(path: Path) -> Iterator[tuple[str, Choice]]:
         return
     if not path.exists():
         return
-    entries = sorted(entry for entry in path.iterdir() if entry.name[0] != ".")
+    try:
+        entries = sorted(entry for entry in path.iterdir() if entry.name[0] != ".")
+    except OSError as error:  # which must not look as if its models had been deleted
+        raise UnavailableError(f"cannot read {path}: {error.strerror}") from None
     own = choose_versions(path)
     if own.models or (path / CONFIG).exists():
         yield (path.resolve() if path.name in ("", "..") else path).name, own
@@ -38,7 +45,7 @@ def choices_at(path: Path) -> Iterator[tuple[str, Choice]]:
         yield folders.network_name(path), Choice([Model(path)])
         return
     for entry in entries:
-        if entry.is_dir():
+        if isdir(entry):
             choice = choose_versions(entry)
             if not (choice.models or entry.name.isdigit()) and folders.is_model_folder(entry):
                 yield folders.network_name(entry), Choice([Model(entry)])
@@ -49,6 +56,11 @@ def choices_at(path: Path) -> Iterator[tuple[str, Choice]]:
                 yield entry.name, choice
         elif _is_model_file(entry):
             yield entry.stem, Choice([Model(entry)])
+
+
+def as_text(text: str) -> str:
+    """With the bytes of a file's name that are not UTF-8 spelled out, since protobuf cannot carry them."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _is_model_file(entry: Path) -> bool:

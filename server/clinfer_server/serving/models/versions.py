@@ -67,10 +67,7 @@ def choose_versions(folder: Path) -> Choice:
     try:
         choice.config = config = read_config(folder / CONFIG)
     except InvalidArgumentError as error:
-        if versions:
-            choice.models.append(Model(folder, versions[0].name, str(error)))
-        else:
-            choice.warnings.append(f"{folder}: {error}")
+        choice.models.append(Model(folder, versions[0].name if versions else FIRST_VERSION, str(error)))
         return choice
     if config.backend == "python":
         choice.why_none = f"{folder} is a Python model, and those are not served"

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from time import monotonic
 
-from clinfer.errors import CancelledError, UnavailableError
+from clinfer.errors import CancelledError, Error, UnavailableError
 from clinfer_server.serving.models.catalog import Catalog
 from clinfer_server.serving.models.files import Stamp, is_open_for_writing
 from clinfer_server.serving.models.repository import Repository
@@ -61,7 +61,7 @@ class Watcher:
                 return
             except Exception as error:
                 if str(error) != last_failure:
-                    log.error("cannot look for changes: %s", error, exc_info=not isinstance(error, OSError))
+                    log.error("cannot look for changes: %s", error, exc_info=not isinstance(error, Error | OSError))
                 last_failure = str(error)
 
     def poll(self) -> float:

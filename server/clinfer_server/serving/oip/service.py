@@ -9,6 +9,7 @@ from clinfer_server.runtime.versions import pinned_name
 from clinfer_server.serving.grpc.call import ServerCall
 from clinfer_server.serving.metrics.request_log import RequestLog
 from clinfer_server.serving.models.repository import Repository
+from clinfer_server.serving.models.scan import as_text
 from clinfer_server.serving.oip import descriptions
 from clinfer_server.serving.oip import inference_pb2 as pb
 from clinfer_server.serving.oip.regions import Regions, find
@@ -91,7 +92,7 @@ class InferenceService:
             loaded |= {info.name, pinned_name(name, info.version)}
         for name, choice in () if request.ready else self._repository.catalog().choices.items():
             if choice.why_none and name not in loaded:
-                reply.models.add(name=name, state="UNAVAILABLE", reason=choice.why_none)
+                reply.models.add(name=name, state="UNAVAILABLE", reason=as_text(choice.why_none))
             for network, model in choice.networks(name).items():
                 if network not in loaded:
                     reason = failures.get(network, "unloaded")
