@@ -4,6 +4,7 @@ import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -61,6 +62,24 @@ dynamic_batching {
   priority_queue_policy { key: 1 value { allow_timeout_override: true timeout_action: DELAY } }
   priority_queue_policy { key: 3 value { default_timeout_microseconds: 1000 allow_timeout_override: true } }
 }"""
+SUMMER = models.parse("""summer (float[n, 2] x, float[n, 2] before, int32[n, 1] start, uint64[n, 1] id)
+    => (float[n, 2] y, float[n, 2] after) {
+    after = Add(before, x)
+    first = Cast<to = 1>(start)  number = Cast<to = 1>(id)
+    y = Sum(after, first, number)
+}""")
+SUMMER_CONFIG = """max_batch_size: 4
+input { name: "x" data_type: TYPE_FP32 dims: 2 }
+output { name: "y" data_type: TYPE_FP32 dims: 2 }
+sequence_batching {
+  oldest { max_candidate_sequences: 4 }
+  control_input [
+    { name: "start" control { kind: CONTROL_SEQUENCE_START int32_false_true: [ 0, 100 ] } },
+    { name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }
+  ]
+  state { input_name: "before" output_name: "after" data_type: TYPE_FP32 dims: 2
+          initial_state { name: "first" data_type: TYPE_FP32 dims: 2 data_file: "first" } }
+}"""
 ROWS = np.float32([[1, 4, 3, 2], [8, 5, 6, 7]])
 
 
@@ -86,6 +105,9 @@ def server(tmp_path_factory):
         "pipeline/config.pbtxt": PIPELINE,
         "completed/1/model.onnx": models.scale(2),
         "completed/config.pbtxt": "max_batch_size: 8",
+        "summer/1/model.onnx": SUMMER,
+        "summer/config.pbtxt": SUMMER_CONFIG,
+        "summer/initial_state/first": np.float32([10, 20]).tobytes(),
         "counter/1/model.onnx": COUNTER,
         "counter/config.pbtxt": COUNTER_CONFIG,
         "settings.toml": "\n".join(
@@ -170,6 +192,29 @@ def test_an_ensemble_follows_its_steps_versions_reshapes_and_labels(remote):
     assert classes(remote, "pipeline", "in", "out")[1] == ["16.000000:0:ant", "14.000000:3"]
 
 
+def test_sequences_have_their_state_and_controls(remote):
+    x, replies = [inline("x", np.float32([[1, 2]]))], SimpleQueue()
+
+    def step(sequence, **flags):
+        return remote.infer("summer", x, sequence_id=sequence, **flags).as_numpy("y").tolist()
+
+    assert step(1000, sequence_start=True) == [[1111, 1122]]
+    remote.start_stream(lambda result, error: replies.put(error or result.as_numpy("y").tolist()))
+    for place in range(3):
+        remote.async_stream_infer("summer", x, sequence_id=2000, sequence_start=not place)
+    assert [replies.get(timeout=60) for _ in range(3)] == [[[2111, 2122]], [[2012, 2024]], [[2013, 2026]]]
+    assert step(1000, sequence_end=True) == [[1012, 1024]]
+    for sequence, status in ((1000, "NOT_FOUND"), (0, "INVALID_ARGUMENT")):
+        with pytest.raises(InferenceServerException, match=status):
+            step(sequence)
+    assert [tensor.name for tensor in remote.get_model_metadata("summer").inputs] == ["x"]
+
+
+def test_metrics_show_each_version(server):
+    assert server.metric("clinfer_network_info", network="times", version="3", backends="cpu") == 1
+    assert server.metric("clinfer_network_info", network="times:2", version="2", precision="fp32") == 1
+
+
 def test_missing_tensors_are_completed(remote):
     (field,) = remote.get_model_config("completed").config.input
     assert (field.name, field.dims, field.HasField("reshape")) == ("x", [1], True)
@@ -181,8 +226,8 @@ def test_missing_tensors_are_completed(remote):
 
 def test_what_only_tunes_is_logged_once(server, remote):
     remote.load_model("scorer")
-    (line,) = [line for line in server.log.splitlines() if "ignoring" in line]
-    assert all(field in line for field in ("scorer", "max_queue_delay", "instance_group.count", "parameters"))
+    (line,) = [line for line in server.log.splitlines() if "scorer/config.pbtxt: ignoring" in line]
+    assert all(field in line for field in ("max_queue_delay", "instance_group.count", "parameters"))
 
 
 def test_queue_policies(server, remote):
@@ -250,7 +295,10 @@ SCORES = 'name: "scores" data_type: TYPE_FP32 dims: [ -1, 4, 1 ]'
     ("config", "message"),
     [
         (f"input {{ {X} allow_ragged_batch: true }}", "cannot follow input.allow_ragged_batch"),
-        ('input { name: "shape" data_type: TYPE_INT64 dims: 3 optional: true }', "cannot follow input.optional"),
+        (
+            'input { name: "shape" data_type: TYPE_INT64 dims: 3 optional: true }',
+            "cannot follow input.optional",
+        ),
         ('batch_input { target_name: "x" }', "cannot follow batch_input"),
         ("model_transaction_policy { decoupled: true }", "cannot follow model_transaction_policy.decoupled"),
         ('model_repository_agents { agents { name: "checksum" } }', "cannot follow model_repository_agents"),

@@ -172,7 +172,6 @@ def test_a_bad_tensor_is_explained(stub, datatype, change, raw, message):
             {"outputs": [triton.InferRequestedOutput("sum", class_count=-2)]},
             "INVALID_ARGUMENT.*count above 0",
         ),
-        ({"sequence_id": 5}, "UNIMPLEMENTED.*sequences"),
         ({"timeout": 1}, "DEADLINE_EXCEEDED"),
     ],
 )

@@ -14,7 +14,7 @@ from clinfer_server.runtime import Engine, Settings
 from clinfer_server.serving.metrics.request_log import RequestLog
 from clinfer_server.serving.models import watcher
 from clinfer_server.serving.models.repository import Repository
-from tests.servers import wait_until
+from tests.servers import ServerProcess, wait_until
 
 
 def scale(factor):
@@ -148,9 +148,16 @@ def test_what_a_caller_unloaded_or_replaced_is_left_alone(site):
     assert site.factors() == {"a": 3, "b": 7}
 
 
-def test_the_thread_polls_until_it_is_stopped(site, monkeypatch):
-    monkeypatch.setattr(watcher, "POLL_SECONDS", 0.01)
-    site.watcher.start()
-    site.write("a.onnx", scale(1))
-    wait_until(site.engine.networks)
-    assert site.watcher.stop(monotonic() + 20)
+def test_a_server_that_starts_during_a_copy(tmp_path):
+    with (tmp_path / "a.onnx").open("wb", buffering=0) as file:
+        file.write(scale(2)[:20])
+        with (
+            ServerProcess(tmp_path, "--watch", "--backends", "reference") as server,
+            server.connect() as client,
+        ):
+            assert "a.onnx, which is open for writing" in server.log
+            file.write(scale(2)[20:])
+            file.close()
+            (network,) = wait_until(client.networks)
+            assert network.run({"x": np.float32([1])})["y"] == 2
+            assert (server.stop(), "cannot load" in server.log) == (0, False)

@@ -29,7 +29,7 @@ def files_of(choice: Choice, model: Model) -> Iterator[Path]:
         )
         for name in (model.version, WARM_UP_FOLDER, STATE_FOLDER):
             yield from _files_under(folder / name)
-    elif os.path.isdir(model.path):
+    elif os.path.isdir(model.path):  # noqa: PTH112
         with suppress(OSError):
             yield from folders.files(model.path)
     else:

@@ -31,7 +31,9 @@ class Interface:
         self.inputs, self.outputs = declared(config, "input"), declared(config, "output")
         for field in config.input:
             if field.optional and not _named(inputs, field.name):
-                raise UnsupportedError(f"cannot follow input.optional: {field.name!r} is no input; initializers are fixed")
+                raise UnsupportedError(
+                    f"cannot follow input.optional: {field.name!r} is no input; initializers are fixed"
+                )
         for direction, tensors, infos in (("input", self.inputs, inputs), ("output", self.outputs, outputs)):
             for name, tensor in tensors.items():
                 if not (info := _named(infos, name)):

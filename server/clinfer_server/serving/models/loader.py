@@ -79,7 +79,8 @@ class Loader:
             interface = Interface(config, loaded.info, labels) if config.ByteSize() else None
             if interface and interface.has_queue_policies:
                 loaded.scheduler.use_priorities()
-            _run_samples(loaded, samples, cancelled)
+            if not loaded.stepper:  # a sample would lack the state
+                _run_samples(loaded, samples, cancelled)
             keep(loaded, Served(self._name, inputs, interface))
 
         return self._engine.load(network, source, options, progress, cancelled, before_serving)

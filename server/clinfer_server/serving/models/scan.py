@@ -45,7 +45,7 @@ def choices_at(path: Path) -> Iterator[tuple[str, Choice]]:
         yield folders.network_name(path), Choice([Model(path)])
         return
     for entry in entries:
-        if isdir(entry):
+        if isdir(entry):  # noqa: PTH112 (Path.is_dir raises for a link into a forbidden folder)
             choice = choose_versions(entry)
             if not (choice.models or entry.name.isdigit()) and folders.is_model_folder(entry):
                 yield folders.network_name(entry), Choice([Model(entry)])

@@ -61,7 +61,9 @@ class Watcher:
                 return
             except Exception as error:
                 if str(error) != last_failure:
-                    log.error("cannot look for changes: %s", error, exc_info=not isinstance(error, Error | OSError))
+                    log.error(
+                        "cannot look for changes: %s", error, exc_info=not isinstance(error, Error | OSError)
+                    )
                 last_failure = str(error)
 
     def poll(self) -> float:
