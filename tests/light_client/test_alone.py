@@ -64,6 +64,17 @@ def test_asyncio(server, transport):
     assert [each["y"].tolist() for each in asyncio.run(main())] == [[[n, 0, 0]] for n in range(8)]
 
 
+def test_sequences_and_device_tensors(each_client):
+    graph = clinfer.Graph()
+    total = graph.call(rectifier(), {"x": graph.input("x", (1, 3))})["y"] + graph.input("past", (1, 3))
+    graph.output("y", total)
+    graph.output("present", total)
+    net = each_client.load_network(graph, state={"past": "present"})
+    kept = each_client.load_network(rectifier()).run({"x": X[:1]}, keep=["y"])["y"]
+    with net.sequence() as sequence:
+        assert [sequence.run({"x": x})["y"].tolist() for x in (kept, X[1:])] == [[[1, 0, 3]], [[1, 5, 3]]]
+
+
 def test_strings(each_client):
     graph = clinfer.Graph()
     graph.output("y", graph.op("StringConcat", graph.input("x", (None,), object), "é"))

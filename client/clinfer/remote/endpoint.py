@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,6 @@ from typing import Any, Literal, TypeAlias
 
 import grpc
 
-from clinfer.defaults import ADDRESS
 from clinfer.errors import (
     DeadlineExceededError,
     Error,
@@ -20,15 +18,15 @@ from clinfer.errors import (
     UnavailableError,
     UnsupportedError,
 )
+from clinfer.remote.channel import open_channel
 from clinfer.remote.pool import Connection, ConnectionPool
 from clinfer.remote.socket_connection import SocketConnection
 from clinfer.remote.stream_connection import StreamConnection
 from clinfer.remote.streams import stream_type
-from clinfer.remote.tls import tls_from_environment
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.v1.runtime_pb2_grpc import RuntimeStub
 from clinfer.wire import frames, status
-from clinfer.wire.fields import MAX_MESSAGE_BYTES, Buffer
+from clinfer.wire.fields import Buffer
 from clinfer.wire.tokens import check_token
 
 Transport: TypeAlias = Literal["auto", "grpc"]
@@ -37,29 +35,7 @@ CONNECT_SECONDS = 10.0
 CLOSE_SECONDS = 30.0
 """How long closing waits for the runs that were given up to stop writing shared memory."""
 
-_CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.enable_http_proxy", 0),
-    # Otherwise a new client inherits the back-off of an earlier one that found no server.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    # gRPC would keep a copy of every request in case it retries. The pool retries by itself.
-    ("grpc.enable_retries", 0),
-    # A request must not wait for ever on a machine that has vanished. Any gRPC server allows this pace.
-    ("grpc.keepalive_time_ms", 330_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-
 _endpoints: "weakref.WeakSet[Endpoint]" = weakref.WeakSet()
-
-
-def open_channel(address: str, tls: grpc.ChannelCredentials | None = None) -> grpc.Channel:
-    if not isinstance(address, str) or re.match(r"(http|grpc)s?://", address):
-        raise InvalidArgumentError(f"an address is a host and a port, as in {ADDRESS!r}; got {address!r}")
-    if tls := tls or tls_from_environment():
-        return grpc.secure_channel(address, tls, _CHANNEL_OPTIONS)
-    return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
 
 
 class Endpoint:

@@ -17,7 +17,7 @@ def health(
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 
-    from clinfer.remote.endpoint import open_channel
+    from clinfer.remote.channel import open_channel
     from clinfer.wire.status import from_rpc_error
 
     with open_channel(address) as channel:

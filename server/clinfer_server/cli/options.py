@@ -1,5 +1,7 @@
 """Options that several commands share. Each can also be set as CLINFER_<OPTION>."""
 
+import gc
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
@@ -53,7 +55,15 @@ class Remote:
     token: Token = None
 
     def connect(self, **keywords: Any) -> "clinfer.Client":
-        return clinfer.connect(self.address, token=self.token, **keywords)
+        # Importing NumPy and gRPC is most of a short command. BLAS threads and collections add a third to it.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        gc.disable()
+        try:
+            connect = clinfer.connect
+        finally:
+            gc.freeze()
+            gc.enable()
+        return connect(self.address, token=self.token, **keywords)
 
 
 @dataclass(frozen=True)
