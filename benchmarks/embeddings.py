@@ -59,11 +59,12 @@ def commands(arguments, scratch):
         ]
     for engine in ("optimum", "torch") if arguments.infinity else ():
         copy = shutil.copytree(arguments.folder, scratch / engine)  # it writes an optimised model there
+        next(copy.rglob("*.onnx")).rename(copy / "model.onnx")
         found[f"Infinity, {engine}"] = [
-            *("env", "-C", copy, arguments.infinity, "v2", "--model-id", "."),  # it fails on an absolute path
+            *("env", "-C", copy, arguments.infinity, "v2", "--model-id", "."),  # it finds only ./model.onnx
             *("--served-model-name", NAME, "--engine", engine),
             *("--device", "cpu", "--dtype", "float32", "--no-bettertransformer", "--no-model-warmup"),
-            *("--url-prefix", "/v1", "--log-level", "warning"),
+            *("--pooling-method", "mean", "--url-prefix", "/v1", "--log-level", "warning"),
         ]
     ours = ["--port", 0, "--metrics-port", 0, "--backends", "opencl", "--workers", arguments.workers]
     return found | {"clinfer": [*COMMAND, "serve", f"{NAME}={arguments.folder}", *ours]}
@@ -156,7 +157,9 @@ async def compare(servers, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a sentence-transformers folder with one ONNX file")
+    parser.add_argument(
+        "folder", type=Path, help="a sentence-transformers folder: one ONNX file, mean pooling"
+    )
     parser.add_argument("--llama-server", help="llama.cpp's program")
     parser.add_argument("--gguf", help="the same model for it, in float32")
     parser.add_argument("--llama-options", default="", help="more of its options")
