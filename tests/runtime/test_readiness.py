@@ -57,6 +57,33 @@ def test_a_decoder_is_ready_for_prompts_and_steps(opencl, compiles, options):
     assert len(compiles) == 2
 
 
+def test_a_decoder_is_ready_with_a_sliding_cache_that_is_longer_than_any_guess(opencl, compiles):
+    model = parse(
+        """g (float[B, S, 64] x, int64[B, T] mask, float[B, 1, W, 16] k0, float[B, 1, W, 16] v0,
+              float[B, 1, P, 16] k1, float[B, 1, P, 16] v1)
+           => (float[] y, float[] k2, float[] v2, float[] k3, float[] v3) {
+            count = ReduceSum <keepdims = 0> (mask, axis); wide = Sub(count, one); last = Cast <to = 6> (wide)
+            shape = Shape(mask); length = Gather(shape, one); total = Cast <to = 6> (length)
+            a, k2, v2 = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1,
+                local_window_size = 600, sliding_window_cache = 1> (x, "", "", k0, v0, last, total)
+            b = Concat <axis = 2> (a, a)
+            y, k3, v3 = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1>
+                (b, "", "", k1, v1, last, total)
+        }""",
+        axis=np.array([1]),
+        one=np.int64(1),
+    ).SerializeToString()
+    net, expected = opencl.load_network(model), reference(model)
+    compiles.clear()
+    caches = {name: np.zeros((1, 1, 0 if "1" in name else 640, 16), "f") for name in ("k0", "v0", "k1", "v1")}
+    for new, total in (7, 7), (1, 8), (1, 9):
+        feeds = caches | {"x": noise(1, new, 64, seed=total), "mask": np.ones((1, total), np.int64)}
+        outputs = net.run(feeds)
+        assert_close({"y": outputs["y"]}, {"y": expected(feeds)["y"]})
+        caches = dict(zip(caches, (outputs[name] for name in ("k2", "v2", "k3", "v3")), strict=True))
+    assert not compiles
+
+
 def test_a_branch_takes_any_sizes_for_the_inputs_that_it_leaves_unused(opencl, compiles):
     model = decoder(merged=True)
     net = opencl.load_network(model)

@@ -26,6 +26,8 @@ class Cache(NamedTuple):
     """The one that grows."""
     output: str
     """Empty for an input of `AppendToCache`, which has room for the new entries already."""
+    is_sliding: bool = False
+    """Whether it drops old entries to keep its size, and so is never empty."""
 
 
 class Caches(NamedTuple):
@@ -45,6 +47,7 @@ class _Copy(NamedTuple):
     has_grown: bool = False
     axis: int | None = None
     """The input's axis that it grew along, if that is known."""
+    has_slid: bool = False
 
 
 _NONE = Caches({}, frozenset(), {})
@@ -68,8 +71,8 @@ def _find(graph: Graph) -> Caches:
         given = flow.sources_of([appends[0].inputs[NEW]])
         return Caches(pooled, frozenset(x for x in given if not _is_mask(graph, x, appends[0])), {})
     grown = ((name, copy) for name in graph.outputs if (copy := flow.copies.get(name)) and copy.has_grown)
-    axes = ((copy.input, _axis(graph, copy, name), name) for name, copy in grown)
-    caches = {given: Cache(axis, output) for given, axis, output in axes if axis is not None}
+    axes = ((copy, _axis(graph, copy, name), name) for name, copy in grown)
+    caches = {copy.input: Cache(axis, name, copy.has_slid) for copy, axis, name in axes if axis is not None}
     # Only the first layer's entries are made without another cache, and so without the mask.
     first_layer = (sources for name in caches if (sources := flow.appended.get(name)))
     tokens = frozenset().union(*(each for each in first_layer if each.isdisjoint(caches)))
@@ -140,7 +143,7 @@ class _Flow:
         if node.op == "Where":  # It writes new entries over padding.
             padded = (copy for name in node.inputs[1:] if (copy := self.copies.get(name)) and copy.has_grown)
             return zip(node.outputs, padded, strict=False)
-        if not (node.op in _MOVES or node.op in ("Concat", "Pad")):
+        if not (node.op in _MOVES or node.op in ("Concat", "GatherElements", "Pad")):
             return self._past_to_present(node, graph)
         if (copy := self.copies.get(node.inputs[0])) is None:
             return ()
@@ -150,6 +153,8 @@ class _Flow:
             copy = copy._replace(has_grown=True, axis=node.attributes["axis"] if copy.is_as_given else None)
         elif node.op == "Pad":
             copy = copy._replace(has_grown=True)
+        elif node.op == "GatherElements":
+            copy = copy._replace(has_slid=True)
         return [(name, copy) for name in node.outputs]
 
     def _past_to_present(self, node: Node, graph: Graph) -> Iterable[tuple[str, _Copy]]:

@@ -29,8 +29,9 @@ def sample_values(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, object
 
 
 def has_past(graph: Graph, shapes: Mapping[str, Shape]) -> bool:
-    """Whether the graph is a decoder, and these shapes leave something in its caches."""
-    return any(name in shapes and all(shapes[name]) for name in find_caches(graph).by_input)
+    """Whether the graph is a decoder, and these shapes leave something in the caches that grow."""
+    growing = (name for name, cache in find_caches(graph).by_input.items() if not cache.is_sliding)
+    return any(name in shapes and all(shapes[name]) for name in growing)
 
 
 def may_decide_a_shape(array: Array) -> bool:

@@ -71,7 +71,7 @@ def _guess(graph: Graph, kind: Kind, length: int, last_only: bool) -> dict[str, 
             grown = graph.tensors[cache.output].shape or ()
             if len(grown) == len(shape):
                 shape = [new if isinstance(new, int) else old for old, new in zip(shape, grown, strict=True)]
-            shape[cache.axis] = length - tokens
+            shape[cache.axis] = length if cache.is_sliding else length - tokens
         for axis, size in enumerate(info.shape or ()):
             if size is not None:
                 shape[axis] = named.setdefault(size, shape[axis]) if isinstance(size, str) else size
