@@ -1,6 +1,6 @@
 """Plain values that pass between a program and a runtime, in process or over the wire."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -41,6 +41,8 @@ class NetworkOptions:
     """Input -> the output that feeds it at a sequence's next step. "auto" pairs the usual names."""
     initial_state: Mapping[str, Array] = field(default_factory=dict)
     """Input -> its value at a sequence's first step, where that is not zeros of batch 1."""
+    returned_state: Collection[str] = ()
+    """The outputs of `state` that a step returns too, as Triton's may."""
     sequence_idle_seconds: float | None = None
     """How long a sequence lasts with no step. Without it, ten minutes."""
     sequence_controls: Mapping[str, SequenceControl] = field(default_factory=dict)

@@ -141,7 +141,6 @@ def test_a_composite_runs_its_decomposition():
     [
         (single("edgetpu-custom-op", [vector()], [T()], b"0"), UnsupportedError, "compiled for the Edge TPU"),
         (single("FlexErf", [vector()], [T()], b"0"), UnsupportedError, "not supported: custom FlexErf"),
-        (single("SVDF", [vector()], [T()]), UnsupportedError, "SVDF is not supported: it has state"),
         (single("ABS", [T([1j], fed=True)], [T()]), UnsupportedError, "complex"),
         (single("ABS", [T(kind="VARIANT")], [T()]), UnsupportedError, "VARIANT"),
         (single("ABS", [0], [T()]), InvalidModelError, "cycle"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flatbuffers import flexbuffers
 
-from clinfer import UnsupportedError
+from clinfer_server.formats import read_model
 from clinfer_server.formats.tflite.resources import RESOURCES
 from clinfer_server.formats.tflite.translation import TRANSLATIONS
 from tests.formats.tflite_models import (
@@ -551,8 +551,8 @@ def test_a_variable_is_a_constant_unless_a_call_assigns_it():
     assert_matches_litert(model)
     model.add("ASSIGN_VARIABLE", [variable, product], [])
     model.graph.outputs = [product]
-    with pytest.raises(UnsupportedError, match="state that is kept between calls"):
-        run_translated(model)
+    graph = read_model(model.serialize())
+    assert (len(graph.inputs), len(graph.outputs)) == (2, 2)
 
 
 @pytest.mark.parametrize("from_text", [True, False])

@@ -4,9 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import clinfer
 from clinfer_server.runtime.state import cache_pool
+from tests.onnx_text import parse
+from tests.opencl.harness import noise
+from tests.passes.attention_models import caches as rotations
 from tests.servers import wait_until
 from tests.tiny_llama import WORDS, Oracle, tiny_llama
 
@@ -47,8 +51,8 @@ def test_a_cache_grows_with_no_compile_and_no_copy(in_process, llama):
         sequence.run({"input_ids": np.zeros((1, 100), np.int64)})
         with llama.profile() as profile:
             sequence.run({"input_ids": [[1]]})
-    appends = [event for event in profile.events if any("Concat" in node for node in event.nodes)]
-    assert appends
+    appends = [event.bytes for event in profile.events if event.name == "AppendToCacheWorkload"]
+    assert 0 < max(appends) < 1000
     assert max(event.bytes for event in profile.events if event.name == "CopyMemGeneric") < 1000
 
 
@@ -99,3 +103,53 @@ def test_other_backends_carry_the_cache(client):
     net = client.load_network(LLAMA, name="llama-on-host", state="auto", backends=["cpu"])
     assert not net.info.state_in_place
     generate(net, LLAMA, 5, 5)
+
+
+def grouped_attention(**attributes):
+    """An embedding and one GroupQueryAttention, as ONNX Runtime's model builder wires them."""
+    caches = [f"past_key_values.0.{kind}" for kind in ("key", "value")]
+    model = parse(
+        """g (int64[batch, tokens] input_ids, int64[batch, total] attention_mask,
+              float[batch, 2, past, head] k, float[batch, 2, past, head] v)
+              => (float[batch, tokens, 64] logits, float[batch, 2, ?, head] ks, float[batch, 2, ?, head] vs) {
+            seen = ReduceSum <keepdims = 0> (attention_mask, ones); last = Sub(seen, ones)
+            last32 = Cast <to = 6> (last); sizes = Shape(attention_mask); whole = Gather(sizes, one)
+            whole32 = Cast <to = 6> (whole); qkv = Gather(table, input_ids)
+            logits, ks, vs = custom.GroupQueryAttention <num_heads = 4, kv_num_heads = 2, do_rotary = 1>
+                (qkv, , , k, v, last32, whole32, cos, sin)
+        }""",
+        **dict(zip(("cos", "sin"), rotations(8), strict=True)),
+        table=noise(WORDS, 128),
+        one=1,
+        ones=[1],
+    )
+    node = model.graph.node[-1]
+    node.domain = model.opset_import[1].domain = "com.microsoft"
+    node.attribute.extend(helper.make_attribute(*each) for each in attributes.items())
+    for index, name in enumerate(caches):
+        node.input[3 + index] = model.graph.input[2 + index].name = name
+        node.output[1 + index] = model.graph.output[1 + index].name = name.replace(
+            "past_key_values", "present"
+        )
+    return model.SerializeToString()
+
+
+def test_group_query_attention_appends_in_place(in_process):
+    model = grouped_attention()
+    net = in_process.load_network(model, state="auto")
+    assert len(net.info.state_in_place) == 2
+    assert net.info.length_axes, net.info.unpadded_reason or net.info.unbatched_reason
+    oracle = Oracle(model)
+    with net.sequence() as sequence:
+        check_step(sequence, oracle, [[1, 2, 3]])
+        with pytest.raises(clinfer.InvalidArgumentError, match="attention_mask must be all ones"):
+            sequence.run({"input_ids": [[4]], "attention_mask": [[1, 1, 1, 0]]})
+        for token in range(20):
+            check_step(sequence, oracle, [[token]])
+
+
+def test_a_sliding_cache_starts_with_the_size_of_its_window(in_process):
+    net = in_process.load_network(
+        grouped_attention(local_window_size=4, sliding_window_cache=1), state="auto"
+    )
+    generate(net, grouped_attention(local_window_size=4), 3, 8)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from clinfer.descriptions import Direction
-from clinfer.tensor_info import Labels, TensorInfo
+from clinfer.tensor_info import Array, Labels, TensorInfo
 from clinfer_server.graph import Graph
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,16 @@ _FIELD_BYTES = 8
 T = TypeVar("T", str, Labels)
 
 
+class FileState(NamedTuple):
+    """State that a file has by itself, as a TFLite file's variables are."""
+
+    pairs: Mapping[str, str]
+    """Input -> the output that feeds it."""
+    initial: Mapping[str, Array]
+    graph: Graph | None
+    """The graph with those tensors, if the model's own lacks them: it also works with no state kept."""
+
+
 @dataclass(frozen=True)
 class Metadata:
     properties: Mapping[str, str] = field(default_factory=dict)
@@ -28,6 +38,7 @@ class Metadata:
     aliases: Mapping[tuple[Direction, str], str] = field(default_factory=dict)
     signature: str = ""
     signatures: Sequence[str] = ()
+    state: FileState | None = None
 
     def annotate(self, direction: Direction, info: TensorInfo) -> TensorInfo:
         return replace(

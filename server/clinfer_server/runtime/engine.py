@@ -41,7 +41,7 @@ from clinfer_server.runtime.dispatcher import Call, Dispatcher
 from clinfer_server.runtime.loading.in_force import with_settings
 from clinfer_server.runtime.loading.processing import validated_with_processing
 from clinfer_server.runtime.loading.reading import read_graph
-from clinfer_server.runtime.loading.state import with_state
+from clinfer_server.runtime.loading.state import StateWishes, with_state
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
 from clinfer_server.runtime.memory.device_tensors import TensorKeeper
 from clinfer_server.runtime.memory.imports import ImportEntry, ImportTable
@@ -443,6 +443,7 @@ class Engine:
             self.settings.cache_folder,
             signature=options.signature,
             backends=tuple(backends),
+            state=None if options.state is None else StateWishes(options, self._fast_paths.in_place_caches),
         )
         graph, expanded, metadata = read()
         limit = self.settings.max_tensor_bytes

@@ -19,7 +19,7 @@ from clinfer_server.graph.onnx_proto import SHAPE_DATA_SIZE
 log = logging.getLogger(__name__)
 
 MAX_SHAPES = 16
-MAX_TILINGS = 6
+MAX_TILINGS = 8
 HOT_RUNS = 32
 _HOT_BATCHES = 4 * HOT_RUNS
 """A batch's shape follows the load, so only one that prevails will keep coming."""
@@ -28,7 +28,7 @@ _WINDOW = MAX_SHAPES * HOT_RUNS
 
 
 class Specialiser:
-    """Works for one executable. All share one thread, so that compiling takes one core at most.
+    """Works for one executable. All share a few threads, so that compiling leaves cores free.
 
     It has one job at a time, so the next is chosen by the traffic at that moment.
     """
@@ -79,7 +79,7 @@ class Specialiser:
             self._had_many_bound = len(self._bound_shapes) > MAX_SHAPES
             self._runs, self._runs_by_shapes, self._bound_shapes, self._far_sizes = 1, {}, set(), []
         counts = self._runs_by_shapes
-        if self._has_caches and shapes not in counts:
+        if self._has_caches and not is_batch and shapes not in counts:
             counts.clear()
         counts[shapes] = runs = counts.get(shapes, 0) + 1
         is_hot = runs >= (_HOT_BATCHES if is_batch else HOT_RUNS)

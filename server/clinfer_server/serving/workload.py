@@ -56,6 +56,8 @@ class Origin(NamedTuple):
     """gRPC's name for the connection. Connections take turns."""
     deadline: float
     stream_key: str | None = None
+    trace: tuple[str, str] | None = None
+    """The caller's W3C `traceparent` and `tracestate`, if the server traces."""
 
 
 class Result(NamedTuple):

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper
 
 from clinfer.tensor_info import Array, Quantization, TensorInfo
+from clinfer_server.formats.tflite.variables import Variables
 from clinfer_server.graph import Graph, Node, limits
 from clinfer_server.graph.structure import Names
 
@@ -68,6 +69,7 @@ class ModelTotals:
     """A variable's value, or a hash table's keys and values."""
     is_initialising: bool = False
     """Whether the subgraph that sets the resources is being translated."""
+    variables: Variables = field(init=False)
     nodes: int = 0
     constant_elements: int = 0
 

@@ -21,8 +21,9 @@ Translation: TypeAlias = Callable[["TfliteCall"], Value | list[Value] | list[Com
 Inliner: TypeAlias = Callable[[Builder, Subgraph, Sequence[Value]], list[Value]]
 
 ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH")
+ONE_STEP = ("LSTM", "RNN", "SVDF")
+"""Each call of these computes one time step, so they are of no use unless their state is kept."""
 CLAMPS = {"RELU_N1_TO_1": (-1, 1), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1)}
-KEEPS_STATE = "state that is kept between calls; export the model with its state as inputs and outputs"
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,17 @@ class TfliteCall:
         if name in CLAMPS:
             return self.b.op("Clip", value, *(self.number(bound, like) for bound in CLAMPS[name]))
         return value if name == "NONE" else self.b.op(name.title(), value)
+
+    def update(self, index: int, value: Value) -> Value:
+        """Store a value in the variable that is input `index`, and return it as it was rounded."""
+        tensor, variables = self.tensor(index), self.b.totals.variables
+        if tensor.quantization and tensor.dtype.kind != "f":
+            value = self.b.quantize(value, tensor.dtype, tensor.quantization)
+        if tensor.is_variable and self.b is variables.main:
+            variables.assigned[tensor] = value.stored if isinstance(value, Quantized) else value
+        elif self.operator.code in ONE_STEP:
+            self.refuse("a state that is no variable, or that is updated in a branch or a loop")
+        return value
 
     def refuse(self, what: str) -> NoReturn:
         which = f" that makes {self.result.name!r}" if self.operator.outputs else ""

@@ -30,7 +30,10 @@ def integer_lstm(call: TfliteCall, gates: Sequence[int]) -> Value:
     if len(call.operator.intermediates) != _INTERMEDIATES or call.tensor(0).dtype != np.int8:
         call.refuse("integers other than 8-bit activations and 16-bit gates")
     layer = _Layer(call, gates)
-    states = scan(layer.in_steps, layer.projected, [lstm.HIDDEN_STATE, lstm.CELL_STATE], layer.step, False)
+    variables = lstm.HIDDEN_STATE, lstm.CELL_STATE
+    states, last = scan(layer.in_steps, layer.projected, variables, layer.step, False)
+    for index, steps in zip(variables, last, strict=True):
+        call.update(index, call.b.op("Mul", steps, float32(_scale(call.tensor(index)))))
     return call.b.op("Mul", states, float32(_scale(call.tensor(lstm.HIDDEN_STATE))))
 
 

@@ -1,12 +1,14 @@
 """Reads one signature of a TFLite file as a graph, with its metadata."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from dataclasses import replace
 
 from clinfer.descriptions import Direction
 from clinfer.errors import InvalidArgumentError, InvalidModelError, UnsupportedError
 from clinfer.tensor_info import TensorInfo
-from clinfer_server.formats.metadata import Metadata, Model
+from clinfer_server.formats.metadata import FileState, Metadata, Model
 from clinfer_server.formats.tflite.builder import Builder, ModelTotals
+from clinfer_server.formats.tflite.call import ONE_STEP
 from clinfer_server.formats.tflite.file import (
     MALFORMED,
     RESOURCE,
@@ -17,6 +19,8 @@ from clinfer_server.formats.tflite.file import (
 )
 from clinfer_server.formats.tflite.metadata import read_metadata
 from clinfer_server.formats.tflite.translation import Translator, check_operators
+from clinfer_server.formats.tflite.variables import Variables
+from clinfer_server.graph import Graph
 
 
 def read_tflite(data: memoryview, wanted: str | None) -> Model:
@@ -34,20 +38,39 @@ def read_tflite(data: memoryview, wanted: str | None) -> Model:
     if not main.outputs:
         raise InvalidModelError("the model has no outputs")
 
-    builder = Builder(ModelTotals(len(data)))
-    infos = {each: _info(each, main, builder) for each in dict.fromkeys((*main.inputs, *main.outputs))}
+    graph, infos, variables, _ = _translated(file, len(data), main, ())
+    state = None
+    if variables.assigned:
+        stateful, _, kept, pairs = _translated(file, len(data), main, variables.assigned)
+        has_resources = any(not isinstance(key, TfliteTensor) for key in variables.assigned)
+        needs_state = has_resources or any(each.code in ONE_STEP for each in main.operators)
+        initial = {each.input.name: each.first for each in kept.kept.values()}
+        state = FileState(pairs, initial, None if needs_state else stateful) if pairs else None
+        graph = stateful if needs_state else graph
     inputs, outputs = ([infos[tensor] for tensor in each] for each in (main.inputs, main.outputs))
-    results = dict(
-        zip(outputs, Translator(file).inline(builder, main, [info.name for info in inputs]), strict=True)
-    )
-    graph = builder.finish(list(dict.fromkeys(inputs)), list(results.items()))
-
     aliases = (
         *_aliases("input", signature.inputs, {each: infos[each].name for each in main.inputs}),
         *_aliases("output", signature.outputs, {each: infos[each].name for each in main.outputs}),
     )
     properties, labels = read_metadata(file, signature.subgraph, inputs, outputs)
-    return Model(graph, Metadata(properties, labels, dict(aliases), key or "", tuple(file.signatures)))
+    return Model(graph, Metadata(properties, labels, dict(aliases), key or "", tuple(file.signatures), state))
+
+
+def _translated(
+    file: TfliteFile, size: int, main: Subgraph, kept: Collection[Hashable]
+) -> tuple[Graph, dict[TfliteTensor, TensorInfo], Variables, dict[str, str]]:
+    """The graph, its own inputs and outputs, and the pairs that it gains for the `kept` variables."""
+    builder = Builder(ModelTotals(size))
+    builder.totals.variables = variables = Variables(builder, kept)
+    infos = {each: _info(each, main, builder) for each in dict.fromkeys((*main.inputs, *main.outputs))}
+    values = Translator(file).inline(builder, main, [infos[tensor].name for tensor in main.inputs])
+    inputs = [infos[tensor] for tensor in dict.fromkeys(main.inputs)]
+    results, pairs = dict(zip((infos[tensor] for tensor in main.outputs), values, strict=True)), {}
+    for key, (info, _) in variables.kept.items():
+        pairs[info.name] = builder.totals.names.fresh(f"{info.name}/next")
+        inputs.append(info)
+        results[replace(info, name=pairs[info.name])] = variables.assigned[key]
+    return builder.finish(inputs, list(results.items())), infos, variables, pairs
 
 
 def _signature_key(file: TfliteFile, wanted: str | None) -> str | None:

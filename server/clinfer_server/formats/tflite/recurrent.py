@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from clinfer_server.formats.tflite import lstm_inputs as lstm
-from clinfer_server.formats.tflite.builder import Builder, Value, float32
+from clinfer_server.formats.tflite.builder import Builder, Value, float32, int64
 from clinfer_server.formats.tflite.call import TfliteCall, Translation
 from clinfer_server.formats.tflite.integer_lstm import integer_lstm
 from clinfer_server.formats.tflite.time_steps import by_gate, matrix, scan
@@ -24,7 +24,23 @@ def _rnn(call: TfliteCall, backwards: bool = False) -> Value:
     def step(call: TfliteCall, x: Value, states: Sequence[Value]) -> list[Value]:
         return [call.activated(call.b.op("Add", x, call.b.op("MatMul", states[0], recurrent)))]
 
-    return scan(call, projected, [4], step, backwards)
+    outputs, (hidden,) = scan(call, projected, [4], step, backwards)
+    call.update(4, hidden)
+    return outputs
+
+
+def _svdf(call: TfliteCall) -> Value:
+    """Each filter keeps its latest projections of the input, and weighs them by their age."""
+    b, rank = call.b, call.options["Rank"]
+    filters, memory = (size or 0 for size in call.tensor(2).shape)
+    if rank < 1 or filters % rank:
+        raise ValueError(f"{filters} filters cannot have the rank {rank}")
+    newest = b.reshape(b.op("MatMul", call[0], matrix(call, [1])), [-1, filters, 1])
+    shifted = b.op("Concat", b.slice(b.reshape(call[4], [-1, filters, memory]), 2, 1), newest, axis=2)
+    state = call.update(4, b.reshape(shifted, [-1, filters * memory]))
+    terms = b.op("Mul", b.reshape(state, [-1, filters, memory]), call.weights(2))
+    sums = b.op("ReduceSum", b.reshape(terms, [-1, filters // rank, rank * memory]), int64([2]), keepdims=0)
+    return call.activated(sums if (bias := call.bias(3)) is None else b.op("Add", sums, bias))
 
 
 def _clipped(b: Builder, x: Value, limit: float) -> Value:
@@ -67,7 +83,16 @@ def _lstm(call: TfliteCall, backwards: bool = False) -> Value:
             hidden = _clipped(b, hidden, call.options["ProjClip"])
         return [hidden, cell]
 
-    return scan(call, projected, [lstm.HIDDEN_STATE, lstm.CELL_STATE], step, backwards)
+    outputs, (hidden, cell) = scan(call, projected, [lstm.HIDDEN_STATE, lstm.CELL_STATE], step, backwards)
+    call.update(lstm.HIDDEN_STATE, hidden)
+    call.update(lstm.CELL_STATE, cell)
+    return outputs
+
+
+def _one_lstm_step(call: TfliteCall) -> Value:
+    if call.options["KernelType"] or call.tensor(0).dtype.kind != "f":
+        call.refuse("the basic kernel, or integer activations")
+    return _lstm(call)
 
 
 def _bidirectional(
@@ -87,6 +112,9 @@ def _bidirectional(
 RECURRENT: dict[str, Translation] = {
     "BIDIRECTIONAL_SEQUENCE_LSTM": partial(_bidirectional, _lstm, _LSTM_DIRECTIONS),
     "BIDIRECTIONAL_SEQUENCE_RNN": partial(_bidirectional, _rnn, _RNN_DIRECTIONS),
+    "LSTM": _one_lstm_step,
+    "RNN": _rnn,
+    "SVDF": _svdf,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm,
     "UNIDIRECTIONAL_SEQUENCE_RNN": _rnn,
 }

@@ -1,4 +1,4 @@
-"""Translations of variables and hash tables. Requests share no state, so they must be set once, at load."""
+"""Translations of variables and hash tables. The file sets their first values once, at load."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from clinfer.tensor_info import Array
 from clinfer_server.formats.tflite.builder import Value
-from clinfer_server.formats.tflite.call import KEEPS_STATE, TfliteCall, Translation
+from clinfer_server.formats.tflite.call import TfliteCall, Translation
 
 _ML, _ML_OPSET = "ai.onnx.ml", 2
 
@@ -29,11 +29,29 @@ def _call_once(call: TfliteCall) -> list[Value]:
 
 def _store(call: TfliteCall) -> list[Value]:
     if not call.b.totals.is_initialising:
-        call.refuse(KEEPS_STATE)
+        call.refuse("a table that is filled after the file is initialised")
     if not all(isinstance(value, np.ndarray) for value in call.values[1:]):
         call.refuse("a first value that is not a constant")
     call.b.totals.resources[call.values[0].key] = call.values[1:]
     return []
+
+
+def _assign(call: TfliteCall) -> list[Value]:
+    totals = call.b.totals
+    if totals.is_initialising:
+        return _store(call)
+    if call.b is not totals.variables.main:
+        call.refuse("a variable that is assigned in a branch or a loop")
+    totals.variables.assigned[call.values[0].key] = call[1]
+    return []
+
+
+def _read(call: TfliteCall) -> Value:
+    key, variables = call.values[0].key, call.b.totals.variables
+    if key in variables.assigned:
+        return variables.assigned[key]
+    first = _stored(call)[0]
+    return first if call.b.totals.is_initialising else variables.read(key, call.tensor(0).name, first)
 
 
 def _stored(call: TfliteCall) -> list[Array]:
@@ -70,12 +88,12 @@ def _hashtable(call: TfliteCall) -> Any:
 
 
 RESOURCES: dict[str, Translation] = {
-    "ASSIGN_VARIABLE": _store,
+    "ASSIGN_VARIABLE": _assign,
     "CALL_ONCE": _call_once,
     "HASHTABLE": _hashtable,
     "HASHTABLE_FIND": _find,
     "HASHTABLE_IMPORT": _store,
     "HASHTABLE_SIZE": lambda call: np.array([len(_table(call))], np.int64),
-    "READ_VARIABLE": lambda call: _stored(call)[0],
+    "READ_VARIABLE": _read,
     "VAR_HANDLE": _variable,
 }

@@ -8,14 +8,19 @@ import numpy as np
 
 from clinfer.tensor_info import Quantization, TensorInfo
 from clinfer_server.formats.tflite.builder import Builder, Quantized, Value
-from clinfer_server.formats.tflite.call import TfliteCall
+from clinfer_server.formats.tflite.call import ONE_STEP, TfliteCall
 
 _Step: TypeAlias = Callable[[TfliteCall, Value, Sequence[Value]], list[Value]]
 """From a step's projected input and the states, to the next states. The first is also the output."""
 
 
-def scan(call: TfliteCall, projected: Value, states: Sequence[int], step: _Step, backwards: bool) -> Value:
-    """Each step's output. `states` are the inputs that hold the first states."""
+def scan(
+    call: TfliteCall, projected: Value, states: Sequence[int], step: _Step, backwards: bool
+) -> tuple[Value, list[Value]]:
+    """Each step's output, and the last states. `states` are the inputs that hold the first."""
+    if call.operator.code in ONE_STEP:
+        last = step(call, projected, [call[index] for index in states])
+        return last[0], last
     b, is_time_major = call.b, call.options["TimeMajor"]
     batch = call.sizes(0)[1 if is_time_major else 0]
     first = [b.op("Expand", call[index], b.vector([batch, call.sizes(index)[1]])) for index in states]
@@ -25,7 +30,7 @@ def scan(call: TfliteCall, projected: Value, states: Sequence[int], step: _Step,
         return [*results, results[0]]
 
     infos = [TensorInfo(f"{b.prefix}/state", np.dtype(np.float32), (None, None))] * (len(states) + 1)
-    *_, outputs = b.multi_op(
+    *last, outputs = b.multi_op(
         "Scan",
         *first,
         projected if is_time_major else b.transpose(projected, (1, 0, 2)),
@@ -35,7 +40,7 @@ def scan(call: TfliteCall, projected: Value, states: Sequence[int], step: _Step,
         scan_input_directions=[int(backwards)],
         scan_output_directions=[int(backwards)],
     )
-    return outputs if is_time_major else b.transpose(outputs, (1, 0, 2))
+    return outputs if is_time_major else b.transpose(outputs, (1, 0, 2)), last
 
 
 def matrix(call: TfliteCall, indices: Sequence[int]) -> str:

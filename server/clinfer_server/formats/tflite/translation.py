@@ -10,7 +10,7 @@ from clinfer.errors import InvalidModelError, UnsupportedError
 from clinfer_server.formats.tflite.arithmetic import ARITHMETIC
 from clinfer_server.formats.tflite.bits import BITS
 from clinfer_server.formats.tflite.builder import Builder, Complex, Quantized, Value
-from clinfer_server.formats.tflite.call import KEEPS_STATE, TfliteCall, Translation
+from clinfer_server.formats.tflite.call import TfliteCall, Translation
 from clinfer_server.formats.tflite.control_flow import CONTROL_FLOW
 from clinfer_server.formats.tflite.detection import DETECTION
 from clinfer_server.formats.tflite.file import MALFORMED, Subgraph, TfliteFile, TfliteOperator, TfliteTensor
@@ -41,8 +41,6 @@ TRANSLATIONS = {
     **STABLEHLO,
     **_ON_STORED_VALUES,
 }
-_STATEFUL = {"LSTM", "RNN", "SVDF"}
-"""Each call computes one time step."""
 
 
 def check_operators(subgraphs: Sequence[Subgraph]) -> None:
@@ -52,8 +50,6 @@ def check_operators(subgraphs: Sequence[Subgraph]) -> None:
             "the model is compiled for the Edge TPU, and only that device can run it; "
             "use the file that it was compiled from, usually named without `_edgetpu`"
         )
-    if stateful := sorted(missing & _STATEFUL):
-        raise UnsupportedError(f"the TFLite operator {stateful[0]} is not supported: it has {KEEPS_STATE}")
     if missing:
         listed = ", ".join(sorted(missing))[:500]
         raise UnsupportedError(
@@ -149,7 +145,7 @@ def _value(b: Builder, tensor: TfliteTensor, stored: dict[TfliteTensor, Any]) ->
         raise InvalidModelError(
             f"tensor {tensor.name!r} is read before it is made: the graph has a cycle or is damaged"
         )
-    # Requests share nothing, so state starts at zero in each.
     shape = [size or 1 for size in tensor.shape]
     b.totals.count_constant(int(np.prod(shape)))
-    return np.full(shape, tensor.quantization.zero_point[0] if tensor.quantization else 0, tensor.dtype)
+    zeros = np.full(shape, tensor.quantization.zero_point[0] if tensor.quantization else 0, tensor.dtype)
+    return b.totals.variables.read(tensor, tensor.name, zeros)

@@ -15,7 +15,15 @@ from clinfer_server.passes.expansion.attention_core import (
     split_heads,
 )
 from clinfer_server.passes.expansion.builder import Builder
-from clinfer_server.passes.expansion.kv_cache import Cache, Positions, append, positions_of, slide
+from clinfer_server.passes.expansion.kv_cache import (
+    Cache,
+    Positions,
+    append,
+    concatenate,
+    positions_at_end,
+    positions_of,
+    slide,
+)
 from clinfer_server.passes.expansion.rotary import rotate
 from clinfer_server.passes.expansion.table import expansion
 
@@ -51,7 +59,9 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
     qk_norm_epsilon: float = 1e-6,
+    only_appends: int = 0,
 ) -> list[str] | None:
+    """`only_appends` is no attribute of a file's: see `passes/state/attention.py`."""
     if bool(key) != bool(value) or bool(past_key) != bool(past_value) or k_scale or v_scale:
         return None
     if key and out.shape(key)[1] == 0:  # a layer that shares another's cache
@@ -61,7 +71,9 @@ def group_query_attention(
     if sliding_window_cache and (local_window_size < 0 or not past_key or attention_bias):
         return None
     total = out.reshape(out.cast(total_sequence_length, np.int64), 1)
-    positions = positions_of(out, seqlens_k, out.size(query, 1), total)
+    positions = (positions_at_end if only_appends else positions_of)(
+        out, seqlens_k, out.size(query, 1), total
+    )
 
     if key:
         parts = [split_heads(out, query, num_heads), split_heads(out, key, kv_num_heads)]
@@ -79,12 +91,10 @@ def group_query_attention(
 
     if sliding_window_cache:
         cache = slide(out, (past_key, past_value), news, positions, local_window_size)
+    elif past_key:
+        cache = (concatenate if only_appends else append)(out, (past_key, past_value), news, positions, total)
     else:
-        cache = (
-            append(out, (past_key, past_value), news, positions, total)
-            if past_key
-            else Cache(news, news, positions)
-        )
+        cache = Cache(news, news, positions)
     # A sink is one more key, of which the score is given and the value is zero.
     sink = head_sink or (out.constant(np.float32(0)) if smooth_softmax == 1 else "")
     key, value = (out.emit("Pad", x, ints(0, 0, 0, 0, 0, 0, 1, 0)) if sink else x for x in cache.attended)

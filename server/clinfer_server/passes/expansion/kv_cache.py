@@ -43,6 +43,27 @@ def positions_of(out: Builder, seqlens_k: str, length: str, total: str) -> Posit
     return Positions(first, last, out.add(first, count_to(out, length)))
 
 
+def positions_at_end(out: Builder, seqlens_k: str, length: str, total: str) -> Positions:
+    """For rows with no padding. The Gather's bounds check fails the request if one has any."""
+    given = out.reshape(seqlens_k, 0 if out.rank(seqlens_k) else 1, 1)
+    is_full = out.emit("Equal", given, out.cast(out.emit("Sub", total, ints(1)), np.int32))
+    own, out.prefix = out.prefix, "a sequence's attention_mask must be all ones"
+    zero = out.emit("Gather", np.zeros(1, np.int32), out.emit("Where", is_full, np.int32(0), np.int32(1)))
+    out.prefix = own
+    last = out.emit("Add", given, zero)
+    first = out.emit("Sub", last, out.cast(out.emit("Sub", length, ints(1)), np.int32))
+    return Positions(first, last, out.add(first, count_to(out, length)))
+
+
+def concatenate(
+    out: Builder, pasts: Sequence[str], news: Sequence[str], positions: Positions, total: str
+) -> Cache:
+    """For rows with no padding. The Reshape fails the request unless that makes `total` entries."""
+    presents = [out.emit("Concat", past, new, axis=2) for past, new in zip(pasts, news, strict=True)]
+    heads, head_size = out.fixed_size(news[0], 1), out.fixed_size(news[0], 3)
+    return Cache(presents, [out.reshape(x, 0, heads, total, head_size) for x in presents], positions)
+
+
 def append(
     out: Builder, pasts: Sequence[str], news: Sequence[str], positions: Positions, total: str
 ) -> Cache:

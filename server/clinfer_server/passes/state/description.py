@@ -25,6 +25,7 @@ class State:
     set_once: frozenset[str]
     """Those that an empty output leaves as they are: in a merged decoder, the encoder's keys and values."""
     controls: Mapping[str, SequenceControl]
+    hidden_outputs: frozenset[str]
     in_place: InPlace | None = None
     count: Count | None = None
     """The entries that a step adds to the caches, if it is a decoder."""
@@ -59,15 +60,26 @@ def describe_state(
     given = options.initial_state
     initial = {name: first_value(graph, name, output, given.get(name)) for name, output in pairs.items()}
     set_once = frozenset(name for name in pairs if ".encoder." in name and HAS_PAST in graph.inputs)
-    state = State(pairs, pairs, initial, set_once, dict(options.sequence_controls))
-    growing = {x: y for x, y in pairs.items() if x not in given and growing_axis(graph, x, y) is not None}
-    count = entries_per_step(graph, *next(iter(growing.items()))) if growing else None
+    hidden = frozenset(pairs.values()).difference(options.returned_state)
+    state = State(pairs, pairs, initial, set_once, dict(options.sequence_controls), hidden)
+    growing = {
+        x: y
+        for x, y in pairs.items()
+        if x not in given and y in hidden and growing_axis(graph, x, y) is not None
+    }
+    count = entries_per_step(graph, *next(iter(growing.items()))) if growing else _tokens(graph, pairs)
     if count is None or (isinstance(count, InputAxis) and count.name in pairs):
         return graph, state
     state = replace(state, count=count, optional=_optional_inputs(graph, count) - state.hidden_inputs)
     graph, pooled = with_pools(graph, growing, count, _mask(graph, count)) if in_place else (graph, None)
     carried = {name: output for name, output in pairs.items() if not pooled or name not in pooled.caches}
     return graph, replace(state, carried=carried, initial={x: initial[x] for x in carried}, in_place=pooled)
+
+
+def _tokens(graph: Graph, pairs: Mapping[str, str]) -> Count | None:
+    """For a decoder whose caches all slide, and so never grow."""
+    has_ids = "input_ids" in graph.inputs and len(graph.tensors["input_ids"].shape or ()) == 2
+    return InputAxis("input_ids", 1) if has_ids and any("past" in name for name in pairs) else None
 
 
 def _optional_inputs(graph: Graph, count: Count) -> frozenset[str]:

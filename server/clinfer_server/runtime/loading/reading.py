@@ -13,10 +13,12 @@ from clinfer_server.formats.metadata import Metadata
 from clinfer_server.formats.reader import ModelSource, Reader, open_model
 from clinfer_server.graph import Graph
 from clinfer_server.graph.structure import all_nodes
-from clinfer_server.passes import expand, simplify, spill_constants
+from clinfer_server.passes import simplify, spill_constants
 from clinfer_server.passes.expansion.nchwc_block_size import check_block_size
 from clinfer_server.passes.expansion.quantised import INEXACT
 from clinfer_server.passes.spill import IN_MEMORY
+from clinfer_server.passes.state.attention import expand_appending, with_sized_windows
+from clinfer_server.runtime.loading.state import StateWishes, with_own_state
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ def read_graph(
     *,
     signature: str | None,
     backends: Sequence[str],
+    state: StateWishes | None = None,
 ) -> ReadGraph:
     """The simplified graph, with its weights in a nameless file in `folder` if that can be written.
 
@@ -47,7 +50,7 @@ def read_graph(
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     read = open_model(source, folder)
     return pool.call(
-        partial(_simplified, read, signature, dict(hints), set(fused), folder.absolute(), backends)
+        partial(_simplified, read, signature, dict(hints), set(fused), folder.absolute(), backends, state)
     )
 
 
@@ -58,17 +61,21 @@ def _simplified(
     fused: set[str],
     folder: Path,
     backends: Sequence[str],
+    state: StateWishes | None,
 ) -> ReadGraph:
-    graph, metadata = read(signature)
+    graph, metadata = with_own_state(read(signature), is_wanted=state is not None)
     names = [node.name for node in graph.nodes]
     if unknown := sorted(hints.keys() - names):
         raise InvalidArgumentError(f"a hint names node {unknown[0]!r}; the first nodes are {names[:20]}")
     check_block_size(graph)
+    pairs = state.zeroed(graph) if state else {}
+    graph = with_sized_windows(graph, pairs)
     before = _operators(graph)
     if backends[0] == "opencl":
         inexact = {node.name for node in all_nodes(graph) if node.op in INEXACT and "cpu" in backends}
         wishes = dict.fromkeys(inexact, "cpu") | dict(hints)
-        graph = expand(graph, keep=fused | {name for name, backend in wishes.items() if backend != "opencl"})
+        keep = fused | {name for name, backend in wishes.items() if backend != "opencl"}
+        graph = expand_appending(graph, keep, pairs if state and state.in_place else {})
     expanded = {name for name, _, _ in before - _operators(graph)}
     return ReadGraph(_spilled(simplify(graph, keep=hints), folder), expanded, metadata)
 

@@ -40,7 +40,7 @@ class ValidatedModel:
         self.processing: Processing | None = None
         self.resizer: ValidatedModel | None = None
         """These two are set afterwards, for a network that takes text or images."""
-        hidden, fed = (state.hidden_inputs, set(state.pairs.values())) if state else (set(), set())
+        hidden, fed = (state.hidden_inputs, state.hidden_outputs) if state else (set(), frozenset())
         inputs, outputs = _infos(graph, graph.inputs), _infos(graph, graph.outputs)
         self.inputs = [metadata.annotate("input", info) for info in inputs if info.name not in hidden]
         self.outputs = [metadata.annotate("output", info) for info in outputs if info.name not in fed]

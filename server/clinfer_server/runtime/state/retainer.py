@@ -163,6 +163,6 @@ class _RetainingRun:
             kept = {name: x if isinstance(x, DeviceTensor) else keeper.uploaded(x) for name, x in results}
             outputs.update(self._retainer.sessions.add(kept, self._retention.session))
         if stepper and step and self._sequence:
+            outputs = stepper.without_state(outputs)
             self._sequence.commit(step, self._length, tensors)
-            return stepper.without_state(outputs)
         return outputs

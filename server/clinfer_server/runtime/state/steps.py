@@ -52,7 +52,7 @@ class Stepper:
         length = base.length + _added(state, lambda name: values[name].shape)
         if self._outputs:
             values.update(state.initial, **base.tensors)
-            request.kept |= self._outputs
+            request.kept |= self._outputs.difference(request.targets)
             request.alone |= sum([x.nbytes for x in base.tensors.values()]) > _MOST_JOINED_BYTES
         for name in state.optional.difference(values):
             values[name] = _usual_value(self._inputs[name], base.length, length)
@@ -100,11 +100,11 @@ class Stepper:
         return tensors
 
     def without_state(self, outputs: dict[str, Any]) -> dict[str, Any]:
-        return (
-            {name: x for name, x in outputs.items() if name not in self._outputs}
-            if self._outputs
-            else outputs
-        )
+        """Outputs that are state, and are to be returned too, come to the host here."""
+        if not self._outputs:
+            return outputs
+        visible = ((name, x) for name, x in outputs.items() if name not in self._state.hidden_outputs)
+        return {name: x.array if isinstance(x, DeviceTensor) else x for name, x in visible}
 
     def _check_feeds(self, name: str, output: str, shape: Shape) -> None:
         if not may_be(info := self._inputs[name], shape):

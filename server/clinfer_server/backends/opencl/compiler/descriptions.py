@@ -13,7 +13,7 @@ from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.ir import expr as ex
 from clinfer_server.backends.opencl.compiler.ir import index as ix
 from clinfer_server.backends.opencl.compiler.ir.index import Size
-from clinfer_server.backends.opencl.compiler.ir.tensor import Map, Reduce, Tensor
+from clinfer_server.backends.opencl.compiler.ir.tensor import InPlace, Map, Reduce, Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelSpec
 from clinfer_server.backends.opencl.compiler.schedule import Schedule
 from clinfer_server.backends.opencl.compiler.size_function import SizeFunctionWriter, Term
@@ -79,6 +79,8 @@ def describe(schedule: Schedule, kernels: Sequence[Kernel]) -> Iterator[Descript
             name, "opencl", tuple(dict.fromkeys(node.name for node in every)), kernel.grid.method
         )
         read = _read_in_part(spec)
+        for whole in (t for t in kernel.tensors if isinstance(t, InPlace)):
+            read[whole] = whole.read if whole in spec.sketch.inputs else whole.parts[0].size
         moved = sum(read.get(t, t.size) * schedule.stored_as(t).itemsize for t in kernel.tensors)
         yield Description(
             workload,

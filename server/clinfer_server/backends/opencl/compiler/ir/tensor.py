@@ -332,11 +332,13 @@ class Join(Tensor):
 class InPlace(Join):
     """An input after a Map was stored in its own memory. What reads this runs after the store."""
 
-    def __init__(self, memory: Input, part: Map, index: Shape) -> None:
+    def __init__(self, memory: Input, part: Map, index: Shape, read: Size) -> None:
         Tensor.__init__(self, memory.shape, memory.dtype)
         self.memory, self.parts = memory, [part]
         self.index = index
         """Where each element of the part goes, in terms of the part's axes."""
+        self.read = read
+        """How many of its elements are read afterwards."""
         part.alias = Alias(self, (0,) * self.rank)
 
 

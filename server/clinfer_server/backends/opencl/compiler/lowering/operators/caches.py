@@ -56,7 +56,7 @@ def append_to_cache(
 
     part = copy(new, order=tuple(range(new.rank)))
     own = index_of(part.axes)
-    stored = InPlace(pool, part, place(own, length(own[0]) - added))
+    stored = InPlace(pool, part, place(own, length(own[0]) - added), rows * total * math.prod(sizes))
 
     def element(i: Shape) -> Expr:
         return stored.load(place(i), ex.within(i[axis], length(i[0])) if lengths else ex.TRUE)
