@@ -70,7 +70,7 @@ SUMMER = models.parse("""summer (float[n, 2] x, float[n, 2] before, int32[n, 1] 
 }""")
 SUMMER_CONFIG = """max_batch_size: 4
 input { name: "x" data_type: TYPE_FP32 dims: 2 }
-output { name: "y" data_type: TYPE_FP32 dims: 2 }
+output [ { name: "y" data_type: TYPE_FP32 dims: 2 }, { name: "after" data_type: TYPE_FP32 dims: 2 } ]
 sequence_batching {
   oldest { max_candidate_sequences: 4 }
   control_input [
@@ -207,6 +207,7 @@ def test_sequences_have_their_state_and_controls(remote):
     for sequence, status in ((1000, "NOT_FOUND"), (0, "INVALID_ARGUMENT")):
         with pytest.raises(InferenceServerException, match=status):
             step(sequence)
+    assert remote.infer("summer", x, sequence_id=2000).as_numpy("after").tolist() == [[14, 28]]
     assert [tensor.name for tensor in remote.get_model_metadata("summer").inputs] == ["x"]
 
 

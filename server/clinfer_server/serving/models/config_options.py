@@ -103,6 +103,8 @@ def _with_state(options: NetworkOptions, config: ModelConfig, folder: Path) -> N
         options,
         state={state.input_name: state.output_name for state in sequences.state},
         initial_state={state.input_name: _initial(state, config, folder) for state in sequences.state},
+        returned_state={state.output_name for state in sequences.state}
+        & {each.name for each in config.output},
         sequence_idle_seconds=sequences.max_sequence_idle_microseconds / 1e6 or None,
         sequence_controls={field.name: _control(field) for field in sequences.control_input},
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from clinfer.descriptions import NetworkInfo, NetworkOptions
-from clinfer.errors import Error, InvalidArgumentError
+from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.cancellation import Cancelled
 from clinfer_server.backends.protocol import Progress
@@ -13,6 +13,7 @@ from clinfer_server.runtime import Engine
 from clinfer_server.runtime.memory.imports import ImportTable
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.request import check_request
+from clinfer_server.serving.failures import picklable, public
 from clinfer_server.serving.models.catalog import Catalog
 from clinfer_server.serving.models.config_options import options_of, recorded_samples
 from clinfer_server.serving.models.ensembles import labels_of, source_of
@@ -49,13 +50,17 @@ class Loader:
         """`keep` is called just before the network serves. An error says which model it is about."""
         try:
             return self._load(network, keep, progress, cancelled)
-        except (Error, OSError) as error:
+        except Exception as exception:
+            error = (
+                InvalidArgumentError(str(exception))
+                if isinstance(exception, OSError)
+                else picklable(public(exception))
+            )
             sources = ["its config.pbtxt"] if self._choice.config.ByteSize() else []
             if self._catalog.table(self._name) is not None:
                 sources.append(f"its settings in {self._catalog.settings}")
             about = f"{self._model.path} with {' and '.join(sources)}" if sources else self._model.path
-            kind = type(error) if isinstance(error, Error) else InvalidArgumentError
-            raise kind(f"cannot load {about}: {error}") from None
+            raise type(error)(f"cannot load {about}: {error}") from None
 
     def _load(
         self,

@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -59,6 +59,7 @@ class Repository:
         self._taken_over: set[str] = set()
         """The networks that a caller has unloaded or replaced. `update` leaves them so."""
         self._logged: set[str] = set()
+        self._is_starting = False
         self._loading = threading.Lock()
 
     def catalog(self) -> Catalog:
@@ -76,13 +77,23 @@ class Repository:
                 )
         catalog = self.catalog()
         catalog.check_settings()
-        for name in catalog.choices:
-            self.update(name, catalog)
-        self.check_any_loaded()
+        with self.starting():
+            for name in catalog.choices:
+                self.update(name, catalog)
 
-    def check_any_loaded(self) -> None:
-        if (failures := self._engine.load_failures) and not self._engine.networks():
-            raise InvalidArgumentError("\n".join(failures.values()))
+    @contextmanager
+    def starting(self, is_waiting: Callable[[], bool] = lambda: False) -> Iterator[None]:
+        """Failures are logged at its end, or raised if nothing serves and nothing is yet to be loaded."""
+        self._is_starting = True
+        try:
+            yield
+        finally:
+            self._is_starting = False
+        failures = self._engine.load_failures.values()
+        if failures and not (self._engine.networks() or is_waiting()):
+            raise InvalidArgumentError("\n".join(failures))
+        for failure in failures:
+            log.error("%s", failure)
 
     def load(self, name: str, cancelled: Cancelled | None = None) -> NetworkInfo:
         """Every version of a model. A network serves until its successor is warm, and stays if that fails."""
@@ -177,8 +188,7 @@ class Repository:
             except CancelledError:
                 raise
             except Exception as exception:
-                errors[network] = error = public(exception)
-                log.error("%s", error)
+                errors[network] = public(exception)
         if name in errors:
             serving = (info.version for info in self._engine.networks() if info.name == name)
             unwanted = {pinned_name(name, version) for version in serving} & self._networks_of(name)
@@ -189,7 +199,8 @@ class Repository:
             self._taken_over.discard(name)
         if choice.why_none:
             errors[name] = InvalidArgumentError(choice.why_none)
-            self._log_once(logging.ERROR, choice.why_none)
+        for error in () if self._is_starting else errors.values():
+            log.error("%s", error)
         self._failures[name] = {network: as_text(str(error)) for network, error in errors.items()}
         if not errors:
             del self._failures[name]

@@ -39,10 +39,9 @@ class Watcher:
         """Load what is there, but for what is being written. Raises if all of it fails."""
         catalog = self._repository.catalog()
         catalog.check_settings()
-        for name, stamp in self._changes(catalog):
-            self._take(name, stamp, catalog, quiet_seconds=UNSURE_SECONDS)
-        if not self._changed:
-            self._repository.check_any_loaded()
+        with self._repository.starting(lambda: bool(self._changed)):
+            for name, stamp in self._changes(catalog):
+                self._take(name, stamp, catalog, quiet_seconds=UNSURE_SECONDS)
         self._thread.start()
 
     def stop(self, deadline: float) -> bool:
