@@ -9,6 +9,17 @@ WORDS, HEADS, KV_HEADS, HEAD = 50, 4, 2, 16
 WIDTH = HEADS * HEAD
 
 
+def rename(graph, names):
+    """The text form takes no dots in a name."""
+    for value in (*graph.input, *graph.output):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for own in (node.input, node.output):
+            own[:] = [names.get(name, name) for name in own]
+        for attribute in node.attribute:
+            rename(attribute.g, names)
+
+
 def _repeated(x):
     return f"""
         {x}5 = Unsqueeze({x}, two); {x}e = Expand({x}5, groups); {x}r = Reshape({x}e, all_heads)
@@ -78,10 +89,7 @@ def tiny_llama(layers=2, seed=0):
     )
     names = {f"past{n}{kind}": f"past_key_values.{n}.{kind}" for n, kind in caches}
     names |= {f"{kind[0]}{n}p": f"present.{n}.{kind}" for n, kind in caches}
-    for value in (*model.graph.input, *model.graph.output):
-        value.name = names.get(value.name, value.name)
-    for names_of_node in (each for node in model.graph.node for each in (node.input, node.output)):
-        names_of_node[:] = [names.get(name, name) for name in names_of_node]
+    rename(model.graph, names)
     return model.SerializeToString()
 
 

@@ -47,7 +47,7 @@ class _DataTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataType.Val
     DATA_TYPE_INT32: _DataType.ValueType  # 6
     DATA_TYPE_INT64: _DataType.ValueType  # 7
     DATA_TYPE_STRING: _DataType.ValueType  # 8
-    """Only inline: each element is its length in 4 bytes, then that much UTF-8."""
+    """Only inline: each element is its length in 4 bytes, then that much UTF-8, or else an image's file."""
     DATA_TYPE_BOOL: _DataType.ValueType  # 9
     """One byte, 0 or 1."""
     DATA_TYPE_FLOAT16: _DataType.ValueType  # 10
@@ -70,7 +70,7 @@ DATA_TYPE_INT16: DataType.ValueType  # 5
 DATA_TYPE_INT32: DataType.ValueType  # 6
 DATA_TYPE_INT64: DataType.ValueType  # 7
 DATA_TYPE_STRING: DataType.ValueType  # 8
-"""Only inline: each element is its length in 4 bytes, then that much UTF-8."""
+"""Only inline: each element is its length in 4 bytes, then that much UTF-8, or else an image's file."""
 DATA_TYPE_BOOL: DataType.ValueType  # 9
 """One byte, 0 or 1."""
 DATA_TYPE_FLOAT16: DataType.ValueType  # 10
