@@ -1,10 +1,10 @@
 """A camera sends uint8 frames and gets boxes: resizing, a face detector and its decoding are one network.
 
 clinfer serve &
-ffmpeg -loglevel error -i /dev/video0 -s 640x480 -pix_fmt rgb24 -f rawvideo - |
+ffmpeg -loglevel error -f v4l2 -i /dev/video0 -s 640x480 -pix_fmt rgb24 -f rawvideo - |
     python examples/camera_boxes.py face_detection_short_range.tflite --size 640x480
 
-The detector is MediaPipe's short-range BlazeFace, which is in the `mediapipe` 0.10 wheel.
+The detector is MediaPipe's short-range BlazeFace, which is in the wheel of `mediapipe` 0.10.14.
 """
 
 import argparse

@@ -90,6 +90,7 @@ def test_a_chain_is_a_layer_and_hints_name_its_nodes(client):
     inner = clinfer.Graph()
     product = inner.call(DENSE.SerializeToString(), {"x": inner.input("x", (2, 3))}, name="dense")["y"]
     inner.output("y", inner.relu(product, name="last", backend="reference"))
+    inner.output("unused", inner.tanh(product, backend="cpu"))
     outer = calling(inner, name="inner")
     info = client.validate_network(outer, backends=["cpu", "reference"], hints={"inner/dense/product": "cpu"})
     backends = {node: step.backend for step in info.placement for node in step.nodes}
@@ -159,6 +160,8 @@ def test_other_mistakes_name_their_cause(tmp_path):
         graph.call(tmp_path / "absent.onnx", {})
     with pytest.raises(clinfer.InvalidModelError, match="not an ONNX or TFLite model"):
         graph.call(b"version https://git-lfs", {})
+    with pytest.raises(clinfer.InvalidModelError, match="damaged"):
+        graph.call(calling(DENSE.SerializeToString()).to_onnx().replace(b"rows", b"\x80ows"), {"x": X})
     with pytest.raises(clinfer.InvalidModelError, match="which is uint8"):
         graph.call(SIGNED, {"x": graph.input("x", (2,), "uint8")})
     with pytest.raises(clinfer.InvalidArgumentError, match="no signature 'cube'"):

@@ -85,6 +85,9 @@ def inputs_and_outputs(model: ModelProto) -> tuple[list[TensorInfo], list[Tensor
 def _info(value: ValueInfoProto) -> TensorInfo:
     """A map, or a sequence of maps, is served as the tensor of its values."""
     kind = value.type
+    names = (value.name, *(size.dim_param for size in kind.tensor_type.shape.dim))
+    if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what is not UTF-8
+        raise InvalidModelError(NOT_A_MODEL)
     if kind.sequence_type.elem_type.HasField("map_type"):
         return TensorInfo(value.name, np.dtype(np.float32), None)
     if kind.HasField("map_type"):

@@ -100,6 +100,8 @@ def inputs_and_outputs(contents: bytes, wanted: str) -> tuple[list[TensorInfo], 
         raise InvalidModelError(
             "the TFLite file is truncated or damaged; download or copy it again"
         ) from None
+    if not second:
+        raise InvalidModelError("the model has no outputs")
     return first, second
 
 

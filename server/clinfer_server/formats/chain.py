@@ -20,7 +20,6 @@ from clinfer_server.graph.structure import (
     Names,
     all_nodes,
     names_in_use,
-    prune,
     topologically_sorted,
     walk,
     with_subgraphs,
@@ -159,7 +158,7 @@ class _Inliner:
         nodes = topologically_sorted([*self._around.nodes, *self._out.nodes])
         constants = {**self._around.constants, **self._out.constants}
         inputs, outputs = self._outer.inputs, self._outer.outputs
-        return prune(Graph(nodes, inputs, outputs, constants, self._tensors, self._around.opsets))
+        return Graph(nodes, inputs, outputs, constants, self._tensors, self._around.opsets)
 
     def _info(self, name: str) -> TensorInfo:
         if name not in self._around.tensors:

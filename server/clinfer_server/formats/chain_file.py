@@ -31,9 +31,13 @@ def inline_calls(outer: Model, read: Callable[[Array, str | None], Model]) -> Mo
         with naming_step(node.name):
             steps.append(Step(node.name, read_once(file, signature), inputs, outputs))
         limits.check_node_count(count := count + node_count(steps[-1].model.graph))
+    nodes = tuple(node for node in graph.nodes if not _is_call(node))
+    arguments = (name for step in steps for name in step.inputs.values())
+    used = {*graph.outputs, *arguments, *(name for node in nodes for name in node.reads)}
     rest = replace(
         graph,
-        nodes=tuple(node for node in graph.nodes if not _is_call(node)),
+        nodes=nodes,
+        constants={name: value for name, value in graph.constants.items() if name in used},
         opsets={domain: version for domain, version in graph.opsets.items() if domain != DOMAIN},
     )
     return inline(Model(rest, outer.metadata), steps)
