@@ -60,6 +60,15 @@ def test_binary_tensors_of_any_size(served, count):
     assert_array_equal(np.frombuffer(answer.binary, np.float32), np.maximum(x, 0))
 
 
+def test_a_body_with_no_json_is_the_one_input(served):
+    raw = {JSON_LENGTH: "0"}
+    assert call(served, RELU, X.tobytes(), raw).binary == Y.tobytes()
+    answer = call(served, "/v2/models/echo-int8/infer", b"abc", raw)
+    assert (answer.json["outputs"][0]["shape"], answer.binary) == ([1, 3], b"abc")
+    assert "needs 4 bytes, got 5" in call(served, RELU, b"12345", raw).json["error"]
+    assert call(served, "/v2/models/absent/infer", b"1234", raw).status == 404
+
+
 def test_a_body_may_be_chunked_or_compressed(served):
     body, headers = binary_request(X.tobytes())
     assert call(served, RELU, iter([body[:9], body[9:]]), headers).binary == Y.tobytes()
@@ -164,6 +173,9 @@ def test_what_does_not_exist(served):
     assert call(served, "/v2/models/relu/versions/9/infer", request([1])).status == 404
     assert call(served, "/v2/models/absent/ready").status == 400
     assert call(served, "/nothing%0Ahere").json == {"error": "this server has nothing at '/nothing\\nhere'"}
+    for odd in ("%ff", "%00", "%ed%a0%80", "a%2Fb", "%7B%7D", "a" * 5000):
+        assert call(served, f"/v2/models/{odd}/infer", request([1])).status == 404
+        assert call(served, f"/v2/models/{odd}").status == call(served, f"/v1/models/{odd}").status == 404
     assert call(served, RELU)[::2] == (405, b'{"error":"/v2/models/relu/infer takes POST, got GET"}')
     assert call(served, "/v2/repository/models/relu/unload").status == 405
 

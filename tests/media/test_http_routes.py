@@ -1,11 +1,13 @@
-"""Embeddings through OpenAI's own client, and reranking."""
+"""Embeddings through OpenAI's own client, reranking, and images over HTTP."""
+
+import base64
 
 import numpy as np
 import openai
 import pytest
 from numpy.testing import assert_allclose
 
-from tests.http.calls import call
+from tests.http.calls import JSON_LENGTH, call, request
 from tests.media import models
 from tests.media.models import MAX_LENGTH, WIDTH, embedding
 
@@ -66,18 +68,25 @@ def test_documents_are_ranked_best_first(served):
     documents = ["a b", "c", "d e f", ""]
     logits = np.array([models.CLASSIFIER[0] @ models.hidden("q", text.split())[0] for text in documents])
     scores, order = 1 / (1 + np.exp(-logits)), np.argsort(-logits).tolist()
-    request = {"model": "reranker", "query": "q", "documents": documents}
-    reply = call(served, "/v1/rerank", request).json
+    body = {"model": "reranker", "query": "q", "documents": documents}
+    reply = call(served, "/v1/rerank", body).json
     assert [result["index"] for result in reply["results"]] == order != sorted(order)
     assert_allclose([result["relevance_score"] for result in reply["results"]], scores[order], atol=1e-5)
     assert reply["usage"] == {"total_tokens": 4 * 4 + 6}
 
-    request |= {"documents": [{"text": text} for text in documents], "top_n": 1, "return_documents": True}
-    (best,) = call(served, "/v1/rerank", request).json["results"]
+    body |= {"documents": [{"text": text} for text in documents], "top_n": 1, "return_documents": True}
+    (best,) = call(served, "/v1/rerank", body).json["results"]
     assert best["document"] == {"text": documents[order[0]]}
 
-    request |= {"documents": ["a " * MAX_LENGTH]}
-    assert "too long" in call(served, "/v1/rerank", request).json["error"]["message"]
-    assert (
-        call(served, "/v1/rerank", request | {"truncation": True}).json["usage"]["total_tokens"] == MAX_LENGTH
-    )
+    body |= {"documents": ["a " * MAX_LENGTH]}
+    assert "too long" in call(served, "/v1/rerank", body).json["error"]["message"]
+    assert call(served, "/v1/rerank", body | {"truncation": True}).json["usage"]["total_tokens"] == MAX_LENGTH
+
+
+def test_an_image_comes_in_base64_or_as_the_whole_body(served):
+    frame, path = models.frame(20, 30), "/v2/models/classifier/infer"
+    file, expected = models.saved(frame), models.seen(frame).mean((1, 2))
+    in_json = call(served, path, request([base64.b64encode(file).decode()], "BYTES", name="image"))
+    assert_allclose(in_json.json["outputs"][0]["data"], expected, atol=0.01)
+    alone = call(served, path, file, {JSON_LENGTH: "0", "Content-Type": "image/png"})
+    assert_allclose(np.frombuffer(alone.binary, np.float32, 3), expected, atol=0.01)

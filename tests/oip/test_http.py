@@ -1,5 +1,6 @@
 """Triton's HTTP client, unchanged."""
 
+import asyncio
 import json
 from multiprocessing.shared_memory import SharedMemory
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import tritonclient.http as http
 from numpy.testing import assert_array_equal
+from tritonclient.http import aio
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 from tests.oip.models import TYPES, X
@@ -54,6 +56,16 @@ def test_binary_and_json_mix_in_a_request(http_client):
 def test_compression(http_client, algorithm):
     options = {f"{way}_compression_algorithm": algorithm for way in ("request", "response")}
     assert_array_equal(http_client.infer("pair", pair_inputs(), **options).as_numpy("sum"), 3 * X)
+
+
+def test_the_asyncio_client(served):
+    async def call():
+        async with aio.InferenceServerClient(served.http_url.removeprefix("http://")) as client:
+            await client.load_model("echo-INT8")
+            assert await client.get_model_repository_index()
+            return await client.infer("pair", pair_inputs())
+
+    assert_array_equal(asyncio.run(call()).as_numpy("sum"), 3 * X)
 
 
 def test_classes(http_client):

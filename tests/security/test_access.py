@@ -9,7 +9,7 @@ import subprocess
 import threading
 import urllib.parse
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import grpc
 import pytest
@@ -24,7 +24,7 @@ from clinfer_server.serving.metrics.endpoint import MAX_SCRAPERS
 from clinfer_server.serving.server import Server
 from clinfer_server.serving.settings import ServerSettings
 from tests.http.calls import call, request
-from tests.servers import COMMAND, ServerProcess, environment
+from tests.servers import COMMAND, ServerProcess, environment, wait_until
 from tests.serving.models import X, Y, relu
 from tests.serving.test_local_socket import connected, reply
 
@@ -144,6 +144,20 @@ def test_http_has_the_same_tls_and_tokens(guarded, pem):
     for identity in (None, "stranger"):
         with pytest.raises(OSError, match=r"CERTIFICATE_REQUIRED|UNKNOWN_CA|reset|EOF|closed|pipe"):
             status("/v2/health/live", identity=identity)
+
+
+def test_failed_handshakes_leave_no_descriptors(guarded):
+    def descriptors():
+        return sum(front_end.num_fds() for front_end in guarded.front_ends())
+
+    before = descriptors()
+    for sent in (b"GET / HTTP/1.1\r\n\r\n", b"") * 50:
+        with socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(guarded.http_url).port), 5) as sock:
+            sock.sendall(sent)
+            sock.shutdown(socket.SHUT_WR)
+            with suppress(ConnectionResetError):
+                sock.recv(1)
+    wait_until(lambda: descriptors() <= before, 5)
 
 
 def scrape(server, pem, identity="client"):

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -17,7 +17,7 @@ from clinfer_server.serving.grpc.workloads import ReadUnary, UnaryWorkload, Work
 from clinfer_server.serving.http import control
 from clinfer_server.serving.http.browsers import BrowserPolicy
 from clinfer_server.serving.http.call import HttpCall, TooLargeError
-from clinfer_server.serving.http.infer import Inference
+from clinfer_server.serving.http.infer import Inference, RawInference
 from clinfer_server.serving.http.replies import ContentTypeError, MethodError, Reply, failure
 from clinfer_server.serving.http.requests import MAX_JSON_BYTES
 from clinfer_server.serving.http.text import Embeddings, Rerank
@@ -28,7 +28,13 @@ _JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_CONTROL_BYTES = 1 << 20
 _WRITE_BYTES = 1 << 20
 """A longer reply is written in pieces, so that TLS does not hold up the other connections."""
-_CONTENT_TYPES = ("application/json", "application/octet-stream", "application/x-www-form-urlencoded")
+_CONTENT_TYPES = (
+    "application/json",
+    "application/octet-stream",
+    "image/jpeg",
+    "image/png",
+    "application/x-www-form-urlencoded",
+)
 """The last is what libcurl calls any body, in perf_analyzer too. No HTML form can write JSON in it."""
 
 
@@ -105,11 +111,23 @@ class Api:
     async def _infer(self, call: HttpCall) -> Reply:
         self._admit(call)
         path, json_bytes = call.request.match_info, _json_bytes(call.request)
-        inference = Inference(path["name"], path.get("version", ""), json_bytes)
+        model = path["name"], path.get("version", "")
+        if json_bytes == 0:
+            inference: Inference = RawInference(*model, await self._metadata(call))
+        else:
+            inference = Inference(*model, json_bytes)
         limit = MAX_JSON_BYTES if json_bytes is None else MAX_MESSAGE_BYTES
         advice = "; send binary tensors" if json_bytes is None else "; use shared memory"
         pieces = await self._run(call, inference.read, limit, advice, json_bytes or 0)
         return Reply(pieces, 200, inference.json_bytes)
+
+    async def _metadata(self, call: HttpCall) -> Any:
+        inner = HttpCall(call.request)
+        inner.method = control.METADATA.grpc_path
+        try:
+            return await self._ask(inner, control.METADATA, b"")
+        finally:
+            inner.mark_ended()
 
     async def _text(self, read: ReadUnary, call: HttpCall) -> Reply:
         self._admit(call)
@@ -128,9 +146,13 @@ class Api:
         self._admit(call, is_public=route.is_public)
         has_body = call.request.method == "POST"
         body = await call.read_body(_MAX_CONTROL_BYTES, self._workloads.held) if has_body else b""
-        request = route.request(call.request.match_info, bytes(body))
+        return route.write(await self._ask(call, route, bytes(body)))
+
+    async def _ask(self, call: HttpCall, route: control.Control, body: bytes) -> Any:
+        """The reply of the route's gRPC method."""
+        request = route.request(call.request.match_info, body)
         (reply,) = await call.exchange(request, lambda call: self._serve_control(call, not request))
-        return route.reply(bytes(reply))
+        return route.parse(bytes(reply))
 
 
 async def _no_route(router: web.UrlDispatcher, call: HttpCall) -> Reply:

@@ -27,7 +27,7 @@ class HttpCall(ServerCall):
     def __init__(self, request: web.Request) -> None:
         self.request = request
         self.connection = cast(Connection, request.protocol)
-        super().__init__("", self.connection.peer)
+        super().__init__("", self.connection.peer, cast(Any, request.headers.items()))
         self.is_writing = False
         """Whether the reply is on its way to the caller."""
         self._loop = asyncio.get_running_loop()

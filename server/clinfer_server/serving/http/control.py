@@ -71,8 +71,8 @@ class Control(NamedTuple):
         except json_format.ParseError as error:
             raise InvalidArgumentError(str(error)) from None
 
-    def reply(self, message: bytes) -> Reply:
-        return self.write(GetMessageClass(self.method.output_type).FromString(message))
+    def parse(self, reply: bytes) -> Message:
+        return GetMessageClass(self.method.output_type).FromString(reply)
 
 
 def _readiness(is_ready: bool) -> Reply:
@@ -95,8 +95,9 @@ _OIP, _OWN = inference.DESCRIPTOR.methods_by_name, native.DESCRIPTOR.methods_by_
 _CHECK = health.DESCRIPTOR.methods_by_name["Check"]
 
 MODEL_PATHS = ("/v2/models/{name:[^/]+}", "/v2/models/{name:[^/]+}/versions/{version}")
+METADATA = Control(_OIP["ModelMetadata"])
 _OF_A_MODEL = {
-    "": Control(_OIP["ModelMetadata"]),
+    "": METADATA,
     "/ready": Control(_OIP["ModelReady"], lambda reply: _readiness(reply.ready)),
     "/config": Control(_OIP["ModelConfig"], lambda reply: _whole(reply.config)),
     "/stats": Control(_OIP["ModelStatistics"]),

@@ -4,6 +4,7 @@ A request is restated as gRPC's ModelInferRequest with raw tensors, so both mean
 """
 
 import math
+import struct
 from functools import lru_cache
 from itertools import chain
 from typing import Annotated, Any
@@ -66,15 +67,8 @@ class Inference:
 
     def read(self, body: Buffer) -> "tuple[Workload, Inference]":
         try:
-            view = memoryview(body)
-            if (end := len(view) if self.json_bytes is None else self.json_bytes) > len(view):
-                raise InvalidArgumentError(
-                    f"Inference-Header-Content-Length is {end}, but the body has {len(view)} bytes"
-                )
-            is_kept = end < len(view) and end <= _KEPT_HEAD_BYTES
-            head = (_recent_head if is_kept else _Head)(self._model, self._version, view[:end].tobytes())
-            self._head = head
-            return head.workload(view[end:]), self
+            self._head, binary = self._parts(memoryview(body))
+            return self._head.workload(binary), self
         except Exception as exception:
             return Workload(self._model, error=public(exception)), self
 
@@ -82,6 +76,53 @@ class Inference:
         text, *binary = self._head.reply(result)
         self.json_bytes = len(text) if binary else None
         return [text, *binary]
+
+    def _parts(self, body: memoryview) -> "tuple[_Head, memoryview]":
+        if (end := len(body) if self.json_bytes is None else self.json_bytes) > len(body):
+            raise InvalidArgumentError(
+                f"Inference-Header-Content-Length is {end}, but the body has {len(body)} bytes"
+            )
+        read = _recent_head if end < len(body) and end <= _KEPT_HEAD_BYTES else _Head
+        return read(self._model, self._version, body[:end].tobytes()), body[end:]
+
+
+class RawInference(Inference):
+    """A body that is nothing but the bytes of a network's one input. The outputs are binary."""
+
+    def __init__(self, model: str, version: str, metadata: pb.ModelMetadataResponse) -> None:
+        super().__init__(model, version, 0)
+        self._inputs = metadata.inputs
+
+    def _parts(self, body: memoryview) -> "tuple[_Head, memoryview]":
+        if len(self._inputs) != 1:
+            raise InvalidArgumentError(
+                f"a body with no JSON is for a network with one input; this one has {len(self._inputs)}"
+            )
+        (tensor,) = self._inputs
+        dtype, _ = tensors.layout_of(tensors.Input(datatype=tensor.datatype))
+        if dtype.hasobject:
+            shape, body = [1] * len(tensor.shape), memoryview(struct.pack("<I", len(body)) + body)
+        else:
+            shape = _filled(list(tensor.shape), len(body) // dtype.itemsize)
+        given = {
+            "name": tensor.name,
+            "datatype": tensor.datatype,
+            "shape": shape,
+            "parameters": {_SIZE: len(body)},
+        }
+        text = dumps({"inputs": [given], "parameters": {"binary_data_output": True}})
+        return _recent_head(self._model, self._version, text), body
+
+
+def _filled(shape: list[int], count: int) -> list[int]:
+    """The open size is what the elements need. Of two, the first axis is a batch of one."""
+    if shape.count(-1) == 2 and shape[0] == -1:
+        shape[0] = 1
+    if shape.count(-1) > 1:
+        raise InvalidArgumentError(
+            f"the input's shape is {shape}, so a request needs JSON that gives its sizes"
+        )
+    return [count // max(-math.prod(shape), 1) if size == -1 else size for size in shape]
 
 
 class _Head:

@@ -15,7 +15,9 @@ from typing import Any
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
+from clinfer.errors import Error
 from clinfer_server.serving.admission import AdmissionControl, Permit, hang_up
 from clinfer_server.serving.auth import peer_of
 from clinfer_server.serving.leader_followers import Job, LeaderFollowers
@@ -62,12 +64,21 @@ class Connection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
+        self._end()
+
+    def give_up(self) -> None:
+        """For one that was never made. Its descriptor may be the loop's to close, so it is only shut down."""
+        self.permit.end()
+        self._end()
+
+    def _end(self) -> None:
         self._greeting.cancel()
         self._on_closed(self)
 
     def log_exception(self, *args: Any, **kw: Any) -> None:
-        """Only what is not HTTP gets here, and anyone can send that."""
-        log.debug(*args, **kw)
+        """Anyone can send what is not HTTP, so that is no news."""
+        is_callers = isinstance(kw.get("exc_info"), HttpProcessingError | web.RequestPayloadError | Error)
+        log.log(logging.DEBUG if is_callers else logging.ERROR, *args, **kw)
 
 
 class Listener:
@@ -126,10 +137,9 @@ class Listener:
         try:
             self._admission.acquire(connection.permit)
             await self._loop.connect_accepted_socket(lambda: connection, sock, ssl=self._tls)
-        except Exception as error:
+        except (Error, OSError) as error:
             log.debug("a connection from %s failed: %s", connection.peer, error)
-            sock.close()
-            self._forget(connection)
+            connection.give_up()
 
     def _forget(self, connection: Connection) -> None:
         self._admission.release(connection.permit)
