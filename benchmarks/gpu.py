@@ -45,7 +45,7 @@ def served(stack, path, inputs, precision, *server_options):
 def contenders(stack, name, batch, precision, path):
     inputs = gpu_models.inputs_for(name, batch)
     runs = {"clinfer": served(stack, path, inputs, precision)}
-    if precision == "fp32" and name in HEADLINE:
+    if name in HEADLINE:
         runs["portable"] = served(stack, path, inputs, precision, "--portable")
     dtype = torch.float32 if precision == "fp32" else torch.float16
     runs[PEER] = gpu_peers.compiled(gpu_models.make(name), inputs, dtype)

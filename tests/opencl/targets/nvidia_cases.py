@@ -67,10 +67,10 @@ def one_matmul(rows, weights):
     return graph.to_onnx()
 
 
-def small_layers(side):
+def small_layers(side, batch=1):
     """Layers that each take less time than a launch, and so go into a persistent kernel."""
     graph = clinfer.Graph()
-    tensor = graph.input("x", (1, 32, side, side))
+    tensor = graph.input("x", (batch, 32, side, side))
     for layer in range(12):
         tensor = tensor + graph.relu(graph.conv(tensor, noise(32, 32, 3, 3, seed=layer) / 30, padding=1))
         tensor = graph.softmax(tensor, axis=1) * 8 if layer % 4 == 3 else tensor

@@ -127,8 +127,9 @@ def test_block_weights(assembled, precision, rows):
     assert ("mma" in ptx) == (rows > 1)
 
 
-def test_the_persistent_kernel(assembled):
-    programs = assembled("sm_90", small_layers(2), {"x": noise(1, 32, 2, 2)})
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_persistent_kernel(assembled, exact):
+    programs = assembled("sm_90", small_layers(2, "batch"), {"x": noise(1, 32, 2, 2)}, exact=exact)
     assert any("ld.acquire.gpu" in ptx and "mma" in ptx for ptx in programs)
 
 

@@ -10,6 +10,7 @@ from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.lowering.attention import Attention
 from clinfer_server.backends.opencl.compiler.schedule import schedule
 from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget
+from clinfer_server.backends.opencl.targets.nvidia import persistent
 from clinfer_server.backends.opencl.targets.nvidia.tilings import WarpSpecialisedTiling
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.formats import read_model
@@ -162,3 +163,19 @@ def test_the_persistent_kernel_never_reads_stale_memory(hopper):
         for number in range(600):
             y, _ = plan.run([HostTensor(inputs[number % 3])], [None, None], timed=number % 50 == 7).outputs
             assert_close({"y": y}, {"y": expected[number % 3]["y"]})
+
+
+@pytest.mark.parametrize("table_bytes", [persistent._TABLE_BYTES, 700])
+def test_the_persistent_kernel_follows_open_sizes(hopper, monkeypatch, table_bytes):
+    """The largest shape has many times the example's groups. A small table cuts the steps into launches."""
+    monkeypatch.setattr(persistent, "_TABLE_BYTES", table_bytes)
+    model = small_layers("side", "batch")
+    inputs = [noise(batch, 32, side, side) for batch, side in ((2, 12), (1, 3), (9, 41), (3, 12), (2, 13))]
+    expected = [reference(model)({"x": x})["y"] for x in inputs]
+    with prepare(hopper, model) as executable:
+        first = executable.plan(inputs[:1])
+        assert first.count_launches() < len(first.info.workloads) / 2
+        for number, case in enumerate([0, *np.random.default_rng(0).integers(len(inputs), size=200)]):
+            plan = executable.plan([inputs[case]])
+            y, _ = plan.run([HostTensor(inputs[case])], [None, None], timed=number % 10 == 7).outputs
+            assert_close({"y": y}, {"y": expected[case]})

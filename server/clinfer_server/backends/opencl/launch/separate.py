@@ -93,12 +93,17 @@ class SeparateLauncher:
     def launch_count(self) -> int:
         return len(self._launches)
 
+    @property
+    def has_work(self) -> list[bool]:
+        """For each step, whether the current shape gives it any groups."""
+        return list(map(bool, self._items.tolist()))
+
     def set_shape(self, layout: PlanLayout) -> None:
         np.multiply(self._groups.fill(layout.numbers), self._group_sizes, out=self._items)
         self._numbers.fill(layout.numbers)
         driver.set_arguments(self._open_packs)
         if layout.may_skip:
-            self._launches = list(compress(self._every_launch, self._items.tolist()))
+            self._launches = list(compress(self._every_launch, self.has_work))
 
     def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
         for kernel, position in self._arguments_by_buffer.get(index, ()):

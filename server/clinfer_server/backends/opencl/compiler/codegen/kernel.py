@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from clinfer_server.backends.opencl.compiler.ir.index import Size
+from clinfer_server.backends.opencl.compiler.ir.index import Size, evaluate
 from clinfer_server.backends.opencl.compiler.ir.tensor import Constant, Tensor
 from clinfer_server.backends.opencl.compiler.passes.kernel_spec import KernelLimits
 from clinfer_server.backends.opencl.compiler.target import Hardware
@@ -61,8 +61,7 @@ class KernelText(NamedTuple):
     local_bytes: int
     local_declaration: str
     group_size: int
-    groups: int | None
-    """None if the number is open."""
+    example_groups: int
     registers: int
     slowdown: int
     weight_bytes: Sequence[int]
@@ -123,7 +122,7 @@ class Kernel:
             self.local_bytes,
             self.local_declaration,
             self.grid.group_size,
-            self.grid.groups if isinstance(self.grid.groups, int) else None,
+            evaluate(self.grid.groups),
             self.grid.registers,
             self.grid.slowdown,
             [tensor.nbytes if isinstance(tensor, Constant) else 0 for tensor in self.tensors],

@@ -4,7 +4,7 @@ A launch costs the host 6 to 10 microseconds, which at batch 1 is longer than mo
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from clinfer.descriptions import Workload
-from clinfer.tensor_info import Array
 from clinfer_server.backends.opencl.compiler.codegen.kernel import KernelText
 from clinfer_server.backends.opencl.compiler.costs import Rates
 from clinfer_server.backends.opencl.compiler.size_function import Number
 from clinfer_server.backends.opencl.compiler.template import UNIT, Dispatch, PlanLayout, PlanStep
+from clinfer_server.backends.opencl.device import driver
+from clinfer_server.backends.opencl.device.buffers import Memory, Transfer, transfer
 from clinfer_server.backends.opencl.device.device_context import DeviceContext, Program
 from clinfer_server.backends.opencl.launch.launcher import (
     PREAMBLE,
@@ -29,12 +29,18 @@ from clinfer_server.backends.opencl.launch.launcher import (
 from clinfer_server.backends.opencl.launch.persistent import PersistentKernel, buffer_of, buffer_parameters
 from clinfer_server.backends.opencl.launch.program import source_of
 from clinfer_server.backends.opencl.launch.separate import SeparateLauncher
+from clinfer_server.backends.opencl.launch.table import Table
 from clinfer_server.backends.opencl.targets.nvidia import hopper
+from clinfer_server.backends.opencl.targets.nvidia.mma import WARP
 from clinfer_server.backends.protocol import Progress
 
 _BARRIERS = 15
-_MOST_BUFFERS = 16
+_BUFFER_COUNTS = (16, 160)
+"""The parameters that a program may have for buffers. A decoder has two for each of its caches."""
 _TABLE_BYTES = 16 << 10
+"""What one launch copies of the table to local memory."""
+_NO_BUFFER = 2**32 - 1
+"""In the table, an argument with this buffer is a size."""
 _SHORTEST_SEGMENT = 3
 _MOST_ROUNDS = 3
 _MOST_PREFETCHED = 12 << 20
@@ -76,20 +82,37 @@ def _footprint(kernel: KernelText) -> int:
 
 
 def _is_small(kernel: KernelText, units: int) -> bool:
-    if (
-        kernel.size_count
-        or (groups := kernel.groups) is None
-        or kernel.registers > hopper.PERSISTENT_REGISTERS
-    ):
-        return False
-    return groups <= units * _concurrent_groups(kernel) * (1 if kernel.local_bytes > 8192 else _MOST_ROUNDS)
+    """Judged by the example's sizes. Larger ones only take more rounds, until they get a template."""
+    concurrent = _concurrent_groups(kernel)
+    fits = concurrent and kernel.registers <= hopper.PERSISTENT_REGISTERS and kernel.group_size % WARP == 0
+    rounds = 1 if kernel.local_bytes > 8192 else _MOST_ROUNDS
+    return bool(fits) and kernel.example_groups <= units * concurrent * rounds
 
 
-def is_launch_bound(workloads: Sequence[Workload], rates: Rates) -> bool:
+def _argument_count(kernel: KernelText) -> int:
+    """The first argument is what the step prefetches."""
+    return 1 + kernel.tensor_count + kernel.size_count
+
+
+def _segments(kernels: Sequence[KernelText], units: int) -> Iterator[list[int]]:
+    """Consecutive small steps, as many as have room for their part of the table."""
+    segment: list[int] = []
+    room = _TABLE_BYTES
+    for step, kernel in enumerate(kernels):
+        needed = 16 + 8 * _argument_count(kernel)
+        is_member = _is_small(kernel, units) and needed <= _TABLE_BYTES
+        if not is_member or needed > room:
+            yield segment
+            segment, room = [], _TABLE_BYTES
+        if is_member:
+            segment.append(step)
+            room -= needed
+    yield segment
+
+
+def is_launch_bound(work: Sequence[tuple[int, int]], rates: Rates) -> bool:
     """Whether the mean kernel is over before the next can be launched. Only then do fewer launches pay."""
-    return sum(rates.seconds(each.bytes, each.flops) for each in workloads) < rates.launch_seconds * len(
-        workloads
-    )
+    return sum(itertools.starmap(rates.seconds, work)) < rates.launch_seconds * len(work)
 
 
 def build_hopper_persistent(
@@ -101,17 +124,11 @@ def build_hopper_persistent(
 ) -> LauncherFactory | None:
     """None if the kernels gain nothing from it."""
     units = context.device.handle.max_compute_units
-    by_size = itertools.groupby(range(len(kernels)), lambda step: _is_small(kernels[step], units))
-    segments = [
-        segment for is_small, each in by_size if is_small and len(segment := list(each)) >= _SHORTEST_SEGMENT
-    ]
-    members = [kernels[step] for segment in segments for step in segment]
-    if (
-        not segments
-        or buffer_count > _MOST_BUFFERS
-        or sum(24 + 8 * kernel.tensor_count for kernel in members) > _TABLE_BYTES
-    ):
+    segments = [segment for segment in _segments(kernels, units) if len(segment) >= _SHORTEST_SEGMENT]
+    buffers = next((count for count in _BUFFER_COUNTS if buffer_count <= count), None)
+    if not (segments and buffers):
         return None
+    members = [kernels[step] for segment in segments for step in segment]
     distinct = {kernel.name: kernel for kernel in members}
     entries = {
         step: PersistentStep(
@@ -121,18 +138,20 @@ def build_hopper_persistent(
         for step in segment
     }
     others = [step for step in range(len(kernels)) if step not in entries]
-    source = _source(
-        list(distinct.values()), len(members), sum(1 + kernel.tensor_count for kernel in members)
-    )
+    arguments = max(sum(_argument_count(kernels[step]) for step in segment) for segment in segments)
+    source = _source(list(distinct.values()), max(map(len, segments)), arguments, buffers)
     persistent, *programs = context.build(
         [source, *(source_of(kernels[step]) for step in others)], progress, hopper.edit_ptx
     )
     separate = partial(SeparateLauncher, programs, [steps[step] for step in others])
-    return partial(HopperPersistentLauncher, context, persistent, segments, entries, separate)
+    return partial(HopperPersistentLauncher, context, persistent, buffers, segments, entries, separate)
 
 
-def _source(kernels: Sequence[KernelText], steps: int, arguments: int) -> str:
-    """Work-groups that run concurrently each have a barrier and a part of local memory of their own."""
+def _source(kernels: Sequence[KernelText], steps: int, arguments: int, buffers: int) -> str:
+    """Work-groups that run concurrently each have a barrier and a part of local memory of their own.
+
+    `steps` and `arguments` are the most that one launch has.
+    """
     text = [PREAMBLE, _PRELUDE]
     cases = []
     for number, kernel in enumerate(kernels):
@@ -141,7 +160,8 @@ def _source(kernels: Sequence[KernelText], steps: int, arguments: int) -> str:
         parameters = ",\n    ".join([*fixed, *kernel.declarations])
         text.append(f"__attribute__((always_inline)) static void {kernel.name}(\n    {parameters})")
         text.append(f"{{\n    const uint items = {size};\n{kernel.body}\n    barrier(0);\n}}\n")
-        tensors = ", ".join(f"(global void*)at[{i}]" for i in range(kernel.tensor_count))
+        types = ["global void*"] * kernel.tensor_count + ["uint"] * kernel.size_count
+        given = ", ".join(f"({each})at[{i}]" for i, each in enumerate(types))
         own = f"group, item % {size}, 1 + part, shared + part * {_footprint(kernel) // 16}"
         cases += [
             f"    case {number}:",
@@ -149,7 +169,7 @@ def _source(kernels: Sequence[KernelText], steps: int, arguments: int) -> str:
             f"        for (uint part = item / {size}, group = chunk + part * chunks;"
             f" part < {concurrent} && group < row.y; group += {concurrent} * chunks) {{",
             "            OPAQUE(item);",
-            f"            {kernel.name}({own}, {tensors});",
+            f"            {kernel.name}({own}, {given});",
             "        }",
             "        break;",
         ]
@@ -159,9 +179,10 @@ def _source(kernels: Sequence[KernelText], steps: int, arguments: int) -> str:
         "UNIT": UNIT,
         "STEPS": steps,
         "ARGUMENTS": arguments,
-        "BUFFER_COUNT": _MOST_BUFFERS,
-        "BUFFER_PARAMETERS": buffer_parameters(_MOST_BUFFERS),
-        "STORE_BUFFERS": " ".join(f"buffers[{i}] = (ulong)buffer{i};" for i in range(_MOST_BUFFERS)),
+        "NO_BUFFER": f"{_NO_BUFFER}u",
+        "BUFFER_COUNT": buffers,
+        "BUFFER_PARAMETERS": buffer_parameters(buffers),
+        "STORE_BUFFERS": " ".join(f"buffers[{i}] = (ulong)buffer{i};" for i in range(buffers)),
         "DECLARE_SHARED": hopper.large_local_memory("shared", shared),
     }
     text += [
@@ -178,29 +199,27 @@ def _source(kernels: Sequence[KernelText], steps: int, arguments: int) -> str:
     return "\n".join(text)
 
 
-def _table(entries: dict[int, PersistentStep], dispatches: Sequence[Dispatch], units: int) -> Array:
-    rows: list[int] = []
+def _table(entries: dict[int, PersistentStep], dispatches: Sequence[Dispatch]) -> Table:
+    """persistent.cl has the layout. A last row says where the arguments end."""
+    rows: list[Number] = []
     arguments: list[Number] = []
+    first_argument = 2 * (len(entries) + 1)
     for step, entry in entries.items():
-        locations, _, groups = dispatches[step]
-        assert isinstance(groups, int)
-        share = entry.next_bytes // min(groups, units) // UNIT * UNIT
-        prefetched = dispatches[step + 1].locations[entry.next_weights] if share else locations[0]
-        rows += [entry.number, groups, len(arguments) // 2, share]
-        arguments += itertools.chain(prefetched, *locations)
-    return np.array([*rows, *arguments], np.uint32)
+        locations, sizes, groups = dispatches[step]
+        prefetched = dispatches[step + 1].locations[entry.next_weights] if entry.next_bytes else locations[0]
+        rows += [entry.number, groups, first_argument + len(arguments) // 2, entry.next_bytes]
+        arguments += itertools.chain(prefetched, *locations, *((_NO_BUFFER, size) for size in sizes))
+    return Table([*rows, 0, 0, first_argument + len(arguments) // 2, 0, *arguments])
 
 
 class HopperPersistentLauncher:
-    """`segments` are the consecutive steps that share a launch; `separate` launches the other steps.
-
-    Its template has fixed sizes, so the table is made once.
-    """
+    """`segments` are the consecutive steps that share a launch; `separate` launches the other steps."""
 
     def __init__(
         self,
         context: DeviceContext,
         program: Program,
+        buffers: int,
         segments: Sequence[Sequence[int]],
         entries: dict[int, PersistentStep],
         separate: Callable[[cl.CommandQueue, Sequence[Dispatch]], SeparateLauncher],
@@ -210,26 +229,30 @@ class HopperPersistentLauncher:
         self._separate = separate(
             queue, [each for step, each in enumerate(dispatches) if step not in entries]
         )
-        self._units = context.device.handle.max_compute_units
+        self._queue, self._units = queue, context.device.handle.max_compute_units
         self._rows = {step: row for row, step in enumerate(entries)}
         new_kernel = partial(
             PersistentKernel, program, buffer_of(context, np.zeros(_COUNTER_WORDS, np.uint32))
         )
-        self._kernels = {segment[0]: new_kernel(_MOST_BUFFERS) for segment in segments}
+        self._kernels = {segment[0]: new_kernel(buffers) for segment in segments}
         for segment in segments:
             self._kernels[segment[0]].set_steps(self._rows[segment[0]], self._rows[segment[-1]] + 1)
-        self._timed = new_kernel(_MOST_BUFFERS)
-        table = buffer_of(context, _table(entries, dispatches, self._units))
+        self._timed = new_kernel(buffers)
+        self._table = _table(entries, dispatches)
+        self._table_memory = Memory(buffer_of(context, self._table.values))
+        self._table_writes: Sequence[Transfer] = ()
+        """What the next run must do first, if the device's table is that of another shape."""
+        self._write_table = [self._table_memory.write(self._table.values)]
         for kernel in (*self._kernels.values(), self._timed):
-            kernel.set_table(table)
+            kernel.set_table(self._table_memory.buffer)
         self._steps = range(len(dispatches))
-        self._launches: list[tuple[Any, ...]] = []
         others = iter(self._separate.arguments(queue))
-        for step in self._steps:
-            if step in self._kernels:
-                self._launches.append((*self._arguments(queue, self._kernels[step]), None))
-            elif step not in entries:
-                self._launches.append((*next(others), None))
+        launched = [step for step in self._steps if step in self._kernels or step not in entries]
+        self._launches = self._every_launch = [
+            (*(self._arguments(queue, self._kernels[step]) if step in entries else next(others)), None)
+            for step in launched
+        ]
+        self._is_separate = [step not in entries for step in launched]
 
     @property
     def launch_count(self) -> int:
@@ -237,6 +260,13 @@ class HopperPersistentLauncher:
 
     def set_shape(self, layout: PlanLayout) -> None:
         self._separate.set_shape(layout)
+        if self._table.open_places.size:
+            self._table.fill(layout.numbers)
+            self._table_writes = self._write_table
+        if layout.may_skip:
+            has_work = iter(self._separate.has_work)
+            wanted = [not is_separate or next(has_work) for is_separate in self._is_separate]
+            self._launches = list(itertools.compress(self._every_launch, wanted))
 
     def set_buffer(self, index: int, buffer: cl.Buffer) -> None:
         self._separate.set_buffer(index, buffer)
@@ -244,17 +274,26 @@ class HopperPersistentLauncher:
             kernel.set_buffer(index, buffer)
 
     def enqueue(self, uploads: Sequence[SliceUpload]) -> None:
+        if self._table_writes:
+            self._upload_table(self._queue)
         enqueue_all(self._launches)
 
     def enqueue_timed(self, queue: cl.CommandQueue, uploads: Sequence[SliceUpload]) -> list[cl.Event]:
-        others, events = iter(self._separate.arguments(queue)), []
+        self._upload_table(queue)
+        others, events = zip(self._separate.arguments(queue), self._separate.has_work, strict=True), []
         for step in self._steps:
             if step in self._rows:
                 self._timed.set_steps(self._rows[step], self._rows[step] + 1)
                 events.append(enqueue_with_event(self._arguments(queue, self._timed)))
             else:
-                events.append(enqueue_with_event(next(others)))
+                arguments, has_work = next(others)
+                events.append(enqueue_with_event(arguments) if has_work else cl.enqueue_marker(queue))
         return events
+
+    def _upload_table(self, queue: cl.CommandQueue) -> None:
+        """The driver may read the table until the run ends. No shape is set before then."""
+        transfer(driver.handle(queue), self._table_writes)
+        self._table_writes = ()
 
     def _arguments(self, queue: cl.CommandQueue, kernel: PersistentKernel) -> tuple[Any, ...]:
         return kernel.arguments(queue, self._units, hopper.PERSISTENT_ITEMS)

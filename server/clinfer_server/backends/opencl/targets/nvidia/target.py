@@ -96,8 +96,8 @@ class HopperTarget(MmaTarget):
         buffer_count: int,
         progress: Progress | None,
     ) -> LauncherFactory | None:
-        if not (self.options.persistent_kernels and template.is_fixed):
-            return None
-        if not is_launch_bound(template.lay_out({}).workloads[steps], self.rates):
+        if not (
+            self.options.persistent_kernels and is_launch_bound(template.example_work[steps], self.rates)
+        ):
             return None
         return build_hopper_persistent(context, kernels[steps], template.steps[steps], buffer_count, progress)

@@ -41,10 +41,10 @@ class MmaTiling(Tiling):
         )
 
     def cycles(self, problem: MatmulProblem, limits: TilingLimits) -> float:
-        """A kernel that fits in Hopper's persistent kernel needs no launch of its own. No open one does."""
+        """A kernel that fits in Hopper's persistent kernel needs no launch of its own."""
         total, element_bytes = super().cycles(problem, limits), problem.element_bytes
         resident = min(LOCAL_MEMORY // self.local_bytes(element_bytes), PERSISTENT_ITEMS // self.group_size)
-        is_small = not problem.is_open and self.tiles_per_unit(problem, limits) <= resident
+        is_small = self.tiles_per_unit(problem, limits) <= resident
         return (
             total
             if is_small and self.registers(element_bytes) <= PERSISTENT_REGISTERS
