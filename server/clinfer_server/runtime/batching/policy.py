@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from clinfer_server.runtime.batching.run_times import RunTimes, estimate
 
 DEFAULT_MAX_ROWS = 64
@@ -66,28 +64,29 @@ class BatchPolicy:
         """For all of them, one after another. Zero if none was measured."""
         if not (points := self.alone.points):
             return 0
-        return float(estimate(points, [block.rows * block.width for block in blocks]).sum())
+        return sum([estimate(points, block.rows * block.width) for block in blocks])
 
     def _size_for(self, seconds: float) -> int:
         return int(seconds * max(size / taken for size, taken in self.alone.points + self.joined.points))
 
     def _widths_worth_joining(self, blocks: Sequence[Block]) -> tuple[int, int]:
         """Bisects the blocks by width for as long as two runs take less than one with more padding."""
-        all_widths = [block.width for block in blocks]
-        if min(all_widths) == max(all_widths) or not (joined := self.joined.points):
-            return min(all_widths), max(all_widths)
-        points = [point for point in self.alone.points if point < joined[0]] + joined
-        widths, places = np.unique(all_widths, return_inverse=True)
-        rows = np.bincount(places, [block.rows for block in blocks])
-        while len(widths) > 1:
-            below = rows.cumsum()
-            seconds = estimate(points, below * widths)
-            seconds[:-1] += estimate(points, (below[-1] - below[:-1]) * widths[-1])
-            if (cut := int(seconds.argmin()) + 1) == len(widths):
+        rows: dict[int, int] = {}
+        for block in blocks:
+            rows[block.width] = rows.get(block.width, 0) + block.rows
+        widths, joined = sorted(rows), self.joined.points
+        points = joined and [point for point in self.alone.points if point < joined[0]] + joined
+        while points and len(widths) > 1:
+            *below, total = itertools.accumulate([rows[width] for width in widths])
+            seconds = [
+                estimate(points, count * width) + estimate(points, (total - count) * widths[-1])
+                for count, width in zip(below, widths, strict=False)
+            ]
+            if (least := min(seconds)) >= estimate(points, total * widths[-1]):
                 break
-            side = slice(cut) if blocks[0].width < widths[cut] else slice(cut, None)
-            widths, rows = widths[side], rows[side]
-        return int(widths[0]), int(widths[-1])
+            cut = seconds.index(least) + 1
+            widths = widths[:cut] if blocks[0].width < widths[cut] else widths[cut:]
+        return widths[0], widths[-1]
 
     def _that_gains(self, blocks: Sequence[Block], chosen: list[int]) -> list[int]:
         """Halves the batch until it beats lone runs, or has a size that is yet to be measured."""

@@ -1,10 +1,7 @@
 """A network's measured run times, by the number of input elements."""
 
+from bisect import bisect_left
 from collections import deque
-
-import numpy as np
-
-from clinfer.tensor_info import Array
 
 _KEPT_SAMPLES = 8
 _FEWEST_SAMPLES = 4
@@ -35,8 +32,13 @@ class RunTimes:
         return size.bit_length() in self._quickest
 
 
-def estimate(points: list[tuple[int, float]], sizes: Array | list[int] | int) -> Array:
-    """Seconds for each size: constant below the points, linear between them, and proportional above."""
-    known, seconds = zip(*points, strict=True)
-    times: Array = np.interp(sizes, known, seconds) * np.maximum(np.divide(sizes, known[-1]), 1)
-    return times
+def estimate(points: list[tuple[int, float]], size: int) -> float:
+    """Seconds for that size: constant below the points, linear between them, and proportional above."""
+    above = bisect_left(points, (size,))
+    if above == 0:
+        return points[0][1]
+    smaller, its_seconds = points[above - 1]
+    if above == len(points):
+        return its_seconds * size / smaller
+    larger, more_seconds = points[above]
+    return its_seconds + (more_seconds - its_seconds) * (size - smaller) / (larger - smaller)
