@@ -27,6 +27,8 @@ class FastPaths(NamedTuple):
     """The client polls for a GPU server's reply instead of sleeping."""
     busy_polling: bool
     """The server stays awake for a moment between the quick requests of a local caller."""
+    asynchronous_runs: bool
+    """A discrete GPU's runs are coroutines of the event loop, and no thread waits for them."""
     completion_queue: bool
     """The server takes gRPC's events from the queue itself, instead of giving each call a thread."""
 

@@ -50,7 +50,7 @@ class Echo:
             self._server.send(request)
             self._after_reply()
 
-        return SimpleNamespace(run=run, expected_seconds=self._expected_seconds)
+        return SimpleNamespace(run=run, expected_seconds=self._expected_seconds, can_suspend=False)
 
 
 def test_one_thread_reads_and_runs_quick_tasks(monkeypatch):
@@ -121,7 +121,9 @@ def test_tasks_run_when_no_thread_can_start():
     def read():
         loop.remove(descriptor)
         for number in range(3):
-            loop.defer(SimpleNamespace(run=partial(ran.append, number), expected_seconds=1))
+            loop.defer(
+                SimpleNamespace(run=partial(ran.append, number), expected_seconds=1, can_suspend=False)
+            )
 
     loop, ran = event_loop.EventLoop(ThreadPool(), lambda: True), []
     assert Echo(loop, 0).ask(b"q") == b"q"

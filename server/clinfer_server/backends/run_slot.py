@@ -26,7 +26,7 @@ def slot_released(lock: threading.Lock) -> AbstractContextManager[object]:
 
 
 class WouldWaitError(Exception):
-    """`slot_released` was reached within `without_waiting`."""
+    """A run would have to wait where it may not: within `without_waiting`, or in a coroutine."""
 
 
 class _SharedSlot:

@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
+from clinfer_server.backends.coroutines import check_may_block
 from clinfer_server.backends.protocol import NodeRefusedError, PartRefusedError
 from clinfer_server.backends.run_slot import slot_released
 from clinfer_server.runtime.placement import Placement
@@ -47,6 +48,7 @@ class RequestFallback:
                 try:
                     visit(stage, not pending)
                 except NodeRefusedError as error:
+                    check_may_block()  # another backend has a worker to wait for
                     path.append(refusal := _key(stage, error))
                     with self._lock:
                         self._users[refusal] += 1

@@ -9,8 +9,8 @@ import pytest
 from clinfer_server.backends.opencl.compiler.codegen import generate
 from clinfer_server.backends.opencl.compiler.lowering.attention import Attention
 from clinfer_server.backends.opencl.compiler.schedule import schedule
-from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget
 from clinfer_server.backends.opencl.targets.nvidia import persistent
+from clinfer_server.backends.opencl.targets.nvidia.target import HopperTarget
 from clinfer_server.backends.opencl.targets.nvidia.tilings import WarpSpecialisedTiling
 from clinfer_server.backends.protocol import CompileOptions, HostTensor
 from clinfer_server.formats import read_model

@@ -8,13 +8,16 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from time import monotonic
 
 from clinfer.errors import CancelledError, ResourceExhaustedError
 from clinfer.runtime_api import Outputs
 from clinfer_server.backends.cancellation import POLL_SECONDS, run_limit
-from clinfer_server.backends.run_slot import current_slot
+from clinfer_server.backends.coroutines import check_may_block
+from clinfer_server.backends.run_slot import WouldWaitError, current_slot
 from clinfer_server.runtime.batching.batcher import Batcher
+from clinfer_server.runtime.profiling import finished_run
 from clinfer_server.runtime.profiling.counters import Counters
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduling.fair_queue import FairQueue
@@ -27,6 +30,11 @@ log = logging.getLogger(__name__)
 _SWEEP_SECONDS = 0.01
 """How often the queue is searched for jobs that have expired or been cancelled."""
 _PEAK_DECAY = 0.98
+_LONGEST_POLLED_SECONDS = 0.02
+"""A longer run gains nothing as a coroutine, and polling for its end would keep a core busy."""
+
+own_slots: ContextVar["list[RunSlot] | None"] = ContextVar("own_slots", default=None)
+"""Set by a thread that runs coroutines. It takes the slots that would otherwise be handed off."""
 
 
 class RetiredError(Exception):
@@ -45,6 +53,13 @@ class RunSlot:
     def expected_seconds(self) -> float:
         return self.scheduler.last_run_seconds
 
+    @property
+    def can_suspend(self) -> bool:
+        """Whether it may run as a coroutine. Only a device with memory of its own has several slots."""
+        scheduler = self.scheduler
+        is_short = scheduler.last_run_seconds < _LONGEST_POLLED_SECONDS
+        return scheduler._slots > 1 and is_short and not self.job.alone
+
     def run(self) -> "RunSlot | None":
         """Run on this thread, and call the completions. Returns the network's next slot, if one is due."""
         return self.scheduler._run(self)
@@ -56,10 +71,14 @@ class RunSlot:
 
     def hand_off(self) -> None:
         """Have another thread run it, and those that follow."""
-        self.scheduler._threads.submit(_run_all, [self])
+        if (slots := own_slots.get()) is not None and self.can_suspend:
+            slots.append(self)
+        else:
+            self.scheduler._threads.submit(_run_all, [self])
 
     @contextmanager
     def released(self, lock: threading.Lock) -> Iterator[None]:
+        check_may_block()
         self.scheduler._suspend(self)
         try:
             self.wait_for(lock)
@@ -203,6 +222,9 @@ class Scheduler:
                 self._min_batch = 1
                 outcomes[job] = job.run(job.request)
                 self._counters.run_sizes[0] += job.request.counted
+        except WouldWaitError:  # in a coroutine. A thread will run it
+            job.queued_at = job.queued_at or began
+            self._put_back([job])
         except Exception as error:
             outcomes[job] = detached(error)
         except BaseException:  # KeyboardInterrupt, which must not take the slot or others' jobs with it
@@ -215,6 +237,9 @@ class Scheduler:
             if run_limit.get():  # it would keep a batch's tensors for as long as this thread is idle
                 run_limit.set(None)
         self.last_run_seconds = monotonic() - began
+        if finished_run.is_wanted:
+            with finished_run.recorded(began, outcomes.values()):
+                return self._finish(slot, followers, outcomes)
         return self._finish(slot, followers, outcomes)
 
     def _starts(self, job: Job, now: float, outcomes: dict[Job, Outcome]) -> bool:

@@ -43,6 +43,7 @@ class Session(Protocol):
 class _BlockingTask(NamedTuple):
     run: Callable[[], Task | None]
     expected_seconds: float = math.inf
+    can_suspend: bool = False
 
 
 class LocalConnection:

@@ -3,6 +3,9 @@
 One thread, the leader, reads all the sockets. It also runs the tasks that their requests set off, so a lone
 request is never handed to another thread, and quick ones from many callers need no thread woken. If a socket
 becomes readable while the leader is in a slow task, a follower takes the loop over.
+
+A task that can suspend is a coroutine of the leader, which goes on reading and running others while the
+device works. Coroutines cannot change thread, so the leader runs no other kind of task while it has any.
 """
 
 import logging
@@ -12,10 +15,13 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
 from clinfer import fast_paths
+from clinfer_server.backends.coroutines import Coroutines
+from clinfer_server.runtime.scheduling.scheduler import RunSlot, own_slots
 from clinfer_server.thread_pool import ThreadPool
 
 log = logging.getLogger(__name__)
@@ -32,10 +38,15 @@ class Task(Protocol):
     @property
     def expected_seconds(self) -> float: ...
 
+    @property
+    def can_suspend(self) -> bool: ...
+
     def run(self) -> "Task | None":
         """Returns the task that follows from it."""
 
 
+Step = Callable[[], Task | None]
+"""A task, or a coroutine's part up to its next suspension."""
 Reader = Callable[[], Task | None]
 """Called by the leader when its descriptor is ready. It must not wait; a task may."""
 
@@ -52,6 +63,7 @@ class EventLoop:
         self._leading = threading.Lock()
         """Held by the leader, except during a task."""
         self._polls = fast_paths.enabled().busy_polling
+        self._suspends = fast_paths.enabled().asynchronous_runs
         self._is_idle = is_idle
         self._was_brief = False
         self._slow_thread: int | None = None
@@ -94,40 +106,70 @@ class EventLoop:
 
     def _take_over(self) -> None:
         self._own_threads.submit(self._follow)
-        while self._lead_once():
+        coroutines, granted = Coroutines[Task](), list[RunSlot]()
+        own_slots.set(granted if self._suspends else None)
+        while self._lead_once(coroutines, granted):
             pass
 
-    def _lead_once(self) -> bool:
-        """Read what is readable, then run one task. False if another thread has become the leader."""
+    def _lead_once(self, coroutines: Coroutines[Task], granted: list[RunSlot]) -> bool:
+        """Read what is readable, then take one step. False if another thread has become the leader."""
         tasks = self._tasks
-        for descriptor, _ in self._sockets.poll(0) if tasks else self._wait():
+        for descriptor, _ in self._sockets.poll(0) if tasks or coroutines.suspended else self._wait():
             try:
                 if (reader := self._readers.get(descriptor)) and (new := reader()):
                     tasks.append(new)
             except Exception:  # as when memory runs out. Nobody could take over from a leader that ended here
                 log.exception("a socket could not be read")
-        if not tasks:
+        if granted:
+            tasks += granted
+            granted.clear()
+        step, is_slow = self._next_step(coroutines, granted)
+        if not step:
             return True
-        task = tasks.popleft()
-        is_slow = task.expected_seconds > _QUICK_SECONDS
-        while is_slow and tasks:
-            self._threads.submit(_run_all, deque([tasks.popleft()]))
         self._slow_thread = threading.get_ident() if is_slow else None
         self._leading.release()  # before the follower hears of the task, since it tries the lock only once
         if is_slow:
             self._follower.modify(self._sockets, _ONCE)
         else:
             self._time_quick_task()
-        following = deque(filter(None, [task.run()]))
-        del task
+        following = deque(filter(None, [step(), *granted]))
+        del step, granted[:]
         if not self._leading.acquire(blocking=False):
-            _run_all(following)
+            self._step_down(coroutines, following, granted)
             return False
         if self._slow_thread:
             self._slow_thread = None
             self._follower.modify(self._sockets, 0)
         tasks += following
         return True
+
+    def _next_step(self, coroutines: Coroutines[Task], granted: list[RunSlot]) -> tuple[Step | None, bool]:
+        """It comes with whether it is slow. New runs go first, so that the device has work."""
+        tasks = self._tasks
+        while tasks:
+            task = tasks.popleft()
+            if task.can_suspend and self._suspends:
+                return partial(coroutines.start, partial(_run_with, granted, task)), False
+            if coroutines.suspended:
+                self._threads.submit(_run_all, deque([task]))
+                continue
+            is_slow = task.expected_seconds > _QUICK_SECONDS
+            while is_slow and tasks:
+                self._threads.submit(_run_all, deque([tasks.popleft()]))
+            return partial(_run_with, None, task), is_slow
+        return coroutines.next_step(), False
+
+    def _step_down(
+        self, coroutines: Coroutines[Task], following: deque[Task], granted: list[RunSlot]
+    ) -> None:
+        """Finish what only this thread knows of. A task might wait for a coroutine, so those end first."""
+        own_slots.set(None)
+        while step := coroutines.next_step(only_ready=False):
+            following.extend(filter(None, [step()]))
+        following += granted
+        while len(following) > 1:
+            self._threads.submit(_run_all, deque([following.pop()]))
+        _run_all(following)
 
     def _time_quick_task(self) -> None:
         self._quick_tasks += 1
@@ -163,6 +205,15 @@ class EventLoop:
             if (is_stalled or self._sockets.fileno() in woken_by) and self._leading.acquire(blocking=False):
                 self._take_over()
                 return
+
+
+def _run_with(granted: list[RunSlot] | None, task: Task) -> Task | None:
+    """A task that may block has no list for the slots that it grants, since they would wait for it."""
+    token = own_slots.set(granted)
+    try:
+        return task.run()
+    finally:
+        own_slots.reset(token)
 
 
 def _run_all(tasks: deque[Task]) -> None:

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 from weakref import WeakSet
 
 from clinfer.errors import ResourceExhaustedError
+from clinfer_server.backends.coroutines import check_may_block
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class SpareMemory:
 
     def with_room(self, attempt: Callable[[], T]) -> T:
         """Shrink one holder after another until the attempt succeeds: idle ones first, and the largest."""
+        check_may_block()
         with self._lock:
             holders = list(self._holders)
         # Two threads that each use a holder would wait for each other, so they release it and retry.

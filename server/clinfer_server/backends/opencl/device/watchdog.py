@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
 
+from greenlet import getcurrent
+
 from clinfer.descriptions import Workload
 
 _TICKS = 8
@@ -17,14 +19,14 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._tick = 0
-        self._waits: dict[int, tuple[int, Sequence[Workload]]] = {}
-        """By thread: the tick at which it began, and what it waits for."""
+        self._waits: dict[object, tuple[int, Sequence[Workload]]] = {}
+        """By thread or coroutine: the tick at which it began, and what it waits for."""
         self._stopped = threading.Event()
         self._busy_seconds = self._busy_since = 0.0
 
     @property
     def busy_seconds(self) -> float:
-        """The time so far in which any thread was waiting for the device."""
+        """The time so far in which anything was waiting for the device."""
         return self._busy_seconds + (monotonic() - self._busy_since if self._waits else 0)
 
     def __enter__(self) -> None:
@@ -36,11 +38,11 @@ class Watchdog:
     def begin(self, workloads: Sequence[Workload]) -> None:
         if not self._waits:
             self._busy_since = monotonic()
-        self._waits[threading.get_ident()] = self._tick, workloads
+        self._waits[getcurrent()] = self._tick, workloads
 
     def end(self) -> None:
         now = monotonic()
-        del self._waits[threading.get_ident()]
+        del self._waits[getcurrent()]
         if not self._waits:
             self._busy_seconds += now - self._busy_since
 

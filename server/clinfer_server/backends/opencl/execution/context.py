@@ -15,7 +15,7 @@ import pyopencl as cl
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.template import ARENA, FAULTS, FIRST_PORT, UNIT
-from clinfer_server.backends.opencl.device import driver
+from clinfer_server.backends.opencl.device import completion, driver
 from clinfer_server.backends.opencl.device.buffers import Imported, Memory, Resident, gather, transfer
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
 from clinfer_server.backends.opencl.device.spare_memory import NoRoomError
@@ -141,7 +141,7 @@ class ExecutionContext:
                 bound.launcher.enqueue(uploads)
             transfer(queue, reads)
         finally:
-            status = driver.finish(queue)
+            status = completion.finish(queue)
             if slicing and self._uploader:
                 status = driver.finish(self._uploader.handle) or status
             locks.release()
