@@ -110,6 +110,14 @@ class Benchmark:
         for count, contender in product(self.options.in_flight, self.entrants(case)):
             self.turn(case, count, contender, Rounds())
 
+    def settle(self, cases):
+        """Keep calling clinfer for as long as that makes it compile. Triton has captured its graphs."""
+        end = time.monotonic() + self.options.settle
+        servers = [each for each in self.contenders.values() if each.server and each.shared]
+        while time.monotonic() < end and any(c.server.metric("clinfer_specialising") for c in servers):
+            for case, count, contender in product(cases, self.options.in_flight, servers):
+                self.turn(case, count, contender, Rounds())
+
     def compare(self, case, count):
         """The contenders take turns, so that drift affects all alike."""
         results, device_rates = {contender.name: Rounds() for contender in self.entrants(case)}, []
@@ -201,7 +209,7 @@ def parse_options():
         "--settle",
         type=float,
         default=40,
-        help="the longest wait for compilers after the warm-up, in seconds",
+        help="the most seconds of further warm-up while clinfer compiles, and of waiting after it",
     )
     add("--shape", nargs="+", default=[], metavar="INPUT=1x8-256", help="for files, as in clinfer bench")
     add_value_option(parser)
@@ -245,6 +253,7 @@ def main():
             if case.shared:
                 benchmark.load_ready_batch(case.networks[0])
             benchmark.warm_up(case)
+        benchmark.settle(cases)
         note("warm, and idle" if wait_for_idle(options.settle) else "warm, but the machine is still busy")
 
         print_row(*COLUMNS.split("|"))
