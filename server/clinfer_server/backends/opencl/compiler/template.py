@@ -149,13 +149,16 @@ class Template:
         )
         self._sizes = writer.finish(tuple_of(results))
 
-    def distance(self, inputs: Sequence[Array]) -> float:
-        """How many times larger or smaller the open inputs are than those that the kernels were tiled for."""
+    def ratio(self, inputs: Sequence[Array]) -> float:
+        """How many times larger the open inputs are than those that the kernels were tiled for."""
         elements = sum([inputs[position].size for position in self._open_inputs])
-        ratio = max(elements, 1) / max(self._example_elements, 1)
+        return max(elements, 1) / max(self._example_elements, 1)
+
+    def distance(self, inputs: Sequence[Array]) -> float:
+        ratio = self.ratio(inputs)
         return max(ratio, 1 / ratio)
 
-    def lay_out(self, values: Values, distance: float = 1) -> PlanLayout:
+    def lay_out(self, values: Values, ratio: float = 1) -> PlanLayout:
         numbers, amounts, shapes, most_elements, arena = self._sizes(values)
         check_elements(most_elements)
         if (needed := arena * UNIT) > (limit := self._max_arena_bytes):
@@ -166,13 +169,15 @@ class Template:
         workloads = SizedWorkloads(self._workloads, amounts)
         if self._most_group_work.size:
             self._check_groups(workloads, numbers)
+        # Smaller inputs take no longer than the example, so they have less to gain from new tiles.
+        is_far = not self._far**-2 < ratio < self._far
         plan_info = PlanInfo(
             workloads=workloads,
             outputs=[TensorInfo(*port, shape) for port, shape in zip(self._outputs, shapes, strict=True)],
             weight_bytes=self._weight_bytes,
             arena_bytes=arena * UNIT,
             family=self._workloads,
-            is_far_from_example=distance >= self._far and max(amounts, default=0) >= _LEAST_WORK_TO_TILE,
+            is_far_from_example=is_far and max(amounts, default=0) >= _LEAST_WORK_TO_TILE,
         )
         return PlanLayout(plan_info, workloads, np.array(numbers, np.uint32), self.may_skip)
 

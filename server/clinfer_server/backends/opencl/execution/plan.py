@@ -64,5 +64,5 @@ class OpenCLPlan:
 def lay_out(
     pool: ContextPool, compiled: CompiledTemplate, values: Values, inputs: Sequence[Array]
 ) -> OpenCLPlan:
-    layout = compiled.template.lay_out(values, compiled.template.distance(inputs))
+    layout = compiled.template.lay_out(values, compiled.template.ratio(inputs))
     return OpenCLPlan(pool, TemplateInstance(compiled, layout), inputs)
