@@ -1,6 +1,7 @@
 """The choice of a batch, on devices whose run times are known."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from clinfer_server.runtime.batching.policy import MAX_ELEMENTS, BatchPolicy, Block, padded_size
 from clinfer_server.runtime.request import Request
+from clinfer_server.runtime.scheduling import shared_clock
 from clinfer_server.runtime.scheduling.fair_queue import FairQueue
 from clinfer_server.runtime.scheduling.job import Job
 
@@ -89,3 +91,14 @@ def test_no_caller_is_served_twice_while_another_waits(callers):
     assert (order, queue.size) == (foreseen, 0)
     turns = [callers[: jobs.index(job)].count(job.caller) for job in order]
     assert turns == sorted(turns)
+
+
+def test_runs_that_overlap_share_the_time(monkeypatch):
+    clock, time = shared_clock.SharedClock(), SimpleNamespace(now=0)
+    monkeypatch.setattr(shared_clock, "monotonic", lambda: time.now)
+    readings = []
+    for time.now, step, run in [(1, "begin", "a"), (3, "begin", "b"), (7, "end", "a"), (8, "end", "b")]:
+        getattr(clock, step)(run, time.now)
+        readings.append(clock.now())
+    a_began, b_began, a_ended, b_ended = readings
+    assert (a_ended - a_began, b_ended - b_began) == (2 + 4 / 2, 4 / 2 + 1)

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from clinfer_server.backends.coroutines import Coroutines, check_may_block, susp
 from clinfer_server.backends.run_slot import WouldWaitError
 from tests import layers
 from tests.runtime.test_waiting_for_the_compiler import BRANCHES
-from tests.servers import ServerProcess
+from tests.servers import ServerProcess, wait_until
 from tests.serving.models import X, Y, relu
 
 
@@ -61,25 +62,48 @@ def test_callers_of_several_networks_get_their_own_answers_while_those_reload(di
     assert server.metric("clinfer_batch_size_sum") > server.metric("clinfer_batch_size_count")
 
 
+@contextmanager
+def other_callers(server):
+    """Keeps the event loop busy, since a lone caller's runs are not suspended."""
+
+    def call():
+        with server.connect() as client:
+            network = client.network("other")
+            for _ in range(1_000_000):
+                assert_array_equal(network.run({"x": X})["y"], Y)
+                if stop.is_set():
+                    return
+
+    stop = threading.Event()
+    with server.connect() as client, ThreadPoolExecutor(3) as pool:
+        client.load_network(relu(), name="other")
+        before = server.metric("clinfer_requests_total", network="other")
+        calls = [pool.submit(call) for _ in range(3)]
+        try:
+            wait_until(lambda: server.metric("clinfer_requests_total", network="other") > before + 300)
+            yield client
+        finally:
+            stop.set()
+        for each in calls:
+            each.result()
+
+
 def test_a_run_that_must_compile_moves_to_a_thread_and_is_counted_once(discrete):
     server, suspended = discrete
-    with server.connect() as client:
-        network, x = client.load_network(BRANCHES, name="branches"), np.float32([[1, -2]])
-        before = suspended()
+    before, x = suspended(), np.float32([[1, -2]])
+    with other_callers(server) as client:
+        network = client.load_network(BRANCHES, name="branches")
         for _ in range(20):
             assert network.run({"x": x, "keep": np.array(True)})["y"].tolist() == [[1, 2]]
-        assert suspended() > before
         assert network.run({"x": x, "keep": np.array(False)})["y"].tolist() == [[-1, 2]]
+    assert suspended() > before
     assert server.metric("clinfer_queue_seconds_count", network="branches") == 21
 
 
 def test_the_switch(tmp_path):
     server, suspended = start(tmp_path, CLINFER_DISABLE="asynchronous_runs")
-    with server, server.connect() as client:
-        network = client.load_network(relu(), name="relu")
-        for _ in range(20):
-            assert_array_equal(network.run({"x": X})["y"], Y)
-    assert suspended() == 0
+    with server, other_callers(server):
+        assert suspended() == 0
 
 
 def test_coroutines_end_as_they_become_ready_and_may_not_block():

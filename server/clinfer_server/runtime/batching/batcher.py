@@ -11,6 +11,7 @@ from clinfer_server.runtime.batching.joining import Joiner
 from clinfer_server.runtime.batching.policy import BatchPolicy, Block, padded_size
 from clinfer_server.runtime.scheduling.fair_queue import FairQueue
 from clinfer_server.runtime.scheduling.job import Job, Outcome
+from clinfer_server.runtime.scheduling.shared_clock import clock
 
 _MOST_CONSIDERED = 4
 """Waiting jobs for each row of a full batch, which bounds the work of a choice."""
@@ -52,25 +53,20 @@ class Batcher:
 
     def run(self, jobs: Sequence[Job]) -> Sequence[Outcome] | None:
         """None if each has to run alone, which also finds the one at fault."""
-        blocks, began = [cast(Block, job.block) for job in jobs], monotonic()
+        blocks, began = [cast(Block, job.block) for job in jobs], clock.now()
         try:
             outcomes = self._joiner.run([job.request for job in jobs], blocks)
         except WouldWaitError:
             return None
-        seconds = (
-            monotonic()
-            - began
-            + _SCHEDULING_SECONDS
-            + (0 if outcomes else self._policy.seconds_alone(blocks))
-        )
+        seconds = _seconds_since(began) + (0 if outcomes else self._policy.seconds_alone(blocks))
         self._policy.joined.add(padded_size(blocks), seconds)
         return outcomes
 
     def run_alone(self, job: Job) -> Outputs:
-        began = monotonic()
+        began = clock.now()
         outputs = job.run(job.request)
         if block := job.block:
-            self._policy.alone.add(block.rows * block.width, monotonic() - began + _SCHEDULING_SECONDS)
+            self._policy.alone.add(block.rows * block.width, _seconds_since(began))
         return outputs
 
     def _block_of(self, job: Job) -> Block | None:
@@ -78,3 +74,7 @@ class Batcher:
             return None
         job.block = job.block or self._joiner.block_of(job.request)
         return job.block
+
+
+def _seconds_since(began: float) -> float:
+    return max(clock.now() - began, 0) + _SCHEDULING_SECONDS

@@ -23,6 +23,7 @@ from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduling.fair_queue import FairQueue
 from clinfer_server.runtime.scheduling.job import Job, Outcome, Waiter
 from clinfer_server.runtime.scheduling.priority_queue import PriorityQueue
+from clinfer_server.runtime.scheduling.shared_clock import clock
 from clinfer_server.tracebacks import detached
 
 log = logging.getLogger(__name__)
@@ -142,7 +143,7 @@ class Scheduler:
         self._peak = 0.0
         """The most jobs that were lately here at once."""
         self._min_batch = 1
-        """How many must wait before a run starts beside another: as many as the last run had.
+        """How many must wait before a run starts beside another: as many as recent runs had.
 
         Otherwise batches would split into ever smaller ones, and each costs as many launches as a large one.
         """
@@ -164,7 +165,7 @@ class Scheduler:
             if self._retired:
                 raise RetiredError
             if not self.running:
-                self.running = self._min_batch = 1
+                self.running = 1
                 return RunSlot(self, job)
             self._queue.append(job)
             job.queued_at = monotonic()
@@ -211,6 +212,7 @@ class Scheduler:
         outcomes: dict[Job, Outcome] = {}
         followers: Sequence[Job] = ()
         token = current_slot.set(slot)
+        clock.begin(slot, began)
         try:
             if not self._starts(job, began, outcomes):
                 pass
@@ -219,7 +221,7 @@ class Scheduler:
                 batch = [job, *(each for each in followers if self._starts(each, began, outcomes))]
                 self._run_batch(batcher, batch, outcomes)
             else:
-                self._min_batch = 1
+                self._min_batch = 1 if waiting else max(self._min_batch - 1, 1)
                 outcomes[job] = job.run(job.request)
                 self._counters.run_sizes[0] += job.request.counted
         except WouldWaitError:  # in a coroutine. A thread will run it
@@ -233,10 +235,11 @@ class Scheduler:
                 following.hand_off()
             raise
         finally:
+            clock.end(slot, ended := monotonic())
             current_slot.reset(token)
             if run_limit.get():  # it would keep a batch's tensors for as long as this thread is idle
                 run_limit.set(None)
-        self.last_run_seconds = monotonic() - began
+        self.last_run_seconds = ended - began
         if finished_run.is_wanted:
             with finished_run.recorded(began, outcomes.values()):
                 return self._finish(slot, followers, outcomes)
@@ -258,7 +261,7 @@ class Scheduler:
         with self._lock:
             present = self._queue.size + self.running + self._followers
             self._peak = max(present, self._peak * _PEAK_DECAY)
-            followers = batcher.choose(first, self._queue, math.ceil(self._peak / self._slots))
+            followers = batcher.choose(first, self._queue, math.ceil(self._peak / self._useful_slots))
             for follower in followers:
                 self._queue.take(follower)
             self._followers += len(followers)
@@ -310,6 +313,12 @@ class Scheduler:
         outcomes.clear()
         return following
 
+    @property
+    def _useful_slots(self) -> int:
+        """If other networks keep the device busy, a second slot would only halve this one's batches."""
+        is_shared = self._batcher and len(clock.runs) > self.running + self._suspended
+        return 1 if is_shared else self._slots
+
     def _grant(self) -> RunSlot | None:
         """With the lock held: a slot for the next job, if one is due. Suspended jobs go first."""
         while self._resuming and self.running < self._slots:
@@ -318,7 +327,7 @@ class Scheduler:
             self._suspended -= 1
             self.running += 1
             wake_up.release()
-        if self.running == self._slots or self._queue.size < (self._min_batch if self.running else 1):
+        if self._queue.size < (self._min_batch if self.running else 1) or self.running >= self._useful_slots:
             return None
         self.running += 1
         return RunSlot(self, self._queue.pop())

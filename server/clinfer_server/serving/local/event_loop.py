@@ -31,6 +31,8 @@ _QUICK_SECONDS = 300e-6
 _STALL_SECONDS = 0.01
 """A task that was expected to be quick holds them up for twice this at most."""
 _BUSY_SECONDS = 100e-6
+_LONE_TASKS = 16
+"""After so many tasks that overlapped nothing, the leader blocks for the device, which answers sooner."""
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
 
@@ -68,7 +70,7 @@ class EventLoop:
         self._was_brief = False
         self._slow_thread: int | None = None
         """The leader, from the start of a slow task to its first reply."""
-        self._quick_tasks = 0
+        self._quick_tasks = self._lone_tasks = 0
         self._is_timed = False
         """Whether the follower wakes now and then, to see that quick tasks end."""
         self._start_timing = os.eventfd(0)
@@ -106,6 +108,7 @@ class EventLoop:
 
     def _take_over(self) -> None:
         self._own_threads.submit(self._follow)
+        self._lone_tasks = 0
         coroutines, granted = Coroutines[Task](), list[RunSlot]()
         own_slots.set(granted if self._suspends else None)
         while self._lead_once(coroutines, granted):
@@ -115,6 +118,8 @@ class EventLoop:
         """Read what is readable, then take one step. False if another thread has become the leader."""
         tasks = self._tasks
         for descriptor, _ in self._sockets.poll(0) if tasks or coroutines.suspended else self._wait():
+            if coroutines.suspended:
+                self._lone_tasks = 0
             try:
                 if (reader := self._readers.get(descriptor)) and (new := reader()):
                     tasks.append(new)
@@ -148,7 +153,8 @@ class EventLoop:
         tasks = self._tasks
         while tasks:
             task = tasks.popleft()
-            if task.can_suspend and self._suspends:
+            self._lone_tasks = 0 if tasks or coroutines.suspended else self._lone_tasks + 1
+            if self._lone_tasks < _LONE_TASKS and self._suspends and task.can_suspend:
                 return partial(coroutines.start, partial(_run_with, granted, task)), False
             if coroutines.suspended:
                 self._threads.submit(_run_all, deque([task]))
