@@ -207,6 +207,13 @@ class Scheduler:
                 self._drained.set()
         self._drained.wait()
 
+    def abandon(self) -> list[Job]:
+        """Admit nothing more, wait for nothing, and give up the queue. For when a run may never end."""
+        with self._lock:
+            self._retired = True
+            self._drained.set()
+            return [self._queue.pop() for _ in range(self._queue.size)]
+
     def _run(self, slot: RunSlot) -> RunSlot | None:
         job, batcher, waiting, began = slot.job, self._batcher, self._queue.size, monotonic()
         outcomes: dict[Job, Outcome] = {}
