@@ -110,7 +110,7 @@ def test_futures_and_asyncio(server, transport):
     proto, values = DEPENDENT["NonZero"]
 
     async def main(blocking):
-        net = await clinfer.aio.Client(blocking).load_network(proto.SerializeToString())
+        net = await clinfer.aio.Client(blocking).load_network(proto.SerializeToString(), backends=["opencl"])
         with blocking.network(net.name).bind({"x": X.shape}) as other:
             async with net.bind({"x": X.shape}) as io:
                 assert io.output_imports["fixed"].zero_copy

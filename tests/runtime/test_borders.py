@@ -70,6 +70,16 @@ def test_a_large_part_stays_and_a_small_one_goes(runtime):
     assert "conv" in runtime.validate_network(model, shapes=[{"x": (1, 16, 31, 31)}]).fallbacks
 
 
+def test_a_small_network_that_waits_for_counts_goes_to_cpu(runtime):
+    steps = (f"m{i} = Greater(x{i}, z); c{i} = Compress(x{i}, m{i}); x{i + 1} = Sin(c{i})" for i in range(3))
+    model = model_of(f"g (float[N] x0) => (float[?] x3) {{ {'; '.join(steps)} }}", z=np.float32(0))
+    small, large = (
+        runtime.validate_network(model.SerializeToString(), shapes=[{"x0": (n,)}]) for n in (100, 1 << 24)
+    )
+    assert (set(backends_of(small)), set(backends_of(large))) == ({"cpu"}, {"opencl"})
+    assert "after each count" in small.fallbacks["Compress"]
+
+
 def test_cpu_gets_fused_nodes_as_the_file_has_them(runtime):
     model = layers(2, 8, product="com.microsoft.FusedMatMul<alpha = 2.0, transB = 1>")
     [workload] = runtime.load_network(model, name="borders").placement

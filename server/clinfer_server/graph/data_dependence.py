@@ -27,6 +27,11 @@ _DECIDING_INPUTS = {
 """By operator, the inputs whose values decide an output's shape. A reduction's axes do too."""
 
 
+def is_counted(node: Node) -> bool:
+    """Whether it selects elements, so that the size of its result is a count that only a run can tell."""
+    return not node.domain and node.op in ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+
+
 def data_dependent_outputs(graph: Graph) -> set[str]:
     """The outputs that may have different shapes in two runs on inputs of the same shapes."""
     taint, size = _Taint(graph.inputs), -1

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.data_dependence import is_counted
 from clinfer_server.graph.loops import is_loop
 from clinfer_server.passes.host_time import host_seconds, tensor_bytes
 from clinfer_server.passes.partition import Part
@@ -13,6 +14,8 @@ _ROUND_TRIP_SECONDS = 150e-6
 _CROSSING_BYTE_SECONDS = 0.2e-9
 _LOOP_VALUE_SECONDS = 15e-6
 """To bind the buffers of one carried value or scan output, in each iteration."""
+_COUNT_SECONDS = 100e-6
+"""To read a count from the device, and launch what follows it."""
 
 
 class DeviceCosts(NamedTuple):
@@ -44,6 +47,19 @@ class BorderModel(NamedTuple):
                     reasons[node.name] = "too small a body to launch for each iteration"
         return reasons
 
+    def unprofitable_counts(self, parts: Sequence[Part], sized: Graph) -> dict[str, str]:
+        """The same for each part on `opencl` that waits longer for its counts than all its work takes.
+
+        Whatever follows a count is taken to have one row, so nothing less is a sure loss.
+        """
+        reasons: dict[str, str] = {}
+        for part in (part for part in parts if part.backend == "opencl"):
+            nodes = _nodes_of(sized, [part])
+            cost = self.device.part_seconds + _waits(part.graph) * _COUNT_SECONDS - _ROUND_TRIP_SECONDS
+            if sum(host_seconds(node, sized, self.cores) for node in nodes) < cost:
+                reasons |= {node.name: "too small to launch again after each count" for node in nodes}
+        return reasons
+
     def unprofitable_parts(self, parts: Sequence[Part], sized: Graph) -> dict[str, str]:
         """The same for the nodes of each part on `opencl` that saves less than its borders cost."""
         reasons: dict[str, str] = {}
@@ -71,6 +87,17 @@ class BorderModel(NamedTuple):
 def _nodes_of(sized: Graph, parts: Iterable[Part]) -> list[Node]:
     names = {node.name for part in parts for node in part.graph.nodes}
     return [node for node in sized.nodes if node.name in names]
+
+
+def _waits(graph: Graph) -> int:
+    """The most counts on one path that have kernels after them. Only suppression has none of its own."""
+    counts: dict[str, int] = {}
+    most = 0
+    for node in graph.nodes:
+        before = max((counts.get(name, 0) for name in node.reads), default=0)
+        counts |= dict.fromkeys(node.outputs, after := before + is_counted(node))
+        most = max(most, before if node.op == "NonMaxSuppression" else after)
+    return most
 
 
 def _loops_in(node: Node, graph: Graph) -> Iterator[tuple[Node, Graph]]:

@@ -16,6 +16,7 @@ from clinfer.errors import InvalidModelError
 from clinfer.shapes import guess_shape, narrowed
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.data_dependence import is_counted
 from clinfer_server.graph.inference import infer_tensors
 from clinfer_server.graph.structure import all_nodes, names_in
 from clinfer_server.passes.host_time import host_seconds
@@ -32,7 +33,7 @@ def weighed(spec: PipelineSpec) -> PipelineSpec:
     spec = replace(spec, moved={})
     shapes = min(spec.shapes, key=lambda each: sum(map(math.prod, each.values())), default={})
     sized = spec.compile_pool.call(partial(_sized, graph, shapes))
-    for find in (model.unprofitable_loops, model.unprofitable_parts):
+    for find in (model.unprofitable_loops, model.unprofitable_counts, model.unprofitable_parts):
         spec = replace(spec, moved={**find(spec.partition(graph).parts, sized), **spec.moved})
     return spec
 
@@ -65,8 +66,8 @@ def _has_choice(spec: PipelineSpec) -> bool:
 
 def _is_split(spec: PipelineSpec) -> bool:
     """Whether the graph has a border, or may gain by one."""
-    has_loop = any(node.op == "Loop" for node in all_nodes(spec.graph))
-    return has_loop or any(spec.refusal("opencl", node) for node in spec.graph.nodes)
+    waits = any(node.op == "Loop" or is_counted(node) for node in all_nodes(spec.graph))
+    return waits or any(spec.refusal("opencl", node) for node in spec.graph.nodes)
 
 
 def _mostly_off_device(spec: PipelineSpec, expanded: Collection[str]) -> set[str]:

@@ -63,7 +63,3 @@ COUNTED: dict[str, _Rewrite] = {
 def mask_of(node: Node) -> str:
     """The tensor whose true elements a counted operator counts, if that is what it does."""
     return node.inputs[-1] if node.op in ("Compress", "NonZero") else ""
-
-
-def is_counted(node: Node) -> bool:
-    return not node.domain and node.op in COUNTED

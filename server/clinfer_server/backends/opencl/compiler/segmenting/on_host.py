@@ -6,9 +6,9 @@ from typing import cast
 from clinfer.descriptions import Shape
 from clinfer.tensor_info import TensorInfo
 from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
-from clinfer_server.backends.opencl.compiler.segmenting.counted import is_counted
 from clinfer_server.backends.opencl.compiler.segmenting.read_back import values_to_read_back
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.data_dependence import is_counted
 from clinfer_server.graph.loops import is_loop
 
 _ONLY_IN_KERNELS = (

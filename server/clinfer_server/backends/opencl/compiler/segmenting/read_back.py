@@ -9,9 +9,8 @@ from typing import cast
 
 from clinfer.descriptions import Shape
 from clinfer_server.backends.opencl.compiler.ir.derived import MAX_HOST_ELEMENTS
-from clinfer_server.backends.opencl.compiler.segmenting.counted import is_counted
 from clinfer_server.graph import Graph, Node
-from clinfer_server.graph.data_dependence import deciding_inputs
+from clinfer_server.graph.data_dependence import deciding_inputs, is_counted
 
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 """Parts of the names of operators that are matrix products."""

@@ -8,10 +8,11 @@ import numpy as np
 from onnx import TensorProto
 
 from clinfer.tensor_info import Array, TensorInfo
-from clinfer_server.backends.opencl.compiler.segmenting.counted import COUNTED, is_counted, mask_of
+from clinfer_server.backends.opencl.compiler.segmenting.counted import COUNTED, mask_of
 from clinfer_server.backends.opencl.compiler.segmenting.on_host import nodes_on_host
 from clinfer_server.backends.opencl.compiler.segmenting.read_back import values_to_read_back
 from clinfer_server.graph import Graph, Node
+from clinfer_server.graph.data_dependence import is_counted
 from clinfer_server.graph.emitter import Emitter
 from clinfer_server.graph.structure import names_in_use
 
