@@ -69,6 +69,11 @@ def test_a_body_with_no_json_is_the_one_input(served):
     assert call(served, "/v2/models/absent/infer", b"1234", raw).status == 404
 
 
+def test_a_file_as_notepad_saves_it(served):
+    body = json.dumps(request(X.tolist()), indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    assert call(served, RELU, body).json["outputs"][0]["data"] == Y.tolist()
+
+
 def test_a_body_may_be_chunked_or_compressed(served):
     body, headers = binary_request(X.tobytes())
     assert call(served, RELU, iter([body[:9], body[9:]]), headers).binary == Y.tobytes()
@@ -93,6 +98,7 @@ def test_many_callers_each_get_their_own_answers(served):
     [
         (b"", "Invalid JSON"),
         (b"\xff{", "Invalid JSON"),
+        ("{}".encode("utf-16"), "in UTF-8"),
         (b"[" * 100_000, "Invalid JSON"),
         ({}, "inputs: Field required"),
         (request([1], shape=["1"]), "inputs.0.shape.0"),

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from tritonclient.http import aio
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
-from tests.oip.models import TYPES, X
+from tests.oip.models import TYPES, X, parse
 
 
 @pytest.fixture
@@ -66,6 +66,25 @@ def test_the_asyncio_client(served):
             return await client.infer("pair", pair_inputs())
 
     assert_array_equal(asyncio.run(call()).as_numpy("sum"), 3 * X)
+
+
+def test_a_sequence_goes_on_over_any_connection(served):
+    model = parse(
+        """sums (float[1, 4] x, float[1, 4] past) => (float[1, 4] y, float[1, 4] now) {
+        y = Add(x, past)
+        now = Identity(y)
+    }"""
+    )
+    inputs = [http.InferInput("x", [1, 4], "FP32").set_data_from_numpy(X[None])]
+    with served.connect() as client:
+        network = client.load_network(model, name="sums", state={"past": "now"}, backends=["cpu"])
+        for step in (1, 2, 3):
+            with http.InferenceServerClient(served.http_url.removeprefix("http://")) as each:
+                result = each.infer(
+                    "sums", inputs, sequence_id=2**63 + 1, sequence_start=step == 1, sequence_end=step == 3
+                )
+            assert_array_equal(result.as_numpy("y"), step * X[None])
+        network.unload()
 
 
 def test_classes(http_client):

@@ -1,7 +1,6 @@
 """The command `clinfer serve`."""
 
 import ctypes
-import gc
 import logging
 import os
 import resource
@@ -100,6 +99,9 @@ def serve(
     drain_seconds: Annotated[
         float, option("drain-seconds", "Time to finish requests at exit.", min=0)
     ] = defaults.DRAIN_SECONDS,
+    otlp_endpoint: Annotated[
+        str | None, option("otlp-endpoint", "Send traces to this OpenTelemetry collector.", metavar="URL")
+    ] = None,
     log_format: Annotated[logs.LogFormat, option("log-format", "json writes one object a line.")] = "text",
     *,
     local: options.Local,
@@ -108,6 +110,7 @@ def serve(
     from clinfer_server.backends.cgroups import usable_cores
     from clinfer_server.runtime import Engine, Settings
     from clinfer_server.serving.front_end.count import default_count
+    from clinfer_server.serving.garbage_collection import collect_seldom
     from clinfer_server.serving.server import Server
     from clinfer_server.serving.settings import ServerSettings
 
@@ -146,12 +149,13 @@ def serve(
         config=config,
         max_batch=max_batch,
         admin_token=admin_token,
+        otlp_endpoint=otlp_endpoint,
         tls_cert=tls_cert,
         tls_key=tls_key,
         tls_client_ca=tls_client_ca,
     )
     server = Server(engine, settings)
-    gc.freeze()  # a collection stops every request, so it should not walk all that was imported
+    collect_seldom()
     try:
         with suppress(KeyboardInterrupt):
             if watch:

@@ -43,6 +43,7 @@ from clinfer_server.serving.oip.resolver import Resolver
 from clinfer_server.serving.oip.service import InferenceService
 from clinfer_server.serving.settings import ServerSettings
 from clinfer_server.serving.tls import load_tls
+from clinfer_server.serving.workload import Submitter
 
 _SERVICES = (native.DESCRIPTOR.full_name, inference.DESCRIPTOR.full_name)
 _REFLECTION: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
@@ -98,7 +99,14 @@ class Server:
         loop = EventLoop(engine.threads, engine.is_idle)
         self._local_service = LocalService(engine, loop, info.instance, handlers, importer, tokens.caller)
         regions = Regions(settings.named_shm, port, engine.settings.max_imports, http.port if http else None)
-        submitter = EngineSubmitter(engine, log, Resolver(self.repository, regions), self._cancelled_keys)
+        submitter: Submitter = EngineSubmitter(
+            engine, log, Resolver(self.repository, regions), self._cancelled_keys
+        )
+        self._traces = None
+        if settings.otlp_endpoint:
+            from clinfer_server.serving.metrics.traces import TracingSubmitter
+
+            submitter = self._traces = TracingSubmitter(submitter, settings.otlp_endpoint, info.device)
         self._runtime = RuntimeService(
             engine, info, importer, self.repository, engine.threads, self._cancel_streams, started
         )
@@ -113,7 +121,9 @@ class Server:
             )
             undo.callback(self._local.stop)
             scraped = undo.enter_context(_bind(listen, host, settings.metrics_port, "--metrics-port"))
-            shared = FrontEndSettings(self.address, server_type(), tokens, pem, settings.workers, http)
+            shared = FrontEndSettings(
+                self.address, server_type(), tokens, pem, settings.workers, http, bool(self._traces)
+            )
             self._front_ends: Supervisor | FrontEnd
             if settings.workers:
                 self._front_ends = Supervisor(shared, submitter, control.serve, engine, loop)
@@ -147,7 +157,10 @@ class Server:
             [self._local.wait(deadline), self._front_ends.wait(deadline), self.watcher.stop(deadline)]
         )
         self._metrics.stop()
-        return finished and monotonic() < deadline
+        finished = finished and monotonic() < deadline
+        if self._traces:
+            self._traces.close()
+        return finished
 
     def _cancel_streams(self, keys: list[str]) -> None:
         self._cancelled_keys.add(keys)

@@ -56,6 +56,7 @@ class ServerSettings:
     config: Path | None = None
     max_batch: int | None = None
     admin_token: str | None = field(default=None, repr=False)
+    otlp_endpoint: str | None = field(default=None, repr=False)
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None

@@ -54,6 +54,7 @@ class FrontEndSettings:
     processes: int
     """How many share the ports, which are reserved for them. With 0, the one front end has them alone."""
     http: HttpSettings | None = None
+    is_traced: bool = False
 
 
 class FrontEnd:
@@ -62,7 +63,7 @@ class FrontEnd:
     def __init__(self, settings: FrontEndSettings, submitter: Submitter, serve_control: ServeControl) -> None:
         fragments.keep_freed_memory()
         server = settings.server_type([*_GRPC_OPTIONS, ("grpc.so_reuseport", int(settings.processes > 0))])
-        workloads = Workloads(submitter, HeldBytes(), server.run_blocking)
+        workloads = Workloads(submitter, HeldBytes(), server.run_blocking, settings.is_traced)
         self._streams = streams = Streams(workloads, MAX_READ_AHEAD // (settings.processes or 1))
         own, open_inference = (f"/{each.DESCRIPTOR.full_name}/" for each in (native, inference))
         methods: dict[str, Serve] = {

@@ -14,7 +14,7 @@ from clinfer.wire.streams import KEY_METADATA
 from clinfer_server.serving.failures import public
 from clinfer_server.serving.grpc.call import ServerCall
 from clinfer_server.serving.grpc.workloads import Head, Read, Workloads
-from clinfer_server.serving.workload import Origin, Result
+from clinfer_server.serving.workload import Result
 
 if TYPE_CHECKING:
     from clinfer_server.runtime import RunSlot
@@ -74,7 +74,7 @@ class Streams:
 class _Stream:
     def __init__(self, streams: Streams, read: Read, transport: str, call: ServerCall, ordered: bool) -> None:
         self.call = call
-        self.origin = Origin(transport, call.peer, call.deadline, dict(call.metadata).get(KEY_METADATA))
+        self.origin = streams.workloads.origin(transport, call, dict(call.metadata).get(KEY_METADATA))
         self._streams, self._workloads = streams, streams.workloads
         self._read, self._is_ordered = read, ordered
         self._is_fragmented = fragments.METADATA in call.metadata

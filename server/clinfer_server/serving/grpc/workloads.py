@@ -50,6 +50,14 @@ class Workloads:
     held: HeldBytes
     run_blocking: Callable[[Job, float], None]
     """Takes the seconds that the job is expected to need."""
+    is_traced: bool = False
+
+    def origin(self, transport: str, call: ServerCall, stream_key: str | None = None) -> Origin:
+        if not self.is_traced:
+            return Origin(transport, call.peer, call.deadline, stream_key)
+        headers = {name.lower(): value for name, value in call.metadata}
+        trace = headers.get("traceparent", ""), headers.get("tracestate", "")
+        return Origin(transport, call.peer, call.deadline, stream_key, trace=trace)
 
     def take(self, message: Buffer, submit: "Callable[[Buffer, float], RunSlot | None]") -> None:
         """For a completion: have a message read and submitted, and run any slot that it is given."""
@@ -69,7 +77,7 @@ def _submit_and_run(
 class UnaryWorkload:
     def __init__(self, workloads: Workloads, read: ReadUnary, transport: str, call: ServerCall) -> None:
         self._workloads, self._read, self._call = workloads, read, call
-        self._origin = Origin(transport, call.peer, call.deadline)
+        self._origin = workloads.origin(transport, call)
         self._size = 0
         self._is_submitted = False
         call.on_end(self._on_end)

@@ -1,5 +1,6 @@
 """Reading a request's JSON."""
 
+from codecs import BOM_UTF8
 from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -21,8 +22,8 @@ S = TypeVar("S", bound=Schema)
 
 def read_json(schema: type[S], text: bytes) -> S:
     try:
-        return schema.model_validate_json(text)
+        return schema.model_validate_json(text.removeprefix(BOM_UTF8))
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        place = ".".join(map(str, first["loc"])) or "the body"
+        place = ".".join(map(str, first["loc"])) or "the body, as a JSON object in UTF-8"
         raise InvalidArgumentError(f"{place}: {first['msg'].removeprefix('Value error, ')}") from None

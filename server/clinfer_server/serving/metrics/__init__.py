@@ -1,1 +1,1 @@
-"""Prometheus metrics, and their HTTP endpoint."""
+"""Prometheus metrics, their HTTP endpoint, and OpenTelemetry traces."""
