@@ -10,7 +10,7 @@ ECHOED = ("bool", "int8", "uint64", "float16", "float32")
 @pytest.fixture(scope="package", params=[0, 2], ids=["one process", "front ends"])
 def served(request):
     """It has "relu" on the device, "counter", and an "echo-<type>" for some types."""
-    options = ("--http-port", 0, "--allow-origin", PAGE, "--allow-host", "Models.example")
+    options = ("--http-port", 0, "--allow-origin", PAGE, "--allow-host", "Models.example:8443")
     with ServerProcess(*options, "--workers", request.param) as process:
         with process.connect() as client:
             client.load_network(relu(), name="relu")

@@ -27,7 +27,7 @@ from clinfer_server.serving.grpc.servers import server_type
 from clinfer_server.serving.grpc.service import RuntimeService
 from clinfer_server.serving.grpc.stream_keys import CancelledKeys
 from clinfer_server.serving.handler import WorkloadHandler
-from clinfer_server.serving.http.browsers import BrowserPolicy
+from clinfer_server.serving.http.browsers import BrowserPolicy, name_of
 from clinfer_server.serving.imports import Importer
 from clinfer_server.serving.local import listener
 from clinfer_server.serving.local.event_loop import EventLoop
@@ -197,6 +197,6 @@ def _browser_policy(host: Host, settings: ServerSettings) -> BrowserPolicy:
     names = (settings.host, socket.gethostname(), *settings.allowed_hosts)
     checks_host = settings.allowed_hosts or (host.is_loopback and not settings.token)
     return BrowserPolicy(
-        frozenset(name.lower() for name in names) if checks_host else None,
+        frozenset(map(name_of, names)) if checks_host else None,
         frozenset(origin.lower() for origin in settings.allowed_origins),
     )

@@ -49,9 +49,13 @@ class BrowserPolicy:
         return origin
 
 
+def name_of(host: str) -> str:
+    return _PORT.sub("", host).lower().removesuffix(".")
+
+
 @lru_cache(256)
 def _is_allowed(host: str, names: frozenset[str]) -> bool:
-    name = _PORT.sub("", host).lower().removesuffix(".")
+    name = name_of(host)
     with suppress(ValueError):
         return bool(ipaddress.ip_address(name.strip("[]")))
     return name in names or name.rpartition(".")[2] == "localhost"

@@ -31,6 +31,7 @@ class HttpCall(ServerCall):
         self.is_writing = False
         """Whether the reply is on its way to the caller."""
         self._loop = asyncio.get_running_loop()
+        self._cancellation: Error | None = None
         self._message: Buffer = b""
         self._outcome: asyncio.Future[Sequence[Buffer] | Error] = self._loop.create_future()
 
@@ -67,6 +68,7 @@ class HttpCall(ServerCall):
         del message  # so that it is freed once its tensors have been used
         serve(self)
         outcome = await self._outcome
+        outcome = self._cancellation or outcome  # a reply that counts against no limit is not kept
         if isinstance(outcome, Error):
             raise outcome
         return outcome
@@ -91,8 +93,9 @@ class HttpCall(ServerCall):
         self._loop.call_soon_threadsafe(self._settle, pieces)
 
     def cancel(self, error: Error | None = None) -> None:
+        self._cancellation = error or ResourceExhaustedError(_EVICTED)
         self.mark_ended()
-        self._loop.call_soon_threadsafe(self._interrupt, error or ResourceExhaustedError(_EVICTED))
+        self._loop.call_soon_threadsafe(self._interrupt, self._cancellation)
 
     def _settle(self, outcome: Sequence[Buffer] | Error) -> None:
         if not self._outcome.done():
