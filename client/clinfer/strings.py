@@ -21,6 +21,10 @@ _LENGTH = struct.Struct("<I")
 
 def as_strings(name: str, value: object) -> Array:
     """From text, bytes, or lists or arrays of them. NumPy's own string types would drop a last NUL."""
+    if isinstance(value, list | tuple):
+        if value and all(isinstance(item, np.ndarray) and item.dtype == np.uint8 for item in value):
+            return np.stack(value)  # frames, which an input of images takes too
+        value = [bytes(item) if isinstance(item, bytearray | memoryview) else item for item in value]
     array = np.array(value, object, order="C")
     flat = array.reshape(-1)
     for index, item in enumerate(flat.tolist()):

@@ -7,6 +7,7 @@ import pytest
 
 import clinfer
 from tests.digits import IMAGES, MODEL
+from tests.media import models as media
 from tests.servers import ServerProcess
 
 
@@ -43,6 +44,7 @@ def folder(tmp_path_factory):
         (path := folder / f"{name}.onnx").parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(graph.to_onnx())
     shutil.copy(MODEL, folder)
+    (folder / "cat.jpg").write_bytes(media.saved(media.frame(30, 40), "JPEG"))
     tokens = np.ones((1, 5), "int64")
     np.save(folder / "image.npy", IMAGES[:1])
     np.save(folder / "ids.npy", tokens)
@@ -52,6 +54,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def served(folder):
-    with ServerProcess(folder / "models", "--named-shm=copy") as server:
+    named = (f"{make.__name__}={make(folder / make.__name__)}" for make in media.FOLDERS)
+    with ServerProcess(folder / "models", *named, "--named-shm=copy") as server:
         yield server
         assert "Traceback" not in server.log, server.log

@@ -7,15 +7,16 @@ from tests.servers import ServerProcess
 
 @pytest.fixture(scope="package")
 def folders(tmp_path_factory):
-    makers = {"embedder": models.embedder, "reranker": models.reranker, "classifier": models.classifier}
-    return {name: make(tmp_path_factory.mktemp(name)) for name, make in makers.items()}
+    return {make.__name__: make(tmp_path_factory.mktemp("folder")) for make in models.FOLDERS}
 
 
 @pytest.fixture(scope="package")
 def served(folders):
-    """The three folders, behind one front end."""
+    """The three folders, behind one front end. Batches are formed whether or not they gain."""
     named = (f"{name}={folder}" for name, folder in folders.items())
-    with ServerProcess(*named, "--workers", 1, "--backends", "opencl", "--http-port", 0) as server:
+    with ServerProcess(
+        *named, "--workers=1", "--backends=opencl", "--max-batch=16", "--http-port=0"
+    ) as server:
         yield server
         assert server.stop() == 0, server.log
         assert "Traceback" not in server.log, server.log

@@ -134,6 +134,9 @@ def classifier(folder):
     )
 
 
+FOLDERS = (embedder, reranker, classifier)
+
+
 def seen(frame):
     """What the classifier gets: the shortest edge goes to 14 / 0.875, and the middle is kept."""
     height, width, _ = frame.shape

@@ -51,6 +51,7 @@ def test_files_as_they_are_saved(caller):
         (saved(PHOTO[..., 0].astype("uint16") * 257), grey),
         (with_orientation(np.rot90(PHOTO), 6), PHOTO),
         (with_orientation(PHOTO[:, ::-1], 2), PHOTO),
+        (bytearray(saved(PHOTO)), PHOTO),
         (base64.b64encode(saved(PHOTO)).decode(), PHOTO),
         ("data:image/png;base64," + base64.b64encode(saved(PHOTO)).decode(), PHOTO),
     ] * 2
@@ -62,6 +63,7 @@ def test_frames_inline_and_imported(caller):
     network, two = caller.network("classifier"), np.array([PHOTO, PHOTO[::-1]])
     assert_seen(network.run({"image": PHOTO}), [PHOTO])
     assert_seen(network.run({"image": two}), two)
+    assert_seen(network.run({"image": list(two)}), two)
     shared = caller.shared_tensor(PHOTO.shape, "uint8")
     imports = network.import_inputs({"image": shared})
     with network.bind({"image": two.shape}) as bound:

@@ -1,7 +1,7 @@
 """Text in, through a server."""
 
 import string
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from clinfer_server.media.limits import MAX_TEXTS
 from clinfer_server.media.text import split_by_length
 from tests.media import models
 from tests.media.models import MAX_LENGTH, embedding
+from tests.servers import wait_until
 
 
 def letters(count, seed=0):
@@ -92,20 +93,18 @@ def test_an_embedding_can_be_imported_or_kept(caller):
     assert_close(network.run({"text": texts}, keep=["embedding"])["embedding"].numpy(), expected)
 
 
-def test_requests_of_different_lengths_share_runs(folders, tmp_path, start_server):
-    server = start_server(f"embedder={folders['embedder']}", "--max-batch", 16)
-    texts = [letters(index % 9, index) for index in range(64)]
-    with server.connect() as client, ThreadPoolExecutor(16) as threads:
-        network = client.network("embedder")
-        assert network.info.length_axes
-        for _ in range(200):
-            results = threads.map(
-                lambda words: network.run({"text": [" ".join(words)]})["embedding"][0], texts
-            )
-            assert_close(list(results), list(map(embedding, texts)))
-            if server.metric("clinfer_batch_size_sum") > server.metric("clinfer_batch_size_count"):
-                return
-    pytest.fail("no two requests were joined")
+def test_requests_of_different_lengths_share_runs(served):
+    texts = [letters(index, index) for index in range(32)]
+    batches = partial(served.metric, "clinfer_batches_total", network="embedder")
+    with served.connect(transport="grpc") as client:
+        network, before = client.network("embedder"), batches()
+
+        def are_batched():
+            futures = [network.submit({"text": [" ".join(words)]}) for words in texts]
+            assert_close([each.result()["embedding"][0] for each in futures], list(map(embedding, texts)))
+            return batches() > before
+
+        wait_until(are_batched, 60)
 
 
 def test_a_front_end_follows_a_reload(tmp_path, start_server):

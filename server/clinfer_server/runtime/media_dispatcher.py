@@ -202,10 +202,11 @@ class _MediaCall:
         return self._gather(self._network, request.parts, self._outputs, partial(self._answer, request))
 
     def _answer(self, request: Preprocessed, results: list[Outputs]) -> None:
-        outputs = parts.joined(results, [parts.rows_of(part) for part in request.parts], request.order)
+        outputs = parts.joined(results, list(map(parts.rows_of, request.parts)), request.order)
         if request.token_count is not None:
             outputs[TOKEN_COUNT] = request.token_count.copy()  # it may lie in a front end's arena
-        self._done(outputs)
+        done, self._done = self._done, lambda _: None  # if it raises, it must not get that error too
+        done(outputs)
 
     def _gather(
         self,
