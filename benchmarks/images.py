@@ -27,6 +27,7 @@ PICTURES = 24
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 SETTINGS = f"""
 [networks.model.image]
+layout = "NCHW"
 resize = 256
 size = [224, 224]
 mean = {MEAN}

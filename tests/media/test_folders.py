@@ -203,11 +203,14 @@ def test_image_settings_that_do_not_fit(runtime, shape, settings, message):
         load(runtime, models.echo(shape), **settings)
 
 
-@pytest.mark.parametrize(("sizes", "expected"), [(("h", "w"), (1, 12, 20)), ((4, 4), (1, 4, 4))])
-def test_a_pixel_mask_is_all_ones(runtime, tmp_path, sizes, expected):
+@pytest.mark.parametrize(
+    ("size", "sizes", "expected"),
+    [(12, ("h", "w"), (1, 12, 20)), ([6, 7], ("h", "w"), (1, 6, 7)), ([6, 7], (4, 4), (1, 4, 4))],
+)
+def test_a_pixel_mask_is_all_ones(runtime, tmp_path, size, sizes, expected):
     model = models.echo()
     model.output("mask", model.op("Identity", model.input("pixel_mask", ("batch", *sizes), "int64")))
-    processor = {"image_processor_type": "DetrImageProcessor", "size": {"shortest_edge": 12}}
+    processor = {"image_processor_type": "DetrImageProcessor", "size": size}
     folder = models.write(tmp_path, {"model.onnx": model, "preprocessor_config.json": processor})
     assert np.array_equal(load(runtime, folder).run({"image": PHOTO})["mask"], np.ones(expected))
 

@@ -92,6 +92,8 @@ def bench(
             network = subjects.loaded_network(client, target, signature)
         inputs = subjects.for_files(network, files or ()).inputs
         requests = timing_requests(inputs, files or (), shapes, seed)
+        if any(array.dtype.hasobject for array in requests[0].values()):  # shared memory holds no strings
+            transports = [each for each in transports if "shared" not in each] or transports
         for kind, count in output.track(list(product(transports, map(int, counts))), "timing"):
             callers = [partial(_caller, remote, network.name, requests, kind, i) for i in range(count)]
             with LoadGenerator(count) as generator:

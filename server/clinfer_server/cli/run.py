@@ -1,7 +1,7 @@
 """clinfer run, and clinfer profile."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -46,11 +46,10 @@ def run(
         if texts and (files or "text" not in [info.name for info in network.inputs]):
             problem = "give files or --text, not both" if files else "this network takes no text"
             raise typer.BadParameter(problem, param_hint="--text")
-        inputs = (
-            {"text": texts}
-            if texts
-            else read_inputs(files or (), subjects.for_files(network, files or ()).inputs)
-        )
+        tensors = (subjects.for_files(network, files) if files else network).inputs
+        inputs: dict[str, Any] = {"text": texts} if texts else read_inputs(files or (), tensors)
+        if network.info.bare_inputs and not inputs:
+            raise typer.BadParameter("give --text" if tensors[0].name == "text" else "give an image's file")
         extras = {"text_pair": pairs, "truncate": truncate and "text" in inputs}
         outputs = network.run(inputs | {name: value for name, value in extras.items() if value})
     infos = (*network.outputs, *network.bare.outputs)

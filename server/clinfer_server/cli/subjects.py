@@ -23,7 +23,8 @@ Target = Annotated[
 def is_file(target: str) -> bool:
     """A mistyped file name is still a file's, so that the error is about the file."""
     path = Path(target)
-    return path.suffix in MODEL_SUFFIXES or path.is_file() or folders.is_model_folder(path)
+    is_folder = folders.is_model_folder(path) or ("/" in target and path.is_dir())
+    return path.suffix in MODEL_SUFFIXES or path.is_file() or is_folder
 
 
 def open_client(target: str, local: Local, remote: Remote) -> "clinfer.Client":

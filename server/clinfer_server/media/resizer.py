@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import clinfer
+from clinfer.descriptions import Shape
 from clinfer.errors import InvalidArgumentError
 from clinfer.graph import Tensor
 from clinfer.tensor_info import Array, Dimension, TensorInfo, shape_text, type_text
@@ -34,6 +35,19 @@ class Resizer:
         self.geometry = self._geometry(sizes)
         self.feeds = {PIXELS: self._input.name} | ({PIXEL_MASK: PIXEL_MASK} if self._mask else {})
         """The model's input for each of the resizer's outputs."""
+
+    def open_shapes(self) -> dict[str, Shape] | None:
+        """The model's inputs for one image, if the settings fix a size that the model leaves open."""
+        if not (size := self.geometry.size) or all(isinstance(x, int) for x in (self._input.shape or ())[1:]):
+            return None
+        channels = 1 if self._channels == 1 else 3
+        shapes: dict[str, Shape] = {
+            self._input.name: (1, channels, *size) if self._is_planar else (1, *size, channels)
+        }
+        if self._mask:
+            pairs = zip(self._mask.shape or [None] * 3, (1, *size), strict=False)
+            shapes[PIXEL_MASK] = tuple(own if isinstance(own, int) else new for own, new in pairs)
+        return shapes
 
     def to_onnx(self) -> bytes:
         graph = clinfer.Graph(opset=18)

@@ -1,7 +1,6 @@
 """Loading a model that comes as a folder, or that has settings for text or images."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from clinfer.descriptions import NetworkOptions
@@ -22,9 +21,10 @@ def validated_with_processing(
     processed = ProcessedSource(source, options.processing)
     model = validated(processed, options)
     model.processing = processed.processing(model.inputs)
-    if model.processing and model.processing.resizer:
-        own = NetworkOptions(options.backends, precision="fp32")
-        if options.max_batch in (0, 1):
-            own = replace(own, max_batch=0)
-        model.resizer = validated(model.processing.resizer.to_onnx(), own)
+    if model.processing and (resizer := model.processing.resizer):
+        if not model.shapes and (shapes := resizer.open_shapes()):
+            model.shapes = [model.complete(shapes)]
+        max_batch = 0 if options.max_batch in (0, 1) else None
+        own = NetworkOptions(options.backends, precision="fp32", max_batch=max_batch)
+        model.resizer = validated(resizer.to_onnx(), own)
     return model
