@@ -1,4 +1,4 @@
-"""Tokens a second for lists of sentences of mixed lengths: sorted into parts, and as one padded run.
+"""Tokens a second for lists of sentences of mixed lengths: sorted into sub-batches, and as one padded run.
 
 python -m benchmarks.text_lists FOLDER
 """
@@ -45,7 +45,7 @@ def main():
         network = client.network("model")
         tokens_a_second(network, texts, SENTENCES)
         wait_until(lambda: not server.metric("clinfer_specialising"), 120)
-        print("| sentences in a request | in parts | as one run |\n| --- | --- | --- |")
+        print("| sentences in a request | in sub-batches | as one run |\n| --- | --- | --- |")
         for size in (1, 8, 32, 256):
             rates = (tokens_a_second(network, texts, size, keep) for keep in ((), ["embedding"]))
             print(f"| {size} | {' | '.join(f'{rate:,.0f}' for rate in rates)} |", flush=True)

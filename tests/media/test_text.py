@@ -1,6 +1,7 @@
 """Text in, through a server."""
 
 import string
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -123,12 +124,26 @@ def test_a_front_end_follows_a_reload(tmp_path, start_server):
     assert server.metric("clinfer_requests_total") == 3
 
 
+def test_a_list_outlives_reloads_and_never_mixes_two_models(runtime, folders):
+    texts = [" ".join(letters(index % 30, index)) for index in range(2000)]
+    settings = [{"pooling": "cls"}, {"pooling": "last"}]
+    load = partial(runtime.load_network, folders["embedder"], name="reloaded")
+    answers = [load(processing=each).run({"text": texts})["embedding"] for each in settings]
+    network = runtime.network("reloaded")
+    with ThreadPoolExecutor(1) as thread:
+        reloads = thread.submit(lambda: [load(processing=each) for each in settings * 3])
+        while not reloads.done():
+            answer = network.run({"text": texts})["embedding"]
+            assert any(np.allclose(answer, each, atol=1e-5) for each in answers)
+        reloads.result()
+
+
 @given(st.lists(st.integers(1, 3000) | st.integers(1, 60), min_size=1), st.integers(1, 64), st.booleans())
-def test_parts_cover_the_texts_with_little_padding(lengths, max_rows, may_pad):
+def test_sub_batches_cover_the_texts_with_little_padding(lengths, max_rows, may_pad):
     lengths.sort(reverse=True)
-    parts = [lengths[part] for part in split_by_length(lengths, max_rows, may_pad=may_pad)]
-    assert [length for part in parts for length in part] == lengths
-    for part in parts:
-        padded = len(part) * part[0]
-        assert len(part) == 1 or (len(part) <= max_rows and padded <= 2048)
-        assert padded - sum(part) <= may_pad * max(16, padded / 16)
+    sub_batches = [lengths[sub_batch] for sub_batch in split_by_length(lengths, max_rows, may_pad=may_pad)]
+    assert [length for sub_batch in sub_batches for length in sub_batch] == lengths
+    for sub_batch in sub_batches:
+        padded = len(sub_batch) * sub_batch[0]
+        assert len(sub_batch) == 1 or (len(sub_batch) <= max_rows and padded <= 2048)
+        assert padded - sum(sub_batch) <= may_pad * max(16, padded / 16)

@@ -1,4 +1,4 @@
-"""Where an image's pixels go: the size that it is resized to, and the part of that which the model gets."""
+"""Where an image's pixels go: the size that it is resized to, and how much of that the model gets."""
 
 from dataclasses import dataclass
 

@@ -10,7 +10,7 @@ from clinfer_server.media.preprocessor import IMAGE, Preprocessed, Preprocessor
 
 
 class ImagePreprocessor(Preprocessor):
-    """Each file is a part."""
+    """Each file is a sub-batch."""
 
     def __init__(self, geometry: Geometry) -> None:
         super().__init__(IMAGE)

@@ -23,26 +23,30 @@ FAILURE = "failure"
 
 
 class Preprocessed(NamedTuple):
-    """A request in parts, each of which has the inputs of one run."""
+    """A request in sub-batches, each of which has the inputs of one run."""
 
-    parts: Sequence[Mapping[str, Any]]
+    sub_batches: Sequence[Mapping[str, Any]]
     order: Array | None = None
-    """For each of the parts' rows in turn, its place in the request. None if they are in order."""
+    """For each of the sub-batches' rows in turn, its place in the request. None if they are in order."""
     token_count: Array | None = None
 
     def flattened(self) -> dict[str, Any]:
         """As the inputs of one workload."""
-        flat = {f"{index}/{name}": x for index, part in enumerate(self.parts) for name, x in part.items()}
+        flat = {
+            f"{index}/{name}": x
+            for index, sub_batch in enumerate(self.sub_batches)
+            for name, x in sub_batch.items()
+        }
         return flat | {name: x for name, x in zip(self._fields[1:], self[1:], strict=True) if x is not None}
 
     @classmethod
     def from_flat(cls, flat: Mapping[str, Any]) -> "Preprocessed":
-        parts: dict[str, dict[str, Any]] = {}
+        sub_batches: dict[str, dict[str, Any]] = {}
         for key, value in flat.items():
-            index, is_in_part, name = key.partition("/")
-            if is_in_part:
-                parts.setdefault(index, {})[name] = value
-        return cls(list(parts.values()), *map(flat.get, cls._fields[1:]))
+            index, is_in_sub_batch, name = key.partition("/")
+            if is_in_sub_batch:
+                sub_batches.setdefault(index, {})[name] = value
+        return cls(list(sub_batches.values()), *map(flat.get, cls._fields[1:]))
 
 
 class Preprocessor(ABC):

@@ -1,4 +1,4 @@
-"""Texts into token ids, sorted by length into parts that need little padding."""
+"""Texts into token ids, sorted by length into sub-batches that need little padding."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,10 +20,10 @@ from clinfer_server.media.preprocessor import (
     holds_strings,
 )
 
-_PART_ROWS, _PART_TOKENS = 64, 2048
-"""Other callers wait for a part. The batcher joins parts where that is quicker on the device."""
+_SUB_BATCH_ROWS, _SUB_BATCH_TOKENS = 64, 2048
+"""Other callers wait for a sub-batch. The batcher joins sub-batches where that is quicker on the device."""
 _PADDING_SHARE, _PADDING_TOKENS = 1 / 16, 16
-"""A part may have the larger of these. The second is about what a run of its own costs on a CPU."""
+"""A sub-batch may have the larger of these. The second is about what a run of its own costs on a CPU."""
 _QUICK_TEXTS, _QUICK_CHARACTERS = 32, 4096
 
 
@@ -43,7 +43,7 @@ class TextPreprocessor(Preprocessor):
         super().__init__(TEXT, TEXT_PAIR, TRUNCATE)
         self._tokenization, self._inputs = tokenization, inputs
         rows, length = inputs["input_ids"].shape or (None, None)
-        self._max_rows = rows if isinstance(rows, int) else _PART_ROWS
+        self._max_rows = rows if isinstance(rows, int) else _SUB_BATCH_ROWS
         self._fixed_length = length if isinstance(length, int) else None
         self._max_length = min(tokenization.max_length, self._fixed_length or tokenization.max_length)
         self._truncation = Truncation(self._max_length, "longest_first", tokenization.truncation_side)
@@ -58,12 +58,12 @@ class TextPreprocessor(Preprocessor):
         self._check_lengths(lengths)
         token_count = np.array(lengths, np.int32)
         if not may_split or len(lengths) == 1:
-            return Preprocessed([self._part(encodings)], None, token_count)
+            return Preprocessed([self._sub_batch(encodings)], None, token_count)
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
         padded = [self._fixed_length or lengths[index] for index in order]
         groups = split_by_length(padded, self._max_rows, may_pad="attention_mask" in self._inputs)
-        parts = [self._part([encodings[index] for index in order[group]]) for group in groups]
-        return Preprocessed(parts, np.array(order, np.int32), token_count)
+        sub_batches = [self._sub_batch([encodings[index] for index in order[group]]) for group in groups]
+        return Preprocessed(sub_batches, np.array(order, np.int32), token_count)
 
     def _encode(self, inputs: Mapping[str, Any]) -> list[Encoding]:
         texts: Sequence[Any] = [self._tokenization.prompt + text for text in _texts(TEXT, inputs[TEXT])]
@@ -84,7 +84,7 @@ class TextPreprocessor(Preprocessor):
         if 0 in lengths:
             raise InvalidArgumentError(f"text {lengths.index(0)} has no tokens, and the model needs one")
 
-    def _part(self, encodings: Sequence[Encoding]) -> dict[str, Array]:
+    def _sub_batch(self, encodings: Sequence[Encoding]) -> dict[str, Array]:
         """Padded on the right, where each text has the positions that it has alone."""
         lengths = np.array([len(encoding) for encoding in encodings])
         positions = np.arange(self._fixed_length or lengths.max())
@@ -93,9 +93,9 @@ class TextPreprocessor(Preprocessor):
             raise InvalidArgumentError(
                 "the model has no attention mask, so take the outputs of a list inline"
             )
-        part = {}
+        sub_batch = {}
         for role, info in self._inputs.items():
-            part[info.name] = array = np.zeros(mask.shape, info.dtype)
+            sub_batch[info.name] = array = np.zeros(mask.shape, info.dtype)
             if role == "input_ids":
                 array[...] = self._tokenization.pad_id
                 array[mask] = [token for encoding in encodings for token in encoding.ids]
@@ -103,7 +103,7 @@ class TextPreprocessor(Preprocessor):
                 array[mask] = [kind for encoding in encodings for kind in encoding.type_ids]
             else:
                 array[...] = mask if role == "attention_mask" else positions
-        return part
+        return sub_batch
 
 
 def split_by_length(lengths: Sequence[int], max_rows: int, *, may_pad: bool) -> Iterator[slice]:
@@ -113,7 +113,7 @@ def split_by_length(lengths: Sequence[int], max_rows: int, *, may_pad: bool) -> 
         rows, padding = index + 1 - start, padding + lengths[start] - length
         tokens = rows * lengths[start]
         allowed = max(tokens * _PADDING_SHARE, _PADDING_TOKENS) if may_pad else 0
-        if rows > 1 and (rows > max_rows or tokens > _PART_TOKENS or padding > allowed):
+        if rows > 1 and (rows > max_rows or tokens > _SUB_BATCH_TOKENS or padding > allowed):
             yield slice(start, index)
             start, padding = index, 0
     yield slice(start, len(lengths))

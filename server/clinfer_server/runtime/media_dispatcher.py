@@ -13,7 +13,7 @@ from clinfer.errors import InvalidArgumentError
 from clinfer.runtime_api import Outputs
 from clinfer.tensor_info import DType, TensorInfo
 from clinfer_server.backends.cancellation import Cancelled
-from clinfer_server.media import parts
+from clinfer_server.media import sub_batches
 from clinfer_server.media.preprocessor import (
     FAILURE,
     IMAGE,
@@ -185,7 +185,7 @@ class _MediaCall:
 
     def _run(self, request: Preprocessed) -> RunSlot | None:
         if resizer := self._network.resizer:
-            return self._gather(resizer, request.parts, {}, self._run_resized)
+            return self._gather(resizer, request.sub_batches, {}, self._run_resized)
         return self._run_model(request)
 
     def _run_resized(self, results: list[Outputs]) -> RunSlot | None:
@@ -194,15 +194,17 @@ class _MediaCall:
         if not isinstance(rows, int):
             rows = _IMAGES_IN_A_RUN if self._may_split else sys.maxsize
         images = [{feeds[name]: array for name, array in result.items()} for result in results]
-        return self._run_model(Preprocessed(list(parts.regrouped(images, rows))))
+        return self._run_model(Preprocessed(list(sub_batches.regrouped(images, rows))))
 
     def _run_model(self, request: Preprocessed) -> RunSlot | None:
-        if len(request.parts) > 1 and not self._may_split:
+        if len(request.sub_batches) > 1 and not self._may_split:
             raise InvalidArgumentError("these items need a run each, so take the outputs inline")
-        return self._gather(self._network, request.parts, self._outputs, partial(self._answer, request))
+        return self._gather(self._network, request.sub_batches, self._outputs, partial(self._answer, request))
 
     def _answer(self, request: Preprocessed, results: list[Outputs]) -> None:
-        outputs = parts.joined(results, list(map(parts.rows_of, request.parts)), request.order)
+        outputs = sub_batches.joined(
+            results, list(map(sub_batches.rows_of, request.sub_batches)), request.order
+        )
         if request.token_count is not None:
             outputs[TOKEN_COUNT] = request.token_count.copy()  # it may lie in a front end's arena
         done, self._done = self._done, lambda _: None  # if it raises, it must not get that error too
@@ -215,7 +217,7 @@ class _MediaCall:
         outputs: Mapping[str, Any],
         then: Callable[[list[Outputs]], RunSlot | None],
     ) -> RunSlot | None:
-        """Parts fill at most a quarter of the queue, so that they cause no other request to be refused."""
+        """Sub-batches fill at most a quarter of the queue, so that no other request is refused for them."""
         retention = self._call.retention if network is self._network and not self._may_split else None
         common = self._call._replace(outputs=outputs, key=None, only_on=network, retention=retention)
         unwanted = network.ports[1].keys() - {info.name for info in network.info.outputs} - outputs.keys()

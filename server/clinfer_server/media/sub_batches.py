@@ -12,18 +12,20 @@ from clinfer.tensor_info import Array
 Tensors = Mapping[str, Array]
 
 
-def rows_of(part: Tensors) -> int:
-    return len(next(iter(part.values())))
+def rows_of(sub_batch: Tensors) -> int:
+    return len(next(iter(sub_batch.values())))
 
 
-def regrouped(parts: Sequence[Tensors], max_rows: int) -> Iterator[Tensors]:
-    """The same rows in order, in parts of up to `max_rows`. Rows of different shapes stay apart."""
-    if len(parts) == 1 and rows_of(parts[0]) <= max_rows:
-        yield parts[0]
+def regrouped(sub_batches: Sequence[Tensors], max_rows: int) -> Iterator[Tensors]:
+    """The same rows in order, in sub-batches of up to `max_rows`. Rows of different shapes stay apart."""
+    if len(sub_batches) == 1 and rows_of(sub_batches[0]) <= max_rows:
+        yield sub_batches[0]
         return
-    for _, group in itertools.groupby(parts, lambda part: [x.shape[1:] for x in part.values()]):
+    for _, group in itertools.groupby(
+        sub_batches, lambda sub_batch: [x.shape[1:] for x in sub_batch.values()]
+    ):
         alike = list(group)
-        whole = {name: np.concatenate([part[name] for part in alike]) for name in alike[0]}
+        whole = {name: np.concatenate([sub_batch[name] for sub_batch in alike]) for name in alike[0]}
         for start in range(0, rows_of(whole), max_rows):
             yield {name: array[start : start + max_rows] for name, array in whole.items()}
 
