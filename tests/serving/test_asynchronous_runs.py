@@ -1,5 +1,6 @@
 """Runs as coroutines of the event loop. A layer makes any device pass for one with memory of its own."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import clinfer
+from clinfer import aio
 from clinfer_server.backends.coroutines import Coroutines, check_may_block, suspend_until
 from clinfer_server.backends.run_slot import WouldWaitError
 from tests import layers
@@ -98,6 +101,33 @@ def test_a_run_that_must_compile_moves_to_a_thread_and_is_counted_once(discrete)
         assert network.run({"x": x, "keep": np.array(False)})["y"].tolist() == [[-1, 2]]
     assert suspended() > before
     assert server.metric("clinfer_queue_seconds_count", network="branches") == 21
+
+
+def test_a_network_whose_queue_never_empties_comes_back_from_threads(discrete):
+    """Its first run is of unknown length, so a thread has it. Callers then keep the queue full."""
+    server, suspended = discrete
+
+    async def flood():
+        async with aio.connect(server.address, transport="grpc") as client:
+            network = await client.load_network(slow_sum(), name="flooded", max_batch=1)
+
+            async def call():
+                for _ in range(10):
+                    assert (await network.run({"x": np.ones((1, 512), np.float32)}))["y"].max() == 512
+
+            await asyncio.gather(*(call() for _ in range(24)))
+
+    before = suspended()
+    asyncio.run(flood())
+    assert suspended() - before > 24 * 10 / 2
+
+
+def slow_sum():
+    """Slower than a request is to read."""
+    graph = clinfer.Graph()
+    rows = graph.op("Expand", graph.input("x", (1, 512)), np.int64([256, 512]))
+    graph.output("y", graph.op("ReduceMax", rows @ np.ones((512, 512), np.float32)))
+    return graph
 
 
 def test_the_switch(tmp_path):

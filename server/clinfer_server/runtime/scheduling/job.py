@@ -12,6 +12,7 @@ from clinfer_server.runtime.request import Request
 
 if TYPE_CHECKING:
     from clinfer_server.runtime.batching.policy import Block
+    from clinfer_server.runtime.scheduling.scheduler import RunSlot
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ Completion: TypeAlias = Callable[[Outcome], None]
 
 
 class Job:
-    __slots__ = ("alone", "block", "caller", "done", "queued_at", "request", "run")
+    __slots__ = ("alone", "block", "caller", "done", "event_loop", "queued_at", "request", "run")
 
     def __init__(
         self, request: Request, run: Callable[[Request], Outputs], done: Completion, caller: Hashable = None
@@ -29,6 +30,8 @@ class Job:
         self.request, self.run, self.done, self.caller = request, run, done, caller
         self.queued_at = 0.0
         """When it joined the queue, if it did."""
+        self.event_loop: Callable[[RunSlot], None] | None = None
+        """Takes its slot, if it was queued by a loop that runs coroutines."""
         self.alone = False
         """Whether it joins no batch."""
         self.block: Block | None = None

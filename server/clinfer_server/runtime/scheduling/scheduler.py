@@ -14,7 +14,7 @@ from time import monotonic
 from clinfer.errors import CancelledError, ResourceExhaustedError
 from clinfer.runtime_api import Outputs
 from clinfer_server.backends.cancellation import POLL_SECONDS, run_limit
-from clinfer_server.backends.coroutines import check_may_block
+from clinfer_server.backends.coroutines import check_may_block, in_coroutine
 from clinfer_server.backends.run_slot import WouldWaitError, current_slot
 from clinfer_server.runtime.batching.batcher import Batcher
 from clinfer_server.runtime.profiling import finished_run
@@ -34,8 +34,8 @@ _PEAK_DECAY = 0.98
 _LONGEST_POLLED_SECONDS = 0.02
 """A longer run gains nothing as a coroutine, and polling for its end would keep a core busy."""
 
-own_slots: ContextVar["list[RunSlot] | None"] = ContextVar("own_slots", default=None)
-"""Set by a thread that runs coroutines. It takes the slots that would otherwise be handed off."""
+event_loop: ContextVar["Callable[[RunSlot], None] | None"] = ContextVar("event_loop", default=None)
+"""Set on the thread of a loop that runs coroutines. It takes the slots of the jobs that it queues."""
 
 
 class RetiredError(Exception):
@@ -58,12 +58,13 @@ class RunSlot:
     def can_suspend(self) -> bool:
         """Whether it may run as a coroutine. Only a device with memory of its own has several slots."""
         scheduler = self.scheduler
-        is_short = scheduler.last_run_seconds < _LONGEST_POLLED_SECONDS
+        is_short = scheduler._last_share_seconds < _LONGEST_POLLED_SECONDS
         return scheduler._slots > 1 and is_short and not self.job.alone
 
     def run(self) -> "RunSlot | None":
         """Run on this thread, and call the completions. Returns the network's next slot, if one is due."""
-        return self.scheduler._run(self)
+        following = self.scheduler._run(self)
+        return None if following and not in_coroutine() and following._post() else following
 
     def run_once(self) -> None:
         """For a thread that has other things to do afterwards."""
@@ -72,10 +73,15 @@ class RunSlot:
 
     def hand_off(self) -> None:
         """Have another thread run it, and those that follow."""
-        if (slots := own_slots.get()) is not None and self.can_suspend:
-            slots.append(self)
-        else:
+        if not self._post():
             self.scheduler._threads.submit(_run_all, [self])
+
+    def _post(self) -> bool:
+        """Give it to the job's event loop, or a busy network would stay on any thread that it got to."""
+        if not (self.job.event_loop and self.can_suspend):
+            return False
+        self.job.event_loop(self)
+        return True
 
     @contextmanager
     def released(self, lock: threading.Lock) -> Iterator[None]:
@@ -126,7 +132,8 @@ class Scheduler:
     ) -> None:
         """`threads` run the slots that are handed off, and `waiting_threads` the sweep."""
         self.running = 0
-        self.last_run_seconds = math.inf
+        self.last_run_seconds = self._last_share_seconds = math.inf
+        """The second is by the shared clock."""
         self._slots = slots
         self._depth = depth
         self._counters = counters
@@ -168,7 +175,7 @@ class Scheduler:
                 self.running = 1
                 return RunSlot(self, job)
             self._queue.append(job)
-            job.queued_at = monotonic()
+            job.queued_at, job.event_loop = monotonic(), event_loop.get()
             slot, victim = self._grant(), None
             if not slot and (victim := self._queue.victim(job, self._depth)):
                 self._queue.drop(victim)
@@ -219,7 +226,7 @@ class Scheduler:
         outcomes: dict[Job, Outcome] = {}
         followers: Sequence[Job] = ()
         token = current_slot.set(slot)
-        clock.begin(slot, began)
+        shared_began = clock.begin(slot, began)
         try:
             if not self._starts(job, began, outcomes):
                 pass
@@ -242,7 +249,7 @@ class Scheduler:
                 following.hand_off()
             raise
         finally:
-            clock.end(slot, ended := monotonic())
+            self._last_share_seconds = clock.end(slot, ended := monotonic()) - shared_began
             current_slot.reset(token)
             if run_limit.get():  # it would keep a batch's tensors for as long as this thread is idle
                 run_limit.set(None)

@@ -16,14 +16,16 @@ class SharedClock:
     def now(self) -> float:
         return self._seconds + (monotonic() - self._updated) / (len(self.runs) or 1)
 
-    def begin(self, run: object, time: float) -> None:
-        """`time` is by `time.monotonic`."""
+    def begin(self, run: object, time: float) -> float:
+        """`time` is by `time.monotonic`. This and `end` give this clock's time."""
         self._advance(time)
         self.runs.add(run)
+        return self._seconds
 
-    def end(self, run: object, time: float) -> None:
+    def end(self, run: object, time: float) -> float:
         self._advance(time)
         self.runs.discard(run)
+        return self._seconds
 
     def _advance(self, time: float) -> None:
         self._seconds += (time - self._updated) / (len(self.runs) or 1)

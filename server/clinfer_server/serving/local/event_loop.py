@@ -21,7 +21,7 @@ from typing import Protocol
 
 from clinfer import fast_paths
 from clinfer_server.backends.coroutines import Coroutines
-from clinfer_server.runtime.scheduling.scheduler import RunSlot, own_slots
+from clinfer_server.runtime.scheduling.scheduler import event_loop
 from clinfer_server.thread_pool import ThreadPool
 
 log = logging.getLogger(__name__)
@@ -77,6 +77,8 @@ class EventLoop:
         self._follower = select.epoll()
         self._follower.register(self._start_timing, select.EPOLLIN)
         self._follower.register(self._sockets, 0)
+        self._wake_up = os.eventfd(0)
+        self.add(self._wake_up, self._on_wake_up)
         self._leading.acquire()
         self._own_threads.submit(self._take_over)
 
@@ -96,6 +98,12 @@ class EventLoop:
         """For a reader that has more tasks than the one that it returns."""
         self._tasks.append(task)
 
+    def post(self, task: Task) -> None:
+        """Any thread may give the leader a task to run as a coroutine."""
+        self._tasks.append(task)
+        self._lone_tasks = 0
+        os.eventfd_write(self._wake_up, 1)
+
     def before_reply(self) -> None:
         """Treat the rest of this thread's task as quick.
 
@@ -109,12 +117,15 @@ class EventLoop:
     def _take_over(self) -> None:
         self._own_threads.submit(self._follow)
         self._lone_tasks = 0
-        coroutines, granted = Coroutines[Task](), list[RunSlot]()
-        own_slots.set(granted if self._suspends else None)
-        while self._lead_once(coroutines, granted):
+        event_loop.set(self.post if self._suspends else None)
+        coroutines = Coroutines[Task]()
+        while self._lead_once(coroutines):
             pass
 
-    def _lead_once(self, coroutines: Coroutines[Task], granted: list[RunSlot]) -> bool:
+    def _on_wake_up(self) -> None:
+        os.eventfd_read(self._wake_up)
+
+    def _lead_once(self, coroutines: Coroutines[Task]) -> bool:
         """Read what is readable, then take one step. False if another thread has become the leader."""
         tasks = self._tasks
         for descriptor, _ in self._sockets.poll(0) if tasks or coroutines.suspended else self._wait():
@@ -125,10 +136,7 @@ class EventLoop:
                     tasks.append(new)
             except Exception:  # as when memory runs out. Nobody could take over from a leader that ended here
                 log.exception("a socket could not be read")
-        if granted:
-            tasks += granted
-            granted.clear()
-        step, is_slow = self._next_step(coroutines, granted)
+        step, is_slow = self._next_step(coroutines)
         if not step:
             return True
         self._slow_thread = threading.get_ident() if is_slow else None
@@ -137,10 +145,10 @@ class EventLoop:
             self._follower.modify(self._sockets, _ONCE)
         else:
             self._time_quick_task()
-        following = deque(filter(None, [step(), *granted]))
-        del step, granted[:]
+        following = deque(filter(None, [step()]))
+        del step
         if not self._leading.acquire(blocking=False):
-            self._step_down(coroutines, following, granted)
+            self._step_down(coroutines, following)
             return False
         if self._slow_thread:
             self._slow_thread = None
@@ -148,33 +156,29 @@ class EventLoop:
         tasks += following
         return True
 
-    def _next_step(self, coroutines: Coroutines[Task], granted: list[RunSlot]) -> tuple[Step | None, bool]:
+    def _next_step(self, coroutines: Coroutines[Task]) -> tuple[Step | None, bool]:
         """It comes with whether it is slow. New runs go first, so that the device has work."""
         tasks = self._tasks
         while tasks:
             task = tasks.popleft()
             self._lone_tasks = 0 if tasks or coroutines.suspended else self._lone_tasks + 1
             if self._lone_tasks < _LONE_TASKS and self._suspends and task.can_suspend:
-                return partial(coroutines.start, partial(_run_with, granted, task)), False
+                return partial(coroutines.start, task.run), False
             if coroutines.suspended:
                 self._threads.submit(_run_all, deque([task]))
                 continue
             is_slow = task.expected_seconds > _QUICK_SECONDS
             while is_slow and tasks:
                 self._threads.submit(_run_all, deque([tasks.popleft()]))
-            return partial(_run_with, None, task), is_slow
+            return task.run, is_slow
         return coroutines.next_step(), False
 
-    def _step_down(
-        self, coroutines: Coroutines[Task], following: deque[Task], granted: list[RunSlot]
-    ) -> None:
-        """Finish what only this thread knows of. A task might wait for a coroutine, so those end first."""
-        own_slots.set(None)
+    def _step_down(self, coroutines: Coroutines[Task], following: deque[Task]) -> None:
+        """End this thread's coroutines. A task that cannot be one might wait for them, so it comes after."""
         while step := coroutines.next_step(only_ready=False):
             following.extend(filter(None, [step()]))
-        following += granted
-        while len(following) > 1:
-            self._threads.submit(_run_all, deque([following.pop()]))
+        while following and (len(following) > 1 or (self._suspends and following[0].can_suspend)):
+            self.post(following.pop())
         _run_all(following)
 
     def _time_quick_task(self) -> None:
@@ -211,15 +215,6 @@ class EventLoop:
             if (is_stalled or self._sockets.fileno() in woken_by) and self._leading.acquire(blocking=False):
                 self._take_over()
                 return
-
-
-def _run_with(granted: list[RunSlot] | None, task: Task) -> Task | None:
-    """A task that may block has no list for the slots that it grants, since they would wait for it."""
-    token = own_slots.set(granted)
-    try:
-        return task.run()
-    finally:
-        own_slots.reset(token)
 
 
 def _run_all(tasks: deque[Task]) -> None:
