@@ -117,3 +117,7 @@ class Oracle:
         self._caches = {name: results[name.replace("past_key_values", "present")] for name in self._caches}
         self.length = total
         return results["logits"]
+
+    def planes(self):
+        """Every head of every cache, in the order of a pool."""
+        return np.concatenate([cache[0] for cache in self._caches.values()])

@@ -50,7 +50,7 @@ def test_health_and_reflection(channel):
         assert reply.status == reply.SERVING
     database = ProtoReflectionDescriptorDatabase(channel)
     assert {"clinfer.v1.Runtime", "grpc.health.v1.Health"} <= set(database.get_services())
-    assert len(database.FindFileContainingSymbol("clinfer.v1.Runtime").service[0].method) == 15
+    assert len(database.FindFileContainingSymbol("clinfer.v1.Runtime").service[0].method) == 18
 
 
 @pytest.mark.parametrize("size", [4, 2_000_000])

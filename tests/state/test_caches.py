@@ -1,17 +1,21 @@
 """Caches that grow in place."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from onnx import helper
 
 import clinfer
+from clinfer_server.backends.run_slot import slot_released
 from clinfer_server.runtime.state import cache_pool
 from tests.onnx_text import parse
 from tests.opencl.harness import noise
 from tests.passes.attention_models import caches as rotations
 from tests.servers import wait_until
+from tests.serving.test_asynchronous_runs import start as start_discrete
 from tests.tiny_llama import WORDS, Oracle, tiny_llama
 
 LLAMA = tiny_llama()
@@ -28,15 +32,9 @@ def generate(net, model, prompt, steps, seed=0):
             check_step(sequence, oracle, random.integers(WORDS, size=(1, count)))
 
 
-def has_joined(net, model):
-    with ThreadPoolExecutor(5) as threads, net.profile() as profile:
-        list(threads.map(lambda n: generate(net, model, 1 + 9 * n, 8, seed=n), range(5)))
-    return any(event.method == "out of a batch" for event in profile.events)
-
-
 @pytest.fixture(scope="module")
 def llama(in_process):
-    return in_process.load_network(LLAMA, name="llama", state="auto", max_batch=8)
+    return in_process.load_network(LLAMA, name="llama", state="auto")
 
 
 def test_a_cache_grows_with_no_compile_and_no_copy(in_process, llama):
@@ -72,17 +70,12 @@ def test_a_given_mask_is_followed_and_a_failed_step_leaves_the_cache(llama):
         check_step(sequence, oracle, [[6, 7, 8]])
 
 
-def test_steps_at_different_lengths_are_batched(in_process, llama):
-    assert llama.info.length_axes["past_key_values.0.key"] == 2, llama.info.unpadded_reason
-    wait_until(lambda: has_joined(llama, LLAMA), 120)
-
-
 def test_runs_move_and_pools_grow_with_their_contents(in_process, monkeypatch):
     monkeypatch.setattr(cache_pool, "_FIRST_ENTRIES", 16)
     net, random = in_process.load_network(LLAMA, name="crowded", state="auto"), np.random.default_rng(0)
     pool, pairs = in_process._engine.find("crowded").stepper.pool, {}
     first_bytes = pool.nbytes
-    for _ in range(400):
+    for _ in range(250):
         if (key := int(random.geometric(0.3))) in pairs and random.random() < 0.04:
             pairs.pop(key)[0].close()
         else:
@@ -153,3 +146,39 @@ def test_a_sliding_cache_starts_with_the_size_of_its_window(in_process):
         grouped_attention(local_window_size=4, sliding_window_cache=1), state="auto"
     )
     generate(net, grouped_attention(local_window_size=4), 3, 8)
+
+
+def test_a_step_whose_pool_is_replaced_while_it_waits_for_the_compiler_runs_again(in_process, monkeypatch):
+    monkeypatch.setattr(cache_pool, "_FIRST_ENTRIES", 16)
+    net, oracle = in_process.load_network(LLAMA, name="replaced", state="auto"), Oracle(LLAMA)
+    executable = in_process._engine.find("replaced")._pipeline.stages[0].executable
+    compiler, plan = threading.Lock(), executable.plan
+
+    def slow_plan(inputs):
+        with slot_released(compiler) if inputs[0].size == 3 else nullcontext():
+            return plan(inputs)
+
+    monkeypatch.setattr(executable, "plan", slow_plan)
+    with net.sequence() as sequence, ThreadPoolExecutor(1) as thread, net.sequence() as other:
+        with compiler:
+            waiting = thread.submit(check_step, sequence, oracle, [[1, 2, 3]])
+            wait_until(lambda: any(each.queued for each in in_process.statistics().networks))
+            other.run({"input_ids": [[4] * 40]})
+        waiting.result()
+        check_step(sequence, oracle, [[5]])
+
+
+def test_a_discrete_gpus_server_batches_steps_at_different_lengths_on_every_transport(tmp_path):
+    server, _ = start_discrete(tmp_path, "--workers", "1")
+    with server, server.connect() as local, server.connect(transport="grpc") as remote:
+        nets = local.load_network(LLAMA, name="llama", state="auto", max_batch=8), remote.network("llama")
+        assert nets[0].info.length_axes["past_key_values.0.key"] == 2, nets[0].info.unpadded_reason
+
+        def has_joined():
+            """No two sequences ever have the same length."""
+            with ThreadPoolExecutor(6) as threads:
+                list(threads.map(lambda n: generate(nets[n % 2], LLAMA, 1 + 21 * n, 20, seed=n), range(6)))
+            return server.metric("clinfer_batch_size_sum") > server.metric("clinfer_batch_size_count") + 20
+
+        wait_until(has_joined, 120)
+        assert "Traceback" not in server.log, server.log

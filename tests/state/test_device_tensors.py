@@ -53,7 +53,7 @@ def test_kept_tensors_decide_shapes_and_pass_through_segments(in_process):
     text = """g (float[N, M] x, int64[2] shape) => (float[?, ?] y, int64[2, ?] places, int64[2] same) {
         y = Reshape(x, shape); places = NonZero(x); same = Identity(shape)
     }"""
-    net = network(in_process, "reshape", parse(text).SerializeToString())
+    net = network(in_process, "reshape", parse(text).SerializeToString(), backends=["opencl"])
     x = np.maximum(noise(30, 20), 0)
     doubled = network(in_process).run({"x": x}, keep=["y"])["y"]
     for shape in ([20, 30], [600, 1]):

@@ -119,3 +119,15 @@ def test_random_graphs_in_slices(eager, seed):
     (feeds,) = made.feeds
     with prepare(eager, made.model) as executable:
         assert_close(run_sliced(executable, feeds), reference(made.model)(feeds), 2e-4)
+
+
+def test_slices_are_taken_from_device_tensors_too(eager):
+    model, feeds = stem((8, 3, 8, 8))
+    x, gain, memory = feeds["x"], HostTensor(feeds["gain"]), eager.memory
+    rows = [memory.upload(x[:3]), HostTensor(x[3:4]), memory.upload(x[4:])]
+    with prepare(eager, model) as executable:
+        plan = executable.plan([feeds["gain"], x], specialise=True)
+        assert plan.compiled.template.slicing
+        for given in (memory.upload(x), HostTensor(np.zeros_like(x), None, rows)):
+            outputs = plan.run([gain, given], [None, None]).outputs
+            assert_close(dict(zip(executable.graph.outputs, outputs, strict=True)), reference(model)(feeds))

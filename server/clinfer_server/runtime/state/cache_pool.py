@@ -16,6 +16,7 @@ import numpy as np
 from clinfer.errors import ResourceExhaustedError
 from clinfer.tensor_info import Array
 from clinfer_server.backends.protocol import DeviceMemory, EntryMove, HostTensor
+from clinfer_server.backends.run_slot import WouldWaitError
 from clinfer_server.passes.state.in_place import Pool
 from clinfer_server.runtime.memory.device_tensors import DeviceTensor, TensorKeeper
 
@@ -88,7 +89,7 @@ class CachePool:
                 del self._extents[bisect_right(self._extents, extent.start, key=_start) - 1]
                 extent.size = 0
             if not self._extents and self._entries > self._first:
-                with suppress(ResourceExhaustedError):
+                with suppress(ResourceExhaustedError, WouldWaitError):
                     self.tensors, self._entries = self._allocate(self._first), self._first
 
     def _limit_of(self, extent: Extent) -> int:

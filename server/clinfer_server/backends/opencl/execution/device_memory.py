@@ -1,7 +1,5 @@
 """Memory for the tensors that stay on the device from one request to another."""
 
-import math
-import weakref
 from collections.abc import Sequence
 from typing import cast
 
@@ -11,7 +9,7 @@ from clinfer.descriptions import Shape
 from clinfer.tensor_info import Array, DType
 from clinfer_server.backends.opencl.device.buffers import Resident
 from clinfer_server.backends.opencl.device.device_context import DeviceContext
-from clinfer_server.backends.opencl.execution.segments.resident_pool import ResidentPool, array_over
+from clinfer_server.backends.opencl.execution.segments.resident_pool import ResidentPool, unpooled_tensor
 from clinfer_server.backends.opencl.execution.segments.runner import DeviceRunner
 from clinfer_server.backends.protocol import EntryMove, HostTensor
 
@@ -29,10 +27,7 @@ class OpenCLMemory:
         return self._pool.tensor(shape, dtype)
 
     def empty_pool(self, shape: Shape, dtype: DType) -> HostTensor:
-        memory = Resident(self._context.allocate(math.prod(shape) * dtype.itemsize))
-        memory.is_mirrored, head = False, np.zeros(1, dtype)
-        weakref.finalize(head, memory.close).atexit = False  # a launcher may still refer to it
-        return HostTensor(array_over(head, shape), memory)
+        return unpooled_tensor(self._context, shape, dtype)
 
     def upload(self, array: Array) -> HostTensor:
         tensor = self._pool.tensor(array.shape, array.dtype)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clinfer.errors import InvalidArgumentError
+from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.opencl.compiler.codegen.kernel import Kernel
 from clinfer_server.backends.opencl.compiler.conditions import Conditions
@@ -25,6 +25,7 @@ from clinfer_server.backends.opencl.execution.generation import CompileJob, Gene
 from clinfer_server.backends.opencl.execution.lowered_limits import LoweredLimits
 from clinfer_server.backends.opencl.execution.plan import OpenCLPlan, lay_out
 from clinfer_server.backends.opencl.execution.plan_cache import MAX_PLANS, PlanCache
+from clinfer_server.backends.opencl.execution.segments.resident_pool import unpooled_tensor
 from clinfer_server.backends.opencl.execution.templates import CompiledTemplate
 from clinfer_server.backends.opencl.execution.weights import ReadNext, Weights, WeightSet
 from clinfer_server.backends.opencl.launch.trial import KernelsRejectedError
@@ -39,6 +40,7 @@ from clinfer_server.backends.protocol import (
 from clinfer_server.backends.run_slot import slot_released
 from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.graph import Graph
+from clinfer_server.graph.append_to_cache import POOL, is_append
 
 log = logging.getLogger(__name__)
 
@@ -226,7 +228,7 @@ class OpenCLExecutable:
             raise
         assert plan is not None
         if exact or warm:
-            _warm_up(plan, inputs)
+            _warm_up(plan, self.graph, inputs)
         plans = self._keep(compiled)
         _return_free_memory()
         return plans.find(inputs, exact=exact) or plan
@@ -249,10 +251,19 @@ def _lower_limits(template: Template, error: KernelsRejectedError) -> dict[str, 
     return limits
 
 
-def _warm_up(plan: OpenCLPlan, inputs: Sequence[Array]) -> None:
-    """Run on zeros, since drivers finish compiling at a kernel's first launch. The run itself may fail."""
-    zeros = [HostTensor(np.zeros(array.shape, array.dtype)) for array in inputs]
-    with contextlib.suppress(InvalidArgumentError):
+def _warm_up(plan: OpenCLPlan, graph: Graph, inputs: Sequence[Array]) -> None:
+    """Run on zeros, since drivers finish compiling at a kernel's first launch. The run itself may fail.
+
+    A pool of caches is large and mostly unread, so its stand-in is neither uploaded nor kept.
+    """
+    pools = {node.inputs[POOL] for node in graph.nodes if is_append(node)}
+    with contextlib.suppress(InvalidArgumentError, *([ResourceExhaustedError] if pools else [])):
+        zeros = [
+            unpooled_tensor(plan.compiled.context, x.shape, x.dtype)
+            if name in pools
+            else HostTensor(np.zeros(x.shape, x.dtype))
+            for name, x in zip(graph.inputs, inputs, strict=True)
+        ]
         plan.run(zeros, [None] * len(plan.info.outputs or ()))
 
 

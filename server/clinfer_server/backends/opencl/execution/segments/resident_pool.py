@@ -76,6 +76,14 @@ class ResidentPool:
         return HostTensor(array_over(head, shape), memory)
 
 
+def unpooled_tensor(context: DeviceContext, shape: Shape, dtype: DType) -> HostTensor:
+    """A tensor in a buffer of just its size, which is freed with its array. The host gets no values."""
+    memory = Resident(context.allocate(math.prod(shape) * dtype.itemsize))
+    memory.is_mirrored, head = False, np.zeros(1, dtype)
+    weakref.finalize(head, memory.close).atexit = False  # a launcher may still refer to it
+    return HostTensor(array_over(head, shape), memory)
+
+
 def array_over(head: Array, shape: Shape) -> Array:
     """An array that keeps `head` alive. It has the values if they are all there, or else only the shape."""
     strides = None if math.prod(shape) <= head.size else (0,) * len(shape)
