@@ -1,7 +1,8 @@
 """Moves a scalar factor from the operands of a matmul of two activations to its result.
 
 Exporters scale attention's queries and keys, which costs a kernel for each. After the matmul, the factor
-is fused into its epilogue.
+is fused into its epilogue. A float16 result might overflow without it, so there the keys' factor goes to the
+queries instead: a decoder's step has one query, and a whole cache of keys.
 """
 
 from dataclasses import replace
@@ -21,14 +22,35 @@ _LONGEST_FORMULA = 12
 def move_matmul_scales(editor: Editor) -> None:
     for node in editor.nodes("MatMul"):
         info = editor.tensors.get(node.outputs[0])
-        if info is None or info.dtype != np.float32 or any(name in editor.constants for name in node.inputs):
+        if (
+            info is None
+            or info.dtype.char not in "ef"
+            or any(name in editor.constants for name in node.inputs)
+        ):
             continue
         if node.inputs[0] == node.inputs[1]:
+            continue
+        if info.dtype == np.float16:
+            _move_to_left(editor, node)
             continue
         matmul = node
         for side in (0, 1):
             if found := _scaling(editor, matmul.inputs[side], editor.rank(node.outputs[0]) or 0):
                 matmul = _moved(editor, matmul, *found)
+
+
+def _move_to_left(editor: Editor, matmul: Node) -> None:
+    """Only if both operands are scaled, and the right one down, so that no value grows."""
+    left, right = (_scaling(editor, name, editor.rank(matmul.inputs[0]) or 0) for name in matmul.inputs)
+    if not (left and right):
+        return
+    scaling, source, factor = right
+    if factor in editor.constants and (abs(editor.constants[factor].item()) <= 1) == (scaling.op == "Mul"):
+        scaled = editor.fresh(f"{matmul.inputs[0]}/scaled")
+        moved = replace(scaling, inputs=(matmul.inputs[0], factor), outputs=(scaled,))
+        editor.replace(matmul, moved, replace(matmul, inputs=(scaled, matmul.inputs[1])))
+        editor.redirect(scaling.outputs[0], source)
+        editor.replace(scaling)
 
 
 def _scaling(editor: Editor, name: str, result_rank: int) -> tuple[Node, str, str] | None:

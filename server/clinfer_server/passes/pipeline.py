@@ -14,6 +14,7 @@ from clinfer_server.passes.identities import remove_identities
 from clinfer_server.passes.loop_carried import capture_carried_constants, stack_sequences
 from clinfer_server.passes.matmul_scales import move_matmul_scales
 from clinfer_server.passes.padding import fold_padding
+from clinfer_server.passes.rotary_halves import fuse_rotary_halves
 from clinfer_server.passes.sibling_matmuls import merge_sibling_matmuls
 from clinfer_server.passes.transposes import merge_transposes
 
@@ -24,6 +25,7 @@ _PASSES = (
     stack_sequences,
     merge_transposes,
     remove_identities,
+    fuse_rotary_halves,
     eliminate_common_subexpressions,
     fold_padding,
     fold_channel_affine,
