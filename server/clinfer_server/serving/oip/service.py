@@ -15,9 +15,12 @@ from clinfer_server.serving.oip import inference_pb2 as pb
 from clinfer_server.serving.oip.regions import Regions, find
 
 EXTENSIONS = (
+    "binary_tensor_data",
     "classification",
     "model_configuration",
     "model_repository",
+    "schedule_policy",
+    "sequence",
     "statistics",
     "system_shared_memory",
 )
