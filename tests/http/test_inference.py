@@ -167,6 +167,7 @@ def test_an_oversized_body_is_refused_before_it_is_sent(served):
     answer = call(served, RELU, b"", {"Content-Length": str(MAX_JSON_BYTES + 1)})
     assert answer.status == 413
     assert "send binary tensors" in answer.json["error"]
+    assert answer.headers["Connection"] == "close"
 
 
 def test_the_limit_counts_a_body_decompressed(served):
@@ -178,7 +179,7 @@ def test_what_does_not_exist(served):
     assert call(served, "/v2/models/absent/infer", request([1])).status == 404
     assert call(served, "/v2/models/relu/versions/9/infer", request([1])).status == 404
     assert call(served, "/v2/models/absent/ready").status == 400
-    assert call(served, "/nothing%0Ahere").json == {"error": "this server has nothing at '/nothing\\nhere'"}
+    assert call(served, "/nothing%0Ahere").json == {"error": "this server has nothing at '/nothing%0Ahere'"}
     for odd in ("%ff", "%00", "%ed%a0%80", "a%2Fb", "%7B%7D", "a" * 5000):
         assert call(served, f"/v2/models/{odd}/infer", request([1])).status == 404
         assert call(served, f"/v2/models/{odd}").status == call(served, f"/v1/models/{odd}").status == 404

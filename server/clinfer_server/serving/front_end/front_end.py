@@ -115,5 +115,5 @@ def _serve_http(
         raise UnavailableError(f"HTTP cannot listen on port {http.port}: {error.strerror}") from None
     listener = Listener(sock, settings.pem, MAX_CONNECTIONS, "clinfer-http-loop")
     workloads = replace(workloads, run_blocking=listener.run_blocking)
-    listener.start(Api(settings.tokens, http.browsers, workloads, serve_control).application())
+    listener.start(Api(settings.tokens, http.browsers, workloads, serve_control).handle)
     return listener

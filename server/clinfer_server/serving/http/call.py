@@ -24,7 +24,7 @@ class TooLargeError(ResourceExhaustedError):
 class HttpCall(ServerCall):
     """It lasts until its reply is written. Only `finish` and `cancel` may be used off the event loop."""
 
-    def __init__(self, request: web.Request) -> None:
+    def __init__(self, request: web.BaseRequest) -> None:
         self.request = request
         self.connection = cast(Connection, request.protocol)
         super().__init__("", self.connection.peer, cast(Any, request.headers.items()))
@@ -32,18 +32,22 @@ class HttpCall(ServerCall):
         """Whether the reply is on its way to the caller."""
         self._loop = asyncio.get_running_loop()
         self._cancellation: Error | None = None
-        self._message: Buffer = b""
+        self.message: Buffer = b""
+        """What `receive` gives."""
         self._outcome: asyncio.Future[Sequence[Buffer] | Error] = self._loop.create_future()
 
-    async def read_body(self, limit: int, held: HeldBytes, advice: str = "", aligned_at: int = 0) -> Buffer:
-        """Decompressed. It is held as it arrives. A CPU device can use a tensor at `aligned_at` in place."""
+    async def read_body(self, limit: int, held: HeldBytes, advice: str = "", aligned_at: int = 0) -> None:
+        """Into `message`, decompressed. A CPU device can use a tensor at `aligned_at` in place."""
         request, content = self.request, self.request.content
         declared, size = request.content_length or 0, 0
         if declared > limit:
             raise _too_large(limit, advice)
         is_plain = declared > 0 and "Content-Encoding" not in request.headers
         if is_plain and content.is_eof() and declared < LARGE_BYTES:
-            return content.read_nowait()
+            self.message = content.read_nowait()
+            return
+        if request.headers.get("Expect", "").lower() == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         padding = -aligned_at % ALIGNMENT
         body: Any = aligned_bytes(padding + declared)[padding:].data if is_plain else bytearray()
         try:
@@ -60,13 +64,10 @@ class HttpCall(ServerCall):
             ) from None
         finally:
             held.add(self, -size)
-        return memoryview(body)[:size]
+        self.message = memoryview(body)[:size]
 
-    async def exchange(self, message: Buffer, serve: "Callable[[HttpCall], object]") -> Sequence[Buffer]:
-        """The pieces of the reply that `serve` gives to the message. It raises a failure."""
-        self._message = message
-        del message  # so that it is freed once its tensors have been used
-        serve(self)
+    async def reply(self) -> Sequence[Buffer]:
+        """The pieces that the call was finished with. It raises a failure."""
         outcome = await self._outcome
         outcome = self._cancellation or outcome  # a reply that counts against no limit is not kept
         if isinstance(outcome, Error):
@@ -74,11 +75,10 @@ class HttpCall(ServerCall):
         return outcome
 
     def touch(self) -> None:
-        super().touch()
         self.connection.permit.last_active = monotonic()
 
     def receive(self, on_message: Callable[[bytes | None], object]) -> None:
-        message, self._message = self._message, b""
+        message, self.message = self.message, b""
         on_message(cast(bytes, message))
 
     def send(self, message: bytes, on_sent: Callable[[], object]) -> None:

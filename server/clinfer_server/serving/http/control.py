@@ -94,7 +94,7 @@ def _regions(reply: Any) -> Reply:
 _OIP, _OWN = inference.DESCRIPTOR.methods_by_name, native.DESCRIPTOR.methods_by_name
 _CHECK = health.DESCRIPTOR.methods_by_name["Check"]
 
-MODEL_PATHS = ("/v2/models/{name:[^/]+}", "/v2/models/{name:[^/]+}/versions/{version}")
+MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
 METADATA = Control(_OIP["ModelMetadata"])
 _OF_A_MODEL = {
     "": METADATA,
@@ -102,7 +102,7 @@ _OF_A_MODEL = {
     "/config": Control(_OIP["ModelConfig"], lambda reply: _whole(reply.config)),
     "/stats": Control(_OIP["ModelStatistics"]),
 }
-_SYSTEM, _CUDA, _REGION = "/v2/systemsharedmemory", "/v2/cudasharedmemory", "/region/{name:[^/]+}"
+_SYSTEM, _CUDA, _REGION = "/v2/systemsharedmemory", "/v2/cudasharedmemory", "/region/{name}"
 
 GET: dict[str, Control] = {
     "/v2": Control(_OIP["ServerMetadata"]),
@@ -115,14 +115,14 @@ GET: dict[str, Control] = {
     f"{_SYSTEM}/status": Control(_OIP["SystemSharedMemoryStatus"], _regions),
     f"{_SYSTEM}{_REGION}/status": Control(_OIP["SystemSharedMemoryStatus"], _regions),
     "/v1/models": Control(_OWN["ListNetworks"], _openai_models),
-    "/v1/models/{network:.+}": Control(_OWN["GetNetwork"], lambda reply: json_reply(_openai_model(reply))),
+    "/v1/models/{network}": Control(_OWN["GetNetwork"], lambda reply: json_reply(_openai_model(reply))),
 }
 POST: dict[str, Control] = {
     "/v2/repository/index": Control(
         _OIP["RepositoryIndex"], lambda reply: json_reply(_as_json(reply)["models"])
     ),
-    "/v2/repository/models/{model_name:[^/]+}/load": Control(_OIP["RepositoryModelLoad"]),
-    "/v2/repository/models/{model_name:[^/]+}/unload": Control(_OIP["RepositoryModelUnload"]),
+    "/v2/repository/models/{model_name}/load": Control(_OIP["RepositoryModelLoad"]),
+    "/v2/repository/models/{model_name}/unload": Control(_OIP["RepositoryModelUnload"]),
     f"{_SYSTEM}{_REGION}/register": Control(_OIP["SystemSharedMemoryRegister"]),
     f"{_SYSTEM}{_REGION}/unregister": Control(_OIP["SystemSharedMemoryUnregister"]),
     f"{_SYSTEM}/unregister": Control(_OIP["SystemSharedMemoryUnregister"]),

@@ -1,4 +1,4 @@
-"""An aiohttp application on a port, with TLS, a limit on connections, and draining.
+"""An aiohttp server on a port, with TLS, a limit on connections, and draining.
 
 Threads take turns at its event loop, as at gRPC's, so the thread that read a request can run it.
 """
@@ -7,11 +7,11 @@ import asyncio
 import logging
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
 import uvloop
 from aiohttp import web
@@ -25,6 +25,8 @@ from clinfer_server.serving.settings import GREETING_SECONDS
 from clinfer_server.serving.tls import Pem
 
 log = logging.getLogger(__name__)
+
+Handle: TypeAlias = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _ACCEPT_RETRY_SECONDS = 0.1
 
@@ -96,9 +98,9 @@ class Listener:
         self.stopped = threading.Event()
         """After `stop`, it is set once the last connection has closed."""
 
-    def start(self, application: web.Application) -> None:
+    def start(self, handle: Handle) -> None:
         self._socket.setblocking(False)
-        self._accepting = self._loop.create_task(self._accept(application))
+        self._accepting = self._loop.create_task(self._accept(handle))
         self._threads.start()
 
     def run_blocking(self, job: Job, expected_seconds: float) -> None:
@@ -116,11 +118,9 @@ class Listener:
         for connection in self._connections.copy():
             connection.permit.end()
 
-    async def _accept(self, application: web.Application) -> None:
+    async def _accept(self, handle: Handle) -> None:
         """asyncio's own server would not show a connection until its TLS handshake was over."""
-        runner = web.AppRunner(application, handler_cancellation=True)
-        await runner.setup()
-        assert runner.server
+        server = web.Server(handle, handler_cancellation=True)
         with self._socket:
             while True:
                 try:
@@ -130,7 +130,7 @@ class Listener:
                     await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
                     continue
                 peer = peer_of(address[0], address[1], self._port)
-                connection = Connection(runner.server, sock, peer, self._forget)
+                connection = Connection(server, sock, peer, self._forget)
                 self._connections[connection] = self._loop.create_task(self._open(connection, sock))
 
     async def _open(self, connection: Connection, sock: socket.socket) -> None:

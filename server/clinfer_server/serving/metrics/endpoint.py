@@ -26,7 +26,7 @@ def serve_metrics(
 ) -> Listener:
     scrape = make_aiohttp_handler(registry)
 
-    async def handle(request: web.Request) -> web.StreamResponse:
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
         connection = cast(Connection, request.protocol)
         connection.begin_request()
         try:
@@ -35,14 +35,12 @@ def serve_metrics(
                 raise web.HTTPNotFound(text="this port has only /metrics\n")
             if token and not token.authorizes(request.headers.get("Authorization", "")):
                 raise web.HTTPUnauthorized(headers={"WWW-Authenticate": "Bearer"}, text=f"{HTTP_REFUSAL}\n")
-            return await scrape(request)
+            return await scrape(cast(web.Request, request))
         except PermissionDeniedError as error:
             raise web.HTTPForbidden(text=f"{error}\n") from None
         finally:
             connection.end_request()
 
-    application = web.Application()
-    application.router.add_get("/{path:.*}", handle)
     listener = Listener(sock, pem, MAX_SCRAPERS, "clinfer-metrics")
-    listener.start(application)
+    listener.start(handle)
     return listener
