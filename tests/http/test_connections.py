@@ -35,6 +35,17 @@ def test_what_is_not_http_is_refused_quietly(served, sent):
     assert "ERROR" not in served.log
 
 
+def test_a_body_that_breaks_off_is_no_fault_of_the_servers(served):
+    start = b"POST /v2/models/relu/infer HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
+    for header, rest in ((b"Content-Length: 99", b"{"), (b"Transfer-Encoding: chunked", b"1\r\n{\r\nzz\r\n")):
+        with socket.create_connection(address_of(served), 30) as sock:
+            sock.sendall(start + header + b"\r\n\r\n")
+            assert b" 100 " in sock.recv(100)
+            sock.sendall(rest)
+    assert call(served, "/v2/health/ready").status == 200
+    assert "ERROR" not in served.log
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_drain_answers_a_request_that_is_still_arriving(start_server, workers):
     server = start_server("--backends", "cpu", "--http-port", 0, "--workers", workers)
