@@ -37,6 +37,7 @@ class OptionKeywords(TypedDict, total=False):
     shapes: Sequence[Mapping[str, Shape]]
     max_batch: int | None
     signature: str | None
+    devices: Sequence[str]
     processing: Mapping[str, Any]
     state: Mapping[str, str] | Literal["auto"] | None
     initial_state: Mapping[str, Array]

@@ -46,6 +46,8 @@ class NetworkOptions:
     sequence_idle_seconds: float | None = None
     """How long a sequence lasts with no step. Without it, ten minutes."""
     sequence_controls: Mapping[str, SequenceControl] = field(default_factory=dict)
+    devices: Sequence[str] = ()
+    """Selectors among the runtime's devices. It has a replica on each that matches, or else on all."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class NetworkInfo:
     version: str = "1"
     """Its folder's number in a model repository."""
     device: str = ""
-    """The OpenCL device's name, if any workload runs on one."""
+    """The names of the OpenCL devices that it runs on, if any."""
     settings: Mapping[str, str] = field(default_factory=dict)
     """Those in force, as the settings file names them."""
 

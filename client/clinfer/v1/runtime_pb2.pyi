@@ -254,6 +254,7 @@ class NetworkOptions(_message.Message):
     MAX_BATCH_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
     precision: _builtins.str
     """"fp32" or "fp16". Empty: the server's."""
     disable_fusion: _builtins.bool
@@ -280,6 +281,10 @@ class NetworkOptions(_message.Message):
     def state(self) -> Global___State:
         """If present, every request is a step of a sequence."""
 
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Selectors among the server's devices. Empty: all of them."""
+
     def __init__(
         self,
         *,
@@ -292,10 +297,11 @@ class NetworkOptions(_message.Message):
         max_batch: _builtins.int | None = ...,
         signature: _builtins.str = ...,
         state: Global___State | None = ...,
+        devices: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "max_batch", b"max_batch", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "backends", b"backends", "disable_fusion", b"disable_fusion", "disable_winograd", b"disable_winograd", "hints", b"hints", "max_batch", b"max_batch", "precision", b"precision", "shapes", b"shapes", "signature", b"signature", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch", "backends", b"backends", "devices", b"devices", "disable_fusion", b"disable_fusion", "disable_winograd", b"disable_winograd", "hints", b"hints", "max_batch", b"max_batch", "precision", b"precision", "shapes", b"shapes", "signature", b"signature", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_batch: _TypeAlias = _typing.Literal["max_batch"]  # noqa: Y015
     _WhichOneofArgType__max_batch: _TypeAlias = _typing.Literal["_max_batch", b"_max_batch"]  # noqa: Y015
@@ -612,7 +618,7 @@ class NetworkInfo(_message.Message):
     version: _builtins.str
     """Its folder's number in a model repository, or else "1"."""
     device: _builtins.str
-    """The OpenCL device's name; empty if no workload runs on one."""
+    """The names of the OpenCL devices that it runs on, if any."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
     @_builtins.property

@@ -54,6 +54,7 @@ def options_to_proto(options: NetworkOptions) -> pb.NetworkOptions:
         max_batch=options.max_batch,
         signature=options.signature or "",
         state=_state_to_proto(options),
+        devices=options.devices,
     )
 
 
@@ -68,6 +69,7 @@ def options_from_proto(options: pb.NetworkOptions) -> NetworkOptions:
         shapes=[shapes_from_proto(shapes) for shapes in options.shapes],
         max_batch=options.max_batch if options.HasField("max_batch") else None,
         signature=options.signature or None,
+        devices=tuple(options.devices),
         state=("auto" if state.auto else dict(state.pairs)) if options.HasField("state") else None,
         initial_state={tensor.name: array_from_proto(tensor) for tensor in state.initial},
         sequence_idle_seconds=state.idle_seconds if state.HasField("idle_seconds") else None,

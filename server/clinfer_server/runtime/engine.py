@@ -18,14 +18,12 @@ from clinfer.errors import (
     NotFoundError,
     ResourceExhaustedError,
     UnavailableError,
-    UnsupportedError,
 )
 from clinfer.profile import Profile
 from clinfer.retention import Retention
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.budget import Budget
 from clinfer_server.backends.cancellation import Cancelled, check_wanted, holding
-from clinfer_server.backends.cgroups import usable_cores
 from clinfer_server.backends.onnxruntime import CpuBackend
 from clinfer_server.backends.protocol import Backend, CompileOptions, Progress
 from clinfer_server.backends.reference import ReferenceBackend
@@ -33,12 +31,12 @@ from clinfer_server.backends.worker.compile_pool import CompilePool
 from clinfer_server.backends.worker.launcher import WorkerLauncher
 from clinfer_server.backends.worker.memory import default_limit
 from clinfer_server.formats.reader import ModelSource
-from clinfer_server.passes.borders import CPU_DEVICE, GPU, BorderModel
 from clinfer_server.runtime import media_dispatcher
 from clinfer_server.runtime.background import BackgroundExecutor
 from clinfer_server.runtime.device_watch import DeviceWatch
+from clinfer_server.runtime.devices import OpenDevice, chosen, open_devices
 from clinfer_server.runtime.dispatcher import Call, Dispatcher
-from clinfer_server.runtime.loading.in_force import with_settings
+from clinfer_server.runtime.loading.in_force import with_devices, with_settings
 from clinfer_server.runtime.loading.processing import validated_with_processing
 from clinfer_server.runtime.loading.reading import read_graph
 from clinfer_server.runtime.loading.state import StateWishes, with_state
@@ -53,6 +51,7 @@ from clinfer_server.runtime.pipeline import PipelineSpec
 from clinfer_server.runtime.prepared import PreparedCache
 from clinfer_server.runtime.profiling.counters import Counters, Statistics
 from clinfer_server.runtime.profiling.profiler import Profiler
+from clinfer_server.runtime.replicas import ReplicatedNetwork
 from clinfer_server.runtime.request import Operand
 from clinfer_server.runtime.scheduling.job import Waiter
 from clinfer_server.runtime.scheduling.request_bytes import RequestBytes
@@ -65,7 +64,6 @@ from clinfer_server.runtime.weighing import with_fused_nodes
 from clinfer_server.thread_pool import ThreadPool
 
 if TYPE_CHECKING:
-    from clinfer_server.backends.opencl import OpenCLBackend
     from clinfer_server.runtime.tuning import Tuned
 
 log = logging.getLogger(__name__)
@@ -82,10 +80,9 @@ class Engine:
         compiler = ["clinfer_server.backends.opencl"] if "opencl" in settings.backends else []
         self._compile_pool = CompilePool([__name__, *compiler])
         self._compile_pool.warm_up()
-        self._opencl = _open_device(settings, self._compile_pool)
+        self.devices = open_devices(settings, self._compile_pool)
+        self._opencl = self.devices[0].backend if self.devices else None
         self.device = self._opencl.device if self._opencl else None
-        costs = CPU_DEVICE if self.device and self.device.kind == "cpu" else GPU
-        self._border_model = BorderModel(costs, usable_cores()) if self.device else None
         self._launcher = WorkerLauncher(settings.max_worker_bytes)
         every: dict[str, Backend | None] = {
             "opencl": self._opencl,
@@ -95,8 +92,10 @@ class Engine:
         self._available = {name: backend for name, backend in every.items() if backend}
         self.backends = tuple(name for name in settings.backends if name in self._available)
         self._networks: dict[str, LoadedNetwork] = {}
-        self.load_failures: Mapping[str, str] = {}
+        self.repository_failures: Mapping[str, str] = {}
         """Name -> why its last load failed. The model repository replaces it."""
+        self._lost: list[LoadedNetwork] = []
+        """Those whose device was lost. They are never freed, since its driver may hang."""
         self._prepared = PreparedCache()
         self._imports = ImportTable(settings.max_imports, self._prepared.invalidate)
         self._leases = Leases(settings.queue_depth)
@@ -112,15 +111,15 @@ class Engine:
             settings.concurrent_loads + settings.load_queue_depth,
             "{limit} loads are running or waiting, the limit; try again later",
         )
-        self._watch = DeviceWatch(self._opencl.context if self._opencl else None, settings.max_run_seconds)
+        self._watch = DeviceWatch(self.devices, settings.max_run_seconds, self._go_on_without)
         self.device_lost = self._watch.lost
         self._sessions = Sessions(settings.max_device_tensors, settings.idle_seconds)
         host_bytes = settings.max_device_bytes or default_limit() // 2
-        self._keeper = TensorKeeper(self._opencl, self._opencl.memory if self._opencl else None, host_bytes)
+        self._host_keeper = TensorKeeper(None, None, host_bytes)
         self._dispatcher = Dispatcher(
             self._find,
             self._imports,
-            partial(Retainer, self._find, self._loaded, self._sessions, self._keeper, self._waiting_threads),
+            partial(Retainer, self._find, self._loaded, self._sessions, self._waiting_threads),
             self._prepared,
             self._leases,
             self.request_bytes,
@@ -155,14 +154,19 @@ class Engine:
             old = self._networks.get(name)
             profiler = old.profiler if old else Profiler(Counters())
             model = self._validated(name, source, options, profiler.counters)
-            network = LoadedNetwork(
-                model, self.settings, profiler, self.threads, self._waiting_threads, progress, self._keeper
+            devices = self._devices_for(options)[: 1 if model.state else None]
+            shared = model, self.settings, profiler, self.threads, self._waiting_threads, progress
+            keepers = (each.keeper for each in devices or self.devices if not each.is_lost)
+            network = (
+                ReplicatedNetwork(*shared, devices)
+                if len(devices) > 1
+                else LoadedNetwork(*shared, next(keepers, self._host_keeper))
             )
         retired: LoadedNetwork | None = network
         try:
-            network.info = with_settings(
-                network.info, model, options, self.device.name if self.device else ""
-            )
+            network.devices = devices if network.uses_device else ()
+            network.info = with_settings(network.info, model, options)
+            self._note_devices(network)
             if before_serving:
                 before_serving(network)
             with self._lock:
@@ -215,6 +219,14 @@ class Engine:
             self._prepared.invalidate()
         network.close()
         self._leases.wait_for_network(name)
+
+    @property
+    def load_failures(self) -> Mapping[str, str]:
+        """Name -> why its last load failed, or why it no longer serves."""
+        lost = (each.info for each in self._lost if each.info.name not in self._networks)
+        return {info.name: f"its device, {info.device}, was lost" for info in lost} | dict(
+            self.repository_failures
+        )
 
     def describe(self, name: str) -> NetworkInfo:
         """Under the name that was given, so that a client keeps the version that it pinned."""
@@ -278,8 +290,9 @@ class Engine:
         Any other would gain nothing, and its driver might commit every page.
         """
         view = TensorView(slice_over(memory))
-        if self._opencl and self._opencl.target.hardware.has_own_memory:
-            view.on(self._opencl)
+        for device in self.devices:
+            if device.backend.target.hardware.has_own_memory and not device.is_lost:
+                view.on(device.backend)
         return view
 
     def release(self, owner: Hashable) -> None:
@@ -334,16 +347,17 @@ class Engine:
         networks = self._networks.copy().values()
         counts = [network.statistics() for network in networks]
         sizes, kept = self._imports.sizes(), self._sessions.sizes()
-        compiler = self._opencl.statistics if self._opencl else None
+        compilers = [device.backend.statistics for device in self.devices]
+        busy = [device.backend.context.watchdog.busy_seconds for device in self.devices]
         return Statistics(
             networks=[replace(each, queued=each.queued + self._leases.waiting(each.name)) for each in counts],
             imports=len(sizes),
             imported_bytes=sum(sizes),
             request_bytes=self.request_bytes.used,
-            device_busy_seconds=self._opencl.context.watchdog.busy_seconds if self._opencl else 0.0,
-            compile_seconds=compiler.compile_seconds if compiler else 0.0,
-            cache_hits=compiler.cache_hits if compiler else 0,
-            cache_misses=compiler.cache_misses if compiler else 0,
+            device_busy_seconds=sum(busy) / max(len(busy), 1),
+            compile_seconds=sum(each.compile_seconds for each in compilers),
+            cache_hits=sum(each.cache_hits for each in compilers),
+            cache_misses=sum(each.cache_misses for each in compilers),
             specialising=sum(network.specialising for network in networks),
             sequences=sum(len(network.stepper.sequences) for network in networks if network.stepper),
             device_tensors=len(kept),
@@ -363,8 +377,31 @@ class Engine:
         self._waiting_threads.shutdown()
         self._launcher.close()
         self._compile_pool.close()
-        if self._opencl:
-            self._opencl.close()
+        for device in self.devices:
+            if not device.is_lost:
+                device.backend.close()
+
+    def _devices_for(self, options: NetworkOptions) -> list[OpenDevice]:
+        return (
+            chosen(self.devices, options.devices) if "opencl" in (options.backends or self.backends) else []
+        )
+
+    def _note_devices(self, network: LoadedNetwork) -> None:
+        network.info = with_devices(network.info, network.devices, has_choice=len(self.devices) > 1)
+
+    def _go_on_without(self, device: OpenDevice) -> None:
+        for name, network in self._networks.copy().items():
+            if device not in network.devices:
+                continue
+            if network.go_on_without_lost():
+                self._note_devices(network)
+                continue
+            log.error("%r is out of service, since its device was lost", name)
+            with self._lock:
+                self._lost.append(network)
+                if self._networks.get(name) is network:
+                    del self._networks[name]
+                    self._prepared.invalidate()
 
     def _loaded(self) -> Iterable[LoadedNetwork]:
         return self._networks.copy().values()
@@ -413,7 +450,8 @@ class Engine:
     ) -> ValidatedModel:
         wanted = options.backends or self.backends
         _check_backends(wanted)
-        available = self._available | {each.name: each for each in others}
+        first = self._devices_for(options)[:1]
+        available = self._available | {each.name: each for each in (*(d.backend for d in first), *others)}
         backends = {each: available[each] for each in wanted if each in available}
         if not backends:
             raise NotFoundError("this runtime has no OpenCL device; add 'cpu' to the network's backends")
@@ -457,7 +495,7 @@ class Engine:
             self._compile_pool,
             limit,
             self.settings.loop_seconds,
-            border_model=self._border_model,
+            border_model=first[0].border_model if first else None,
             shapes=options.shapes,
         )
         spec = with_fused_nodes(spec, expanded, lambda fused: read(fused).graph)
@@ -468,26 +506,3 @@ class Engine:
 def _check_backends(names: Sequence[str]) -> None:
     if not names or not set(names) <= set(BACKENDS):
         raise InvalidArgumentError(f"expected backends among {list(BACKENDS)}, got {list(names)}")
-
-
-def _open_device(settings: Settings, workers: CompilePool) -> "OpenCLBackend | None":
-    if "opencl" not in settings.backends:
-        return None
-    try:
-        try:
-            from clinfer_server.backends.opencl import OpenCLBackend  # Loading the drivers is slow.
-        except (AttributeError, ImportError, OSError) as error:
-            raise UnsupportedError(f"the OpenCL binding (pyopencl) is broken: {error}") from error
-        return OpenCLBackend(
-            settings.device,
-            settings.cache_folder,
-            portable=settings.portable,
-            max_bytes=settings.max_device_bytes,
-            workers=workers,
-        )
-    except (NotFoundError, UnsupportedError) as error:
-        others = [name for name in settings.backends if name != "opencl"]
-        if settings.device is not None or not others:
-            raise
-        log.warning("serving on %s, without OpenCL: %s", " and ".join(others), error)
-        return None

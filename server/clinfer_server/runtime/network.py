@@ -1,18 +1,19 @@
 """One loaded version of a network."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
 from clinfer.descriptions import Direction, Shape
-from clinfer.errors import InvalidArgumentError
+from clinfer.errors import InvalidArgumentError, UnavailableError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.cancellation import Cancelled
 from clinfer_server.backends.protocol import Progress
 from clinfer_server.graph.pages import release_pages
 from clinfer_server.runtime.batching.batcher import Batcher
 from clinfer_server.runtime.batching.joining import Joiner
+from clinfer_server.runtime.devices import OpenDevice
 from clinfer_server.runtime.loading.output_shapes import infos_for
 from clinfer_server.runtime.loading.request_warm_up import DummyRequests
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
@@ -47,6 +48,9 @@ class LoadedNetwork:
         progress: Progress | None,
         keeper: TensorKeeper,
     ) -> None:
+        self.keeper = keeper
+        self.devices: Sequence[OpenDevice] = ()
+        """Those that it runs on. The engine sets them."""
         self.stepper = None
         if model.state:
             limits = settings.max_sequences, model.sequence_idle_seconds or settings.idle_seconds
@@ -57,6 +61,7 @@ class LoadedNetwork:
             log.warning("%r runs unbatched: %s", model.name, unbatched_reason)
         release_pages(model.spec.graph)
         self.info = model.describe(pipeline, report)
+        self.uses_device = any(workload.backend == "opencl" for workload in report.placement)
         self.ports = model.ports
         self.profiler = profiler
         self.counters = model.spec.counters
@@ -65,13 +70,13 @@ class LoadedNetwork:
         self._model = model
         self._pipeline = pipeline
         joining = partial(StepJoiner, self.stepper) if self.stepper else Joiner
-        joiner = joining(rows, lengths, pipeline, profiler) if rows else None
+        self.joiner = joiner = joining(rows, lengths, pipeline, profiler) if rows else None
         self._for_batches = joiner.pipelines if joiner else []
         batcher = Batcher(joiner, model.max_batch) if joiner else None
         # OpenCL does not define a buffer that two queues write at once, as they would a pool of caches.
-        slots = 1 if self.stepper and self.stepper.pool else pipeline.concurrency
+        self.slots = 1 if self.stepper and self.stepper.pool else pipeline.concurrency
         self.scheduler = Scheduler(
-            slots, settings.queue_depth, self.counters, threads, waiting_threads, batcher
+            self.slots, settings.queue_depth, self.counters, threads, waiting_threads, batcher
         )
         self.processing = model.processing
         self.resizer: LoadedNetwork | None = None
@@ -144,6 +149,13 @@ class LoadedNetwork:
         return self.counters.snapshot(
             self.info.name, self.scheduler.queued, self.scheduler.running, device_bytes
         )
+
+    def go_on_without_lost(self) -> bool:
+        """After one of its devices is lost. If it cannot go on, the requests that wait are refused."""
+        for network in filter(None, (self, self.resizer)):
+            for job in network.scheduler.abandon():
+                job.complete(UnavailableError("the network's device was lost; nothing was run"))
+        return False
 
     def close(self) -> None:
         """Let the requests that were admitted finish, then free the device's memory."""

@@ -11,8 +11,8 @@ from clinfer.defaults import BACKENDS, MAX_RUN_SECONDS, Precision
 
 @dataclass(frozen=True)
 class Settings:
-    device: str | None = None
-    """Selects the OpenCL device. Without it, a GPU is preferred."""
+    device: str | Sequence[str] | None = None
+    """Selects the OpenCL device, or one for each of several selectors. Without it, a GPU is preferred."""
     backends: Sequence[str] = BACKENDS
     """The preference list of networks that bring none. Without `opencl` in it, no device is opened."""
     precision: Precision = "fp32"
@@ -34,7 +34,7 @@ class Settings:
     max_request_bytes: int | None = None
     """Of all inline requests in flight. Without it, half of the container's or machine's memory."""
     max_device_bytes: int | None = None
-    """Of all networks together. Without it, nine tenths of what the device has."""
+    """Of all networks on one device. Without it, nine tenths of what the device has."""
     max_worker_bytes: int | None = None
     """Of one network on `cpu` or `reference`. Without it, 3/4 of the container's or machine's memory."""
     max_run_seconds: float = MAX_RUN_SECONDS

@@ -1,5 +1,6 @@
 """The `opencl` backend."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -32,10 +33,13 @@ class OpenCLBackend:
         portable: bool = False,
         max_bytes: int | None = None,
         workers: CompilePool | None = None,
+        taken: Collection[int] = (),
     ) -> None:
         self._workers = workers or CompilePool([__name__])
         cache_dir = cache_dir or platformdirs.user_cache_path("clinfer")
-        self.context, self.target = choose_device(device, cache_dir, portable=portable, max_bytes=max_bytes)
+        self.context, self.target = choose_device(
+            device, cache_dir, portable=portable, max_bytes=max_bytes, taken=taken
+        )
         self.device, self.statistics = self.context.device, self.context.statistics
         self.importer = Importer(self.context)
         self.import_memory = self.importer.import_memory

@@ -1,14 +1,14 @@
-"""The device and the settings that a loaded network has, wherever they came from."""
+"""The devices and the settings that a loaded network has, wherever they came from."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from clinfer.descriptions import NetworkInfo, NetworkOptions
+from clinfer_server.runtime.devices import OpenDevice
 from clinfer_server.runtime.loading.validated_model import ValidatedModel
 
 
-def with_settings(
-    info: NetworkInfo, model: ValidatedModel, options: NetworkOptions, device: str
-) -> NetworkInfo:
+def with_settings(info: NetworkInfo, model: ValidatedModel, options: NetworkOptions) -> NetworkInfo:
     settings = {
         "backends": ",".join(model.spec.backends),
         "precision": model.spec.options.precision,
@@ -16,5 +16,12 @@ def with_settings(
         "fusion": str(options.fusion).lower(),
         "winograd": str(options.winograd).lower(),
     }
-    is_on_device = any(workload.backend == "opencl" for workload in info.placement)
-    return replace(info, device=device if is_on_device else "", settings=settings)
+    return replace(info, settings=settings)
+
+
+def with_devices(info: NetworkInfo, devices: Sequence[OpenDevice], *, has_choice: bool) -> NetworkInfo:
+    """Names may repeat, so a runtime with a choice of devices also gives their indices."""
+    indices = {"devices": ",".join(str(each.index) for each in devices)} if has_choice and devices else {}
+    return replace(
+        info, device=", ".join(each.name for each in devices), settings={**info.settings, **indices}
+    )

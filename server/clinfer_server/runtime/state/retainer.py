@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from clinfer.errors import DeadlineExceededError, InvalidArgumentError
 from clinfer.retention import Retention, Step
 from clinfer_server.backends.cancellation import check_wanted
-from clinfer_server.runtime.memory.device_tensors import DeviceTensor, TensorKeeper
+from clinfer_server.runtime.memory.device_tensors import DeviceTensor
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.request import Request
 from clinfer_server.runtime.scheduling.job import Completion, Outcome
@@ -32,11 +32,10 @@ class Retainer:
         find: Callable[[str], LoadedNetwork],
         networks: Callable[[], Iterable[LoadedNetwork]],
         sessions: Sessions,
-        keeper: TensorKeeper,
         threads: Executor,
         dispatcher: "Dispatcher",
     ) -> None:
-        self.dispatcher, self.sessions, self.keeper = dispatcher, sessions, keeper
+        self.dispatcher, self.sessions = dispatcher, sessions
         self._find, self._networks, self._threads = find, networks, threads
         self._closed = threading.Event()
         self._never_swept = threading.Lock()
@@ -125,7 +124,7 @@ class _RetainingRun:
             raise InvalidArgumentError(
                 f"output {min(both)!r} is to be kept, and written to memory; choose one"
             )
-        request.keeper, request.kept, request.alone = self._retainer.keeper, names, bool(keep)
+        request.keeper, request.kept, request.alone = network.keeper, names, bool(keep)
         if stepper and step and self._sequence:
             self._base = self._sequence.base_of(step)
             self._length = stepper.prepare(request, step, self._sequence, self._base)
@@ -153,7 +152,7 @@ class _RetainingRun:
             slot.hand_off()
 
     def _retained(self, outputs: dict[str, Any], step: Step | None) -> dict[str, Any]:
-        call, stepper, keeper = self._call, self._network.stepper, self._retainer.keeper
+        call, stepper, keeper = self._call, self._network.stepper, self._network.keeper
         check_wanted(call.cancelled)
         if call.deadline < math.inf and monotonic() >= call.deadline:
             raise DeadlineExceededError("the deadline passed during the run; nothing was kept")

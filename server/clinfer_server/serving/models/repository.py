@@ -204,7 +204,9 @@ class Repository:
         self._failures[name] = {network: as_text(str(error)) for network, error in errors.items()}
         if not errors:
             del self._failures[name]
-        self._engine.load_failures = dict(item for each in self._failures.values() for item in each.items())
+        self._engine.repository_failures = dict(
+            item for each in self._failures.values() for item in each.items()
+        )
         return list(errors.values())
 
     def _is_current(self, network: str, name: str, model: Model, catalog: Catalog) -> bool:

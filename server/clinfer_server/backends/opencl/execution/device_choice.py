@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -47,10 +47,19 @@ def open_device(
 
 
 def choose_device(
-    selector: str | None, cache_dir: Path, *, portable: bool = False, max_bytes: int | None = None
+    selector: str | None,
+    cache_dir: Path,
+    *,
+    portable: bool = False,
+    max_bytes: int | None = None,
+    taken: Collection[int] = (),
 ) -> Opened:
-    """Logs once what it passed over, and what a GPU that it could not try needs."""
+    """Logs once what it passed over, and what a GPU that it could not try needs. `taken` are indices."""
     listing = find_devices()
+    if taken:
+        if all(device.index in taken for device in candidates(listing.devices, selector)):
+            raise NotFoundError(f"every OpenCL device that matches {selector!r} is chosen already")
+        listing = listing._replace(devices=[each for each in listing.devices if each.index not in taken])
     attempt = partial(open_device, cache_dir=cache_dir, portable=portable, max_bytes=max_bytes)
     opened, faults = first_working(listing, selector, attempt)
     if faults or (listing.faults and not selector):
