@@ -70,8 +70,10 @@ def _number(editor: Editor, name: str, depth: int = _LONGEST_FORMULA) -> int | N
     if (value := editor.constants.get(name)) is not None:
         return int(value.item()) if value.size == 1 and value.dtype.kind == "i" else None
     node = editor.producer(name, "Div", "Gather", "Unsqueeze") if depth else None
-    if node is None or node.op == "Unsqueeze":
-        return node and _number(editor, node.inputs[0], depth - 1)
+    if node is None:
+        return None
+    if node.op == "Unsqueeze":
+        return _number(editor, node.inputs[0], depth - 1)
     if (second := _number(editor, node.inputs[1], 0)) is None:
         return None
     if node.op == "Div":
