@@ -126,8 +126,8 @@ def serve(
             max_run_seconds=max_run_seconds,
         )
     )
-    if engine.device:
-        log.info("the OpenCL device is %s (%s)", engine.device.name, engine.device.kind)
+    for device in engine.devices:
+        log.info("the OpenCL device is %s (%s)", device.name, device.kind)
     if workers is None:
         workers = default_count(usable_cores(), engine.device.kind if engine.device else None)
     settings = ServerSettings(
@@ -181,6 +181,9 @@ def serve(
     if not drained:
         log.warning("stopped with requests still running after %g s", drain_seconds)
         os._exit(0)  # a normal exit would wait for their threads
+    if any(device.is_lost for device in engine.devices):
+        log.info("stopped")
+        os._exit(0)  # the lost device's driver may hang
     engine.close()
     log.info("stopped")
 
