@@ -25,6 +25,6 @@ def validated_with_processing(
         if not model.shapes and (shapes := resizer.open_shapes()):
             model.shapes = [model.complete(shapes)]
         max_batch = 0 if options.max_batch in (0, 1) else None
-        own = NetworkOptions(options.backends, precision="fp32", max_batch=max_batch)
+        own = NetworkOptions(options.backends, precision="fp32", max_batch=max_batch, devices=options.devices)
         model.resizer = validated(resizer.to_onnx(), own)
     return model
