@@ -241,7 +241,7 @@ def test_statistics_and_metrics_count_requests(served, triton_client):
 
 
 def test_the_kserve_runtime_speaks_its_protocol_behind_its_token(start_server, tmp_path):
-    runtime = yaml.safe_load((Path(__file__).parents[2] / "deploy/kubernetes/kserve.yaml").read_text())
+    runtime, _ = yaml.safe_load_all((Path(__file__).parents[2] / "deploy/kubernetes/kserve.yaml").read_text())
     command, models_folder, *_ = runtime["spec"]["containers"][0]["args"]
     assert (runtime["spec"]["protocolVersions"], command, models_folder) == (
         ["grpc-v2"],
