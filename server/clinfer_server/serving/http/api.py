@@ -27,8 +27,10 @@ _Serve: TypeAlias = Callable[[HttpCall, _Segments], Awaitable[Reply]]
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_CONTROL_BYTES = 1 << 20
+_JOINED_BYTES = 64 << 10
+"""A longer reply is streamed: that spares a copy, which its connection would keep while idle."""
 _WRITE_BYTES = 1 << 20
-"""A longer reply is written in pieces, so that TLS does not hold up the other connections."""
+"""At a time, so that TLS does not hold up the other connections."""
 _CONTENT_TYPES = (
     "application/json",
     "application/octet-stream",
@@ -160,7 +162,8 @@ async def _write(call: HttpCall, reply: Reply, headers: dict[str, str]) -> web.S
     if reply.status == web.HTTPUnauthorized.status_code:
         headers["WWW-Authenticate"] = "Bearer"
     response: web.StreamResponse
-    if is_long := (size := sum(map(len, reply.pieces))) > _WRITE_BYTES and call.request.method != "HEAD":
+    size = sum(map(len, reply.pieces))
+    if is_long := size > _JOINED_BYTES and call.request.method != "HEAD":
         response = web.StreamResponse(status=reply.status, headers=headers)
         response.content_length = size
     else:
