@@ -25,10 +25,26 @@ def option(name: str, help: str, **settings: Any) -> Any:
     )
 
 
+def _selectors(context: typer.Context, given: list[str] | None) -> list[str] | None:
+    """Typer splits a variable at spaces, which a device's name may have. Here it is split at semicolons."""
+    source = context.get_parameter_source("device")
+    is_variable = given and source and source.name == "ENVIRONMENT"
+    return [each.strip() for each in os.environ["CLINFER_DEVICE"].split(";")] if is_variable else given
+
+
 Address = Annotated[str, option("address", "The server's host and port.", metavar="HOST:PORT")]
 Backends = Annotated[str, option("backends", "Backends in order of preference.", metavar="LIST")]
 Device = Annotated[
     str | None, option("device", "The OpenCL device. By default a GPU, or else a CPU.", metavar="SELECTOR")
+]
+Devices = Annotated[
+    list[str] | None,
+    option(
+        "device",
+        "An OpenCL device; give it again for each other. By default a GPU, or else a CPU.",
+        metavar="SELECTOR",
+        callback=_selectors,
+    ),
 ]
 InputFiles = Annotated[
     list[str] | None,
@@ -70,7 +86,7 @@ class Remote:
 class Local:
     """For commands that run networks in their own process."""
 
-    device: Device = None
+    device: Devices = None
     backends: Backends = _ALL_BACKENDS
     precision: Annotated[defaults.Precision, option("precision", "The precision of arithmetic.")] = "fp32"
     portable: Portable = False
