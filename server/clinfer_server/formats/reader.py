@@ -20,12 +20,12 @@ from clinfer_server.formats.metadata import Model
 from clinfer_server.formats.onnx_file import convert_onnx, read_onnx
 from clinfer_server.formats.validation import validated
 from clinfer_server.graph import Graph, limits
-from clinfer_server.graph.pages import map_file
+from clinfer_server.graph.pages import map_file, mapping_of
 
 Reader: TypeAlias = Callable[[str | None], Model]
 """Takes a TFLite signature. It can be pickled, and so called in a worker."""
 
-_LARGE_FILE = 1 << 24
+LARGE_FILE = 1 << 24
 _CHUNK = 1 << 30
 _TFLITE = re.compile(rb"....TFL3", re.DOTALL)
 _ONNX = re.compile(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
@@ -94,6 +94,8 @@ def contents_of(source: ModelFile, scratch: Path | None) -> Array:
     """A model's bytes: in an unlinked copy in `scratch`, if there is one and they are many."""
     if not isinstance(source, Path):
         contents = np.frombuffer(source, np.uint8)
+        if mapping_of(contents):
+            return contents
         copy = _mapped_copy(lambda file: file.write(source), contents.size, scratch)
         return contents if copy is None else copy
     # The file itself is never mapped: someone who overwrote it would change the weights or crash the server.
@@ -107,7 +109,7 @@ def contents_of(source: ModelFile, scratch: Path | None) -> Array:
 
 
 def _mapped_copy(write: Callable[[IO[bytes]], object], size: int, folder: Path | None) -> Array | None:
-    if folder and size >= _LARGE_FILE:
+    if folder and size >= LARGE_FILE:
         # A folder that is read-only or full only costs memory.
         with suppress(OSError), tempfile.TemporaryFile(dir=folder) as copy:
             write(copy)

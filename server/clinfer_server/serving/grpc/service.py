@@ -40,7 +40,7 @@ class RuntimeService:
         self._threads = threads
         self._cancel_streams = cancel_streams
         self._started = started
-        self._uploads = Uploads(threads)
+        self._uploads = Uploads(threads, folder=engine.settings.cache_folder)
         self._sessions: set[threading.Event] = set()
         self._is_stopping = False
 

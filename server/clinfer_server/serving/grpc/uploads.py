@@ -1,10 +1,14 @@
 """Models that callers send."""
 
 import mmap
+import os
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -13,6 +17,8 @@ from clinfer.errors import InvalidArgumentError, ResourceExhaustedError
 from clinfer.v1 import runtime_pb2 as pb
 from clinfer.wire.messages import options_from_proto
 from clinfer_server.backends.budget import Budget
+from clinfer_server.formats.reader import LARGE_FILE
+from clinfer_server.graph.pages import map_file
 
 MAX_MODEL_BYTES = 2**31 - 1
 """The most that an ONNX or TFLite file can hold."""
@@ -27,29 +33,46 @@ _STEP_BYTES = 1 << 20
 
 
 class _Received:
-    """An upload's bytes. Touching new memory is slow, so they are copied in with the GIL released."""
+    """An upload's bytes: in a nameless file for as long as that takes them, and else in memory.
 
-    def __init__(self) -> None:
+    A load would copy them to such a file anyway. Touching new memory is slow, so the GIL is released.
+    """
+
+    def __init__(self, file: IO[bytes] | None) -> None:
+        self._file = file
         self._memory = mmap.mmap(-1, _STEP_BYTES, flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
         self.size = 0
 
     def append(self, chunk: bytes) -> None:
+        if self._file:
+            with suppress(OSError):
+                if self._file.write(chunk) == len(chunk):
+                    self.size += len(chunk)
+                    return
+            self._move_to_memory(self._file)
         start, self.size = self.size, self.size + len(chunk)
         if self.size > len(self._memory):
-            self._memory.resize(1 << self.size.bit_length())  # a huge page's multiple, so it stays aligned
+            self._memory.resize(self.size + self.size // 4)
         np.frombuffer(self._memory, np.uint8)[start : self.size] = np.frombuffer(chunk, np.uint8)
 
     def view(self) -> memoryview:
-        return memoryview(self._memory)[: self.size]
+        return memoryview(map_file(self._file) if self._file and self.size else self._memory)[: self.size]
+
+    def _move_to_memory(self, file: IO[bytes]) -> None:
+        size, self.size, self._file = self.size, 0, None
+        with file:
+            for start in range(0, size, _STEP_BYTES):
+                self.append(os.pread(file.fileno(), min(_STEP_BYTES, size - start), start))
 
 
 class Uploads:
     """Bytes count once they have come, so an upload that stalls holds nothing that it has not sent."""
 
-    def __init__(self, threads: Executor, most_bytes: int = MAX_HELD_BYTES) -> None:
-        self._threads = threads
+    def __init__(
+        self, threads: Executor, most_bytes: int = MAX_HELD_BYTES, folder: Path | None = None
+    ) -> None:
+        """Large uploads go to `folder`."""
+        self._threads, self._folder = threads, folder
         self._budget = Budget(
             most_bytes, "uploads in progress may total {limit:,} bytes; try again when one has been loaded"
         )
@@ -62,7 +85,7 @@ class Uploads:
         first = next(parts, None)
         if first is None or not first.HasField("header"):
             raise InvalidArgumentError("an upload starts with a header")
-        header, model, counted = first.header, _Received(), 0
+        header, counted = first.header, 0
         _check_size(header.size)
         arrived = threading.Event()
 
@@ -74,6 +97,7 @@ class Uploads:
 
         with ExitStack() as held:
             held.callback(arrived.set)
+            model = _Received(self._file_for(header.size, held))
             for part in parts:
                 if not part.HasField("chunk"):
                     raise InvalidArgumentError("after its header, an upload holds only chunks")
@@ -90,6 +114,12 @@ class Uploads:
                     f"the upload's header announced {header.size} bytes, got {model.size}"
                 )
             yield header.name, model.view(), options_from_proto(header.options)
+
+    def _file_for(self, size: int, held: ExitStack) -> IO[bytes] | None:
+        if self._folder and size >= LARGE_FILE:
+            with suppress(OSError):
+                return held.enter_context(tempfile.TemporaryFile(buffering=0, dir=self._folder))
+        return None
 
 
 def _check_size(size: int) -> None:
