@@ -344,7 +344,10 @@ def test_a_recorded_warm_up_sample_is_run(load):
 def test_the_options_that_a_config_sets(tmp_path):
     def options(text, **defaults):
         return options_of(
-            text_format.Parse(text, ModelConfig()), tmp_path, NetworkOptions(**defaults), ["cpu"]
+            text_format.Parse(text, ModelConfig()),
+            tmp_path,
+            NetworkOptions(**defaults),
+            {"backends": ["cpu"]},
         )
 
     assert options(SCORER_CONFIG) == NetworkOptions(max_batch=4, shapes=[{"x": (1, 2, 2)}])

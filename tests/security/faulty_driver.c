@@ -5,7 +5,8 @@
 #include <unistd.h>
 
 enum { ALLOCATION_FAILURE = -4, OUT_OF_RESOURCES = -5, NO_TIME = -7, BUILD_FAILURE = -11, INVALID_QUEUE = -36 };
-enum { DEVICE_EXTENSIONS = 0x1030 };
+enum { DEVICE_EXTENSIONS = 0x1030, DEVICE_PLATFORM = 0x1031, QUEUE_DEVICE = 0x1091, ALL_TYPES = 0xF };
+enum { GET_DEVICES = 2, GET_QUEUE_INFO = 12 };
 
 static int failing(const char *fault) {
     char path[4096];
@@ -41,10 +42,23 @@ static int event_time(void *event, unsigned name, size_t size, void *value, size
     return failing("clock") ? NO_TIME : REAL(EVENT_TIME, event_time)(event, name, size, value, needed);
 }
 
+/* Whether the fault is there for all devices, or as "FAULT1" for the queue's, if that is the second. */
+static int failing_on(const char *fault, void *queue) {
+    int (*queue_info)(void *, unsigned, size_t, void *, size_t *) = driver[GET_QUEUE_INFO];
+    int (*list)(void *, unsigned long long, unsigned, void **, unsigned *) = driver[GET_DEVICES];
+    void *device, *platform, *all[2] = {0};
+    char name[64];
+    queue_info(queue, QUEUE_DEVICE, sizeof device, &device, NULL);
+    REAL(GET_DEVICE_INFO, device_info)(device, DEVICE_PLATFORM, sizeof platform, &platform, NULL);
+    list(platform, ALL_TYPES, 2, all, NULL);
+    snprintf(name, sizeof name, "%s1", fault);
+    return failing(fault) || (device == all[1] && failing(name));
+}
+
 static int finish(void *queue) {
     int status = REAL(FINISH, finish)(queue);
-    while (failing("hang")) usleep(10000);
-    return failing("lost") ? INVALID_QUEUE : status;
+    while (failing_on("hang", queue)) usleep(10000);
+    return failing_on("lost", queue) ? INVALID_QUEUE : status;
 }
 
 static void install(void) {

@@ -23,7 +23,7 @@ _REFUSED = {
 }
 
 _NO_DELAY = "a request waits for a batch only while the network is busy"
-_ONE_DEVICE = "a network has one queue, on the device that --device chooses"
+_REPLICAS = "a network has one replica on each of its `devices`, which the --config file names"
 _IGNORED = {
     "cc_model_filenames": "every device gets the default file",
     "dynamic_batching.max_queue_delay_microseconds": _NO_DELAY,
@@ -31,13 +31,13 @@ _IGNORED = {
     "sequence_batching.direct": _NO_DELAY,
     "sequence_batching.oldest": _NO_DELAY,
     "ensemble_scheduling.max_inflight_requests": "an ensemble runs as one network",
-    "instance_group.count": _ONE_DEVICE,
-    "instance_group.gpus": _ONE_DEVICE,
-    "instance_group.host_policy": _ONE_DEVICE,
-    "instance_group.passive": _ONE_DEVICE,
-    "instance_group.profile": _ONE_DEVICE,
-    "instance_group.rate_limiter": _ONE_DEVICE,
-    "instance_group.secondary_devices": _ONE_DEVICE,
+    "instance_group.count": _REPLICAS,
+    "instance_group.gpus": _REPLICAS,
+    "instance_group.host_policy": _REPLICAS,
+    "instance_group.passive": _REPLICAS,
+    "instance_group.profile": _REPLICAS,
+    "instance_group.rate_limiter": _REPLICAS,
+    "instance_group.secondary_devices": _REPLICAS,
     "metric_tags": "the metrics have labels of their own",
     "model_metrics": "the metrics have buckets of their own",
     "optimization": "for float16, set precision in the --config file",

@@ -1,9 +1,9 @@
 """A network's options as its config.pbtxt sets them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -34,15 +34,15 @@ _CONTROLS: dict[int, Literal["start", "end", "ready", "id"]] = {
 
 
 def options_of(
-    config: ModelConfig, folder: Path, defaults: NetworkOptions, cpu_backends: Sequence[str]
+    config: ModelConfig, folder: Path, defaults: NetworkOptions, on_cpu: Mapping[str, Any]
 ) -> NetworkOptions:
-    """What the command line sets, in `defaults`, stays. `cpu_backends` are those that use no GPU."""
+    """What the command line sets, in `defaults`, stays. `on_cpu` are the options that use no GPU."""
     options = defaults
     # A higher ceiling would only have the load warm up with huge batches. Those that gain stay below it.
     if 0 < config.max_batch_size < DEFAULT_MAX_ROWS and defaults.max_batch is None:
         options = replace(options, max_batch=config.max_batch_size)
     if {group.kind for group in config.instance_group} == {ModelInstanceGroup.KIND_CPU}:
-        options = replace(options, backends=cpu_backends)
+        options = replace(options, **on_cpu)
     if config.HasField("sequence_batching"):
         return _with_state(options, config, folder)
     return replace(options, shapes=_shapes_to_warm(config))

@@ -73,7 +73,7 @@ class Loader:
         folder = self._choice.folder or model.path.parent
         inputs = self._catalog.inputs(self._name, model)
         source = source_of(self._catalog, self._name, model)
-        options = self._with_settings(options_of(config, folder, self._defaults, self._cpu_backends()))
+        options = self._with_settings(options_of(config, folder, self._defaults, self._on_cpu()))
         labels, samples = labels_of(self._catalog, self._name), recorded_samples(config, folder)
 
         def before_serving(loaded: LoadedNetwork) -> None:
@@ -98,10 +98,11 @@ class Loader:
 
         return with_table(options, self._name, table, self._catalog.settings)
 
-    def _cpu_backends(self) -> Sequence[str]:
-        """Empty, which means the server's, if its device is a CPU or it has no other backend."""
-        is_gpu = self._engine.device and self._engine.device.kind != "cpu"
-        return [name for name in self._engine.backends if is_gpu and name != "opencl"]
+    def _on_cpu(self) -> dict[str, Sequence[str]]:
+        """A server with only `opencl` on GPUs has no choice, and an empty list means its own."""
+        if any(device.kind == "cpu" for device in self._engine.devices):
+            return {"devices": ["cpu"]}
+        return {"backends": [name for name in self._engine.backends if name != "opencl"]}
 
 
 def _run_samples(

@@ -21,6 +21,7 @@ class _Network(ProcessingSettings):
     """The fields of `NetworkOptions`, and the keys of its `processing`. Only those that are set are used."""
 
     backends: Annotated[list[_Backend], Field(min_length=1)] | None = None
+    devices: list[str] | None = None
     precision: Precision | None = None
     max_batch: NonNegativeInt | None = None
     shapes: list[dict[str, list[NonNegativeInt]]] | None = None
