@@ -9,6 +9,7 @@ import pytest
 from onnx import helper
 
 import clinfer
+from clinfer_server import Runtime
 from clinfer_server.backends.run_slot import slot_released
 from clinfer_server.runtime.state import cache_pool
 from tests.onnx_text import parse
@@ -182,3 +183,27 @@ def test_a_discrete_gpus_server_batches_steps_at_different_lengths_on_every_tran
 
         wait_until(has_joined, 120)
         assert "Traceback" not in server.log, server.log
+
+
+def test_a_full_device_refuses_new_sequences_and_spoils_none():
+    with Runtime(max_device_bytes=3 << 20) as runtime:
+        net, oracle, others = runtime.load_network(LLAMA, state="auto"), Oracle(LLAMA), []
+        check_step(first := net.sequence(), oracle, [[1, 2, 3]])
+
+        def fill():
+            for _ in range(100):
+                others.append(net.sequence())
+                others[-1].run({"input_ids": [[4] * 100]})
+
+        with pytest.raises(clinfer.ResourceExhaustedError, match="device memory"):
+            fill()
+        for other in others[:5]:
+            other.close()
+        check_step(first, oracle, [[5]])
+
+
+def test_the_switch(monkeypatch):
+    monkeypatch.setenv("CLINFER_DISABLE", "in_place_caches")
+    with Runtime() as runtime:
+        info = runtime.validate_network(LLAMA, state="auto")
+    assert (len(info.state), info.state_in_place) == (4, ())
