@@ -76,7 +76,13 @@ class LoadedNetwork:
         # OpenCL does not define a buffer that two queues write at once, as they would a pool of caches.
         self.slots = 1 if self.stepper and self.stepper.pool else pipeline.concurrency
         self.scheduler = Scheduler(
-            self.slots, settings.queue_depth, self.counters, threads, waiting_threads, batcher
+            self.slots,
+            settings.queue_depth,
+            self.counters,
+            threads,
+            waiting_threads,
+            batcher,
+            is_asynchronous=pipeline.concurrency > 1,
         )
         self.processing = model.processing
         self.resizer: LoadedNetwork | None = None

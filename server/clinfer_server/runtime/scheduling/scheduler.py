@@ -56,10 +56,10 @@ class RunSlot:
 
     @property
     def can_suspend(self) -> bool:
-        """Whether it may run as a coroutine. Only a device with memory of its own has several slots."""
+        """Whether it may run as a coroutine."""
         scheduler = self.scheduler
         is_short = scheduler._last_share_seconds < _LONGEST_POLLED_SECONDS
-        return scheduler._slots > 1 and is_short and not self.job.alone
+        return scheduler._is_asynchronous and is_short and not self.job.alone
 
     def run(self) -> "RunSlot | None":
         """Run on this thread, and call the completions. Returns the network's next slot, if one is due."""
@@ -129,8 +129,14 @@ class Scheduler:
         threads: Executor,
         waiting_threads: Executor,
         batcher: Batcher | None,
+        *,
+        is_asynchronous: bool = False,
     ) -> None:
-        """`threads` run the slots that are handed off, and `waiting_threads` the sweep."""
+        """`threads` run the slots that are handed off, and `waiting_threads` the sweep.
+
+        `is_asynchronous` if the runs wait only for one device, and that has memory of its own.
+        """
+        self._is_asynchronous = is_asynchronous
         self.running = 0
         self.last_run_seconds = self._last_share_seconds = math.inf
         """The second is by the shared clock."""
@@ -330,8 +336,8 @@ class Scheduler:
     @property
     def _useful_slots(self) -> int:
         """If other networks keep the device busy, a second slot would only halve this one's batches."""
-        is_shared = self._batcher and len(clock.runs) > self.running + self._suspended
-        return 1 if is_shared else self._slots
+        is_shared = self._is_asynchronous and len(clock.runs) > self.running + self._suspended
+        return 1 if is_shared and self._batcher else self._slots
 
     def _grant(self) -> RunSlot | None:
         """With the lock held: a slot for the next job, if one is due. Suspended jobs go first."""

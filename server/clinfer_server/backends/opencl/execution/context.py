@@ -14,6 +14,7 @@ import pyopencl as cl
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
+from clinfer_server.backends.coroutines import check_may_block
 from clinfer_server.backends.opencl.compiler.template import ARENA, FAULTS, FIRST_PORT, UNIT
 from clinfer_server.backends.opencl.device import completion, driver
 from clinfer_server.backends.opencl.device.buffers import Imported, Memory, Resident, gather, transfer
@@ -186,6 +187,8 @@ class ContextPool:
     def run(
         self, instance: TemplateInstance, tensors: Sequence[HostTensor], input_count: int, timed: bool
     ) -> Result:
+        if self._permits.empty():
+            check_may_block()
         self._permits.get()
         try:
             try:
