@@ -20,10 +20,11 @@ import numpy as np
 import clinfer
 from benchmarks.comparison import TOLERANCES, distance
 from benchmarks.decoding_runs import LONGEST_COMPILE_SECONDS, Served, generate, greedy, wait_for_compiler
-from tests.servers import ServerProcess
+from tests.servers import ServerProcess, wait_until
 
 MODELS = ("tiny", "135m", "1b")
 CHECKED_STEPS = 16
+LONGEST_START_SECONDS = 900
 
 
 def prompt_of(length):
@@ -58,14 +59,39 @@ def served_times(server, name, count, options, pool, manager):
     return min(rounds[options.warm_rounds :])
 
 
-def agreement(ours, peer, prompt):
-    """With the peer's tokens given to both: the largest error of the logits, and how many choices agree."""
-    ids, errors, same = prompt, [], 0
-    ours.start(), peer.start()
+def export(name, path):
+    from benchmarks import llamas  # Only the processes that need PyTorch import it.
+
+    if not path.exists():
+        llamas.export(llamas.make(name), path)
+
+
+def peer_results(name, count, options, compiled, turn):
+    """The ms for a step, and the logits of its first steps. It compiles while the others do."""
+    from benchmarks import llamas
+
+    peer = llamas.StaticDecoder(llamas.make(name), count, options.prompt + options.steps, options.device)
+    ids = prompt = prompt_of(options.prompt)
+    logits = []
     for _ in range(CHECKED_STEPS):
-        found, expected = ours.step(ids)[:, -1:], peer.step(ids)[:1, -1:]
+        logits.append(peer.step(ids)[:1, -1:].copy())
+        ids = greedy(logits[-1])
+    compiled.wait(LONGEST_START_SECONDS)
+    with turn:
+        return min(
+            median(generate(peer, prompt, options.steps)[1][1:]) for _ in range(options.rounds)
+        ), logits
+
+
+def agreement(ours, prompt, peer_logits):
+    """With the peer's tokens given to ours: the largest error of the logits, and how many choices agree."""
+    ids, errors, same = prompt, [], 0
+    ours.start()
+    for expected in peer_logits:
+        found = ours.step(ids)[:, -1:]
         errors.append(distance({"logits": found}, {"logits": expected}))
         same += greedy(found) == (ids := greedy(expected))
+    ours.start()
     return max(errors), same.item()
 
 
@@ -86,29 +112,29 @@ def print_profile(net, decoder, prompt):
 
 
 def compare(name, path, options, pool, manager):
-    from benchmarks import llamas  # The callers' processes import this module, and have no use for PyTorch.
-
-    model, prompt = llamas.make(name), prompt_of(options.prompt)
-    if not path.exists():
-        llamas.export(model, path)
+    counts, prompt = options.sequences, prompt_of(options.prompt)
+    compiled, turn = manager.Barrier(len(counts) + 1), manager.Lock()
+    peers = [pool.submit(peer_results, name, count, options, compiled, turn) for count in counts]
+    pool.submit(export, name, path).result()
     settings = path.with_suffix(".toml")
     settings.write_text(f'[networks.{name}]\nstate = "auto"\nprecision = "fp16"\n')
     with ServerProcess(path, "--config", settings) as server, server.connect() as client:
-        net = client.network(name)
-        ours = Served(client, net, options.prompt)
-        for count in options.sequences:
-            peer = llamas.StaticDecoder(model, count, options.prompt + options.steps, options.device)
-            error, same = agreement(ours, peer, prompt)
-            ours.start()
+        ours = Served(client, client.network(name), options.prompt)
+        wait_until(
+            lambda: compiled.n_waiting == len(peers) or any(x.done() for x in peers), LONGEST_START_SECONDS
+        )
+        if failed := next((each for each in peers if each.done()), None):
+            compiled.abort()
+            failed.result()
+        compiled.wait()
+        for count, (theirs, logits) in zip(counts, [each.result() for each in peers], strict=True):
+            error, same = agreement(ours, prompt, logits)
             own, spread = served_times(server, name, count, options, pool, manager)
-            theirs = min(median(generate(peer, prompt, options.steps)[1][1:]) for _ in range(options.rounds))
-            checks = (
-                f"{error:.0e}{'' if error < TOLERANCES['fp16'] else ' WRONG'} | {same} of {CHECKED_STEPS}"
-            )
-            cells = f"{own:.2f} | {theirs:.2f} | {theirs / own:.2f}x | {spread:.1f} | {checks}"
-            print(f"| {name} | {count} | {cells} |", flush=True)
+            verdict = "" if error < TOLERANCES["fp16"] else " WRONG"
+            cells = f"{own:.2f} | {theirs:.2f} | {theirs / own:.2f}x | {spread:.1f} | {error:.0e}{verdict}"
+            print(f"| {name} | {count} | {cells} | {same} of {CHECKED_STEPS} |", flush=True)
         if options.profile:
-            print_profile(net, ours, prompt)
+            print_profile(ours.net, ours, prompt)
 
 
 def main():
@@ -128,7 +154,9 @@ def main():
     with ExitStack() as stack:
         folder = options.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.mkdir(parents=True, exist_ok=True)
-        pool = stack.enter_context(ProcessPoolExecutor(max(options.sequences), context))
+        pool = stack.enter_context(
+            ProcessPoolExecutor(max(*options.sequences, len(options.sequences) + 1), context)
+        )
         manager = stack.enter_context(context.Manager())
         for name in options.models:
             compare(name, folder / f"{name}.onnx", options, pool, manager)

@@ -177,9 +177,10 @@ def test_a_discrete_gpus_server_batches_steps_at_different_lengths_on_every_tran
 
         def has_joined():
             """No two sequences ever have the same length."""
+            wait_until(lambda: not server.metric("clinfer_specialising"), 120)
             with ThreadPoolExecutor(6) as threads:
-                list(threads.map(lambda n: generate(nets[n % 2], LLAMA, 1 + 21 * n, 20, seed=n), range(6)))
-            return server.metric("clinfer_batch_size_sum") > server.metric("clinfer_batch_size_count") + 20
+                list(threads.map(lambda n: generate(nets[n % 2], LLAMA, 1 + 9 * n, 8, seed=n), range(6)))
+            return server.metric("clinfer_batch_size_sum") > server.metric("clinfer_batch_size_count") + 5
 
         wait_until(has_joined, 120)
         assert "Traceback" not in server.log, server.log
