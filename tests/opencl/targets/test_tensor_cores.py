@@ -165,10 +165,10 @@ def test_the_persistent_kernel_never_reads_stale_memory(hopper):
             assert_close({"y": y}, {"y": expected[number % 3]["y"]})
 
 
-@pytest.mark.parametrize("table_bytes", [persistent._TABLE_BYTES, 700])
-def test_the_persistent_kernel_follows_open_sizes(hopper, monkeypatch, table_bytes):
+@pytest.mark.parametrize("arguments", [persistent._MOST_ARGUMENTS, 80])
+def test_the_persistent_kernel_follows_open_sizes(hopper, monkeypatch, arguments):
     """The largest shape has many times the example's groups. A small table cuts the steps into launches."""
-    monkeypatch.setattr(persistent, "_TABLE_BYTES", table_bytes)
+    monkeypatch.setattr(persistent, "_MOST_ARGUMENTS", arguments)
     model = small_layers("side", "batch")
     inputs = [noise(batch, 32, side, side) for batch, side in ((2, 12), (1, 3), (9, 41), (3, 12), (2, 13))]
     expected = [reference(model)({"x": x})["y"] for x in inputs]

@@ -37,8 +37,8 @@ from clinfer_server.backends.protocol import Progress
 _BARRIERS = 15
 _BUFFER_COUNTS = (16, 160)
 """The parameters that a program may have for buffers. A decoder has two for each of its caches."""
-_TABLE_BYTES = 16 << 10
-"""What one launch copies of the table to local memory."""
+_MOST_STEPS, _MOST_ARGUMENTS = 256, 1536
+"""Of one launch, which copies its part of the table to 16 KB of local memory."""
 _NO_BUFFER = 2**32 - 1
 """In the table, an argument with this buffer is a size."""
 _SHORTEST_SEGMENT = 3
@@ -97,13 +97,13 @@ def _argument_count(kernel: KernelText) -> int:
 def _segments(kernels: Sequence[KernelText], units: int) -> Iterator[list[int]]:
     """Consecutive small steps, as many as have room for their part of the table."""
     segment: list[int] = []
-    room = _TABLE_BYTES
+    room = _MOST_ARGUMENTS
     for step, kernel in enumerate(kernels):
-        needed = 16 + 8 * _argument_count(kernel)
-        is_member = _is_small(kernel, units) and needed <= _TABLE_BYTES
-        if not is_member or needed > room:
+        needed = _argument_count(kernel)
+        is_member = _is_small(kernel, units) and needed <= _MOST_ARGUMENTS and not kernel.preamble
+        if not is_member or needed > room or len(segment) == _MOST_STEPS:
             yield segment
-            segment, room = [], _TABLE_BYTES
+            segment, room = [], _MOST_ARGUMENTS
         if is_member:
             segment.append(step)
             room -= needed
