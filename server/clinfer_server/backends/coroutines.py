@@ -6,6 +6,7 @@ the code between a scheduler and the driver is the same on a thread and in a cor
 
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Generic, NoReturn, TypeVar, cast
 
 from greenlet import getcurrent, greenlet
@@ -20,6 +21,7 @@ class _Coroutine(greenlet):
 
     is_ready: Callable[[], bool] | None = None
     """Set while it is suspended."""
+    suspended_at = 0.0
 
     def __init__(self) -> None:
         super().__init__(_call_each)
@@ -34,7 +36,7 @@ def suspend_until(is_ready: Callable[[], bool]) -> None:
     """Only in a coroutine. It may be resumed early, so a blocking wait must follow."""
     current = getcurrent()
     assert isinstance(current, _Coroutine)
-    current.is_ready = is_ready
+    current.is_ready, current.suspended_at = is_ready, monotonic()
     current.caller.switch([None])
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from clinfer.errors import DeadlineExceededError, InvalidArgumentError
 from clinfer.retention import Retention, Step
 from clinfer_server.backends.cancellation import check_wanted
+from clinfer_server.backends.run_slot import WouldWaitError
 from clinfer_server.runtime.memory.device_tensors import DeviceTensor
 from clinfer_server.runtime.network import LoadedNetwork
 from clinfer_server.runtime.request import Request
@@ -35,8 +36,8 @@ class Retainer:
         threads: Executor,
         dispatcher: "Dispatcher",
     ) -> None:
-        self.dispatcher, self.sessions = dispatcher, sessions
-        self._find, self._networks, self._threads = find, networks, threads
+        self.dispatcher, self.sessions, self.threads = dispatcher, sessions, threads
+        self._find, self._networks = find, networks
         self._closed = threading.Event()
         self._never_swept = threading.Lock()
 
@@ -83,7 +84,7 @@ class Retainer:
             if slot := run.start(sequence):
                 slot.run_once()
 
-        self._threads.submit(start)
+        self.threads.submit(start)
 
     def _tables(self) -> list[SequenceTable]:
         return [network.stepper.sequences for network in self._networks() if network.stepper]
@@ -142,6 +143,9 @@ class _RetainingRun:
         try:
             if not isinstance(outcome, Exception):
                 outcome = self._retained(outcome, step)
+        except WouldWaitError:  # a coroutine cannot make room for what is kept
+            self._retainer.threads.submit(self._finish, outcome)
+            return
         except Exception as error:
             outcome = detached(error)
         if stepper and self._sequence:

@@ -33,6 +33,8 @@ _STALL_SECONDS = 0.01
 _BUSY_SECONDS = 100e-6
 _LONE_TASKS = 16
 """After so many tasks that overlapped nothing, the leader blocks for the device, which answers sooner."""
+_OVERDUE_SECONDS, _PAUSE_SECONDS = 0.05, 0.001
+"""A coroutine suspended for so long goes before new tasks. If all are, the leader pauses between polls."""
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
 
@@ -128,7 +130,7 @@ class EventLoop:
     def _lead_once(self, coroutines: Coroutines[Task]) -> bool:
         """Read what is readable, then take one step. False if another thread has become the leader."""
         tasks = self._tasks
-        for descriptor, _ in self._sockets.poll(0) if tasks or coroutines.suspended else self._wait():
+        for descriptor, _ in self._sockets.poll(0) if tasks else self._wait(coroutines):
             if coroutines.suspended:
                 self._lone_tasks = 0
             try:
@@ -158,13 +160,15 @@ class EventLoop:
 
     def _next_step(self, coroutines: Coroutines[Task]) -> tuple[Step | None, bool]:
         """It comes with whether it is slow. New runs go first, so that the device has work."""
-        tasks = self._tasks
+        tasks, suspended = self._tasks, coroutines.suspended
+        if suspended and _is_overdue(suspended[0].suspended_at) and (step := coroutines.next_step()):
+            return step, False
         while tasks:
             task = tasks.popleft()
-            self._lone_tasks = 0 if tasks or coroutines.suspended else self._lone_tasks + 1
+            self._lone_tasks = 0 if tasks or suspended else self._lone_tasks + 1
             if self._lone_tasks < _LONE_TASKS and self._suspends and task.can_suspend:
                 return partial(coroutines.start, task.run), False
-            if coroutines.suspended:
+            if suspended:
                 self._threads.submit(_run_all, deque([task]))
                 continue
             is_slow = task.expected_seconds > _QUICK_SECONDS
@@ -174,8 +178,10 @@ class EventLoop:
         return coroutines.next_step(), False
 
     def _step_down(self, coroutines: Coroutines[Task], following: deque[Task]) -> None:
-        """End this thread's coroutines. A task that cannot be one might wait for them, so it comes after."""
+        """End this thread's coroutines. One may be long or hang, so the new leader gets the tasks first."""
         while step := coroutines.next_step(only_ready=False):
+            while following:
+                self.post(following.pop())
             following.extend(filter(None, [step()]))
         while following and (len(following) > 1 or (self._suspends and following[0].can_suspend)):
             self.post(following.pop())
@@ -187,11 +193,13 @@ class EventLoop:
             self._is_timed = True
             os.eventfd_write(self._start_timing, 1)
 
-    def _wait(self) -> list[tuple[int, int]]:
+    def _wait(self, coroutines: Coroutines[Task]) -> list[tuple[int, int]]:
         """Busy polling: stay awake if the last wait was brief. Waking a core takes as long as a small run.
 
         Not during a run, which would have to share its cores and the GIL.
         """
+        if suspended := coroutines.suspended:
+            return self._sockets.poll(_PAUSE_SECONDS if _is_overdue(suspended[-1].suspended_at) else 0)
         until = monotonic() + _BUSY_SECONDS
         while self._was_brief and self._is_idle() and monotonic() < until:
             os.sched_yield()  # the caller may be waiting for this very core
@@ -215,6 +223,10 @@ class EventLoop:
             if (is_stalled or self._sockets.fileno() in woken_by) and self._leading.acquire(blocking=False):
                 self._take_over()
                 return
+
+
+def _is_overdue(suspended_at: float) -> bool:
+    return monotonic() - suspended_at > _OVERDUE_SECONDS
 
 
 def _run_all(tasks: deque[Task]) -> None:

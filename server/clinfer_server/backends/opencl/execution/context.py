@@ -1,11 +1,12 @@
 """Execution contexts: each has a queue and the memory for one run at a time. The request path ends here."""
 
+import math
 import mmap
 import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import cast
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ import pyopencl as cl
 
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
-from clinfer_server.backends.coroutines import check_may_block
+from clinfer_server.backends.coroutines import in_coroutine, suspend_until
 from clinfer_server.backends.opencl.compiler.template import ARENA, FAULTS, FIRST_PORT, UNIT
 from clinfer_server.backends.opencl.device import completion, driver
 from clinfer_server.backends.opencl.device.buffers import Imported, Memory, Resident, gather, transfer
@@ -30,6 +31,9 @@ from clinfer_server.backends.opencl.launch.launcher import SliceUpload, StepEven
 from clinfer_server.backends.opencl.launch.overlap import Uploader
 from clinfer_server.backends.protocol import HostTensor, Result, Span
 
+_COROUTINE_SECONDS, _RETRY_SECONDS = 0.1, 0.002
+"""A coroutine's run is waited for only so long, since its thread may need a lock that the waiter holds."""
+
 
 class ExecutionContext:
     def __init__(self, context: DeviceContext, ports: Sequence[TensorInfo]) -> None:
@@ -44,6 +48,7 @@ class ExecutionContext:
         self._instance: TemplateInstance | None = None
         self._bound: BoundLauncher
         self._in_use = threading.Lock()
+        self._awaited_until = math.inf
         self.user: int | None = None
         self.reserved: list[int] = []
         """The bytes of the arena, then of each port, that its smallest run needed. The rest is spare."""
@@ -60,17 +65,20 @@ class ExecutionContext:
         return self._spare_slices + sum(max(own.size - max(size, 1), 0) for own, size in pairs if own)
 
     def shrink(self) -> None:
-        with self._in_use:
-            self.user, self._instance = threading.get_ident(), None
-            try:
-                if self._spare_slices:
-                    while self._slices:
-                        self._slices.pop().close()
-                self._arena = self._arena.at_most(self._context, self.reserved[0])
-                for proxy, size in zip(self.proxies, self.reserved[1:], strict=True):
-                    proxy.own = proxy.own and proxy.own.at_most(self._context, size)
-            finally:
-                self.user = None
+        while not self._in_use.acquire(timeout=_RETRY_SECONDS):
+            if time.monotonic() > self._awaited_until:
+                return
+        self.user, self._instance = threading.get_ident(), None
+        try:
+            if self._spare_slices:
+                while self._slices:
+                    self._slices.pop().close()
+            self._arena = self._arena.at_most(self._context, self.reserved[0])
+            for proxy, size in zip(self.proxies, self.reserved[1:], strict=True):
+                proxy.own = proxy.own and proxy.own.at_most(self._context, size)
+        finally:
+            self.user = None
+            self._in_use.release()
 
     def run(
         self, instance: TemplateInstance, tensors: Sequence[HostTensor], input_count: int, timed: bool
@@ -79,11 +87,13 @@ class ExecutionContext:
         watched = self._context.watchdog
         with self._in_use:
             self.user = threading.get_ident()
+            if in_coroutine():
+                self._awaited_until = time.monotonic() + _COROUTINE_SECONDS
             watched.begin(instance.layout.info.workloads)
             try:
                 return self._launch(instance, tensors, input_count, timed)
             finally:
-                self.user = None
+                self.user, self._awaited_until = None, math.inf
                 watched.end()
 
     @property
@@ -187,9 +197,12 @@ class ContextPool:
     def run(
         self, instance: TemplateInstance, tensors: Sequence[HostTensor], input_count: int, timed: bool
     ) -> Result:
-        if self._permits.empty():
-            check_may_block()
-        self._permits.get()
+        while True:
+            try:
+                self._permits.get(not in_coroutine())
+                break
+            except Empty:  # a run in the background has one, and a coroutine may have the other
+                suspend_until(lambda: not self._permits.empty())
         try:
             try:
                 context = self._idle.pop()
