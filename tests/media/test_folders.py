@@ -14,6 +14,7 @@ from tests.media.models import frame, hidden, saved
 
 TEXTS = ["a b c d", "e f g"]
 PHOTO = frame(30, 50)
+DENSE = {"path": "2_Dense", "type": "sentence_transformers.models.Dense"}
 
 
 def load(runtime, source, **settings):
@@ -45,16 +46,30 @@ def test_every_pooling_mode(runtime, tmp_path):
 def test_a_dense_module_and_a_default_prompt(runtime, tmp_path):
     weight, bias = models.TABLE[:3], models.TABLE[3, :3]
     files = {
-        "modules.json": [
-            *models.MODULES[:2],
-            {"path": "2_Dense", "type": "sentence_transformers.models.Dense"},
-        ],
+        "modules.json": [*models.MODULES[:2], DENSE],
         "2_Dense/config.json": {"activation_function": "torch.nn.modules.activation.Tanh"},
         "2_Dense/model.safetensors": safetensors.numpy.save({"linear.weight": weight, "linear.bias": bias}),
         "config_sentence_transformers.json": {"prompts": {"query": "q "}, "default_prompt_name": "query"},
     }
     embedding = load(runtime, models.embedder(tmp_path, **files)).run({"text": ["a"]})["embedding"]
     np.testing.assert_allclose(embedding, [np.tanh(weight @ hidden("qa").mean(0) + bias)], atol=1e-5)
+
+
+def test_a_saved_truncate_dim_cuts_the_normalised_embedding(runtime, tmp_path):
+    folder = models.embedder(tmp_path, **{"config_sentence_transformers.json": {"truncate_dim": 3}})
+    assert_embeds(load(runtime, folder), lambda x: x.mean(0)[:3] / np.linalg.norm(x.mean(0)))
+
+
+def test_an_exports_own_embedding_serves_unless_the_settings_differ(runtime, tmp_path):
+    graph = clinfer.Graph(opset=18)
+    tokens = graph.op("Gather", models.TABLE, graph.input("input_ids", ("batch", "length"), "int64"))
+    graph.output("token_embeddings", tokens)
+    graph.output("sentence_embedding", graph.op("LpNormalization", graph.op("Gather", tokens, 1, axis=1)))
+    folder = models.embedder(tmp_path, **{"onnx/model.onnx": graph})
+    rows = models.TABLE[[models.WORDS.index(word) for word in ("[CLS]", "a", "[SEP]")]]
+    for settings, expected in ({}, rows[1] / np.linalg.norm(rows[1])), ({"normalize": False}, rows.mean(0)):
+        embedding = load(runtime, folder, **settings).run({"text": ["a"]})["embedding"]
+        np.testing.assert_allclose(embedding, [expected], atol=1e-5)
 
 
 @pytest.mark.parametrize("missing", ["modules.json", "1_Pooling/config.json"])
@@ -128,6 +143,15 @@ def test_a_byte_order_mark_is_read_past(runtime, tmp_path):
         ({"config.json": "{}".encode("utf-16")}, {}, "config.json is not UTF-8"),
         ({"modules.json": {}}, {}, "modules.json: Input should be a valid array"),
         ({"modules.json": [{"path": "", "type": "models.LSTM"}]}, {}, "LSTM module"),
+        ({"modules.json": [DENSE, *models.MODULES[1:]]}, {}, "Dense module there"),
+        (
+            {
+                "modules.json": [*models.MODULES[:2], DENSE],
+                "2_Dense/config.json": {"module_input_name": "token_embeddings"},
+            },
+            {},
+            "module_input_name",
+        ),
         ({"sentence_bert_config.json": None, "config.json": None}, {}, "set `max_length`"),
         ({"tokenizer.json": None}, {"pooling": "mean"}, "there is no tokenizer.json"),
         ({}, {"pooling": "average"}, "pooling"),

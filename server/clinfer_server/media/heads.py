@@ -35,6 +35,8 @@ class Head:
     """The modes, whose results are joined. None if nothing says, and empty for no pooling."""
     dense: tuple[Dense, ...] = ()
     normalize: bool = False
+    truncate_dim: int | None = None
+    """How many of an embedding's values are kept, once it is normalised."""
     score_activation: str = "Sigmoid"
     overrides_export: bool = False
     """Whether to pool even if the model gives a sentence's embedding itself."""
@@ -125,7 +127,9 @@ def _finished(out: Builder, x: str, head: Head) -> str:
     for weight, bias, activation in head.dense:
         x = out.emit("MatMul", x, np.ascontiguousarray(weight.T))
         x = out.emit(activation, x if bias is None else out.emit("Add", x, bias))
-    if not head.normalize:
-        return x
-    norm = out.emit("ReduceL2", x, axes=[1])
-    return out.emit("Div", x, out.emit("Max", norm, np.float32(_SMALLEST_NORM)))
+    if head.normalize:
+        norm = out.emit("ReduceL2", x, axes=[1])
+        x = out.emit("Div", x, out.emit("Max", norm, np.float32(_SMALLEST_NORM)))
+    if head.truncate_dim:
+        x = out.emit("Slice", x, *np.array([[0], [head.truncate_dim], [1]], np.int64))
+    return x

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel
+from pydantic import BaseModel, PositiveInt
 
 from clinfer.errors import InvalidModelError, UnsupportedError
 from clinfer_server.media.config_files import ModelConfig, is_present, read_json
@@ -38,6 +38,7 @@ class LibraryConfig(BaseModel):
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     activation_fn: str | None = None
+    truncate_dim: PositiveInt | None = None
 
     @property
     def prompt(self) -> str:
@@ -51,6 +52,8 @@ class _Module(BaseModel):
 
 class _DenseConfig(BaseModel):
     activation_function: str = "Tanh"
+    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] | None = None
 
 
 def read_library_config(folder: Path) -> LibraryConfig:
@@ -65,13 +68,15 @@ def read_head(folder: Path, config: ModelConfig, *, reads_pooling: bool) -> Head
         or config.sentence_transformers.get("activation_fn")
         or config.sbert_ce_default_activation_function
     )
-    head = Head(score_activation=_operator(str(activation or "Sigmoid")))
+    head = Head(score_activation=_operator(str(activation or "Sigmoid")), truncate_dim=library.truncate_dim)
+    is_pooled = False
     for module in read_json(folder / "modules.json", list[_Module], absent="[]"):
         kind, path = module.type.rpartition(".")[2], folder / module.path
         if kind == "Pooling":
+            is_pooled = True
             if reads_pooling and is_present(path / "config.json"):
                 head = replace(head, pooling=_read_modes(path / "config.json", bool(library.prompt)))
-        elif kind == "Dense" and not head.normalize:
+        elif kind == "Dense" and is_pooled and not head.normalize:
             head = replace(head, dense=(*head.dense, _read_dense(path)))
         elif kind == "Normalize":
             head = replace(head, normalize=True)

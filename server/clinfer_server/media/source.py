@@ -110,6 +110,8 @@ class ProcessedSource:
             head = replace(head, pooling=(pooling,), overrides_export=True)
         else:
             head = replace(head, pooling=head.pooling or None)
+        if normalize is False and head.normalize and head.pooling:  # an export has normalised its own
+            head = replace(head, overrides_export=True)
         return head if normalize is None else replace(head, normalize=normalize)
 
     def _image_settings(
