@@ -28,3 +28,11 @@ def test_text(command, tmp_path):
     outputs = json.loads(command("run", folder, *options, "--json").out)
     assert outputs["token_count"]["data"] == [4, models.MAX_LENGTH]
     np.testing.assert_allclose(outputs["embedding"]["data"][0], models.hidden("ab")[0], atol=1e-5)
+
+
+def test_a_name_without_a_slash_is_the_servers_network(command, tmp_path):
+    models.embedder(tmp_path / "embedder")
+    by_name = command("run", "embedder", "--text", "a")
+    assert "no network" in by_name.err
+    assert "write ./embedder" in by_name.err
+    assert "embedding float32 [1, 8]" in command("run", "./embedder", "--text", "a", "--backends", "cpu").out

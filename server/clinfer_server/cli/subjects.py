@@ -1,5 +1,6 @@
 """What a command acts on: a model file in this process, or a network on a running server."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,8 @@ from clinfer.defaults import MODEL_SUFFIXES
 from clinfer_server.cli.options import Local, Remote, named_path
 from clinfer_server.media import folders
 
+log = logging.getLogger(__name__)
+
 Target = Annotated[
     str,
     typer.Argument(
@@ -21,14 +24,19 @@ Target = Annotated[
 
 
 def is_file(target: str) -> bool:
-    """A mistyped file name is still a file's, so that the error is about the file."""
+    """A mistyped file name is still a file's, so that the error is about the file.
+
+    A folder is written as a path, since a network is often named after the folder that it came from.
+    """
     path = Path(target)
-    is_folder = folders.is_model_folder(path) or ("/" in target and path.is_dir())
+    is_folder = ("/" in target or target in (".", "..")) and path.is_dir()
     return path.suffix in MODEL_SUFFIXES or path.is_file() or is_folder
 
 
 def open_client(target: str, local: Local, remote: Remote) -> "clinfer.Client":
     if not is_file(target):
+        if folders.is_model_folder(Path(target)):
+            log.warning("%s is taken as a network on the server; for the folder, write ./%s", target, target)
         return remote.connect()
     from clinfer_server import Runtime
 
@@ -43,7 +51,7 @@ def open_network(
     processing = {key: value for key, value in processing.items() if value is not None}
     if processing and not is_file(target):
         raise clinfer.InvalidArgumentError(
-            f"--{min(processing)} is for a folder; a server has its own settings"
+            f"--{min(processing)} is for a folder, such as ./NAME; a server has its own settings"
         )
     with open_client(target, local, remote) as client:
         if is_file(target):
