@@ -214,6 +214,10 @@ def test_sequences_have_their_state_and_controls(remote):
 def test_metrics_show_each_version(server):
     assert server.metric("clinfer_network_info", network="times", version="3", backends="cpu") == 1
     assert server.metric("clinfer_network_info", network="times:2", version="2", precision="fp32") == 1
+    before = server.metric("clinfer_requests_total", network="times")
+    with server.connect() as client:
+        client.network("times:3").run({"x": ROWS})
+    assert server.metric("clinfer_requests_total", network="times") == before + 1
 
 
 def test_missing_tensors_are_completed(remote):
@@ -315,6 +319,7 @@ SCORES = 'name: "scores" data_type: TYPE_FP32 dims: [ -1, 4, 1 ]'
             'output { name: "z" data_type: TYPE_FP32 }',
             "lists the output 'z'; the model has ['scores', 'other']",
         ),
+        ('input { name: "z" data_type: TYPE_FP32 dims: 4 }', "lists the input 'z'; the model has ['x']"),
         ('input { name: "x" }', "needs a data_type"),
         (f'output {{ {SCORES} label_filename: "none.txt" }}', "has no such file"),
         (f'output {{ {SCORES} label_filename: "../python/config.pbtxt" }}', "must lie inside"),
@@ -329,6 +334,23 @@ def test_a_config_that_cannot_be_followed_is_refused(load, config, message):
     others = {"python/config.pbtxt": 'backend: "python"', "times/2/model.onnx": times(2)}
     with pytest.raises(clinfer.Error, match=f"cannot load .*/m.*{re.escape(message)}"):
         load(config, **others)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        'input { name: "x" data_type: TYPE_FP32 dims: 2 } input { name: "k" data_type: TYPE_FP32 dims: 1 }',
+        'input { name: "k" data_type: TYPE_FP32 dims: 1 reshape { } }',
+        """input { name: "k" data_type: TYPE_FP32 dims: 1 } model_warmup { batch_size: 1
+            inputs { key: "x" value { data_type: TYPE_FP32 dims: 2 zero_data: true } }
+            inputs { key: "k" value { data_type: TYPE_FP32 dims: 1 input_data_file: "k" } } }""",
+    ],
+    ids=["a scalar with dims", "an input left out", "a sample with a scalar"],
+)
+def test_dims_that_are_not_the_models_whole_shapes(load, config):
+    model = models.parse("g (float[n] x, float k) => (float[n] y) { y = Mul(x, k) }")
+    interface = load(config, model, **{"m/warmup/k": np.float32(2).tobytes()})
+    assert (interface.inputs["k"].for_model((1,)), interface.inputs["x"].for_model((2,))) == ((), (2,))
 
 
 def test_a_recorded_warm_up_sample_is_run(load):

@@ -122,6 +122,21 @@ def test_where_writers_cannot_be_seen_a_file_must_rest_for_longer(site, monkeypa
     assert site.factors(polls=1) == {"a": 1}
 
 
+def test_a_start_waits_for_such_files_to_rest(site, monkeypatch):
+    def go_on_writing(seconds):
+        pauses.append(seconds)
+        site.write("b.onnx", scale(3))
+
+    pauses = []
+    monkeypatch.setattr(watcher, "is_open_for_writing", lambda _: None)
+    monkeypatch.setattr(site.watcher._stopped, "wait", go_on_writing)
+    monkeypatch.setattr(site.watcher._thread, "start", lambda: None)
+    site.write("a.onnx", scale(1))
+    site.write("b.onnx", b"")
+    site.watcher.start()
+    assert (site.factors(polls=0), len(pauses), site.engine.load_failures) == ({"a": 1}, 1, {})
+
+
 def test_a_file_that_changes_during_its_load_does_not_serve(site, monkeypatch):
     def load_and_change(*arguments, load=site.engine.load):
         os.utime(site.folder / "a.onnx", (0, 0))
@@ -146,6 +161,20 @@ def test_what_a_caller_unloaded_or_replaced_is_left_alone(site):
     site.repository.load("a")
     site.write("a.onnx", scale(3))
     assert site.factors() == {"a": 3, "b": 7}
+
+
+def test_a_failure_ends_when_its_model_is_unloaded_or_deleted(site):
+    site.write("a.onnx", scale(1))
+    site.factors()
+    site.write("a.onnx", b"not a model")
+    site.write("b.onnx", b"not a model")
+    assert (site.factors(), set(site.engine.load_failures)) == ({"a": 1}, {"a", "b"})
+    site.repository.unload("a")
+    assert (site.factors(), set(site.engine.load_failures)) == ({}, {"b"})
+    (site.folder / "b.onnx").unlink()
+    site.write("c.onnx", scale(3))
+    site.repository.load("c")
+    assert site.engine.load_failures == {}
 
 
 def test_a_server_that_starts_during_a_copy(tmp_path):

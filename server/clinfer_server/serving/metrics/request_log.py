@@ -3,6 +3,7 @@
 import threading
 from bisect import bisect_left
 from collections import defaultdict
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from time import monotonic
@@ -31,6 +32,9 @@ class RequestLog:
 
     def record(self, network: str, transport: str, arrived: float, outcome: str = "OK") -> None:
         seconds = monotonic() - arrived
+        if ":" in network:  # NAME:VERSION may pin the network NAME
+            with suppress(NotFoundError):
+                network = self._engine.find(network).info.name
         with self._lock:
             requests = self._series[network, transport]
             requests.statuses[outcome] += 1

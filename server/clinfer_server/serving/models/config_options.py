@@ -13,7 +13,7 @@ from clinfer.tensor_info import Array
 from clinfer_server.runtime.batching.policy import DEFAULT_MAX_ROWS
 from clinfer_server.runtime.signature import check_size
 from clinfer_server.serving.models.config_file import batch_axis, dtype_of, file_in, read_tensor
-from clinfer_server.serving.models.config_tensors import OPEN, declared
+from clinfer_server.serving.models.config_tensors import OPEN, DeclaredTensor, declared
 from clinfer_server.serving.oip.model_config_pb2 import (
     ModelConfig,
     ModelInstanceGroup,
@@ -48,14 +48,16 @@ def options_of(
     return replace(options, shapes=_shapes_to_warm(config))
 
 
-def recorded_samples(config: ModelConfig, folder: Path) -> dict[str, dict[str, Array]]:
+def recorded_samples(
+    config: ModelConfig, folder: Path, tensors: Mapping[str, DeclaredTensor]
+) -> dict[str, dict[str, Array]]:
     """The warm-up samples that read a file, by name. Dummy inputs stand in for the others."""
     samples: dict[str, dict[str, Array]] = {}
     for sample in _samples(config):
         if not any(field.input_data_file for field in sample.inputs.values()):
             continue
         samples[sample.name] = inputs = {}
-        for name, shape in _shapes_of(sample, config).items():
+        for name, shape in _shapes_of(sample, config, tensors).items():
             field = sample.inputs[name]
             dtype = dtype_of(name, field.data_type)
             check_size(f"model_warmup's {name!r}", dtype, shape, _MAX_SAMPLE_BYTES)
@@ -75,7 +77,7 @@ def _samples(config: ModelConfig) -> list[ModelWarmup]:
 def _shapes_to_warm(config: ModelConfig) -> list[dict[str, Shape]]:
     """Those of model_warmup, or else one row if the dims leave nothing open."""
     if samples := _samples(config):
-        listed = [_shapes_of(sample, config) for sample in samples]
+        listed = [_shapes_of(sample, config, declared(config, "input")) for sample in samples]
         return [shapes for index, shapes in enumerate(listed) if shapes not in listed[:index]]
     if any(field.optional for field in config.input):
         return []
@@ -84,8 +86,10 @@ def _shapes_to_warm(config: ModelConfig) -> list[dict[str, Shape]]:
     return [shapes] if shapes and not any(OPEN in shape for shape in shapes.values()) else []
 
 
-def _shapes_of(sample: ModelWarmup, config: ModelConfig) -> dict[str, Shape]:
-    inputs, shapes = declared(config, "input"), {}
+def _shapes_of(
+    sample: ModelWarmup, config: ModelConfig, inputs: Mapping[str, DeclaredTensor]
+) -> dict[str, Shape]:
+    shapes = {}
     for name, field in sorted(sample.inputs.items()):
         shape = (*batch_axis(config, sample.batch_size), *field.dims)
         try:

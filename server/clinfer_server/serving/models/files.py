@@ -15,7 +15,7 @@ from clinfer_server.serving.models.config_options import STATE_FOLDER, WARM_UP_F
 from clinfer_server.serving.models.versions import Choice, Model, has_model_suffix
 
 Stamp: TypeAlias = dict[Path, tuple[int, ...]]
-"""For each file that exists, numbers that any write or replacement changes."""
+"""For each file that exists, numbers that any write or replacement changes. The last is its ctime, in ns."""
 
 _MAX_DEPTH = 4
 _WEIGHT_SUFFIXES = (".data", ".onnx_data", ".bin", ".weights")

@@ -82,11 +82,12 @@ def completed(
             if batch and not field.dims:  # Triton's dims are never empty
                 field.dims.append(1)
                 field.reshape.SetInParent()
-    for output in whole.output:
-        # Triton returns a scalar in the dims that are listed.
-        scalar = (found := _named(outputs, output.name)) and found.shape == ()
-        if scalar and not batch and set(output.dims) == {1}:
-            output.reshape.SetInParent()
+    for fields, infos in ((whole.input, inputs), (whole.output, outputs)):
+        for field in fields:
+            # Triton takes and returns a scalar in the dims that are listed.
+            scalar = (found := _named(infos, field.name)) and found.shape == ()
+            if scalar and not batch and set(field.dims) == {1}:
+                field.reshape.SetInParent()
     return whole
 
 

@@ -1,5 +1,6 @@
 """Loads one version of a model, with its config.pbtxt and its settings."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from clinfer_server.serving.models.config_options import options_of, recorded_sa
 from clinfer_server.serving.models.ensembles import labels_of, source_of
 from clinfer_server.serving.models.interface import Interface
 from clinfer_server.serving.models.versions import Model
+
+log = logging.getLogger(__name__)
 
 
 class Served(NamedTuple):
@@ -73,10 +76,13 @@ class Loader:
         folder = self._choice.folder or model.path.parent
         inputs = self._catalog.inputs(self._name, model)
         source = source_of(self._catalog, self._name, model)
-        options = self._with_settings(options_of(config, folder, self._defaults, self._on_cpu()))
-        labels, samples = labels_of(self._catalog, self._name), recorded_samples(config, folder)
+        configured = options_of(config, folder, self._defaults, self._on_cpu())
+        options, labels = self._with_settings(configured), labels_of(self._catalog, self._name)
+        is_compiled = False
 
         def before_serving(loaded: LoadedNetwork) -> None:
+            nonlocal is_compiled
+            is_compiled = True
             outputs = [
                 replace(info, labels=labels.get(info.name, info.labels)) for info in loaded.info.outputs
             ]
@@ -84,11 +90,21 @@ class Loader:
             interface = Interface(config, loaded.info, labels) if config.ByteSize() else None
             if interface and interface.has_queue_policies:
                 loaded.scheduler.use_priorities()
-            if not loaded.stepper:  # a sample would lack the state
-                _run_samples(loaded, samples, cancelled)
+            if interface and not loaded.stepper:  # a sample would lack the state
+                _run_samples(loaded, recorded_samples(config, folder, interface.inputs), cancelled)
             keep(loaded, Served(self._name, inputs, interface))
 
-        return self._engine.load(network, source, options, progress, cancelled, before_serving)
+        try:
+            return self._engine.load(network, source, options, progress, cancelled, before_serving)
+        except InvalidArgumentError as error:
+            if is_compiled or not configured.shapes or options.shapes is not configured.shapes:
+                raise
+            reason = str(error)
+        # A sound config may leave an input out, or give a scalar dims. Only `Interface` can judge it.
+        options = replace(options, shapes=())
+        info = self._engine.load(network, source, options, progress, cancelled, before_serving)
+        log.info("%r is warmed for guessed shapes, and not for its config.pbtxt's: %s", network, reason)
+        return info
 
     def _with_settings(self, options: NetworkOptions) -> NetworkOptions:
         self._catalog.check_settings()

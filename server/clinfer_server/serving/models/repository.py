@@ -61,6 +61,7 @@ class Repository:
         self._logged: set[str] = set()
         self._is_starting = False
         self._loading = threading.Lock()
+        self._failures_lock = threading.Lock()
 
     def catalog(self) -> Catalog:
         return Catalog(scan(self._paths, self._named), self._settings)
@@ -99,6 +100,8 @@ class Repository:
         """Every version of a model. A network serves until its successor is warm, and stays if that fails."""
         with holding(self._loading, cancelled):
             catalog = self.catalog()
+            for gone in self._failures.copy().keys() - catalog.choices.keys():
+                self._note_failures(gone, {})
             choice = catalog.choices.get(name, Choice())
             if choice.why_none:
                 raise InvalidArgumentError(choice.why_none)
@@ -135,11 +138,14 @@ class Repository:
         return info
 
     def unload(self, name: str) -> None:
-        """With a model's name, all its versions."""
-        names = self._networks_of(name)
-        if not names or any(network.name == name for network in self._engine.networks()):
+        """With a model's name, all its versions, and the record of those that failed."""
+        names, has_failed = self._networks_of(name), name in self._failures
+        if not (names or has_failed) or any(network.name == name for network in self._engine.networks()):
             names.add(self._engine.find(name).info.name)
         self._taken_over |= names & self._networks_of(None)
+        if has_failed:
+            self._taken_over.add(name)
+            self._note_failures(name, {})
         self._unload(names)
 
     def find(self, name: str, version: str = "") -> tuple[LoadedNetwork, Served | None]:
@@ -201,13 +207,17 @@ class Repository:
             errors[name] = InvalidArgumentError(choice.why_none)
         for error in () if self._is_starting else errors.values():
             log.error("%s", error)
-        self._failures[name] = {network: as_text(str(error)) for network, error in errors.items()}
-        if not errors:
-            del self._failures[name]
-        self._engine.repository_failures = dict(
-            item for each in self._failures.values() for item in each.items()
-        )
+        self._note_failures(name, errors)
         return list(errors.values())
+
+    def _note_failures(self, name: str, errors: Mapping[str, Error]) -> None:
+        with self._failures_lock:
+            self._failures[name] = {network: as_text(str(error)) for network, error in errors.items()}
+            if not errors:
+                del self._failures[name]
+            self._engine.repository_failures = dict(
+                item for each in self._failures.values() for item in each.items()
+            )
 
     def _is_current(self, network: str, name: str, model: Model, catalog: Catalog) -> bool:
         loaded = (served for info, served in self.loaded() if info.name == network)

@@ -5,8 +5,8 @@ It polls, since a change on a network file system or behind a link raises no eve
 
 import logging
 import threading
-from collections.abc import Iterator
-from time import monotonic
+from collections.abc import Iterable, Iterator
+from time import monotonic, time
 
 from clinfer.errors import CancelledError, Error, UnavailableError
 from clinfer_server.serving.models.catalog import Catalog
@@ -39,9 +39,14 @@ class Watcher:
         """Load what is there, but for what is being written. Raises if all of it fails."""
         catalog = self._repository.catalog()
         catalog.check_settings()
+        first = dict(self._changes(catalog))
+        if pause := _seconds_until_sure(first.values()):
+            log.info("waiting %.1f s, since files have just changed and may still be open for writing", pause)
+            self._stopped.wait(pause)
+            catalog = self._repository.catalog()
         with self._repository.starting(lambda: bool(self._changed)):
             for name, stamp in self._changes(catalog):
-                self._take(name, stamp, catalog, quiet_seconds=UNSURE_SECONDS)
+                self._take(name, stamp, catalog, UNSURE_SECONDS if stamp == first.get(name) else 0)
         self._thread.start()
 
     def stop(self, deadline: float) -> bool:
@@ -104,3 +109,14 @@ class Watcher:
             del self._changed[name]
             if name not in catalog.choices:
                 del self._taken[name]
+
+
+def _seconds_until_sure(stamps: Iterable[Stamp]) -> float:
+    """Until the files whose writers cannot be seen have been unchanged for long enough."""
+    ages = (
+        time() - changed_ns / 1e9
+        for stamp in stamps
+        for file, (*_, changed_ns) in stamp.items()
+        if is_open_for_writing(file) is None
+    )
+    return UNSURE_SECONDS - max(min([UNSURE_SECONDS, *ages]), 0)
