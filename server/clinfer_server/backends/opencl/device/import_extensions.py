@@ -21,18 +21,22 @@ _DEVICE_IMPORT_HANDLE_TYPES_KHR, _HANDLE_DMA_BUF_KHR = 0x204F, 0x2067
 _NO_TRANSFER: Transfer = (lambda queue: 0, ())
 
 
-class DirectImport(Imported):
-    """Memory in the device's page tables. Only kernels use it, since Arm's extension allows nothing else."""
-
-    def __init__(self, buffer: cl.Buffer, array: Array) -> None:
-        self._attach(buffer, array)
-        self._array: Array | None = array  # the buffer does not keep it alive
+class CoherentImport(Imported):
+    """Memory that the host and the device agree on without a command."""
 
     def write(self, array: Array, offset: int = 0) -> Transfer:
         return _NO_TRANSFER
 
     def read(self, array: Array) -> Transfer:
         return _NO_TRANSFER
+
+
+class DirectImport(CoherentImport):
+    """Memory in the device's page tables. Only kernels use it, since Arm's extension allows nothing else."""
+
+    def __init__(self, buffer: cl.Buffer, array: Array) -> None:
+        self._attach(buffer, array)
+        self._array: Array | None = array  # the buffer does not keep it alive
 
     def close(self) -> None:
         super().close()

@@ -18,7 +18,7 @@ from clinfer_server.backends.opencl.device.import_checks import (
     copy_by_kernel,
     is_used_in_place,
 )
-from clinfer_server.backends.opencl.device.import_extensions import ArmImport
+from clinfer_server.backends.opencl.device.import_extensions import ArmImport, CoherentImport
 from clinfer_server.backends.protocol import DmaBufTensor
 
 
@@ -86,7 +86,9 @@ class Importer:
         return None
 
     def _host_pointer_in_place(self) -> _Method | None:
-        make, page = self._host_pointer.make, mmap.PAGESIZE
+        """On a CPU, a command to sync such memory would only wake the driver's threads."""
+        make = partial(CoherentImport if self._context.device.kind == "cpu" else Imported, self._context)
+        page = mmap.PAGESIZE
 
         def works(alignment: int, size_multiple: int) -> bool:
             with suppress(DeviceError), driver.reporting("test an import"):
