@@ -14,7 +14,8 @@ from clinfer_server.serving.models.versions import Choice, Model, choose_version
 def scan(paths: Sequence[Path], named: Mapping[str, Path]) -> dict[str, Choice]:
     """A folder that holds no model has its name too, unless a model takes that."""
     choices = {name: Choice([Model(path)]) for name, path in named.items() if lexists(path)}
-    for spelled, found in (each for path in paths for each in choices_at(path)):
+    every = (each for path in paths for each in choices_at(path))
+    for spelled, found in sorted(every, key=lambda each: _is_hugging_face(each[1])):
         name = as_text(spelled)
         choice = found if name == spelled else Choice(why_none=f"the name {name} is not UTF-8")
         first = choices.setdefault(name, choice)
@@ -22,6 +23,8 @@ def scan(paths: Sequence[Path], named: Mapping[str, Path]) -> dict[str, Choice]:
             continue
         if not first.models:
             choices[name] = choice
+        elif _is_hugging_face(choice) and not _is_hugging_face(first):
+            first.passed_over.append(f"{choice.models[0].path}: {first.models[0].path} has its name")
         elif realpath(one := first.models[0].path) != realpath(other := choice.models[0].path):
             fault = f"{one} and {other} would have one name; give one as NAME=FILE"
             choices[name] = Choice([Model(one, fault=fault)])
@@ -61,6 +64,11 @@ def choices_at(path: Path) -> Iterator[tuple[str, Choice]]:
 def as_text(text: str) -> str:
     """With the bytes of a file's name that are not UTF-8 spelled out, since protobuf cannot carry them."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def _is_hugging_face(choice: Choice) -> bool:
+    """Such a folder leaves its name to a model's file."""
+    return not choice.folder and any(isdir(model.path) for model in choice.models)  # noqa: PTH112
 
 
 def _is_model_file(entry: Path) -> bool:
