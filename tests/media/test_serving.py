@@ -4,6 +4,8 @@ import base64
 
 import numpy as np
 
+from clinfer_server.serving.models.scan import scan
+from clinfer_server.serving.models.versions import Model
 from tests.docs.pages import ROOT, blocks
 from tests.http.calls import call
 from tests.media import models
@@ -48,3 +50,17 @@ def test_the_manuals_settings_and_the_names_in_a_repository(tmp_path, start_serv
         assert client.network("mobilenet").outputs[0].labels == ("r", "g", "b")
         seen = client.network("yolo").run({"image": np.zeros_like(PHOTO)})["seen"]
         np.testing.assert_allclose(seen[0, 0, :, 0] * 255, [114] * 128 + [0] * 384 + [114] * 128, atol=0.1)
+
+
+def test_a_folder_leaves_its_name_to_a_models_file(tmp_path):
+    models.write(tmp_path, {"beside.onnx": models.echo(), "versioned/1/model.onnx": models.echo()})
+    for name in ("beside", "named", "alone", "more/versioned"):
+        models.classifier(tmp_path / name)
+    choices = scan([tmp_path / "more", tmp_path], {"named": tmp_path / "named/model.onnx"})
+    served = {name: each.models for name, each in choices.items() if each.models}
+    assert served == {
+        "beside": [Model(tmp_path / "beside.onnx")],
+        "named": [Model(tmp_path / "named/model.onnx")],
+        "versioned": [Model(tmp_path / "versioned/1/model.onnx")],
+        "alone": [Model(tmp_path / "alone")],
+    }
