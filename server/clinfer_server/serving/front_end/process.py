@@ -1,6 +1,5 @@
 """The program of a front end's process. Its arguments are the descriptors of its channel and two arenas."""
 
-import gc
 import logging
 import os
 import signal
@@ -16,6 +15,7 @@ from clinfer_server.serving.front_end.forwarding import Forwarder
 from clinfer_server.serving.front_end.front_end import FrontEnd
 from clinfer_server.serving.front_end.preprocessing import Preprocessing
 from clinfer_server.serving.front_end.remote_submitter import RemoteSubmitter
+from clinfer_server.serving.garbage_collection import collect_seldom
 
 log = logging.getLogger(__spec__.name)
 
@@ -50,7 +50,7 @@ def main(socket_descriptor: int, inputs_descriptor: int, outputs_descriptor: int
         "drain": drain.set,
     }
     threading.Thread(target=_obey, args=(messages, handlers), name="clinfer-channel", daemon=True).start()
-    gc.freeze()  # a collection stops every call, so it should not walk all that was imported
+    collect_seldom()
     channel.send("listening")
     drain.wait()
     front_end.drain()
