@@ -42,9 +42,9 @@ def busy(engine):
         return future
 
     with ThreadPoolExecutor(10) as pool:
-        for _ in range(scheduler._slots):
-            pool.submit(scheduler.run, Request({}, {}, counted=False), lambda _: done.wait(60))
-        wait_until(lambda: scheduler.running == scheduler._slots)
+        scheduler._slots = 1  # a discrete GPU's two would each take half of the requests
+        pool.submit(scheduler.run, Request({}, {}, counted=False), lambda _: done.wait(60))
+        wait_until(lambda: scheduler.running)
         try:
             yield queue
         finally:
