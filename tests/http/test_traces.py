@@ -47,14 +47,13 @@ def attributes(span):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_callers_trace_goes_on_through_the_queue_and_the_run(start_server, collector, workers):
+def test_a_callers_trace_goes_on_through_the_queue_the_run_and_the_device(start_server, collector, workers):
     endpoint = f"http://127.0.0.1:{collector.server_port}"
-    server = start_server(
-        "--backends=cpu", "--http-port=0", f"--workers={workers}", "--otlp-endpoint", endpoint
-    )
+    server = start_server("--http-port=0", f"--workers={workers}", "--otlp-endpoint", endpoint)
     with server.connect() as client:
         client.load_network(relu(), name="relu")
-        client.load_network(counter(), name="counter")
+        client.load_network(counter(), name="counter", backends=["cpu"])
+        device = client.network("relu").info.device
     infer = "/v2/models/relu/infer"
     assert call(server, infer, request([1]), {"Traceparent": traceparent(1)}).status == 200
     assert call(server, infer, request(["secret"]), {"traceparent": traceparent(2)}).status == 400
@@ -91,6 +90,12 @@ def test_a_callers_trace_goes_on_through_the_queue_and_the_run(start_server, col
         )
         assert attributes(whole)["clinfer.transport"] == transport
         assert attributes(run)["clinfer.batch.size"] == 1
+    run, on_device = traces[1]["run"], traces[1]["device"]
+    assert on_device.parent_span_id == run.span_id
+    assert run.start_time_unix_nano <= on_device.start_time_unix_nano < on_device.end_time_unix_nano
+    assert on_device.end_time_unix_nano <= run.end_time_unix_nano
+    assert attributes(on_device)["clinfer.device"] == device
+    assert "device" not in traces[6], "it ran on `cpu`"
     assert list(traces[2]) == ["request"]
     assert attributes(traces[2]["request"])["error.type"] == "INVALID_ARGUMENT"
     assert "secret" not in str(traces)
@@ -103,7 +108,7 @@ def test_a_callers_trace_goes_on_through_the_queue_and_the_run(start_server, col
 )
 def test_an_endpoint_must_be_a_url(endpoint):
     with pytest.raises(clinfer.InvalidArgumentError, match="a collector's URL"):
-        TracingSubmitter(None, endpoint, "")
+        TracingSubmitter(None, endpoint)
 
 
 def test_a_server_that_does_not_trace_imports_none_of_it():

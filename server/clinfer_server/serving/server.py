@@ -106,7 +106,7 @@ class Server:
         if settings.otlp_endpoint:
             from clinfer_server.serving.metrics.traces import TracingSubmitter
 
-            submitter = self._traces = TracingSubmitter(submitter, settings.otlp_endpoint, info.device)
+            submitter = self._traces = TracingSubmitter(submitter, settings.otlp_endpoint)
         self._runtime = RuntimeService(
             engine, info, importer, self.repository, engine.threads, self._cancel_streams, started
         )

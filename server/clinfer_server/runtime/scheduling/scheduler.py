@@ -233,6 +233,8 @@ class Scheduler:
         followers: Sequence[Job] = ()
         token = current_slot.set(slot)
         shared_began = clock.begin(slot, began)
+        if finished_run.is_wanted:
+            finished_run.begin()
         try:
             if not self._starts(job, began, outcomes):
                 pass

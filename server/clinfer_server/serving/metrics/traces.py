@@ -28,13 +28,13 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 class TracingSubmitter:
     """Spans are made once a workload is answered, from the times that were noted, so they delay no reply."""
 
-    def __init__(self, submitter: Submitter, endpoint: str, device: str) -> None:
+    def __init__(self, submitter: Submitter, endpoint: str) -> None:
         self._submitter = submitter
         service = {
             "service.name": os.environ.get("OTEL_SERVICE_NAME", "clinfer"),
             "service.version": __version__,
         }
-        resource = Resource.create(service | {"clinfer.device": device})
+        resource = Resource.create(service)
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(_traces_url(endpoint))))
         self._tracer = self._provider.get_tracer("clinfer", __version__)
@@ -78,7 +78,13 @@ class TracingSubmitter:
             began = max(run.began, arrived)  # it may have joined a batch as that was being formed
             start("queue", start_time=at(arrived)).end(at(began))
             batch = {"clinfer.batch.size": run.requests, "clinfer.batch.id": round(run.began * 1e9)}
-            start("run", attributes=batch, start_time=at(began)).end(at(run.ended))
+            span = start("run", attributes=batch, start_time=at(began))
+            if (used := run.on_device).device:
+                within, named = trace.set_span_in_context(span), {"clinfer.device": used.device}
+                start("device", context=within, attributes=named, start_time=at(used.began)).end(
+                    at(used.ended)
+                )
+            span.end(at(run.ended))
         request.end(at(answered))
 
 

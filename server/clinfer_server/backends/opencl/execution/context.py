@@ -16,6 +16,7 @@ import pyopencl as cl
 from clinfer.errors import InvalidArgumentError
 from clinfer.tensor_info import Array, TensorInfo
 from clinfer_server.backends.coroutines import in_coroutine, suspend_until
+from clinfer_server.backends.device_time import device_time
 from clinfer_server.backends.opencl.compiler.template import ARENA, FAULTS, FIRST_PORT, UNIT
 from clinfer_server.backends.opencl.device import completion, driver
 from clinfer_server.backends.opencl.device.buffers import Imported, Memory, Resident, gather, transfer
@@ -90,11 +91,14 @@ class ExecutionContext:
             if in_coroutine():
                 self._awaited_until = time.monotonic() + _COROUTINE_SECONDS
             watched.begin(instance.layout.info.workloads)
+            began = time.monotonic() if (traced := device_time.get()) else 0
             try:
                 return self._launch(instance, tensors, input_count, timed)
             finally:
                 self.user, self._awaited_until = None, math.inf
                 watched.end()
+                if traced:
+                    traced.add(self._context.device.name, began, time.monotonic())
 
     @property
     def _buffers(self) -> list[Memory | None]:
