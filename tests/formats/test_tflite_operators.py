@@ -449,7 +449,8 @@ def test_operator_with_constant_indices(case):
 def test_every_operator_has_a_test():
     tested_below = {"RFFT2D", "COMPLEX_ABS", "REAL", "IMAG", "DENSIFY", "IF", "WHILE", "STABLEHLO_COMPOSITE"}
     tested_below |= {*RESOURCES, "STABLEHLO_CASE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
-    untested = TRANSLATIONS.keys() - {case[0] for case in CASES} - tested_below
+    tested_as_sequences = {"LSTM", "RNN", "SVDF"}
+    untested = TRANSLATIONS.keys() - {case[0] for case in CASES} - tested_below - tested_as_sequences
     assert untested == {"custom Convolution2DTransposeBias", "custom TFLite_Detection_PostProcess"}
 
 
