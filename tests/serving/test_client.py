@@ -83,7 +83,7 @@ def test_validation_loads_nothing(client):
     ("model", "options", "kind", "words"),
     [
         ("no-such-file.onnx", {}, clinfer.InvalidModelError, "no-such-file.onnx: No such file"),
-        (".", {"name": "folder"}, clinfer.InvalidModelError, "Is a directory"),
+        (".", {"name": "folder"}, clinfer.InvalidModelError, "is a folder.*clinfer serve"),
         (b"<html></html>", {}, clinfer.InvalidModelError, "HTML"),
         (3, {}, clinfer.InvalidArgumentError, "a path, bytes or a clinfer.Graph"),
         (models.relu(), {"backends": "cpu"}, clinfer.InvalidArgumentError, "is a list"),

@@ -232,11 +232,10 @@ def _upload(
     name: str, model: Path | bytes, options: NetworkOptions, progress: Progress | None
 ) -> Iterator[Iterator[pb.ModelUpload]]:
     """Arguments are checked first, since gRPC reads the parts on its own thread and hides its errors."""
-    if options.processing or (isinstance(model, Path) and model.is_dir()):
-        raise UnsupportedError(
-            "an upload is one model file, with no `processing`; "
-            "serve a folder with `clinfer serve NAME=FOLDER`"
-        )
+    if isinstance(model, Path) and model.is_dir():
+        raise InvalidModelError(f"{model} is a folder; upload a file, or use `clinfer serve NAME=FOLDER`")
+    if options.processing:
+        raise UnsupportedError("an upload takes no `processing`; give it in the server's settings file")
     header = pb.ModelUpload.Header(name=name, options=messages.options_to_proto(options))
     try:
         header.size = len(model) if isinstance(model, bytes) else model.stat().st_size
